@@ -1,0 +1,148 @@
+"""One quantization library for every array library. Plugin authors: see ``anyquant.extend``."""
+
+from anyquant.checkpoint.quantizing import CheckpointReport, LayerReport, quantize_checkpoint
+from anyquant.checkpoint.reading import dequantize_checkpoint, load
+from anyquant.dispatch.selection import use_backend
+from anyquant.dispatch.threads import get_num_threads, set_num_threads
+from anyquant.errors import (
+    AnyquantError,
+    AnyquantWarning,
+    BackendError,
+    CalibrationError,
+    CheckpointError,
+    ConformanceError,
+    DTypeError,
+    FileAccessError,
+    FileFormatError,
+    NonFiniteError,
+    OptionError,
+    OutputExistsError,
+    PluginError,
+    ScaleError,
+    SchemeError,
+    ShapeError,
+    SourceNotFoundError,
+)
+from anyquant.formats.codebook import Codebook
+from anyquant.formats.floating import Float
+from anyquant.formats.integer import Int
+from anyquant.formats.lookup import get_format
+from anyquant.formats.power import PowerOfTwo
+from anyquant.formats.protocol import Format
+from anyquant.hookspecs import hookimpl
+from anyquant.in_memory.distillation import distillation_loss
+from anyquant.in_memory.exporting import export_model
+from anyquant.in_memory.quantizing import quantize_model
+from anyquant.in_memory.saving import load_model, save_model
+from anyquant.in_memory.training import convert_model, prepare_fp8, prepare_qat
+from anyquant.metrics import ErrorReport, error
+from anyquant.names import get_scheme
+from anyquant.observers.delayed import DelayedScaling
+from anyquant.observers.observer import Observer, load_observer, observer
+from anyquant.ops import decode, dequantize, encode, fake_quantize, quantize, which_kernels
+from anyquant.products import matmul
+from anyquant.recipe import Recipe
+from anyquant.registration import register
+from anyquant.scheme import Params, Scheme
+from anyquant.storage.saving import save
+from anyquant.tensor import QuantizedTensor
+from anyquant.workflows.choices import (
+    CalibrationMethod,
+    FP8Format,
+    QuantizationMode,
+    QuantizationPrecision,
+    QuantizationScheme,
+    ScalingStrategy,
+)
+from anyquant.workflows.clipping import QuantizerConfig, QuantizerStats, TensorQuantizer
+from anyquant.workflows.config import QuantizationConfig
+from anyquant.workflows.fp8 import FP8Config, FP8Quantizer, select_fp8_format
+from anyquant.workflows.model import (
+    ModelQuantizer,
+    QuantizationMemoryAnalysis,
+    QuantizationStatsSummary,
+)
+from anyquant.workflows.post_training import PostTrainingQuantization, QuantizationParams
+from anyquant.workflows.stateless import Quantizer
+
+__all__ = [
+    "AnyquantError",
+    "AnyquantWarning",
+    "BackendError",
+    "CalibrationError",
+    "CalibrationMethod",
+    "CheckpointError",
+    "CheckpointReport",
+    "Codebook",
+    "ConformanceError",
+    "DTypeError",
+    "DelayedScaling",
+    "ErrorReport",
+    "FP8Config",
+    "FP8Format",
+    "FP8Quantizer",
+    "FileAccessError",
+    "FileFormatError",
+    "Float",
+    "Format",
+    "Int",
+    "LayerReport",
+    "ModelQuantizer",
+    "NonFiniteError",
+    "Observer",
+    "OptionError",
+    "OutputExistsError",
+    "Params",
+    "PluginError",
+    "PostTrainingQuantization",
+    "PowerOfTwo",
+    "QuantizationConfig",
+    "QuantizationMemoryAnalysis",
+    "QuantizationMode",
+    "QuantizationParams",
+    "QuantizationPrecision",
+    "QuantizationScheme",
+    "QuantizationStatsSummary",
+    "QuantizedTensor",
+    "Quantizer",
+    "QuantizerConfig",
+    "QuantizerStats",
+    "Recipe",
+    "ScaleError",
+    "ScalingStrategy",
+    "Scheme",
+    "SchemeError",
+    "ShapeError",
+    "SourceNotFoundError",
+    "TensorQuantizer",
+    "convert_model",
+    "decode",
+    "dequantize",
+    "dequantize_checkpoint",
+    "distillation_loss",
+    "encode",
+    "error",
+    "export_model",
+    "fake_quantize",
+    "get_format",
+    "get_num_threads",
+    "get_scheme",
+    "hookimpl",
+    "load",
+    "load_model",
+    "load_observer",
+    "matmul",
+    "observer",
+    "prepare_fp8",
+    "prepare_qat",
+    "quantize",
+    "quantize_checkpoint",
+    "quantize_model",
+    "register",
+    "save",
+    "save_model",
+    "select_fp8_format",
+    "set_num_threads",
+    "use_backend",
+    "which_kernels",
+]

@@ -1,0 +1,3 @@
+from anyquant.cli import main
+
+main()

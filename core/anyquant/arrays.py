@@ -1,0 +1,164 @@
+"""Small Array API helpers that behave alike on every library."""
+
+import math
+from typing import Any, TypeAlias
+
+import array_api_compat
+
+from anyquant.errors import DTypeError
+
+Array: TypeAlias = Any
+DType: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
+
+FLOAT32_MAX = (2 - 2.0**-23) * 2.0**127
+FLOAT32_SMALLEST_NORMAL = 2.0**-126
+
+# The dtypes that can be quantized, and the largest value that dequantizing gives in each.
+LARGEST_VALUE = {
+    "float16": 65504.0,
+    "bfloat16": (2 - 2.0**-7) * 2.0**127,
+    "float32": FLOAT32_MAX,
+    "float64": FLOAT32_MAX,
+}
+
+_namespaces: dict[type, Any] = {}
+_dtype_names: dict[tuple[type, Any], str] = {}
+
+
+def namespace(x: Array) -> Any:
+    """The Array API namespace of ``x``."""
+    if type(x) not in _namespaces:
+        try:
+            _namespaces[type(x)] = array_api_compat.array_namespace(x)
+        except TypeError:
+            raise DTypeError(
+                f"expected an array, got {type(x).__name__}; convert it with numpy.asarray"
+            ) from None
+    return _namespaces[type(x)]
+
+
+def device_of(x: Array) -> Any:
+    return array_api_compat.device(x)
+
+
+def is_lazy(x: Array) -> bool:
+    """Whether reading a value of ``x`` would start a computation, or fail under tracing."""
+    if array_api_compat.is_jax_array(x):
+        return any(base.__name__ == "Tracer" for base in type(x).__mro__)
+    return is_chunked(x) or getattr(x, "is_meta", False) is True
+
+
+def dtype_name(dtype: DType) -> str:
+    """A library's dtype by its usual name, such as ``"bfloat16"``."""
+    key = (type(dtype), dtype)
+    if key not in _dtype_names:
+        name = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
+        _dtype_names[key] = name.rpartition(".")[2]
+    return _dtype_names[key]
+
+
+def float_dtype_name(dtype: DType) -> str:
+    name = dtype_name(dtype)
+    if name not in LARGEST_VALUE:
+        raise DTypeError(
+            f"dtype {name} is not one of {', '.join(LARGEST_VALUE)}; cast the array to one of them"
+        )
+    return name
+
+
+def size_of(x: Array) -> int:
+    return math.prod(x.shape)
+
+
+def is_chunked(x: Array) -> bool:
+    return bool(array_api_compat.is_dask_array(x))
+
+
+def flatten(x: Array) -> Array:
+    if x.ndim > 1 and is_chunked(x):  # or it would be cut into a chunk per row
+        x = x.rechunk(dict.fromkeys(range(1, x.ndim), -1))
+    return namespace(x).reshape(x, (size_of(x),))
+
+
+def floats(values: Any, like: Array) -> Array:
+    """Python numbers as float32 on the device of ``like``."""
+    xp = namespace(like)
+    return xp.asarray(values, dtype=xp.float32, device=device_of(like))
+
+
+def count_dtype(like: Array) -> DType:
+    """The widest integers that the library has for sure: 64 bits, but 32 in JAX."""
+    info = namespace(like).__array_namespace_info__()
+    return info.default_dtypes(device=device_of(like))["integral"]
+
+
+def pick(rows: Array, indices: Array) -> Array:
+    """``rows[i, indices[i, j]]``."""
+    xp, (count, length) = namespace(rows), rows.shape
+    starts = xp.arange(count, dtype=count_dtype(rows), device=device_of(rows)) * length
+    return lookup(flatten(rows), starts[:, None] + xp.astype(indices, starts.dtype))
+
+
+def rank_within(rows: Array, values: Array) -> Array:
+    """How many entries of each ascending row are at most each of that row's ``values``."""
+    xp, length = namespace(rows), rows.shape[1]
+    if rows.shape[0] == 1:
+        return xp.searchsorted(rows[0, :], values[0, :], side="right")[None, :]
+    found = xp.zeros(values.shape, dtype=count_dtype(rows), device=device_of(rows))
+    for power in reversed(range(length.bit_length())):
+        tried = clamp(found + 2**power, high=length)
+        found = xp.where(pick(rows, tried - 1) <= values, tried, found)
+    return found
+
+
+def long_axes(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1)
+
+
+def same_blocks(first: Shape, second: Shape) -> bool:
+    """Whether two shapes of scales match. Only between ranks may axes of length 1 come and go."""
+    return first == second if len(first) == len(second) else long_axes(first) == long_axes(second)
+
+
+def filled(shape: Shape, value: float, like: Array) -> Array:
+    xp = namespace(like)
+    return xp.full(shape, value, dtype=xp.float32, device=device_of(like))
+
+
+def divide(x: Array, divisor: Array | float) -> Array:
+    """A true division: some libraries multiply by the reciprocal of a scalar."""
+    xp = namespace(x)
+    whole = xp.full_like(x, divisor) if isinstance(divisor, int | float) else divisor
+    whole = xp.broadcast_to(whole, x.shape)
+    # A tracing compiler sees through a broadcast, but not through a choice made by the data.
+    return x / (xp.where(xp.isnan(x), x, whole) if is_lazy(x) and not is_chunked(x) else whole)
+
+
+def clamp(x: Array, low: Array | float | None = None, high: Array | float | None = None) -> Array:
+    xp = namespace(x)
+    for bound, pick in ((low, xp.maximum), (high, xp.minimum)):
+        if isinstance(bound, int | float):
+            x = pick(x, xp.asarray(bound, dtype=x.dtype, device=device_of(x)))
+        elif bound is not None:
+            x = pick(x, bound)
+    return x
+
+
+def replace(x: Array, where: Array, value: float) -> Array:
+    xp = namespace(x)
+    return xp.where(where, xp.asarray(value, dtype=x.dtype, device=device_of(x)), x)
+
+
+def lookup(table: Array, indices: Array) -> Array:
+    """``table[indices]`` for indices of any shape."""
+    xp = namespace(indices)
+    return xp.reshape(xp.take(table, flatten(indices)), indices.shape)
+
+
+def widen(x: Array) -> Array:
+    """``x`` as float32; a float64 beyond that range becomes infinite, without a warning."""
+    xp = namespace(x)
+    if dtype_name(x.dtype) == "float64":
+        x = replace(replace(x, x > FLOAT32_MAX, math.inf), x < -FLOAT32_MAX, -math.inf)
+    return xp.astype(x, xp.float32, copy=False)

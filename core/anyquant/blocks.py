@@ -1,0 +1,108 @@
+"""A tensor as a method or an observer sees it: block by block."""
+
+from functools import cached_property
+
+from anyquant.arrays import Array, dtype_name, flatten, is_lazy, namespace, replace, widen
+from anyquant.definition.counting import Binning
+from anyquant.definition.ranges import Range
+from anyquant.definition.tiling import tiling_of
+from anyquant.dispatch.selection import computed, kernels_for
+from anyquant.errors import NonFiniteError
+from anyquant.scheme import Params, Scheme
+
+NONFINITE = ("raise", "saturate", "propagate")
+
+
+class Blocks:
+    """The values of a non-empty tensor under a scheme. NaN and infinity enter no statistic.
+
+    Attributes:
+        values: the tensor as given, in its own dtype. Never modify it.
+        scheme: the scheme that the params are for.
+        count: the number of blocks.
+        size: the number of values in a whole block.
+        scale_shape: the shape that per-block results take.
+        scale_params: the scale of the scales, if the caller has fixed it.
+    """
+
+    def __init__(
+        self,
+        values: Array,
+        scheme: Scheme,
+        nonfinite: str = "raise",
+        scale_params: Params | None = None,
+    ) -> None:
+        self.scale_params = scale_params
+        self.values = values
+        self.scheme = scheme
+        self.kernels = kernels_for(values, scheme)
+        self._tiling = tiling_of(scheme, tuple(values.shape))
+        self.count = self._tiling.count
+        self.size = self._tiling.block_size
+        self.scale_shape = self._tiling.scale_shape
+        self._nonfinite, self._checked = nonfinite, False
+        self._measured: tuple[Range, Array] | None = None
+
+    @property
+    def range(self) -> Range:
+        """Each block's ``low`` and ``high``, widened to include 0 unless it has an offset."""
+        return self._measure()[0]
+
+    @cached_property
+    def rows(self) -> Array:
+        """float32 of shape (count, size), with NaN for padding and non-finite values. Read only."""
+        rows = self._tiling.rows(widen(self.values))
+        if self._measure()[1] is True:
+            return rows
+        return replace(rows, namespace(rows).isinf(rows), float("nan"))
+
+    def count_bins(self, binning: Binning) -> Array:
+        """Each block's histogram, of shape (count, 2 signs, depth, bins)."""
+        if self._measured is not None:
+            return self.kernels.count_bins(self.values, self.scheme, binning)
+        counts, extent, finite = self.kernels.survey(self.values, self.scheme, binning)
+        self._accept(extent, finite)
+        return counts
+
+    def _measure(self) -> tuple[Range, Array]:
+        return self._measured or self._accept(*self.kernels.block_range(self.values, self.scheme))
+
+    def _accept(self, extent: Range, finite: Array) -> tuple[Range, Array]:
+        check_finite(self.values, finite, self._nonfinite)
+        self._measured = extent, finite
+        return self._measured
+
+    def check(self, finite: Array | None = None) -> None:
+        """Raise for values that are not finite. A method that knows saves a pass by saying."""
+        if finite is not None:
+            check_finite(self.values, finite, self._nonfinite)
+            self._checked = True
+        elif not self._checked:
+            self._measure()
+
+
+def check_finite(x: Array, finite: Array, nonfinite: str) -> None:
+    """Raise for data that a kernel found not to be finite, unless that was allowed."""
+    if nonfinite != "raise" or finite is True or is_lazy(x) or bool(finite):
+        return
+    raise_nonfinite(x, "mend the data, or pass nonfinite='saturate'")
+
+
+def raise_nonfinite(x: Array, remedy: str, only_nan: bool = False) -> None:
+    x = computed(x)
+    xp = namespace(x)
+    bad = xp.isnan(x) if only_nan else ~xp.isfinite(widen(x))
+    (positions,) = xp.nonzero(flatten(bad))
+    count, position = positions.shape[0], int(positions[0])
+    value = float(flatten(x)[position])
+    index: tuple[int, ...] = ()
+    for length in reversed(x.shape):
+        position, remainder = divmod(position, length)
+        index = (remainder, *index)
+    beyond = " or beyond float32's range" if dtype_name(x.dtype) == "float64" else ""
+    raise NonFiniteError(
+        f"{count} value{' is' if count == 1 else 's are'} NaN or infinite{beyond}, the first "
+        f"({value}) at index {index}; {remedy}",
+        count,
+        index,
+    )

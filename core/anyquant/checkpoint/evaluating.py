@@ -1,0 +1,74 @@
+"""How far a quantized language model's predictions are from its source's."""
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from anyquant.arrays import device_of, namespace
+from anyquant.checkpoint.corpus import read_corpus
+from anyquant.checkpoint.language_model import load_model
+from anyquant.checkpoint.quantizing import Progress
+from anyquant.checkpoint.source import open_checkpoint
+from anyquant.checkpoint.windows import check_sizes, windows_of
+from anyquant.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """``kl`` is KL(source || output) in nats per token."""
+
+    source: str
+    output: str
+    tokens: int
+    source_perplexity: float
+    perplexity: float
+    kl: float
+    top1: float
+
+
+def evaluate_checkpoint(
+    source: str,
+    output: str,
+    text: str | os.PathLike[str],
+    samples: int,
+    seq_len: int,
+    device: Any,
+    progress: Progress,
+) -> Evaluation:
+    check_sizes(samples, seq_len)
+    corpus, original, quantized = (
+        read_corpus(text),
+        open_checkpoint(source),
+        open_checkpoint(output),
+    )
+    if quantized.config is None:  # a single file
+        quantized = dataclasses.replace(quantized, source=original.source)
+    reference = load_model(original, device)
+    windows = windows_of(corpus, reference, samples, seq_len)
+    model = load_model(quantized, device)
+
+    source_loss = loss = kl = agreed = 0.0
+    for done, window in enumerate(windows):
+        progress(f"window {done + 1}", done, samples)
+        p, q = (each.log_probabilities(window)[:-1] for each in (reference, model))
+        if p.shape != q.shape:
+            raise CheckpointError(f"{output} has another vocabulary than {source}")
+        xp, place = namespace(p), device_of(p)
+        following = xp.arange(len(p), device=place), xp.asarray(window[1:], device=place)
+        source_loss -= float(xp.sum(p[following]))
+        loss -= float(xp.sum(q[following]))
+        kl += float(xp.sum(xp.sum(xp.exp(p) * (p - q), axis=-1)))
+        agreed += int(xp.sum(xp.argmax(p, axis=-1) == xp.argmax(q, axis=-1)))
+    count = samples * (seq_len - 1)
+    perplexities = (_exp(total / count) for total in (source_loss, loss))
+    source_perplexity, perplexity = perplexities
+    return Evaluation(
+        source, output, count, source_perplexity, perplexity, kl / count, agreed / count
+    )
+
+
+def _exp(value: float) -> float:
+    """A ruined model's perplexity may exceed any float."""
+    return math.inf if value > 700 else math.exp(value)

@@ -1,0 +1,54 @@
+"""A checkpoint as a model that can be run, which a loader plugin supplies."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from anyquant.arrays import Array
+from anyquant.checkpoint.source import Checkpoint
+from anyquant.errors import CheckpointError
+from anyquant.model.runner import Runner
+from anyquant.registry import registry
+
+Tokens = list[int]
+
+
+class Layer(NamedTuple):
+    """The module that a stored matrix belongs to."""
+
+    module: str
+    transposed: bool  # stored as (inputs, outputs)
+
+
+class LanguageModel(ABC):
+    """A causal language model that reads its weights from a checkpoint as it needs them."""
+
+    context: int | None  # the most tokens that it takes at once
+    layers: Mapping[str, Layer]  # by tensor
+    tensors: Mapping[str, str]  # the tensor that holds each parameter
+
+    @abstractmethod
+    def tokenize(self, document: str | list[dict[str, Any]], closed: bool) -> Tokens:
+        """Text, or a chat's messages. ``closed`` text ends as a document does."""
+
+    @abstractmethod
+    def generate(self, samples: int, length: int) -> list[Tokens]:
+        """The model's own text, the same each time."""
+
+    @abstractmethod
+    def log_probabilities(self, window: Tokens) -> Array:
+        """Of the token after each one: float32, of shape (tokens, vocabulary)."""
+
+    @abstractmethod
+    def runner(self, windows: Sequence[Tokens]) -> Runner:
+        """What calibration drives the model through."""
+
+
+def load_model(checkpoint: Checkpoint, device: Any) -> LanguageModel:
+    for entry in reversed(registry().entries("loaders")):
+        model: LanguageModel | None = entry.value(checkpoint, device)
+        if model is not None:
+            return model
+    missing = checkpoint.config is None
+    why = "it has no config.json; give the model's folder" if missing else "no loader knows it"
+    raise CheckpointError(f"cannot run {checkpoint.source.name}: {why}")

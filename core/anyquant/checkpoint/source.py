@@ -1,0 +1,117 @@
+"""Finding a checkpoint's files, and the reader that understands them."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from anyquant.arrays import Array
+from anyquant.checkpoint import files, hub
+from anyquant.errors import FileFormatError, SourceNotFoundError, file_access
+from anyquant.registry import registry
+from anyquant.scheme import Scheme
+from anyquant.storage.json_text import read_object
+from anyquant.storage.layout import TensorInfo
+from anyquant.storage.safetensors import SafetensorsFile
+from anyquant.tensor import QuantizedTensor
+
+
+@dataclass(frozen=True)
+class Source:
+    """A local file or folder, and the name that the user gave it."""
+
+    name: str
+    path: Path
+
+    @cached_property
+    def _names(self) -> list[str]:
+        with file_access("read", self.path):
+            paths = self.path.iterdir() if self.path.is_dir() else []
+            return sorted(path.name for path in paths if not path.is_dir())
+
+    @cached_property
+    def config(self) -> dict[str, Any] | None:
+        return read_object(self.path / files.CONFIG) if files.CONFIG in self._names else None
+
+    @property
+    def side_files(self) -> list[Path]:
+        """The config, the tokenizer and the like."""
+        return [self.path / name for name in self._names if files.is_side_file(name)]
+
+    @cached_property
+    def shards(self) -> list[SafetensorsFile]:
+        if not self.path.is_dir():
+            return [SafetensorsFile(self.path)]
+        index = files.index_among(self._names)
+        places = files.read_index(self.path / index) if index else {}
+        names = sorted(set(places.values())) or files.weights_among(self._names, self.name)
+        shards = {name: SafetensorsFile(self.path / name) for name in names}
+        for tensor, name in places.items():
+            if tensor not in shards[name].specs:
+                raise FileFormatError(f"{self.path / name} lacks {tensor!r}, which {index} lists")
+        return list(shards.values())
+
+    @cached_property
+    def arrays(self) -> dict[str, SafetensorsFile]:
+        """Every stored array's name, and the shard that holds it."""
+        found: dict[str, SafetensorsFile] = {}
+        for shard in self.shards:
+            for name in shard.specs:
+                if (first := found.setdefault(name, shard)) is not shard:
+                    raise FileFormatError(
+                        f"{name!r} is in both {first.path} and {shard.path}; name one file"
+                    )
+        return found
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a reader makes of a source. ``read`` loads one tensor by name.
+
+    ``activations`` has the scheme of each module whose input runtimes quantize, and ``kv_cache``
+    that of each attention module's keys and values; None is one that no ``Scheme`` describes.
+    """
+
+    source: Source
+    format: str
+    tensors: dict[str, TensorInfo]
+    read: Callable[[str], Array | QuantizedTensor]
+    nbytes: int  # of the weight files
+    activations: dict[str, Scheme | None] = field(default_factory=dict)
+    kv_cache: dict[str, Scheme | None] = field(default_factory=dict)
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """The model's config, without any word of quantization."""
+        config = self.source.config
+        if config is None:
+            return None
+        return {key: value for key, value in config.items() if key != "quantization_config"}
+
+
+def find_source(source: str | os.PathLike[str], download: bool = True) -> Source:
+    """A path that exists or, failing that, a Hub id."""
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    with file_access("read", name):
+        if name and path.exists():
+            return Source(name, path)
+    if download and isinstance(source, str) and hub.is_hub_id(name):
+        return Source(name, hub.download(name))
+    raise SourceNotFoundError(f"{name or 'an empty path'} does not exist")
+
+
+def open_checkpoint(source: str | os.PathLike[str], download: bool = True) -> Checkpoint:
+    found = find_source(source, download)
+    for entry in reversed(registry().entries("readers")):
+        checkpoint: Checkpoint | None = entry.value(found)
+        if checkpoint is not None:
+            return checkpoint
+    described = (found.config or {}).get("quantization_config")
+    method = described.get("quant_method") if isinstance(described, dict) else described
+    raise FileFormatError(
+        f"{found.name} is already quantized, by {method!r}, which anyquant cannot read; "
+        "use the original model"
+    )

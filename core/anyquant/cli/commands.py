@@ -1,0 +1,188 @@
+"""The commands and their flags."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from anyquant.checkpoint.evaluating import evaluate_checkpoint
+from anyquant.checkpoint.quantizing import quantize_checkpoint
+from anyquant.checkpoint.reading import dequantize_checkpoint
+from anyquant.checkpoint.source import open_checkpoint
+from anyquant.cli import summaries
+from anyquant.cli.method_options import parse_options
+from anyquant.cli.terminal import print_json, progress_display, say
+from anyquant.dispatch.threads import set_num_threads
+from anyquant.errors import OptionError
+from anyquant.recipe import Recipe
+
+app = typer.Typer(
+    help="Quantize checkpoints without holding the model in memory.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Source = Annotated[str, typer.Argument(help="A Hub id, a model folder or a .safetensors file.")]
+Output = Annotated[str, typer.Argument(help="A folder, or a file if it ends in .safetensors.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Backend = Annotated[str | None, typer.Option(metavar="NAME", help="Where to compute.")]
+Device = Annotated[str | None, typer.Option(metavar="NAME", help="Such as cuda:0, with --backend.")]
+Threads = Annotated[int | None, typer.Option(help="CPU threads; all cores by default.")]
+
+
+def _named(help: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar="NAME", help=help)  # type: ignore[no-any-return]
+
+
+def _file(help: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar="FILE", help=help)  # type: ignore[no-any-return]
+
+
+def _patterns(help: str) -> typer.models.OptionInfo:
+    text = f"{help} A glob, or re:REGEX; may be repeated."
+    return typer.Option(metavar="PATTERN", help=text)  # type: ignore[no-any-return]
+
+
+@app.command(epilog="Example: anyquant quantize HuggingFaceTB/SmolLM2-135M out/ --scheme int4-g64")
+def quantize(
+    source: Source,
+    output: Output,
+    scheme: Annotated[
+        str | None, _named("Such as int8-row; by default int4 in the largest groups that fit.")
+    ] = None,
+    recipe: Annotated[str | None, _file("A TOML file of schemes by layer, not --scheme.")] = None,
+    method: Annotated[
+        str | None, _named("By default mse, or with --calibration the most accurate.")
+    ] = None,
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="An option of the method; may be repeated."),
+    ] = None,
+    activations: Annotated[
+        str | None,
+        _named("Have runtimes quantize inputs: int8-row or fp8-row; calibrated, int8 or fp8."),
+    ] = None,
+    calibration: Annotated[
+        str | None, _file("Text or JSON Lines to run the model on, or self for its own text.")
+    ] = None,
+    samples: Annotated[
+        int | None, typer.Option(help="Windows of that text; 32 by default.")
+    ] = None,
+    seq_len: Annotated[int | None, typer.Option(help="Tokens in each; 512 by default.")] = None,
+    observer: Annotated[
+        str | None, _named("Chooses the scales of calibrated activations; minmax by default.")
+    ] = None,
+    bits: Annotated[
+        float | None, typer.Option(help="Choose each layer's precision for this mean size.")
+    ] = None,
+    format: Annotated[
+        str | None, _named("compressed-tensors (default for a model) or anyquant (for a file).")
+    ] = None,
+    ignore: Annotated[list[str] | None, _patterns("Tensors to keep as they are.")] = None,
+    include: Annotated[list[str] | None, _patterns("Also quantize these, such as lm_head.")] = None,
+    no_negative_scales: Annotated[
+        bool, typer.Option("--no-negative-scales", help="Keep mse's scales positive.")
+    ] = False,
+    backend: Backend = None,
+    device: Device = None,
+    threads: Threads = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Quantize a checkpoint's linear layers."""
+    set_num_threads(threads)
+    if scheme is not None and recipe is not None:
+        raise OptionError("a recipe names its own scheme; give --scheme or --recipe")
+    options = parse_options([*(option or ()), *["negative_scales=false"] * no_negative_scales])
+    with progress_display("Quantizing") as progress:
+        report = quantize_checkpoint(
+            source,
+            output,
+            scheme if recipe is None else Recipe.load(recipe),
+            method=method,
+            activations=activations,
+            calibration=calibration,
+            samples=samples,
+            seq_len=seq_len,
+            observer=observer,
+            bits=bits,
+            format=format,
+            ignore=ignore or (),
+            include=include or (),
+            force=force,
+            backend=backend,
+            device=device,
+            progress=progress,
+            **options,
+        )
+    if json:
+        print_json(dataclasses.asdict(report))
+    else:
+        summaries.show_report(report)
+
+
+@app.command(epilog="Example: anyquant dequantize out/ restored/")
+def dequantize(
+    source: Source,
+    output: Output,
+    dtype: Annotated[
+        str | None, _named("The dtype of the decoded tensors; by default the one they had.")
+    ] = None,
+    backend: Backend = None,
+    device: Device = None,
+    threads: Threads = None,
+    force: Force = False,
+    json: Json = False,
+) -> None:
+    """Turn a quantized checkpoint back into plain floats."""
+    set_num_threads(threads)
+    with progress_display("Dequantizing") as progress:
+        decoded = dequantize_checkpoint(
+            source,
+            output,
+            dtype=dtype,
+            force=force,
+            backend=backend,
+            device=device,
+            progress=progress,
+        )
+    if json:
+        print_json({"source": source, "output": output, "decoded": decoded})
+    else:
+        say(f"Wrote {output}: {len(decoded)} tensors decoded")
+
+
+@app.command(epilog="Example: anyquant evaluate HuggingFaceTB/SmolLM2-135M out/ --text notes.txt")
+def evaluate(
+    source: Source,
+    output: Annotated[str, typer.Argument(help="The same model, quantized.")],
+    text: Annotated[str, _file("Text or JSON Lines, other than the calibration text.")],
+    samples: Annotated[int, typer.Option(help="Windows of that text.")] = 16,
+    seq_len: Annotated[int, typer.Option(help="Tokens in each.")] = 512,
+    device: Annotated[str | None, _named("Such as cuda:0.")] = None,
+    threads: Threads = None,
+    json: Json = False,
+) -> None:
+    """Measure perplexity, KL and top-1 agreement against the source."""
+    set_num_threads(threads)
+    with progress_display("Evaluating") as progress:
+        result = evaluate_checkpoint(source, output, text, samples, seq_len, device, progress)
+    if json:
+        print_json(dataclasses.asdict(result))
+    else:
+        summaries.show_evaluation(result)
+
+
+@app.command(epilog="Example: anyquant inspect out/")
+def inspect(source: Source, json: Json = False) -> None:
+    """List a checkpoint's tensors with their schemes and sizes."""
+    (print_json if json else summaries.show_contents)(summaries.contents(open_checkpoint(source)))
+
+
+@app.command("list", epilog="Example: anyquant list --json")
+def list_entries(json: Json = False) -> None:
+    """List the installed backends, formats, methods and exporters."""
+    (print_json if json else summaries.show_inventory)(summaries.inventory())

@@ -1,0 +1,32 @@
+"""``--option KEY=VALUE``, as a method's keywords."""
+
+import json
+from collections.abc import Iterable
+from inspect import signature
+from typing import Any
+
+from anyquant.checkpoint.quantizing import quantize_checkpoint
+from anyquant.errors import OptionError
+
+# As strings, all three would count as true.
+_JSON_SPELLING = {"True": "true", "False": "false", "None": "null"}
+
+
+def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
+    """A value is JSON if it can be, and otherwise a string."""
+    options: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals or not key.isidentifier():
+            raise OptionError(f"--option takes KEY=VALUE, such as percentile=99.5, not {pair!r}")
+        if key in options:
+            raise OptionError(f"the option {key} is given twice")
+        if key in signature(quantize_checkpoint).parameters:
+            raise OptionError(f"{key} is not an option of the method; --help lists the flags")
+        if text in _JSON_SPELLING:
+            raise OptionError(f"--option values are JSON; write {key}={_JSON_SPELLING[text]}")
+        try:
+            options[key] = json.loads(text)
+        except ValueError:
+            options[key] = text
+    return options

@@ -1,0 +1,128 @@
+"""What the commands report, as data for ``--json`` and as text."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from anyquant.checkpoint.evaluating import Evaluation
+from anyquant.checkpoint.quantizing import CheckpointReport
+from anyquant.checkpoint.source import Checkpoint
+from anyquant.cli.terminal import say, size, table
+from anyquant.dispatch.selection import unavailable
+from anyquant.errors import PluginError
+from anyquant.registry import KINDS, Entry, registry
+
+_WORST = 5
+
+
+def show_report(report: CheckpointReport) -> None:
+    method = f" by {report.method}" if report.method else ""
+    counts = Counter(layer.scheme for layer in report.layers).most_common()
+    layers = ", ".join(f"{count} layers in {scheme}" for scheme, count in counts) + method
+    say(f"Wrote {report.output} ({report.format}): {layers}")
+    ratio = report.source_bytes / report.output_bytes
+    change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
+    say(f"Size: {size(report.source_bytes)} -> {size(report.output_bytes)} ({change})")
+    say(
+        f"Bits per weight: {report.bits_per_weight:.2f} in the quantized layers, "
+        f"{report.overall_bits_per_weight:.2f} overall"
+    )
+    measured = [(each.sqnr_db, each.name) for each in report.layers if each.sqnr_db is not None]
+    if measured:
+        say("Worst layers by SQNR:")
+        table([(f"{sqnr:.1f} dB", name) for sqnr, name in sorted(measured)[:_WORST]], right=[0])
+    if report.skipped:
+        groups = defaultdict(list)
+        for name, reason in report.skipped.items():
+            groups[reason].append(name)
+        say("Skipped:")
+        for reason, names in groups.items():
+            say(f"  {reason}: {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else ""))
+    for notice in report.notices:
+        say(f"Note: {notice}")
+
+
+def show_evaluation(result: Evaluation) -> None:
+    say(f"{result.output} against {result.source}, over {result.tokens:,} tokens:")
+    table(
+        [
+            ("Perplexity", f"{result.perplexity:.3f} (source: {result.source_perplexity:.3f})"),
+            ("KL", f"{result.kl:.5f} nats per token"),
+            ("Top-1 agreement", f"{result.top1:.2%}"),
+        ]
+    )
+
+
+def contents(checkpoint: Checkpoint) -> dict[str, Any]:
+    values = sum(info.size for info in checkpoint.tensors.values())
+    return {
+        "source": checkpoint.source.name,
+        "format": checkpoint.format,
+        "bytes": checkpoint.nbytes,
+        "values": values,
+        "bits_per_weight": 8 * checkpoint.nbytes / values if values else 0.0,
+        "tensors": [
+            {
+                "name": info.name,
+                "shape": list(info.shape),
+                "dtype": info.dtype,
+                "scheme": info.scheme and str(info.scheme),
+                "bytes": info.nbytes,
+                "bits_per_weight": 8 * info.nbytes / info.size if info.size else 0.0,
+            }
+            for info in checkpoint.tensors.values()
+        ],
+    }
+
+
+def show_contents(summary: dict[str, Any]) -> None:
+    tensors = summary["tensors"]
+    rows = [
+        (
+            tensor["name"],
+            "x".join(map(str, tensor["shape"])) or "scalar",
+            tensor["scheme"] or tensor["dtype"],
+            f"{tensor['bits_per_weight']:.2f}",
+            size(tensor["bytes"]),
+        )
+        for tensor in tensors
+    ]
+    table([("tensor", "shape", "stored as", "bits", "size"), *rows], right=[3, 4])
+    quantized = sum(tensor["scheme"] is not None for tensor in tensors)
+    say(
+        f"{summary['source']} ({summary['format']}): {len(tensors)} tensors, "
+        f"{quantized} quantized, {size(summary['bytes'])}, "
+        f"{summary['bits_per_weight']:.2f} bits per weight"
+    )
+
+
+def inventory() -> dict[str, Any]:
+    listed: dict[str, Any] = {kind: list(map(_item, registry().entries(kind))) for kind in KINDS}
+    return {**listed, "broken_plugins": registry().broken, "disabled_plugins": registry().disabled}
+
+
+def _item(entry: Entry) -> dict[str, Any]:
+    item: dict[str, Any] = {"name": entry.name, "plugin": entry.plugin, "aliases": entry.aliases}
+    try:
+        value = entry.value
+    except PluginError as error:
+        return {**item, "unavailable": unavailable(error)}
+    return {**item, "devices": value.devices()} if entry.kind == "backends" else item
+
+
+def show_inventory(summary: dict[str, Any]) -> None:
+    for kind in KINDS:
+        say(f"{kind.capitalize()}:")
+        table([(item["name"], item["plugin"], _remark(item)) for item in summary[kind]])
+    say("A scheme is a preset above, or FORMAT[-asym][-row|-chN|-gN|-NxM].")
+    for name, reason in summary["broken_plugins"].items():
+        say(f"Broken plugin {name}: {reason}")
+    for name in summary["disabled_plugins"]:
+        say(f"Disabled plugin {name}: named in ANYQUANT_DISABLE_PLUGINS")
+
+
+def _remark(item: dict[str, Any]) -> str:
+    if "unavailable" in item:
+        return f"unavailable: {item['unavailable']}"
+    if item.get("devices"):
+        return f"devices: {', '.join(item['devices'])}"
+    return f"also {', '.join(item['aliases'])}" if item["aliases"] else ""

@@ -1,0 +1,106 @@
+"""Printing. Names come from files, so they are shown as plain text, never as markup or escapes."""
+
+import json
+import logging
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+
+def plain(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str = "", stream: Any = None) -> None:
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(
+        plain(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True
+    )
+
+
+def complain(kind: str, text: str) -> None:
+    say(f"{kind}: {text}", sys.stderr)
+
+
+def announce_compiling() -> None:
+    """Say once why the command pauses, should a kernel have to be compiled."""
+
+    class Once(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            logger.removeHandler(self)
+            say("Compiling kernels for this machine; later runs reuse them.", sys.stderr)
+
+    logger = logging.getLogger("anyquant.compiling")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(Once())
+
+
+def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
+    """Aligned columns that are never cut or wrapped, so that they can be searched."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = ((c.rjust if i in right else c.ljust)(widths[i]) for i, c in enumerate(row))
+        say("  " + "  ".join(padded).rstrip())
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(_finite(value), indent=2))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity, which is the SQNR of a layer without error."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def size(count: int) -> str:
+    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= factor:
+            return f"{count / factor:.1f} {unit}"
+    return f"{count} B"
+
+
+@contextmanager
+def progress_display(verb: str) -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on a terminal, else a line per quarter; nothing until the first tensor."""
+    if not sys.stderr.isatty():
+        shown = set()
+
+        def log(name: str, done: int, total: int) -> None:
+            if (quarter := 4 * done // max(total, 1)) not in shown:
+                shown.add(quarter)
+                say(f"{verb}: {25 * quarter}%", sys.stderr)
+
+        yield log
+        return
+
+    from rich import progress
+    from rich.console import Console
+
+    bar = progress.Progress(
+        verb,
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+    )
+    task = bar.add_task("")
+
+    def draw(name: str, done: int, total: int) -> None:
+        bar.update(task, description=plain(name), completed=done, total=total)
+        bar.start()
+
+    try:
+        yield draw
+    finally:
+        if bar.live.is_started:
+            bar.stop()

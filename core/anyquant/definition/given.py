@@ -1,0 +1,90 @@
+"""Params from outside, checked and rounded to what the scheme stores."""
+
+import math
+from typing import Any
+
+from anyquant.arrays import (
+    Array,
+    Shape,
+    device_of,
+    flatten,
+    is_lazy,
+    namespace,
+    same_blocks,
+    size_of,
+    widen,
+)
+from anyquant.definition.scales import Storage, nearest_zero_point
+from anyquant.errors import DTypeError, OptionError, ScaleError, ShapeError
+from anyquant.registry import registry
+from anyquant.scheme import Params, Scheme
+
+
+def settle_params(
+    params: Params, scheme: Scheme, shape: Shape, like: Array, decoding: bool = False
+) -> Params:
+    """``params`` as float32 arrays beside ``like``, one per block of a tensor of ``shape``.
+
+    A foreign format's own encoder may store a scale of zero, which is kept for ``decoding``.
+    """
+    if not scheme.scaled:
+        raise OptionError(f"{scheme} is a cast without scales, so it takes no params")
+    xp, grid = namespace(like), scheme.scale_shape(shape)
+    given = {
+        part: _per_block(getattr(params, part), part, grid, like)
+        for part in ("scale", "zero_point", "offset")
+        if getattr(params, part) is not None
+    }
+    for part in scheme.parts.keys() - given.keys():
+        raise ScaleError(f"{scheme} needs a {part} in its params")
+    own_encoder = bool(scheme.preset and registry().find("methods", f"{scheme.preset}:minmax"))
+    if not (decoding or own_encoder):
+        _require(given["scale"] != 0, "a scale is zero in float32; scales must be nonzero")
+
+    zero_point = given.get("zero_point")
+    if scheme.asymmetric:
+        zero_point = nearest_zero_point(zero_point, scheme)
+        held = zero_point == given["zero_point"]
+        _require(held, f"a zero point is not a value of {scheme.element.name}")
+    else:
+        fixed = scheme.zero_point or 0
+        if zero_point is not None:
+            _require(zero_point == fixed, f"{scheme} has zero point {fixed}; use an -asym scheme")
+        zero_point = None if scheme.zero_point is None else xp.full_like(given["scale"], fixed)
+    if "offset" in given and not scheme.has_offset:
+        raise ScaleError(f"{scheme} has no offset, but the params do")
+
+    stored = {"zero_point": zero_point}
+    inner = {}
+    for part in ("scale", "offset"):
+        if part in given:
+            nested, nested_params = scheme.parts[part], params.inner(part)
+            if nested is not None and nested_params is not None:
+                lenient = nested.as_preset(scheme.preset)  # a preset's scales may come as zero
+                nested_params = settle_params(nested_params, lenient, grid, like, decoding)
+            storage = Storage.fit(nested, given[part], grid, nested_params)
+            storage.check(given[part], part)
+            rounded = storage.round_scale if part == "scale" and not decoding else storage.round
+            stored[part] = rounded(given[part])
+            inner[f"{part}_params"] = storage.params
+    shaped = {part: v if v is None else xp.reshape(v, grid) for part, v in stored.items()}
+    return Params(**shaped, **inner)
+
+
+def _per_block(value: Any, part: str, grid: Shape, like: Array) -> Array:
+    xp = namespace(like)
+    try:
+        values = value if hasattr(value, "dtype") else xp.asarray(value, device=device_of(like))
+        values = widen(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DTypeError(f"the {part} must be a number or an array of them: {error}") from None
+    if size_of(values) != 1 and not same_blocks(tuple(values.shape), grid):
+        raise ShapeError(f"the {part} has shape {tuple(values.shape)}, but the blocks form {grid}")
+    values = xp.broadcast_to(flatten(values), (math.prod(grid),))
+    _require(xp.isfinite(values), f"a {part} is NaN or infinite")
+    return xp.astype(values, xp.float32, copy=True)  # the caller may go on changing theirs
+
+
+def _require(holds: Array, problem: str) -> None:
+    if not is_lazy(holds) and not bool(namespace(holds).all(holds)):
+        raise ScaleError(problem)

@@ -1,0 +1,266 @@
+"""From a range to params, rounded as they will be stored."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from anyquant.arrays import (
+    FLOAT32_MAX,
+    FLOAT32_SMALLEST_NORMAL,
+    Array,
+    Shape,
+    clamp,
+    device_of,
+    divide,
+    flatten,
+    is_lazy,
+    namespace,
+    replace,
+    size_of,
+    widen,
+)
+from anyquant.definition import codes
+from anyquant.definition.powers import SCALE_RULES, power_rule, power_scale
+from anyquant.definition.ranges import Range, block_range
+from anyquant.definition.tiling import tiling_of
+from anyquant.errors import OptionError, ScaleError
+from anyquant.formats.floating import Float
+from anyquant.formats.power import PowerOfTwo
+from anyquant.options import check_choice
+from anyquant.scheme import Params, Scheme
+
+CONVENTIONS = ("amax", "half_range", "signed_extreme")
+
+
+def divisors(scheme: Scheme, convention: str = "amax") -> tuple[float, float]:
+    """The levels, as magnitudes, that a symmetric block's lowest and highest value map to."""
+    check_choice("convention", convention, CONVENTIONS + SCALE_RULES)
+    powers = isinstance(scheme.scale_dtype, PowerOfTwo)
+    if convention != "amax" and powers != (convention in SCALE_RULES):
+        wanted = "a scale_rule" if powers else "a convention; scale_rule is for powers of two"
+        raise OptionError(f"{convention!r} does not apply to {scheme}, which takes {wanted}")
+    if convention != "amax" and scheme.two_sided:
+        raise OptionError(f"{convention!r} is for symmetric schemes, not {scheme}")
+    centre = scheme.zero_point or 0
+    below, above = centre - scheme.element.min, scheme.element.max - centre
+    if convention == "amax" or powers:
+        return min(below, above), above
+    if below < above:
+        raise OptionError(f"convention={convention!r} needs levels below zero; {scheme} lacks them")
+    level = below if convention == "signed_extreme" else (below + above) / 2
+    return level, level
+
+
+def extreme_sign(low: Array, high: Array) -> Array:
+    """The sign of a scale that sends the value of largest magnitude to the negative levels."""
+    return replace(namespace(low).ones_like(low), high > -low, -1)
+
+
+def smallest_scale(element: Float | PowerOfTwo, nested: bool = False) -> float:
+    """Never a float32 subnormal, which some libraries flush; if ``nested``, no subnormal at all."""
+    if isinstance(element, PowerOfTwo):
+        return max(element.min, FLOAT32_SMALLEST_NORMAL)
+    return max(2.0**element.min_exponent if nested else element.smallest, FLOAT32_SMALLEST_NORMAL)
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Rounds scales or offsets, flat along their last axis, to what will be stored."""
+
+    scheme: Scheme | None  # None is plain float32
+    params: Params | None = None
+    flat_params: Params | None = None
+
+    @classmethod
+    def fit(
+        cls, scheme: Scheme | None, values: Array, shape: Shape, params: Params | None = None
+    ) -> "Storage":
+        """Storage for ``values``. A nested scheme takes ``params``, or its own by min/max."""
+        if scheme is None or not scheme.scaled or size_of(values) == 0:
+            return cls(scheme, params)
+        xp, tiling = namespace(values), tiling_of(scheme, shape)
+        if params is None:
+            low, high = block_range(xp.reshape(values, shape), scheme)
+            if _is_one_sided(scheme):  # negative values then need a negative scale
+                params = params_from_range(low, xp.maximum(high, -low), scheme)
+                params = dataclasses.replace(
+                    params, scale=xp.where(-low > high, -params.scale, params.scale)
+                )
+            else:
+                params = params_from_range(low, high, scheme)
+            if isinstance(scheme.element, Float) and scheme.parts["scale"] is None:
+                params = dataclasses.replace(params, scale=_above_subnormals(params.scale, scheme))
+        flat = params.map(lambda part: flatten(xp.broadcast_to(tiling.spread(part), tiling.view)))
+        return cls(scheme, params, flat)
+
+    def round(self, values: Array) -> Array:
+        if self.scheme is None:
+            return values
+        return codes.round_trip(values, self.scheme.element, self.flat_params)
+
+    def round_scale(self, scale: Array) -> Array:
+        """As ``round``, but never to zero."""
+        xp = namespace(scale)
+        if self.scheme is None:
+            floor = xp.full_like(scale, FLOAT32_SMALLEST_NORMAL)
+        else:
+            floor = xp.ones_like(scale) * _smallest_positive(self.scheme, scale)
+            if self.flat_params is not None:
+                floor = floor * xp.abs(self.flat_params.scale)
+        rounded = self.round(scale)
+        least = self.round(xp.where(scale < 0, -floor, floor))
+        least = xp.where(least == 0, self.round(floor), least)
+        return xp.where(xp.abs(rounded) < floor, least, rounded)
+
+    def check(self, values: Array, part: str) -> None:
+        """Refuse values that would be stored as the format's limit instead of themselves."""
+        if self.scheme is None or self.scheme.scaled or is_lazy(values):
+            return
+        xp, element = namespace(values), self.scheme.element
+        outside = (values > element.max) | (values < min(element.min, 0))
+        if bool(xp.any(outside)):
+            worst = float(xp.max(replace(xp.abs(values), ~outside, 0)))
+            raise ScaleError(
+                f"a block's {part} of magnitude {worst:g} lies outside {element.name} "
+                f"({element.min:g} to {element.max:g}); store the {part} as float32"
+            )
+
+
+def _is_one_sided(storage: Scheme | None) -> bool:
+    """Whether the values of one block of a nested scheme all have the sign of its scale."""
+    return storage is not None and storage.zero_point == storage.element.min
+
+
+def _anchored(low: Array, scheme: Scheme) -> Array:
+    """Offsets that must share a sign are all at or below zero."""
+    return clamp(low, high=0) if _is_one_sided(scheme.parts.get("offset")) else low
+
+
+def _above_subnormals(outer: Array, storage: Scheme) -> Array:
+    """A scale of scales, large enough that the smallest of those is a normal float32."""
+    element = storage.element
+    least = smallest_scale(element, nested=True) if isinstance(element, Float) else 1
+    return namespace(outer).asarray(clamp(outer, low=FLOAT32_SMALLEST_NORMAL / min(least, 1)))
+
+
+def tensor_params(
+    extent: Range, scheme: Scheme, convention: str = "amax", headroom: bool = False
+) -> Params:
+    """The one scale over all block scales: amax over the product of the two top levels.
+
+    ``headroom`` doubles it, so that a search can try larger scales in every block, unless the
+    smallest scale would then be lost.
+    """
+    storage, low, high = scheme.tensor_scale, flatten(extent.low), flatten(extent.high)
+    assert storage is not None
+    xp = namespace(low)
+    shares = xp.abs(_ideal_scale(low, high, scheme, convention, storage.element.max))
+    outer = xp.max(shares, keepdims=True)
+    if headroom and isinstance(storage.element, Float):
+        span = storage.element.max / smallest_scale(storage.element, nested=True)
+        fits = xp.all((shares == 0) | (shares >= outer * (2 / span)), keepdims=True)
+        outer = xp.where(fits, outer * 2, outer)
+    return Params(xp.reshape(_above_subnormals(outer, storage), ()))
+
+
+def _smallest_positive(storage: Scheme, like: Array) -> Array | float:
+    element = storage.element
+    if isinstance(element, Float | PowerOfTwo):
+        return smallest_scale(element, nested=storage.scaled)
+    xp = namespace(like)
+    levels = element.decode(xp.arange(2**element.bits, dtype=xp.int32, device=device_of(like)))
+    return xp.min(replace(levels, ~(levels > 0), FLOAT32_MAX))
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """Params for flat ranges, under the nested params that one first range fixed."""
+
+    scheme: Scheme
+    convention: str
+    scales: Storage
+    offsets: Storage
+
+    @classmethod
+    def around(
+        cls, extent: Range, scheme: Scheme, convention: str = "amax", outer: Params | None = None
+    ) -> "Fitter":
+        shape, low, high = tuple(extent.low.shape), flatten(extent.low), flatten(extent.high)
+        low = _anchored(low, scheme)
+        scale = _ideal_scale(low, high, scheme, convention)
+        if outer is None and scheme.tensor_scale is not None:
+            outer = tensor_params(extent, scheme, convention)
+        scales, offsets = Storage.fit(scheme.parts["scale"], scale, shape, outer), Storage(None)
+        scales.check(scale, "scale")
+        if scheme.has_offset:
+            offset = _ideal_offset(low, scales.round_scale(scale), scheme)
+            offsets = Storage.fit(scheme.parts["offset"], offset, shape)
+            offsets.check(offset, "offset")
+        return cls(scheme, convention, scales, offsets)
+
+    def fit(self, low: Array, high: Array) -> Params:
+        xp, scheme, low = namespace(low), self.scheme, _anchored(low, self.scheme)
+        scale = self.scales.round_scale(_ideal_scale(low, high, scheme, self.convention))
+        if scheme.has_offset:
+            return Params(scale, offset=self.offsets.round(_ideal_offset(low, scale, scheme)))
+        if scheme.asymmetric:
+            return Params(scale, nearest_zero_point(scheme.element.min - low / scale, scheme))
+        if scheme.zero_point is not None:
+            return Params(scale, xp.full_like(scale, scheme.zero_point))
+        return Params(scale)
+
+    def finish(self, flat: Params, shape: Shape) -> Params:
+        xp = namespace(flat.scale)
+        return dataclasses.replace(
+            flat.map(lambda part: xp.reshape(part, shape)),
+            scale_params=self.scales.params,
+            offset_params=self.offsets.params,
+        )
+
+
+def nearest_zero_point(level: Array, scheme: Scheme) -> Array:
+    """A value of the element format, and never -0.0, whose sign would show in decoded zeros."""
+    nearest = codes.round_trip(level, scheme.element, None)
+    return replace(nearest, nearest == 0, 0)
+
+
+def _ideal_scale(low: Array, high: Array, scheme: Scheme, convention: str, top: float = 1) -> Array:
+    """With ``top``, the scale over that, in one division."""
+    xp, storage = namespace(low), scheme.scale_dtype
+    below, above = divisors(scheme, convention)
+    if scheme.two_sided:
+        # In halves, because the width of a finite range can overflow.
+        scale = _share(high * 0.5 - low * 0.5, top * (scheme.element.max - scheme.element.min) / 2)
+        return power_scale(scale, 0, 1, storage) if isinstance(storage, PowerOfTwo) else scale
+    if isinstance(storage, PowerOfTwo):
+        amax = xp.maximum(high, -low) if below > 0 else high
+        return power_scale(amax, *power_rule(scheme.element, above, convention), storage)
+    scale = _share(high, top * above)
+    if below > 0:
+        scale = xp.maximum(scale, _share(-low, top * below))
+    return scale * extreme_sign(low, high) if convention == "signed_extreme" else scale
+
+
+def _share(width: Array, levels: float) -> Array:
+    return divide(clamp(width, high=FLOAT32_MAX * levels / 2) if levels < 1 else width, levels)
+
+
+def _ideal_offset(low: Array, scale: Array, scheme: Scheme) -> Array:
+    depth = -scheme.element.min
+    return codes.saturating_sum(low, clamp(scale, high=FLOAT32_MAX / max(2 * depth, 2)) * depth)
+
+
+def params_from_range(
+    low: Array,
+    high: Array,
+    scheme: Scheme,
+    convention: str = "amax",
+    scale_params: Params | None = None,
+) -> Params:
+    """The params that span each block's range; without an offset it is widened to include 0."""
+    low, high = widen(low), widen(high)
+    if not scheme.has_offset:
+        xp, shape = namespace(low), tuple(low.shape)
+        low = xp.reshape(clamp(flatten(low), high=0), shape)
+        high = xp.reshape(clamp(flatten(high), low=0), shape)
+    fitter = Fitter.around(Range(low, high), scheme, convention, scale_params)
+    return fitter.finish(fitter.fit(flatten(low), flatten(high)), tuple(low.shape))

@@ -1,0 +1,78 @@
+"""Every granularity, at any rank, as tiles of a three-dimensional view."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from anyquant.arrays import Array, Shape, filled, namespace
+from anyquant.scheme import Scheme
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tensor of ``shape``, reshaped to ``view`` and cut into blocks of at most ``tile``."""
+
+    shape: Shape
+    scale_shape: Shape
+    view: Shape
+    tile: Shape
+
+    @property
+    def grid(self) -> Shape:
+        """Blocks along each axis of the view. In C order they match ``scale_shape``."""
+        return tuple(-(-length // size) for length, size in zip(self.view, self.tile, strict=True))
+
+    @cached_property
+    def count(self) -> int:
+        return math.prod(self.scale_shape)
+
+    @property
+    def block_size(self) -> int:
+        return math.prod(self.tile)
+
+    def rows(self, x: Array) -> Array:
+        """float32 ``x`` with one block per row; NaN fills the short ones."""
+        xp = namespace(x)
+        x = xp.reshape(x, self.view)
+        for axis, size in enumerate(self.tile):
+            if missing := -self.view[axis] % size:
+                shape = (*x.shape[:axis], missing, *x.shape[axis + 1 :])
+                x = xp.concat([x, filled(shape, math.nan, x)], axis=axis)
+        split = tuple(n for pair in zip(self.grid, self.tile, strict=True) for n in pair)
+        x = xp.permute_dims(xp.reshape(x, split), (0, 2, 4, 1, 3, 5))
+        return xp.reshape(x, (self.count, self.block_size))
+
+    def spread(self, per_block: Array) -> Array:
+        """One number per block, as an array that broadcasts against the view."""
+        xp = namespace(per_block)
+        values = xp.reshape(per_block, self.grid)
+        for axis, (length, size) in enumerate(zip(self.view, self.tile, strict=True)):
+            if 1 < size < length:
+                before, after = tuple(values.shape[:axis]), tuple(values.shape[axis + 1 :])
+                values = xp.expand_dims(values, axis=axis + 1)
+                values = xp.broadcast_to(values, (*before, self.grid[axis], size, *after))
+                values = xp.reshape(values, (*before, self.grid[axis] * size, *after))
+                values = values[(*[slice(None)] * axis, slice(length), ...)]
+        return values
+
+
+@lru_cache(maxsize=1024)
+def tiling_of(scheme: Scheme, shape: Shape) -> Tiling:
+    """The tiling of a tensor that has at least one value."""
+    extents = scheme.block_shape(shape)
+    view: Shape
+    if scheme.per_tensor:
+        view = tile = (1, 1, math.prod(shape))
+    elif scheme.axis is not None:
+        axis = scheme.axis % len(shape)
+        before, after = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+        if after == 1:
+            view, tile = (1, before, shape[axis]), (1, before, 1)
+        else:
+            view, tile = (before, shape[axis], after), (before, 1, after)
+    else:
+        rows, columns = (1, 1, *shape)[-2:]
+        height, width = (1, 1, *extents)[-2:]
+        view = (math.prod(shape[:-2]), rows, columns)
+        tile = (1, min(height or rows, rows), min(width or columns, columns))
+    return Tiling(shape, scheme.scale_shape(shape), view, tile)

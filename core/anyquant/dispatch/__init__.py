@@ -1,0 +1,1 @@
+"""Which backend holds an array, and which kernels serve a call."""

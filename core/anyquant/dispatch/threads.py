@@ -1,0 +1,50 @@
+"""How many threads the CPU kernels use."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+
+from anyquant.errors import OptionError
+from anyquant.options import check_count
+
+_count: int | None = None
+_borrowed: ContextVar[int | None] = ContextVar("anyquant_threads", default=None)
+
+
+def set_num_threads(count: int | None) -> None:
+    """Set the thread count for the process; None restores the default. Results never change."""
+    global _count
+    if count is not None:
+        check_count("the thread count", count)
+    _count = None if count is None else int(count)
+
+
+def get_num_threads() -> int:
+    """The count that was set, else ``ANYQUANT_NUM_THREADS``, else the usable cores."""
+    if (count := _borrowed.get() or _count) is not None:
+        return count
+    text = os.environ.get("ANYQUANT_NUM_THREADS", "").strip()
+    if not text:
+        return _usable_cores()
+    if not text.isdecimal() or int(text) < 1:
+        raise OptionError(f"ANYQUANT_NUM_THREADS must be a positive integer, not {text!r}")
+    return int(text)
+
+
+@contextmanager
+def use_threads(count: int) -> Iterator[None]:
+    """Run this thread's calls on ``count`` threads, as another library's setting asks."""
+    token = _borrowed.set(count)
+    try:
+        yield
+    finally:
+        _borrowed.reset(token)
+
+
+@cache
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

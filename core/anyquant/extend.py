@@ -1,0 +1,169 @@
+"""The public names for writing plugins: methods, backends, kernels, readers and exporters."""
+
+from anyquant.arrays import (
+    LARGEST_VALUE,
+    Array,
+    DType,
+    Shape,
+    clamp,
+    device_of,
+    divide,
+    dtype_name,
+    flatten,
+    floats,
+    is_lazy,
+    namespace,
+    pick,
+    rank_within,
+    replace,
+    widen,
+)
+from anyquant.blocks import Blocks
+from anyquant.checkpoint.exporter import Exporter, Plan, Tensors
+from anyquant.checkpoint.language_model import LanguageModel, Layer
+from anyquant.checkpoint.roles import Role, fused_siblings, module_name
+from anyquant.checkpoint.source import Checkpoint, Source
+from anyquant.checkpoint.writing import start_folder, write_shards
+from anyquant.definition.counting import Binning, Tally
+from anyquant.definition.powers import power_rule
+from anyquant.definition.ranges import Range
+from anyquant.definition.scales import divisors, params_from_range, smallest_scale, tensor_params
+from anyquant.definition.search import SearchPlan, error_weights
+from anyquant.definition.tiling import Tiling, tiling_of
+from anyquant.dispatch.backend import Backend, HostBackend
+from anyquant.dispatch.kernels import Kernels, Sums
+from anyquant.dispatch.piecewise import Piecewise
+from anyquant.dispatch.selection import accelerated, backend_of, kernels_for, place
+from anyquant.dispatch.threads import use_threads
+from anyquant.errors import naming
+from anyquant.formats.floating import FP32
+from anyquant.formats.packing import code_dtype_name, packed_size
+from anyquant.formats.rounding import HASH_MULTIPLIERS, Rounding
+from anyquant.gradients import param_gradients, unclipped
+from anyquant.hookspecs import Register
+from anyquant.in_memory.adapter import (
+    Activation,
+    LayerInfo,
+    ModelAdapter,
+    Phase,
+    Quantization,
+    Simulation,
+    Site,
+    Tied,
+)
+from anyquant.in_memory.saving import read_header, write_header
+from anyquant.levels import levels_of
+from anyquant.methods import column_weights
+from anyquant.model.methods import Inputs, LayerMethod, Problem
+from anyquant.model.runner import Capture, Group, Runner, Sensitivity, Stage
+from anyquant.observers.calibrator import Calibrator, Statistics
+from anyquant.observers.histogram import Histogram, HistogramCalibrator
+from anyquant.observers.sample import Sample
+from anyquant.ops import round_trip
+from anyquant.options import check_count, check_flag, check_number
+from anyquant.packed import pack_codes, unpack_codes
+from anyquant.products import take_rows
+from anyquant.registry import use_plugin
+from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, tensor_from
+from anyquant.storage.safetensors import ArraySpec
+
+__all__ = [
+    "FP32",
+    "HASH_MULTIPLIERS",
+    "LARGEST_VALUE",
+    "Activation",
+    "Array",
+    "ArraySpec",
+    "Backend",
+    "Binning",
+    "Blocks",
+    "Calibrator",
+    "Capture",
+    "Checkpoint",
+    "DType",
+    "Exporter",
+    "Group",
+    "Histogram",
+    "HistogramCalibrator",
+    "HostBackend",
+    "Inputs",
+    "Kernels",
+    "LanguageModel",
+    "Layer",
+    "LayerInfo",
+    "LayerMethod",
+    "ModelAdapter",
+    "Phase",
+    "Piecewise",
+    "Plan",
+    "Problem",
+    "Quantization",
+    "Range",
+    "Register",
+    "Role",
+    "Rounding",
+    "Runner",
+    "Sample",
+    "SearchPlan",
+    "Sensitivity",
+    "Shape",
+    "Simulation",
+    "Site",
+    "Source",
+    "Stage",
+    "Statistics",
+    "Sums",
+    "Tally",
+    "TensorInfo",
+    "Tensors",
+    "Tied",
+    "Tiling",
+    "accelerated",
+    "array_specs",
+    "arrays_of",
+    "backend_of",
+    "check_count",
+    "check_flag",
+    "check_number",
+    "clamp",
+    "code_dtype_name",
+    "column_weights",
+    "device_of",
+    "divide",
+    "divisors",
+    "dtype_name",
+    "error_weights",
+    "flatten",
+    "floats",
+    "fused_siblings",
+    "is_lazy",
+    "kernels_for",
+    "levels_of",
+    "module_name",
+    "namespace",
+    "naming",
+    "pack_codes",
+    "packed_size",
+    "param_gradients",
+    "params_from_range",
+    "pick",
+    "place",
+    "power_rule",
+    "rank_within",
+    "read_header",
+    "replace",
+    "round_trip",
+    "smallest_scale",
+    "start_folder",
+    "take_rows",
+    "tensor_from",
+    "tensor_params",
+    "tiling_of",
+    "unclipped",
+    "unpack_codes",
+    "use_plugin",
+    "use_threads",
+    "widen",
+    "write_header",
+    "write_shards",
+]

@@ -1,0 +1,1 @@
+"""Number formats: how one value becomes a code of a few bits, and back."""

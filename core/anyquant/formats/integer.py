@@ -1,0 +1,44 @@
+"""Integer formats."""
+
+from dataclasses import dataclass
+
+from anyquant.arrays import Array, clamp, namespace
+from anyquant.errors import SchemeError
+from anyquant.formats.rounding import Rounding
+from anyquant.options import is_integer
+
+
+@dataclass(frozen=True)
+class Int:
+    """An integer of 2 to 16 bits, whose code is its value. ``narrow`` drops the lowest one."""
+
+    bits: int
+    signed: bool = True
+    narrow: bool = False
+
+    def __post_init__(self) -> None:
+        if not is_integer(self.bits) or not 2 <= self.bits <= 16:
+            raise SchemeError(f"an integer format has 2 to 16 bits, not {self.bits!r}")
+        if self.narrow and not self.signed:
+            raise SchemeError("only a signed integer format can be narrow")
+        object.__setattr__(self, "bits", int(self.bits))
+
+    @property
+    def name(self) -> str:
+        return f"{'' if self.signed else 'u'}int{self.bits}{'_narrow' if self.narrow else ''}"
+
+    @property
+    def min(self) -> int:
+        return int(self.narrow) - (1 << (self.bits - 1)) if self.signed else 0
+
+    @property
+    def max(self) -> int:
+        return (1 << (self.bits - int(self.signed))) - 1
+
+    def encode(self, values: Array, rounding: Rounding) -> Array:
+        xp = namespace(values)
+        return xp.astype(rounding.to_integer(clamp(values, self.min, self.max)), xp.int32)
+
+    def decode(self, codes: Array) -> Array:
+        xp = namespace(codes)
+        return xp.astype(codes, xp.float32)

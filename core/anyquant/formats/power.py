@@ -1,0 +1,64 @@
+"""Formats that are only an exponent, as scales often are."""
+
+import math
+from dataclasses import dataclass
+
+from anyquant.arrays import FLOAT32_MAX, Array, clamp, floats, lookup, namespace, replace
+from anyquant.errors import SchemeError
+from anyquant.formats.floating import binade_of
+from anyquant.formats.rounding import Rounding
+from anyquant.options import is_integer
+
+
+@dataclass(frozen=True)
+class PowerOfTwo:
+    """A code stands for ``2 ** (code - bias)``, and all ones for NaN. The default is E8M0.
+
+    There is no zero and no sign: whatever is not above the lowest value takes its code.
+    """
+
+    bits: int = 8
+    bias: int = 127
+
+    def __post_init__(self) -> None:
+        whole = is_integer(self.bits) and is_integer(self.bias) and 2 <= self.bits <= 8
+        if not (whole and self.bias <= 149 and -126 <= self.max_exponent <= 127):
+            raise SchemeError(f"{self} needs 2 to 8 bits, and values that float32 holds")
+
+    @property
+    def name(self) -> str:
+        usual = self.bias == (1 << (self.bits - 1)) - 1
+        return f"e{self.bits}m0{'' if usual else f'b{self.bias}'}"
+
+    @property
+    def nan_code(self) -> int:
+        return (1 << self.bits) - 1
+
+    @property
+    def max_exponent(self) -> int:
+        return self.nan_code - 1 - self.bias
+
+    @property
+    def min(self) -> float:
+        return math.ldexp(1, -self.bias)
+
+    @property
+    def max(self) -> float:
+        return math.ldexp(1, self.max_exponent)
+
+    def encode(self, values: Array, rounding: Rounding) -> Array:
+        xp, nan = namespace(values), namespace(values).isnan(values)
+        held = clamp(replace(values, nan, 0), self.min, min(2 * self.max, FLOAT32_MAX))
+        binade, power = binade_of(held, -self.bias, self.max_exponent)
+        power = replace(power, power == 0, math.inf)  # where subnormals are flushed
+        # Between 1 and 2, the even neighbour of a tie is the upper one.
+        steps = rounding.to_integer(clamp(held / power, low=1))
+        codes = binade + xp.astype(steps, xp.int32) - 1
+        if rounding.overflow == "saturate":
+            nan = nan | xp.isinf(values) if rounding.keep_infinity else nan
+            codes = clamp(codes, high=self.nan_code - 1)
+        return replace(codes, nan, self.nan_code)
+
+    def decode(self, codes: Array) -> Array:
+        powers = [math.ldexp(1, code - self.bias) for code in range(self.nan_code)]
+        return lookup(floats([*powers, math.nan], codes), codes)

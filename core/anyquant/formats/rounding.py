@@ -1,0 +1,87 @@
+"""Rounding modes, and the counter-based noise behind stochastic rounding."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+
+from anyquant.arrays import Array, device_of, flatten, namespace, size_of
+from anyquant.errors import OptionError
+from anyquant.options import check_choice, is_integer
+
+MODES = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic")
+OVERFLOWS = ("saturate", "nonsaturating")
+
+# MurmurHash3's finalizer multiplies by these, here as signed 32-bit integers.
+HASH_MULTIPLIERS = (0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32)
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """How a value between two codes, or beyond the last one, is encoded."""
+
+    mode: str = "nearest_even"
+    overflow: str = "saturate"
+    seed: int | None = None
+    keep_infinity: bool = False
+    position: int = 0  # of the first value within its tensor, for the noise
+
+    def __post_init__(self) -> None:
+        check_choice("rounding", self.mode, MODES)
+        check_choice("overflow", self.overflow, OVERFLOWS)
+        if self.seed is None:
+            if self.mode == "stochastic":
+                object.__setattr__(self, "seed", int.from_bytes(os.urandom(8)))
+        elif not is_integer(self.seed):
+            raise OptionError(f"seed must be an integer, not {self.seed!r}")
+        elif self.mode != "stochastic":
+            raise OptionError("a seed only applies to rounding='stochastic'")
+
+    @property
+    def keys(self) -> tuple[int, int]:
+        """The seed as the two signed 32-bit keys of the noise."""
+        digest = hashlib.sha256(str(self.seed).encode()).digest()
+        first, second = (int.from_bytes(digest[i : i + 4], "little", signed=True) for i in (0, 4))
+        return first, second
+
+    def to_integer(self, steps: Array) -> Array:
+        """Round finite float32 values to whole numbers, still in float32."""
+        xp = namespace(steps)
+        match self.mode:
+            case "nearest_even":
+                return xp.round(steps)
+            case "toward_zero":
+                return xp.trunc(steps)
+            case "up":
+                return xp.ceil(steps)
+            case "down":
+                return xp.floor(steps)
+            case "nearest_away":
+                whole = xp.trunc(steps)
+                return xp.where(xp.abs(steps - whole) >= 0.5, whole + xp.sign(steps), whole)
+        below = xp.floor(steps)
+        return below + xp.astype(self._noise(steps) < steps - below, xp.float32)
+
+    def _noise(self, like: Array) -> Array:
+        """Uniform in [0, 1): a hash of the keys and of each C-order position modulo 2**32."""
+        xp, count = namespace(like), size_of(like)
+        width = min(max(count, 1), 2**16)
+        rows = xp.arange(-(-count // width), dtype=xp.int32, device=device_of(like))
+        columns = xp.arange(width, dtype=xp.int32, device=device_of(like))
+        position = flatten(rows[:, None] * width + columns[None, :])[:count]
+        position = position + ((self.position + 2**31) % 2**32 - 2**31)
+        first, second = self.keys
+        bits = _shift_right(_mix(_mix(position ^ first) + second), 8)
+        return xp.reshape(xp.astype(bits, xp.float32) * 2.0**-24, like.shape)
+
+
+NEAREST = Rounding()
+
+
+def _shift_right(bits: Array, count: int) -> Array:
+    return (bits >> count) & (2 ** (32 - count) - 1)
+
+
+def _mix(bits: Array) -> Array:
+    bits = (bits ^ _shift_right(bits, 16)) * HASH_MULTIPLIERS[0]
+    bits = (bits ^ _shift_right(bits, 13)) * HASH_MULTIPLIERS[1]
+    return bits ^ _shift_right(bits, 16)

@@ -1,0 +1,49 @@
+"""The straight-through estimator, for backends that have gradients."""
+
+from anyquant.arrays import FLOAT32_MAX, Array, flatten, namespace, replace, size_of, widen
+from anyquant.definition.codes import spread
+from anyquant.definition.given import settle_params
+from anyquant.definition.tiling import tiling_of
+from anyquant.levels import levels_of
+from anyquant.scheme import Params, Scheme
+from anyquant.tensor import params_beside
+
+_OFFSET_ROUNDING = 2.0**-7
+
+
+def unclipped(x: Array, scheme: Scheme, params: Params | None) -> Array:
+    """Where ``x`` lies within half a step of the format's range."""
+    xp, levels = namespace(x), levels_of(scheme.element)
+    low, high = 1.5 * levels[0] - 0.5 * levels[1], 1.5 * levels[-1] - 0.5 * levels[-2]
+    if params is None or size_of(x) == 0:
+        return (widen(x) >= max(low, -FLOAT32_MAX)) & (widen(x) <= min(high, FLOAT32_MAX))
+    tiling = tiling_of(scheme, tuple(x.shape))
+    zero, offset = (0 if part is None else part for part in (params.zero_point, params.offset))
+    ends = [(level - zero) * params.scale + offset for level in (low, high)]
+    # A block that is nearly constant can lie beside its offset, once that is rounded.
+    slack, view = abs(offset) * _OFFSET_ROUNDING, xp.reshape(x, tiling.view)
+    low, high = (
+        tiling.spread(end) for end in (xp.minimum(*ends) - slack, xp.maximum(*ends) + slack)
+    )
+    inside = (view >= low) & (view <= high)
+    return xp.reshape(inside, x.shape)
+
+
+def param_gradients(
+    upstream: Array, x: Array, values: Array, inside: Array, scheme: Scheme, params: Params
+) -> Params:
+    """Flat gradients of the scale, zero point and offset, as in learned step size quantization."""
+    xp, tiling = namespace(x), tiling_of(scheme, tuple(x.shape))
+    params = settle_params(params_beside(params, x), scheme, tuple(x.shape), x)
+    upstream, x, values = (xp.reshape(widen(each), tiling.view) for each in (upstream, x, values))
+    inside, offsets = xp.reshape(inside, tiling.view), spread(params, tiling)
+    assert offsets is not None
+
+    def per_block(terms: Array) -> Array:
+        padding = xp.isnan(tiling.rows(xp.zeros_like(terms)))
+        return xp.sum(replace(tiling.rows(terms), padding, 0), axis=1)
+
+    origin = xp.zeros_like(x) if offsets.offset is None else offsets.offset
+    scale, clipped = flatten(params.scale), per_block(replace(upstream, inside, 0))
+    moved = per_block(upstream * (values - xp.where(inside, x, origin)))
+    return Params(moved / scale, -clipped * scale, clipped)

@@ -1,0 +1,1 @@
+"""Whole models in memory, through an adapter that their backend supplies."""

@@ -1,0 +1,1 @@
+"""Calibration layer by layer, over a backend's view of a model."""

@@ -1,0 +1,77 @@
+"""The grammar of scheme names: ``FORMAT[-asym][-row|-chN|-gN|-NxM]``, or a preset."""
+
+import dataclasses
+import re
+from typing import Any, cast
+
+from anyquant.errors import SchemeError
+from anyquant.formats.lookup import is_format
+from anyquant.formats.protocol import Format
+from anyquant.options import suggestion
+from anyquant.registry import registry
+from anyquant.scheme import Scheme
+
+_GRAMMAR = "FORMAT[-asym][-row|-chN|-gN|-NxM]"
+_SUFFIX = re.compile(
+    r"(?P<asym>-asym)?(?:-(?:(?P<row>row)|ch(?P<axis>-?[0-9]{1,3})|g(?P<group>[0-9]{1,18})"
+    r"|(?P<rows>[0-9]{1,18})x(?P<columns>[0-9]{1,18})))?"
+)
+
+
+def get_scheme(scheme: str | Scheme | Format, *, scale_dtype: Any = None) -> Scheme:
+    """A scheme from its name, in any letter case. ``scale_dtype`` replaces its scale format.
+
+    >>> get_scheme("INT4-asym-g128", scale_dtype="bf16")
+    <Scheme int4-asym-g128 (bf16 scale)>
+    """
+    if isinstance(scheme, str):
+        memo, key = registry().memo, ("scheme", scheme)
+        found = cast(Scheme, memo.get(key) or memo.setdefault(key, _parse(scheme)))
+    elif isinstance(scheme, Scheme):
+        found = scheme
+    elif is_format(scheme):
+        found = Scheme(scheme)
+    else:
+        raise SchemeError(f"expected a Scheme or a name such as 'int4-g64', got {scheme!r}")
+    if scale_dtype is None:
+        return found
+    if not found.scaled:
+        raise SchemeError(f"{found} is a cast without scales, so scale_dtype does not apply")
+    return dataclasses.replace(found, scale_dtype=scale_dtype)
+
+
+def _parse(text: str) -> Scheme:
+    name = text.strip().lower()
+    head = name.partition("-")[0]
+    tail, entry = name[len(head) :], registry().find("formats", head)
+    if preset := registry().find("schemes", name):
+        scheme: Scheme = preset.value
+        return scheme.as_preset(preset.name) if scheme.scaled else scheme
+    if (preset := registry().find("schemes", head)) and not (entry and preset.value.scaled):
+        raise SchemeError(f"unknown scheme {text!r}: {head} is a preset and takes no suffix")
+    if entry is None:
+        known = {known + tail for known in registry().names("formats")}
+        hint = suggestion(name, known | set(registry().names("schemes")))
+        remedy = hint if hint.endswith("?") else "`anyquant list` shows the formats and presets"
+        raise SchemeError(f"unknown scheme {text!r}; {remedy}")
+    suffix = _SUFFIX.fullmatch(tail)
+    if suffix is None:
+        raise SchemeError(f"unknown scheme {text!r}; {_nearest(head, tail)} Names are {_GRAMMAR}")
+    block: tuple[int | None, ...] | None = None
+    if suffix["row"]:
+        block = (None,)
+    elif sizes := [suffix[key] for key in ("group", "rows", "columns") if suffix[key]]:
+        block = tuple(map(int, sizes))
+    axis = int(suffix["axis"]) if suffix["axis"] else None
+    return Scheme(entry.value, block, axis=axis, asymmetric=bool(suffix["asym"]))
+
+
+def _nearest(head: str, tail: str) -> str:
+    number = next(iter(re.findall("[0-9]+", tail)), None)
+    blocks = ["-row", f"-g{number}", f"-{number}x{number}"] if number else ["", "-row", "-g128"]
+    if "-g" in tail and number:
+        blocks = [f"-g{number}"]
+    elif "ch" in tail:
+        blocks = [f"-ch{number or 0}"]
+    hint = suggestion(head + tail, [head + "-asym" * ("asym" in tail) + block for block in blocks])
+    return hint if hint.endswith("?") else f"{hint}."

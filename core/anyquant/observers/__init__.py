@@ -1,0 +1,1 @@
+"""Statistics gathered over many batches, and the params that they give."""

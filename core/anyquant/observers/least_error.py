@@ -1,0 +1,21 @@
+"""The ``mse`` search, over a histogram."""
+
+from dataclasses import dataclass
+
+from anyquant.blocks import Blocks
+from anyquant.methods import mse
+from anyquant.observers.calibrator import Statistics
+from anyquant.observers.histogram import Histogram, HistogramCalibrator
+from anyquant.observers.sample import Sample
+from anyquant.scheme import Params, Scheme
+
+
+@dataclass(frozen=True)
+class LeastError(HistogramCalibrator):
+    """The positive scale of least squared error."""
+
+    def choose(self, statistics: Statistics, scheme: Scheme) -> Params:
+        return Sample.of_histogram(Histogram(**statistics), scheme).least_error()
+
+    def choose_once(self, blocks: Blocks) -> Params:
+        return mse(blocks, negative_scales=False)

@@ -1,0 +1,237 @@
+"""An observer: a calibrator, the statistics it has gathered, and the checks around them."""
+
+import math
+import os
+from collections.abc import Mapping
+from functools import reduce
+from typing import Any, Self
+
+from anyquant.arrays import (
+    Array,
+    Shape,
+    count_dtype,
+    float_dtype_name,
+    namespace,
+    same_blocks,
+    size_of,
+)
+from anyquant.blocks import Blocks
+from anyquant.dispatch.selection import beside, host, place
+from anyquant.errors import (
+    CalibrationError,
+    FileFormatError,
+    PluginError,
+    SchemeError,
+    ShapeError,
+    naming,
+)
+from anyquant.names import get_scheme
+from anyquant.observers.calibrator import Calibrator, Statistics, unflatten
+from anyquant.observers.chunks import chunks_of
+from anyquant.options import check_choice, check_keywords, keywords
+from anyquant.registry import registry
+from anyquant.scheme import Params, Scheme
+from anyquant.storage import state as stored
+from anyquant.storage.descriptions import describe, scheme_from
+from anyquant.storage.safetensors import ArraySpec, is_shape
+from anyquant.storage.saving import save
+
+
+class Observer:
+    """Gathers statistics in fixed memory. Made by ``aq.observer``; a failed call changes nothing.
+
+    Attributes:
+        name: the name that its calibrator is registered under.
+        scheme: the scheme whose blocks it keeps statistics for.
+        options: the calibrator's options.
+        samples: how many values it has seen.
+    """
+
+    def __init__(
+        self, name: str, scheme: str | Scheme, *, nonfinite: str = "raise", **options: Any
+    ) -> None:
+        kind = registry().get("observers", name)
+        check_keywords(f"observer {name!r}", kind, options)
+        check_choice("nonfinite", nonfinite, ("raise", "saturate"))
+        self._calibrator: Calibrator = kind(**options)
+        self._nonfinite = nonfinite
+        self.name = registry().canonical("observers", name)
+        self._plugin = registry().plugin_of("observers", name)
+        self.scheme = _scaled(scheme)
+        known = [key for key in sorted(keywords(kind) or ()) if hasattr(self._calibrator, key)]
+        self.options = {**options, **{key: getattr(self._calibrator, key) for key in known}}
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all data."""
+        self.samples = 0
+        self._shape: Shape = ()
+        self._statistics: Statistics = {}
+
+    def update(self, batch: Array) -> Self:
+        """Take in a batch of any shape that has the same blocks. Statistics follow its device."""
+        batch = place(batch)
+        float_dtype_name(batch.dtype)
+        if size_of(batch) == 0:
+            return self
+        shape = self.scheme.scale_shape(tuple(batch.shape))
+        self._check_room(shape, size_of(batch), batch)
+        found = reduce(self._calibrator.join, map(self._measure, chunks_of(batch, self.scheme)))
+        if self.samples:
+            found = self._calibrator.update(_beside(self._statistics, found), found)
+        self._commit(found, shape, size_of(batch))
+        return self
+
+    def merge(self, other: "Observer") -> Self:
+        """Take in what another observer of the same kind has seen. That one is left as it is."""
+        if not isinstance(other, Observer) or self._kind != other._kind:
+            raise CalibrationError(f"cannot merge {other!r} into {self!r}; build both alike")
+        found = other._statistics
+        if self.samples and other.samples:
+            self._check_room(other._shape, other.samples, next(iter(self._statistics.values())))
+            found = self._calibrator.merge(self._statistics, _beside(found, self._statistics))
+        if other.samples:
+            self._commit(found, other._shape, other.samples)
+        return self
+
+    def params(self, scheme: str | Scheme | None = None) -> Params:
+        """Params for the data so far. Another ``scheme`` with the same blocks may be given."""
+        scheme = self.scheme if scheme is None else _scaled(scheme)
+        if _blocks_of(scheme) != _blocks_of(self.scheme):
+            raise CalibrationError(f"statistics for {self.scheme} do not fit {scheme}")
+        if not self.samples:
+            raise CalibrationError(
+                f"the {self.name} observer has seen no data; call update() with a batch first"
+            )
+        return unflatten(self._calibrator.choose(self._statistics, scheme), scheme, self._shape)
+
+    def __call__(self, blocks: Blocks) -> Params:
+        """As a ``method=``: params from what it has seen or, if nothing, from the tensor alone."""
+        return self.params(blocks.scheme) if self.samples else self._calibrator.choose_once(blocks)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the statistics."""
+        return sum(ArraySpec.of(array).nbytes for array in self._statistics.values())
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the statistics, and a header: all arrays, so ``aq.save`` can write them."""
+        fields = {
+            "name": self.name,
+            "plugin": self._plugin,
+            "scheme": describe(self.scheme),
+            "options": self.options,
+            "nonfinite": self._nonfinite,
+            "samples": self.samples,
+            "shape": self._shape,
+        }
+        return stored.pack_state("observer", fields, self._statistics)
+
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        """Replace the statistics with those of an observer of the same kind."""
+        other = restore_observer(state)
+        if self._kind != other._kind:
+            raise CalibrationError(f"the state is that of {other!r}, not of {self!r}")
+        self.reset()
+        self.merge(other)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file that ``aq.load_observer`` reads."""
+        save(path, self.state_dict())
+
+    @property
+    def _kind(self) -> tuple[Any, ...]:
+        return self.name, self.scheme, self.options
+
+    def _measure(self, chunk: Array) -> Statistics:
+        blocks = Blocks(chunk, self.scheme, self._nonfinite)
+        found = self._calibrator.measure(blocks)
+        blocks.check()
+        return found
+
+    def _check_room(self, shape: Shape, samples: int, like: Array) -> None:
+        if self.samples and not same_blocks(shape, self._shape):
+            raise ShapeError(
+                f"the data has {math.prod(shape)} channels (blocks of shape {shape}), but earlier "
+                f"data had {math.prod(self._shape)} ({self._shape}); check the axis of "
+                f"{self.scheme}, or reset() the observer"
+            )
+        limit = namespace(like).iinfo(count_dtype(like)).max
+        if (self.samples + samples) // math.prod(shape) > limit:
+            raise CalibrationError(
+                f"this library's integers cannot count past {limit:,} values; observe on NumPy"
+            )
+
+    def _commit(self, statistics: Statistics, shape: Shape, samples: int) -> None:
+        self._statistics, self._shape, self.samples = statistics, shape, self.samples + samples
+
+    def __repr__(self) -> str:
+        options = "".join(f", {key}={value!r}" for key, value in self.options.items())
+        return f"<Observer {self.name} for {self.scheme}{options}, {self.samples:,} values seen>"
+
+
+def observer(
+    name: str, scheme: str | Scheme, *, nonfinite: str = "raise", **options: Any
+) -> Observer:
+    """A new observer, such as ``observer("percentile", "int8-asym", percentile=99.9)``.
+
+    ``nonfinite="saturate"`` leaves NaN and infinity out instead of raising.
+    """
+    return Observer(name, scheme, nonfinite=nonfinite, **options)
+
+
+def load_observer(path: str | os.PathLike[str]) -> Observer:
+    """The observer that ``Observer.save`` wrote, ready for more data."""
+    state = stored.read_state(path)
+    with naming(os.fspath(path)):
+        return restore_observer(state)
+
+
+def restore_observer(state: Mapping[str, Array]) -> Observer:
+    fields, statistics = stored.unpack_state("observer", state)
+    match fields:
+        case {
+            "name": str(name),
+            "options": dict(options),
+            "nonfinite": str(nonfinite),
+            "samples": int(samples),
+            "shape": shape,
+        } if is_shape(shape) and samples >= 0 and not {"name", "scheme", "nonfinite"} & {*options}:
+            if "plugin" in fields and registry().find("observers", name) is None:
+                raise PluginError(
+                    f"observer {name!r} needs the plugin {fields['plugin']!r}, "
+                    "which is not installed or not loaded"
+                )
+            restored = Observer(
+                name, scheme_from(fields.get("scheme")), nonfinite=nonfinite, **options
+            )
+        case _:
+            raise FileFormatError("the observer's header is incomplete")
+    expected = {}
+    if samples:
+        one = host().from_buffer(bytearray(4), "float32", (1,) * len(shape))
+        expected = {
+            key: (stored.dtype_kind(array), (math.prod(shape), *array.shape[1:]))
+            for key, array in restored._calibrator.measure(Blocks(one, restored.scheme)).items()
+        }
+    stored.check_arrays(statistics, expected)
+    restored._commit(statistics, tuple(shape), samples)
+    return restored
+
+
+def _scaled(scheme: str | Scheme) -> Scheme:
+    scheme = get_scheme(scheme)
+    if not scheme.scaled:
+        raise SchemeError(f"{scheme} is a cast without scales, so there is nothing to observe")
+    return scheme
+
+
+def _blocks_of(scheme: Scheme) -> tuple[Any, ...]:
+    return scheme.block, scheme.axis, scheme.has_offset
+
+
+def _beside(statistics: Statistics, others: Statistics) -> Statistics:
+    return {
+        name: namespace(like).astype(beside(statistics[name], like), like.dtype, copy=False)
+        for name, like in others.items()
+    }

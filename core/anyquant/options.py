@@ -1,0 +1,60 @@
+"""Checks for the names and keyword options that users type."""
+
+import difflib
+import inspect
+import numbers
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import lru_cache
+from typing import Any, TypeGuard
+
+from anyquant.errors import OptionError
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """The end of an error message: the nearest known name, or all of them."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
+
+
+def check_choice(option: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise OptionError(f"{option} cannot be {value!r}; choose from {', '.join(choices)}")
+
+
+def is_integer(value: object) -> TypeGuard[int]:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_number(option: str, value: object, holds: Callable[[float], bool], wanted: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not holds(float(value)):
+        raise OptionError(f"{option} must be {wanted}, not {value!r}")
+    return float(value)
+
+
+def check_flag(option: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise OptionError(f"{option} must be True or False, not {value!r}")
+
+
+def check_count(option: str, value: object) -> None:
+    if not is_integer(value) or value < 1:
+        raise OptionError(f"{option} must be a positive integer, not {value!r}")
+
+
+@lru_cache(maxsize=256)
+def keywords(function: Callable[..., Any]) -> frozenset[str] | None:
+    """A class's arguments, or those after a function's first; None if it takes any."""
+    parameters = list(inspect.signature(function).parameters.values())
+    parameters = parameters if isinstance(function, type) else parameters[1:]
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return None
+    return frozenset(parameter.name for parameter in parameters)
+
+
+def check_keywords(owner: str, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    accepted = keywords(function) if options else None
+    for name in options:
+        if accepted is not None and name not in accepted:
+            remedy = suggestion(name, accepted) if accepted else "it takes none"
+            raise OptionError(f"{owner} has no option {name!r}; {remedy}")

@@ -1,0 +1,83 @@
+"""Multiplying by quantized weights."""
+
+import math
+from operator import itemgetter
+
+from anyquant.arrays import Array, DType, device_of, float_dtype_name, namespace, size_of, widen
+from anyquant.dispatch.selection import kernels_for, place, use_backend
+from anyquant.errors import DTypeError, ShapeError
+from anyquant.formats.packing import packed_size
+from anyquant.scheme import Params
+from anyquant.tensor import QuantizedTensor
+
+_PANEL = 2**21  # weights decoded at a time
+
+
+def matmul(x: Array, q: QuantizedTensor, *, backend: str | None = None) -> Array:
+    """``x @ q.dequantize().T``, as in a linear layer, without expanding the weights in memory.
+
+    ``q`` has the shape (outputs, inputs), so that its groups run along the sum. The result has
+    the dtype of ``x``; sums are in float32, in an order that depends on the backend.
+    """
+    if not isinstance(q, QuantizedTensor):
+        raise DTypeError(f"expected a QuantizedTensor as the weights, got {type(q).__name__}")
+    with use_backend(backend):
+        x, q = _placed(x), q._map(place)
+        xp = namespace(x)
+        float_dtype_name(x.dtype)
+        if namespace(q.data) is not xp or q.device != device_of(x):
+            raise DTypeError("the two are in different libraries or devices; move one with q.to()")
+        if len(q.shape) != 2 or tuple(x.shape[-1:]) != q.shape[1:]:
+            raise ShapeError(
+                f"cannot multiply {tuple(x.shape)} by weights of shape {q.shape}, "
+                "which must be (outputs, inputs)"
+            )
+        shape = (*x.shape[:-1], q.shape[0])
+        if size_of(x) == 0 or q.size == 0:
+            return xp.zeros(shape, dtype=x.dtype, device=q.device)
+        rows, params = xp.reshape(widen(x), (-1, q.shape[1])), q.params
+        product = None
+        if not getattr(x, "requires_grad", False):
+            kernels = kernels_for(q.data, q.scheme)
+            product = kernels.multiply(rows, q.data, q.shape, q.scheme, params)
+        if product is None:
+            product = _by_panels(rows, q, params)
+        return xp.reshape(xp.astype(product, x.dtype, copy=False), shape)
+
+
+def take_rows(q: QuantizedTensor, rows: Array, dtype: DType) -> Array:
+    """``q.dequantize(dtype)[rows]`` of a matrix. Where it can, it decodes only those rows."""
+    xp, (count, columns), scheme = namespace(q.data), q.shape, q.scheme
+    height, params = scheme.block_shape(q.shape)[0], q.params
+    if columns * scheme.element.bits % 8 or height not in (1, None) or size_of(rows) == 0:
+        return xp.take(q.dequantize(dtype), rows, axis=0)
+    data = xp.reshape(xp.take(xp.reshape(q.data, (count, -1)), rows, axis=0), (-1,))
+    if params is not None and height == 1:
+        params = params.map(lambda part: xp.take(part, rows, axis=0))
+    return kernels_for(data, scheme).decode(data, (size_of(rows), columns), scheme, params, dtype)
+
+
+def _placed(x: Array) -> Array:
+    """An input that wants a gradient keeps it, unless it has to change library."""
+    placed = place(x)
+    keeps = getattr(x, "requires_grad", False) and namespace(placed) is namespace(x)
+    return x if keeps else placed
+
+
+def _by_panels(x: Array, q: QuantizedTensor, params: Params | None) -> Array:
+    xp, (rows, columns), scheme = namespace(x), q.shape, q.scheme
+    kernels, height, bits = (
+        kernels_for(q.data, scheme),
+        scheme.block_shape(q.shape)[0],
+        scheme.element.bits,
+    )
+    unit = math.lcm(8, height or 1)  # whole bytes and whole blocks
+    step, products = max(_PANEL // (columns * unit), 1) * unit, []
+    for start in range(0, rows, step):
+        stop, own = min(start + step, rows), params
+        if params is not None and height is not None:
+            own = params.map(itemgetter((slice(start // height, -(-stop // height)), ...)))
+        data = q.data[packed_size(start * columns, bits) : packed_size(stop * columns, bits)]
+        panel = kernels.decode(data, (stop - start, columns), scheme, own, xp.float32)
+        products.append(x @ panel.T)
+    return xp.concat(products, axis=1)

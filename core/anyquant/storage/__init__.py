@@ -1,0 +1,1 @@
+"""Files: safetensors in and out, and anyquant's layout within them."""

@@ -1,0 +1,143 @@
+"""How quantized tensors lie in a safetensors file; docs/files.md specifies it."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from anyquant.arrays import LARGEST_VALUE, Array, Shape
+from anyquant.errors import FileFormatError, OptionError, ShapeError, naming
+from anyquant.formats.packing import packed_size
+from anyquant.options import is_integer
+from anyquant.scheme import Scheme
+from anyquant.storage.descriptions import describe, scheme_from
+from anyquant.storage.json_text import parse_object
+from anyquant.storage.safetensors import ArraySpec, SafetensorsFile, is_shape
+from anyquant.tensor import QuantizedTensor
+
+VERSION = 1
+METADATA_KEY = "anyquant"
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """A tensor without its data. With a ``scheme``, shape and dtype are those it decodes to."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    scheme: Scheme | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in array_specs(self).values())
+
+
+def array_specs(info: TensorInfo) -> dict[str, ArraySpec]:
+    """The arrays that a tensor is stored as."""
+    if info.scheme is None:
+        return {info.name: ArraySpec(info.dtype, info.shape)}
+    size = packed_size(info.size, info.scheme.element.bits)
+    specs = {f"{info.name}:codes": ArraySpec("uint8", (size,))}
+    for part in _parts(info).values():
+        specs.update(array_specs(part))
+    return specs
+
+
+def arrays_of(name: str, value: Array | QuantizedTensor) -> Iterator[tuple[str, Array]]:
+    if not isinstance(value, QuantizedTensor):
+        yield name, value
+        return
+    yield f"{name}:codes", value.data
+    for part, stored in value.parts.items():
+        yield from arrays_of(f"{name}:{part}", stored)
+
+
+def tensor_from(info: TensorInfo, read: Callable[[str], Array]) -> Array | QuantizedTensor:
+    if info.scheme is None:
+        return read(info.name)
+    parts = {name: tensor_from(part, read) for name, part in _parts(info).items()}
+    return QuantizedTensor(info.scheme, info.shape, info.dtype, read(f"{info.name}:codes"), parts)
+
+
+def _parts(info: TensorInfo) -> dict[str, TensorInfo]:
+    assert info.scheme is not None
+    shape = info.scheme.scale_shape(info.shape)
+    return {
+        part: TensorInfo(f"{info.name}:{part}", shape, "float32", storage)
+        for part, storage in info.scheme.parts.items()
+    }
+
+
+def file_specs(infos: list[TensorInfo]) -> dict[str, ArraySpec]:
+    specs: dict[str, ArraySpec] = {}
+    for info in infos:
+        own = array_specs(info)
+        if taken := own.keys() & specs.keys():
+            raise OptionError(f"two tensors would be stored as {min(taken)!r}; rename one")
+        specs.update(own)
+    return specs
+
+
+def file_metadata(infos: list[TensorInfo]) -> dict[str, str]:
+    numbers: dict[Scheme, int] = {}
+    tensors = {
+        info.name: {
+            "scheme": numbers.setdefault(info.scheme, len(numbers)),
+            "shape": info.shape,
+            "dtype": info.dtype,
+        }
+        for info in infos
+        if info.scheme is not None
+    }
+    record = {"version": VERSION, "schemes": list(map(describe, numbers)), "tensors": tensors}
+    return {METADATA_KEY: json.dumps(record, separators=(",", ":"))}
+
+
+def check_version(record: Mapping[str, Any], newest: int) -> None:
+    version = record.get("version")
+    if not is_integer(version) or version < 1:
+        raise FileFormatError(f"its layout version is {version!r}, not a positive integer")
+    if version > newest:
+        raise FileFormatError(
+            f"its layout version is {version}, and this anyquant reads up to {newest}; upgrade it"
+        )
+
+
+def tensors_in(file: SafetensorsFile) -> list[TensorInfo]:
+    """What a file holds, quantized or plain, checked against its arrays."""
+    plain, quantized = dict(file.specs), []
+    if METADATA_KEY in file.metadata:
+        with naming(str(file.path)):
+            quantized = _quantized(parse_object(file.metadata[METADATA_KEY], "its metadata"))
+            for info in quantized:
+                for name, spec in array_specs(info).items():
+                    if plain.pop(name, None) != spec or info.name in file.specs:
+                        raise FileFormatError(f"{name!r} is missing, or is not {spec}")
+    return quantized + [TensorInfo(name, spec.shape, spec.dtype) for name, spec in plain.items()]
+
+
+def _quantized(record: dict[str, Any]) -> list[TensorInfo]:
+    check_version(record, VERSION)
+    if not isinstance(record.get("schemes"), list) or not isinstance(record.get("tensors"), dict):
+        raise FileFormatError("its metadata lacks the schemes or the tensors")
+    schemes = dict(enumerate(map(scheme_from, record["schemes"])))
+    infos = []
+    for name, entry in record["tensors"].items():
+        match entry:
+            case {"scheme": int(number), "shape": shape, "dtype": str(dtype)} if (
+                number in schemes and is_shape(shape) and dtype in LARGEST_VALUE
+            ):
+                infos.append(TensorInfo(name, tuple(shape), dtype, schemes[number]))
+            case _:
+                raise FileFormatError(f"tensor {name!r} has no valid scheme, shape and dtype")
+        try:
+            array_specs(infos[-1])
+        except ShapeError as error:
+            raise FileFormatError(f"tensor {name!r}: {error}") from None
+    return infos

@@ -1,0 +1,160 @@
+"""One safetensors file, read and written a tensor at a time."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from anyquant.arrays import Array, Shape, dtype_name
+from anyquant.dispatch.selection import host
+from anyquant.errors import DTypeError, FileFormatError, OptionError, PluginError, file_access
+from anyquant.options import is_integer
+from anyquant.storage.json_text import parse_object
+
+_LARGEST_HEADER = 100_000_000
+_METADATA = "__metadata__"
+_MOST_AXES = 32
+
+# name: (safetensors tag, bytes per element)
+_DTYPES = {
+    "bool": ("BOOL", 1),
+    "float8_e4m3fn": ("F8_E4M3", 1),
+    "float8_e4m3fnuz": ("F8_E4M3FNUZ", 1),
+    "float8_e5m2": ("F8_E5M2", 1),
+    "float8_e5m2fnuz": ("F8_E5M2FNUZ", 1),
+    "float8_e8m0fnu": ("F8_E8M0", 1),
+    "bfloat16": ("BF16", 2),
+    "complex64": ("C64", 8),
+    **{f"float{bits}": (f"F{bits}", bits // 8) for bits in (16, 32, 64)},
+    **{f"int{bits}": (f"I{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (f"U{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+}
+_NAMES = {tag: name for name, (tag, _) in _DTYPES.items()}
+
+
+class ArraySpec(NamedTuple):
+    """An array's dtype, by name, and shape."""
+
+    dtype: str
+    shape: Shape
+
+    @classmethod
+    def of(cls, array: Array) -> "ArraySpec":
+        return cls(dtype_name(array.dtype), tuple(array.shape))
+
+    @property
+    def itemsize(self) -> int:
+        if self.dtype not in _DTYPES:
+            raise DTypeError(f"safetensors cannot hold dtype {self.dtype}")
+        return _DTYPES[self.dtype][1]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
+def is_shape(value: Any) -> bool:
+    return (
+        isinstance(value, list)
+        and len(value) <= _MOST_AXES
+        and all(is_integer(length) and length >= 0 for length in value)
+        and math.prod(max(length, 1) for length in value) < 2**59
+    )
+
+
+class SafetensorsFile:
+    """A file whose header has been checked against its length; no tensor is read yet."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with file_access("read", path), path.open("rb") as file:
+            self.size = path.stat().st_size
+            start = file.read(64)
+            length = int.from_bytes(start[:8], "little")
+            self._check_start(start, length)
+            file.seek(8)
+            header = parse_object(file.read(length), f"the header of {path}")
+        metadata = header.pop(_METADATA, None) or {}
+        if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+            raise FileFormatError(f"{path}: its metadata must map names to strings")
+        self.metadata: dict[str, str] = metadata
+        self.specs: dict[str, ArraySpec] = {}
+        self._offsets: dict[str, int] = {}
+
+        position = 0
+        for begin, end, name, spec in sorted(self._entry(*item) for item in header.items()):
+            if begin != position:
+                raise FileFormatError(f"{path}: tensor {name!r} overlaps another or follows a gap")
+            self.specs[name], self._offsets[name], position = spec, 8 + length + begin, end
+        if (expected := 8 + length + position) != self.size:
+            state = "is truncated" if expected > self.size else "has trailing bytes"
+            raise FileFormatError(
+                f"{path} {state}: its header describes {expected:,} bytes, but it has "
+                f"{self.size:,}; copy or download it again"
+            )
+
+    def _check_start(self, start: bytes, length: int) -> None:
+        if start.startswith(b"version https://git-lfs"):
+            problem = "is a Git LFS pointer, not the weights; run `git lfs pull`"
+        elif start[8:9] != b"{" or length > _LARGEST_HEADER:
+            problem = "is not a safetensors file" if start else "is empty"
+        elif 8 + length > self.size:
+            problem = "is truncated within its header; copy or download it again"
+        else:
+            return
+        raise FileFormatError(f"{self.path} {problem}")
+
+    def _entry(self, name: str, entry: Any) -> tuple[int, int, str, ArraySpec]:
+        match entry:
+            case {"dtype": str(tag), "shape": shape, "data_offsets": [int(begin), int(end)]}:
+                if tag not in _NAMES:
+                    raise FileFormatError(f"{self.path}: tensor {name!r} has unknown dtype {tag!r}")
+                if is_shape(shape):
+                    spec = ArraySpec(_NAMES[tag], tuple(shape))
+                    if spec.nbytes == end - begin:
+                        return begin, end, name, spec
+        raise FileFormatError(f"{self.path}: tensor {name!r} has no consistent shape and offsets")
+
+    def read(self, name: str) -> Array:
+        spec = self.specs[name]
+        buffer = bytearray(spec.nbytes)
+        with file_access("read", self.path), self.path.open("rb") as file:
+            file.seek(self._offsets[name])
+            if file.readinto(buffer) != len(buffer):
+                raise FileFormatError(f"{self.path} was truncated while it was being read")
+        return host().from_buffer(buffer, *spec)
+
+
+def write_safetensors(
+    path: Path,
+    specs: Mapping[str, ArraySpec],
+    arrays: Iterable[tuple[str, Array]],
+    metadata: Mapping[str, str],
+) -> None:
+    """Write the header for ``specs``, then each array as it arrives, in any order."""
+    if _METADATA in specs:
+        raise OptionError(f"safetensors reserves the name {_METADATA!r}; rename that tensor")
+    header: dict[str, Any] = {_METADATA: dict(metadata)}
+    offsets, position = {}, 0
+    # Widest first: the format allows no padding, and readers that map the file need alignment.
+    for name, spec in sorted(specs.items(), key=lambda item: -item[1].itemsize):
+        offsets[name], position = position, position + spec.nbytes
+        header[name] = {
+            "dtype": _DTYPES[spec.dtype][0],
+            "shape": list(spec.shape),
+            "data_offsets": [offsets[name], position],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name, array in arrays:
+            array = host().adopt(array)
+            if name not in offsets or ArraySpec.of(array) != specs[name]:
+                raise PluginError(f"{name!r} arrived as {ArraySpec.of(array)}, not as announced")
+            file.seek(8 + len(text) + offsets.pop(name))
+            file.write(host().to_buffer(array))
+    if offsets:
+        raise PluginError(f"{next(iter(offsets))!r} was announced but never written")

@@ -1,0 +1,66 @@
+"""State as a flat mapping of arrays, which ``aq.save`` can write; docs/files.md specifies it."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from anyquant.arrays import Array, Shape, dtype_name, namespace
+from anyquant.dispatch.selection import beside, host
+from anyquant.errors import FileFormatError, OptionError
+from anyquant.storage.json_text import parse_object
+from anyquant.storage.layout import check_version
+from anyquant.storage.safetensors import SafetensorsFile
+
+VERSION = 1
+_HEADER = "header"
+
+State = dict[str, Array]
+
+
+def pack_state(kind: str, fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> State:
+    """Copies of ``arrays``, and beside them ``fields`` as the bytes of a JSON object."""
+    try:
+        text = json.dumps({"kind": kind, "version": VERSION, **fields}).encode()
+    except TypeError as error:
+        raise OptionError(f"{kind} state cannot be saved, as it is not JSON: {error}") from None
+    header = host().from_buffer(bytearray(text), "uint8", (len(text),))
+    copies = {name: _copy(array) for name, array in arrays.items()}
+    return {_HEADER: beside(header, next(iter(copies.values()), header)), **copies}
+
+
+def unpack_state(kind: str, state: Mapping[str, Array]) -> tuple[dict[str, Any], State]:
+    header = state.get(_HEADER) if isinstance(state, Mapping) else None
+    if dtype_name(getattr(header, "dtype", None)) != "uint8":
+        raise FileFormatError(f"this is not {kind} state: it has no header")
+    fields = parse_object(bytes(host().to_buffer(host().adopt(header))), "the state's header")
+    if fields.get("kind") != kind:
+        raise FileFormatError(f"this is {fields.get('kind')} state, not {kind} state")
+    check_version(fields, VERSION)
+    return fields, {name: _copy(array) for name, array in state.items() if name != _HEADER}
+
+
+def read_state(path: str | os.PathLike[str]) -> State:
+    file = SafetensorsFile(Path(path))
+    return {name: file.read(name) for name in file.specs}
+
+
+def check_arrays(arrays: State, expected: Mapping[str, tuple[str, Shape]]) -> None:
+    """``expected`` has each array's kind of dtype, such as ``"int"``, and its shape."""
+    found = {name: (dtype_kind(array), tuple(array.shape)) for name, array in arrays.items()}
+    for name in sorted(found.keys() | expected.keys()):
+        if found.get(name) != expected.get(name):
+            raise FileFormatError(
+                f"the state's {name!r} is {found.get(name, 'missing')}, "
+                f"but should be {expected.get(name, 'absent')}"
+            )
+
+
+def dtype_kind(array: Array) -> str:
+    name = dtype_name(array.dtype)
+    return "int" if name in ("int32", "int64") else name
+
+
+def _copy(array: Array) -> Array:
+    return namespace(array).astype(array, array.dtype, copy=True)

@@ -1,0 +1,242 @@
+"""A quantized tensor: packed codes, and the parts that give them their values."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from anyquant.arrays import (
+    LARGEST_VALUE,
+    Array,
+    DType,
+    Shape,
+    device_of,
+    dtype_name,
+    filled,
+    is_lazy,
+    namespace,
+    size_of,
+)
+from anyquant.definition.given import settle_params
+from anyquant.dispatch.selection import beside, kernels_for, move, place, resolve_dtype, use_backend
+from anyquant.errors import DTypeError, OptionError, ScaleError
+from anyquant.formats.integer import Int
+from anyquant.formats.packing import code_dtype_name
+from anyquant.formats.protocol import Format
+from anyquant.names import get_scheme
+from anyquant.scheme import Params, Scheme
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class QuantizedTensor:
+    """The result of ``aq.quantize``. To wrap codes from elsewhere, use ``from_codes``.
+
+    Attributes:
+        scheme: how the values are encoded.
+        shape: the shape of the original.
+        dtype: the name of the original's dtype, which ``dequantize`` returns.
+        data: the codes as one uint8 stream, in C order and lowest bits first.
+        parts: the scale, zero point and offset as stored: each a float32 array or, in any
+            other format, a ``QuantizedTensor`` itself.
+    """
+
+    scheme: Scheme
+    shape: Shape
+    dtype: str
+    data: Array
+    parts: Mapping[str, Array | QuantizedTensor]
+
+    @classmethod
+    def from_codes(
+        cls,
+        codes: Array,
+        scheme: str | Scheme,
+        params: Params | None = None,
+        dtype: str | DType = "float32",
+    ) -> QuantizedTensor:
+        """A tensor from unpacked codes, as ``codes`` gives them, and their params."""
+        scheme, codes = get_scheme(scheme), place(codes)
+        shape = tuple(codes.shape)
+        _check_codes(codes, scheme.element)
+        if params is not None:
+            params = settle_params(
+                params_beside(params, codes), scheme, shape, codes, decoding=True
+            )
+        elif scheme.scaled:
+            raise ScaleError(f"codes of {scheme} need their params")
+        data = no_data(codes)
+        if size_of(codes):
+            data = kernels_for(codes, scheme).pack(codes, scheme.element)
+        return assemble(data, shape, scheme, params, value_dtype_name(dtype))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def device(self) -> Any:
+        return device_of(self.data)
+
+    @property
+    def codes(self) -> Array:
+        """Unpacked, in the original's shape: integer values, or bit patterns as uint8/uint16."""
+        xp, element = namespace(self.data), self.scheme.element
+        if self.size == 0:
+            dtype = getattr(xp, code_dtype_name(element))
+            return xp.zeros(self.shape, dtype=dtype, device=self.device)
+        codes = kernels_for(self.data, self.scheme).unpack(self.data, element, self.size)
+        return xp.reshape(codes, self.shape)
+
+    @property
+    def scale(self) -> Array | None:
+        """float32, one per block, in ``scheme.scale_shape(shape)``; None for a bare cast."""
+        return self._decoded("scale")
+
+    @property
+    def zero_point(self) -> Array | None:
+        """One per block, int32 for an integer format; None when the scheme has none."""
+        xp, values = namespace(self.data), self._zero_point()
+        if values is not None and isinstance(self.scheme.element, Int):
+            return xp.astype(values, xp.int32)
+        return values
+
+    @property
+    def offset(self) -> Array | None:
+        """float32, one per block; None when the scheme has none."""
+        return self._decoded("offset")
+
+    @property
+    def params(self) -> Params | None:
+        """The params, to quantize other tensors with; None for a bare cast."""
+        if not self.scheme.scaled:
+            return None
+        nested = {
+            f"{name}_params": part.params
+            for name, part in self.parts.items()
+            if isinstance(part, QuantizedTensor) and part.scheme.scaled
+        }
+        return Params(self.scale, self._zero_point(), self.offset, **nested)
+
+    @property
+    def nbytes(self) -> int:
+        """As really stored: packed codes, scales, zero points and offsets."""
+        return size_of(self.data) + sum(
+            part.nbytes if isinstance(part, QuantizedTensor) else 4 * size_of(part)
+            for part in self.parts.values()
+        )
+
+    @property
+    def bits_per_value(self) -> float:
+        return 8 * self.nbytes / self.size if self.size else 0.0
+
+    def dequantize(self, dtype: str | DType | None = None, *, backend: str | None = None) -> Array:
+        """The values, in the original's library, device, shape and (by default) dtype."""
+        with use_backend(backend):
+            data = place(self.data)
+            tensor = self if data is self.data else self._map(place)
+            return tensor._values(self.dtype if dtype is None else value_dtype_name(dtype))
+
+    def to(self, backend: str | None = None, device: Any = None) -> QuantizedTensor:
+        """The same tensor on another backend or device, without a copy where possible."""
+        return self._map(lambda array: move(array, backend, device))
+
+    def _values(self, dtype_name: str) -> Array:
+        dtype = resolve_dtype(dtype_name, self.data)
+        if self.size == 0:
+            return namespace(self.data).zeros(self.shape, dtype=dtype, device=self.device)
+        kernels = kernels_for(self.data, self.scheme)
+        return kernels.decode(self.data, self.shape, self.scheme, self.params, dtype)
+
+    def _decoded(self, name: str) -> Array | None:
+        part = self.parts.get(name)
+        return part._values("float32") if isinstance(part, QuantizedTensor) else part
+
+    def _zero_point(self) -> Array | None:
+        if self.scheme.zero_point is None:
+            return self._decoded("zero_point")
+        return filled(self.scheme.scale_shape(self.shape), self.scheme.zero_point, self.data)
+
+    def _map(self, convert: Callable[[Array], Array]) -> QuantizedTensor:
+        parts = {
+            name: part._map(convert) if isinstance(part, QuantizedTensor) else convert(part)
+            for name, part in self.parts.items()
+        }
+        return dataclasses.replace(self, data=convert(self.data), parts=parts)
+
+    def __repr__(self) -> str:
+        return (
+            f"<QuantizedTensor {self.scheme}, shape {self.shape}, from {self.dtype}, "
+            f"{self.nbytes:,} bytes, {self.bits_per_value:.4g} bits per value>"
+        )
+
+
+def assemble(
+    data: Array, shape: Shape, scheme: Scheme, params: Params | None, dtype: str
+) -> QuantizedTensor:
+    """A tensor from packed codes and from params that their stored formats hold exactly."""
+    parts = {}
+    for name, storage in scheme.parts.items():
+        assert params is not None
+        values = getattr(params, name)
+        if storage is not None:
+            inner = params.inner(name)
+            if size_of(values):
+                packed = kernels_for(values, storage).store(values, storage, inner)
+            else:
+                packed = no_data(values)
+                inner = (
+                    unit_params(storage, tuple(values.shape), values) if storage.scaled else None
+                )
+            values = assemble(packed, tuple(values.shape), storage, inner, "float32")
+        parts[name] = values
+    return QuantizedTensor(scheme, shape, dtype, data, parts)
+
+
+def params_beside(params: Params, like: Array) -> Params:
+    """Params whose arrays, from any library or device, are where ``like`` is."""
+    if not isinstance(params, Params):
+        raise DTypeError(f"expected aq.Params(scale, zero_point), got {type(params).__name__}")
+    moved = params.map(lambda part: beside(part, like) if hasattr(part, "dtype") else part)
+    nested: dict[str, Any] = {
+        f"{part}_params": params_beside(inner, like)
+        for part in ("scale", "offset")
+        if (inner := params.inner(part)) is not None
+    }
+    return dataclasses.replace(moved, **nested)
+
+
+def no_data(like: Array) -> Array:
+    xp = namespace(like)
+    return xp.zeros((0,), dtype=xp.uint8, device=device_of(like))
+
+
+def unit_params(scheme: Scheme, shape: Shape, like: Array) -> Params:
+    """Params for a tensor that has no values to take them from."""
+    zero_point, offset = (0 if scheme.asymmetric else None), (0 if scheme.has_offset else None)
+    return settle_params(Params(1, zero_point, offset), scheme, shape, like)
+
+
+def value_dtype_name(dtype: str | DType) -> str:
+    name = dtype if isinstance(dtype, str) else dtype_name(dtype)
+    name = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}.get(name, name)
+    if name not in LARGEST_VALUE:
+        raise DTypeError(f"dtype must be one of {', '.join(LARGEST_VALUE)}, not {name}")
+    return name
+
+
+def _check_codes(codes: Array, element: Format) -> None:
+    xp, name = namespace(codes), dtype_name(codes.dtype)
+    if not name.removeprefix("u").startswith("int"):
+        raise DTypeError(f"codes are integers, not {name}; view a float8 array as uint8")
+    if size_of(codes) == 0 or is_lazy(codes):
+        return
+    lowest, highest = 0, 2**element.bits - 1
+    if isinstance(element, Int):
+        lowest, highest = element.min, element.max
+    wide = xp.astype(codes, xp.int32) if name == "uint16" else codes  # Torch has no uint16 max
+    for code in (int(xp.min(wide)), int(xp.max(wide))):
+        if not lowest <= code <= highest:
+            raise OptionError(f"{code} is not a code of {element.name} ({lowest} to {highest})")

@@ -1,0 +1,9 @@
+"""Conformance checks, to call from a plugin's own tests. Each raises ``ConformanceError``."""
+
+from anyquant.errors import ConformanceError
+from anyquant.testing.backends import check_backend
+from anyquant.testing.formats import check_format
+from anyquant.testing.methods import check_method
+from anyquant.testing.observers import check_observer
+
+__all__ = ["ConformanceError", "check_backend", "check_format", "check_method", "check_observer"]

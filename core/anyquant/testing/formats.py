@@ -1,0 +1,158 @@
+"""The rules for a number format."""
+
+import copy
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from anyquant.arrays import FLOAT32_MAX, Array, namespace
+from anyquant.checkpoint.reading import load
+from anyquant.dispatch.selection import get_backend, host
+from anyquant.errors import OptionError, SchemeError
+from anyquant.formats.lookup import get_format, is_format
+from anyquant.formats.protocol import Format
+from anyquant.formats.rounding import MODES, NEAREST, Rounding
+from anyquant.ops import encode, quantize
+from anyquant.options import is_integer
+from anyquant.registry import registry
+from anyquant.scheme import Scheme
+from anyquant.storage.saving import save
+from anyquant.testing import rules, samples
+from anyquant.testing.rules import precise, require, require_all, require_same, rule
+
+# Where values are tried in each gap between two levels.
+_SHARES = (0.01, 0.25, 0.49, 0.5, 0.51, 0.75, 0.99)
+
+Cast = Callable[[Array, Rounding], Array]
+
+
+def check_format(format: str | Format, *, backend: str = "numpy") -> None:
+    """Check a format, or the one of that name, on the arrays and kernels of ``backend``."""
+    get_backend(backend)
+    element = get_format(format) if isinstance(format, str) else format
+    subject = f"format {getattr(element, 'name', element)!r}"
+    with rule("protocol", subject):
+        _check_protocol(element)
+    codes = samples.all_codes(element)
+    xp = namespace(codes)
+
+    def call(function: Callable[..., Array], x: Array, dtype: str, *rest: Rounding) -> Array:
+        column = x[:, None]
+        given = samples.copy_on(backend, column)
+        result = function(given, *rest)
+        with rule("dtypes and shapes", subject):
+            rules.require_kind(result, dtype, column.shape, f"what {function.__name__} returns")
+        with rule("input unmodified", subject):
+            require_same(given, column, f"the argument of {function.__name__}")
+        return host().adopt(result)[:, 0]
+
+    def cast(values: Array, rounding: Rounding) -> Array:
+        found = call(element.encode, values, "int32", rounding)
+        with rule("codes in range", subject):
+            inside = (found >= codes[0]) & (found <= codes[-1])
+            require_all(inside, "{x} has the code {code}", x=values, code=found)
+        return call(element.decode, found, "float32")
+
+    with rule("min and max", subject):
+        decoded = call(element.decode, codes, "float32")
+        levels = xp.sort(xp.unique_values(decoded[xp.isfinite(decoded)]))
+        ends = samples.array_of([element.min, element.max])
+        require_same(ends + 0, xp.stack([levels[0], levels[-1]]) + 0, "(min, max)")
+    with rule("round trip", subject):
+        back = cast(levels, NEAREST)
+        require_all(back == levels, "its own value {x} becomes {y}", x=levels, y=back)
+    with rule("nearest rounding", subject):
+        probes = _check_rounding(cast, levels, NEAREST)
+    with rule("saturation", subject):
+        _check_saturation(cast, levels)
+    for mode in MODES[1:]:
+        with rule("rounding modes", f"{subject} under rounding={mode!r}"):
+            rounding = Rounding(mode, seed=1 if mode == "stochastic" else None)
+            if _offers(element, samples.copy_on(backend, levels), rounding):
+                _check_rounding(cast, levels, rounding)
+    with rule("same bits as the reference", f"{subject} on {backend}"):
+        found, expected = (encode(probes, element, backend=b) for b in (backend, "reference"))
+        require_same(found, expected, "the array of codes")
+    _check_in_a_scheme(element, backend, subject)
+
+
+def _check_protocol(element: Format) -> None:
+    wanted = "an object with name, bits, min, max, encode and decode, which can be hashed"
+    require(is_format(element) and not isinstance(element, type), f"a format is {wanted}")
+    require(isinstance(element.name, str) and element.name, f"its name is {element.name!r}")
+    require(is_integer(element.bits) and 1 <= element.bits <= 16, f"it has {element.bits!r} bits")
+    ordered = -FLOAT32_MAX <= element.min < element.max <= FLOAT32_MAX
+    require(ordered, f"min and max are {element.min!r} and {element.max!r}")
+    require(copy.deepcopy(element) in {element}, "a copy is unequal; use a frozen dataclass")
+
+
+def _offers(element: Format, values: Array, rounding: Rounding) -> bool:
+    try:
+        element.encode(values, rounding)
+    except OptionError:
+        return False
+    return True
+
+
+def _check_rounding(cast: Cast, levels: Array, rounding: Rounding) -> Array:
+    """Try values between each two levels, and return them."""
+    xp, gaps = namespace(levels), levels.shape[0] - 1
+    repeats = len(_SHARES) * max(1, 1024 // gaps)  # enough for a random mode to show a bias
+    below, above = (xp.repeat(precise(ends), repeats) for ends in (levels[:-1], levels[1:]))
+    shares = xp.tile(xp.asarray(_SHARES), (gaps * repeats // len(_SHARES),))
+    probes = xp.astype(below + (above - below) * shares, xp.float32)
+    x, y = precise(probes), precise(cast(probes, rounding))
+    if rounding.mode == "stochastic":
+        require_all((y == below) | (y == above), "{x} becomes {y}, no neighbour", x=x, y=y)
+        require_same(precise(cast(probes, rounding)), y, "a second run with the same seed")
+        for side in (shares < 0.5, shares > 0.5):
+            bias = float(xp.mean(((y - x) / (above - below))[side]))
+            require(abs(bias) < 0.05, f"results are off by {bias:.2f} of a step on average")
+        return probes
+    up = {"up": x > below, "down": x >= above}
+    up["toward_zero"] = xp.where(x < 0, up["up"], up["down"])
+    wanted = xp.where(up.get(rounding.mode, above - x < x - below), above, below)
+    holds = y == wanted
+    if rounding.mode not in up:  # a tie, to float32's precision, may go either way
+        tie = xp.abs((above - x) - (x - below)) <= xp.abs(x) * 2.0**-22
+        holds |= tie & ((y == below) | (y == above))
+    require_all(holds, "{x} becomes {y} instead of {wanted}", x=x, y=y, wanted=wanted)
+    return probes
+
+
+def _check_saturation(cast: Cast, levels: Array) -> None:
+    low, high = float(levels[0]), float(levels[-1])
+    steps = [(high - low) * share for share in (0.01, 0.6, 3, 1e10, math.inf)]
+    for end, sign in ((low, -1), (high, 1)):
+        beyond = [max(-FLOAT32_MAX, min(end + sign * step, FLOAT32_MAX)) for step in steps]
+        x = samples.array_of([*beyond, sign * math.inf])
+        y = cast(x, NEAREST)
+        require_all(y == end, f"{{x}} becomes {{y}} instead of {end:.9g}", x=x, y=y)
+
+
+def _check_in_a_scheme(element: Format, backend: str, subject: str) -> None:
+    try:
+        scheme = Scheme(element, (16,))
+    except SchemeError:  # too wide to scale
+        scheme = Scheme(element, scale_dtype=None)
+    for case, x in samples.hard_cases(samples.width_for(scheme)).items():
+        with rule("finite in, finite out", f"{subject} on {case}"):
+            q = quantize(x, scheme, backend=backend)
+            rules.require_finite(q.dequantize(backend=backend), x)
+        with rule("same bits as the reference", f"{subject} on {case} on {backend}"):
+            expected = quantize(x, scheme, backend="reference")
+            rules.require_same_tensor(q, expected)
+            values = expected.dequantize(backend="reference")
+            require_same(q.dequantize(backend=backend), values, "the decoded array")
+    known = registry().find("formats", element.name) is not None
+    with (
+        rule("save and load", subject),
+        nullcontext() if known else samples.registered("formats", element.name, element),
+        TemporaryDirectory() as folder,
+    ):
+        save(Path(folder, "q.safetensors"), {"q": q})
+        loaded = load(Path(folder, "q.safetensors"), backend="numpy")["q"]
+        require(loaded.scheme == scheme, f"{scheme} was loaded as another {loaded.scheme}")
+        rules.require_same_tensor(loaded, q)

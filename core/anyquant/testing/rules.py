@@ -1,0 +1,114 @@
+"""Stating a rule, and reporting the value that breaks it."""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from anyquant.arrays import Array, dtype_name, flatten, namespace
+from anyquant.dispatch.selection import host
+from anyquant.errors import ConformanceError, NonFiniteError
+from anyquant.tensor import QuantizedTensor
+
+# How far the squared error of a search may differ between backends.
+SEARCH_TOLERANCE = 1e-3
+
+
+class Violation(Exception):
+    """What was found; the enclosing ``rule`` says where."""
+
+
+@contextmanager
+def rule(name: str, subject: str) -> Iterator[None]:
+    """Whatever goes wrong inside, a numerical warning included, breaks the rule."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", RuntimeWarning)
+            yield
+    except ConformanceError:
+        raise
+    except Violation as found:
+        raise ConformanceError(f"{subject} breaks the rule {name!r}: {found}", name) from None
+    except Exception as error:
+        problem = f"it raised {type(error).__name__}: {error}"
+        raise ConformanceError(f"{subject} breaks the rule {name!r}: {problem}", name) from error
+
+
+def require(holds: object, problem: str) -> None:
+    if not holds:
+        raise Violation(problem)
+
+
+def require_all(holds: Array, problem: str, /, **shown: Array) -> None:
+    """``problem`` is formatted with the values of ``shown`` where ``holds`` first fails."""
+    (failures,) = namespace(holds).nonzero(~flatten(holds))
+    if failures.shape[0]:
+        first = int(failures[0])
+        values = {name: f"{float(flatten(array)[first]):.9g}" for name, array in shown.items()}
+        where = f"at flat index {first}; {failures.shape[0]} of {math.prod(holds.shape)} fail"
+        raise Violation(f"{problem.format(**values)} ({where})")
+
+
+def require_kind(array: Array, dtype: str, shape: tuple[int, ...], what: str) -> None:
+    found = dtype_name(array.dtype), tuple(array.shape)
+    require(found == (dtype, tuple(shape)), f"{what} is {found}, not {(dtype, tuple(shape))}")
+
+
+def require_same(found: Array, expected: Array, what: str, tolerance: float = 0) -> None:
+    """The same dtype, shape and values; without a tolerance, the same sign of zero too."""
+    found, expected = host().adopt(found), host().adopt(expected)
+    require_kind(found, dtype_name(expected.dtype), expected.shape, what)
+    xp, a, b = namespace(found), precise(found), precise(expected)
+    same = (a == b) & (xp.signbit(a) == xp.signbit(b)) | (xp.isnan(a) & xp.isnan(b))
+    if tolerance:
+        same |= xp.abs(a - b) <= tolerance * xp.abs(b)
+    require_all(same, f"{what} has {{a}} instead of {{b}}", a=a, b=b)
+
+
+def require_same_arrays(
+    found: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float = 0
+) -> None:
+    require(found.keys() == expected.keys(), f"there are {[*found]} instead of {[*expected]}")
+    for name, array in expected.items():
+        require_same(found[name], array, f"the {name}", tolerance)
+
+
+def require_same_tensor(found: QuantizedTensor, expected: QuantizedTensor, what: str = "") -> None:
+    for name, part in expected.parts.items():
+        if isinstance(part, QuantizedTensor):
+            require_same_tensor(found.parts[name], part, f"{what}{name}'s ")
+        else:
+            require_same(found.parts[name], part, f"the {what}{name}")
+    require_same(found.codes, expected.codes, f"the array of {what}codes")
+    require_same(found.data, expected.data, f"the stream of packed {what}codes")
+
+
+def require_finite(found: Array, given: Array) -> None:
+    found, given = precise(found), precise(given)
+    require_all(namespace(found).isfinite(found), "{x} came back as {y}", x=given, y=found)
+
+
+def require_same_error(x: Array, found: Array, expected: Array) -> None:
+    ours, theirs = squared_error(x, found), squared_error(x, expected)
+    close = math.isclose(ours, theirs, rel_tol=SEARCH_TOLERANCE)
+    require(close, f"its squared error is {ours:.6g}, and the reference's {theirs:.6g}")
+
+
+@contextmanager
+def refusing_non_finite() -> Iterator[None]:
+    try:
+        yield
+    except NonFiniteError:
+        return
+    raise Violation("NaN or infinity in the input raised no NonFiniteError")
+
+
+def precise(x: Array) -> Array:
+    """On the host in float64, where no difference or square of float32 values overflows."""
+    x = host().adopt(x)
+    return namespace(x).asarray(x, dtype=namespace(x).float64)
+
+
+def squared_error(x: Array, restored: Array) -> float:
+    difference = precise(x) - precise(restored)
+    return float(namespace(difference).sum(difference * difference))

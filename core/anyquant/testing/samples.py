@@ -1,0 +1,94 @@
+"""What the checks run on: host arrays that are the same in every run, and schemes."""
+
+import math
+import random
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from anyquant.arrays import FLOAT32_MAX, Array, Shape, namespace
+from anyquant.dispatch.selection import get_backend, host
+from anyquant.errors import OptionError
+from anyquant.formats.integer import Int
+from anyquant.formats.protocol import Format
+from anyquant.hookspecs import Register, hookimpl
+from anyquant.names import get_scheme
+from anyquant.registry import use_plugin
+from anyquant.scheme import Scheme
+
+Schemes = str | Scheme | Sequence[str | Scheme]
+
+
+def array_of(values: Sequence[float], shape: Shape | None = None) -> Array:
+    data = bytearray(struct.pack(f"<{len(values)}f", *values))
+    return host().from_buffer(data, "float32", (len(values),) if shape is None else shape)
+
+
+def noise(shape: Shape, seed: int = 0, spread: float = 1, centre: float = 0) -> Array:
+    draw = random.Random(seed).gauss
+    return array_of([draw(centre, spread) for _ in range(math.prod(shape))], shape)
+
+
+def copy_on(backend: str, x: Array) -> Array:
+    """A copy, so that code which writes to its input cannot spoil the sample."""
+    return get_backend(backend).adopt(namespace(x).asarray(x, copy=True))
+
+
+def width_for(scheme: Scheme) -> int:
+    """A preset's encoder may insist on whole blocks; any other scheme gets a short last one."""
+    return 256 if scheme.preset else 75
+
+
+def hard_cases(width: int) -> dict[str, Array]:
+    """Finite tensors, by description. The last one's scales fit only float32."""
+    shape = (6, width)
+    plain, outliers, sparse, huge = (noise(shape, seed) for seed in range(4))
+    xp = namespace(plain)
+    outliers[1, 3], outliers[4, -1] = 900, -300
+    sparse[xp.abs(sparse) < 1.5], sparse[2, :] = 0, 0
+    huge = xp.tanh(huge * 2) * FLOAT32_MAX
+    huge[0, 0], huge[0, 1] = FLOAT32_MAX, -FLOAT32_MAX
+    return {
+        "normal values": plain,
+        "outliers": outliers,
+        "sparse values": sparse,
+        "zeros": xp.zeros_like(plain),
+        "a constant": xp.full_like(plain, -0.3),
+        "positive values": xp.abs(plain) + 2,
+        "tiny values": plain * 2.0**-120,
+        "one row": plain[:1, :],
+        "three axes": xp.reshape(plain, (2, 3, width)),
+        "huge values": huge,
+    }
+
+
+def spoilt(x: Array, value: float) -> Array:
+    x = namespace(x).asarray(x, copy=True)
+    x[-1, -2] = value
+    return x
+
+
+def all_codes(element: Format) -> Array:
+    xp = namespace(array_of([0]))
+    ends = (element.min, element.max + 1) if isinstance(element, Int) else (0, 2**element.bits)
+    return xp.arange(*ends, dtype=xp.int32)
+
+
+def schemes_from(schemes: Schemes) -> list[Scheme]:
+    listed = [schemes] if isinstance(schemes, str | Scheme) else schemes
+    if not listed:
+        raise OptionError("schemes is empty, so nothing would be checked")
+    return [get_scheme(scheme) for scheme in listed]
+
+
+@contextmanager
+def registered(kind: str, name: str, value: Any) -> Iterator[None]:
+    """Lend a name to something that has none, as saving it needs one."""
+
+    def hook(register: Register) -> None:
+        register(name, lambda: value)
+
+    with use_plugin(SimpleNamespace(**{f"anyquant_{kind}": hookimpl(hook)}), "anyquant.testing"):
+        yield

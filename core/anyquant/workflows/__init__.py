@@ -1,0 +1,1 @@
+"""The five ready-made quantizers: thin layers over schemes, observers and ``quantize``."""

@@ -1,0 +1,123 @@
+"""The configuration of ``ModelQuantizer`` and ``Quantizer``."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from anyquant.choosing import get_method
+from anyquant.errors import OptionError, naming
+from anyquant.options import check_count, check_number, suggestion
+from anyquant.scheme import Scheme
+from anyquant.workflows.engine import Precision, check_axis, check_flags, scheme_for
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    """How layers are quantized.
+
+    Args:
+        precision: a format; a preset or scheme, which brings its own blocks and symmetry; or
+            ``"mixed"``, under which each layer must get one from ``layer_configs``.
+        symmetric: whether to do without a zero point.
+        per_channel: a scale per index of ``channel_dim``, rather than one per tensor.
+        calibration_method: an observer's name; with ``dynamic``, any method's.
+        calibration_samples: the most batches that a layer takes in.
+        outlier_percentile: the fraction of each tail to clip, below 0.1.
+        dynamic: take each tensor's range from itself, even for a calibrated layer.
+        layer_configs: names or globs, and the fields that differ there. A name wins over a glob,
+            and an earlier glob over a later one.
+        channel_dim: the axis of the channels.
+    """
+
+    precision: Precision = "int8"
+    symmetric: bool = True
+    per_channel: bool = False
+    calibration_method: str = "minmax"
+    calibration_samples: int | None = None
+    outlier_percentile: float = 0.0
+    dynamic: bool = False
+    layer_configs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    channel_dim: int = 0
+
+    def __post_init__(self) -> None:
+        check_flags(self, "symmetric", "per_channel", "dynamic")
+        check_axis(self.channel_dim)
+        if self.calibration_samples is not None:
+            check_count("calibration_samples", self.calibration_samples)
+        tail = self.outlier_percentile
+        check_number("outlier_percentile", tail, lambda t: 0 <= t < 0.1, "a fraction in [0, 0.1)")
+        get_method(*self._method, None if self._mixed else self._scheme())
+        if not isinstance(self.layer_configs, Mapping):
+            raise OptionError("layer_configs maps names or globs to overrides")
+        copies = {}
+        for pattern, overrides in self.layer_configs.items():
+            with naming(f"layer_configs[{pattern!r}]"):
+                copies[pattern] = _checked(pattern, overrides)
+                dataclasses.replace(self, **copies[pattern], layer_configs={})
+        object.__setattr__(self, "layer_configs", copies)
+
+    @classmethod
+    def int8_symmetric(cls) -> "QuantizationConfig":
+        return cls()
+
+    @classmethod
+    def int8_asymmetric(cls) -> "QuantizationConfig":
+        return cls(symmetric=False)
+
+    @classmethod
+    def int4_per_channel(cls) -> "QuantizationConfig":
+        return cls("int4", per_channel=True)
+
+    @classmethod
+    def mobile_optimized(cls) -> "QuantizationConfig":
+        return cls(dynamic=True, outlier_percentile=0.005, calibration_samples=50)
+
+    @classmethod
+    def edge_optimized(cls) -> "QuantizationConfig":
+        layers = {"*embed*": {"precision": "int4"}}
+        return cls(
+            dynamic=True, outlier_percentile=0.001, calibration_samples=25, layer_configs=layers
+        )
+
+    @property
+    def _mixed(self) -> bool:
+        return isinstance(self.precision, str) and self.precision.strip().lower() == "mixed"
+
+    @property
+    def _method(self) -> tuple[str, dict[str, Any]]:
+        name, tail = self.calibration_method, self.outlier_percentile
+        if not tail:
+            return name, {}
+        if str(name).lower() not in ("minmax", "percentile"):
+            raise OptionError(f"{name} chooses its own clipping; drop outlier_percentile")
+        return "percentile", {"percentile": round(100 * (1 - tail), 10)}
+
+    def _scheme(self, precision: Precision | None = None) -> Scheme:
+        if precision is None and self._mixed:
+            raise OptionError(
+                "under precision='mixed' only layer_configs gives a precision, and none applies "
+                "here; add a rule, such as '*': {'precision': 'int8'}"
+            )
+        axis = self.channel_dim if self.per_channel else None
+        return scheme_for(precision or self.precision, self.symmetric, axis=axis)
+
+    def _for_layer(self, name: str) -> "QuantizationConfig":
+        globs = (glob for glob in self.layer_configs if fnmatch.fnmatchcase(name, glob))
+        rule = name if name in self.layer_configs else next(globs, None)
+        if rule is None:
+            return self
+        return dataclasses.replace(self, **self.layer_configs[rule], layer_configs={})
+
+
+def _checked(pattern: object, overrides: Any) -> dict[str, Any]:
+    names = [each.name for each in dataclasses.fields(QuantizationConfig)]
+    names.remove("layer_configs")
+    if isinstance(overrides, QuantizationConfig):
+        overrides = {name: getattr(overrides, name) for name in names}
+    if not isinstance(pattern, str) or not isinstance(overrides, Mapping):
+        raise OptionError("a rule is a name and overrides, such as {'precision': 'int4'}")
+    for name in overrides.keys() - set(names):
+        raise OptionError(f"a layer has no option {name!r}; {suggestion(name, names)}")
+    return dict(overrides)

@@ -1,0 +1,198 @@
+"""``FP8Quantizer``: FP8 casts with delayed scaling."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from anyquant.arrays import Array, DType, flatten, float_dtype_name, long_axes, namespace, size_of
+from anyquant.blocks import Blocks, raise_nonfinite
+from anyquant.choosing import get_method
+from anyquant.definition.counting import Tally
+from anyquant.dispatch.selection import beside, computed, host, kernels_for, place
+from anyquant.errors import CalibrationError, FileFormatError, OptionError, ShapeError
+from anyquant.observers.delayed import DelayedScaling, DelayedState
+from anyquant.ops import dequantize, quantize, rounding_for
+from anyquant.options import check_choice, is_integer
+from anyquant.scheme import Params, Scheme
+from anyquant.storage.descriptions import describe, scheme_from
+from anyquant.storage.state import check_arrays, pack_state, unpack_state
+from anyquant.tensor import QuantizedTensor, assemble
+from anyquant.workflows.choices import FP8Format, ScalingStrategy
+from anyquant.workflows.engine import (
+    Precision,
+    check_axis,
+    check_config,
+    check_flags,
+    is_whole_scheme,
+    scheme_for,
+)
+
+_USES = {"weight": FP8Format.E4M3, "activation": FP8Format.E4M3, "gradient": FP8Format.E5M2}
+
+
+def select_fp8_format(use_case: str) -> FP8Format:
+    """E4M3 for ``"weights"`` and ``"activations"``; E5M2, with its range, for ``"gradients"``."""
+    found = _USES.get(str(use_case).strip().lower().removesuffix("s"))
+    if found is None:
+        raise OptionError(f"{use_case!r} is none of weights, activations and gradients")
+    return found
+
+
+@dataclass(frozen=True)
+class FP8Config:
+    """How ``FP8Quantizer`` casts.
+
+    Args:
+        format: an ``FP8Format``, or any other format. A preset brings its own blocks, and scales
+            them from the tensor at hand.
+        scaling: which values share a scale.
+        channel_dim: the axis for ``"per_channel"``.
+        block_size: for ``"block"``: a length along the last axis, or a tile of the last two.
+        delayed_scaling: None scales from the tensor at hand, as ``"per_token"`` always does.
+        stochastic_rounding: round at random, with new noise for each call.
+        seed: makes that noise repeatable.
+        clip_to_max: whether overflow gives the maximum, rather than infinity or NaN.
+        nonfinite: as in ``aq.quantize``; training takes ``"propagate"``.
+        calibration_method: how scales come from the tensor at hand.
+    """
+
+    format: Precision = "e4m3"
+    scaling: str = "per_tensor"
+    channel_dim: int = 0
+    block_size: int | tuple[int, int] | None = None
+    delayed_scaling: DelayedScaling | None = field(default_factory=DelayedScaling)
+    stochastic_rounding: bool = False
+    seed: int | None = None
+    clip_to_max: bool = True
+    nonfinite: str = "raise"
+    calibration_method: str = "minmax"
+
+    def __post_init__(self) -> None:
+        check_flags(self, "stochastic_rounding", "clip_to_max")
+        check_axis(self.channel_dim)
+        check_choice("scaling", self.scaling, list(ScalingStrategy))
+        if (self.block_size is None) == (self.scaling == ScalingStrategy.BLOCK):
+            raise OptionError("scaling='block' needs a block_size, and no other scaling takes one")
+        if self.delayed_scaling is not None:
+            check_config(self.delayed_scaling, DelayedScaling)
+        if self.seed is not None and not (is_integer(self.seed) and self.stochastic_rounding):
+            raise OptionError("a seed is an integer, and needs stochastic_rounding=True")
+        rounding_for(self._scheme().element, *self._rounding(0).values())
+        get_method(self.calibration_method, {}, self._scheme())
+        if self.calibration_method != "minmax" and self._delay is not None:
+            raise OptionError("a calibration_method needs delayed_scaling=None")
+
+    @property
+    def _delay(self) -> DelayedScaling | None:
+        at_hand = self.scaling == ScalingStrategy.PER_TOKEN or is_whole_scheme(self.format)
+        return None if at_hand else self.delayed_scaling
+
+    def _scheme(self) -> Scheme:
+        blocks: dict[str, dict[str, Any]] = {
+            ScalingStrategy.PER_CHANNEL: {"axis": self.channel_dim},
+            ScalingStrategy.PER_TOKEN: {"block": (None,)},
+            ScalingStrategy.BLOCK: {"block": self.block_size},
+        }
+        scheme = scheme_for(self.format, **blocks.get(self.scaling, {}))
+        if not scheme.scaled or scheme.zero_point is not None:
+            raise OptionError(f"FP8Quantizer scales signed formats, which {self.format} is not")
+        return scheme
+
+    def _rounding(self, calls: int) -> dict[str, Any]:
+        return {
+            "rounding": "stochastic" if self.stochastic_rounding else "nearest_even",
+            "overflow": "saturate" if self.clip_to_max else "nonsaturating",
+            "seed": None if self.seed is None else int(self.seed) + (calls << 64),
+            "nonfinite": self.nonfinite,
+        }
+
+
+class FP8Quantizer:
+    """Casts a stream of tensors. The cast, its amax and its counts take one pass over the data."""
+
+    def __init__(self, config: FP8Config | None = None) -> None:
+        self._config = FP8Config() if config is None else config
+        check_config(self._config, FP8Config)
+        self._scheme, self._delay = self._config._scheme(), self._config._delay
+        self._state: DelayedState | None = None
+        self._calls = 0
+
+    @property
+    def config(self) -> FP8Config:
+        return self._config
+
+    def quantize(self, tensor: Array) -> QuantizedTensor:
+        x, options = place(tensor), self._config._rounding(self._calls)
+        if self._delay is None or size_of(x) == 0:
+            result = quantize(x, self._scheme, method=self._config.calibration_method, **options)
+        else:
+            result = self._cast_delayed(x, self._delay, options)
+        self._calls += size_of(x) > 0
+        return result
+
+    def _cast_delayed(
+        self, x: Array, rule: DelayedScaling, options: dict[str, Any]
+    ) -> QuantizedTensor:
+        xp, scheme, dtype, shape = namespace(x), self._scheme, float_dtype_name(x.dtype), x.shape
+        grid, nonfinite = scheme.scale_shape(tuple(shape)), self._config.nonfinite
+        state = self._state or DelayedState.start(Blocks(x, scheme, nonfinite), rule)
+        if long_axes(grid) != tuple(state.scale.shape):
+            raise ShapeError(
+                f"a tensor of shape {tuple(shape)} has {math.prod(grid)} scale groups, but the "
+                f"history has {size_of(state.scale)} {tuple(state.scale.shape)}; use a quantizer "
+                "per tensor, or reset() this one"
+            )
+        params = Params(xp.reshape(xp.astype(beside(state.scale, x), xp.float32, copy=True), grid))
+        rounding = rounding_for(scheme.element, *options.values())
+        data, tally = kernels_for(x, scheme).encode_tallied(x, scheme, params, rounding)
+        tally = Tally(*map(computed, tally))
+        if nonfinite == "raise" and bool(namespace(tally.amax).any(tally.amax == math.inf)):
+            raise_nonfinite(x, "mend the data, or set nonfinite='propagate'")
+        self._state = state.beside(tally.amax).after(tally, rule, scheme, self._calls + 1)
+        return assemble(data, tuple(shape), scheme, params, dtype)
+
+    def dequantize(self, fp8_tensor: QuantizedTensor, dtype: str | DType | None = None) -> Array:
+        """By the tensor's own format and scales."""
+        return dequantize(fp8_tensor, dtype)
+
+    def get_stats(self) -> list[tuple[int, int]] | None:
+        """Per scale group, the overflows and underflows so far; None without a history."""
+        if self._state is None:
+            return None
+        counts = (self._state.overflows, self._state.underflows)
+        return list(zip(*(flatten(host().adopt(each)).tolist() for each in counts), strict=True))
+
+    def reset_stats(self) -> None:
+        """Clear the counts, keeping the scales and their history."""
+        self._state = self._state and self._state.without_counts()
+
+    def reset(self) -> None:
+        self._state, self._calls = None, 0
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the state, and a header: all arrays, so ``aq.save`` can write them."""
+        fields = {"scheme": describe(self._scheme), "calls": self._calls}
+        return pack_state("FP8", fields, vars(self._state) if self._state else {})
+
+    def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        fields, arrays = unpack_state("FP8", state)
+        calls, scheme = fields.get("calls"), scheme_from(fields.get("scheme"))
+        if not is_integer(calls) or calls < 0:
+            raise FileFormatError("the FP8 state's header is incomplete")
+        if scheme != self._scheme:
+            raise CalibrationError(f"the state is for {scheme}, not for {self._scheme}")
+        if arrays and self._delay is None:
+            raise CalibrationError("the state has a history, but this quantizer does not delay")
+        self._state, self._calls = _checked(arrays) if arrays else None, calls
+
+
+def _checked(arrays: dict[str, Array]) -> DelayedState:
+    history = tuple(arrays["history"].shape) if "history" in arrays else ()
+    groups = history[1:]
+    expected = {"scale": ("float32", groups), "history": ("float32", history or (1,))}
+    check_arrays(arrays, expected | dict.fromkeys(("overflows", "underflows"), ("int", groups)))
+    xp, scale = namespace(arrays["scale"]), arrays["scale"]
+    if not bool(xp.all(xp.isfinite(scale) & (scale > 0))):
+        raise FileFormatError("the FP8 state has a scale that is not a positive number")
+    return DelayedState(**arrays)

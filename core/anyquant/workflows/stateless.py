@@ -1,0 +1,32 @@
+"""``Quantizer``: helpers that keep no state."""
+
+from anyquant.arrays import Array, DType, Shape
+from anyquant.metrics import error
+from anyquant.ops import dequantize
+from anyquant.tensor import QuantizedTensor
+from anyquant.workflows.config import QuantizationConfig
+from anyquant.workflows.engine import check_config, compression_of, quantize_by
+
+
+class Quantizer:
+    """Static helpers on a ``QuantizationConfig``."""
+
+    @staticmethod
+    def quantize_tensor(tensor: Array, config: QuantizationConfig) -> QuantizedTensor:
+        check_config(config, QuantizationConfig)
+        return quantize_by(tensor, config._scheme(), *config._method)
+
+    @staticmethod
+    def dequantize_tensor(quantized: QuantizedTensor, dtype: str | DType | None = None) -> Array:
+        return dequantize(quantized, dtype)
+
+    @staticmethod
+    def compression_ratio(config: QuantizationConfig, shape: Shape | None = None) -> float:
+        """Against float32: nominal or, with a shape, of everything that is really stored."""
+        check_config(config, QuantizationConfig)
+        return compression_of(config._scheme(), shape)
+
+    @staticmethod
+    def quantization_error(original: Array, quantized: QuantizedTensor) -> float:
+        """The mean squared error."""
+        return error(original, quantized).mse
