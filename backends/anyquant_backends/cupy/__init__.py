@@ -1,0 +1,14 @@
+"""The CuPy backend's registration; CuPy loads when first used."""
+
+from anyquant import hookimpl
+from anyquant.extend import Register
+
+
+@hookimpl
+def anyquant_backends(register: Register) -> None:
+    register("cupy", "anyquant_backends.cupy.backend:BACKEND", library="cupy")
+
+
+@hookimpl
+def anyquant_kernels(register: Register) -> None:
+    register("cuda", "anyquant_backends.cupy.runtime:KERNELS", library="cupy")

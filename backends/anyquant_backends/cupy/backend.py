@@ -1,0 +1,72 @@
+"""CuPy arrays: their dtypes and devices, and moving data to and from them."""
+
+import re
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from anyquant import BackendError, DTypeError
+from anyquant.extend import Array, Backend, DType, backend_of, dtype_name
+from anyquant_backends.cupy.library import DEVICE_COUNT, cupy
+
+_DLPACK_CUDA = (2, 13)  # device memory, and managed memory
+
+
+class CupyBackend(Backend):
+    def owns(self, x: Array) -> bool:
+        return isinstance(x, cupy.ndarray)
+
+    def devices(self) -> list[str]:
+        return [f"cuda:{index}" for index in range(DEVICE_COUNT)]
+
+    def dtype(self, name: str, like: Array = None) -> DType:
+        if name == "bfloat16" and int(cupy.__version__.partition(".")[0]) < 14:
+            raise DTypeError(
+                f"CuPy {cupy.__version__} has no bfloat16; upgrade to CuPy 14, or use float32"
+            )
+        return np.dtype(getattr(ml_dtypes, name, name))
+
+    def adopt(self, x: Array, device: Any = None) -> Array:
+        index = None if device is None else self._index(device)
+        if self.owns(x) and index in (None, x.device.id):
+            return x
+        owner = backend_of(x)
+        if dtype_name(x.dtype) == "bfloat16":
+            self.dtype("bfloat16")  # refuses it where CuPy lacks it
+        try:
+            if not self.owns(x):
+                x = self._imported(owner.prepare(x), owner)
+            if index is None and self.owns(x):
+                return x
+            with cupy.cuda.Device(index):
+                return cupy.asarray(x)
+        except (BufferError, TypeError, ValueError, RuntimeError) as error:
+            raise BackendError(f"cannot move a {type(x).__name__} to CuPy: {error}") from error
+
+    def to_host(self, x: Array) -> Array:
+        return x.get()
+
+    def _imported(self, x: Array, owner: Backend) -> Array:
+        """Another library's array as a CuPy view if it is on a GPU, and else as NumPy's."""
+        if getattr(x, "requires_grad", False):
+            x = x.detach()
+        kind, index = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (None, 0)
+        if kind not in _DLPACK_CUDA:
+            return np.asarray(owner.to_host(x))
+        with cupy.cuda.Device(index):  # the exchange orders it before that device's stream
+            return cupy.from_dlpack(x)
+
+    def _index(self, device: Any) -> int:
+        if isinstance(device, cupy.cuda.Device):
+            device = device.id
+        if str(device) == "cuda":
+            return int(cupy.cuda.runtime.getDevice())
+        found = re.fullmatch(r"(?:cuda:)?([0-9]+)", str(device))
+        if found is None or int(found[1]) >= DEVICE_COUNT:
+            known = ", ".join(self.devices())
+            raise BackendError(f"the cupy backend has no device {device!r}; it has {known}")
+        return int(found[1])
+
+
+BACKEND = CupyBackend()

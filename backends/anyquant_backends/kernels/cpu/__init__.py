@@ -1,0 +1,1 @@
+"""Numba kernels over NumPy views of CPU memory."""

@@ -1,0 +1,40 @@
+"""The sums behind ``aq.error``."""
+
+from anyquant.extend import Array
+from anyquant_backends.kernels.cpu.compiling import kernel
+from anyquant_backends.kernels.cpu.memory import load
+from anyquant_backends.kernels.cpu.vectors import (
+    LANES,
+    absolute,
+    bits_of,
+    float_sum,
+    floats,
+    from_bits,
+    ints,
+    lane,
+    largest_lane,
+    maximum,
+)
+
+_SPAN = 2048  # float32 sums are taken over this many values, then added up
+
+
+@kernel
+def add_sums(x: Array, y: Array, start: int, stop: int, totals: Array) -> None:
+    """``totals`` has the fields of ``Sums``, and then the largest magnitude in ``x``."""
+    largest = peak = ints(0)
+    for span in range(start, stop, _SPAN):
+        signal = noise = overlap = distance = floats(0)
+        for index in range(span, min(span + _SPAN, stop), LANES):
+            a = load(x, index, min(stop - index, LANES))
+            difference = load(y, index, min(stop - index, LANES)) - a
+            signal, noise = signal + a * a, noise + difference * difference
+            overlap, distance = overlap + a * difference, distance + absolute(difference)
+            largest = maximum(largest, bits_of(absolute(difference)))
+            peak = maximum(peak, bits_of(absolute(a)))
+        totals[0] += float_sum(signal)
+        totals[1] += float_sum(noise)
+        totals[2] += float_sum(overlap)
+        totals[3] += float_sum(distance)
+    totals[4] = max(totals[4], lane(from_bits(ints(largest_lane(largest))), 0))
+    totals[5] = max(totals[5], lane(from_bits(ints(largest_lane(peak))), 0))

@@ -1,0 +1,113 @@
+"""How kernels are compiled and cached."""
+
+import hashlib
+import logging
+import warnings
+from collections.abc import Callable, Hashable
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import event
+from numba.core.caching import FunctionCache
+from numba.core.registry import cpu_target
+
+from anyquant import AnyquantWarning
+from anyquant.extend import Array
+
+Record = TypeVar("Record")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Kernels allocate nothing, so they do without Numba's reference counting.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def record(kind: type[Record]) -> type[Record]:
+    """A NamedTuple that Python passes to kernels. Its arrays are flat, contiguous and writable.
+
+    Numba works out a tuple's type anew on every call, which takes longer than a small kernel.
+    """
+    arrays = [i for i, hint in enumerate(kind.__annotations__.values()) if hint is Array]
+    known: dict[Any, Any] = {}
+
+    def numba_type(self: Any) -> Any:
+        key = (type(self), *[self[index].dtype for index in arrays]) if arrays else type(self)
+        if key not in known:
+            known[key] = numba.types.BaseTuple.from_types(
+                tuple(map(numba.typeof, self)), type(self)
+            )
+        return known[key]
+
+    kind._numba_type_ = property(numba_type)  # type: ignore[attr-defined]
+    return kind
+
+
+def kernel(function: Function) -> Function:
+    """A function that Python calls: it releases the GIL, and is compiled once per machine."""
+    # Numba only notices edits to a kernel's own file, but names its cache after the kernel.
+    function.__qualname__ += f"_{_fingerprint(Path(function.__code__.co_filename).parent)}"
+    _kernels.add(function)
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    try:
+        dispatcher._cache = _CheckedCache(function)
+    except RuntimeError:
+        _warn_uncached()
+    return cast(Function, dispatcher)
+
+
+class _CheckedCache(FunctionCache):  # type: ignore[misc]
+    """Two processes that save different signatures at once can end up with each other's code."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        loaded = super().load_overload(signature, context)
+        if loaded is None or tuple(loaded.signature.args) == tuple(signature):
+            return loaded
+        self.flush()
+        return None
+
+
+def call_known(function: Any, kinds: Hashable, *arguments: Any) -> Any:
+    """Call a kernel without typing its arguments, whose types vary only with ``kinds``."""
+    if (entry := _entries.get((function, kinds))) is None:
+        entry = _entries[function, kinds] = function.compile(tuple(map(numba.typeof, arguments)))
+    return entry(*arguments)
+
+
+_entries: dict[Hashable, Callable[..., Any]] = {}
+
+
+class _Announcer(event.Listener):  # type: ignore[misc]
+    def on_start(self, started: Any) -> None:
+        dispatcher = started.data["dispatcher"]
+        if dispatcher.py_func in _kernels:
+            logging.getLogger("anyquant.compiling").info(dispatcher.py_func.__name__)
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
+_kernels: set[Callable[..., Any]] = set()
+event.register("numba:compile", _Announcer())
+
+
+@cache
+def _fingerprint(folder: Path) -> str:
+    paths = sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")})
+    sources = b"".join(path.read_bytes() for path in paths)
+    return hashlib.sha256(sources).hexdigest()[:12]
+
+
+def has_feature(name: str) -> bool:
+    """Whether the processor that kernels are compiled for has this x86 extension."""
+    return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
+@cache
+def _warn_uncached() -> None:
+    warnings.warn(
+        "no writable folder for compiled kernels, so every process compiles them again; "
+        "set NUMBA_CACHE_DIR to one",
+        AnyquantWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,296 @@
+"""The core's operations on NumPy arrays: allocation, threading and the choice of kernel."""
+
+import dataclasses
+import math
+import sys
+from functools import lru_cache
+
+import numpy as np
+
+from anyquant import Format, Int, Params, PowerOfTwo, Scheme
+from anyquant.extend import (
+    Array,
+    DType,
+    Kernels,
+    Piecewise,
+    Range,
+    Rounding,
+    SearchPlan,
+    Shape,
+    Tiling,
+    code_dtype_name,
+    error_weights,
+    tensor_params,
+    tiling_of,
+)
+from anyquant_backends.kernels.cpu import (
+    coding,
+    packing,
+    parallel,
+    products,
+    scaling,
+    searching,
+    views,
+)
+from anyquant_backends.kernels.cpu.coding import CHUNK, BlockParams
+from anyquant_backends.kernels.cpu.compiling import call_known
+from anyquant_backends.kernels.cpu.layout import Layout, Striped, layout_of, period_of
+from anyquant_backends.kernels.cpu.powers import POWERS, is_power_cast
+from anyquant_backends.kernels.cpu.records import (
+    NEAREST,
+    PLAIN,
+    Element,
+    Mode,
+    describe_decoding,
+    describe_rounding,
+    element_of,
+    is_describable,
+)
+from anyquant_backends.kernels.cpu.scaling import ScaleRule, scale_rule
+from anyquant_backends.kernels.cpu.source import Source
+from anyquant_backends.kernels.cpu.statistics import StatisticsKernels
+from anyquant_backends.kernels.cpu.threaded import Totals
+from anyquant_backends.kernels.cpu.vectors import LANES
+from anyquant_backends.kernels.cpu.watchers import Reach
+
+# Blocks that span more values than this have left the cache before a second look.
+_LONGEST_FUSED = 2**20
+# The search does about this many times the work of a cast per value.
+_SEARCH_COST = 16
+# Its kernels do not saturate what they decode, so they keep well away from overflow.
+_LARGEST_SEARCHED = 2.0**99
+
+
+class CpuKernels(StatisticsKernels):
+    def accepts(self, x: Array, scheme: Scheme) -> bool:
+        return _has_kernels(scheme)
+
+    def serving(self, x: Array, scheme: Scheme) -> Kernels:
+        if scheme.has_offset:
+            return _OFFSETS
+        return POWERS if isinstance(scheme.element, PowerOfTwo) else self
+
+    def pack(self, values: Array, element: Format) -> Array:
+        bits, count = element.bits, values.size
+        fields = np.zeros(-(-count // 8) * 8, np.uint16 if bits == 16 else np.uint8)
+        np.copyto(fields[:count].reshape(values.shape), values, casting="unsafe")
+        if bits >= 8:
+            return fields[:count].view(np.uint8)
+        data = views.new_data(count, bits)
+        packing.pack_all(fields, count, bits, data)
+        return data
+
+    def store(self, values: Array, scheme: Scheme, params: Params | None) -> Array:
+        if params is None and isinstance(scheme.element, Int):  # they are their own codes
+            return self.pack(values.astype(np.int32), scheme.element)
+        return super().store(values, scheme, params)
+
+    def unpack(self, data: Array, element: Format, count: int) -> Array:
+        bits, dtype = element.bits, np.dtype(code_dtype_name(element))
+        if bits >= 8:
+            return data.copy().view(dtype)
+        fields = np.empty(-(-count // 8) * 8, np.uint8)
+        packing.unpack_all(views.writable(data, np.uint8), count, bits, fields)
+        codes = fields[:count].view(dtype)
+        if dtype.kind == "i":
+            codes ^= 1 << (bits - 1)
+            codes -= 1 << (bits - 1)
+        return codes
+
+    def encode(
+        self, x: Array, scheme: Scheme, params: Params | None, rounding: Rounding
+    ) -> tuple[Array, Array]:
+        result = self._encode(x, scheme, params, rounding, decoded=False)
+        return result or super().encode(x, scheme, params, rounding)
+
+    def round_trip(
+        self, x: Array, scheme: Scheme, params: Params | None, rounding: Rounding
+    ) -> tuple[Array, Array]:
+        result = self._encode(x, scheme, params, rounding, decoded=True)
+        return result or super().round_trip(x, scheme, params, rounding)
+
+    def _encode(
+        self, x: Array, scheme: Scheme, params: Params | None, rounding: Rounding, decoded: bool
+    ) -> tuple[Array, bool] | None:
+        element = element_of(scheme, rounding)
+        mode = describe_rounding(rounding, element, finite=True)
+        if mode is None:
+            return None
+        layout = layout_of(tiling_of(scheme, x.shape))
+        given, output = views.block_params(params), views.Output(x, scheme, decoded)
+
+        def task(flat: Array, start: int, stop: int) -> bool:
+            span, rest = (flat, start, stop, layout, element), (given, output.sink())
+            finite: bool = coding.encode(*span, mode, *rest)
+            if not finite and mode is PLAIN:
+                coding.encode(*span, NEAREST, *rest)
+            return finite
+
+        finite = all(self.sweep(task, x, CHUNK))
+        return output.result(), finite
+
+    def decode(
+        self, data: Array, shape: Shape, scheme: Scheme, params: Params | None, dtype: DType
+    ) -> Array:
+        data, count = views.writable(data, np.uint8), math.prod(shape)
+        setup = (layout_of(tiling_of(scheme, shape)), describe_decoding(scheme.element))
+        given, out = views.block_params(params), views.new_values(count, dtype)
+
+        def task(start: int, stop: int) -> None:
+            codes = views.codes_of(data, scheme.element.bits)
+            coding.decode(codes, start, stop, *setup, given, out)
+
+        self.spread(task, count, CHUNK)
+        return views.finished(out, dtype).reshape(shape)
+
+    def minmax(
+        self, x: Array, scheme: Scheme, convention: str, rounding: Rounding, decoded: bool
+    ) -> tuple[Array, Params, Array] | None:
+        if (plan := _plan_minmax(scheme, x.shape, convention, rounding)) is None:
+            return None
+        tiling, setup, rule, stride, blocks = plan
+        outer = None
+        if scheme.tensor_scale is not None:
+            extent, finite = self.block_range(x, dataclasses.replace(scheme, block=None, axis=None))
+            if not finite:
+                return None
+            outer = tensor_params(extent, scheme, convention)
+            rule = rule._replace(outer=np.float32(outer.scale))
+        output, fitted = views.Output(x, scheme, decoded), _new_params(scheme, tiling)
+
+        def task(flat: Array, start: int, stop: int) -> bool:
+            reach = Reach(np.empty(blocks, np.int32), np.empty(blocks, np.int32), 0, 0)
+            kinds = (flat.dtype, decoded, scheme.element.bits == 16, *map(type, setup))
+            rest = (fitted, output.sink(), rule, reach, stride)
+            return bool(
+                call_known(scaling.quantize_minmax, kinds, flat, start, stop, *setup, *rest)
+            )
+
+        if not all(self.sweep(task, x, stride)):
+            return None
+        return output.result(), _shaped(fitted, tiling, outer), True
+
+    def multiply(
+        self, x: Array, data: Array, shape: Shape, scheme: Scheme, params: Params | None
+    ) -> Array | None:
+        return None if params is None else products.multiply(self, x, data, shape, scheme, params)
+
+    def squared_errors(
+        self,
+        x: Array,
+        scheme: Scheme,
+        candidates: Params,
+        weights: Array,
+        importance: Array | None = None,
+    ) -> Array:
+        if candidates.scale.shape[0] != LANES or weights.min() < 1 / _LARGEST_SEARCHED:
+            return super().squared_errors(x, scheme, candidates, weights, importance)
+        tiling = tiling_of(scheme, x.shape)
+        zero_point = None if candidates.zero_point is None else candidates.zero_point.T
+        tried = views.block_params(Params(candidates.scale.T, zero_point))
+        setup = (layout_of(tiling), element_of(scheme), tried, views.writable(weights, np.float32))
+
+        def add(flat: Array, start: int, stop: int, totals: Array) -> None:
+            searching.add_errors(flat, start, stop, *setup, _emphasis(importance), totals)
+
+        sums = Totals((tiling.count * LANES,), np.float64, np.add.reduce)
+        totals = self.reduce(add, Source(x), tiling, sums, _SEARCH_COST)
+        return totals.reshape(-1, LANES).T.astype(np.float32)
+
+    def search(
+        self,
+        x: Array,
+        scheme: Scheme,
+        extent: Range,
+        plan: SearchPlan,
+        importance: Array | None = None,
+        outer: Params | None = None,
+    ) -> Params:
+        rule, tiling = scale_rule(scheme), tiling_of(scheme, x.shape)
+        layout, (period, _) = layout_of(tiling), period_of(tiling)
+        runs_are_blocks = tiling.tile[:2] == (1, 1) and not isinstance(layout, Striped)
+        amax = max(-extent.low.min(), extent.high.max())
+        if (
+            rule is None
+            or not runs_are_blocks
+            or tiling.block_size > parallel.GRAIN
+            or amax > min(rule.largest, _LARGEST_SEARCHED)  # a scale might not fit
+        ):
+            return super().search(x, scheme, extent, plan, importance, outer)
+        if scheme.tensor_scale is not None:
+            outer = outer or tensor_params(extent, scheme)
+            rule = rule._replace(outer=np.float32(outer.scale))
+        below, above = np.array(plan.rounds, np.float32).reshape(-1, 2).T.copy()
+        limits = np.float32(plan.margin), np.float32(plan.largest_bound)
+        setup = (
+            layout,
+            element_of(scheme),
+            rule,
+            searching.Plan(below, above, plan.signed, *limits),
+        )
+        ends = (*extent, error_weights(extent, plan))
+        low, high, weights = [views.writable(values, np.float32) for values in ends]
+        fitted = _new_params(scheme, tiling)
+
+        def task(flat: Array, start: int, stop: int) -> None:
+            searching.search_runs(
+                flat, start, stop, *setup, low, high, weights, _emphasis(importance), fitted
+            )
+
+        self.sweep(task, x, period, _SEARCH_COST)
+        return _shaped(fitted, tiling, outer)
+
+
+@lru_cache(maxsize=1024)
+def _has_kernels(scheme: Scheme) -> bool:
+    element = scheme.element
+    packable = (element.bits <= 8 or element.bits == 16) and sys.byteorder == "little"
+    return packable and (is_describable(element) or is_power_cast(scheme))
+
+
+@lru_cache(maxsize=1024)
+def _plan_minmax(
+    scheme: Scheme, shape: Shape, convention: str, rounding: Rounding
+) -> tuple[Tiling, tuple[Layout, Element, Mode], ScaleRule, int, int] | None:
+    """With the values and the blocks of a stride; None where one pass cannot do it."""
+    rule, element = scale_rule(scheme, convention), element_of(scheme, rounding)
+    mode, tiling = describe_rounding(rounding, element, finite=True), tiling_of(scheme, shape)
+    period, blocks = period_of(tiling)
+    if rule is None or mode is None or period > _LONGEST_FUSED:
+        return None
+    if scheme.asymmetric and scheme.tensor_scale:  # that needs every block's width first
+        return None
+    # A stride fills whole bytes, and is long enough to be worth a round of calls.
+    repeats = 8 // math.gcd(period, 8)
+    repeats *= -(-CHUNK // (period * repeats))
+    return tiling, (layout_of(tiling), element, mode), rule, period * repeats, blocks * repeats
+
+
+def _emphasis(importance: Array | None) -> searching.Even | searching.Uneven:
+    if importance is None:
+        return searching.Even()
+    return searching.Uneven(views.writable(importance, np.float32))
+
+
+def _new_params(scheme: Scheme, tiling: Tiling) -> BlockParams:
+    shifted = scheme.asymmetric or scheme.zero_point is not None
+    zero_point = np.empty(tiling.count, np.float32) if shifted else views.NO_FLOATS
+    return BlockParams(np.empty(tiling.count, np.float32), zero_point)
+
+
+def _shaped(params: BlockParams, tiling: Tiling, outer: Params | None) -> Params:
+    (scale, zero_point), shape = params, tiling.scale_shape
+    shifts = zero_point.reshape(shape) if zero_point.size else None
+    return Params(scale.reshape(shape), shifts, scale_params=outer)
+
+
+KERNELS = CpuKernels()
+
+
+class _OffsetKernels(Piecewise):
+    """Only decoding is tuned: formats that have offsets bring encoders of their own."""
+
+    pack, unpack, decode = KERNELS.pack, KERNELS.unpack, KERNELS.decode
+
+
+_OFFSETS = _OffsetKernels()

@@ -1,0 +1,72 @@
+"""Spreading a kernel over threads."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Result = TypeVar("Result")
+
+Span = tuple[int, int]
+
+# Handing work to a thread takes about as long as streaming this many values.
+GRAIN = 2**17
+_LONG = 2**23
+_MOST_THREADS = 512
+
+_lock = threading.Lock()
+_pool: ThreadPoolExecutor | None = None
+
+
+def spans(size: int, multiple: int, parts: int) -> list[Span]:
+    """``range(size)`` in at most ``parts`` spans that start at multiples of ``multiple``."""
+    step = -(-size // (multiple * max(parts, 1))) * multiple
+    return [(start, min(start + step, size)) for start in range(0, size, step)]
+
+
+def task_count(work: int, threads: int) -> int:
+    """A task per thread; for long work several, so that a slow thread holds nobody up."""
+    return 1 if threads == 1 else min(work // GRAIN, max(threads, min(work // _LONG, 4 * threads)))
+
+
+def run(task: Callable[[int, int], Result], work: Sequence[Span], threads: int) -> list[Result]:
+    """``task(start, stop)`` for every span, on the calling thread and its helpers."""
+    if threads == 1 or len(work) == 1:
+        return [task(*span) for span in work]
+    results: dict[int, Result] = {}
+    waiting = iter(list(enumerate(work)))
+
+    def drain() -> None:
+        for index, span in waiting:
+            results[index] = task(*span)
+
+    helpers: list[Future[None]] = []
+    with contextlib.suppress(RuntimeError):  # no new threads while the interpreter exits
+        helpers.extend(_executor().submit(drain) for _ in range(min(threads, len(work)) - 1))
+    try:
+        drain()
+    finally:
+        for future in helpers:
+            if not future.cancel():
+                future.result()
+    return [results[index] for index in range(len(work))]
+
+
+def _executor() -> ThreadPoolExecutor:
+    global _pool
+    with _lock:
+        if _pool is None:
+            _pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="anyquant")
+        return _pool
+
+
+def _forget_threads() -> None:
+    """A forked child has none of its parent's threads."""
+    global _lock, _pool
+    _lock, _pool = threading.Lock(), None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)

@@ -1,0 +1,189 @@
+"""Kernels for the scale search. The lanes are 16 candidates, so no sum crosses lanes."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from anyquant.extend import Array
+from anyquant_backends.kernels.cpu.coding import BlockParams, params_at
+from anyquant_backends.kernels.cpu.compiling import kernel, record
+from anyquant_backends.kernels.cpu.elements import FLOAT32_MAX, INFINITY, clamp, nearest_steps
+from anyquant_backends.kernels.cpu.inlining import by_record, helper
+from anyquant_backends.kernels.cpu.layout import Layout, is_striped, run_after, run_at
+from anyquant_backends.kernels.cpu.memory import load, store
+from anyquant_backends.kernels.cpu.records import Element
+from anyquant_backends.kernels.cpu.scaling import ScaleRule, ideal_scale, stored_params
+from anyquant_backends.kernels.cpu.vectors import (
+    LANES,
+    Vector,
+    absolute,
+    bits_of,
+    counting_from,
+    first_true,
+    floats,
+    from_bits,
+    lane,
+    multiply_add,
+    select,
+    smallest_lane,
+    spill,
+)
+
+# float32 sums are taken over this many values, then added up.
+_SPAN = 256
+
+
+@record
+class Plan(NamedTuple):
+    below: Array  # factors, LANES per round
+    above: Array
+    signed: bool
+    margin: np.float32
+    largest_bound: np.float32
+
+
+@record
+class Even(NamedTuple):
+    """Every value matters alike."""
+
+    unused: bool = True
+
+
+@record
+class Uneven(NamedTuple):
+    importance: Array  # repeated along the values
+
+
+def _span_even(emphasis: Even, start: int, stop: int) -> tuple[int, int]:
+    return stop, 0
+
+
+def _span_uneven(emphasis: Uneven, start: int, stop: int) -> tuple[int, int]:
+    origin = start - start % len(emphasis.importance)
+    return min(stop, origin + len(emphasis.importance)), origin
+
+
+# Where a span has to end, and the position that its importances start at.
+_span = by_record(Even=_span_even, Uneven=_span_uneven)
+
+
+def _weigh_even(emphasis: Even, errors: Vector, index: int) -> Vector:
+    return errors
+
+
+def _weigh_uneven(emphasis: Uneven, errors: Vector, index: int) -> Vector:
+    return errors * emphasis.importance[np.uint64(index)]
+
+
+_weigh = by_record(Even=_weigh_even, Uneven=_weigh_uneven)
+
+
+@helper
+def _errors(
+    x: Array,
+    start: int,
+    stop: int,
+    element: Element,
+    pair: tuple[Vector, Vector],
+    weight: float,
+    emphasis: Even | Uneven,
+) -> Vector:
+    # The work is done in units of a power of two, which is exact. A reciprocal rounds near-ties
+    # its own way, but either side of a tie has the same error.
+    unit, total, zero = from_bits(bits_of(floats(weight)) & INFINITY), floats(0), pair[1]
+    scale = pair[0] * unit
+    inverse = clamp(1 / scale, -FLOAT32_MAX, FLOAT32_MAX)
+    while start < stop:
+        partial = floats(0)
+        end, origin = _span(emphasis, start, min(start + _SPAN, stop))
+        for index in range(start, end, LANES):
+            count = min(end - index, LANES)
+            values = load(x, index, count)
+            values = spill(select(absolute(values) < math.inf, values, 0) * unit)  # 0 has no error
+            for offset in range(count):
+                value = floats(values[offset])
+                difference = value - nearest_steps(element, value * inverse, zero) * scale
+                weighed = _weigh(emphasis, difference, index + offset - origin)
+                partial = multiply_add(weighed, difference, partial)
+        total, start = total + partial, end
+    return total * (weight / unit) * (weight / unit)
+
+
+@kernel
+def add_errors(
+    x: Array,
+    start: int,
+    stop: int,
+    layout: Layout,
+    element: Element,
+    candidates: BlockParams,
+    weights: Array,
+    emphasis: Even | Uneven,
+    totals: Array,
+) -> None:
+    """Add the errors of ``x[start:stop]`` to ``totals``, which like ``candidates`` has LANES
+    entries per block."""
+    position, run = start, run_at(layout, start)
+    while position < stop:
+        end, block = min(run.stop, stop), run.block
+        step = 1 if is_striped(layout) else _SPAN * LANES
+        for index in range(position, end, step):
+            pair, last = params_at(candidates, block * LANES, LANES, True), min(index + step, end)
+            errors = _errors(x, index, last, element, pair, weights[block], emphasis)
+            for offset in range(LANES):
+                totals[np.uint64(block * LANES + offset)] += lane(errors, offset)
+            block += is_striped(layout)
+        position, run = end, run_after(layout, run)
+
+
+@kernel
+def search_runs(
+    x: Array,
+    start: int,
+    stop: int,
+    layout: Layout,
+    element: Element,
+    rule: ScaleRule,
+    plan: Plan,
+    low: Array,
+    high: Array,
+    weights: Array,
+    emphasis: Even | Uneven,
+    params: BlockParams,
+) -> None:
+    """The whole search, for a layout in which every run is a block of its own."""
+    is_first = counting_from(0) == 0
+    position, run = start, run_at(layout, start)
+    while position < stop:
+        block = np.uint64(run.block)
+        below, above = abs(low[block]), abs(high[block])
+        sign = np.float32(-1 if plan.signed and above > below else 1)
+        ideal = ideal_scale(rule, floats(below), floats(above))
+        minmax_scale, minmax_zero = stored_params(rule, element, ideal, floats(below))
+        best_scale, best_zero = lane(minmax_scale, 0), lane(minmax_zero, 0)
+        best = minmax = np.float32(math.inf)
+        below, above = min(below, plan.largest_bound), min(above, plan.largest_bound)
+
+        for first in range(0, len(plan.below), LANES):
+            belows = load(plan.below, first, LANES) * below
+            aboves = load(plan.above, first, LANES) * above
+            scale, zero = stored_params(rule, element, ideal_scale(rule, belows, aboves), belows)
+            scale = select(is_first & (first == 0), minmax_scale, scale * sign)
+            zero = select(is_first & (first == 0), minmax_zero, zero)
+            errors = _errors(
+                x, position, run.stop, element, (scale, zero), weights[block], emphasis
+            )
+            if first == 0:
+                minmax = lane(errors, 0)
+            winner = first_true(bits_of(errors) == smallest_lane(bits_of(errors)))
+            if lane(errors, winner) < best:
+                best = lane(errors, winner)
+                best_scale, best_zero = lane(scale, winner), lane(zero, winner)
+                below, above = lane(belows, winner), lane(aboves, winner)
+
+        gains = best < minmax * plan.margin
+        store(params.scale, block, 1, select(gains, best_scale, minmax_scale))
+        if len(params.zero_point):
+            store(params.zero_point, block, 1, select(gains, best_zero, minmax_zero))
+        position, run = run.stop, run_after(layout, run)

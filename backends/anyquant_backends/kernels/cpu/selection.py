@@ -1,0 +1,40 @@
+"""Exact order statistics, by NumPy's vectorized partition on cache-sized pieces."""
+
+import numpy as np
+
+from anyquant.extend import Array
+
+PIECE = 2**17
+
+
+def next_lowest(rows: Array, skipped: Array, end: str) -> Array:
+    """Per row, the value after the ``skipped`` lowest, with ``end`` facing down. NaN is last."""
+    found, step = np.empty(len(rows), np.float32), max(PIECE // rows.shape[1], 1)
+    for start in range(0, len(rows), step):
+        piece, ranks = _facing(rows[start : start + step], end), skipped[start : start + step]
+        if ranks.min() == ranks.max():
+            piece.partition(ranks[0], axis=1)
+        else:
+            piece.sort(axis=1)
+        found[start : start + step] = piece[np.arange(len(piece)), ranks]
+    return found
+
+
+def lowest_of(values: Array, count: int, end: str) -> Array:
+    """At least the ``count`` lowest of a long vector, without a copy of it."""
+    kept, size, bound = [np.empty(0, np.float32)], 0, np.float32(np.inf)
+    for start in range(0, len(values), PIECE):
+        piece = _facing(values[start : start + PIECE], end)
+        kept.append(piece[piece < bound])
+        size += len(kept[-1])
+        if size >= 2 * count:
+            lowest = np.partition(np.concatenate(kept), count - 1)[:count]
+            kept, size, bound = [lowest], count, lowest[-1]
+    return np.concatenate(kept)
+
+
+def _facing(values: Array, end: str) -> Array:
+    """A copy in which the values of interest are the lowest."""
+    if end == "magnitude":
+        return np.copysign(values, np.float32(-1), order="C")
+    return np.negative(values, order="C") if end == "high" else values.copy(order="C")

@@ -1,0 +1,92 @@
+"""NumPy arrays in the few forms that kernels are compiled for."""
+
+import platform
+from functools import cache
+
+import numpy as np
+
+from anyquant import Params, Scheme
+from anyquant.extend import LARGEST_VALUE, Array, DType, dtype_name, packed_size
+from anyquant_backends.kernels.cpu.coding import CHUNK, BlockParams, Codes, OffsetParams, Values
+from anyquant_backends.kernels.cpu.compiling import has_feature
+
+NO_FLOATS = np.empty(0, np.float32)
+_UNIT = BlockParams(np.ones(1, np.float32), NO_FLOATS)
+
+
+@cache
+def tags() -> dict[str, type]:
+    """The dtypes that kernels read and write directly, and the tags that stand for them."""
+    tags: dict[str, type] = {"float32": np.float32, "bfloat16": np.uint16}
+    # Elsewhere LLVM converts float16 through library calls that Numba cannot link.
+    if has_feature("f16c") or platform.machine().lower() in ("arm64", "aarch64"):
+        tags["float16"] = np.int16
+    return tags
+
+
+def readable(x: Array) -> Array:
+    """``x`` flat and tagged. Read-only, so that one compiled kernel serves every input."""
+    tag = tags().get(dtype_name(x.dtype))
+    if tag is None:
+        with np.errstate(over="ignore"):
+            x, tag = x.astype(np.float32, order="C"), np.float32
+    elif not x.flags.aligned:
+        x = x.copy()
+    flat = x.ravel().view(tag)
+    flat.setflags(write=False)
+    return flat
+
+
+def writable(x: Array, dtype: DType) -> Array:
+    """``x`` flat and typed as writable, for the same reason; a copy only if it must be."""
+    if x.dtype != dtype or not x.flags.carray:
+        x = np.array(x, dtype, order="C")
+    return x.reshape(-1)
+
+
+def block_params(params: Params | None) -> BlockParams:
+    if params is None:
+        return _UNIT
+    if params.offset is not None:
+        return OffsetParams(writable(params.scale, np.float32), writable(params.offset, np.float32))
+    zero_point = NO_FLOATS if params.zero_point is None else writable(params.zero_point, np.float32)
+    return BlockParams(writable(params.scale, np.float32), zero_point)
+
+
+def new_data(count: int, bits: int) -> Array:
+    return np.empty(packed_size(count, bits), np.uint8)
+
+
+def codes_of(data: Array, bits: int) -> Codes:
+    """A packed stream with scratch for one thread."""
+    if bits == 16:
+        data = writable(data.view(np.uint16), np.uint16)
+    return Codes(data, np.empty(CHUNK if bits < 8 else 0, data.dtype), bits)
+
+
+def new_values(count: int, dtype: DType) -> Values:
+    name = dtype_name(dtype)
+    return Values(np.empty(count, tags().get(name, np.float32)), np.float32(LARGEST_VALUE[name]))
+
+
+def finished(values: Values, dtype: DType) -> Array:
+    direct = dtype_name(dtype) in tags()
+    return values.array.view(dtype) if direct else values.array.astype(dtype)
+
+
+class Output:
+    """Where encoding ``x`` goes: packed codes or, if ``decoded``, their values."""
+
+    def __init__(self, x: Array, scheme: Scheme, decoded: bool) -> None:
+        self._shape, self._dtype, self._bits = x.shape, x.dtype, scheme.element.bits
+        self._values = new_values(x.size, x.dtype) if decoded else None
+        self._data = None if decoded else new_data(x.size, self._bits)
+
+    def sink(self) -> Codes | Values:
+        """For one thread."""
+        return codes_of(self._data, self._bits) if self._values is None else self._values
+
+    def result(self) -> Array:
+        if self._values is None:
+            return self._data
+        return finished(self._values, self._dtype).reshape(self._shape)

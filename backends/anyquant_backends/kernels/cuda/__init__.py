@@ -1,0 +1,1 @@
+"""CUDA C kernels, compiled by NVRTC, for CuPy arrays and Torch's CUDA tensors."""

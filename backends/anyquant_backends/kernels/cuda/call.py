@@ -1,0 +1,75 @@
+"""One operation's launches, and the arrays that they read and write."""
+
+import math
+from ctypes import c_int64
+from typing import Any
+
+from anyquant import Params
+from anyquant.extend import Array, Shape, dtype_name, namespace
+from anyquant_backends.kernels.cuda.geometry import ceil_div
+from anyquant_backends.kernels.cuda.records import THREADS, BlockParams
+from anyquant_backends.kernels.cuda.runtime import Runtime
+from anyquant_backends.kernels.cuda.variants import Variant
+
+_ALIGNMENT = 16
+
+
+class Call:
+    """Works on the device of ``like``, and keeps each copy alive until its kernel is queued.
+
+    After that, the allocator hands the memory only to later work on the same stream.
+    """
+
+    def __init__(self, runtime: Runtime, like: Array) -> None:
+        self._runtime, self._like = runtime, like
+        self._held: list[Array] = []
+
+    def new(self, shape: Shape, dtype: str, fill: int | None = None) -> Array:
+        return self._runtime.allocate(shape, dtype, self._like, fill)
+
+    def flag(self) -> Array:
+        """True, until a kernel clears it."""
+        return self.new((), "bool", 1)
+
+    def address(self, x: Array | None, dtype: str | None = None, alignment: int = 1) -> int:
+        """Where a kernel finds the values of ``x`` in C order; 0 for None."""
+        if x is None:
+            return 0
+        if dtype is not None and dtype_name(x.dtype) != dtype:
+            xp = namespace(x)
+            x = xp.astype(x, getattr(xp, dtype))
+        x = self._runtime.contiguous(x)
+        if self._runtime.pointer(x) % alignment:
+            x = self._runtime.copy(x)
+        self._held.append(x)
+        return self._runtime.pointer(x)
+
+    def aligned(self, x: Array) -> int:
+        """An address from which 16 bytes can be loaded at once."""
+        return self.address(x, alignment=_ALIGNMENT)
+
+    def values(self, x: Array) -> tuple[int, str]:
+        """The address of ``x``, and the dtype that kernels read there."""
+        dtype = dtype_name(x.dtype)
+        if dtype != "float64":
+            return self.aligned(x), dtype
+        return self.aligned(self.converted(x, "from_float64", "float32")), "float32"
+
+    def converted(self, x: Array, kernel: str, dtype: str) -> Array:
+        out, count = self.new(tuple(x.shape), dtype), math.prod(x.shape)
+        self.launch(Variant(kernel), count, self.address(x), count, self.address(out))
+        return out
+
+    def restored(self, values: Array, dtype: str) -> Array:
+        """A kernel's result in the dtype that was asked for."""
+        return self.converted(values, "to_float64", dtype) if dtype == "float64" else values
+
+    def params(self, params: Params | None) -> BlockParams:
+        parts = () if params is None else (params.scale, params.zero_point)
+        return BlockParams(*(self.address(part, "float32") for part in parts))
+
+    def launch(self, variant: Variant, threads: int, *arguments: Any) -> None:
+        """Arguments are records, or integers and addresses, which take 64 bits."""
+        blocks = min(ceil_div(threads, THREADS), self._runtime.most_thread_blocks)
+        encoded = [bytes(c_int64(each) if isinstance(each, int) else each) for each in arguments]
+        self._runtime.launch(variant, blocks, encoded, self._like)

@@ -1,0 +1,49 @@
+// A block's range to its params, rounded as they will be stored.
+#pragma once
+#include "elements.cuh"
+
+DEVICE float portion(float width, const Portion& levels) {
+    return fminf(width, levels.widest) / levels.count;
+}
+
+DEVICE float power_scale(float amax, const Fit& fit) {
+    int field = most(bits_of(amax) >> 23, 1u);
+    field += (amax * power_of(254 - field) > fit.mantissa_limit) - fit.top_exponent;
+    int lowest = most(fit.storage.lowest_field, 1u), highest = fit.storage.highest_field;
+    return power_of(least(most(field, lowest), highest));
+}
+
+DEVICE float ideal_scale(float low, float high, const Fit& fit) {
+    bool power = fit.mantissa_limit > 0;
+    if (fit.asymmetric) {
+        float scale = portion(high * 0.5f - low * 0.5f, fit.above);
+        return power ? power_scale(scale, fit) : scale;
+    }
+    if (power) return power_scale(fabsf(fit.below.count > 0 ? fmaxf(high, -low) : high), fit);
+    // Division keeps order, so under equal divisors one of them is enough.
+    bool mirrored = fit.below.count == fit.above.count;
+    float scale = portion(mirrored ? fmaxf(high, -low) : high, fit.above);
+    if (!mirrored && fit.below.count > 0) scale = fmaxf(scale, portion(-low, fit.below));
+    return fit.signed_extreme && high > -low ? -scale : scale;
+}
+
+DEVICE Scaling fit_block(
+    float low, float high, const Fit& fit, const Element& element, i64 block, bool record
+) {
+    float ideal = ideal_scale(low, high, fit), scale = ideal, zero = fit.fixed_zero;
+    if (fit.rounded) {
+        u32 code = round_to_float(ideal, fit.storage, nearest_rule(), 0).code;
+        scale = finite_float_level(code, fit.storage);
+    }
+    if (fabsf(scale) < fit.smallest) scale = ideal < 0 ? -fit.smallest : fit.smallest;
+    if (fit.asymmetric) {
+        Rounded found = round_ratio(element.lowest - low / scale, 0, element, nearest_rule(), 0);
+        zero = level_of(found.code, element) + 0.0f;
+    }
+    if (record) {
+        fit.params.scale[block] = scale;
+        if (fit.params.zero) fit.params.zero[block] = zero;
+        if (fit.fits && fabsf(ideal) > fit.storage.highest) *fit.fits = false;
+    }
+    return {scale, zero};
+}

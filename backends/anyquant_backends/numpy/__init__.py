@@ -1,0 +1,14 @@
+"""The NumPy backend's registration; NumPy and Numba load when first used."""
+
+from anyquant import hookimpl
+from anyquant.extend import Register
+
+
+@hookimpl
+def anyquant_backends(register: Register) -> None:
+    register("numpy", "anyquant_backends.numpy.backend:BACKEND", library="numpy")
+
+
+@hookimpl
+def anyquant_kernels(register: Register) -> None:
+    register("numba", "anyquant_backends.kernels.cpu.operations:KERNELS", library="numpy")

@@ -1,0 +1,52 @@
+"""NumPy arrays, with ml_dtypes for the dtypes that NumPy lacks."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from anyquant import BackendError, DTypeError
+from anyquant.extend import Array, DType, HostBackend, Shape, backend_of
+
+
+class NumpyBackend(HostBackend):
+    def owns(self, x: Array) -> bool:
+        return isinstance(x, np.ndarray | np.generic)
+
+    def devices(self) -> list[str]:
+        return ["cpu"]
+
+    def prepare(self, x: Array) -> Array:
+        if type(x) is not np.ndarray:
+            if hasattr(x, "mask"):
+                raise DTypeError("a masked array's mask would be ignored; pass x.filled(0)")
+            x = np.asarray(x)
+        return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
+
+    def dtype(self, name: str, like: Array = None) -> DType:
+        if hasattr(np, name):
+            return np.dtype(name)
+        import ml_dtypes  # which can take most of a second
+
+        return np.dtype(getattr(ml_dtypes, name, name))
+
+    def adopt(self, x: Array, device: Any = None) -> Array:
+        if device is not None and str(device) != "cpu":
+            raise BackendError(f"the numpy backend has only the device 'cpu', not {device!r}")
+        if self.owns(x):
+            return x
+        try:
+            return np.asarray(backend_of(x).to_host(x))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise BackendError(f"cannot move a {type(x).__name__} to NumPy: {error}") from error
+
+    def from_buffer(self, buffer: bytearray, dtype: str, shape: Shape) -> Array:
+        array = np.frombuffer(buffer, self.dtype(dtype)).reshape(shape)
+        return array if sys.byteorder == "little" else array.byteswap()
+
+    def to_buffer(self, x: Array) -> memoryview:
+        flat = np.ascontiguousarray(self.prepare(x)).reshape(-1)
+        return (flat if sys.byteorder == "little" else flat.byteswap()).view(np.uint8).data
+
+
+BACKEND = NumpyBackend()

@@ -1,0 +1,62 @@
+"""The public names for writing Numba kernels in a plugin. Importing this loads Numba.
+
+A ``kernel`` is called from Python and cached on disk; a ``helper`` is inlined into kernels. Vectors
+have ``LANES`` lanes of float32 or int32, and the usual operators. ``readable`` gives an array in a
+form that ``load`` reads, and ``ThreadedKernels.spread`` runs a kernel on several threads.
+"""
+
+from anyquant_backends.kernels.cpu.compiling import kernel
+from anyquant_backends.kernels.cpu.inlining import helper
+from anyquant_backends.kernels.cpu.memory import load, load_ints, prefetch, store, store_ints
+from anyquant_backends.kernels.cpu.packing import pack
+from anyquant_backends.kernels.cpu.threaded import ThreadedKernels
+from anyquant_backends.kernels.cpu.vectors import (
+    LANES,
+    Vector,
+    absolute,
+    bits_of,
+    counting_from,
+    first_true,
+    floats,
+    from_bits,
+    ints,
+    lane,
+    largest_lane,
+    maximum,
+    minimum,
+    select,
+    smallest_lane,
+    to_float,
+    to_int,
+)
+from anyquant_backends.kernels.cpu.views import readable
+
+__all__ = [
+    "LANES",
+    "ThreadedKernels",
+    "Vector",
+    "absolute",
+    "bits_of",
+    "counting_from",
+    "first_true",
+    "floats",
+    "from_bits",
+    "helper",
+    "ints",
+    "kernel",
+    "lane",
+    "largest_lane",
+    "load",
+    "load_ints",
+    "maximum",
+    "minimum",
+    "pack",
+    "prefetch",
+    "readable",
+    "select",
+    "smallest_lane",
+    "store",
+    "store_ints",
+    "to_float",
+    "to_int",
+]

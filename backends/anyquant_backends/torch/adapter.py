@@ -1,0 +1,214 @@
+"""A ``torch.nn.Module`` as the core sees a model."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+import anyquant as aq
+from anyquant.extend import (
+    Array,
+    LayerInfo,
+    ModelAdapter,
+    Phase,
+    Quantization,
+    Simulation,
+    Site,
+    Tied,
+    naming,
+    place,
+)
+from anyquant_backends.torch import layers, survey
+from anyquant_backends.torch.fp8 import FP8Cast
+from anyquant_backends.torch.quantizers import PackedWeight, Quantizer, Rounder, TrainingRounder
+from anyquant_backends.torch.restoring import aliases_of, blank_quantizers, completed, device_of
+from anyquant_backends.torch.running import TorchRunner
+
+_PHASES = {PackedWeight: Phase.QUANTIZED, TrainingRounder: Phase.QAT, FP8Cast: Phase.FP8}
+
+
+class TorchAdapter(ModelAdapter):
+    def __init__(self, model: nn.Module) -> None:
+        survey.check_loaded(model)
+        self._model, self._module = model, model.get_submodule
+
+    @property
+    def phase(self) -> Phase:
+        found = {_PHASES[type(each)] for _, slot, each in self._quantizers() if slot == "weight"}
+        if len(found) > 1:
+            raise aq.CalibrationError(
+                f"parts of the model are {' and parts '.join(sorted(found))}; pass one at a time"
+            )
+        return found.pop() if found else Phase.FLOAT
+
+    @property
+    def has_config(self) -> bool:
+        return hasattr(getattr(self._model, "config", None), "save_pretrained")
+
+    def layers(self) -> dict[str, LayerInfo]:
+        return survey.find_layers(self._model)
+
+    def other_weights(self) -> list[str]:
+        return survey.find_other_weights(self._model)
+
+    def attention(self) -> list[str]:
+        return survey.find_attention(self._model)
+
+    def matrix(self, name: str) -> Array:
+        return layers.float_matrix(self._module(name)).detach()
+
+    def runner(self, batches: Sequence[Any]) -> TorchRunner:
+        if batches:
+            self._keep_inputs_dense()
+        return TorchRunner(self._model, batches)
+
+    def watch(
+        self, watchers: Mapping[Site, Callable[[Array], Any]], batches: Sequence[Any]
+    ) -> None:
+        runner = self.runner(batches)
+        for (name, slot), watcher in watchers.items():
+            layers.attach(self._module(name), slot, _Watcher(watcher, f"the {slot} of {name}"))
+        try:
+            runner.run_all()
+        finally:
+            for name, slot in watchers:
+                layers.detach(self._module(name), slot)
+
+    def install(self, quantization: Quantization) -> None:
+        quantizers: dict[Site, nn.Module] = {
+            site: Rounder.of(activation, device_of(self._module(site[0])))
+            for site, activation in quantization.activations.items()
+        }
+        for tied, q in quantization.weights.items():
+            packed = PackedWeight.holding(q, self.matrix(tied[0]))
+            quantizers.update({(name, "weight"): packed for name in tied})
+        self._attach(quantizers)
+        self._finish()
+
+    def simulate(
+        self, weights: Mapping[Tied, Simulation], inputs: Mapping[Site, Simulation]
+    ) -> None:
+        quantizers = {
+            (name, slot): TrainingRounder(plan, self.matrix(name).device, name)
+            for (name, slot), plan in inputs.items()
+        }
+        for tied, plan in weights.items():
+            rounder = TrainingRounder(plan, self.matrix(tied[0]).device, tied[0])
+            quantizers.update({(name, "weight"): rounder for name in tied})
+        self._attach(quantizers)
+        self._finish()
+
+    def cast_to_fp8(
+        self, names: Sequence[str], forward: aq.FP8Config, backward: aq.FP8Config
+    ) -> None:
+        casts = {(name, slot): FP8Cast(forward) for name in names for slot in ("weight", "input")}
+        self._attach(casts | {(name, "gradient"): FP8Cast(backward, True) for name in names})
+        self._finish()
+
+    def quantization(self) -> Quantization:
+        owners, activations = defaultdict(list), {}
+        for name, slot, quantizer in self._quantizers():
+            if slot == "weight":
+                owners[quantizer].append(name)
+            else:
+                activations[name, slot] = quantizer.activation()
+        weights = {}
+        for quantizer, tied in owners.items():
+            with naming(tied[0]):
+                packed = isinstance(quantizer, PackedWeight)
+                q = quantizer.tensor if packed else quantizer.quantize(self.matrix(tied[0]))
+            weights[tuple(tied)] = q
+        return Quantization(weights, activations)
+
+    def stop_simulating(self) -> None:
+        for name, slot, _ in list(self._quantizers()):
+            layers.detach(self._module(name), slot)
+        layers.stop_auditing(self._model)
+
+    def state(self) -> dict[str, Array]:
+        state = self._model.state_dict()
+        return {first: state[first] for first, *_ in aliases_of(state)}
+
+    def load_state(self, state: Mapping[str, Array]) -> None:
+        with aq.use_backend("torch"):
+            state = {name: place(array) for name, array in state.items()}
+        quantizers = blank_quantizers(self._model, state)
+        modules = [self._module(name) for name, slot in quantizers if slot == "weight"]
+        before = [(module, module._parameters.copy()) for module in modules]
+        self._attach(quantizers)
+        try:
+            state = completed(state, self._model.state_dict())
+        except BaseException:
+            self.stop_simulating()
+            for module, parameters in before:
+                module._parameters = parameters
+            raise
+        self._model.load_state_dict(state)
+        self._finish()
+
+    def float_tensors(self) -> dict[str, Array]:
+        modules = self._model.named_modules(remove_duplicate=False)
+        ours = {name for name, module in modules if isinstance(module, Quantizer)}
+        state = self._model.state_dict()
+        state = {name: each for name, each in state.items() if name.rpartition(".")[0] not in ours}
+        retied = getattr(self._model, "all_tied_weights_keys", None) or {}
+        for names in aliases_of(state):
+            for name in names:
+                if retied.get(name) in names:
+                    del state[name]
+        return state
+
+    def write_config(self, folder: Path) -> None:
+        config = copy.deepcopy(self._model.config)
+        config.architectures, config.dtype = [type(self._model).__name__], self._model.dtype
+        config.save_pretrained(folder)
+        if getattr(self._model, "generation_config", None) is not None:
+            self._model.generation_config.to_json_file(folder / "generation_config.json")
+
+    def _quantizers(self) -> Iterator[tuple[str, str, Any]]:
+        for name, module in self._model.named_modules():
+            for slot in layers.SLOTS:
+                if isinstance(found := layers.quantizer_of(module, slot), Quantizer | FP8Cast):
+                    yield name, slot, found
+
+    def _attach(self, quantizers: Mapping[Site, nn.Module]) -> None:
+        for (name, slot), quantizer in quantizers.items():
+            layers.attach(self._module(name), slot, quantizer)
+            if isinstance(quantizer, PackedWeight):
+                del self._module(name)._parameters["weight"]
+
+    def _finish(self) -> None:
+        if any(slot == "input" for _, slot, _ in self._quantizers()):
+            self._keep_inputs_dense()
+            layers.audit_first_call(self._model)
+        if self.phase is Phase.QUANTIZED:
+            for module in self._model.modules():
+                if hasattr(module, "save_pretrained"):
+                    module.save_pretrained = _refuse_to_save
+
+    def _keep_inputs_dense(self) -> None:
+        """Torch's encoder would otherwise hand its layers nested tensors."""
+        for module in self._model.modules():
+            if isinstance(module, nn.TransformerEncoder):
+                module.use_nested_tensor = False
+
+
+class _Watcher(nn.Module):  # type: ignore[misc]
+    def __init__(self, watcher: Callable[[Array], Any], subject: str) -> None:
+        super().__init__()
+        self._watcher, self._subject = watcher, subject
+
+    def forward(self, x: Tensor) -> Tensor:
+        with naming(self._subject):
+            self._watcher(x)
+        return x
+
+
+def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
+    raise aq.CheckpointError(
+        "from_pretrained would fill this model's quantized layers at random; "
+        "use aq.export_model or aq.save_model"
+    )

@@ -1,0 +1,54 @@
+"""Torch tensors, on any device."""
+
+from typing import Any
+
+import torch
+
+from anyquant import BackendError, DTypeError
+from anyquant.extend import Array, Backend, backend_of
+from anyquant_backends.numpy.backend import BACKEND as NUMPY
+from anyquant_backends.torch import autograd
+from anyquant_backends.torch.views import from_numpy, to_numpy
+
+
+class TorchBackend(Backend):
+    fake_quantize = staticmethod(autograd.fake_quantize)
+
+    def owns(self, x: Array) -> bool:
+        return isinstance(x, torch.Tensor)
+
+    def devices(self) -> list[str]:
+        kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        count = 0 if kind is None else torch.accelerator.device_count()
+        return ["cpu", *(f"{kind}:{index}" for index in range(count)), "meta"]
+
+    def prepare(self, x: Array) -> Array:
+        if x.layout != torch.strided or x.is_nested:
+            raise DTypeError("only dense tensors can be quantized; call to_dense() first")
+        return x.detach().resolve_neg() if x.requires_grad or x.is_neg() else x
+
+    def adopt(self, x: Array, device: Any = None) -> Array:
+        if not self.owns(x):
+            on_gpu = hasattr(x, "__cuda_array_interface__") and backend_of(x).devices()
+            x = torch.from_dlpack(x) if on_gpu else from_numpy(NUMPY.adopt(x))
+        if device is None:
+            return x
+        try:
+            return x.to(device)
+        except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise BackendError(
+                f"cannot move to device {device!r}: {reason}. "
+                f"This build of Torch has {', '.join(self.devices())}"
+            ) from error
+
+    def model_adapter(self, model: Any) -> Any:
+        from anyquant_backends.torch.adapter import TorchAdapter
+
+        return TorchAdapter(model) if isinstance(model, torch.nn.Module) else None
+
+    def to_host(self, x: Array) -> Array:
+        return to_numpy(self.prepare(x).cpu())
+
+
+BACKEND = TorchBackend()

@@ -1,0 +1,68 @@
+"""CPU tensors, served without a copy by whichever kernels serve NumPy."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from anyquant import Params, Scheme
+from anyquant.extend import Array, Kernels, accelerated, kernels_for, use_threads
+from anyquant_backends.torch.views import from_numpy, numpy_dtype, to_numpy
+
+_ANY_ARRAY = np.empty(0, np.float32)
+
+
+class TorchCpuKernels(Kernels):
+    def accepts(self, x: Array, scheme: Scheme) -> bool:
+        return _has_memory(x) and type(kernels_for(_ANY_ARRAY, scheme)) is not Kernels
+
+    def serving(self, x: Array, scheme: Scheme) -> Any:
+        return _through_numpy(kernels_for(_ANY_ARRAY, scheme))
+
+    def custom(self, operation: str, x: Array, *arguments: Any) -> Any:
+        return _call(accelerated, operation, x, *arguments) if _has_memory(x) else None
+
+
+def _has_memory(x: Array) -> bool:
+    """Subclasses, such as a tracer's fake tensors, may have none to view."""
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu
+
+
+def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    with use_threads(torch.get_num_threads()):
+        return _convert(function(*_convert(arguments, _as_numpy)), _as_torch)
+
+
+class _ThroughNumpy:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(_call, getattr(self._kernels, name))
+
+
+_through_numpy = cache(_ThroughNumpy)
+
+
+def _convert(value: Any, leaf: Callable[[Any], Any]) -> Any:
+    if isinstance(value, tuple):
+        items = (_convert(item, leaf) for item in value)
+        return getattr(value, "_make", tuple)(items)
+    if isinstance(value, Params):
+        return Params(**{name: _convert(part, leaf) for name, part in vars(value).items()})
+    return leaf(value)
+
+
+def _as_numpy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return to_numpy(value)
+    return numpy_dtype(value) if isinstance(value, torch.dtype) else value
+
+
+def _as_torch(value: Any) -> Any:
+    return from_numpy(value) if isinstance(value, np.ndarray | np.generic) else value
+
+
+KERNELS = TorchCpuKernels()

@@ -1,0 +1,64 @@
+"""The CUDA kernels on Torch's allocator and current stream. CuPy compiles and launches them."""
+
+import warnings
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+from anyquant import AnyquantWarning
+from anyquant.extend import Array, Shape
+from anyquant_backends.kernels.cuda.operations import CudaKernels
+from anyquant_backends.kernels.cuda.runtime import Runtime, launch_on
+from anyquant_backends.kernels.cuda.variants import Variant
+
+
+@cache
+def _has_cupy() -> bool:
+    if torch.version.hip is not None or find_spec("cupy") is None:
+        return False
+    try:
+        import cupy
+
+        cupy.cuda.runtime.getDeviceCount()
+        cupy.cuda.nvrtc.getVersion()
+    except (ImportError, OSError, RuntimeError) as error:
+        message = (
+            f"CuPy is installed but cannot be used ({error}). The reference runs on CUDA tensors "
+            "instead: the same results, much more slowly."
+        )
+        warnings.warn(message, AnyquantWarning, stacklevel=2)
+        return False
+    return True
+
+
+class TorchRuntime(Runtime):
+    def serves(self, x: Array) -> bool:
+        return x.is_cuda and _has_cupy()
+
+    def allocate(self, shape: Shape, dtype: str, like: Array, fill: int | None = None) -> Array:
+        array = torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
+        return array if fill is None else array.fill_(fill)
+
+    def contiguous(self, x: Array) -> Array:
+        return x.resolve_neg().contiguous()
+
+    def copy(self, x: Array) -> Array:
+        return x.clone(memory_format=torch.contiguous_format)
+
+    def pointer(self, x: Array) -> int:
+        return int(x.data_ptr())
+
+    def launch(
+        self, variant: Variant, thread_blocks: int, arguments: Sequence[bytes], like: Array
+    ) -> None:
+        import cupy
+
+        index = like.device.index
+        with cupy.cuda.Device(index):
+            stream = torch.cuda.current_stream(index).cuda_stream
+            launch_on(index, stream, variant, thread_blocks, arguments)
+
+
+KERNELS = CudaKernels(TorchRuntime())

@@ -1,0 +1,174 @@
+"""Attaching quantizers to a module.
+
+The module stays the same object, with its own ``forward``, hooks and attributes. Its class becomes
+a subclass whose ``weight`` is computed, so that whoever reads that gets the quantized values.
+"""
+
+import inspect
+import warnings
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import anyquant as aq
+from anyquant_backends.torch.kinds import kind_of
+
+SLOTS = ("weight", "input", "gradient", "k", "v")
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
+
+
+def quantizer_of(module: nn.Module, slot: str) -> Any:
+    return module._modules.get(f"{slot}_quantizer")
+
+
+def attach(module: nn.Module, slot: str, quantizer: nn.Module) -> None:
+    module.add_module(f"{slot}_quantizer", quantizer.train(module.training))
+    if slot == "weight":
+        module._weight_shape = module.weight.shape
+        base: type = type(module)
+        module.__class__ = _quantized_class(base)
+    elif slot == "gradient":
+        module.register_forward_hook(_round_gradient)
+    elif slot in _PRE_HOOKS:
+        module.register_forward_pre_hook(_PRE_HOOKS[slot], with_kwargs=True)
+
+
+def detach(module: nn.Module, slot: str) -> None:
+    del module._modules[f"{slot}_quantizer"]
+    if slot == "weight":
+        module.__class__ = module._float_class
+        del module._weight_shape
+    _unhook(module, _round_gradient if slot == "gradient" else _PRE_HOOKS.get(slot))
+
+
+def float_matrix(module: nn.Module) -> Tensor:
+    """The weight as it is trained, with its gradient, in the shape (outputs, inputs)."""
+    weight = module._parameters["weight"]
+    return weight.T if kind_of(module) == "conv1d" else weight.flatten(1)
+
+
+def cache_argument(module: nn.Module) -> str | None:
+    arguments = inspect.signature(module.forward).parameters
+    return next((name for name in _CACHE_ARGUMENTS if name in arguments), None)
+
+
+class QuantizedLayer(nn.Module):  # type: ignore[misc]
+    _read = _called = False
+
+    @property
+    def weight(self) -> Tensor:
+        if not self._read:
+            self._read = True
+        trained = "weight" in self._parameters
+        matrix = self.weight_quantizer(float_matrix(self)) if trained else self.weight_quantizer()
+        if kind_of(self) == "conv1d":
+            return matrix.T.contiguous()
+        return matrix.reshape(self._weight_shape).contiguous()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and (value is None or value is not self._parameters.get(name)):
+            raise aq.OptionError("a quantized layer's weight cannot be set; use the float model")
+        if name != "weight":
+            super().__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, (self._float_class,), self.__getstate__()
+
+
+class _RowLookup(nn.Embedding):  # type: ignore[misc]
+    def forward(self, input: Tensor) -> Tensor:
+        if "weight" in self._parameters:
+            return super().forward(input)
+        if input.numel() and not 0 <= input.min() <= input.max() < self.num_embeddings:
+            raise IndexError(f"an index is outside an embedding of {self.num_embeddings} rows")
+        return self.weight_quantizer(input.flatten()).reshape(*input.shape, self.embedding_dim)
+
+
+@cache
+def _quantized_class(base: type) -> type:
+    bases: tuple[type, ...] = (base,)
+    if issubclass(
+        base, nn.Embedding
+    ):  # a subclass's own forward comes first, and may call this one
+        bases = (_RowLookup,) if base is nn.Embedding else (base, _RowLookup)
+    # Under the same name, by which libraries tell some layers apart.
+    return type(base.__name__, (QuantizedLayer, *bases), {"_float_class": base})
+
+
+def _blank(base: type) -> Any:
+    return object.__new__(_quantized_class(base))
+
+
+def _round_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if isinstance(module, QuantizedLayer) and not module._called:
+        module._called = True
+    first = None if args else next(iter(inspect.signature(module.forward).parameters))
+    x = args[0] if first is None else kwargs[first]
+    # Rows and groups run along the channels, which is where a convolution sums.
+    axis = -1 - len(module.kernel_size) if kind_of(module) == "conv" else -1
+    x = module.input_quantizer(x.movedim(axis, -1)).movedim(-1, axis).contiguous()
+    return ((x, *args[1:]), kwargs) if first is None else (args, {**kwargs, first: x})
+
+
+def _round_gradient(module: nn.Module, args: Any, output: Tensor) -> Tensor:
+    return module.gradient_quantizer(output)
+
+
+class _RoundingCache:
+    """Stands in for a transformers cache, or for none, during one call of an attention module."""
+
+    def __init__(self, attention: nn.Module, cache: Any) -> None:
+        self._attention, self._cache = attention, cache
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
+        rounded = self._attention.k_quantizer(keys), self._attention.v_quantizer(values)
+        return rounded if self._cache is None else self._cache.update(*rounded, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+
+def _round_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = cache_argument(module) or ""
+    place = list(inspect.signature(module.forward).parameters).index(name)
+    if place < len(args):
+        return (*args[:place], _RoundingCache(module, args[place]), *args[place + 1 :]), kwargs
+    return args, {**kwargs, name: _RoundingCache(module, kwargs.get(name))}
+
+
+_PRE_HOOKS = {"input": _round_input, "k": _round_cache}  # the one for keys serves values too
+
+
+def audit_first_call(model: nn.Module) -> None:
+    """Only a run can show that a parent uses a layer's weight without calling the layer."""
+    if _report_bypassed not in model._forward_hooks.values():
+        model.register_forward_hook(_report_bypassed)
+
+
+def stop_auditing(model: nn.Module) -> None:
+    _unhook(model, _report_bypassed)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _report_bypassed(model: nn.Module, args: Any, output: Any) -> None:
+    stop_auditing(model)
+    if bypassed := [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, QuantizedLayer) and quantizer_of(module, "input") is not None
+        if module._read and not module._called
+    ]:
+        message = (
+            f"The weights of {', '.join(bypassed)} were read without a call of the layer, "
+            "so their inputs were not quantized."
+        )
+        warnings.warn(message, aq.AnyquantWarning, stacklevel=2)
+
+
+def _unhook(module: nn.Module, function: Any) -> None:
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook is function]:
+            del hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)

@@ -1,0 +1,81 @@
+"""Loading a quantized model's state into a float model."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+import anyquant as aq
+from anyquant.extend import naming
+from anyquant_backends.torch.layers import cache_argument, float_matrix
+from anyquant_backends.torch.quantizers import PackedWeight, Rounder, header_of
+from anyquant_backends.torch.survey import find_layers
+
+
+def aliases_of(state: Mapping[str, Tensor]) -> list[list[str]]:
+    """The names of a state, grouped by the tensor that they hold."""
+    groups: dict[object, list[str]] = {}
+    for name, tensor in state.items():
+        if not isinstance(tensor, Tensor):
+            raise aq.DTypeError(f"{name} is not a tensor; use torch.save on the model's state_dict")
+        key = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        groups.setdefault(key if tensor.numel() else name, []).append(name)
+    return list(groups.values())
+
+
+def blank_quantizers(
+    model: nn.Module, state: Mapping[str, Tensor]
+) -> dict[tuple[str, str], nn.Module]:
+    """By module and slot, those that the state's headers describe, ready for its values."""
+    layers, found = find_layers(model), dict[tuple[str, str], nn.Module]()
+    for name, module in model.named_modules():
+        slots = ("weight", "input") if name in layers else ("k", "v")
+        for slot in slots:
+            prefix = f"{name}.{slot}_quantizer".lstrip(".")
+            if f"{prefix}.header" not in state or (name, slot) in found:
+                continue
+            with naming(prefix):
+                scheme, shape = header_of(state[f"{prefix}.header"])
+            if slot != "weight":
+                if slot == "input" or cache_argument(module):
+                    static = scheme.scaled and scheme.per_tensor
+                    found[name, slot] = Rounder(scheme, device_of(module), () if static else None)
+                continue
+            if layers[name].obstacle:
+                raise aq.CheckpointError(f"{name} cannot be quantized: {layers[name].obstacle}")
+            matrix = float_matrix(module)
+            if shape != matrix.shape:
+                raise aq.CheckpointError(
+                    f"{name} has shape {shape} there, but {tuple(matrix.shape)} in the model"
+                )
+            packed = PackedWeight(scheme, shape, matrix)
+            found.update({(other, slot): packed for other in layers[name].tied})
+    if not any(slot == "weight" for _, slot in found):
+        raise aq.CheckpointError("it holds no quantized layer of this model")
+    return found
+
+
+def completed(state: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """``state`` with every name of the model's ``own``, checked to fit it."""
+    if extra := sorted(state.keys() - own.keys()):
+        raise aq.CheckpointError(f"the model has no place for {extra[0]}; build it as it was saved")
+    whole = {}
+    for names in aliases_of(own):
+        given, target = [state[name] for name in names if name in state], own[names[0]]
+        if not given:
+            raise aq.CheckpointError(f"it lacks {names[0]}; build the model as it was saved")
+        first = given[0]
+        if first.shape != target.shape or first.is_floating_point() != target.is_floating_point():
+            raise aq.CheckpointError(
+                f"{names[0]} is {first.dtype} {tuple(first.shape)} there, "
+                f"but {target.dtype} {tuple(target.shape)} in the model"
+            )
+        if not all(torch.equal(first, other) for other in given[1:]):
+            raise aq.CheckpointError(f"{' and '.join(names)} differ, but the model ties them")
+        whole.update(dict.fromkeys(names, first))
+    return whole
+
+
+def device_of(module: nn.Module) -> torch.device:
+    tensors = (*module.parameters(), *module.buffers())
+    return tensors[0].device if tensors else torch.device("cpu")

@@ -1,0 +1,179 @@
+"""One block of a model, run on its own."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anyquant.extend import Capture, Group, Stage
+from anyquant_backends.torch import folding
+from anyquant_backends.torch.kinds import kind_of, matrix_of, rows_of
+from anyquant_backends.torch.tracing import Call, Residuals, replacing, tensors_in, trace, watching
+
+
+class _Captured(BaseException):
+    """Ends a run early; not an Exception, so that a model's own handlers let it pass."""
+
+
+class TorchStage(Stage):
+    """``originals`` and ``calls`` are its inputs in the original and in the quantized model."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        named: Mapping[str, nn.Module],
+        layers: Collection[str],
+        originals: list[Call] | None,
+        calls: list[Call],
+        dtypes: Mapping[str, torch.dtype],
+        refused: set[Any] | None = None,
+    ) -> None:
+        # Folds that failed in an earlier block, by their place in it, are not tried again.
+        self._refused = set() if refused is None else refused
+        self._module, self._named, self._dtypes = module, named, dtypes
+        self._layers = {name: named[name] for name in layers}
+        self._originals, self._calls = originals or calls, calls
+        with torch.no_grad():
+            self._structure = trace(module, calls[0], named, layers)
+        self.groups, self.chained = list(self._structure.groups), originals is not None
+        # An expert may get no token of the first batch, and many of the next.
+        later = [name for name in layers if not any(name in group for group in self.groups)]
+        self.groups += [(name,) for name in later if self.chained]
+        self._structure.routed.update(later)
+        self._finished: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        self.original_outputs: list[Tensor] | None = None
+
+    def record(self) -> dict[Group, list[Capture]]:
+        runs = [self._run(call, self.groups, whole=True) for call in self._originals]
+        if self.chained:
+            self.original_outputs = [tensors_in(output)[0] for _, output in runs]
+        return {group: [found[group] for found, _ in runs] for group in self.groups}
+
+    def capture(self, group: Group) -> Iterator[Capture]:
+        whole = group[0] in self._structure.routed  # it may run again, or not at all
+        for number, call in enumerate(self._calls):
+            with self._reusing(self.groups[: self.groups.index(group)], number):
+                captured = self._run(call, [group], whole)[0][group]
+            yield captured
+
+    def outputs(self) -> list[Tensor]:
+        found = []
+        for number, call in enumerate(self._calls):
+            with self._reusing(self.groups, number):
+                found.append(tensors_in(self._run(call, [], whole=True)[1])[0])
+            del self._finished[number]
+        return found
+
+    def _reusing(self, done: list[Group], batch: int) -> AbstractContextManager[None]:
+        """A layer that is quantized already gives the same output on every later run."""
+        kept, routed = self._finished[batch], self._structure.routed
+
+        def remembering(name: str, forward: Any) -> Any:
+            def once(*arguments: Any, **keywords: Any) -> Tensor:
+                if name not in kept:
+                    kept[name] = forward(*arguments, **keywords)
+                return kept[name].clone()
+
+            return once
+
+        names = [name for group in done for name in group if self.chained and name not in routed]
+        return replacing({name: self._named[name] for name in names}, remembering)
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def _run(
+        self, call: Call, groups: list[Group], whole: bool
+    ) -> tuple[dict[Group, Capture], Any]:
+        leaders = {group[0]: self._named[group[0]] for group in groups}
+        joined = self._structure.residual & leaders.keys() if self.chained else set()
+        inputs, added, output = (
+            {name: list[Tensor]() for name in leaders},
+            dict[str, Any](),
+            None,
+        )
+
+        def before(name: str, given: Call) -> None:
+            inputs[name].append(given.first.to(torch.float32, copy=whole))
+            if not whole and name not in joined:
+                raise _Captured
+
+        def found(name: str, output: Tensor, residual: Tensor) -> None:
+            stream = residual.to(torch.float32, copy=True).flatten(0, -2)
+            added[name] = stream, (stream + output.flatten(0, -2)).square().mean(1)
+            if not whole:
+                raise _Captured
+
+        residuals = Residuals(found)
+        expecting = watching({name: leaders[name] for name in joined}, after=residuals.expect)
+        with (
+            suppress(_Captured),
+            watching(leaders, before),
+            expecting,
+            residuals if joined else nullcontext(),
+        ):
+            # A block may add to its input in place.
+            output = (call.with_first(call.first.clone()) if self.chained else call).on(
+                self._module
+            )
+        return {
+            g: self._capture(g[0], inputs[g[0]], *added.get(g[0], (None, None))) for g in groups
+        }, output
+
+    def _capture(
+        self, name: str, inputs: list[Tensor], residual: Tensor | None, energy: Tensor | None
+    ) -> Capture:
+        module, aligned = self._named[name], name not in self._structure.routed
+        if len(inputs) == 1:
+            return Capture(inputs[0], rows_of(inputs[0], module), residual, aligned, energy)
+        rows = [each for x in inputs if (each := rows_of(x, module)) is not None]
+        values = torch.cat([x.flatten() for x in inputs] or [torch.empty(0)])
+        return Capture(values, torch.cat(rows) if rows else None, None, False)
+
+    @torch.no_grad()  # type: ignore[untyped-decorator]
+    def fold(self, group: Group, factors: Tensor) -> tuple[Tensor, dict[str, Tensor]] | None:
+        consumers, order = [self._named[name] for name in group], self._structure.order
+        if group[0] not in order or any(kind_of(each) == "conv" for each in consumers):
+            return None
+        earlier = {name: self._named[name] for name in order[: order.index(group[0])][-4:]}
+        # Powers of two change no rounding, so any difference is the candidate's fault.
+        trial = torch.exp2(torch.arange(len(factors), device=factors.device) % 3 - 1.0)
+        for name, shift in folding.candidates(
+            earlier, matrix_of(consumers[0]).shape[1], self._layers
+        ):
+            module = self._named[name]
+            own = {key: f"{name}.{key}" for key, _ in module.named_parameters(recurse=False)}
+            if not all(full in self._dtypes for full in own.values()):
+                continue  # shared with another module
+            place = (type(self._module), order.index(group[0]), order.index(name), shift)
+            if place in self._refused:
+                continue
+            dtypes = {key: self._dtypes[full] for key, full in own.items()}
+            _, tried = folding.folded(module, shift, consumers, trial, dtypes)
+            if folding.leaves_unchanged(tried, self._probe, self._probed):
+                factors, values = folding.folded(module, shift, consumers, factors, dtypes)
+                folding.exchange(values)
+                if "bias" in own or shift:  # then its dtype rounded something
+                    del self._probed
+                changed = own.keys() & {"weight", "bias"} - (
+                    {"weight"} if name in self._layers else set()
+                )
+                return factors, {
+                    own[key]: getattr(module, key).to(dtypes[key], copy=True) for key in changed
+                }
+            self._refused.add(place)
+        return None
+
+    @cached_property
+    def _probed(self) -> list[Tensor]:
+        return self._probe()
+
+    def _probe(self) -> list[Tensor]:
+        """The outputs, and those of layers that join a residual stream, which can drown them."""
+        seen: list[Tensor] = []
+        joining = {name: self._named[name] for name in self._structure.residual}
+        with watching(joining, after=lambda _, output: seen.append(output.clone())):
+            output = self._run(self._calls[0], [], whole=True)[1]
+        return [*seen, *tensors_in(output)]

@@ -1,0 +1,104 @@
+"""Finding a model's layers, their ties, and what keeps some from being quantized."""
+
+from collections import defaultdict
+
+from torch import nn
+
+import anyquant as aq
+from anyquant.extend import LARGEST_VALUE, LayerInfo, dtype_name
+from anyquant_backends.torch.kinds import kind_of
+from anyquant_backends.torch.layers import cache_argument, quantizer_of
+
+
+def check_loaded(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise aq.DTypeError(
+                f"{name} has no values: load the model whole, and run it once if it is lazy"
+            )
+
+
+def find_layers(model: nn.Module) -> dict[str, LayerInfo]:
+    modules = dict(model.named_modules())
+    kinds = {name: kind for name, module in modules.items() if (kind := kind_of(module))}
+    owners, users, heads, bypassed = defaultdict(list), defaultdict(list), set(), set()
+    for name, module in modules.items():
+        if name in kinds:
+            owners[_weight_key(module)].append(name)
+        for own, parameter in module.named_parameters(recurse=False):
+            if own != "weight" or name not in kinds:
+                users[parameter.data_ptr()].append(f"{name}.{own}".lstrip("."))
+        if hasattr(module, "get_output_embeddings"):
+            heads.add(id(module.get_output_embeddings()))
+        if isinstance(module, nn.MultiheadAttention):
+            bypassed.add(id(module.out_proj))
+
+    layers = {}
+    for name, kind in kinds.items():
+        module, key = modules[name], _weight_key(modules[name])
+        weight, packed = module._parameters.get("weight"), quantizer_of(module, "weight")
+        like = getattr(packed, "like", weight)
+        tied = [modules[other] for other in owners[key]]
+        obstacle = next(filter(None, map(_obstacle, tied)), None)
+        if not obstacle and key in users:
+            obstacle = f"its weight is also {users[key][0]}"
+        elif not obstacle and len(set(map(_view, tied))) > 1:
+            obstacle = "it shares its weight with a layer that reads it in another shape"
+        layers[name] = LayerInfo(
+            kind,
+            "float32" if like is None else dtype_name(like.dtype),
+            tuple(owners[key]),
+            head=id(module) in heads,
+            bypassed=id(module) in bypassed,
+            obstacle=obstacle,
+        )
+    return layers
+
+
+def find_other_weights(model: nn.Module) -> list[str]:
+    return [
+        f"{name}.{own}".lstrip(".")
+        for name, module in model.named_modules()
+        if not kind_of(module) and not isinstance(module, nn.LayerNorm | nn.RMSNorm)
+        for own, parameter in module.named_parameters(recurse=False)
+        if ("weight" in own or "proj" in own) and sum(size > 1 for size in parameter.shape) > 1
+    ]
+
+
+def find_attention(model: nn.Module) -> list[str]:
+    config = getattr(model, "config", None)
+    if any(getattr(config, flag, False) for flag in ("is_encoder_decoder", "add_cross_attention")):
+        return []  # their caches are pairs, which attention takes apart itself
+    found = [
+        name
+        for name, module in model.named_modules()
+        if "attention" in type(module).__name__.lower() and cache_argument(module)
+    ]
+    return [name for name in found if not any(other.startswith(f"{name}.") for other in found)]
+
+
+def _weight_key(module: nn.Module) -> int:
+    """The same for tied layers, even where two parameters hold the same memory."""
+    weight = module._parameters.get("weight")
+    if weight is not None and weight.numel():
+        return int(weight.data_ptr())
+    packed = quantizer_of(module, "weight")
+    return id(module if packed is None else packed)
+
+
+def _view(module: nn.Module) -> object:
+    weight = module._parameters.get("weight")
+    return weight is not None and (weight.shape, weight.stride(), kind_of(module) == "conv1d")
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    weight = module._parameters.get("weight")
+    if weight is None:
+        return "its weight is computed, as by a parametrization; remove that first"
+    if type(weight) is not nn.Parameter or dtype_name(weight.dtype) not in LARGEST_VALUE:
+        return f"its weight is a {type(weight).__name__} of {weight.dtype}, not of plain floats"
+    if weight.numel() == 0:
+        return "its weight is empty"
+    if getattr(module, "max_norm", None) is not None:
+        return "max_norm rewrites its weight at every call"
+    return None

@@ -1,0 +1,183 @@
+"""Finding a model's structure by running it: blocks, shared inputs and residual sums."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from anyquant.extend import Group
+
+_ADDITIONS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
+
+
+class Call(NamedTuple):
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+    @classmethod
+    def of(cls, batch: Any) -> "Call":
+        if isinstance(batch, Mapping):
+            return cls((), dict(batch))
+        return cls(tuple(batch) if isinstance(batch, tuple | list) else (batch,), {})
+
+    def on(self, module: nn.Module) -> Any:
+        return module(*self.arguments, **self.keywords)
+
+    @property
+    def first(self) -> Any:
+        return next(iter((*self.arguments, *self.keywords.values())), None)
+
+    def with_first(self, x: Tensor) -> "Call":
+        if self.arguments:
+            return Call((x, *self.arguments[1:]), self.keywords)
+        return Call((), {**self.keywords, next(iter(self.keywords)): x})
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+@contextmanager
+def watching(
+    modules: Mapping[str, nn.Module],
+    before: Callable[[str, Call], None] | None = None,
+    after: Callable[[str, Any], None] | None = None,
+) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, module in modules.items():
+            if before is not None:
+                hook = lambda _, *call, name=name: before(name, Call(*call))  # noqa: E731
+                stack.callback(module.register_forward_pre_hook(hook, with_kwargs=True).remove)
+            if after is not None:
+                done = module.register_forward_hook(lambda _, __, out, name=name: after(name, out))
+                stack.callback(done.remove)
+        yield
+
+
+@contextmanager
+def replacing(modules: Mapping[str, nn.Module], make: Callable[[str, Any], Any]) -> Iterator[None]:
+    """Give each module the forward that ``make(name, its own forward)`` returns, for a while."""
+    with ExitStack() as stack:
+        for name, module in modules.items():
+            if "forward" in vars(module):
+                stack.callback(setattr, module, "forward", module.forward)
+            else:
+                stack.callback(delattr, module, "forward")
+            module.forward = make(name, module.forward)
+        yield
+
+
+class Residuals(TorchFunctionMode):  # type: ignore[misc]
+    """Calls ``found(name, output, other)`` when a watched layer's output is added to another."""
+
+    def __init__(self, found: Callable[[str, Tensor, Tensor], None]) -> None:
+        super().__init__()
+        self._found, self._outputs = found, dict[str, Tensor]()
+
+    def expect(self, name: str, output: Any) -> None:
+        if isinstance(output, Tensor):
+            self._outputs[name] = output
+
+    def __torch_function__(
+        self, function: Any, _: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if function in _ADDITIONS and not keywords and len(tensors_in(arguments)) == 2:
+            for name, output in list(self._outputs.items()):
+                for ours, other in (arguments, arguments[::-1]):
+                    if _same_memory(ours, output) and other.shape == ours.shape:
+                        del self._outputs[name]
+                        self._found(name, output, other.reshape(output.shape))
+                        break
+        return function(*arguments, **keywords or {})
+
+
+def _same_memory(a: Tensor, b: Tensor) -> bool:
+    alike = a.ndim > 1 and a.shape[-1:] == b.shape[-1:] and a.numel() == b.numel() > 0
+    return bool(alike and a.is_contiguous() and a.data_ptr() == b.data_ptr())
+
+
+@dataclass
+class Structure:
+    """What one run showed of the layers within a module."""
+
+    groups: list[Group] = field(default_factory=list)
+    residual: set[str] = field(default_factory=set)  # layers whose output joins a residual stream
+    routed: set[str] = field(default_factory=set)  # those that ran on only some of the tokens
+    order: list[str] = field(default_factory=list)  # every module with a weight, as it finished
+
+
+def trace(
+    module: nn.Module, call: Call, named: Mapping[str, nn.Module], layers: Collection[str]
+) -> Structure:
+    found, inputs, runs = Structure(), dict[str, Tensor](), dict[str, int]()
+    residuals = Residuals(lambda name, *_: found.residual.add(name))
+    owners = {name: each for name, each in named.items() if "weight" in each._parameters}
+
+    def before(name: str, given: Call) -> None:
+        if name in layers:
+            inputs.setdefault(name, given.first)
+            runs[name] = runs.get(name, 0) + 1
+
+    def after(name: str, output: Any) -> None:
+        found.order.append(name)
+        if name in layers and not hasattr(named[name], "kernel_size"):
+            residuals.expect(name, output)
+
+    with watching(owners, before, after), residuals:
+        call.on(module)
+    shared: dict[Any, list[str]] = {}
+    tokens = call.first.shape[:-1].numel() if isinstance(call.first, Tensor) else None
+    for name, x in inputs.items():
+        # Convolutions cut one input into patches of their own.
+        alone = runs[name] > 1 or hasattr(named[name], "kernel_size")
+        shared.setdefault(name if alone else id(x), []).append(name)
+        if runs[name] > 1 or x.shape[:-1].numel() != tokens:
+            found.routed.add(name)
+    found.groups = [tuple(names) for names in shared.values()]
+    found.residual &= {group[0] for group in found.groups if len(group) == 1} - found.routed
+    return found
+
+
+def find_chain(model: nn.Module, call: Call, layers: Collection[str]) -> dict[str, Any]:
+    """The row of sibling blocks in which each takes only its predecessor's output.
+
+    Of several, the one with the most layers. Each block comes with the layout of its output.
+    """
+    named, best, most = dict(model.named_modules()), list[str](), 0
+    rows = [
+        [f"{prefix}.{key}".lstrip(".") for key, _ in parent.named_children()]
+        for prefix, parent in named.items()
+        if isinstance(parent, nn.ModuleList | nn.Sequential)
+    ]
+    calls: dict[str, list[Call]] = {}
+    results: dict[str, Any] = {}
+    with watching(
+        {name: named[name] for row in rows for name in row if name in named},
+        lambda name, given: calls.setdefault(name, []).append(given),
+        results.__setitem__,
+    ):
+        call.on(model)
+    outputs = {name: tensors_in(result) for name, result in results.items()}
+    for row in rows:
+        if not row or not all(len(calls.get(name, ())) == 1 and outputs[name] for name in row):
+            continue
+        made = {id(tensor) for name in row for tensor in outputs[name]}
+        linked = isinstance(calls[row[0]][0].first, Tensor) and all(
+            calls[name][0].first is outputs[earlier][0]
+            and not any(id(tensor) in made for tensor in tensors_in(tuple(calls[name][0]))[1:])
+            for earlier, name in pairwise(row)
+        )
+        covered = sum(any(within(layer, name) for name in row) for layer in layers)
+        if linked and covered > most:
+            best, most = row, covered
+    return {name: pytree.tree_structure(results[name]) for name in best}
+
+
+def within(name: str, parent: str) -> bool:
+    return not parent or name == parent or name.startswith(f"{parent}.")

@@ -1,0 +1,37 @@
+"""The same CPU memory as a Torch tensor and as a NumPy array."""
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from anyquant.extend import Array, DType, dtype_name
+
+# Neither library converts these, so they cross as integers of the same width.
+_CARRIERS = {
+    name: np.dtype(f"int{8 * np.dtype(getattr(ml_dtypes, name)).itemsize}")
+    for name in dir(torch)
+    if name.startswith(("bfloat16", "float8_")) and hasattr(ml_dtypes, name)
+}
+
+
+def numpy_dtype(dtype: DType) -> DType:
+    name = dtype_name(dtype)
+    return np.dtype(getattr(ml_dtypes, name) if name in _CARRIERS else name)
+
+
+def to_numpy(tensor: Array) -> Array:
+    carrier = _CARRIERS.get(dtype_name(tensor.dtype))
+    if carrier is None:
+        return tensor.numpy()
+    return tensor.view(getattr(torch, carrier.name)).numpy().view(numpy_dtype(tensor.dtype))
+
+
+def from_numpy(array: Array) -> Array:
+    """A copy only where Torch needs one: it has no read-only memory or negative strides."""
+    array, name = np.asarray(array), dtype_name(array.dtype)
+    strides_fit = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if not (array.flags.writeable and array.flags.aligned and array.dtype.isnative and strides_fit):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if name not in _CARRIERS:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(_CARRIERS[name])).view(getattr(torch, name))
