@@ -1,0 +1,140 @@
+"""Schemes as the ``weights`` and ``input_activations`` records of a config, and back."""
+
+from typing import Any
+
+import anyquant as aq
+
+PACKED, INTEGER, FLOAT = "pack-quantized", "int-quantized", "float-quantized"
+
+_ELSEWHERE = "use --format anyquant for it"
+
+# preset: (storage format, bits, group size, strategy, the scales' dtype)
+BLOCK_FLOATS = {
+    "mxfp4": ("mxfp4-pack-quantized", 4, 32, "group", "uint8"),
+    "mxfp8": ("mxfp8-quantized", 8, 32, "group", "uint8"),
+    "nvfp4": ("nvfp4-pack-quantized", 4, 16, "tensor_group", "float8_e4m3fn"),
+}
+
+
+def strategy_of(scheme: aq.Scheme) -> dict[str, Any]:
+    match scheme.block_shape((1, 1)):
+        case (None, None):
+            return {"strategy": "tensor"}
+        case (1, None):
+            return {"strategy": "channel"}
+        case (1, int(size)):
+            return {"strategy": "group", "group_size": size}
+        case (int(rows), int(columns)):
+            return {"strategy": "block", "block_structure": [rows, columns]}
+    raise aq.SchemeError(f"compressed-tensors has no blocks like those of {scheme}; {_ELSEWHERE}")
+
+
+def weight_arguments(scheme: aq.Scheme) -> dict[str, Any]:
+    if scheme.preset in BLOCK_FLOATS:
+        _, bits, group_size, strategy, scale_dtype = BLOCK_FLOATS[scheme.preset]
+        return {
+            "num_bits": bits,
+            "type": "float",
+            "symmetric": True,
+            "strategy": strategy,
+            "group_size": group_size,
+            "scale_dtype": f"torch.{scale_dtype}",
+            "dynamic": False,
+        }
+    element = scheme.element
+    integer = isinstance(element, aq.Int) and element.bits <= 8
+    fp8 = element == aq.get_format("fp8_e4m3") and not scheme.asymmetric
+    scale = scheme.scale_dtype
+    plain_scale = isinstance(scale, aq.Float) and scale.name in ("fp32", "fp16", "bf16")
+    if (
+        not (integer or fp8)
+        or not plain_scale
+        or scheme.has_offset
+        or scheme.zero_point is not None
+    ):
+        raise aq.SchemeError(
+            f"compressed-tensors holds integers of up to 8 bits, symmetric fp8_e4m3, "
+            f"{', '.join(BLOCK_FLOATS)}, not {scheme}; {_ELSEWHERE}"
+        )
+    return {
+        "num_bits": element.bits,
+        "type": "int" if integer else "float",
+        "symmetric": not scheme.asymmetric,
+        **strategy_of(scheme),
+        "dynamic": False,
+    }
+
+
+def activation_arguments(scheme: aq.Scheme, weights: aq.Scheme) -> dict[str, Any]:
+    if weights.preset in BLOCK_FLOATS:
+        if scheme != weights or scheme.tensor_scale is not None:
+            remedy = "need calibration data" if weights.tensor_scale else f"can only be {weights}"
+            raise aq.SchemeError(f"with {weights} weights, activations {remedy}")
+        return {**weight_arguments(scheme), "dynamic": True}
+    integer = isinstance(weights.element, aq.Int)
+    formats = ("int8", "int8-asym") if integer else ("fp8_e4m3",)
+    allowed = [f"{name}-row" for name in formats]
+    if not _is_one_of(scheme, [*allowed, *formats]):
+        raise aq.SchemeError(
+            f"with {weights} weights, activations can be {' or '.join(allowed)}, "
+            f"or when calibrated {' or '.join(formats)}, not {scheme}"
+        )
+    dynamic = {} if scheme.per_tensor else {"strategy": "token", "dynamic": True}
+    return {**weight_arguments(scheme), **dynamic}
+
+
+def kv_cache_arguments(scheme: aq.Scheme) -> dict[str, Any]:
+    if not _is_one_of(scheme, ["fp8_e4m3"]):
+        raise aq.SchemeError(f"runtimes hold a quantized KV cache in fp8_e4m3, not in {scheme}")
+    return weight_arguments(scheme)
+
+
+def _is_one_of(scheme: aq.Scheme, names: list[str]) -> bool:
+    """Whatever the dtype of its scale."""
+    return scheme.scaled and aq.get_scheme(scheme, scale_dtype="fp32") in map(aq.get_scheme, names)
+
+
+def runtime_scheme_from(arguments: Any) -> aq.Scheme | None:
+    """The scheme of activations or a KV cache; None if no scheme does what runtimes do."""
+    dynamic = ["int8-row", "int8-asym-row", "fp8_e4m3-row", "mxfp4", "mxfp8"]
+    for scheme in map(aq.get_scheme, [*dynamic, "int8", "int8-asym", "fp8_e4m3"]):
+        wanted = activation_arguments(scheme, scheme)
+        wanted.pop("scale_dtype", None)
+        if isinstance(arguments, dict) and wanted.items() <= arguments.items():
+            return scheme
+    return None
+
+
+def storage_of(scheme: aq.Scheme, activations: aq.Scheme | None) -> str:
+    if scheme.preset in BLOCK_FLOATS:
+        return BLOCK_FLOATS[scheme.preset][0]
+    if not isinstance(scheme.element, aq.Int):
+        return FLOAT
+    # vLLM wants int8 packed when only the weights are quantized, per channel or per group.
+    by_rows = strategy_of(scheme)["strategy"] in ("channel", "group")
+    return PACKED if scheme.element.bits < 8 or (by_rows and activations is None) else INTEGER
+
+
+def scheme_from(arguments: Any, scale_dtype: str) -> aq.Scheme:
+    element: aq.Format
+    block: tuple[int | None, ...] | None
+    match arguments:
+        case {"type": "int", "num_bits": int(bits)} if 2 <= bits <= 8:
+            element = aq.Int(bits)
+        case {"type": "float", "num_bits": 8}:
+            element = aq.get_format("fp8_e4m3")
+        case _:
+            raise aq.FileFormatError(f"anyquant cannot read weights of this type: {arguments}")
+    match arguments:
+        case {"strategy": "tensor"}:
+            block = None
+        case {"strategy": "channel"}:
+            block = (None,)
+        case {"strategy": "group", "group_size": int(size)}:
+            block = (size,)
+        case {"strategy": "block", "block_structure": [int(rows), int(columns)]}:
+            block = (rows, columns)
+        case _:
+            raise aq.FileFormatError(f"anyquant cannot read weights of this strategy: {arguments}")
+    scheme = aq.Scheme(element, block, asymmetric=not arguments.get("symmetric", True))
+    return aq.get_scheme(scheme, scale_dtype=scale_dtype)

@@ -1,0 +1,70 @@
+"""The presets as data, and what the encoders need to know of one."""
+
+from typing import NamedTuple
+
+from anyquant import Codebook, Float, Format, Int, Scheme
+
+# Spelled out: a look-up by name would load the plugins while this one is half imported.
+FP16 = Float(5, 10, 15, "ieee", "fp16")
+
+_NONLINEAR = Codebook(
+    (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113), "iq4_nl"
+)
+# GGUF subtracts dmin * m; here that offset is m under a scale of -dmin.
+_SIX_BITS = Scheme(Int(6, signed=False), (8,), zero_point=0, scale_dtype=FP16)
+
+SCHEMES = {
+    "q8_0": Scheme(Int(8), (32,), scale_dtype=FP16),
+    "q4_0": Scheme(Int(4), (32,), scale_dtype=FP16),
+    "q5_0": Scheme(Int(5), (32,), scale_dtype=FP16),
+    "q4_1": Scheme(Int(4, signed=False), (32,), scale_dtype=FP16, offset_dtype=FP16),
+    "q5_1": Scheme(Int(5, signed=False), (32,), scale_dtype=FP16, offset_dtype=FP16),
+    "iq4_nl": Scheme(_NONLINEAR, (32,), scale_dtype=FP16),
+    "q4_k": Scheme(Int(4, signed=False), (32,), scale_dtype=_SIX_BITS, offset_dtype=_SIX_BITS),
+    "q5_k": Scheme(Int(5, signed=False), (32,), scale_dtype=_SIX_BITS, offset_dtype=_SIX_BITS),
+    "q6_k": Scheme(Int(6), (16,), scale_dtype=Scheme(Int(8), (16,), scale_dtype=FP16)),
+}
+
+
+class Grid(NamedTuple):
+    """A scheme's blocks and levels as plain values, which can be handed to a kernel."""
+
+    size: int
+    bits: int
+    lowest: float
+    highest: float
+    table: tuple[float, ...]  # a codebook's levels; empty for integers
+    has_offset: bool
+    nested: bool  # then an offset is never above zero
+
+    @property
+    def element(self) -> Format:
+        return Codebook(self.table) if self.table else Int(self.bits, signed=self.lowest < 0)
+
+
+def grid_of(scheme: Scheme) -> Grid:
+    element = scheme.element
+    return Grid(
+        block_size(scheme),
+        element.bits,
+        float(element.min),
+        float(element.max),
+        element.values if isinstance(element, Codebook) else (),
+        scheme.has_offset,
+        isinstance(scheme.scale_dtype, Scheme),
+    )
+
+
+def block_size(scheme: Scheme) -> int:
+    assert scheme.block is not None
+    return scheme.block[0] or 1
+
+
+def group_size(scheme: Scheme) -> int:
+    """How many blocks share one fp16 scale."""
+    return block_size(scheme.scale_dtype) if isinstance(scheme.scale_dtype, Scheme) else 1
+
+
+def record_size(scheme: Scheme) -> int:
+    """The values in what GGUF calls a block: all those under one fp16 scale."""
+    return block_size(scheme) * group_size(scheme)

@@ -1,0 +1,65 @@
+"""Rounding activations as a runtime would for a quantized checkpoint."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import transformers as hf
+from torch import Tensor, nn
+
+import anyquant as aq
+from anyquant.extend import Checkpoint
+from anyquant_plugins.transformers.weights import read_tensor
+
+Rounder = Callable[[Tensor], Tensor]
+
+
+def round_inputs(model: nn.Module, checkpoint: Checkpoint, modules: Mapping[str, str]) -> None:
+    """``modules`` has the model's name for each of the checkpoint's."""
+    for name, scheme in checkpoint.activations.items():
+        if name in modules:
+            rounder = _rounder(checkpoint, f"{name}.input", scheme)
+            model.get_submodule(modules[name]).register_forward_pre_hook(
+                lambda _, inputs, rounder=rounder: (rounder(inputs[0]), *inputs[1:])
+            )
+
+
+def cache_maker(
+    model: nn.Module, checkpoint: Checkpoint, modules: Mapping[str, str]
+) -> Callable[[], Any] | None:
+    """What makes an empty cache that rounds keys and values, if the checkpoint asks for that."""
+    rounders = {}
+    for name, scheme in checkpoint.kv_cache.items():
+        index = name in modules and getattr(model.get_submodule(modules[name]), "layer_idx", None)
+        if type(index) is not int:
+            raise aq.CheckpointError(f"{name} has KV-cache scales, but is no attention module")
+        rounders[index] = [_rounder(checkpoint, f"{name}.{part}", scheme) for part in "kv"]
+
+    def make() -> Any:
+        cache = hf.DynamicCache(config=model.config)
+        store = cache.update
+
+        def update(keys: Tensor, values: Tensor, index: int, *more: Any, **named: Any) -> Any:
+            if index in rounders:
+                keys, values = rounders[index][0](keys), rounders[index][1](values)
+            return store(keys, values, index, *more, **named)
+
+        cache.update = update
+        return cache
+
+    return make if rounders else None
+
+
+def _rounder(checkpoint: Checkpoint, stem: str, scheme: aq.Scheme | None) -> Rounder:
+    if scheme is None:
+        raise aq.CheckpointError(
+            f"{checkpoint.source.name} quantizes {stem} in a way that anyquant cannot reproduce"
+        )
+    if not scheme.per_tensor:
+        return partial(aq.fake_quantize, scheme=scheme, backend="torch")
+    parts = []
+    for name in (f"{stem}_{part}" for part in scheme.parts):
+        if name not in checkpoint.tensors or checkpoint.tensors[name].size != 1:
+            raise aq.FileFormatError(f"{checkpoint.source.name} lacks {name}, a single number")
+        parts.append(read_tensor(checkpoint, name, "cpu").item())
+    return partial(aq.fake_quantize, scheme=scheme, params=aq.Params(*parts), backend="torch")

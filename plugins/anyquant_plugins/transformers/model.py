@@ -1,0 +1,130 @@
+"""A causal language model that holds only the weights in use."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+import anyquant as aq
+from anyquant.extend import Checkpoint, LanguageModel, Layer, module_name, place
+from anyquant_backends.torch.running import TorchRunner
+from anyquant_plugins.transformers import activations, skeleton, weights
+
+_WINDOWS_PER_BATCH = 4
+_WRITTEN_AT_ONCE = 32
+# Writing reads every weight for every token, so up to this many are kept in memory.
+_SMALL_MODEL = 500_000_000
+_VOCABULARIES = ("tokenizer.", "vocab.", "spiece.", "sentencepiece.", "tekken.")
+
+
+class TransformersModel(LanguageModel):
+    def __init__(self, checkpoint: Checkpoint, device: Any) -> None:
+        with aq.use_backend("torch"):
+            self._device = place(torch.zeros(1), device).device
+        torch.set_num_threads(min(torch.get_num_threads(), aq.get_num_threads()))
+        self._checkpoint, self._model = checkpoint, skeleton.build(checkpoint)
+        self._config = self._model.config.get_text_config()
+        renamed = "cache" in inspect.signature(self._model.forward).parameters
+        self._cache_keyword = "cache" if renamed else "past_key_values"
+        self.context = getattr(self._config, "max_position_embeddings", None)
+        self.tensors = skeleton.stored_names(self._model, checkpoint)
+        self.layers = self._layers()
+        weights.attach(self._model, checkpoint, self.tensors, self._device)
+        self._check_causal()
+        modules = {module_name(tensor): layer.module for tensor, layer in self.layers.items()}
+        parents = {a.rpartition(".")[0]: b.rpartition(".")[0] for a, b in modules.items()}
+        activations.round_inputs(self._model, checkpoint, modules)
+        self._new_cache = activations.cache_maker(self._model, checkpoint, parents)
+
+    def _layers(self) -> dict[str, Layer]:
+        layers: dict[str, Layer] = {}
+        for name, module in self._model.named_modules():
+            if isinstance(module, nn.Linear | nn.Embedding | Conv1D):
+                layer = Layer(name, isinstance(module, Conv1D))
+                layers.setdefault(self.tensors[f"{name}.weight"], layer)
+        return layers
+
+    def _check_causal(self) -> None:
+        """Encoders have a causal class too; only running one shows that it looks ahead."""
+        name = self._checkpoint.source.name
+        with skeleton.failing_as(f"transformers cannot run {name}"), torch.no_grad():
+            logits = self._model(self._batch([[3, 4, 5], [3, 4, 6]])).logits[:, :2]
+        if not logits.isfinite().all():
+            raise aq.NonFiniteError(f"{name} predicts NaN or infinity; check its weights")
+        if (logits[0] - logits[1]).abs().max() > 1e-4 * logits.abs().max():
+            raise skeleton.not_causal(self._checkpoint)
+
+    def _batch(self, windows: Sequence[list[int]]) -> Tensor:
+        return torch.tensor(windows, device=self._device)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        source = self._checkpoint.source
+        # Without a vocabulary, transformers would make up an empty one.
+        if not any(path.name.startswith(_VOCABULARIES) for path in source.side_files):
+            raise aq.CheckpointError(f"{source.name} has no tokenizer; put its files in the folder")
+        with skeleton.failing_as(f"transformers cannot load the tokenizer of {source.name}"):
+            return hf.AutoTokenizer.from_pretrained(source.path, trust_remote_code=False)
+
+    def tokenize(self, document: str | list[dict[str, Any]], closed: bool) -> list[int]:
+        tokenizer, is_text = self._tokenizer, isinstance(document, str)
+        if not is_text:
+            if not tokenizer.chat_template:
+                raise aq.CheckpointError(
+                    'these are chats, but the model has no chat template; give "text" records'
+                )
+            with skeleton.failing_as("the model's chat template refuses a chat"):
+                document = tokenizer.apply_chat_template(document, tokenize=False)
+        tokens: list[int] = tokenizer(document, add_special_tokens=is_text, verbose=False).input_ids
+        if closed and is_text and tokenizer.eos_token_id not in (None, *tokens[-1:]):
+            tokens.append(tokenizer.eos_token_id)
+        if max(tokens, default=0) >= self._config.vocab_size:
+            raise aq.CheckpointError(
+                f"the tokenizer gives token {max(tokens)}, but the model has only "
+                f"{self._config.vocab_size}; use the model's own tokenizer"
+            )
+        return tokens
+
+    def generate(self, samples: int, length: int) -> list[list[int]]:
+        marks = [getattr(self._config, f"{end}_token_id", None) for end in ("bos", "eos")]
+        marks = [mark[0] if isinstance(mark, list) and mark else mark for mark in marks]
+        start = next((mark for mark in marks if mark in range(self._config.vocab_size)), None)
+        if start is None:
+            raise aq.CheckpointError(
+                f"{self._checkpoint.source.name} names no token that starts a text, so it cannot "
+                "write its own; give --calibration a file"
+            )
+        small = sum(parameter.numel() for parameter in self._model.parameters()) <= _SMALL_MODEL
+        generator, windows = torch.Generator().manual_seed(0), list[list[int]]()
+        with torch.no_grad(), weights.resident(self._model) if small else nullcontext():
+            while count := min(samples - len(windows), _WRITTEN_AT_ONCE):
+                windows += self._continued(self._batch([[start]] * count), length, generator)
+        return windows
+
+    def _continued(self, tokens: Tensor, length: int, generator: torch.Generator) -> Any:
+        given: dict[str, Any] = {}
+        while tokens.shape[1] < length:
+            output = self._model(tokens[:, -1:] if given else tokens, use_cache=True, **given)
+            cache = output.get("cache", output.get("past_key_values"))
+            # A model that keeps no such cache is given all of its text again.
+            given = {} if cache is None else {self._cache_keyword: cache}
+            chances = output.logits[:, -1].softmax(-1).cpu()
+            drawn = torch.multinomial(chances, 1, generator=generator)
+            tokens = torch.cat([tokens, drawn.to(self._device)], dim=1)
+        return tokens.tolist()
+
+    def log_probabilities(self, window: list[int]) -> Tensor:
+        cache = {self._cache_keyword: self._new_cache()} if self._new_cache else {}
+        with torch.no_grad():
+            return self._model(self._batch([window]), **cache).logits[0].float().log_softmax(-1)
+
+    def runner(self, windows: Sequence[list[int]]) -> TorchRunner:
+        dtypes = {name: self._checkpoint.tensors[each].dtype for name, each in self.tensors.items()}
+        batches = list(self._batch(windows).split(_WINDOWS_PER_BATCH))
+        return TorchRunner(self._model, batches, resident=weights.resident, dtypes=dtypes)

@@ -1,0 +1,96 @@
+"""A model without its weights, and the tensors of the checkpoint that belong in it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import transformers as hf
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
+
+import anyquant as aq
+from anyquant.extend import Checkpoint
+
+_REMEDY = "it can still be quantized without --calibration"
+
+
+@contextmanager
+def failing_as(problem: str) -> Iterator[None]:
+    """transformers raises errors of any type, some of them pages long."""
+    try:
+        yield
+    except aq.AnyquantError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:300]
+        raise aq.CheckpointError(f"{problem} ({type(error).__name__}: {reason})") from error
+
+
+def build(checkpoint: Checkpoint) -> nn.Module:
+    """In float32. Parameters are on the meta device; buffers, which no file holds, are real."""
+    source, kind = checkpoint.source, (checkpoint.config or {}).get("model_type")
+    if not isinstance(kind, str) or kind not in hf.CONFIG_MAPPING:
+        raise aq.CheckpointError(
+            f"transformers {hf.__version__} does not know the architecture {kind!r} of "
+            f"{source.name}, and anyquant runs no code from a checkpoint; {_REMEDY}"
+        )
+    if hf.CONFIG_MAPPING[kind] not in hf.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise not_causal(checkpoint)
+    with failing_as(f"transformers cannot build {source.name}"):
+        config = hf.AutoConfig.from_pretrained(source.path, trust_remote_code=False)
+        vars(config).pop("quantization_config", None)
+        with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
+            model = hf.AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            )
+    model.config.use_cache = False
+    return model.eval().requires_grad_(False)
+
+
+def not_causal(checkpoint: Checkpoint) -> aq.CheckpointError:
+    return aq.CheckpointError(
+        f"{checkpoint.source.name} is not a causal language model; {_REMEDY}, "
+        "or with it by aq.quantize_model"
+    )
+
+
+def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+
+def stored_names(model: nn.Module, checkpoint: Checkpoint) -> dict[str, str]:
+    """The tensor for every parameter, and for each buffer that has one."""
+    state, prefix = model.state_dict(keep_vars=True), f"{model.base_model_prefix}."
+    renamings = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
+    found = {}
+    for tensor in checkpoint.tensors:
+        key = tensor
+        for renaming in renamings:
+            key = renaming.rename_source_key(key)[0]
+        for name in (key, prefix + key, key.removeprefix(prefix), tensor):
+            if name in state:
+                found[name] = tensor
+                break
+
+    tied = defaultdict(list)
+    for name in found:
+        tied[id(state[name])].append(found[name])
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if not tied[id(parameter)]:
+            fused = "experts" in name
+            why = "transformers fuses its experts on loading" if fused else "no tensor holds it"
+            raise aq.CheckpointError(
+                f"cannot run {checkpoint.source.name}: {type(model).__name__} needs {name}, but "
+                f"{why}; {_REMEDY}"
+            )
+        found.setdefault(name, tied[id(parameter)][0])
+
+    for name, tensor in found.items():
+        if (shape := checkpoint.tensors[tensor].shape) != tuple(state[name].shape):
+            raise aq.CheckpointError(
+                f"{checkpoint.source.name}: {tensor} has shape {shape}, but the config implies "
+                f"{tuple(state[name].shape)}"
+            )
+    return found
