@@ -1,0 +1,39 @@
+name: tests
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  tox:
+    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        environment: [lint, numpy, strict, oldest, torch, cupy, jax, dask]
+        python: ["3.11"]
+        include:
+          - {environment: py312, python: "3.12"}
+          - {environment: py313, python: "3.13"}
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+          cache: pip
+      - run: pip install tox
+      - run: tox --skip-missing-interpreters false -e ${{ matrix.environment }}
+
+  llama:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: llama
+          create-args: llama.cpp=*=cpu* python=3.11 tox
+      - run: LLAMA_CPP_PREFIX="$CONDA_PREFIX" tox -e llama
+        shell: bash -el {0}

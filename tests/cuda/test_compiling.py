@@ -1,0 +1,87 @@
+"""NVRTC's output, its cache, and what CuPy does without a device."""
+
+import re
+import subprocess
+import sys
+from ctypes import sizeof
+
+import pytest
+
+import anyquant as aq
+from anyquant_backends.kernels.cuda import compiling, records
+from anyquant_backends.kernels.cuda.variants import VARIANTS, Variant
+
+# The last have no rounding suffix, which leaves the assembler free to contract them.
+INEXACT = re.compile(r"\.ftz|\.approx|\bfma\.|\bmad\.\S*f32|\bdiv\.full|\b(?:add|sub|mul)\.f32")
+SMALL = Variant("to_float64")
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def test_every_variant_compiles_to_exact_arithmetic(variant, architecture):
+    ptx, cubin = compiling.compile_variant(variant, architecture)
+    text = ptx.decode()
+    assert cubin.startswith(b"\x7fELF")
+    assert f".entry {variant.kernel}(" in text
+    assert INEXACT.findall(text) == []
+    assert ".local" not in text, "an array has left the registers"
+    if variant.dtype:
+        access = "st" if variant.kernel == "decode" else "ld"
+        assert re.search(rf"\b{access}\.global\S*\.(v4\.[ubf]32|v2\.[ub]64)", text)
+
+
+@pytest.mark.parametrize("option", ["--ftz=true", "--fmad=true", "--prec-div=false"])
+def test_the_check_notices_each_inexact_option(monkeypatch, option):
+    kept = [each for each in compiling.OPTIONS if not each.startswith(option.partition("=")[0])]
+    monkeypatch.setattr(compiling, "OPTIONS", (*kept, option))
+    ptx, _ = compiling.compile_variant(Variant("fit_params", family="floating"), "compute_80")
+    assert INEXACT.search(ptx.decode())
+
+
+def test_records_have_the_size_that_the_device_expects():
+    ptx, _ = compiling.compile_variant(Variant("minmax", "float32", "codebook"), "compute_80")
+    sizes = re.findall(r"\.b8 minmax_param_\d+\[(\d+)\]", ptx.decode())
+    passed = (records.Walk, records.Fit, records.Cast, records.Codebook)
+    assert list(map(int, sizes)) == list(map(sizeof, passed))
+
+
+def test_images_are_cached_and_a_damaged_one_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYQUANT_CUDA_CACHE", str(tmp_path))
+    image = compiling.image_of(SMALL, 90)
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:-9])
+    assert compiling.image_of(SMALL, 90) == image
+    monkeypatch.delattr(compiling, "compile_variant")
+    assert compiling.image_of(SMALL, 90) == image
+
+
+def test_an_unusable_cache_folder_only_costs_time(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ANYQUANT_CUDA_CACHE", str(tmp_path / "file" / "cache"))
+    assert compiling.image_of(SMALL, 80).startswith(b"\x7fELF")
+
+
+def test_a_newer_device_gets_ptx_and_an_older_one_an_error(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYQUANT_CUDA_CACHE", str(tmp_path))
+    assert b".entry to_float64" in compiling.image_of(SMALL, 990)
+    with pytest.raises(aq.BackendError, match=r"the device has 3\.0"):
+        compiling.image_of(SMALL, 30)
+
+
+@pytest.mark.parametrize(
+    ("setup", "reason"),
+    [
+        ("sys.modules['cupy'] = None", "pip install cupy-cuda13x nvidia-cuda-nvrtc"),
+        ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "no usable CUDA driver or device"),
+    ],
+)
+def test_an_unavailable_backend_says_why(setup, reason):
+    program = (
+        f"import os, sys, numpy, anyquant as aq\n{setup}\n"
+        "try: aq.quantize(numpy.ones(4), 'int8', backend='cupy')\n"
+        "except aq.BackendError as error: print(error)"
+    )
+    run = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
+    assert reason in run.stdout

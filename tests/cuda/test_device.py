@@ -1,0 +1,95 @@
+"""What only a physical GPU can show: streams, placement and the absence of synchronization."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import anyquant as aq
+from samples import assert_same_bits, assert_same_tensor, weights
+
+SCHEMES = ["int8", "uint4-g32", "fp8_e4m3-row", "fp8_e4m3-128x128", "int4-g5"]
+X = weights((256, 512))
+
+
+def expected(scheme, x=X):
+    return aq.quantize(x, scheme, backend="reference")
+
+
+@pytest.fixture
+def torch(cupy):
+    import torch
+
+    assert torch.cuda.is_available(), "there is a GPU, but this build of Torch cannot use it"
+    return torch
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_cupy_work_is_only_queued_on_the_current_stream(cupy, scheme):
+    """Capturing a graph fails at a synchronization, and misses work on any other stream."""
+    x, stream = cupy.ones(X.shape, cupy.float32), cupy.cuda.Stream(non_blocking=True)
+    cupy.cuda.Device().synchronize()
+    with stream:
+        aq.quantize(x, scheme, nonfinite="saturate").dequantize()  # compiles, and fills the pool
+        stream.begin_capture()
+        try:
+            q = aq.quantize(x, scheme, nonfinite="saturate")
+            values = q.dequantize()
+        finally:
+            graph = stream.end_capture()
+        x.set(X)
+        graph.launch(stream)
+    stream.synchronize()
+    assert_same_tensor(q, expected(scheme))
+    assert_same_bits(values.get(), expected(scheme).dequantize(backend="reference"))
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_torch_work_is_only_queued_on_the_current_stream(torch, scheme):
+    x, graph = torch.ones(X.shape, device="cuda"), torch.cuda.CUDAGraph()
+    assert aq.which_kernels(x, scheme) not in ("reference", "torch-cpu")
+    aq.quantize(x, scheme, nonfinite="saturate")
+    with torch.cuda.graph(graph):
+        q = aq.quantize(x, scheme, nonfinite="saturate")
+    x.copy_(torch.from_numpy(X))
+    graph.replay()
+    torch.cuda.synchronize()
+    assert_same_tensor(q, expected(scheme))
+
+
+def test_torch_bfloat16_with_strides(torch):
+    x = torch.from_numpy(X).cuda().bfloat16().T[1:]
+    twin = X.astype(ml_dtypes.bfloat16).T[1:]
+    assert_same_tensor(aq.quantize(x, "fp8_e4m3-g32"), expected("fp8_e4m3-g32", twin))
+
+
+def test_tensors_move_between_torch_and_cupy_without_a_copy(torch):
+    q = aq.quantize(torch.from_numpy(X).cuda(), "int4-g32")
+    moved = q.to("cupy")
+    assert moved.data.data.ptr == q.data.data_ptr() == moved.to("torch").data.data_ptr()
+
+
+def test_every_device_keeps_its_own_arrays(cupy):
+    for index in range(cupy.cuda.runtime.getDeviceCount()):
+        q = expected("int4-g32").to("cupy", device=f"cuda:{index}")
+        values = q.dequantize()
+        again = aq.quantize(values, "int8-row")
+        assert values.device.id == again.device.id == index
+        assert_same_tensor(again, expected("int8-row", values.get()))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:999", -1])
+def test_an_unknown_device_is_named(cupy, device):
+    with pytest.raises(aq.BackendError, match="it has cuda:0"):
+        expected("int8").to("cupy", device=device)
+
+
+def test_positions_beyond_32_bits(cupy):
+    rows, width = 2**20 + 1, 2**12
+    if cupy.cuda.Device().mem_info[0] < 4 * rows * width:
+        pytest.skip("needs a physical GPU with 16 GiB free")
+    x, last = cupy.zeros((rows, width), cupy.float16), weights((1, width), np.float16)
+    x[-1:] = cupy.asarray(last)
+    for scheme in ("int4-row", "int4"):
+        data = aq.quantize(x, scheme).data
+        assert_same_bits(data[-width // 2 :].get(), expected(scheme, last).data)
+        assert not data[: width // 2].any()

@@ -1,0 +1,124 @@
+import json
+import sys
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+from safetensors.numpy import save_file
+
+import anyquant as aq
+from anyquant.cli import main
+from samples import weights, write_model
+
+
+@pytest.fixture
+def command(capsys, monkeypatch, tmp_path, threads):
+    monkeypatch.chdir(tmp_path)
+    write_model(tmp_path / "model")
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["anyquant", *line.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=stop.value.code, out=out, err=err)
+
+    return run
+
+
+def test_quantize_inspect_dequantize(command):
+    result = command("quantize model out/")
+    assert result.code == 0
+    assert "Quantizing: 0%" in result.err
+    for text in (
+        "int4-g64 is used",
+        "4.25 in the quantized",
+        "x smaller",
+        " dB  model.",
+        "router: ",
+    ):
+        assert text in result.out
+    assert "15 tensors, 10 quantized" in command("inspect out").out
+    assert "10 tensors decoded" in command("dequantize out plain --dtype float16").out
+    listed = json.loads(command("inspect plain --json").out)
+    assert {tensor["dtype"] for tensor in listed["tensors"]} == {"float16", "bfloat16"}
+
+
+def test_flags_reach_the_run(command):
+    flags = "--scheme int5-row --format anyquant --ignore v_proj --include lm_head --threads 3"
+    report = json.loads(command(f"quantize model out {flags} --no-negative-scales --json").out)
+    assert (report["scheme"], report["format"], len(report["layers"])) == (
+        "int5-row",
+        "anyquant",
+        9,
+    )
+    assert aq.load("out")["lm_head.weight"].scale.min() > 0
+    assert aq.get_num_threads() == 3
+    flags = "--scheme int8-row --method minmax --activations int8-row --backend reference"
+    assert "by minmax" in command(f"quantize model out {flags} --force").out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("quantize model out --scheme int4-64", "did you mean 'int4-g64'"),
+        ("quantize model out --method best", "unknown method 'best'"),
+        ("quantize model out --recipe absent.toml", "cannot read absent.toml"),
+        ("quantize model out --recipe r.toml --scheme int8", "--scheme or --recipe"),
+        ("evaluate model model --text absent.txt", "cannot read absent.txt"),
+        ("quantize model out --backend tpu", "unknown backend 'tpu'"),
+        ("quantize model out --threads 0", "positive integer"),
+        ("quantize model out.safetensors", "is a folder"),
+        ("quantize ./nowhere out", "./nowhere does not exist"),
+        ("quantize model/config.json out", "not a safetensors file"),
+        ("quantize model . --force", "current folder"),
+        ("quantize model model/config.json/out", "overlaps"),
+        ("dequantize model out --dtype int8", "dtype must be one of"),
+        ("inspect .", "holds no .safetensors file"),
+    ],
+)
+def test_bad_input_gets_one_line_and_a_nonzero_exit(command, tmp_path, line, message):
+    result = command(line)
+    assert (result.code, result.out, result.err.count("\n")) == (1, "", 1)
+    assert message in result.err
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_names_are_shown_as_plain_text(command):
+    save_file({"[red]w\x1b[2J": weights((2, 32))}, "odd.safetensors")
+    for line in ("inspect odd.safetensors", "quantize odd.safetensors q.safetensors"):
+        assert "[red]w\\x1b[2J" in command(line).out
+
+
+def test_list_shows_what_is_installed(command):
+    shown = command("list").out
+    assert all(
+        name in shown for name in ("numpy", "numba", "fp8_e4m3", "mse", "compressed-tensors")
+    )
+
+
+def test_a_hub_id_fetches_only_what_is_needed(command, monkeypatch, tmp_path):
+    names = ["config.json", "model.safetensors", "consolidated.safetensors", "onnx/config.json"]
+    asked = []
+
+    def snapshot_download(model, allow_patterns):
+        asked.extend(allow_patterns)
+        return tmp_path / "model"
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda model: names)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    assert command("quantize someone/tiny out").code == 0
+    assert asked == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(404, "neither a local path"), (None, "unplugged")]
+)
+def test_hub_failures_name_their_cause(command, monkeypatch, status, message):
+    def fail(model):
+        error = OSError("unplugged")
+        error.response = SimpleNamespace(status_code=status)
+        raise error
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", fail)
+    assert message in command("inspect someone/absent").err

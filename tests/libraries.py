@@ -1,0 +1,137 @@
+"""The array libraries that the shared suite runs on."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+
+class Numpy:
+    backend = None  # chosen for the test
+    owner = None  # the backend of these arrays, other than NumPy
+    lazy = False
+    dtypes = ("float16", "bfloat16", "float32", "float64")
+
+    def asarray(self, x):
+        return x
+
+    def __call__(self, values, dtype=None):
+        """Lists become float32; NumPy arrays keep their dtype."""
+        return self.asarray(np.asarray(values, dtype or getattr(values, "dtype", np.float32)))
+
+    def numpy(self, x):
+        return np.asarray(x)
+
+    def list(self, x):
+        return self.numpy(x).tolist()
+
+
+class Reference(Numpy):
+    backend = "reference"
+
+
+class Strict(Numpy):
+    """On a device other than the default, so that a table made elsewhere is caught."""
+
+    dtypes = ("float32", "float64")
+
+    def __init__(self):
+        import array_api_strict
+
+        self.strict = array_api_strict
+
+    def asarray(self, x):
+        return self.strict.asarray(x, device=self.strict.Device("device1"))
+
+    def numpy(self, x):
+        return np.asarray(x.to_device(self.strict.Device("CPU_DEVICE")))
+
+
+class Torch(Numpy):
+    owner = "torch"
+    device = "cpu"
+
+    def __init__(self):
+        import torch
+
+        self.torch = torch
+
+    def asarray(self, x):
+        if x.dtype.name == "bfloat16":
+            return self.asarray(x.astype(np.float32)).bfloat16()
+        return self.torch.from_numpy(x.copy()).to(self.device)
+
+    def numpy(self, x):
+        if x.dtype == self.torch.bfloat16:
+            return self.numpy(x.float()).astype(ml_dtypes.bfloat16)
+        return x.cpu().numpy()
+
+
+class TorchReference(Torch):
+    """What devices without kernels run."""
+
+    backend = "reference"
+
+
+class TorchCuda(Torch):
+    device = "cuda"
+
+    def __init__(self):
+        super().__init__()
+        if not self.torch.cuda.is_available():
+            pytest.skip("needs a physical GPU")
+
+
+class Cupy(Numpy):
+    owner = "cupy"
+    dtypes = ("float16", "float32", "float64")
+
+    def __init__(self):
+        import cupy
+
+        self.asarray, self.numpy = cupy.asarray, cupy.asnumpy
+        if not has_gpu(cupy):
+            pytest.skip("needs a physical GPU")
+
+
+def has_gpu(cupy):
+    try:
+        return cupy.cuda.runtime.getDeviceCount() > 0
+    except cupy.cuda.runtime.CUDARuntimeError:
+        return False
+
+
+class Jax(Numpy):
+    dtypes = ("float16", "bfloat16", "float32")
+
+    def __init__(self):
+        import jax.numpy
+
+        self.asarray = jax.numpy.asarray
+
+
+class Dask(Numpy):
+    dtypes = ("float16", "float32", "float64")
+    lazy = True
+
+    def __init__(self):
+        import dask.array
+
+        dask.config.set(scheduler="synchronous")
+        self.dask = dask.array
+
+    def asarray(self, x):
+        """In two chunks, where there are values for two."""
+        return self.dask.from_array(x, (*(max(n * 2 // 3, 1) for n in x.shape[:1]), *x.shape[1:]))
+
+
+LIBRARIES = {
+    "numpy": Numpy,
+    "reference": Reference,
+    "strict": Strict,
+    "torch": Torch,
+    "torch-reference": TorchReference,
+    "torch-cuda": TorchCuda,
+    "cupy": Cupy,
+    "jax": Jax,
+    "dask": Dask,
+}
