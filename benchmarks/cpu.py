@@ -1,0 +1,189 @@
+"""The CPU kernels beside the memory limit and their peers, on the same threads.
+
+A peer that is not installed is skipped by name. ggml is found through LLAMA_CPP_PREFIX.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+import anyquant as aq
+from peers import PEERS
+from timing import medians, processor
+
+# operation: (at most, times a read; at least, times the fastest peer)
+TARGETS = {
+    "int8-row": (2, 3),
+    "uint8": (3.5, 1.2),
+    "fp8_e4m3-row": (3, 5),
+    "fp8_e4m3-128x128": (3, 5),
+    "delayed cast": (3, 5),
+    "int4-asym-g128": (3, 6),
+    "q8_0": (3, 6),
+    "q4_0": (3, 3),
+    "mxfp4": (3.5, 10),
+    "mxfp8": (3.5, 10),
+    "nf4": (4, 15),
+    "nvfp4": (4.5, 12),
+    "q4_k": (None, 4),
+    "q6_k": (None, 4),
+    "int4-g64, mse": (25, None),
+    "histogram": (5, None),
+}
+
+
+def operation(name, x):
+    return {
+        "delayed cast": partial(aq.FP8Quantizer().quantize, x),
+        "int4-g64, mse": partial(aq.quantize, x, "int4-g64", method="mse"),
+        "histogram": partial(aq.observer("percentile", "int8").update, x),
+    }.get(name, partial(aq.quantize, x, name))
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def head(*cells):
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def quantizing(x, args):
+    pool, parts = ThreadPoolExecutor(args.threads), np.array_split(x, args.threads)
+    head("operation", "ms", "times a read (limit)", "fastest peer", "its ms", "speed-up (goal)")
+    drawn, skipped = {}, set()
+    for name in args.only or TARGETS:
+        contenders = {"read": lambda: list(pool.map(np.max, parts)), "ours": operation(name, x)}
+        for label, build in {} if args.no_peers else PEERS.get(name, {}).items():
+            try:
+                contenders[label] = build(x, args.threads)
+            except ImportError as error:
+                skipped.add(f"{label} ({error})")
+        times = medians(contenders, args.runs)
+        read, ours, (limit, goal) = times.pop("read"), times.pop("ours"), TARGETS[name]
+        peer = min(times, key=times.get, default=None)
+        rival = (
+            [peer, f"{times[peer]:.1f}", f"{times[peer] / ours:.1f} ({goal})"] if peer else [""] * 3
+        )
+        row(
+            f"`{name}`",
+            f"{ours:.1f}",
+            f"{ours / read:.1f}" + (f" ({limit})" if limit else ""),
+            *rival,
+        )
+        drawn[name] = ours / read, times[peer] / read if peer else None
+    for peer in sorted(skipped):
+        print(f"\nSkipped: {peer}")
+    if args.chart:
+        chart(drawn, args.chart)
+
+
+def chart(times, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 5.5), layout="constrained")
+    axes, places = figure.subplots(), np.arange(len(times))
+    ours, theirs = np.array(list(times.values()), float).T
+    axes.barh(places - 0.2, ours, 0.4, label="anyquant", color="#1f6fb2")
+    axes.barh(places + 0.2, theirs, 0.4, label="fastest peer", color="#b8b8b8")
+    axes.set(xscale="log", xlim=(1, None), xlabel="time, in reads of the array (less is better)")
+    axes.set_yticks(places, list(times))
+    axes.invert_yaxis()
+    axes.legend()
+    figure.savefig(path, dpi=100)
+
+
+def in_turn(multiply, x, layers):
+    return [multiply(x, layer) for layer in layers]
+
+
+def neighbours(x, args):
+    def quantize(x, scheme):
+        return partial(aq.quantize, x, scheme)
+
+    half, brain, odd = x.astype(np.float16), x.astype(ml_dtypes.bfloat16), x[:, :-3].copy()
+    by_rows, by_groups = quantize(x, "int8-row"), quantize(x, "int4-g128")
+    cases = [
+        ("bfloat16 input", quantize(brain, "int8-row"), "float32", by_rows, 1),
+        ("float16 input", quantize(half, "int8-row"), "float32", by_rows, 1),
+        ("a scale per column", quantize(x, "int8-ch1"), "per row", by_rows, 2),
+        ("transposed input", quantize(x.T, "int8-row"), "contiguous", by_rows, 2),
+        ("an odd width", quantize(odd, "int4-g128"), "even", by_groups, 2),
+        *(
+            (f"`int{b}-g128`", quantize(x, f"int{b}-g128"), "4 bits", by_groups, 2)
+            for b in (2, 3, 6)
+        ),
+    ]
+    for scheme in ("int8-row", "int4-asym-g128", "nvfp4", "nf4"):
+        decode, fake = aq.quantize(x, scheme).dequantize, partial(aq.fake_quantize, x, scheme)
+        cases.append((f"dequantize `{scheme}`", decode, "a copy", x.copy, 1.3))
+        cases.append((f"fake-quantize `{scheme}`", fake, "a copy", x.copy, 1.3))
+    matrices = [x.copy() for _ in range(8)]
+    for scheme in ("int8-g128", "int4-g64"):
+        for batch, limit in ((1, 0.5), (256, 1.3)):
+            # Layer after layer, as a model runs, and too many of them to stay in cache.
+            layers = matrices if batch == 1 else matrices[:1]
+            ours = partial(in_turn, aq.matmul, x[:batch], [aq.quantize(w, scheme) for w in layers])
+            blas = partial(in_turn, np.matmul, x[:batch], [w.T for w in layers])
+            name = f"matmul `{scheme}`, batch {batch}" + f", {len(layers)} layers" * (batch == 1)
+            cases.append((name, ours, "float32 BLAS", blas, limit))
+    head("case", "ms", "beside", "its ms", "ratio (limit)")
+    for name, call, label, other, limit in cases:
+        pause = 0.15 if "BLAS" in label else 0.02  # its threads spin for longer
+        ours, theirs = medians({"ours": call, "other": other}, args.runs, pause).values()
+        row(name, f"{ours:.1f}", label, f"{theirs:.1f}", f"{ours / theirs:.2f} ({limit})")
+
+
+def overheads(x, args):
+    def seconds(setup, statement, **environment):
+        code = f"import time\n{setup}\nt = time.time()\n{statement}\nprint(time.time() - t)"
+        return float(
+            subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment)
+        )
+
+    head("cost", "measured", "limit")
+    small = x.reshape(-1)[:4096].reshape(16, 256)
+    for scheme in ("int8", "fp8_e4m3-row", "int4-g64", "int4-asym-g128", "mxfp4"):
+        best = min(timeit.repeat(partial(aq.quantize, small, scheme), number=500, repeat=9)) / 500
+        row(f"4,096 values in `{scheme}`", f"{best * 1e6:.0f} µs", "40 µs")
+    importing = min(seconds("", "import anyquant") for _ in range(5))
+    row("`import anyquant`", f"{importing:.2f} s", "0.2 s")
+    setup = (
+        "import numpy, anyquant as aq; x = numpy.ones((4, 256), 'f4'); aq.which_kernels(x, 'int8')"
+    )
+    for scheme in ("int8-row", "int4-asym-g128", "nvfp4", "nf4", "q4_k"):
+        with tempfile.TemporaryDirectory() as cache:
+            first = seconds(setup, f"aq.quantize(x, {scheme!r})", NUMBA_CACHE_DIR=cache)
+        row(f"first use of `{scheme}`", f"{first:.1f} s", "3 s")
+
+
+def main():
+    tables = {table.__name__: table for table in (quantizing, neighbours, overheads)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument("--only", nargs="+", choices=TARGETS, help="rows of the first table")
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--chart", help="draw the first table to this file; needs matplotlib")
+    parser.add_argument("--size", type=int, default=4096)
+    parser.add_argument("--threads", type=int, default=aq.get_num_threads())
+    parser.add_argument("--runs", type=int, default=15)
+    args = parser.parse_args()
+    aq.set_num_threads(args.threads)
+    x = np.random.default_rng(0).standard_t(5, (args.size, args.size)).astype(np.float32)
+    print(f"{processor()}, {args.threads} threads, {x.shape} float32")
+    for name in args.tables:
+        tables[name](x, args)
+
+
+if __name__ == "__main__":
+    main()
