@@ -19,10 +19,12 @@ from anyquant.arrays import (
     widen,
 )
 from anyquant.blocks import Blocks
-from anyquant.checkpoint.exporter import Exporter, Plan, Tensors
+from anyquant.checkpoint.exporter import Exporter, Plan, Samples, Tensors
 from anyquant.checkpoint.language_model import LanguageModel, Layer
-from anyquant.checkpoint.roles import Role, fused_siblings, module_name
+from anyquant.checkpoint.role import Role
+from anyquant.checkpoint.roles import fused_siblings, module_name
 from anyquant.checkpoint.source import Checkpoint, Source
+from anyquant.checkpoint.streaming import StreamingExporter
 from anyquant.checkpoint.writing import start_folder, write_shards
 from anyquant.definition.counting import Binning, Tally
 from anyquant.definition.powers import power_rule
@@ -35,7 +37,7 @@ from anyquant.dispatch.kernels import Kernels, Sums
 from anyquant.dispatch.piecewise import Piecewise
 from anyquant.dispatch.selection import accelerated, backend_of, kernels_for, place
 from anyquant.dispatch.threads import use_threads
-from anyquant.errors import naming
+from anyquant.errors import file_access, naming
 from anyquant.formats.floating import FP32
 from anyquant.formats.packing import code_dtype_name, packed_size
 from anyquant.formats.rounding import HASH_MULTIPLIERS, Rounding
@@ -64,8 +66,11 @@ from anyquant.options import check_count, check_flag, check_number
 from anyquant.packed import pack_codes, unpack_codes
 from anyquant.products import take_rows
 from anyquant.registry import use_plugin
+from anyquant.storage.json_text import read_object
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, tensor_from
 from anyquant.storage.safetensors import ArraySpec
+from anyquant.storage.spans import FileLayout, Span
+from anyquant.text_files import read_text
 
 __all__ = [
     "FP32",
@@ -82,6 +87,7 @@ __all__ = [
     "Checkpoint",
     "DType",
     "Exporter",
+    "FileLayout",
     "Group",
     "Histogram",
     "HistogramCalibrator",
@@ -104,14 +110,17 @@ __all__ = [
     "Rounding",
     "Runner",
     "Sample",
+    "Samples",
     "SearchPlan",
     "Sensitivity",
     "Shape",
     "Simulation",
     "Site",
     "Source",
+    "Span",
     "Stage",
     "Statistics",
+    "StreamingExporter",
     "Sums",
     "Tally",
     "TensorInfo",
@@ -133,6 +142,7 @@ __all__ = [
     "divisors",
     "dtype_name",
     "error_weights",
+    "file_access",
     "flatten",
     "floats",
     "fused_siblings",
@@ -151,6 +161,8 @@ __all__ = [
     "power_rule",
     "rank_within",
     "read_header",
+    "read_object",
+    "read_text",
     "replace",
     "round_trip",
     "smallest_scale",

@@ -4,15 +4,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from anyquant.arrays import Array
-from anyquant.checkpoint.roles import Role
+from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.source import Checkpoint
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 
+SHARD_BYTES = 5 * 10**9
+
 Tensors = Iterator[tuple[str, Array | QuantizedTensor]]
+
+
+class Samples(NamedTuple):
+    """Inputs for an exporter that calibrates activations itself."""
+
+    file: Path
+    count: int | None  # None for all
+    observer: str
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,7 @@ class Plan:
     Layers may differ from ``scheme``. Per-tensor ``activations`` are static: ``tensors`` then has
     each layer's ``<module>.input_scale`` and, if asymmetric, ``.input_zero_point``, of shape (1,).
     With ``kv_cache`` it has each attention module's ``.k_scale`` and ``.v_scale``.
+    A tensor in ``transposed`` is planned, and arrives, as the transpose of the stored one.
     """
 
     checkpoint: Checkpoint
@@ -32,6 +44,9 @@ class Plan:
     kept: dict[str, str]  # name: why
     notices: list[str]
     kv_cache: Scheme | None = None
+    transposed: frozenset[str] = frozenset()
+    samples: Samples | None = None
+    shard_bytes: int = SHARD_BYTES
 
     @property
     def quantized(self) -> list[TensorInfo]:
@@ -41,6 +56,10 @@ class Plan:
 class Exporter(ABC):
     """Writes one file format. Every method but ``write`` is asked before any work starts."""
 
+    suffix: str | None = None  # of the single file that it writes
+    default_scheme: str | None = None
+    calibrates = False  # whether it observes ``plan.samples`` itself, for static activations
+    transposes = False  # whether it takes matrices stored as (in, out) as (out, in)
     whole_groups = False  # whether a group's size must divide the layer's width
     shares_tied_weights = False  # whether runtimes reuse the stored embedding as the head
 
@@ -52,6 +71,10 @@ class Exporter(ABC):
         """Why this tensor must stay unquantized; ``plan`` lists no tensors yet."""
         return None
 
+    def amend(self, plan: Plan) -> Plan:
+        """The plan with the format's own choices: other schemes, fewer tensors, another order."""
+        return plan
+
     def review(self, plan: Plan) -> list[str]:
         """Raise if the finished plan cannot be written, or return notices for the user."""
         return []
@@ -61,4 +84,5 @@ class Exporter(ABC):
         """Create ``path`` from the tensors, which arrive one at a time in the plan's order.
 
         ``as_file`` says that the output's name asks for a single file rather than a folder.
+        Files that are made beside ``path`` move with it.
         """

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from anyquant.arrays import namespace
 from anyquant.checkpoint.exporter import Exporter, Plan
-from anyquant.checkpoint.roles import Role, assign_roles, module_name, tied_head
+from anyquant.checkpoint.role import Role
+from anyquant.checkpoint.roles import assign_roles, module_name, tied_head
 from anyquant.checkpoint.source import Checkpoint
 from anyquant.errors import CheckpointError, OptionError, naming
 from anyquant.formats.floating import FP32

@@ -3,29 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from enum import StrEnum
 
 from anyquant.arrays import LARGEST_VALUE
+from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.source import Checkpoint
 from anyquant.storage.layout import TensorInfo
-
-
-class Role(StrEnum):
-    """The values read as the reason that a tensor is kept as it is."""
-
-    LINEAR = "linear layer"
-    CONV1D = "Conv1D layer, stored as (in, out)"
-    EMBEDDING = "embedding"
-    HEAD = "output head"
-    ROUTER = "router"
-    TOWER = "vision or audio tower"
-    NORM = "norm"
-    VECTOR = "bias or other vector"
-    FUSED_EXPERTS = "fused 3-D expert weights"
-    OTHER = "not a linear layer's weight"
-    NOT_FLOAT = "not a 16-, 32- or 64-bit float"
-    EMPTY = "empty"
-
 
 _HEAD = re.compile(
     r"(^|\.)(\w*_)?heads?(\.|$)|(^|\.)(cls|classifier|score|embed_out|qa_outputs|vocab_projector)"
@@ -99,7 +81,7 @@ def assign_roles(checkpoint: Checkpoint) -> dict[str, Role]:
             return Role.TOWER
         return Role.CONV1D if conv1d and _CONV1D.search(module) else Role.LINEAR
 
-    return {name: role(info) for name, info in tensors.items()}
+    return {name: checkpoint.roles.get(name) or role(info) for name, info in tensors.items()}
 
 
 def _is_conv1d(info: TensorInfo) -> bool:

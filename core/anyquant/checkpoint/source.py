@@ -9,6 +9,7 @@ from typing import Any
 
 from anyquant.arrays import Array
 from anyquant.checkpoint import files, hub
+from anyquant.checkpoint.role import Role
 from anyquant.errors import FileFormatError, SourceNotFoundError, file_access
 from anyquant.registry import registry
 from anyquant.scheme import Scheme
@@ -72,6 +73,9 @@ class Checkpoint:
 
     ``activations`` has the scheme of each module whose input runtimes quantize, and ``kv_cache``
     that of each attention module's keys and values; None is one that no ``Scheme`` describes.
+    ``read_rows`` loads some of a tensor's ``rows``: as a matrix, or as a vector if it is one. Its
+    range starts at a multiple of 32 rows, and of a quantized tensor's block height.
+    ``roles`` are those that the files themselves state; the rest are told from names.
     """
 
     source: Source
@@ -81,6 +85,8 @@ class Checkpoint:
     nbytes: int  # of the weight files
     activations: dict[str, Scheme | None] = field(default_factory=dict)
     kv_cache: dict[str, Scheme | None] = field(default_factory=dict)
+    read_rows: Callable[[str, range], Array | QuantizedTensor] | None = None
+    roles: dict[str, Role] = field(default_factory=dict)
 
     @property
     def config(self) -> dict[str, Any] | None:

@@ -10,7 +10,8 @@ from anyquant.arrays import Array, namespace
 from anyquant.checkpoint.exporter import Exporter, Plan
 from anyquant.checkpoint.output import Output
 from anyquant.checkpoint.planning import check_widths
-from anyquant.checkpoint.roles import Role, assign_roles, fused_siblings
+from anyquant.checkpoint.role import Role
+from anyquant.checkpoint.roles import assign_roles, fused_siblings
 from anyquant.checkpoint.source import Checkpoint, Source
 from anyquant.errors import CheckpointError
 from anyquant.formats.floating import FP32

@@ -34,6 +34,11 @@ class TensorInfo:
         return math.prod(self.shape)
 
     @property
+    def rows(self) -> int:
+        """How many vectors lie along the last axis. Each value of a vector counts as a row."""
+        return math.prod(self.shape[:-1] if len(self.shape) > 1 else self.shape)
+
+    @property
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in array_specs(self).values())
 

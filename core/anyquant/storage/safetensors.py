@@ -116,11 +116,16 @@ class SafetensorsFile:
                         return begin, end, name, spec
         raise FileFormatError(f"{self.path}: tensor {name!r} has no consistent shape and offsets")
 
-    def read(self, name: str) -> Array:
-        spec = self.specs[name]
+    def read(self, name: str, rows: range | None = None) -> Array:
+        """An array, or some of the vectors along its last axis, or of a vector's values."""
+        spec, offset = self.specs[name], self._offsets[name]
+        if rows is not None:
+            row = ArraySpec(spec.dtype, spec.shape[1:][-1:])
+            spec = ArraySpec(spec.dtype, (len(rows), *row.shape))
+            offset += rows.start * row.nbytes
         buffer = bytearray(spec.nbytes)
         with file_access("read", self.path), self.path.open("rb") as file:
-            file.seek(self._offsets[name])
+            file.seek(offset)
             if file.readinto(buffer) != len(buffer):
                 raise FileFormatError(f"{self.path} was truncated while it was being read")
         return host().from_buffer(buffer, *spec)

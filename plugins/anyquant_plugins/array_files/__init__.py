@@ -1,0 +1,9 @@
+"""NumPy's and PyTorch's own files of arrays."""
+
+from anyquant import hookimpl
+from anyquant.extend import Register
+
+
+@hookimpl
+def anyquant_readers(register: Register) -> None:
+    pass

@@ -1,0 +1,9 @@
+"""Block-FP8 checkpoints, whose scales are named ``weight_scale_inv``."""
+
+from anyquant import hookimpl
+from anyquant.extend import Register
+
+
+@hookimpl
+def anyquant_readers(register: Register) -> None:
+    pass
