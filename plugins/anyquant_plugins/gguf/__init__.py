@@ -1,9 +1,44 @@
 """GGUF files, which llama.cpp runs."""
 
-from anyquant import hookimpl
-from anyquant.extend import Register
+from importlib.util import find_spec
+
+from anyquant import BackendError, hookimpl
+from anyquant.extend import Checkpoint, Exporter, Register, Source, file_access
+
+MAGIC = b"GGUF"
+SUFFIX = ".gguf"
+
+
+@hookimpl
+def anyquant_exporters(register: Register) -> None:
+    register("gguf", _exporter)
 
 
 @hookimpl
 def anyquant_readers(register: Register) -> None:
-    pass
+    register("gguf", lambda: _read)
+
+
+def _exporter() -> Exporter:
+    _check_extra("writing GGUF")
+    from anyquant_plugins.gguf.exporter import GgufExporter
+
+    return GgufExporter()
+
+
+def _read(source: Source) -> Checkpoint | None:
+    with file_access("read", source.path):
+        if not source.path.is_file():
+            return None
+        with source.path.open("rb") as file:
+            if file.read(len(MAGIC)) != MAGIC and source.path.suffix.lower() != SUFFIX:
+                return None
+    _check_extra(f"reading {source.name}")
+    from anyquant_plugins.gguf.reader import read_checkpoint
+
+    return read_checkpoint(source)
+
+
+def _check_extra(task: str) -> None:
+    if find_spec("gguf") is None:
+        raise BackendError(f"{task} needs the gguf package; install anyquant's gguf extra")
