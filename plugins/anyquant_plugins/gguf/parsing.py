@@ -23,11 +23,13 @@ _MOST_ENTRIES = 2**20
 _LONGEST_NAME = 2**16
 _LARGEST_HEADER = 2**28
 _NUMBERS = {
-    GGUFValueType[name]: struct.Struct(f"<{code}")
-    for name, code in {
-        **{"UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q", "BOOL": "?"},
-        **{"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q", "FLOAT32": "f", "FLOAT64": "d"},
-    }.items()
+    GGUFValueType[f"{sign}INT{bits}"]: struct.Struct(f"<{code.upper() if sign else code}")
+    for sign in ("", "U")
+    for bits, code in ((8, "b"), (16, "h"), (32, "i"), (64, "q"))
+} | {
+    GGUFValueType.BOOL: struct.Struct("<?"),
+    GGUFValueType.FLOAT32: struct.Struct("<f"),
+    GGUFValueType.FLOAT64: struct.Struct("<d"),
 }
 _INT, _LONG = _NUMBERS[GGUFValueType.UINT32], _NUMBERS[GGUFValueType.UINT64]
 _AGAIN = "copy or download it again"

@@ -8,7 +8,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 
-from anyquant import FileFormatError, Int, QuantizedTensor, Scheme, use_backend
+from anyquant import FileFormatError, Int, QuantizedTensor, Scheme, get_scheme, use_backend
 from anyquant.extend import LARGEST_VALUE, Array, Checkpoint, Role, Source, Span, TensorInfo
 from anyquant_plugins.ggml import from_bytes
 from anyquant_plugins.ggml.schemes import SCHEMES
@@ -86,7 +86,7 @@ def _info(name: str, stored: Stored) -> TensorInfo:
     if stored.type in DTYPES:
         return TensorInfo(name, stored.shape, DTYPES[stored.type])
     if stored.type in SCHEMES:
-        return TensorInfo(name, stored.shape, "float32", SCHEMES[stored.type])
+        return TensorInfo(name, stored.shape, "float32", get_scheme(stored.type))
     return _UnknownInfo(name, stored.shape, "float32", _UnknownBlocks(Int(8), label=stored.type))
 
 

@@ -1,0 +1,66 @@
+"""llama.cpp's programs, from the installation that LLAMA_CPP_PREFIX names."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+
+
+class Scores(NamedTuple):
+    perplexity: float
+    tokens: np.ndarray  # (chunks, length); without the BOS that replaces each chunk's first
+    log_probabilities: np.ndarray  # of what follows each token of a chunk's second half
+
+
+def run(program, *arguments, text=""):
+    path = Path(os.environ["LLAMA_CPP_PREFIX"]) / "bin" / f"llama-{program}"
+    command = [path, *map(str, arguments)]
+    done = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
+    output, log = (stream.decode(errors="replace") for stream in (done.stdout, done.stderr))
+    assert done.returncode == 0, log[-2000:]
+    return output, log
+
+
+def tokenize(model, text):
+    output, _ = run("tokenize", "-m", model, "--ids", "--no-escape", "--stdin", text=text)
+    return json.loads(output)
+
+
+def quantize(source, output, scheme, *arguments, threads=1):
+    """At the tensor types that anyquant chooses."""
+    tables = ("--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0")
+    run("quantize", "--pure", *tables, *arguments, source, output, scheme, threads)
+
+
+def over_text(program, model, text_file, length, chunks, *arguments, threads=1):
+    """What llama-perplexity or llama-imatrix prints."""
+    sizes = ("-c", length, "-b", length, "--chunks", chunks, "-t", threads)
+    options = ("--no-escape", "--no-warmup", "--fit", "off", *arguments)
+    return "".join(run(program, "-m", model, "-f", text_file, *sizes, *options))
+
+
+def score(model, text_file, length=64, chunks=3):
+    saved = model.with_suffix(".logits")
+    log = over_text("perplexity", model, text_file, length, chunks, "--save-all-logits", saved)
+    data = saved.read_bytes()
+    saved.unlink()
+    length, words, chunks = map(int, np.frombuffer(data, np.int32, 3, 8))
+    tokens = np.frombuffer(data, np.int32, chunks * length, 20).reshape(chunks, length)
+    row = np.dtype([("step", "f4"), ("least", "f4"), ("codes", "u2", words + words % 2)])
+    rows = np.frombuffer(data, row, offset=20 + tokens.nbytes).reshape(chunks, -1)
+    logs = rows["codes"][..., :words] * rows["step"][..., None] + rows["least"][..., None]
+    return Scores(float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1]), tokens, logs)
+
+
+def tensor_types(path):
+    return {t.name: t.tensor_type.name.lower() for t in gguf.GGUFReader(path).tensors}
+
+
+def metadata(path):
+    fields = gguf.GGUFReader(path).fields
+    return {key: field.contents() for key, field in fields.items() if not key.startswith("GGUF.")}

@@ -1,0 +1,133 @@
+"""Exported models, run by llama.cpp beside transformers."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+import anyquant as aq
+from anyquant_plugins.ggml.schemes import SCHEMES
+from llama import llama_cpp, tiny
+
+pytestmark = pytest.mark.llama_cpp
+
+ORIGINAL = {"original_max_position_embeddings": 32}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}
+MODELS = {
+    "llama2": ("llama", "sentencepiece", {"dtype": torch.float16, "num_key_value_heads": 4}),
+    "llama3": ("llama", "llama3", {"rope_parameters": LLAMA3 | ORIGINAL | {"rope_theta": 500.0}}),
+    "linear": ("llama", "smollm", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "yarn": ("llama", "smollm", {"rope_parameters": YARN | {"attention_factor": 1.5}}),
+    "biases": ("llama", "gpt2", {"attention_bias": True, "mlp_bias": True}),
+    "tied": ("llama", "smollm", {"tie_word_embeddings": True, "dtype": torch.float32}),
+    "mistral": ("mistral", "sentencepiece", {"sliding_window": 64}),
+    "nemo": ("mistral", "tekken", {"head_dim": 32, "sliding_window": None}),
+    "smollm3": ("smollm3", "smollm3", {"num_hidden_layers": 4}),
+    "qwen2": ("qwen2", "qwen2", {"tie_word_embeddings": True}),
+    "qwen2-yarn": ("qwen2", "qwen2", {"rope_parameters": YARN | {"rope_theta": 1e6}}),
+    "qwen3": ("qwen3", "qwen2", {"head_dim": 32}),
+    "gpt2": ("gpt2", "gpt2", {"n_inner": 96}),
+}
+
+
+def mean_kl(first, second):
+    return float((np.exp(first) * (first - second)).sum(-1).mean())
+
+
+def check_scores(source, out, text):
+    scores = llama_cpp.score(out, text)
+    perplexity, logs = tiny.source_scores(source, scores.tokens)
+    assert scores.perplexity == pytest.approx(perplexity, rel=0.01)
+    return mean_kl(logs, scores.log_probabilities)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_family_tokenizes_and_scores_as_its_source(name, tmp_path, out, text):
+    kind, tokenizer, config = MODELS[name]
+    source = tiny.write_model(tmp_path / name, kind, tokenizer, **config)
+    aq.quantize_checkpoint(source, out, "fp16")
+    sample = tiny.PLAIN if tokenizer == "tekken" else tiny.VARIED
+    if tokenizer != "sentencepiece":
+        sample += "<|im_start|>user\n<think> so<|im_end|>\n"
+    assert llama_cpp.tokenize(out, sample) == hf.AutoTokenizer.from_pretrained(source).encode(sample)
+    # A random model's perplexity hides much that its distributions show.
+    assert abs(check_scores(source, out, text)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+def test_real_models_tokenize_and_score_as_their_sources(name, out, text):
+    aq.quantize_checkpoint(name, out, "fp16")
+    sample = f"{tiny.VARIED} e\u0301<|endoftext|>{tiny.PROSE}"
+    assert llama_cpp.tokenize(out, sample) == hf.AutoTokenizer.from_pretrained(name).encode(sample)
+    check_scores(name, out, text)
+    out.unlink()
+
+
+def test_the_older_spelling_of_rope_gives_the_same_file(tmp_path, out):
+    source = tiny.write_model(tmp_path / "model", "llama", "llama3", **MODELS["llama3"][2])
+    aq.quantize_checkpoint(source, out, "fp16")
+    rope = json.loads((source / "config.json").read_text())["rope_parameters"]
+    base, rope["type"] = rope.pop("rope_theta"), rope.pop("rope_type")
+    tiny.edit_json(source / "config.json", rope_parameters=None, rope_scaling=rope, rope_theta=base)
+    aq.quantize_checkpoint(source, tmp_path / "older.gguf", "fp16")
+    assert (tmp_path / "older.gguf").read_bytes() == out.read_bytes()
+
+
+@pytest.fixture(scope="module")
+def float_file(wide_model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("float") / "float.gguf"
+    aq.quantize_checkpoint(wide_model, path, "bf16")
+    return path
+
+
+@pytest.fixture(scope="module")
+def float_logs(float_file, text):
+    return llama_cpp.score(float_file, text).log_probabilities
+
+
+def test_bf16_scores_as_its_source(wide_model, float_file, text):
+    assert abs(check_scores(wide_model, float_file, text)) < 1e-3
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_each_block_type_runs_and_is_as_close_as_llama_quantize(
+    scheme, wide_model, float_file, float_logs, out, text
+):
+    aq.quantize_checkpoint(wide_model, out, scheme)
+    theirs = out.with_name("theirs.gguf")
+    llama_cpp.quantize(float_file, theirs, scheme)
+    assert llama_cpp.tensor_types(out) == llama_cpp.tensor_types(theirs)
+    our_kl, their_kl = (
+        mean_kl(float_logs, llama_cpp.score(path, text).log_probabilities) for path in (out, theirs)
+    )
+    assert our_kl < 1.15 * their_kl  # 93 random tokens scatter; the weights' error does not
+    errors = []
+    exact = aq.load(float_file)
+    for path in (out, theirs):
+        pairs = ((exact[t.name], t) for t in gguf.GGUFReader(path).tensors)
+        errors.append(sum(((gguf.dequantize(t.data, t.tensor_type) - x) ** 2).sum() for x, t in pairs))
+    assert errors[0] < errors[1]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_calibration_gives_a_closer_file(kind, tmp_path, text):
+    source = tiny.write_model(tmp_path / "model", kind, hidden_size=256)
+    found = []
+    for name, options in {"plain": {}, "calibrated": {"calibration": text, "seq_len": 64}}.items():
+        aq.quantize_checkpoint(source, tmp_path / f"{name}.gguf", "q4_k", **options)
+        scores = llama_cpp.score(tmp_path / f"{name}.gguf", text)
+        found.append(mean_kl(tiny.source_scores(source, scores.tokens)[1], scores.log_probabilities))
+    assert found[1] < 0.75 * found[0]
+
+
+def test_a_float_gguf_of_llama_cpps_own_is_a_source(wide_model, float_file, tmp_path, out, text):
+    theirs, direct = tmp_path / "f32.gguf", tmp_path / "direct.gguf"
+    llama_cpp.run("quantize", float_file, theirs, "f32", 1)
+    aq.quantize_checkpoint(theirs, out)
+    aq.quantize_checkpoint(wide_model, direct)
+    assert llama_cpp.metadata(out) == llama_cpp.metadata(direct)
+    assert llama_cpp.score(out, text).perplexity == llama_cpp.score(direct, text).perplexity
