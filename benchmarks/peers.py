@@ -1,7 +1,7 @@
 """Other libraries' ways to each operation: ``build(x, threads)`` returns the call to time."""
 
-import ctypes
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -93,24 +93,13 @@ def onnxruntime_uint8(x, threads):
 
 
 def ggml(name, x, threads):
-    paths = list(Path(os.environ.get("LLAMA_CPP_PREFIX", os.devnull)).glob("lib/libggml-base.*"))
-    if not paths:
+    if "LLAMA_CPP_PREFIX" not in os.environ:
         raise ImportError("LLAMA_CPP_PREFIX names no llama.cpp")
-    from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
+    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    from llama.libggml import quantize
 
-    kind, encode = (
-        GGMLQuantizationType[name.upper()],
-        ctypes.CDLL(str(min(paths))).ggml_quantize_chunk,
-    )
-    encode.argtypes = [ctypes.c_int, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 3, ctypes.c_void_p]
-    (block, size), pool = GGML_QUANT_SIZES[kind], ThreadPoolExecutor(threads)
-
-    def rows(part):
-        out = np.empty(part.size // block * size, np.uint8)
-        encode(kind, part.ctypes.data, out.ctypes.data, 0, *part.shape, None)
-        return out
-
-    return lambda: list(pool.map(rows, np.array_split(x, threads)))
+    pool = ThreadPoolExecutor(threads)
+    return lambda: list(pool.map(partial(quantize, name=name), np.array_split(x, threads)))
 
 
 PEERS = {

@@ -5,6 +5,8 @@ import json
 import gguf
 import numpy as np
 import pytest
+import sentencepiece
+import tokenizers
 import torch
 import transformers as hf
 
@@ -53,7 +55,9 @@ def test_each_family_tokenizes_and_scores_as_its_source(name, tmp_path, out, tex
     sample = tiny.PLAIN if tokenizer == "tekken" else tiny.VARIED
     if tokenizer != "sentencepiece":
         sample += "<|im_start|>user\n<think> so<|im_end|>\n"
-    assert llama_cpp.tokenize(out, sample) == hf.AutoTokenizer.from_pretrained(source).encode(sample)
+    assert llama_cpp.tokenize(out, sample) == hf.AutoTokenizer.from_pretrained(source).encode(
+        sample
+    )
     # A random model's perplexity hides much that its distributions show.
     assert abs(check_scores(source, out, text)) < 1e-4
 
@@ -109,7 +113,9 @@ def test_each_block_type_runs_and_is_as_close_as_llama_quantize(
     exact = aq.load(float_file)
     for path in (out, theirs):
         pairs = ((exact[t.name], t) for t in gguf.GGUFReader(path).tensors)
-        errors.append(sum(((gguf.dequantize(t.data, t.tensor_type) - x) ** 2).sum() for x, t in pairs))
+        errors.append(
+            sum(((gguf.dequantize(t.data, t.tensor_type) - x) ** 2).sum() for x, t in pairs)
+        )
     assert errors[0] < errors[1]
 
 
@@ -120,7 +126,9 @@ def test_calibration_gives_a_closer_file(kind, tmp_path, text):
     for name, options in {"plain": {}, "calibrated": {"calibration": text, "seq_len": 64}}.items():
         aq.quantize_checkpoint(source, tmp_path / f"{name}.gguf", "q4_k", **options)
         scores = llama_cpp.score(tmp_path / f"{name}.gguf", text)
-        found.append(mean_kl(tiny.source_scores(source, scores.tokens)[1], scores.log_probabilities))
+        found.append(
+            mean_kl(tiny.source_scores(source, scores.tokens)[1], scores.log_probabilities)
+        )
     assert found[1] < 0.75 * found[0]
 
 
@@ -131,3 +139,28 @@ def test_a_float_gguf_of_llama_cpps_own_is_a_source(wide_model, float_file, tmp_
     aq.quantize_checkpoint(wide_model, direct)
     assert llama_cpp.metadata(out) == llama_cpp.metadata(direct)
     assert llama_cpp.score(out, text).perplexity == llama_cpp.score(direct, text).perplexity
+
+
+@pytest.mark.parametrize("kept", ["tokenizer.model", "tokenizer.json"])
+def test_either_file_of_a_sentencepiece_tokenizer_is_enough(kept, tmp_path, out):
+    source = tiny.write_model(tmp_path / "model", "llama", "sentencepiece")
+    reference = sentencepiece.SentencePieceProcessor(str(source / "tokenizer.model"))
+    for name in {"tokenizer.model", "tokenizer.json"} - {kept}:
+        (source / name).unlink()
+    aq.quantize_checkpoint(source, out, "fp16")
+    sample = f"  {tiny.VARIED}{tiny.PROSE}"
+    assert llama_cpp.tokenize(out, sample) == reference.encode(sample, add_bos=True)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen2"])
+def test_a_vocabulary_and_its_merges_are_enough(kind, tmp_path, out):
+    source = tiny.write_model(tmp_path / "model", kind, kind)
+    tokenizer = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
+    tokenizer.model.save(str(source))
+    added = {token.content: n for n, token in tokenizer.get_added_tokens_decoder().items()}
+    (source / "added_tokens.json").write_text(json.dumps(added))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (source / name).unlink()
+    aq.quantize_checkpoint(source, out, "fp16")
+    sample = f"{tiny.VARIED}<|im_end|>"
+    assert llama_cpp.tokenize(out, sample) == tokenizer.encode(sample).ids

@@ -122,7 +122,9 @@ def write_model(folder, kind="llama", tokenizer="smollm", dtype=torch.bfloat16, 
     model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **sizes))
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data.normal_(is_gain, 0.3 if parameter.ndim == 1 else sizes["hidden_size"] ** -0.5)
+        parameter.data.normal_(
+            is_gain, 0.3 if parameter.ndim == 1 else sizes["hidden_size"] ** -0.5
+        )
     model.to(dtype).save_pretrained(folder)
     return folder
 

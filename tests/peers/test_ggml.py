@@ -8,8 +8,8 @@ from safetensors import safe_open
 
 import anyquant as aq
 from anyquant_plugins.ggml import from_bytes, to_bytes
-from peers import libggml
-from peers.libggml import gguf_type
+from llama import libggml
+from llama.libggml import gguf_type
 from samples import weights
 
 SPANNED = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1"]
