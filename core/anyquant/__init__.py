@@ -1,7 +1,8 @@
 """One quantization library for every array library. Plugin authors: see ``anyquant.extend``."""
 
-from anyquant.checkpoint.quantizing import CheckpointReport, LayerReport, quantize_checkpoint
+from anyquant.checkpoint.quantizing import quantize_checkpoint
 from anyquant.checkpoint.reading import dequantize_checkpoint, load
+from anyquant.checkpoint.report import CheckpointReport, LayerReport
 from anyquant.dispatch.selection import use_backend
 from anyquant.dispatch.threads import get_num_threads, set_num_threads
 from anyquant.errors import (

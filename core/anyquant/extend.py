@@ -20,12 +20,12 @@ from anyquant.arrays import (
 )
 from anyquant.blocks import Blocks
 from anyquant.checkpoint.exporter import Exporter, Plan, Samples, Tensors
+from anyquant.checkpoint.folders import folder_layout
 from anyquant.checkpoint.language_model import LanguageModel, Layer
 from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.roles import fused_siblings, module_name
 from anyquant.checkpoint.source import Checkpoint, Source
 from anyquant.checkpoint.streaming import StreamingExporter
-from anyquant.checkpoint.writing import start_folder, write_shards
 from anyquant.definition.counting import Binning, Tally
 from anyquant.definition.powers import power_rule
 from anyquant.definition.ranges import Range
@@ -145,6 +145,7 @@ __all__ = [
     "file_access",
     "flatten",
     "floats",
+    "folder_layout",
     "fused_siblings",
     "is_lazy",
     "kernels_for",
@@ -166,7 +167,6 @@ __all__ = [
     "replace",
     "round_trip",
     "smallest_scale",
-    "start_folder",
     "take_rows",
     "tensor_from",
     "tensor_params",
@@ -177,5 +177,4 @@ __all__ = [
     "use_threads",
     "widen",
     "write_header",
-    "write_shards",
 ]

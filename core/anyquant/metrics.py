@@ -1,8 +1,10 @@
 """How far a quantized tensor is from its original."""
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 from anyquant.arrays import Array, flatten, float_dtype_name, namespace, size_of, widen
 from anyquant.blocks import raise_nonfinite
@@ -30,27 +32,49 @@ class ErrorReport:
     sqnr_db: float
 
 
+class ErrorTotals:
+    """The error of a tensor that is compared a piece at a time."""
+
+    def __init__(self) -> None:
+        self.count, self._sums = 0, Sums(0.0, 0.0, 0.0, 0.0, 0.0)
+
+    def add(self, x: Array, q: QuantizedTensor | Array) -> Self:
+        x = place(x)
+        y = q.dequantize("float32") if isinstance(q, QuantizedTensor) else place(q)
+        if namespace(y) is not namespace(x):
+            raise DTypeError(
+                "the two are arrays of different libraries; move one with q.to(backend)"
+            )
+        if tuple(x.shape) != tuple(y.shape):
+            raise ShapeError(f"cannot compare shape {tuple(x.shape)} with {tuple(y.shape)}")
+        for array in (x, y):
+            float_dtype_name(array.dtype)
+        count = size_of(x)
+        sums = kernels_for(x, _ANY_SCHEME).compare(x, y) if count else None
+        return self._take(count, sums or _sums(x, y))
+
+    def merge(self, other: "ErrorTotals") -> Self:
+        return self._take(other.count, other._sums)
+
+    def _take(self, count: int, sums: Sums) -> Self:
+        *added, _ = map(operator.add, self._sums, sums)
+        self._sums = Sums._make([*added, max(self._sums[-1], sums[-1])])
+        self.count += count
+        return self
+
+    def report(self) -> ErrorReport:
+        count, (signal, noise, overlap, absolute, largest) = self.count, self._sums
+        if noise == 0:
+            return ErrorReport(0.0, absolute / max(count, 1), largest, 1.0, math.inf)
+        norms = math.sqrt(signal) * math.sqrt(max(signal + 2 * overlap + noise, 0))
+        cosine = max(-1.0, min((signal + overlap) / norms, 1.0)) if norms else 0.0
+        sqnr_db = 10 * math.log10(signal / noise) if signal else -math.inf
+        return ErrorReport(noise / count, absolute / count, largest, cosine, sqnr_db)
+
+
 def error(x: Array, q: QuantizedTensor | Array) -> ErrorReport:
     """Compare ``x`` with a quantized tensor, decoded to float32, or with another array."""
-    x = place(x)
-    y = q.dequantize("float32") if isinstance(q, QuantizedTensor) else place(q)
-    xp = namespace(x)
-    if namespace(y) is not xp:
-        raise DTypeError("the two are arrays of different libraries; move one with q.to(backend)")
-    if tuple(x.shape) != tuple(y.shape):
-        raise ShapeError(f"cannot compare shape {tuple(x.shape)} with {tuple(y.shape)}")
-    for array in (x, y):
-        float_dtype_name(array.dtype)
-
-    count = size_of(x)
-    sums = kernels_for(x, _ANY_SCHEME).compare(x, y) if count else None
-    signal, noise, overlap, absolute, largest = sums or _sums(x, y)
-    if noise == 0:
-        return ErrorReport(0.0, absolute / max(count, 1), largest, 1.0, math.inf)
-    norms = math.sqrt(signal) * math.sqrt(max(signal + 2 * overlap + noise, 0))
-    cosine = max(-1.0, min((signal + overlap) / norms, 1.0)) if norms else 0.0
-    sqnr_db = 10 * math.log10(signal / noise) if signal else -math.inf
-    return ErrorReport(noise / count, absolute / count, largest, cosine, sqnr_db)
+    return ErrorTotals().add(x, q).report()
 
 
 def _sums(x: Array, y: Array) -> Sums:

@@ -2,10 +2,10 @@ import json
 
 import numpy as np
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import anyquant as aq
-from anyquant.checkpoint import writing
 from samples import assert_same_bits, assert_same_tensor, model_tensors, weights, write_model
 
 Q_PROJ = "model.layers.0.self_attn.q_proj.weight"
@@ -91,17 +91,17 @@ def test_a_bare_file_gives_a_file_in_our_format(tmp_path):
 
 
 @pytest.mark.parametrize("format", ["compressed-tensors", "anyquant"])
-def test_shards_in_and_out(model, out, tmp_path, monkeypatch, format):
-    aq.quantize_checkpoint(model, out, format=format)
-    monkeypatch.setattr(writing, "SHARD_BYTES", 20_000)
-    aq.dequantize_checkpoint(out, tmp_path / "sharded")
-    assert "model.safetensors.index.json" in listing(tmp_path / "sharded")
-    aq.quantize_checkpoint(tmp_path / "sharded", tmp_path / "again", "int8-row", format=format)
-    assert len(list((tmp_path / "again").glob("*.safetensors"))) > 1
-    expected = aq.quantize(
-        aq.load(out)[Q_PROJ].dequantize(), "int8-row", method="mse", scale_dtype="bf16"
-    )
-    assert_same_tensor(aq.load(tmp_path / "again")[Q_PROJ], expected)
+def test_shards_in_and_out(model, out, tmp_path, format):
+    sharded = tmp_path / "sharded"
+    aq.quantize_checkpoint(model, sharded, "int4-g32", shard_size=20_000)
+    assert "model.safetensors.index.json" in listing(sharded)
+    aq.quantize_checkpoint(sharded, out, "int4-g32", format=format, shard_size=30_000)
+    places = json.loads(next(out.glob("*.index.json")).read_text())["weight_map"]
+    held = {name: p.name for p in out.glob("*.safetensors") for name in safe_open(p, "np").keys()}  # noqa: SIM118
+    assert places == held
+    assert len(set(held.values())) > 1
+    expected = aq.quantize(model_tensors()[Q_PROJ], "int4-g32", method="mse", scale_dtype="bf16")
+    assert_same_tensor(aq.load(out)[Q_PROJ], expected)
 
     shard = next((tmp_path / "sharded").glob("model-00002*"))
     shard.unlink()
@@ -213,16 +213,6 @@ def test_a_failure_midway_names_the_tensor_and_keeps_the_old_output(tmp_path, ou
             model, out, aq.get_scheme("int8-row", scale_dtype="fp16"), force=True
         )
     assert (listing(tmp_path), (out / "model.safetensors").read_text()) == (["m", "out"], "old")
-
-
-def test_an_interrupt_leaves_nothing(model, tmp_path):
-    def interrupt(name, done, total):
-        if done:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        aq.quantize_checkpoint(model, tmp_path / "new" / "out", progress=interrupt)
-    assert listing(tmp_path) == [model.name]
 
 
 def test_force_replaces_the_model_and_keeps_other_files(model, out):

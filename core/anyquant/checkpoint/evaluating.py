@@ -9,9 +9,9 @@ from typing import Any
 from anyquant.arrays import device_of, namespace
 from anyquant.checkpoint.corpus import read_corpus
 from anyquant.checkpoint.language_model import load_model
-from anyquant.checkpoint.quantizing import Progress
 from anyquant.checkpoint.source import open_checkpoint
 from anyquant.checkpoint.windows import check_sizes, windows_of
+from anyquant.checkpoint.writing import Progress
 from anyquant.errors import CheckpointError
 
 

@@ -1,16 +1,22 @@
 """Reading and writing anyquant's own layout, and plain safetensors."""
 
+import math
 from pathlib import Path
+from typing import cast
 
-from anyquant.arrays import Array
-from anyquant.checkpoint.exporter import Exporter, Plan, Tensors
+from anyquant.arrays import Array, namespace
+from anyquant.checkpoint.exporter import Plan
+from anyquant.checkpoint.folders import folder_layout
 from anyquant.checkpoint.source import Checkpoint, Source
-from anyquant.checkpoint.writing import start_folder, write_shards
+from anyquant.checkpoint.streaming import StreamingExporter
 from anyquant.errors import OptionError
 from anyquant.scheme import Scheme
 from anyquant.storage import layout
 from anyquant.storage.descriptions import describe
-from anyquant.storage.safetensors import write_safetensors
+from anyquant.storage.layout import TensorInfo
+from anyquant.storage.safetensors import SafetensorsFile, safetensors_layout
+from anyquant.storage.saving import file_layout, stored_arrays
+from anyquant.storage.spans import FileLayout
 from anyquant.tensor import QuantizedTensor
 
 
@@ -23,11 +29,38 @@ def read_native(source: Source) -> Checkpoint | None:
     def read(name: str) -> Array | QuantizedTensor:
         return layout.tensor_from(tensors[name], lambda array: arrays[array].read(array))
 
+    def read_rows(name: str, rows: range) -> Array | QuantizedTensor:
+        if tensors[name].scheme is None:
+            return arrays[name].read(name, rows)
+        return _rows_of(tensors[name], rows, arrays)
+
     format = "anyquant" if any(info.scheme for info in tensors.values()) else "safetensors"
-    return Checkpoint(source, format, tensors, read, sum(shard.size for shard in source.shards))
+    size = sum(shard.size for shard in source.shards)
+    return Checkpoint(source, format, tensors, read, size, read_rows=read_rows)
 
 
-class NativeExporter(Exporter):
+def _rows_of(info: TensorInfo, rows: range, arrays: dict[str, SafetensorsFile]) -> QuantizedTensor:
+    """Each array of the rows follows those of the rows before, unless it serves them all."""
+    whole, before, own = (
+        layout.array_specs(each)
+        for each in (info, info.first_rows(rows.start), info.first_rows(len(rows)))
+    )
+
+    def read(name: str) -> Array:
+        stored = TensorInfo(name, whole[name].shape, whole[name].dtype)
+        if math.prod(own[name].shape) == stored.size:
+            values = arrays[name].read(name)
+        else:
+            start, count = (
+                stored.rows * each[name].nbytes // stored.nbytes for each in (before, own)
+            )
+            values = arrays[name].read(name, range(start, start + count))
+        return namespace(values).reshape(values, own[name].shape)
+
+    return cast(QuantizedTensor, layout.tensor_from(info.first_rows(len(rows)), read))
+
+
+class NativeExporter(StreamingExporter):
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
         describe(scheme)
         if activations is not None:
@@ -39,17 +72,24 @@ class NativeExporter(Exporter):
         layout.file_specs(plan.tensors)
         return []
 
-    def write(self, plan: Plan, tensors: Tensors, path: Path, as_file: bool) -> None:
-        groups = (layout.arrays_of(name, value) for name, value in tensors)
+    def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
         if as_file:
-            specs, metadata = layout.file_specs(plan.tensors), layout.file_metadata(plan.tensors)
-            write_safetensors(path, specs, (item for group in groups for item in group), metadata)
-            return
-        start_folder(path, plan.checkpoint)
+            return {"": file_layout(plan.tensors)}
         # Not "model": transformers would open that, and fill the layers it misses at random.
-        write_shards(
-            path, "anyquant", plan.tensors, layout.array_specs, groups, layout.file_metadata
-        )
+        return folder_layout(plan, "anyquant", layout.array_specs, layout.file_metadata)
+
+    def arrays(self, plan: Plan, info: TensorInfo, value: Array | QuantizedTensor) -> list[Array]:
+        return stored_arrays(info, value)
+
+
+class FloatExporter(NativeExporter):
+    """A plan without schemes, as transformers saves a model."""
+
+    def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
+        if not as_file:
+            return folder_layout(plan, "model", layout.array_specs)
+        specs = {info.name: layout.array_specs(info) for info in plan.tensors}
+        return {"": safetensors_layout(specs, {"format": "pt"})}
 
 
 EXPORTER = NativeExporter()

@@ -1,30 +1,27 @@
 """Where output may go."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from anyquant.checkpoint import files
-from anyquant.errors import OptionError, OutputExistsError, file_access
-from anyquant.storage.staging import staged
+from anyquant.errors import FileAccessError, OptionError, OutputExistsError, file_access
 
 
 @dataclass(frozen=True)
 class Output:
     path: Path
     force: bool
+    as_file: bool
 
     @classmethod
-    def checked(cls, path: str | os.PathLike[str], force: bool) -> "Output":
-        output = cls(Path(path).expanduser(), force)
-        output.check()
-        return output
-
-    @property
-    def as_file(self) -> bool:
-        return self.path.suffix.lower() == files.WEIGHTS
+    def of(cls, path: str | os.PathLike[str], force: bool, suffix: str | None = None) -> "Output":
+        """``suffix`` is that of a format whose output is always one file."""
+        path = Path(path).expanduser()
+        if suffix is not None and path.suffix.lower() != suffix:
+            raise OptionError(f"this format is one file, so the output {path} must end in {suffix}")
+        return cls(path, force, path.suffix.lower() == (suffix or files.WEIGHTS))
 
     def check(self) -> None:
         path = self.path
@@ -45,21 +42,11 @@ class Output:
         if ours.is_relative_to(theirs) or theirs.is_relative_to(ours) or linked:
             raise OptionError(f"the output {self.path} overlaps the source; put it elsewhere")
 
-    @contextmanager
-    def staged(self) -> Iterator[Path]:
-        missing = [parent for parent in self.path.resolve().parents if not parent.exists()]
+    def check_space(self, needed: int) -> None:
+        folder = self.path.resolve().parent
         with file_access("write", self.path):
-            self.path.resolve().parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with staged(self.path, files.is_model_file, before=self.check) as new:
-                yield new
-        except BaseException:
-            with suppress(OSError):
-                for parent in missing:
-                    parent.rmdir()
-            raise
-
-    @property
-    def weight_bytes(self) -> int:
-        paths = [self.path] if self.path.is_file() else self.path.glob(f"*{files.WEIGHTS}")
-        return sum(p.stat().st_size for p in paths if p == self.path or files.is_model_file(p))
+            free = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
+        if needed > free:
+            raise FileAccessError(
+                f"{self.path} needs {needed:,} more bytes, and its disk has {free:,} free"
+            )

@@ -1,19 +1,22 @@
 """Getting tensors back out of a checkpoint."""
 
-import dataclasses
 import os
 from functools import partial
 from typing import Any
 
 from anyquant.arrays import Array, DType
+from anyquant.checkpoint.data_free import DataFree
+from anyquant.checkpoint.exporter import Plan
+from anyquant.checkpoint.native import FloatExporter
 from anyquant.checkpoint.output import Output
-from anyquant.checkpoint.quantizing import Progress
-from anyquant.checkpoint.source import Checkpoint, open_checkpoint
-from anyquant.checkpoint.writing import Arrays, start_folder, write_shards
+from anyquant.checkpoint.requantizing import runtime_scales
+from anyquant.checkpoint.source import open_checkpoint
+from anyquant.checkpoint.workspace import Workspace
+from anyquant.checkpoint.writing import Progress, Writer
 from anyquant.dispatch.selection import check_device, place, use_backend
-from anyquant.errors import CheckpointError
-from anyquant.storage.layout import array_specs, file_specs
-from anyquant.storage.safetensors import write_safetensors
+from anyquant.errors import CheckpointError, OptionError
+from anyquant.registry import registry
+from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor, value_dtype_name
 
 
@@ -47,48 +50,27 @@ def dequantize_checkpoint(
     Those take ``dtype``, by default the one they had; the other tensors are copied.
     """
     wanted = None if dtype is None else value_dtype_name(dtype)
-    target = Output.checked(output, force)
+    target = Output.of(output, force)
+    if registry().find("exporters", target.path.suffix[1:]):
+        raise OptionError(f"floats are written as a folder or a .safetensors file, not {output}")
+    target.check()
     with use_backend(backend):
         check_device(device)
         checkpoint = open_checkpoint(source)
         target.check_apart_from(checkpoint.source.path)
-        decoded = [name for name, info in checkpoint.tensors.items() if info.scheme]
+        decoded = {name: i.scheme for name, i in checkpoint.tensors.items() if i.scheme}
         if not decoded:
             raise CheckpointError(f"{checkpoint.source.name} holds no quantized tensors")
-        unused = _runtime_scales(checkpoint)
+        unused = runtime_scales(checkpoint)
         infos = [
-            dataclasses.replace(info, scheme=None, dtype=wanted or info.dtype)
-            if info.scheme
-            else info
-            for info in checkpoint.tensors.values()
-            if info.name not in unused
+            TensorInfo(name, info.shape, (name in decoded and wanted) or info.dtype)
+            for name, info in checkpoint.tensors.items()
+            if name not in unused
         ]
-        done, total = 0, sum(info.size for info in infos)
-
-        def plain(name: str) -> Arrays:
-            nonlocal done
-            if progress:
-                progress(name, done, total)
-            value = checkpoint.read(name)
-            done += checkpoint.tensors[name].size
-            if isinstance(value, QuantizedTensor):
-                value = value._map(partial(place, device=device)).dequantize(wanted)
-            return [(name, value)]
-
-        groups = (plain(info.name) for info in infos)
-        with target.staged() as path:
-            if target.as_file:
-                arrays = (item for group in groups for item in group)
-                write_safetensors(path, file_specs(infos), arrays, {"format": "pt"})
-            else:
-                start_folder(path, checkpoint)
-                write_shards(path, "model", infos, array_specs, groups)
-    return decoded
-
-
-def _runtime_scales(checkpoint: Checkpoint) -> set[str]:
-    """The params of activations, for which a float model has no place."""
-    inputs = ("input_scale", "input_zero_point", "input_global_scale")
-    return {f"{module}.{end}" for module in checkpoint.activations for end in inputs} | {
-        f"{module}.{end}" for module in checkpoint.kv_cache for end in ("k_scale", "v_scale")
-    }
+        plan = Plan(checkpoint, next(iter(decoded.values())), None, infos, {}, {}, [])
+        with Workspace(target, checkpoint.source, {"dtype": wanted}).entered() as workspace:
+            writer = Writer(plan, FloatExporter(), workspace)
+            target.check_space(writer.bytes_to_write)
+            writer.write(DataFree(plan, None, {}, device), progress)
+            workspace.publish()
+    return list(decoded)

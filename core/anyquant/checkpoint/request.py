@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from anyquant.checkpoint.corpus import Corpus, read_corpus
+from anyquant.checkpoint.exporter import Samples
 from anyquant.checkpoint.windows import check_sizes
 from anyquant.errors import OptionError
 from anyquant.observers.observer import observer as make_observer
-from anyquant.options import check_number
+from anyquant.options import check_count, check_number
 from anyquant.recipe import Recipe
 from anyquant.scheme import Scheme
 
@@ -50,3 +52,22 @@ def calibration_request(
             raise OptionError("--bits chooses each layer's scheme, so rules can only keep layers")
     corpus = None if calibration == "self" else read_corpus(calibration)
     return CalibrationRequest(corpus, samples, seq_len, observer, bits)
+
+
+def samples_request(
+    calibration: str | os.PathLike[str],
+    samples: int | None,
+    seq_len: int | None,
+    observer: str | None,
+    bits: float | None,
+    activations: Scheme,
+) -> Samples:
+    """For an exporter that runs its own model on the file."""
+    for flag, value in {"--seq-len": seq_len, "--bits": bits}.items():
+        if value is not None:
+            raise OptionError(f"{flag} does not apply where calibration reads the model's inputs")
+    if samples is not None:
+        check_count("samples", samples)
+    observer = "minmax" if observer is None else observer
+    make_observer(observer, activations)
+    return Samples(Path(calibration).expanduser(), samples, observer)

@@ -73,8 +73,8 @@ class Checkpoint:
 
     ``activations`` has the scheme of each module whose input runtimes quantize, and ``kv_cache``
     that of each attention module's keys and values; None is one that no ``Scheme`` describes.
-    ``read_rows`` loads some of a tensor's ``rows``: as a matrix, or as a vector if it is one. Its
-    range starts at a multiple of 32 rows, and of a quantized tensor's block height.
+    ``read_rows`` loads some of a tensor's ``rows``: as a matrix, or as a vector if it is one. For
+    a quantized tensor the range starts at a multiple of 32 rows, and of the blocks' height.
     ``roles`` are those that the files themselves state; the rest are told from names.
     """
 
@@ -110,7 +110,10 @@ def find_source(source: str | os.PathLike[str], download: bool = True) -> Source
 
 
 def open_checkpoint(source: str | os.PathLike[str], download: bool = True) -> Checkpoint:
-    found = find_source(source, download)
+    return read_source(find_source(source, download))
+
+
+def read_source(found: Source) -> Checkpoint:
     for entry in reversed(registry().entries("readers")):
         checkpoint: Checkpoint | None = entry.value(found)
         if checkpoint is not None:

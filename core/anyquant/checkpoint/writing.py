@@ -1,62 +1,137 @@
-"""Pieces for exporters that write model folders of safetensors shards."""
+"""Carrying out a plan: from the pieces of its tensors to the files in the workspace."""
 
-import shutil
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from anyquant.arrays import Array
-from anyquant.checkpoint import files
-from anyquant.checkpoint.source import Checkpoint
-from anyquant.errors import file_access
-from anyquant.storage.json_text import write_object
-from anyquant.storage.layout import TensorInfo
-from anyquant.storage.safetensors import ArraySpec, write_safetensors
+from anyquant.checkpoint.exporter import Exporter, Plan, Tensors
+from anyquant.checkpoint.partial import PartialFile
+from anyquant.checkpoint.pipeline import Outcome, Piece, Producer, Record, results
+from anyquant.checkpoint.streaming import StreamingExporter
+from anyquant.checkpoint.workspace import Workspace
+from anyquant.errors import PluginError
+from anyquant.storage.spans import FileLayout, SpanWriter, write_file
 
-SHARD_BYTES = 5 * 10**9
+Progress = Callable[[str, int, int], None]
+Advance = Callable[[str, int], None]  # a tensor, and how many more values are done
+# Fills the named files, wherever it likes.
+Spread = Callable[[dict[str, PartialFile], Advance], None]
 
-Arrays = Iterable[tuple[str, Array]]
 
+class Writer:
+    """Knows, before any work, how large the output is and how much of it an earlier run left."""
 
-def write_shards(
-    folder: Path,
-    stem: str,
-    infos: list[TensorInfo],
-    specs_of: Callable[[TensorInfo], dict[str, ArraySpec]],
-    arrays: Iterator[Arrays],
-    metadata_of: Callable[[list[TensorInfo]], dict[str, str]] = lambda _: {"format": "pt"},
-) -> None:
-    """Write ``stem.safetensors``, or shards and their index. ``arrays`` has an item per tensor."""
-    shards: list[list[TensorInfo]] = [[]]
-    total = filled = 0
-    for info in infos:
-        size = sum(spec.nbytes for spec in specs_of(info).values())
-        if shards[-1] and filled + size > SHARD_BYTES:
-            shards.append([])
-            filled = 0
-        shards[-1].append(info)
-        total, filled = total + size, filled + size
-
-    places = {}
-    for number, shard in enumerate(shards, 1):
-        part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        specs = {name: spec for info in shard for name, spec in specs_of(info).items()}
-        contents = (item for group in islice(arrays, len(shard)) for item in group)
-        write_safetensors(
-            folder / f"{stem}{part}{files.WEIGHTS}", specs, contents, metadata_of(shard)
+    def __init__(self, plan: Plan, exporter: Exporter, workspace: Workspace) -> None:
+        self._plan, self._exporter, self._workspace = plan, exporter, workspace
+        self._layouts: dict[str, FileLayout] = {}
+        if isinstance(exporter, StreamingExporter):
+            self._layouts = exporter.lay_out(plan, workspace.output.as_file)
+        self.files = {
+            name: PartialFile(workspace.progress, layout)
+            for name, layout in self._layouts.items()
+            if layout.spans
+        }
+        self.resumed = self._records()
+        # Of the weight files; an estimate, until they are written, for a format without a layout.
+        self.nbytes = sum(file.layout.size for file in self.files.values()) or sum(
+            info.nbytes for info in plan.tensors
         )
-        places.update(dict.fromkeys(specs, f"{stem}{part}{files.WEIGHTS}"))
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        write_object(folder / f"{stem}{files.INDEX}", index)
+
+    @property
+    def bytes_to_write(self) -> int:
+        files = self._layouts.values()
+        spans = (
+            span
+            for each in files
+            for n in each.spans
+            if n in self.resumed
+            for span in each.spans[n]
+        )
+        sides = sum(each.size for each in files if not each.spans)
+        return self.nbytes + sides - sum(span.size for span in spans)
+
+    def write(
+        self, producer: Producer, progress: Progress | None, spread: Spread | None = None
+    ) -> dict[str, Record]:
+        """Put the whole output together at ``workspace.new``."""
+        total = sum(info.size for info in self._plan.tensors)
+        done = sum(info.size for info in self._plan.tensors if info.name in self.resumed)
+
+        def advance(name: str, values: int) -> None:
+            nonlocal done
+            if progress:
+                progress(name, done, total)
+            done += values
+
+        if not isinstance(self._exporter, StreamingExporter):
+            return self._write_at_once(producer, advance)
+        for file in self.files.values():
+            file.prepare()
+        if spread is None:
+            for file in self.files.values():
+                fill(file, self._plan, self._exporter, producer, advance)
+        else:
+            spread(self.files, advance)
+        records = self._records()
+        if missing := [i.name for i in self._plan.tensors if i.name not in records]:
+            raise PluginError(f"{missing[0]!r} was planned but never written")
+        self._assemble(self._workspace.new)
+        return records
+
+    def _records(self) -> dict[str, Record]:
+        return {name: each for file in self.files.values() for name, each in file.done().items()}
+
+    def _assemble(self, path: Path) -> None:
+        if not self._workspace.output.as_file:
+            path.mkdir()
+        for name, file in self.files.items():
+            file.finish(path / name)
+        for name, layout in self._layouts.items():  # last, as a config is what makes a model
+            if name not in self.files:
+                write_file(path / name, layout, ())
+
+    def _write_at_once(self, producer: Producer, advance: Advance) -> dict[str, Record]:
+        records, new = {}, self._workspace.new
+        pieces = (piece for info in self._plan.tensors for piece in producer(info, None))
+
+        def tensors(made: Iterator[tuple[Piece, Any, Outcome]]) -> Tensors:
+            for piece, value, outcome in made:
+                advance(piece.info.name, piece.size)
+                records[piece.info.name] = outcome.record
+                yield piece.info.name, value
+
+        with closing(results(pieces, lambda _, value: value)) as made:
+            self._exporter.write(self._plan, tensors(made), new, self._workspace.output.as_file)
+        sides = {new / path.name for path in self._plan.checkpoint.source.side_files}
+        written = (path for path in new.parent.rglob("*") if path.is_file() and path not in sides)
+        self.nbytes = sum(path.stat().st_size for path in written)
+        return records
 
 
-def start_folder(folder: Path, checkpoint: Checkpoint, **config_changes: Any) -> None:
-    """Create a model folder with the source's side files and its config, changed as given."""
-    folder.mkdir()
-    for path in checkpoint.source.side_files:
-        with file_access("copy", path):
-            shutil.copyfile(path, folder / path.name)
-    if checkpoint.config is not None:
-        write_object(folder / files.CONFIG, {**checkpoint.config, **config_changes})
+def fill(
+    file: PartialFile,
+    plan: Plan,
+    exporter: StreamingExporter,
+    producer: Producer,
+    advance: Advance,
+) -> None:
+    """Write each tensor that the file still lacks."""
+    spans, done = file.layout.spans, file.done()
+    infos = [info for info in plan.tensors if info.name in spans and info.name not in done]
+    pieces = (each for info in infos for each in producer(info, exporter.row_multiple(plan, info)))
+    with (
+        file.filling() as (handle, journal),
+        closing(results(pieces, partial(exporter.arrays, plan))) as made,
+    ):
+        for name, own in groupby(made, lambda result: result[0].info.name):
+            writer, total = SpanWriter(handle, name, spans[name]), Outcome()
+            for piece, arrays, outcome in own:
+                advance(name, piece.size)
+                writer.append(arrays)
+                total.merge(outcome)
+                journal.tick()
+            writer.check_full()
+            journal.add(name, total.record)

@@ -10,8 +10,8 @@ from anyquant.checkpoint.quantizing import quantize_checkpoint
 from anyquant.checkpoint.reading import dequantize_checkpoint
 from anyquant.checkpoint.source import open_checkpoint
 from anyquant.cli import summaries
-from anyquant.cli.method_options import parse_options
 from anyquant.cli.terminal import print_json, progress_display, say
+from anyquant.cli.values import parse_options, parse_size
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError
 from anyquant.recipe import Recipe
@@ -24,8 +24,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Source = Annotated[str, typer.Argument(help="A Hub id, a model folder or a .safetensors file.")]
-Output = Annotated[str, typer.Argument(help="A folder, or a file if it ends in .safetensors.")]
+Source = Annotated[str, typer.Argument(help="A Hub id, a model folder or a file of tensors.")]
+Output = Annotated[str, typer.Argument(help="A folder, or a .safetensors, .gguf or .onnx file.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Backend = Annotated[str | None, typer.Option(metavar="NAME", help="Where to compute.")]
@@ -66,7 +66,7 @@ def quantize(
         _named("Have runtimes quantize inputs: int8-row or fp8-row; calibrated, int8 or fp8."),
     ] = None,
     calibration: Annotated[
-        str | None, _file("Text or JSON Lines to run the model on, or self for its own text.")
+        str | None, _file("Text or JSON Lines to run the model on, or self; for ONNX, an .npz.")
     ] = None,
     samples: Annotated[
         int | None, typer.Option(help="Windows of that text; 32 by default.")
@@ -79,20 +79,32 @@ def quantize(
         float | None, typer.Option(help="Choose each layer's precision for this mean size.")
     ] = None,
     format: Annotated[
-        str | None, _named("compressed-tensors (default for a model) or anyquant (for a file).")
+        str | None, _named("compressed-tensors, anyquant, gguf or onnx; by default, what fits.")
     ] = None,
     ignore: Annotated[list[str] | None, _patterns("Tensors to keep as they are.")] = None,
     include: Annotated[list[str] | None, _patterns("Also quantize these, such as lm_head.")] = None,
     no_negative_scales: Annotated[
         bool, typer.Option("--no-negative-scales", help="Keep mse's scales positive.")
     ] = False,
+    shard_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="The most that one file of a folder holds.")
+    ] = "5GB",
     backend: Backend = None,
     device: Device = None,
     threads: Threads = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Spread shards over this Dask cluster.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Start a local Dask cluster of so many processes.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan and its problems; write nothing.")
+    ] = False,
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Quantize a checkpoint's linear layers."""
+    """Quantize a checkpoint's linear layers. After an interruption, run it again to go on."""
     set_num_threads(threads)
     if scheme is not None and recipe is not None:
         raise OptionError("a recipe names its own scheme; give --scheme or --recipe")
@@ -112,6 +124,10 @@ def quantize(
             format=format,
             ignore=ignore or (),
             include=include or (),
+            shard_size=parse_size(shard_size),
+            dry_run=dry_run,
+            scheduler=scheduler,
+            workers=workers,
             force=force,
             backend=backend,
             device=device,
@@ -121,7 +137,9 @@ def quantize(
     if json:
         print_json(dataclasses.asdict(report))
     else:
-        summaries.show_report(report)
+        (summaries.show_plan if dry_run else summaries.show_report)(report)
+    if report.problems:
+        raise typer.Exit(1)
 
 
 @app.command(epilog="Example: anyquant dequantize out/ restored/")

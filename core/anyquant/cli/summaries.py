@@ -1,10 +1,11 @@
 """What the commands report, as data for ``--json`` and as text."""
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from anyquant.checkpoint.evaluating import Evaluation
-from anyquant.checkpoint.quantizing import CheckpointReport
+from anyquant.checkpoint.report import CheckpointReport
 from anyquant.checkpoint.source import Checkpoint
 from anyquant.cli.terminal import say, size, table
 from anyquant.dispatch.selection import unavailable
@@ -14,12 +15,24 @@ from anyquant.registry import KINDS, Entry, registry
 _WORST = 5
 
 
-def show_report(report: CheckpointReport) -> None:
+def show_plan(report: CheckpointReport) -> None:
+    rows = [(each.name, _shape(each.shape), each.scheme) for each in report.layers]
+    table([("layer", "shape", "scheme"), *rows])
+    show_report(report, "Would write")
+    for problem in report.problems:
+        say(f"Problem: {problem}")
+
+
+def _shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def show_report(report: CheckpointReport, verb: str = "Wrote") -> None:
     method = f" by {report.method}" if report.method else ""
     counts = Counter(layer.scheme for layer in report.layers).most_common()
     layers = ", ".join(f"{count} layers in {scheme}" for scheme, count in counts) + method
-    say(f"Wrote {report.output} ({report.format}): {layers}")
-    ratio = report.source_bytes / report.output_bytes
+    say(f"{verb} {report.output} ({report.format}): {layers or 'no layers'}")
+    ratio = max(report.source_bytes, 1) / max(report.output_bytes, 1)
     change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
     say(f"Size: {size(report.source_bytes)} -> {size(report.output_bytes)} ({change})")
     say(
@@ -79,7 +92,7 @@ def show_contents(summary: dict[str, Any]) -> None:
     rows = [
         (
             tensor["name"],
-            "x".join(map(str, tensor["shape"])) or "scalar",
+            _shape(tensor["shape"]),
             tensor["scheme"] or tensor["dtype"],
             f"{tensor['bits_per_weight']:.2f}",
             size(tensor["bytes"]),

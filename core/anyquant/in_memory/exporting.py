@@ -13,7 +13,8 @@ from anyquant.checkpoint.planning import check_widths
 from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.roles import assign_roles, fused_siblings
 from anyquant.checkpoint.source import Checkpoint, Source
-from anyquant.errors import CheckpointError
+from anyquant.checkpoint.workspace import Workspace
+from anyquant.errors import CheckpointError, OptionError
 from anyquant.formats.floating import FP32
 from anyquant.formats.integer import Int
 from anyquant.in_memory.adapter import Activation, LayerInfo, Phase, Quantization, adapter_for
@@ -42,7 +43,10 @@ def export_model(
     """
     adapter = adapter_for(model, "export", Phase.QUANTIZED)
     exporter: Exporter = registry().get("exporters", format)
-    target = Output.checked(output, force)
+    if exporter.suffix is not None:
+        raise OptionError(f"{format} is written from a checkpoint; use aq.quantize_checkpoint")
+    target = Output.of(output, force)
+    target.check()
     if not adapter.has_config:
         raise CheckpointError(f"only a transformers model has a config to export; {_INSTEAD}")
     layers, quantization = adapter.layers(), adapter.quantization()
@@ -77,8 +81,9 @@ def export_model(
             if obstacle := exporter.obstacle(info, roles[info.name], replace(plan, tensors=[])):
                 raise CheckpointError(f"{info.name} cannot be exported: {obstacle}; {_INSTEAD}")
         notices = exporter.review(plan) + _unshared_scales(plan, weights)
-        with target.staged() as path:
-            exporter.write(plan, iter(values.items()), path, target.as_file)
+        with Workspace(target).entered() as workspace:
+            exporter.write(plan, iter(values.items()), workspace.new, target.as_file)
+            workspace.publish()
     warn(notices)
 
 

@@ -3,12 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from anyquant.arrays import Array, namespace
 from anyquant.blocks import Blocks
 from anyquant.choosing import get_method, method_options
 from anyquant.definition.scales import tensor_params
+from anyquant.dispatch.selection import beside
 from anyquant.errors import CalibrationError, OptionError, naming
 from anyquant.model.methods import LayerMethod, Problem
 from anyquant.model.runner import Capture, Group, Runner, Stage
@@ -40,6 +42,17 @@ class Rescaled:
     values: Array
 
 
+class Memory:
+    """What an interrupted run on the same model and data had worked out. This one is empty."""
+
+    def factors(self, group: Group, choose: Callable[[], Array | None]) -> Array | None:
+        return choose()
+
+    def weight(self, name: str) -> QuantizedTensor | None:
+        """A finished layer. It is put in the model, and comes as a result without its inputs."""
+        return None
+
+
 def check_method(
     method: str | None, options: Mapping[str, Any], calibrated: bool, scheme: Scheme | None = None
 ) -> LayerMethod | None:
@@ -65,9 +78,10 @@ def calibrate(
     observer: str,
     notices: list[str],
     progress: Callable[[str, int, int], None] | None = None,
+    memory: Memory | None = None,
 ) -> Iterator[Calibrated | Rescaled]:
     """Quantize each layer of ``schemes``, leaving its decoded weights in the model."""
-    run = _Run(runner, schemes, method, options, activations, observer, notices)
+    run = _Run(runner, schemes, method, options, activations, observer, notices, memory or Memory())
     waiting = dict.fromkeys(schemes)
     for stage in runner.stages(schemes):
         for result in run.through(stage):
@@ -89,7 +103,9 @@ class _Run:
         activations: Scheme | None,
         observer: str,
         notices: list[str],
+        memory: Memory,
     ) -> None:
+        self.memory = memory
         self.runner, self.schemes, self.notices = runner, schemes, notices
         self.method = check_method(method, options, True, next(iter(schemes.values()), None))
         self.plain = "mse" if self.method else str(method)
@@ -119,21 +135,33 @@ class _Run:
         changed: dict[str, Array] = {}
         # Backwards: folding changes the rows of a producer, whose own factors then allow for it.
         for group in reversed(stage.groups):
-            inputs = summarize(originals[group], _EQUALIZING_ROWS)
-            if inputs is None or not _finite(inputs.hessian):
-                continue
-            weights = [self.runner.weight(name) for name in group]
-            with naming(group[0]):
-                factors = method.factors(weights, [self.schemes[name] for name in group], inputs)
+            factors = self.memory.factors(
+                group, partial(self._factors, method, group, originals[group])
+            )
+            if factors is not None:
+                factors = beside(factors, self.runner.weight(group[0]))
             if factors is not None and (folded := stage.fold(group, factors)):
                 originals[group] = [c._replace(rows=c.rows / folded[0]) for c in originals[group]]
                 changed.update(folded[1])
         return itertools.starmap(Rescaled, changed.items())
 
+    def _factors(self, method: LayerMethod, group: Group, seen: list[Capture]) -> Array | None:
+        inputs = summarize(seen, _EQUALIZING_ROWS)
+        if inputs is None or not _finite(inputs.hessian):
+            return None
+        weights = [self.runner.weight(name) for name in group]
+        with naming(group[0]):
+            return method.factors(weights, [self.schemes[name] for name in group], inputs)
+
     def _quantize(
         self, stage: Stage, group: Group, originals: list[Capture] | None
     ) -> Iterator[Calibrated]:
         weights = [self.runner.weight(name) for name in group]
+        finished = {name: q for name in group if (q := self.memory.weight(name)) is not None}
+        if len(finished) == len(group):
+            for name, q in finished.items():
+                yield self._install(name, q._map(partial(beside, like=weights[0])), None)
+            return
         sums = Regression(weights)
         if self.observer is not None:
             self.observer.reset()

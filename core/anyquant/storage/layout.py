@@ -38,6 +38,10 @@ class TensorInfo:
         """How many vectors lie along the last axis. Each value of a vector counts as a row."""
         return math.prod(self.shape[:-1] if len(self.shape) > 1 else self.shape)
 
+    def first_rows(self, count: int) -> "TensorInfo":
+        """So many rows as a tensor of their own: a matrix, or a vector if this is one."""
+        return TensorInfo(self.name, (count, *self.shape[1:][-1:]), self.dtype, self.scheme)
+
     @property
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in array_specs(self).values())

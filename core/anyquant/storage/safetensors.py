@@ -2,15 +2,16 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from anyquant.arrays import Array, Shape, dtype_name
 from anyquant.dispatch.selection import host
-from anyquant.errors import DTypeError, FileFormatError, OptionError, PluginError, file_access
+from anyquant.errors import DTypeError, FileFormatError, OptionError, file_access
 from anyquant.options import is_integer
 from anyquant.storage.json_text import parse_object
+from anyquant.storage.spans import FileLayout, Span
 
 _LARGEST_HEADER = 100_000_000
 _METADATA = "__metadata__"
@@ -131,13 +132,11 @@ class SafetensorsFile:
         return host().from_buffer(buffer, *spec)
 
 
-def write_safetensors(
-    path: Path,
-    specs: Mapping[str, ArraySpec],
-    arrays: Iterable[tuple[str, Array]],
-    metadata: Mapping[str, str],
-) -> None:
-    """Write the header for ``specs``, then each array as it arrives, in any order."""
+def safetensors_layout(
+    tensors: Mapping[str, Mapping[str, ArraySpec]], metadata: Mapping[str, str]
+) -> FileLayout:
+    """A file of the arrays that each tensor is stored as."""
+    specs = {name: spec for arrays in tensors.values() for name, spec in arrays.items()}
     if _METADATA in specs:
         raise OptionError(f"safetensors reserves the name {_METADATA!r}; rename that tensor")
     header: dict[str, Any] = {_METADATA: dict(metadata)}
@@ -152,14 +151,9 @@ def write_safetensors(
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name, array in arrays:
-            array = host().adopt(array)
-            if name not in offsets or ArraySpec.of(array) != specs[name]:
-                raise PluginError(f"{name!r} arrived as {ArraySpec.of(array)}, not as announced")
-            file.seek(8 + len(text) + offsets.pop(name))
-            file.write(host().to_buffer(array))
-    if offsets:
-        raise PluginError(f"{next(iter(offsets))!r} was announced but never written")
+    head = len(text).to_bytes(8, "little") + text
+    spans = {
+        tensor: [Span(len(head) + offsets[name], spec.nbytes) for name, spec in arrays.items()]
+        for tensor, arrays in tensors.items()
+    }
+    return FileLayout(head, spans)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from anyquant.arrays import Array, dtype_name, namespace
 from anyquant.errors import DTypeError, naming
-from anyquant.storage.layout import TensorInfo, arrays_of, file_metadata, file_specs
-from anyquant.storage.safetensors import write_safetensors
+from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, file_metadata, file_specs
+from anyquant.storage.safetensors import safetensors_layout
+from anyquant.storage.spans import FileLayout, write_file
 from anyquant.storage.staging import staged
 from anyquant.tensor import QuantizedTensor
 
@@ -20,10 +21,19 @@ def save(path: str | os.PathLike[str], tensors: Mapping[str, QuantizedTensor | A
     if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
         raise DTypeError("save takes a mapping from names to tensors, such as {'weight': q}")
     infos = [tensor_info(name, value) for name, value in tensors.items()]
-    specs, metadata = file_specs(infos), file_metadata(infos)
-    arrays = (item for name, value in tensors.items() for item in arrays_of(name, value))
+    layout = file_layout(infos)
     with staged(Path(path)) as new:
-        write_safetensors(new, specs, arrays, metadata)
+        write_file(new, layout, ((i.name, stored_arrays(i, tensors[i.name])) for i in infos))
+
+
+def file_layout(infos: list[TensorInfo]) -> FileLayout:
+    file_specs(infos)
+    return safetensors_layout({i.name: array_specs(i) for i in infos}, file_metadata(infos))
+
+
+def stored_arrays(info: TensorInfo, value: QuantizedTensor | Array) -> list[Array]:
+    arrays = dict(arrays_of(info.name, value))
+    return [arrays[name] for name in array_specs(info)]
 
 
 def tensor_info(name: str, value: QuantizedTensor | Array) -> TensorInfo:

@@ -1,5 +1,6 @@
 """Files whose every byte has its place before any is written."""
 
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 from anyquant.arrays import Array
 from anyquant.dispatch.selection import host
-from anyquant.errors import PluginError
+from anyquant.errors import PluginError, file_access
 
 
 class Span(NamedTuple):
@@ -19,17 +20,28 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class FileLayout:
-    """A file: its first bytes, each tensor's spans in the plan's order, and zeros elsewhere."""
+    """A file: its first bytes, each tensor's spans in the plan's order, and zeros elsewhere.
 
-    head: bytes
+    A path as ``head`` stands for that file's bytes.
+    """
+
+    head: bytes | Path
     spans: Mapping[str, Sequence[Span]] = field(default_factory=dict)
     alignment: int = 1  # of its length
 
     @property
     def size(self) -> int:
         ends = (span.offset + span.size for spans in self.spans.values() for span in spans)
-        end = max(ends, default=len(self.head))
+        head = self.head.stat().st_size if isinstance(self.head, Path) else len(self.head)
+        end = max(ends, default=head)
         return end + -end % self.alignment
+
+    def write_head(self, file: BinaryIO) -> None:
+        if isinstance(self.head, Path):
+            with file_access("copy", self.head), self.head.open("rb") as original:
+                shutil.copyfileobj(original, file)
+        else:
+            file.write(self.head)
 
 
 class SpanWriter:
@@ -64,7 +76,7 @@ def write_file(
     """Write a whole file from whole tensors."""
     missing = dict(layout.spans)
     with path.open("wb") as file:
-        file.write(layout.head)
+        layout.write_head(file)
         for name, arrays in tensors:
             if name not in missing:
                 raise PluginError(f"{name!r} arrived unannounced")

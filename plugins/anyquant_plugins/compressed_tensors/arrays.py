@@ -38,17 +38,19 @@ def layer_specs(info: TensorInfo, storage: str) -> dict[str, ArraySpec]:
 
 
 def layer_arrays(info: TensorInfo, q: aq.QuantizedTensor, storage: str) -> dict[str, Array]:
-    q, specs = q.to("numpy"), layer_specs(info, storage)
+    """Those of ``q``, which may be only some of the layer's rows."""
+    q, rows = q.to("numpy"), info.first_rows(q.shape[0])
     if q.scheme.preset in BLOCK_FLOATS:
-        return block_floats.layer_arrays(info, q)
+        return block_floats.layer_arrays(rows, q)
+    specs = layer_specs(rows, storage)
     element, (scale_dtype, grid) = q.scheme.element, specs["_scale"]
     assert q.scale is not None
     arrays = {"_scale": q.scale.astype(getattr(ml_dtypes, scale_dtype, scale_dtype)).reshape(grid)}
     if not isinstance(element, aq.Int):
         return {**arrays, "": q.codes.view(ml_dtypes.float8_e4m3fn)}
     if storage == PACKED:
-        arrays["_packed"] = _pack_rows(_signed(q.codes, element), element.bits)
-        arrays["_shape"] = np.array(q.shape, np.int64)
+        arrays["_packed"] = _packed_codes(q, element)
+        arrays["_shape"] = np.array(info.shape, np.int64)
     else:
         arrays[""] = _signed(q.codes, element)
     if q.scheme.asymmetric:
@@ -89,6 +91,15 @@ def _signed(codes: Array, element: aq.Int) -> Array:
     """The format has only signed integers; moving codes and zero points alike changes no value."""
     codes = codes.astype(np.int8, copy=False)
     return codes if element.signed else codes + np.int8(-(1 << (element.bits - 1)))
+
+
+def _packed_codes(q: aq.QuantizedTensor, element: aq.Int) -> Array:
+    bits = element.bits
+    if _WORD % bits or q.shape[1] * bits % _WORD:
+        return _pack_rows(_signed(q.codes, element), bits)
+    # Our own stream already, but for each code's sign bit.
+    signs = sum(1 << bit for bit in range(bits - 1, 8, bits)) if element.signed else 0
+    return (q.data ^ np.uint8(signs)).view("<i4").reshape(q.shape[0], -1)
 
 
 def _pack_rows(codes: Array, bits: int) -> Array:

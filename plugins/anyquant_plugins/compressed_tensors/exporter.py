@@ -7,15 +7,14 @@ import anyquant as aq
 from anyquant.extend import (
     Array,
     ArraySpec,
-    Exporter,
+    FileLayout,
     Plan,
     Role,
+    StreamingExporter,
     TensorInfo,
-    Tensors,
+    folder_layout,
     fused_siblings,
     module_name,
-    start_folder,
-    write_shards,
 )
 from anyquant_plugins.compressed_tensors import arguments
 from anyquant_plugins.compressed_tensors.arrays import layer_arrays, layer_specs
@@ -25,7 +24,7 @@ _EXPERT = re.compile(r"\.experts\.\d+\.")
 _CACHED_PROJECTION = re.compile(r"\.(k|v|qkv|kv_b)_proj\.weight$")
 
 
-class CompressedTensorsExporter(Exporter):
+class CompressedTensorsExporter(StreamingExporter):
     whole_groups = True
     shares_tied_weights = True
 
@@ -75,27 +74,25 @@ class CompressedTensorsExporter(Exporter):
             )
         return notices
 
-    def write(self, plan: Plan, tensors: Tensors, path: Path, as_file: bool) -> None:
+    def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
         def specs_of(info: TensorInfo) -> dict[str, ArraySpec]:
             if info.scheme is None:
                 return {info.name: ArraySpec(info.dtype, info.shape)}
             specs = layer_specs(info, _storage(info, plan))
             return {info.name + end: spec for end, spec in specs.items()}
 
-        def arrays_of(info: TensorInfo, value: Array) -> list[tuple[str, Array]]:
-            if info.scheme is None:
-                return [(info.name, value)]
-            arrays = layer_arrays(info, value, _storage(info, plan))
-            if plan.activations is not None and (arrays["_scale"].astype("f4") < 0).any():
-                raise aq.CheckpointError(
-                    f"{info.name}: the method gave negative scales, "
-                    "which kernels for quantized activations misread"
-                )
-            return [(info.name + end, array) for end, array in arrays.items()]
+        return folder_layout(plan, "model", specs_of, quantization_config=quantization_config(plan))
 
-        start_folder(path, plan.checkpoint, quantization_config=quantization_config(plan))
-        groups = (arrays_of(i, value) for i, (_, value) in zip(plan.tensors, tensors, strict=True))
-        write_shards(path, "model", plan.tensors, specs_of, groups)
+    def arrays(self, plan: Plan, info: TensorInfo, value: Array) -> list[Array]:
+        if info.scheme is None:
+            return [value]
+        storage = _storage(info, plan)
+        arrays = layer_arrays(info, value, storage)
+        if plan.activations is not None and (arrays["_scale"].astype("f4") < 0).any():
+            raise aq.CheckpointError(
+                "it has negative scales, which kernels for quantized activations misread"
+            )
+        return [arrays[end] for end in layer_specs(info, storage)]
 
 
 def _scheme(info: TensorInfo) -> aq.Scheme:

@@ -1,6 +1,7 @@
-"""``--option KEY=VALUE``, as a method's keywords."""
+"""The values of flags that have a grammar of their own."""
 
 import json
+import re
 from collections.abc import Iterable
 from inspect import signature
 from typing import Any
@@ -13,7 +14,7 @@ _JSON_SPELLING = {"True": "true", "False": "false", "None": "null"}
 
 
 def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
-    """A value is JSON if it can be, and otherwise a string."""
+    """``KEY=VALUE`` as a method's keywords. A value is JSON if it can be, else a string."""
     options: dict[str, Any] = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
@@ -30,3 +31,11 @@ def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
         except ValueError:
             options[key] = text
     return options
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    if not found:
+        raise OptionError(f"a size is written as 500MB, 2.5GB or 1GiB, not {text!r}")
+    number, prefix, binary = found.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

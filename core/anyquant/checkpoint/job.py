@@ -1,0 +1,85 @@
+"""Everything that decides a run's bytes, as values that can be stored and sent."""
+
+import hashlib
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from anyquant.checkpoint import files
+from anyquant.checkpoint.exporter import Samples
+from anyquant.checkpoint.request import CalibrationRequest
+from anyquant.checkpoint.source import Source
+from anyquant.dispatch.selection import host
+from anyquant.errors import file_access
+from anyquant.recipe import Recipe
+from anyquant.scheme import Scheme
+from anyquant.storage.descriptions import describe
+
+_WEIGHT_SUFFIXES = (files.WEIGHTS, files.INDEX, ".bin", ".pt", ".pth", ".npy", ".npz", ".gguf")
+
+
+@dataclass(frozen=True)
+class Job:
+    format: str
+    as_file: bool
+    scheme: Recipe | None
+    method: str | None
+    options: dict[str, Any]
+    activations: Scheme | None
+    calibration: CalibrationRequest | Samples | None
+    ignore: tuple[str, ...]
+    include: tuple[str, ...]
+    shard_size: int
+    backend: str | None
+    device: Any
+
+    def description(self) -> dict[str, Any]:
+        return {each.name: _described(getattr(self, each.name)) for each in fields(self)}
+
+
+def _described(value: Any) -> Any:
+    match value:
+        case None | bool() | int() | float():
+            return value
+        case Scheme():
+            return f"{value} {digest(repr(describe(value)).encode())[:8]}"
+        case Recipe():
+            return _described([value.scheme, *value.rules.items()])
+        case CalibrationRequest():
+            text = value.corpus and digest(ascii(value.corpus.documents).encode())
+            return [text, value.samples, value.seq_len, value.observer, value.bits]
+        case dict():
+            return {str(key): _described(item) for key, item in value.items()}
+        case list() | tuple():
+            return list(map(_described, value))
+    if hasattr(value, "shape"):
+        return digest(host().to_buffer(host().adopt(value)))
+    return str(value)
+
+
+def digest(data: bytes | memoryview) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]
+
+
+def source_state(source: Source) -> dict[str, list[int]]:
+    """Each file's length and times. Hashing would take as long as the run."""
+    paths = [source.path]
+    with file_access("read", source.path):
+        if source.path.is_dir():
+            weights = [
+                p for p in source.path.iterdir() if p.name.lower().endswith(_WEIGHT_SUFFIXES)
+            ]
+            index = files.index_among([path.name for path in weights])
+            listed = files.read_index(source.path / index).values() if index else ()
+            paths = sorted({*source.side_files, *weights, *(source.path / n for n in listed)})
+        return {
+            p.name if p == source.path else os.path.relpath(p, source.path): _state(p)
+            for p in paths
+            if p.exists()
+        }
+
+
+def _state(path: Path) -> list[int]:
+    found = path.stat()
+    return [found.st_size, found.st_mtime_ns, found.st_ctime_ns]

@@ -1,0 +1,83 @@
+"""What a run did, or would do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from anyquant.checkpoint.exporter import Plan
+from anyquant.checkpoint.job import Job
+from anyquant.checkpoint.output import Output
+from anyquant.checkpoint.pipeline import Record
+
+_UNMEASURED = Record(None, False)
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    name: str
+    shape: tuple[int, ...]
+    scheme: str
+    bits_per_weight: float
+    sqnr_db: float | None  # None if converted, or after calibration, which moves weights on purpose
+
+
+@dataclass(frozen=True)
+class CheckpointReport:
+    """What a run did. Bytes count weight files; ``bits_per_weight`` is over quantized layers."""
+
+    source: str
+    output: str
+    format: str
+    scheme: str
+    method: str | None
+    source_bytes: int
+    output_bytes: int
+    bits_per_weight: float
+    overall_bits_per_weight: float
+    layers: tuple[LayerReport, ...]
+    skipped: dict[str, str]  # tensor: why
+    notices: tuple[str, ...]
+    problems: tuple[str, ...] = ()  # of a dry run: each would stop a real one
+
+
+def report_of(
+    plan: Plan,
+    job: Job,
+    output: Output,
+    nbytes: int,
+    records: Mapping[str, Record],
+    problems: list[str],
+) -> CheckpointReport:
+    checkpoint, quantized, notices = plan.checkpoint, plan.quantized, list(plan.notices)
+    if output.path.suffix.lower() == ".safetensors" and checkpoint.source.side_files:
+        notices.append("A single file has no config or tokenizer; give a folder to keep them.")
+    if rounded := [name for name, record in records.items() if record.rounded]:
+        notices.append(f"Scales had to be rounded in {len(rounded)} layers, such as {rounded[0]}.")
+    chose_scales = any(not checkpoint.tensors[info.name].scheme for info in quantized)
+    return CheckpointReport(
+        source=checkpoint.source.name,
+        output=str(output.path),
+        format=job.format,
+        scheme=str(plan.scheme),
+        method=job.method if chose_scales else None,
+        source_bytes=checkpoint.nbytes,
+        output_bytes=nbytes,
+        bits_per_weight=_bits(sum(i.nbytes for i in quantized), sum(i.size for i in quantized)),
+        overall_bits_per_weight=_bits(nbytes, sum(info.size for info in plan.tensors)),
+        layers=tuple(
+            LayerReport(
+                info.name,
+                info.shape,
+                str(info.scheme),
+                _bits(info.nbytes, info.size),
+                records.get(info.name, _UNMEASURED).sqnr_db,
+            )
+            for info in quantized
+        ),
+        skipped=plan.kept,
+        notices=tuple(notices),
+        problems=tuple(problems),
+    )
+
+
+def _bits(nbytes: int, values: int) -> float:
+    return 8 * nbytes / values if values else 0.0

@@ -1,0 +1,56 @@
+"""A source that is quantized already keeps its codes, or is refused."""
+
+from anyquant.checkpoint.converting import holds
+from anyquant.checkpoint.exporter import Plan
+from anyquant.checkpoint.job import Job
+from anyquant.checkpoint.source import Checkpoint
+from anyquant.checkpoint.transposing import transposed
+from anyquant.errors import CheckpointError
+
+_REMEDY = (
+    "use the original model, or run `anyquant dequantize` first to quantize it again on purpose"
+)
+
+
+def is_quantized(checkpoint: Checkpoint) -> bool:
+    return any(info.scheme for info in checkpoint.tensors.values())
+
+
+def runtime_scales(checkpoint: Checkpoint) -> set[str]:
+    """The names that params of activations can have, for which another model has no place."""
+    inputs = ("input_scale", "input_zero_point", "input_global_scale")
+    return {f"{module}.{end}" for module in checkpoint.activations for end in inputs} | {
+        f"{module}.{end}" for module in checkpoint.kv_cache for end in ("k_scale", "v_scale")
+    }
+
+
+def check_requantizing(checkpoint: Checkpoint, job: Job) -> None:
+    if is_quantized(checkpoint) and (job.scheme is None or job.calibration is not None):
+        raise CheckpointError(f"{checkpoint.source.name} is already quantized; {_REMEDY}")
+
+
+def check_conversions(plan: Plan) -> list[str]:
+    """Raise unless every quantized tensor keeps its values, and return notices."""
+    checkpoint, converted, decoded = plan.checkpoint, [], []
+    for info in plan.tensors:
+        stored = checkpoint.tensors.get(info.name)
+        if stored is None or stored.scheme is None:
+            continue
+        scheme = transposed(stored.scheme) if info.name in plan.transposed else stored.scheme
+        if info.scheme is None:
+            decoded.append(info.name)
+        elif holds(scheme, info.scheme):
+            converted.append(info.name)
+        else:
+            raise CheckpointError(
+                f"{checkpoint.source.name} is already quantized, and {info.scheme} cannot hold "
+                f"the codes and scales of {info.name}, which is {stored.scheme}; {_REMEDY}"
+            )
+    notices = []
+    if converted:
+        notices.append(f"{len(converted)} layers were quantized already, and keep their codes.")
+    if decoded:
+        notices.append(f"{len(decoded)} quantized tensors, such as {decoded[0]}, become floats.")
+    if (checkpoint.activations and plan.activations is None) or checkpoint.kv_cache:
+        notices.append("The source's quantization of activations is not carried over.")
+    return notices
