@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +33,8 @@ def tokenize(model, text):
 def quantize(source, output, scheme, *arguments, threads=1):
     """At the tensor types that anyquant chooses."""
     tables = ("--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0")
-    run("quantize", "--pure", *tables, *arguments, source, output, scheme, threads)
+    layers = ("--tensor-type", f"blk={scheme}")  # with --pure it would not fall back
+    run("quantize", *tables, *layers, *arguments, source, output, scheme, threads)
 
 
 def over_text(program, model, text_file, length, chunks, *arguments, threads=1):
@@ -46,7 +46,7 @@ def over_text(program, model, text_file, length, chunks, *arguments, threads=1):
 
 def score(model, text_file, length=64, chunks=3):
     saved = model.with_suffix(".logits")
-    log = over_text("perplexity", model, text_file, length, chunks, "--save-all-logits", saved)
+    over_text("perplexity", model, text_file, length, chunks, "--save-all-logits", saved)
     data = saved.read_bytes()
     saved.unlink()
     length, words, chunks = map(int, np.frombuffer(data, np.int32, 3, 8))
@@ -54,7 +54,9 @@ def score(model, text_file, length=64, chunks=3):
     row = np.dtype([("step", "f4"), ("least", "f4"), ("codes", "u2", words + words % 2)])
     rows = np.frombuffer(data, row, offset=20 + tokens.nbytes).reshape(chunks, -1)
     logs = rows["codes"][..., :words] * rows["step"][..., None] + rows["least"][..., None]
-    return Scores(float(re.search(r"Final estimate: PPL = ([\d.]+)", log)[1]), tokens, logs)
+    # Not from its log, whose last lines are sometimes lost when it exits.
+    scored = np.take_along_axis(logs, tokens[:, length // 2 + 1 :, None], 2)
+    return Scores(float(np.exp(-scored.mean())), tokens, logs)
 
 
 def tensor_types(path):

@@ -9,6 +9,7 @@ import sentencepiece
 import tokenizers
 import torch
 import transformers as hf
+from huggingface_hub import hf_hub_download
 
 import anyquant as aq
 from anyquant_plugins.ggml.schemes import SCHEMES
@@ -66,7 +67,9 @@ def test_each_family_tokenizes_and_scores_as_its_source(name, tmp_path, out, tex
 def test_real_models_tokenize_and_score_as_their_sources(name, out, text):
     aq.quantize_checkpoint(name, out, "fp16")
     sample = f"{tiny.VARIED} e\u0301<|endoftext|>{tiny.PROSE}"
-    assert llama_cpp.tokenize(out, sample) == hf.AutoTokenizer.from_pretrained(name).encode(sample)
+    # As published: AutoTokenizer rebuilds SmolLM2's without the step that splits digits.
+    published = tokenizers.Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    assert llama_cpp.tokenize(out, sample) == published.encode(sample).ids
     check_scores(name, out, text)
     out.unlink()
 
