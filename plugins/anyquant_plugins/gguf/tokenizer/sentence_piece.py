@@ -5,7 +5,7 @@ from typing import Any
 
 from gguf import TokenType
 
-from anyquant import BackendError, FileFormatError
+from anyquant import BackendError, CheckpointError, FileFormatError
 from anyquant.extend import file_access
 from anyquant_plugins.gguf.tokenizer.vocabulary import BYTES, SPACE, Vocabulary
 
@@ -74,7 +74,10 @@ def _own_scores(vocabulary: Vocabulary) -> dict[str, float] | None:
     path = vocabulary.path.with_name("tokenizer.model")
     if not path.is_file():
         return None
-    scores = read_model(path).scores
+    try:
+        scores = read_model(path).scores
+    except CheckpointError:  # of another kind, so it is not what the description describes
+        return None
     return scores if scores.keys() >= _normal_tokens(vocabulary) else None
 
 
