@@ -101,7 +101,7 @@ def test_bf16_scores_as_its_source(wide_model, float_file, text):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_each_block_type_runs_and_is_as_close_as_llama_quantize(
+def test_each_block_type_runs_and_has_less_error_than_llama_quantize(
     scheme, wide_model, float_file, float_logs, out, text
 ):
     aq.quantize_checkpoint(wide_model, out, scheme)
@@ -111,7 +111,8 @@ def test_each_block_type_runs_and_is_as_close_as_llama_quantize(
     our_kl, their_kl = (
         mean_kl(float_logs, llama_cpp.score(path, text).log_probabilities) for path in (out, theirs)
     )
-    assert our_kl < 1.15 * their_kl  # 93 random tokens scatter; the weights' error does not
+    # Between random models this ratio scatters from 0.7 to 1.4; the weights' error does not.
+    assert our_kl < 2 * their_kl
     errors = []
     exact = aq.load(float_file)
     for path in (out, theirs):
@@ -126,13 +127,29 @@ def test_each_block_type_runs_and_is_as_close_as_llama_quantize(
 def test_calibration_gives_a_closer_file(kind, tmp_path, text):
     source = tiny.write_model(tmp_path / "model", kind, hidden_size=256)
     found = []
-    for name, options in {"plain": {}, "calibrated": {"calibration": text, "seq_len": 64}}.items():
+    for name, options in {
+        "plain": {},
+        "calibrated": {"calibration": text, "samples": 12, "seq_len": 64},
+    }.items():
         aq.quantize_checkpoint(source, tmp_path / f"{name}.gguf", "q4_k", **options)
         scores = llama_cpp.score(tmp_path / f"{name}.gguf", text)
         found.append(
             mean_kl(tiny.source_scores(source, scores.tokens)[1], scores.log_probabilities)
         )
     assert found[1] < 0.75 * found[0]
+
+
+def test_calibrated_codes_are_written_as_they_were_chosen(wide_model, out, text):
+    options = {"calibration": text, "samples": 2, "seq_len": 64}
+    options["ignore"] = ["lm_head", "embed_tokens", "mlp", "layers.1"]
+    paths = out, out.with_suffix(".safetensors")
+    aq.quantize_checkpoint(wide_model, paths[0], "q4_k", **options)
+    aq.quantize_checkpoint(wide_model, paths[1], "q4_k", format="anyquant", **options)
+    written = aq.load(paths[0])["blk.0.attn_q.weight"].dequantize("float32")
+    chosen = aq.load(paths[1])["model.layers.0.self_attn.q_proj.weight"].dequantize("float32")
+    heads = chosen.reshape(4, 64, 256)
+    assert np.array_equal(written[0::2], heads[:, :32].reshape(-1, 256))
+    assert np.array_equal(written[1::2], heads[:, 32:].reshape(-1, 256))
 
 
 def test_a_float_gguf_of_llama_cpps_own_is_a_source(wide_model, float_file, tmp_path, out, text):

@@ -70,7 +70,7 @@ class GgufExporter(StreamingExporter):
         return Contents(plan).notices
 
     def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
-        return {"" if as_file else f"model{SUFFIX}": Contents(plan).lay_out()}
+        return {"": Contents(plan).lay_out()}
 
     def row_multiple(self, plan: Plan, info: TensorInfo) -> int:
         """The size of the heads whose rows are reordered, if any are."""
