@@ -4,16 +4,13 @@ llm-compressor pins its own transformers, so it is given an interpreter of its o
 """
 
 import argparse
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 
 from huggingface_hub import snapshot_download
 
-from timing import processor
+from timing import processor, run_process
 
 PEER = """
 import sys
@@ -26,16 +23,8 @@ model_free_ptq(*sys.argv[1:], scheme, ignore=["re:.*embed.*", "lm_head"], device
 
 
 def measure(command):
-    """Seconds and peak megabytes of one process."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        start = time.perf_counter()
-        process = subprocess.Popen([*command, f"{folder}/out"], stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        if status:
-            log.seek(0)
-            raise SystemExit(log.read())
-    return seconds, usage.ru_maxrss * 1024 / 1e6
+    with tempfile.TemporaryDirectory() as folder:
+        return run_process([*command, f"{folder}/out"])
 
 
 def main():

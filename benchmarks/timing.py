@@ -1,7 +1,10 @@
 """Interleaved timing, so that a noisy machine slows every contender alike."""
 
+import os
 import platform
 import statistics
+import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -23,3 +26,16 @@ def processor():
     lines = info.read_text().splitlines() if info.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, platform.processor())
+
+
+def run_process(command):
+    """Seconds and peak megabytes of one process. Linux counts this one's peak in, so stay small."""
+    with tempfile.TemporaryFile("w+") as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        if status:
+            log.seek(0)
+            raise SystemExit(log.read())
+    return seconds, usage.ru_maxrss * 1024 / 1e6

@@ -112,3 +112,8 @@ def write_model(folder, tensors=None, **config):
     (folder / "config.json").write_text(json.dumps({"tie_word_embeddings": False, **config}))
     (folder / "tokenizer.json").write_text('{"vocabulary": "é"}', encoding="utf-8")
     return folder
+
+
+def contents(path):
+    """The bytes of a file, or of each file in a folder."""
+    return path.read_bytes() if path.is_file() else {p.name: p.read_bytes() for p in path.iterdir()}

@@ -44,6 +44,21 @@ def test_quantize_inspect_dequantize(command):
     assert {tensor["dtype"] for tensor in listed["tensors"]} == {"float16", "bfloat16"}
 
 
+def test_a_dry_run_prints_the_plan_and_fails_with_its_problems(command, tmp_path):
+    result = command("quantize model out --scheme int8-row --dry-run")
+    assert (result.code, result.out.count("int8-row (bf16 scale)")) == (0, 11)
+    assert "Would write out" in result.out
+    result = command("quantize model out --dry-run --ignore nothing")
+    assert (result.code, "Problem: the ignore pattern" in result.out) == (1, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_the_shard_size_takes_units(command, tmp_path):
+    assert command("quantize model out --shard-size 20KiB").code == 0
+    assert len(list(tmp_path.glob("out/*.safetensors"))) == 2
+    assert "2.5GB" in command("quantize model other --shard-size large").err
+
+
 def test_flags_reach_the_run(command):
     flags = "--scheme int5-row --format anyquant --ignore v_proj --include lm_head --threads 3"
     report = json.loads(command(f"quantize model out {flags} --no-negative-scales --json").out)

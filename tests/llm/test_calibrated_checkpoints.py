@@ -14,8 +14,10 @@ from safetensors.torch import load_file, save_file
 import anyquant as aq
 from anyquant.checkpoint.corpus import read_corpus
 from anyquant.checkpoint.evaluating import evaluate_checkpoint
+from anyquant.checkpoint.job import Job
 from anyquant.checkpoint.language_model import load_model
 from anyquant.checkpoint.planning import make_plan, reviewed
+from anyquant.checkpoint.problems import Problems
 from anyquant.checkpoint.source import open_checkpoint
 from anyquant.checkpoint.windows import windows_of
 from anyquant.cli import main
@@ -113,7 +115,8 @@ def test_calibration_that_nothing_uses_is_reported(source, out, text):
 
 def test_kv_cache_scales_are_exported_and_evaluated(source, out, text):
     checkpoint = open_checkpoint(source)
-    plan = make_plan(checkpoint, EXPORTER, aq.Recipe("int8-row"), None, [], [])
+    job = Job("compressed-tensors", as_file=False, scheme=aq.Recipe("int8-row"))
+    plan = make_plan(checkpoint, EXPORTER, job, Problems())
     plan = dataclasses.replace(plan, kv_cache=aq.get_scheme("fp8_e4m3"))
     with pytest.raises(aq.CheckpointError, match="k_scale"):
         reviewed(plan, EXPORTER)

@@ -58,7 +58,7 @@ class Cluster:
                 if left[name]
             }
             advance("", 0)
-            for task in as_completed(tasks):
+            for task in as_completed(tasks, loop=client.loop):
                 try:
                     task.result()
                 except (KilledWorker, CancelledError) as error:
@@ -78,7 +78,8 @@ class Cluster:
                     n_workers=self.workers,
                     threads_per_worker=1,
                     host="127.0.0.1",
-                    dashboard_address=None,
+                    dashboard_address="127.0.0.1:0",
+                    scheduler_kwargs={"dashboard": False},
                     silence_logs=logging.CRITICAL,
                 )
             )

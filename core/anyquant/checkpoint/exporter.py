@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from anyquant.arrays import Array
 from anyquant.checkpoint.role import Role
@@ -18,7 +17,8 @@ SHARD_BYTES = 5 * 10**9
 Tensors = Iterator[tuple[str, Array | QuantizedTensor]]
 
 
-class Samples(NamedTuple):
+@dataclass(frozen=True)
+class Samples:
     """Inputs for an exporter that calibrates activations itself."""
 
     file: Path

@@ -2,12 +2,12 @@
 
 import hashlib
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from anyquant.checkpoint import files
-from anyquant.checkpoint.exporter import Samples
+from anyquant.checkpoint.exporter import SHARD_BYTES, Samples
 from anyquant.checkpoint.request import CalibrationRequest
 from anyquant.checkpoint.source import Source
 from anyquant.dispatch.selection import host
@@ -24,15 +24,15 @@ class Job:
     format: str
     as_file: bool
     scheme: Recipe | None
-    method: str | None
-    options: dict[str, Any]
-    activations: Scheme | None
-    calibration: CalibrationRequest | Samples | None
-    ignore: tuple[str, ...]
-    include: tuple[str, ...]
-    shard_size: int
-    backend: str | None
-    device: Any
+    method: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    activations: Scheme | None = None
+    calibration: CalibrationRequest | Samples | None = None
+    ignore: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+    shard_size: int = SHARD_BYTES
+    backend: str | None = None
+    device: Any = None
 
     def description(self) -> dict[str, Any]:
         return {each.name: _described(getattr(self, each.name)) for each in fields(self)}

@@ -104,7 +104,8 @@ def quantize_checkpoint(
             "calibration computes where the model runs; drop --backend, or use --device"
         )
     cluster = None if scheduler is None and workers is None else Cluster(scheduler, workers)
-    target, problems = Output.of(output, force, exporter and exporter.suffix), Problems(dry_run)
+    target = Output.of(output, force, exporter.suffix if exporter else None)
+    problems = Problems(dry_run)
     if shard_size != SHARD_BYTES and target.as_file:
         raise OptionError(f"{target.path} is one file, so a shard size does not apply")
     with problems.noting():

@@ -79,7 +79,7 @@ class Run:
             writer = self._writer()
             if self._request is None:
                 self._check_space(writer)
-            spread = self._cluster and partial(self._cluster.spread, job, self._plan)
+            spread = partial(self._cluster.spread, job, self._plan) if self._cluster else None
             records = writer.write(producer, progress, spread)
             workspace.publish()
         return report_of(self._plan, job, workspace.output, writer.nbytes, records, [])

@@ -1,19 +1,37 @@
-"""Lazy arrays a chunk at a time, since statistics cannot wait in a growing graph."""
+"""Statistics of a lazy array, measured where each chunk lives and merged in a tree."""
 
-from collections.abc import Iterator
+from functools import partial, reduce
 
 from anyquant.arrays import Array, is_chunked, size_of
+from anyquant.blocks import Blocks
 from anyquant.dispatch.selection import computed
+from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.scheme import Scheme
 
+_MERGED_AT_ONCE = 4
 
-def chunks_of(x: Array, scheme: Scheme) -> Iterator[Array]:
-    """Computed parts of ``x`` that each have a share of every block of ``scheme``."""
+
+def statistics_of(x: Array, calibrator: Calibrator, scheme: Scheme, nonfinite: str) -> Statistics:
+    """Computed now, since statistics cannot wait in a growing graph."""
+    measure = partial(_measure, calibrator, scheme, nonfinite)
     if x.ndim == 0 or not is_chunked(x):
-        yield computed(x)
-        return
+        return measure(computed(x))
+    from dask import delayed
+
+    # Each chunk needs a share of every block.
     extents = scheme.block_shape(tuple(x.shape))
-    whole = {axis: -1 for axis, extent in enumerate(extents) if extent is not None}
-    for chunk in x.rechunk(whole).blocks.ravel():
-        if size_of(chunk):
-            yield computed(chunk)
+    x = x.rechunk({axis: -1 for axis, extent in enumerate(extents) if extent is not None})
+    chunks = zip(x.to_delayed().ravel(), x.blocks.ravel(), strict=True)
+    parts = [delayed(measure)(chunk) for chunk, block in chunks if size_of(block)]
+    while len(parts) > 1:
+        starts = range(0, len(parts), _MERGED_AT_ONCE)
+        parts = [delayed(reduce)(calibrator.join, parts[i : i + _MERGED_AT_ONCE]) for i in starts]
+    found: Statistics = parts[0].compute()
+    return found
+
+
+def _measure(calibrator: Calibrator, scheme: Scheme, nonfinite: str, chunk: Array) -> Statistics:
+    blocks = Blocks(chunk, scheme, nonfinite)
+    found = calibrator.measure(blocks)
+    blocks.check()
+    return found

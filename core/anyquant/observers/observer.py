@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Mapping
-from functools import reduce
 from typing import Any, Self
 
 from anyquant.arrays import (
@@ -27,7 +26,7 @@ from anyquant.errors import (
 )
 from anyquant.names import get_scheme
 from anyquant.observers.calibrator import Calibrator, Statistics, unflatten
-from anyquant.observers.chunks import chunks_of
+from anyquant.observers.chunks import statistics_of
 from anyquant.options import check_choice, check_keywords, keywords
 from anyquant.registry import registry
 from anyquant.scheme import Params, Scheme
@@ -76,7 +75,7 @@ class Observer:
             return self
         shape = self.scheme.scale_shape(tuple(batch.shape))
         self._check_room(shape, size_of(batch), batch)
-        found = reduce(self._calibrator.join, map(self._measure, chunks_of(batch, self.scheme)))
+        found = statistics_of(batch, self._calibrator, self.scheme, self._nonfinite)
         if self.samples:
             found = self._calibrator.update(_beside(self._statistics, found), found)
         self._commit(found, shape, size_of(batch))
@@ -142,12 +141,6 @@ class Observer:
     @property
     def _kind(self) -> tuple[Any, ...]:
         return self.name, self.scheme, self.options
-
-    def _measure(self, chunk: Array) -> Statistics:
-        blocks = Blocks(chunk, self.scheme, self._nonfinite)
-        found = self._calibrator.measure(blocks)
-        blocks.check()
-        return found
 
     def _check_room(self, shape: Shape, samples: int, like: Array) -> None:
         if self.samples and not same_blocks(shape, self._shape):
