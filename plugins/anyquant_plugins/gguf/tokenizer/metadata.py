@@ -26,6 +26,7 @@ def add_tokenizer(writer: GGUFWriter, model: Model) -> list[str]:
     names = _optional(folder / "special_tokens_map.json").values
     settings = Settings(settings.path, {**names, **settings.values})
     vocabulary = _read_vocabulary(folder, settings, model)
+    _check_merges(vocabulary)
     _fit(vocabulary, model.vocabulary)
     _add_special_tokens(writer, vocabulary, settings, model)
     _add_tokens(writer, vocabulary, model.vocabulary)
@@ -60,6 +61,15 @@ def _read_vocabulary(folder: Path, settings: Settings, model: Model) -> Vocabula
     return vocabulary
 
 
+def _check_merges(vocabulary: Vocabulary) -> None:
+    if vocabulary.splitter and not vocabulary.merges:
+        raise FileFormatError(f"{vocabulary.path} comes with no merges")
+    known = set(vocabulary.tokens.values())
+    for merge in vocabulary.merges:
+        if merge.replace(" ", "") not in known:
+            raise FileFormatError(f"{vocabulary.path} lacks the token of the merge {merge!r:.80}")
+
+
 def _fit(vocabulary: Vocabulary, size: int) -> None:
     """Drop added tokens that the embedding has no row for, which the model cannot take anyway."""
     beyond = sorted(number for number in vocabulary.tokens if number >= size)
@@ -89,13 +99,11 @@ def _add_tokens(writer: GGUFWriter, vocabulary: Vocabulary, size: int) -> None:
     writer.add_tokenizer_pre(vocabulary.splitter or "default")
     writer.add_token_list(texts)
     writer.add_token_types(kinds)
-    if not vocabulary.splitter:
-        writer.add_token_scores([vocabulary.scores.get(text, 0.0) for text in texts])
-        writer.add_add_space_prefix(vocabulary.space_prefix)
-    elif vocabulary.merges:
+    if vocabulary.splitter:
         writer.add_token_merges(vocabulary.merges)
     else:
-        raise FileFormatError(f"{vocabulary.path} comes with no merges")
+        writer.add_token_scores([vocabulary.scores.get(text, 0.0) for text in texts])
+        writer.add_add_space_prefix(vocabulary.space_prefix)
 
 
 def _add_special_tokens(
