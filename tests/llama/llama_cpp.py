@@ -40,7 +40,7 @@ def quantize(source, output, scheme, *arguments, threads=1):
 def over_text(program, model, text_file, length, chunks, *arguments, threads=1):
     """What llama-perplexity or llama-imatrix prints."""
     sizes = ("-c", length, "-b", length, "--chunks", chunks, "-t", threads)
-    options = ("--no-escape", "--no-warmup", "--fit", "off", *arguments)
+    options = ("--no-escape", "--fit", "off", *arguments)
     return "".join(run(program, "-m", model, "-f", text_file, *sizes, *options))
 
 
