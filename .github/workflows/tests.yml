@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [lint, numpy, strict, oldest, torch, cupy, jax, dask]
+        environment: [lint, docs, package, numpy, strict, oldest, torch, cupy, jax, dask]
         python: ["3.11"]
         include:
           - {environment: py312, python: "3.12"}

@@ -1,5 +1,7 @@
 """One quantization library for every array library. Plugin authors: see ``anyquant.extend``."""
 
+from typing import TYPE_CHECKING
+
 from anyquant.checkpoint.quantizing import quantize_checkpoint
 from anyquant.checkpoint.reading import dequantize_checkpoint, load
 from anyquant.checkpoint.report import CheckpointReport, LayerReport
@@ -147,3 +149,14 @@ __all__ = [
     "use_backend",
     "which_kernels",
 ]
+
+__version__: str
+
+if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
+
+    def __getattr__(name):
+        if name != "__version__":
+            raise AttributeError(f"module 'anyquant' has no attribute {name!r}")
+        from importlib.metadata import version  # slow to import
+
+        return version("anyquant")

@@ -8,19 +8,22 @@ import array_api_compat
 from anyquant.errors import DTypeError
 
 Array: TypeAlias = Any
+"""An array of any Array API library."""
 DType: TypeAlias = Any
+"""A dtype of any such library."""
 Shape: TypeAlias = tuple[int, ...]
+"""An array's length along each axis."""
 
 FLOAT32_MAX = (2 - 2.0**-23) * 2.0**127
 FLOAT32_SMALLEST_NORMAL = 2.0**-126
 
-# The dtypes that can be quantized, and the largest value that dequantizing gives in each.
 LARGEST_VALUE = {
     "float16": 65504.0,
     "bfloat16": (2 - 2.0**-7) * 2.0**127,
     "float32": FLOAT32_MAX,
     "float64": FLOAT32_MAX,
 }
+"""The dtypes that can be quantized, and the largest value that dequantizing gives in each."""
 
 _namespaces: dict[type, Any] = {}
 _dtype_names: dict[tuple[type, Any], str] = {}
@@ -39,6 +42,7 @@ def namespace(x: Array) -> Any:
 
 
 def device_of(x: Array) -> Any:
+    """The device that holds ``x``."""
     return array_api_compat.device(x)
 
 
@@ -76,6 +80,7 @@ def is_chunked(x: Array) -> bool:
 
 
 def flatten(x: Array) -> Array:
+    """``x`` with one axis, in C order."""
     if x.ndim > 1 and is_chunked(x):  # or it would be cut into a chunk per row
         x = x.rechunk(dict.fromkeys(range(1, x.ndim), -1))
     return namespace(x).reshape(x, (size_of(x),))
@@ -136,6 +141,7 @@ def divide(x: Array, divisor: Array | float) -> Array:
 
 
 def clamp(x: Array, low: Array | float | None = None, high: Array | float | None = None) -> Array:
+    """``x`` held within bounds, each an array or a number."""
     xp = namespace(x)
     for bound, pick in ((low, xp.maximum), (high, xp.minimum)):
         if isinstance(bound, int | float):
@@ -146,6 +152,7 @@ def clamp(x: Array, low: Array | float | None = None, high: Array | float | None
 
 
 def replace(x: Array, where: Array, value: float) -> Array:
+    """A copy of ``x`` with ``value`` wherever the mask is true."""
     xp = namespace(x)
     return xp.where(where, xp.asarray(value, dtype=x.dtype, device=device_of(x)), x)
 

@@ -10,10 +10,13 @@ from typing import Any, Protocol
 import pluggy
 
 hookimpl = pluggy.HookimplMarker("anyquant")
+"""Marks a function in a plugin's module as one of its hooks."""
 hookspec = pluggy.HookspecMarker("anyquant")
 
 
 class Register(Protocol):
+    """What a hook calls for each entry. ``factory`` is not touched until the entry is used."""
+
     def __call__(
         self,
         name: str,

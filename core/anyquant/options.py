@@ -27,17 +27,20 @@ def is_integer(value: object) -> TypeGuard[int]:
 
 
 def check_number(option: str, value: object, holds: Callable[[float], bool], wanted: str) -> float:
+    """``value`` as a float if it ``holds``; else an ``OptionError`` that says what is wanted."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not holds(float(value)):
         raise OptionError(f"{option} must be {wanted}, not {value!r}")
     return float(value)
 
 
 def check_flag(option: str, value: object) -> None:
+    """Raise ``OptionError`` unless ``value`` is True or False."""
     if not isinstance(value, bool):
         raise OptionError(f"{option} must be True or False, not {value!r}")
 
 
 def check_count(option: str, value: object) -> None:
+    """Raise ``OptionError`` unless ``value`` is a positive integer."""
     if not is_integer(value) or value < 1:
         raise OptionError(f"{option} must be a positive integer, not {value!r}")
 

@@ -73,6 +73,7 @@ class Scheme:
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def as_preset(self, name: str) -> Scheme:
+        """The same scheme under a preset's name."""
         named = replace(self)
         named._set("preset", name)
         return named
@@ -120,10 +121,12 @@ class Scheme:
 
     @cached_property
     def scaled(self) -> bool:
+        """Whether there are scales; a bare cast has none."""
         return self.scale_dtype is not None
 
     @cached_property
     def has_offset(self) -> bool:
+        """Whether an offset is added after scaling."""
         return self.offset_dtype is not None
 
     @property
@@ -133,6 +136,7 @@ class Scheme:
 
     @property
     def per_tensor(self) -> bool:
+        """Whether all values share one scale."""
         return self.block is None and self.axis is None
 
     @cached_property

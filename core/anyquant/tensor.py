@@ -74,10 +74,12 @@ class QuantizedTensor:
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
     def device(self) -> Any:
+        """The device that holds the codes."""
         return device_of(self.data)
 
     @property
@@ -130,6 +132,7 @@ class QuantizedTensor:
 
     @property
     def bits_per_value(self) -> float:
+        """``nbytes`` in bits, over the number of values."""
         return 8 * self.nbytes / self.size if self.size else 0.0
 
     def dequantize(self, dtype: str | DType | None = None, *, backend: str | None = None) -> Array:

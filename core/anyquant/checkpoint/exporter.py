@@ -16,6 +16,7 @@ from anyquant.tensor import QuantizedTensor
 SHARD_BYTES = 5 * 10**9
 
 Tensors = Iterator[tuple[str, Array | QuantizedTensor]]
+"""Named tensors, one at a time."""
 
 
 class Samples(NamedTuple):

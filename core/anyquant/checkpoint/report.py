@@ -13,6 +13,8 @@ _UNMEASURED = Record(None, False)
 
 @dataclass(frozen=True)
 class LayerReport:
+    """One quantized layer of a ``CheckpointReport``."""
+
     name: str
     shape: tuple[int, ...]
     scheme: str

@@ -28,6 +28,7 @@ _REPEATED = re.compile(r"\.\d+\.")
 
 
 def module_name(tensor: str) -> str:
+    """The name of the layer that a weight belongs to."""
     return tensor.removesuffix(".weight")
 
 

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import dataclasses
+from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -44,6 +45,21 @@ def _file(help: str) -> typer.models.OptionInfo:
 def _patterns(help: str) -> typer.models.OptionInfo:
     text = f"{help} A glob, or re:REGEX; may be repeated."
     return typer.Option(metavar="PATTERN", help=text)  # type: ignore[no-any-return]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        say(f"anyquant {version('anyquant')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command(epilog="Example: anyquant quantize HuggingFaceTB/SmolLM2-135M out/ --scheme int4-g64")

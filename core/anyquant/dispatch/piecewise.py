@@ -38,6 +38,8 @@ def piece_size(x: Array) -> int:
 
 
 class Piecewise(Kernels):
+    """The reference in bounded memory, for arrays that can be filled in place."""
+
     def block_range(self, x: Array, scheme: Scheme) -> tuple[Range, Array]:
         xp, tiling, finite = namespace(x), tiling_of(scheme, tuple(x.shape)), True
         low, high = filled(tiling.grid, math.inf, x), filled(tiling.grid, -math.inf, x)

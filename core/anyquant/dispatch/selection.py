@@ -180,6 +180,7 @@ def accelerated(operation: str, x: Array, *arguments: Any) -> Any:
 
 
 def kernels_for(x: Array, scheme: Scheme) -> Kernels:
+    """The kernels that serve this array and scheme, or else the reference."""
     return select_kernels(x, scheme)[1]
 
 

@@ -158,5 +158,6 @@ def _powers(lowest: int, highest: int, like: Array) -> Array:
 
 
 FP32 = Float(8, 23, 127, "ieee", "fp32")
+"""float32 as a format: the default for scales."""
 FP16 = Float(5, 10, 15, "ieee", "fp16")
 BF16 = Float(8, 7, 127, "ieee", "bf16")

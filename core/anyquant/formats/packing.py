@@ -6,6 +6,7 @@ from anyquant.formats.protocol import Format
 
 
 def packed_size(count: int, bits: int) -> int:
+    """The bytes that so many packed codes take."""
     return -(-count * bits // 8)
 
 

@@ -11,8 +11,8 @@ from anyquant.options import check_choice, is_integer
 MODES = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic")
 OVERFLOWS = ("saturate", "nonsaturating")
 
-# MurmurHash3's finalizer multiplies by these, here as signed 32-bit integers.
 HASH_MULTIPLIERS = (0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32)
+"""For stochastic rounding: those of MurmurHash3's finalizer, as signed 32-bit integers."""
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,15 @@ from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
 from anyquant.workflows.fp8 import FP8Config
 
-Tied = tuple[str, ...]  # the layers that share one weight; mostly just one
-Site = tuple[str, str]  # a module, and its "input", or the "k" or "v" that it caches
+Tied = tuple[str, ...]
+"""The layers that share one weight; mostly just one."""
+Site = tuple[str, str]
+"""A module, and its ``"input"``, or the ``"k"`` or ``"v"`` that it caches."""
 
 
 class Phase(StrEnum):
+    """What has been done to a model so far."""
+
     FLOAT = "not quantized"
     QAT = "prepared for quantization-aware training"
     FP8 = "prepared for FP8 training"
@@ -48,6 +52,8 @@ class Activation:
 
 @dataclass(frozen=True)
 class Quantization:
+    """A model's packed weights, and how its activations are rounded."""
+
     weights: Mapping[Tied, QuantizedTensor]
     activations: Mapping[Site, Activation]
 

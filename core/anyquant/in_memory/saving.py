@@ -48,6 +48,7 @@ def write_header(scheme: Scheme, shape: Shape) -> bytes:
 
 
 def read_header(header: bytes) -> tuple[Scheme, Shape]:
+    """The scheme and shape that ``write_header`` recorded."""
     record = parse_object(header.decode(errors="replace"), "its header")
     check_version(record, _VERSION)
     if not is_shape(record.get("shape")):

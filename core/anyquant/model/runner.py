@@ -7,6 +7,7 @@ from typing import NamedTuple
 from anyquant.arrays import Array
 
 Group = tuple[str, ...]
+"""The names of layers that share an input."""
 
 
 class Capture(NamedTuple):

@@ -9,6 +9,7 @@ from anyquant.blocks import Blocks
 from anyquant.scheme import Params, Scheme
 
 Statistics = dict[str, Array]
+"""What a calibrator keeps: named arrays, with the blocks along their first axis."""
 
 
 class Calibrator(ABC):

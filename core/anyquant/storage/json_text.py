@@ -19,6 +19,7 @@ def parse_object(text: str | bytes | bytearray, what: object) -> dict[str, Any]:
 
 
 def read_object(path: Path) -> dict[str, Any]:
+    """The JSON object in a file, or an error that names the file."""
     with file_access("read", path):
         return parse_object(path.read_bytes(), path)
 

@@ -59,6 +59,7 @@ def array_specs(info: TensorInfo) -> dict[str, ArraySpec]:
 
 
 def arrays_of(name: str, value: Array | QuantizedTensor) -> Iterator[tuple[str, Array]]:
+    """The named arrays that store a tensor in anyquant's own layout."""
     if not isinstance(value, QuantizedTensor):
         yield name, value
         return
@@ -68,6 +69,7 @@ def arrays_of(name: str, value: Array | QuantizedTensor) -> Iterator[tuple[str, 
 
 
 def tensor_from(info: TensorInfo, read: Callable[[str], Array]) -> Array | QuantizedTensor:
+    """The inverse of ``arrays_of``; ``read`` gives an array by its name."""
     if info.scheme is None:
         return read(info.name)
     parts = {name: tensor_from(part, read) for name, part in _parts(info).items()}

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 
 class QuantizationPrecision(StrEnum):
+    """The usual values of ``QuantizationConfig.precision``."""
+
     INT2 = "int2"
     INT4 = "int4"
     INT8 = "int8"
@@ -13,12 +15,16 @@ class QuantizationPrecision(StrEnum):
 
 
 class QuantizationScheme(StrEnum):
+    """The usual values of ``PostTrainingQuantization``'s ``scheme``."""
+
     SYMMETRIC = "symmetric"
     ASYMMETRIC = "asymmetric"
     DYNAMIC = "dynamic"
 
 
 class CalibrationMethod(StrEnum):
+    """The bundled observers, for any ``calibration_method``."""
+
     MINMAX = "minmax"
     MOVING_AVERAGE = "moving_average"
     PERCENTILE = "percentile"
@@ -29,6 +35,8 @@ class CalibrationMethod(StrEnum):
 
 
 class QuantizationMode(StrEnum):
+    """The usual values of ``QuantizerConfig.mode``."""
+
     INT8_SYMMETRIC = "int8_symmetric"
     INT8_ASYMMETRIC = "int8_asymmetric"
     INT4 = "int4"
@@ -37,6 +45,8 @@ class QuantizationMode(StrEnum):
 
 
 class FP8Format(StrEnum):
+    """The usual values of ``FP8Config.format``."""
+
     E4M3 = "e4m3"
     E5M2 = "e5m2"
     E4M3FNUZ = "e4m3fnuz"
@@ -44,6 +54,8 @@ class FP8Format(StrEnum):
 
 
 class ScalingStrategy(StrEnum):
+    """Which values share a scale, for ``FP8Config.scaling``."""
+
     PER_TENSOR = "per_tensor"
     PER_CHANNEL = "per_channel"
     PER_TOKEN = "per_token"

@@ -81,6 +81,7 @@ class TensorQuantizer:
         self.reset_stats()
 
     def quantize(self, tensor: Array) -> QuantizedTensor:
+        """Quantize by the tensor's own range, and add it to the statistics."""
         q = quantize_by(tensor, self.config._scheme(), *self.config._method)
         self._squared_error += error(tensor, q).mse * q.size
         self._elements += q.size
@@ -89,6 +90,7 @@ class TensorQuantizer:
         return q
 
     def dequantize(self, quantized: QuantizedTensor, dtype: str | DType | None = None) -> Array:
+        """The same as ``aq.dequantize``."""
         return dequantize(quantized, dtype)
 
     def quantization_error(self, original: Array, quantized: QuantizedTensor) -> float:
@@ -96,12 +98,14 @@ class TensorQuantizer:
         return error(original, quantized).mse
 
     def stats(self) -> QuantizerStats:
+        """The totals since the last ``reset_stats``."""
         count, modes = self._elements, tuple(self._modes)
         if not count:
             return QuantizerStats(modes_used=modes)
         return QuantizerStats(count, 4 * count / self._bytes, self._squared_error / count, modes)
 
     def reset_stats(self) -> None:
+        """Start the totals afresh."""
         self._elements = self._bytes = 0
         self._squared_error = 0.0
         self._modes: dict[str, None] = {}

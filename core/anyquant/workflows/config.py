@@ -60,22 +60,27 @@ class QuantizationConfig:
 
     @classmethod
     def int8_symmetric(cls) -> "QuantizationConfig":
+        """int8 with one scale per tensor: the defaults."""
         return cls()
 
     @classmethod
     def int8_asymmetric(cls) -> "QuantizationConfig":
+        """int8 with one scale and zero point per tensor."""
         return cls(symmetric=False)
 
     @classmethod
     def int4_per_channel(cls) -> "QuantizationConfig":
+        """Symmetric int4 with a scale per index of the first axis."""
         return cls("int4", per_channel=True)
 
     @classmethod
     def mobile_optimized(cls) -> "QuantizationConfig":
+        """Dynamic int8 that clips 0.5% of the values."""
         return cls(dynamic=True, outlier_percentile=0.005, calibration_samples=50)
 
     @classmethod
     def edge_optimized(cls) -> "QuantizationConfig":
+        """Dynamic int8 that clips 0.1% of the values, with embeddings in int4."""
         layers = {"*embed*": {"precision": "int4"}}
         return cls(
             dynamic=True, outlier_percentile=0.001, calibration_samples=25, layer_configs=layers

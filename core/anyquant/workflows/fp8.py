@@ -123,6 +123,7 @@ class FP8Quantizer:
         return self._config
 
     def quantize(self, tensor: Array) -> QuantizedTensor:
+        """Cast a tensor. Under delayed scaling, its amax then enters the history."""
         x, options = place(tensor), self._config._rounding(self._calls)
         if self._delay is None or size_of(x) == 0:
             result = quantize(x, self._scheme, method=self._config.calibration_method, **options)
@@ -168,6 +169,7 @@ class FP8Quantizer:
         self._state = self._state and self._state.without_counts()
 
     def reset(self) -> None:
+        """Forget the scales, their history and the counts."""
         self._state, self._calls = None, 0
 
     def state_dict(self) -> dict[str, Array]:
@@ -176,6 +178,7 @@ class FP8Quantizer:
         return pack_state("FP8", fields, vars(self._state) if self._state else {})
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        """Go on from the ``state_dict`` of a quantizer with the same format and scaling."""
         fields, arrays = unpack_state("FP8", state)
         calls, scheme = fields.get("calls"), scheme_from(fields.get("scheme"))
         if not is_integer(calls) or calls < 0:

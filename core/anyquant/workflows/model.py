@@ -42,6 +42,8 @@ class QuantizationStatsSummary:
 
 @dataclass(frozen=True)
 class QuantizationMemoryAnalysis:
+    """The result of ``ModelQuantizer.estimate_memory_savings``, against float32."""
+
     original_size_mb: float
     quantized_size_mb: float
     savings_mb: float
@@ -82,12 +84,14 @@ class ModelQuantizer:
         self._layers, self._calibrating = {}, True
 
     def finish_calibration(self) -> None:
+        """Stop taking batches, so that tensors can be quantized."""
         if not self._calibrating:
             raise CalibrationError("calibration has not begun; call start_calibration() first")
         self._calibrating = False
 
     @contextmanager
     def calibration(self) -> Iterator[Self]:
+        """A ``with`` block that starts calibration, and finishes it."""
         self.start_calibration()
         try:
             yield self
@@ -137,6 +141,7 @@ class ModelQuantizer:
         return result
 
     def get_stats_summary(self) -> dict[str, QuantizationStatsSummary]:
+        """The statistics of each calibrated layer, by its name."""
         return {
             name: QuantizationStatsSummary(
                 name, m.low, m.high, m.mean, m.std, m.high - m.low, m.count
@@ -202,6 +207,7 @@ class ModelQuantizer:
         save(path, self.state_dict())
 
     def load(self, path: str | os.PathLike[str]) -> None:
+        """Replace the calibration with one that ``save`` wrote."""
         state = read_state(path)
         with naming(os.fspath(path)):
             self.load_state_dict(state)

@@ -35,6 +35,7 @@ class QuantizationParams:
         return quantize(x, self.scheme, params=self._params).codes
 
     def dequantize(self, codes: Array, dtype: str | DType | None = None) -> Array:
+        """The values of unpacked codes, by default in the dtype of the calibrated tensor."""
         tensor = QuantizedTensor.from_codes(codes, self.scheme, self._params, self._dtype)
         return tensor.dequantize(dtype)
 

@@ -13,11 +13,13 @@ class Quantizer:
 
     @staticmethod
     def quantize_tensor(tensor: Array, config: QuantizationConfig) -> QuantizedTensor:
+        """Quantize by the tensor's own range."""
         check_config(config, QuantizationConfig)
         return quantize_by(tensor, config._scheme(), *config._method)
 
     @staticmethod
     def dequantize_tensor(quantized: QuantizedTensor, dtype: str | DType | None = None) -> Array:
+        """The same as ``aq.dequantize``."""
         return dequantize(quantized, dtype)
 
     @staticmethod

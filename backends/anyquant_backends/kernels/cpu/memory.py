@@ -114,9 +114,14 @@ def _narrow_codes(builder: Any, codes: Any, dtype: Any) -> Any:
     return builder.trunc(codes, ir.VectorType(ir.IntType(dtype.bitwidth), LANES))
 
 
-# load(array, index, count) gives zeros in the other lanes; store(array, index, count, vector).
-load, store = _loader(FLOATS, _widen_values), _storer(FLOATS, _narrow_values)
-load_ints, store_ints = _loader(INTS, _widen_codes), _storer(INTS, _narrow_codes)
+load = _loader(FLOATS, _widen_values)
+"""``load(array, index, count)``: so many values as float32, and zeros in the other lanes."""
+store = _storer(FLOATS, _narrow_values)
+"""``store(array, index, count, vector)``: write so many float32 lanes, in the array's dtype."""
+load_ints = _loader(INTS, _widen_codes)
+"""As ``load``, from unsigned integers to int32 lanes."""
+store_ints = _storer(INTS, _narrow_codes)
+"""As ``store``, from int32 lanes, which are cut to the array's width."""
 # The same with two bytes of a uint8 array in each lane.
 load_pairs = _loader(INTS, _widen_codes, _SHORTS.element)
 store_pairs = _storer(INTS, lambda builder, pairs, _: builder.trunc(pairs, _SHORTS))

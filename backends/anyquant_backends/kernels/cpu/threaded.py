@@ -34,6 +34,8 @@ class Totals(NamedTuple):
 
 
 class ThreadedKernels(Piecewise):
+    """A base for CPU kernels that cut their work into spans for several threads."""
+
     def threads(self) -> int:
         return get_num_threads()
 

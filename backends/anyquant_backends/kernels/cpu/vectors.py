@@ -16,8 +16,10 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 LANES = 16
+"""The number of values in a vector."""
 
 Vector: TypeAlias = Any
+"""``LANES`` lanes of float32, int32 or bool. It exists only inside kernels."""
 Emit: TypeAlias = Callable[..., Any]
 
 
@@ -170,22 +172,34 @@ def _first_true(builder: Any, mask: Any) -> Any:
 
 
 floats = _unary(types.float32, FLOATS, broadcast)
+"""A float32 in every lane."""
 ints = _unary(types.int32, INTS, broadcast)
+"""An int32 in every lane."""
 counting_from = _unary(types.int32, INTS, lambda b, n: b.add(broadcast(b, n), LANE_NUMBERS))
+"""The int32 lanes ``n``, ``n + 1`` and so on."""
 bits_of = _unary(FLOATS, INTS, lambda builder, v: builder.bitcast(v, INTS.ir))
+"""The bit patterns of float32 lanes, as int32."""
 from_bits = _unary(INTS, FLOATS, lambda builder, v: builder.bitcast(v, FLOATS.ir))
+"""The float32 lanes with these int32 bit patterns."""
 to_float = _unary(INTS, FLOATS, lambda builder, v: builder.sitofp(v, FLOATS.ir))
+"""int32 lanes converted to float32."""
 to_int = _unary(FLOATS, INTS, lambda builder, v: builder.fptosi(v, INTS.ir))
+"""float32 lanes converted to int32, toward zero. They must be within its range."""
 absolute = _unary(FLOATS, FLOATS, lambda b, v: call(b, f"llvm.fabs.v{LANES}f32", FLOATS.ir, v))
+"""The magnitudes of float32 lanes."""
 largest_lane = _unary(INTS, types.int32, _reduction("smax"))
+"""The largest of the int32 lanes."""
 smallest_lane = _unary(INTS, types.int32, _reduction("smin"))
+"""The smallest of the int32 lanes."""
 lane_sum = _unary(INTS, types.int32, _reduction("add"))
 float_sum = _unary(FLOATS, types.float32, _float_sum)
 first_true = _unary(MASK, types.int32, _first_true)
+"""The index of a comparison's first true lane; 32 if there is none."""
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def select(_: Any, condition: Any, chosen: Any, other: Any) -> Any:
+    """``select(condition, chosen, other)``, lane by lane."""
     vector = _common(chosen, other)
     if vector is None:
         return None
@@ -209,6 +223,7 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def lane(_: Any, vector: Any, index: Any) -> Any:
+    """``lane(vector, index)``: one lane, as a scalar."""
     return vector.lane(vector, types.int32), lambda _, b, __, values: b.extract_element(*values)
 
 

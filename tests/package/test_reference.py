@@ -1,0 +1,23 @@
+"""Every public name has a docstring and a place in the built manual."""
+
+from pathlib import Path
+
+import griffe
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PAGES = {
+    "anyquant": "anyquant",
+    "anyquant.extend": "extend",
+    "anyquant.testing": "testing",
+    "anyquant_backends.toolkit": "toolkit",
+}
+
+
+@pytest.mark.parametrize("path", PAGES)
+def test_every_public_name_is_in_the_reference(path):
+    module = griffe.load(path, search_paths=[ROOT / "core", ROOT / "backends"])
+    page = (ROOT / "site" / "api" / f"{PAGES[path]}.html").read_text(encoding="utf-8")
+    assert module.exports
+    assert [name for name in module.exports if not module[name].docstring] == []
+    assert [name for name in module.exports if f'id="{path}.{name}"' not in page] == []

@@ -1,0 +1,124 @@
+"""The wheel, built from the sdist, as a user meets it: in a new environment, far from the source."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+
+WRITE_MODEL = """
+import json, pathlib, numpy as np, anyquant as aq
+pathlib.Path("model").mkdir()
+pathlib.Path("model/config.json").write_text(json.dumps({"model_type": "llama"}))
+weight = np.random.default_rng(0).standard_normal((32, 64), np.float32)
+aq.save("model/model.safetensors", {"model.layers.0.mlp.up_proj.weight": weight})
+"""
+READ_BACK = """
+import anyquant as aq
+(x,), (q,) = aq.load("model").values(), aq.load("out").values()
+print(q.scheme, aq.which_kernels(x, q.scheme), abs(q.dequantize() - x).max() / q.scale.max())
+"""
+USER_SCRIPT = """
+import numpy as np
+import anyquant as aq
+from anyquant import extend, testing
+from anyquant_backends import toolkit
+
+class Net: ...
+
+x = np.ones((4, 64), np.float32)
+q = aq.quantize(x, "int4-g64", method="mse")
+testing.check_format(aq.Int(4))
+reveal_type(q)  # QuantizedTensor
+reveal_type(aq.error(x, q).sqnr_db)  # float
+reveal_type(aq.observer("mse", "int8").update(x).params())  # Params
+reveal_type(aq.quantize_checkpoint("model", "out").layers[0])  # LayerReport
+reveal_type(aq.quantize_model(Net(), "int8"))  # Net
+reveal_type(aq.__version__)  # str
+reveal_type(extend.packed_size(8, 4))  # int
+reveal_type(toolkit.LANES)  # int
+aq.quantize(x, 4)  # arg-type
+aq.quantise(x, "int8")  # attr-defined
+"""
+
+
+def run(*command, cwd, status=0):
+    clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(command, cwd=cwd, env=clean, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy, since old build files would hide omissions, and other environments use them."""
+    ignored = shutil.ignore_patterns(".git", *(ROOT / ".gitignore").read_text().split("/\n"))
+    return shutil.copytree(ROOT, tmp_path_factory.mktemp("build") / "source", ignore=ignored)
+
+
+@pytest.fixture(scope="module")
+def wheel(source):
+    dist = source.with_name("dist")
+    run(sys.executable, "-m", "build", "--outdir", dist, cwd=source)  # an sdist, then its wheel
+    return next(dist.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def programs(wheel, tmp_path_factory):
+    home = tmp_path_factory.mktemp("environment")
+    venv.create(home, symlinks=True)
+    run(sys.executable, "-m", "pip", "--python", home, "install", "--no-compile", wheel, cwd=home)
+    return home / "bin"
+
+
+def test_the_metadata_pass_twine(wheel):
+    printed = run(sys.executable, "-m", "twine", "check", "--strict", "*", cwd=wheel.parent)
+    assert printed.count("PASSED") == 2
+
+
+def test_the_wheel_holds_every_file_of_the_three_packages(source, wheel):
+    expected = {
+        path.relative_to(source / folder).as_posix()
+        for folder in ("core", "backends", "plugins")
+        for path in (source / folder).rglob("*")
+        if path.is_file() and ".egg-info" not in str(path)
+    }
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
+    assert {".py", ".typed", ".cu", ".cuh"} <= {Path(name).suffix for name in expected}
+
+
+def test_the_version(programs, tmp_path):
+    assert run(programs / "anyquant", "--version", cwd=tmp_path) == f"anyquant {VERSION}\n"
+    script = "import anyquant; print(anyquant.__version__, hasattr(anyquant, 'version'))"
+    assert run(programs / "python", "-c", script, cwd=tmp_path) == f"{VERSION} False\n"
+
+
+def test_a_checkpoint_is_quantized_and_read_back_without_torch(programs, tmp_path):
+    python, flags = programs / "python", ["--scheme", "int8-row", "--method", "minmax", "--json"]
+    script = "import importlib.util as u; print(u.find_spec('torch'))"
+    assert run(python, "-c", script, cwd=tmp_path) == "None\n"
+    run(python, "-c", WRITE_MODEL, cwd=tmp_path)
+    report = run(programs / "anyquant", "quantize", "model", "out", *flags, cwd=tmp_path)
+    assert json.loads(report)["format"] == "compressed-tensors"
+    scheme, kernels, steps = run(python, "-c", READ_BACK, cwd=tmp_path).split()
+    assert (scheme, kernels) == ("int8-row", "numba")
+    assert 0 < float(steps) < 0.501
+
+
+def test_mypy_sees_the_types(programs, tmp_path):
+    (tmp_path / "user.py").write_text(USER_SCRIPT)
+    mypy = [sys.executable, "-m", "mypy", "--strict", "--python-executable", programs / "python"]
+    printed = run(*mypy, "user.py", cwd=tmp_path, status=1)
+    found = re.findall(r'Revealed type is "(?:\w+\.)*(.*)"$|error: .*\[(.*)\]$', printed, re.M)
+    assert ["".join(pair) for pair in found] == re.findall(r"  # (.*)", USER_SCRIPT), printed
