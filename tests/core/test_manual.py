@@ -1,24 +1,47 @@
-"""Each page's Python examples run, in order, in an empty folder."""
+"""The manual's examples that need no Torch, each page's in order and in an empty folder."""
 
 import re
-from pathlib import Path
 
+import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+import anyquant as aq
+from manual import DOCS, ROOT, blocks, migrations, run_command, run_examples
+
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
+GRAPH = """
+<ir_version: 10, opset_import: ["": 21]>
+layers (float[N, 64] x) => (float[N, 64] y) { h = MatMul(x, first)  y = MatMul(h, second) }
+"""
 
 
 def examples(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+    return blocks(page.read_text(encoding="utf-8"), "python")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda p: p.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": page.stem}
-    for number, example in enumerate(examples(page), 1):
-        exec(compile(example, f"{page.name}, example {number}", "exec"), names)
+    run_examples(examples(page), page.name)
+
+
+@pytest.mark.parametrize("call", [ours for _, ours, _ in migrations("ONNX Runtime")])
+def test_counterparts_of_onnx_runtime(call, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, first, second = np.random.default_rng(0).standard_normal((3, 64, 64), np.float32)
+    if call.startswith("aq."):
+        assert aq.error(x, eval(call, {"aq": aq, "x": x})).sqnr_db > 30
+        return
+    model = onnx.parser.parse_model(GRAPH)
+    for name, weight in {"first": first, "second": second}.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    onnx.save(model, "model.onnx")
+    np.savez("inputs.npz", x=x)
+    run_command(call)
+    (y,) = onnxruntime.InferenceSession("out.onnx").run(None, {"x": x})
+    assert 15 < aq.error(x @ first @ second, y).sqnr_db < 60
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,4 @@
-"""The wheel, built from the sdist, as a user meets it: in a new environment, far from the source."""
+"""The wheel, built from the sdist, used in a new environment, outside the source."""
 
 import json
 import os

@@ -1,7 +1,6 @@
 """Quantization-aware training, distillation and FP8 training."""
 
 import copy
-import re
 import runpy
 from pathlib import Path
 
@@ -146,12 +145,3 @@ def test_the_example_recovers_what_rounding_lost():
     lost = found["float"] - found["rounded"]
     assert lost > 0.1
     assert found["trained"] > found["rounded"] + lost / 2
-
-
-@pytest.mark.parametrize("page", ["models.md", "training.md"])
-def test_the_manual_s_examples(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    examples = re.findall(r"^```py\n(.*?)^```", text, re.M | re.S)
-    assert examples
-    exec(compile("\n".join(examples), page, "exec"), {})

@@ -1,0 +1,72 @@
+site_name: anyquant
+site_description: One quantization library for every array library
+use_directory_urls: false  # so that site/index.html works without a server
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, navigation.footer, content.code.copy]
+
+nav:
+  - Home: index.md
+  - Start:
+      - tours.md
+      - migrating.md
+      # - limits.md
+  - Arrays:
+      - schemes.md
+      - block-formats.md
+      - gguf-blocks.md
+      - Observers: calibration.md
+      - fp8.md
+      - backends.md
+      - cuda.md
+  - Models:
+      - checkpoints.md
+      # - compare.md
+      # - runtimes.md
+      # - gguf.md
+      # - onnx.md
+      # - reading.md
+      - methods.md
+      - models.md
+      - training.md
+  - Reference:
+      - anyquant: api/anyquant.md
+      - files.md
+      - performance.md
+  - Plugins:
+      - plugins.md
+      - hooks.md
+      - anyquant.extend: api/extend.md
+      - anyquant.testing: api/testing.md
+      - anyquant_backends.toolkit: api/toolkit.md
+  - Development:
+      - architecture.md
+      - contributing.md
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 2}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [core, backends]
+          options:
+            docstring_section_style: list
+            filters: ["!^_"]
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_toc_entry: false
+            show_signature_annotations: true
+            show_source: false
