@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from anyquant.arrays import Array
 from anyquant.checkpoint.role import Role
@@ -19,7 +18,8 @@ Tensors = Iterator[tuple[str, Array | QuantizedTensor]]
 """Named tensors, one at a time."""
 
 
-class Samples(NamedTuple):
+@dataclass(frozen=True)
+class Samples:
     """Inputs for an exporter that calibrates activations itself."""
 
     file: Path
