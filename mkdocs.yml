@@ -12,7 +12,6 @@ nav:
   - Start:
       - tours.md
       - migrating.md
-      # - limits.md
   - Arrays:
       - schemes.md
       - block-formats.md
@@ -23,6 +22,7 @@ nav:
       - cuda.md
   - Models:
       - checkpoints.md
+      - limits.md
       # - compare.md
       # - runtimes.md
       # - gguf.md
@@ -32,7 +32,7 @@ nav:
       - models.md
       - training.md
   - Reference:
-      - anyquant: api/anyquant.md
+      - API: api/anyquant.md
       - files.md
       - performance.md
   - Plugins:

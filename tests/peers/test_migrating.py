@@ -38,7 +38,7 @@ def values_of(call):
         case aq.FP8Config():
             model = aq.prepare_fp8(build(), forward=result, backward=result)
             (outputs := model(X)).sum().backward()
-            assert model[0].weight.grad.abs().sum() > 0
+            assert all(parameter.grad.any() for parameter in model.parameters())
             return outputs
         case aq.QuantizedTensor():
             return result.dequantize()
@@ -55,7 +55,15 @@ def values_of(call):
 @pytest.mark.parametrize(("theirs", "ours", "results"), ROWS, ids=[row[0] for row in ROWS])
 def test_python_calls(theirs, ours, results):
     values = values_of(ours).detach()
-    if "**Equal" in results:
+    if results.startswith("**Equal scales"):
+        torchao.quantize_(model := build(), eval(theirs, NAMES))
+        peer = model[0].weight
+        q = eval(ours, {"aq": aq, "model": build()})[0].weight_quantizer.tensor
+        torch.testing.assert_close(q.scale, peer.scale)
+        levels = build()[0].weight.detach().view(*q.scale.shape, -1) / q.scale[..., None]
+        apart = levels.view(q.shape)[q.codes != peer.qdata].abs()
+        torch.testing.assert_close(apart, torch.full_like(apart, q.scheme.element.max + 0.5))
+    elif results.startswith("**Equal"):
         torch.testing.assert_close(values, values_of(theirs))
     else:
         exact = build()(X).detach() if re.search("model|Config", ours) else X
