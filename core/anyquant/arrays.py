@@ -162,3 +162,15 @@ def widen(x: Array) -> Array:
     if dtype_name(x.dtype) == "float64":
         x = replace(replace(x, x > FLOAT32_MAX, math.inf), x < -FLOAT32_MAX, -math.inf)
     return xp.astype(x, xp.float32, copy=False)
+
+
+def summary(x: Array) -> str:
+    """An array in a few words, for a ``repr``. Nothing lazy is computed."""
+    if not hasattr(x, "dtype"):
+        return repr(x)
+    shape = f"shape {tuple(x.shape)}"
+    if is_lazy(x) or size_of(x) == 0:
+        return f"<{shape}>"
+    xp, values = namespace(x), widen(x.detach() if hasattr(x, "detach") else x)
+    low, high = float(xp.min(values)), float(xp.max(values))
+    return f"{low:.6g}" if x.ndim == 0 else f"<{shape}, {low:.4g} to {high:.4g}>"

@@ -29,6 +29,12 @@ class ErrorReport:
     cosine: float
     sqnr_db: float
 
+    def __repr__(self) -> str:
+        return (
+            f"ErrorReport(mse={self.mse:.4g}, mae={self.mae:.4g}, max_error={self.max_error:.4g}, "
+            f"cosine={self.cosine:.6f}, sqnr_db={self.sqnr_db:.2f})"
+        )
+
 
 def error(x: Array, q: QuantizedTensor | Array) -> ErrorReport:
     """Compare ``x`` with a quantized tensor, decoded to float32, or with another array."""

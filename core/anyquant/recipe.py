@@ -85,7 +85,8 @@ class Recipe:
         return (self.scheme, [*self.rules.items()]) == (other.scheme, [*other.rules.items()])
 
     def __repr__(self) -> str:
-        return f"Recipe({self.scheme!r}, {self.rules!r})"
+        rules = {pattern: scheme and scheme.name for pattern, scheme in self.rules.items()}
+        return f"Recipe({self.scheme.name!r}{f', {rules}' if rules else ''})"
 
 
 def as_recipe(given: str | os.PathLike[str] | Scheme | Recipe) -> Recipe:

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-from anyquant.arrays import Array, Shape
+from anyquant.arrays import Array, Shape, summary
 from anyquant.errors import SchemeError, ShapeError
 from anyquant.formats.floating import FP32
 from anyquant.formats.integer import Int
@@ -200,7 +200,8 @@ class Scheme:
         return self.name
 
     def __repr__(self) -> str:
-        return f"<Scheme {self.name}>"
+        spelt_out = f": {replace(self).name}" if self.preset else ""
+        return f"<Scheme {self.name}{spelt_out}>"
 
 
 def _as_scheme(storage: Format | Scheme) -> Scheme | None:
@@ -232,3 +233,12 @@ class Params:
     def inner(self, part: str) -> Params | None:
         """The params that ``part`` is itself quantized with, if any."""
         return {"scale": self.scale_params, "offset": self.offset_params}.get(part)
+
+    def __repr__(self) -> str:
+        parts = ((each.name, getattr(self, each.name)) for each in fields(self))
+        shown = (
+            f"{name}={part!r}" if isinstance(part, Params) else f"{name}={summary(part)}"
+            for name, part in parts
+            if part is not None
+        )
+        return f"Params({', '.join(shown)})"

@@ -40,6 +40,9 @@ class Codebook:
     def max(self) -> float:
         return self.values[-1]
 
+    def __repr__(self) -> str:
+        return f"<Codebook {self.name}: {len(self.values)} values, {self.min:g} to {self.max:g}>"
+
     def encode(self, values: Array, rounding: Rounding) -> Array:
         if rounding.mode != "nearest_even":
             raise OptionError(

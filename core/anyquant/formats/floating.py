@@ -85,6 +85,10 @@ class Float:
         """The smallest positive value, a subnormal."""
         return math.ldexp(1, self.min_exponent - self.mantissa_bits)
 
+    def __repr__(self) -> str:
+        layout = f"{self.exponent_bits} exponent and {self.mantissa_bits} mantissa bits"
+        return f"<Float {self.name}: {layout}, up to {self.max:g}>"
+
     def encode(self, values: Array, rounding: Rounding) -> Array:
         xp = namespace(values)
         negative, nan = xp.signbit(values), xp.isnan(values)

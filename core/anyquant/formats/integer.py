@@ -35,6 +35,9 @@ class Int:
     def max(self) -> int:
         return (1 << (self.bits - int(self.signed))) - 1
 
+    def __repr__(self) -> str:
+        return f"<Int {self.name}: {self.min} to {self.max}>"
+
     def encode(self, values: Array, rounding: Rounding) -> Array:
         xp = namespace(values)
         return xp.astype(rounding.to_integer(clamp(values, self.min, self.max)), xp.int32)

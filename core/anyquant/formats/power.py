@@ -23,7 +23,10 @@ class PowerOfTwo:
     def __post_init__(self) -> None:
         whole = is_integer(self.bits) and is_integer(self.bias) and 2 <= self.bits <= 8
         if not (whole and self.bias <= 149 and -126 <= self.max_exponent <= 127):
-            raise SchemeError(f"{self} needs 2 to 8 bits, and values that float32 holds")
+            raise SchemeError(
+                f"PowerOfTwo(bits={self.bits!r}, bias={self.bias!r}) needs 2 to 8 bits, "
+                "and values that float32 holds"
+            )
 
     @property
     def name(self) -> str:
@@ -45,6 +48,9 @@ class PowerOfTwo:
     @property
     def max(self) -> float:
         return math.ldexp(1, self.max_exponent)
+
+    def __repr__(self) -> str:
+        return f"<PowerOfTwo {self.name}: 2^{-self.bias} to 2^{self.max_exponent}>"
 
     def encode(self, values: Array, rounding: Rounding) -> Array:
         xp, nan = namespace(values), namespace(values).isnan(values)

@@ -80,6 +80,10 @@ class TensorQuantizer:
         check_config(self.config, QuantizerConfig)
         self.reset_stats()
 
+    def __repr__(self) -> str:
+        rule = f"{self.config._scheme()} by {self.config._method[0]}"
+        return f"<TensorQuantizer {rule}, {self._elements:,} values quantized>"
+
     def quantize(self, tensor: Array) -> QuantizedTensor:
         q = quantize_by(tensor, self.config._scheme(), *self.config._method)
         self._squared_error += error(tensor, q).mse * q.size

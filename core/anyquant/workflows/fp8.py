@@ -122,6 +122,10 @@ class FP8Quantizer:
     def config(self) -> FP8Config:
         return self._config
 
+    def __repr__(self) -> str:
+        scaling = "current" if self._delay is None else "delayed"
+        return f"<FP8Quantizer {self._scheme}, {scaling} scaling, {self._calls:,} tensors cast>"
+
     def quantize(self, tensor: Array) -> QuantizedTensor:
         x, options = place(tensor), self._config._rounding(self._calls)
         if self._delay is None or size_of(x) == 0:

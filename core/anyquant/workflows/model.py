@@ -75,6 +75,12 @@ class ModelQuantizer:
     def config(self) -> QuantizationConfig:
         return self._config
 
+    def __repr__(self) -> str:
+        config = self._config
+        scheme = "mixed" if config._mixed else config._scheme()
+        seen = f"{len(self._layers)} layers {'calibrating' if self._calibrating else 'calibrated'}"
+        return f"<ModelQuantizer {scheme} by {config._method[0]}, {seen}>"
+
     def start_calibration(self) -> None:
         """Clear the statistics, and begin to take batches."""
         if self._calibrating:

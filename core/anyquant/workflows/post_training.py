@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 from dataclasses import dataclass, field
 
-from anyquant.arrays import Array, DType, dtype_name, namespace
+from anyquant.arrays import Array, DType, dtype_name, namespace, summary
 from anyquant.choosing import Method, get_method
 from anyquant.errors import OptionError
 from anyquant.formats.lookup import is_format
@@ -29,6 +29,10 @@ class QuantizationParams:
     qmax: float
     _params: Params | None = field(repr=False)
     _dtype: str = field(repr=False)
+
+    def __repr__(self) -> str:
+        parts = f"scale={summary(self.scale)}, zero_point={summary(self.zero_point)}"
+        return f"<QuantizationParams {self.scheme}, {parts}, {self.qmin:g} to {self.qmax:g}>"
 
     def quantize(self, x: Array) -> Array:
         """Unpacked codes."""
@@ -60,6 +64,10 @@ class PostTrainingQuantization:
         self.scheme = _resolve(scheme, target_dtype)
         get_method(calibration_method, {}, self.scheme)
         self.calibration_method = calibration_method
+
+    def __repr__(self) -> str:
+        method = f" by {self.calibration_method}" if self.scheme.scaled else ""
+        return f"<PostTrainingQuantization {self.scheme}{method}>"
 
     def quantize_tensor(self, tensor: Array) -> tuple[Array, QuantizationParams]:
         """Unpacked codes, and the params they were made with."""

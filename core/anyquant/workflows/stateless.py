@@ -11,6 +11,9 @@ from anyquant.workflows.engine import check_config, compression_of, quantize_by
 class Quantizer:
     """Static helpers on a ``QuantizationConfig``."""
 
+    def __repr__(self) -> str:
+        return "Quantizer()"
+
     @staticmethod
     def quantize_tensor(tensor: Array, config: QuantizationConfig) -> QuantizedTensor:
         check_config(config, QuantizationConfig)
