@@ -1,0 +1,133 @@
+"""The ``compare`` command."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Annotated
+
+import typer
+
+from anyquant.cli.terminal import print_json, progress_display, say, size, table
+from anyquant.comparison.depth_map import natural_order
+from anyquant.comparison.results import Comparison, Result, some_of
+from anyquant.dispatch.threads import set_num_threads
+from anyquant.errors import OptionError, OutputExistsError, file_access
+
+EXAMPLES = """\b
+Examples:
+  anyquant compare HuggingFaceTB/SmolLM2-135M out/ --html report.html
+  anyquant compare HuggingFaceTB/SmolLM2-135M --schemes int4-g64,nf4,mxfp4"""
+
+
+def compare(
+    source: Annotated[str, typer.Argument(help="The original: a Hub id, a folder or a file.")],
+    output: Annotated[str | None, typer.Argument(help="The same model, quantized.")] = None,
+    schemes: Annotated[
+        str | None,
+        typer.Option(metavar="A,B,...", help="Instead of OUTPUT, try these; no model is written."),
+    ] = None,
+    method: Annotated[
+        str | None, typer.Option(metavar="NAME", help="With --schemes; mse by default.")
+    ] = None,
+    html: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Also write a page with plots; needs the report extra."),
+    ] = None,
+    threads: Annotated[int | None, typer.Option(help="CPU threads; all cores by default.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Show each layer's error in an output, or under several schemes."""
+    from anyquant.comparison.outputs import compare_output
+    from anyquant.comparison.trials import compare_schemes
+
+    set_num_threads(threads)
+    if (output is None) == (schemes is None):
+        raise OptionError("give a quantized OUTPUT or --schemes A,B to try, and not both")
+    if method is not None and schemes is None:
+        raise OptionError("--method goes with --schemes; an output's scales are chosen already")
+    write_page = None if html is None else _page_writer(html)
+    with progress_display("Comparing") as progress:
+        if output is not None:
+            comparison = compare_output(source, output, progress)
+        else:
+            names = (schemes or "").replace(",", " ").split()
+            comparison = compare_schemes(source, names, method, progress)
+    if write_page:
+        write_page(comparison)
+    if json:
+        print_json(comparison.as_json())
+        return
+    _show(comparison)
+    if html:
+        say(f"Wrote {html}")
+
+
+def _page_writer(name: str) -> Callable[[Comparison], None]:
+    """Raises now for whatever would keep the page from being written later."""
+    if not all(map(find_spec, ("jinja2", "matplotlib"))):
+        raise OptionError('--html needs the report extra: pip install ".[report]"')
+    path = Path(name).expanduser()
+    with file_access("write", path):
+        if path.exists() and not path.is_file():
+            raise OutputExistsError(f"{path} is not a file; give --html one, such as report.html")
+        # Were OUTPUT mistaken for the flag's value, the page would replace a model.
+        if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+            raise OutputExistsError(f"{path} exists, and --html replaces only .html files")
+        TemporaryFile(dir=path.resolve().parent).close()
+    from anyquant.comparison.page import write_page
+
+    return partial(write_page, path=path)
+
+
+def _show(comparison: Comparison) -> None:
+    if comparison.written:
+        _show_layers(comparison, comparison.results[0])
+    else:
+        _show_schemes(comparison)
+    if skipped := comparison.skipped:
+        say("Skipped:")
+        for reason, names in skipped.items():
+            say(f"  {reason}: {some_of(names)}")
+    for notice in comparison.notices:
+        say(f"Note: {notice}")
+
+
+def _show_layers(comparison: Comparison, result: Result) -> None:
+    rows = [
+        (
+            layer.name,
+            layer.scheme,
+            f"{layer.bits_per_weight:.2f}",
+            f"{layer.error.sqnr_db:.1f} dB",
+            f"{layer.error.cosine:.5f}",
+            f"{layer.error.max_error:#.3g}",
+        )
+        for layer in sorted(result.layers, key=lambda layer: natural_order(layer.name))
+    ]
+    table([("tensor", "stored as", "bits", "SQNR", "cosine", "max error"), *rows], range(2, 6))
+    say(f"Size: {size(comparison.source_bytes)} -> {size(result.bytes)}")
+    say(
+        f"Bits per weight: {result.bits_per_weight:.2f} in these {len(rows)} layers, "
+        f"{result.overall_bits_per_weight:.2f} overall"
+    )
+    worst = result.worst_first[0]
+    say(f"SQNR: {result.error.sqnr_db:.1f} dB; worst {worst.error.sqnr_db:.1f} dB, in {worst.name}")
+
+
+def _show_schemes(comparison: Comparison) -> None:
+    say(f"{comparison.source} ({size(comparison.source_bytes)}) would become:")
+    rows = [
+        (
+            result.name,
+            size(result.bytes),
+            f"{result.bits_per_weight:.2f}",
+            f"{result.overall_bits_per_weight:.2f}",
+            f"{result.error.sqnr_db:.1f} dB",
+            f"{result.worst_first[0].error.sqnr_db:.1f} dB",
+            result.worst_first[0].name,
+        )
+        for result in comparison.results
+    ]
+    table([("scheme", "size", "bits", "overall", "SQNR", "worst", "in"), *rows], range(1, 6))

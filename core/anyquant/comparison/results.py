@@ -1,0 +1,107 @@
+"""What a comparison finds."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from anyquant.arrays import Array, Shape
+from anyquant.metrics import ErrorReport, ErrorTotals
+from anyquant.storage.layout import TensorInfo
+from anyquant.tensor import QuantizedTensor
+
+# A layer's rows, a few at a time: as they were, and as they became.
+Pairs = Iterator[tuple[Array, Array | QuantizedTensor]]
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    shape: Shape
+    scheme: str
+    bytes: int
+    bits_per_weight: float
+    error: ErrorReport
+
+
+@dataclass(frozen=True)
+class Result:
+    """One output, or one scheme that was tried. ``error`` is over all its layers' weights."""
+
+    name: str
+    bytes: int
+    bits_per_weight: float
+    overall_bits_per_weight: float
+    error: ErrorReport
+    layers: list[Layer]
+    skipped: dict[str, str]  # tensor: why
+    pairs: Callable[[str], Pairs]
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        nbytes: int,
+        tensors: Iterable[TensorInfo],
+        errors: dict[str, ErrorTotals],
+        skipped: dict[str, str],
+        pairs: Callable[[str], Pairs],
+    ) -> "Result":
+        """From all the tensors as they are stored, and the errors of those that are layers."""
+        layers, total, values = [], ErrorTotals(), 0
+        for info in tensors:
+            values += info.size
+            if own := errors.get(info.name):
+                stored, bits = str(info.scheme or info.dtype), 8 * info.nbytes / info.size
+                layers.append(Layer(info.name, info.shape, stored, info.nbytes, bits, own.report()))
+                total.merge(own)
+        bits = 8 * sum(layer.bytes for layer in layers) / total.count
+        return cls(name, nbytes, bits, 8 * nbytes / values, total.report(), layers, skipped, pairs)
+
+    @property
+    def worst_first(self) -> list[Layer]:
+        return sorted(self.layers, key=lambda layer: layer.error.sqnr_db)
+
+    @property
+    def median_sqnr_db(self) -> float:
+        return statistics.median_low(layer.error.sqnr_db for layer in self.layers)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    source: str
+    source_bytes: int
+    written: bool  # whether the one result is a checkpoint, and not a scheme that was tried
+    results: list[Result]
+    notices: list[str]
+
+    @property
+    def skipped(self) -> dict[str, list[str]]:
+        """The tensors by reason, over all results."""
+        groups: dict[str, dict[str, None]] = defaultdict(dict)
+        for result in self.results:
+            for name, reason in result.skipped.items():
+                groups[reason][name] = None
+        return {reason: list(names) for reason, names in groups.items()}
+
+    def as_json(self) -> dict[str, Any]:
+        results = [
+            {
+                "name": result.name,
+                "bytes": result.bytes,
+                "bits_per_weight": result.bits_per_weight,
+                "overall_bits_per_weight": result.overall_bits_per_weight,
+                "error": asdict(result.error),
+                "layers": [asdict(layer) for layer in result.layers],
+                "skipped": result.skipped,
+            }
+            for result in self.results
+        ]
+        sizes = {"source": self.source, "source_bytes": self.source_bytes}
+        return {**sizes, "results": results, "notices": self.notices}
+
+
+def some_of(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
