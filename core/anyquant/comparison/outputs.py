@@ -25,7 +25,7 @@ def compare_output(source_name: str, output_name: str, progress: Progress) -> Co
     source, output = open_checkpoint(source_name), open_checkpoint(output_name)
     unmatched = _unmatched(source, output)
     roles, pairs = assign_roles(source), partial(_pairs, source, output)
-    infos = [info for name, info in output.tensors.items() if name in roles.keys() - unmatched]
+    infos = [info for name, info in output.tensors.items() if name in roles and name not in unmatched]
     plain = not is_quantized(output)
     layers, skipped, moved, nonfinite = {}, {}, [], []
     done, total = 0, sum(info.size for info in infos)
@@ -82,18 +82,21 @@ def _unmatched(source: Checkpoint, output: Checkpoint) -> dict[str, str]:
             found[name] = "has another shape in the source"
         elif name not in ours and name not in scales:
             found[name] = "not in the source"
-    wanted = [name for name in theirs if theirs[name].scheme] or list(theirs.keys() - scales)
-    if any(name not in found for name in wanted):
-        return found
+    wanted = [name for name in theirs if theirs[name].scheme] or list(theirs)
+    lost = [name for name in wanted if name in found]
     both = f"{output.source.name} with {source.source.name}"
-    if (source.format == "gguf") != (output.format == "gguf"):
+    if lost and (source.format == "gguf") != (output.format == "gguf"):
+        cast = "bf16" if any(info.dtype == "bfloat16" for info in ours.values()) else "fp16"
         raise CheckpointError(
-            f"cannot compare {both}: GGUF renames tensors and reorders their rows. Compare it with "
-            "a float GGUF of the same model, from `anyquant quantize SOURCE float.gguf "
-            "--scheme bf16`"
+            f"cannot compare {both}: GGUF renames tensors and reorders their rows. Compare a GGUF "
+            f"with a float GGUF, as made by `anyquant quantize SOURCE float.gguf --scheme {cast}`"
         )
-    why = f"{min(wanted)} {found[min(wanted)]}" if wanted else "the output has no tensors"
-    raise CheckpointError(f"cannot compare {both}: no layer has the same name and shape ({why})")
+    if lost and lost == wanted:
+        raise CheckpointError(
+            f"cannot compare {both}: no layer has the same name and shape in both "
+            f"({lost[0]}: {found[lost[0]]})"
+        )
+    return found
 
 
 def _pairs(source: Checkpoint, output: Checkpoint, name: str) -> Pairs:
