@@ -39,7 +39,7 @@ _TICKS = 256
 
 def colour(share: float) -> str:
     """From the worst layer's colour at 0 to the best one's at 1."""
-    return str(to_hex(colormaps["YlOrRd"](0.95 - 0.92 * share)))
+    return str(to_hex(colormaps["YlOrRd"](0.95 - 0.85 * share)))
 
 
 def histogram(found: Distribution) -> str:
@@ -60,6 +60,7 @@ def histogram(found: Distribution) -> str:
         bottom = 0 if len(drawn) <= _FULL_LINES else 0.94
         across = axes.get_xaxis_transform()
         axes.vlines(drawn, bottom, 1, transform=across, color=_TEXT, linewidth=0.5, alpha=0.6)
+        axes.locator_params("x", nbins=6, steps=[1, 2, 4, 5, 10])
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
         axes.yaxis.set_minor_locator(NullLocator())
         axes.set(xlabel="value ÷ its block's scale", ylabel="weights")
@@ -73,7 +74,7 @@ def size_against_error(results: list[Result]) -> str | None:
         return None
     points = sorted((each.bytes, each.error.sqnr_db, each.name) for each in shown)
     sizes, sqnrs, _ = zip(*points, strict=True)
-    with _axes(4.6, 3.1) as axes:
+    with _axes(4.6, 2.8) as axes:
         axes.scatter(sizes, sqnrs, color=_ACCENT, zorder=3)
         axes.margins(0.25, 0.18)
         axes.locator_params(nbins=5)
