@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import sys
 import warnings
 from typing import Any
@@ -20,6 +21,8 @@ def main() -> None:
         complain("warning", str(message))
 
     warnings.showwarning = show_warning
+    if not sys.stderr.isatty():  # the Hub's client redraws its bars even in a log
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     announce_compiling()
     try:
         app(prog_name="anyquant")

@@ -48,7 +48,8 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(_finite(value), indent=2))
+    # Flushed here, where a closed pipe ends the command quietly, and not at exit.
+    print(json.dumps(_finite(value), indent=2), flush=True)
 
 
 def _finite(value: Any) -> Any:
