@@ -267,7 +267,7 @@ def test_a_page_that_fails_leaves_the_old_one(command, tmp_path, monkeypatch):
         ("model --schemes nf4 --html missing/page.html", "cannot write missing"),
         ("model --schemes nf4 --html model", "is not a file"),
         ("model --schemes nf4 --html model/model.safetensors", "replaces only .html"),
-        ("model absent", "does not exist"),
+        ("model ./absent", "does not exist"),
     ],
 )
 def test_mistakes_are_named_before_any_work(command, line, message):

@@ -9,7 +9,7 @@ from anyquant.checkpoint.evaluating import evaluate_checkpoint
 from anyquant.checkpoint.quantizing import quantize_checkpoint
 from anyquant.checkpoint.reading import dequantize_checkpoint
 from anyquant.checkpoint.source import open_checkpoint
-from anyquant.cli import summaries
+from anyquant.cli import compare, summaries
 from anyquant.cli.terminal import print_json, progress_display, say
 from anyquant.cli.values import parse_options, parse_size
 from anyquant.dispatch.threads import set_num_threads
@@ -171,6 +171,9 @@ def dequantize(
         print_json({"source": source, "output": output, "decoded": decoded})
     else:
         say(f"Wrote {output}: {len(decoded)} tensors decoded")
+
+
+app.command(epilog=compare.EXAMPLES)(compare.compare)
 
 
 @app.command(epilog="Example: anyquant evaluate HuggingFaceTB/SmolLM2-135M out/ --text notes.txt")

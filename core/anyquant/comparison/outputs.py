@@ -9,7 +9,8 @@ from anyquant.checkpoint.requantizing import is_quantized, runtime_scales
 from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.roles import assign_roles
 from anyquant.checkpoint.source import Checkpoint, open_checkpoint
-from anyquant.comparison.results import Comparison, Pairs, Progress, Result, some_of
+from anyquant.checkpoint.writing import Progress
+from anyquant.comparison.results import Comparison, Pairs, Result, some_of
 from anyquant.errors import CheckpointError, NonFiniteError, naming
 from anyquant.metrics import ErrorTotals
 from anyquant.storage.layout import TensorInfo
@@ -25,7 +26,9 @@ def compare_output(source_name: str, output_name: str, progress: Progress) -> Co
     source, output = open_checkpoint(source_name), open_checkpoint(output_name)
     unmatched = _unmatched(source, output)
     roles, pairs = assign_roles(source), partial(_pairs, source, output)
-    infos = [info for name, info in output.tensors.items() if name in roles and name not in unmatched]
+    infos = [
+        info for name, info in output.tensors.items() if name in roles and name not in unmatched
+    ]
     plain = not is_quantized(output)
     layers, skipped, moved, nonfinite = {}, {}, [], []
     done, total = 0, sum(info.size for info in infos)

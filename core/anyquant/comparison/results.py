@@ -13,7 +13,6 @@ from anyquant.tensor import QuantizedTensor
 
 # A layer's rows, a few at a time: as they were, and as they became.
 Pairs = Iterator[tuple[Array, Array | QuantizedTensor]]
-Progress = Callable[[str, int, int], None]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from anyquant.checkpoint.problems import Problems
 from anyquant.checkpoint.requantizing import is_quantized
 from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.source import Checkpoint, open_checkpoint
-from anyquant.comparison.results import Comparison, Pairs, Progress, Result, some_of
+from anyquant.checkpoint.writing import Progress
+from anyquant.comparison.results import Comparison, Pairs, Result, some_of
 from anyquant.errors import CheckpointError, OptionError, ScaleError, naming
 from anyquant.metrics import ErrorTotals
 from anyquant.names import get_scheme
