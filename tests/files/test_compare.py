@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import os
@@ -13,6 +14,7 @@ from safetensors.numpy import save_file
 
 import anyquant as aq
 from anyquant.checkpoint import pieces
+from anyquant.checkpoint.source import open_checkpoint
 from anyquant.cli import main
 from anyquant.cli.commands import app
 from anyquant.comparison.depth_map import depth_map
@@ -147,6 +149,22 @@ def test_tensors_that_do_not_correspond_are_said(command):
     assert "and 1 more" in unmatched
     assert "(mask)" in nonfinite
     assert "no layer has the same name and shape" in command("compare model b.safetensors").err
+
+
+def test_a_gguf_is_not_matched_with_other_formats_by_chance(command, monkeypatch):
+    x = weights((8, 64))
+    save_file({"output.weight": x, Q: x}, "source.safetensors")
+    q = aq.quantize(x, "int8")
+    aq.save("q.safetensors", {"output.weight": q, "blk.0.attn_q.weight": q})
+
+    def as_gguf(name):
+        found = open_checkpoint(name)
+        return dataclasses.replace(found, format="gguf") if name == "q.safetensors" else found
+
+    monkeypatch.setattr("anyquant.comparison.outputs.open_checkpoint", as_gguf)
+    result = command("compare source.safetensors q.safetensors")
+    assert (result.code, result.out) == (1, "")
+    assert "float.gguf --scheme fp16" in result.err
 
 
 def test_a_float_output_is_measured_where_it_differs(command):

@@ -109,7 +109,7 @@ def _show_layers(comparison: Comparison, result: Result) -> None:
     table([("tensor", "stored as", "bits", "SQNR", "cosine", "max error"), *rows], range(2, 6))
     say(f"Size: {size(comparison.source_bytes)} -> {size(result.bytes)}")
     say(
-        f"Bits per weight: {result.bits_per_weight:.2f} in these {len(rows)} layers, "
+        f"Bits per weight: {result.bits_per_weight:.2f} in the layers above, "
         f"{result.overall_bits_per_weight:.2f} overall"
     )
     worst = result.worst_first[0]

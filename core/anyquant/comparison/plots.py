@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import cycle
 from typing import Any
 
 from matplotlib import colormaps, style
@@ -72,33 +73,17 @@ def size_against_error(results: list[Result]) -> str | None:
     shown = [result for result in results if math.isfinite(result.error.sqnr_db)]
     if not shown:
         return None
-    points = sorted((each.bytes, each.error.sqnr_db, each.name) for each in shown)
-    sizes, sqnrs, _ = zip(*points, strict=True)
     with _axes(4.6, 2.8) as axes:
-        axes.scatter(sizes, sqnrs, color=_ACCENT, zorder=3)
-        axes.margins(0.25, 0.18)
-        axes.locator_params(nbins=5)
+        # A legend, since labels beside the points collide when schemes are close.
+        for result, marker in zip(shown, cycle("osD^vPX")):
+            axes.scatter(result.bytes, result.error.sqnr_db, marker=marker, label=result.name)
+        axes.figure.legend(loc="outside right upper", frameon=False, handletextpad=0)
+        axes.margins(0.12)
+        axes.locator_params(nbins=4)
         axes.grid(linewidth=0.5)
         axes.xaxis.set_major_formatter(EngFormatter("B"))
         axes.set(xlabel="size", ylabel="SQNR in dB (higher is better)")
-        axes.figure.draw_without_rendering()
-        taken: list[Any] = []
-        for size, sqnr, name in points:
-            taken.append(_label(axes, name, (size, sqnr), taken))
         return _svg(axes.figure)
-
-
-def _label(axes: Any, text: str, point: tuple[float, float], taken: list[Any]) -> Any:
-    """Write beside a point where no other label is, and return the room that this takes."""
-    label = axes.annotate(text, point, (0, 0), textcoords="offset points", va="center")
-    label.set_in_layout(False)
-    for rise in (0, 11, -11, 22, -22):
-        for side, align in ((7, "left"), (-7, "right")):
-            label.set(position=(side, rise), horizontalalignment=align)
-            box = label.get_window_extent()
-            if not box.count_overlaps(taken) and box.x1 < axes.figure.bbox.x1:
-                return box
-    return box
 
 
 @contextmanager
