@@ -1,5 +1,4 @@
 import json
-import sys
 from types import SimpleNamespace
 
 import huggingface_hub
@@ -7,23 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import anyquant as aq
-from anyquant.cli import main
-from samples import weights, write_model
-
-
-@pytest.fixture
-def command(capsys, monkeypatch, tmp_path, threads):
-    monkeypatch.chdir(tmp_path)
-    write_model(tmp_path / "model")
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["anyquant", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        out, err = capsys.readouterr()
-        return SimpleNamespace(code=stop.value.code, out=out, err=err)
-
-    return run
+from samples import weights
 
 
 def test_quantize_inspect_dequantize(command):

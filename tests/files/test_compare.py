@@ -15,29 +15,13 @@ from safetensors.numpy import save_file
 import anyquant as aq
 from anyquant.checkpoint import pieces
 from anyquant.checkpoint.source import open_checkpoint
-from anyquant.cli import main
 from anyquant.cli.commands import app
 from anyquant.comparison.depth_map import depth_map
 from anyquant.comparison.distribution import distribution_of
 from anyquant.storage.safetensors import SafetensorsFile
-from samples import model_tensors, weights, write_model
+from samples import model_tensors, weights
 
 Q = "model.layers.0.self_attn.q_proj.weight"
-
-
-@pytest.fixture
-def command(capsys, monkeypatch, tmp_path, threads):
-    monkeypatch.chdir(tmp_path)
-    write_model(tmp_path / "model")
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["anyquant", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        out, err = capsys.readouterr()
-        return SimpleNamespace(code=stop.value.code, out=out, err=err)
-
-    return run
 
 
 def compared(command, line):

@@ -46,7 +46,7 @@ def _render(comparison: Comparison) -> str:
             lowest=min(finite),
             highest=max(finite),
             ramp=[plots.colour(step / 8) for step in range(9)],
-            histograms=[(each, found) for each in results if (found := _histograms(each, count))],
+            histograms=[(each, drawn) for each in results if (drawn := _histograms(each, count))],
             tradeoff=None if comparison.written else plots.size_against_error(results),
         )
     )
