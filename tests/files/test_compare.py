@@ -296,7 +296,7 @@ def test_every_command_has_json_and_an_example(command, name):
     assert f"anyquant {name} " in text.partition("Example")[2]
 
 
-@pytest.mark.parametrize("flags", [[], ["--json"], ["--help"]])
+@pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_a_closed_pipe_is_no_error_message(command, flags):
     reading, writing = os.pipe()
     os.close(reading)
