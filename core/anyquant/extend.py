@@ -20,6 +20,7 @@ from anyquant.arrays import (
 )
 from anyquant.blocks import Blocks
 from anyquant.checkpoint.exporter import Exporter, Plan, Samples, Tensors
+from anyquant.checkpoint.files import read_index
 from anyquant.checkpoint.language_model import LanguageModel, Layer
 from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.roles import fused_siblings, module_name
@@ -68,7 +69,7 @@ from anyquant.products import take_rows
 from anyquant.registry import use_plugin
 from anyquant.storage.json_text import read_object
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, tensor_from
-from anyquant.storage.safetensors import ArraySpec
+from anyquant.storage.safetensors import ArraySpec, is_shape
 from anyquant.storage.spans import FileLayout, Span
 from anyquant.text_files import read_text
 
@@ -147,6 +148,7 @@ __all__ = [
     "floats",
     "fused_siblings",
     "is_lazy",
+    "is_shape",
     "kernels_for",
     "levels_of",
     "module_name",
@@ -161,6 +163,7 @@ __all__ = [
     "power_rule",
     "rank_within",
     "read_header",
+    "read_index",
     "read_object",
     "read_text",
     "replace",

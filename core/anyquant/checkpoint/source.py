@@ -66,6 +66,20 @@ class Source:
                     )
         return found
 
+    def stored(self, name: str) -> TensorInfo:
+        """One of ``arrays``, as it is stored."""
+        if name not in self.arrays:
+            raise FileFormatError(f"{name} is missing")
+        dtype, shape = self.arrays[name].specs[name]
+        return TensorInfo(name, shape, dtype)
+
+    @property
+    def model_dtype(self) -> str:
+        """What weights decode to where only the config can say."""
+        config = self.config or {}
+        dtype = config.get("dtype") or config.get("torch_dtype")
+        return dtype if dtype in ("float16", "float32") else "bfloat16"
+
 
 @dataclass(frozen=True)
 class Checkpoint:

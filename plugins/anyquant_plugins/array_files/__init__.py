@@ -6,4 +6,4 @@ from anyquant.extend import Register
 
 @hookimpl
 def anyquant_readers(register: Register) -> None:
-    pass
+    register("array-files", f"{__name__}.reader:read_checkpoint")

@@ -14,6 +14,10 @@ BLOCK_FLOATS = {
     "mxfp8": ("mxfp8-quantized", 8, 32, "group", "uint8"),
     "nvfp4": ("nvfp4-pack-quantized", 4, 16, "tensor_group", "float8_e4m3fn"),
 }
+READABLE_BLOCK_FLOATS = {
+    **BLOCK_FLOATS,
+    "mxfp6": ("mxfp6-pack-quantized", 6, 32, "group", "uint8"),
+}
 
 
 def strategy_of(scheme: aq.Scheme) -> dict[str, Any]:
@@ -102,6 +106,16 @@ def runtime_scheme_from(arguments: Any) -> aq.Scheme | None:
         wanted.pop("scale_dtype", None)
         if isinstance(arguments, dict) and wanted.items() <= arguments.items():
             return scheme
+    match arguments:
+        case {
+            "type": "float",
+            "num_bits": 8,
+            "symmetric": True,
+            "dynamic": True,
+            "strategy": "group",
+            "group_size": int(size),
+        } if size > 0 and arguments.get("scale_dtype") is None:
+            return aq.get_scheme(f"fp8_e4m3-g{size}")
     return None
 
 
@@ -128,7 +142,7 @@ def scheme_from(arguments: Any, scale_dtype: str) -> aq.Scheme:
     match arguments:
         case {"strategy": "tensor"}:
             block = None
-        case {"strategy": "channel"}:
+        case {"strategy": "channel"} | {"strategy": "group", "group_size": -1}:
             block = (None,)
         case {"strategy": "group", "group_size": int(size)}:
             block = (size,)

@@ -7,14 +7,15 @@ import numpy as np
 
 import anyquant as aq
 from anyquant.extend import Array, ArraySpec, TensorInfo
-from anyquant_plugins.compressed_tensors.arguments import BLOCK_FLOATS
+from anyquant_plugins.compressed_tensors.arguments import READABLE_BLOCK_FLOATS
 
 
 def layer_specs(info: TensorInfo) -> dict[str, ArraySpec]:
     assert info.scheme is not None
-    (rows, columns), (_, bits, _, _, scale_dtype) = info.shape, BLOCK_FLOATS[info.scheme.preset]
-    codes = {"_packed": ArraySpec("uint8", (rows, columns // 2))}
-    specs = codes if bits == 4 else {"": ArraySpec("float8_e4m3fn", info.shape)}
+    rows, columns = info.shape
+    _, bits, _, _, scale_dtype = READABLE_BLOCK_FLOATS[info.scheme.preset]
+    codes = {"_packed": ArraySpec("uint8", (rows, columns * bits // 8))}
+    specs = codes if bits < 8 else {"": ArraySpec("float8_e4m3fn", info.shape)}
     specs["_scale"] = ArraySpec(scale_dtype, info.scheme.scale_shape(info.shape))
     if info.scheme.tensor_scale is not None:
         specs["_global_scale"] = ArraySpec("float32", (1,))

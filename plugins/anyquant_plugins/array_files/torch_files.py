@@ -1,0 +1,154 @@
+"""Files of ``torch.save``, through Torch's own loader of weights, which runs no pickled code."""
+
+import pickle
+import re
+import threading
+import warnings
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import torch
+
+import anyquant as aq
+from anyquant.extend import Array, ArraySpec, TensorInfo, dtype_name, file_access, is_shape, naming
+
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
+_DEEPEST = 32
+# The pages of a mapped file stay resident once read, so it is mapped afresh after this many bytes.
+_MOST_RESIDENT = 1 << 26
+
+
+class Loader:
+    """Keeps one file of a checkpoint open at a time."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self._path: Path | None = None
+        self._contents = _Contents(0)
+        self._mapped, self._touched = False, 0
+
+    def contents(self, path: Path, reading: int = 0) -> "_Contents":
+        if path != self._path or (self._mapped and self._touched > _MOST_RESIDENT):
+            with file_access("read", path), naming(str(path)):
+                self._path, self._contents = None, _Contents(path.stat().st_size)
+                self._mapped, self._touched = _can_map(path), 0
+                self._contents.gather(_load(path, self._mapped), path.stem)
+            self._path = path
+        self._touched += reading
+        return self._contents
+
+
+class TorchFile:
+    def __init__(self, path: Path, loader: Loader) -> None:
+        self.path, self._loader = path, loader
+        contents = loader.contents(path)
+        self.tensors: dict[str, TensorInfo] = {}
+        for name, tensor in contents.tensors.items():
+            with naming(f"{path}: {name!r}"):
+                self.tensors[name] = _described(name, tensor, path.stat().st_size)
+        if not self.tensors:
+            raise aq.FileFormatError(f"{path} holds no tensors")
+        if others := contents.others:
+            listed = ", ".join(map(repr, others[:4])) + (" and more" if len(others) > 4 else "")
+            message = f"{path}: only its weights are read, not {listed}"
+            warnings.warn(message, aq.AnyquantWarning, stacklevel=1)
+
+    def read(self, name: str, rows: range | None = None) -> Array:
+        info = self.tensors[name]
+        shape = info.shape if rows is None else (len(rows), *info.shape[1:][-1:])
+        with self._loader.lock:
+            contents = self._loader.contents(self.path, ArraySpec(info.dtype, shape).nbytes)
+        tensor = contents.tensors.get(name)
+        if tensor is None or (tensor.shape, dtype_name(tensor.dtype)) != (info.shape, info.dtype):
+            raise aq.FileFormatError(f"{self.path} changed while it was being read")
+        copy = torch.empty(shape, dtype=tensor.dtype, device="cpu")
+        copy.copy_(tensor.detach() if rows is None else _rows(tensor.detach(), info, rows))
+        data = copy.reshape(-1).view(torch.uint8).numpy()
+        return data.view(getattr(ml_dtypes, info.dtype, info.dtype)).reshape(shape)
+
+
+def _rows(tensor: torch.Tensor, info: TensorInfo, rows: range) -> torch.Tensor:
+    if tensor.ndim <= 2 or tensor.is_contiguous():
+        return tensor.reshape(info.rows, *info.shape[1:][-1:])[rows.start : rows.stop]
+    return tensor[torch.unravel_index(torch.arange(rows.start, rows.stop), info.shape[:-1])]
+
+
+def _can_map(path: Path) -> bool:
+    """Not the format before PyTorch 1.6, nor an archive that was compressed afterwards."""
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":
+            return False
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+    except (zipfile.BadZipFile, RuntimeError, ValueError) as error:
+        raise aq.FileFormatError(f"the archive is truncated or damaged: {error}") from None
+    if any(member.filename.endswith("/constants.pkl") for member in members):
+        raise aq.FileFormatError("it is a TorchScript program; save the model's state_dict()")
+    return all(member.compress_type == zipfile.ZIP_STORED for member in members)
+
+
+def _load(path: Path, mapped: bool) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+    except (PermissionError, FileNotFoundError):
+        raise
+    except Exception as error:  # an unpickler fed damaged bytes fails in any way at all
+        refused = isinstance(error, pickle.UnpicklingError)
+        if found := refused and re.search(r"GLOBAL ([\w.]+)", str(error)):
+            raise aq.FileFormatError(
+                f"it holds a pickled {found[1]}, and pickled code is never run; "
+                "save the model's state_dict() alone"
+            ) from None
+        # Torch's own words for a refusal advise turning the protection off.
+        cause = "its pickle is not one of plain weights" if refused else repr(error)[:200]
+        raise aq.FileFormatError(f"it is truncated, damaged or foreign: {cause}") from None
+
+
+def _described(name: str, tensor: torch.Tensor, length: int) -> TensorInfo:
+    if tensor.is_quantized:
+        raise aq.FileFormatError("it is already quantized, by Torch; use the original model")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        raise aq.FileFormatError("it is sparse, nested or without data; save a dense tensor")
+    info = TensorInfo(name, tuple(tensor.shape), dtype_name(tensor.dtype))
+    try:
+        fits = is_shape(list(info.shape)) and info.nbytes <= length
+    except aq.DTypeError:
+        raise aq.FileFormatError(f"anyquant cannot read dtype {info.dtype}") from None
+    if not fits:
+        raise aq.FileFormatError(f"its shape {info.shape} exceeds the file's {length:,} bytes")
+    return info
+
+
+class _Contents:
+    """What was saved: tensors under dotted names, and the names of everything else."""
+
+    def __init__(self, length: int) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.others: list[str] = []
+        self._entries_left = length  # a pickle can refer to one container any number of times
+
+    def gather(self, saved: Any, stem: str) -> None:
+        """Of a training checkpoint, only the model. A lone tensor is named after its file."""
+        if isinstance(saved, Mapping):
+            wrappers = [key for key in _WRAPPERS if isinstance(saved.get(key), Mapping)]
+            if wrappers:
+                self.others += [str(key) for key in saved if key != wrappers[0]]
+                saved = saved[wrappers[0]]
+        self._add(saved, () if isinstance(saved, Mapping | list | tuple) else (stem,))
+
+    def _add(self, value: Any, keys: tuple[str, ...]) -> None:
+        self._entries_left -= 1
+        if len(keys) > _DEEPEST or self._entries_left < 0:
+            raise aq.FileFormatError("its containers are nested without end")
+        name = ".".join(keys)
+        if isinstance(value, Mapping | list | tuple):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                self._add(item, (*keys, str(key)))
+        elif not isinstance(value, torch.Tensor):
+            self.others.append(name)
+        elif self.tensors.setdefault(name, value) is not value:
+            raise aq.FileFormatError(f"two of its tensors would be named {name!r}")
