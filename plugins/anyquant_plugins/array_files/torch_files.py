@@ -101,7 +101,7 @@ def _load(path: Path, mapped: bool) -> Any:
         if found := refused and re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise aq.FileFormatError(
                 f"it holds a pickled {found[1]}, and pickled code is never run; "
-                "save the model's state_dict() alone"
+                "unless the file is truncated, save the model's state_dict() alone"
             ) from None
         # Torch's own words for a refusal advise turning the protection off.
         cause = "its pickle is not one of plain weights" if refused else repr(error)[:200]

@@ -84,14 +84,14 @@ def _scheme(weight: TensorInfo, scale: TensorInfo, tile: tuple[int, int]) -> aq.
     storage = "e8m0" if scale.dtype in _EXPONENTS else scale.dtype
     tiled = aq.get_scheme(aq.Scheme(aq.get_format(weight.dtype), tile), scale_dtype=storage)
     *stack, rows, _ = weight.shape
+    if stack and scale.shape in ((*stack,), (*stack, 1, 1)):  # one for each expert
+        return dataclasses.replace(tiled, block=(rows, None))
     if scale.shape == tiled.scale_shape(weight.shape):
         return tiled
     if scale.size == 1:
         return dataclasses.replace(tiled, block=None)
     if scale.shape in ((*stack, rows), (*stack, rows, 1)):
         return dataclasses.replace(tiled, block=(None,))
-    if scale.shape in ((*stack,), (*stack, 1, 1)):  # one for each expert
-        return dataclasses.replace(tiled, block=(rows, None))
     raise aq.FileFormatError(
         f"{scale.name} has shape {scale.shape}, but tiles of {tile[0]}x{tile[1]} on "
         f"{weight.shape} imply {tiled.scale_shape(weight.shape)}"
