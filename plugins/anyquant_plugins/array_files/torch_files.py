@@ -18,7 +18,7 @@ from anyquant.extend import Array, ArraySpec, TensorInfo, dtype_name, file_acces
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
 _DEEPEST = 32
 # The pages of a mapped file stay resident once read, so it is mapped afresh after this many bytes.
-_MOST_RESIDENT = 1 << 26
+_MOST_RESIDENT = 1 << 25
 
 
 class Loader:
@@ -31,7 +31,7 @@ class Loader:
         self._mapped, self._touched = False, 0
 
     def contents(self, path: Path, reading: int = 0) -> "_Contents":
-        if path != self._path or (self._mapped and self._touched > _MOST_RESIDENT):
+        if path != self._path or (self._mapped and self._touched >= _MOST_RESIDENT):
             with file_access("read", path), naming(str(path)):
                 self._path, self._contents = None, _Contents(path.stat().st_size)
                 self._mapped, self._touched = _can_map(path), 0
