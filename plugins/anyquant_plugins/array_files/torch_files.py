@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 import torch
 
 import anyquant as aq
@@ -59,14 +60,17 @@ class TorchFile:
     def read(self, name: str, rows: range | None = None) -> Array:
         info = self.tensors[name]
         shape = info.shape if rows is None else (len(rows), *info.shape[1:][-1:])
+        size = ArraySpec(info.dtype, shape).nbytes
         with self._loader.lock:
-            contents = self._loader.contents(self.path, ArraySpec(info.dtype, shape).nbytes)
+            contents = self._loader.contents(self.path, size)
         tensor = contents.tensors.get(name)
         if tensor is None or (tensor.shape, dtype_name(tensor.dtype)) != (info.shape, info.dtype):
             raise aq.FileFormatError(f"{self.path} changed while it was being read")
-        copy = torch.empty(shape, dtype=tensor.dtype, device="cpu")
-        copy.copy_(tensor.detach() if rows is None else _rows(tensor.detach(), info, rows))
-        data = copy.reshape(-1).view(torch.uint8).numpy()
+        # NumPy's memory: Torch's aligned allocations fragment the heap, and the peak creeps up.
+        data = np.empty(size, np.uint8)
+        if size:
+            copy = torch.from_numpy(data).view(tensor.dtype).reshape(shape)
+            copy.copy_(tensor.detach() if rows is None else _rows(tensor.detach(), info, rows))
         return data.view(getattr(ml_dtypes, info.dtype, info.dtype)).reshape(shape)
 
 
