@@ -111,6 +111,34 @@ def test_shards_in_and_out(model, out, tmp_path, format):
         (tmp_path / "sharded" / "model.safetensors.index.json").unlink(missing_ok=True)
 
 
+def test_a_quantized_source_keeps_its_codes_or_is_refused(model, out, tmp_path):
+    aq.quantize_checkpoint(model, out, "int4-g64", activations="int8-row", ignore="o_proj")
+    report = aq.quantize_checkpoint(out, tmp_path / "a", "q4_0", format="anyquant")
+    before, after = (aq.load(folder)[Q_PROJ] for folder in (out, tmp_path / "a"))
+    assert (str(after.scheme), report.method) == ("q4_0", None)
+    assert_same_bits(after.codes, before.codes)
+    assert_same_bits(after.dequantize("float32"), before.dequantize("float32"))
+    assert report.skipped[Q_PROJ.replace("q_", "o_")] == "not quantized in the source"
+    assert report.notices == (
+        "8 layers were quantized already, and keep their codes.",
+        "The source's quantization of activations is not carried over.",
+    )
+    for source, options, message in [
+        (out, {"scheme": "int3-g64"}, "already quantized, and int3.* cannot hold"),
+        (out, {"scheme": "int4-g32", "method": "hqq"}, "a method does not apply"),
+        (out / "model.safetensors", {"scheme": "int8"}, "already quantized, since it has"),
+    ]:
+        with pytest.raises(aq.AnyquantError, match=message):
+            aq.quantize_checkpoint(source, tmp_path / "b", **options)
+
+
+def test_converting_says_when_it_rounds_a_scale(tmp_path, out):
+    aq.quantize_checkpoint(write_model(tmp_path / "m", model_tensors(dtype="f4")), out, "int4-g32")
+    report = aq.quantize_checkpoint(out, tmp_path / "a", "q4_0", format="anyquant")
+    assert "Scales had to be rounded in 10 layers" in report.notices[-1]
+    assert_same_bits(aq.load(tmp_path / "a")[Q_PROJ].codes, aq.load(out)[Q_PROJ].codes)
+
+
 def test_an_index_cannot_reach_outside_its_folder(model):
     (model / "model.safetensors").rename(model.parent / "outside.safetensors")
     index = {"weight_map": {Q_PROJ: "../outside.safetensors"}}

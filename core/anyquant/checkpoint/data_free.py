@@ -14,7 +14,7 @@ from anyquant.checkpoint.shared_params import SharedParams
 from anyquant.checkpoint.transposing import transpose
 from anyquant.choosing import get_method, method_options
 from anyquant.dispatch.selection import place
-from anyquant.errors import CheckpointError, OptionError
+from anyquant.errors import OptionError
 from anyquant.metrics import ErrorTotals
 from anyquant.ops import quantize
 from anyquant.scheme import Scheme
@@ -143,9 +143,7 @@ class DataFree:
         q = quantize(weight, scheme, **options)
         return q, Outcome(ErrorTotals().add(weight, q))
 
-    def _convert(self, info: TensorInfo, value: Any) -> tuple[Any, Outcome]:
-        if not isinstance(value, QuantizedTensor):  # its reader could only decode it
-            raise CheckpointError("it is already quantized, in a way that cannot be converted")
+    def _convert(self, info: TensorInfo, value: QuantizedTensor) -> tuple[Any, Outcome]:
         value = value._map(partial(place, device=self._device))
         if info.scheme is None:
             return value.dequantize(info.dtype), Outcome()

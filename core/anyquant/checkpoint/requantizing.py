@@ -1,5 +1,7 @@
 """A source that is quantized already keeps its codes, or is refused."""
 
+import re
+
 from anyquant.checkpoint.converting import holds
 from anyquant.checkpoint.exporter import Plan
 from anyquant.checkpoint.job import Job
@@ -10,6 +12,10 @@ from anyquant.errors import CheckpointError
 _REMEDY = (
     "use the original model, or run `anyquant dequantize` first to quantize it again on purpose"
 )
+_OF_INPUTS = ("input_scale", "input_zero_point", "input_global_scale", "activation_scale")
+_OF_CACHES = [f"{x}_{part}" for x in ("q", "k", "v", "kv") for part in ("scale", "zero_point")]
+# How compressed-tensors, block FP8, GPTQ, AWQ and bitsandbytes name a layer's parts.
+_QUANTIZED_PART = re.compile(r"\.(weight_packed|weight_scale(_inv)?|qweight|SCB|weight\.absmax)$")
 
 
 def is_quantized(checkpoint: Checkpoint) -> bool:
@@ -18,15 +24,19 @@ def is_quantized(checkpoint: Checkpoint) -> bool:
 
 def runtime_scales(checkpoint: Checkpoint) -> set[str]:
     """The names that params of activations can have, for which another model has no place."""
-    inputs = ("input_scale", "input_zero_point", "input_global_scale")
-    return {f"{module}.{end}" for module in checkpoint.activations for end in inputs} | {
-        f"{module}.{end}" for module in checkpoint.kv_cache for end in ("k_scale", "v_scale")
+    return {f"{module}.{end}" for module in checkpoint.activations for end in _OF_INPUTS} | {
+        f"{module}.{end}" for module in checkpoint.kv_cache for end in _OF_CACHES
     }
 
 
 def check_requantizing(checkpoint: Checkpoint, job: Job) -> None:
     if is_quantized(checkpoint) and (job.scheme is None or job.calibration is not None):
         raise CheckpointError(f"{checkpoint.source.name} is already quantized; {_REMEDY}")
+    if part := next(filter(_QUANTIZED_PART.search, checkpoint.tensors), None):
+        raise CheckpointError(
+            f"{checkpoint.source.name} is already quantized, since it has {part}, but no config "
+            "says how; give the model's whole folder, or use the original model"
+        )
 
 
 def check_conversions(plan: Plan) -> list[str]:
