@@ -10,6 +10,18 @@ from anyquant.checkpoint.quantizing import quantize_checkpoint
 from anyquant.checkpoint.reading import dequantize_checkpoint
 from anyquant.checkpoint.source import open_checkpoint
 from anyquant.cli import compare, summaries
+from anyquant.cli.flags import (
+    Backend,
+    Device,
+    Force,
+    Json,
+    Output,
+    Source,
+    Threads,
+    file,
+    named,
+    patterns,
+)
 from anyquant.cli.terminal import print_json, progress_display, say
 from anyquant.cli.values import parse_options, parse_size
 from anyquant.dispatch.threads import set_num_threads
@@ -24,38 +36,17 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Source = Annotated[str, typer.Argument(help="A Hub id, a model folder or a file of tensors.")]
-Output = Annotated[str, typer.Argument(help="A folder, or a .safetensors, .gguf or .onnx file.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Backend = Annotated[str | None, typer.Option(metavar="NAME", help="Where to compute.")]
-Device = Annotated[str | None, typer.Option(metavar="NAME", help="Such as cuda:0, with --backend.")]
-Threads = Annotated[int | None, typer.Option(help="CPU threads; all cores by default.")]
-
-
-def _named(help: str) -> typer.models.OptionInfo:
-    return typer.Option(metavar="NAME", help=help)  # type: ignore[no-any-return]
-
-
-def _file(help: str) -> typer.models.OptionInfo:
-    return typer.Option(metavar="FILE", help=help)  # type: ignore[no-any-return]
-
-
-def _patterns(help: str) -> typer.models.OptionInfo:
-    text = f"{help} A glob, or re:REGEX; may be repeated."
-    return typer.Option(metavar="PATTERN", help=text)  # type: ignore[no-any-return]
-
 
 @app.command(epilog="Example: anyquant quantize HuggingFaceTB/SmolLM2-135M out/ --scheme int4-g64")
 def quantize(
     source: Source,
     output: Output,
     scheme: Annotated[
-        str | None, _named("Such as int8-row; by default int4 in the largest groups that fit.")
+        str | None, named("Such as int8-row; by default int4 in the largest groups that fit.")
     ] = None,
-    recipe: Annotated[str | None, _file("A TOML file of schemes by layer, not --scheme.")] = None,
+    recipe: Annotated[str | None, file("A TOML file of schemes by layer, not --scheme.")] = None,
     method: Annotated[
-        str | None, _named("By default mse, or with --calibration the most accurate.")
+        str | None, named("By default mse, or with --calibration the most accurate.")
     ] = None,
     option: Annotated[
         list[str] | None,
@@ -63,26 +54,26 @@ def quantize(
     ] = None,
     activations: Annotated[
         str | None,
-        _named("Have runtimes quantize inputs: int8-row or fp8-row; calibrated, int8 or fp8."),
+        named("Have runtimes quantize inputs: int8-row or fp8-row; calibrated, int8 or fp8."),
     ] = None,
     calibration: Annotated[
-        str | None, _file("Text or JSON Lines to run the model on, or self; for ONNX, an .npz.")
+        str | None, file("Text or JSON Lines to run the model on, or self; for ONNX, an .npz.")
     ] = None,
     samples: Annotated[
         int | None, typer.Option(help="Windows of that text; 32 by default.")
     ] = None,
     seq_len: Annotated[int | None, typer.Option(help="Tokens in each; 512 by default.")] = None,
     observer: Annotated[
-        str | None, _named("Chooses the scales of calibrated activations; minmax by default.")
+        str | None, named("Chooses the scales of calibrated activations; minmax by default.")
     ] = None,
     bits: Annotated[
         float | None, typer.Option(help="Choose each layer's precision for this mean size.")
     ] = None,
     format: Annotated[
-        str | None, _named("compressed-tensors, anyquant, gguf or onnx; by default, what fits.")
+        str | None, named("compressed-tensors, anyquant, gguf or onnx; by default, what fits.")
     ] = None,
-    ignore: Annotated[list[str] | None, _patterns("Tensors to keep as they are.")] = None,
-    include: Annotated[list[str] | None, _patterns("Also quantize these, such as lm_head.")] = None,
+    ignore: Annotated[list[str] | None, patterns("Tensors to keep as they are.")] = None,
+    include: Annotated[list[str] | None, patterns("Also quantize these, such as lm_head.")] = None,
     no_negative_scales: Annotated[
         bool, typer.Option("--no-negative-scales", help="Keep mse's scales positive.")
     ] = False,
@@ -147,7 +138,7 @@ def dequantize(
     source: Source,
     output: Output,
     dtype: Annotated[
-        str | None, _named("The dtype of the decoded tensors; by default the one they had.")
+        str | None, named("The dtype of the decoded tensors; by default the one they had.")
     ] = None,
     backend: Backend = None,
     device: Device = None,
@@ -180,10 +171,10 @@ app.command(epilog=compare.EXAMPLES)(compare.compare)
 def evaluate(
     source: Source,
     output: Annotated[str, typer.Argument(help="The same model, quantized.")],
-    text: Annotated[str, _file("Text or JSON Lines, other than the calibration text.")],
+    text: Annotated[str, file("Text or JSON Lines, other than the calibration text.")],
     samples: Annotated[int, typer.Option(help="Windows of that text.")] = 16,
     seq_len: Annotated[int, typer.Option(help="Tokens in each.")] = 512,
-    device: Annotated[str | None, _named("Such as cuda:0.")] = None,
+    device: Annotated[str | None, named("Such as cuda:0.")] = None,
     threads: Threads = None,
     json: Json = False,
 ) -> None:

@@ -9,9 +9,11 @@ from typing import Annotated
 
 import typer
 
+from anyquant.cli.flags import Json, Threads, file, named
+from anyquant.cli.summaries import show_remarks
 from anyquant.cli.terminal import print_json, progress_display, say, size, table
 from anyquant.comparison.depth_map import natural_order
-from anyquant.comparison.results import Comparison, Result, some_of
+from anyquant.comparison.results import Comparison, Result
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError, OutputExistsError, file_access
 
@@ -28,15 +30,12 @@ def compare(
         str | None,
         typer.Option(metavar="A,B,...", help="Instead of OUTPUT, try these; no model is written."),
     ] = None,
-    method: Annotated[
-        str | None, typer.Option(metavar="NAME", help="With --schemes; mse by default.")
-    ] = None,
+    method: Annotated[str | None, named("With --schemes; mse by default.")] = None,
     html: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Also write a page with plots; needs the report extra."),
+        str | None, file("Also write a page with plots; needs the report extra.")
     ] = None,
-    threads: Annotated[int | None, typer.Option(help="CPU threads; all cores by default.")] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    threads: Threads = None,
+    json: Json = False,
 ) -> None:
     """Show each layer's error in an output, or under several schemes."""
     from anyquant.comparison.outputs import compare_output
@@ -86,12 +85,7 @@ def _show(comparison: Comparison) -> None:
         _show_layers(comparison, comparison.results[0])
     else:
         _show_schemes(comparison)
-    if skipped := comparison.skipped:
-        say("Skipped:")
-        for reason, names in skipped.items():
-            say(f"  {reason}: {some_of(names)}")
-    for notice in comparison.notices:
-        say(f"Note: {notice}")
+    show_remarks(comparison.skipped, comparison.notices)
 
 
 def _show_layers(comparison: Comparison, result: Result) -> None:

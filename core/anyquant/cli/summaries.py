@@ -1,6 +1,6 @@
 """What the commands report, as data for ``--json`` and as text."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +8,7 @@ from anyquant.checkpoint.evaluating import Evaluation
 from anyquant.checkpoint.report import CheckpointReport
 from anyquant.checkpoint.source import Checkpoint
 from anyquant.cli.terminal import say, size, table
+from anyquant.comparison.results import by_reason, some_of
 from anyquant.dispatch.selection import unavailable
 from anyquant.errors import PluginError
 from anyquant.registry import KINDS, Entry, registry
@@ -43,14 +44,15 @@ def show_report(report: CheckpointReport, verb: str = "Wrote") -> None:
     if measured:
         say("Worst layers by SQNR:")
         table([(f"{sqnr:.1f} dB", name) for sqnr, name in sorted(measured)[:_WORST]], right=[0])
-    if report.skipped:
-        groups = defaultdict(list)
-        for name, reason in report.skipped.items():
-            groups[reason].append(name)
+    show_remarks(by_reason([report.skipped]), report.notices)
+
+
+def show_remarks(skipped: dict[str, list[str]], notices: Sequence[str]) -> None:
+    if skipped:
         say("Skipped:")
-        for reason, names in groups.items():
-            say(f"  {reason}: {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else ""))
-    for notice in report.notices:
+        for reason, names in skipped.items():
+            say(f"  {reason}: {some_of(names)}")
+    for notice in notices:
         say(f"Note: {notice}")
 
 

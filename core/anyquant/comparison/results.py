@@ -79,11 +79,7 @@ class Comparison:
     @property
     def skipped(self) -> dict[str, list[str]]:
         """The tensors by reason, over all results."""
-        groups: dict[str, dict[str, None]] = defaultdict(dict)
-        for result in self.results:
-            for name, reason in result.skipped.items():
-                groups[reason][name] = None
-        return {reason: list(names) for reason, names in groups.items()}
+        return by_reason(result.skipped for result in self.results)
 
     def as_json(self) -> dict[str, Any]:
         results = [
@@ -104,3 +100,11 @@ class Comparison:
 
 def some_of(names: list[str]) -> str:
     return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+
+
+def by_reason(skips: Iterable[dict[str, str]]) -> dict[str, list[str]]:
+    groups: dict[str, dict[str, None]] = defaultdict(dict)
+    for skipped in skips:
+        for name, reason in skipped.items():
+            groups[reason][name] = None
+    return {reason: list(names) for reason, names in groups.items()}

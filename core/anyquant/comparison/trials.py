@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from anyquant.checkpoint.data_free import DataFree, data_free_method
-from anyquant.checkpoint.exporter import SHARD_BYTES, Plan
+from anyquant.checkpoint.exporter import Plan
 from anyquant.checkpoint.job import Job
 from anyquant.checkpoint.native import EXPORTER
 from anyquant.checkpoint.pipeline import results
@@ -50,20 +50,7 @@ def compare_schemes(
 
 def _plan(checkpoint: Checkpoint, scheme: Scheme, method: str | None) -> Plan:
     """For anyquant's own format, which holds every scheme."""
-    job = Job(
-        format="anyquant",
-        as_file=False,
-        scheme=Recipe(scheme),
-        method=method,
-        options={},
-        activations=None,
-        calibration=None,
-        ignore=(),
-        include=(),
-        shard_size=SHARD_BYTES,
-        backend=None,
-        device=None,
-    )
+    job = Job("anyquant", as_file=False, scheme=Recipe(scheme), method=method)
     return make_plan(checkpoint, EXPORTER, job, Problems())
 
 

@@ -1,0 +1,26 @@
+"""Arguments and flags that several commands have."""
+
+from typing import Annotated
+
+import typer
+
+Source = Annotated[str, typer.Argument(help="A Hub id, a model folder or a file of tensors.")]
+Output = Annotated[str, typer.Argument(help="A folder, or a .safetensors, .gguf or .onnx file.")]
+Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Backend = Annotated[str | None, typer.Option(metavar="NAME", help="Where to compute.")]
+Device = Annotated[str | None, typer.Option(metavar="NAME", help="Such as cuda:0, with --backend.")]
+Threads = Annotated[int | None, typer.Option(help="CPU threads; all cores by default.")]
+
+
+def named(help: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar="NAME", help=help)  # type: ignore[no-any-return]
+
+
+def file(help: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar="FILE", help=help)  # type: ignore[no-any-return]
+
+
+def patterns(help: str) -> typer.models.OptionInfo:
+    text = f"{help} A glob, or re:REGEX; may be repeated."
+    return typer.Option(metavar="PATTERN", help=text)  # type: ignore[no-any-return]
