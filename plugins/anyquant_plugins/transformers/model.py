@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 import anyquant as aq
 from anyquant.extend import Checkpoint, LanguageModel, Layer, module_name, place
-from anyquant_backends.torch.running import TorchRunner
+from anyquant_backends.torch_toolkit import TorchRunner
 from anyquant_plugins.transformers import activations, skeleton, weights
 
 _WINDOWS_PER_BATCH = 4
