@@ -23,11 +23,11 @@ nav:
   - Models:
       - checkpoints.md
       - limits.md
-      # - compare.md
+      - compare.md
       # - runtimes.md
       # - gguf.md
       # - onnx.md
-      # - reading.md
+      - reading.md
       - methods.md
       - models.md
       - training.md
@@ -41,6 +41,7 @@ nav:
       - anyquant.extend: api/extend.md
       - anyquant.testing: api/testing.md
       - anyquant_backends.toolkit: api/toolkit.md
+      - anyquant_backends.torch_toolkit: api/torch_toolkit.md
   - Development:
       - architecture.md
       - contributing.md

@@ -56,6 +56,7 @@ class ArraySpec(NamedTuple):
 
 
 def is_shape(value: Any) -> bool:
+    """Whether a value read from a file can be an array's shape."""
     return (
         isinstance(value, list)
         and len(value) <= _MOST_AXES
