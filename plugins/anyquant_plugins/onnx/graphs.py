@@ -1,0 +1,92 @@
+"""Walking and editing a graph together with the graphs inside its nodes."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, count
+from typing import Any
+
+from onnx import GraphProto, NodeProto, helper
+
+STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def operator(node: NodeProto) -> str:
+    """The node's type, with its domain unless that is ONNX's own."""
+    prefix = "" if node.domain in STANDARD_DOMAINS else f"{node.domain}."
+    return f"{prefix}{node.op_type}"
+
+
+def attribute(node: NodeProto, name: str, default: Any) -> Any:
+    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+
+
+def inner_graphs(node: NodeProto) -> list[GraphProto]:
+    return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """Each graph before those inside it, which are looked up only once it has been edited."""
+    yield graph
+    for node in graph.node:
+        for inner in inner_graphs(node):
+            yield from all_graphs(inner)
+
+
+def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    return (node for each in all_graphs(graph) for node in each.node)
+
+
+def defined_in(graph: GraphProto) -> list[str]:
+    stored = chain(graph.input, graph.initializer, (s.values for s in graph.sparse_initializer))
+    outputs = (name for node in graph.node for name in node.output if name)
+    return list(dict.fromkeys(chain((each.name for each in stored), outputs)))
+
+
+def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
+    for each in all_graphs(graph):
+        sparse = (tensor.values for tensor in each.sparse_initializer)
+        for value in chain(each.input, each.output, each.value_info, each.initializer, sparse):
+            value.name = names.get(value.name, value.name)
+        for node in each.node:
+            for ends in (node.input, node.output):
+                ends[:] = [names.get(name, name) for name in ends]
+
+
+def remove(items: Any, unwanted: Callable[[Any], bool]) -> None:
+    """From a repeated field."""
+    for index in reversed(range(len(items))):
+        if unwanted(items[index]):
+            del items[index]
+
+
+def insert(graph: GraphProto, nodes: Mapping[int, Sequence[NodeProto]]) -> None:
+    """Put nodes ahead of those that are now at the given positions."""
+    for position in sorted(nodes, reverse=True):
+        for node in reversed(nodes[position]):
+            graph.node.insert(position, node)
+
+
+class Names:
+    """Hands out names that nothing in a model has."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self._taken = {name for each in all_graphs(graph) for name in defined_in(each)}
+        self._taken.update(node.name for node in all_nodes(graph))
+
+    def fresh(self, wanted: str) -> str:
+        options = chain([wanted], (f"{wanted}_{number}" for number in count(2)))
+        name = next(option for option in options if option not in self._taken)
+        self._taken.add(name)
+        return name
+
+    def node(self, kind: str, inputs: Iterable[str], output: str, **attributes: Any) -> NodeProto:
+        name = self.fresh(output)
+        return helper.make_node(kind, inputs, [name], self.fresh(f"{name}/{kind}"), **attributes)
+
+
+def make_names_unique(graph: GraphProto) -> None:
+    """Sibling branches may reuse a name. After this, a name means one value in the whole model."""
+    names, seen = Names(graph), set[str]()
+    for each in all_graphs(graph):
+        if clashes := [name for name in defined_in(each) if name in seen]:
+            rename(each, {name: names.fresh(name) for name in clashes})
+        seen.update(defined_in(each))

@@ -1,0 +1,123 @@
+"""A tensor's bytes, in memory or in a file beside the model."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import ml_dtypes
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+import anyquant as aq
+from anyquant.extend import Array, Shape, file_access, packed_size
+
+# By name, since older releases of onnx lack some.
+_NARROW = re.compile(r"(?:U?INT|FLOAT)([246])(?:E\dM\d)?")
+_SMALL_FLOATS = re.compile(r"BFLOAT16|FLOAT8.*")
+
+
+def type_name(data_type: int) -> str:
+    return str(TensorProto.DataType.Name(data_type))
+
+
+def numpy_dtype(data_type: int) -> np.dtype[np.generic]:
+    name = type_name(data_type)
+    if _SMALL_FLOATS.fullmatch(name):
+        spelled = name.lower().replace("float8", "float8_").replace("e8m0", "e8m0fnu")
+        return np.dtype(getattr(ml_dtypes, spelled))
+    return np.dtype(helper.tensor_dtype_to_np_dtype(data_type)).newbyteorder("<")  # type: ignore[no-any-return]
+
+
+def bits_of(data_type: int) -> int:
+    narrow = _NARROW.fullmatch(type_name(data_type))
+    return int(narrow[1]) if narrow else 8 * numpy_dtype(data_type).itemsize
+
+
+@dataclass(frozen=True)
+class Stored:
+    data_type: int
+    shape: Shape
+    place: bytes | Path
+    offset: int = 0
+
+    @classmethod
+    def of(cls, array: Array, data_type: int) -> "Stored":
+        array = np.asarray(array).astype(numpy_dtype(data_type), copy=False)
+        return cls(data_type, array.shape, array.tobytes())
+
+    @property
+    def nbytes(self) -> int:
+        return packed_size(math.prod(self.shape), bits_of(self.data_type))
+
+    def read(self, start: int = 0, stop: int | None = None) -> Array:
+        """Bytes, as a uint8 array of their own."""
+        size = (self.nbytes if stop is None else stop) - start
+        if isinstance(self.place, bytes):
+            return np.frombuffer(self.place, np.uint8, size, start).copy()
+        with file_access("read", self.place):
+            data = np.fromfile(self.place, np.uint8, size, offset=self.offset + start)
+        if data.size < size:
+            raise aq.FileFormatError(f"{self.place} became shorter while it was being read")
+        return data
+
+    def array(self) -> Array:
+        return self.read().view(numpy_dtype(self.data_type)).reshape(self.shape)
+
+    def rows(self, rows: range) -> Array:
+        dtype, width = numpy_dtype(self.data_type), self.shape[-1:] if self.shape[1:] else ()
+        step = dtype.itemsize * math.prod(width)
+        data = self.read(rows.start * step, rows.stop * step)
+        return data.view(dtype).reshape(len(rows), *width)
+
+
+def locate(tensor: TensorProto, model: Path) -> Stored:
+    """Where a numeric tensor's bytes are, once it is known that they are all there."""
+    shape = tuple(tensor.dims)
+    if tensor.data_type not in helper.get_all_tensor_dtypes() or min(shape, default=0) < 0:
+        raise aq.FileFormatError(f"type {tensor.data_type} with shape {shape} is not valid ONNX")
+    if tensor.data_location == TensorProto.EXTERNAL:
+        return _external(tensor, model)
+    try:
+        raw = tensor if tensor.HasField("raw_data") else _with_raw_data(tensor)
+    except ValueError as error:
+        raise aq.FileFormatError(f"its values do not fill the shape {shape}") from error
+    stored = Stored(tensor.data_type, shape, data := raw.raw_data)
+    if len(data) != stored.nbytes:
+        raise aq.FileFormatError(f"it has {len(data)} bytes, and its shape needs {stored.nbytes}")
+    return stored
+
+
+def _with_raw_data(tensor: TensorProto) -> TensorProto:
+    return numpy_helper.from_array(numpy_helper.to_array(tensor))
+
+
+def _external(tensor: TensorProto, model: Path) -> Stored:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    path = _within_folder(entries.get("location", ""), model)
+    offset, length = entries.get("offset") or "0", entries.get("length")
+    if not offset.isdecimal():
+        raise aq.FileFormatError(f"its offset in {path} is {offset!r}")
+    stored = Stored(tensor.data_type, tuple(tensor.dims), path, int(offset))
+    if length and length != str(stored.nbytes):
+        raise aq.FileFormatError(f"it has {length} bytes, and its shape needs {stored.nbytes}")
+    with file_access("read", path):
+        size, end = path.stat().st_size, stored.offset + stored.nbytes
+    if size < end:
+        raise aq.FileFormatError(f"{path} is truncated: it has {size:,} bytes, not {end:,}")
+    return stored
+
+
+def _within_folder(location: str, model: Path) -> Path:
+    relative = PurePosixPath(location.replace("\\", "/"))
+    parts, path = relative.parts, model.parent / relative
+    plain = parts and not relative.is_absolute() and ".." not in parts
+    # The Hub's cache links both files into one other folder.
+    folders = model.parent.resolve(), model.resolve().parent
+    if (
+        not plain
+        or re.search("[:\0]", location)
+        or not any(map(path.resolve().is_relative_to, folders))
+    ):
+        raise aq.FileFormatError(f"its data is in {location!r}, outside the model's folder")
+    return path

@@ -1,0 +1,81 @@
+"""What each constant is for, told from the nodes that read it."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from onnx import GraphProto, NodeProto
+
+from anyquant.extend import Role, TensorInfo
+from anyquant_plugins.onnx import graphs
+
+_TRANSPOSED = {Role.LINEAR: Role.CONV1D, Role.CONV1D: Role.LINEAR}
+_READS_NO_VALUES = ("Shape", "Size")
+
+
+class Use(NamedTuple):
+    node: NodeProto | None  # None for a graph's output
+    role: Role  # of the tensor as it is stored
+
+
+class Readers:
+    """The nodes that read each value, in any subgraph."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self.outputs = {value.name for each in graphs.all_graphs(graph) for value in each.output}
+        self._nodes: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
+        for node in graphs.all_nodes(graph):
+            for position, name in enumerate(node.input):
+                self._nodes[name].append((node, position))
+
+    def of(self, name: str) -> list[tuple[NodeProto, int]]:
+        return self._nodes.get(name, [])
+
+    def uses(self, name: str, rank: int) -> Iterator[Use]:
+        """Seen through copies, casts and a matrix's transpose."""
+        if name in self.outputs:
+            yield Use(None, Role.OTHER)
+        for node, position in self.of(name):
+            kind = graphs.operator(node)
+            if kind in ("Identity", "Cast"):
+                yield from self.uses(node.output[0], rank)
+            elif kind == "Transpose" and graphs.attribute(node, "perm", [1, 0]) == [1, 0]:
+                for use in self.uses(node.output[0], rank):
+                    yield Use(use.node, _TRANSPOSED.get(use.role, Role.OTHER))
+            elif kind not in _READS_NO_VALUES:
+                yield Use(node, _role_in(node, position, rank))
+
+
+def _role_in(node: NodeProto, position: int, rank: int) -> Role:
+    match graphs.operator(node), position, rank:
+        case "MatMul", 1, 2:
+            return Role.CONV1D
+        case "Gemm", 1, 2:
+            return Role.LINEAR if graphs.attribute(node, "transB", 0) else Role.CONV1D
+        case "Conv", 1, _ if rank > 2:
+            return Role.CONVOLUTION
+        case "Gather", 0, 2 if graphs.attribute(node, "axis", 0) in (0, -2):
+            return Role.EMBEDDING
+    return Role.OTHER
+
+
+def role_of(info: TensorInfo, uses: list[Use]) -> Role:
+    roles = [use.role for use in uses if use.role is not Role.OTHER]
+    if info.dtype not in ("float16", "bfloat16", "float32", "float64"):
+        return Role.NOT_FLOAT
+    if info.size == 0:
+        return Role.EMPTY
+    if len(info.shape) < 2:
+        return Role.VECTOR
+    return Role.EMBEDDING if Role.EMBEDDING in roles else next(iter(roles), Role.OTHER)
+
+
+def conflict(role: Role, uses: list[Use]) -> str | None:
+    """Why no one choice of blocks suits every use. A head that is tied to a table shares its rows."""
+    fitting = (Role.EMBEDDING, Role.LINEAR) if role is Role.EMBEDDING else (role,)
+    if role is not Role.OTHER and role is not Role.VECTOR:
+        if all(use.role in fitting for use in uses):
+            return None
+        kinds = sorted({use.node.op_type if use.node else "an output" for use in uses})
+        return f"used in more than one way, by {' and '.join(kinds)}"
+    return "not the weight of a MatMul, Gemm, Conv or Gather"
