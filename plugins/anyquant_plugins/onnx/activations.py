@@ -25,7 +25,8 @@ class Layer(NamedTuple):
 
 @dataclass
 class Sites:
-    """``dtypes`` has each value to quantize. All readers get ``outputs`` rounded; only layers, the rest."""
+    """The values to quantize, with their ``dtypes``. Only layers read one rounded, unless it is
+    among ``outputs``, so a residual connection keeps its precision."""
 
     layers: list[Layer] = field(default_factory=list)
     outputs: set[str] = field(default_factory=set)
@@ -33,7 +34,7 @@ class Sites:
     nested: list[str] = field(default_factory=list)  # weights of layers within subgraphs
 
 
-def find_sites(model: Model, weights: dict[str, Weight], integer: bool) -> Sites:
+def find_sites(model: Model, weights: dict[str, Weight]) -> Sites:
     graph = model.skeleton.graph
     readers, sites = Readers(graph), Sites()
     outermost = {name for node in graph.node for name in node.output}
@@ -48,7 +49,7 @@ def find_sites(model: Model, weights: dict[str, Weight], integer: bool) -> Sites
                 Layer(name, node.input[0], node.output[0], _bias(node, readers, model))
             )
             sites.dtypes[node.input[0]] = weight.info.dtype
-            if integer and (output := _fused_output(node, readers)):
+            if output := _fused_output(node, readers):
                 sites.outputs.add(output)
                 sites.dtypes[output] = weight.info.dtype
     return sites

@@ -1,6 +1,5 @@
 """Writing an ONNX model again, with quantized weights and maybe activations."""
 
-import dataclasses
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,9 +12,10 @@ from anyquant_plugins.onnx.loading import Model
 from anyquant_plugins.onnx.opsets import opset_of, upgraded
 from anyquant_plugins.onnx.reader import OnnxCheckpoint
 from anyquant_plugins.onnx.samples import Feeds
+from anyquant_plugins.onnx.schemes import amended, check_static, may_saturate, some
 from anyquant_plugins.onnx.stored import Stored
 from anyquant_plugins.onnx.uses import conflict
-from anyquant_plugins.onnx.weights import Weight, decode_weights, plan_weights
+from anyquant_plugins.onnx.weights import Weight, captured, decode_weights, plan_weights
 
 _QUANTIZED_OPERATORS = re.compile(
     r"[Qq]uantize|Integer|NBits|Bnb4|^Q(Linear|Gemm|Attention|MoE|Ordered|Embed)"
@@ -29,14 +29,8 @@ class OnnxExporter(Exporter):
 
     def check(self, scheme: aq.Scheme, activations: aq.Scheme | None, output: Path) -> None:
         forms.check_scheme(scheme)
-        if activations is None:
-            return
-        forms.check_scheme(activations)
-        if not activations.per_tensor or activations.element.bits < 8:
-            raise aq.SchemeError(
-                f"ONNX activations have 8 or 16 bits and one calibrated scale, such as int8-asym; "
-                f"{activations} does not"
-            )
+        if activations is not None:
+            check_static(scheme, activations)
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
         if info.dtype not in forms.FLOAT_TYPES:
@@ -46,14 +40,7 @@ class OnnxExporter(Exporter):
 
     def amend(self, plan: Plan) -> Plan:
         _refuse_quantized(_checkpoint(plan))
-        tensors = [
-            _by_channel(i) if plan.roles[i.name] is Role.CONVOLUTION else i for i in plan.tensors
-        ]
-        notices = [
-            f"{_some(names)}: a convolution has no groups in ONNX, so is written as {scheme}."
-            for scheme, names in _changed(plan.tensors, tensors).items()
-        ]
-        return dataclasses.replace(plan, tensors=tensors, notices=plan.notices + notices)
+        return amended(plan)
 
     def review(self, plan: Plan) -> list[str]:
         source = _checkpoint(plan).model
@@ -62,22 +49,13 @@ class OnnxExporter(Exporter):
         if (old := opset_of(source.skeleton)) < (new := opset_of(model.skeleton)):
             notices.append(f"The opset is raised from {old} to {new}, which the scheme needs.")
         if inputs := [value.name for value in source.skeleton.graph.input if value.name in weights]:
-            notices.append(f"{_some(inputs)}: no longer among the graph's inputs.")
+            notices.append(f"{some(inputs)}: no longer among the graph's inputs.")
         tables = [name for name in weights if plan.roles[name] is Role.EMBEDDING]
         if whole := [name for name in tables if not weights[name].gathers_codes]:
-            notices.append(f"{_some(whole)}: decoded whole on every run; in int8-row it is not.")
-        if plan.samples is not None:
-            require("onnxruntime", "calibrating an ONNX model")
-            Feeds(plan.samples, source.skeleton.graph)
-            sites = _sites(plan, model, weights)
-            if not sites.layers:
-                raise aq.CalibrationError(
-                    f"{plan.checkpoint.source.name} has no layer whose input can be observed: "
-                    "those inside If, Loop and Scan cannot; drop --calibration"
-                )
-            if sites.nested:
-                notices.append(f"{_some(sites.nested)}: inside a subgraph, inputs stay in float.")
-        return notices
+            notices.append(f"{some(whole)}: decoded whole on every run; in int8-row it is not.")
+        if outer := captured(model.skeleton.graph, weights):
+            notices.append(f"{some(outer)}: read by a subgraph, so decoded whole on every run.")
+        return notices + _review_static(plan, model, weights)
 
     def write(self, plan: Plan, tensors: Tensors, path: Path, as_file: bool) -> None:
         model, weights, names = _prepared(plan)
@@ -85,7 +63,7 @@ class OnnxExporter(Exporter):
         if plan.samples is not None and plan.activations is not None:
             from anyquant_plugins.onnx.observing import observe
 
-            sites, feeds = _sites(plan, model, weights), Feeds(plan.samples, graph)
+            sites, feeds = find_sites(model, weights), Feeds(plan.samples, graph)
             schemes = {
                 name: aq.get_scheme(plan.activations, scale_dtype=dtype)
                 for name, dtype in sites.dtypes.items()
@@ -130,28 +108,6 @@ def _refuse_quantized(checkpoint: OnnxCheckpoint) -> None:
             )
 
 
-def _by_channel(info: TensorInfo) -> TensorInfo:
-    """Groups would lie along the kernel's width. A whole channel is too much for 4 bits."""
-    scheme = info.scheme
-    if scheme is None or scheme.block is None:
-        return info
-    if scheme.element.bits < 8:
-        scheme = aq.Scheme(aq.Int(8), asymmetric=scheme.asymmetric, scale_dtype=scheme.scale_dtype)
-    return dataclasses.replace(info, scheme=dataclasses.replace(scheme, block=None, axis=0))
-
-
-def _changed(old: list[TensorInfo], new: list[TensorInfo]) -> dict[str, list[str]]:
-    changed: dict[str, list[str]] = {}
-    for before, after in zip(old, new, strict=True):
-        if before != after:
-            changed.setdefault(str(after.scheme), []).append(after.name)
-    return changed
-
-
-def _some(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
-
-
 def _prepared(plan: Plan) -> tuple[Model, dict[str, Weight], graphs.Names]:
     """A copy of the model at the opset that the plan needs, and how its weights are stored."""
     checkpoint = _checkpoint(plan)
@@ -164,6 +120,28 @@ def _prepared(plan: Plan) -> tuple[Model, dict[str, Weight], graphs.Names]:
         return upgraded(checkpoint.model, max(needs)), weights, names
 
 
-def _sites(plan: Plan, model: Model, weights: dict[str, Weight]) -> Sites:
-    assert plan.activations is not None
-    return find_sites(model, weights, isinstance(plan.activations.element, aq.Int))
+def _review_static(plan: Plan, model: Model, weights: dict[str, Weight]) -> list[str]:
+    if plan.samples is None or plan.activations is None:
+        return []
+    require("onnxruntime", "calibrating an ONNX model")
+    Feeds(plan.samples, model.skeleton.graph)
+    sites, source = find_sites(model, weights), plan.checkpoint.source.name
+    if not sites.layers:
+        raise aq.CalibrationError(
+            f"{source} has no layer whose input can be observed: those inside If, Loop and Scan "
+            "cannot; drop --calibration"
+        )
+    if plan.activations.element.bits > 8 and "float16" in sites.dtypes.values():
+        raise aq.SchemeError(
+            f"{source} computes in float16, which cannot count the levels of {plan.activations}; "
+            "use 8-bit activations"
+        )
+    notices = []
+    if sites.nested:
+        notices.append(f"{some(sites.nested)}: inside a subgraph, inputs stay in float.")
+    if may_saturate(plan):
+        notices.append(
+            "On x86 without VNNI, ONNX Runtime's sums over signed weights can saturate; "
+            "with int8-asym activations they cannot."
+        )
+    return notices

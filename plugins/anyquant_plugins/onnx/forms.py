@@ -8,11 +8,19 @@ import numpy as np
 from onnx import TensorProto
 
 import anyquant as aq
-from anyquant.extend import Array, Shape, TensorInfo, code_dtype_name, pack_codes, unpack_codes
+from anyquant.extend import (
+    FP32,
+    Array,
+    Shape,
+    TensorInfo,
+    code_dtype_name,
+    pack_codes,
+    unpack_codes,
+)
 from anyquant_plugins.onnx.stored import Stored, numpy_dtype
 
 FLOAT_TYPES = {"float32": TensorProto.FLOAT, "float16": TensorProto.FLOAT16}
-_SCALE_FORMATS = {TensorProto.FLOAT: "fp32", TensorProto.FLOAT16: "fp16"}
+_SCALE_FORMATS = {TensorProto.FLOAT: FP32, TensorProto.FLOAT16: aq.get_format("fp16")}
 # Those that ONNX Runtime decodes: the type, and the first opset that has it.
 ELEMENTS = {
     "int8": (TensorProto.INT8, 13),
@@ -42,7 +50,7 @@ def check_scheme(scheme: aq.Scheme) -> None:
         problem = f"its elements are {', '.join(ELEMENTS)}, with scales"
     elif scheme.has_offset or (scheme.asymmetric and not integer):
         problem = "it has no offsets, and zero points only for integers"
-    elif scheme.scale_dtype not in map(aq.get_format, _SCALE_FORMATS.values()):
+    elif scheme.scale_dtype not in _SCALE_FORMATS.values():
         problem = "its scales are plain float32 or float16"
     elif len(scheme.block or ()) > 1 and scheme.block != (None, 1):
         problem = "its groups lie along one axis; use -row or -gN"
@@ -110,7 +118,7 @@ def info_from(name: str, parts: list[Stored], axis: int, block_size: int) -> Ten
         aq.get_format(element),
         asymmetric=asymmetric,
         zero_point=0 if element.startswith("uint") and not asymmetric else None,
-        scale_dtype=aq.get_format(_SCALE_FORMATS[scale.data_type]),
+        scale_dtype=_SCALE_FORMATS[scale.data_type],
     )
     axis %= rank
     if block_size and axis >= rank - 2:

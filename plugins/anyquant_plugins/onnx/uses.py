@@ -71,7 +71,7 @@ def role_of(info: TensorInfo, uses: list[Use]) -> Role:
 
 
 def conflict(role: Role, uses: list[Use]) -> str | None:
-    """Why no one choice of blocks suits every use. A head that is tied to a table shares its rows."""
+    """Why no one choice of blocks suits every use. A tied head shares its table's rows."""
     fitting = (Role.EMBEDDING, Role.LINEAR) if role is Role.EMBEDDING else (role,)
     if role is not Role.OTHER and role is not Role.VECTOR:
         if all(use.role in fitting for use in uses):

@@ -39,22 +39,29 @@ def plan_weights(plan: Plan, names: graphs.Names) -> dict[str, Weight]:
         with naming(info.name):
             form = forms.form_of(scheme, info.shape, gathers)
         parts = [info.name, names.fresh(f"{info.name}_scale")]
-        # ONNX Runtime's integer kernels want a zero point even where it is zero.
-        if scheme.asymmetric or scheme.zero_point or plan.activations is not None:
+        # Some of ONNX Runtime's passes want a channel's zero point even where it is zero.
+        spelled_out = whole_bytes and "block_size" not in form.attributes
+        if scheme.asymmetric or scheme.zero_point or spelled_out:
             parts.append(names.fresh(f"{info.name}_zero_point"))
         weights[info.name] = Weight(info, scheme, form, gathers, parts)
     return weights
 
 
 def decode_weights(graph: GraphProto, weights: dict[str, Weight], names: graphs.Names) -> None:
-    """Each reader has its own DequantizeLinear in its own graph, where a runtime can fuse them."""
+    """Each reader has a DequantizeLinear of its own, so that a runtime can fuse the two."""
     for each in graphs.all_graphs(graph):
         drop_inputs(each, set(weights))
         graphs.remove(each.value_info, lambda value: value.name in weights)
+        own = _owned(each, weights)
         _declare(each, weights)
         added: dict[int, list[NodeProto]] = {}
         for position, node in enumerate(each.node):
             before, after = added.setdefault(position, []), added.setdefault(position + 1, [])
+            # ONNX Runtime fails to fuse a weight from an outer graph, so that graph decodes it.
+            for name in _read_inside(node, own):
+                before.append(_decoder(weights[name], weights[name].parts, names))
+                for inner in graphs.inner_graphs(node):
+                    graphs.rename(inner, {name: before[-1].output[0]})
             table = weights.get(node.input[0]) if graphs.operator(node) == "Gather" else None
             if table and table.gathers_codes:
                 after += _decode_rows(node, table, names)
@@ -64,6 +71,24 @@ def decode_weights(graph: GraphProto, weights: dict[str, Weight], names: graphs.
                     before.append(_decoder(weights[name], weights[name].parts, names))
                     node.input[index] = before[-1].output[0]
         graphs.insert(each, added)
+
+
+def captured(graph: GraphProto, weights: dict[str, Weight]) -> list[str]:
+    """The weights that are read from a graph within their own."""
+    found = []
+    for each in graphs.all_graphs(graph):
+        own = _owned(each, weights)
+        found += [name for node in each.node for name in _read_inside(node, own)]
+    return list(dict.fromkeys(found))
+
+
+def _owned(graph: GraphProto, weights: dict[str, Weight]) -> set[str]:
+    return {tensor.name for tensor in graph.initializer if tensor.name in weights}
+
+
+def _read_inside(node: NodeProto, names: set[str]) -> list[str]:
+    nodes = (each for inner in graphs.inner_graphs(node) for each in graphs.all_nodes(inner))
+    return sorted(names.intersection(name for each in nodes for name in each.input))
 
 
 def _declare(graph: GraphProto, weights: dict[str, Weight]) -> None:
