@@ -62,6 +62,16 @@ def test_a_model_too_large_for_one_file_gets_a_second(source, monkeypatch):
     assert aq.load(output)["linear"].scheme == aq.get_scheme("int8-row")
 
 
+def test_the_second_file_never_replaces_the_sources_data(external, monkeypatch):
+    data = external.with_name("data").rename(external.with_name("out.onnx.data"))
+    relocate(external, data.name)
+    before = data.read_bytes()
+    monkeypatch.setattr(writing, "LARGEST_FILE", 5000)
+    output, _ = quantize(external, force=True)
+    assert data.read_bytes() == before
+    assert_close(run(output, layer_inputs()), run(external, layer_inputs()), 2e-2)
+
+
 def test_the_hub_caches_links_are_followed(external, tmp_path):
     (snapshot := tmp_path / "snapshot").mkdir()
     for name in ("m.onnx", "data"):
@@ -112,6 +122,14 @@ def test_a_quantized_model_is_not_quantized_again(source):
     for path in (quantize(source)[0], theirs):
         with pytest.raises(aq.CheckpointError, match=f"{path.name} is already quantized"):
             quantize(path, name="again.onnx")
+
+
+def test_dequantizing_gives_the_weights_as_floats(source, tmp_path):
+    output, _ = quantize(source, "int4-asym-g32")
+    names = aq.dequantize_checkpoint(output, tmp_path / "floats.safetensors")
+    assert sorted(names) == ["conv", "gemm", "linear", "matmul"]
+    floats = aq.load(tmp_path / "floats.safetensors")
+    np.testing.assert_array_equal(floats["matmul"], aq.load(output)["matmul"].dequantize())
 
 
 def test_only_an_onnx_source_has_a_graph(source, tmp_path):

@@ -18,9 +18,10 @@ from onnx_files.models import (
     with_values,
 )
 
-SCHEMES = """int8 int8-asym int8-row uint8-row int8-asym-g32 int4-row int4-g32 int4-asym-g32 uint4-g16
-int4-g48 int4-g128 int16-row uint16-row fp8_e4m3 fp8_e4m3-row fp8_e4m3-g32 fp8_e5m2-row
-fp8_e4m3fnuz-row fp8_e5m2fnuz-row""".split()
+SCHEMES = ["int8", "int8-asym", "int8-row", "uint8-row", "int8-asym-g32", "int16-row", "uint16-row"]
+SCHEMES += ["int4-row", "int4-g32", "int4-asym-g32", "uint4-g16", "int4-g48", "int4-g128"]
+SCHEMES += ["fp8_e4m3", "fp8_e4m3-row", "fp8_e4m3-g32", "fp8_e5m2-row"]
+SCHEMES += ["fp8_e4m3fnuz-row", "fp8_e5m2fnuz-row"]
 MATMUL = "g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }"
 W, X = normal(64, 64), {"x": normal(3, 64)}
 

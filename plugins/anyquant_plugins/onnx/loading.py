@@ -29,6 +29,10 @@ class Model:
     skeleton: ModelProto
     stored: dict[str, Stored]
 
+    @property
+    def data_files(self) -> set[Path]:
+        return {each.place for each in self.stored.values() if isinstance(each.place, Path)}
+
     def copy(self) -> "Model":
         return Model(_copied(self.skeleton), dict(self.stored))
 

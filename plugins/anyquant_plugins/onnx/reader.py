@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import anyquant as aq
 from anyquant.extend import Array, Checkpoint, Source, TensorInfo, naming
@@ -45,13 +44,12 @@ def read_checkpoint(source: Source) -> OnnxCheckpoint:
 
     readers = Readers(model.skeleton.graph)
     uses = {name: list(readers.uses(name, len(info.shape))) for name, info in tensors.items()}
-    files = {source.path, *(each.place for each in stored.values() if isinstance(each.place, Path))}
     return OnnxCheckpoint(
         source,
         "onnx",
         tensors,
         read,
-        sum(path.stat().st_size for path in files),
+        sum(path.stat().st_size for path in {source.path, *model.data_files}),
         read_rows=None if parts else read_rows,
         roles={name: role_of(info, uses[name]) for name, info in tensors.items()},
         model=model,

@@ -33,7 +33,7 @@ def amended(plan: Plan) -> Plan:
     for info in plan.tensors:
         scheme, role = info.scheme, plan.roles[info.name]
         if scheme is not None and role is Role.CONVOLUTION and scheme.block is not None:
-            scheme = _by_channel(scheme)
+            scheme = _by_channel(scheme, activations)
             ungrouped.append(info.name)
         if scheme is not None and unsigned and role is not Role.EMBEDDING:
             scheme = _unsigned(scheme)
@@ -62,10 +62,11 @@ def _is_byte(scheme: aq.Scheme) -> bool:
     return isinstance(scheme.element, aq.Int) and scheme.element.bits == 8
 
 
-def _by_channel(scheme: aq.Scheme) -> aq.Scheme:
+def _by_channel(scheme: aq.Scheme, activations: aq.Scheme | None) -> aq.Scheme:
     """Groups would lie along the kernel's width. A whole channel is too much for 4 bits."""
     if scheme.element.bits < 8:
         scheme = aq.Scheme(_INT8, asymmetric=scheme.asymmetric, scale_dtype=scheme.scale_dtype)
+        scheme = _unsigned(scheme) if activations and activations.asymmetric else scheme
     return dataclasses.replace(scheme, block=None, axis=0)
 
 

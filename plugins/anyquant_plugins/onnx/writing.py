@@ -12,7 +12,7 @@ from anyquant_plugins.onnx.stored import Stored
 
 # Protobuf's limit, less room for the fields that go with the bytes.
 LARGEST_FILE = 2**31 - 2**24
-DATA_SUFFIX = ".data"
+_DATA = ".data"
 # ONNX Runtime maps a tensor that starts at a page; Windows' pages are the largest.
 _PAGE, _MAPPED_BYTES, _CACHE_LINE = 2**16, 2**20, 64
 
@@ -28,7 +28,10 @@ def write_model(
     model: Model, tensors: Iterable[tuple[str, Stored]], path: Path, data_file: bool
 ) -> None:
     """Fills the skeleton: from ``tensors`` as they arrive, and the rest from what is stored."""
-    skeleton, data_path = model.skeleton, path.with_name(path.name + DATA_SUFFIX)
+    skeleton, data_path = model.skeleton, path.with_name(path.name + _DATA)
+    # A renamed source may still keep its own data under that name.
+    while data_path.name in {file.name for file in model.data_files}:
+        data_path = data_path.with_suffix(f".quantized{_DATA}")
     waiting = {t.name: t for graph in graphs.all_graphs(skeleton.graph) for t in graph.initializer}
     with ExitStack() as stack:
         file = stack.enter_context(data_path.open("wb")) if data_file else None
