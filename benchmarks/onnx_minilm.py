@@ -29,11 +29,11 @@ STATIC = {
     "static, mse observer": {"observer": "mse"},
     "static, uint8": {"scheme": "uint8-row", "activations": "uint8"},
 }
-# Its defaults round every value. The others round what we do, and are its best case.
+# Its defaults round every value. The others round just those that we do.
 LAYERS_ONLY = {
     "per_channel": True,
     "op_types_to_quantize": ["MatMul"],
-    "extra_options": {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["MatMul"]},
+    "extra_options": {"OpTypesToExcludeOutputQuantization": ["MatMul"]},
 }
 UNSIGNED = {"activation_type": theirs.QuantType.QUInt8, "weight_type": theirs.QuantType.QUInt8}
 PEERS = {
@@ -109,9 +109,16 @@ def main():
             report(name, output)
         # It writes beside its input, and leaves scales per channel in an opset that lacks them.
         copy = Path(folder, "source.onnx")
-        onnx.save(onnx.version_converter.convert_version(onnx.load(source), 13), copy)
+        model = onnx.version_converter.convert_version(onnx.load(source), 13)
+        onnx.save(model, copy)
+        weights = {tensor.name for tensor in model.graph.initializer}
+        products = [node for node in model.graph.node if node.op_type == "MatMul"]
+        attention = [node.name for node in products if node.input[1] not in weights]
         for name, options in PEERS.items():
-            theirs.quantize_static(copy, output, Reader(samples), **options)
+            spared = attention if options else []
+            theirs.quantize_static(
+                copy, output, Reader(samples), nodes_to_exclude=spared, **options
+            )
             report(name, output)
 
 

@@ -67,6 +67,8 @@ def test_integer_kernels_run_it_at_least_as_closely_as_the_runtimes_own_quantize
 
     theirs.quantize_static(source, tmp_path / "theirs.onnx", Reader(), per_channel=True)
     assert ours >= max(sqnr(source, tmp_path / "theirs.onnx", feed), 28)
+    read = aq.load(tmp_path / "theirs.onnx")["linear_quantized"]
+    assert aq.error(aq.load(source)["linear"], read).sqnr_db > 40
 
 
 @pytest.mark.parametrize(

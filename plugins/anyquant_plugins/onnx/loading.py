@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, TensorProto
 
 import anyquant as aq

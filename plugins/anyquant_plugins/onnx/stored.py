@@ -23,10 +23,11 @@ def type_name(data_type: int) -> str:
 
 def numpy_dtype(data_type: int) -> np.dtype[np.generic]:
     name = type_name(data_type)
-    if _SMALL_FLOATS.fullmatch(name):
-        spelled = name.lower().replace("float8", "float8_").replace("e8m0", "e8m0fnu")
-        return np.dtype(getattr(ml_dtypes, spelled))
-    return np.dtype(helper.tensor_dtype_to_np_dtype(data_type)).newbyteorder("<")  # type: ignore[no-any-return]
+    spelled = name.lower().replace("float8", "float8_").replace("e8m0", "e8m0fnu")
+    small = _SMALL_FLOATS.fullmatch(name)
+    kind = getattr(ml_dtypes, spelled) if small else helper.tensor_dtype_to_np_dtype(data_type)
+    dtype: np.dtype[np.generic] = np.dtype(kind)
+    return dtype if small else dtype.newbyteorder("<")
 
 
 def bits_of(data_type: int) -> int:
