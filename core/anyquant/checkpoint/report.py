@@ -7,6 +7,10 @@ from anyquant.checkpoint.exporter import Plan
 from anyquant.checkpoint.job import Job
 from anyquant.checkpoint.output import Output
 from anyquant.checkpoint.pipeline import Record
+from anyquant.checkpoint.role import Role
+from anyquant.checkpoint.transposing import transposed
+from anyquant.registry import registry
+from anyquant.storage.layout import TensorInfo
 
 _UNMEASURED = Record(None, False)
 
@@ -50,6 +54,11 @@ def report_of(
     checkpoint, quantized, notices = plan.checkpoint, plan.quantized, list(plan.notices)
     if output.path.suffix.lower() == ".safetensors" and checkpoint.source.side_files:
         notices.append("A single file has no config or tokenizer; give a folder to keep them.")
+    own = registry().find("exporters", checkpoint.format)
+    if own and own.name != job.format and (suffix := own.value.suffix):
+        notices.append(
+            f"Only the tensors are kept; for a model, name an output ending in {suffix}."
+        )
     if rounded := [name for name, record in records.items() if record.rounded]:
         notices.append(f"Scales had to be rounded in {len(rounded)} layers, such as {rounded[0]}.")
     chose_scales = any(not checkpoint.tensors[info.name].scheme for info in quantized)
@@ -67,7 +76,7 @@ def report_of(
             LayerReport(
                 info.name,
                 info.shape,
-                str(info.scheme),
+                _scheme_name(plan, info),
                 _bits(info.nbytes, info.size),
                 records.get(info.name, _UNMEASURED).sqnr_db,
             )
@@ -77,6 +86,13 @@ def report_of(
         notices=tuple(notices),
         problems=tuple(problems),
     )
+
+
+def _scheme_name(plan: Plan, info: TensorInfo) -> str:
+    """With blocks along the layer's input, as the user named them, however the matrix is stored."""
+    assert info.scheme is not None
+    turned = plan.roles[info.name] is Role.CONV1D and info.name not in plan.transposed
+    return str(transposed(info.scheme) if turned else info.scheme)
 
 
 def _bits(nbytes: int, values: int) -> float:
