@@ -26,7 +26,7 @@ nav:
       - compare.md
       # - runtimes.md
       # - gguf.md
-      # - onnx.md
+      - onnx.md
       - reading.md
       - methods.md
       - models.md
