@@ -126,7 +126,7 @@ def _item(entry: Entry) -> dict[str, Any]:
 
 def show_inventory(summary: dict[str, Any]) -> None:
     for kind in KINDS:
-        say(f"{kind.capitalize()}:")
+        say(f"{kind.replace('_', ' ').capitalize()}:")
         table([(item["name"], item["plugin"], _remark(item)) for item in summary[kind]])
     say("A scheme is a preset above, or FORMAT[-asym][-row|-chN|-gN|-NxM].")
     for name, reason in summary["broken_plugins"].items():
