@@ -98,8 +98,7 @@ def test_the_same_command_goes_on_after_a_signal(model, out, undisturbed, number
 def test_a_kill_between_the_old_output_and_the_new_loses_neither(model, out, undisturbed):
     out.mkdir()
     (out / "notes.md").write_text("mine")
-    # The first replaces the run's record; the second would move the new folder in.
-    result = signalled(model, out, "pathlib:Path/replace", 2, signal.SIGKILL, "--force")
+    result = signalled(model, out, "pathlib:Path/replace", 1, signal.SIGKILL, "--force")
     assert (result.returncode, out.exists()) == (-signal.SIGKILL, False)
     resume(model, out, undisturbed, force=True)
     assert (out / "notes.md").read_text() == "mine"

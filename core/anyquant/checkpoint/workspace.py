@@ -18,7 +18,7 @@ from anyquant.errors import (
     OutputExistsError,
     file_access,
 )
-from anyquant.storage.staging import flush, staged
+from anyquant.storage.staging import flush
 
 
 class Workspace:
@@ -138,9 +138,9 @@ class Workspace:
         for path in self._folder.iterdir():
             if path.is_dir() and path != self.progress:
                 shutil.rmtree(path)
-        with staged(self._record) as record:
-            record.write_text(self._text, encoding="utf-8")
-        self.progress.mkdir(exist_ok=True)
+        if not self.progress.exists():
+            self._record.write_text(self._text, encoding="utf-8")
+            self.progress.mkdir()
         self.new.parent.mkdir()
 
     def _has_progress(self) -> bool:
