@@ -4,6 +4,7 @@ import difflib
 import inspect
 import numbers
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeGuard
 
@@ -27,9 +28,10 @@ def is_integer(value: object) -> TypeGuard[int]:
 
 
 def check_number(option: str, value: object, holds: Callable[[float], bool], wanted: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not holds(float(value)):
-        raise OptionError(f"{option} must be {wanted}, not {value!r}")
-    return float(value)
+    with suppress(OverflowError):  # an integer beyond every float
+        if isinstance(value, numbers.Real) and not isinstance(value, bool) and holds(float(value)):
+            return float(value)
+    raise OptionError(f"{option} must be {wanted}, not {value!r}")
 
 
 def check_flag(option: str, value: object) -> None:

@@ -5,14 +5,13 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from anyquant.errors import AnyquantWarning, FileFormatError, OptionError, naming
 from anyquant.names import get_scheme
 from anyquant.options import suggestion
 from anyquant.scheme import Scheme
-from anyquant.text_files import read_text
+from anyquant.text_files import read_text, user_path
 
 _KEYS = ("scheme", "rules")
 _KEEP = "keep"
@@ -47,16 +46,19 @@ class Recipe:
         """From TOML: ``scheme = "NAME"``, then ``[rules]`` of ``"PATTERN" = "NAME"`` or "keep"."""
         import tomllib
 
-        text = read_text(Path(path).expanduser())
+        text = read_text(user_path(path))
         with naming(os.fspath(path)):
             try:
-                fields = _fields(tomllib.loads(text))
+                document = tomllib.loads(text)
             except tomllib.TOMLDecodeError as error:
                 place = re.search(r"line (\d+)", str(error))
                 line = text.split("\n")[int(place[1]) - 1] if place else text[-40:]
                 raise FileFormatError(
                     f'it is not TOML: {error}, in {line!a}; a line reads "PATTERN" = "SCHEME"'
                 ) from None
+            except (ValueError, RecursionError):
+                raise FileFormatError("it has an endless number, or is nested too deeply") from None
+            fields = _fields(document)
             rules = {key: _choice(key, value) for key, value in fields.get("rules", {}).items()}
             return cls(fields["scheme"], rules)
 
@@ -103,7 +105,7 @@ def matches(pattern: str, name: str) -> bool:
         return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
     try:
         return any(re.match(pattern[3:], text) for text in (name, name.removesuffix(".weight")))
-    except re.error as error:
+    except (re.error, ValueError, OverflowError, RecursionError) as error:
         raise OptionError(f"{pattern!r} is not a valid regular expression: {error}") from None
 
 
@@ -126,5 +128,5 @@ def _choice(pattern: str, value: object) -> str | None:
     if isinstance(value, dict):  # TOML regroups dotted keys, which would reorder the rules
         raise FileFormatError(f'put the pattern that starts with {pattern}. in quotes: "a.b" = ...')
     if not isinstance(value, str):
-        raise FileFormatError(f'the rule {pattern!r} needs a scheme or "{_KEEP}", not {value!r}')
+        raise FileFormatError(f'the rule {pattern!r} needs a scheme or "{_KEEP}", in quotes')
     return None if value.strip().lower() == _KEEP else value

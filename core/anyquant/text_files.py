@@ -1,6 +1,7 @@
 """Reading text as editors and shells save it."""
 
 import codecs
+import os
 from pathlib import Path
 
 from anyquant.errors import FileFormatError, file_access
@@ -14,10 +15,16 @@ _MARKS = (
 )
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With ``~`` expanded. ``Path.expanduser`` raises for a name such as ``~notes.txt``."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_text(path: Path) -> str:
     """UTF-8 or UTF-16, with or without a byte order mark. Every line ends in a line feed."""
     with file_access("read", path):
         data = path.read_bytes()
+    check_not_pointer(path, data)
     encoding = _encoding(data)
     try:
         text = data.decode(encoding)
@@ -32,6 +39,11 @@ def read_text(path: Path) -> str:
     # Joined files keep their marks, and DOS tools end a file with Ctrl-Z.
     text = text.replace("\ufeff", "").removesuffix("\x1a")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_not_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise FileFormatError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`")
 
 
 def _encoding(data: bytes) -> str:

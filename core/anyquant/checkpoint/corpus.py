@@ -5,11 +5,11 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from anyquant.errors import FileFormatError, OptionError, naming
-from anyquant.text_files import read_text
+from anyquant.storage.json_text import is_too_deep
+from anyquant.text_files import read_text, user_path
 
 Document = str | list[dict[str, Any]]  # text, or a chat's messages
 
@@ -37,7 +37,7 @@ class Corpus:
 def read_corpus(file: str | os.PathLike[str]) -> Corpus:
     if not isinstance(file, str | os.PathLike):
         raise OptionError(f"expected the path of a text file, not a {type(file).__name__}")
-    name, path = os.fspath(file), Path(file).expanduser()
+    name, path = os.fspath(file), user_path(file)
     text = read_text(path)
     has_records = path.suffix.lower() in _JSON_SUFFIXES or bool(_RECORD_START.match(text))
     documents = list(_documents(text, name)) if has_records else [text]
@@ -54,10 +54,12 @@ def _documents(text: str, name: str) -> Iterator[Document]:
         line += text.count("\n", end, start)
         try:
             value, end = decoder.raw_decode(text, start)
-        except (json.JSONDecodeError, RecursionError) as error:
+        except (ValueError, RecursionError) as error:
             raise FileFormatError(
                 f"{name}: the record from line {line} is not JSON: {error}"
             ) from None
+        if is_too_deep(value):
+            raise FileFormatError(f"{name}: the record from line {line} is nested too deeply")
         is_array = isinstance(value, list) and not any(map(_is_message, value))
         for number, record in enumerate(value if is_array else [value], 1):
             with naming(f"{name}, record {number}" if is_array else f"{name}, line {line}"):
@@ -116,7 +118,7 @@ def _message(record: Any) -> dict[str, Any]:
         raise FileFormatError(
             f'a message needs a "role" and a "content", unlike {json.dumps(record)[:60]}'
         )
-    role = role.strip().lower()
+    role = _whole_characters(role.strip().lower())
     given = {key: value for key, value in fields.items() if value is not None}
     return {**given, "role": _ROLES.get(role, role), "content": _whole_characters(content)}
 

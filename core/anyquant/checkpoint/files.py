@@ -1,17 +1,21 @@
 """Which files of a model folder are its weights, and which travel with them."""
 
+import json
 import re
+import shutil
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from anyquant.errors import FileFormatError, SourceNotFoundError
-from anyquant.storage.json_text import read_object
+from anyquant.errors import FileFormatError, SourceNotFoundError, file_access
+from anyquant.storage.json_text import parse_object, read_json_bytes
+from anyquant.storage.opening import open_regular
 
 CONFIG = "config.json"
 WEIGHTS = ".safetensors"
 INDEX = ".safetensors.index.json"
 
 _SIDE_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".py")
-_SHARD = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
+_SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.safetensors")
 # What a runtime would pick up from a folder, and so must not be left from another model.
 _MODEL_FILE = re.compile(
     r"(model|anyquant)(-\d+-of-\d+)?\.safetensors(\.index\.json)?|pytorch_model.*\.(bin|json)"
@@ -22,47 +26,85 @@ _MODEL_FILE = re.compile(
 
 def is_side_file(name: str) -> bool:
     """Whether a file is config, tokenizer, model code or licence."""
+    name = name.lower()
     if name.startswith(".") or "/" in name or name.endswith(".index.json"):
         return False
-    return name.lower().endswith(_SIDE_SUFFIXES) or name.upper().startswith(("LICEN", "NOTICE"))
+    return name.endswith(_SIDE_SUFFIXES) or name.startswith(("licen", "notice"))
 
 
 def is_model_file(path: Path) -> bool:
     return _MODEL_FILE.fullmatch(path.name) is not None
 
 
+def usual_name(name: str) -> str:
+    """In lower case, if a runtime looks for the file so."""
+    return name.lower() if _MODEL_FILE.fullmatch(name.lower()) else name
+
+
+def find(wanted: str, names: Sequence[str]) -> str | None:
+    """``wanted`` if it is among the names, else the one that differs only in letter case."""
+    if wanted in names:
+        return wanted
+    found = [name for name in names if name.lower() == wanted.lower()]
+    if len(found) > 1:
+        raise FileFormatError(f"both {found[0]} and {found[1]} could be {wanted}; remove one")
+    return found[0] if found else None
+
+
+def copy_side_file(path: Path, folder: Path) -> None:
+    """Under its usual name, and JSON as plain UTF-8: runtimes read no other."""
+    target = folder / usual_name(path.name)
+    with open_regular(path) as file:
+        encoding = json.detect_encoding(file.peek()) if target.suffix == ".json" else "utf-8"
+    with file_access("copy", path):
+        if encoding == "utf-8" or not is_model_file(target):
+            shutil.copyfile(path, target)
+            return
+        try:
+            target.write_bytes(read_json_bytes(path).decode(encoding).encode())
+        except UnicodeError as error:
+            raise FileFormatError(f"{path} is not valid JSON: {error}") from None
+
+
 def index_among(names: list[str]) -> str | None:
     """The index that says where the weights are, unless one plain file holds them."""
-    if f"model{WEIGHTS}" in names:  # transformers prefers it too
+    if find(f"model{WEIGHTS}", names):  # transformers prefers it too
         return None
-    indexes = sorted(name for name in names if name.endswith(INDEX))
-    return f"model{INDEX}" if f"model{INDEX}" in indexes else next(iter(indexes), None)
+    return find(f"model{INDEX}", names) or min(_ending_in(INDEX, names), default=None)
 
 
 def read_index(path: Path) -> dict[str, str]:
     """Tensor names and the files that hold them."""
-    places = read_object(path).get("weight_map")
+    places = parse_object(read_json_bytes(path), path).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise FileFormatError(f"{path} has no weight_map")
-    for file in places.values():
-        parts = PurePosixPath(file.replace("\\", "/")).parts if isinstance(file, str) else ()
-        if not parts or parts[0] == "/" or ".." in parts or re.search("[:\0]", file):
-            raise FileFormatError(f"{path} names {file!r}, which is not a file within its folder")
-    return places
+    return {tensor: _within_folder(file, path) for tensor, file in places.items()}
+
+
+def _within_folder(file: object, index: Path) -> str:
+    if isinstance(file, str) and not re.search("[:\0\ud800-\udfff]", file):
+        relative = PurePosixPath(file.replace("\\", "/"))
+        if relative.parts and not relative.root and ".." not in relative.parts:
+            return str(relative)
+    raise FileFormatError(f"{index} names {file!r}, which is not a file within its folder")
 
 
 def weights_among(names: list[str], where: object) -> list[str]:
     """The weight files of a folder that has no index."""
-    if f"model{WEIGHTS}" in names:
-        return [f"model{WEIGHTS}"]
-    found = sorted(name for name in names if name.endswith(WEIGHTS) and not name.startswith("."))
+    if whole := find(f"model{WEIGHTS}", names):
+        return [whole]
+    found = sorted(_ending_in(WEIGHTS, names))
     if not found:
-        pickled = any(name.endswith((".bin", ".pt", ".pth")) for name in names)
-        hint = "; convert its PyTorch files to safetensors first" if pickled else ""
-        raise SourceNotFoundError(f"{where} holds no {WEIGHTS} file{hint}")
-    for shard in filter(None, map(_SHARD.fullmatch, found)):
-        stem, number, total = shard.groups()
-        for other in range(1, int(total) + 1):
-            if (name := f"{stem}-{other:0{len(number)}}-of-{total}{WEIGHTS}") not in found:
+        raise SourceNotFoundError(f"{where} holds no {WEIGHTS} file")
+    present = {name.lower() for name in found}
+    shards = filter(None, map(_SHARD.fullmatch, present))
+    for stem, digits, total in sorted({(each[1], len(each[2]), each[3]) for each in shards}):
+        for number in range(1, int(total) + 1):  # ends at the first gap, whatever the total
+            if (name := f"{stem}-{number:0{digits}}-of-{total}{WEIGHTS}") not in present:
                 raise SourceNotFoundError(f"{where} lacks the shard {name}")
     return found
+
+
+def _ending_in(suffix: str, names: list[str]) -> list[str]:
+    """Without hidden files, such as the ``._`` twins that macOS leaves."""
+    return [name for name in names if name.lower().endswith(suffix) and not name.startswith(".")]

@@ -8,10 +8,13 @@ from anyquant.checkpoint import files
 from anyquant.errors import AnyquantError, FileAccessError, SourceNotFoundError
 
 _ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_FILE_SUFFIXES = (files.WEIGHTS, ".gguf", ".onnx", ".npz", ".npy", ".bin", ".pt", ".pth", ".json")
+_PYTORCH = "pytorch_model.bin"
+_PYTORCH_INDEX = "pytorch_model.bin.index.json"
 
 
 def is_hub_id(text: str) -> bool:
-    return _ID.fullmatch(text) is not None and not text.lower().endswith(files.WEIGHTS)
+    return _ID.fullmatch(text) is not None and not text.lower().endswith(_FILE_SUFFIXES)
 
 
 def download(model: str) -> Path:
@@ -19,13 +22,10 @@ def download(model: str) -> Path:
     import huggingface_hub as hub
     from huggingface_hub import errors
 
+    names = None
     try:
         names = [name for name in hub.list_repo_files(model) if "/" not in name]
-        wanted = [name for name in names if files.is_side_file(name)]
-        if index := files.index_among(names):
-            wanted += [index, *files.read_index(Path(hub.hf_hub_download(model, index))).values()]
-        else:
-            wanted += files.weights_among(names, model)
+        wanted = [*filter(files.is_side_file, names), *_weights(model, names)]
         patterns = [glob.escape(name) for name in dict.fromkeys(wanted)]
         return Path(hub.snapshot_download(model, allow_patterns=patterns))
     except AnyquantError:
@@ -40,19 +40,37 @@ def download(model: str) -> Path:
             raise SourceNotFoundError(
                 f"{model} is neither a local path nor a Hub model that you can read"
             ) from error
-        return _cached(model, error)
+        # After a download that broke off, the cache holds only a part of the model.
+        if names is None and (folder := _cached(model)):
+            return folder
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        problem = "the Hub cannot be reached" if names is None else "its download failed"
+        raise FileAccessError(f"{model} is not a local path, and {problem}: {reason}") from error
 
 
-def _cached(model: str, cause: Exception) -> Path:
+def _weights(model: str, names: list[str]) -> list[str]:
+    """Safetensors if there are any, else PyTorch's files."""
+    from huggingface_hub import hf_hub_download
+
+    index = files.index_among(names)
+    if index is None and not any(name.lower().endswith(files.WEIGHTS) for name in names):
+        if _PYTORCH in names:
+            return [_PYTORCH]
+        if _PYTORCH_INDEX not in names:
+            raise SourceNotFoundError(f"{model} holds no {files.WEIGHTS} file and no {_PYTORCH}")
+        index = _PYTORCH_INDEX
+    if index is None:
+        return files.weights_among(names, model)
+    return [index, *files.read_index(Path(hf_hub_download(model, index))).values()]
+
+
+def _cached(model: str) -> Path | None:
     """The copy from an earlier download, for when the Hub cannot be reached."""
     from huggingface_hub import try_to_load_from_cache
 
-    for name in (files.CONFIG, f"model{files.WEIGHTS}"):
+    for name in (files.CONFIG, f"model{files.WEIGHTS}", _PYTORCH):
         if isinstance(found := try_to_load_from_cache(model, name), str):
             folder = Path(found).parent
-            if any(folder.glob(f"*{files.WEIGHTS}")):
+            if any(folder.glob(f"*{files.WEIGHTS}")) or any(folder.glob("pytorch_model*.bin")):
                 return folder
-    reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
-    raise FileAccessError(
-        f"{model} is not a local path, and cannot be downloaded from the Hub: {reason}"
-    ) from cause
+    return None

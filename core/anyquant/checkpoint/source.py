@@ -17,6 +17,7 @@ from anyquant.storage.json_text import read_object
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import SafetensorsFile
 from anyquant.tensor import QuantizedTensor
+from anyquant.text_files import user_path
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,14 @@ class Source:
 
     @cached_property
     def config(self) -> dict[str, Any] | None:
-        return read_object(self.path / files.CONFIG) if files.CONFIG in self._names else None
+        name = files.find(files.CONFIG, self._names)
+        return None if name is None else read_object(self.path / name)
 
     @property
     def side_files(self) -> list[Path]:
         """The config, the tokenizer and the like."""
-        return [self.path / name for name in self._names if files.is_side_file(name)]
+        usual = dict.fromkeys(map(files.usual_name, filter(files.is_side_file, self._names)))
+        return [self.path / (files.find(name, self._names) or name) for name in usual]
 
     @cached_property
     def shards(self) -> list[SafetensorsFile]:
@@ -48,11 +51,17 @@ class Source:
         index = files.index_among(self._names)
         places = files.read_index(self.path / index) if index else {}
         names = sorted(set(places.values())) or files.weights_among(self._names, self.name)
-        shards = {name: SafetensorsFile(self.path / name) for name in names}
+        shards = {name: SafetensorsFile(self._shard_path(name)) for name in names}
         for tensor, name in places.items():
             if tensor not in shards[name].specs:
                 raise FileFormatError(f"{self.path / name} lacks {tensor!r}, which {index} lists")
         return list(shards.values())
+
+    def _shard_path(self, name: str) -> Path:
+        path = self.path / (files.find(name, self._names) or name)
+        if not os.path.lexists(path):
+            raise SourceNotFoundError(f"{self.name} lacks the shard {name}, which its index lists")
+        return path
 
     @cached_property
     def arrays(self) -> dict[str, SafetensorsFile]:
@@ -100,9 +109,9 @@ class Checkpoint:
 def find_source(source: str | os.PathLike[str], download: bool = True) -> Source:
     """A path that exists or, failing that, a Hub id."""
     name = os.fspath(source)
-    path = Path(name).expanduser()
+    path = user_path(name)
     with file_access("read", name):
-        if name and path.exists():
+        if name and (path.exists() or path.is_symlink()):
             return Source(name, path)
     if download and isinstance(source, str) and hub.is_hub_id(name):
         return Source(name, hub.download(name))

@@ -1,6 +1,5 @@
 """Pieces for exporters that write model folders of safetensors shards."""
 
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 from anyquant.arrays import Array
 from anyquant.checkpoint import files
 from anyquant.checkpoint.source import Checkpoint
-from anyquant.errors import file_access
 from anyquant.storage.json_text import write_object
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import ArraySpec, write_safetensors
@@ -56,7 +54,6 @@ def start_folder(folder: Path, checkpoint: Checkpoint, **config_changes: Any) ->
     """Create a model folder with the source's side files and its config, changed as given."""
     folder.mkdir()
     for path in checkpoint.source.side_files:
-        with file_access("copy", path):
-            shutil.copyfile(path, folder / path.name)
+        files.copy_side_file(path, folder)
     if checkpoint.config is not None:
         write_object(folder / files.CONFIG, {**checkpoint.config, **config_changes})

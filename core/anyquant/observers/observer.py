@@ -28,6 +28,7 @@ from anyquant.errors import (
 from anyquant.names import get_scheme
 from anyquant.observers.calibrator import Calibrator, Statistics, unflatten
 from anyquant.observers.chunks import chunks_of
+from anyquant.observers.plausible import check_statistics
 from anyquant.options import check_choice, check_keywords, keywords
 from anyquant.registry import registry
 from anyquant.scheme import Params, Scheme
@@ -196,7 +197,12 @@ def restore_observer(state: Mapping[str, Array]) -> Observer:
             "nonfinite": str(nonfinite),
             "samples": int(samples),
             "shape": shape,
-        } if is_shape(shape) and samples >= 0 and not {"name", "scheme", "nonfinite"} & {*options}:
+        } if (
+            is_shape(shape)
+            and all(shape)
+            and 0 <= samples < 2**63
+            and not {"self", "name", "scheme", "nonfinite"} & {*options}
+        ):
             if "plugin" in fields and registry().find("observers", name) is None:
                 raise PluginError(
                     f"observer {name!r} needs the plugin {fields['plugin']!r}, "
@@ -215,6 +221,7 @@ def restore_observer(state: Mapping[str, Array]) -> Observer:
             for key, array in restored._calibrator.measure(Blocks(one, restored.scheme)).items()
         }
     stored.check_arrays(statistics, expected)
+    check_statistics(restored._calibrator, statistics, samples)
     restored._commit(statistics, tuple(shape), samples)
     return restored
 

@@ -34,14 +34,21 @@ _FIELDS = {
     ),
 }
 _NESTED = ("element", "scale_dtype", "offset_dtype")
+_TYPES = {"name": str, "values": list | tuple}
+_FLAGS = ("signed", "narrow", "asymmetric")
+# Each level of scales under scales doubles the work of decoding.
+_MOST_LEVELS = 6
+_TOO_DEEP = f"scales under more than {_MOST_LEVELS} levels of scales cannot be stored"
 
 
-def describe(subject: Scheme | Format) -> dict[str, Any]:
+def describe(subject: Scheme | Format, level: int = 0) -> dict[str, Any]:
     """Formats declared as data are spelled out; any other is named, with its plugin."""
+    if isinstance(subject, Scheme) and level > _MOST_LEVELS:
+        raise SchemeError(_TOO_DEEP)
     for kind, cls in _KINDS.items():
         if type(subject) is cls:
             fields = {name: getattr(subject, name) for name in _FIELDS[kind]}
-            nested = {name: describe(fields[name]) for name in _NESTED if fields.get(name)}
+            nested = {key: describe(fields[key], level + 1) for key in _NESTED if fields.get(key)}
             preset = {"preset": name} if (name := getattr(subject, "preset", "")) else {}
             return {"kind": kind, **fields, **nested, **preset}
     entry = registry().find("formats", subject.name)
@@ -52,17 +59,18 @@ def describe(subject: Scheme | Format) -> dict[str, Any]:
 
 def scheme_from(description: Any) -> Scheme:
     try:
-        scheme = _build(description)
-        hash(scheme)
-    except (TypeError, ValueError, KeyError, AttributeError, RecursionError) as error:
+        scheme = _build(description, 0)
+    except (TypeError, ValueError, KeyError) as error:
         raise FileFormatError(f"a stored scheme is invalid: {error!r}") from None
     if not isinstance(scheme, Scheme):
         raise FileFormatError("a format is stored where a scheme should be")
     return scheme
 
 
-def _build(description: dict[str, Any]) -> Any:
+def _build(description: dict[str, Any], level: int) -> Any:
     kind = description["kind"]
+    if kind == "scheme" and level > _MOST_LEVELS:
+        raise SchemeError(_TOO_DEEP)
     if kind == "registered":
         entry = registry().find("formats", description["name"])
         if entry is None:
@@ -72,8 +80,22 @@ def _build(description: dict[str, Any]) -> Any:
             )
         return entry.value
     fields = {name: description[name] for name in _FIELDS[kind]}
-    if not isinstance(fields.get("name", ""), str):
-        raise TypeError("a name must be a string")
-    nested = {name: _build(fields[name]) for name in _NESTED if fields.get(name) is not None}
-    built = _KINDS[kind](**{**fields, **nested})
-    return built.as_preset(str(description["preset"])) if "preset" in description else built
+    for name, value in fields.items():
+        if name in _NESTED and value is not None:
+            fields[name] = _build(value, level + 1)
+        elif name in _FLAGS and value in (False, True):
+            fields[name] = bool(value)
+        elif name in _FLAGS or not isinstance(value, _TYPES.get(name, object)):
+            raise TypeError(f"{name} cannot be {value!r}")
+    built = _KINDS[kind](**fields)
+    if kind == "scheme" and "preset" in description:
+        return _as_preset(built, description["preset"])
+    return built
+
+
+def _as_preset(scheme: Scheme, name: object) -> Scheme:
+    """Plugins take a preset's layout for granted, so no other scheme may bear its name."""
+    if not isinstance(name, str):
+        raise TypeError(f"preset cannot be {name!r}")
+    entry, named = registry().find("schemes", name), scheme.as_preset(name)
+    return named if entry is None or entry.value.as_preset(name) == named else scheme

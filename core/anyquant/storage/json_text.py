@@ -1,26 +1,63 @@
 """Reading JSON that anyone may have written."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from anyquant.errors import FileFormatError, file_access
+from anyquant.errors import FileFormatError
+from anyquant.storage.opening import open_regular
+
+LARGEST_TEXT = 100_000_000
+_DEEPEST = 64
 
 
-def parse_object(text: str | bytes | bytearray, what: object) -> dict[str, Any]:
+def parse_object(text: str | bytes, what: object, *, last_key_wins: bool = False) -> dict[str, Any]:
     """A JSON object; bytes may be UTF-8, -16 or -32, with or without a byte-order mark."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(fields := dict(pairs)) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise FileFormatError(f"{what} has the key {key!r} twice")
+        return fields
+
+    too_deep = FileFormatError(f"{what} is nested more than {_DEEPEST} levels deep")
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        value = json.loads(text, object_pairs_hook=None if last_key_wins else without_repeats)
+    except FileFormatError:
+        raise
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
         raise FileFormatError(f"{what} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise FileFormatError(f"{what} holds a JSON {type(value).__name__}, not an object")
+    if is_too_deep(value):
+        raise too_deep
     return value
 
 
+def is_too_deep(value: Any) -> bool:
+    """What the parser can still follow may overflow the stack of whatever prints or copies it."""
+    level = [value]
+    for _ in range(_DEEPEST + 1):
+        groups = [each for each in level if isinstance(each, (dict, list))]
+        if not groups:
+            return False
+        level = [x for each in groups for x in (each.values() if isinstance(each, dict) else each)]
+    return True
+
+
+def read_json_bytes(path: Path) -> bytes:
+    with open_regular(path) as file:
+        if (size := path.stat().st_size) > LARGEST_TEXT:
+            raise FileFormatError(f"{path} has {size:,} bytes; JSON over 100 MB is refused")
+        return file.read(size)
+
+
 def read_object(path: Path) -> dict[str, Any]:
-    with file_access("read", path):
-        return parse_object(path.read_bytes(), path)
+    """A config or the like. Of a key that is given twice the last counts, as in transformers."""
+    return parse_object(read_json_bytes(path), path, last_key_wins=True)
 
 
 def write_object(path: Path, value: dict[str, Any]) -> None:

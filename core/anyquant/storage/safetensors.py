@@ -10,9 +10,9 @@ from anyquant.arrays import Array, Shape, dtype_name
 from anyquant.dispatch.selection import host
 from anyquant.errors import DTypeError, FileFormatError, OptionError, PluginError, file_access
 from anyquant.options import is_integer
-from anyquant.storage.json_text import parse_object
+from anyquant.storage.json_text import LARGEST_TEXT, parse_object
+from anyquant.storage.opening import open_regular
 
-_LARGEST_HEADER = 100_000_000
 _METADATA = "__metadata__"
 _MOST_AXES = 32
 
@@ -63,19 +63,32 @@ def is_shape(value: Any) -> bool:
     )
 
 
+def _parse_header(data: bytes, what: str) -> dict[str, Any]:
+    try:
+        return parse_object(data.decode(), what)
+    except UnicodeDecodeError as error:
+        raise FileFormatError(f"{what} is not valid JSON: {error}") from None
+
+
+def _is_unicode(name: str) -> bool:
+    """JSON can spell half of a character, and no other reader opens a file with one."""
+    return name.isascii() or name.encode(errors="replace").decode() == name
+
+
 class SafetensorsFile:
     """A file whose header has been checked against its length; no tensor is read yet."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with file_access("read", path), path.open("rb") as file:
+        with open_regular(path) as file:
             self.size = path.stat().st_size
             start = file.read(64)
             length = int.from_bytes(start[:8], "little")
             self._check_start(start, length)
             file.seek(8)
-            header = parse_object(file.read(length), f"the header of {path}")
-        metadata = header.pop(_METADATA, None) or {}
+            header = _parse_header(file.read(length), f"the header of {path}")
+        if (metadata := header.pop(_METADATA, None)) is None:
+            metadata = {}
         if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
             raise FileFormatError(f"{path}: its metadata must map names to strings")
         self.metadata: dict[str, str] = metadata
@@ -95,10 +108,11 @@ class SafetensorsFile:
             )
 
     def _check_start(self, start: bytes, length: int) -> None:
-        if start.startswith(b"version https://git-lfs"):
-            problem = "is a Git LFS pointer, not the weights; run `git lfs pull`"
-        elif start[8:9] != b"{" or length > _LARGEST_HEADER:
+        # Text that happens to have a brace there has no zeros in what would be the length.
+        if start[8:9] != b"{" or start[7]:
             problem = "is not a safetensors file" if start else "is empty"
+        elif length > LARGEST_TEXT:
+            problem = f"claims a header of {length:,} bytes; one over 100 MB is refused"
         elif 8 + length > self.size:
             problem = "is truncated within its header; copy or download it again"
         else:
@@ -106,11 +120,13 @@ class SafetensorsFile:
         raise FileFormatError(f"{self.path} {problem}")
 
     def _entry(self, name: str, entry: Any) -> tuple[int, int, str, ArraySpec]:
+        if not _is_unicode(name):
+            raise FileFormatError(f"{self.path}: the tensor name {name!r} is not Unicode text")
         match entry:
-            case {"dtype": str(tag), "shape": shape, "data_offsets": [int(begin), int(end)]}:
+            case {"dtype": str(tag), "shape": shape, "data_offsets": [begin, end]}:
                 if tag not in _NAMES:
                     raise FileFormatError(f"{self.path}: tensor {name!r} has unknown dtype {tag!r}")
-                if is_shape(shape):
+                if is_shape(shape) and is_integer(begin) and is_integer(end):
                     spec = ArraySpec(_NAMES[tag], tuple(shape))
                     if spec.nbytes == end - begin:
                         return begin, end, name, spec

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from anyquant.arrays import Array, Shape, dtype_name, namespace
+from anyquant.arrays import Array, Shape, dtype_name, namespace, size_of
 from anyquant.dispatch.selection import beside, host
 from anyquant.errors import FileFormatError, OptionError
 from anyquant.storage.json_text import parse_object
@@ -55,6 +55,12 @@ def check_arrays(arrays: State, expected: Mapping[str, tuple[str, Shape]]) -> No
                 f"the state's {name!r} is {found.get(name, 'missing')}, "
                 f"but should be {expected.get(name, 'absent')}"
             )
+
+
+def check_range(name: str, array: Array, lowest: float, highest: float) -> None:
+    values = host().adopt(array)
+    if size_of(values) and not lowest <= values.min().item() <= values.max().item() <= highest:
+        raise FileFormatError(f"the state's {name!r} has values outside [{lowest:g}, {highest:g}]")
 
 
 def dtype_kind(array: Array) -> str:

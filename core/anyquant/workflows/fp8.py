@@ -5,7 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from anyquant.arrays import Array, DType, flatten, float_dtype_name, long_axes, namespace, size_of
+from anyquant.arrays import (
+    FLOAT32_MAX,
+    Array,
+    DType,
+    flatten,
+    float_dtype_name,
+    long_axes,
+    namespace,
+    size_of,
+)
 from anyquant.blocks import Blocks, raise_nonfinite
 from anyquant.choosing import get_method
 from anyquant.definition.counting import Tally
@@ -16,7 +25,7 @@ from anyquant.ops import dequantize, quantize, rounding_for
 from anyquant.options import check_choice, is_integer
 from anyquant.scheme import Params, Scheme
 from anyquant.storage.descriptions import describe, scheme_from
-from anyquant.storage.state import check_arrays, pack_state, unpack_state
+from anyquant.storage.state import check_arrays, check_range, pack_state, unpack_state
 from anyquant.tensor import QuantizedTensor, assemble
 from anyquant.workflows.choices import FP8Format, ScalingStrategy
 from anyquant.workflows.engine import (
@@ -195,4 +204,7 @@ def _checked(arrays: dict[str, Array]) -> DelayedState:
     xp, scale = namespace(arrays["scale"]), arrays["scale"]
     if not bool(xp.all(xp.isfinite(scale) & (scale > 0))):
         raise FileFormatError("the FP8 state has a scale that is not a positive number")
+    check_range("history", arrays["history"], 0, FLOAT32_MAX)
+    for name in ("overflows", "underflows"):
+        check_range(name, arrays[name], 0, math.inf)
     return DelayedState(**arrays)

@@ -238,7 +238,10 @@ def _observer_for(config: QuantizationConfig) -> Observer | None:
 def _read_layer(record: Any) -> tuple[str, int, Moments]:
     match record:
         case [str(name), int(batches), int(count), float(), float(), float(), float(squares)] if (
-            batches > 0 and count > 0 and squares >= 0
+            0 < batches <= count < 2**63
+            and squares >= 0
+            and record[3] <= record[4]
+            and all(map(math.isfinite, record[3:]))
         ):
             return name, batches, Moments(*record[2:])
     raise FileFormatError("the calibration's header is incomplete")

@@ -67,10 +67,11 @@ class TransformersModel(LanguageModel):
     def _tokenizer(self) -> Any:
         source = self._checkpoint.source
         # Without a vocabulary, transformers would make up an empty one.
-        if not any(path.name.startswith(_VOCABULARIES) for path in source.side_files):
+        if not any(path.name.lower().startswith(_VOCABULARIES) for path in source.side_files):
             raise aq.CheckpointError(f"{source.name} has no tokenizer; put its files in the folder")
-        with skeleton.failing_as(f"transformers cannot load the tokenizer of {source.name}"):
-            return hf.AutoTokenizer.from_pretrained(source.path, trust_remote_code=False)
+        problem = f"transformers cannot load the tokenizer of {source.name}"
+        with skeleton.failing_as(problem), skeleton.tidy_folder(self._checkpoint) as folder:
+            return hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
     def tokenize(self, document: str | list[dict[str, Any]], closed: bool) -> list[int]:
         tokenizer, is_text = self._tokenizer, isinstance(document, str)

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import transformers as hf
@@ -11,7 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 import anyquant as aq
-from anyquant.extend import Checkpoint
+from anyquant.extend import Checkpoint, start_folder
 
 _REMEDY = "it can still be quantized without --calibration"
 
@@ -28,6 +30,14 @@ def failing_as(problem: str) -> Iterator[None]:
         raise aq.CheckpointError(f"{problem} ({type(error).__name__}: {reason})") from error
 
 
+@contextmanager
+def tidy_folder(checkpoint: Checkpoint) -> Iterator[Path]:
+    """The config and tokenizer under the only names and encoding that transformers reads."""
+    with TemporaryDirectory() as parent:
+        start_folder(Path(parent, "model"), checkpoint)
+        yield Path(parent, "model")
+
+
 def build(checkpoint: Checkpoint) -> nn.Module:
     """In float32. Parameters are on the meta device; buffers, which no file holds, are real."""
     source, kind = checkpoint.source, (checkpoint.config or {}).get("model_type")
@@ -39,8 +49,8 @@ def build(checkpoint: Checkpoint) -> nn.Module:
     if hf.CONFIG_MAPPING[kind] not in hf.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise not_causal(checkpoint)
     with failing_as(f"transformers cannot build {source.name}"):
-        config = hf.AutoConfig.from_pretrained(source.path, trust_remote_code=False)
-        vars(config).pop("quantization_config", None)
+        with tidy_folder(checkpoint) as folder:
+            config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
             model = hf.AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, trust_remote_code=False

@@ -1,0 +1,26 @@
+"""Opening a file that came with a model, and may be anything but what its name says."""
+
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
+from pathlib import Path
+
+from anyquant.errors import FileFormatError, SourceNotFoundError, file_access
+from anyquant.text_files import check_not_pointer
+
+
+@contextmanager
+def open_regular(path: Path) -> Iterator[BufferedReader]:
+    with file_access("read", path):
+        if path.is_symlink() and not path.exists():
+            raise SourceNotFoundError(
+                f"{path} is a link to {path.readlink()}, which is missing; download the model "
+                "again, or copy it with the files that its links point to"
+            )
+        # A pipe would block, and a device need never end.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise FileFormatError(f"{path} is not a regular file")
+        with path.open("rb") as file:
+            check_not_pointer(path, file.peek())
+            yield file
