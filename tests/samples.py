@@ -112,3 +112,14 @@ def write_model(folder, tensors=None, **config):
     (folder / "config.json").write_text(json.dumps({"tie_word_embeddings": False, **config}))
     (folder / "tokenizer.json").write_text('{"vocabulary": "é"}', encoding="utf-8")
     return folder
+
+
+def write_sharded_model(folder):
+    tensors, places = model_tensors(), {}
+    (write_model(folder) / "model.safetensors").unlink()
+    for number, names in enumerate([sorted(tensors)[:7], sorted(tensors)[7:]], 1):
+        shard = f"model-{number:05}-of-00002.safetensors"
+        save_file({name: tensors[name] for name in names}, folder / shard)
+        places |= dict.fromkeys(names, shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return folder

@@ -1,29 +1,10 @@
 import json
-import sys
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 from safetensors.numpy import save_file
 
 import anyquant as aq
-from anyquant.cli import main
-from samples import weights, write_model
-
-
-@pytest.fixture
-def command(capsys, monkeypatch, tmp_path, threads):
-    monkeypatch.chdir(tmp_path)
-    write_model(tmp_path / "model")
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["anyquant", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        out, err = capsys.readouterr()
-        return SimpleNamespace(code=stop.value.code, out=out, err=err)
-
-    return run
+from samples import weights
 
 
 def test_quantize_inspect_dequantize(command):
@@ -95,30 +76,3 @@ def test_list_shows_what_is_installed(command):
     assert all(
         name in shown for name in ("numpy", "numba", "fp8_e4m3", "mse", "compressed-tensors")
     )
-
-
-def test_a_hub_id_fetches_only_what_is_needed(command, monkeypatch, tmp_path):
-    names = ["config.json", "model.safetensors", "consolidated.safetensors", "onnx/config.json"]
-    asked = []
-
-    def snapshot_download(model, allow_patterns):
-        asked.extend(allow_patterns)
-        return tmp_path / "model"
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda model: names)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    assert command("quantize someone/tiny out").code == 0
-    assert asked == ["config.json", "model.safetensors"]
-
-
-@pytest.mark.parametrize(
-    ("status", "message"), [(404, "neither a local path"), (None, "unplugged")]
-)
-def test_hub_failures_name_their_cause(command, monkeypatch, status, message):
-    def fail(model):
-        error = OSError("unplugged")
-        error.response = SimpleNamespace(status_code=status)
-        raise error
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", fail)
-    assert message in command("inspect someone/absent").err

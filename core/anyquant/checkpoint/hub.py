@@ -9,6 +9,7 @@ from anyquant.errors import AnyquantError, FileAccessError, SourceNotFoundError
 
 _ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _FILE_SUFFIXES = (files.WEIGHTS, ".gguf", ".onnx", ".npz", ".npy", ".bin", ".pt", ".pth", ".json")
+_PATIENCE = 30  # seconds
 _PYTORCH = "pytorch_model.bin"
 _PYTORCH_INDEX = "pytorch_model.bin.index.json"
 
@@ -24,7 +25,9 @@ def download(model: str) -> Path:
 
     names = None
     try:
-        names = [name for name in hub.list_repo_files(model) if "/" not in name]
+        # Without a network, list_repo_files would first retry for half a minute.
+        listed = hub.model_info(model, timeout=_PATIENCE).siblings or []
+        names = [each.rfilename for each in listed if "/" not in each.rfilename]
         wanted = [*filter(files.is_side_file, names), *_weights(model, names)]
         patterns = [glob.escape(name) for name in dict.fromkeys(wanted)]
         return Path(hub.snapshot_download(model, allow_patterns=patterns))
