@@ -2,11 +2,10 @@
 
 import json
 import re
-import shutil
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from anyquant.errors import FileFormatError, SourceNotFoundError, file_access
+from anyquant.errors import FileFormatError, SourceNotFoundError
 from anyquant.storage.json_text import parse_object, read_json_bytes
 from anyquant.storage.opening import open_regular
 
@@ -51,19 +50,17 @@ def find(wanted: str, names: Sequence[str]) -> str | None:
     return found[0] if found else None
 
 
-def copy_side_file(path: Path, folder: Path) -> None:
-    """Under its usual name, and JSON as plain UTF-8: runtimes read no other."""
-    target = folder / usual_name(path.name)
+def side_content(path: Path) -> Path | bytes:
+    """The file itself, unless it is JSON that runtimes read only once it is plain UTF-8."""
     with open_regular(path) as file:
-        encoding = json.detect_encoding(file.peek()) if target.suffix == ".json" else "utf-8"
-    with file_access("copy", path):
-        if encoding == "utf-8" or not is_model_file(target):
-            shutil.copyfile(path, target)
-            return
-        try:
-            target.write_bytes(read_json_bytes(path).decode(encoding).encode())
-        except UnicodeError as error:
-            raise FileFormatError(f"{path} is not valid JSON: {error}") from None
+        encoding = json.detect_encoding(file.peek())
+    name = path.name.lower()
+    if encoding == "utf-8" or not (name.endswith(".json") and _MODEL_FILE.fullmatch(name)):
+        return path
+    try:
+        return read_json_bytes(path).decode(encoding).encode()
+    except UnicodeError as error:
+        raise FileFormatError(f"{path} is not valid JSON: {error}") from None
 
 
 def index_among(names: list[str]) -> str | None:

@@ -16,6 +16,7 @@ from anyquant.scheme import Scheme
 from anyquant.storage.json_text import read_object
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import SafetensorsFile
+from anyquant.storage.spans import FileLayout, write_file
 from anyquant.tensor import QuantizedTensor
 from anyquant.text_files import user_path
 
@@ -43,6 +44,13 @@ class Source:
         """The config, the tokenizer and the like."""
         usual = dict.fromkeys(map(files.usual_name, filter(files.is_side_file, self._names)))
         return [self.path / (files.find(name, self._names) or name) for name in usual]
+
+    def copy_side_files(self, folder: Path) -> None:
+        """Under the names, and in the encoding, that runtimes read."""
+        for path in self.side_files:
+            with file_access("copy", path):
+                content = FileLayout(files.side_content(path))
+                write_file(folder / files.usual_name(path.name), content, ())
 
     @cached_property
     def shards(self) -> list[SafetensorsFile]:
@@ -82,8 +90,8 @@ class Checkpoint:
 
     ``activations`` has the scheme of each module whose input runtimes quantize, and ``kv_cache``
     that of each attention module's keys and values; None is one that no ``Scheme`` describes.
-    ``read_rows`` loads some of a tensor's ``rows``: as a matrix, or as a vector if it is one. Its
-    range starts at a multiple of 32 rows, and of a quantized tensor's block height.
+    ``read_rows`` loads some of a tensor's ``rows``: as a matrix, or as a vector if it is one. For
+    a quantized tensor the range starts at a multiple of 32 rows, and of the blocks' height.
     ``roles`` are those that the files themselves state; the rest are told from names.
     """
 
@@ -119,7 +127,10 @@ def find_source(source: str | os.PathLike[str], download: bool = True) -> Source
 
 
 def open_checkpoint(source: str | os.PathLike[str], download: bool = True) -> Checkpoint:
-    found = find_source(source, download)
+    return read_source(find_source(source, download))
+
+
+def read_source(found: Source) -> Checkpoint:
     for entry in reversed(registry().entries("readers")):
         checkpoint: Checkpoint | None = entry.value(found)
         if checkpoint is not None:

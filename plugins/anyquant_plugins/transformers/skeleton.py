@@ -13,7 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 import anyquant as aq
-from anyquant.extend import Checkpoint, start_folder
+from anyquant.extend import Checkpoint
 
 _REMEDY = "it can still be quantized without --calibration"
 
@@ -33,9 +33,9 @@ def failing_as(problem: str) -> Iterator[None]:
 @contextmanager
 def tidy_folder(checkpoint: Checkpoint) -> Iterator[Path]:
     """The config and tokenizer under the only names and encoding that transformers reads."""
-    with TemporaryDirectory() as parent:
-        start_folder(Path(parent, "model"), checkpoint)
-        yield Path(parent, "model")
+    with TemporaryDirectory() as folder:
+        checkpoint.source.copy_side_files(Path(folder))
+        yield Path(folder)
 
 
 def build(checkpoint: Checkpoint) -> nn.Module:
@@ -51,6 +51,7 @@ def build(checkpoint: Checkpoint) -> nn.Module:
     with failing_as(f"transformers cannot build {source.name}"):
         with tidy_folder(checkpoint) as folder:
             config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        vars(config).pop("quantization_config", None)
         with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
             model = hf.AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, trust_remote_code=False
