@@ -123,3 +123,8 @@ def write_sharded_model(folder):
         places |= dict.fromkeys(names, shard)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     return folder
+
+
+def contents(path):
+    """The bytes of a file, or of each file in a folder."""
+    return path.read_bytes() if path.is_file() else {p.name: p.read_bytes() for p in path.iterdir()}
