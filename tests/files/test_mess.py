@@ -43,10 +43,10 @@ def test_a_snapshot_in_the_hub_cache(quantized, refusal, sharded):
         (snapshot / path.name).symlink_to(f"../../blobs/{number}")
     assert quantized(snapshot) == expected
     assert not any(path.is_symlink() for path in Path("Größe 模型/out 1").iterdir())
-    (snapshot / SHARD).resolve().unlink()
-    assert f"{SHARD} is a link to ../../blobs/2, which is missing" in refusal(
-        f"quantize '{snapshot}' out"
-    )
+    for name, blob in [("tokenizer.json", 4), (SHARD, 2), ("config.json", 0)]:
+        (snapshot / name).resolve().unlink()
+        message = refusal(f"quantize '{snapshot}' out")
+        assert f"{name} is a link to ../../blobs/{blob}, which is missing" in message
 
 
 @pytest.mark.parametrize("spelling", [str.upper, str.title])

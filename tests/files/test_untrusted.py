@@ -125,6 +125,8 @@ def test_what_cannot_be_read_is_not_written(tmp_path):
         deeper = aq.quantize(weights(4), aq.Scheme("int8", scale_dtype=scheme))
     with pytest.raises(aq.SchemeError, match="levels of scales"):
         aq.save(tmp_path / "x", {"w": deeper})
+    with pytest.raises(aq.OptionError, match="not Unicode text"):
+        aq.save(tmp_path / "x", {"\udce9": weights(4)})
 
 
 def test_a_scheme_cannot_pass_for_a_preset(tmp_path):
@@ -195,6 +197,7 @@ def test_no_command_prints_a_name_s_escapes(command):
     for line in (
         "inspect odd",
         "inspect odd --json",
+        "quantize odd out --dry-run",
         "quantize odd out",
         "quantize odd out --force --json",
         "dequantize out plain --json",

@@ -155,6 +155,8 @@ def safetensors_layout(
     specs = {name: spec for arrays in tensors.values() for name, spec in arrays.items()}
     if _METADATA in specs:
         raise OptionError(f"safetensors reserves the name {_METADATA!r}; rename that tensor")
+    if broken := [name for name in specs if not _is_unicode(name)]:
+        raise OptionError(f"the name {broken[0]!r} is not Unicode text; rename that tensor")
     header: dict[str, Any] = {_METADATA: dict(metadata)}
     offsets, position = {}, 0
     # Widest first: the format allows no padding, and readers that map the file need alignment.
