@@ -31,6 +31,12 @@ class ErrorReport:
     cosine: float
     sqnr_db: float
 
+    def __repr__(self) -> str:
+        return (
+            f"ErrorReport(mse={self.mse:.4g}, mae={self.mae:.4g}, max_error={self.max_error:.4g}, "
+            f"cosine={self.cosine:.6f}, sqnr_db={self.sqnr_db:.2f})"
+        )
+
 
 class ErrorTotals:
     """The error of a tensor that is compared a piece at a time."""
