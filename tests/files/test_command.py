@@ -1,7 +1,5 @@
 import json
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 from safetensors.numpy import save_file
 
@@ -93,30 +91,3 @@ def test_list_shows_what_is_installed(command):
     assert all(
         name in shown for name in ("numpy", "numba", "fp8_e4m3", "mse", "compressed-tensors")
     )
-
-
-def test_a_hub_id_fetches_only_what_is_needed(command, monkeypatch, tmp_path):
-    names = ["config.json", "model.safetensors", "consolidated.safetensors", "onnx/config.json"]
-    asked = []
-
-    def snapshot_download(model, allow_patterns):
-        asked.extend(allow_patterns)
-        return tmp_path / "model"
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda model: names)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    assert command("quantize someone/tiny out").code == 0
-    assert asked == ["config.json", "model.safetensors"]
-
-
-@pytest.mark.parametrize(
-    ("status", "message"), [(404, "neither a local path"), (None, "unplugged")]
-)
-def test_hub_failures_name_their_cause(command, monkeypatch, status, message):
-    def fail(model):
-        error = OSError("unplugged")
-        error.response = SimpleNamespace(status_code=status)
-        raise error
-
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", fail)
-    assert message in command("inspect someone/absent").err

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from anyquant.checkpoint import files
 from anyquant.errors import FileAccessError, OptionError, OutputExistsError, file_access
+from anyquant.text_files import user_path
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Output:
     @classmethod
     def of(cls, path: str | os.PathLike[str], force: bool, suffix: str | None = None) -> "Output":
         """``suffix`` is that of a format whose output is always one file."""
-        path = Path(path).expanduser()
+        path = user_path(path)
         if suffix is not None and path.suffix.lower() != suffix:
             raise OptionError(f"this format is one file, so the output {path} must end in {suffix}")
         return cls(path, force, path.suffix.lower() == (suffix or files.WEIGHTS))

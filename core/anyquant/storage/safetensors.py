@@ -10,10 +10,10 @@ from anyquant.arrays import Array, Shape, dtype_name
 from anyquant.dispatch.selection import host
 from anyquant.errors import DTypeError, FileFormatError, OptionError, file_access
 from anyquant.options import is_integer
-from anyquant.storage.json_text import parse_object
+from anyquant.storage.json_text import LARGEST_TEXT, parse_object
+from anyquant.storage.opening import open_regular
 from anyquant.storage.spans import FileLayout, Span
 
-_LARGEST_HEADER = 100_000_000
 _METADATA = "__metadata__"
 _MOST_AXES = 32
 
@@ -65,19 +65,32 @@ def is_shape(value: Any) -> bool:
     )
 
 
+def _parse_header(data: bytes, what: str) -> dict[str, Any]:
+    try:
+        return parse_object(data.decode(), what)
+    except UnicodeDecodeError as error:
+        raise FileFormatError(f"{what} is not valid JSON: {error}") from None
+
+
+def _is_unicode(name: str) -> bool:
+    """JSON can spell half of a character, and no other reader opens a file with one."""
+    return name.isascii() or name.encode(errors="replace").decode() == name
+
+
 class SafetensorsFile:
     """A file whose header has been checked against its length; no tensor is read yet."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with file_access("read", path), path.open("rb") as file:
+        with open_regular(path) as file:
             self.size = path.stat().st_size
             start = file.read(64)
             length = int.from_bytes(start[:8], "little")
             self._check_start(start, length)
             file.seek(8)
-            header = parse_object(file.read(length), f"the header of {path}")
-        metadata = header.pop(_METADATA, None) or {}
+            header = _parse_header(file.read(length), f"the header of {path}")
+        if (metadata := header.pop(_METADATA, None)) is None:
+            metadata = {}
         if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
             raise FileFormatError(f"{path}: its metadata must map names to strings")
         self.metadata: dict[str, str] = metadata
@@ -97,10 +110,11 @@ class SafetensorsFile:
             )
 
     def _check_start(self, start: bytes, length: int) -> None:
-        if start.startswith(b"version https://git-lfs"):
-            problem = "is a Git LFS pointer, not the weights; run `git lfs pull`"
-        elif start[8:9] != b"{" or length > _LARGEST_HEADER:
+        # Text that happens to have a brace there has no zeros in what would be the length.
+        if start[8:9] != b"{" or start[7]:
             problem = "is not a safetensors file" if start else "is empty"
+        elif length > LARGEST_TEXT:
+            problem = f"claims a header of {length:,} bytes; one over 100 MB is refused"
         elif 8 + length > self.size:
             problem = "is truncated within its header; copy or download it again"
         else:
@@ -108,11 +122,13 @@ class SafetensorsFile:
         raise FileFormatError(f"{self.path} {problem}")
 
     def _entry(self, name: str, entry: Any) -> tuple[int, int, str, ArraySpec]:
+        if not _is_unicode(name):
+            raise FileFormatError(f"{self.path}: the tensor name {name!r} is not Unicode text")
         match entry:
-            case {"dtype": str(tag), "shape": shape, "data_offsets": [int(begin), int(end)]}:
+            case {"dtype": str(tag), "shape": shape, "data_offsets": [begin, end]}:
                 if tag not in _NAMES:
                     raise FileFormatError(f"{self.path}: tensor {name!r} has unknown dtype {tag!r}")
-                if is_shape(shape):
+                if is_shape(shape) and is_integer(begin) and is_integer(end):
                     spec = ArraySpec(_NAMES[tag], tuple(shape))
                     if spec.nbytes == end - begin:
                         return begin, end, name, spec
@@ -140,6 +156,8 @@ def safetensors_layout(
     specs = {name: spec for arrays in tensors.values() for name, spec in arrays.items()}
     if _METADATA in specs:
         raise OptionError(f"safetensors reserves the name {_METADATA!r}; rename that tensor")
+    if broken := [name for name in specs if not _is_unicode(name)]:
+        raise OptionError(f"the name {broken[0]!r} is not Unicode text; rename that tensor")
     header: dict[str, Any] = {_METADATA: dict(metadata)}
     offsets, position = {}, 0
     # Widest first: the format allows no padding, and readers that map the file need alignment.

@@ -8,6 +8,8 @@ from anyquant.extend import Array, Checkpoint, Source, module_name, naming
 from anyquant_plugins.compressed_tensors import arguments
 from anyquant_plugins.compressed_tensors.stored_layer import StoredLayer
 
+_REGEX_ERRORS = (re.error, ValueError, OverflowError, RecursionError)
+
 
 def read_checkpoint(source: Source) -> Checkpoint | None:
     config = (source.config or {}).get("quantization_config")
@@ -77,7 +79,7 @@ def _group_for(config: dict[str, Any], module: str) -> dict[str, Any]:
             # A checkpoint does not say which class a module has, but one group leaves no choice.
             or (groups if len(groups) == 1 and any(t[:1].isupper() for t, _ in targets) else [])
         )
-    except (AttributeError, KeyError, TypeError, re.error) as error:
+    except (AttributeError, KeyError, TypeError, *_REGEX_ERRORS) as error:
         raise aq.FileFormatError(f"the config's config_groups are malformed: {error!r}") from None
     if not found:
         raise aq.FileFormatError("it has scales, but no config group targets it")
