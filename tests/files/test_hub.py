@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+import anyquant as aq
 from samples import write_sharded_model
 
 COMMIT = "a" * 40
@@ -37,6 +38,9 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(403, error="GatedRepo")
         if (repository, rest[2]) == ("broken", "tokenizer.json"):
             return self.reply(400)
+        if span := self.headers.get("Range"):
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            return self.reply(206, files[rest[2]][first : last + 1])
         return self.reply(200, files[rest[2]])
 
     do_HEAD = do_GET
@@ -108,6 +112,13 @@ def test_a_model_is_fetched_once_and_then_needs_no_network(hub, python, tmp_path
     failed = python("-m", "anyquant", "inspect", "us/old")
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
     assert "us/old is not a local path, and the Hub cannot be reached" in failed.stderr
+
+
+def test_a_dry_run_fetches_no_weights(hub, python, tmp_path):
+    result = python("-m", "anyquant", "quantize", "us/tiny", "out", "--dry-run", "--json")
+    local = aq.quantize_checkpoint(tmp_path / "m", tmp_path / "out")
+    assert json.loads(result.stdout)["output_bytes"] == local.output_bytes
+    assert not any(name.endswith(".safetensors") for name in fetched(tmp_path, "tiny"))
 
 
 def test_pytorch_files_are_fetched_where_there_are_no_safetensors(hub, python, tmp_path):

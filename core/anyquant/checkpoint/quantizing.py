@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from anyquant.checkpoint.cluster import Cluster
@@ -15,7 +17,7 @@ from anyquant.checkpoint.problems import Problems
 from anyquant.checkpoint.report import CheckpointReport
 from anyquant.checkpoint.request import CalibrationRequest, calibration_request, samples_request
 from anyquant.checkpoint.running import Run
-from anyquant.checkpoint.source import open_checkpoint
+from anyquant.checkpoint.source import find_source, read_source
 from anyquant.checkpoint.writing import Progress
 from anyquant.dispatch.selection import check_device, use_backend
 from anyquant.errors import OptionError
@@ -110,12 +112,12 @@ def quantize_checkpoint(
         raise OptionError(f"{target.path} is one file, so a shard size does not apply")
     with problems.noting():
         target.check()
-    with use_backend(backend):
+    with use_backend(backend), TemporaryDirectory() if dry_run else nullcontext() as outline:
         if not runs_model:
             check_device(device)
         if exporter is not None:
             _check_format(exporter, schemes, inputs, request is not None, target)
-        checkpoint = open_checkpoint(source)
+        checkpoint = read_source(find_source(source, outline=Path(outline) if outline else None))
         if format is None:
             format = "anyquant" if checkpoint.config is None else "compressed-tensors"
             exporter = registry().get("exporters", format)

@@ -128,7 +128,9 @@ class Checkpoint:
         return {key: value for key, value in config.items() if key != "quantization_config"}
 
 
-def find_source(source: str | os.PathLike[str], download: bool = True) -> Source:
+def find_source(
+    source: str | os.PathLike[str], download: bool = True, outline: Path | None = None
+) -> Source:
     """A path that exists or, failing that, a Hub id."""
     name = os.fspath(source)
     path = user_path(name)
@@ -136,7 +138,7 @@ def find_source(source: str | os.PathLike[str], download: bool = True) -> Source
         if name and (path.exists() or path.is_symlink()):
             return Source(name, path)
     if download and isinstance(source, str) and hub.is_hub_id(name):
-        return Source(name, hub.download(name))
+        return Source(name, hub.download(name, outline))
     raise SourceNotFoundError(f"{name or 'an empty path'} does not exist")
 
 
