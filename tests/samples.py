@@ -114,6 +114,17 @@ def write_model(folder, tensors=None, **config):
     return folder
 
 
+def write_sharded_model(folder):
+    tensors, places = model_tensors(), {}
+    (write_model(folder) / "model.safetensors").unlink()
+    for number, names in enumerate([sorted(tensors)[:7], sorted(tensors)[7:]], 1):
+        shard = f"model-{number:05}-of-00002.safetensors"
+        save_file({name: tensors[name] for name in names}, folder / shard)
+        places |= dict.fromkeys(names, shard)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return folder
+
+
 def contents(path):
     """The bytes of a file, or of each file in a folder."""
     return path.read_bytes() if path.is_file() else {p.name: p.read_bytes() for p in path.iterdir()}

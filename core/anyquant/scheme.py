@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-from anyquant.arrays import Array, Shape
+from anyquant.arrays import Array, Shape, summary
 from anyquant.errors import SchemeError, ShapeError
 from anyquant.formats.floating import FP32
 from anyquant.formats.integer import Int
@@ -73,6 +73,7 @@ class Scheme:
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def as_preset(self, name: str) -> Scheme:
+        """The same scheme under a preset's name."""
         named = replace(self)
         named._set("preset", name)
         return named
@@ -120,10 +121,12 @@ class Scheme:
 
     @cached_property
     def scaled(self) -> bool:
+        """Whether there are scales; a bare cast has none."""
         return self.scale_dtype is not None
 
     @cached_property
     def has_offset(self) -> bool:
+        """Whether an offset is added after scaling."""
         return self.offset_dtype is not None
 
     @property
@@ -133,6 +136,7 @@ class Scheme:
 
     @property
     def per_tensor(self) -> bool:
+        """Whether all values share one scale."""
         return self.block is None and self.axis is None
 
     @cached_property
@@ -200,7 +204,8 @@ class Scheme:
         return self.name
 
     def __repr__(self) -> str:
-        return f"<Scheme {self.name}>"
+        spelt_out = f": {replace(self).name}" if self.preset else ""
+        return f"<Scheme {self.name}{spelt_out}>"
 
 
 def _as_scheme(storage: Format | Scheme) -> Scheme | None:
@@ -232,3 +237,12 @@ class Params:
     def inner(self, part: str) -> Params | None:
         """The params that ``part`` is itself quantized with, if any."""
         return {"scale": self.scale_params, "offset": self.offset_params}.get(part)
+
+    def __repr__(self) -> str:
+        parts = ((each.name, getattr(self, each.name)) for each in fields(self))
+        shown = (
+            f"{name}={part!r}" if isinstance(part, Params) else f"{name}={summary(part)}"
+            for name, part in parts
+            if part is not None
+        )
+        return f"Params({', '.join(shown)})"

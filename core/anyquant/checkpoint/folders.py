@@ -6,7 +6,6 @@ from typing import Any
 
 from anyquant.checkpoint import files
 from anyquant.checkpoint.exporter import Plan
-from anyquant.errors import file_access
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import ArraySpec, safetensors_layout
 from anyquant.storage.spans import FileLayout
@@ -41,9 +40,8 @@ def folder_layout(
         index = {"metadata": {"total_size": total}, "weight_map": places}
         layouts[f"{stem}{files.INDEX}"] = _json_file(index)
     for path in plan.checkpoint.source.side_files:
-        with file_access("copy", path), path.open("rb"):  # so that it fails before any work
-            if path.name.lower() != files.CONFIG:
-                layouts[path.name] = FileLayout(path)
+        if path.name.lower() != files.CONFIG:
+            layouts[files.usual_name(path.name)] = FileLayout(files.side_content(path))
     if plan.checkpoint.config is not None:
         layouts[files.CONFIG] = _json_file({**plan.checkpoint.config, **config_changes})
     return layouts

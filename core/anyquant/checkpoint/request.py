@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from anyquant.checkpoint.corpus import Corpus, read_corpus
 from anyquant.checkpoint.exporter import Samples
@@ -12,6 +11,7 @@ from anyquant.observers.observer import observer as make_observer
 from anyquant.options import check_count, check_number
 from anyquant.recipe import Recipe
 from anyquant.scheme import Scheme
+from anyquant.text_files import user_path
 
 
 @dataclass(frozen=True)
@@ -70,4 +70,4 @@ def samples_request(
         check_count("samples", samples)
     observer = "minmax" if observer is None else observer
     make_observer(observer, activations)
-    return Samples(Path(calibration).expanduser(), samples, observer)
+    return Samples(user_path(calibration), samples, observer)

@@ -16,7 +16,9 @@ from anyquant.scheme import Scheme
 from anyquant.storage.json_text import read_object
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import SafetensorsFile
+from anyquant.storage.spans import FileLayout, write_file
 from anyquant.tensor import QuantizedTensor
+from anyquant.text_files import user_path
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,21 @@ class Source:
 
     @cached_property
     def config(self) -> dict[str, Any] | None:
-        return read_object(self.path / files.CONFIG) if files.CONFIG in self._names else None
+        name = files.find(files.CONFIG, self._names)
+        return None if name is None else read_object(self.path / name)
 
     @property
     def side_files(self) -> list[Path]:
         """The config, the tokenizer and the like."""
-        return [self.path / name for name in self._names if files.is_side_file(name)]
+        usual = dict.fromkeys(map(files.usual_name, filter(files.is_side_file, self._names)))
+        return [self.path / (files.find(name, self._names) or name) for name in usual]
+
+    def copy_side_files(self, folder: Path) -> None:
+        """Under the names, and in the encoding, that runtimes read."""
+        for path in self.side_files:
+            with file_access("copy", path):
+                content = FileLayout(files.side_content(path))
+                write_file(folder / files.usual_name(path.name), content, ())
 
     @cached_property
     def shards(self) -> list[SafetensorsFile]:
@@ -48,11 +59,17 @@ class Source:
         index = files.index_among(self._names)
         places = files.read_index(self.path / index) if index else {}
         names = sorted(set(places.values())) or files.weights_among(self._names, self.name)
-        shards = {name: SafetensorsFile(self.path / name) for name in names}
+        shards = {name: SafetensorsFile(self._shard_path(name)) for name in names}
         for tensor, name in places.items():
             if tensor not in shards[name].specs:
                 raise FileFormatError(f"{self.path / name} lacks {tensor!r}, which {index} lists")
         return list(shards.values())
+
+    def _shard_path(self, name: str) -> Path:
+        path = self.path / (files.find(name, self._names) or name)
+        if not os.path.lexists(path):
+            raise SourceNotFoundError(f"{self.name} lacks the shard {name}, which its index lists")
+        return path
 
     @cached_property
     def arrays(self) -> dict[str, SafetensorsFile]:
@@ -65,6 +82,20 @@ class Source:
                         f"{name!r} is in both {first.path} and {shard.path}; name one file"
                     )
         return found
+
+    def stored(self, name: str) -> TensorInfo:
+        """One of ``arrays``, as it is stored."""
+        if name not in self.arrays:
+            raise FileFormatError(f"{name} is missing")
+        dtype, shape = self.arrays[name].specs[name]
+        return TensorInfo(name, shape, dtype)
+
+    @property
+    def model_dtype(self) -> str:
+        """What weights decode to where only the config can say."""
+        config = self.config or {}
+        dtype = config.get("dtype") or config.get("torch_dtype")
+        return dtype if dtype in ("float16", "float32") else "bfloat16"
 
 
 @dataclass(frozen=True)
@@ -97,15 +128,17 @@ class Checkpoint:
         return {key: value for key, value in config.items() if key != "quantization_config"}
 
 
-def find_source(source: str | os.PathLike[str], download: bool = True) -> Source:
+def find_source(
+    source: str | os.PathLike[str], download: bool = True, outline: Path | None = None
+) -> Source:
     """A path that exists or, failing that, a Hub id."""
     name = os.fspath(source)
-    path = Path(name).expanduser()
+    path = user_path(name)
     with file_access("read", name):
-        if name and path.exists():
+        if name and (path.exists() or path.is_symlink()):
             return Source(name, path)
     if download and isinstance(source, str) and hub.is_hub_id(name):
-        return Source(name, hub.download(name))
+        return Source(name, hub.download(name, outline))
     raise SourceNotFoundError(f"{name or 'an empty path'} does not exist")
 
 

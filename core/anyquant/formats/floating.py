@@ -85,6 +85,10 @@ class Float:
         """The smallest positive value, a subnormal."""
         return math.ldexp(1, self.min_exponent - self.mantissa_bits)
 
+    def __repr__(self) -> str:
+        layout = f"{self.exponent_bits} exponent and {self.mantissa_bits} mantissa bits"
+        return f"<Float {self.name}: {layout}, up to {self.max:g}>"
+
     def encode(self, values: Array, rounding: Rounding) -> Array:
         xp = namespace(values)
         negative, nan = xp.signbit(values), xp.isnan(values)
@@ -158,5 +162,6 @@ def _powers(lowest: int, highest: int, like: Array) -> Array:
 
 
 FP32 = Float(8, 23, 127, "ieee", "fp32")
+"""float32 as a format: the default for scales."""
 FP16 = Float(5, 10, 15, "ieee", "fp16")
 BF16 = Float(8, 7, 127, "ieee", "bf16")

@@ -5,7 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from anyquant.arrays import Array, DType, flatten, float_dtype_name, long_axes, namespace, size_of
+from anyquant.arrays import (
+    FLOAT32_MAX,
+    Array,
+    DType,
+    flatten,
+    float_dtype_name,
+    long_axes,
+    namespace,
+    size_of,
+)
 from anyquant.blocks import Blocks, raise_nonfinite
 from anyquant.choosing import get_method
 from anyquant.definition.counting import Tally
@@ -16,7 +25,7 @@ from anyquant.ops import dequantize, quantize, rounding_for
 from anyquant.options import check_choice, is_integer
 from anyquant.scheme import Params, Scheme
 from anyquant.storage.descriptions import describe, scheme_from
-from anyquant.storage.state import check_arrays, pack_state, unpack_state
+from anyquant.storage.state import check_arrays, check_range, pack_state, unpack_state
 from anyquant.tensor import QuantizedTensor, assemble
 from anyquant.workflows.choices import FP8Format, ScalingStrategy
 from anyquant.workflows.engine import (
@@ -122,7 +131,12 @@ class FP8Quantizer:
     def config(self) -> FP8Config:
         return self._config
 
+    def __repr__(self) -> str:
+        scaling = "current" if self._delay is None else "delayed"
+        return f"<FP8Quantizer {self._scheme}, {scaling} scaling, {self._calls:,} tensors cast>"
+
     def quantize(self, tensor: Array) -> QuantizedTensor:
+        """Cast a tensor. Under delayed scaling, its amax then enters the history."""
         x, options = place(tensor), self._config._rounding(self._calls)
         if self._delay is None or size_of(x) == 0:
             result = quantize(x, self._scheme, method=self._config.calibration_method, **options)
@@ -168,6 +182,7 @@ class FP8Quantizer:
         self._state = self._state and self._state.without_counts()
 
     def reset(self) -> None:
+        """Forget the scales, their history and the counts."""
         self._state, self._calls = None, 0
 
     def state_dict(self) -> dict[str, Array]:
@@ -176,6 +191,7 @@ class FP8Quantizer:
         return pack_state("FP8", fields, vars(self._state) if self._state else {})
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
+        """Go on from the ``state_dict`` of a quantizer with the same format and scaling."""
         fields, arrays = unpack_state("FP8", state)
         calls, scheme = fields.get("calls"), scheme_from(fields.get("scheme"))
         if not is_integer(calls) or calls < 0:
@@ -195,4 +211,7 @@ def _checked(arrays: dict[str, Array]) -> DelayedState:
     xp, scale = namespace(arrays["scale"]), arrays["scale"]
     if not bool(xp.all(xp.isfinite(scale) & (scale > 0))):
         raise FileFormatError("the FP8 state has a scale that is not a positive number")
+    check_range("history", arrays["history"], 0, FLOAT32_MAX)
+    for name in ("overflows", "underflows"):
+        check_range(name, arrays[name], 0, math.inf)
     return DelayedState(**arrays)

@@ -42,6 +42,8 @@ class QuantizationStatsSummary:
 
 @dataclass(frozen=True)
 class QuantizationMemoryAnalysis:
+    """The result of ``ModelQuantizer.estimate_memory_savings``, against float32."""
+
     original_size_mb: float
     quantized_size_mb: float
     savings_mb: float
@@ -75,6 +77,12 @@ class ModelQuantizer:
     def config(self) -> QuantizationConfig:
         return self._config
 
+    def __repr__(self) -> str:
+        config = self._config
+        scheme = "mixed" if config._mixed else config._scheme()
+        seen = f"{len(self._layers)} layers {'calibrating' if self._calibrating else 'calibrated'}"
+        return f"<ModelQuantizer {scheme} by {config._method[0]}, {seen}>"
+
     def start_calibration(self) -> None:
         """Clear the statistics, and begin to take batches."""
         if self._calibrating:
@@ -82,12 +90,14 @@ class ModelQuantizer:
         self._layers, self._calibrating = {}, True
 
     def finish_calibration(self) -> None:
+        """Stop taking batches, so that tensors can be quantized."""
         if not self._calibrating:
             raise CalibrationError("calibration has not begun; call start_calibration() first")
         self._calibrating = False
 
     @contextmanager
     def calibration(self) -> Iterator[Self]:
+        """A ``with`` block that starts calibration, and finishes it."""
         self.start_calibration()
         try:
             yield self
@@ -137,6 +147,7 @@ class ModelQuantizer:
         return result
 
     def get_stats_summary(self) -> dict[str, QuantizationStatsSummary]:
+        """The statistics of each calibrated layer, by its name."""
         return {
             name: QuantizationStatsSummary(
                 name, m.low, m.high, m.mean, m.std, m.high - m.low, m.count
@@ -202,6 +213,7 @@ class ModelQuantizer:
         save(path, self.state_dict())
 
     def load(self, path: str | os.PathLike[str]) -> None:
+        """Replace the calibration with one that ``save`` wrote."""
         state = read_state(path)
         with naming(os.fspath(path)):
             self.load_state_dict(state)
@@ -238,7 +250,10 @@ def _observer_for(config: QuantizationConfig) -> Observer | None:
 def _read_layer(record: Any) -> tuple[str, int, Moments]:
     match record:
         case [str(name), int(batches), int(count), float(), float(), float(), float(squares)] if (
-            batches > 0 and count > 0 and squares >= 0
+            0 < batches <= count < 2**63
+            and squares >= 0
+            and record[3] <= record[4]
+            and all(map(math.isfinite, record[3:]))
         ):
             return name, batches, Moments(*record[2:])
     raise FileFormatError("the calibration's header is incomplete")
