@@ -1,7 +1,7 @@
 """llama-perplexity's KL from the fp16 file: ours beside llama-quantize's, at equal tensor types.
 
 LLAMA_CPP_PREFIX names a llama.cpp installation. With --calibration, both tools see its first
-32 windows of 512 tokens: ours by GPTQ, theirs as an importance matrix.
+32 windows of 512 tokens: llama-quantize as an importance matrix.
 """
 
 import argparse
