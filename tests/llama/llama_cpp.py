@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -46,7 +47,10 @@ def over_text(program, model, text_file, length, chunks, *arguments, threads=1):
 
 def score(model, text_file, length=64, chunks=3):
     saved = model.with_suffix(".logits")
-    over_text("perplexity", model, text_file, length, chunks, "--save-all-logits", saved)
+    for _ in range(8):  # it can exit before its logging thread has printed the last lines
+        log = over_text("perplexity", model, text_file, length, chunks, "--save-all-logits", saved)
+        if estimate := re.search(r"Final estimate: PPL = ([\d.]+)", log):
+            break
     data = saved.read_bytes()
     saved.unlink()
     length, words, chunks = map(int, np.frombuffer(data, np.int32, 3, 8))
@@ -54,9 +58,7 @@ def score(model, text_file, length=64, chunks=3):
     row = np.dtype([("step", "f4"), ("least", "f4"), ("codes", "u2", words + words % 2)])
     rows = np.frombuffer(data, row, offset=20 + tokens.nbytes).reshape(chunks, -1)
     logs = rows["codes"][..., :words] * rows["step"][..., None] + rows["least"][..., None]
-    # Not from its log, whose last lines are sometimes lost when it exits.
-    scored = np.take_along_axis(logs, tokens[:, length // 2 + 1 :, None], 2)
-    return Scores(float(np.exp(-scored.mean())), tokens, logs)
+    return Scores(float(estimate[1]), tokens, logs)
 
 
 def tensor_types(path):
