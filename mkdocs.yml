@@ -24,8 +24,8 @@ nav:
       - checkpoints.md
       - limits.md
       - compare.md
-      # - runtimes.md
-      # - gguf.md
+      - runtimes.md
+      - gguf.md
       - onnx.md
       - reading.md
       - methods.md

@@ -69,6 +69,7 @@ from anyquant.products import take_rows
 from anyquant.registry import use_plugin
 from anyquant.storage.json_text import read_object
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, tensor_from
+from anyquant.storage.opening import open_regular
 from anyquant.storage.safetensors import ArraySpec, is_shape
 from anyquant.storage.spans import FileLayout, Span
 from anyquant.text_files import read_text
@@ -155,6 +156,7 @@ __all__ = [
     "module_name",
     "namespace",
     "naming",
+    "open_regular",
     "pack_codes",
     "packed_size",
     "param_gradients",

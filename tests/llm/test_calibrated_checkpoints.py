@@ -109,6 +109,12 @@ def test_the_observer_sets_static_scales(source, out, text):
     assert scales[1] < scales[0]
 
 
+def test_a_file_with_other_names_cannot_be_evaluated(source, tmp_path, text):
+    aq.save(renamed := tmp_path / "w.safetensors", {"blk.0.attn_q.weight": torch.ones(2, 2)})
+    with pytest.raises(aq.CheckpointError, match="none of the tensor names"):
+        evaluated(source, renamed, text)
+
+
 def test_calibration_that_nothing_uses_is_reported(source, out, text):
     assert "had no effect" in calibrated(source, out, "int8-row", text, method="minmax").notices[0]
 

@@ -44,6 +44,11 @@ def evaluate_checkpoint(
         open_checkpoint(output),
     )
     if quantized.config is None:  # a single file
+        if not quantized.tensors.keys() & original.tensors.keys():
+            raise CheckpointError(
+                f"{output} has none of the tensor names of {source}, so it cannot stand in for its "
+                "weights; measure a GGUF file with llama-perplexity"
+            )
         quantized = dataclasses.replace(quantized, source=original.source)
     reference = load_model(original, device)
     windows = windows_of(corpus, reference, samples, seq_len)

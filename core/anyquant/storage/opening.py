@@ -12,6 +12,7 @@ from anyquant.text_files import check_not_pointer
 
 @contextmanager
 def open_regular(path: Path) -> Iterator[BufferedReader]:
+    """A file to read, unless it is a broken link, a pipe, a device or a Git LFS pointer."""
     with file_access("read", path):
         if path.is_symlink() and not path.exists():
             raise SourceNotFoundError(

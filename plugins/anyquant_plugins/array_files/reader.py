@@ -13,6 +13,7 @@ from anyquant.extend import (
     Source,
     TensorInfo,
     file_access,
+    open_regular,
     read_index,
 )
 
@@ -56,13 +57,15 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
 
 def _folder(source: Source) -> Checkpoint | None:
     with file_access("read", source.path):
-        names = {path.name for path in source.path.iterdir() if not path.name.startswith(".")}
-    if not names & {_WEIGHTS, _INDEX} or any(name.endswith(".safetensors") for name in names):
+        names = {p.name.lower(): p.name for p in source.path.iterdir() if p.name[0] != "."}
+    if not names.keys() & {_WEIGHTS, _INDEX} or any(
+        name.endswith(".safetensors") for name in names
+    ):
         return None
     if (source.config or {}).get("quantization_config"):
         return None
-    places = {} if _WEIGHTS in names else read_index(source.path / _INDEX)
-    shards = sorted(set(places.values())) or [_WEIGHTS]
+    places = {} if _WEIGHTS in names else read_index(source.path / names[_INDEX])
+    shards = sorted(set(places.values())) or [names[_WEIGHTS]]
     files = dict(zip(shards, _pytorch_files([source.path / name for name in shards]), strict=True))
     for tensor, shard in places.items():
         if tensor not in files[shard].tensors:
@@ -84,16 +87,12 @@ def _pytorch_files(paths: list[Path]) -> Sequence[ArrayFile]:
 
 
 def _start(path: Path) -> bytes:
-    with file_access("read", path), path.open("rb") as file:
+    with open_regular(path) as file:
         return file.read(64)
 
 
 def _check_start(path: Path, magics: tuple[bytes, ...], kind: str) -> None:
     start = _start(path)
-    if start.startswith(b"version https://git-lfs"):
-        raise aq.FileFormatError(
-            f"{path} is a Git LFS pointer, not the weights; run `git lfs pull`"
-        )
     if not start.startswith(magics):
         raise aq.FileFormatError(f"{path} is not a {kind} file" if start else f"{path} is empty")
 

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from anyquant import BackendError, hookimpl
-from anyquant.extend import Checkpoint, Exporter, Register, Source, file_access
+from anyquant.extend import Checkpoint, Exporter, Register, Source, open_regular
 
 MAGIC = b"GGUF"
 SUFFIX = ".gguf"
@@ -27,12 +27,11 @@ def _exporter() -> Exporter:
 
 
 def _read(source: Source) -> Checkpoint | None:
-    with file_access("read", source.path):
-        if not source.path.is_file():
+    if source.path.is_dir():
+        return None
+    with open_regular(source.path) as file:
+        if file.read(len(MAGIC)) != MAGIC and source.path.suffix.lower() != SUFFIX:
             return None
-        with source.path.open("rb") as file:
-            if file.read(len(MAGIC)) != MAGIC and source.path.suffix.lower() != SUFFIX:
-                return None
     _check_extra(f"reading {source.name}")
     from anyquant_plugins.gguf.reader import read_checkpoint
 

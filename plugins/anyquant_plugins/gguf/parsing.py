@@ -106,8 +106,6 @@ class _Parser:
 
     def _check_start(self) -> None:
         start = self._file.read(32)
-        if start.startswith(b"version https://git-lfs"):
-            self._fail("is a Git LFS pointer, not the weights; run `git lfs pull`")
         if not start.startswith(MAGIC):
             self._fail("is not a GGUF file" if start else "is empty")
         self._position = self._file.seek(len(MAGIC))

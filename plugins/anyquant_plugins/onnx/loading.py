@@ -7,11 +7,11 @@ from itertools import chain
 from pathlib import Path
 
 import onnx.inliner
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
 import anyquant as aq
-from anyquant.extend import file_access, naming
+from anyquant.extend import naming, open_regular
 from anyquant_plugins.onnx import graphs
 from anyquant_plugins.onnx.stored import Stored, locate
 
@@ -94,10 +94,8 @@ def _copied(model: ModelProto) -> ModelProto:
 
 
 def _parsed(path: Path) -> ModelProto:
-    with file_access("read", path):
-        data = path.read_bytes()
-    if data.startswith(b"version https://git-lfs"):
-        raise aq.FileFormatError("it is a Git LFS pointer; fetch the model with `git lfs pull`")
+    with open_regular(path) as file:
+        data = file.read()
     try:
         model = ModelProto.FromString(data)
     except DecodeError:
