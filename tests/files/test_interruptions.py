@@ -171,6 +171,13 @@ def test_a_source_that_changes_during_the_run_is_noticed(model, out):
     assert list(out.parent.iterdir()) == [model]
 
 
+def test_a_log_in_the_source_s_folder_is_no_change(model, out):
+    aq.quantize_checkpoint(
+        model, out, progress=lambda name, *_: (model / "log.txt").write_text(name)
+    )
+    assert aq.load(out).keys() == model_tensors().keys()
+
+
 def test_a_second_run_on_one_output_is_refused(model, out, undisturbed):
     refused = []
 

@@ -22,6 +22,7 @@ from anyquant.dispatch.threads import get_num_threads, use_threads
 from anyquant.errors import AnyquantWarning, BackendError, FileAccessError, OptionError
 from anyquant.options import check_count
 from anyquant.registry import registry
+from anyquant.text_files import user_path
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,14 @@ class Cluster:
         source, sizes = plan.checkpoint.source, {info.name: info.size for info in plan.tensors}
         left = {name: file.layout.spans.keys() - file.done() for name, file in files.items()}
         threads = max(get_num_threads() // self.workers, 1) if self.workers else 1
-        state, place = source_state(source), source.path.absolute()
+        place = source.path.absolute()
+        # A path is named in full, as workers have a current folder of their own; a Hub id stays.
+        sent = Source(str(place) if source.path == user_path(source.name) else source.name, place)
+        state = source_state(place)
         with self._client() as client:
             tasks = {
                 client.submit(
-                    _fill_shard, job, place, state, name, file.path, threads, pure=False
+                    _fill_shard, job, sent, state, name, file.path, threads, pure=False
                 ): name
                 for name, file in files.items()
                 if left[name]
@@ -93,11 +97,11 @@ class Cluster:
 
 
 def _fill_shard(
-    job: Job, place: Path, state: dict[str, list[int]], name: str, path: Path, threads: int
+    job: Job, source: Source, state: dict[str, list[int]], name: str, path: Path, threads: int
 ) -> None:
     """A worker plans for itself, so that no tensor and no header crosses the network."""
-    source = Source(str(place), place)
-    if not path.exists() or not place.exists() or source_state(source) != state:
+    place = source.path
+    if not path.exists() or not place.exists() or source_state(place) != state:
         raise FileAccessError(
             f"a worker does not see the same {place} and {path.parents[2]}; "
             "the cluster needs shared storage, under the same paths"

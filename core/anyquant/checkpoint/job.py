@@ -1,7 +1,6 @@
 """Everything that decides a run's bytes, as values that can be stored and sent."""
 
 import hashlib
-import os
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 from anyquant.checkpoint import files
 from anyquant.checkpoint.exporter import SHARD_BYTES, Samples
 from anyquant.checkpoint.request import CalibrationRequest
-from anyquant.checkpoint.source import Source
 from anyquant.dispatch.selection import host
 from anyquant.errors import file_access
 from anyquant.recipe import Recipe
@@ -62,22 +60,19 @@ def digest(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
 
 
-def source_state(source: Source) -> dict[str, list[int]]:
-    """Each file's length and times. Hashing would take as long as the run."""
-    paths = [source.path]
-    with file_access("read", source.path):
-        if source.path.is_dir():
-            weights = [
-                p for p in source.path.iterdir() if p.name.lower().endswith(_WEIGHT_SUFFIXES)
-            ]
-            index = files.index_among([path.name for path in weights])
-            listed = files.read_index(source.path / index).values() if index else ()
-            paths = sorted({*source.side_files, *weights, *(source.path / n for n in listed)})
-        return {
-            p.name if p == source.path else os.path.relpath(p, source.path): _state(p)
-            for p in paths
-            if p.exists()
-        }
+def source_state(root: Path) -> dict[str, list[int]]:
+    """The length and times of each file that decides the weights. Hashing would take too long."""
+    with file_access("read", root):
+        if not root.is_dir():
+            return {root.name: _state(root)}
+        names = [path.name for path in root.iterdir() if _is_of_the_model(path.name.lower())]
+        index = files.index_among(names)
+        names += files.read_index(root / index).values() if index else ()
+        return {name: _state(root / name) for name in sorted(names) if (root / name).exists()}
+
+
+def _is_of_the_model(name: str) -> bool:
+    return name.endswith(_WEIGHT_SUFFIXES) or files.is_model_file(Path(name))
 
 
 def _state(path: Path) -> list[int]:

@@ -36,7 +36,7 @@ class Workspace:
         from importlib.metadata import version  # slow, and not needed to import anyquant
 
         self.output, self._source = output, source
-        self._state = {} if source is None else source_state(source)
+        self._state = {} if source is None else source_state(source.path)
         identity = {
             "option": options or {},
             "source file": self._state,
@@ -84,10 +84,7 @@ class Workspace:
 
     def publish(self) -> None:
         """Move the output into its place, after any files that were made beside it."""
-        if (
-            self._source
-            and source_state(Source(self._source.name, self._source.path)) != self._state
-        ):
+        if self._source and source_state(self._source.path) != self._state:
             raise CheckpointError(f"{self._source.name} changed while it was read; run it again")
         flush(self.new.parent)
         self.output.check()

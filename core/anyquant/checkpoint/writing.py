@@ -42,16 +42,10 @@ class Writer:
 
     @property
     def bytes_to_write(self) -> int:
-        files = self._layouts.values()
-        spans = (
-            span
-            for each in files
-            for n in each.spans
-            if n in self.resumed
-            for span in each.spans[n]
-        )
-        sides = sum(each.size for each in files if not each.spans)
-        return self.nbytes + sides - sum(span.size for span in spans)
+        layouts = self._layouts.values()
+        spans = {name: own for layout in layouts for name, own in layout.spans.items()}
+        written = sum(span.size for name in self.resumed for span in spans[name])
+        return self.nbytes - written + sum(layout.size for layout in layouts if not layout.spans)
 
     def write(
         self, producer: Producer, progress: Progress | None, spread: Spread | None = None
