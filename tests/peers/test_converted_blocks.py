@@ -3,11 +3,11 @@
 import gguf
 import numpy as np
 import pytest
-from peers.libggml import gguf_type
 
 import anyquant as aq
 from anyquant.checkpoint.converting import convert
 from anyquant_plugins.ggml import from_bytes, to_bytes
+from llama.libggml import gguf_type
 from samples import weights
 
 
