@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import anyquant as aq
 from anyquant.extend import Array, LayerMethod, Problem, check_number, device_of, namespace
-from anyquant_plugins.calibrated.grid import Grid, transposed
+from anyquant_plugins.calibrated.grid import SWEEP, Grid, transposed
 
-BLOCK = 128  # columns whose errors are passed on in one product
 _RETRIES = 4
 
 
@@ -20,7 +19,7 @@ class Factor(NamedTuple):
 
     hessian: Array
     unit: Array  # what the Hessian was divided by
-    order: list[int]
+    order: Array
     feedback: Array  # U
     residual: Array  # D, in the columns' own order
 
@@ -51,28 +50,23 @@ def factorize(hessian: Array, damping: float, notices: list[str]) -> Factor | No
                 )
             feedback = xp.flip(lower / xp.linalg.diagonal(lower), axis=(0, 1))
             residual = xp.take(xp.linalg.diagonal(lower) ** 2, xp.argsort(backwards))
-            return Factor(damped, unit, [int(order[i]) for i in range(count)], feedback, residual)
+            return Factor(damped, unit, order, feedback, residual)
     notices.append("its inputs are zero or degenerate, so it is rounded to nearest.")
     return None
 
 
 def round_in_turn(weight: Array, grid: Grid, factor: Factor) -> Array:
     """Levels for a transposed weight."""
-    xp, order = namespace(weight), factor.order
-    levels, errors, passed = (
-        xp.empty_like(weight),
-        xp.zeros_like(weight),
-        transposed(factor.feedback),
-    )
-    for start in range(0, len(order), BLOCK):
-        stop = min(start + BLOCK, len(order))
-        earlier = passed[start:stop, :start] @ errors[:start, :]
-        for turn in range(start, stop):
-            column = order[turn]
-            owed = earlier[turn - start, :] + passed[turn, start:turn] @ errors[start:turn, :]
-            levels[column, :], value = grid.nearest(weight[column, :] + owed, column)
-            errors[turn, :] = weight[column, :] - value
-    return levels
+    xp, count, passed = namespace(weight), weight.shape[0], transposed(factor.feedback)
+    weight = xp.take(weight, factor.order, axis=0)
+    levels, errors = xp.empty_like(weight), xp.zeros_like(weight)
+    for start in range(0, count, SWEEP):
+        part = slice(start, min(start + SWEEP, count))
+        wanted = weight[part, :] + passed[part, :start] @ errors[:start, :]
+        levels[part, :], errors[part, :] = grid.sweep(
+            factor.order[part], wanted, weight[part, :], passed[part, part]
+        )
+    return xp.take(levels, xp.argsort(factor.order), axis=0)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,9 @@
 import anyquant as aq
 from anyquant.extend import Array, floats, levels_of, namespace, replace, tiling_of
 
+SWEEP = 128  # columns rounded in turn, whose errors are then passed on in one product
+_AT_ONCE = 16
+
 
 class Grid:
     """Arrays are transposed, so that a column of the weights is a row here: (inputs, outputs)."""
@@ -27,16 +30,54 @@ class Grid:
         self._whole = isinstance(q.scheme.element, aq.Int)
         self._levels = floats(levels_of(q.scheme.element), self.scale)
         self._middles = (self._levels[1:] + self._levels[:-1]) / 2
-        self._ends = self._levels[0], self._levels[-1]
+        self._ends = float(self._levels[0]), float(self._levels[-1])
 
-    def nearest(self, values: Array, column: int) -> tuple[Array, Array]:
-        """The levels nearest to a column's wanted values, and what they decode to."""
-        xp, level = self._xp, values * self._inverse[column, :] + self._shift[column, :]
+    def sweep(
+        self, columns: Array, wanted: Array, anchors: Array, coupling: Array
+    ) -> tuple[Array, Array]:
+        """The levels of some columns, rounded in turn, and their errors from ``anchors``.
+
+        A column aims at ``wanted`` plus the earlier ones' errors, weighed by its row of
+        ``coupling``.
+        """
+        xp, count = self._xp, wanted.shape[0]
+        levels, errors = xp.empty_like(wanted), xp.zeros_like(wanted)
+        for start in range(0, count, _AT_ONCE):
+            part = slice(start, min(start + _AT_ONCE, count))
+            owed = coupling[part, :start] @ errors[:start, :]
+            levels[part, :], errors[part, :] = self._settle(
+                columns[part], wanted[part, :] + owed, anchors[part, :], coupling[part, part]
+            )
+        return levels, errors
+
+    def _settle(
+        self, columns: Array, wanted: Array, anchors: Array, coupling: Array
+    ) -> tuple[Array, Array]:
+        """What ``sweep`` gives, by rounding all the columns again until no level changes.
+
+        Each round settles at least one more column and a few usually settle all, which takes far
+        fewer operations than going column by column.
+        """
+        xp = self._xp
+        inverse, shift, scale, base = (
+            xp.take(part, columns, axis=0)
+            for part in (self._inverse, self._shift, self.scale, self._base)
+        )
+        aim, anchors, earlier = wanted * inverse + shift, anchors - base, xp.tril(coupling, k=-1)
+        levels = self._nearest(aim)
+        for _ in range(wanted.shape[0] - 1):
+            errors, before = anchors - levels * scale, levels
+            levels = self._nearest(aim + (earlier @ errors) * inverse)
+            if xp.max(xp.abs(levels - before)) == 0:
+                return levels, errors
+        return levels, anchors - levels * scale
+
+    def _nearest(self, level: Array) -> Array:
+        xp = self._xp
         if self._whole:
-            level = xp.round(xp.minimum(xp.maximum(level, self._ends[0]), self._ends[1]))
-        else:
-            level = xp.take(self._levels, xp.searchsorted(self._middles, level))
-        return level, level * self.scale[column, :] + self._base[column, :]
+            return xp.round(xp.clip(level, *self._ends))
+        places = xp.searchsorted(self._middles, xp.reshape(level, (-1,)))
+        return xp.reshape(xp.take(self._levels, places), level.shape)
 
     def decoded(self, levels: Array) -> Array:
         return levels * self.scale + self._base

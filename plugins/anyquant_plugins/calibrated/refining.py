@@ -3,24 +3,22 @@
 import dataclasses
 
 import anyquant as aq
-from anyquant.extend import Array, clamp, namespace
-from anyquant_plugins.calibrated.gptq import BLOCK
-from anyquant_plugins.calibrated.grid import Grid
+from anyquant.extend import Array, clamp, device_of, namespace
+from anyquant_plugins.calibrated.grid import SWEEP, Grid
 
 
 def descend(weight: Array, levels: Array, grid: Grid, hessian: Array) -> None:
     """Re-round each column in place, given all the others: the error can only fall."""
     xp, count = namespace(weight), weight.shape[0]
     errors, pull = weight - grid.decoded(levels), hessian / xp.linalg.diagonal(hessian)[:, None]
-    for start in range(0, count, BLOCK):
-        stop = min(start + BLOCK, count)
-        values = weight[start:stop, :] - errors[start:stop, :]
-        wanted, moves = values + pull[start:stop, :] @ errors, xp.zeros_like(values)
-        for turn, column in enumerate(range(start, stop)):
-            target = wanted[turn, :] - pull[column, start:column] @ moves[:turn, :]
-            levels[column, :], value = grid.nearest(target, column)
-            moves[turn, :] = value - values[turn, :]
-        errors[start:stop, :] = errors[start:stop, :] - moves
+    columns = xp.arange(count, device=device_of(weight))
+    for start in range(0, count, SWEEP):
+        part = slice(start, min(start + SWEEP, count))
+        values = weight[part, :] - errors[part, :]
+        levels[part, :], moves = grid.sweep(
+            columns[part], values + pull[part, :] @ errors, values, pull[part, part]
+        )
+        errors[part, :] = errors[part, :] + moves
 
 
 def refit_scales(
