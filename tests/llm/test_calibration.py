@@ -63,6 +63,13 @@ def test_blocks_shared_inputs_and_residuals_are_found_by_running():
     assert model.config.use_cache
 
 
+def test_a_sum_inside_an_activation_is_no_residual_stream():
+    model = tiny("gpt2")
+    stages = TorchRunner(model, BATCHES).stages(layers_of(model, "int4"))
+    joined = [group for group, seen in next(stages).record().items() if seen[0].energy is not None]
+    assert joined == [("transformer.h.0.attn.c_proj",), ("transformer.h.0.mlp.c_proj",)]
+
+
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "qwen3"])
 def test_smoothing_changes_no_float_output(kind):
     model = tiny(kind)
@@ -152,3 +159,63 @@ def test_a_budget_is_met_and_spent_where_it_matters():
     assert damage(model, mixed) < damage(model, quantized(model, uniform, "mse")[0])
     with pytest.raises(aq.OptionError, match=r"the least is 3\.00"):
         allocate(TorchRunner(model, BATCHES), uniform, 2.5)
+
+
+class Branch(nn.Module):
+    def __init__(self, in_place):
+        super().__init__()
+        self.layer, self.in_place = nn.Linear(16, 16), in_place
+
+    def forward(self, x):
+        y = self.layer(x.tanh())
+        return x.add_(y) if self.in_place else x + y
+
+
+class Awkward(nn.Module):
+    """One branch works on its argument, one runs twice, and an expert takes some of the rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.plain, self.in_place, self.twice = Branch(False), Branch(True), Branch(False)
+        self.expert, self.last = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        chosen = x[:, 0] > 0
+        x = self.plain(x)
+        self.in_place(x)
+        x = self.twice(self.twice(x))
+        return self.last(x.index_put((chosen,), self.expert(x[chosen])))
+
+
+def awkward():
+    """Its expert gets the whole first batch."""
+    torch.manual_seed(0)
+    batches = [torch.rand(64, 16) + 0.1, *torch.randn(3, 64, 16)]
+    return nn.Sequential(Awkward(), Awkward()), batches
+
+
+@pytest.mark.parametrize("build", [awkward, lambda: (tiny("llama"), BATCHES)])
+@torch.no_grad()
+def test_each_layer_is_calibrated_on_what_a_plain_run_gives_it(build):
+    model, batches = build()
+    runner, checked = TorchRunner(model, batches), []
+    for stage in runner.stages(layers := layers_of(model, "int4")):
+        for group in stage.groups:
+            captured, seen = torch.cat([each.rows for each in stage.capture(group)]), []
+            note = lambda _, given, seen=seen: seen.append(given[0].flatten(0, -2).clone())  # noqa: E731
+            with model.get_submodule(group[0]).register_forward_pre_hook(note):
+                runner.run_all()
+            assert torch.equal(captured, torch.cat(seen)), group
+            for name in group:
+                runner.set_weight(name, aq.fake_quantize(runner.weight(name), "int3-row"))
+            checked += group
+    assert sorted(checked) == sorted(layers)
+
+
+def test_an_expert_that_takes_the_whole_first_batch_is_calibrated():
+    model, batches = awkward()
+    calibrated, rounded = (
+        quantized(model, "int3-row", method, batches)[0] for method in ("compensated", "minmax")
+    )
+    x = torch.randn(512, 16)
+    assert damage(model, calibrated, x) < damage(model, rounded, x)

@@ -12,11 +12,26 @@ from torch import Tensor, nn
 from anyquant.extend import Capture, Group, Stage
 from anyquant_backends.torch import folding
 from anyquant_backends.torch.kinds import kind_of, matrix_of, rows_of
-from anyquant_backends.torch.tracing import Call, Residuals, replacing, tensors_in, trace, watching
+from anyquant_backends.torch.tracing import (
+    Call,
+    Residuals,
+    copied,
+    find_reusable,
+    replacing,
+    tensors_in,
+    trace,
+    watching,
+    within,
+)
 
 
 class _Captured(BaseException):
     """Ends a run early; not an Exception, so that a model's own handlers let it pass."""
+
+
+def _apart(call: Call) -> Call:
+    """With a copy of its input, to which a block may add in place."""
+    return call.with_first(call.first.clone()) if isinstance(call.first, Tensor) else call
 
 
 class TorchStage(Stage):
@@ -38,13 +53,16 @@ class TorchStage(Stage):
         self._layers = {name: named[name] for name in layers}
         self._originals, self._calls = originals or calls, calls
         with torch.no_grad():
-            self._structure = trace(module, calls[0], named, layers)
+            self._structure = trace(module, _apart(calls[0]), named, layers)
+            self._reusable = (
+                find_reusable(module, _apart(calls[0]), named, layers) if originals else {}
+            )
         self.groups, self.chained = list(self._structure.groups), originals is not None
         # An expert may get no token of the first batch, and many of the next.
         later = [name for name in layers if not any(name in group for group in self.groups)]
         self.groups += [(name,) for name in later if self.chained]
         self._structure.routed.update(later)
-        self._finished: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        self._finished: dict[int, dict[str, Any]] = defaultdict(dict)
         self.original_outputs: list[Tensor] | None = None
 
     def record(self) -> dict[Group, list[Capture]]:
@@ -69,64 +87,77 @@ class TorchStage(Stage):
         return found
 
     def _reusing(self, done: list[Group], batch: int) -> AbstractContextManager[None]:
-        """A layer that is quantized already gives the same output on every later run."""
+        """What is quantized already gives the same output on every later run."""
         kept, routed = self._finished[batch], self._structure.routed
 
         def remembering(name: str, forward: Any) -> Any:
-            def once(*arguments: Any, **keywords: Any) -> Tensor:
+            def once(*arguments: Any, **keywords: Any) -> Any:
                 if name not in kept:
                     kept[name] = forward(*arguments, **keywords)
-                return kept[name].clone()
+                    for inner in [each for each in kept if each != name and within(each, name)]:
+                        del kept[inner]
+                return copied(kept[name])
 
             return once
 
-        names = [name for group in done for name in group if self.chained and name not in routed]
-        return replacing({name: self._named[name] for name in names}, remembering)
+        layers = {name for group in done for name in group if self.chained and name not in routed}
+        parents = [name for name, needs in self._reusable.items() if needs <= layers]
+        return replacing({name: self._named[name] for name in (*layers, *parents)}, remembering)
 
     @torch.no_grad()  # type: ignore[untyped-decorator]
     def _run(
         self, call: Call, groups: list[Group], whole: bool
     ) -> tuple[dict[Group, Capture], Any]:
         leaders = {group[0]: self._named[group[0]] for group in groups}
-        joined = self._structure.residual & leaders.keys() if self.chained else set()
-        inputs, added, output = (
-            {name: list[Tensor]() for name in leaders},
-            dict[str, Any](),
-            None,
-        )
+        joined = self._structure.residual.keys() & leaders.keys() if self.chained else set()
+        inputs = {name: list[Tensor]() for name in leaders}
+        given, added, output = dict[str, Tensor](), dict[str, Any](), None
 
-        def before(name: str, given: Call) -> None:
-            inputs[name].append(given.first.to(torch.float32, copy=whole))
+        def before(name: str, arguments: Call) -> None:
+            given[name] = arguments.first
+            inputs[name].append(arguments.first.to(torch.float32, copy=whole))
             if not whole and name not in joined:
                 raise _Captured
 
         def found(name: str, output: Tensor, residual: Tensor) -> None:
             stream = residual.to(torch.float32, copy=True).flatten(0, -2)
-            added[name] = stream, (stream + output.flatten(0, -2)).square().mean(1)
             if not whole:
+                added[name] = stream, None
                 raise _Captured
+            added[name] = stream, (stream + output.flatten(0, -2)).square().mean(1)
+
+        def skipping(name: str, _: Any) -> Any:
+            """Only what the layer's output is added to is wanted, so zeros stand in for it."""
+            width = self._structure.residual[name]
+            return lambda *_, **__: (x := given[name]).new_zeros((*x.shape[:-1], width))
 
         residuals = Residuals(found)
         expecting = watching({name: leaders[name] for name in joined}, after=residuals.expect)
         with (
             suppress(_Captured),
             watching(leaders, before),
+            replacing({name: leaders[name] for name in joined if not whole}, skipping),
             expecting,
             residuals if joined else nullcontext(),
         ):
-            # A block may add to its input in place.
-            output = (call.with_first(call.first.clone()) if self.chained else call).on(
-                self._module
-            )
+            output = _apart(call).on(self._module)
         return {
-            g: self._capture(g[0], inputs[g[0]], *added.get(g[0], (None, None))) for g in groups
+            g: self._capture(g[0], call, inputs[g[0]], *added.get(g[0], (None, None)))
+            for g in groups
         }, output
 
     def _capture(
-        self, name: str, inputs: list[Tensor], residual: Tensor | None, energy: Tensor | None
+        self,
+        name: str,
+        call: Call,
+        inputs: list[Tensor],
+        residual: Tensor | None,
+        energy: Tensor | None,
     ) -> Capture:
         module, aligned = self._named[name], name not in self._structure.routed
         if len(inputs) == 1:
+            # An expert may get every token of the first batch, and only some of the next.
+            aligned = aligned and call.has_rows_of(inputs[0])
             return Capture(inputs[0], rows_of(inputs[0], module), residual, aligned, energy)
         rows = [each for x in inputs if (each := rows_of(x, module)) is not None]
         values = torch.cat([x.flatten() for x in inputs] or [torch.empty(0)])

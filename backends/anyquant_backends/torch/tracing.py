@@ -33,6 +33,10 @@ class Call(NamedTuple):
     def first(self) -> Any:
         return next(iter((*self.arguments, *self.keywords.values())), None)
 
+    def has_rows_of(self, x: Tensor) -> bool:
+        first = self.first
+        return isinstance(first, Tensor) and first.shape[:-1].numel() == x.shape[:-1].numel()
+
     def with_first(self, x: Tensor) -> "Call":
         if self.arguments:
             return Call((x, *self.arguments[1:]), self.keywords)
@@ -41,6 +45,10 @@ class Call(NamedTuple):
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def copied(value: Any) -> Any:
+    return pytree.tree_map_only(Tensor, Tensor.clone, value)
 
 
 @contextmanager
@@ -94,7 +102,18 @@ class Residuals(TorchFunctionMode):  # type: ignore[misc]
                         del self._outputs[name]
                         self._found(name, output, other.reshape(output.shape))
                         break
-        return function(*arguments, **keywords or {})
+        result = function(*arguments, **keywords or {})
+        # What is added later may then derive from the output itself, as in GELU's x + x**3.
+        for name, output in list(self._outputs.items()):
+            used = any(_shares_memory(each, output) for each in tensors_in(arguments))
+            if used and any(not _shares_memory(each, output) for each in tensors_in(result)):
+                del self._outputs[name]
+        return result
+
+
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    plain = a.layout == b.layout == torch.strided
+    return bool(plain and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr())
 
 
 def _same_memory(a: Tensor, b: Tensor) -> bool:
@@ -107,7 +126,8 @@ class Structure:
     """What one run showed of the layers within a module."""
 
     groups: list[Group] = field(default_factory=list)
-    residual: set[str] = field(default_factory=set)  # layers whose output joins a residual stream
+    # Layers whose output joins a residual stream, and its width.
+    residual: dict[str, int] = field(default_factory=dict)
     routed: set[str] = field(default_factory=set)  # those that ran on only some of the tokens
     order: list[str] = field(default_factory=list)  # every module with a weight, as it finished
 
@@ -116,7 +136,7 @@ def trace(
     module: nn.Module, call: Call, named: Mapping[str, nn.Module], layers: Collection[str]
 ) -> Structure:
     found, inputs, runs = Structure(), dict[str, Tensor](), dict[str, int]()
-    residuals = Residuals(lambda name, *_: found.residual.add(name))
+    residuals = Residuals(lambda name, output, _: found.residual.update({name: output.shape[-1]}))
     owners = {name: each for name, each in named.items() if "weight" in each._parameters}
 
     def before(name: str, given: Call) -> None:
@@ -132,16 +152,43 @@ def trace(
     with watching(owners, before, after), residuals:
         call.on(module)
     shared: dict[Any, list[str]] = {}
-    tokens = call.first.shape[:-1].numel() if isinstance(call.first, Tensor) else None
     for name, x in inputs.items():
         # Convolutions cut one input into patches of their own.
         alone = runs[name] > 1 or hasattr(named[name], "kernel_size")
         shared.setdefault(name if alone else id(x), []).append(name)
-        if runs[name] > 1 or x.shape[:-1].numel() != tokens:
+        if runs[name] > 1 or not call.has_rows_of(x):
             found.routed.add(name)
     found.groups = [tuple(names) for names in shared.values()]
-    found.residual &= {group[0] for group in found.groups if len(group) == 1} - found.routed
+    lone = {group[0] for group in found.groups if len(group) == 1} - found.routed
+    found.residual = {name: width for name, width in found.residual.items() if name in lone}
     return found
+
+
+def find_reusable(
+    module: nn.Module, call: Call, named: Mapping[str, nn.Module], layers: Collection[str]
+) -> dict[str, set[str]]:
+    """The layers' parents, such as attention, that run once and leave their arguments alone.
+
+    Each comes with the layers that decide its output: those that it holds or follows.
+    """
+    holding = {layer.rpartition(".")[0] for layer in layers}
+    parents = {name: each for name, each in named.items() if name in holding and each is not module}
+    ran, found, entered = set[str](), dict[str, set[str]](), dict[str, list[Any]]()
+
+    def before(name: str, given: Call) -> None:
+        arguments = tensors_in(tuple(given))
+        entered.setdefault(name, []).append((arguments, copied(arguments)))
+
+    def after(name: str, _: Any) -> None:
+        if all(map(torch.equal, *entered[name][0])):
+            found[name] = ran | {layer for layer in layers if within(layer, name)}
+
+    with (
+        watching({name: named[name] for name in layers}, lambda name, _: ran.add(name)),
+        watching(parents, before, after),
+    ):
+        call.on(module)
+    return {name: needs for name, needs in found.items() if len(entered[name]) == 1}
 
 
 def find_chain(model: nn.Module, call: Call, layers: Collection[str]) -> dict[str, Any]:

@@ -172,7 +172,8 @@ class _Run:
                 with naming(f"the input of {group[0]}"):
                     self.observer.update(capture.values)
             if self.method is not None and capture.rows is not None:
-                original = originals[number] if originals and capture.aligned else None
+                aligned = originals and originals[number].aligned and capture.aligned
+                original = originals[number] if originals and aligned else None
                 sums.add(capture, original, self._importance(group, number, capture))
         if self.observer is not None and not self.observer.samples:
             yield from self.without_data(list(group))

@@ -22,7 +22,7 @@ class Capture(NamedTuple):
     rows: Array | None
     residual: Array | None = None
     aligned: bool = True
-    energy: Array | None = None  # per token: the mean square of that sum
+    energy: Array | None = None  # from ``Stage.record``, per token: the mean square of that sum
 
 
 class Sensitivity(NamedTuple):

@@ -127,5 +127,7 @@ class TransformersModel(LanguageModel):
 
     def runner(self, windows: Sequence[list[int]]) -> TorchRunner:
         dtypes = {name: self._checkpoint.tensors[each].dtype for name, each in self.tensors.items()}
-        batches = list(self._batch(windows).split(_WINDOWS_PER_BATCH))
+        # The first batch is run again and again to learn the model's structure, so it is small.
+        rest = range(1, len(windows), _WINDOWS_PER_BATCH)
+        batches = list(self._batch(windows).tensor_split(list(rest)))
         return TorchRunner(self._model, batches, resident=weights.resident, dtypes=dtypes)
