@@ -144,6 +144,22 @@ def neighbours(x, args):
         row(name, f"{ours:.1f}", label, f"{theirs:.1f}", f"{ours / theirs:.2f} ({limit})")
 
 
+def tensors(x, args):
+    try:
+        import torch
+    except ImportError:
+        print("Skipped: Torch")
+        return
+    torch.set_num_threads(args.threads)
+    inputs = {"torch": torch.from_numpy(x), "numpy": x}
+    head("scheme", "Torch, ms", "NumPy, ms", "ratio (limit)")
+    for scheme in ("int8-row", "fp8_e4m3-row", "int4-asym-g128", "nvfp4"):
+        calls = {name: partial(aq.quantize, each, scheme) for name, each in inputs.items()}
+        on_torch, on_numpy = medians(calls, args.runs).values()
+        ratio = on_torch / on_numpy
+        row(f"`{scheme}`", f"{on_torch:.1f}", f"{on_numpy:.1f}", f"{ratio:.2f} (1.1)")
+
+
 def overheads(x, args):
     def seconds(setup, statement, **environment):
         code = f"import time\n{setup}\nt = time.time()\n{statement}\nprint(time.time() - t)"
@@ -168,7 +184,7 @@ def overheads(x, args):
 
 
 def main():
-    tables = {table.__name__: table for table in (quantizing, neighbours, overheads)}
+    tables = {table.__name__: table for table in (quantizing, neighbours, tensors, overheads)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--only", nargs="+", choices=TARGETS, help="rows of the first table")
