@@ -1,6 +1,6 @@
 """Every error anyquant raises: each is an AnyquantError and the fitting built-in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -79,6 +79,12 @@ class OutputExistsError(FileAccessError, FileExistsError):
 
 class CheckpointError(AnyquantError, ValueError):
     """A checkpoint cannot be converted as asked."""
+
+
+def some_of(names: Iterable[str], shown: int = 1) -> str:
+    """For a message: the first ``shown`` names, and how many more there are."""
+    names = list(names)
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if names[shown:] else "")
 
 
 @contextmanager

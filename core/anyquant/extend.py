@@ -38,7 +38,7 @@ from anyquant.dispatch.kernels import Kernels, Sums
 from anyquant.dispatch.piecewise import Piecewise
 from anyquant.dispatch.selection import accelerated, backend_of, kernels_for, place
 from anyquant.dispatch.threads import use_threads
-from anyquant.errors import file_access, naming
+from anyquant.errors import file_access, naming, some_of
 from anyquant.formats.floating import FP32
 from anyquant.formats.packing import code_dtype_name, packed_size
 from anyquant.formats.rounding import HASH_MULTIPLIERS, Rounding
@@ -172,6 +172,7 @@ __all__ = [
     "replace",
     "round_trip",
     "smallest_scale",
+    "some_of",
     "take_rows",
     "tensor_from",
     "tensor_params",

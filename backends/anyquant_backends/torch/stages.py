@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -111,11 +111,10 @@ class TorchStage(Stage):
         leaders = {group[0]: self._named[group[0]] for group in groups}
         joined = self._structure.residual.keys() & leaders.keys() if self.chained else set()
         inputs = {name: list[Tensor]() for name in leaders}
-        given, added, output = dict[str, Tensor](), dict[str, Any](), None
+        added, output = dict[str, Any](), None
 
-        def before(name: str, arguments: Call) -> None:
-            given[name] = arguments.first
-            inputs[name].append(arguments.first.to(torch.float32, copy=whole))
+        def before(name: str, given: Call) -> None:
+            inputs[name].append(given.first.to(torch.float32, copy=whole))
             if not whole and name not in joined:
                 raise _Captured
 
@@ -126,17 +125,13 @@ class TorchStage(Stage):
                 raise _Captured
             added[name] = stream, (stream + output.flatten(0, -2)).square().mean(1)
 
-        def skipping(name: str, _: Any) -> Any:
-            """Only what the layer's output is added to is wanted, so zeros stand in for it."""
-            width = self._structure.residual[name]
-            return lambda *_, **__: (x := given[name]).new_zeros((*x.shape[:-1], width))
-
+        skipped = {name: leaders[name] for name in joined if not whole}
         residuals = Residuals(found)
         expecting = watching({name: leaders[name] for name in joined}, after=residuals.expect)
         with (
             suppress(_Captured),
             watching(leaders, before),
-            replacing({name: leaders[name] for name in joined if not whole}, skipping),
+            replacing(skipped, lambda name, _: partial(self._zeros, name)),
             expecting,
             residuals if joined else nullcontext(),
         ):
@@ -145,6 +140,11 @@ class TorchStage(Stage):
             g: self._capture(g[0], call, inputs[g[0]], *added.get(g[0], (None, None)))
             for g in groups
         }, output
+
+    def _zeros(self, name: str, /, *arguments: Any, **keywords: Any) -> Tensor:
+        """In place of a layer's output, where only what that is added to is wanted."""
+        x = Call(arguments, keywords).first
+        return x.new_zeros((*x.shape[:-1], self._structure.residual[name]))
 
     def _capture(
         self,

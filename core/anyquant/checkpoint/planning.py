@@ -12,7 +12,7 @@ from anyquant.checkpoint.roles import assign_roles, module_name
 from anyquant.checkpoint.selecting import choose_layers
 from anyquant.checkpoint.source import Checkpoint
 from anyquant.checkpoint.transposing import transposed
-from anyquant.errors import CheckpointError, naming
+from anyquant.errors import CheckpointError, naming, some_of
 from anyquant.formats.floating import FP32
 from anyquant.names import get_scheme
 from anyquant.recipe import Recipe
@@ -103,10 +103,9 @@ def check_widths(scheme: Scheme, widths: dict[str, int], listed: int = 4) -> Non
     common = math.gcd(*widths.values())
     fitting = [size for size in (128, 64, 32, 16) if common % size == 0]
     remedy = f"groups of {fitting[0]} fit every layer" if fitting else "use -row"
-    more = f" and {len(misfits) - listed} more" if len(misfits) > listed else ""
     raise CheckpointError(
         f"this format needs whole groups, but {group} does not divide the width of "
-        f"{', '.join(misfits[:listed])}{more}; {remedy}, or ignore those layers"
+        f"{some_of(misfits, listed)}; {remedy}, or ignore those layers"
     )
 
 

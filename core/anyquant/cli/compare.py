@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Annotated
 
@@ -16,6 +15,7 @@ from anyquant.comparison.depth_map import natural_order
 from anyquant.comparison.results import Comparison, Result
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError, OutputExistsError, file_access
+from anyquant.text_files import user_path
 
 EXAMPLES = """\b
 Examples:
@@ -67,7 +67,7 @@ def _page_writer(name: str) -> Callable[[Comparison], None]:
     """Raises now for whatever would keep the page from being written later."""
     if not all(map(find_spec, ("jinja2", "matplotlib"))):
         raise OptionError('--html needs the report extra: pip install ".[report]"')
-    path = Path(name).expanduser()
+    path = user_path(name)
     with file_access("write", path):
         if path.exists() and not path.is_file():
             raise OutputExistsError(f"{path} is not a file; give --html one, such as report.html")

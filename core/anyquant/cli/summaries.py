@@ -8,9 +8,9 @@ from anyquant.checkpoint.evaluating import Evaluation
 from anyquant.checkpoint.report import CheckpointReport
 from anyquant.checkpoint.source import Checkpoint
 from anyquant.cli.terminal import say, size, table
-from anyquant.comparison.results import by_reason, some_of
+from anyquant.comparison.results import by_reason
 from anyquant.dispatch.selection import unavailable
-from anyquant.errors import PluginError
+from anyquant.errors import PluginError, some_of
 from anyquant.registry import KINDS, Entry, registry
 
 _WORST = 5

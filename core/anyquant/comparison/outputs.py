@@ -10,8 +10,8 @@ from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.roles import assign_roles
 from anyquant.checkpoint.source import Checkpoint, open_checkpoint
 from anyquant.checkpoint.writing import Progress
-from anyquant.comparison.results import Comparison, Pairs, Result, some_of
-from anyquant.errors import CheckpointError, NonFiniteError, naming
+from anyquant.comparison.results import Comparison, Pairs, Result
+from anyquant.errors import CheckpointError, NonFiniteError, naming, some_of
 from anyquant.metrics import ErrorTotals
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor

@@ -98,10 +98,6 @@ class Comparison:
         return {**sizes, "results": results, "notices": self.notices}
 
 
-def some_of(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
-
-
 def by_reason(skips: Iterable[dict[str, str]]) -> dict[str, list[str]]:
     groups: dict[str, dict[str, None]] = defaultdict(dict)
     for skipped in skips:

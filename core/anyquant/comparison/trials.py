@@ -14,8 +14,8 @@ from anyquant.checkpoint.requantizing import is_quantized
 from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.source import Checkpoint, open_checkpoint
 from anyquant.checkpoint.writing import Progress
-from anyquant.comparison.results import Comparison, Pairs, Result, some_of
-from anyquant.errors import CheckpointError, OptionError, ScaleError, naming
+from anyquant.comparison.results import Comparison, Pairs, Result
+from anyquant.errors import CheckpointError, OptionError, ScaleError, naming, some_of
 from anyquant.metrics import ErrorTotals
 from anyquant.names import get_scheme
 from anyquant.recipe import Recipe

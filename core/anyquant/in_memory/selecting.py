@@ -7,7 +7,7 @@ from typing import Any
 
 from anyquant.blocks import Blocks
 from anyquant.checkpoint.roles import is_kept_by_name
-from anyquant.errors import AnyquantWarning, OptionError, SchemeError, naming
+from anyquant.errors import AnyquantWarning, OptionError, SchemeError, naming, some_of
 from anyquant.formats.floating import FP32
 from anyquant.in_memory.adapter import LayerInfo, ModelAdapter, Site, Tied
 from anyquant.names import get_scheme
@@ -97,8 +97,7 @@ def stored_as(scheme: Scheme, dtype: str) -> Scheme:
 
 
 def listing(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return some_of(names, 3)
 
 
 def warn(notices: Iterable[str]) -> None:

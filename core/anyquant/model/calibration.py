@@ -11,7 +11,7 @@ from anyquant.blocks import Blocks
 from anyquant.choosing import get_method, method_options
 from anyquant.definition.scales import tensor_params
 from anyquant.dispatch.selection import beside
-from anyquant.errors import CalibrationError, OptionError, naming
+from anyquant.errors import CalibrationError, OptionError, naming, some_of
 from anyquant.model.methods import LayerMethod, Problem
 from anyquant.model.runner import Capture, Group, Runner, Stage
 from anyquant.model.statistics import Regression, summarize
@@ -172,8 +172,9 @@ class _Run:
                 with naming(f"the input of {group[0]}"):
                     self.observer.update(capture.values)
             if self.method is not None and capture.rows is not None:
-                aligned = originals and originals[number].aligned and capture.aligned
-                original = originals[number] if originals and aligned else None
+                if originals and not originals[number].aligned:
+                    capture = capture._replace(aligned=False)
+                original = originals[number] if originals and capture.aligned else None
                 sums.add(capture, original, self._importance(group, number, capture))
         if self.observer is not None and not self.observer.samples:
             yield from self.without_data(list(group))
@@ -204,8 +205,7 @@ class _Run:
                 "more varied data, leave the layer out, or use dynamic activations"
             )
         if names and self.method is not None:
-            more = f" and {len(names) - 1} more" if names[1:] else ""
-            self.notices.append(f"{names[0]}{more}: no calibration data arrived, so mse was used.")
+            self.notices.append(f"{some_of(names)}: no calibration data arrived, so mse was used.")
         for name in names:
             with naming(name):
                 q = self._rounded(self.runner.weight(name), self.schemes[name], {})

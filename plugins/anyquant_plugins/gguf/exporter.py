@@ -8,7 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from anyquant import OptionError, QuantizedTensor, Scheme, get_scheme, use_backend
-from anyquant.extend import Array, FileLayout, Plan, Role, StreamingExporter, TensorInfo, place
+from anyquant.extend import (
+    Array,
+    FileLayout,
+    Plan,
+    Role,
+    StreamingExporter,
+    TensorInfo,
+    place,
+    some_of,
+)
 from anyquant_plugins.ggml import to_bytes
 from anyquant_plugins.gguf import SUFFIX
 from anyquant_plugins.gguf.families import model_of
@@ -55,8 +64,7 @@ class GgufExporter(StreamingExporter):
             amended.append(dataclasses.replace(info, scheme=scheme))
         notices = [
             f"Rows of {width} are not whole blocks of {wanted}, so {fits} is used for "
-            + ", ".join(names[:_NAMED])
-            + (f" and {len(names) - _NAMED} more." if names[_NAMED:] else ".")
+            f"{some_of(names, _NAMED)}."
             for (wanted, width, fits), names in fallen.items()
         ]
         return dataclasses.replace(plan, tensors=amended, kept=kept, notices=plan.notices + notices)

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import anyquant as aq
-from anyquant.extend import Exporter, Plan, Role, TensorInfo, Tensors, naming
+from anyquant.extend import Exporter, Plan, Role, TensorInfo, Tensors, naming, some_of
 from anyquant_plugins.onnx import SUFFIX, forms, graphs, require, writing
 from anyquant_plugins.onnx.activations import Sites, find_sites, fitting_bias, round_activations
 from anyquant_plugins.onnx.loading import Model
 from anyquant_plugins.onnx.opsets import opset_of, upgraded
 from anyquant_plugins.onnx.reader import OnnxCheckpoint
 from anyquant_plugins.onnx.samples import Feeds
-from anyquant_plugins.onnx.schemes import amended, check_static, may_saturate, some
+from anyquant_plugins.onnx.schemes import amended, check_static, may_saturate
 from anyquant_plugins.onnx.stored import Stored
 from anyquant_plugins.onnx.uses import conflict
 from anyquant_plugins.onnx.weights import Weight, captured, decode_weights, plan_weights
@@ -49,12 +49,12 @@ class OnnxExporter(Exporter):
         if (old := opset_of(source.skeleton)) < (new := opset_of(model.skeleton)):
             notices.append(f"The opset is raised from {old} to {new}, which the scheme needs.")
         if inputs := [value.name for value in source.skeleton.graph.input if value.name in weights]:
-            notices.append(f"{some(inputs)}: no longer among the graph's inputs.")
+            notices.append(f"{some_of(inputs)}: no longer among the graph's inputs.")
         tables = [name for name in weights if plan.roles[name] is Role.EMBEDDING]
         if whole := [name for name in tables if not weights[name].gathers_codes]:
-            notices.append(f"{some(whole)}: decoded whole on every run; in int8-row it is not.")
+            notices.append(f"{some_of(whole)}: decoded whole on every run; in int8-row it is not.")
         if outer := captured(model.skeleton.graph, weights):
-            notices.append(f"{some(outer)}: read by a subgraph, so decoded whole on every run.")
+            notices.append(f"{some_of(outer)}: read by a subgraph, so decoded whole on every run.")
         return notices + _review_static(plan, model, weights)
 
     def write(self, plan: Plan, tensors: Tensors, path: Path, as_file: bool) -> None:
@@ -138,7 +138,7 @@ def _review_static(plan: Plan, model: Model, weights: dict[str, Weight]) -> list
         )
     notices = []
     if sites.nested:
-        notices.append(f"{some(sites.nested)}: inside a subgraph, inputs stay in float.")
+        notices.append(f"{some_of(sites.nested)}: inside a subgraph, inputs stay in float.")
     if may_saturate(plan):
         notices.append(
             "On x86 without VNNI, ONNX Runtime's sums over signed weights can saturate; "

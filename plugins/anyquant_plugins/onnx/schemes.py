@@ -3,7 +3,7 @@
 import dataclasses
 
 import anyquant as aq
-from anyquant.extend import Plan, Role
+from anyquant.extend import Plan, Role, some_of
 from anyquant_plugins.onnx.forms import check_scheme
 
 _INT8, _UINT8 = aq.Int(8), aq.Int(8, signed=False)
@@ -40,8 +40,8 @@ def amended(plan: Plan) -> Plan:
         tensors.append(dataclasses.replace(info, scheme=scheme))
     if ungrouped:
         notices.append(
-            f"{some(ungrouped)}: a convolution has no groups, so it takes 8 bits or more and one "
-            "scale per output channel."
+            f"{some_of(ungrouped)}: a convolution has no groups, so it takes 8 bits or more and "
+            "one scale per output channel."
         )
     activations = _unsigned(activations) if activations and unsigned else activations
     return dataclasses.replace(plan, tensors=tensors, activations=activations, notices=notices)
@@ -52,10 +52,6 @@ def may_saturate(plan: Plan) -> bool:
     layers = (info.scheme for info in plan.quantized if plan.roles[info.name] is not Role.EMBEDDING)
     signed = any(scheme and _is_byte(scheme) and scheme.element.min < 0 for scheme in layers)
     return signed and plan.activations is not None and _is_byte(plan.activations)
-
-
-def some(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
 
 
 def _is_byte(scheme: aq.Scheme) -> bool:

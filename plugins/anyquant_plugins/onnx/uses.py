@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from onnx import GraphProto, NodeProto
 
-from anyquant.extend import Role, TensorInfo
+from anyquant.extend import LARGEST_VALUE, Role, TensorInfo
 from anyquant_plugins.onnx import graphs
 
 _TRANSPOSED = {Role.LINEAR: Role.CONV1D, Role.CONV1D: Role.LINEAR}
@@ -61,7 +61,7 @@ def _role_in(node: NodeProto, position: int, rank: int) -> Role:
 
 def role_of(info: TensorInfo, uses: list[Use]) -> Role:
     roles = [use.role for use in uses if use.role is not Role.OTHER]
-    if info.dtype not in ("float16", "bfloat16", "float32", "float64"):
+    if info.dtype not in LARGEST_VALUE:
         return Role.NOT_FLOAT
     if info.size == 0:
         return Role.EMPTY
