@@ -70,7 +70,7 @@ class FileAccessError(AnyquantError, OSError):
 
 
 class SourceNotFoundError(FileAccessError, FileNotFoundError):
-    """A file, folder or Hub model does not exist."""
+    """A file, a folder or a remote model does not exist."""
 
 
 class OutputExistsError(FileAccessError, FileExistsError):

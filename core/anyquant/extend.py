@@ -25,7 +25,7 @@ from anyquant.checkpoint.folders import folder_layout
 from anyquant.checkpoint.language_model import LanguageModel, Layer
 from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.roles import fused_siblings, module_name
-from anyquant.checkpoint.source import Checkpoint, Source
+from anyquant.checkpoint.source import Checkpoint, Source, checkpoint_files
 from anyquant.checkpoint.streaming import StreamingExporter
 from anyquant.definition.counting import Binning, Tally
 from anyquant.definition.powers import power_rule
@@ -136,6 +136,7 @@ __all__ = [
     "check_count",
     "check_flag",
     "check_number",
+    "checkpoint_files",
     "clamp",
     "code_dtype_name",
     "column_weights",

@@ -66,6 +66,14 @@ def anyquant_observers(register: Register) -> None:
 
 
 @hookspec
+def anyquant_sources(register: Register) -> None:
+    """Register ``fetch(name, revision, outline) -> Path``, or None for a name not its own.
+
+    It is asked about a source that is not a local path, and returns a local copy of it.
+    """
+
+
+@hookspec
 def anyquant_readers(register: Register) -> None:
     """Register a function ``reader(source) -> Checkpoint``, or None for files not its own."""
 

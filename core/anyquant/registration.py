@@ -30,6 +30,7 @@ _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "observer": ("a Calibrator class", _is_calibrator),
     "backend": ("a Backend object", lambda value: isinstance(value, Backend)),
     "kernels": ("a Kernels object", lambda value: isinstance(value, Kernels)),
+    "source": ("a function", callable),
     "reader": ("a function", callable),
     "loader": ("a function", callable),
     "exporter": ("an Exporter object", lambda value: isinstance(value, Exporter)),
@@ -45,7 +46,7 @@ def register(kind: str, name: str, value: Any, *, library: str | None = None) ->
 
     Args:
         kind: ``"format"``, ``"scheme"``, ``"method"``, ``"observer"``, ``"backend"``,
-            ``"kernels"``, ``"reader"``, ``"loader"`` or ``"exporter"``.
+            ``"kernels"``, ``"source"``, ``"reader"``, ``"loader"`` or ``"exporter"``.
         name: what users will type, in any letter case.
         value: the object itself; for an observer, its ``Calibrator`` class.
         library: for a backend or kernels, the top-level package that defines their array type.

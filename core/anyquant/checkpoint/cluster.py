@@ -50,7 +50,8 @@ class Cluster:
         left = {name: file.layout.spans.keys() - file.done() for name, file in files.items()}
         threads = max(get_num_threads() // self.workers, 1) if self.workers else 1
         place = source.path.absolute()
-        # A path is named in full, as workers have a current folder of their own; a Hub id stays.
+        # Workers read the files that this process found, so they cannot fetch another revision.
+        # A local source is named in full, because they have a current folder of their own.
         sent = Source(str(place) if source.path == user_path(source.name) else source.name, place)
         state = source_state(place)
         with self._client() as client:

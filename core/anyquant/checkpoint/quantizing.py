@@ -35,6 +35,7 @@ def quantize_checkpoint(
     output: str | os.PathLike[str],
     scheme: str | os.PathLike[str] | Scheme | Recipe | None = None,
     *,
+    revision: str | None = None,
     method: str | None = None,
     activations: str | Scheme | None = None,
     calibration: str | os.PathLike[str] | None = None,
@@ -58,11 +59,13 @@ def quantize_checkpoint(
     """Quantize the linear layers of a checkpoint without holding the model in memory.
 
     Args:
-        source: a Hub id, a model folder, or a file that a reader knows.
+        source: a model folder, a file that a reader knows, or a Hub id, which may go on with the
+            path of a folder or a file in the repository.
         output: a folder, or a file if it ends in ``.safetensors``, ``.gguf`` or ``.onnx``. It
             appears whole or not at all, and the same call takes up an interrupted run.
         scheme: a scheme, a ``Recipe`` or its ``.toml`` file; by default int4 in the largest groups
             of 128, 64 or 32 that fit every layer.
+        revision: the branch, tag or commit of a source that is not a local path.
         method: ``"mse"`` by default, or with calibration the most accurate. ``options`` go to it.
         activations: the scheme that runtimes are told to apply to each layer's input: per token,
             or per tensor with calibrated scales.
@@ -117,7 +120,8 @@ def quantize_checkpoint(
             check_device(device)
         if exporter is not None:
             _check_format(exporter, schemes, inputs, request is not None, target)
-        checkpoint = read_source(find_source(source, outline=Path(outline) if outline else None))
+        found = find_source(source, outline=Path(outline) if outline else None, revision=revision)
+        checkpoint = read_source(found)
         if format is None:
             format = "anyquant" if checkpoint.config is None else "compressed-tensors"
             exporter = registry().get("exporters", format)

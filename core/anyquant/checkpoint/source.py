@@ -8,9 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from anyquant.arrays import Array
-from anyquant.checkpoint import files, hub
+from anyquant.checkpoint import files
 from anyquant.checkpoint.role import Role
-from anyquant.errors import FileFormatError, SourceNotFoundError, file_access
+from anyquant.errors import (
+    FileFormatError,
+    OptionError,
+    PluginError,
+    SourceNotFoundError,
+    file_access,
+)
 from anyquant.registry import registry
 from anyquant.scheme import Scheme
 from anyquant.storage.json_text import read_object
@@ -128,22 +134,54 @@ class Checkpoint:
         return {key: value for key, value in config.items() if key != "quantization_config"}
 
 
+def checkpoint_files(names: list[str], fetch: Callable[[str], Path], source: str) -> list[str]:
+    """Select the side files and safetensors that are read from a folder with these file names.
+
+    ``fetch(name)`` returns a local copy of a file, and is called only for an index of shards.
+    ``source`` names the folder in errors.
+    """
+    needed = list(filter(files.is_side_file, names))
+    if index := files.index_among(names):
+        needed += [index, *dict.fromkeys(files.read_index(fetch(index)).values())]
+    elif any(name.lower().endswith(files.WEIGHTS) for name in names):
+        needed += files.weights_among(names, source)
+    return needed
+
+
 def find_source(
-    source: str | os.PathLike[str], download: bool = True, outline: Path | None = None
+    source: str | os.PathLike[str],
+    download: bool = True,
+    outline: Path | None = None,
+    revision: str | None = None,
 ) -> Source:
-    """A path that exists or, failing that, a Hub id."""
+    """A path that exists or, failing that, a name that a plugin can fetch.
+
+    Given an empty ``outline`` folder, the plugin may put only the headers of the weights there.
+    """
+    if revision is not None and not (isinstance(revision, str) and revision.strip()):
+        raise OptionError(f"a revision is a branch, a tag or a commit, not {revision!r}")
     name = os.fspath(source)
     path = user_path(name)
     with file_access("read", name):
-        if name and (path.exists() or path.is_symlink()):
-            return Source(name, path)
-    if download and isinstance(source, str) and hub.is_hub_id(name):
-        return Source(name, hub.download(name, outline))
+        is_local = bool(name) and (path.exists() or path.is_symlink())
+    if is_local:
+        if revision is not None:
+            raise OptionError(f"{name} is a local path, so it has no revision {revision!r}")
+        return Source(name, path)
+    if download and name and isinstance(source, str):
+        for entry in reversed(registry().entries("sources")):
+            fetched = entry.value(name, revision, outline)
+            if isinstance(fetched, str | os.PathLike):
+                return Source(name, Path(fetched))
+            if fetched is not None:
+                raise PluginError(f"the source {entry.name!r} returned {fetched!r}, not a path")
     raise SourceNotFoundError(f"{name or 'an empty path'} does not exist")
 
 
-def open_checkpoint(source: str | os.PathLike[str], download: bool = True) -> Checkpoint:
-    return read_source(find_source(source, download))
+def open_checkpoint(
+    source: str | os.PathLike[str], download: bool = True, revision: str | None = None
+) -> Checkpoint:
+    return read_source(find_source(source, download, revision=revision))
 
 
 def read_source(found: Source) -> Checkpoint:

@@ -2,12 +2,8 @@
 
 import atexit
 import gc
-import os
-import sys
 import warnings
 from typing import Any
-
-from anyquant.errors import AnyquantError
 
 
 def main() -> None:
@@ -21,11 +17,5 @@ def main() -> None:
         complain("warning", str(message))
 
     warnings.showwarning = show_warning
-    if not sys.stderr.isatty():  # the Hub's client redraws its bars even in a log
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     announce_compiling()
-    try:
-        app(prog_name="anyquant")
-    except AnyquantError as error:
-        complain("error", str(error))
-        sys.exit(1)
+    app(prog_name="anyquant")

@@ -11,12 +11,14 @@ from anyquant.checkpoint.quantizing import quantize_checkpoint
 from anyquant.checkpoint.reading import dequantize_checkpoint
 from anyquant.checkpoint.source import open_checkpoint
 from anyquant.cli import compare, summaries
+from anyquant.cli.failures import ReportingGroup
 from anyquant.cli.flags import (
     Backend,
     Device,
     Force,
     Json,
     Output,
+    Revision,
     Source,
     Threads,
     file,
@@ -24,12 +26,13 @@ from anyquant.cli.flags import (
     patterns,
 )
 from anyquant.cli.terminal import print_json, progress_display, say
-from anyquant.cli.values import parse_options, parse_size
+from anyquant.cli.values import at_revision, parse_options, parse_size
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError
 from anyquant.recipe import Recipe
 
 app = typer.Typer(
+    cls=ReportingGroup,
     help="Quantize checkpoints without holding the model in memory.",
     no_args_is_help=True,
     add_completion=False,
@@ -57,6 +60,7 @@ def _before_any_command(
 def quantize(
     source: Source,
     output: Output,
+    revision: Revision = None,
     scheme: Annotated[
         str | None, named("Such as int8-row; by default int4 in the largest groups that fit.")
     ] = None,
@@ -121,6 +125,7 @@ def quantize(
             source,
             output,
             scheme if recipe is None else Recipe.load(recipe),
+            revision=revision,
             method=method,
             activations=activations,
             calibration=calibration,
@@ -153,6 +158,7 @@ def quantize(
 def dequantize(
     source: Source,
     output: Output,
+    revision: Revision = None,
     dtype: Annotated[
         str | None, named("The dtype of the decoded tensors; by default the one they had.")
     ] = None,
@@ -168,6 +174,7 @@ def dequantize(
         decoded = dequantize_checkpoint(
             source,
             output,
+            revision=revision,
             dtype=dtype,
             force=force,
             backend=backend,
@@ -188,6 +195,7 @@ def evaluate(
     source: Source,
     output: Annotated[str, typer.Argument(help="The same model, quantized.")],
     text: Annotated[str, file("Text or JSON Lines, other than the calibration text.")],
+    revision: Revision = None,
     samples: Annotated[int, typer.Option(help="Windows of that text.")] = 16,
     seq_len: Annotated[int, typer.Option(help="Tokens in each.")] = 512,
     device: Annotated[str | None, named("Such as cuda:0.")] = None,
@@ -197,7 +205,9 @@ def evaluate(
     """Measure perplexity, KL and top-1 agreement against the source."""
     set_num_threads(threads)
     with progress_display("Evaluating") as progress:
-        result = evaluate_checkpoint(source, output, text, samples, seq_len, device, progress)
+        original = at_revision(source, revision)
+        result = evaluate_checkpoint(original, output, text, samples, seq_len, device, progress)
+    result = dataclasses.replace(result, source=source)
     if json:
         print_json(dataclasses.asdict(result))
     else:
@@ -205,9 +215,10 @@ def evaluate(
 
 
 @app.command(epilog="Example: anyquant inspect out/")
-def inspect(source: Source, json: Json = False) -> None:
+def inspect(source: Source, revision: Revision = None, json: Json = False) -> None:
     """List a checkpoint's tensors with their schemes and sizes."""
-    (print_json if json else summaries.show_contents)(summaries.contents(open_checkpoint(source)))
+    checkpoint = open_checkpoint(source, revision=revision)
+    (print_json if json else summaries.show_contents)(summaries.contents(checkpoint))
 
 
 @app.command("list", epilog="Example: anyquant list --json")

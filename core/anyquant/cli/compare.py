@@ -1,5 +1,6 @@
 """The ``compare`` command."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -8,9 +9,10 @@ from typing import Annotated
 
 import typer
 
-from anyquant.cli.flags import Json, Threads, file, named
+from anyquant.cli.flags import Json, Revision, Threads, file, named
 from anyquant.cli.summaries import show_remarks
 from anyquant.cli.terminal import print_json, progress_display, say, size, table
+from anyquant.cli.values import at_revision
 from anyquant.comparison.depth_map import natural_order
 from anyquant.comparison.results import Comparison, Result
 from anyquant.dispatch.threads import set_num_threads
@@ -26,6 +28,7 @@ Examples:
 def compare(
     source: Annotated[str, typer.Argument(help="The original: a Hub id, a folder or a file.")],
     output: Annotated[str | None, typer.Argument(help="The same model, quantized.")] = None,
+    revision: Revision = None,
     schemes: Annotated[
         str | None,
         typer.Option(metavar="A,B,...", help="Instead of OUTPUT, try these; no model is written."),
@@ -47,12 +50,14 @@ def compare(
     if method is not None and schemes is None:
         raise OptionError("--method goes with --schemes; an output's scales are chosen already")
     write_page = None if html is None else _page_writer(html)
+    original = at_revision(source, revision)
     with progress_display("Comparing") as progress:
         if output is not None:
-            comparison = compare_output(source, output, progress)
+            comparison = compare_output(original, output, progress)
         else:
             names = (schemes or "").replace(",", " ").split()
-            comparison = compare_schemes(source, names, method, progress)
+            comparison = compare_schemes(original, names, method, progress)
+    comparison = dataclasses.replace(comparison, source=source)
     if write_page:
         write_page(comparison)
     if json:

@@ -4,7 +4,12 @@ from typing import Annotated
 
 import typer
 
-Source = Annotated[str, typer.Argument(help="A Hub id, a model folder or a file of tensors.")]
+Source = Annotated[
+    str, typer.Argument(help="A model folder, a file of tensors, or OWNER/NAME[/PATH] on the Hub.")
+]
+Revision = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The branch, tag or commit of a Hub SOURCE.")
+]
 Output = Annotated[str, typer.Argument(help="A folder, or a .safetensors, .gguf or .onnx file.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

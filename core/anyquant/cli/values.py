@@ -7,6 +7,7 @@ from inspect import signature
 from typing import Any
 
 from anyquant.checkpoint.quantizing import quantize_checkpoint
+from anyquant.checkpoint.source import find_source
 from anyquant.errors import OptionError
 
 # As strings, all three would count as true.
@@ -31,6 +32,11 @@ def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
         except ValueError:
             options[key] = text
     return options
+
+
+def at_revision(source: str, revision: str | None) -> str:
+    """A name for the source's files at that revision, for a call that takes only a name."""
+    return source if revision is None else str(find_source(source, revision=revision).path)
 
 
 def parse_size(text: str) -> int:

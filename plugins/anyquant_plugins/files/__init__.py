@@ -1,0 +1,1 @@
+"""Plugins that fetch, read and write files."""

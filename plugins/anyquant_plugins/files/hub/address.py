@@ -1,0 +1,36 @@
+"""Which names stand for something on the Hub."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+SAFETENSORS = ".safetensors"
+SINGLE_FILE_SUFFIXES = (".onnx", ".gguf", ".npz", ".npy", ".pt", ".pth")
+WEIGHT_SUFFIXES = (SAFETENSORS, ".bin", *SINGLE_FILE_SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Address:
+    """A repository, and the path of a folder or a file in it. The top folder's path is empty."""
+
+    repository: str
+    path: str
+    revision: str
+
+    def __str__(self) -> str:
+        return f"{self.repository}/{self.path}" if self.path else self.repository
+
+
+def parse_address(name: str, revision: str | None) -> Address | None:
+    """Parse ``owner/name[/path]``. Return None for what is rather a mistyped local path."""
+    parts = name.split("/")
+    repository, path = "/".join(parts[:2]), "/".join(parts[2:]).removesuffix("/")
+    if not _REPOSITORY.fullmatch(repository):
+        return None
+    if len(parts) > 2:
+        if {"", ".", ".."} & set(path.split("/")) or Path(repository).exists():
+            return None
+    elif name.lower().endswith((*WEIGHT_SUFFIXES, ".json")):
+        return None
+    return Address(repository, path, revision or "main")
