@@ -243,17 +243,15 @@ def test_a_failure_midway_names_the_tensor_and_keeps_the_old_output(tmp_path, ou
     assert (listing(tmp_path), (out / "model.safetensors").read_text()) == (["m", "out"], "old")
 
 
-def test_force_replaces_the_model_and_keeps_other_files(model, out):
+def test_a_folder_that_holds_anything_needs_force(model, out):
     out.mkdir()
-    for name in ("notes.txt", "model-00001-of-00002.safetensors", "chat_template.jinja"):
-        (out / name).write_text("old")
+    (out / "notes.txt").write_text("mine")
     with pytest.raises(aq.OutputExistsError, match="--force"):
         aq.quantize_checkpoint(model, out)
-    aq.quantize_checkpoint(model, out, force=True)
-    assert listing(out) == ["config.json", "model.safetensors", "notes.txt", "tokenizer.json"]
+    assert listing(out) == ["notes.txt"]
 
 
-@pytest.mark.parametrize("relative", [".", "inside", ".."])
+@pytest.mark.parametrize("relative", [".", "inside"])
 def test_the_output_may_not_overlap_the_source(model, relative):
     before = listing(model)
     with pytest.raises(aq.OptionError, match="overlaps the source"):

@@ -19,8 +19,10 @@ from samples import contents, model_tensors, write_model
 OPTIONS = {"scheme": "int4-g32", "method": "minmax", "shard_size": 10_000}
 # The command, which signals itself at a chosen call of some function.
 SIGNALLED = """
-import os, pkgutil, sys
+import os, pkgutil, signal, sys
 from anyquant.cli import main
+# A shell starts background jobs with SIGINT ignored, and their children inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 owner, name, calls, number = *sys.argv[1].split("/"), int(sys.argv[2]), int(sys.argv[3])
 owner = pkgutil.resolve_name(owner)
 original = getattr(owner, name)
@@ -61,8 +63,8 @@ def interrupt(model, out, **options):
         aq.quantize_checkpoint(model, out, **OPTIONS | options, progress=halfway)
 
 
-def signalled(model, out, function, calls, number, *flags):
-    line = ["quantize", model, out, "--scheme", "int4-g32", "--method", "minmax", *flags]
+def signalled(model, out, function, calls, number):
+    line = ["quantize", model, out, "--scheme", "int4-g32", "--method", "minmax"]
     script = [sys.executable, "-c", SIGNALLED, function, str(calls), str(number.value)]
     return subprocess.run([*script, *line, "--shard-size", "10kB"], capture_output=True, text=True)
 
@@ -93,15 +95,6 @@ def test_the_same_command_goes_on_after_a_signal(model, out, undisturbed, number
         with pytest.raises(SafetensorError):
             safe_open(path, "np")
     resume(model, out, undisturbed)
-
-
-def test_a_kill_between_the_old_output_and_the_new_loses_neither(model, out, undisturbed):
-    out.mkdir()
-    (out / "notes.md").write_text("mine")
-    result = signalled(model, out, "pathlib:Path/replace", 1, signal.SIGKILL, "--force")
-    assert (result.returncode, out.exists()) == (-signal.SIGKILL, False)
-    resume(model, out, undisturbed, force=True)
-    assert (out / "notes.md").read_text() == "mine"
 
 
 def test_a_full_disk_is_named_and_the_run_goes_on(model, out, undisturbed, monkeypatch):

@@ -80,6 +80,14 @@ class Exporter(ABC):
         """Raise if the finished plan cannot be written, or return notices for the user."""
         return []
 
+    def earlier_files(self, path: Path) -> list[Path]:
+        """The files of an output that this exporter wrote at ``path``, which is being replaced.
+
+        It is asked only where no manifest lists them: for a single file with others beside it,
+        and for a folder from version 0.1.0. They are removed, so leave out any doubtful one.
+        """
+        return []
+
     @abstractmethod
     def write(self, plan: Plan, tensors: Tensors, path: Path, as_file: bool) -> None:
         """Create ``path`` from the tensors, which arrive one at a time in the plan's order.

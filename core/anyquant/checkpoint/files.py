@@ -12,6 +12,8 @@ from anyquant.storage.opening import open_regular
 CONFIG = "config.json"
 WEIGHTS = ".safetensors"
 INDEX = ".safetensors.index.json"
+# A folder's weights are found from the first of these that it has, as in transformers.
+ENTRY_FILES = tuple(stem + end for stem in ("model", "anyquant") for end in (WEIGHTS, INDEX))
 
 _SIDE_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".py")
 _SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.safetensors")
@@ -65,9 +67,13 @@ def side_content(path: Path) -> Path | bytes:
 
 def index_among(names: list[str]) -> str | None:
     """The index that says where the weights are, unless one plain file holds them."""
-    if find(f"model{WEIGHTS}", names):  # transformers prefers it too
-        return None
-    return find(f"model{INDEX}", names) or min(_ending_in(INDEX, names), default=None)
+    if entry := _entry_file(names):
+        return entry if entry.lower().endswith(INDEX) else None
+    return min(_ending_in(INDEX, names), default=None)
+
+
+def _entry_file(names: list[str]) -> str | None:
+    return next(filter(None, (find(entry, names) for entry in ENTRY_FILES)), None)
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -88,7 +94,7 @@ def _within_folder(file: object, index: Path) -> str:
 
 def weights_among(names: list[str], where: object) -> list[str]:
     """The weight files of a folder that has no index."""
-    if whole := find(f"model{WEIGHTS}", names):
+    if whole := _entry_file(names):
         return [whole]
     found = sorted(_ending_in(WEIGHTS, names))
     if not found:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import cast
 
 from anyquant.arrays import Array, namespace
+from anyquant.checkpoint import files
 from anyquant.checkpoint.exporter import Plan
 from anyquant.checkpoint.folders import folder_layout
 from anyquant.checkpoint.source import Checkpoint, Source
@@ -71,6 +72,14 @@ class NativeExporter(StreamingExporter):
             raise OptionError("the anyquant format stores only weights; drop the KV cache")
         layout.file_specs(plan.tensors)
         return []
+
+    def earlier_files(self, path: Path) -> list[Path]:
+        found, index = [path / f"anyquant{files.WEIGHTS}"], path / f"anyquant{files.INDEX}"
+        if index.is_file():
+            found = [path / name for name in sorted(set(files.read_index(index).values()))]
+        present = [each for each in found if each.is_file()]
+        is_ours = all(layout.METADATA_KEY in SafetensorsFile(each).metadata for each in present)
+        return [*present, index] if present and is_ours else []
 
     def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
         if as_file:

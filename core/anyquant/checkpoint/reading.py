@@ -1,6 +1,7 @@
 """Getting tensors back out of a checkpoint."""
 
 import os
+import warnings
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from anyquant.checkpoint.source import open_checkpoint
 from anyquant.checkpoint.workspace import Workspace
 from anyquant.checkpoint.writing import Progress, Writer
 from anyquant.dispatch.selection import check_device, place, use_backend
-from anyquant.errors import CheckpointError, OptionError
+from anyquant.errors import AnyquantWarning, CheckpointError, OptionError
 from anyquant.registry import registry
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor, value_dtype_name
@@ -39,6 +40,7 @@ def dequantize_checkpoint(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
+    revision: str | None = None,
     dtype: str | DType | None = None,
     force: bool = False,
     backend: str | None = None,
@@ -47,7 +49,8 @@ def dequantize_checkpoint(
 ) -> list[str]:
     """Write a quantized checkpoint as plain floats, and return the names that were decoded.
 
-    Those take ``dtype``, by default the one they had; the other tensors are copied.
+    Those take ``dtype``, by default the one they had; the other tensors are copied. ``revision`` is
+    the branch, tag or commit of a source that is not a local path.
     """
     wanted = None if dtype is None else value_dtype_name(dtype)
     target = Output.of(output, force)
@@ -56,7 +59,7 @@ def dequantize_checkpoint(
     target.check()
     with use_backend(backend):
         check_device(device)
-        checkpoint = open_checkpoint(source)
+        checkpoint = open_checkpoint(source, revision=revision)
         target.check_apart_from(checkpoint.source.path)
         decoded = {name: i.scheme for name, i in checkpoint.tensors.items() if i.scheme}
         if not decoded:
@@ -70,7 +73,9 @@ def dequantize_checkpoint(
         plan = Plan(checkpoint, next(iter(decoded.values())), None, infos, {}, {}, [])
         with Workspace(target, checkpoint.source, {"dtype": wanted}).entered() as workspace:
             writer = Writer(plan, FloatExporter(), workspace)
-            target.check_space(writer.bytes_to_write)
+            writer.check_room()
             writer.write(DataFree(plan, None, {}, device), progress)
-            workspace.publish()
+            notices = workspace.publish()
+    for notice in notices:
+        warnings.warn(notice, AnyquantWarning, stacklevel=2)
     return list(decoded)

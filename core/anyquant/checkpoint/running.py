@@ -59,7 +59,7 @@ class Run:
         with problems.noting():
             writer = self._writer()
             nbytes = writer.nbytes
-            self._check_space(writer)
+            self._check_room(writer)
         if self._request and self._request.bits is not None:
             plan.notices.append("--bits will change the layers' widths, once the model has run.")
         return report_of(plan, self._job, output, nbytes, {}, problems.found)
@@ -71,17 +71,17 @@ class Run:
             if self._request is not None:
                 from anyquant.checkpoint.calibrating import calibrated
 
-                self._check_space(Writer(self._plan, self._exporter, workspace))
+                self._check_room(Writer(self._plan, self._exporter, workspace))
                 self._plan, producer = calibrated(
                     self._draft, self._exporter, job, workspace.progress, progress
                 )
                 progress = None  # it has reached its end
             writer = self._writer()
             if self._request is None:
-                self._check_space(writer)
+                self._check_room(writer)
             spread = partial(self._cluster.spread, job, self._plan) if self._cluster else None
             records = writer.write(producer, progress, spread)
-            workspace.publish()
+            self._plan.notices.extend(workspace.publish())
         return report_of(self._plan, job, workspace.output, writer.nbytes, records, [])
 
     def _writer(self) -> Writer:
@@ -95,12 +95,12 @@ class Run:
             notices.append(f"Each worker takes whole shards, and {shards}{remedy}.")
         return writer
 
-    def _check_space(self, writer: Writer) -> None:
-        needed = writer.bytes_to_write
+    def _check_room(self, writer: Writer) -> None:
+        needed = 0
         if self._request is not None:  # finished layers wait on disk until the end
             waiting = sum(path.stat().st_size for path in self._workspace.progress.glob("*.done"))
-            needed += max(sum(info.nbytes for info in self._plan.quantized) - waiting, 0)
-        self._workspace.output.check_space(needed)
+            needed = max(sum(info.nbytes for info in self._plan.quantized) - waiting, 0)
+        writer.check_room(needed)
 
     def _row_multiple(self, info: TensorInfo) -> int | None:
         return (

@@ -1,16 +1,15 @@
-"""The hidden folder beside an output, where one run at a time prepares it and can take it up."""
+"""The hidden folder in which one run at a time prepares an output, and a later run resumes it."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from anyquant.checkpoint import files
 from anyquant.checkpoint.job import digest, source_state
 from anyquant.checkpoint.output import Output
 from anyquant.checkpoint.source import Source
+from anyquant.checkpoint.swap import Swap
 from anyquant.errors import (
     AnyquantError,
     CheckpointError,
@@ -18,11 +17,10 @@ from anyquant.errors import (
     OutputExistsError,
     file_access,
 )
-from anyquant.storage.staging import flush
 
 
 class Workspace:
-    """Work is taken up only by a run with the same ``source`` and ``options``.
+    """Work is resumed only by a run with the same ``source`` and ``options``.
 
     Attributes:
         progress: the folder of whatever a later run can use. Its name follows from those two,
@@ -42,14 +40,12 @@ class Workspace:
             "source file": self._state,
             "anyquant": {"version": version("anyquant")},
         }
-        self._target = output.path.resolve()
-        name = self._target.name
-        name = name if len(name) <= 50 else f"{name[:50]}-{digest(os.fsencode(name))}"
-        self._folder = self._target.with_name(f".{name}.partial")
-        self._text = json.dumps(identity, sort_keys=True)
-        self.progress = self._folder / digest(self._text.encode())
-        self.new = self._folder / "new" / self._target.name
-        self._record, self._old = self._folder / "run.json", self._folder / "old"
+        self._folder = output.workspace
+        self._identity = json.dumps(identity, sort_keys=True)
+        self._identity_file = self._folder / "run.json"
+        self.progress = self._folder / digest(self._identity.encode())
+        self.swap = Swap(output, self._folder)
+        self.new = self.swap.new
 
     def check(self) -> None:
         """Raise if this run could not start now."""
@@ -63,6 +59,8 @@ class Workspace:
         with file_access("write", self.output.path):
             self._folder.mkdir(parents=True, exist_ok=True)
             with self._locked():
+                self._recover_older_swap()
+                self.swap.finish()
                 self._check_same_run()
                 keep, resumes = False, self.progress.exists() and self._has_progress()
                 try:
@@ -75,29 +73,21 @@ class Workspace:
                         raise OSError(error.errno, cause) from error
                     raise
                 finally:
-                    # What an interrupted swap has not put back is the user's.
-                    if not keep and not self._old.exists():
-                        shutil.rmtree(self._folder, ignore_errors=True)
+                    if not keep and not self.swap.is_committed:
                         with suppress(OSError):
+                            self._clear(keep_progress=False)
+                            shutil.rmtree(self._folder, ignore_errors=True)
                             for parent in made:
                                 parent.rmdir()
 
-    def publish(self) -> None:
-        """Move the output into its place, after any files that were made beside it."""
+    def publish(self) -> list[str]:
+        """Move the output into its place, and return notices about the files that stay there."""
         if self._source and source_state(self._source.path) != self._state:
             raise CheckpointError(f"{self._source.name} changed while it was read; run it again")
-        flush(self.new.parent)
         self.output.check()
-        beside = [path for path in self.new.parent.iterdir() if path != self.new]
-        for path in beside:
-            Output(self._target.with_name(path.name), self.output.force, path.is_file()).check()
-        if self._target.is_dir() or (beside and self._target.exists()):
-            self._target.rename(self._old)
-        try:
-            for path in [*beside, self.new]:
-                path.replace(self._target.with_name(path.name))
-        finally:
-            self._settle_swap()
+        notices = self.swap.commit()
+        self.swap.finish()
+        return notices
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -119,44 +109,48 @@ class Workspace:
         if self.output.force or self.progress.exists() or not self._has_progress():
             return
         try:
-            earlier = _flat(json.loads(self._record.read_bytes()))
+            earlier = _flat(json.loads(self._identity_file.read_bytes()))
         except (OSError, ValueError):
             return
-        now = _flat(json.loads(self._text))
+        now = _flat(json.loads(self._identity))
         changed = sorted(key for key in earlier.keys() | now if earlier.get(key) != now.get(key))
-        raise OutputExistsError(
-            f"an unfinished run on {self.output.path} differs in: {', '.join(changed[:5])}; "
-            "repeat that run to finish it, or pass --force (force=True) to start again"
-        )
+        if changed:
+            raise OutputExistsError(
+                f"an unfinished run on {self.output.path} differs in: {', '.join(changed[:5])}; "
+                "repeat that run to finish it, or pass --force (force=True) to start again"
+            )
 
     def _start(self) -> None:
-        self._settle_swap()
-        self.output.check()  # another run may have finished meanwhile
+        if not self._is_same_run():  # Only the run that began a swap may replace what it left.
+            self.output.swap_marker.unlink(missing_ok=True)
+        self.output.check()  # Another run may have finished meanwhile.
+        self._clear(keep_progress=True)
+        self._identity_file.write_text(self._identity, encoding="utf-8")
+        self.progress.mkdir(exist_ok=True)
+        self.swap.staging.mkdir()
+
+    def _is_same_run(self) -> bool:
+        path = self._identity_file
+        return path.exists() and path.read_bytes() == self._identity.encode()
+
+    def _clear(self, keep_progress: bool) -> None:
         for path in self._folder.iterdir():
-            if path.is_dir() and path != self.progress:
+            if path.is_dir() and not (keep_progress and path == self.progress):
                 shutil.rmtree(path)
-        if not self.progress.exists():
-            self._record.write_text(self._text, encoding="utf-8")
-            self.progress.mkdir()
-        self.new.parent.mkdir()
 
     def _has_progress(self) -> bool:
         return any(path.stat().st_size for path in self._folder.glob("*/*.done"))
 
-    def _settle_swap(self) -> None:
-        """Undo or complete the replacing of an output. A folder keeps what is not of the model."""
-        if not self._old.exists():
-            return
-        if not self._target.exists():
-            self._old.rename(self._target)
-        elif self._old.is_file():
-            self._old.unlink()
-        else:
-            for entry in list(self._old.iterdir()):
-                there = self._target / entry.name
-                if not files.is_model_file(entry) and not os.path.lexists(there):
-                    entry.rename(there)
-            shutil.rmtree(self._old)
+    def _recover_older_swap(self) -> None:
+        """Version 0.1.0 moved the whole earlier output in here while it swapped the two."""
+        old, target = self._folder / "old", self.output.path.resolve()
+        if old.exists() and target.exists():
+            raise OutputExistsError(
+                f"an interrupted run left the earlier {self.output.path} in {old}; "
+                "take what you need from there, and remove it"
+            )
+        if old.exists():
+            old.rename(target)
 
 
 def _can_pass(error: BaseException) -> bool:

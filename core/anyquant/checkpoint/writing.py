@@ -40,8 +40,13 @@ class Writer:
             info.nbytes for info in plan.tensors
         )
 
+    def check_room(self, spare_bytes: int = 0) -> None:
+        """Raise if the output's disk is too full, or files that must stay are in the way."""
+        self._workspace.swap.check(self._layouts.keys())
+        self._workspace.output.check_space(self._bytes_to_write + spare_bytes)
+
     @property
-    def bytes_to_write(self) -> int:
+    def _bytes_to_write(self) -> int:
         layouts = self._layouts.values()
         spans = {name: own for layout in layouts for name, own in layout.spans.items()}
         written = sum(span.size for name in self.resumed for span in spans[name])

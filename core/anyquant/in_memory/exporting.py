@@ -83,7 +83,7 @@ def export_model(
         notices = exporter.review(plan) + _unshared_scales(plan, weights)
         with Workspace(target).entered() as workspace:
             exporter.write(plan, iter(values.items()), workspace.new, target.as_file)
-            workspace.publish()
+            notices += workspace.publish()
     warn(notices)
 
 

@@ -1,6 +1,9 @@
-"""A file that appears whole or not at all."""
+"""Putting a file in its place, so that it appears whole or not at all."""
 
+import errno
 import os
+import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,10 +20,45 @@ def staged(target: Path) -> Iterator[Path]:
         try:
             yield new
             flush(new)
-            new.replace(target)
+            copy_access(target, new)
+            move_file(new, target)
         finally:
             with suppress(OSError):
                 new.unlink()
+
+
+def copy_access(old: Path, new: Path) -> None:
+    """Give a file the mode and owner of the one that it replaces, so that it stays as private."""
+    if old.is_symlink() or not old.is_file():
+        return
+    found = old.stat()
+    # Some file systems have no modes, and only the superuser may give a file away.
+    with suppress(OSError):
+        new.chmod(stat.S_IMODE(found.st_mode) & 0o777 | stat.S_IWUSR)
+        if hasattr(os, "chown"):
+            os.chown(new, found.st_uid, found.st_gid)
+
+
+def move_file(path: Path, target: Path) -> None:
+    """Rename a file, or copy it if ``target`` is on another disk or is a mount point itself."""
+    try:
+        path.replace(target)
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EBUSY):
+            raise
+        shutil.copyfile(path, target)
+        flush(target)
+        path.unlink()
+
+
+def remove_file(path: Path) -> None:
+    """Remove a file if it is there. One that is a mount point can only be emptied."""
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        os.truncate(path, 0)
 
 
 def flush(path: Path) -> None:
@@ -29,3 +67,13 @@ def flush(path: Path) -> None:
         if file.is_file():
             with file.open("r+b") as handle:
                 os.fsync(handle.fileno())
+
+
+def flush_names(folder: Path) -> None:
+    """Wait until the renames in a folder are on the disk, on systems that can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -32,6 +32,12 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
     }
 
 
+def is_our_config(config: object) -> bool:
+    """Whether version 0.1.0 wrote this. Other tools add a ``version``, and sort the keys."""
+    keys = "quant_method format quantization_status config_groups ignore kv_cache_scheme"
+    return isinstance(config, dict) and list(config) == keys.split()
+
+
 def layer_groups(plan: Plan) -> list[list[TensorInfo]]:
     """The quantized layers, gathered by what the config says of them."""
     groups: dict[str, list[TensorInfo]] = {}

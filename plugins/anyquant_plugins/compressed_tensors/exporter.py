@@ -10,6 +10,7 @@ from anyquant.extend import (
     FileLayout,
     Plan,
     Role,
+    Source,
     StreamingExporter,
     TensorInfo,
     folder_layout,
@@ -18,7 +19,11 @@ from anyquant.extend import (
 )
 from anyquant_plugins.compressed_tensors import arguments
 from anyquant_plugins.compressed_tensors.arrays import layer_arrays, layer_specs
-from anyquant_plugins.compressed_tensors.config import layer_groups, quantization_config
+from anyquant_plugins.compressed_tensors.config import (
+    is_our_config,
+    layer_groups,
+    quantization_config,
+)
 
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 _CACHED_PROJECTION = re.compile(r"\.(k|v|qkv|kv_b)_proj\.weight$")
@@ -73,6 +78,15 @@ class CompressedTensorsExporter(StreamingExporter):
                 + ("only some of them are quantized." if some else "their schemes differ.")
             )
         return notices
+
+    def earlier_files(self, path: Path) -> list[Path]:
+        earlier = Source(str(path), path)
+        if not is_our_config((earlier.config or {}).get("quantization_config")):
+            return []
+        index, whole = path / "model.safetensors.index.json", path / "model.safetensors"
+        if index.exists() == whole.exists():  # We write exactly one of the two.
+            return []
+        return [path / "config.json", index, *(shard.path for shard in earlier.shards)]
 
     def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
         def specs_of(info: TensorInfo) -> dict[str, ArraySpec]:

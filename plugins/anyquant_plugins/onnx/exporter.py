@@ -1,6 +1,8 @@
 """Writing an ONNX model again, with quantized weights and maybe activations."""
 
+import glob
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import anyquant as aq
 from anyquant.extend import Exporter, Plan, Role, TensorInfo, Tensors, naming, some_of
 from anyquant_plugins.onnx import SUFFIX, forms, graphs, require, writing
 from anyquant_plugins.onnx.activations import Sites, find_sites, fitting_bias, round_activations
-from anyquant_plugins.onnx.loading import Model
+from anyquant_plugins.onnx.loading import Model, load_model
 from anyquant_plugins.onnx.opsets import opset_of, upgraded
 from anyquant_plugins.onnx.reader import OnnxCheckpoint
 from anyquant_plugins.onnx.samples import Feeds
@@ -57,6 +59,14 @@ class OnnxExporter(Exporter):
             notices.append(f"{some_of(outer)}: read by a subgraph, so decoded whole on every run.")
         return notices + _review_static(plan, model, weights)
 
+    def earlier_files(self, path: Path) -> list[Path]:
+        if not any(path.parent.glob(f"{glob.escape(path.name)}*{writing.DATA_SUFFIX}")):
+            return []
+        earlier = load_model(path)
+        if _quantized_operator(earlier) is None:
+            return []
+        return [file for file in earlier.data_files if writing.is_data_file_of(path, file)]
+
     def write(self, plan: Plan, tensors: Tensors, path: Path, as_file: bool) -> None:
         model, weights, names = _prepared(plan)
         graph, sites, params = model.skeleton.graph, Sites(), {}
@@ -71,6 +81,10 @@ class OnnxExporter(Exporter):
             params = observe(model, schemes, feeds, plan.samples.observer, path.parent)
             round_activations(graph, sites, plan.activations, params, names)
         decode_weights(graph, weights, names)
+        biases = defaultdict(list)
+        for layer in sites.layers:
+            if layer.bias:
+                biases[layer.weight].append((model.stored[layer.bias], params[layer.input].scale))
 
         def quantized() -> Iterator[tuple[str, Stored]]:
             for name, value in tensors:
@@ -79,11 +93,8 @@ class OnnxExporter(Exporter):
                     continue
                 with aq.use_backend("numpy"), naming(name):
                     q = value.to("numpy")
-                    for layer in sites.layers:
-                        if layer.weight == name and layer.bias:
-                            q = fitting_bias(
-                                q, model.stored[layer.bias].array(), params[layer.input].scale
-                            )
+                    for bias, input_scale in biases[name]:
+                        q = fitting_bias(q, bias.array(), input_scale)
                     parts = list(weights[name].stored(q))
                 yield from parts
 
@@ -100,12 +111,16 @@ def _checkpoint(plan: Plan) -> OnnxCheckpoint:
 
 
 def _refuse_quantized(checkpoint: OnnxCheckpoint) -> None:
-    for node in graphs.all_nodes(checkpoint.model.skeleton.graph):
-        if _QUANTIZED_OPERATORS.search(node.op_type):
-            raise aq.CheckpointError(
-                f"{checkpoint.source.name} is already quantized: it has {node.op_type} nodes; "
-                "use the original model"
-            )
+    if operator := _quantized_operator(checkpoint.model):
+        raise aq.CheckpointError(
+            f"{checkpoint.source.name} is already quantized: it has {operator} nodes; "
+            "use the original model"
+        )
+
+
+def _quantized_operator(model: Model) -> str | None:
+    operators = (node.op_type for node in graphs.all_nodes(model.skeleton.graph))
+    return next(filter(_QUANTIZED_OPERATORS.search, operators), None)
 
 
 def _prepared(plan: Plan) -> tuple[Model, dict[str, Weight], graphs.Names]:

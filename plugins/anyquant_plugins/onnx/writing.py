@@ -1,5 +1,6 @@
 """Saving a model, with its tensors in a second file if one cannot hold them."""
 
+import re
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,7 +13,7 @@ from anyquant_plugins.onnx.stored import Stored
 
 # Protobuf's limit, less room for the fields that go with the bytes.
 LARGEST_FILE = 2**31 - 2**24
-_DATA = ".data"
+DATA_SUFFIX = ".data"
 # ONNX Runtime maps a tensor that starts at a page; Windows' pages are the largest.
 _PAGE, _MAPPED_BYTES, _CACHE_LINE = 2**16, 2**20, 64
 
@@ -24,14 +25,20 @@ def needs_data_file(model: Model) -> bool:
     return bool(model.skeleton.ByteSize() + size > LARGEST_FILE)
 
 
+def is_data_file_of(model: Path, file: Path) -> bool:
+    """Whether ``write_model`` could have given this name to the data of ``model``."""
+    pattern = rf"{re.escape(model.name)}(\.quantized)*{re.escape(DATA_SUFFIX)}"
+    return file.parent == model.parent and re.fullmatch(pattern, file.name) is not None
+
+
 def write_model(
     model: Model, tensors: Iterable[tuple[str, Stored]], path: Path, data_file: bool
 ) -> None:
     """Fills the skeleton: from ``tensors`` as they arrive, and the rest from what is stored."""
-    skeleton, data_path = model.skeleton, path.with_name(path.name + _DATA)
+    skeleton, data_path = model.skeleton, path.with_name(path.name + DATA_SUFFIX)
     # A renamed source may still keep its own data under that name.
     while data_path.name in {file.name for file in model.data_files}:
-        data_path = data_path.with_suffix(f".quantized{_DATA}")
+        data_path = data_path.with_suffix(f".quantized{DATA_SUFFIX}")
     waiting = {t.name: t for graph in graphs.all_graphs(skeleton.graph) for t in graph.initializer}
     with ExitStack() as stack:
         file = stack.enter_context(data_path.open("wb")) if data_file else None

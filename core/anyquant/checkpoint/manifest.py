@@ -1,0 +1,78 @@
+"""The record of the files that anyquant wrote in a folder, which alone it may remove later."""
+
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from anyquant.errors import AnyquantError
+from anyquant.registry import registry
+from anyquant.storage.json_text import read_object
+
+MANIFEST = ".anyquant-files.json"
+
+# Hashing every byte of the weights would take longer than quantizing them.
+_SAMPLES, _SAMPLE_BYTES = 64, 2**18
+
+
+def files_below(folder: Path) -> list[str]:
+    """The relative path of every file in a folder and its subfolders."""
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def fingerprint(path: Path) -> str:
+    """A file's length and a hash of its bytes. Above 16 MiB, evenly spaced parts are hashed."""
+    size, hashed = path.stat().st_size, hashlib.sha256()
+    last_start = max(size, _SAMPLES * _SAMPLE_BYTES) - _SAMPLE_BYTES
+    with path.open("rb") as file:
+        for sample in range(_SAMPLES):
+            file.seek(last_start * sample // (_SAMPLES - 1))
+            hashed.update(file.read(_SAMPLE_BYTES))
+    return f"{size}:{hashed.hexdigest()[:32]}"
+
+
+def write_manifest(path: Path, folder: Path, names: list[str]) -> None:
+    """Record the named files of ``folder`` at ``path``."""
+    recorded = {"version": 1, "files": {name: fingerprint(folder / name) for name in names}}
+    path.write_text(json.dumps(recorded, indent=2) + "\n", encoding="utf-8")
+
+
+def unchanged_files(manifest: Path, folder: Path) -> list[str]:
+    """The files that a manifest lists and that nobody has changed. A damaged one lists none."""
+    try:
+        recorded = read_object(manifest).get("files")
+    except AnyquantError:
+        return []
+    listed = recorded.items() if isinstance(recorded, dict) else ()
+    return [
+        name
+        for name, written in listed
+        if _is_file_within(folder, name) and fingerprint(folder / name) == written
+    ]
+
+
+def earlier_files(target: Path, folder: Path) -> list[str]:
+    """The files of the earlier output at ``target``, by their paths within ``folder``.
+
+    Single files have no manifest, nor have the folders that version 0.1.0 wrote. There, each
+    exporter is asked whether it recognizes its own work.
+    """
+    if (target / MANIFEST).exists():
+        return unchanged_files(target / MANIFEST, folder)
+    names: list[str] = []
+    for entry in registry().entries("exporters") if target.exists() else ():
+        if target.is_dir() or target.suffix.lower() == f".{entry.name}":
+            with suppress(AnyquantError):  # what cannot be read is not shown to be ours
+                paths = entry.value.earlier_files(target)
+                names += [path.relative_to(folder).as_posix() for path in paths]
+    return [name for name in names if _is_file_within(folder, name)]
+
+
+def _is_file_within(folder: Path, name: str) -> bool:
+    """A manifest may come from a stranger, so neither ``..`` nor a link may lead elsewhere."""
+    path = folder / name
+    try:
+        return path.is_file() and path.resolve() == path and path.is_relative_to(folder)
+    except OSError:  # The name is too long for any file.
+        return False
