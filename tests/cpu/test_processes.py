@@ -121,5 +121,5 @@ def test_cached_code_for_another_signature_is_never_run(tmp_path):
     """
     assert run(code, NUMBA_CACHE_DIR=str(tmp_path)).stdout == "3.0 1.0\n"
     first, second = tmp_path.rglob("*decode*.nbc")
-    first.write_bytes(second.read_bytes())  # as a race between two processes leaves it
+    first.write_bytes(second.read_bytes())
     assert run(code, NUMBA_CACHE_DIR=str(tmp_path)).stdout == "3.0 1.0\n"

@@ -1,8 +1,7 @@
-"""How kernels are compiled and cached."""
+"""How kernels are compiled."""
 
 import hashlib
 import logging
-import warnings
 from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
@@ -10,11 +9,10 @@ from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
-from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
-from anyquant import AnyquantWarning
 from anyquant.extend import Array
+from anyquant_backends.kernels.cpu.caching import cache_for
 
 Record = TypeVar("Record")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -49,22 +47,8 @@ def kernel(function: Function) -> Function:
     function.__qualname__ += f"_{_fingerprint(Path(function.__code__.co_filename).parent)}"
     _kernels.add(function)
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
-    try:
-        dispatcher._cache = _CheckedCache(function)
-    except RuntimeError:
-        _warn_uncached()
+    dispatcher._cache = cache_for(function)
     return cast(Function, dispatcher)
-
-
-class _CheckedCache(FunctionCache):  # type: ignore[misc]
-    """Two processes that save different signatures at once can end up with each other's code."""
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        loaded = super().load_overload(signature, context)
-        if loaded is None or tuple(loaded.signature.args) == tuple(signature):
-            return loaded
-        self.flush()
-        return None
 
 
 def call_known(function: Any, kinds: Hashable, *arguments: Any) -> Any:
@@ -101,13 +85,3 @@ def _fingerprint(folder: Path) -> str:
 def has_feature(name: str) -> bool:
     """Whether the processor that kernels are compiled for has this x86 extension."""
     return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-
-
-@cache
-def _warn_uncached() -> None:
-    warnings.warn(
-        "no writable folder for compiled kernels, so every process compiles them again; "
-        "set NUMBA_CACHE_DIR to one",
-        AnyquantWarning,
-        stacklevel=2,
-    )
