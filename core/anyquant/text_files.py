@@ -1,18 +1,19 @@
 """Reading text as editors and shells save it."""
 
 import codecs
+import io
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from anyquant.errors import FileFormatError, file_access
 
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_CHUNK_BYTES = 1 << 16
+# Code pages are left out: a guess among them could silently change the text, and an ASCII start
+# says nothing about the rest of a file.
+_ENCODINGS = (
+    "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be",
+)  # fmt: skip
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -21,37 +22,41 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def read_text(path: Path) -> str:
-    """UTF-8 or UTF-16, with or without a byte order mark. Every line ends in a line feed."""
-    with file_access("read", path):
-        data = path.read_bytes()
+    """UTF-8, -16 or -32, with or without a byte order mark. Every line ends in a line feed."""
+    with file_access("read", path), path.open("rb") as file:
+        return "".join(text_chunks(file, path))
+
+
+def text_chunks(file: io.BufferedIOBase, path: Path) -> Iterator[str]:
+    """The text of an open file, as ``read_text`` gives it, a piece at a time."""
+    import chardet
+
+    data = file.read(_CHUNK_BYTES)
     check_not_pointer(path, data)
-    encoding = _encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FileFormatError(
-            f"{path}, line {line}: byte {data[error.start]:#04x} is not {encoding.upper()} text; "
-            "save the file as UTF-8, uncompressed"
-        ) from None
-    if "\0" in text:
-        raise FileFormatError(f"{path} holds binary data, not text; save it as UTF-8")
-    # Joined files keep their marks, and DOS tools end a file with Ctrl-Z.
-    text = text.replace("\ufeff", "").removesuffix("\x1a")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    found = chardet.detect(data, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    # chardet names no encoding for text that starts like a binary format, as "BMW" does.
+    encoding = found["encoding"] or "utf-8"
+    decoder = codecs.getincrementaldecoder(encoding)()
+    newlines, line = io.IncrementalNewlineDecoder(None, translate=True), 1
+    while data:
+        following = file.read(_CHUNK_BYTES)
+        try:
+            text = decoder.decode(data, final=not following)
+        except UnicodeDecodeError as error:
+            line += error.object.count(b"\n", 0, error.start)
+            raise FileFormatError(
+                f"{path}, line {line}: byte {error.object[error.start]:#04x} is not "
+                f"{encoding.upper()} text; save the file as UTF-8"
+            ) from None
+        if "\0" in text:
+            raise FileFormatError(f"{path} holds binary data, not text; save it as UTF-8")
+        # Joined files keep their byte order marks, and DOS tools end a file with Ctrl-Z.
+        text = text.replace("\ufeff", "")
+        text = newlines.decode(text if following else text.removesuffix("\x1a"), not following)
+        yield text
+        data, line = following, line + text.count("\n")
 
 
 def check_not_pointer(path: Path, start: bytes) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise FileFormatError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`")
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, the zero half of each space or Latin letter gives UTF-16 away.
-    even, odd = data[:4096:2].count(0), data[1:4096:2].count(0)
-    if max(even, odd) > 8 * min(even, odd) + len(data[:4096]) // 32:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"

@@ -37,9 +37,9 @@ def test_files_as_windows_saves_them(tmp_path, encoding):
         return tmp_path / name
 
     assert as_recipe(str(saved("r.TOML", TOML))) == RECIPE
-    assert read_corpus(saved("a.txt", " = é =\n\nb\n")).documents == [" = é =\n\nb\n"]
+    assert list(read_corpus(saved("a.txt", " = é =\n\nb\n")).documents) == [" = é =\n\nb\n"]
     lines = f'\n{{"text": "é\u2028a"}}\n\n{{"text": null}}\n{json.dumps({"messages": CHAT})}'
-    assert read_corpus(saved("records.txt", lines)).documents == ["é\u2028a", CHAT]
+    assert list(read_corpus(saved("records.txt", lines)).documents) == ["é\u2028a", CHAT]
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_each_layer_is_stored_in_its_rule_s_scheme(tmp_path, format):
 def test_the_usual_records_as_lines_or_an_array(tmp_path, record, document):
     for text in (f"{json.dumps(record)}\n" * 2, json.dumps([record] * 2, indent=2)):
         (tmp_path / "data.json").write_text(text)
-        assert read_corpus(tmp_path / "data.json").documents == [document] * 2
+        assert list(read_corpus(tmp_path / "data.json").documents) == [document] * 2
 
 
 @pytest.mark.parametrize(

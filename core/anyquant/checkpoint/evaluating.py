@@ -14,6 +14,8 @@ from anyquant.checkpoint.windows import check_sizes, windows_of
 from anyquant.checkpoint.writing import Progress
 from anyquant.errors import CheckpointError
 
+_ROWS_AT_ONCE = 128  # the logits of a whole window can take gigabytes
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -57,15 +59,19 @@ def evaluate_checkpoint(
     source_loss = loss = kl = agreed = 0.0
     for done, window in enumerate(windows):
         progress(f"window {done + 1}", done, samples)
-        p, q = (each.log_probabilities(window)[:-1] for each in (reference, model))
-        if p.shape != q.shape:
-            raise CheckpointError(f"{output} has another vocabulary than {source}")
-        xp, place = namespace(p), device_of(p)
-        following = xp.arange(len(p), device=place), xp.asarray(window[1:], device=place)
-        source_loss -= float(xp.sum(p[following]))
-        loss -= float(xp.sum(q[following]))
-        kl += float(xp.sum(xp.sum(xp.exp(p) * (p - q), axis=-1)))
-        agreed += int(xp.sum(xp.argmax(p, axis=-1) == xp.argmax(q, axis=-1)))
+        p_runs = reference.log_probability_runs(window, _ROWS_AT_ONCE)
+        q_runs = model.log_probability_runs(window, _ROWS_AT_ONCE)
+        for start in range(1, seq_len, _ROWS_AT_ONCE):
+            following = window[start : start + _ROWS_AT_ONCE]
+            p, q = next(p_runs)[: len(following)], next(q_runs)[: len(following)]
+            if p.shape != q.shape:
+                raise CheckpointError(f"{output} has another vocabulary than {source}")
+            xp, place = namespace(p), device_of(p)
+            targets = xp.arange(len(p), device=place), xp.asarray(following, device=place)
+            source_loss -= float(xp.sum(p[targets]))
+            loss -= float(xp.sum(q[targets]))
+            kl += float(xp.sum(xp.sum(xp.exp(p) * (p - q), axis=-1)))
+            agreed += int(xp.sum(xp.argmax(p, axis=-1) == xp.argmax(q, axis=-1)))
     count = samples * (seq_len - 1)
     perplexities = (_exp(total / count) for total in (source_loss, loss))
     source_perplexity, perplexity = perplexities

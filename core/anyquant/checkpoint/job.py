@@ -45,7 +45,7 @@ def _described(value: Any) -> Any:
         case Recipe():
             return _described([value.scheme, *value.rules.items()])
         case CalibrationRequest():
-            text = value.corpus and digest(ascii(value.corpus.documents).encode())
+            text = value.corpus and digest(value.corpus.fingerprint().encode())
             return [text, value.samples, value.seq_len, value.observer, value.bits]
         case dict():
             return {str(key): _described(item) for key, item in value.items()}

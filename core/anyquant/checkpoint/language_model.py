@@ -1,7 +1,7 @@
 """A checkpoint as a model that can be run, which a loader plugin supplies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anyquant.arrays import Array
@@ -37,7 +37,13 @@ class LanguageModel(ABC):
 
     @abstractmethod
     def log_probabilities(self, window: Tokens) -> Array:
-        """Of the token after each one: float32, of shape (tokens, vocabulary)."""
+        """Next-token log-probabilities at each position: float32, as (tokens, vocabulary)."""
+
+    def log_probability_runs(self, window: Tokens, rows: int) -> Iterator[Array]:
+        """``log_probabilities``, ``rows`` rows at a time. Override it to hold only those rows."""
+        whole = self.log_probabilities(window)
+        for start in range(0, len(window), rows):
+            yield whole[start : start + rows]
 
     @abstractmethod
     def runner(self, windows: Sequence[Tokens]) -> Runner:

@@ -1,9 +1,9 @@
 """A causal language model that holds only the weights in use."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 import anyquant as aq
 from anyquant.extend import Checkpoint, LanguageModel, Layer, module_name, place
 from anyquant_backends.torch_toolkit import TorchRunner
-from anyquant_plugins.transformers import activations, skeleton, weights
+from anyquant_plugins.transformers import activations, logits, skeleton, weights
 
 _WINDOWS_PER_BATCH = 4
 _WRITTEN_AT_ONCE = 32
@@ -54,10 +54,10 @@ class TransformersModel(LanguageModel):
         """Encoders have a causal class too; only running one shows that it looks ahead."""
         name = self._checkpoint.source.name
         with skeleton.failing_as(f"transformers cannot run {name}"), torch.no_grad():
-            logits = self._model(self._batch([[3, 4, 5], [3, 4, 6]])).logits[:, :2]
-        if not logits.isfinite().all():
+            scores = self._model(self._batch([[3, 4, 5], [3, 4, 6]])).logits[:, :2]
+        if not scores.isfinite().all():
             raise aq.NonFiniteError(f"{name} predicts NaN or infinity; check its weights")
-        if (logits[0] - logits[1]).abs().max() > 1e-4 * logits.abs().max():
+        if (scores[0] - scores[1]).abs().max() > 1e-4 * scores.abs().max():
             raise skeleton.not_causal(self._checkpoint)
 
     def _batch(self, windows: Sequence[list[int]]) -> Tensor:
@@ -121,9 +121,17 @@ class TransformersModel(LanguageModel):
         return tokens.tolist()
 
     def log_probabilities(self, window: list[int]) -> Tensor:
+        return self._logits(window).float().log_softmax(-1)
+
+    def log_probability_runs(self, window: list[int], rows: int) -> Iterator[Tensor]:
+        runs = logits.in_runs(self._model, partial(self._logits, window), len(window), rows)
+        for _ in range(0, len(window), rows):
+            yield next(runs).float().log_softmax(-1)
+
+    def _logits(self, window: list[int]) -> Tensor:
         cache = {self._cache_keyword: self._new_cache()} if self._new_cache else {}
         with torch.no_grad():
-            return self._model(self._batch([window]), **cache).logits[0].float().log_softmax(-1)
+            return self._model(self._batch([window]), **cache).logits[0]
 
     def runner(self, windows: Sequence[list[int]]) -> TorchRunner:
         dtypes = {name: self._checkpoint.tensors[each].dtype for name, each in self.tensors.items()}

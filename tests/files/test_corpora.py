@@ -1,0 +1,193 @@
+"""Calibration data in each format: the same documents, and no more reading than they need."""
+
+import csv
+import gzip
+import io
+import json
+import os
+import random
+import sys
+import tracemalloc
+from dataclasses import replace
+from itertools import islice
+
+import pytest
+
+import anyquant as aq
+from anyquant import text_files
+from anyquant.checkpoint.corpus import read_corpus
+from anyquant.checkpoint.job import Job
+from anyquant.checkpoint.request import CalibrationRequest
+from anyquant.extend import read_text
+
+TEXTS = ['He said "hi", twice;\tthen left.', "two\nlines\n\n", " Grüße 😀 \\u0041", "007"]
+CHAT = [{"role": "user", "content": "Hi, you"}, {"role": "assistant", "content": "Grüß dich"}]
+TABLES = ["jsonl", "json", "csv", "tsv", "parquet"]
+SENTENCES = [
+    "The quick brown fox jumps over the lazy dog.",
+    "BMW starts as a bitmap does.",
+    "Größere Änderungen müssen geprüft werden.",
+    "Быстрая лиса прыгает через собаку, и это всё.",
+    "量化可以减小模型。 它也很快。\n第二行 在这里。",
+    "# -*- coding: latin-1 -*- is how café was declared",
+    '<meta charset="shift_jis"> ~{<:Ky2;S{#~} +ZeVnLIqe-',
+]
+
+
+def write(path, records):
+    kind = path.name.split(".")[1]
+    if kind == "parquet":
+        pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+        pq.write_table(pa.Table.from_pylist(records), buffer := io.BytesIO())
+        data = buffer.getvalue()
+    elif kind in ("csv", "tsv"):
+        rows = csv.writer(text := io.StringIO(), delimiter="," if kind == "csv" else "\t")
+        rows.writerow(records[0])
+        for record in records:
+            rows.writerow(json.dumps(x) if isinstance(x, list) else x for x in record.values())
+        data = text.getvalue().encode()
+    elif kind == "txt":
+        data = " ".join(record["text"] for record in records).encode()
+    else:
+        data = (
+            json.dumps(records) if kind == "json" else "\n".join(map(json.dumps, records))
+        ).encode()
+    path.write_bytes(gzip.compress(data, 1) if path.suffix == ".gz" else data)
+    return path
+
+
+def documents(path):
+    return list(read_corpus(path).documents)
+
+
+@pytest.mark.parametrize("compressed", ["", ".gz"])
+@pytest.mark.parametrize("kind", TABLES)
+def test_every_format_gives_the_same_documents(tmp_path, kind, compressed):
+    path = tmp_path / f"data.{kind}{compressed}"
+    assert documents(write(path, [{"text": text} for text in TEXTS])) == TEXTS
+    assert documents(write(path, [{"id": 1, "Text": text} for text in [None, *TEXTS]])) == TEXTS
+    assert documents(write(path, [{"id": 1, "messages": CHAT}])) == [CHAT]
+    assert documents(write(path, [{"question": "a", "answer": "b"}])) == ["a\nb"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "id;text\r\n1;a, b\r\n;\r\n2;c\r\n",
+        'Exported data\n\nid, Text,\n1,"a, b",\n2,c,',
+        "text\na, b\ntext\nc\n",
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_csv_as_spreadsheets_save_it(tmp_path, text, encoding):
+    (tmp_path / "data.CSV").write_bytes(text.encode(encoding))
+    assert documents(tmp_path / "data.CSV") == ["a, b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.csv", b"id,body\n1,a\n", "needs a header with a \"text\".*'id,body'"),
+        ("a.csv", b"id,text\n1,a\n2,b, c\n", "line 3: .* 3 cells under 2 columns"),
+        ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: .*unexpected end"),
+        ("a.csv", b"messages\n[{'role': 'user'}]\n", "line 2: .*messages cell is not JSON"),
+        ("a.json", b'[{"text": "a"}\n{"text": "b"}]', "line 2 is not JSON"),
+        ("a.json", b'[{"text": "a"},', "line 1 is not JSON"),
+        ("a.txt.gz", gzip.compress(b"some text")[:-9], "damaged gzip file"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(aq.FileFormatError, match=message):
+        read_corpus(tmp_path / name)
+
+
+def test_what_keeps_parquet_from_being_read_is_named(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.parquet", [{"id": 1, "body": "a"}])
+    with pytest.raises(aq.FileFormatError, match="but has id, body"):
+        read_corpus(path)
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(aq.FileFormatError, match="cannot be read as Parquet"):
+        read_corpus(path)
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(aq.BackendError, match="needs pyarrow; install anyquant's llm extra"):
+        read_corpus(path)
+
+
+@pytest.mark.parametrize("chunk", range(61, 75))
+def test_json_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(text_files, "_CHUNK_BYTES", chunk)
+    choose = random.Random(chunk)
+    texts = [
+        "a" + "".join(choose.choices('ab "\\\né😀', k=choose.randrange(200))) for _ in range(40)
+    ]
+    records = [{"n": -1.5e-7, "text": text, "ok": False, "url": text} for text in texts]
+    for kind in ("json", "jsonl"):
+        corpus = read_corpus(write(tmp_path / f"a.{kind}", records))
+        assert list(corpus.documents) == texts
+        assert list(replace(corpus, longest=5).documents) == [text[:5] for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [(f"a.{kind}", 20_000) for kind in ("txt", "txt.gz", "jsonl.gz", *TABLES)]
+    + [("a.jsonl", 1), ("a.json", 1)],
+)
+def test_a_large_file_is_not_held_in_memory(tmp_path, name, count):
+    text = "some words" * (2_000_000 // count)
+    path = write(tmp_path / name, [{"text": text}] * count)
+    read_corpus(path)  # imports what it needs
+    tracemalloc.start()
+    try:
+        [first] = islice(read_corpus(path).documents, 1)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert first[:1000] == text[:1000]
+    assert peak < 8_000_000  # the text is 20 MB
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/fd"), reason="needs /dev/fd")  # noqa: PTH112
+def test_a_pipe_is_read_once():
+    reading, writing = os.pipe()
+    os.write(writing, b'{"text": "a"}\n')
+    os.close(writing)
+    corpus = read_corpus(f"/dev/fd/{reading}")
+    os.close(reading)
+    assert list(corpus.documents) == list(corpus.documents) == ["a"]
+
+
+def test_a_run_s_identity_notices_a_change_far_into_its_data(tmp_path):
+    def identity():
+        request = CalibrationRequest(read_corpus(path), 32, 512, "minmax", None)
+        return Job("anyquant", False, None, calibration=request).description()
+
+    path = tmp_path / "a.txt"
+    path.write_text("word " * 100_000 + "a")
+    os.utime(path, (0, 0))
+    before = identity()
+    assert identity() == before
+    path.write_text("word " * 100_000 + "b")
+    assert identity() != before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("sentence", SENTENCES)
+def test_short_and_long_text_in_each_encoding(tmp_path, encoding, sentence):
+    for text in (sentence, f"{sentence}\n" * 3000):
+        (tmp_path / "a").write_text(text, encoding, newline="\r\n")
+        assert read_text(tmp_path / "a") == text
+
+
+@pytest.mark.parametrize("shift", range(-4, 2))
+def test_utf_8_whose_first_accent_is_at_the_end_of_what_is_examined(tmp_path, shift):
+    text = "a" * (text_files._CHUNK_BYTES + shift) + "😀\né"
+    (tmp_path / "a").write_text(text + "\x1a", "utf-8", newline="\r\n")
+    assert read_text(tmp_path / "a") == text
+
+
+def test_utf_8_that_is_full_of_control_characters(tmp_path):
+    text = "\x1b[31mred\x1b[0m log\x0c\n" * 10
+    (tmp_path / "a").write_text(text, "utf-8")
+    assert read_text(tmp_path / "a") == text
