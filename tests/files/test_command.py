@@ -91,3 +91,24 @@ def test_list_shows_what_is_installed(command):
     assert all(
         name in shown for name in ("numpy", "numba", "fp8_e4m3", "mse", "compressed-tensors")
     )
+
+
+@pytest.mark.parametrize(
+    ("failure", "code", "message"),
+    [
+        (EOFError("Ran out of input"), 1, "a file or stream ended too early: Ran out of input"),
+        (MemoryError(), 1, "there is not enough memory"),
+        (OSError(5, "Input/output error", "a.bin"), 1, "Input/output error: 'a.bin'"),
+        (KeyboardInterrupt(), 130, "the command was interrupted"),
+    ],
+)
+def test_a_failure_from_elsewhere_is_named_in_one_line(
+    command, monkeypatch, failure, code, message
+):
+    def fail(*_, **__):
+        raise failure
+
+    monkeypatch.setattr("anyquant.cli.commands.open_checkpoint", fail)
+    result = command("inspect model")
+    assert (result.code, result.err.count("\n")) == (code, 1)
+    assert result.err.endswith(f"{message}\n")

@@ -3,27 +3,40 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pytest
+from safetensors.numpy import save
 
 import anyquant as aq
 from samples import write_sharded_model
+from unwritable import refusing_writes
 
-COMMIT = "a" * 40
+COMMIT, OLDER = "a" * 40, "b" * 40
+REVISIONS = {"main": COMMIT, "v1": OLDER, COMMIT: COMMIT, OLDER: OLDER}
 SHARDS = ["pytorch_model-00001-of-00002.bin", "pytorch_model-00002-of-00002.bin"]
 
 
 class Hub(BaseHTTPRequestHandler):
+    commit = COMMIT
+
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         _, repository, *rest = f"{path}/".removeprefix("/api/models")[1:].split("/")
         if (files := self.server.repositories.get(repository)) is None:
             return self.reply(401, error="RepoNotFound")
+        self.commit = REVISIONS.get(rest[1] if rest[0] else "main")
+        if self.commit is None:
+            return self.reply(404, error="RevisionNotFound")
+        if self.commit == OLDER:
+            files = self.server.older
         if rest[0] == "tree":
             tree = [
                 {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
@@ -32,22 +45,25 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(tree).encode())
         if rest[0] != "resolve":
             siblings = [{"rfilename": name} for name in files]
-            info = {"id": f"us/{repository}", "sha": COMMIT, "siblings": siblings}
+            info = {"id": f"us/{repository}", "sha": self.commit, "siblings": siblings}
             return self.reply(200, json.dumps(info).encode())
         if repository == "gated":
             return self.reply(403, error="GatedRepo")
-        if (repository, rest[2]) == ("broken", "tokenizer.json"):
+        name = "/".join(rest[2:-1])
+        if (repository, name) == ("broken", "tokenizer.json"):
             return self.reply(400)
+        if self.command == "GET":
+            self.server.sent.append(name)
         if span := self.headers.get("Range"):
             first, last = map(int, span.removeprefix("bytes=").split("-"))
-            return self.reply(206, files[rest[2]][first : last + 1])
-        return self.reply(200, files[rest[2]])
+            return self.reply(206, files[name][first : last + 1])
+        return self.reply(200, files[name])
 
     do_HEAD = do_GET
 
     def reply(self, status, body=b"", error=""):
         self.send_response(status)
-        headers = {"Content-Length": len(body), "ETag": digest(body), "X-Repo-Commit": COMMIT}
+        headers = {"Content-Length": len(body), "ETag": digest(body), "X-Repo-Commit": self.commit}
         for name, value in (headers | {"X-Error-Code": error}).items():
             self.send_header(name, str(value))
         self.end_headers()
@@ -72,7 +88,11 @@ def hub(tmp_path):
         "old": {"config.json": b"{}", **others},
         "old-shards": {"pytorch_model.bin.index.json": index, **dict.fromkeys(SHARDS, b"4")},
         "empty": {"config.json": b"{}"},
+        "nested": {"config.json": b"{}", **{f"a/b/{name}": data for name, data in model.items()}},
+        "graphs": {"config.json": b"{}", "onnx/model.onnx": b""},
     }
+    server.older = {"model.safetensors": save({"old.weight": np.eye(32, dtype=np.float32)})}
+    server.sent = []
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
     server.shutdown()
@@ -87,7 +107,6 @@ def python(hub, tmp_path):
         "HF_HOME": str(tmp_path / "home"),
         "HF_HUB_CACHE": str(tmp_path / "cache"),
         "HF_HUB_DISABLE_TELEMETRY": "1",
-        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "no_proxy": "127.0.0.1",
     }
 
@@ -98,16 +117,47 @@ def python(hub, tmp_path):
     return run
 
 
+@pytest.fixture
+def anyquant(python):
+    """Runs a command line, after the Python statements in ``setup``."""
+
+    def run(line, setup=""):
+        return python("-c", f"{setup}\nfrom anyquant.cli import main; main()", *line.split())
+
+    return run
+
+
+def snapshot(tmp_path, repository):
+    return tmp_path / "cache" / f"models--us--{repository}" / "snapshots" / COMMIT
+
+
 def fetched(tmp_path, repository):
-    snapshot = tmp_path / "cache" / f"models--us--{repository}" / "snapshots" / COMMIT
-    return {path.name for path in snapshot.iterdir()}
+    return contents(snapshot(tmp_path, repository)).keys()
+
+
+def contents(folder):
+    paths = filter(os.path.isfile, folder.rglob("*"))
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def go_offline(hub):
+    hub.shutdown()
+    hub.server_close()
+
+
+def error_of(result):
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
+    return result.stderr
+
+
+def first_shard(tmp_path):
+    return min(snapshot(tmp_path, "tiny").glob("*.safetensors"))
 
 
 def test_a_model_is_fetched_once_and_then_needs_no_network(hub, python, tmp_path):
     assert "15 tensors" in python("-m", "anyquant", "inspect", "us/tiny").stdout
     assert fetched(tmp_path, "tiny") == {path.name for path in (tmp_path / "m").iterdir()}
-    hub.shutdown()
-    hub.server_close()
+    go_offline(hub)
     assert "15 tensors" in python("-m", "anyquant", "inspect", "us/tiny").stdout
     failed = python("-m", "anyquant", "inspect", "us/old")
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1)
@@ -122,7 +172,8 @@ def test_a_dry_run_fetches_no_weights(hub, python, tmp_path):
 
 
 def test_pytorch_files_are_fetched_where_there_are_no_safetensors(hub, python, tmp_path):
-    script = "from anyquant.checkpoint.hub import download as d; d('us/old'); d('us/old-shards')"
+    script = "from anyquant.checkpoint.source import find_source as f"
+    script += "; f('us/old'); f('us/old-shards')"
     assert python("-c", script).returncode == 0
     assert fetched(tmp_path, "old") == {"config.json", "pytorch_model.bin"}
     assert fetched(tmp_path, "old-shards") == hub.repositories["old-shards"].keys()
@@ -134,6 +185,9 @@ def test_pytorch_files_are_fetched_where_there_are_no_safetensors(hub, python, t
         ("gated", "us/gated is gated: accept its terms"),
         ("unknown", "us/unknown is neither a local path nor a Hub model"),
         ("empty", "us/empty holds no .safetensors file and no pytorch_model.bin"),
+        ("graphs", "name a file or folder that it has, such as us/graphs/onnx/model.onnx"),
+        ("nested", "such as us/nested/a/b"),
+        ("nested/c", "us/nested has no file or folder c"),
         ("broken", "its download failed"),
     ],
 )
@@ -142,3 +196,116 @@ def test_a_model_that_cannot_be_had_is_explained(python, tmp_path, repository, m
     assert (failed.returncode, failed.stderr.count("\n")) == (1, 1), failed.stderr
     assert message in failed.stderr
     assert not (tmp_path / "out").exists()
+
+
+def test_a_revision_is_fetched_and_then_needs_no_network(hub, anyquant):
+    assert "old.weight" in anyquant("inspect us/tiny --revision v1").stdout
+    assert "no branch, tag or commit 'v2'" in error_of(anyquant("inspect us/tiny --revision v2"))
+    go_offline(hub)
+    for revision in ("v1", OLDER):
+        assert "old.weight" in anyquant(f"inspect us/tiny --revision {revision}").stdout
+    assert "cannot be reached" in error_of(anyquant("inspect us/tiny"))
+
+
+@pytest.mark.parametrize("flags", ["", "--dry-run", "--workers 1"])
+def test_the_revision_is_what_is_quantized(anyquant, flags):
+    if "workers" in flags:
+        pytest.importorskip("distributed")
+    result = anyquant(f"quantize us/tiny out --revision v1 --json {flags}")
+    assert [layer["name"] for layer in json.loads(result.stdout)["layers"]] == ["old.weight"]
+
+
+def test_a_subfolder_is_a_source(anyquant, tmp_path):
+    planned = json.loads(anyquant("quantize us/nested/a/b/ out --dry-run --json").stdout)
+    assert anyquant("quantize us/nested/a/b out").returncode == 0
+    local = aq.quantize_checkpoint(tmp_path / "m", tmp_path / "local")
+    assert contents(tmp_path / "out") == contents(tmp_path / "local")
+    assert planned["output_bytes"] == local.output_bytes
+    assert "config.json" not in fetched(tmp_path, "nested")
+
+
+@pytest.mark.parametrize("location", ["weights.pb", "w" * 150])
+def test_an_onnx_file_comes_with_its_external_data(hub, anyquant, tmp_path, location):
+    onnx = pytest.importorskip("onnx")
+    weight = onnx.numpy_helper.from_array(np.eye(32, dtype=np.float32), "w")
+    x, y = (onnx.helper.make_tensor_value_info(name, 1, [1, 32]) for name in "xy")
+    node = onnx.helper.make_node("MatMul", ["x", "w"], ["y"])
+    model = onnx.helper.make_model(onnx.helper.make_graph([node], "g", [x], [y], [weight]))
+    (folder := tmp_path / "repository" / "onnx").mkdir(parents=True)
+    onnx.save(model, folder / "m.onnx", save_as_external_data=True, location=location)
+    hub.repositories["graphs"] |= contents(folder.parent)
+    assert "1 tensors" in anyquant("inspect us/graphs/onnx/m.onnx").stdout
+    assert fetched(tmp_path, "graphs") == {"onnx/m.onnx", f"onnx/{location}"}
+
+
+def test_a_slip_inside_a_local_folder_is_not_looked_up(anyquant, tmp_path):
+    (tmp_path / "us" / "nested").mkdir(parents=True)
+    assert "us/nested/a/b does not exist" in error_of(anyquant("inspect us/nested/a/b"))
+
+
+@pytest.mark.parametrize("damage", ["cut", "blob gone", "link gone", "cut and link gone"])
+def test_a_damaged_file_is_fetched_again(hub, anyquant, tmp_path, damage):
+    expected = anyquant("inspect us/tiny").stdout
+    shard = first_shard(tmp_path)
+    if "cut" in damage:
+        os.truncate(shard, 100)
+    if "gone" in damage:
+        (shard if "link" in damage else shard.resolve()).unlink()
+    hub.sent.clear()
+    result = anyquant("inspect us/tiny")
+    assert (result.stdout, result.stderr) == (expected, "")
+    assert shard.read_bytes() == hub.repositories["tiny"][shard.name]
+    assert set(hub.sent) <= {shard.name}
+
+
+def test_a_download_that_broke_off_is_refused_offline(hub, anyquant, tmp_path):
+    assert "its download failed" in error_of(anyquant("inspect us/broken"))
+    assert anyquant("inspect us/tiny").returncode == 0
+    os.truncate(shard := first_shard(tmp_path), 100)
+    go_offline(hub)
+    for repository, name in [("broken", "tokenizer.json"), ("tiny", shard.name)]:
+        error = error_of(anyquant(f"quantize us/{repository} out"))
+        assert "missing or cut short" in error
+        assert name in error
+
+
+def test_another_program_s_download_is_used_offline_with_a_warning(hub, python, anyquant, tmp_path):
+    download = "import huggingface_hub as hub; hub.snapshot_download('us/tiny')"
+    assert python("-c", download).returncode == 0
+    go_offline(hub)
+    result = anyquant("inspect us/tiny")
+    assert ("15 tensors" in result.stdout, result.stderr.count("warning")) == (True, 1)
+    (shard := max(snapshot(tmp_path, "tiny").glob("model*.safetensors"))).unlink()
+    assert shard.name in error_of(anyquant("inspect us/tiny"))
+
+
+@pytest.mark.parametrize("code", ["ENOSPC", "EROFS"])
+def test_an_unwritable_cache_costs_one_warning(hub, anyquant, tmp_path, code):
+    (scratch := tmp_path / "scratch").mkdir()
+    setup = refusing_writes(tmp_path / "cache", code) + f"tempfile.tempdir = {str(scratch)!r}"
+    aq.quantize_checkpoint(tmp_path / "m", tmp_path / "local")
+
+    def quantize(warnings):
+        hub.sent.clear()
+        result = anyquant("quantize us/tiny out", f"import tempfile\n{setup}")
+        assert result.stderr.lower().count("warning") == warnings, result.stderr
+        assert contents(tmp_path / "out") == contents(tmp_path / "local")
+        assert not list(scratch.iterdir())
+        shutil.rmtree(tmp_path / "out")
+
+    quantize(warnings=1)
+    assert anyquant("inspect us/tiny").returncode == 0
+    quantize(warnings=0)
+    (snapshot(tmp_path, "tiny") / "tokenizer.json").unlink()
+    quantize(warnings=1)
+    assert hub.sent == ["tokenizer.json"]
+
+
+def test_two_processes_fill_and_mend_one_cache(hub, anyquant, tmp_path):
+    for _ in range(2):
+        hub.sent.clear()
+        with ThreadPoolExecutor() as pool:
+            results = list(pool.map(anyquant, ["inspect us/tiny"] * 2))
+        assert [("15 tensors" in each.stdout, each.stderr) for each in results] == [(True, "")] * 2
+        assert hub.sent.count(first_shard(tmp_path).name) == 1
+        os.truncate(first_shard(tmp_path), 100)
