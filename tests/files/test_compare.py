@@ -237,13 +237,27 @@ def test_the_page_stands_alone_and_names_stay_text(command, tmp_path, rest):
     assert result.code == 0
     assert "\x1b" not in result.out + result.err
     page = Page(tmp_path / "page.html")
-    assert all(name in page.text for name in [*names, *extremes, "<u>.safetensors"])
+    shown = [name.replace("\x1b", r"\x1b") for name in [*names, *extremes, "<u>.safetensors"]]
+    assert all(name in page.text for name in shown)
     assert (page.tags.count("script"), page.tags.count("style")) == (1, 1)
     assert page.tags.count("svg") == (5 if rest == "q.safetensors" else 1 + 2 * 3)
     assert not {"img", "u", "link"} & set(page.tags)
     assert not {"onclick", "src"} & dict(page.attributes).keys()
     assert all(value[0] == "#" for key, value in page.attributes if key.endswith("href"))
     assert not list(tmp_path.glob(".*"))
+
+
+@pytest.mark.parametrize("rest", ["q.safetensors", "--schemes int4-g32,fp16"])
+def test_the_page_spells_out_control_characters(command, tmp_path, rest):
+    odd = "\x1b[2J\0\x07\x9b\u202e"
+    tensors = {f"h.0.{odd}": weights((8, 64)), f"{odd}.bias": weights(4)}
+    save_file(tensors, "w\x1b.safetensors")
+    aq.quantize_checkpoint("w\x1b.safetensors", "q.safetensors", "int4-g32")
+    assert command(f"compare w\x1b.safetensors {rest} --html page.html").code == 0
+    assert (tmp_path / "page.html").read_text(encoding="utf-8").replace("\n", "").isprintable()
+    page, spelled = Page(tmp_path / "page.html"), r"\x1b[2J\x00\x07\x9b\u202e"
+    assert all(name in page.text for name in (f"h.0.{spelled}", f"{spelled}.bias", r"w\x1b"))
+    assert any(key == "title" and spelled in value for key, value in page.attributes)
 
 
 def test_a_page_that_fails_leaves_the_old_one(command, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from anyquant.comparison import plots
 from anyquant.comparison.depth_map import depth_map, natural_order
 from anyquant.comparison.distribution import Distribution, distribution_of
 from anyquant.comparison.results import Comparison, Layer, Result
+from anyquant.comparison.text import printable
 from anyquant.storage.staging import staged
 
 _WORST = 6
@@ -32,6 +33,7 @@ def _render(comparison: Comparison) -> str:
     templates = Environment(
         loader=PackageLoader("anyquant.comparison"),
         autoescape=True,
+        finalize=_printable,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -59,6 +61,11 @@ def _histograms(result: Result, count: int) -> list[tuple[Layer, Distribution, s
 
 def _colours(lowest: float, highest: float) -> Callable[[float], str]:
     return lambda sqnr: plots.colour(min(max((sqnr - lowest) / (highest - lowest or 1), 0), 1))
+
+
+def _printable(value: object) -> object:
+    """Names come from files, so their control characters are spelled out. Markup is our own."""
+    return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
 
 
 def _decibels(sqnr: float) -> str:

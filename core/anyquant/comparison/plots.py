@@ -15,6 +15,7 @@ from matplotlib.ticker import EngFormatter, NullLocator
 
 from anyquant.comparison.distribution import Distribution
 from anyquant.comparison.results import Result
+from anyquant.comparison.text import printable
 
 # Matplotlib takes no CSS variables, so it draws in these and they are swapped afterwards.
 _TEXT, _MUTED, _LINE, _ACCENT, _DANGER = (f"#01010{number}" for number in range(5))
@@ -76,7 +77,9 @@ def size_against_error(results: list[Result]) -> str | None:
     with _axes(4.6, 2.8) as axes:
         # A legend, since labels beside the points collide when schemes are close.
         for result, marker in zip(shown, cycle("osD^vPX")):
-            axes.scatter(result.bytes, result.error.sqnr_db, marker=marker, label=result.name)
+            axes.scatter(
+                result.bytes, result.error.sqnr_db, marker=marker, label=printable(result.name)
+            )
         axes.figure.legend(loc="outside right upper", frameon=False, handletextpad=0)
         axes.margins(0.12)
         axes.locator_params(nbins=4)
