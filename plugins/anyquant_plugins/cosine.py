@@ -24,7 +24,7 @@ _LONGEST_EXACT = 2**17
 @dataclass(frozen=True)
 class Cosine(HistogramCalibrator):
     def choose(self, statistics: Statistics, scheme: aq.Scheme) -> aq.Params:
-        return _search(Sample.of_histogram(Histogram(**statistics), scheme))
+        return Sample.choose(Histogram(**statistics), scheme, _search)
 
     def choose_once(self, blocks: Blocks) -> aq.Params:
         if blocks.size > _LONGEST_EXACT:

@@ -42,21 +42,27 @@ class Entropy(HistogramCalibrator):
         histogram = Histogram(**statistics)
         if scheme.element.bits > _MOST_BITS:
             return params_from_range(histogram.low, histogram.high, scheme)
-        xp, divergence = namespace(histogram.low), _Divergence(histogram, scheme)
-        lows, highs = histogram.trimmed(_clipped_counts(histogram), scheme.two_sided)
-        if scheme.two_sided:  # one end, then the other, twice
-            low = lows[:, :1]
-            for _ in range(2):
-                high = divergence.best(xp.broadcast_to(low, lows.shape), highs).high
-                low = divergence.best(lows, xp.broadcast_to(high, lows.shape)).low
-        else:
-            low, high = divergence.best(lows, highs)
-        return params_from_range(low[:, 0], high[:, 0], scheme)
+        clipped = _clipped_counts(histogram)
+        ends = histogram.by_runs(lambda part, run: _best_ends(part, clipped[run, :], scheme))
+        return params_from_range(ends["low"], ends["high"], scheme)
 
     def choose_once(self, blocks: Blocks) -> aq.Params:
         if blocks.size < _FEWEST_VALUES:
             return params_from_range(*blocks.range, blocks.scheme)
         return super().choose_once(blocks)
+
+
+def _best_ends(histogram: Histogram, clipped: Array, scheme: aq.Scheme) -> Statistics:
+    xp, divergence = namespace(histogram.low), _Divergence(histogram, scheme)
+    lows, highs = histogram.trimmed(clipped, scheme.two_sided)
+    if scheme.two_sided:  # one end, then the other, twice
+        low = lows[:, :1]
+        for _ in range(2):
+            high = divergence.best(xp.broadcast_to(low, lows.shape), highs).high
+            low = divergence.best(lows, xp.broadcast_to(high, lows.shape)).low
+    else:
+        low, high = divergence.best(lows, highs)
+    return {"low": low[:, 0], "high": high[:, 0]}
 
 
 def _clipped_counts(histogram: Histogram) -> Array:

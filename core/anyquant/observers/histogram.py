@@ -4,7 +4,8 @@ Each block keeps its highest occupied octaves. That choice depends on no order, 
 however far out, takes up only one of them.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from anyquant.definition.counting import OCTAVES, Binning
 from anyquant.definition.ranges import Range
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.extremes import extremes_of, merge_extremes
+from anyquant.observers.runs import by_runs, joined, select, split
 
 KEPT_OCTAVES = 30
 _TENSOR_BITS, _CHANNEL_BITS = 8, 5
@@ -71,12 +73,26 @@ class Histogram:
             ),
         )
 
+    def by_runs(self, compute: Callable[["Histogram", slice], Statistics]) -> Statistics:
+        """Named arrays with a row per block, from ``compute(part, run)`` on each run of blocks.
+
+        Temporaries then take the memory of one run, and not that of the whole histogram.
+        """
+        arrays = {field.name: getattr(self, field.name) for field in fields(Histogram)}
+        return by_runs(
+            self.low.shape[0], self.low, lambda run: compute(Histogram(**select(arrays, run)), run)
+        )
+
     def trimmed(self, skipped: Array, two_sided: bool) -> Range:
         """The range without the ``skipped`` outermost values, to within half a bin.
 
         ``skipped`` and the result have a row per block. Values rank along each tail if
         ``two_sided``, else by magnitude.
         """
+        ends = self.by_runs(lambda part, run: part._trimmed(skipped[run, :], two_sided)._asdict())
+        return Range(**ends)
+
+    def _trimmed(self, skipped: Array, two_sided: bool) -> Range:
         xp, (centres, _, counts) = namespace(self.low), self.signed
         low, high = self.low[:, None], self.high[:, None]
         if not two_sided:
@@ -119,6 +135,15 @@ class HistogramCalibrator(Calibrator):
     """Gathers a ``Histogram``; a subclass only has to ``choose``."""
 
     def measure(self, blocks: Blocks) -> Statistics:
+        return joined(blocks.count, ((run, self._measure_run(part)) for run, part in split(blocks)))
+
+    def merge(self, first: Statistics, second: Statistics) -> Statistics:
+        def merged(run: slice) -> Statistics:
+            return self._merge_run(select(first, run), select(second, run))
+
+        return by_runs(first["low"].shape[0], first["low"], merged)
+
+    def _measure_run(self, blocks: Blocks) -> Statistics:
         xp = namespace(blocks.values)
         bits = _TENSOR_BITS if blocks.scheme.per_tensor else _CHANNEL_BITS
         # Bins for every octave save a pass, and pay once the values outnumber them.
@@ -145,7 +170,7 @@ class HistogramCalibrator(Calibrator):
             "zeros": xp.astype(totals[:, 0, 0], totals.dtype, copy=True),
         }
 
-    def merge(self, first: Statistics, second: Statistics) -> Statistics:
+    def _merge_run(self, first: Statistics, second: Statistics) -> Statistics:
         xp = namespace(first["low"])
         both = xp.sort(xp.concat([first["octaves"], second["octaves"]], axis=1), axis=1)
         repeated = both[:, :-1] == both[:, 1:]

@@ -15,7 +15,7 @@ class LeastError(HistogramCalibrator):
     """The positive scale of least squared error."""
 
     def choose(self, statistics: Statistics, scheme: Scheme) -> Params:
-        return Sample.of_histogram(Histogram(**statistics), scheme).least_error()
+        return Sample.choose(Histogram(**statistics), scheme, Sample.least_error)
 
     def choose_once(self, blocks: Blocks) -> Params:
         return mse(blocks, negative_scales=False)

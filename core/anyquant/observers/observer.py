@@ -1,5 +1,6 @@
 """An observer: a calibrator, the statistics it has gathered, and the checks around them."""
 
+import itertools
 import math
 import os
 from collections.abc import Mapping
@@ -25,8 +26,10 @@ from anyquant.errors import (
     naming,
 )
 from anyquant.names import get_scheme
+from anyquant.observers import runs
 from anyquant.observers.calibrator import Calibrator, Statistics, unflatten
 from anyquant.observers.chunks import statistics_of
+from anyquant.observers.histogram import HistogramCalibrator
 from anyquant.observers.plausible import check_statistics
 from anyquant.options import check_choice, check_keywords, keywords
 from anyquant.registry import registry
@@ -76,6 +79,9 @@ class Observer:
             return self
         shape = self.scheme.scale_shape(tuple(batch.shape))
         self._check_room(shape, size_of(batch), batch)
+        if self.samples and self._is_large_histogram(batch):
+            self._update_by_runs(Blocks(batch, self.scheme, self._nonfinite), shape)
+            return self
         found = statistics_of(batch, self._calibrator, self.scheme, self._nonfinite)
         if self.samples:
             found = self._calibrator.update(_beside(self._statistics, found), found)
@@ -155,6 +161,26 @@ class Observer:
             raise CalibrationError(
                 f"this library's integers cannot count past {limit:,} values; observe on NumPy"
             )
+
+    def _is_large_histogram(self, batch: Array) -> bool:
+        many = len(runs.runs_of(math.prod(self._shape), batch)) > 1
+        return many and isinstance(self._calibrator, HistogramCalibrator)
+
+    def _update_by_runs(self, blocks: Blocks, shape: Shape) -> None:
+        """The old counts stay until the new ones are complete, so those start in half the width."""
+        xp, samples = namespace(blocks.values), size_of(blocks.values)
+        wide = count_dtype(blocks.values)
+        narrow = xp.int32 if self.samples + samples < blocks.count * 2**30 else wide
+
+        def updated(run: slice, part: Blocks) -> tuple[slice, Statistics]:
+            found = self._calibrator.measure(part)
+            earlier = _beside(runs.select(self._statistics, run), found)
+            found = self._calibrator.update(earlier, found)
+            return run, {**found, "counts": xp.astype(found["counts"], narrow)}
+
+        statistics = runs.joined(blocks.count, itertools.starmap(updated, runs.split(blocks)))
+        self._commit(statistics, shape, samples)
+        statistics["counts"] = xp.astype(statistics["counts"], wide, copy=False)
 
     def _commit(self, statistics: Statistics, shape: Shape, samples: int) -> None:
         self._statistics, self._shape, self.samples = statistics, shape, self.samples + samples

@@ -73,6 +73,22 @@ class Sample:
             counts = replace(counts, coarse_range[:, None] & ((low > 0) | (high < 0))[:, None], 0)
         return cls(scheme, Range(low, high), max(size, 1), held, counts)
 
+    @classmethod
+    def choose(
+        cls, histogram: Histogram, scheme: Scheme, rule: Callable[["Sample"], Params]
+    ) -> Params:
+        """``rule(Sample.of_histogram(histogram, scheme))``, on a run of blocks at a time."""
+        if any(part is not None and part.scaled for part in scheme.parts.values()):
+            return rule(cls.of_histogram(histogram, scheme))  # the scales share a scale
+        size = max(int(namespace(histogram.low).max(histogram.total)), 1)
+
+        def chosen(part: Histogram, _: slice) -> dict[str, Array]:
+            params = rule(dataclasses.replace(cls.of_histogram(part, scheme), size=size))
+            arrays = {name: getattr(params, name) for name in ("scale", "zero_point", "offset")}
+            return {name: array for name, array in arrays.items() if array is not None}
+
+        return Params(**histogram.by_runs(chosen))
+
     def least_error(self) -> Params:
         """The params of least squared error."""
         kernels = kernels_for(self.values, self._by_rows)

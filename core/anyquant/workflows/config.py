@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from anyquant.choosing import get_method
@@ -108,8 +109,13 @@ class QuantizationConfig:
         axis = self.channel_dim if self.per_channel else None
         return scheme_for(precision or self.precision, self.symmetric, axis=axis)
 
+    @cached_property
+    def _globs(self) -> list[str]:
+        """The rules with a wildcard. The others are looked up by name, so they may be many."""
+        return [rule for rule in self.layer_configs if set(rule) & set("*?[")]
+
     def _for_layer(self, name: str) -> "QuantizationConfig":
-        globs = (glob for glob in self.layer_configs if fnmatch.fnmatchcase(name, glob))
+        globs = (glob for glob in self._globs if fnmatch.fnmatchcase(name, glob))
         rule = name if name in self.layer_configs else next(globs, None)
         if rule is None:
             return self

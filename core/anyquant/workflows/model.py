@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
@@ -193,12 +194,15 @@ class ModelQuantizer:
         """Replace the calibration with one made under the same config."""
         fields, arrays = unpack_state("calibration", state)
         records, layers = fields.get("layers"), {}
+        by_layer: dict[str, dict[str, Array]] = defaultdict(dict)
+        for key, array in arrays.items():
+            prefix, _, statistic = key.partition(".")
+            by_layer[prefix][statistic] = array
         for number, record in enumerate(records if isinstance(records, list) else [None]):
             name, batches, moments = _read_layer(record)
             own = {
-                key.partition(".")[2]: self._placed(array, floating=False)
-                for key, array in arrays.items()
-                if key.startswith(f"{number}.")
+                key: self._placed(array, floating=False)
+                for key, array in by_layer[str(number)].items()
             }
             with self._layer(name) as config:
                 if (observer := _observer_for(config)) is not None:
