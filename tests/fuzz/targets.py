@@ -17,6 +17,7 @@ from anyquant.checkpoint.source import open_checkpoint
 from anyquant.cli.summaries import contents
 from anyquant.extend import read_header, write_header
 from fuzz.choices import TEXTS, Choices
+from fuzz.onnx_models import onnx_model
 from samples import UNNAMED_SCHEMES, assert_same_bits, assert_same_tensor, weights, write_model
 
 X = weights((2, 32))
@@ -288,6 +289,7 @@ TARGETS = {
         scheme_name,
         recipe,
         corpus,
+        onnx_model,
     )
 }
 

@@ -1,5 +1,6 @@
 """Walking and editing a graph together with the graphs inside its nodes."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count
 from typing import Any
@@ -71,10 +72,12 @@ class Names:
     def __init__(self, graph: GraphProto) -> None:
         self._taken = {name for each in all_graphs(graph) for name in defined_in(each)}
         self._taken.update(node.name for node in all_nodes(graph))
+        self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(2))
 
     def fresh(self, wanted: str) -> str:
-        options = chain([wanted], (f"{wanted}_{number}" for number in count(2)))
-        name = next(option for option in options if option not in self._taken)
+        name = wanted
+        while name in self._taken:
+            name = f"{wanted}_{next(self._numbers[wanted])}"
         self._taken.add(name)
         return name
 

@@ -1,7 +1,7 @@
 """A model file as a light graph, and its tensors' bytes apart from it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -12,7 +12,8 @@ from onnx import GraphProto, ModelProto, TensorProto
 
 import anyquant as aq
 from anyquant.extend import naming, open_regular
-from anyquant_plugins.onnx import graphs
+from anyquant_plugins.memory_errors import is_out_of_memory
+from anyquant_plugins.onnx import graphs, validating
 from anyquant_plugins.onnx.stored import Stored, locate
 
 SMALL_BYTES = 1024  # shape inference needs the values of such tensors within the graph
@@ -42,6 +43,7 @@ def load_model(path: Path) -> Model:
     if model.functions:  # so that a weight is seen beside the node that uses it
         model = _inlined(model)
     graph = model.graph
+    validating.check_nodes(graph)
     if model.ir_version < _INITIALIZERS_APART:
         model.ir_version = _INITIALIZERS_APART
         for each in graphs.all_graphs(graph):
@@ -85,7 +87,7 @@ def external(name: str, stored: Stored, **entries: object) -> TensorProto:
     return tensor
 
 
-def drop_inputs(graph: GraphProto, names: set[str]) -> None:
+def drop_inputs(graph: GraphProto, names: Container[str]) -> None:
     graphs.remove(graph.input, lambda value: value.name in names)
 
 
@@ -98,11 +100,16 @@ def _parsed(path: Path) -> ModelProto:
         data = file.read()
     try:
         model = ModelProto.FromString(data)
-    except DecodeError:
+    except UnicodeDecodeError:  # from protobuf's pure Python parser
+        raise aq.FileFormatError("it holds a name that is not UTF-8") from None
+    except DecodeError as error:
+        if is_out_of_memory(error):
+            raise MemoryError(f"there is not enough memory to parse {path}") from error
         raise aq.FileFormatError("it is truncated, or is not an ONNX model") from None
     # The opsets follow the graph, so a file that is cut between fields lacks them.
     if not (model.ir_version and model.HasField("graph") and model.opset_import):
         raise aq.FileFormatError("it is truncated, or is not an ONNX model: no graph or opset")
+    validating.check_text(model)
     return model
 
 

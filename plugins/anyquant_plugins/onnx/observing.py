@@ -10,6 +10,7 @@ from onnx import helper
 
 import anyquant as aq
 from anyquant.extend import naming
+from anyquant_plugins.memory_errors import is_out_of_memory
 from anyquant_plugins.onnx.loading import Model
 from anyquant_plugins.onnx.samples import Feeds
 from anyquant_plugins.onnx.writing import write_model
@@ -53,4 +54,6 @@ def _running(action: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its errors have no base class of their own
+        if is_out_of_memory(error):
+            raise MemoryError(f"ONNX Runtime lacks the memory to {action}: {error}") from error
         raise aq.CalibrationError(f"ONNX Runtime cannot {action}: {error}") from None

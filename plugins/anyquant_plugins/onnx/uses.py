@@ -33,17 +33,29 @@ class Readers:
 
     def uses(self, name: str, rank: int) -> Iterator[Use]:
         """Seen through copies, casts and a matrix's transpose."""
-        if name in self.outputs:
-            yield Use(None, Role.OTHER)
-        for node, position in self.of(name):
+        # A stack, since a chain of copies may be deeper than Python can recurse.
+        waiting, followed = self._reads(name, 0), {name}
+        while waiting:
+            node, position, transposes = waiting.pop()
+            if node is None:
+                yield Use(None, Role.OTHER)
+                continue
             kind = graphs.operator(node)
-            if kind in ("Identity", "Cast"):
-                yield from self.uses(node.output[0], rank)
-            elif kind == "Transpose" and graphs.attribute(node, "perm", [1, 0]) == [1, 0]:
-                for use in self.uses(node.output[0], rank):
-                    yield Use(use.node, _TRANSPOSED.get(use.role, Role.OTHER))
+            turns = kind == "Transpose" and graphs.attribute(node, "perm", [1, 0]) == [1, 0]
+            if turns or kind in ("Identity", "Cast"):
+                if node.output[0] not in followed:
+                    followed.add(node.output[0])
+                    waiting += self._reads(node.output[0], transposes + turns)
             elif kind not in _READS_NO_VALUES:
-                yield Use(node, _role_in(node, position, rank))
+                role = _role_in(node, position, rank)
+                for _ in range(transposes):
+                    role = _TRANSPOSED.get(role, Role.OTHER)
+                yield Use(node, role)
+
+    def _reads(self, name: str, transposes: int) -> list[tuple[NodeProto | None, int, int]]:
+        """The readers of a value in reverse order, each with its input's position."""
+        as_output = [(None, 0, transposes)] if name in self.outputs else []
+        return [*((node, at, transposes) for node, at in reversed(self.of(name))), *as_output]
 
 
 def _role_in(node: NodeProto, position: int, rank: int) -> Role:

@@ -50,7 +50,7 @@ def plan_weights(plan: Plan, names: graphs.Names) -> dict[str, Weight]:
 def decode_weights(graph: GraphProto, weights: dict[str, Weight], names: graphs.Names) -> None:
     """Each reader has a DequantizeLinear of its own, so that a runtime can fuse the two."""
     for each in graphs.all_graphs(graph):
-        drop_inputs(each, set(weights))
+        drop_inputs(each, weights)
         graphs.remove(each.value_info, lambda value: value.name in weights)
         own = _owned(each, weights)
         _declare(each, weights)
