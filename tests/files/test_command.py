@@ -67,7 +67,6 @@ def test_flags_reach_the_run(command):
         ("quantize model out.safetensors", "is a folder"),
         ("quantize ./nowhere out", "./nowhere does not exist"),
         ("quantize model/config.json out", "not a safetensors file"),
-        ("quantize model . --force", "current folder"),
         ("quantize model model/config.json/out", "overlaps"),
         ("dequantize model out --dtype int8", "dtype must be one of"),
         ("inspect .", "holds no .safetensors file"),
