@@ -1,5 +1,6 @@
 """Torch tensors, on any device."""
 
+import re
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ from anyquant.extend import Array, Backend, backend_of
 from anyquant_backends.numpy.backend import BACKEND as NUMPY
 from anyquant_backends.torch import autograd
 from anyquant_backends.torch.views import from_numpy, to_numpy
+
+# Only CUDA's caching allocator raises OutOfMemoryError; the others raise a plain RuntimeError.
+_NO_MEMORY = re.compile(r"out of memory|DefaultCPUAllocator")
 
 
 class TorchBackend(Backend):
@@ -36,6 +40,8 @@ class TorchBackend(Backend):
         try:
             return x.to(device)
         except (RuntimeError, AssertionError, ImportError, TypeError) as error:
+            if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+                raise
             reason = str(error).strip().partition("\n")[0]
             raise BackendError(
                 f"cannot move to device {device!r}: {reason}. "

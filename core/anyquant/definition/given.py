@@ -77,6 +77,8 @@ def _per_block(value: Any, part: str, grid: Shape, like: Array) -> Array:
         values = value if hasattr(value, "dtype") else xp.asarray(value, device=device_of(like))
         values = widen(values)
     except (TypeError, ValueError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and hasattr(value, "dtype"):
+            raise  # Torch converts any of its tensors, unless it runs out of memory
         raise DTypeError(f"the {part} must be a number or an array of them: {error}") from None
     if size_of(values) != 1 and not same_blocks(tuple(values.shape), grid):
         raise ShapeError(f"the {part} has shape {tuple(values.shape)}, but the blocks form {grid}")

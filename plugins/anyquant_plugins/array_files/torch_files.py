@@ -15,6 +15,7 @@ import torch
 
 import anyquant as aq
 from anyquant.extend import Array, ArraySpec, TensorInfo, dtype_name, file_access, is_shape, naming
+from anyquant_plugins.memory_errors import is_out_of_memory
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
 _DEEPEST = 32
@@ -101,6 +102,9 @@ def _load(path: Path, mapped: bool) -> Any:
     except (PermissionError, FileNotFoundError):
         raise
     except Exception as error:  # an unpickler fed damaged bytes fails in any way at all
+        if is_out_of_memory(error):
+            error.add_note(f"This was while reading {path}, which is too large or damaged.")
+            raise
         refused = isinstance(error, pickle.UnpicklingError)
         if found := refused and re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise aq.FileFormatError(

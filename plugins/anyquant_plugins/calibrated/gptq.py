@@ -37,7 +37,10 @@ def factorize(hessian: Array, damping: float, notices: list[str]) -> Factor | No
             lower = xp.linalg.cholesky(
                 xp.take(xp.take(damped, backwards, axis=0), backwards, axis=1)
             )
-        except (ValueError, RuntimeError):  # each library's LinAlgError is one of these
+        except (ValueError, RuntimeError) as error:
+            # Each library has its own LinAlgError. Torch's lack of memory is a RuntimeError too.
+            if not type(error).__name__.endswith("LinAlgError"):
+                raise
             continue
         if bool(xp.all(xp.isfinite(lower))):
             if attempt:
