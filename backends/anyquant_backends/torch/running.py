@@ -16,10 +16,10 @@ from anyquant_backends.torch.kinds import kind_of, matrix_of, shaped_like
 from anyquant_backends.torch.stages import TorchStage
 from anyquant_backends.torch.tracing import (
     Call,
+    by_parent,
     find_chain,
     replacing,
     trace,
-    within,
 )
 
 Resident = Callable[[nn.Module], AbstractContextManager[Any]]
@@ -79,9 +79,9 @@ class TorchRunner(Runner):
         layers = self._multiplying(names)
         with self._evaluating():
             chain = self._chain(layers)
-            if outside := [
-                name for name in layers if not any(within(name, each) for each in chain)
-            ]:
+            inside = by_parent(layers)
+            chained = {name for block in chain for name in inside.get(block, ())}
+            if outside := [name for name in layers if name not in chained]:
                 with ExitStack() as stack:
                     for name in outside:
                         stack.enter_context(self._holding(self._named[name]))
@@ -89,14 +89,15 @@ class TorchRunner(Runner):
                     foldable = {} if chain else self._unshared
                     yield TorchStage(self._model, self._named, outside, None, self._calls, foldable)
             if chain:
-                yield from self._blocks(chain, layers)
+                yield from self._blocks(chain, inside)
 
-    def _blocks(self, layouts: dict[str, Any], layers: list[str]) -> Iterator[Stage]:
+    def _blocks(self, layouts: dict[str, Any], layers: dict[str, list[str]]) -> Iterator[Stage]:
         chain, given, refused = list(layouts), self._calls_of(layouts), set[Any]()
         originals = hidden = [call.first for call in given[chain[0]]]
+        modules = by_parent(self._named)
         for block in chain:
-            module, own = self._named[block], [name for name in layers if within(name, block)]
-            named = {name: each for name, each in self._named.items() if within(name, block)}
+            module, own = self._named[block], layers.get(block, [])
+            named = {name: self._named[name] for name in modules[block]}
             first, now = (
                 list(map(Call.with_first, given[block], xs)) for xs in (originals, hidden)
             )

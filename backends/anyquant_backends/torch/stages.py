@@ -59,7 +59,8 @@ class TorchStage(Stage):
             )
         self.groups, self.chained = list(self._structure.groups), originals is not None
         # An expert may get no token of the first batch, and many of the next.
-        later = [name for name in layers if not any(name in group for group in self.groups)]
+        grouped = {name for group in self.groups for name in group}
+        later = [name for name in layers if name not in grouped]
         self.groups += [(name,) for name in later if self.chained]
         self._structure.routed.update(later)
         self._finished: dict[int, dict[str, Any]] = defaultdict(dict)

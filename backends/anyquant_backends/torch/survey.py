@@ -8,6 +8,7 @@ import anyquant as aq
 from anyquant.extend import LARGEST_VALUE, LayerInfo, dtype_name
 from anyquant_backends.torch.kinds import kind_of
 from anyquant_backends.torch.layers import cache_argument, quantizer_of
+from anyquant_backends.torch.tracing import by_parent
 
 
 def check_loaded(model: nn.Module) -> None:
@@ -33,24 +34,23 @@ def find_layers(model: nn.Module) -> dict[str, LayerInfo]:
         if isinstance(module, nn.MultiheadAttention):
             bypassed.add(id(module.out_proj))
 
+    ties = {key: tuple(names) for key, names in owners.items()}
+    obstacles = {
+        key: _shared_obstacle([modules[name] for name in names], users.get(key))
+        for key, names in owners.items()
+    }
     layers = {}
     for name, kind in kinds.items():
         module, key = modules[name], _weight_key(modules[name])
         weight, packed = module._parameters.get("weight"), quantizer_of(module, "weight")
         like = getattr(packed, "like", weight)
-        tied = [modules[other] for other in owners[key]]
-        obstacle = next(filter(None, map(_obstacle, tied)), None)
-        if not obstacle and key in users:
-            obstacle = f"its weight is also {users[key][0]}"
-        elif not obstacle and len(set(map(_view, tied))) > 1:
-            obstacle = "it shares its weight with a layer that reads it in another shape"
         layers[name] = LayerInfo(
             kind,
             "float32" if like is None else dtype_name(like.dtype),
-            tuple(owners[key]),
+            ties[key],
             head=id(module) in heads,
             bypassed=id(module) in bypassed,
-            obstacle=obstacle,
+            obstacle=obstacles[key],
         )
     return layers
 
@@ -74,7 +74,8 @@ def find_attention(model: nn.Module) -> list[str]:
         for name, module in model.named_modules()
         if "attention" in type(module).__name__.lower() and cache_argument(module)
     ]
-    return [name for name in found if not any(other.startswith(f"{name}.") for other in found)]
+    inside = by_parent(found)
+    return [name for name in found if inside[name] == [name]]
 
 
 def _weight_key(module: nn.Module) -> int:
@@ -89,6 +90,16 @@ def _weight_key(module: nn.Module) -> int:
 def _view(module: nn.Module) -> object:
     weight = module._parameters.get("weight")
     return weight is not None and (weight.shape, weight.stride(), kind_of(module) == "conv1d")
+
+
+def _shared_obstacle(tied: list[nn.Module], other_uses: list[str] | None) -> str | None:
+    if obstacle := next(filter(None, map(_obstacle, tied)), None):
+        return obstacle
+    if other_uses:
+        return f"its weight is also {other_uses[0]}"
+    if len(set(map(_view, tied))) > 1:
+        return "it shares its weight with a layer that reads it in another shape"
+    return None
 
 
 def _obstacle(module: nn.Module) -> str | None:

@@ -1,6 +1,6 @@
 """Finding a model's structure by running it: blocks, shared inputs and residual sums."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -138,6 +138,7 @@ def trace(
     found, inputs, runs = Structure(), dict[str, Tensor](), dict[str, int]()
     residuals = Residuals(lambda name, output, _: found.residual.update({name: output.shape[-1]}))
     owners = {name: each for name, each in named.items() if "weight" in each._parameters}
+    layers = set(layers)
 
     def before(name: str, given: Call) -> None:
         if name in layers:
@@ -171,6 +172,7 @@ def find_reusable(
 
     Each comes with the layers that decide its output: those that it holds or follows.
     """
+    inside = by_parent(layers)
     holding = {layer.rpartition(".")[0] for layer in layers}
     parents = {name: each for name, each in named.items() if name in holding and each is not module}
     ran, found, entered = set[str](), dict[str, set[str]](), dict[str, list[Any]]()
@@ -181,7 +183,7 @@ def find_reusable(
 
     def after(name: str, _: Any) -> None:
         if all(map(torch.equal, *entered[name][0])):
-            found[name] = ran | {layer for layer in layers if within(layer, name)}
+            found[name] = ran | set(inside[name])
 
     with (
         watching({name: named[name] for name in layers}, lambda name, _: ran.add(name)),
@@ -211,6 +213,7 @@ def find_chain(model: nn.Module, call: Call, layers: Collection[str]) -> dict[st
     ):
         call.on(model)
     outputs = {name: tensors_in(result) for name, result in results.items()}
+    inside = by_parent(layers)
     for row in rows:
         if not row or not all(len(calls.get(name, ())) == 1 and outputs[name] for name in row):
             continue
@@ -220,10 +223,20 @@ def find_chain(model: nn.Module, call: Call, layers: Collection[str]) -> dict[st
             and not any(id(tensor) in made for tensor in tensors_in(tuple(calls[name][0]))[1:])
             for earlier, name in pairwise(row)
         )
-        covered = sum(any(within(layer, name) for name in row) for layer in layers)
+        covered = sum(len(inside.get(name, ())) for name in row)
         if linked and covered > most:
             best, most = row, covered
     return {name: pytree.tree_structure(results[name]) for name in best}
+
+
+def by_parent(names: Iterable[str]) -> dict[str, list[str]]:
+    """For each module's name, those of ``names`` that are ``within`` it, in their order."""
+    found: dict[str, list[str]] = {}
+    for name in names:
+        parts = name.split(".") if name else []
+        for depth in range(len(parts) + 1):
+            found.setdefault(".".join(parts[:depth]), []).append(name)
+    return found
 
 
 def within(name: str, parent: str) -> bool:

@@ -31,7 +31,7 @@ def select(adapter: ModelAdapter, recipe: Recipe, activations: str | Scheme | No
     """Check all that can be checked without running the model."""
     rounded = None if activations is None else _input_scheme(activations)
     layers, notices = adapter.layers(), []
-    optional = [name for name in layers if _on_request(name, layers, adapter.has_config)]
+    optional = dict.fromkeys(n for n in layers if _on_request(n, layers, adapter.has_config))
     chosen = recipe.assign([name for name in layers if name not in optional], optional)
     for name in list(chosen):
         if obstacle := layers[name].obstacle:
@@ -62,7 +62,7 @@ def select(adapter: ModelAdapter, recipe: Recipe, activations: str | Scheme | No
         fed = [name for name in chosen if layers[name].kind != "embedding"]
         if not fed:
             raise OptionError("embeddings have no activations to quantize")
-        if bypassed := [name for name in fed if layers[name].bypassed]:
+        if bypassed := dict.fromkeys(name for name in fed if layers[name].bypassed):
             notices.append(
                 f"The inputs of {listing(bypassed)} stay in floating point: "
                 "their parents read the weights directly."

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from anyquant.arrays import Array, namespace, size_of
+from anyquant.arrays import namespace, size_of
 from anyquant.errors import OptionError, naming
 from anyquant.formats.integer import Int
 from anyquant.model.runner import Group, Runner, Sensitivity
@@ -33,9 +33,11 @@ def allocate(runner: Runner, schemes: Mapping[str, Scheme], bits: float) -> dict
         if not isinstance(scheme.element, Int) or scheme.preset or scheme.zero_point is not None:
             raise OptionError(f"a size in bits varies plain integer widths; {name} is {scheme}")
     ran = runner.groups(schemes)
-    groups = [*ran, *((name,) for name in schemes if not any(name in group for group in ran))]
+    grouped = {name for group in ran for name in group}
+    groups = [*ran, *((name,) for name in schemes if name not in grouped)]
     sensitivities = runner.sensitivities(schemes)
-    measured = [_choices(runner, group, schemes, sensitivities) for group in groups]
+    usual = _median_sensitivity(sensitivities)
+    measured = [_choices(runner, group, schemes, sensitivities, usual) for group in groups]
     menus, count = [menu for menu, _ in measured], sum(size for _, size in measured)
     spare = bits * count - sum(menu[0].size for menu in menus)
     if spare < 0:
@@ -76,13 +78,16 @@ def _choices(
     group: Group,
     schemes: Mapping[str, Scheme],
     sensitivities: Mapping[str, Sensitivity],
+    usual: float,
 ) -> tuple[list[_Choice], int]:
     """What each width costs a group, and its number of weights."""
     sizes, damages, count = [0] * len(_WIDTHS), [0.0] * len(_WIDTHS), 0
     for name in group:
         weight = runner.weight(name)
         xp, count = namespace(weight), count + size_of(weight)
-        rows, columns = sensitivities.get(name) or _usual(weight, sensitivities)
+        rows, columns = sensitivities.get(name) or Sensitivity(
+            xp.full_like(weight[:, 0], usual), xp.ones_like(weight[0, :])
+        )
         for index, width in enumerate(_WIDTHS):
             with naming(name):
                 q = quantize(
@@ -93,11 +98,10 @@ def _choices(
     return list(map(_Choice, sizes, damages, _WIDTHS)), count
 
 
-def _usual(weight: Array, sensitivities: Mapping[str, Sensitivity]) -> Sensitivity:
-    """For a layer that no gradient reached: as sensitive as the median one."""
-    xp = namespace(weight)
+def _median_sensitivity(sensitivities: Mapping[str, Sensitivity]) -> float:
+    """A layer that no gradient reached counts as sensitive as the median one."""
     means = [
-        float(xp.mean(rows)) * float(xp.mean(columns)) for rows, columns in sensitivities.values()
+        float(namespace(rows).mean(rows)) * float(namespace(columns).mean(columns))
+        for rows, columns in sensitivities.values()
     ]
-    usual = statistics.median(means or [1.0])
-    return Sensitivity(xp.full_like(weight[:, 0], usual), xp.ones_like(weight[0, :]))
+    return statistics.median(means or [1.0])
