@@ -74,7 +74,7 @@ def test_every_format_gives_the_same_documents(tmp_path, kind, compressed):
     "text",
     [
         "id;text\r\n1;a, b\r\n;\r\n2;c\r\n",
-        'Exported data\n\nid, Text,\n1,"a, b",\n2,c,',
+        'Exported data\n\nid, Text,\n1, "a, b",\n2, c,',
         "text\na, b\ntext\nc\n",
     ],
 )

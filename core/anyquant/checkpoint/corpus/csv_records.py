@@ -17,8 +17,10 @@ _LONGEST_CELL = 2**31 - 1
 
 def csv_records(chunks: Iterator[str], name: str) -> Iterator[Located]:
     lines = _lines(chunks)
-    header_line, delimiter, header = _header(lines, name)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    header_line, separator, header = _header(lines, name)
+    # Spaces before a cell belong to its text, unless the header has them too.
+    spaced = separator.endswith(" ")
+    reader = csv.reader(lines, delimiter=separator[0], skipinitialspace=spaced, strict=True)
     while True:
         place = f"line {header_line + reader.line_num + 1}"
         try:
@@ -31,14 +33,14 @@ def csv_records(chunks: Iterator[str], name: str) -> Iterator[Located]:
 
 
 def _header(lines: Iterator[str], name: str) -> tuple[int, str, list[str]]:
-    """The first line that names a column of text: its number, its delimiter and its cells."""
+    """The first line that names a column of text: its number, its separator and its cells."""
     first = ""
     for number, line in enumerate(islice(lines, _LINES_SEARCHED), 1):
         first = first or line.strip()
         for delimiter in _DELIMITERS:
             cells = _next_row(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) or []
             if names_a_document(cells):
-                return number, delimiter, cells
+                return number, f"{delimiter} " if f"{delimiter} " in line else delimiter, cells
     raise FileFormatError(
         f'{name} needs a header with a "text" or "messages" column, but starts with '
         f"{first[:60]!r}; rename the column, or give the file the suffix .txt if it is prose"
