@@ -13,7 +13,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        environment: [lint, docs, package, numpy, strict, oldest, torch, cupy, jax, dask]
+        environment:
+          [lint, docs, package, numpy, strict, torch, cupy, jax, dask, oldest, oldest-torch, oldest-llm]
         python: ["3.11"]
         include:
           - {environment: py312, python: "3.12"}
