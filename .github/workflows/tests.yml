@@ -14,7 +14,7 @@ jobs:
       fail-fast: false
       matrix:
         environment:
-          [lint, docs, package, numpy, strict, torch, cupy, jax, dask, oldest, oldest-torch, oldest-llm]
+          [lint, docs, package, numpy, strict, torch, cupy, jax, dask, oldest, oldest-torch, oldest-extras]
         python: ["3.11"]
         include:
           - {environment: py312, python: "3.12"}
