@@ -20,6 +20,7 @@ def observed(xp, name, scheme):
     return [xp.numpy(array) for array in arrays if array is not None]
 
 
+@pytest.mark.in_place  # JAX would compile for minutes; the next test joins its runs
 @pytest.mark.parametrize("scheme", ["int8-ch1", "uint4-ch0", "int4-g32"])
 @pytest.mark.parametrize("name", ["percentile", "mse", "entropy", "cosine"])
 def test_runs_of_blocks_give_the_bits_of_one_pass(xp, monkeypatch, name, scheme):
@@ -31,10 +32,10 @@ def test_runs_of_blocks_give_the_bits_of_one_pass(xp, monkeypatch, name, scheme)
 
 @pytest.mark.eager
 def test_a_batch_that_fails_in_its_last_run_changes_nothing(xp, monkeypatch):
-    monkeypatch.setattr(runs, "BLOCKS_PER_RUN", 16)
     batch = weights((10, 48))
+    before = aq.observer("percentile", "int8-ch1").update(xp(batch)).state_dict()
+    monkeypatch.setattr(runs, "BLOCKS_PER_RUN", 16)
     observer = aq.observer("percentile", "int8-ch1").update(xp(batch))
-    before = observer.state_dict()
     batch = batch.copy()
     batch[9, 47] = np.inf
     with pytest.raises(aq.NonFiniteError, match=r"at index \(9, 47\)"):
