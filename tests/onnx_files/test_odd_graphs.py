@@ -45,6 +45,25 @@ def test_an_incomplete_node_is_refused(tmp_path, damage, cause):
         aq.load(path)
 
 
+@pytest.mark.parametrize("key", ["location", "offset", "length"])
+def test_an_endless_number_in_external_data_is_refused(tmp_path, key):
+    path = layers(tmp_path / "model.onnx")
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="model.data")
+    model = onnx.load(path, load_external_data=False)
+    (entry,) = (each for each in model.graph.initializer[0].external_data if each.key == key)
+    entry.value = "9" * 5000
+    path.write_bytes(model.SerializeToString())
+    with pytest.raises((aq.FileFormatError, aq.FileAccessError), match="matmul"):
+        aq.load(path)
+
+
+def test_functions_under_an_impossible_opset_are_refused(tmp_path):
+    text = """g (float[2] x) => (float[2] y) { y = own.Twice(x) }
+    <domain: "own", opset_import: ["": 13]> Twice (a) => (b) { b = Add(a, a) }"""
+    with pytest.raises(aq.FileFormatError, match="functions cannot be inlined"):
+        aq.load(build(tmp_path / "model.onnx", text, opset=2**58, ir=8))
+
+
 def chain(path, lines, **constants):
     return build(path, f"g (float[N, 8] x0) => (float[N, 8] y) {{ {lines} }}", **constants)
 

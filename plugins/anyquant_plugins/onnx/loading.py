@@ -116,7 +116,12 @@ def _parsed(path: Path) -> ModelProto:
 def _inlined(model: ModelProto) -> ModelProto:
     try:
         return onnx.inliner.inline_local_functions(model, convert_version=True)
-    except (RuntimeError, onnx.checker.ValidationError) as error:
+    except (
+        RuntimeError,
+        onnx.checker.ValidationError,
+        onnx.shape_inference.InferenceError,
+        onnx.version_converter.ConvertError,
+    ) as error:
         raise aq.FileFormatError(f"its functions cannot be inlined: {error}") from None
 
 

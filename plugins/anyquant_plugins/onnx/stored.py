@@ -97,8 +97,8 @@ def _external(tensor: TensorProto, model: Path) -> Stored:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     path = _within_folder(entries.get("location", ""), model)
     offset, length = entries.get("offset") or "0", entries.get("length")
-    if not offset.isdecimal():
-        raise aq.FileFormatError(f"its offset in {path} is {offset!r}")
+    if not re.fullmatch("[0-9]{1,20}", offset):
+        raise aq.FileFormatError(f"its offset in {path} is {offset[:40]!r}")
     stored = Stored(tensor.data_type, tuple(tensor.dims), path, int(offset))
     if length and length != str(stored.nbytes):
         raise aq.FileFormatError(f"it has {length} bytes, and its shape needs {stored.nbytes}")
