@@ -12,8 +12,8 @@ from pathlib import Path
 
 import typer
 
-from anyquant import hookspecs
 from anyquant.cli.commands import app
+from anyquant.registry import hookspecs
 
 SNAPSHOT = Path(__file__).parent / "core" / "public_api.txt"
 MODULES = ["anyquant", "anyquant.extend", "anyquant.testing", "anyquant_backends.toolkit"]

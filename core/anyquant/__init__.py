@@ -32,24 +32,24 @@ from anyquant.formats.integer import Int
 from anyquant.formats.lookup import get_format
 from anyquant.formats.power import PowerOfTwo
 from anyquant.formats.protocol import Format
-from anyquant.hookspecs import hookimpl
 from anyquant.in_memory.distillation import distillation_loss
 from anyquant.in_memory.exporting import export_model
 from anyquant.in_memory.quantizing import quantize_model
 from anyquant.in_memory.saving import load_model, save_model
 from anyquant.in_memory.training import convert_model, prepare_fp8, prepare_qat
-from anyquant.metrics import ErrorReport, error
-from anyquant.names import get_scheme
 from anyquant.observers.delayed import DelayedScaling
 from anyquant.observers.observer import Observer, load_observer, observer
-from anyquant.ops import decode, dequantize, encode, fake_quantize, quantize, which_kernels
-from anyquant.products import matmul
-from anyquant.recipe import Recipe
-from anyquant.registration import register
-from anyquant.scheme import Params, Scheme
-from anyquant.storage.saving import save
-from anyquant.tensor import QuantizedTensor
-from anyquant.workflows.choices import (
+from anyquant.ops.metrics import ErrorReport, error
+from anyquant.ops.products import matmul
+from anyquant.ops.quantization import (
+    decode,
+    dequantize,
+    encode,
+    fake_quantize,
+    quantize,
+    which_kernels,
+)
+from anyquant.quantizers.choices import (
     CalibrationMethod,
     FP8Format,
     QuantizationMode,
@@ -57,16 +57,23 @@ from anyquant.workflows.choices import (
     QuantizationScheme,
     ScalingStrategy,
 )
-from anyquant.workflows.clipping import QuantizerConfig, QuantizerStats, TensorQuantizer
-from anyquant.workflows.config import QuantizationConfig
-from anyquant.workflows.fp8 import FP8Config, FP8Quantizer, select_fp8_format
-from anyquant.workflows.model import (
+from anyquant.quantizers.clipping import QuantizerConfig, QuantizerStats, TensorQuantizer
+from anyquant.quantizers.config import QuantizationConfig
+from anyquant.quantizers.fp8 import FP8Config, FP8Quantizer, select_fp8_format
+from anyquant.quantizers.model import (
     ModelQuantizer,
     QuantizationMemoryAnalysis,
     QuantizationStatsSummary,
 )
-from anyquant.workflows.post_training import PostTrainingQuantization, QuantizationParams
-from anyquant.workflows.stateless import Quantizer
+from anyquant.quantizers.post_training import PostTrainingQuantization, QuantizationParams
+from anyquant.quantizers.stateless import Quantizer
+from anyquant.recipe import Recipe
+from anyquant.registry.hookspecs import hookimpl
+from anyquant.registry.run_time import register
+from anyquant.scheme import Params, Scheme
+from anyquant.scheme_names import get_scheme
+from anyquant.storage.saving import save
+from anyquant.tensor import QuantizedTensor
 
 __all__ = [
     "AnyquantError",

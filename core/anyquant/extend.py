@@ -1,6 +1,14 @@
 """The public names for writing plugins: methods, backends, kernels, readers and exporters."""
 
-from anyquant.arrays import (
+from anyquant.checkpoint.exporter import Exporter, Plan, Samples, Tensors
+from anyquant.checkpoint.files import read_index
+from anyquant.checkpoint.folders import folder_layout
+from anyquant.checkpoint.language_model import LanguageModel, Layer
+from anyquant.checkpoint.role import Role
+from anyquant.checkpoint.roles import fused_siblings, module_name
+from anyquant.checkpoint.source import Checkpoint, Source, checkpoint_files
+from anyquant.checkpoint.streaming import StreamingExporter
+from anyquant.common.arrays import (
     LARGEST_VALUE,
     Array,
     DType,
@@ -18,15 +26,8 @@ from anyquant.arrays import (
     replace,
     widen,
 )
-from anyquant.blocks import Blocks
-from anyquant.checkpoint.exporter import Exporter, Plan, Samples, Tensors
-from anyquant.checkpoint.files import read_index
-from anyquant.checkpoint.folders import folder_layout
-from anyquant.checkpoint.language_model import LanguageModel, Layer
-from anyquant.checkpoint.role import Role
-from anyquant.checkpoint.roles import fused_siblings, module_name
-from anyquant.checkpoint.source import Checkpoint, Source, checkpoint_files
-from anyquant.checkpoint.streaming import StreamingExporter
+from anyquant.common.options import check_count, check_flag, check_number
+from anyquant.common.text_files import read_text
 from anyquant.definition.counting import Binning, Tally
 from anyquant.definition.powers import power_rule
 from anyquant.definition.ranges import Range
@@ -42,8 +43,6 @@ from anyquant.errors import file_access, naming, some_of
 from anyquant.formats.floating import FP32
 from anyquant.formats.packing import code_dtype_name, packed_size
 from anyquant.formats.rounding import HASH_MULTIPLIERS, Rounding
-from anyquant.gradients import param_gradients, unclipped
-from anyquant.hookspecs import Register
 from anyquant.in_memory.adapter import (
     Activation,
     LayerInfo,
@@ -55,24 +54,25 @@ from anyquant.in_memory.adapter import (
     Tied,
 )
 from anyquant.in_memory.saving import read_header, write_header
-from anyquant.levels import levels_of
-from anyquant.methods import column_weights
+from anyquant.methods.blocks import Blocks
+from anyquant.methods.minmax import column_weights
 from anyquant.model.methods import Inputs, LayerMethod, Problem
 from anyquant.model.runner import Capture, Group, Runner, Sensitivity, Stage
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.histogram import Histogram, HistogramCalibrator
 from anyquant.observers.sample import Sample
-from anyquant.ops import round_trip
-from anyquant.options import check_count, check_flag, check_number
-from anyquant.packed import pack_codes, unpack_codes
-from anyquant.products import take_rows
-from anyquant.registry import use_plugin
+from anyquant.ops.gradients import param_gradients, unclipped
+from anyquant.ops.levels import levels_of
+from anyquant.ops.packing import pack_codes, unpack_codes
+from anyquant.ops.products import take_rows
+from anyquant.ops.quantization import round_trip
+from anyquant.registry.entries import use_plugin
+from anyquant.registry.hookspecs import Register
 from anyquant.storage.json_text import read_object
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, tensor_from
 from anyquant.storage.opening import open_regular
 from anyquant.storage.safetensors import ArraySpec, is_shape
 from anyquant.storage.spans import FileLayout, Span
-from anyquant.text_files import read_text
 
 __all__ = [
     "FP32",

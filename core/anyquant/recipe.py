@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from anyquant.common.options import suggestion
+from anyquant.common.text_files import read_text, user_path
 from anyquant.errors import AnyquantWarning, FileFormatError, OptionError, naming
-from anyquant.names import get_scheme
-from anyquant.options import suggestion
 from anyquant.scheme import Scheme
-from anyquant.text_files import read_text, user_path
+from anyquant.scheme_names import get_scheme
 
 _KEYS = ("scheme", "rules")
 _KEEP = "keep"

@@ -7,13 +7,13 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
-from anyquant.arrays import Array, Shape, summary
+from anyquant.common.arrays import Array, Shape, summary
+from anyquant.common.options import is_integer
 from anyquant.errors import SchemeError, ShapeError
 from anyquant.formats.floating import FP32
 from anyquant.formats.integer import Int
 from anyquant.formats.lookup import get_format, get_storage_format
 from anyquant.formats.protocol import Format
-from anyquant.options import is_integer
 
 # Wider formats span float32's range already, and scaling them could overflow.
 _LARGEST_SCALED_VALUE = 2.0**32

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from anyquant.arrays import (
+from anyquant.common.arrays import (
     LARGEST_VALUE,
     Array,
     DType,
@@ -26,8 +26,8 @@ from anyquant.errors import DTypeError, OptionError, ScaleError
 from anyquant.formats.integer import Int
 from anyquant.formats.packing import code_dtype_name
 from anyquant.formats.protocol import Format
-from anyquant.names import get_scheme
 from anyquant.scheme import Params, Scheme
+from anyquant.scheme_names import get_scheme
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,7 +1,7 @@
 import pytest
 
-from anyquant.registration import RUN_TIME
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
+from anyquant.registry.run_time import RUN_TIME
 
 
 @pytest.fixture(autouse=True)

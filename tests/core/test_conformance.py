@@ -8,7 +8,7 @@ import pytest
 
 import anyquant as aq
 from anyquant.extend import Calibrator, params_from_range
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 from anyquant.testing import check_backend, check_format, check_method, check_observer
 
 

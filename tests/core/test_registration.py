@@ -11,8 +11,8 @@ import pytest
 import anyquant as aq
 from anyquant.extend import Kernels
 from anyquant.observers.extremes import MinMax
-from anyquant.registration import RUN_TIME
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
+from anyquant.registry.run_time import RUN_TIME
 
 X = np.float32([1, -2, 4])
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.registration import RUN_TIME
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
+from anyquant.registry.run_time import RUN_TIME
 from one_bit import Sign
 from samples import assert_same_bits
 

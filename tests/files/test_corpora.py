@@ -14,10 +14,10 @@ from itertools import islice
 import pytest
 
 import anyquant as aq
-from anyquant import text_files
 from anyquant.checkpoint.corpus import read_corpus
 from anyquant.checkpoint.job import Job
 from anyquant.checkpoint.request import CalibrationRequest
+from anyquant.common import text_files
 from anyquant.extend import read_text
 
 TEXTS = ['He said "hi", twice;\tthen left.', "two\nlines\n\n", " Grüße 😀 \\u0041", "007"]

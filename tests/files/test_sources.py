@@ -7,8 +7,8 @@ import pytest
 
 import anyquant as aq
 from anyquant.extend import use_plugin
-from anyquant.registration import RUN_TIME
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
+from anyquant.registry.run_time import RUN_TIME
 
 COMMANDS = [
     "quantize {} new",

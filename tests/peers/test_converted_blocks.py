@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.checkpoint.converting import convert
+from anyquant.ops.conversion import convert
 from anyquant_plugins.ggml import from_bytes, to_bytes
 from llama.libggml import gguf_type
 from samples import weights

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.checkpoint.converting import convert, holds
+from anyquant.ops.conversion import convert, holds
 from samples import weights
 
 pytestmark = pytest.mark.eager

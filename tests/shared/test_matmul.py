@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant import products
+from anyquant.ops import products
 from samples import weights
 
 

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from anyquant.arrays import Array, namespace
 from anyquant.checkpoint.data_free import DataFree
 from anyquant.checkpoint.exporter import Exporter, Plan
 from anyquant.checkpoint.job import Job
@@ -16,14 +15,15 @@ from anyquant.checkpoint.pipeline import Outcome, Piece, Producer
 from anyquant.checkpoint.planning import reviewed, with_scale_dtype
 from anyquant.checkpoint.request import CalibrationRequest
 from anyquant.checkpoint.roles import module_name
-from anyquant.checkpoint.transposing import transpose, transposed
 from anyquant.checkpoint.windows import windows_of
 from anyquant.checkpoint.writing import Progress
+from anyquant.common.arrays import Array, namespace
 from anyquant.dispatch.selection import host, resolve_dtype
 from anyquant.errors import CheckpointError, PluginError
 from anyquant.model.budget import allocate
 from anyquant.model.calibration import Calibrated, Memory, Rescaled, calibrate, check_method
 from anyquant.model.runner import Group
+from anyquant.ops.transposition import transpose, transposed
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor

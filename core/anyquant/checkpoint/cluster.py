@@ -17,12 +17,12 @@ from anyquant.checkpoint.planning import make_plan
 from anyquant.checkpoint.problems import Problems
 from anyquant.checkpoint.source import Source, read_source
 from anyquant.checkpoint.writing import Advance, fill
+from anyquant.common.options import check_count
+from anyquant.common.text_files import user_path
 from anyquant.dispatch.selection import use_backend
 from anyquant.dispatch.threads import get_num_threads, use_threads
 from anyquant.errors import AnyquantWarning, BackendError, FileAccessError, OptionError
-from anyquant.options import check_count
-from anyquant.registry import registry
-from anyquant.text_files import user_path
+from anyquant.registry.entries import registry
 
 
 @dataclass(frozen=True)

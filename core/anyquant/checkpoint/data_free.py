@@ -5,18 +5,18 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from anyquant.arrays import Array
-from anyquant.checkpoint.converting import convert
 from anyquant.checkpoint.exporter import Plan
 from anyquant.checkpoint.pieces import Rows, cut, label, read_piece, row_multiple, spans_rows
 from anyquant.checkpoint.pipeline import Outcome, Piece
 from anyquant.checkpoint.shared_params import SharedParams
-from anyquant.checkpoint.transposing import transpose
-from anyquant.choosing import get_method, method_options
+from anyquant.common.arrays import Array
 from anyquant.dispatch.selection import place
 from anyquant.errors import OptionError
-from anyquant.metrics import ErrorTotals
-from anyquant.ops import quantize
+from anyquant.methods.lookup import get_method, method_options
+from anyquant.ops.conversion import convert
+from anyquant.ops.metrics import ErrorTotals
+from anyquant.ops.quantization import quantize
+from anyquant.ops.transposition import transpose
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor

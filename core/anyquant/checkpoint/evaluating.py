@@ -6,12 +6,12 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from anyquant.arrays import device_of, namespace
 from anyquant.checkpoint.corpus import read_corpus
 from anyquant.checkpoint.language_model import load_model
 from anyquant.checkpoint.source import open_checkpoint
 from anyquant.checkpoint.windows import check_sizes, windows_of
 from anyquant.checkpoint.writing import Progress
+from anyquant.common.arrays import device_of, namespace
 from anyquant.errors import CheckpointError
 
 _ROWS_AT_ONCE = 128  # the logits of a whole window can take gigabytes

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from anyquant.arrays import Array
 from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.source import Checkpoint
+from anyquant.common.arrays import Array
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor

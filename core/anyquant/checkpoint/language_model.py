@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from anyquant.arrays import Array
 from anyquant.checkpoint.source import Checkpoint
+from anyquant.common.arrays import Array
 from anyquant.errors import CheckpointError
 from anyquant.model.runner import Runner
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 
 Tokens = list[int]
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from anyquant.errors import AnyquantError
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 from anyquant.storage.json_text import read_object
 
 MANIFEST = ".anyquant-files.json"

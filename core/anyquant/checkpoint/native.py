@@ -4,12 +4,12 @@ import math
 from pathlib import Path
 from typing import cast
 
-from anyquant.arrays import Array, namespace
 from anyquant.checkpoint import files
 from anyquant.checkpoint.exporter import Plan
 from anyquant.checkpoint.folders import folder_layout
 from anyquant.checkpoint.source import Checkpoint, Source
 from anyquant.checkpoint.streaming import StreamingExporter
+from anyquant.common.arrays import Array, namespace
 from anyquant.errors import OptionError
 from anyquant.scheme import Scheme
 from anyquant.storage import layout

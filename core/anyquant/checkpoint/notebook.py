@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from anyquant.arrays import Array
 from anyquant.checkpoint.job import digest
 from anyquant.checkpoint.native import read_native
 from anyquant.checkpoint.source import Source
+from anyquant.common.arrays import Array
 from anyquant.storage.saving import save
 from anyquant.storage.staging import staged
 from anyquant.tensor import QuantizedTensor

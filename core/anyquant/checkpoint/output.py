@@ -8,8 +8,8 @@ from pathlib import Path
 
 from anyquant.checkpoint import files
 from anyquant.checkpoint.job import digest
+from anyquant.common.text_files import user_path
 from anyquant.errors import FileAccessError, OptionError, OutputExistsError, file_access
-from anyquant.text_files import user_path
 
 _INNER_WORKSPACE = ".anyquant.partial"
 # A freshly formatted disk has lost+found, and still counts as empty.

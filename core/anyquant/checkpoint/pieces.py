@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from anyquant.arrays import Array, Shape
 from anyquant.checkpoint.source import Checkpoint
+from anyquant.common.arrays import Array, Shape
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor

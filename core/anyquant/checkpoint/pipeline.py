@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from anyquant.checkpoint.pieces import PIECE
 from anyquant.dispatch.threads import get_num_threads, use_threads
 from anyquant.errors import naming
-from anyquant.metrics import ErrorTotals
+from anyquant.ops.metrics import ErrorTotals
 from anyquant.storage.layout import TensorInfo
 
 _MOST_LANES = 4

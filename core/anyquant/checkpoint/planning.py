@@ -11,12 +11,12 @@ from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.roles import assign_roles, module_name
 from anyquant.checkpoint.selecting import choose_layers
 from anyquant.checkpoint.source import Checkpoint
-from anyquant.checkpoint.transposing import transposed
 from anyquant.errors import CheckpointError, naming, some_of
 from anyquant.formats.floating import FP32
-from anyquant.names import get_scheme
+from anyquant.ops.transposition import transposed
 from anyquant.recipe import Recipe
 from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
 from anyquant.storage.layout import TensorInfo
 
 DEFAULT_SCHEME = "int4-g128"

@@ -19,13 +19,13 @@ from anyquant.checkpoint.request import CalibrationRequest, calibration_request,
 from anyquant.checkpoint.running import Run
 from anyquant.checkpoint.source import find_source, read_source
 from anyquant.checkpoint.writing import Progress
+from anyquant.common.options import check_count
 from anyquant.dispatch.selection import check_device, use_backend
 from anyquant.errors import OptionError
-from anyquant.names import get_scheme
-from anyquant.options import check_count
 from anyquant.recipe import Recipe, as_recipe
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
 
 _STATIC_ACTIVATIONS = "int8-asym"
 

@@ -5,7 +5,6 @@ import warnings
 from functools import partial
 from typing import Any
 
-from anyquant.arrays import Array, DType
 from anyquant.checkpoint.data_free import DataFree
 from anyquant.checkpoint.exporter import Plan
 from anyquant.checkpoint.native import FloatExporter
@@ -14,9 +13,10 @@ from anyquant.checkpoint.requantizing import runtime_scales
 from anyquant.checkpoint.source import open_checkpoint
 from anyquant.checkpoint.workspace import Workspace
 from anyquant.checkpoint.writing import Progress, Writer
+from anyquant.common.arrays import Array, DType
 from anyquant.dispatch.selection import check_device, place, use_backend
 from anyquant.errors import AnyquantWarning, CheckpointError, OptionError
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor, value_dtype_name
 

@@ -8,8 +8,8 @@ from anyquant.checkpoint.job import Job
 from anyquant.checkpoint.output import Output
 from anyquant.checkpoint.pipeline import Record
 from anyquant.checkpoint.role import Role
-from anyquant.checkpoint.transposing import transposed
-from anyquant.registry import registry
+from anyquant.ops.transposition import transposed
+from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
 
 _UNMEASURED = Record(None, False)

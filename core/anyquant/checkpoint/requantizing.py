@@ -2,12 +2,12 @@
 
 import re
 
-from anyquant.checkpoint.converting import holds
 from anyquant.checkpoint.exporter import Plan
 from anyquant.checkpoint.job import Job
 from anyquant.checkpoint.source import Checkpoint
-from anyquant.checkpoint.transposing import transposed
 from anyquant.errors import CheckpointError
+from anyquant.ops.conversion import holds
+from anyquant.ops.transposition import transposed
 
 _REMEDY = (
     "use the original model, or run `anyquant dequantize` first to quantize it again on purpose"

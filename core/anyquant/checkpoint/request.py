@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from anyquant.checkpoint.corpus import Corpus, read_corpus
 from anyquant.checkpoint.exporter import Samples
 from anyquant.checkpoint.windows import check_sizes
+from anyquant.common.options import check_count, check_number
+from anyquant.common.text_files import user_path
 from anyquant.errors import OptionError
 from anyquant.observers.observer import observer as make_observer
-from anyquant.options import check_count, check_number
 from anyquant.recipe import Recipe
 from anyquant.scheme import Scheme
-from anyquant.text_files import user_path
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 
-from anyquant.arrays import LARGEST_VALUE
 from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.source import Checkpoint
+from anyquant.common.arrays import LARGEST_VALUE
 from anyquant.storage.layout import TensorInfo
 
 _HEAD = re.compile(

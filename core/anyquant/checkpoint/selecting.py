@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from anyquant.arrays import namespace
 from anyquant.checkpoint.exporter import Exporter, Plan
 from anyquant.checkpoint.job import Job
 from anyquant.checkpoint.pieces import read_pieces
@@ -13,6 +12,7 @@ from anyquant.checkpoint.requantizing import is_quantized, runtime_scales
 from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.roles import tied_head
 from anyquant.checkpoint.source import Checkpoint
+from anyquant.common.arrays import namespace
 from anyquant.errors import CheckpointError, OptionError
 from anyquant.recipe import Recipe, matches
 from anyquant.scheme import Scheme

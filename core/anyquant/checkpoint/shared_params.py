@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any
 
-from anyquant.arrays import flatten, namespace, replace
-from anyquant.blocks import Blocks
 from anyquant.checkpoint.exporter import Plan
 from anyquant.checkpoint.pieces import cut, label, read_piece, row_multiple
 from anyquant.checkpoint.roles import fused_siblings
-from anyquant.checkpoint.transposing import transpose
+from anyquant.common.arrays import flatten, namespace, replace
+from anyquant.common.options import keywords
 from anyquant.definition.ranges import Range
 from anyquant.definition.scales import params_from_range, tensor_params
 from anyquant.errors import naming
-from anyquant.methods import convention_of
+from anyquant.methods.blocks import Blocks
+from anyquant.methods.minmax import convention_of
 from anyquant.observers.observer import Observer
-from anyquant.options import keywords
-from anyquant.registry import registry
+from anyquant.ops.transposition import transpose
+from anyquant.registry.entries import registry
 from anyquant.scheme import Params, Scheme
 from anyquant.storage.layout import TensorInfo
 

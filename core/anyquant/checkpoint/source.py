@@ -7,9 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from anyquant.arrays import Array
 from anyquant.checkpoint import files
 from anyquant.checkpoint.role import Role
+from anyquant.common.arrays import Array
+from anyquant.common.text_files import user_path
 from anyquant.errors import (
     FileFormatError,
     OptionError,
@@ -17,14 +18,13 @@ from anyquant.errors import (
     SourceNotFoundError,
     file_access,
 )
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.storage.json_text import read_object
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import SafetensorsFile
 from anyquant.storage.spans import FileLayout, write_file
 from anyquant.tensor import QuantizedTensor
-from anyquant.text_files import user_path
 
 
 @dataclass(frozen=True)

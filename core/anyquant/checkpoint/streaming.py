@@ -4,8 +4,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
-from anyquant.arrays import Array
 from anyquant.checkpoint.exporter import Exporter, Plan, Tensors
+from anyquant.common.arrays import Array
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.spans import FileLayout, write_file
 from anyquant.tensor import QuantizedTensor

@@ -17,7 +17,23 @@ from anyquant.errors import OutputExistsError, some_of
 from anyquant.storage.staging import copy_access, flush, flush_names, move_file, remove_file
 
 _LOADED_WITH_A_MODEL = frozenset(
-    ["config.json", "generation_config.json", "adapter_config.json", "preprocessor_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", "spiece.model", "chat_template.jinja", "chat_template.json"]
+    [
+        "config.json",
+        "generation_config.json",
+        "adapter_config.json",
+        "preprocessor_config.json",
+        "tokenizer.json",
+        "tokenizer.model",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab.json",
+        "vocab.txt",
+        "merges.txt",
+        "spiece.model",
+        "chat_template.jinja",
+        "chat_template.json",
+    ]
 )
 
 

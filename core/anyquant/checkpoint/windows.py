@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from anyquant.checkpoint.corpus import Corpus
 from anyquant.checkpoint.language_model import LanguageModel, Tokens
+from anyquant.common.options import check_count
 from anyquant.errors import CalibrationError, OptionError, naming
-from anyquant.options import check_count
 
 _CHARACTERS_PER_TOKEN = 5  # a first estimate
 _SPARE_TOKENS = 64  # more than a tokenizer appends to a text

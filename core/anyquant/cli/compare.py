@@ -13,11 +13,11 @@ from anyquant.cli.flags import Json, Revision, Threads, file, named
 from anyquant.cli.summaries import show_remarks
 from anyquant.cli.terminal import print_json, progress_display, say, size, table
 from anyquant.cli.values import at_revision
+from anyquant.common.text_files import user_path
 from anyquant.comparison.depth_map import natural_order
 from anyquant.comparison.results import Comparison, Result
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError, OutputExistsError, file_access
-from anyquant.text_files import user_path
 
 EXAMPLES = """\b
 Examples:

@@ -11,7 +11,7 @@ from anyquant.cli.terminal import say, size, table
 from anyquant.comparison.results import by_reason
 from anyquant.dispatch.selection import unavailable
 from anyquant.errors import PluginError, some_of
-from anyquant.registry import KINDS, Entry, registry
+from anyquant.registry.entries import KINDS, Entry, registry
 
 _WORST = 5
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from anyquant import arrays
-from anyquant.arrays import FLOAT32_SMALLEST_NORMAL, Array, flatten, floats, namespace, widen
+from anyquant.common import arrays
+from anyquant.common.arrays import FLOAT32_SMALLEST_NORMAL, Array, flatten, floats, namespace, widen
 from anyquant.comparison.results import Pairs
 from anyquant.definition.codes import spread, to_levels
 from anyquant.definition.tiling import tiling_of
 from anyquant.formats.rounding import NEAREST
-from anyquant.levels import levels_of
+from anyquant.ops.levels import levels_of
 from anyquant.tensor import QuantizedTensor
 
 _BINS = 120

@@ -3,16 +3,16 @@
 import math
 from functools import partial
 
-from anyquant.arrays import LARGEST_VALUE
 from anyquant.checkpoint.pieces import cut, read_piece, row_multiple
 from anyquant.checkpoint.requantizing import is_quantized, runtime_scales
 from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.roles import assign_roles
 from anyquant.checkpoint.source import Checkpoint, open_checkpoint
 from anyquant.checkpoint.writing import Progress
+from anyquant.common.arrays import LARGEST_VALUE
 from anyquant.comparison.results import Comparison, Pairs, Result
 from anyquant.errors import CheckpointError, NonFiniteError, naming, some_of
-from anyquant.metrics import ErrorTotals
+from anyquant.ops.metrics import ErrorTotals
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from anyquant.arrays import Array, Shape
-from anyquant.metrics import ErrorReport, ErrorTotals
+from anyquant.common.arrays import Array, Shape
+from anyquant.ops.metrics import ErrorReport, ErrorTotals
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 

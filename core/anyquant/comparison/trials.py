@@ -16,11 +16,11 @@ from anyquant.checkpoint.source import Checkpoint, open_checkpoint
 from anyquant.checkpoint.writing import Progress
 from anyquant.comparison.results import Comparison, Pairs, Result
 from anyquant.errors import CheckpointError, OptionError, ScaleError, naming, some_of
-from anyquant.metrics import ErrorTotals
-from anyquant.names import get_scheme
+from anyquant.ops.metrics import ErrorTotals
 from anyquant.recipe import Recipe
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
 
 
 def compare_schemes(

@@ -2,7 +2,7 @@
 
 import math
 
-from anyquant.arrays import FLOAT32_MAX, Array, clamp, divide, namespace, replace
+from anyquant.common.arrays import FLOAT32_MAX, Array, clamp, divide, namespace, replace
 from anyquant.definition.tiling import Tiling
 from anyquant.formats.integer import Int
 from anyquant.formats.lookup import holds_nan

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from anyquant.arrays import (
+from anyquant.common.arrays import (
     FLOAT32_SMALLEST_NORMAL,
     Array,
     clamp,

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from anyquant.arrays import (
+from anyquant.common.arrays import (
     Array,
     Shape,
     device_of,
@@ -16,7 +16,7 @@ from anyquant.arrays import (
 )
 from anyquant.definition.scales import Storage, nearest_zero_point
 from anyquant.errors import DTypeError, OptionError, ScaleError, ShapeError
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 from anyquant.scheme import Params, Scheme
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from anyquant.arrays import Array, namespace
+from anyquant.common.arrays import Array, namespace
 from anyquant.definition.tiling import Tiling
 
 Box = tuple[slice, ...]

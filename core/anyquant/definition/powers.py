@@ -2,7 +2,7 @@
 
 import math
 
-from anyquant.arrays import Array, clamp, floats, lookup, namespace
+from anyquant.common.arrays import Array, clamp, floats, lookup, namespace
 from anyquant.formats.floating import Float, binade_of
 from anyquant.formats.power import PowerOfTwo
 from anyquant.formats.protocol import Format

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from anyquant.arrays import Array, clamp, namespace, replace
+from anyquant.common.arrays import Array, clamp, namespace, replace
 from anyquant.definition.tiling import Tiling, tiling_of
 from anyquant.scheme import Scheme
 

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass
 
-from anyquant.arrays import (
+from anyquant.common.arrays import (
     FLOAT32_MAX,
     FLOAT32_SMALLEST_NORMAL,
     Array,
@@ -18,6 +18,7 @@ from anyquant.arrays import (
     size_of,
     widen,
 )
+from anyquant.common.options import check_choice
 from anyquant.definition import codes
 from anyquant.definition.powers import SCALE_RULES, power_rule, power_scale
 from anyquant.definition.ranges import Range, block_range
@@ -25,7 +26,6 @@ from anyquant.definition.tiling import tiling_of
 from anyquant.errors import OptionError, ScaleError
 from anyquant.formats.floating import Float
 from anyquant.formats.power import PowerOfTwo
-from anyquant.options import check_choice
 from anyquant.scheme import Params, Scheme
 
 CONVENTIONS = ("amax", "half_range", "signed_extreme")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from operator import itemgetter
 
-from anyquant.arrays import (
+from anyquant.common.arrays import (
     FLOAT32_MAX,
     Array,
     clamp,

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-from anyquant.arrays import Array, Shape, filled, namespace
+from anyquant.common.arrays import Array, Shape, filled, namespace
 from anyquant.scheme import Scheme
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import array_api_compat
 
-from anyquant.arrays import Array, DType, Shape, device_of, is_chunked, is_lazy, namespace
+from anyquant.common.arrays import Array, DType, Shape, device_of, is_chunked, is_lazy, namespace
 from anyquant.errors import BackendError, DTypeError
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 from anyquant.scheme import Params
 
 

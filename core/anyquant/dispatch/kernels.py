@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from anyquant.arrays import (
+from anyquant.common.arrays import (
     LARGEST_VALUE,
     Array,
     DType,

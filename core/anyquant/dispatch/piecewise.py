@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from operator import itemgetter
 
-from anyquant.arrays import (
+from anyquant.common.arrays import (
     LARGEST_VALUE,
     Array,
     DType,

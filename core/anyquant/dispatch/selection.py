@@ -9,12 +9,12 @@ from typing import Any, cast
 
 from array_api_compat import is_writeable_array
 
-from anyquant.arrays import Array, DType, device_of, dtype_name, is_lazy, namespace, size_of
+from anyquant.common.arrays import Array, DType, device_of, dtype_name, is_lazy, namespace, size_of
 from anyquant.dispatch.backend import REFERENCE, Backend, HostBackend
 from anyquant.dispatch.kernels import DEFINITION, Kernels
 from anyquant.dispatch.piecewise import PIECE, PIECEWISE
 from anyquant.errors import AnyquantWarning, BackendError, PluginError
-from anyquant.registry import Entry, registry
+from anyquant.registry.entries import Entry, registry
 from anyquant.scheme import Scheme
 
 _chosen: ContextVar[str | None] = ContextVar("anyquant_backend", default=None)

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 
+from anyquant.common.options import check_count
 from anyquant.errors import OptionError
-from anyquant.options import check_count
 
 _count: int | None = None
 _borrowed: ContextVar[int | None] = ContextVar("anyquant_threads", default=None)

@@ -5,7 +5,7 @@ from array import array
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from anyquant.arrays import Array, flatten, floats, lookup, namespace
+from anyquant.common.arrays import Array, flatten, floats, lookup, namespace
 from anyquant.errors import OptionError, SchemeError
 from anyquant.formats.rounding import Rounding
 

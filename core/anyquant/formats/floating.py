@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass, field
 
-from anyquant.arrays import FLOAT32_MAX, Array, clamp, floats, lookup, namespace, replace
+from anyquant.common.arrays import FLOAT32_MAX, Array, clamp, floats, lookup, namespace, replace
+from anyquant.common.options import is_integer
 from anyquant.errors import SchemeError
 from anyquant.formats.rounding import Rounding
-from anyquant.options import is_integer
 
 SPECIALS = ("ieee", "fn", "fnuz", "finite")
 

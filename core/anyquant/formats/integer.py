@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from anyquant.arrays import Array, clamp, namespace
+from anyquant.common.arrays import Array, clamp, namespace
+from anyquant.common.options import is_integer
 from anyquant.errors import SchemeError
 from anyquant.formats.rounding import Rounding
-from anyquant.options import is_integer
 
 
 @dataclass(frozen=True)

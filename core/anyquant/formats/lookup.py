@@ -2,14 +2,14 @@
 
 from typing import cast
 
-from anyquant.arrays import DType, dtype_name
+from anyquant.common.arrays import DType, dtype_name
 from anyquant.errors import SchemeError
 from anyquant.formats.codebook import Codebook
 from anyquant.formats.floating import FP32, Float
 from anyquant.formats.integer import Int
 from anyquant.formats.power import PowerOfTwo
 from anyquant.formats.protocol import Format
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 
 
 def is_format(value: object) -> bool:

@@ -1,6 +1,6 @@
 """Codes to bytes: one stream in C order, lowest bits first, zero-padded at its end."""
 
-from anyquant.arrays import Array, device_of, flatten, namespace, size_of
+from anyquant.common.arrays import Array, device_of, flatten, namespace, size_of
 from anyquant.formats.integer import Int
 from anyquant.formats.protocol import Format
 

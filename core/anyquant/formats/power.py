@@ -3,11 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from anyquant.arrays import FLOAT32_MAX, Array, clamp, floats, lookup, namespace, replace
+from anyquant.common.arrays import FLOAT32_MAX, Array, clamp, floats, lookup, namespace, replace
+from anyquant.common.options import is_integer
 from anyquant.errors import SchemeError
 from anyquant.formats.floating import binade_of
 from anyquant.formats.rounding import Rounding
-from anyquant.options import is_integer
 
 
 @dataclass(frozen=True)

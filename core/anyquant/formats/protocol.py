@@ -2,7 +2,7 @@
 
 from typing import Protocol, runtime_checkable
 
-from anyquant.arrays import Array
+from anyquant.common.arrays import Array
 from anyquant.formats.rounding import Rounding
 
 

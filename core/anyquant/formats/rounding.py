@@ -4,9 +4,9 @@ import hashlib
 import os
 from dataclasses import dataclass
 
-from anyquant.arrays import Array, device_of, flatten, namespace, size_of
+from anyquant.common.arrays import Array, device_of, flatten, namespace, size_of
+from anyquant.common.options import check_choice, is_integer
 from anyquant.errors import OptionError
-from anyquant.options import check_choice, is_integer
 
 MODES = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic")
 OVERFLOWS = ("saturate", "nonsaturating")

@@ -7,13 +7,13 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from anyquant.arrays import Array
+from anyquant.common.arrays import Array
 from anyquant.dispatch.selection import backends_for
 from anyquant.errors import CalibrationError, DTypeError
 from anyquant.observers.observer import Observer
+from anyquant.quantizers.fp8 import FP8Config
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
-from anyquant.workflows.fp8 import FP8Config
 
 Tied = tuple[str, ...]
 """The layers that share one weight; mostly just one."""

@@ -2,10 +2,10 @@
 
 import math
 
-from anyquant.arrays import Array, float_dtype_name, namespace
+from anyquant.common.arrays import Array, float_dtype_name, namespace
+from anyquant.common.options import check_number
 from anyquant.dispatch.selection import beside
 from anyquant.errors import ShapeError
-from anyquant.options import check_number
 
 
 def distillation_loss(student: Array, teacher: Array, *, temperature: float = 1.0) -> Array:

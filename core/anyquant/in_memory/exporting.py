@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from anyquant.arrays import Array, namespace
 from anyquant.checkpoint.exporter import Exporter, Plan
 from anyquant.checkpoint.output import Output
 from anyquant.checkpoint.planning import check_widths
@@ -14,14 +13,15 @@ from anyquant.checkpoint.role import Role
 from anyquant.checkpoint.roles import assign_roles, fused_siblings
 from anyquant.checkpoint.source import Checkpoint, Source
 from anyquant.checkpoint.workspace import Workspace
+from anyquant.common.arrays import Array, namespace
 from anyquant.errors import CheckpointError, OptionError
 from anyquant.formats.floating import FP32
 from anyquant.formats.integer import Int
 from anyquant.in_memory.adapter import Activation, LayerInfo, Phase, Quantization, adapter_for
 from anyquant.in_memory.selecting import is_static, listing, warn
-from anyquant.names import get_scheme
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
 from anyquant.storage.saving import tensor_info
 from anyquant.tensor import QuantizedTensor
 

@@ -6,7 +6,8 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
-from anyquant.arrays import Array, namespace, size_of
+from anyquant.common.arrays import Array, namespace, size_of
+from anyquant.common.options import check_number
 from anyquant.dispatch.selection import place
 from anyquant.errors import BackendError, CalibrationError, DTypeError, OptionError, SchemeError
 from anyquant.in_memory.adapter import (
@@ -31,11 +32,10 @@ from anyquant.in_memory.selecting import (
 )
 from anyquant.model.budget import allocate
 from anyquant.model.calibration import Calibrated, calibrate, check_method
-from anyquant.names import get_scheme
 from anyquant.observers.observer import Observer
-from anyquant.options import check_number
 from anyquant.recipe import Recipe, as_recipe
 from anyquant.scheme import Params, Scheme
+from anyquant.scheme_names import get_scheme
 from anyquant.tensor import QuantizedTensor
 
 Model = TypeVar("Model")

@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from anyquant.arrays import dtype_name, namespace
-from anyquant.blocks import Blocks
 from anyquant.checkpoint.data_free import layer_options
 from anyquant.checkpoint.roles import fused_siblings, module_name
-from anyquant.choosing import get_method
+from anyquant.common.arrays import dtype_name, namespace
 from anyquant.definition.scales import tensor_params
 from anyquant.errors import naming
 from anyquant.in_memory.adapter import ModelAdapter, Tied
-from anyquant.ops import quantize
+from anyquant.methods.blocks import Blocks
+from anyquant.methods.lookup import get_method
+from anyquant.ops.quantization import quantize
 from anyquant.scheme import Params, Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor

@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from anyquant.arrays import Array, Shape
 from anyquant.checkpoint.reading import load
+from anyquant.common.arrays import Array, Shape
 from anyquant.errors import FileFormatError, naming
 from anyquant.in_memory.adapter import Phase, adapter_for
 from anyquant.scheme import Scheme

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from anyquant.blocks import Blocks
 from anyquant.checkpoint.roles import is_kept_by_name
 from anyquant.errors import AnyquantWarning, OptionError, SchemeError, naming, some_of
 from anyquant.formats.floating import FP32
 from anyquant.in_memory.adapter import LayerInfo, ModelAdapter, Site, Tied
-from anyquant.names import get_scheme
+from anyquant.methods.blocks import Blocks
 from anyquant.recipe import Recipe
 from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
 
 
 @dataclass(frozen=True)

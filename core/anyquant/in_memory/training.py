@@ -9,11 +9,11 @@ from anyquant.in_memory.adapter import Phase, Simulation, adapter_for
 from anyquant.in_memory.rounding import method_arguments
 from anyquant.in_memory.selecting import check_method_applies, check_plain, is_static, select, warn
 from anyquant.observers.observer import Observer
-from anyquant.ops import quantize
+from anyquant.ops.quantization import quantize
+from anyquant.quantizers.engine import check_config
+from anyquant.quantizers.fp8 import FP8Config, select_fp8_format
 from anyquant.recipe import Recipe, as_recipe
 from anyquant.scheme import Scheme
-from anyquant.workflows.engine import check_config
-from anyquant.workflows.fp8 import FP8Config, select_fp8_format
 
 Model = TypeVar("Model")
 

@@ -6,12 +6,12 @@ import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from anyquant.arrays import namespace, size_of
+from anyquant.common.arrays import namespace, size_of
+from anyquant.common.options import check_number
 from anyquant.errors import OptionError, naming
 from anyquant.formats.integer import Int
 from anyquant.model.runner import Group, Runner, Sensitivity
-from anyquant.ops import quantize
-from anyquant.options import check_number
+from anyquant.ops.quantization import quantize
 from anyquant.scheme import Scheme
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)

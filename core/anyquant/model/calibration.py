@@ -6,19 +6,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from anyquant.arrays import Array, namespace
-from anyquant.blocks import Blocks
-from anyquant.choosing import get_method, method_options
+from anyquant.common.arrays import Array, namespace
+from anyquant.common.options import check_keywords
 from anyquant.definition.scales import tensor_params
 from anyquant.dispatch.selection import beside
 from anyquant.errors import CalibrationError, OptionError, naming, some_of
+from anyquant.methods.blocks import Blocks
+from anyquant.methods.lookup import get_method, method_options
 from anyquant.model.methods import LayerMethod, Problem
 from anyquant.model.runner import Capture, Group, Runner, Stage
 from anyquant.model.statistics import Regression, summarize
 from anyquant.observers.observer import Observer
-from anyquant.ops import quantize
-from anyquant.options import check_keywords
-from anyquant.registry import registry
+from anyquant.ops.quantization import quantize
+from anyquant.registry.entries import registry
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
 

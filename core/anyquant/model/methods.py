@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from anyquant.arrays import Array, namespace
-from anyquant.ops import quantize
+from anyquant.common.arrays import Array, namespace
+from anyquant.ops.quantization import quantize
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 

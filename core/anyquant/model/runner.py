@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from anyquant.arrays import Array
+from anyquant.common.arrays import Array
 
 Group = tuple[str, ...]
 """The names of layers that share an input."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from anyquant.arrays import Array, clamp, namespace
+from anyquant.common.arrays import Array, clamp, namespace
 from anyquant.model.methods import Inputs
 from anyquant.model.runner import Capture
 

@@ -4,8 +4,8 @@ import dataclasses
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from anyquant.arrays import Array, Shape, namespace
-from anyquant.blocks import Blocks
+from anyquant.common.arrays import Array, Shape, namespace
+from anyquant.methods.blocks import Blocks
 from anyquant.scheme import Params, Scheme
 
 Statistics = dict[str, Array]

@@ -2,9 +2,9 @@
 
 from functools import partial, reduce
 
-from anyquant.arrays import Array, is_chunked, size_of
-from anyquant.blocks import Blocks
+from anyquant.common.arrays import Array, is_chunked, size_of
 from anyquant.dispatch.selection import computed
+from anyquant.methods.blocks import Blocks
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.scheme import Scheme
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from anyquant.arrays import (
+from anyquant.common.arrays import (
     FLOAT32_MAX,
     Array,
     clamp,
@@ -20,12 +20,12 @@ from anyquant.arrays import (
     size_of,
     widen,
 )
-from anyquant.blocks import Blocks
+from anyquant.common.options import check_choice, check_count, check_number
 from anyquant.definition.counting import Tally
 from anyquant.definition.scales import params_from_range
 from anyquant.dispatch.selection import beside, computed
 from anyquant.errors import OptionError
-from anyquant.options import check_choice, check_count, check_number
+from anyquant.methods.blocks import Blocks
 from anyquant.scheme import Scheme
 
 

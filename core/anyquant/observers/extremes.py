@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from anyquant.arrays import Array, clamp, flatten, namespace
-from anyquant.blocks import Blocks
+from anyquant.common.arrays import Array, clamp, flatten, namespace
+from anyquant.common.options import check_number
 from anyquant.definition.scales import params_from_range
-from anyquant.methods import convention_of
+from anyquant.methods.blocks import Blocks
+from anyquant.methods.minmax import convention_of
 from anyquant.observers.calibrator import Calibrator, Statistics
-from anyquant.options import check_number
 from anyquant.scheme import Params, Scheme
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import NamedTuple
 
-from anyquant.arrays import (
+from anyquant.common.arrays import (
     Array,
     clamp,
     count_dtype,
@@ -21,9 +21,9 @@ from anyquant.arrays import (
     rank_within,
     replace,
 )
-from anyquant.blocks import Blocks
 from anyquant.definition.counting import OCTAVES, Binning
 from anyquant.definition.ranges import Range
+from anyquant.methods.blocks import Blocks
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.extremes import extremes_of, merge_extremes
 from anyquant.observers.runs import by_runs, joined, select, split

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from anyquant.arrays import Array, namespace, size_of
-from anyquant.blocks import raise_nonfinite
-from anyquant.metrics import pieces, unit_for
+from anyquant.common.arrays import Array, namespace, size_of
+from anyquant.methods.blocks import raise_nonfinite
+from anyquant.ops.metrics import pieces, unit_for
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self
 
-from anyquant.arrays import (
+from anyquant.common.arrays import (
     Array,
     Shape,
     count_dtype,
@@ -15,7 +15,7 @@ from anyquant.arrays import (
     same_blocks,
     size_of,
 )
-from anyquant.blocks import Blocks
+from anyquant.common.options import check_choice, check_keywords, keywords
 from anyquant.dispatch.selection import beside, host, place
 from anyquant.errors import (
     CalibrationError,
@@ -25,15 +25,15 @@ from anyquant.errors import (
     ShapeError,
     naming,
 )
-from anyquant.names import get_scheme
+from anyquant.methods.blocks import Blocks
 from anyquant.observers import runs
 from anyquant.observers.calibrator import Calibrator, Statistics, unflatten
 from anyquant.observers.chunks import statistics_of
 from anyquant.observers.histogram import HistogramCalibrator
 from anyquant.observers.plausible import check_statistics
-from anyquant.options import check_choice, check_keywords, keywords
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 from anyquant.scheme import Params, Scheme
+from anyquant.scheme_names import get_scheme
 from anyquant.storage import state as stored
 from anyquant.storage.descriptions import describe, scheme_from
 from anyquant.storage.safetensors import ArraySpec, is_shape

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from decimal import Decimal
 
-from anyquant.arrays import Array, clamp, device_of, flatten, namespace
-from anyquant.blocks import Blocks
+from anyquant.common.arrays import Array, clamp, device_of, flatten, namespace
+from anyquant.common.options import check_number
 from anyquant.definition.counting import OCTAVES, Binning
 from anyquant.definition.scales import params_from_range
+from anyquant.methods.blocks import Blocks
 from anyquant.observers.calibrator import Statistics
 from anyquant.observers.histogram import Histogram, HistogramCalibrator
-from anyquant.options import check_number
 from anyquant.scheme import Params, Scheme
 
 

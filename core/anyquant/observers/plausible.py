@@ -1,6 +1,6 @@
 """Whether statistics from a file could have come from data."""
 
-from anyquant.arrays import FLOAT32_MAX
+from anyquant.common.arrays import FLOAT32_MAX
 from anyquant.definition.counting import OCTAVES
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.extremes import MinMax, MovingAverage

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import array_api_compat
 
-from anyquant.arrays import Array, device_of, is_lazy, namespace
-from anyquant.blocks import Blocks
+from anyquant.common.arrays import Array, device_of, is_lazy, namespace
+from anyquant.methods.blocks import Blocks
 from anyquant.observers.calibrator import Statistics
 
 BLOCKS_PER_RUN = 256

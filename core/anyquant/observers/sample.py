@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from anyquant.arrays import Array, clamp, flatten, floats, namespace, replace
-from anyquant.blocks import Blocks
+from anyquant.common.arrays import Array, clamp, flatten, floats, namespace, replace
 from anyquant.definition.ranges import Range
 from anyquant.definition.search import (
     SearchPlan,
@@ -16,6 +15,7 @@ from anyquant.definition.search import (
 )
 from anyquant.dispatch.selection import kernels_for
 from anyquant.formats.rounding import NEAREST
+from anyquant.methods.blocks import Blocks
 from anyquant.observers.histogram import Histogram
 from anyquant.scheme import Params, Scheme
 

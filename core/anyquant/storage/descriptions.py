@@ -8,7 +8,7 @@ from anyquant.formats.floating import Float
 from anyquant.formats.integer import Int
 from anyquant.formats.power import PowerOfTwo
 from anyquant.formats.protocol import Format
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 
 _KINDS: dict[str, Any] = {

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from anyquant.arrays import LARGEST_VALUE, Array, Shape
+from anyquant.common.arrays import LARGEST_VALUE, Array, Shape
+from anyquant.common.options import is_integer
 from anyquant.errors import FileFormatError, OptionError, ShapeError, naming
 from anyquant.formats.packing import packed_size
-from anyquant.options import is_integer
 from anyquant.scheme import Scheme
 from anyquant.storage.descriptions import describe, scheme_from
 from anyquant.storage.json_text import parse_object

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
 
+from anyquant.common.text_files import check_not_pointer
 from anyquant.errors import FileFormatError, SourceNotFoundError, file_access
-from anyquant.text_files import check_not_pointer
 
 
 @contextmanager

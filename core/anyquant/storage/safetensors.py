@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from anyquant.arrays import Array, Shape, dtype_name
+from anyquant.common.arrays import Array, Shape, dtype_name
+from anyquant.common.options import is_integer
 from anyquant.dispatch.selection import host
 from anyquant.errors import DTypeError, FileFormatError, OptionError, file_access
-from anyquant.options import is_integer
 from anyquant.storage.json_text import LARGEST_TEXT, parse_object
 from anyquant.storage.opening import open_regular
 from anyquant.storage.spans import FileLayout, Span

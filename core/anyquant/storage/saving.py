@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from anyquant.arrays import Array, dtype_name, namespace
+from anyquant.common.arrays import Array, dtype_name, namespace
 from anyquant.errors import DTypeError, naming
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, file_metadata, file_specs
 from anyquant.storage.safetensors import safetensors_layout

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from anyquant.arrays import Array
+from anyquant.common.arrays import Array
 from anyquant.dispatch.selection import host
 from anyquant.errors import PluginError, file_access
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from anyquant.arrays import Array, Shape, dtype_name, namespace, size_of
+from anyquant.common.arrays import Array, Shape, dtype_name, namespace, size_of
 from anyquant.dispatch.selection import beside, host
 from anyquant.errors import FileFormatError, OptionError
 from anyquant.storage.json_text import parse_object

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from anyquant.arrays import Array, dtype_name, is_lazy, namespace
+from anyquant.common.arrays import Array, dtype_name, is_lazy, namespace
 from anyquant.dispatch.backend import Backend
 from anyquant.dispatch.selection import backend_of, get_backend, host, use_backend
 from anyquant.dispatch.threads import use_threads
@@ -12,12 +12,12 @@ from anyquant.errors import DTypeError, OptionError, ScaleError
 from anyquant.formats.floating import Float
 from anyquant.formats.integer import Int
 from anyquant.observers.observer import Observer
-from anyquant.ops import fake_quantize, quantize
+from anyquant.ops.quantization import fake_quantize, quantize
+from anyquant.quantizers.fp8 import FP8Config, FP8Quantizer
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 from anyquant.testing import rules, samples
 from anyquant.testing.rules import precise, require, require_same, rule
-from anyquant.workflows.fp8 import FP8Config, FP8Quantizer
 
 _SCHEMES = (
     "int8",

@@ -7,16 +7,16 @@ from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from anyquant.arrays import FLOAT32_MAX, Array, namespace
 from anyquant.checkpoint.reading import load
+from anyquant.common.arrays import FLOAT32_MAX, Array, namespace
+from anyquant.common.options import is_integer
 from anyquant.dispatch.selection import get_backend, host
 from anyquant.errors import OptionError, SchemeError
 from anyquant.formats.lookup import get_format, is_format
 from anyquant.formats.protocol import Format
 from anyquant.formats.rounding import MODES, NEAREST, Rounding
-from anyquant.ops import encode, quantize
-from anyquant.options import is_integer
-from anyquant.registry import registry
+from anyquant.ops.quantization import encode, quantize
+from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.storage.saving import save
 from anyquant.testing import rules, samples

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from anyquant.arrays import Array, namespace
-from anyquant.choosing import Method, get_method
+from anyquant.common.arrays import Array, namespace
 from anyquant.dispatch.selection import get_backend, use_backend
 from anyquant.errors import ScaleError
 from anyquant.formats.floating import FP32
-from anyquant.ops import quantize
+from anyquant.methods.lookup import Method, get_method
+from anyquant.ops.quantization import quantize
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 from anyquant.testing import rules, samples

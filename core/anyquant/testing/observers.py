@@ -7,14 +7,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from anyquant.arrays import Array, namespace
-from anyquant.blocks import Blocks
+from anyquant.common.arrays import Array, namespace
+from anyquant.common.options import check_keywords
 from anyquant.dispatch.selection import get_backend, host, use_backend
+from anyquant.methods.blocks import Blocks
 from anyquant.observers.calibrator import Calibrator, Statistics, unflatten
 from anyquant.observers.observer import Observer, load_observer
-from anyquant.ops import fake_quantize, quantize
-from anyquant.options import check_keywords
-from anyquant.registry import registry
+from anyquant.ops.quantization import fake_quantize, quantize
+from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 from anyquant.testing import rules, samples

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from anyquant.arrays import Array, dtype_name, flatten, namespace
+from anyquant.common.arrays import Array, dtype_name, flatten, namespace
 from anyquant.dispatch.selection import host
 from anyquant.errors import ConformanceError, NonFiniteError
 from anyquant.tensor import QuantizedTensor

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from anyquant.arrays import FLOAT32_MAX, Array, Shape, namespace
+from anyquant.common.arrays import FLOAT32_MAX, Array, Shape, namespace
 from anyquant.dispatch.selection import get_backend, host
 from anyquant.errors import OptionError
 from anyquant.formats.integer import Int
 from anyquant.formats.protocol import Format
-from anyquant.hookspecs import Register, hookimpl
-from anyquant.names import get_scheme
-from anyquant.registry import use_plugin
+from anyquant.registry.entries import use_plugin
+from anyquant.registry.hookspecs import Register, hookimpl
 from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
 
 Schemes = str | Scheme | Sequence[str | Scheme]
 

@@ -16,8 +16,8 @@ from anyquant.checkpoint.corpus.csv_records import csv_records
 from anyquant.checkpoint.corpus.json_records import json_records
 from anyquant.checkpoint.corpus.parquet_records import parquet_records
 from anyquant.checkpoint.corpus.records import Document, Located, document_of
+from anyquant.common.text_files import check_not_pointer, text_chunks, user_path
 from anyquant.errors import FileFormatError, OptionError, file_access, naming
-from anyquant.text_files import check_not_pointer, text_chunks, user_path
 
 Format = Literal["text", "json", "csv", "parquet"]
 

@@ -1,10 +1,10 @@
 """The straight-through estimator, for backends that have gradients."""
 
-from anyquant.arrays import FLOAT32_MAX, Array, flatten, namespace, replace, size_of, widen
+from anyquant.common.arrays import FLOAT32_MAX, Array, flatten, namespace, replace, size_of, widen
 from anyquant.definition.codes import spread
 from anyquant.definition.given import settle_params
 from anyquant.definition.tiling import tiling_of
-from anyquant.levels import levels_of
+from anyquant.ops.levels import levels_of
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import params_beside
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import pluggy
 
-from anyquant import hookspecs
+from anyquant.common.options import suggestion
 from anyquant.errors import AnyquantError, AnyquantWarning, OptionError, PluginError
-from anyquant.options import suggestion
+from anyquant.registry import hookspecs
 
 KINDS = tuple(name.partition("_")[2] for name in vars(hookspecs) if name.startswith("anyquant_"))
 _DISABLE = "ANYQUANT_DISABLE_PLUGINS"

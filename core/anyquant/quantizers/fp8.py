@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from anyquant.arrays import (
+from anyquant.common.arrays import (
     FLOAT32_MAX,
     Array,
     DType,
@@ -15,20 +15,16 @@ from anyquant.arrays import (
     namespace,
     size_of,
 )
-from anyquant.blocks import Blocks, raise_nonfinite
-from anyquant.choosing import get_method
+from anyquant.common.options import check_choice, is_integer
 from anyquant.definition.counting import Tally
 from anyquant.dispatch.selection import beside, computed, host, kernels_for, place
 from anyquant.errors import CalibrationError, FileFormatError, OptionError, ShapeError
+from anyquant.methods.blocks import Blocks, raise_nonfinite
+from anyquant.methods.lookup import get_method
 from anyquant.observers.delayed import DelayedScaling, DelayedState
-from anyquant.ops import dequantize, quantize, rounding_for
-from anyquant.options import check_choice, is_integer
-from anyquant.scheme import Params, Scheme
-from anyquant.storage.descriptions import describe, scheme_from
-from anyquant.storage.state import check_arrays, check_range, pack_state, unpack_state
-from anyquant.tensor import QuantizedTensor, assemble
-from anyquant.workflows.choices import FP8Format, ScalingStrategy
-from anyquant.workflows.engine import (
+from anyquant.ops.quantization import dequantize, quantize, rounding_for
+from anyquant.quantizers.choices import FP8Format, ScalingStrategy
+from anyquant.quantizers.engine import (
     Precision,
     check_axis,
     check_config,
@@ -36,6 +32,10 @@ from anyquant.workflows.engine import (
     is_whole_scheme,
     scheme_for,
 )
+from anyquant.scheme import Params, Scheme
+from anyquant.storage.descriptions import describe, scheme_from
+from anyquant.storage.state import check_arrays, check_range, pack_state, unpack_state
+from anyquant.tensor import QuantizedTensor, assemble
 
 _USES = {"weight": FP8Format.E4M3, "activation": FP8Format.E4M3, "gradient": FP8Format.E5M2}
 

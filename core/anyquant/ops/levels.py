@@ -3,7 +3,7 @@
 import math
 from functools import lru_cache
 
-from anyquant.arrays import namespace
+from anyquant.common.arrays import namespace
 from anyquant.dispatch.selection import host
 from anyquant.formats.integer import Int
 from anyquant.formats.protocol import Format

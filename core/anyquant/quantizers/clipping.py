@@ -3,17 +3,23 @@
 from dataclasses import dataclass
 from typing import Any
 
-from anyquant.arrays import Array, DType
-from anyquant.choosing import get_method
+from anyquant.common.arrays import Array, DType
 from anyquant.errors import OptionError, SchemeError
 from anyquant.formats.integer import Int
-from anyquant.metrics import error
+from anyquant.methods.lookup import get_method
 from anyquant.observers.percentile import check_percentile
-from anyquant.ops import dequantize
+from anyquant.ops.metrics import error
+from anyquant.ops.quantization import dequantize
+from anyquant.quantizers.choices import QuantizationMode
+from anyquant.quantizers.engine import (
+    check_axis,
+    check_config,
+    check_flags,
+    quantize_by,
+    scheme_for,
+)
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
-from anyquant.workflows.choices import QuantizationMode
-from anyquant.workflows.engine import check_axis, check_config, check_flags, quantize_by, scheme_for
 
 # mode: (format, symmetric)
 _MODES = {

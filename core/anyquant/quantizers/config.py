@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from anyquant.choosing import get_method
+from anyquant.common.options import check_count, check_number, suggestion
 from anyquant.errors import OptionError, naming
-from anyquant.options import check_count, check_number, suggestion
+from anyquant.methods.lookup import get_method
+from anyquant.quantizers.engine import Precision, check_axis, check_flags, scheme_for
 from anyquant.scheme import Scheme
-from anyquant.workflows.engine import Precision, check_axis, check_flags, scheme_for
 
 
 @dataclass(frozen=True)

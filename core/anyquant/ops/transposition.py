@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from anyquant.arrays import Array
+from anyquant.common.arrays import Array
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 

@@ -3,9 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from anyquant.arrays import Array, DType, float_dtype_name, is_lazy, namespace, size_of
-from anyquant.blocks import NONFINITE, Blocks, check_finite, raise_nonfinite
-from anyquant.choosing import Method, get_method
+from anyquant.common.arrays import Array, DType, float_dtype_name, is_lazy, namespace, size_of
+from anyquant.common.options import check_choice
 from anyquant.definition.given import settle_params
 from anyquant.dispatch.selection import (
     WRAPPERS,
@@ -19,10 +18,11 @@ from anyquant.errors import DTypeError, OptionError, PluginError
 from anyquant.formats.lookup import get_format, holds_nan
 from anyquant.formats.protocol import Format
 from anyquant.formats.rounding import NEAREST, Rounding
-from anyquant.methods import convention_of, minmax, mse
-from anyquant.names import get_scheme
-from anyquant.options import check_choice
+from anyquant.methods.blocks import NONFINITE, Blocks, check_finite, raise_nonfinite
+from anyquant.methods.lookup import Method, get_method
+from anyquant.methods.minmax import convention_of, minmax, mse
 from anyquant.scheme import Params, Scheme
+from anyquant.scheme_names import get_scheme
 from anyquant.tensor import QuantizedTensor, assemble, no_data, params_beside, unit_params
 
 

@@ -1,6 +1,6 @@
 """Packing codes for file formats that lay them out their own way."""
 
-from anyquant.arrays import Array
+from anyquant.common.arrays import Array
 from anyquant.dispatch.selection import kernels_for
 from anyquant.formats.protocol import Format
 from anyquant.scheme import Scheme

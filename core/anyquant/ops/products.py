@@ -3,7 +3,15 @@
 import math
 from operator import itemgetter
 
-from anyquant.arrays import Array, DType, device_of, float_dtype_name, namespace, size_of, widen
+from anyquant.common.arrays import (
+    Array,
+    DType,
+    device_of,
+    float_dtype_name,
+    namespace,
+    size_of,
+    widen,
+)
 from anyquant.dispatch.selection import kernels_for, place, use_backend
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.packing import packed_size

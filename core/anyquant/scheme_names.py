@@ -4,11 +4,11 @@ import dataclasses
 import re
 from typing import Any, cast
 
+from anyquant.common.options import suggestion
 from anyquant.errors import SchemeError
 from anyquant.formats.lookup import is_format
 from anyquant.formats.protocol import Format
-from anyquant.options import suggestion
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 
 _GRAMMAR = "FORMAT[-asym][-row|-chN|-gN|-NxM]"

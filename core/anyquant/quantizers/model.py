@@ -8,24 +8,24 @@ from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from typing import Any, Self
 
-from anyquant.arrays import Array, float_dtype_name, size_of
+from anyquant.common.arrays import Array, float_dtype_name, size_of
+from anyquant.common.options import check_number
 from anyquant.dispatch.selection import place
 from anyquant.errors import CalibrationError, FileFormatError, OptionError, ShapeError, naming
 from anyquant.observers.moments import Moments
 from anyquant.observers.observer import Observer
-from anyquant.ops import quantize
-from anyquant.options import check_number
-from anyquant.registry import registry
-from anyquant.storage.saving import save
-from anyquant.storage.state import pack_state, read_state, unpack_state
-from anyquant.tensor import QuantizedTensor
-from anyquant.workflows.config import QuantizationConfig
-from anyquant.workflows.engine import (
+from anyquant.ops.quantization import quantize
+from anyquant.quantizers.config import QuantizationConfig
+from anyquant.quantizers.engine import (
     Precision,
     check_config,
     compression_of,
     quantize_by,
 )
+from anyquant.registry.entries import registry
+from anyquant.storage.saving import save
+from anyquant.storage.state import pack_state, read_state, unpack_state
+from anyquant.tensor import QuantizedTensor
 
 
 @dataclass(frozen=True)

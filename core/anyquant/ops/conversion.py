@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from anyquant.arrays import Array, Shape, count_dtype, device_of, namespace, replace
+from anyquant.common.arrays import Array, Shape, count_dtype, device_of, namespace, replace
 from anyquant.definition.ranges import block_range
 from anyquant.definition.scales import Storage
 from anyquant.errors import ScaleError, SchemeError, ShapeError
 from anyquant.formats.floating import BF16, Float
 from anyquant.formats.integer import Int
-from anyquant.packed import pack_codes
+from anyquant.ops.packing import pack_codes
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor, assemble, unit_params
 

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from anyquant.checkpoint.exporter import Exporter
+from anyquant.common.options import check_choice
 from anyquant.dispatch.backend import Backend
 from anyquant.dispatch.kernels import Kernels
 from anyquant.errors import OptionError, PluginError
 from anyquant.formats.lookup import is_format
 from anyquant.observers.calibrator import Calibrator
-from anyquant.options import check_choice
-from anyquant.registry import Entry, put_at_run_time, registry
+from anyquant.registry.entries import Entry, put_at_run_time, registry
 from anyquant.scheme import Scheme
 
 # The plugin that run-time entries are listed under, and that their files ask for.

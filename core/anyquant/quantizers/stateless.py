@@ -1,11 +1,11 @@
 """``Quantizer``: helpers that keep no state."""
 
-from anyquant.arrays import Array, DType, Shape
-from anyquant.metrics import error
-from anyquant.ops import dequantize
+from anyquant.common.arrays import Array, DType, Shape
+from anyquant.ops.metrics import error
+from anyquant.ops.quantization import dequantize
+from anyquant.quantizers.config import QuantizationConfig
+from anyquant.quantizers.engine import check_config, compression_of, quantize_by
 from anyquant.tensor import QuantizedTensor
-from anyquant.workflows.config import QuantizationConfig
-from anyquant.workflows.engine import check_config, compression_of, quantize_by
 
 
 class Quantizer:

@@ -5,7 +5,7 @@ from functools import partial
 from anyquant.formats.floating import BF16, FP16, Float
 from anyquant.formats.integer import Int
 from anyquant.formats.power import PowerOfTwo
-from anyquant.hookspecs import Register, hookimpl
+from anyquant.registry.hookspecs import Register, hookimpl
 from anyquant.scheme import Scheme
 
 # name: (exponent bits, mantissa bits, bias, specials), aliases
@@ -41,8 +41,8 @@ def anyquant_schemes(register: Register) -> None:
 
 @hookimpl
 def anyquant_methods(register: Register) -> None:
-    register("minmax", "anyquant.methods:minmax")
-    register("mse", "anyquant.methods:mse")
+    register("minmax", "anyquant.methods.minmax:minmax")
+    register("mse", "anyquant.methods.minmax:mse")
 
 
 @hookimpl

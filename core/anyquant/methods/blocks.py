@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from anyquant.arrays import Array, dtype_name, flatten, is_lazy, namespace, replace, widen
+from anyquant.common.arrays import Array, dtype_name, flatten, is_lazy, namespace, replace, widen
 from anyquant.definition.counting import Binning
 from anyquant.definition.ranges import Range
 from anyquant.definition.tiling import tiling_of

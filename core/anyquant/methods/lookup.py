@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any, cast
 
+from anyquant.common.options import check_keywords, keywords, suggestion
 from anyquant.errors import OptionError
-from anyquant.options import check_keywords, keywords, suggestion
-from anyquant.registry import registry
+from anyquant.registry.entries import registry
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
 

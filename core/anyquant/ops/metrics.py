@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-from anyquant.arrays import Array, flatten, float_dtype_name, namespace, size_of, widen
-from anyquant.blocks import raise_nonfinite
+from anyquant.common.arrays import Array, flatten, float_dtype_name, namespace, size_of, widen
 from anyquant.dispatch.kernels import Sums
 from anyquant.dispatch.selection import computed, kernels_for, place
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.integer import Int
+from anyquant.methods.blocks import raise_nonfinite
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 

@@ -1,13 +1,13 @@
 """The built-in ways to choose a tensor's params from its own values."""
 
-from anyquant.arrays import Array, clamp, floats, is_lazy, namespace, widen
-from anyquant.blocks import Blocks
+from anyquant.common.arrays import Array, clamp, floats, is_lazy, namespace, widen
+from anyquant.common.options import check_choice, check_flag
 from anyquant.definition.powers import SCALE_RULES
 from anyquant.definition.scales import CONVENTIONS, params_from_range, tensor_params
 from anyquant.definition.search import plan_search
 from anyquant.dispatch.selection import beside
 from anyquant.errors import OptionError, ShapeError
-from anyquant.options import check_choice, check_flag
+from anyquant.methods.blocks import Blocks
 from anyquant.scheme import Params
 
 

@@ -4,18 +4,18 @@ import dataclasses
 import difflib
 from dataclasses import dataclass, field
 
-from anyquant.arrays import Array, DType, dtype_name, namespace, summary
-from anyquant.choosing import Method, get_method
+from anyquant.common.arrays import Array, DType, dtype_name, namespace, summary
+from anyquant.common.options import suggestion
 from anyquant.errors import OptionError
 from anyquant.formats.lookup import is_format
-from anyquant.names import get_scheme
-from anyquant.ops import quantize
-from anyquant.options import suggestion
-from anyquant.registry import registry
+from anyquant.methods.lookup import Method, get_method
+from anyquant.ops.quantization import quantize
+from anyquant.quantizers.choices import QuantizationScheme
+from anyquant.quantizers.engine import Precision, is_whole_scheme, quantize_by, scheme_for
+from anyquant.registry.entries import registry
 from anyquant.scheme import Params, Scheme
+from anyquant.scheme_names import get_scheme
 from anyquant.tensor import QuantizedTensor
-from anyquant.workflows.choices import QuantizationScheme
-from anyquant.workflows.engine import Precision, is_whole_scheme, quantize_by, scheme_for
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,17 +5,17 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from anyquant.arrays import Array, Shape
-from anyquant.choosing import Method
+from anyquant.common.arrays import Array, Shape
+from anyquant.common.options import check_flag, is_integer
 from anyquant.errors import OptionError, ShapeError
 from anyquant.formats.integer import Int
 from anyquant.formats.lookup import get_format
 from anyquant.formats.protocol import Format
-from anyquant.names import get_scheme
-from anyquant.ops import quantize
-from anyquant.options import check_flag, is_integer
-from anyquant.registry import registry
+from anyquant.methods.lookup import Method
+from anyquant.ops.quantization import quantize
+from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 

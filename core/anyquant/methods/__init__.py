@@ -1,0 +1,1 @@
+"""How a tensor's scales are chosen from its own values."""

@@ -1,0 +1,1 @@
+"""The hooks, and what plugins have registered through them."""
