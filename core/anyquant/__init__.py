@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from anyquant.checkpoint.quantizing import quantize_checkpoint
-from anyquant.checkpoint.reading import dequantize_checkpoint, load
+from anyquant.checkpoint.dequantize import dequantize_checkpoint, load
+from anyquant.checkpoint.export import export_model
+from anyquant.checkpoint.quantize import quantize_checkpoint
 from anyquant.checkpoint.report import CheckpointReport, LayerReport
 from anyquant.dispatch.selection import use_backend
 from anyquant.dispatch.threads import get_num_threads, set_num_threads
@@ -32,11 +33,11 @@ from anyquant.formats.integer import Int
 from anyquant.formats.lookup import get_format
 from anyquant.formats.power import PowerOfTwo
 from anyquant.formats.protocol import Format
-from anyquant.in_memory.distillation import distillation_loss
-from anyquant.in_memory.exporting import export_model
-from anyquant.in_memory.quantizing import quantize_model
-from anyquant.in_memory.saving import load_model, save_model
-from anyquant.in_memory.training import convert_model, prepare_fp8, prepare_qat
+from anyquant.models.in_memory.distillation import distillation_loss
+from anyquant.models.in_memory.quantize import quantize_model
+from anyquant.models.in_memory.state import load_model, save_model
+from anyquant.models.in_memory.training import convert_model, prepare_fp8, prepare_qat
+from anyquant.models.recipe import Recipe
 from anyquant.observers.delayed import DelayedScaling
 from anyquant.observers.observer import Observer, load_observer, observer
 from anyquant.ops.metrics import ErrorReport, error
@@ -67,7 +68,6 @@ from anyquant.quantizers.model import (
 )
 from anyquant.quantizers.post_training import PostTrainingQuantization, QuantizationParams
 from anyquant.quantizers.stateless import Quantizer
-from anyquant.recipe import Recipe
 from anyquant.registry.hookspecs import hookimpl
 from anyquant.registry.run_time import register
 from anyquant.scheme import Params, Scheme

@@ -1,13 +1,11 @@
 """The public names for writing plugins: methods, backends, kernels, readers and exporters."""
 
-from anyquant.checkpoint.exporter import Exporter, Plan, Samples, Tensors
-from anyquant.checkpoint.files import read_index
-from anyquant.checkpoint.folders import folder_layout
-from anyquant.checkpoint.language_model import LanguageModel, Layer
-from anyquant.checkpoint.role import Role
-from anyquant.checkpoint.roles import fused_siblings, module_name
-from anyquant.checkpoint.source import Checkpoint, Source, checkpoint_files
-from anyquant.checkpoint.streaming import StreamingExporter
+from anyquant.checkpoint.exporters.exporter import Exporter, Plan, Samples, Tensors
+from anyquant.checkpoint.exporters.folder_layout import folder_layout
+from anyquant.checkpoint.exporters.streaming import StreamingExporter
+from anyquant.checkpoint.sources.language_model import LanguageModel, Layer
+from anyquant.checkpoint.sources.model_folder import read_index
+from anyquant.checkpoint.sources.source import Checkpoint, Source, checkpoint_files
 from anyquant.common.arrays import (
     LARGEST_VALUE,
     Array,
@@ -43,7 +41,12 @@ from anyquant.errors import file_access, naming, some_of
 from anyquant.formats.floating import FP32
 from anyquant.formats.packing import code_dtype_name, packed_size
 from anyquant.formats.rounding import HASH_MULTIPLIERS, Rounding
-from anyquant.in_memory.adapter import (
+from anyquant.methods.blocks import Blocks
+from anyquant.methods.minmax import column_weights
+from anyquant.models.calibration.layer_method import Inputs, LayerMethod, Problem
+from anyquant.models.calibration.runner import Capture, Group, Runner, Sensitivity, Stage
+from anyquant.models.conventions import fused_siblings, module_name
+from anyquant.models.in_memory.adapter import (
     Activation,
     LayerInfo,
     ModelAdapter,
@@ -53,11 +56,8 @@ from anyquant.in_memory.adapter import (
     Site,
     Tied,
 )
-from anyquant.in_memory.saving import read_header, write_header
-from anyquant.methods.blocks import Blocks
-from anyquant.methods.minmax import column_weights
-from anyquant.model.methods import Inputs, LayerMethod, Problem
-from anyquant.model.runner import Capture, Group, Runner, Sensitivity, Stage
+from anyquant.models.in_memory.state import read_header, write_header
+from anyquant.models.layers import Role
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.histogram import Histogram, HistogramCalibrator
 from anyquant.observers.sample import Sample

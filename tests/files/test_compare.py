@@ -13,11 +13,11 @@ import typer
 from safetensors.numpy import save_file
 
 import anyquant as aq
-from anyquant.checkpoint import pieces
-from anyquant.checkpoint.source import open_checkpoint
+from anyquant.checkpoint.sources import pieces
+from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.cli.commands import app
-from anyquant.comparison.depth_map import depth_map
-from anyquant.comparison.distribution import distribution_of
+from anyquant.evaluation.depth_map import depth_map
+from anyquant.evaluation.distribution import distribution_of
 from anyquant.storage.safetensors import SafetensorsFile
 from samples import model_tensors, weights
 
@@ -145,7 +145,7 @@ def test_a_gguf_is_not_matched_with_other_formats_by_chance(command, monkeypatch
         found = open_checkpoint(name)
         return dataclasses.replace(found, format="gguf") if name == "q.safetensors" else found
 
-    monkeypatch.setattr("anyquant.comparison.outputs.open_checkpoint", as_gguf)
+    monkeypatch.setattr("anyquant.evaluation.outputs.open_checkpoint", as_gguf)
     result = command("compare source.safetensors q.safetensors")
     assert (result.code, result.out) == (1, "")
     assert "float.gguf --scheme fp16" in result.err
@@ -174,7 +174,7 @@ def test_large_tensors_are_read_in_pieces(command, monkeypatch, scheme):
         return array
 
     monkeypatch.setattr(pieces, "PIECE", 4096)
-    monkeypatch.setattr("anyquant.checkpoint.data_free.WHOLE", 4096)
+    monkeypatch.setattr("anyquant.checkpoint.compute.data_free.WHOLE", 4096)
     monkeypatch.setattr(SafetensorsFile, "read", watched)
     for line in ("q.safetensors", f"--schemes {scheme} --method minmax"):
         (result,) = compared(command, f"w.safetensors {line}")["results"]
@@ -296,8 +296,8 @@ def test_mistakes_are_named_before_any_work(command, line, message):
 @pytest.mark.parametrize("library", ["jinja2", "matplotlib"])
 def test_only_the_page_needs_the_extra(command, monkeypatch, library):
     monkeypatch.setitem(sys.modules, library, None)
-    monkeypatch.delitem(sys.modules, "anyquant.comparison.page", raising=False)
-    monkeypatch.delitem(sys.modules, "anyquant.comparison.plots", raising=False)
+    monkeypatch.delitem(sys.modules, "anyquant.evaluation.page", raising=False)
+    monkeypatch.delitem(sys.modules, "anyquant.evaluation.plots", raising=False)
     assert "int8-row" in command("compare model --schemes int8-row").out
     refused = command("compare model --schemes int8-row --html page.html")
     assert refused.err.startswith("error: --html needs the report extra")

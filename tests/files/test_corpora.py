@@ -15,8 +15,8 @@ import pytest
 
 import anyquant as aq
 from anyquant.checkpoint.corpus import read_corpus
-from anyquant.checkpoint.job import Job
-from anyquant.checkpoint.request import CalibrationRequest
+from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
+from anyquant.checkpoint.plan.job import Job
 from anyquant.common import text_files
 from anyquant.extend import read_text
 

@@ -172,7 +172,7 @@ def test_a_dry_run_fetches_no_weights(hub, python, tmp_path):
 
 
 def test_pytorch_files_are_fetched_where_there_are_no_safetensors(hub, python, tmp_path):
-    script = "from anyquant.checkpoint.source import find_source as f"
+    script = "from anyquant.checkpoint.sources.source import find_source as f"
     script += "; f('us/old'); f('us/old-shards')"
     assert python("-c", script).returncode == 0
     assert fetched(tmp_path, "old") == {"config.json", "pytorch_model.bin"}

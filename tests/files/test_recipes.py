@@ -7,7 +7,7 @@ import pytest
 
 import anyquant as aq
 from anyquant.checkpoint.corpus import read_corpus
-from anyquant.recipe import as_recipe
+from anyquant.models.recipe import as_recipe
 from samples import write_model
 
 TOML = 'Scheme = "INT4-g32"\n\n[Rules]\n"v_proj" = "Keep"\n"self_attn" = "int8-row"\n'

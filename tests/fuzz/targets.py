@@ -12,10 +12,10 @@ from safetensors.numpy import save as to_safetensors
 
 import anyquant as aq
 from anyquant.checkpoint.corpus import read_corpus
-from anyquant.checkpoint.roles import assign_roles, tied_head
-from anyquant.checkpoint.source import open_checkpoint
+from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.cli.summaries import contents
 from anyquant.extend import read_header, write_header
+from anyquant.models.conventions import assign_roles, tied_head
 from fuzz.choices import TEXTS, Choices
 from fuzz.onnx_models import onnx_model
 from samples import UNNAMED_SCHEMES, assert_same_bits, assert_same_tensor, weights, write_model

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import anyquant as aq
-from anyquant.checkpoint.source import open_checkpoint
+from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.extend import Plan
 from anyquant_plugins.gguf.exporter import GgufExporter
 from llama import tiny

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.checkpoint.source import open_checkpoint
+from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.cli.summaries import contents
 from anyquant_plugins.ggml.schemes import SCHEMES
 from llama import libggml

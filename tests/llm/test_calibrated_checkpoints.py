@@ -13,15 +13,15 @@ from safetensors.torch import load_file, save_file
 
 import anyquant as aq
 from anyquant.checkpoint.corpus import read_corpus
-from anyquant.checkpoint.evaluating import evaluate_checkpoint
-from anyquant.checkpoint.job import Job
-from anyquant.checkpoint.language_model import load_model
-from anyquant.checkpoint.planning import make_plan, reviewed
-from anyquant.checkpoint.problems import Problems
-from anyquant.checkpoint.source import open_checkpoint
-from anyquant.checkpoint.windows import windows_of
+from anyquant.checkpoint.plan.job import Job
+from anyquant.checkpoint.plan.planner import make_plan, reviewed
+from anyquant.checkpoint.sources.language_model import load_model
+from anyquant.checkpoint.sources.source import open_checkpoint
+from anyquant.checkpoint.sources.windows import windows_of
 from anyquant.cli import main
+from anyquant.evaluation.predictions import evaluate_checkpoint
 from anyquant.extend import TensorInfo
+from anyquant.models.problems import Problems
 from anyquant_plugins.compressed_tensors.exporter import EXPORTER
 from anyquant_plugins.transformers import weights
 from tiny_models import WORDS, load_float32, write_language_model, write_text

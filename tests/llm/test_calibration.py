@@ -8,8 +8,8 @@ import transformers as hf
 from torch import nn
 
 import anyquant as aq
-from anyquant.model.budget import allocate
-from anyquant.model.calibration import Calibrated, Rescaled, calibrate
+from anyquant.models.calibration.budget import allocate
+from anyquant.models.calibration.driver import Calibrated, Rescaled, calibrate
 from anyquant_backends.torch.kinds import kind_of, matrix_of, rows_of
 from anyquant_backends.torch.running import TorchRunner
 

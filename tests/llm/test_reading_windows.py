@@ -9,11 +9,11 @@ import tokenizers
 import torch
 
 import anyquant as aq
-from anyquant.checkpoint import evaluating
 from anyquant.checkpoint.corpus import read_corpus
-from anyquant.checkpoint.language_model import LanguageModel, load_model
-from anyquant.checkpoint.source import open_checkpoint
-from anyquant.checkpoint.windows import windows_of
+from anyquant.checkpoint.sources.language_model import LanguageModel, load_model
+from anyquant.checkpoint.sources.source import open_checkpoint
+from anyquant.checkpoint.sources.windows import windows_of
+from anyquant.evaluation import predictions as evaluating
 from tiny_models import load_float32, write_language_model, write_text
 
 PIECES = ["the", "quant", "ization", "é", "模型", " ", " ", " ", "  ", "\n", ".", "'s", "123"]

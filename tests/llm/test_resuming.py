@@ -3,7 +3,7 @@
 import pytest
 
 import anyquant as aq
-from anyquant.model.statistics import Regression
+from anyquant.models.calibration.statistics import Regression
 from samples import contents
 from tiny_models import write_language_model, write_text
 

@@ -9,7 +9,7 @@ import pytest
 from onnxruntime.quantization import quantize_dynamic
 
 import anyquant as aq
-from anyquant.checkpoint.source import open_checkpoint
+from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant_plugins.onnx import writing
 from onnx_files.models import assert_close, build, layer_inputs, layers, normal, quantize, run
 

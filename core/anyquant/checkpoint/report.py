@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from anyquant.checkpoint.exporter import Plan
-from anyquant.checkpoint.job import Job
-from anyquant.checkpoint.output import Output
-from anyquant.checkpoint.pipeline import Record
-from anyquant.checkpoint.role import Role
+from anyquant.checkpoint.compute.pipeline import Record
+from anyquant.checkpoint.exporters.exporter import Plan
+from anyquant.checkpoint.output.target import Output
+from anyquant.checkpoint.plan.job import Job
+from anyquant.models.layers import Role
 from anyquant.ops.transposition import transposed
 from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo

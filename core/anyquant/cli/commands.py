@@ -6,10 +6,9 @@ from typing import Annotated
 
 import typer
 
-from anyquant.checkpoint.evaluating import evaluate_checkpoint
-from anyquant.checkpoint.quantizing import quantize_checkpoint
-from anyquant.checkpoint.reading import dequantize_checkpoint
-from anyquant.checkpoint.source import open_checkpoint
+from anyquant.checkpoint.dequantize import dequantize_checkpoint
+from anyquant.checkpoint.quantize import quantize_checkpoint
+from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.cli import compare, summaries
 from anyquant.cli.failures import ReportingGroup
 from anyquant.cli.flags import (
@@ -29,7 +28,8 @@ from anyquant.cli.terminal import print_json, progress_display, say
 from anyquant.cli.values import at_revision, parse_options, parse_size
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError
-from anyquant.recipe import Recipe
+from anyquant.evaluation.predictions import evaluate_checkpoint
+from anyquant.models.recipe import Recipe
 
 app = typer.Typer(
     cls=ReportingGroup,

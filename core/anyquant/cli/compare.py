@@ -14,10 +14,10 @@ from anyquant.cli.summaries import show_remarks
 from anyquant.cli.terminal import print_json, progress_display, say, size, table
 from anyquant.cli.values import at_revision
 from anyquant.common.text_files import user_path
-from anyquant.comparison.depth_map import natural_order
-from anyquant.comparison.results import Comparison, Result
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError, OutputExistsError, file_access
+from anyquant.evaluation.depth_map import natural_order
+from anyquant.evaluation.results import Comparison, Result
 
 EXAMPLES = """\b
 Examples:
@@ -41,8 +41,8 @@ def compare(
     json: Json = False,
 ) -> None:
     """Show each layer's error in an output, or under several schemes."""
-    from anyquant.comparison.outputs import compare_output
-    from anyquant.comparison.trials import compare_schemes
+    from anyquant.evaluation.outputs import compare_output
+    from anyquant.evaluation.trials import compare_schemes
 
     set_num_threads(threads)
     if (output is None) == (schemes is None):
@@ -80,7 +80,7 @@ def _page_writer(name: str) -> Callable[[Comparison], None]:
         if path.exists() and path.suffix.lower() not in (".html", ".htm"):
             raise OutputExistsError(f"{path} exists, and --html replaces only .html files")
         TemporaryFile(dir=path.resolve().parent).close()
-    from anyquant.comparison.page import write_page
+    from anyquant.evaluation.page import write_page
 
     return partial(write_page, path=path)
 

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from anyquant.checkpoint.evaluating import Evaluation
 from anyquant.checkpoint.report import CheckpointReport
-from anyquant.checkpoint.source import Checkpoint
+from anyquant.checkpoint.sources.source import Checkpoint
 from anyquant.cli.terminal import say, size, table
-from anyquant.comparison.results import by_reason
 from anyquant.dispatch.selection import unavailable
 from anyquant.errors import PluginError, some_of
+from anyquant.evaluation.predictions import Evaluation
+from anyquant.evaluation.results import by_reason
 from anyquant.registry.entries import KINDS, Entry, registry
 
 _WORST = 5

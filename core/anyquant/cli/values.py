@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from inspect import signature
 from typing import Any
 
-from anyquant.checkpoint.quantizing import quantize_checkpoint
-from anyquant.checkpoint.source import find_source
+from anyquant.checkpoint.quantize import quantize_checkpoint
+from anyquant.checkpoint.sources.source import find_source
 from anyquant.errors import OptionError
 
 # As strings, all three would count as true.

@@ -60,9 +60,9 @@ def anyquant_backends(register: Register) -> None:
 
 @hookimpl
 def anyquant_readers(register: Register) -> None:
-    register("anyquant", "anyquant.checkpoint.native:read_native")
+    register("anyquant", "anyquant.checkpoint.exporters.native:read_native")
 
 
 @hookimpl
 def anyquant_exporters(register: Register) -> None:
-    register("anyquant", "anyquant.checkpoint.native:EXPORTER")
+    register("anyquant", "anyquant.checkpoint.exporters.native:EXPORTER")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from anyquant.checkpoint.exporter import Exporter
+from anyquant.checkpoint.exporters.exporter import Exporter
 from anyquant.common.options import check_choice
 from anyquant.dispatch.backend import Backend
 from anyquant.dispatch.kernels import Kernels

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from anyquant.checkpoint.reading import load
+from anyquant.checkpoint.dequantize import load
 from anyquant.common.arrays import FLOAT32_MAX, Array, namespace
 from anyquant.common.options import is_integer
 from anyquant.dispatch.selection import get_backend, host

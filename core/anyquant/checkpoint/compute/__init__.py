@@ -1,0 +1,1 @@
+"""Computing the planned tensors, a piece at a time."""

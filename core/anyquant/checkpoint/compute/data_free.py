@@ -1,0 +1,168 @@
+"""Quantizing each tensor from its own values alone."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from anyquant.checkpoint.compute.pipeline import Outcome, Piece
+from anyquant.checkpoint.compute.shared_params import SharedParams
+from anyquant.checkpoint.exporters.exporter import Plan
+from anyquant.checkpoint.sources.pieces import (
+    Rows,
+    cut,
+    label,
+    read_piece,
+    row_multiple,
+    spans_rows,
+)
+from anyquant.common.arrays import Array
+from anyquant.dispatch.selection import place
+from anyquant.errors import OptionError
+from anyquant.methods.lookup import get_method, method_options
+from anyquant.ops.conversion import convert
+from anyquant.ops.metrics import ErrorTotals
+from anyquant.ops.quantization import quantize
+from anyquant.ops.transposition import transpose
+from anyquant.scheme import Scheme
+from anyquant.storage.layout import TensorInfo
+from anyquant.tensor import QuantizedTensor
+
+# Up to this many values, a tensor whose blocks span its rows is quantized in one piece.
+WHOLE = 2**24
+
+
+def data_free_method(
+    schemes: Iterable[Scheme],
+    activations: Scheme | None,
+    method: str | None,
+    options: dict[str, Any],
+) -> str | None:
+    """The method's name, once it is known to take the options; None if nothing has scales."""
+    schemes = list(schemes)
+    if not any(scheme.scaled for scheme in schemes):
+        if method or options:
+            raise OptionError(
+                f"{schemes[0]} has no scales, so a method and its options do not apply"
+            )
+        return None
+    method = method or "mse"
+    for scheme in schemes:
+        if scheme.scaled:
+            get_method(method, layer_options(scheme, activations, method, options), scheme)
+    return method
+
+
+class DataFree:
+    """Makes each planned tensor from the stored one: quantized, converted, decoded or as it is."""
+
+    def __init__(
+        self, plan: Plan, method: str | None, options: dict[str, Any], device: Any
+    ) -> None:
+        self._plan, self._method, self._options, self._device = plan, method, options, device
+        self._shared = SharedParams(plan, method)
+
+    def __call__(self, info: TensorInfo, multiple: int | None) -> Iterator[Piece]:
+        pieces = self._cut(info, multiple)
+        compute = self._computation(info, in_pieces=len(pieces) > 1)
+        for rows in pieces:
+            size = info.size if rows is None else len(rows) * info.size // info.rows
+            read = partial(self._read, info.name, rows)
+            yield Piece(info, size, label(info.name, rows), read, compute)
+
+    def notices(self, multiple: Callable[[TensorInfo], int | None]) -> list[str]:
+        """Of large tensors that take more memory than a piece, or another way to their scale."""
+        whole, observed = [], []
+        for info in (info for info in self._plan.tensors if info.size > WHOLE):
+            if len(self._cut(info, multiple(info))) == 1:
+                whole.append(info)
+            elif self._spans_rows(info) and self._method != "minmax":
+                observed.append(info)
+        notices = []
+        if whole:
+            largest = max(whole, key=lambda info: info.size)
+            notices.append(
+                f"{len(whole)} large tensors are held whole, so memory follows the largest: "
+                f"{largest.name}, of {largest.size:,} values."
+            )
+        if observed:
+            notices.append(
+                f"{len(observed)} large tensors, such as {observed[0].name}, take their scale "
+                f"from the {self._method} observer."
+            )
+        return notices
+
+    def _cut(self, info: TensorInfo, multiple: int | None) -> list[Rows]:
+        own = row_multiple(info)
+        if not own or not multiple or info.name in self._plan.transposed or self._is_whole(info):
+            return [None]
+        return cut(self._plan.checkpoint, info.name, math.lcm(own, multiple))
+
+    def _is_whole(self, info: TensorInfo) -> bool:
+        """Whether its params need all of it, and no pass over its pieces can find them."""
+        scheme = info.scheme
+        if scheme is None or not self._chooses_params(info):
+            return False
+        if self._spans_rows(info):
+            options = self._layer_options(scheme)
+            return info.size <= WHOLE or not self._shared.can_observe(scheme, options)
+        grid = scheme.scale_shape(info.shape)
+        return scheme.tensor_scale is None and any(
+            part is not None and spans_rows(part, grid) for part in scheme.parts.values()
+        )
+
+    def _chooses_params(self, info: TensorInfo) -> bool:
+        stored = self._plan.checkpoint.tensors[info.name]
+        return info.scheme is not None and info.scheme.scaled and stored.scheme is None
+
+    def _spans_rows(self, info: TensorInfo) -> bool:
+        scheme = info.scheme
+        return scheme is not None and self._chooses_params(info) and spans_rows(scheme, info.shape)
+
+    def _layer_options(self, scheme: Scheme) -> dict[str, Any]:
+        return layer_options(scheme, self._plan.activations, self._method or "mse", self._options)
+
+    def _read(self, name: str, rows: Rows) -> Array | QuantizedTensor:
+        value = read_piece(self._plan.checkpoint, name, rows)
+        return transpose(value) if name in self._plan.transposed else value
+
+    def _computation(
+        self, info: TensorInfo, in_pieces: bool
+    ) -> Callable[[Any], tuple[Any, Outcome]]:
+        scheme = info.scheme
+        if self._plan.checkpoint.tensors[info.name].scheme is not None:
+            return partial(self._convert, info)
+        if scheme is None:
+            return lambda value: (value, Outcome())
+        if not scheme.scaled:
+            return partial(self._quantize, scheme, {})
+        options = self._layer_options(scheme)
+        if in_pieces and self._spans_rows(info):
+            return partial(self._quantize, scheme, {"params": self._shared.observed(info, options)})
+        if scheme.tensor_scale is not None and (in_pieces or self._shared.is_fused(info)):
+            options = {"scale_params": self._shared.scale_of_scales(info, options), **options}
+        return partial(self._quantize, scheme, {"method": self._method or "mse", **options})
+
+    def _quantize(
+        self, scheme: Scheme, options: dict[str, Any], value: Array
+    ) -> tuple[QuantizedTensor, Outcome]:
+        weight = place(value, self._device)
+        q = quantize(weight, scheme, **options)
+        return q, Outcome(ErrorTotals().add(weight, q))
+
+    def _convert(self, info: TensorInfo, value: QuantizedTensor) -> tuple[Any, Outcome]:
+        value = value._map(partial(place, device=self._device))
+        if info.scheme is None:
+            return value.dequantize(info.dtype), Outcome()
+        converted, rounded = convert(value, info.scheme)
+        return converted, Outcome(rounded=rounded)
+
+
+def layer_options(
+    scheme: Scheme, activations: Scheme | None, method: str, options: dict[str, Any]
+) -> dict[str, Any]:
+    if activations is None or "negative_scales" not in method_options(method, scheme):
+        return options
+    if options.get("negative_scales"):
+        raise OptionError("kernels for quantized activations misread negative scales")
+    return {**options, "negative_scales": False}

@@ -1,0 +1,46 @@
+"""A calibrated run's results, kept on disk until they are written or the run is taken up again."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from anyquant.checkpoint.exporters.native import read_native
+from anyquant.checkpoint.plan.job import digest
+from anyquant.checkpoint.sources.source import Source
+from anyquant.common.arrays import Array
+from anyquant.storage.saving import save
+from anyquant.storage.staging import staged
+from anyquant.tensor import QuantizedTensor
+
+Values = Mapping[str, Array | QuantizedTensor]
+
+
+class Notebook:
+    """Each page is a file of tensors, and is there whole or not at all."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._notices = folder, folder / "notices.json"
+
+    def has(self, page: str) -> bool:
+        return self._path(page).exists()
+
+    def write(self, page: str, values: Values) -> None:
+        save(self._path(page), values)
+
+    def read(self, page: str) -> Values:
+        path = self._path(page)
+        checkpoint = read_native(Source(str(path), path))
+        assert checkpoint is not None
+        return {name: checkpoint.read(name) for name in checkpoint.tensors}
+
+    def keep_notices(self, notices: list[str]) -> list[str]:
+        """These, after those of earlier runs."""
+        earlier = json.loads(self._notices.read_bytes()) if self._notices.exists() else []
+        merged = list(dict.fromkeys([*earlier, *notices]))
+        if merged != earlier:
+            with staged(self._notices) as new:
+                new.write_text(json.dumps(merged))
+        return merged
+
+    def _path(self, page: str) -> Path:
+        return self._folder / f"{digest(ascii(page).encode())}.done"

@@ -1,0 +1,112 @@
+"""Params that depend on more values than are in memory at once, found by a pass of their own."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import reduce
+from typing import Any
+
+from anyquant.checkpoint.exporters.exporter import Plan
+from anyquant.checkpoint.sources.pieces import cut, label, read_piece, row_multiple
+from anyquant.common.arrays import flatten, namespace, replace
+from anyquant.common.options import keywords
+from anyquant.definition.ranges import Range
+from anyquant.definition.scales import params_from_range, tensor_params
+from anyquant.errors import naming
+from anyquant.methods.blocks import Blocks
+from anyquant.methods.minmax import convention_of
+from anyquant.models.conventions import fused_siblings
+from anyquant.observers.observer import Observer
+from anyquant.ops.transposition import transpose
+from anyquant.registry.entries import registry
+from anyquant.scheme import Params, Scheme
+from anyquant.storage.layout import TensorInfo
+
+
+class SharedParams:
+    """Reads from the source alone, so that any process finds the same ones."""
+
+    def __init__(self, plan: Plan, method: str | None) -> None:
+        stored = plan.checkpoint.tensors
+        nested = [
+            info
+            for info in plan.tensors
+            if info.scheme and info.scheme.tensor_scale and not stored[info.name].scheme
+        ]
+        self._groups = {info.name: group for group in fused_siblings(nested) for info in group}
+        self._checkpoint, self._method = plan.checkpoint, method
+        self._transposed = plan.transposed
+        self._found: dict[str, Params] = {}
+
+    def is_fused(self, info: TensorInfo) -> bool:
+        return info.name in self._groups
+
+    def scale_of_scales(self, info: TensorInfo, options: dict[str, Any]) -> Params:
+        """One for all the layers that runtimes fuse, whichever shards they lie in."""
+        first, *_ = group = self._groups.get(info.name, [info])
+        if first.name not in self._found:
+            assert first.scheme is not None
+            ends = [each for layer in group for each in self._ranges(layer, _extremes)]
+            extent = Range(*(namespace(end[0]).concat(end) for end in zip(*ends, strict=True)))
+            convention = convention_of(**options) if self._method == "minmax" else "amax"
+            self._found[first.name] = tensor_params(
+                extent, first.scheme, convention, headroom=self._method == "mse"
+            )
+        return self._found[first.name]
+
+    def can_observe(self, scheme: Scheme, options: dict[str, Any]) -> bool:
+        """Whether the method can choose params for blocks that span the rows, piece by piece."""
+        if scheme.preset or any(part and part.scaled for part in scheme.parts.values()):
+            return False
+        if self._method == "minmax":
+            return True
+        entry = registry().find("observers", self._method)
+        # A histogram for every column could outgrow the tensor.
+        return (
+            entry is not None
+            and scheme.per_tensor
+            and _observer_options(options).keys() <= set(keywords(entry.value) or ())
+        )
+
+    def observed(self, info: TensorInfo, options: dict[str, Any]) -> Params:
+        scheme = info.scheme
+        assert scheme is not None
+        assert self._method is not None
+        if self._method == "minmax":
+            extent = reduce(_union, self._ranges(info, lambda blocks: blocks.range))
+            params = params_from_range(*extent, scheme, convention_of(**options))
+            grid = scheme.scale_shape(info.first_rows(1).shape)
+            return params.map(lambda part: namespace(part).reshape(part, grid))
+        observer = Observer(self._method, scheme, **_observer_options(options))
+        for rows in cut(self._checkpoint, info.name):
+            with naming(label(info.name, rows)):
+                observer.update(read_piece(self._checkpoint, info.name, rows))
+        return observer.params()
+
+    def _ranges(self, info: TensorInfo, measure: Callable[[Blocks], Range]) -> Iterator[Range]:
+        assert info.scheme is not None
+        turned = info.name in self._transposed
+        multiple = None if turned else row_multiple(info)
+        for rows in cut(self._checkpoint, info.name, multiple):
+            piece = read_piece(self._checkpoint, info.name, rows)
+            with naming(label(info.name, rows)):
+                found = measure(Blocks(transpose(piece) if turned else piece, info.scheme))
+            yield found
+
+
+def _extremes(blocks: Blocks) -> Range:
+    """The widest block and the narrowest but for zeros: a scale of scales depends on no other."""
+    low, high = map(flatten, blocks.range)
+    xp = namespace(low)
+    widths = high / 2 - low / 2 if blocks.scheme.two_sided else xp.maximum(-low, high)
+    places = xp.stack([xp.argmax(widths), xp.argmin(replace(widths, widths == 0, math.inf))])
+    return Range(xp.take(low, places), xp.take(high, places))
+
+
+def _observer_options(options: dict[str, Any]) -> dict[str, Any]:
+    """An observer's scales are positive, which either value of that option allows."""
+    return {key: value for key, value in options.items() if key != "negative_scales"}
+
+
+def _union(first: Range, second: Range) -> Range:
+    xp = namespace(first[0])
+    return Range(xp.minimum(first[0], second[0]), xp.maximum(first[1], second[1]))

@@ -1,0 +1,1 @@
+"""What an exporter must do, and the exporter of anyquant's own format."""

@@ -1,0 +1,51 @@
+"""The layout of a model folder: safetensors shards, their index, and the side files."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from anyquant.checkpoint.exporters.exporter import Plan
+from anyquant.checkpoint.sources import model_folder as files
+from anyquant.storage.layout import TensorInfo
+from anyquant.storage.safetensors import ArraySpec, safetensors_layout
+from anyquant.storage.spans import FileLayout
+
+
+def folder_layout(
+    plan: Plan,
+    stem: str,
+    specs_of: Callable[[TensorInfo], dict[str, ArraySpec]],
+    metadata_of: Callable[[list[TensorInfo]], dict[str, str]] = lambda _: {"format": "pt"},
+    **config_changes: Any,
+) -> dict[str, FileLayout]:
+    """``stem.safetensors`` or shards, beside the source's side files and its changed config."""
+    specs = {info.name: specs_of(info) for info in plan.tensors}
+    shards: list[list[TensorInfo]] = [[]]
+    total = filled = 0
+    for info in plan.tensors:
+        size = sum(spec.nbytes for spec in specs[info.name].values())
+        if shards[-1] and filled + size > plan.shard_bytes:
+            shards.append([])
+            filled = 0
+        shards[-1].append(info)
+        total, filled = total + size, filled + size
+
+    layouts, places = {}, dict[str, str]()
+    for number, shard in enumerate(shards, 1):
+        part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        name, own = f"{stem}{part}{files.WEIGHTS}", {i.name: specs[i.name] for i in shard}
+        layouts[name] = safetensors_layout(own, metadata_of(shard))
+        places.update({array: name for arrays in own.values() for array in arrays})
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        layouts[f"{stem}{files.INDEX}"] = _json_file(index)
+    for path in plan.checkpoint.source.side_files:
+        if path.name.lower() != files.CONFIG:
+            layouts[files.usual_name(path.name)] = FileLayout(files.side_content(path))
+    if plan.checkpoint.config is not None:
+        layouts[files.CONFIG] = _json_file({**plan.checkpoint.config, **config_changes})
+    return layouts
+
+
+def _json_file(value: dict[str, Any]) -> FileLayout:
+    return FileLayout(json.dumps(value, indent=2).encode() + b"\n")

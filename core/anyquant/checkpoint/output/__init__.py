@@ -1,0 +1,1 @@
+"""Writing the files, and moving them into place."""

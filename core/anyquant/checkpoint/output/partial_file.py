@@ -1,0 +1,100 @@
+"""An output file that is being filled, and the journal of the tensors that are safely in it."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from anyquant.checkpoint.compute.pipeline import Record
+from anyquant.checkpoint.plan.job import digest
+from anyquant.storage.spans import FileLayout
+
+_SECONDS_BETWEEN_COMMITS = 0.5
+
+
+class PartialFile:
+    """It has neither its header nor its name until it is whole, so nothing takes it for a model."""
+
+    def __init__(self, folder: Path, layout: FileLayout) -> None:
+        assert isinstance(layout.head, bytes)
+        name = digest(layout.head + ascii(layout.spans).encode())
+        self.layout, self.path = layout, folder / f"{name}.data"
+        self._journal = folder / f"{name}.done"
+
+    def prepare(self) -> None:
+        """Create it, unless an earlier run left one that the journal can speak for."""
+        if not self._is_there():
+            self._journal.unlink(missing_ok=True)
+            with self.path.open("wb") as file:
+                file.truncate(self.layout.size)
+
+    def _is_there(self) -> bool:
+        return self.path.exists() and self.path.stat().st_size == self.layout.size
+
+    def done(self) -> dict[str, Record]:
+        records = {}
+        if self._is_there() and self._journal.exists():
+            for line in self._journal.read_bytes().splitlines():
+                with suppress(ValueError, TypeError):  # a crash can cut a line short
+                    records.update({key: Record(*rest) for key, *rest in json.loads(line)})
+        return records
+
+    @contextmanager
+    def filling(self) -> Iterator[tuple[BinaryIO, "Journal"]]:
+        with self.path.open("r+b") as file, self._journal.open("ab", buffering=0) as lines:
+            journal = Journal(file, lines)
+            try:
+                yield file, journal
+            finally:
+                journal.close()
+
+    def finish(self, path: Path) -> None:
+        """Link rather than move, so that a crash before the output is in place loses nothing."""
+        with self.path.open("r+b") as file:
+            self.layout.write_head(file)
+        try:
+            path.hardlink_to(self.path)
+        except OSError:  # a file system without links
+            shutil.move(self.path, path)
+
+
+class Journal:
+    """Names a tensor only once its bytes are on the disk, without making the writer wait."""
+
+    def __init__(self, file: BinaryIO, lines: BinaryIO) -> None:
+        self._file, self._lines = file, lines
+        self._pool = ThreadPoolExecutor(1, "anyquant-journal")
+        self._waiting: list[tuple[str, float | None, bool]] = []
+        self._commit: Future[None] | None = None
+        self._due = 0.0
+
+    def tick(self) -> None:
+        """Called between writes. Syncing as they go also keeps unwritten pages from piling up."""
+        if time.monotonic() >= self._due and (self._commit is None or self._commit.done()):
+            self._start_commit()
+
+    def add(self, name: str, record: Record) -> None:
+        self._waiting.append((name, *record))
+
+    def close(self) -> None:
+        with self._pool:
+            self._start_commit().result()
+
+    def _start_commit(self) -> Future[None]:
+        if self._commit is not None:
+            self._commit.result()
+        self._file.flush()
+        records, self._waiting = self._waiting, []
+        self._due = time.monotonic() + _SECONDS_BETWEEN_COMMITS
+        self._commit = self._pool.submit(self._write, records)
+        return self._commit
+
+    def _write(self, records: list[tuple[str, float | None, bool]]) -> None:
+        os.fsync(self._file.fileno())
+        if records:
+            self._lines.write(b"\n" + json.dumps(records).encode())

@@ -1,0 +1,150 @@
+"""Exchanging an earlier output's files for the new ones, without touching any other file."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from anyquant.checkpoint.output.manifest import (
+    MANIFEST,
+    earlier_files,
+    files_below,
+    unchanged_files,
+    write_manifest,
+)
+from anyquant.checkpoint.output.target import Output
+from anyquant.checkpoint.sources import model_folder as files
+from anyquant.errors import OutputExistsError, some_of
+from anyquant.storage.staging import copy_access, flush, flush_names, move_file, remove_file
+
+_LOADED_WITH_A_MODEL = frozenset(
+    [
+        "config.json",
+        "generation_config.json",
+        "adapter_config.json",
+        "preprocessor_config.json",
+        "tokenizer.json",
+        "tokenizer.model",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "vocab.json",
+        "vocab.txt",
+        "merges.txt",
+        "spiece.model",
+        "chat_template.jinja",
+        "chat_template.json",
+    ]
+)
+
+
+def _is_loaded(name: str) -> bool:
+    return name in _LOADED_WITH_A_MODEL or name.endswith((files.WEIGHTS, files.INDEX))
+
+
+class Swap:
+    """Files are put together in ``staging``, and then moved to the output in two steps.
+
+    ``commit`` decides what goes and what comes, by one rename. ``finish`` carries that out, and
+    can be repeated after a crash at any point.
+    """
+
+    def __init__(self, output: Output, workspace: Path) -> None:
+        self._output = output
+        self.staging, self._committed = workspace / "new", workspace / "committed"
+        self._stale_list = workspace / "stale.json"
+        self._target = output.path.resolve()
+        self._folder = self._target.parent if output.as_file else self._target
+        self.new = self.staging / (self._target.name or "output")
+
+    @property
+    def is_committed(self) -> bool:
+        return self._committed.exists()
+
+    def check(self, names: Collection[str]) -> None:
+        """Raise if files that must stay would keep a folder of these files from working."""
+        if not self._output.as_file:
+            self._check_places(names, self._stale(names))
+
+    def commit(self) -> list[str]:
+        """Return notices about the files that stay."""
+        if not self._output.as_file:
+            write_manifest(self.new / MANIFEST, self.new, files_below(self.new))
+        moves = self._moves(self.staging)
+        names = [os.path.relpath(place, self._folder) for place in moves.values()]
+        stale = self._stale(names)
+        self._check_places(names, stale)
+        flush(self.staging)
+        for path, place in moves.items():
+            copy_access(place, path)
+        write_manifest(self._stale_list, self._folder, stale)
+        flush(self._stale_list)
+        self._output.swap_marker.touch()
+        self.staging.rename(self._committed)
+        flush_names(self._committed.parent)
+        return [] if self._output.as_file else self._leftover_notices({*names, *stale})
+
+    def finish(self) -> None:
+        if not self.is_committed:
+            return
+        folder = self._committed / self.new.name
+        if folder.is_dir() and not self._target.exists():
+            folder.rename(self._target)
+        moves = self._moves(self._committed)
+        stale = [self._folder / name for name in unchanged_files(self._stale_list, self._folder)]
+        # All old files go before any new one comes, so that no mixture of the two can be loaded.
+        replaced = list(moves.values()) if len(moves) > 1 else []
+        for path in sorted([*stale, *replaced], key=self._load_order, reverse=True):
+            remove_file(path)
+        for path, place in sorted(moves.items(), key=lambda move: self._load_order(move[1])):
+            place.parent.mkdir(parents=True, exist_ok=True)
+            move_file(path, place)
+        flush_names(self._folder)
+        self._committed.rename(self.staging)
+
+    def _moves(self, root: Path) -> dict[Path, Path]:
+        """Each file below ``root``, and its place. An exporter may put some beside the output."""
+        moves = {}
+        for name in files_below(root):
+            first, *rest = Path(name).parts
+            start = self._target if first == self.new.name else self._target.parent / first
+            moves[root / name] = start.joinpath(*rest)
+        return moves
+
+    def _load_order(self, path: Path) -> tuple[bool, bool, bool]:
+        """The file that makes the rest a model sorts last."""
+        return path == self._target, path.name == files.CONFIG, path.name in files.ENTRY_FILES
+
+    def _stale(self, names: Collection[str]) -> list[str]:
+        return sorted(set(earlier_files(self._target, self._folder)) - set(names))
+
+    def _check_places(self, names: Collection[str], stale: Collection[str]) -> None:
+        for name in names:
+            place = self._folder / name
+            if place.is_dir() and not place.is_symlink():
+                raise OutputExistsError(f"{place} is a folder, and the output has a file there")
+            for parent in (self._folder / each for each in Path(name).parents[:-1]):
+                if parent.is_symlink() or parent.is_file():
+                    raise OutputExistsError(f"{parent} is in the way of the output's {name}")
+            is_beside = self._output.as_file or name.startswith("..")
+            if is_beside and place != self._target and place.exists():
+                self._output.check_may_replace(place)
+        if self._output.as_file or not any(name in names for name in files.ENTRY_FILES):
+            return
+        for name in files.ENTRY_FILES:
+            if name in names:
+                return
+            if name not in stale and (self._folder / name).exists():
+                raise OutputExistsError(
+                    f"{self._output.path / name} would be loaded in place of the new weights, and "
+                    "nothing shows that anyquant wrote it; move it away, or name another output"
+                )
+
+    def _leftover_notices(self, handled: Collection[str]) -> list[str]:
+        present = sorted(os.listdir(self._folder)) if self._folder.exists() else []
+        kept = [name for name in present if name not in handled and _is_loaded(name)]
+        if not kept:
+            return []
+        return [
+            f"Kept {some_of(kept, 5)} in {self._output.path}, which this run did not write. "
+            "Runtimes may load such files with the new model."
+        ]

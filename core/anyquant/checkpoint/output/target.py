@@ -1,0 +1,88 @@
+"""Where output may go."""
+
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from anyquant.checkpoint.plan.job import digest
+from anyquant.checkpoint.sources import model_folder as files
+from anyquant.common.text_files import user_path
+from anyquant.errors import FileAccessError, OptionError, OutputExistsError, file_access
+
+_INNER_WORKSPACE = ".anyquant.partial"
+# A freshly formatted disk has lost+found, and still counts as empty.
+_NOT_CONTENT = (_INNER_WORKSPACE, "lost+found")
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+    force: bool
+    as_file: bool
+
+    @classmethod
+    def of(cls, path: str | os.PathLike[str], force: bool, suffix: str | None = None) -> "Output":
+        """``suffix`` is that of a format whose output is always one file."""
+        if not os.fspath(path):
+            raise OptionError("the output's path is empty; write . for the current folder")
+        path = user_path(path)
+        if suffix is not None and path.suffix.lower() != suffix:
+            raise OptionError(f"this format is one file, so the output {path} must end in {suffix}")
+        return cls(path, force, path.suffix.lower() == (suffix or files.WEIGHTS))
+
+    @property
+    def workspace(self) -> Path:
+        """The hidden folder in which the output is prepared.
+
+        It is inside a folder that exists, which may be a mount point or have a read-only parent.
+        Otherwise it is beside the output, and stays there until that run is finished.
+        """
+        target = self.path.resolve()
+        name = target.name
+        name = name if len(name) <= 50 else f"{name[:50]}-{digest(os.fsencode(name))}"
+        beside = target.parent / f".{name}.partial"
+        if self.as_file or not target.is_dir() or (beside.exists() and not target.is_mount()):
+            return beside
+        return target / _INNER_WORKSPACE
+
+    @property
+    def swap_marker(self) -> Path:
+        """A file that exists once a run has begun to move its files into the output."""
+        return self.workspace / "swapping"
+
+    def check(self) -> None:
+        path = self.path
+        with file_access("write", path):
+            if path.is_symlink() and not path.exists():
+                with suppress(FileNotFoundError):
+                    path.stat()  # This raises for a link that leads back to itself.
+            if not path.exists():
+                return
+            if path.is_dir() == self.as_file:
+                there, wanted = ("folder", "file") if self.as_file else ("file", "folder")
+                raise OutputExistsError(f"{path} is a {there}, and the output is a {wanted}")
+            if not (path.is_dir() or path.is_file()):
+                raise OutputExistsError(f"{path} is a device or a pipe; name a file or a folder")
+            if path.is_file() or any(each.name not in _NOT_CONTENT for each in path.iterdir()):
+                self.check_may_replace(path)
+
+    def check_may_replace(self, path: Path) -> None:
+        if not self.force and not self.swap_marker.exists():
+            raise OutputExistsError(f"{path} exists; pass --force (force=True) to replace it")
+
+    def check_apart_from(self, source: Path) -> None:
+        """The source may be in a subfolder of the output, but its files may not be among ours."""
+        ours, theirs = self.path.resolve(), source.resolve()
+        read = [path.resolve() for path in source.iterdir()] if source.is_dir() else [theirs]
+        if ours.is_relative_to(theirs) or any(ours in (path, path.parent) for path in read):
+            raise OptionError(f"the output {self.path} overlaps the source; put it elsewhere")
+
+    def check_space(self, needed: int) -> None:
+        with file_access("write", self.path):
+            free = shutil.disk_usage(next(p for p in self.workspace.parents if p.exists())).free
+        if needed > free:
+            raise FileAccessError(
+                f"{self.path} needs {needed:,} more bytes, and its disk has {free:,} free"
+            )

@@ -1,0 +1,136 @@
+"""Carrying out a plan: from the pieces of its tensors to the files in the workspace."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from anyquant.checkpoint.compute.pipeline import Outcome, Piece, Producer, Record, results
+from anyquant.checkpoint.exporters.exporter import Exporter, Plan, Tensors
+from anyquant.checkpoint.exporters.streaming import StreamingExporter
+from anyquant.checkpoint.output.partial_file import PartialFile
+from anyquant.checkpoint.output.workspace import Workspace
+from anyquant.errors import PluginError
+from anyquant.storage.spans import FileLayout, SpanWriter, write_file
+
+Progress = Callable[[str, int, int], None]
+Advance = Callable[[str, int], None]  # a tensor, and how many more values are done
+# Fills the named files, wherever it likes.
+Spread = Callable[[dict[str, PartialFile], Advance], None]
+
+
+class Writer:
+    """Knows, before any work, how large the output is and how much of it an earlier run left."""
+
+    def __init__(self, plan: Plan, exporter: Exporter, workspace: Workspace) -> None:
+        self._plan, self._exporter, self._workspace = plan, exporter, workspace
+        self._layouts: dict[str, FileLayout] = {}
+        if isinstance(exporter, StreamingExporter):
+            self._layouts = exporter.lay_out(plan, workspace.output.as_file)
+        self.files = {
+            name: PartialFile(workspace.progress, layout)
+            for name, layout in self._layouts.items()
+            if layout.spans
+        }
+        self.resumed = self._records()
+        # Of the weight files; an estimate, until they are written, for a format without a layout.
+        self.nbytes = sum(file.layout.size for file in self.files.values()) or sum(
+            info.nbytes for info in plan.tensors
+        )
+
+    def check_room(self, spare_bytes: int = 0) -> None:
+        """Raise if the output's disk is too full, or files that must stay are in the way."""
+        self._workspace.swap.check(self._layouts.keys())
+        self._workspace.output.check_space(self._bytes_to_write + spare_bytes)
+
+    @property
+    def _bytes_to_write(self) -> int:
+        layouts = self._layouts.values()
+        spans = {name: own for layout in layouts for name, own in layout.spans.items()}
+        written = sum(span.size for name in self.resumed for span in spans[name])
+        return self.nbytes - written + sum(layout.size for layout in layouts if not layout.spans)
+
+    def write(
+        self, producer: Producer, progress: Progress | None, spread: Spread | None = None
+    ) -> dict[str, Record]:
+        """Put the whole output together at ``workspace.new``."""
+        total = sum(info.size for info in self._plan.tensors)
+        done = sum(info.size for info in self._plan.tensors if info.name in self.resumed)
+
+        def advance(name: str, values: int) -> None:
+            nonlocal done
+            if progress:
+                progress(name, done, total)
+            done += values
+
+        if not isinstance(self._exporter, StreamingExporter):
+            return self._write_at_once(producer, advance)
+        for file in self.files.values():
+            file.prepare()
+        if spread is None:
+            for file in self.files.values():
+                fill(file, self._plan, self._exporter, producer, advance)
+        else:
+            spread(self.files, advance)
+        records = self._records()
+        if missing := [i.name for i in self._plan.tensors if i.name not in records]:
+            raise PluginError(f"{missing[0]!r} was planned but never written")
+        self._assemble(self._workspace.new)
+        return records
+
+    def _records(self) -> dict[str, Record]:
+        return {name: each for file in self.files.values() for name, each in file.done().items()}
+
+    def _assemble(self, path: Path) -> None:
+        if not self._workspace.output.as_file:
+            path.mkdir()
+        for name, file in self.files.items():
+            file.finish(path / name)
+        for name, layout in self._layouts.items():  # last, as a config is what makes a model
+            if name not in self.files:
+                write_file(path / name, layout, ())
+
+    def _write_at_once(self, producer: Producer, advance: Advance) -> dict[str, Record]:
+        records, new = {}, self._workspace.new
+        pieces = (piece for info in self._plan.tensors for piece in producer(info, None))
+
+        def tensors(made: Iterator[tuple[Piece, Any, Outcome]]) -> Tensors:
+            for piece, value, outcome in made:
+                advance(piece.info.name, piece.size)
+                records[piece.info.name] = outcome.record
+                yield piece.info.name, value
+
+        with closing(results(pieces, lambda _, value: value)) as made:
+            self._exporter.write(self._plan, tensors(made), new, self._workspace.output.as_file)
+        sides = {new / path.name for path in self._plan.checkpoint.source.side_files}
+        written = (path for path in new.parent.rglob("*") if path.is_file() and path not in sides)
+        self.nbytes = sum(path.stat().st_size for path in written)
+        return records
+
+
+def fill(
+    file: PartialFile,
+    plan: Plan,
+    exporter: StreamingExporter,
+    producer: Producer,
+    advance: Advance,
+) -> None:
+    """Write each tensor that the file still lacks."""
+    spans, done = file.layout.spans, file.done()
+    infos = [info for info in plan.tensors if info.name in spans and info.name not in done]
+    pieces = (each for info in infos for each in producer(info, exporter.row_multiple(plan, info)))
+    with (
+        file.filling() as (handle, journal),
+        closing(results(pieces, partial(exporter.arrays, plan))) as made,
+    ):
+        for name, own in groupby(made, lambda result: result[0].info.name):
+            writer, total = SpanWriter(handle, name, spans[name]), Outcome()
+            for piece, arrays, outcome in own:
+                advance(name, piece.size)
+                writer.append(arrays)
+                total.merge(outcome)
+                journal.tick()
+            writer.check_full()
+            journal.add(name, total.record)

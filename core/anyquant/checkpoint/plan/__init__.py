@@ -1,0 +1,1 @@
+"""Deciding from headers alone how each tensor is stored."""

@@ -1,0 +1,110 @@
+"""One job on one checkpoint: planned, checked, and then previewed or carried out."""
+
+from functools import partial
+
+from anyquant.checkpoint.compute.data_free import DataFree
+from anyquant.checkpoint.compute.pipeline import Producer
+from anyquant.checkpoint.exporters.exporter import Exporter
+from anyquant.checkpoint.exporters.streaming import StreamingExporter
+from anyquant.checkpoint.output.cluster import Cluster
+from anyquant.checkpoint.output.target import Output
+from anyquant.checkpoint.output.workspace import Workspace
+from anyquant.checkpoint.output.writer import Progress, Writer
+from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
+from anyquant.checkpoint.plan.job import Job
+from anyquant.checkpoint.plan.planner import make_plan, reviewed
+from anyquant.checkpoint.report import CheckpointReport, report_of
+from anyquant.checkpoint.sources.source import Checkpoint
+from anyquant.errors import OptionError
+from anyquant.models.problems import Problems
+from anyquant.storage.layout import TensorInfo
+
+
+class Run:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        exporter: Exporter,
+        job: Job,
+        output: Output,
+        cluster: Cluster | None,
+        problems: Problems,
+    ) -> None:
+        self._exporter, self._job, self._cluster, self._problems = exporter, job, cluster, problems
+        self._request = job.calibration if isinstance(job.calibration, CalibrationRequest) else None
+        if cluster and self._request:
+            raise OptionError("calibration runs block after block, so a cluster cannot share it")
+        if cluster and not isinstance(exporter, StreamingExporter):
+            raise OptionError(f"{job.format} is written by one process; drop the cluster")
+        with problems.noting():
+            output.check_apart_from(checkpoint.source.path)
+        self._workspace = Workspace(output, checkpoint.source, job.description())
+        self._plan = self._draft = make_plan(checkpoint, exporter, job, problems)
+        with problems.noting():
+            self._plan = reviewed(self._draft, exporter)
+        self._data_free = DataFree(self._plan, job.method, job.options, job.device)
+        if self._request is None:
+            self._plan.notices.extend(self._data_free.notices(self._row_multiple))
+
+    @property
+    def only_converts(self) -> bool:
+        stored, layers = self._plan.checkpoint.tensors, self._plan.quantized
+        return bool(layers) and all(stored[info.name].scheme for info in layers)
+
+    def preview(self) -> CheckpointReport:
+        plan, problems, output = self._plan, self._problems, self._workspace.output
+        nbytes = sum(info.nbytes for info in plan.tensors)
+        with problems.noting():
+            self._workspace.check()
+        with problems.noting():
+            writer = self._writer()
+            nbytes = writer.nbytes
+            self._check_room(writer)
+        if self._request and self._request.bits is not None:
+            plan.notices.append("--bits will change the layers' widths, once the model has run.")
+        return report_of(plan, self._job, output, nbytes, {}, problems.found)
+
+    def carry_out(self, progress: Progress | None) -> CheckpointReport:
+        job, workspace = self._job, self._workspace
+        producer: Producer = self._data_free
+        with workspace.entered():
+            if self._request is not None:
+                from anyquant.checkpoint.compute.calibrated import calibrated
+
+                self._check_room(Writer(self._plan, self._exporter, workspace))
+                self._plan, producer = calibrated(
+                    self._draft, self._exporter, job, workspace.progress, progress
+                )
+                progress = None  # it has reached its end
+            writer = self._writer()
+            if self._request is None:
+                self._check_room(writer)
+            spread = partial(self._cluster.spread, job, self._plan) if self._cluster else None
+            records = writer.write(producer, progress, spread)
+            self._plan.notices.extend(workspace.publish())
+        return report_of(self._plan, job, workspace.output, writer.nbytes, records, [])
+
+    def _writer(self) -> Writer:
+        writer, notices = Writer(self._plan, self._exporter, self._workspace), self._plan.notices
+        if writer.resumed:
+            done = f"{len(writer.resumed)} of {len(self._plan.tensors)} tensors"
+            notices.append(f"An interrupted run had written {done}, which are kept.")
+        if self._cluster and len(writer.files) < (self._cluster.workers or 2):
+            remedy = "" if self._job.as_file else "; a smaller --shard-size gives more"
+            shards = f"this output has {len(writer.files)}"
+            notices.append(f"Each worker takes whole shards, and {shards}{remedy}.")
+        return writer
+
+    def _check_room(self, writer: Writer) -> None:
+        needed = 0
+        if self._request is not None:  # finished layers wait on disk until the end
+            waiting = sum(path.stat().st_size for path in self._workspace.progress.glob("*.done"))
+            needed = max(sum(info.nbytes for info in self._plan.quantized) - waiting, 0)
+        writer.check_room(needed)
+
+    def _row_multiple(self, info: TensorInfo) -> int | None:
+        return (
+            self._exporter.row_multiple(self._plan, info)
+            if isinstance(self._exporter, StreamingExporter)
+            else None
+        )

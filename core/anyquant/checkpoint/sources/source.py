@@ -1,0 +1,197 @@
+"""Finding a checkpoint's files, and the reader that understands them."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from anyquant.checkpoint.sources import model_folder as files
+from anyquant.common.arrays import Array
+from anyquant.common.text_files import user_path
+from anyquant.errors import (
+    FileFormatError,
+    OptionError,
+    PluginError,
+    SourceNotFoundError,
+    file_access,
+)
+from anyquant.models.layers import Role
+from anyquant.registry.entries import registry
+from anyquant.scheme import Scheme
+from anyquant.storage.json_text import read_object
+from anyquant.storage.layout import TensorInfo
+from anyquant.storage.safetensors import SafetensorsFile
+from anyquant.storage.spans import FileLayout, write_file
+from anyquant.tensor import QuantizedTensor
+
+
+@dataclass(frozen=True)
+class Source:
+    """A local file or folder, and the name that the user gave it."""
+
+    name: str
+    path: Path
+
+    @cached_property
+    def _names(self) -> list[str]:
+        with file_access("read", self.path):
+            paths = self.path.iterdir() if self.path.is_dir() else []
+            return sorted(path.name for path in paths if not path.is_dir())
+
+    @cached_property
+    def config(self) -> dict[str, Any] | None:
+        name = files.find(files.CONFIG, self._names)
+        return None if name is None else read_object(self.path / name)
+
+    @property
+    def side_files(self) -> list[Path]:
+        """The config, the tokenizer and the like."""
+        usual = dict.fromkeys(map(files.usual_name, filter(files.is_side_file, self._names)))
+        return [self.path / (files.find(name, self._names) or name) for name in usual]
+
+    def copy_side_files(self, folder: Path) -> None:
+        """Under the names, and in the encoding, that runtimes read."""
+        for path in self.side_files:
+            with file_access("copy", path):
+                content = FileLayout(files.side_content(path))
+                write_file(folder / files.usual_name(path.name), content, ())
+
+    @cached_property
+    def shards(self) -> list[SafetensorsFile]:
+        if not self.path.is_dir():
+            return [SafetensorsFile(self.path)]
+        index = files.index_among(self._names)
+        places = files.read_index(self.path / index) if index else {}
+        names = sorted(set(places.values())) or files.weights_among(self._names, self.name)
+        shards = {name: SafetensorsFile(self._shard_path(name)) for name in names}
+        for tensor, name in places.items():
+            if tensor not in shards[name].specs:
+                raise FileFormatError(f"{self.path / name} lacks {tensor!r}, which {index} lists")
+        return list(shards.values())
+
+    def _shard_path(self, name: str) -> Path:
+        path = self.path / (files.find(name, self._names) or name)
+        if not os.path.lexists(path):
+            raise SourceNotFoundError(f"{self.name} lacks the shard {name}, which its index lists")
+        return path
+
+    @cached_property
+    def arrays(self) -> dict[str, SafetensorsFile]:
+        """Every stored array's name, and the shard that holds it."""
+        found: dict[str, SafetensorsFile] = {}
+        for shard in self.shards:
+            for name in shard.specs:
+                if (first := found.setdefault(name, shard)) is not shard:
+                    raise FileFormatError(
+                        f"{name!r} is in both {first.path} and {shard.path}; name one file"
+                    )
+        return found
+
+    def stored(self, name: str) -> TensorInfo:
+        """One of ``arrays``, as it is stored."""
+        if name not in self.arrays:
+            raise FileFormatError(f"{name} is missing")
+        dtype, shape = self.arrays[name].specs[name]
+        return TensorInfo(name, shape, dtype)
+
+    @property
+    def model_dtype(self) -> str:
+        """What weights decode to where only the config can say."""
+        config = self.config or {}
+        dtype = config.get("dtype") or config.get("torch_dtype")
+        return dtype if dtype in ("float16", "float32") else "bfloat16"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a reader makes of a source. ``read`` loads one tensor by name.
+
+    ``activations`` has the scheme of each module whose input runtimes quantize, and ``kv_cache``
+    that of each attention module's keys and values; None is one that no ``Scheme`` describes.
+    ``read_rows`` loads some of a tensor's ``rows``: as a matrix, or as a vector if it is one. For
+    a quantized tensor the range starts at a multiple of 32 rows, and of the blocks' height.
+    ``roles`` are those that the files themselves state; the rest are told from names.
+    """
+
+    source: Source
+    format: str
+    tensors: dict[str, TensorInfo]
+    read: Callable[[str], Array | QuantizedTensor]
+    nbytes: int  # of the weight files
+    activations: dict[str, Scheme | None] = field(default_factory=dict)
+    kv_cache: dict[str, Scheme | None] = field(default_factory=dict)
+    read_rows: Callable[[str, range], Array | QuantizedTensor] | None = None
+    roles: dict[str, Role] = field(default_factory=dict)
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """The model's config, without any word of quantization."""
+        config = self.source.config
+        if config is None:
+            return None
+        return {key: value for key, value in config.items() if key != "quantization_config"}
+
+
+def checkpoint_files(names: list[str], fetch: Callable[[str], Path], source: str) -> list[str]:
+    """Select the side files and safetensors that are read from a folder with these file names.
+
+    ``fetch(name)`` returns a local copy of a file, and is called only for an index of shards.
+    ``source`` names the folder in errors.
+    """
+    needed = list(filter(files.is_side_file, names))
+    if index := files.index_among(names):
+        needed += [index, *dict.fromkeys(files.read_index(fetch(index)).values())]
+    elif any(name.lower().endswith(files.WEIGHTS) for name in names):
+        needed += files.weights_among(names, source)
+    return needed
+
+
+def find_source(
+    source: str | os.PathLike[str],
+    download: bool = True,
+    outline: Path | None = None,
+    revision: str | None = None,
+) -> Source:
+    """A path that exists or, failing that, a name that a plugin can fetch.
+
+    Given an empty ``outline`` folder, the plugin may put only the headers of the weights there.
+    """
+    if revision is not None and not (isinstance(revision, str) and revision.strip()):
+        raise OptionError(f"a revision is a branch, a tag or a commit, not {revision!r}")
+    name = os.fspath(source)
+    path = user_path(name)
+    with file_access("read", name):
+        is_local = bool(name) and (path.exists() or path.is_symlink())
+    if is_local:
+        if revision is not None:
+            raise OptionError(f"{name} is a local path, so it has no revision {revision!r}")
+        return Source(name, path)
+    if download and name and isinstance(source, str):
+        for entry in reversed(registry().entries("sources")):
+            fetched = entry.value(name, revision, outline)
+            if isinstance(fetched, str | os.PathLike):
+                return Source(name, Path(fetched))
+            if fetched is not None:
+                raise PluginError(f"the source {entry.name!r} returned {fetched!r}, not a path")
+    raise SourceNotFoundError(f"{name or 'an empty path'} does not exist")
+
+
+def open_checkpoint(
+    source: str | os.PathLike[str], download: bool = True, revision: str | None = None
+) -> Checkpoint:
+    return read_source(find_source(source, download, revision=revision))
+
+
+def read_source(found: Source) -> Checkpoint:
+    for entry in reversed(registry().entries("readers")):
+        checkpoint: Checkpoint | None = entry.value(found)
+        if checkpoint is not None:
+            return checkpoint
+    described = (found.config or {}).get("quantization_config")
+    method = described.get("quant_method") if isinstance(described, dict) else described
+    raise FileFormatError(
+        f"{found.name} is already quantized, by {method!r}, which anyquant cannot read; "
+        "use the original model"
+    )

@@ -1,0 +1,42 @@
+"""Layers laid out by their depth in the model and by what they project."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from anyquant.evaluation.results import Layer
+from anyquant.models.conventions import module_name
+
+_NUMBERED = re.compile(r"(?:(.*?)\.)??([0-9]{1,9})(?:\.(.*))?", re.DOTALL)
+_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
+
+
+@dataclass(frozen=True)
+class DepthMap:
+    """Where several layers share a place, as experts do, it holds the worst of them."""
+
+    depths: list[int]
+    rows: dict[str, dict[int, Layer]]
+
+
+def depth_map(layers: list[Layer]) -> DepthMap | None:
+    """A depth is the first number among a name's dotted parts. None if no name has one."""
+    places: dict[tuple[str, str], dict[int, Layer]] = defaultdict(dict)
+    for layer in sorted(layers, key=lambda layer: layer.error.sqnr_db):
+        if found := _NUMBERED.fullmatch(module_name(layer.name)):
+            stack, depth, projection = found.groups("")
+            places[stack, _NUMBER.sub("*", projection)].setdefault(int(depth), layer)
+    if not places:
+        return None
+    one_stack = len({stack for stack, _ in places}) == 1
+    rows = {
+        (projection or stack) if one_stack else f"{stack}.{projection}".strip("."): row
+        for (stack, projection), row in sorted(places.items())
+    }
+    return DepthMap(sorted({depth for row in rows.values() for depth in row}), rows)
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """A key by which layer 2 comes before layer 10."""
+    parts = re.split(r"([0-9]+)", name)
+    return [(len(part) * (place % 2), part) for place, part in enumerate(parts)]

@@ -1,0 +1,76 @@
+"""Where a layer's values lie among the levels of its format."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+from anyquant.common import arrays
+from anyquant.common.arrays import FLOAT32_SMALLEST_NORMAL, Array, flatten, floats, namespace, widen
+from anyquant.definition.codes import spread, to_levels
+from anyquant.definition.tiling import tiling_of
+from anyquant.evaluation.results import Pairs
+from anyquant.formats.rounding import NEAREST
+from anyquant.ops.levels import levels_of
+from anyquant.tensor import QuantizedTensor
+
+_BINS = 120
+_MARGIN = 0.1  # of the unclipped range, shown on each side of it
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """A histogram in units of each block's scale. The end bins take all that lies beyond them.
+
+    A value is clipped outside ``kept``, which reaches half a step past the end levels: only there
+    is its error more than rounding's.
+    """
+
+    levels: tuple[float, ...]
+    kept: tuple[float, float]
+    edges: list[float]
+    counts: list[int]
+    clipped: int
+
+    @property
+    def clipped_share(self) -> float:
+        return self.clipped / sum(self.counts)
+
+
+def distribution_of(pairs: Pairs) -> Distribution | None:
+    """None for a layer that has no scales."""
+    found = None
+    for original, stored in pairs:
+        if not isinstance(stored, QuantizedTensor) or not stored.scheme.scaled:
+            return None
+        found = found or _empty(levels_of(stored.scheme.element))
+        found = _with(found, _in_scale_units(original, stored))
+    return found
+
+
+def _empty(levels: tuple[float, ...]) -> Distribution:
+    low = levels[0] - (levels[1] - levels[0]) / 2
+    high = levels[-1] + (levels[-1] - levels[-2]) / 2
+    start, width = low - _MARGIN * (high - low), (1 + 2 * _MARGIN) * (high - low) / _BINS
+    edges = [start + width * number for number in range(_BINS + 1)]
+    return Distribution(levels, (low, high), edges, [0] * _BINS, 0)
+
+
+def _in_scale_units(original: Array, stored: QuantizedTensor) -> Array:
+    xp, tiling = namespace(original), tiling_of(stored.scheme, stored.shape)
+    params = spread(stored.params, tiling)
+    assert params is not None
+    # GGUF stores a scale of zero for a block of zeros.
+    scale = arrays.replace(params.scale, params.scale == 0, FLOAT32_SMALLEST_NORMAL)
+    # The zero point is added afterwards, since encoding rounds before it adds it.
+    unshifted = replace(params, scale=scale, zero_point=None)
+    values = xp.reshape(widen(original), tiling.view)
+    values, _ = to_levels(values, stored.scheme.element, unshifted, NEAREST)
+    return flatten(values if params.zero_point is None else values + params.zero_point)
+
+
+def _with(found: Distribution, values: Array) -> Distribution:
+    xp, (low, high) = namespace(values), found.kept
+    below = xp.searchsorted(xp.sort(values, stable=False), floats(found.edges[1:-1], values))
+    ranks = pairwise([0, *map(int, below), values.shape[0]])
+    counts = [count + end - start for count, (start, end) in zip(found.counts, ranks, strict=True)]
+    clipped = int(xp.count_nonzero((values < low) | (values > high)))
+    return replace(found, counts=counts, clipped=found.clipped + clipped)

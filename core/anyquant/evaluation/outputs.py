@@ -1,0 +1,123 @@
+"""Measuring a checkpoint against the one it was made from."""
+
+import math
+from functools import partial
+
+from anyquant.checkpoint.output.writer import Progress
+from anyquant.checkpoint.plan.quantized_source import is_quantized, runtime_scales
+from anyquant.checkpoint.sources.pieces import cut, read_piece, row_multiple
+from anyquant.checkpoint.sources.source import Checkpoint, open_checkpoint
+from anyquant.common.arrays import LARGEST_VALUE
+from anyquant.errors import CheckpointError, NonFiniteError, naming, some_of
+from anyquant.evaluation.results import Comparison, Pairs, Result
+from anyquant.models.conventions import assign_roles
+from anyquant.models.layers import Role
+from anyquant.ops.metrics import ErrorTotals
+from anyquant.storage.layout import TensorInfo
+from anyquant.tensor import QuantizedTensor
+
+_CAST_DB = 48  # rounding to bfloat16, the coarsest plain dtype, leaves at least this SQNR
+_UNRELATED = 0.5  # a cosine that even two bits stay above
+_LAYER_ROLES = (Role.LINEAR, Role.CONV1D, Role.CONVOLUTION)
+
+
+def compare_output(source_name: str, output_name: str, progress: Progress) -> Comparison:
+    """Tensors are matched by name. In an output of plain floats, the layers are those changed."""
+    source, output = open_checkpoint(source_name), open_checkpoint(output_name)
+    unmatched = _unmatched(source, output)
+    roles, pairs = assign_roles(source), partial(_pairs, source, output)
+    infos = [
+        info for name, info in output.tensors.items() if name in roles and name not in unmatched
+    ]
+    plain = not is_quantized(output)
+    layers, skipped, moved, nonfinite = {}, {}, [], []
+    done, total = 0, sum(info.size for info in infos)
+    for info in infos:
+        progress(info.name, done, total)
+        done += info.size
+        original, role = source.tensors[info.name], roles[info.name]
+        skipped[info.name] = f"{role}, not quantized" if role in _LAYER_ROLES else str(role)
+        if not info.size or not {info.dtype, original.dtype} <= LARGEST_VALUE.keys():
+            continue
+        try:
+            errors = _errors(info.name, pairs(info.name))
+        except NonFiniteError:  # which an attention mask may hold
+            skipped[info.name] = "holds NaN or infinity"
+            nonfinite.append(info.name)
+            continue
+        sqnr = errors.report().sqnr_db
+        if info.scheme or (plain and len(info.shape) > 1 and sqnr < math.inf):
+            layers[info.name] = errors
+            del skipped[info.name]
+        elif sqnr < (math.inf if _same_precision(original, info) else _CAST_DB):
+            skipped[info.name] += ", but changed"
+            moved.append(info.name)
+    if not layers:
+        why = f"{some_of(nonfinite)}: NaN or infinity" if nonfinite else "its matrices are the same"
+        raise CheckpointError(f"{output_name} has no layer to compare with {source_name}; {why}")
+
+    tensors = output.tensors.values()
+    result = Result.of(output_name, output.nbytes, tensors, layers, skipped | unmatched, pairs)
+    lost = [name for name in unmatched if name in output.tensors]
+    unrelated = [x.name for x in result.worst_first if x.error.cosine < _UNRELATED]
+    remarks = {
+        "Unquantized tensors differ from the source ({}). Calibration, as in AWQ and SmoothQuant, "
+        "moves factors between norms and layers on purpose, and weight error then overstates the "
+        "damage; `anyquant evaluate` measures it on the model's outputs.": moved,
+        "Some layers hardly resemble the source's ({}). Check that the output was made from this "
+        "source, and that its rows were not reordered.": unrelated,
+        "Some of the output's tensors have no match in the source, and are in no figure but the "
+        "size ({}).": lost,
+        "Some tensors hold NaN or infinity, and are in no figure but the size ({}).": nonfinite,
+    }
+    notices = [text.format(some_of(names)) for text, names in remarks.items() if names]
+    if is_quantized(source):
+        notices.append(f"{source_name} is itself quantized; the original belongs first.")
+    return Comparison(source_name, source.nbytes, True, [result], notices)
+
+
+def _unmatched(source: Checkpoint, output: Checkpoint) -> dict[str, str]:
+    """The tensors that cannot be compared, and why. Raises if that leaves nothing of interest."""
+    ours, theirs, scales = source.tensors, output.tensors, runtime_scales(output)
+    found = {name: "not in the output" for name in ours if name not in theirs}
+    for name, info in theirs.items():
+        if name in ours and ours[name].shape != info.shape:
+            found[name] = "has another shape in the source"
+        elif name not in ours and name not in scales:
+            found[name] = "not in the source"
+    wanted = [name for name in theirs if theirs[name].scheme] or list(theirs)
+    lost = [name for name in wanted if name in found]
+    both = f"{output.source.name} with {source.source.name}"
+    if lost and (source.format == "gguf") != (output.format == "gguf"):
+        cast = "bf16" if any(info.dtype == "bfloat16" for info in ours.values()) else "fp16"
+        raise CheckpointError(
+            f"cannot compare {both}: GGUF renames tensors and reorders their rows. Compare a GGUF "
+            f"with a float GGUF, as made by `anyquant quantize SOURCE float.gguf --scheme {cast}`"
+        )
+    if lost and lost == wanted:
+        raise CheckpointError(
+            f"cannot compare {both}: no layer has the same name and shape in both "
+            f"({lost[0]}: {found[lost[0]]})"
+        )
+    return found
+
+
+def _pairs(source: Checkpoint, output: Checkpoint, name: str) -> Pairs:
+    multiple = row_multiple(source.tensors[name]) if source.read_rows else None
+    for rows in cut(output, name, multiple and math.lcm(multiple, 32)):
+        original = read_piece(source, name, rows)
+        if isinstance(original, QuantizedTensor):
+            original = original.dequantize("float32")
+        yield original, read_piece(output, name, rows)
+
+
+def _errors(name: str, pairs: Pairs) -> ErrorTotals:
+    totals = ErrorTotals()
+    with naming(name):
+        for original, stored in pairs:
+            totals.add(original, stored)
+    return totals
+
+
+def _same_precision(original: TensorInfo, stored: TensorInfo) -> bool:
+    return original.scheme is None and stored.dtype in (original.dtype, "float32", "float64")

@@ -1,0 +1,72 @@
+"""A comparison as one HTML file that needs no other. Importing this needs the report extra."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from anyquant.evaluation import plots
+from anyquant.evaluation.depth_map import depth_map, natural_order
+from anyquant.evaluation.distribution import Distribution, distribution_of
+from anyquant.evaluation.results import Comparison, Layer, Result
+from anyquant.evaluation.text import printable
+from anyquant.storage.staging import staged
+
+_WORST = 6
+_WORST_OF_EACH = 3  # when there are several schemes
+
+
+def write_page(comparison: Comparison, path: Path) -> None:
+    text = _render(comparison)
+    with staged(path) as new:
+        new.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def _render(comparison: Comparison) -> str:
+    results = comparison.results
+    by_name = [{layer.name: layer for layer in result.layers} for result in results]
+    names = sorted({name for layers in by_name for name in layers}, key=natural_order)
+    sqnrs = [layer.error.sqnr_db for result in results for layer in result.layers]
+    finite = list(filter(math.isfinite, sqnrs)) or [0.0]
+    count = _WORST if len(results) == 1 else _WORST_OF_EACH
+    templates = Environment(
+        loader=PackageLoader("anyquant.evaluation"),
+        autoescape=True,
+        finalize=_printable,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(colour=_colours(min(finite), max(finite)), decibels=_decibels)
+    return str(
+        templates.get_template("report.html").render(
+            comparison=comparison,
+            results=results,
+            rows=[(name, [layers.get(name) for layers in by_name]) for name in names],
+            maps=[(result, found) for result in results if (found := depth_map(result.layers))],
+            lowest=min(finite),
+            highest=max(finite),
+            ramp=[plots.colour(step / 8) for step in range(9)],
+            histograms=[(each, drawn) for each in results if (drawn := _histograms(each, count))],
+            tradeoff=None if comparison.written else plots.size_against_error(results),
+        )
+    )
+
+
+def _histograms(result: Result, count: int) -> list[tuple[Layer, Distribution, str]]:
+    worst = ((x, distribution_of(result.pairs(x.name))) for x in result.worst_first[:count])
+    return [(layer, found, plots.histogram(found)) for layer, found in worst if found]
+
+
+def _colours(lowest: float, highest: float) -> Callable[[float], str]:
+    return lambda sqnr: plots.colour(min(max((sqnr - lowest) / (highest - lowest or 1), 0), 1))
+
+
+def _printable(value: object) -> object:
+    """Names come from files, so their control characters are spelled out. Markup is our own."""
+    return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
+
+
+def _decibels(sqnr: float) -> str:
+    return "exact" if sqnr == math.inf else f"{sqnr:.1f} dB"

@@ -1,0 +1,85 @@
+"""How far a quantized language model's predictions are from its source's."""
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from anyquant.checkpoint.corpus import read_corpus
+from anyquant.checkpoint.output.writer import Progress
+from anyquant.checkpoint.sources.language_model import load_model
+from anyquant.checkpoint.sources.source import open_checkpoint
+from anyquant.checkpoint.sources.windows import check_sizes, windows_of
+from anyquant.common.arrays import device_of, namespace
+from anyquant.errors import CheckpointError
+
+_ROWS_AT_ONCE = 128  # the logits of a whole window can take gigabytes
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """``kl`` is KL(source || output) in nats per token."""
+
+    source: str
+    output: str
+    tokens: int
+    source_perplexity: float
+    perplexity: float
+    kl: float
+    top1: float
+
+
+def evaluate_checkpoint(
+    source: str,
+    output: str,
+    text: str | os.PathLike[str],
+    samples: int,
+    seq_len: int,
+    device: Any,
+    progress: Progress,
+) -> Evaluation:
+    check_sizes(samples, seq_len)
+    corpus, original, quantized = (
+        read_corpus(text),
+        open_checkpoint(source),
+        open_checkpoint(output),
+    )
+    if quantized.config is None:  # a single file
+        if not quantized.tensors.keys() & original.tensors.keys():
+            raise CheckpointError(
+                f"{output} has none of the tensor names of {source}, so it cannot stand in for its "
+                "weights; measure a GGUF file with llama-perplexity"
+            )
+        quantized = dataclasses.replace(quantized, source=original.source)
+    reference = load_model(original, device)
+    windows = windows_of(corpus, reference, samples, seq_len)
+    model = load_model(quantized, device)
+
+    source_loss = loss = kl = agreed = 0.0
+    for done, window in enumerate(windows):
+        progress(f"window {done + 1}", done, samples)
+        p_runs = reference.log_probability_runs(window, _ROWS_AT_ONCE)
+        q_runs = model.log_probability_runs(window, _ROWS_AT_ONCE)
+        for start in range(1, seq_len, _ROWS_AT_ONCE):
+            following = window[start : start + _ROWS_AT_ONCE]
+            p, q = next(p_runs)[: len(following)], next(q_runs)[: len(following)]
+            if p.shape != q.shape:
+                raise CheckpointError(f"{output} has another vocabulary than {source}")
+            xp, place = namespace(p), device_of(p)
+            targets = xp.arange(len(p), device=place), xp.asarray(following, device=place)
+            source_loss -= float(xp.sum(p[targets]))
+            loss -= float(xp.sum(q[targets]))
+            kl += float(xp.sum(xp.sum(xp.exp(p) * (p - q), axis=-1)))
+            agreed += int(xp.sum(xp.argmax(p, axis=-1) == xp.argmax(q, axis=-1)))
+    count = samples * (seq_len - 1)
+    perplexities = (_exp(total / count) for total in (source_loss, loss))
+    source_perplexity, perplexity = perplexities
+    return Evaluation(
+        source, output, count, source_perplexity, perplexity, kl / count, agreed / count
+    )
+
+
+def _exp(value: float) -> float:
+    """A ruined model's perplexity may exceed any float."""
+    return math.inf if value > 700 else math.exp(value)

@@ -1,0 +1,109 @@
+"""Trying schemes on a checkpoint: all that ``quantize`` computes, and nothing written."""
+
+import math
+from collections.abc import Sequence
+
+from anyquant.checkpoint.compute.data_free import DataFree, data_free_method
+from anyquant.checkpoint.compute.pipeline import results
+from anyquant.checkpoint.exporters.exporter import Plan
+from anyquant.checkpoint.exporters.native import EXPORTER
+from anyquant.checkpoint.output.writer import Progress
+from anyquant.checkpoint.plan.job import Job
+from anyquant.checkpoint.plan.planner import make_plan
+from anyquant.checkpoint.plan.quantized_source import is_quantized
+from anyquant.checkpoint.sources.source import Checkpoint, open_checkpoint
+from anyquant.errors import CheckpointError, OptionError, ScaleError, naming, some_of
+from anyquant.evaluation.results import Comparison, Pairs, Result
+from anyquant.models.layers import Role
+from anyquant.models.problems import Problems
+from anyquant.models.recipe import Recipe
+from anyquant.ops.metrics import ErrorTotals
+from anyquant.registry.entries import registry
+from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
+
+
+def compare_schemes(
+    source: str, names: Sequence[str], method: str | None, progress: Progress
+) -> Comparison:
+    schemes = list(dict.fromkeys(map(get_scheme, names)))
+    if not schemes:
+        raise OptionError("--schemes takes names between commas, such as int4-g64,nf4")
+    if registry().find("layer_methods", method):
+        raise OptionError(f"{method} needs calibration; quantize with it, then compare the output")
+    method = data_free_method(schemes, None, method, {})
+    checkpoint = open_checkpoint(source)
+    if is_quantized(checkpoint):
+        raise CheckpointError(f"{source} is already quantized; try schemes on the original model")
+    plans = [_plan(checkpoint, scheme, method) for scheme in schemes]
+    found, notices = [], []
+    for number, plan in enumerate(plans):
+
+        def overall(name: str, done: int, total: int, number: int = number) -> None:
+            progress(name, number * total + done, len(plans) * total)
+
+        notices += _misfits(plan)
+        with naming(str(plan.scheme)):
+            found.append(_tried(plan, method, overall, notices))
+    return Comparison(source, checkpoint.nbytes, False, found, notices)
+
+
+def _plan(checkpoint: Checkpoint, scheme: Scheme, method: str | None) -> Plan:
+    """For anyquant's own format, which holds every scheme."""
+    job = Job("anyquant", as_file=False, scheme=Recipe(scheme), method=method)
+    return make_plan(checkpoint, EXPORTER, job, Problems())
+
+
+def _tried(plan: Plan, method: str | None, progress: Progress, notices: list[str]) -> Result:
+    produce, tensors = DataFree(plan, method, {}, None), {i.name: i for i in plan.tensors}
+    errors: dict[str, ErrorTotals] = {}
+    refused: dict[str, ScaleError] = {}
+    done, total = 0, sum(info.size for info in plan.quantized)
+    for info in plan.quantized:
+        progress(info.name, done, total)
+        done += info.size
+        try:
+            totals = ErrorTotals()
+            for *_, outcome in results(produce(info, 1), lambda *_: None):
+                totals.merge(outcome.errors)
+            errors[info.name] = totals
+        except ScaleError as error:
+            refused[info.name], tensors[info.name] = error, plan.checkpoint.tensors[info.name]
+    if refused:
+        first = next(iter(refused.values()))
+        if not errors:
+            raise first
+        notices.append(
+            f"{plan.scheme} cannot hold {some_of(list(refused))}, counted here as unquantized "
+            f"({first})."
+        )
+
+    def pairs(name: str) -> Pairs:
+        for piece in produce(tensors[name], 1):
+            original = piece.read()
+            yield original, piece.compute(original)[0]
+
+    skipped = plan.kept | dict.fromkeys(refused, f"{plan.scheme} cannot hold its scales")
+    nbytes = sum(info.nbytes for info in tensors.values())
+    return Result.of(str(plan.scheme), nbytes, tensors.values(), errors, skipped, pairs)
+
+
+def _misfits(plan: Plan) -> list[str]:
+    span = _span(plan.scheme)
+    widths = {
+        i.name: i.shape[0 if plan.roles[i.name] is Role.CONV1D else -1] for i in plan.quantized
+    }
+    misfits = [f"{name} ({width})" for name, width in widths.items() if width % span]
+    if not misfits:
+        return []
+    return [
+        f"{plan.scheme} does not fit every layer: {span} does not divide the width of "
+        f"{some_of(misfits)}. The figures are for a short last block, as --format anyquant "
+        "stores it; other formats may refuse those layers, or give them another scheme."
+    ]
+
+
+def _span(scheme: Scheme) -> int:
+    """The values in a row that make a whole block. GGUF's K types also group their scales."""
+    group = (scheme.block or (1,))[-1] or 1
+    return group * math.lcm(*(_span(part) for part in scheme.parts.values() if part))

@@ -1,0 +1,1 @@
+"""What the core knows of models: their layers, and the policy for quantizing them."""

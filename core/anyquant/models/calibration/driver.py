@@ -1,0 +1,243 @@
+"""Quantizing a model's layers in the order they run, each on the inputs it will really get."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from anyquant.common.arrays import Array, namespace
+from anyquant.common.options import check_keywords
+from anyquant.definition.scales import tensor_params
+from anyquant.dispatch.selection import beside
+from anyquant.errors import CalibrationError, OptionError, naming, some_of
+from anyquant.methods.blocks import Blocks
+from anyquant.methods.lookup import get_method, method_options
+from anyquant.models.calibration.layer_method import LayerMethod, Problem
+from anyquant.models.calibration.runner import Capture, Group, Runner, Stage
+from anyquant.models.calibration.statistics import Regression, summarize
+from anyquant.observers.observer import Observer
+from anyquant.ops.quantization import quantize
+from anyquant.registry.entries import registry
+from anyquant.scheme import Params, Scheme
+from anyquant.tensor import QuantizedTensor
+
+DEFAULT_METHOD = "compensated"
+_EQUALIZING_ROWS = 4096
+_SEARCH_OPTIONS = ("negative_scales",)
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    name: str
+    weight: QuantizedTensor
+    inputs: Params | None  # of static activations
+
+
+@dataclass(frozen=True)
+class Rescaled:
+    """A parameter, such as a norm's weight, that took the inverse of some layers' factors."""
+
+    name: str
+    values: Array
+
+
+class Memory:
+    """What an interrupted run on the same model and data had worked out. This one is empty."""
+
+    def factors(self, group: Group, choose: Callable[[], Array | None]) -> Array | None:
+        return choose()
+
+    def weight(self, name: str) -> QuantizedTensor | None:
+        """A finished layer. It is put in the model, and comes as a result without its inputs."""
+        return None
+
+
+def check_method(
+    method: str | None, options: Mapping[str, Any], calibrated: bool, scheme: Scheme | None = None
+) -> LayerMethod | None:
+    """The calibrated method, or None for one that needs no data."""
+    name = method or (DEFAULT_METHOD if calibrated else "mse")
+    if (entry := registry().find("layer_methods", name)) is None:
+        get_method(name, options, scheme)
+        return None
+    if not calibrated:
+        raise OptionError(f"the method {name} needs calibration data")
+    own = {key: value for key, value in options.items() if key not in _SEARCH_OPTIONS}
+    check_keywords(f"method {name!r}", entry.value, own)
+    found: LayerMethod = entry.value(**own)
+    return found
+
+
+def calibrate(
+    runner: Runner,
+    schemes: Mapping[str, Scheme],
+    method: str | None,
+    options: Mapping[str, Any],
+    activations: Scheme | None,
+    observer: str,
+    notices: list[str],
+    progress: Callable[[str, int, int], None] | None = None,
+    memory: Memory | None = None,
+) -> Iterator[Calibrated | Rescaled]:
+    """Quantize each layer of ``schemes``, leaving its decoded weights in the model."""
+    run = _Run(runner, schemes, method, options, activations, observer, notices, memory or Memory())
+    waiting = dict.fromkeys(schemes)
+    for stage in runner.stages(schemes):
+        for result in run.through(stage):
+            if isinstance(result, Calibrated):
+                if progress:
+                    progress(result.name, len(schemes) - len(waiting), len(schemes))
+                del waiting[result.name]
+            yield result
+    yield from run.without_data(list(waiting))
+
+
+class _Run:
+    def __init__(
+        self,
+        runner: Runner,
+        schemes: Mapping[str, Scheme],
+        method: str | None,
+        options: Mapping[str, Any],
+        activations: Scheme | None,
+        observer: str,
+        notices: list[str],
+        memory: Memory,
+    ) -> None:
+        self.memory = memory
+        self.runner, self.schemes, self.notices = runner, schemes, notices
+        self.method = check_method(method, options, True, next(iter(schemes.values()), None))
+        self.plain = "mse" if self.method else str(method)
+        self.options = {k: v for k, v in options.items() if not self.method or k in _SEARCH_OPTIONS}
+        self.positive = activations is not None  # their kernels misread negative scales
+        if self.positive and self.options.get("negative_scales"):
+            raise OptionError("kernels for quantized activations misread negative scales")
+        static = activations if activations is not None and activations.per_tensor else None
+        self.observer = None if static is None else Observer(observer, static)
+        weighs = self.method is not None and self.method.weighs_tokens
+        self.importances = runner.token_importances(schemes) if weighs else {}
+
+    def through(self, stage: Stage) -> Iterator[Calibrated | Rescaled]:
+        method = self.method or LayerMethod()
+        compensates = method.compensates and stage.chained
+        originals = stage.record() if method.equalizes or compensates else {}
+        if method.equalizes:
+            yield from self._equalize(stage, method, originals)
+        for group in stage.groups:
+            yield from self._quantize(
+                stage, group, originals.pop(group, None) if compensates else None
+            )
+
+    def _equalize(
+        self, stage: Stage, method: LayerMethod, originals: dict[Group, list[Capture]]
+    ) -> Iterator[Rescaled]:
+        changed: dict[str, Array] = {}
+        # Backwards: folding changes the rows of a producer, whose own factors then allow for it.
+        for group in reversed(stage.groups):
+            factors = self.memory.factors(
+                group, partial(self._factors, method, group, originals[group])
+            )
+            if factors is not None:
+                factors = beside(factors, self.runner.weight(group[0]))
+            if factors is not None and (folded := stage.fold(group, factors)):
+                originals[group] = [c._replace(rows=c.rows / folded[0]) for c in originals[group]]
+                changed.update(folded[1])
+        return itertools.starmap(Rescaled, changed.items())
+
+    def _factors(self, method: LayerMethod, group: Group, seen: list[Capture]) -> Array | None:
+        inputs = summarize(seen, _EQUALIZING_ROWS)
+        if inputs is None or not _finite(inputs.hessian):
+            return None
+        weights = [self.runner.weight(name) for name in group]
+        with naming(group[0]):
+            return method.factors(weights, [self.schemes[name] for name in group], inputs)
+
+    def _quantize(
+        self, stage: Stage, group: Group, originals: list[Capture] | None
+    ) -> Iterator[Calibrated]:
+        weights = [self.runner.weight(name) for name in group]
+        finished = {name: q for name in group if (q := self.memory.weight(name)) is not None}
+        if len(finished) == len(group):
+            for name, q in finished.items():
+                yield self._install(name, q._map(partial(beside, like=weights[0])), None)
+            return
+        sums = Regression(weights)
+        if self.observer is not None:
+            self.observer.reset()
+        for number, capture in enumerate(
+            stage.capture(group) if self.method or self.observer else ()
+        ):
+            if self.observer is not None:
+                with naming(f"the input of {group[0]}"):
+                    self.observer.update(capture.values)
+            if self.method is not None and capture.rows is not None:
+                if originals and not originals[number].aligned:
+                    capture = capture._replace(aligned=False)
+                original = originals[number] if originals and capture.aligned else None
+                sums.add(capture, original, self._importance(group, number, capture))
+        if self.observer is not None and not self.observer.samples:
+            yield from self.without_data(list(group))
+            return
+        inputs = None if self.observer is None else self.observer.params()
+        usable = sums.count > 0 and _finite(sums.hessian)
+        if self.method is not None and not usable:
+            cause = "are not finite" if sums.count else "cannot be taken as rows"
+            self.notices.append(f"{group[0]}: its inputs {cause}, so it is rounded without them.")
+        shared = self._shared(group, weights)
+        for name, weight, drift in zip(group, weights, sums.drifts(), strict=True):
+            scheme, notices = self.schemes[name], list[str]()
+            with naming(name):
+                if self.method is not None and usable and scheme.scaled:
+                    options = self._options(scheme) | shared.get(name, {})
+                    q = self.method.solve(
+                        Problem(weight, scheme, sums.hessian, drift, options, notices)
+                    )
+                else:
+                    q = self._rounded(weight, scheme, shared.get(name, {}))
+            self.notices += [f"{name}: {notice}" for notice in notices]
+            yield self._install(name, q, inputs)
+
+    def without_data(self, names: list[str]) -> Iterator[Calibrated]:
+        if names and self.observer is not None:
+            raise CalibrationError(
+                f"{names[0]} saw none of the calibration data, so its input has no range; give "
+                "more varied data, leave the layer out, or use dynamic activations"
+            )
+        if names and self.method is not None:
+            self.notices.append(f"{some_of(names)}: no calibration data arrived, so mse was used.")
+        for name in names:
+            with naming(name):
+                q = self._rounded(self.runner.weight(name), self.schemes[name], {})
+            yield self._install(name, q, None)
+
+    def _rounded(self, weight: Array, scheme: Scheme, shared: dict[str, Any]) -> QuantizedTensor:
+        if not scheme.scaled:
+            return quantize(weight, scheme)
+        return quantize(weight, scheme, method=self.plain, **self._options(scheme), **shared)
+
+    def _options(self, scheme: Scheme) -> dict[str, Any]:
+        if self.positive and "negative_scales" in method_options(self.plain, scheme):
+            return {**self.options, "negative_scales": False}
+        return self.options
+
+    def _install(self, name: str, q: QuantizedTensor, inputs: Params | None) -> Calibrated:
+        self.runner.set_weight(name, q.dequantize("float32"))
+        return Calibrated(name, replace(q, dtype=self.runner.dtype(name)), inputs)
+
+    def _importance(self, group: Group, number: int, capture: Capture) -> Array | None:
+        found = [self.importances[name][number] for name in group if name in self.importances]
+        return sum(found[1:], found[0]) if found and capture.aligned else None
+
+    def _shared(self, group: Group, weights: list[Array]) -> dict[str, dict[str, Params]]:
+        """One scale of scales for layers with one input, since runtimes fuse them."""
+        scheme = self.schemes[group[0]]
+        if scheme.tensor_scale is None or any(self.schemes[name] != scheme for name in group):
+            return {}
+        extent = Blocks(namespace(weights[0]).concat(weights), scheme).range
+        outer = tensor_params(extent, scheme, headroom=self.plain == "mse")
+        return {name: {"scale_params": outer} for name in group}
+
+
+def _finite(x: Array) -> bool:
+    return bool(namespace(x).all(namespace(x).isfinite(x)))
