@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant_plugins.ggml import to_bytes
+from anyquant_plugins.precisions.ggml import to_bytes
 from samples import assert_same_tensor, random_array, weights, write_model
 
 SPANNED = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1"]
@@ -91,7 +91,7 @@ def run_python(code):
 
 def test_numba_is_imported_only_for_an_operation_of_the_plugin():
     result = run_python(
-        "from anyquant_plugins.ggml.kernels import KERNELS\n"
+        "from anyquant_plugins.precisions.ggml.kernels import KERNELS\n"
         "print(aq.get_scheme('q4_k'), KERNELS.custom('other', np.ones(1)), 'numba' in sys.modules)"
     )
     assert result.stdout.split() == ["q4_k", "None", "False"]

@@ -151,7 +151,9 @@ def test_rows_take_little_memory(tmp_path, save, order):
 
 def test_pytorch_files_name_their_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    monkeypatch.delitem(sys.modules, "anyquant_plugins.array_files.torch_files", raising=False)
+    monkeypatch.delitem(
+        sys.modules, "anyquant_plugins.files.array_files.torch_files", raising=False
+    )
     (tmp_path / "a.pt").write_bytes(b"PK\3\4")
     with pytest.raises(aq.BackendError, match=r"a\.pt .* torch extra"):
         aq.load(tmp_path / "a.pt")

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import anyquant as aq
 from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.extend import Plan
-from anyquant_plugins.gguf.exporter import GgufExporter
+from anyquant_plugins.files.gguf.exporter import GgufExporter
 from llama import tiny
 from llama.llama_cpp import metadata, tensor_types
 

@@ -22,7 +22,7 @@ from anyquant.cli import main
 from anyquant.evaluation.predictions import evaluate_checkpoint
 from anyquant.extend import TensorInfo
 from anyquant.models.problems import Problems
-from anyquant_plugins.compressed_tensors.exporter import EXPORTER
+from anyquant_plugins.files.compressed_tensors.exporter import EXPORTER
 from anyquant_plugins.transformers import weights
 from tiny_models import WORDS, load_float32, write_language_model, write_text
 

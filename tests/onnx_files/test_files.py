@@ -10,7 +10,7 @@ from onnxruntime.quantization import quantize_dynamic
 
 import anyquant as aq
 from anyquant.checkpoint.sources.source import open_checkpoint
-from anyquant_plugins.onnx import writing
+from anyquant_plugins.files.onnx import writing
 from onnx_files.models import assert_close, build, layer_inputs, layers, normal, quantize, run
 
 

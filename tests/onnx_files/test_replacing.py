@@ -3,7 +3,7 @@
 import onnx
 import pytest
 
-from anyquant_plugins.onnx import writing
+from anyquant_plugins.files.onnx import writing
 from onnx_files.models import layers, quantize
 
 

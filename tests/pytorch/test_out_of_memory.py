@@ -6,7 +6,7 @@ import torch
 
 import anyquant as aq
 from anyquant.extend import namespace
-from anyquant_plugins.calibrated.gptq import factorize
+from anyquant_plugins.methods.calibrated.gptq import factorize
 
 
 def on_the_host(*_, **__):

@@ -1,0 +1,130 @@
+"""Reading a compressed-tensors model folder."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+import anyquant as aq
+from anyquant.extend import Array, Checkpoint, Source, module_name, naming
+from anyquant_plugins.files.compressed_tensors import arguments
+from anyquant_plugins.files.compressed_tensors.stored_layer import StoredLayer
+
+_REGEX_ERRORS = (re.error, ValueError, OverflowError, RecursionError)
+# A target that is only a name's last dotted parts, as the exporter writes one for each layer.
+_ENDING = re.compile(r"re:\(\.\*\\\.\)\?((?:\w|\\[.-])+)\$")
+
+
+def read_checkpoint(source: Source) -> Checkpoint | None:
+    config = (source.config or {}).get("quantization_config")
+    if not isinstance(config, dict) or config.get("quant_method") != "compressed-tensors":
+        return None
+    _check_features(source, config)
+    arrays, layers, groups = source.arrays, {}, _Groups(config)
+    inputs = {}
+    tensors = {name: source.stored(name) for name in arrays}
+    for name in _quantized_names(source):
+        with naming(f"{source.name}: {name}"):
+            group = groups.of(module_name(name))
+            storage = group.get("format") or config.get("format")
+            layers[name] = StoredLayer(source, name, storage, group.get("weights"))
+        inputs[module_name(name)] = group.get("input_activations")
+        for stored in layers[name].array_names:
+            del tensors[stored]
+        tensors[name] = layers[name].info
+
+    def read(name: str, rows: range | None = None) -> Array | aq.QuantizedTensor:
+        if name not in layers:
+            return arrays[name].read(name, rows)
+        with naming(f"{source.name}: {name}"):
+            return layers[name].read(rows)
+
+    size = sum(shard.size for shard in source.shards)
+    activations = {m: arguments.runtime_scheme_from(given) for m, given in inputs.items() if given}
+    cache = config.get("kv_cache_scheme")
+    cached = [name.removesuffix(".k_scale") for name in arrays if name.endswith(".k_scale")]
+    kv_cache = {module: arguments.runtime_scheme_from(cache) for module in cached if cache}
+    return Checkpoint(
+        source, "compressed-tensors", tensors, read, size, activations, kv_cache, read
+    )
+
+
+def _check_features(source: Source, config: dict[str, Any]) -> None:
+    sparsity = config.get("sparsity_config")
+    # Zeros that are stored like any other value need no decoding.
+    if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
+        raise aq.FileFormatError(f"{source.name} has a sparsity_config, which anyquant cannot read")
+    if config.get("transform_config"):
+        raise aq.FileFormatError(
+            f"{source.name} has a transform_config, which anyquant cannot read"
+        )
+
+
+def _quantized_names(source: Source) -> list[str]:
+    """By their codes too, so that a layer whose scales are missing is noticed."""
+    names = []
+    for name in source.arrays:
+        if name.endswith((".weight_scale", ".weight_packed")):
+            names.append(name.rpartition("_")[0])
+        elif name.endswith(".weight") and source.stored(name).dtype in ("int8", "float8_e4m3fn"):
+            names.append(name)
+    return list(dict.fromkeys(names))
+
+
+class _Groups:
+    """The config's groups, indexed, since a mixed model may have a target for every layer."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._config = config
+
+    def of(self, module: str) -> dict[str, Any]:
+        """The group that names a module, else the one that targets its class."""
+        try:
+            found = self._find(module)
+        except (AttributeError, KeyError, TypeError, *_REGEX_ERRORS) as error:
+            raise aq.FileFormatError(
+                f"the config's config_groups are malformed: {error!r}"
+            ) from None
+        if found is None:
+            raise aq.FileFormatError("it has scales, but no config group targets it")
+        return found
+
+    def _find(self, module: str) -> dict[str, Any] | None:
+        named = self._by_target
+        if module in named:
+            return named[module]
+        endings, patterns = self._expressions
+        parts = module.split(".")
+        own = (".".join(parts[start:]) for start in range(len(parts)))
+        matching = [endings[ending] for ending in own if ending in endings]
+        matching += [place for pattern, place in patterns if pattern.match(module)]
+        if matching:
+            return self._targets[min(matching)][1]
+        if "Embedding" in named and "embed" in module:
+            return named["Embedding"]
+        if "Linear" in named:
+            return named["Linear"]
+        # A checkpoint does not say which class a module has, but one group leaves no choice.
+        if len(self._config["config_groups"]) == 1:
+            return next((group for target, group in self._targets if target[:1].isupper()), None)
+        return None
+
+    @cached_property
+    def _targets(self) -> list[tuple[str, dict[str, Any]]]:
+        groups = self._config["config_groups"].values()
+        return [(target, group) for group in groups for target in group["targets"]]
+
+    @cached_property
+    def _by_target(self) -> dict[str, dict[str, Any]]:
+        return dict(reversed(self._targets))  # so that the first group wins
+
+    @cached_property
+    def _expressions(self) -> tuple[dict[str, int], list[tuple[re.Pattern[str], int]]]:
+        """The place of each regular expression among the targets: plain endings, then the rest."""
+        endings: dict[str, int] = {}
+        patterns = []
+        for place, (target, _) in enumerate(self._targets):
+            if ending := _ENDING.fullmatch(target):
+                endings.setdefault(ending[1].replace("\\", ""), place)
+            elif target.startswith("re:"):
+                patterns.append((re.compile(target[3:]), place))
+        return endings, patterns

@@ -1,0 +1,43 @@
+"""GGUF files, which llama.cpp runs."""
+
+from importlib.util import find_spec
+
+from anyquant import BackendError, hookimpl
+from anyquant.extend import Checkpoint, Exporter, Register, Source, open_regular
+
+MAGIC = b"GGUF"
+SUFFIX = ".gguf"
+
+
+@hookimpl
+def anyquant_exporters(register: Register) -> None:
+    register("gguf", _exporter)
+
+
+@hookimpl
+def anyquant_readers(register: Register) -> None:
+    register("gguf", lambda: _read)
+
+
+def _exporter() -> Exporter:
+    _check_extra("writing GGUF")
+    from anyquant_plugins.files.gguf.exporter import GgufExporter
+
+    return GgufExporter()
+
+
+def _read(source: Source) -> Checkpoint | None:
+    if source.path.is_dir():
+        return None
+    with open_regular(source.path) as file:
+        if file.read(len(MAGIC)) != MAGIC and source.path.suffix.lower() != SUFFIX:
+            return None
+    _check_extra(f"reading {source.name}")
+    from anyquant_plugins.files.gguf.reader import read_checkpoint
+
+    return read_checkpoint(source)
+
+
+def _check_extra(task: str) -> None:
+    if find_spec("gguf") is None:
+        raise BackendError(f"{task} needs the gguf package; install anyquant's gguf extra")

@@ -1,0 +1,102 @@
+"""A GGUF file as a checkpoint, under its own tensor names."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from anyquant import FileFormatError, Int, QuantizedTensor, Scheme, get_scheme, use_backend
+from anyquant.extend import LARGEST_VALUE, Array, Checkpoint, Role, Source, Span, TensorInfo
+from anyquant_plugins.files.gguf.parsing import Header, Stored, parse_header, read_span
+from anyquant_plugins.files.gguf.tensor_types import DTYPES
+from anyquant_plugins.precisions.ggml import from_bytes
+from anyquant_plugins.precisions.ggml.schemes import SCHEMES
+
+FORMAT = "gguf"
+
+_ROLES = {
+    Role.NORM: re.compile(r"_norm\.weight"),
+    Role.ROUTER: re.compile(r"ffn_gate_inp\.weight"),
+    # Matrices that llama.cpp adds, convolves or otherwise needs as floats.
+    Role.OTHER: re.compile(
+        r"(^|\.)position_embd|^token_types\.|altup|laurel|per_layer_model_proj|ssm_conv1d"
+        r"|shortconv\.conv\.|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.|attn_rel_b\."
+        r"|sam\.(pos_embd|neck\.|net_)|\.(rel_pos|patch_embd|patch_merger)"
+    ),
+    Role.EMBEDDING: re.compile(r"^(per_layer_)?token_embd\.weight$"),
+    Role.HEAD: re.compile(r"^output\.weight$"),
+}
+
+
+@dataclass(frozen=True)
+class _UnknownBlocks(Scheme):
+    """Stands for a type that can be listed, and is known to be quantized, but is not decoded."""
+
+    label: str = ""
+
+    def __str__(self) -> str:
+        return self.label
+
+
+@dataclass(frozen=True)
+class _UnknownInfo(TensorInfo):
+    @property
+    def nbytes(self) -> int:
+        if isinstance(self.scheme, _UnknownBlocks):
+            return Stored(self.scheme.label, self.shape).nbytes
+        return super().nbytes
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    header: Header
+
+    def read(self, name: str, rows: range | None = None) -> Array | QuantizedTensor:
+        stored, offset = self.header.tensors[name], self.header.offsets[name]
+        if stored.type not in DTYPES and stored.type not in SCHEMES:
+            raise FileFormatError(
+                f"{self.path}: tensor {name!r} is of type {stored.type}, which anyquant cannot "
+                f"decode; it decodes floats and {', '.join(SCHEMES)}"
+            )
+        if rows is not None:
+            row = stored.shape[1:][-1:]
+            offset += stored.bytes_for(rows.start * math.prod(row))
+            stored = stored._replace(shape=(len(rows), *row))
+        data = read_span(self.path, Span(offset, stored.nbytes))
+        if stored.type in SCHEMES:
+            with use_backend("numpy"):
+                return from_bytes(np.frombuffer(data, np.uint8), stored.type, stored.shape)
+        dtype = ml_dtypes.bfloat16 if stored.type == "bf16" else DTYPES[stored.type]
+        return np.frombuffer(data, dtype).reshape(stored.shape)
+
+
+def read_checkpoint(source: Source) -> Checkpoint:
+    header = parse_header(source.path)
+    tensors = {name: _info(name, stored) for name, stored in header.tensors.items()}
+    read = _File(source.path, header).read
+    roles = {name: _role(info) for name, info in tensors.items()}
+    return Checkpoint(source, FORMAT, tensors, read, header.file_size, read_rows=read, roles=roles)
+
+
+def _info(name: str, stored: Stored) -> TensorInfo:
+    if stored.type in DTYPES:
+        return TensorInfo(name, stored.shape, DTYPES[stored.type])
+    if stored.type in SCHEMES:
+        return TensorInfo(name, stored.shape, "float32", get_scheme(stored.type))
+    return _UnknownInfo(name, stored.shape, "float32", _UnknownBlocks(Int(8), label=stored.type))
+
+
+def _role(info: TensorInfo) -> Role:
+    """Linear layers, the embedding and the head are the tensors that llama-quantize takes."""
+    if info.dtype not in LARGEST_VALUE:
+        return Role.NOT_FLOAT
+    if info.size == 0:
+        return Role.EMPTY
+    if math.prod(info.shape[:-1]) == 1:
+        return Role.NORM if _ROLES[Role.NORM].search(info.name) else Role.VECTOR
+    usual = Role.LINEAR if info.name.endswith("weight") else Role.OTHER
+    return next((role for role, pattern in _ROLES.items() if pattern.search(info.name)), usual)

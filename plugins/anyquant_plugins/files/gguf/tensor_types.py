@@ -1,0 +1,29 @@
+"""ggml's tensor types, by their names in lower case, and what each is here."""
+
+from anyquant import Scheme, SchemeError, get_scheme
+from anyquant_plugins.precisions.ggml.schemes import SCHEMES, record_size
+
+DTYPES = {
+    "bf16": "bfloat16",
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+}
+_CASTS = {"fp16": "f16", "bf16": "bf16"}
+# llama.cpp's choices for rows that are no multiple of 256.
+_NARROWER = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+
+
+def type_of(scheme: Scheme) -> str:
+    if scheme.preset in SCHEMES:
+        return scheme.preset
+    for name, kind in _CASTS.items():
+        if scheme == get_scheme(name):
+            return kind
+    raise SchemeError(f"GGUF cannot hold {scheme}; use one of {', '.join([*SCHEMES, *_CASTS])}")
+
+
+def fitting(scheme: Scheme, width: int) -> Scheme:
+    """The scheme, or the one that llama.cpp falls back to for rows of this width."""
+    if scheme.preset not in SCHEMES or width % record_size(scheme) == 0:
+        return scheme
+    return fitting(get_scheme(_NARROWER.get(scheme.preset, "fp16")), width)

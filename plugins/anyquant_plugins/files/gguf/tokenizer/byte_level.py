@@ -1,0 +1,85 @@
+"""Byte-level BPE: which of llama.cpp's pre-tokenizers a description means."""
+
+from pathlib import Path
+from typing import Any
+
+from anyquant import FileFormatError
+from anyquant.extend import read_object, read_text
+from anyquant_plugins.files.gguf.tokenizer.vocabulary import Vocabulary
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DIGIT = r"\p{N}"
+_LLAMA3 = f"{_WORDS}|{_DIGIT}{{1,3}}|{_REST}"
+_QWEN2 = f"{_WORDS}|{_DIGIT}|{_REST}"
+_TEKKEN = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|{_DIGIT}"
+    + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
+    + _SPACES
+)
+# By the patterns that split a text, in turn, and whether a word in the vocabulary is taken whole.
+_SPLITTERS = {
+    ((_GPT2,), False): "gpt-2",
+    ((_DIGIT, _GPT2), False): "smollm",
+    ((_LLAMA3,), True): "llama-bpe",
+    ((_LLAMA3,), False): "smaug-bpe",
+    ((_QWEN2,), False): "qwen2",
+    ((_TEKKEN,), True): "tekken",
+}
+_NOT_NORMALIZED = "llama.cpp does not normalize text to NFC as this tokenizer does; give it NFC."
+_ASCII_CASE = (
+    "llama.cpp's version of this tokenizer splits differently at combining marks, and at changes "
+    "of case outside ASCII."
+)
+
+
+def recognise(
+    vocabulary: Vocabulary, normalizers: list[Any], steps: list[Any], whole_words: bool
+) -> None:
+    """Set the splitter from the steps of a ``tokenizer.json``, whose last is ByteLevel."""
+    if normalizers == [{"type": "NFC"}]:
+        vocabulary.notices.append(_NOT_NORMALIZED)
+    elif normalizers:
+        vocabulary.refuse(f"the normalizer {normalizers}")
+    patterns = []
+    for step in steps:
+        match step:
+            case {"type": "ByteLevel", "add_prefix_space": False} if step is steps[-1]:
+                patterns += [_GPT2] if step.get("use_regex", True) else []
+            case {"type": "Digits", "individual_digits": True}:
+                patterns.append(_DIGIT)
+            case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
+                patterns.append(pattern)
+            case _:
+                vocabulary.refuse(f"the pre-tokenizer {step}")
+    vocabulary.splitter = _SPLITTERS.get((tuple(patterns), whole_words))
+    if vocabulary.splitter is None:
+        vocabulary.refuse(f"an unknown pre-tokenizer, {patterns} with ignore_merges {whole_words}")
+    if vocabulary.splitter == "tekken":
+        vocabulary.notices.append(_ASCII_CASE)
+
+
+def read_vocab_and_merges(folder: Path, tokenizer_class: str) -> Vocabulary:
+    """The older pair of files, whose pre-tokenizer only the class tells."""
+    vocabulary = Vocabulary(folder / "vocab.json")
+    splitters = {"gpt2tokenizer": "gpt-2", "qwen2tokenizer": "qwen2", "qwen3tokenizer": "qwen2"}
+    vocabulary.splitter = splitters.get(tokenizer_class.lower().removesuffix("fast"))
+    if vocabulary.splitter is None:
+        vocabulary.refuse(f"no tokenizer.json beside it to describe its {tokenizer_class}")
+    if vocabulary.splitter == "qwen2":
+        vocabulary.notices.append(_NOT_NORMALIZED)
+    for text, number in read_object(vocabulary.path).items():
+        vocabulary.add(number, text)
+    path = folder / "merges.txt"
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip() or line.startswith("#version"):
+            continue
+        if len(pair := line.split()) != 2:
+            raise FileFormatError(f"{path}, line {number}: {line!r:.80} is not a pair of tokens")
+        vocabulary.merges.append(" ".join(pair))
+    return vocabulary

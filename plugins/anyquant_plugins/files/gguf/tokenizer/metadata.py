@@ -1,0 +1,177 @@
+"""Gathering a folder's vocabulary, special tokens and chat template for the writer."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+
+from anyquant import CheckpointError, FileFormatError
+from anyquant.extend import read_object, read_text
+from anyquant_plugins.files.gguf.families import Model
+from anyquant_plugins.files.gguf.settings import Settings
+from anyquant_plugins.files.gguf.tokenizer.byte_level import read_vocab_and_merges
+from anyquant_plugins.files.gguf.tokenizer.description import read_description
+from anyquant_plugins.files.gguf.tokenizer.sentence_piece import read_model
+from anyquant_plugins.files.gguf.tokenizer.vocabulary import SPACE, Vocabulary
+
+_SPECIAL = ("bos", "eos", "unk", "pad", "sep")
+_SENTENCE_PIECE_NAMES = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+
+
+def add_tokenizer(writer: GGUFWriter, model: Model) -> list[str]:
+    """Returns notices for the user."""
+    folder = model.config.path.parent
+    settings = _optional(folder / "tokenizer_config.json")
+    names = _optional(folder / "special_tokens_map.json").values
+    settings = Settings(settings.path, {**names, **settings.values})
+    vocabulary = _read_vocabulary(folder, settings, model)
+    _check_merges(vocabulary)
+    _fit(vocabulary, model.vocabulary)
+    _add_special_tokens(writer, vocabulary, settings, model)
+    _add_tokens(writer, vocabulary, model.vocabulary)
+    _add_chat_template(writer, folder, settings)
+    return vocabulary.notices
+
+
+def _optional(path: Path) -> Settings:
+    return Settings(path, read_object(path) if path.is_file() else {})
+
+
+def _read_vocabulary(folder: Path, settings: Settings, model: Model) -> Vocabulary:
+    if (folder / "tokenizer.json").is_file():
+        vocabulary = read_description(folder / "tokenizer.json")
+    elif (folder / "tokenizer.model").is_file():
+        vocabulary = read_model(folder / "tokenizer.model")
+    elif (folder / "vocab.json").is_file():
+        usual = f"{model.config.get('model_type')}Tokenizer"
+        vocabulary = read_vocab_and_merges(folder, str(settings.get("tokenizer_class", usual)))
+    else:
+        raise CheckpointError(
+            f"{folder} has no tokenizer.json, tokenizer.model or vocab.json, and a GGUF file "
+            "holds its tokenizer; copy the model's tokenizer there"
+        )
+    for text, number in _optional(folder / "added_tokens.json").values.items():
+        vocabulary.add_whole(number, text)
+    for key, token in settings.section("added_tokens_decoder").values.items():
+        vocabulary.add_whole(int(key) if key.isdecimal() else key, token)
+    vocabulary.space_prefix = settings.flag("add_prefix_space", vocabulary.space_prefix)
+    if vocabulary.splitter and vocabulary.space_prefix:
+        vocabulary.refuse(f"add_prefix_space in {settings.path.name}")
+    return vocabulary
+
+
+def _check_merges(vocabulary: Vocabulary) -> None:
+    if vocabulary.splitter and not vocabulary.merges:
+        raise FileFormatError(f"{vocabulary.path} comes with no merges")
+    known = set(vocabulary.tokens.values())
+    for merge in vocabulary.merges:
+        if merge.replace(" ", "") not in known:
+            raise FileFormatError(f"{vocabulary.path} lacks the token of the merge {merge!r:.80}")
+
+
+def _fit(vocabulary: Vocabulary, size: int) -> None:
+    """Drop added tokens that the embedding has no row for, which the model cannot take anyway."""
+    beyond = sorted(number for number in vocabulary.tokens if number >= size)
+    if any(number not in vocabulary.kinds for number in beyond):
+        raise CheckpointError(
+            f"{vocabulary.path} has ids up to {beyond[-1]}, but the embedding has {size} rows; "
+            "is it another model's tokenizer?"
+        )
+    if dropped := [vocabulary.tokens.pop(number) for number in beyond]:
+        vocabulary.notices.append(
+            f"Added tokens beyond the embedding's {size} rows are left out: {', '.join(dropped)}"
+        )
+
+
+def _add_tokens(writer: GGUFWriter, vocabulary: Vocabulary, size: int) -> None:
+    texts, kinds = [], []
+    for number in range(size):
+        text = vocabulary.tokens.get(number)
+        kind = vocabulary.kinds.get(number, TokenType.NORMAL if text else TokenType.UNUSED)
+        if text and kind == TokenType.USER_DEFINED and not vocabulary.splitter:
+            text = text.replace(SPACE, " ")  # llama.cpp looks for these in the raw text
+        texts.append(text or f"[PAD{number}]")
+        kinds.append(int(kind))
+    if (commonest := Counter(texts).most_common(1)[0])[1] > 1:
+        vocabulary.refuse(f"several ids for the token {commonest[0]!r}")
+    writer.add_tokenizer_model("gpt2" if vocabulary.splitter else "llama")
+    writer.add_tokenizer_pre(vocabulary.splitter or "default")
+    writer.add_token_list(texts)
+    writer.add_token_types(kinds)
+    if vocabulary.splitter:
+        writer.add_token_merges(vocabulary.merges)
+    else:
+        writer.add_token_scores([vocabulary.scores.get(text, 0.0) for text in texts])
+        writer.add_add_space_prefix(vocabulary.space_prefix)
+
+
+def _add_special_tokens(
+    writer: GGUFWriter, vocabulary: Vocabulary, settings: Settings, model: Model
+) -> None:
+    """Also marks them in the vocabulary, which may have them as normal tokens."""
+    numbers = {text: number for number, text in vocabulary.tokens.items()}
+    usual = {} if vocabulary.splitter else _SENTENCE_PIECE_NAMES
+    names = {use: _text(settings.get(f"{use}_token", usual.get(use))) for use in _SPECIAL}
+    if vocabulary.frame is None:
+        bare_model = vocabulary.path.suffix == ".model"
+        adds = settings.flag("add_bos_token", bare_model), settings.flag("add_eos_token")
+    else:
+        adds = bool(vocabulary.frame[0]), bool(vocabulary.frame[1])
+        for use, side in zip(("bos", "eos"), vocabulary.frame, strict=True):
+            names[use] = side[0] if side else names[use]
+    ids = {use: numbers[text] for use, text in names.items() if text in numbers}
+    for use in ("bos", "eos"):
+        if use not in ids and (stated := _ids(model.config, use, vocabulary)):
+            ids[use] = stated[0]
+    for number in ids.values():
+        if vocabulary.kinds.get(number) != TokenType.UNKNOWN:
+            vocabulary.kinds[number] = TokenType.CONTROL
+
+    # llama.cpp also stops at the ends of a turn and of a message.
+    generation = _optional(settings.path.with_name("generation_config.json"))
+    stops = _ids(generation, "eos", vocabulary) + _ids(model.config, "eos", vocabulary)
+    others = [number for number in dict.fromkeys(stops[::-1]) if number != ids.get("eos")]
+    ids |= zip([use for use in ("eos", "eot", "eom") if use not in ids], others, strict=False)
+    if "eos" not in ids:
+        vocabulary.notices.append("No file names an end-of-text token, so llama.cpp will guess.")
+    for use, number in ids.items():
+        getattr(writer, f"add_{use}_token_id")(number)
+    writer.add_add_bos_token(adds[0] and "bos" in ids)
+    writer.add_add_eos_token(adds[1] and "eos" in ids)
+
+
+def _text(token: Any) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _ids(config: Settings, use: str, vocabulary: Vocabulary) -> list[int]:
+    stated = config.get(f"{use}_token_id")
+    listed = stated if isinstance(stated, list) else [stated]
+    return [number for number in listed if type(number) is int and number in vocabulary.tokens]
+
+
+def _add_chat_template(writer: GGUFWriter, folder: Path, settings: Settings) -> None:
+    if (path := folder / "chat_template.jinja").is_file():
+        template = read_text(path)
+    else:
+        template = settings.get("chat_template", "")
+    match template:
+        case str():
+            writer.add_chat_template(template)
+        case list() if all(map(_is_named_template, template)):
+            # The gguf package would list the names in the order of a set, which varies by run.
+            named = {each["name"]: each["template"] for each in template}
+            writer.add_chat_template(named.pop("default", ""))
+            for name, text in named.items():
+                writer.add_string(f"tokenizer.chat_template.{name}", text)
+            writer.add_array("tokenizer.chat_templates", list(named))
+        case _:
+            raise FileFormatError(f"{settings.path}: chat_template is no text or list of templates")
+
+
+def _is_named_template(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(
+        isinstance(entry.get(key), str) for key in ("name", "template")
+    )

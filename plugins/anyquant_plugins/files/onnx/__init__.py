@@ -1,0 +1,39 @@
+"""ONNX models, which ONNX Runtime runs."""
+
+from importlib.util import find_spec
+
+from anyquant import BackendError, hookimpl
+from anyquant.extend import Checkpoint, Exporter, Register, Source
+
+SUFFIX = ".onnx"
+
+
+@hookimpl
+def anyquant_exporters(register: Register) -> None:
+    register("onnx", _exporter)
+
+
+@hookimpl
+def anyquant_readers(register: Register) -> None:
+    register("onnx", lambda: _read)
+
+
+def require(library: str, purpose: str) -> None:
+    if find_spec(library) is None:
+        raise BackendError(f"{purpose} needs {library}; install anyquant's onnx extra")
+
+
+def _exporter() -> Exporter:
+    require("onnx", "writing ONNX")
+    from anyquant_plugins.files.onnx.exporter import OnnxExporter
+
+    return OnnxExporter()
+
+
+def _read(source: Source) -> Checkpoint | None:
+    if source.path.suffix.lower() != SUFFIX or source.path.is_dir():
+        return None
+    require("onnx", f"reading {source.name}")
+    from anyquant_plugins.files.onnx.reader import read_checkpoint
+
+    return read_checkpoint(source)

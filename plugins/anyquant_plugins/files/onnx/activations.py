@@ -1,0 +1,116 @@
+"""Static activations: which values are quantized, and the node pairs that do it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from onnx import GraphProto, NodeProto
+
+import anyquant as aq
+from anyquant.extend import Array, Role
+from anyquant_plugins.files.onnx import forms, graphs
+from anyquant_plugins.files.onnx.loading import Model, inline
+from anyquant_plugins.files.onnx.uses import Readers
+from anyquant_plugins.files.onnx.weights import Weight
+
+_LARGEST_BIAS = 2.0**30  # half of int32, which leaves the rest for the products
+
+
+class Layer(NamedTuple):
+    weight: str
+    input: str
+    result: str  # the node's own output
+    bias: str | None
+
+
+@dataclass
+class Sites:
+    """The values to quantize, with their ``dtypes``. Only layers read one rounded, unless it is
+    among ``outputs``, so a residual connection keeps its precision."""
+
+    layers: list[Layer] = field(default_factory=list)
+    outputs: set[str] = field(default_factory=set)
+    dtypes: dict[str, str] = field(default_factory=dict)
+    nested: list[str] = field(default_factory=list)  # weights of layers within subgraphs
+
+
+def find_sites(model: Model, weights: dict[str, Weight]) -> Sites:
+    graph = model.skeleton.graph
+    readers, sites = Readers(graph), Sites()
+    outermost = {name for node in graph.node for name in node.output}
+    for name, weight in weights.items():
+        for node, role in readers.uses(name, len(weight.info.shape)):
+            if node is None or role is Role.EMBEDDING:
+                continue
+            if node.output[0] not in outermost:
+                sites.nested.append(name)
+                continue
+            sites.layers.append(
+                Layer(name, node.input[0], node.output[0], _bias(node, readers, model))
+            )
+            sites.dtypes[node.input[0]] = weight.info.dtype
+            if output := _fused_output(node, readers):
+                sites.outputs.add(output)
+                sites.dtypes[output] = weight.info.dtype
+    return sites
+
+
+def _fused_output(node: NodeProto, readers: Readers) -> str | None:
+    """ONNX Runtime's integer Conv and Gemm need a quantized result, where MatMul does not."""
+    if node.op_type == "MatMul":
+        return None
+    name = node.output[0]
+    match readers.of(name):
+        case [(after, 0)] if (
+            graphs.operator(after) in ("Relu", "Clip") and name not in readers.outputs
+        ):
+            name = after.output[0]
+    return None if name in readers.outputs else str(name)
+
+
+def _bias(node: NodeProto, readers: Readers, model: Model) -> str | None:
+    names = list(node.input[2:])
+    for after, position in readers.of(node.output[0]) if node.op_type == "MatMul" else ():
+        if graphs.operator(after) == "Add":  # the runtime merges the two into a Gemm
+            names.append(after.input[1 - position])
+    return next((name for name in names if name in model.stored), None)
+
+
+def round_activations(
+    graph: GraphProto,
+    sites: Sites,
+    scheme: aq.Scheme,
+    params: dict[str, aq.Params],
+    names: graphs.Names,
+) -> None:
+    after = {name: at + 1 for at, node in enumerate(graph.node) for name in node.output}
+    added: dict[int, list[NodeProto]] = {}
+    rounded = {}
+    for name, dtype in sites.dtypes.items():
+        parts = [names.fresh(f"{name}_{part}") for part in ("scale", "zero_point")]
+        graph.initializer.extend(
+            map(inline, parts, forms.stored_params(params[name], scheme, (), dtype))
+        )
+        encode = names.node("QuantizeLinear", [name, *parts], f"{name}_quantized")
+        decode = names.node("DequantizeLinear", [*encode.output, *parts], f"{name}_dequantized")
+        added.setdefault(after.get(name, 0), []).extend([encode, decode])
+        rounded[name] = decode.output[0]
+    results = {layer.result for layer in sites.layers}
+    for node in graph.node:
+        for index, name in enumerate(node.input):
+            if name in sites.outputs or (index == 0 and node.output[0] in results):
+                node.input[index] = rounded[name]
+    graphs.insert(graph, added)
+
+
+def fitting_bias(q: aq.QuantizedTensor, bias: Array, input_scale: Array) -> aq.QuantizedTensor:
+    """Runtimes hold a bias as int32 in steps of the input's scale times the weight's. A channel of
+    tiny weights would overflow that, so its scale is raised."""
+    scale = q.scale
+    assert scale is not None
+    least = np.abs(bias.astype(np.float32)) / _LARGEST_BIAS / input_scale
+    least = least.reshape(scale.shape) if least.size == scale.size else least.max(initial=0)
+    if (scale >= least).all():
+        return q
+    params = aq.Params(np.maximum(scale, least), q.zero_point if q.scheme.asymmetric else None)
+    return aq.quantize(q.dequantize(), q.scheme, params=params)

@@ -1,0 +1,167 @@
+"""Writing an ONNX model again, with quantized weights and maybe activations."""
+
+import glob
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import anyquant as aq
+from anyquant.extend import Exporter, Plan, Role, TensorInfo, Tensors, naming, some_of
+from anyquant_plugins.files.onnx import SUFFIX, forms, graphs, require, writing
+from anyquant_plugins.files.onnx.activations import (
+    Sites,
+    find_sites,
+    fitting_bias,
+    round_activations,
+)
+from anyquant_plugins.files.onnx.loading import Model, load_model
+from anyquant_plugins.files.onnx.opsets import opset_of, upgraded
+from anyquant_plugins.files.onnx.reader import OnnxCheckpoint
+from anyquant_plugins.files.onnx.samples import Feeds
+from anyquant_plugins.files.onnx.schemes import amended, check_static, may_saturate
+from anyquant_plugins.files.onnx.stored import Stored
+from anyquant_plugins.files.onnx.uses import conflict
+from anyquant_plugins.files.onnx.weights import Weight, captured, decode_weights, plan_weights
+
+_QUANTIZED_OPERATORS = re.compile(
+    r"[Qq]uantize|Integer|NBits|Bnb4|^Q(Linear|Gemm|Attention|MoE|Ordered|Embed)"
+)
+
+
+class OnnxExporter(Exporter):
+    suffix = SUFFIX
+    default_scheme = "int8-row"
+    calibrates = True
+
+    def check(self, scheme: aq.Scheme, activations: aq.Scheme | None, output: Path) -> None:
+        forms.check_scheme(scheme)
+        if activations is not None:
+            check_static(scheme, activations)
+
+    def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
+        if info.dtype not in forms.FLOAT_TYPES:
+            _checkpoint(plan)
+            return f"{info.dtype}, to which ONNX Runtime does not decode"
+        return conflict(role, _checkpoint(plan).uses[info.name])
+
+    def amend(self, plan: Plan) -> Plan:
+        _refuse_quantized(_checkpoint(plan))
+        return amended(plan)
+
+    def review(self, plan: Plan) -> list[str]:
+        source = _checkpoint(plan).model
+        model, weights, _ = _prepared(plan)
+        notices = []
+        if (old := opset_of(source.skeleton)) < (new := opset_of(model.skeleton)):
+            notices.append(f"The opset is raised from {old} to {new}, which the scheme needs.")
+        if inputs := [value.name for value in source.skeleton.graph.input if value.name in weights]:
+            notices.append(f"{some_of(inputs)}: no longer among the graph's inputs.")
+        tables = [name for name in weights if plan.roles[name] is Role.EMBEDDING]
+        if whole := [name for name in tables if not weights[name].gathers_codes]:
+            notices.append(f"{some_of(whole)}: decoded whole on every run; in int8-row it is not.")
+        if outer := captured(model.skeleton.graph, weights):
+            notices.append(f"{some_of(outer)}: read by a subgraph, so decoded whole on every run.")
+        return notices + _review_static(plan, model, weights)
+
+    def earlier_files(self, path: Path) -> list[Path]:
+        if not any(path.parent.glob(f"{glob.escape(path.name)}*{writing.DATA_SUFFIX}")):
+            return []
+        earlier = load_model(path)
+        if _quantized_operator(earlier) is None:
+            return []
+        return [file for file in earlier.data_files if writing.is_data_file_of(path, file)]
+
+    def write(self, plan: Plan, tensors: Tensors, path: Path, as_file: bool) -> None:
+        model, weights, names = _prepared(plan)
+        graph, sites, params = model.skeleton.graph, Sites(), {}
+        if plan.samples is not None and plan.activations is not None:
+            from anyquant_plugins.files.onnx.observing import observe
+
+            sites, feeds = find_sites(model, weights), Feeds(plan.samples, graph)
+            schemes = {
+                name: aq.get_scheme(plan.activations, scale_dtype=dtype)
+                for name, dtype in sites.dtypes.items()
+            }
+            params = observe(model, schemes, feeds, plan.samples.observer, path.parent)
+            round_activations(graph, sites, plan.activations, params, names)
+        decode_weights(graph, weights, names)
+        biases = defaultdict(list)
+        for layer in sites.layers:
+            if layer.bias:
+                biases[layer.weight].append((model.stored[layer.bias], params[layer.input].scale))
+
+        def quantized() -> Iterator[tuple[str, Stored]]:
+            for name, value in tensors:
+                if not isinstance(value, aq.QuantizedTensor):
+                    yield name, Stored.of(value, model.stored[name].data_type)
+                    continue
+                with aq.use_backend("numpy"), naming(name):
+                    q = value.to("numpy")
+                    for bias, input_scale in biases[name]:
+                        q = fitting_bias(q, bias.array(), input_scale)
+                    parts = list(weights[name].stored(q))
+                yield from parts
+
+        writing.write_model(model, quantized(), path, writing.needs_data_file(model))
+
+
+def _checkpoint(plan: Plan) -> OnnxCheckpoint:
+    if not isinstance(plan.checkpoint, OnnxCheckpoint):
+        raise aq.CheckpointError(
+            f"{plan.checkpoint.source.name} holds weights but no ONNX graph; "
+            "export the model to ONNX first, and name the .onnx file"
+        )
+    return plan.checkpoint
+
+
+def _refuse_quantized(checkpoint: OnnxCheckpoint) -> None:
+    if operator := _quantized_operator(checkpoint.model):
+        raise aq.CheckpointError(
+            f"{checkpoint.source.name} is already quantized: it has {operator} nodes; "
+            "use the original model"
+        )
+
+
+def _quantized_operator(model: Model) -> str | None:
+    operators = (node.op_type for node in graphs.all_nodes(model.skeleton.graph))
+    return next(filter(_QUANTIZED_OPERATORS.search, operators), None)
+
+
+def _prepared(plan: Plan) -> tuple[Model, dict[str, Weight], graphs.Names]:
+    """A copy of the model at the opset that the plan needs, and how its weights are stored."""
+    checkpoint = _checkpoint(plan)
+    names = graphs.Names(checkpoint.model.skeleton.graph)
+    weights = plan_weights(plan, names)
+    needs = [forms.opset_for(w.scheme, w.form, w.info.dtype) for w in weights.values()]
+    if plan.activations is not None:
+        needs.append(forms.opset_for(plan.activations, forms.Form((), {}), "float32"))
+    with naming(checkpoint.source.name):
+        return upgraded(checkpoint.model, max(needs)), weights, names
+
+
+def _review_static(plan: Plan, model: Model, weights: dict[str, Weight]) -> list[str]:
+    if plan.samples is None or plan.activations is None:
+        return []
+    require("onnxruntime", "calibrating an ONNX model")
+    Feeds(plan.samples, model.skeleton.graph)
+    sites, source = find_sites(model, weights), plan.checkpoint.source.name
+    if not sites.layers:
+        raise aq.CalibrationError(
+            f"{source} has no layer whose input can be observed: those inside If, Loop and Scan "
+            "cannot; drop --calibration"
+        )
+    if plan.activations.element.bits > 8 and "float16" in sites.dtypes.values():
+        raise aq.SchemeError(
+            f"{source} computes in float16, which cannot count the levels of {plan.activations}; "
+            "use 8-bit activations"
+        )
+    notices = []
+    if sites.nested:
+        notices.append(f"{some_of(sites.nested)}: inside a subgraph, inputs stay in float.")
+    if may_saturate(plan):
+        notices.append(
+            "On x86 without VNNI, ONNX Runtime's sums over signed weights can saturate; "
+            "with int8-asym activations they cannot."
+        )
+    return notices

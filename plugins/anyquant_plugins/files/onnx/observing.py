@@ -1,0 +1,59 @@
+"""Running the float model in ONNX Runtime, to choose each activation's params."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnxruntime
+from onnx import helper
+
+import anyquant as aq
+from anyquant.extend import naming
+from anyquant_plugins.files.onnx.loading import Model
+from anyquant_plugins.files.onnx.samples import Feeds
+from anyquant_plugins.files.onnx.writing import write_model
+from anyquant_plugins.memory_errors import is_out_of_memory
+
+_FATAL_ONLY = 4
+
+
+def observe(
+    model: Model, schemes: dict[str, aq.Scheme], feeds: Feeds, observer: str, scratch: Path
+) -> dict[str, aq.Params]:
+    observers = {name: aq.observer(observer, scheme) for name, scheme in schemes.items()}
+    model = model.copy()
+    graph = model.skeleton.graph
+    present = {value.name for value in graph.output}
+    graph.output.extend(helper.make_empty_tensor_value_info(n) for n in schemes if n not in present)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = aq.get_num_threads()
+    options.log_severity_level = _FATAL_ONLY
+    options.enable_mem_pattern = False  # it keeps a plan for every shape that it has seen
+    with TemporaryDirectory(dir=scratch) as folder:
+        path = Path(folder, "float.onnx")
+        write_model(model, [], path, data_file=True)
+        with _running("load the model"):
+            session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        for number, feed in enumerate(feeds):
+            with _running(f"run the model on sample {number}"):
+                values = session.run(list(observers), feed)
+            for name, value in zip(observers, values, strict=True):
+                with naming(f"{name}, on sample {number}"):
+                    observers[name].update(value)
+        del session  # Windows cannot delete a file that is mapped
+    params = {}
+    for name, each in observers.items():
+        with naming(name):
+            params[name] = each.params()
+    return params
+
+
+@contextmanager
+def _running(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # its errors have no base class of their own
+        if is_out_of_memory(error):
+            raise MemoryError(f"ONNX Runtime lacks the memory to {action}: {error}") from error
+        raise aq.CalibrationError(f"ONNX Runtime cannot {action}: {error}") from None

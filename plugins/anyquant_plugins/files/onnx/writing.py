@@ -1,0 +1,63 @@
+"""Saving a model, with its tensors in a second file if one cannot hold them."""
+
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+
+from onnx import TensorProto
+
+from anyquant_plugins.files.onnx import graphs
+from anyquant_plugins.files.onnx.loading import SMALL_BYTES, Model, external, inline
+from anyquant_plugins.files.onnx.stored import Stored
+
+# Protobuf's limit, less room for the fields that go with the bytes.
+LARGEST_FILE = 2**31 - 2**24
+DATA_SUFFIX = ".data"
+# ONNX Runtime maps a tensor that starts at a page; Windows' pages are the largest.
+_PAGE, _MAPPED_BYTES, _CACHE_LINE = 2**16, 2**20, 64
+
+
+def needs_data_file(model: Model) -> bool:
+    tensors = (t for graph in graphs.all_graphs(model.skeleton.graph) for t in graph.initializer)
+    apart = (t for t in tensors if t.data_location == TensorProto.EXTERNAL)
+    size = sum(Stored(t.data_type, tuple(t.dims), b"").nbytes for t in apart)
+    return bool(model.skeleton.ByteSize() + size > LARGEST_FILE)
+
+
+def is_data_file_of(model: Path, file: Path) -> bool:
+    """Whether ``write_model`` could have given this name to the data of ``model``."""
+    pattern = rf"{re.escape(model.name)}(\.quantized)*{re.escape(DATA_SUFFIX)}"
+    return file.parent == model.parent and re.fullmatch(pattern, file.name) is not None
+
+
+def write_model(
+    model: Model, tensors: Iterable[tuple[str, Stored]], path: Path, data_file: bool
+) -> None:
+    """Fills the skeleton: from ``tensors`` as they arrive, and the rest from what is stored."""
+    skeleton, data_path = model.skeleton, path.with_name(path.name + DATA_SUFFIX)
+    # A renamed source may still keep its own data under that name.
+    while data_path.name in {file.name for file in model.data_files}:
+        data_path = data_path.with_suffix(f".quantized{DATA_SUFFIX}")
+    waiting = {t.name: t for graph in graphs.all_graphs(skeleton.graph) for t in graph.initializer}
+    with ExitStack() as stack:
+        file = stack.enter_context(data_path.open("wb")) if data_file else None
+
+        def put(name: str, stored: Stored) -> None:
+            if file is None or stored.nbytes <= SMALL_BYTES:
+                waiting.pop(name).CopyFrom(inline(name, stored))
+                return
+            file.write(
+                bytes(-file.tell() % (_PAGE if stored.nbytes > _MAPPED_BYTES else _CACHE_LINE))
+            )
+            place = {"location": data_path.name, "offset": file.tell(), "length": stored.nbytes}
+            waiting.pop(name).CopyFrom(external(name, stored, **place))
+            file.write(stored.read())
+
+        for name, stored in tensors:
+            put(name, stored)
+        for name in [
+            name for name, t in waiting.items() if t.data_location == TensorProto.EXTERNAL
+        ]:
+            put(name, model.stored[name])
+    path.write_bytes(skeleton.SerializeToString())

@@ -1,0 +1,74 @@
+"""Which files of a repository a source needs."""
+
+import mmap
+import re
+from pathlib import Path, PurePosixPath
+
+import anyquant as aq
+from anyquant.extend import checkpoint_files, read_index, some_of
+from anyquant_plugins.hub.address import SAFETENSORS, SINGLE_FILE_SUFFIXES, Address
+from anyquant_plugins.hub.cache import Snapshot
+
+_PYTORCH = "pytorch_model.bin"
+_PYTORCH_INDEX = "pytorch_model.bin.index.json"
+# The protobuf entry in which an ONNX tensor names its data file, up to that name's length.
+_ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?)([\x00-\x7f])")
+
+
+def folder_files(address: Address, snapshot: Snapshot) -> list[str]:
+    """The folder's side files and its weights: safetensors if it has any, else PyTorch's files."""
+    prefix = f"{address.path}/" if address.path else ""
+    inside = [name.removeprefix(prefix) for name in snapshot.sizes if name.startswith(prefix)]
+    if address.path and not inside:
+        raise aq.SourceNotFoundError(
+            f"{address.repository} has no file or folder {address.path}"
+            + _alternatives(address, snapshot)
+        )
+
+    def fetch(name: str) -> Path:
+        snapshot.require([prefix + name])
+        return snapshot.folder / prefix / name
+
+    names = [name for name in inside if "/" not in name]
+    needed = checkpoint_files(names, fetch, str(address))
+    if not any(name.lower().endswith(SAFETENSORS) for name in needed):
+        if _PYTORCH in names:
+            needed.append(_PYTORCH)
+        elif _PYTORCH_INDEX in names:
+            needed += [_PYTORCH_INDEX, *read_index(fetch(_PYTORCH_INDEX)).values()]
+        else:
+            raise aq.SourceNotFoundError(
+                f"{address} holds no {SAFETENSORS} file and no {_PYTORCH}"
+                + _alternatives(address, snapshot)
+            )
+    return [prefix + name for name in dict.fromkeys(needed)]
+
+
+def _alternatives(address: Address, snapshot: Snapshot) -> str:
+    """The end of a message, with the sources in the repository that could be named instead."""
+    paths = set()
+    for name in snapshot.sizes:
+        folder, _, file = name.rpartition("/")
+        if file.lower().endswith(SINGLE_FILE_SUFFIXES):
+            paths.add(name)
+        elif file.lower().endswith(SAFETENSORS) or file in (_PYTORCH, _PYTORCH_INDEX):
+            paths.add(folder)
+    nearest_first = sorted(paths, key=lambda path: (not path.startswith(address.path), path))
+    sources = [f"{address.repository}/{path}".removesuffix("/") for path in nearest_first]
+    return f"; name a file or folder that it has, such as {some_of(sources, 3)}" if paths else ""
+
+
+def external_data(name: str, snapshot: Snapshot) -> list[str]:
+    """The repository's files in which a downloaded ONNX model keeps its tensors."""
+    path = snapshot.folder / name
+    if path.suffix.lower() != ".onnx" or not path.stat().st_size:
+        return []
+    # Searching needs neither the onnx extra nor the memory for a parsed model.
+    locations = set()
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        for entry in _ONNX_LOCATION.finditer(data):
+            low, high = entry.groups()
+            length = (low[0] & 0x7F) + (high[0] << 7) if low else high[0]
+            locations.add(data[entry.end() : entry.end() + length].decode(errors="replace"))
+    beside = {str(PurePosixPath(name).parent / each.replace("\\", "/")) for each in locations}
+    return sorted(beside & snapshot.sizes.keys())

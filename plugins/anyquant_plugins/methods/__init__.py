@@ -1,0 +1,1 @@
+"""Plugins that add ways to choose scales and codes."""

@@ -1,0 +1,63 @@
+"""The default calibrated method: equalize, make up for earlier errors, GPTQ, then refine."""
+
+from dataclasses import dataclass
+
+import anyquant as aq
+from anyquant.extend import Array, Inputs, LayerMethod, Problem, check_flag, check_number, namespace
+from anyquant_plugins.methods.calibrated.equalizing import best_factors, centred, ratio
+from anyquant_plugins.methods.calibrated.gptq import Gptq, factorize, round_in_turn
+from anyquant_plugins.methods.calibrated.grid import Grid, transposed
+from anyquant_plugins.methods.calibrated.refining import descend, refit_scales
+
+_POWERS = (0.125, 0.25)  # the second is best if a group's errors are all alike
+
+
+@dataclass(frozen=True)
+class Compensated(Gptq):
+    """See the manual's page on calibrated methods for each step.
+
+    Args:
+        correction: how much of the least-squares step toward the original outputs is taken.
+        passes: rounds of refitting the scales and re-rounding the columns.
+        gradients: weigh each token by its gradient, which takes a backward pass.
+    """
+
+    damping: float = 0.3
+    correction: float = 0.85
+    passes: int = 2
+    gradients: bool = False
+    equalizes = compensates = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("correction", self.correction, lambda share: 0 <= share <= 1, "in [0, 1]")
+        check_number("passes", self.passes, lambda n: n >= 0 and n.is_integer(), "a whole number")
+        check_flag("gradients", self.gradients)
+        object.__setattr__(self, "weighs_tokens", self.gradients)
+
+    def factors(
+        self, weights: list[Array], schemes: list[aq.Scheme], inputs: Inputs
+    ) -> Array | None:
+        xp = namespace(inputs.hessian)
+        if (factor := factorize(inputs.hessian, self.damping, [])) is None:
+            return None
+        # Under GPTQ a column's error costs only what the later columns cannot make up for.
+        energy, spread = factor.residual, xp.mean(xp.concat(weights) ** 2, axis=0)
+        candidates = [centred(ratio(energy, spread) ** power) for power in _POWERS]
+        return best_factors(candidates, weights, schemes, energy)
+
+    def solve(self, problem: Problem) -> aq.QuantizedTensor:
+        if (factor := factorize(problem.hessian, self.damping, problem.notices)) is None:
+            return LayerMethod.solve(self, problem)
+        xp, weight = namespace(problem.weight), problem.weight
+        if problem.drift is not None:
+            step = xp.linalg.solve(factor.hessian, problem.drift.T / factor.unit)
+            weight = weight + self.correction * step.T
+        options = {**problem.options, "importance": factor.residual}
+        grid = Grid(aq.quantize(weight, problem.scheme, method="mse", **options))
+        weight = transposed(weight)
+        levels = round_in_turn(weight, grid, factor)
+        for _ in range(int(self.passes)):
+            grid = Grid(refit_scales(weight, levels, grid, factor.hessian, problem.scheme))
+            descend(weight, levels, grid, factor.hessian)
+        return refit_scales(weight, levels, grid, factor.hessian, problem.scheme)

@@ -1,0 +1,87 @@
+"""GPTQ (Frantar et al., 2022): each column's rounding error is passed on to the later ones.
+
+Scales are searched first and stay fixed, so columns can go in order of decreasing input energy
+without a permutation being stored.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import anyquant as aq
+from anyquant.extend import Array, LayerMethod, Problem, check_number, device_of, namespace
+from anyquant_plugins.methods.calibrated.grid import SWEEP, Grid, transposed
+
+_RETRIES = 4
+
+
+class Factor(NamedTuple):
+    """A damped Hessian as ``U D U^T``, with its columns in ``order`` and U unit upper."""
+
+    hessian: Array
+    unit: Array  # what the Hessian was divided by
+    order: Array
+    feedback: Array  # U
+    residual: Array  # D, in the columns' own order
+
+
+def factorize(hessian: Array, damping: float, notices: list[str]) -> Factor | None:
+    """Damping is relative to the diagonal's median, and rises until the factor exists."""
+    xp, count = namespace(hessian), hessian.shape[0]
+    energy = xp.linalg.diagonal(hessian)
+    order, live = xp.argsort(-energy, stable=True), int(xp.sum(xp.astype(energy > 0, xp.int32)))
+    unit = energy[int(order[live // 2])]
+    identity, backwards = xp.eye(count, dtype=xp.float32, device=device_of(hessian)), xp.flip(order)
+    for attempt in range(_RETRIES if live else 0):
+        damped = hessian / unit + identity * (damping * 10**attempt)
+        try:
+            lower = xp.linalg.cholesky(
+                xp.take(xp.take(damped, backwards, axis=0), backwards, axis=1)
+            )
+        except (ValueError, RuntimeError) as error:
+            # Each library has its own LinAlgError. Torch's lack of memory is a RuntimeError too.
+            if not type(error).__name__.endswith("LinAlgError"):
+                raise
+            continue
+        if bool(xp.all(xp.isfinite(lower))):
+            if attempt:
+                notices.append(
+                    f"its inputs are degenerate; damping rose to {damping * 10**attempt:g}."
+                )
+            if live < count:
+                notices.append(
+                    f"{count - live} input columns are always zero, and rounded to nearest."
+                )
+            feedback = xp.flip(lower / xp.linalg.diagonal(lower), axis=(0, 1))
+            residual = xp.take(xp.linalg.diagonal(lower) ** 2, xp.argsort(backwards))
+            return Factor(damped, unit, order, feedback, residual)
+    notices.append("its inputs are zero or degenerate, so it is rounded to nearest.")
+    return None
+
+
+def round_in_turn(weight: Array, grid: Grid, factor: Factor) -> Array:
+    """Levels for a transposed weight."""
+    xp, count, passed = namespace(weight), weight.shape[0], transposed(factor.feedback)
+    weight = xp.take(weight, factor.order, axis=0)
+    levels, errors = xp.empty_like(weight), xp.zeros_like(weight)
+    for start in range(0, count, SWEEP):
+        part = slice(start, min(start + SWEEP, count))
+        wanted = weight[part, :] + passed[part, :start] @ errors[:start, :]
+        levels[part, :], errors[part, :] = grid.sweep(
+            factor.order[part], wanted, weight[part, :], passed[part, part]
+        )
+    return xp.take(levels, xp.argsort(factor.order), axis=0)
+
+
+@dataclass(frozen=True)
+class Gptq(LayerMethod):
+    damping: float = 0.01
+
+    def __post_init__(self) -> None:
+        check_number("damping", self.damping, lambda each: 0 < each < 1e6, "a positive number")
+
+    def solve(self, problem: Problem) -> aq.QuantizedTensor:
+        nearest = super().solve(problem)
+        if (factor := factorize(problem.hessian, self.damping, problem.notices)) is None:
+            return nearest
+        grid = Grid(nearest)
+        return grid.tensor(round_in_turn(transposed(problem.weight), grid, factor))

@@ -1,0 +1,42 @@
+"""Improving levels and scales that GPTQ chose, under the same Hessian. Arrays are transposed."""
+
+import dataclasses
+
+import anyquant as aq
+from anyquant.extend import Array, clamp, device_of, namespace
+from anyquant_plugins.methods.calibrated.grid import SWEEP, Grid
+
+
+def descend(weight: Array, levels: Array, grid: Grid, hessian: Array) -> None:
+    """Re-round each column in place, given all the others: the error can only fall."""
+    xp, count = namespace(weight), weight.shape[0]
+    errors, pull = weight - grid.decoded(levels), hessian / xp.linalg.diagonal(hessian)[:, None]
+    columns = xp.arange(count, device=device_of(weight))
+    for start in range(0, count, SWEEP):
+        part = slice(start, min(start + SWEEP, count))
+        values = weight[part, :] - errors[part, :]
+        levels[part, :], moves = grid.sweep(
+            columns[part], values + pull[part, :] @ errors, values, pull[part, part]
+        )
+        errors[part, :] = errors[part, :] + moves
+
+
+def refit_scales(
+    weight: Array, levels: Array, grid: Grid, hessian: Array, scheme: aq.Scheme
+) -> aq.QuantizedTensor:
+    """The tensor with each group's scale refitted in turn, where scales are fine enough for it."""
+    xp, count, storage = namespace(weight), weight.shape[0], scheme.scale_dtype
+    height, width = scheme.block_shape(weight.shape[::-1])
+    if height != 1 or not (isinstance(storage, aq.Float) and storage.mantissa_bits >= 7):
+        return grid.tensor(levels)
+    errors, steps = weight - grid.decoded(levels), (levels - grid.zero) * grid.scale
+    stretches = []
+    for start in range(0, count, width or count):
+        part = slice(start, min(start + (width or count), count))
+        own = steps[part, :]
+        gain = xp.sum(own * (hessian[part, :] @ errors), axis=0)
+        curvature = xp.sum(own * (hessian[part, part] @ own), axis=0)
+        stretches.append(clamp(gain / clamp(curvature, low=2.0**-100), -0.25, 0.25))
+        errors[part, :] = errors[part, :] - own * stretches[-1]
+    scale = grid.params.scale * (1 + xp.stack(stretches, axis=1))
+    return grid.tensor(levels, dataclasses.replace(grid.params, scale=scale))

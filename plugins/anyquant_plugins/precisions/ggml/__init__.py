@@ -1,0 +1,41 @@
+"""GGUF's block formats: presets, their encoders, and their byte layout."""
+
+from functools import partial
+
+from anyquant import hookimpl
+from anyquant.extend import Register
+from anyquant_plugins.precisions.ggml.layout import from_bytes, to_bytes
+from anyquant_plugins.precisions.ggml.schemes import SCHEMES
+
+__all__ = ["from_bytes", "to_bytes"]
+
+# The functions behind minmax and mse. The core's search starts from q8_0's own scale already.
+_METHODS = {
+    "q8_0": {"minmax": "spanned"},
+    "q4_0": {"minmax": "spanned", "mse": "symmetric_mse"},
+    "q5_0": {"minmax": "spanned", "mse": "symmetric_mse"},
+    "q4_1": {"minmax": "spanned", "mse": "offset_mse"},
+    "q5_1": {"minmax": "spanned", "mse": "offset_mse"},
+    "iq4_nl": {"minmax": "fitted", "mse": "symmetric_mse"},
+    "q4_k": {"minmax": "fitted", "mse": "offset_mse"},
+    "q5_k": {"minmax": "fitted", "mse": "offset_mse"},
+    "q6_k": {"minmax": "fitted", "mse": "symmetric_mse"},
+}
+
+
+@hookimpl
+def anyquant_schemes(register: Register) -> None:
+    for name in SCHEMES:
+        register(name, partial(SCHEMES.get, name))
+
+
+@hookimpl
+def anyquant_methods(register: Register) -> None:
+    for preset, functions in _METHODS.items():
+        for method, function in functions.items():
+            register(f"{preset}:{method}", f"{__name__}.methods:{function}")
+
+
+@hookimpl
+def anyquant_kernels(register: Register) -> None:
+    register("ggml", f"{__name__}.kernels:KERNELS", library="numpy")

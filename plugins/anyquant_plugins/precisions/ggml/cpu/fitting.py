@@ -1,0 +1,242 @@
+"""Kernels for the steps of a search. The lanes are 16 blocks, so no sum crosses lanes."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from anyquant.extend import Array
+from anyquant_backends.toolkit import (
+    LANES,
+    Vector,
+    absolute,
+    floats,
+    helper,
+    ints,
+    kernel,
+    lane,
+    load,
+    maximum,
+    minimum,
+    pack,
+    select,
+    store,
+    store_ints,
+    to_int,
+)
+from anyquant_plugins.precisions.ggml.fitting import (
+    LARGEST_VALUE,
+    LEAST_SPREAD,
+    NOT_INVERTIBLE,
+    SMALLEST_SCALE,
+    Multiples,
+)
+
+# Adding and subtracting this rounds a small float32 to the nearest even integer.
+_ROUNDER = 1.5 * 2.0**23
+
+
+class Levels(NamedTuple):
+    size: int
+    lowest: np.float32
+    highest: np.float32
+    table: Array
+    midpoints: Array
+    has_offset: bool
+    nested: bool
+
+
+class Tiles(NamedTuple):
+    """One thread's scratch: LANES blocks turned so that each vector holds one value of each."""
+
+    values: Array
+    weights: Array
+
+
+@kernel
+def turn(x: Array, first: int, count: int, size: int, tile: Array) -> None:
+    """``count`` blocks into a tile; ``x`` repeats if it is too short."""
+    index = first * size % len(x)
+    for block in range(count):
+        for position in range(0, size, LANES):
+            values = load(x, index + position, LANES)
+            values = minimum(maximum(values, -LARGEST_VALUE), LARGEST_VALUE)
+            for offset in range(LANES):
+                tile[np.uint64((position + offset) * LANES + block)] = lane(values, offset)
+        index = index + size if index + size < len(x) else 0
+
+
+@helper
+def _reciprocal(scale: Vector) -> Vector:
+    return select(absolute(scale) > NOT_INVERTIBLE, 1 / scale, 0)
+
+
+@helper
+def _nearest(
+    exact: Vector, lowest: np.float32, highest: np.float32, table: Array, midpoints: Array
+) -> Vector:
+    if len(table) == 0:
+        return (minimum(maximum(exact, lowest), highest) + _ROUNDER) - _ROUNDER
+    level = floats(lowest)
+    for index in range(LANES - 1):
+        level = select(exact > midpoints[np.uint64(index)], table[np.uint64(index + 1)], level)
+    return level
+
+
+@helper
+def _spanning(tile: Array, levels: Levels, signed: bool) -> tuple[Vector, Vector]:
+    low = high = load(tile, 0, LANES)
+    for index in range(LANES, len(tile), LANES):
+        values = load(tile, index, LANES)
+        low, high = minimum(low, values), maximum(high, values)
+    if levels.has_offset:
+        if levels.nested:
+            low = minimum(low, 0)
+        return maximum((high - low) / levels.highest, SMALLEST_SCALE), low
+    top = -levels.lowest if signed else levels.highest
+    scale = maximum(maximum(low / levels.lowest, high / top), SMALLEST_SCALE)
+    return select((high > 0 - low) & signed, 0 - scale, scale), floats(0)
+
+
+@helper
+def _regress(
+    tiles: Tiles, levels: Levels, mass: Vector, step: Vector, origin: Vector
+) -> tuple[Vector, Vector, Vector]:
+    inverse = _reciprocal(step)
+    squares = products = error = level_sum = miss_sum = floats(0)
+    for index in range(0, len(tiles.values), LANES):
+        exact = (load(tiles.values, index, LANES) - origin) * inverse
+        level = _nearest(exact, levels.lowest, levels.highest, levels.table, levels.midpoints)
+        miss, weight = exact - level, load(tiles.weights, index, LANES)
+        heavy_level, heavy_miss = weight * level, weight * miss
+        squares, products = squares + heavy_level * level, products + heavy_miss * level
+        error = error + heavy_miss * miss
+        level_sum, miss_sum = level_sum + heavy_level, miss_sum + heavy_miss
+    if not levels.has_offset:
+        slope = products * _reciprocal(squares)
+        return step + step * slope, origin, (error - slope * products) * (step * step)
+
+    spread = mass * squares - level_sum * level_sum
+    spread = select(spread <= mass * squares * LEAST_SPREAD, 0, spread)
+    slope = (mass * products - level_sum * miss_sum) * _reciprocal(spread)
+    lift = (miss_sum - slope * level_sum) * _reciprocal(mass)
+    if levels.nested:
+        ceiling = (0 - origin) * inverse
+        held = lift > ceiling
+        lift = select(held, ceiling, lift)
+        slope = select(held, (products - lift * level_sum) * _reciprocal(squares), slope)
+    error = error + slope * (slope * squares + (lift * level_sum - products) * 2)
+    error = error + lift * (lift * mass - miss_sum * 2)
+    return step + step * slope, origin + step * lift, error * (step * step)
+
+
+@kernel
+def fit(
+    x: Array,
+    weights: Array,
+    start: int,
+    stop: int,
+    levels: Levels,
+    tiles: Tiles,
+    trials: tuple[Array, int, bool],
+    scales: Array,
+    offsets: Array,
+) -> None:
+    placements, polishes, signed = trials
+    for first in range(start, stop, LANES):
+        count = min(stop - first, LANES)
+        turn(x, first, count, levels.size, tiles.values)
+        if len(weights):
+            turn(weights, first, count, levels.size, tiles.weights)
+        mass = floats(0)
+        for index in range(0, len(tiles.weights), LANES):
+            mass = mass + load(tiles.weights, index, LANES)
+        spanning, low = _spanning(tiles.values, levels, signed)
+        scale, offset, least = spanning, low, floats(math.inf)
+        for index in range(len(placements) + polishes):
+            step, origin = scale, offset
+            if index < len(placements):
+                step = spanning / placements[index, 0]
+                origin = low - step * placements[index, 1]
+            step, origin, error = _regress(tiles, levels, mass, step, origin)
+            better = error < least
+            scale, offset = select(better, step, scale), select(better, origin, offset)
+            least = select(better, error, least)
+        store(scales, first, count, scale)
+        store(offsets, first, count, offset)
+
+
+@helper
+def _moved(multiples: Multiples, first: int, count: int, move: float) -> tuple[Vector, Vector]:
+    counts = load(multiples.counts, first, count) + move
+    counts = minimum(maximum(counts, multiples.least), multiples.most)
+    return counts, counts * load(multiples.units, first, count)
+
+
+@kernel
+def choose(
+    x: Array,
+    weights: Array,
+    start: int,
+    stop: int,
+    levels: Levels,
+    tiles: Tiles,
+    scale: Multiples,
+    offset: Multiples,
+    moves: Array,
+    results: tuple[Array, Array, Array],
+) -> None:
+    lowest, highest, table, midpoints = levels[1:5]
+    for first in range(start, stop, LANES):
+        count = min(stop - first, LANES)
+        turn(x, first, count, levels.size, tiles.values)
+        if len(weights):
+            turn(weights, first, count, levels.size, tiles.weights)
+        best_scale = best_offset = least = floats(math.inf)
+        for move in range(len(moves)):
+            scale_counts, step = _moved(scale, first, count, moves[move, 0])
+            offset_counts, origin = _moved(offset, first, count, moves[move, 1])
+            inverse, error = _reciprocal(step), floats(0)
+            for index in range(0, len(tiles.values), LANES):
+                values = load(tiles.values, index, LANES)
+                level = _nearest((values - origin) * inverse, lowest, highest, table, midpoints)
+                miss = values - (level * step + origin)
+                error = error + load(tiles.weights, index, LANES) * miss * miss
+            better = error < least
+            best_scale = select(better, scale_counts, best_scale)
+            best_offset = select(better, offset_counts, best_offset)
+            least = select(better, error, least)
+        store(results[0], first, count, best_scale)
+        store(results[1], first, count, best_offset)
+        store(results[2], first, count, least)
+
+
+@kernel
+def encode(
+    x: Array,
+    start: int,
+    stop: int,
+    levels: Levels,
+    bits: int,
+    params: tuple[Array, Array],
+    codes: Array,
+    data: Array,
+) -> None:
+    """Here the lanes are values. ``codes`` is scratch for LANES blocks."""
+    size, (scales, offsets) = levels.size, params
+    for first in range(start, stop, LANES):
+        count = min(stop - first, LANES)
+        for block in range(count):
+            scale = floats(scales[first + block])
+            scale = select(scale == 0, math.inf, scale)
+            for index in range(block * size, (block + 1) * size, LANES):
+                exact = (load(x, first * size + index, LANES) - offsets[first + block]) / scale
+                if len(levels.table):
+                    code = ints(0)
+                    for entry in range(LANES - 1):
+                        code = select(exact > levels.midpoints[np.uint64(entry)], entry + 1, code)
+                else:
+                    exact = minimum(maximum(exact, levels.lowest), levels.highest)
+                    code = to_int((exact + _ROUNDER) - _ROUNDER)
+                store_ints(codes, index, LANES, code)
+        pack(codes, count * size, bits, data, first * size)

@@ -1,0 +1,94 @@
+"""The definition's steps on NumPy arrays, under the same names: allocation and threading."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from anyquant.extend import Array, packed_size
+from anyquant_backends.toolkit import LANES, ThreadedKernels, readable
+from anyquant_plugins.precisions.ggml.cpu import fitting, spanning
+from anyquant_plugins.precisions.ggml.cpu.fitting import Levels, Tiles
+from anyquant_plugins.precisions.ggml.fitting import Multiples, Pairs, Trials
+from anyquant_plugins.precisions.ggml.schemes import Grid
+
+_spread = ThreadedKernels().spread
+_EVEN = readable(np.empty(0, np.float32))
+
+
+def all_finite(x: Array) -> bool:
+    flat = readable(x)
+    return all(_spread(lambda start, stop: spanning.all_finite(flat, start, stop), x.size, LANES))
+
+
+def span(x: Array, grid: Grid) -> tuple[Array, ...] | None:
+    """None where the definition has an error to raise, or values are not finite."""
+    flat, count = readable(x), x.size // grid.size
+    data = np.empty(packed_size(x.size, grid.bits), np.uint8)
+    halves = np.empty(count, np.uint16), np.empty(count * grid.has_offset, np.uint16)
+
+    def task(start: int, stop: int) -> bool:
+        ends, factors = np.empty(2 * LANES, np.int32), np.empty(2 * LANES, np.float32)
+        scratch = ends, factors, np.empty(spanning.BATCH, np.uint8)
+        outputs = data, *halves
+        return spanning.span(flat, start, stop, grid.bits, grid.has_offset, outputs, scratch)
+
+    if not all(_spread(task, x.size, spanning.BATCH)):
+        return None
+    return data, *(part.view(np.uint8) for part in halves if part.size)
+
+
+def fit(x: Array, weights: Array | None, grid: Grid, trials: Trials) -> tuple[Array, Array]:
+    scales, offsets = (np.empty(x.size // grid.size, np.float32) for _ in range(2))
+    plan = np.array(trials.placements, np.float32), trials.polishes, trials.signed
+    _over_tiles(fitting.fit, x, weights, grid, len(trials.placements), plan, scales, offsets)
+    return scales, offsets
+
+
+def choose(
+    x: Array, weights: Array | None, grid: Grid, scale: Multiples, offset: Multiples, moves: Pairs
+) -> tuple[Array, ...]:
+    results = tuple(np.empty(x.size // grid.size, np.float32) for _ in range(3))
+    parts = (
+        Multiples(readable(counts), readable(units), float(least), float(most))
+        for counts, units, least, most in (scale, offset)
+    )
+    table = np.array(moves, np.float32)
+    _over_tiles(fitting.choose, x, weights, grid, len(moves), *parts, table, results)
+    return results
+
+
+def encode(x: Array, grid: Grid, scale: Array, offset: Array) -> Array:
+    flat, levels, params = readable(x), _levels(grid), (readable(scale), readable(offset))
+    data = np.empty(packed_size(x.size, grid.bits), np.uint8)
+
+    def task(start: int, stop: int) -> None:
+        codes = np.empty(LANES * grid.size, np.uint8)
+        fitting.encode(flat, start, stop, levels, grid.bits, params, codes, data)
+
+    _spread(task, x.size // grid.size, LANES, grid.size)
+    return data
+
+
+def _over_tiles(
+    kernel: Callable[..., None],
+    x: Array,
+    weights: Array | None,
+    grid: Grid,
+    passes: int,
+    *arguments: object,
+) -> None:
+    flat, levels = readable(x), _levels(grid)
+    weights = _EVEN if weights is None else readable(weights)
+
+    def task(start: int, stop: int) -> None:
+        tiles = Tiles(*(np.ones(LANES * grid.size, np.float32) for _ in Tiles._fields))
+        kernel(flat, weights, start, stop, levels, tiles, *arguments)
+
+    _spread(task, x.size // grid.size, LANES, grid.size * passes)
+
+
+def _levels(grid: Grid) -> Levels:
+    table = np.array(grid.table, np.float32)
+    ends = np.float32(grid.lowest), np.float32(grid.highest)
+    midpoints = (table[:-1] + table[1:]) / 2
+    return Levels(grid.size, *ends, table, midpoints, grid.has_offset, grid.nested)

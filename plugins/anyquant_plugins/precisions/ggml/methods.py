@@ -1,0 +1,65 @@
+"""What ``minmax`` and ``mse`` mean for the presets."""
+
+from anyquant import QuantizedTensor
+from anyquant.extend import Array, Blocks, accelerated, check_flag, namespace
+from anyquant_plugins.precisions.ggml.padding import Padded
+from anyquant_plugins.precisions.ggml.plans import plan_for
+from anyquant_plugins.precisions.ggml.schemes import grid_of
+from anyquant_plugins.precisions.ggml.searching import (
+    Choice,
+    encoded,
+    reweighed,
+    run,
+    search,
+    store,
+)
+from anyquant_plugins.precisions.ggml.spanning import block_scales, span
+from anyquant_plugins.precisions.ggml.storing import assembled
+
+
+def spanned(blocks: Blocks) -> QuantizedTensor:
+    """Span each block's range, to the same bytes as GGUF's reference encoder."""
+    x, scheme, grid = blocks.values, blocks.scheme, grid_of(blocks.scheme)
+    # The kernel declines values that are not finite, which saves looking for them first.
+    if x.ndim and x.shape[-1] % grid.size == 0 and (packed := accelerated("ggml.span", x, grid)):
+        blocks.check(True)
+        return assembled(scheme, tuple(x.shape), packed[0], *zip(packed[1:]))
+    padded = Padded(blocks)
+    data, *halves = run(span, padded.values, grid)
+    return padded.restore(assembled(scheme, padded.shape, data, *zip(halves)))
+
+
+def fitted(blocks: Blocks) -> QuantizedTensor:
+    """A short search around the scales that span each block."""
+    padded = Padded(blocks)
+    return encoded(padded, _default(padded))
+
+
+def symmetric_mse(
+    blocks: Blocks, *, negative_scales: bool = True, importance: Array | None = None
+) -> QuantizedTensor:
+    """A thorough search, never worse than ``minmax`` unless that is denied its negative scales.
+
+    ``importance`` weighs each column's squared error.
+    """
+    check_flag("negative_scales", negative_scales)
+    padded, signed = Padded(blocks, importance), negative_scales
+    rival = None
+    if signed and importance is None:
+        rival = _default(padded)
+    elif signed:
+        rival = reweighed(padded, _default(Padded(blocks)))
+    return encoded(padded, search(padded, plan_for(padded.grid, True, signed), rival))
+
+
+def offset_mse(blocks: Blocks, *, importance: Array | None = None) -> QuantizedTensor:
+    """A thorough search for scales and offsets, never worse than ``minmax``."""
+    return symmetric_mse(blocks, importance=importance)
+
+
+def _default(padded: Padded) -> Choice:
+    """The params that ``minmax`` stores."""
+    if padded.grid.nested or padded.grid.table:
+        return search(padded, plan_for(padded.grid, False))
+    scale, *offset = block_scales(padded.values, padded.grid)
+    return store(padded, scale, offset[0] if offset else namespace(scale).zeros_like(scale))

@@ -1,0 +1,131 @@
+"""From fitted scales to stored ones: the part of a search that works on one number per block."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from anyquant import QuantizedTensor, Scheme
+from anyquant.extend import Array, accelerated, clamp, divide, namespace, pack_codes
+from anyquant_plugins.precisions.ggml import fitting
+from anyquant_plugins.precisions.ggml.fitting import Multiples, Pairs
+from anyquant_plugins.precisions.ggml.padding import Padded
+from anyquant_plugins.precisions.ggml.plans import Plan
+from anyquant_plugins.precisions.ggml.schemes import group_size
+from anyquant_plugins.precisions.ggml.shaping import reshaped
+from anyquant_plugins.precisions.ggml.storing import assembled, check_half, pack_halves, to_half
+
+# A rival must win by more than a float32 sum can be wrong.
+_MARGIN = 1 - 2.0**-14
+_SMALLEST_HALF = 2.0**-24
+
+
+class Choice(NamedTuple):
+    """Stored scales and offsets, a row per group: counts of an fp16 unit (1, if not nested)."""
+
+    scale_counts: Array
+    scale_unit: Array
+    offset_counts: Array
+    offset_unit: Array
+    errors: Array
+
+
+def run(step: Callable[..., Any], x: Array, *arguments: Any) -> Any:
+    """A step of the definition, by its kernel where there is one."""
+    result = accelerated(f"ggml.{step.__name__}", x, *arguments)
+    return step(x, *arguments) if result is None else result
+
+
+def search(padded: Padded, plan: Plan, rival: Choice | None = None) -> Choice:
+    """The plan's best, for each group where that beats the ``rival``."""
+    scale, offset = run(fitting.fit, padded.values, padded.weights, padded.grid, plan.trials)
+    for spare in plan.spares:
+        choice = store(padded, scale, offset, plan.moves, spare, plan.trials.signed, rival is None)
+        rival = choice if rival is None else _better(rival, choice)
+    assert rival is not None
+    return rival
+
+
+def store(
+    padded: Padded,
+    scale: Array,
+    offset: Array,
+    moves: Pairs = ((0, 0),),
+    spare: int = 0,
+    signed: bool = True,
+    must_fit: bool = True,
+) -> Choice:
+    """The best storable params near these. Unless they ``must_fit``, fp16 saturates."""
+    xp, storage = namespace(scale), padded.scheme.scale_dtype
+    shape = (-1, group_size(padded.scheme))
+    scale, offset = reshaped(scale, shape), reshaped(offset, shape)
+    ideals, bounds = (scale, offset), (1.0, 1.0)
+    if isinstance(storage, Scheme):
+        bounds = (storage.element.min if signed else 0, storage.element.max)
+        ideals = _scale_unit(scale, bounds, spare), _offset_unit(offset, padded, bounds[1] - spare)
+    if must_fit:
+        check_half(ideals[0], "scale")
+        check_half(ideals[1], "minimum")
+
+    units, multiples = [], []
+    for values, ideal in zip((scale, offset), ideals, strict=True):
+        if padded.grid.nested:  # rounded away from zero, so that the largest count suffices
+            unit = xp.copysign(to_half(clamp(xp.abs(ideal), low=_SMALLEST_HALF), "up"), ideal)
+            counts = xp.round(divide(values, unit))
+        else:
+            unit, counts = to_half(ideal), xp.ones_like(ideal)
+        units.append(unit)
+        flat = (reshaped(part, (-1,)) for part in (counts, xp.broadcast_to(unit, counts.shape)))
+        multiples.append(Multiples(next(flat), next(flat), *bounds))
+    found = run(fitting.choose, padded.values, padded.weights, padded.grid, *multiples, moves)
+    scale_counts, offset_counts, errors = (reshaped(part, shape) for part in found)
+    return Choice(scale_counts, units[0], offset_counts, units[1], errors)
+
+
+def reweighed(padded: Padded, choice: Choice) -> Choice:
+    """The same choice, with its errors under the weights of ``padded``."""
+    xp = namespace(choice.errors)
+    scale, offset = (Multiples(xp.ones_like(part), part, 1, 1) for part in _decoded(choice))
+    arguments = (padded.weights, padded.grid, scale, offset, ((0, 0),))
+    errors = run(fitting.choose, padded.values, *arguments)[2]
+    return choice._replace(errors=reshaped(errors, choice.errors.shape))
+
+
+def encoded(padded: Padded, choice: Choice) -> QuantizedTensor:
+    xp, scheme = namespace(choice.errors), padded.scheme
+    data = run(fitting.encode, padded.values, padded.grid, *_decoded(choice))
+    parts = []
+    for storage, (counts, unit) in zip(scheme.parts.values(), _pairs(choice), strict=False):
+        assert storage is not None
+        codes = [pack_codes(xp.astype(counts, xp.int32), storage.element)] if storage.scaled else []
+        parts.append((*codes, pack_halves(unit)))
+    return padded.restore(assembled(scheme, padded.shape, data, *parts))
+
+
+def _scale_unit(scale: Array, bounds: tuple[float, float], spare: int) -> Array:
+    xp, (least, most) = namespace(scale), bounds
+    high = xp.max(scale, axis=1, keepdims=True)
+    if least == 0:
+        return divide(high, most - spare)
+    low = xp.min(scale, axis=1, keepdims=True)
+    return divide(xp.where(high > -low, high, low), least + spare)
+
+
+def _offset_unit(offset: Array, padded: Padded, most: float) -> Array:
+    xp = namespace(offset)
+    if not padded.grid.has_offset:
+        return offset[:, :1]
+    return divide(-xp.abs(xp.min(offset, axis=1, keepdims=True)), most)
+
+
+def _pairs(choice: Choice) -> tuple[tuple[Array, Array], ...]:
+    return (choice.scale_counts, choice.scale_unit), (choice.offset_counts, choice.offset_unit)
+
+
+def _decoded(choice: Choice) -> list[Array]:
+    return [reshaped(counts * unit, (-1,)) for counts, unit in _pairs(choice)]
+
+
+def _better(rival: Choice, choice: Choice) -> Choice:
+    xp = namespace(choice.errors)
+    old, new = (xp.sum(each.errors, axis=1, keepdims=True) for each in (rival, choice))
+    wins = new < old * _MARGIN
+    return Choice(*(xp.where(wins, a, b) for a, b in zip(choice, rival, strict=True)))

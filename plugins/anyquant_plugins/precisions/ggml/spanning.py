@@ -1,0 +1,42 @@
+"""GGUF's own rule for the _0 and _1 types: span the block, and round by the unrounded scale."""
+
+from anyquant.extend import Array, clamp, divide, namespace, pack_codes, pick, replace
+from anyquant_plugins.precisions.ggml.fitting import as_rows, reciprocal
+from anyquant_plugins.precisions.ggml.schemes import Grid
+from anyquant_plugins.precisions.ggml.storing import check_half, pack_halves
+
+# Adding this and truncating rounds ties away from zero; adding 0.5 would also lift 0.49999997.
+ALMOST_HALF = 0.5 - 2.0**-25
+
+
+def span(x: Array, grid: Grid) -> tuple[Array, ...]:
+    """The packed codes of whole, finite blocks, then their packed scales and any offsets."""
+    xp, rows = namespace(x), as_rows(x, grid)
+    codes, parts = _unrounded(rows, grid)
+    for part, values in zip(("scale", "minimum"), parts, strict=False):
+        check_half(values, part)
+    codes = xp.astype(clamp(codes, high=grid.highest), xp.int32)
+    return pack_codes(codes, grid.element), *map(pack_halves, parts)
+
+
+def block_scales(x: Array, grid: Grid) -> tuple[Array, ...]:
+    """Each block's scale and any offset as a column, before they are rounded to fp16."""
+    xp, rows = namespace(x), as_rows(x, grid)
+    if grid.has_offset:
+        low, high = xp.min(rows, axis=1, keepdims=True), xp.max(rows, axis=1, keepdims=True)
+        # Libraries disagree on the lesser of two zeros, and its sign is stored.
+        negative = xp.any(xp.signbit(rows), axis=1, keepdims=True)
+        low = xp.where(negative, -xp.abs(low), low)
+        return divide(xp.abs(high - low), grid.highest), low
+    if grid.bits == 8:
+        return (divide(xp.max(xp.abs(rows), axis=1, keepdims=True), grid.highest),)
+    return (divide(pick(rows, xp.argmax(xp.abs(rows), axis=1, keepdims=True)), grid.lowest),)
+
+
+def _unrounded(rows: Array, grid: Grid) -> tuple[Array, tuple[Array, ...]]:
+    xp, parts = namespace(rows), block_scales(rows, grid)
+    levels = (rows - parts[1] if grid.has_offset else rows) * reciprocal(parts[0])
+    if grid.bits == 8:
+        nudge = replace(xp.full_like(levels, ALMOST_HALF), levels < 0, -ALMOST_HALF)
+        return xp.trunc(levels + nudge), parts
+    return xp.trunc(levels + (0.5 - grid.lowest)) + grid.lowest, parts

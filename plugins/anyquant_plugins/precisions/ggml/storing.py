@@ -1,0 +1,35 @@
+"""fp16 scales, and tensors put together from packed codes."""
+
+from anyquant import QuantizedTensor, ScaleError, Scheme
+from anyquant.extend import Array, Rounding, Shape, is_lazy, namespace, pack_codes
+from anyquant_plugins.precisions.ggml.schemes import FP16
+
+
+def check_half(values: Array, part: str) -> None:
+    xp = namespace(values)
+    if not is_lazy(values) and bool(xp.any(xp.abs(values) > FP16.max)):
+        raise ScaleError(
+            f"a block needs a {part} beyond fp16's {FP16.max:g}, in which GGUF stores it; scale "
+            "the tensor down, or use a scheme with float32 scales"
+        )
+
+
+def to_half(values: Array, mode: str = "nearest_even") -> Array:
+    """float32 values that fp16 holds."""
+    return FP16.decode(FP16.encode(values, Rounding(mode)))
+
+
+def pack_halves(values: Array) -> Array:
+    return pack_codes(FP16.encode(values, Rounding()), FP16)
+
+
+def assembled(
+    scheme: Scheme, shape: Shape, data: Array, *parts: tuple[Array, ...]
+) -> QuantizedTensor:
+    """A tensor of packed codes. Each part is packed halves, or its packed codes and then those."""
+    stored = {}
+    for (name, storage), (first, *rest) in zip(scheme.parts.items(), parts, strict=True):
+        assert storage is not None
+        inner = [(halves,) for halves in rest]
+        stored[name] = assembled(storage, scheme.scale_shape(shape), first, *inner)
+    return QuantizedTensor(scheme, shape, "float32", data, stored)
