@@ -40,16 +40,10 @@ from anyquant.models.in_memory.training import convert_model, prepare_fp8, prepa
 from anyquant.models.recipe import Recipe
 from anyquant.observers.delayed import DelayedScaling
 from anyquant.observers.observer import Observer, load_observer, observer
+from anyquant.ops.casts import decode, encode
 from anyquant.ops.metrics import ErrorReport, error
 from anyquant.ops.products import matmul
-from anyquant.ops.quantization import (
-    decode,
-    dequantize,
-    encode,
-    fake_quantize,
-    quantize,
-    which_kernels,
-)
+from anyquant.ops.quantization import dequantize, fake_quantize, quantize, which_kernels
 from anyquant.quantizers.choices import (
     CalibrationMethod,
     FP8Format,

@@ -42,7 +42,7 @@ from anyquant.formats.floating import FP32
 from anyquant.formats.packing import code_dtype_name, packed_size
 from anyquant.formats.rounding import HASH_MULTIPLIERS, Rounding
 from anyquant.methods.blocks import Blocks
-from anyquant.methods.minmax import column_weights
+from anyquant.methods.mse import column_weights
 from anyquant.models.calibration.layer_method import Inputs, LayerMethod, Problem
 from anyquant.models.calibration.runner import Capture, Group, Runner, Sensitivity, Stage
 from anyquant.models.conventions import fused_siblings, module_name

@@ -16,8 +16,8 @@ import anyquant as aq
 from anyquant.checkpoint.sources import pieces
 from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.cli.commands import app
-from anyquant.evaluation.depth_map import depth_map
-from anyquant.evaluation.distribution import distribution_of
+from anyquant.evaluation.report.depth_map import depth_map
+from anyquant.evaluation.report.distribution import distribution_of
 from anyquant.storage.safetensors import SafetensorsFile
 from samples import model_tensors, weights
 
@@ -296,8 +296,8 @@ def test_mistakes_are_named_before_any_work(command, line, message):
 @pytest.mark.parametrize("library", ["jinja2", "matplotlib"])
 def test_only_the_page_needs_the_extra(command, monkeypatch, library):
     monkeypatch.setitem(sys.modules, library, None)
-    monkeypatch.delitem(sys.modules, "anyquant.evaluation.page", raising=False)
-    monkeypatch.delitem(sys.modules, "anyquant.evaluation.plots", raising=False)
+    monkeypatch.delitem(sys.modules, "anyquant.evaluation.report.page", raising=False)
+    monkeypatch.delitem(sys.modules, "anyquant.evaluation.report.plots", raising=False)
     assert "int8-row" in command("compare model --schemes int8-row").out
     refused = command("compare model --schemes int8-row --html page.html")
     assert refused.err.startswith("error: --html needs the report extra")

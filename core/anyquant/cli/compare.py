@@ -16,7 +16,7 @@ from anyquant.cli.values import at_revision
 from anyquant.common.text_files import user_path
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError, OutputExistsError, file_access
-from anyquant.evaluation.depth_map import natural_order
+from anyquant.evaluation.report.depth_map import natural_order
 from anyquant.evaluation.results import Comparison, Result
 
 EXAMPLES = """\b
@@ -80,7 +80,7 @@ def _page_writer(name: str) -> Callable[[Comparison], None]:
         if path.exists() and path.suffix.lower() not in (".html", ".htm"):
             raise OutputExistsError(f"{path} exists, and --html replaces only .html files")
         TemporaryFile(dir=path.resolve().parent).close()
-    from anyquant.evaluation.page import write_page
+    from anyquant.evaluation.report.page import write_page
 
     return partial(write_page, path=path)
 

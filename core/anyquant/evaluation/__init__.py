@@ -1,1 +1,1 @@
-"""What quantization did to a checkpoint, as numbers and as a page."""
+"""Measuring what quantization has cost: in the weights, and in a model's predictions."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from anyquant.methods.blocks import Blocks
-from anyquant.methods.minmax import mse
+from anyquant.methods.mse import mse
 from anyquant.observers.calibrator import Statistics
 from anyquant.observers.histogram import Histogram, HistogramCalibrator
 from anyquant.observers.sample import Sample

@@ -1,29 +1,21 @@
-"""Quantizing, dequantizing and casting arrays."""
+"""Quantizing and dequantizing arrays."""
 
-from dataclasses import replace
 from typing import Any
 
-from anyquant.common.arrays import Array, DType, float_dtype_name, is_lazy, namespace, size_of
-from anyquant.common.options import check_choice
-from anyquant.definition.given import settle_params
+from anyquant.common.arrays import Array, DType, float_dtype_name
 from anyquant.dispatch.selection import (
     WRAPPERS,
-    kernels_for,
     place,
     select_kernels,
     use_backend,
     wraps_fake_quantize,
 )
-from anyquant.errors import DTypeError, OptionError, PluginError
-from anyquant.formats.lookup import get_format, holds_nan
-from anyquant.formats.protocol import Format
-from anyquant.formats.rounding import NEAREST, Rounding
-from anyquant.methods.blocks import NONFINITE, Blocks, check_finite, raise_nonfinite
-from anyquant.methods.lookup import Method, get_method
-from anyquant.methods.minmax import convention_of, minmax, mse
+from anyquant.errors import DTypeError
+from anyquant.methods.lookup import Method
+from anyquant.ops.encoding import Encoding, rounding_for
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
-from anyquant.tensor import QuantizedTensor, assemble, no_data, params_beside, unit_params
+from anyquant.tensor import QuantizedTensor, assemble
 
 
 def quantize(
@@ -62,7 +54,7 @@ def quantize(
     with use_backend(backend):
         x = place(x)
         dtype = float_dtype_name(x.dtype)
-        result = _run(x, scheme, method, options, params, rule, nonfinite, decoded=False)
+        result = Encoding(x, scheme, rule, nonfinite, decoded=False).run(method, options, params)
         if isinstance(result, QuantizedTensor):
             return result
         return assemble(result[0], tuple(x.shape), scheme, result[1], dtype)
@@ -116,7 +108,8 @@ def round_trip(
     with use_backend(take("backend")):
         x = place(x)
         float_dtype_name(x.dtype)
-        result = _run(x, scheme, take("method"), options, params, rule, nonfinite, decoded=True)
+        encoding = Encoding(x, scheme, rule, nonfinite, decoded=True)
+        result = encoding.run(take("method"), options, params)
         if isinstance(result, QuantizedTensor):
             result = result.dequantize(), result.params
     return result[0], scheme, result[1]
@@ -131,129 +124,7 @@ def dequantize(
     return q.dequantize(dtype, backend=backend)
 
 
-def encode(
-    x: Array,
-    format: str | Format,
-    *,
-    rounding: str = "nearest_even",
-    overflow: str = "saturate",
-    seed: int | None = None,
-    backend: str | None = None,
-) -> Array:
-    """Cast to a format, without a scale: unpacked codes in the shape of ``x``.
-
-    Infinities count as overflow. NaN becomes the format's NaN, and is an error if it has none.
-    """
-    scheme = Scheme(get_format(format), scale_dtype=None)
-    rule = rounding_for(scheme.element, rounding, overflow, seed, "saturate")
-    with use_backend(backend):
-        x = place(x)
-        xp, dtype = namespace(x), float_dtype_name(x.dtype)
-        if not holds_nan(scheme.element) and not is_lazy(x) and bool(xp.any(xp.isnan(x))):
-            raise_nonfinite(
-                x, f"{scheme.element.name} has no NaN, so replace it first", only_nan=True
-            )
-        data = no_data(x)
-        if size_of(x):
-            data, _ = kernels_for(x, scheme).encode(x, scheme, None, rule)
-        return assemble(data, tuple(x.shape), scheme, None, dtype).codes
-
-
-def decode(
-    codes: Array,
-    format: str | Format,
-    dtype: str | DType = "float32",
-    *,
-    backend: str | None = None,
-) -> Array:
-    """The values of a format's unpacked codes."""
-    scheme = Scheme(get_format(format), scale_dtype=None)
-    with use_backend(backend):
-        return QuantizedTensor.from_codes(codes, scheme, dtype=dtype).dequantize()
-
-
 def which_kernels(x: Array, scheme: str | Scheme, *, backend: str | None = None) -> str:
     """The name of the kernels that serve ``x`` under a scheme: ``"numba"``, ``"reference"``..."""
     with use_backend(backend):
         return select_kernels(place(x), get_scheme(scheme))[0]
-
-
-def rounding_for(
-    element: Format, mode: str, overflow: str, seed: int | None, nonfinite: str
-) -> Rounding:
-    check_choice("nonfinite", nonfinite, NONFINITE)
-    propagate = nonfinite == "propagate"
-    if (mode, overflow, seed, propagate) == (NEAREST.mode, NEAREST.overflow, None, False):
-        return NEAREST
-    rounding = Rounding(mode, overflow, seed, keep_infinity=propagate)
-    if (propagate or overflow != "saturate") and not holds_nan(element):
-        option = "nonfinite='propagate'" if propagate else f"overflow={overflow!r}"
-        raise OptionError(f"{option} needs an infinity or a NaN, and {element.name} has neither")
-    return rounding
-
-
-def _run(
-    x: Array,
-    scheme: Scheme,
-    method: str | Method | None,
-    options: dict[str, Any],
-    params: Params | None,
-    rounding: Rounding,
-    nonfinite: str,
-    decoded: bool,
-) -> tuple[Array, Params | None] | QuantizedTensor:
-    """Packed codes, or their values if ``decoded``, and their params; or a method's own tensor."""
-    shape, kernels = tuple(x.shape), kernels_for(x, scheme)
-    if params is not None or not scheme.scaled:
-        if method is not None or options:
-            reason = "params are given" if scheme.scaled else f"{scheme} has no scales"
-            raise OptionError(f"{reason}, so {next(iter(options), 'method')!r} does not apply")
-        if params is not None:
-            params = settle_params(params_beside(params, x), scheme, shape, x)
-    else:
-        outer = _outer(options.pop("scale_params", None), scheme, x)
-        choose = get_method("minmax" if method is None else method, options, scheme)
-        if size_of(x) == 0:
-            params = unit_params(scheme, shape, x)
-        else:
-            if choose.func is minmax and outer is None:
-                convention = convention_of(**options) if options else "amax"
-                if fused := kernels.minmax(x, scheme, convention, rounding, decoded):
-                    check_finite(x, fused[2], nonfinite)
-                    return fused[:2]
-            blocks = Blocks(x, scheme, nonfinite, outer)
-            chosen = choose(blocks)
-            if isinstance(chosen, QuantizedTensor):
-                return _own_codes(chosen, blocks, rounding)
-            params = chosen
-            if choose.func not in (minmax, mse):
-                blocks.check()
-                params = params_beside(params, x)
-                params = params if outer is None else replace(params, scale_params=outer)
-                params = settle_params(params, scheme, shape, x)
-
-    if size_of(x) == 0:
-        return namespace(x).zeros_like(x) if decoded else no_data(x), params
-    result, finite = (kernels.round_trip if decoded else kernels.encode)(
-        x, scheme, params, rounding
-    )
-    check_finite(x, finite, nonfinite)
-    return result, params
-
-
-def _outer(params: Params | None, scheme: Scheme, like: Array) -> Params | None:
-    if params is None:
-        return None
-    if (storage := scheme.tensor_scale) is None:
-        raise OptionError(f"scale_params fixes a scale of the scales, and {scheme} has none")
-    return settle_params(params_beside(params, like), storage, (), like)
-
-
-def _own_codes(q: QuantizedTensor, blocks: Blocks, rounding: Rounding) -> QuantizedTensor:
-    scheme = blocks.scheme
-    if rounding != NEAREST:
-        raise OptionError(f"this method rounds {scheme} its own way; drop the rounding options")
-    if (q.scheme, q.shape) != (scheme, tuple(blocks.values.shape)):
-        raise PluginError(f"the method was asked for {scheme}, and returned {q!r}")
-    blocks.check()
-    return replace(q, dtype=float_dtype_name(blocks.values.dtype))

@@ -22,7 +22,8 @@ from anyquant.errors import CalibrationError, FileFormatError, OptionError, Shap
 from anyquant.methods.blocks import Blocks, raise_nonfinite
 from anyquant.methods.lookup import get_method
 from anyquant.observers.delayed import DelayedScaling, DelayedState
-from anyquant.ops.quantization import dequantize, quantize, rounding_for
+from anyquant.ops.encoding import rounding_for
+from anyquant.ops.quantization import dequantize, quantize
 from anyquant.quantizers.choices import FP8Format, ScalingStrategy
 from anyquant.quantizers.engine import (
     Precision,

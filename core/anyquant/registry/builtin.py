@@ -42,7 +42,7 @@ def anyquant_schemes(register: Register) -> None:
 @hookimpl
 def anyquant_methods(register: Register) -> None:
     register("minmax", "anyquant.methods.minmax:minmax")
-    register("mse", "anyquant.methods.minmax:mse")
+    register("mse", "anyquant.methods.mse:mse")
 
 
 @hookimpl

@@ -15,7 +15,8 @@ from anyquant.errors import OptionError, SchemeError
 from anyquant.formats.lookup import get_format, is_format
 from anyquant.formats.protocol import Format
 from anyquant.formats.rounding import MODES, NEAREST, Rounding
-from anyquant.ops.quantization import encode, quantize
+from anyquant.ops.casts import encode
+from anyquant.ops.quantization import quantize
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.storage.saving import save

@@ -140,7 +140,7 @@ class Swap:
                 )
 
     def _leftover_notices(self, handled: Collection[str]) -> list[str]:
-        present = sorted(os.listdir(self._folder)) if self._folder.exists() else []
+        present = sorted(path.name for path in self._folder.glob("*"))
         kept = [name for name in present if name not in handled and _is_loaded(name)]
         if not kept:
             return []

@@ -13,9 +13,9 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
 
-from anyquant.evaluation.distribution import Distribution
+from anyquant.evaluation.report.distribution import Distribution
+from anyquant.evaluation.report.text import printable
 from anyquant.evaluation.results import Result
-from anyquant.evaluation.text import printable
 
 # Matplotlib takes no CSS variables, so it draws in these and they are swapped afterwards.
 _TEXT, _MUTED, _LINE, _ACCENT, _DANGER = (f"#01010{number}" for number in range(5))

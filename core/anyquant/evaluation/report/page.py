@@ -7,10 +7,10 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from anyquant.evaluation import plots
-from anyquant.evaluation.depth_map import depth_map, natural_order
-from anyquant.evaluation.distribution import Distribution, distribution_of
+from anyquant.evaluation.report.depth_map import depth_map, natural_order
+from anyquant.evaluation.report.distribution import Distribution, distribution_of
+from anyquant.evaluation.report.text import printable
 from anyquant.evaluation.results import Comparison, Layer, Result
-from anyquant.evaluation.text import printable
 from anyquant.storage.staging import staged
 
 _WORST = 6
@@ -31,7 +31,7 @@ def _render(comparison: Comparison) -> str:
     finite = list(filter(math.isfinite, sqnrs)) or [0.0]
     count = _WORST if len(results) == 1 else _WORST_OF_EACH
     templates = Environment(
-        loader=PackageLoader("anyquant.evaluation"),
+        loader=PackageLoader("anyquant.evaluation.report"),
         autoescape=True,
         finalize=_printable,
         undefined=StrictUndefined,

@@ -1,0 +1,44 @@
+"""The method that searches each block for the scale of least squared error."""
+
+from anyquant.common.arrays import Array, clamp, floats, is_lazy, namespace, widen
+from anyquant.common.options import check_flag
+from anyquant.definition.scales import tensor_params
+from anyquant.definition.search import plan_search
+from anyquant.dispatch.selection import beside
+from anyquant.errors import OptionError, ShapeError
+from anyquant.methods.blocks import Blocks
+from anyquant.scheme import Params
+
+
+def mse(blocks: Blocks, *, negative_scales: bool = True, importance: Array | None = None) -> Params:
+    """Search each block for the scale of least squared error; never worse than minmax.
+
+    With ``negative_scales``, symmetric integers under 8 bits may take a negative scale, which
+    gives a block's largest value the format's extra negative level. ``importance`` weighs each
+    column's squared error, say by the mean square of the input that it multiplies.
+    """
+    check_flag("negative_scales", negative_scales)
+    scheme, outer = blocks.scheme, blocks.scale_params
+    plan = plan_search(scheme, blocks.size, bool(negative_scales))
+    weights = None if importance is None else column_weights(importance, blocks.values)
+    if outer is None and scheme.tensor_scale is not None:
+        outer = tensor_params(blocks.range, scheme, headroom=True)
+    return blocks.kernels.search(blocks.values, scheme, blocks.range, plan, weights, outer)
+
+
+def column_weights(importance: Array, x: Array) -> Array:
+    """Importances as float32 beside ``x``, the largest being 1. A zero counts a very little."""
+    xp = namespace(x)
+    if not (hasattr(importance, "dtype") or isinstance(importance, list | tuple)):
+        raise OptionError(f"importance must be an array, not {importance!r}")
+    weights = (
+        widen(beside(importance, x)) if hasattr(importance, "dtype") else floats(importance, x)
+    )
+    if tuple(weights.shape) != tuple(x.shape[-1:]) or x.ndim == 0:
+        raise ShapeError(
+            f"importance has shape {tuple(weights.shape)}, not one number per column of "
+            f"{tuple(x.shape)}"
+        )
+    if not is_lazy(weights) and not bool(xp.all(xp.isfinite(weights) & (weights >= 0))):
+        raise OptionError("importances must be finite and not negative")
+    return clamp(weights / clamp(xp.max(weights, keepdims=True), low=2.0**-126), low=2.0**-30)
