@@ -6,6 +6,7 @@ from anyquant.checkpoint.dequantize import dequantize_checkpoint, load
 from anyquant.checkpoint.export import export_model
 from anyquant.checkpoint.quantize import quantize_checkpoint
 from anyquant.checkpoint.report import CheckpointReport, LayerReport
+from anyquant.checkpoint.saved_model import load_model, save_model
 from anyquant.dispatch.selection import use_backend
 from anyquant.dispatch.threads import get_num_threads, set_num_threads
 from anyquant.errors import (
@@ -35,7 +36,6 @@ from anyquant.formats.power import PowerOfTwo
 from anyquant.formats.protocol import Format
 from anyquant.models.in_memory.distillation import distillation_loss
 from anyquant.models.in_memory.quantize import quantize_model
-from anyquant.models.in_memory.state import load_model, save_model
 from anyquant.models.in_memory.training import convert_model, prepare_fp8, prepare_qat
 from anyquant.models.recipe import Recipe
 from anyquant.observers.delayed import DelayedScaling

@@ -1,5 +1,6 @@
 """Every error anyquant raises: each is an AnyquantError and the fitting built-in."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -79,6 +80,20 @@ class OutputExistsError(FileAccessError, FileExistsError):
 
 class CheckpointError(AnyquantError, ValueError):
     """A checkpoint cannot be converted as asked."""
+
+
+class MissingDataError(CalibrationError, OptionError):
+    """An option needs calibration data, and none was given."""
+
+
+class SelectionError(CheckpointError, OptionError):
+    """A layer that was asked for cannot be quantized, or no layer can."""
+
+
+def warn_of(notices: Iterable[str]) -> None:
+    """A public function calls this, so that each warning points at that function's caller."""
+    for notice in dict.fromkeys(notices):
+        warnings.warn(notice, AnyquantWarning, stacklevel=3)
 
 
 def some_of(names: Iterable[str], shown: int = 1) -> str:

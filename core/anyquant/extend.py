@@ -1,8 +1,11 @@
 """The public names for writing plugins: methods, backends, kernels, readers and exporters."""
 
-from anyquant.checkpoint.exporters.exporter import Exporter, Plan, Samples, Tensors
+from anyquant.checkpoint.exporters.exporter import Exporter, Tensors
 from anyquant.checkpoint.exporters.folder_layout import folder_layout
 from anyquant.checkpoint.exporters.streaming import StreamingExporter
+from anyquant.checkpoint.plan.plan import Plan, Samples
+from anyquant.checkpoint.saved_model import read_header, write_header
+from anyquant.checkpoint.sources.corpus import Corpus
 from anyquant.checkpoint.sources.language_model import LanguageModel, Layer
 from anyquant.checkpoint.sources.model_folder import read_index
 from anyquant.checkpoint.sources.source import Checkpoint, Source, checkpoint_files
@@ -25,7 +28,7 @@ from anyquant.common.arrays import (
     widen,
 )
 from anyquant.common.options import check_count, check_flag, check_number
-from anyquant.common.text_files import read_text
+from anyquant.common.text_files import read_text, text_chunks
 from anyquant.definition.counting import Binning, Tally
 from anyquant.definition.powers import power_rule
 from anyquant.definition.ranges import Range
@@ -45,7 +48,7 @@ from anyquant.methods.blocks import Blocks
 from anyquant.methods.mse import column_weights
 from anyquant.models.calibration.layer_method import Inputs, LayerMethod, Problem
 from anyquant.models.calibration.runner import Capture, Group, Runner, Sensitivity, Stage
-from anyquant.models.conventions import fused_siblings, module_name
+from anyquant.models.conventions import Conventions, fused_siblings
 from anyquant.models.in_memory.adapter import (
     Activation,
     LayerInfo,
@@ -53,11 +56,9 @@ from anyquant.models.in_memory.adapter import (
     Phase,
     Quantization,
     Simulation,
-    Site,
     Tied,
 )
-from anyquant.models.in_memory.state import read_header, write_header
-from anyquant.models.layers import Role
+from anyquant.models.layers import Role, Site, module_name
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.histogram import Histogram, HistogramCalibrator
 from anyquant.observers.sample import Sample
@@ -68,7 +69,7 @@ from anyquant.ops.products import take_rows
 from anyquant.ops.quantization import round_trip
 from anyquant.registry.entries import use_plugin
 from anyquant.registry.hookspecs import Register
-from anyquant.storage.json_text import read_object
+from anyquant.storage.json_text import is_too_deep, read_object
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, tensor_from
 from anyquant.storage.opening import open_regular
 from anyquant.storage.safetensors import ArraySpec, is_shape
@@ -87,6 +88,8 @@ __all__ = [
     "Calibrator",
     "Capture",
     "Checkpoint",
+    "Conventions",
+    "Corpus",
     "DType",
     "Exporter",
     "FileLayout",
@@ -152,6 +155,7 @@ __all__ = [
     "fused_siblings",
     "is_lazy",
     "is_shape",
+    "is_too_deep",
     "kernels_for",
     "levels_of",
     "module_name",
@@ -177,6 +181,7 @@ __all__ = [
     "take_rows",
     "tensor_from",
     "tensor_params",
+    "text_chunks",
     "tiling_of",
     "unclipped",
     "unpack_codes",

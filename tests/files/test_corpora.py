@@ -14,9 +14,9 @@ from itertools import islice
 import pytest
 
 import anyquant as aq
-from anyquant.checkpoint.corpus import read_corpus
 from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant.checkpoint.plan.job import Job
+from anyquant.checkpoint.sources.corpus import read_corpus
 from anyquant.common import text_files
 from anyquant.extend import read_text
 

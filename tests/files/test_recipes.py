@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import anyquant as aq
-from anyquant.checkpoint.corpus import read_corpus
+from anyquant.checkpoint.sources.corpus import read_corpus
 from anyquant.models.recipe import as_recipe
 from samples import write_model
 

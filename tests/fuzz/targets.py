@@ -11,7 +11,7 @@ import safetensors
 from safetensors.numpy import save as to_safetensors
 
 import anyquant as aq
-from anyquant.checkpoint.corpus import read_corpus
+from anyquant.checkpoint.sources.corpus import read_corpus
 from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.cli.summaries import contents
 from anyquant.extend import read_header, write_header

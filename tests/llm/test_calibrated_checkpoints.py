@@ -12,12 +12,11 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import anyquant as aq
-from anyquant.checkpoint.corpus import read_corpus
 from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.planner import make_plan, reviewed
+from anyquant.checkpoint.sources.corpus import read_corpus, windows_of
 from anyquant.checkpoint.sources.language_model import load_model
 from anyquant.checkpoint.sources.source import open_checkpoint
-from anyquant.checkpoint.sources.windows import windows_of
 from anyquant.cli import main
 from anyquant.evaluation.predictions import evaluate_checkpoint
 from anyquant.extend import TensorInfo

@@ -9,10 +9,9 @@ import tokenizers
 import torch
 
 import anyquant as aq
-from anyquant.checkpoint.corpus import read_corpus
+from anyquant.checkpoint.sources.corpus import read_corpus, windows_of
 from anyquant.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant.checkpoint.sources.source import open_checkpoint
-from anyquant.checkpoint.sources.windows import windows_of
 from anyquant.evaluation import predictions as evaluating
 from tiny_models import load_float32, write_language_model, write_text
 

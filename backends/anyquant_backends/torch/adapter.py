@@ -48,6 +48,9 @@ class TorchAdapter(ModelAdapter):
     def has_config(self) -> bool:
         return hasattr(getattr(self._model, "config", None), "save_pretrained")
 
+    def config(self) -> Mapping[str, Any]:
+        return dict(self._model.config.to_dict())
+
     def layers(self) -> dict[str, LayerInfo]:
         return survey.find_layers(self._model)
 

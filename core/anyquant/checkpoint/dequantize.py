@@ -1,21 +1,21 @@
 """Getting tensors back out of a checkpoint."""
 
 import os
-import warnings
 from functools import partial
 from typing import Any
 
 from anyquant.checkpoint.compute.data_free import DataFree
-from anyquant.checkpoint.exporters.exporter import Plan
+from anyquant.checkpoint.compute.pipeline import Progress
 from anyquant.checkpoint.exporters.native import FloatExporter
 from anyquant.checkpoint.output.target import Output
 from anyquant.checkpoint.output.workspace import Workspace
-from anyquant.checkpoint.output.writer import Progress, Writer
-from anyquant.checkpoint.plan.quantized_source import runtime_scales
+from anyquant.checkpoint.output.writer import Writer
+from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.sources.source import open_checkpoint
+from anyquant.checkpoint.sources.static_scales import runtime_scales
 from anyquant.common.arrays import Array, DType
 from anyquant.dispatch.selection import check_device, place, use_backend
-from anyquant.errors import AnyquantWarning, CheckpointError, OptionError
+from anyquant.errors import CheckpointError, OptionError, warn_of
 from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor, value_dtype_name
@@ -76,6 +76,5 @@ def dequantize_checkpoint(
             writer.check_room()
             writer.write(DataFree(plan, None, {}, device), progress)
             notices = workspace.publish()
-    for notice in notices:
-        warnings.warn(notice, AnyquantWarning, stacklevel=2)
+    warn_of(notices)
     return list(decoded)

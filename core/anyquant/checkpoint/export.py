@@ -1,37 +1,27 @@
-"""Writing a quantized model as a checkpoint that runtimes load."""
+"""Writing a quantized model in memory as a checkpoint that runtimes load."""
 
 import os
-import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
-from anyquant.checkpoint.exporters.exporter import Exporter, Plan
+from anyquant.checkpoint.exporters.exporter import Exporter
 from anyquant.checkpoint.output.target import Output
 from anyquant.checkpoint.output.workspace import Workspace
+from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.plan.planner import check_widths
-from anyquant.checkpoint.sources.source import Checkpoint, Source
-from anyquant.common.arrays import Array, namespace
-from anyquant.errors import CheckpointError, OptionError
+from anyquant.checkpoint.sources.quantized_model import read_model
+from anyquant.checkpoint.sources.source import Checkpoint, roles_of
+from anyquant.errors import CheckpointError, OptionError, some_of, warn_of
 from anyquant.formats.floating import FP32
-from anyquant.formats.integer import Int
-from anyquant.models.conventions import assign_roles, fused_siblings
-from anyquant.models.in_memory.adapter import (
-    Activation,
-    LayerInfo,
-    Phase,
-    Quantization,
-    adapter_for,
-)
-from anyquant.models.in_memory.selection import is_static, listing, warn
-from anyquant.models.layers import Role
+from anyquant.models.in_memory.adapter import ModelAdapter, Phase, adapter_for
+from anyquant.models.layers import Role, module_name
+from anyquant.models.policy import scale_sharing_groups
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
-from anyquant.storage.saving import tensor_info
-from anyquant.tensor import QuantizedTensor
-
-Values = dict[str, Array | QuantizedTensor]
 
 _INSTEAD = "aq.save_model holds any model"
 
@@ -43,7 +33,7 @@ def export_model(
     format: str = "compressed-tensors",
     force: bool = False,
 ) -> None:
-    """Write a quantized transformers model as a folder, which appears whole or not at all.
+    """Write a quantized model and its config as a folder that runtimes load.
 
     ``force`` replaces an existing output. Add the tokenizer with its own ``save_pretrained``.
     """
@@ -53,51 +43,27 @@ def export_model(
         raise OptionError(f"{format} is written from a checkpoint; use aq.quantize_checkpoint")
     target = Output.of(output, force)
     target.check()
-    if not adapter.has_config:
-        raise CheckpointError(f"only a transformers model has a config to export; {_INSTEAD}")
-    layers, quantization = adapter.layers(), adapter.quantization()
-    _check_layers(layers, quantization)
-    weights = {f"{tied[0]}.weight": q for tied, q in quantization.weights.items()}
-    inputs, cache = _activation_schemes(layers, quantization)
-    for scheme in dict.fromkeys(q.scheme for q in weights.values()):
-        exporter.check(scheme, inputs, target.path)
-        if exporter.whole_groups:
-            check_widths(scheme, {n: q.shape[1] for n, q in weights.items() if q.scheme == scheme})
-
-    values: Values = {**adapter.float_tensors(), **weights}
-    for (name, slot), activation in quantization.activations.items():
-        values.update(_static_params(f"{name}.{slot}", activation))
-    infos = [tensor_info(name, value) for name, value in values.items()]
-    with tempfile.TemporaryDirectory() as folder:
-        adapter.write_config(Path(folder))
-        plain = {info.name: replace(info, scheme=None) for info in infos}
-        for name, layer in layers.items():  # a tied head is not written, but has to be ignored
-            if (weight := f"{name}.weight") not in plain and len(layer.tied) > 1:
-                plain[weight] = tensor_info(weight, adapter.matrix(name))
-        source = Source(type(model).__name__, Path(folder))
-        checkpoint = Checkpoint(source, "safetensors", plain, values.__getitem__, 0)
-        roles = assign_roles(checkpoint) | {
-            f"{name}.weight": Role.EMBEDDING if layers[name].kind == "embedding" else Role.LINEAR
-            for name, *_ in quantization.weights
-        }
-        kept = {name: str(roles[name]) for name in plain if name not in weights}
-        scheme = _as_named(next(iter(weights.values())).scheme)
-        plan = Plan(checkpoint, scheme, inputs, infos, roles, kept, [], cache)
-        for info in plan.quantized:
-            if obstacle := exporter.obstacle(info, roles[info.name], replace(plan, tensors=[])):
-                raise CheckpointError(f"{info.name} cannot be exported: {obstacle}; {_INSTEAD}")
-        notices = exporter.review(plan) + _unshared_scales(plan, weights)
+    _check_model(adapter)
+    with TemporaryDirectory() as folder:
+        checkpoint, repeated = read_model(adapter, type(model).__name__, Path(folder))
+        plan = _plan(checkpoint, repeated)
+        _check_plan(plan, exporter, target)
+        notices = exporter.review(plan) + _unshared_scales(plan)
         with Workspace(target).entered() as workspace:
-            exporter.write(plan, iter(values.items()), workspace.new, target.as_file)
+            tensors = ((info.name, checkpoint.read(info.name)) for info in plan.tensors)
+            exporter.write(plan, tensors, workspace.new, target.as_file)
             notices += workspace.publish()
-    warn(notices)
+    warn_of(notices)
 
 
-def _check_layers(layers: dict[str, LayerInfo], quantization: Quantization) -> None:
-    for tied in quantization.weights:
+def _check_model(adapter: ModelAdapter) -> None:
+    if not adapter.has_config:
+        raise CheckpointError(f"only a model with a config can be exported; {_INSTEAD}")
+    layers = adapter.layers()
+    for tied in adapter.quantization().weights:
         if layers[tied[0]].kind not in ("linear", "embedding"):
             raise CheckpointError(
-                f"{tied[0]} is a convolution or GPT-2's Conv1D, which runtimes cannot load "
+                f"{tied[0]} is a convolution or a Conv1D layer, which runtimes cannot load "
                 f"quantized; {_INSTEAD}"
             )
         if len(tied) > 1:
@@ -106,45 +72,54 @@ def _check_layers(layers: dict[str, LayerInfo], quantization: Quantization) -> N
             )
 
 
-def _activation_schemes(
-    layers: dict[str, LayerInfo], quantization: Quantization
-) -> tuple[Scheme | None, Scheme | None]:
-    """Those of the inputs and of the cache, which a checkpoint has one of each."""
-    named = {site: _as_named(each.scheme) for site, each in quantization.activations.items()}
-    linear = [name for name, *_ in quantization.weights if layers[name].kind == "linear"]
-    inputs = {named.get((name, "input")): name for name in linear}
-    caches = {scheme: name for (name, slot), scheme in named.items() if slot != "input"}
-    for found in (inputs, caches):
-        if len(found) > 1:
-            raise CheckpointError(
-                f"{listing(found.values())} treat their activations differently, "
-                f"which a checkpoint cannot say; {_INSTEAD}"
-            )
-    return next(iter(inputs), None), next(iter(caches), None)
+def _plan(checkpoint: Checkpoint, repeated: set[str]) -> Plan:
+    """Plan to write every tensor as it is."""
+    roles, infos = roles_of(checkpoint), checkpoint.tensors.values()
+    schemes = {info.name: info.scheme for info in infos if info.scheme}
+    linear = [module_name(name) for name in schemes if roles[name] is Role.LINEAR]
+    return Plan(
+        checkpoint,
+        _without_scale_dtype(next(iter(schemes.values()))),
+        _only_scheme({module: checkpoint.activations.get(module) for module in linear}),
+        [info for info in infos if info.name not in repeated],
+        roles,
+        kept={info.name: str(roles[info.name]) for info in infos if not info.scheme},
+        notices=[],
+        kv_cache=_only_scheme(checkpoint.kv_cache),
+    )
 
 
-def _as_named(scheme: Scheme) -> Scheme:
-    """Without the 16-bit scale that it took from the model."""
+def _check_plan(plan: Plan, exporter: Exporter, target: Output) -> None:
+    for scheme in dict.fromkeys(info.scheme for info in plan.quantized if info.scheme):
+        exporter.check(scheme, plan.activations, target.path)
+        if exporter.whole_groups:
+            check_widths(scheme, {i.name: i.shape[1] for i in plan.quantized if i.scheme == scheme})
+    draft = replace(plan, tensors=[])
+    for info in plan.quantized:
+        if obstacle := exporter.obstacle(info, plan.roles[info.name], draft):
+            raise CheckpointError(f"{info.name} cannot be exported: {obstacle}; {_INSTEAD}")
+
+
+def _only_scheme(by_module: Mapping[str, Scheme | None]) -> Scheme | None:
+    """A checkpoint has one scheme for all inputs, and one for the whole cache."""
+    found = {each and _without_scale_dtype(each): module for module, each in by_module.items()}
+    if len(found) > 1:
+        raise CheckpointError(
+            f"{some_of(found.values(), 3)} treat their activations differently, "
+            f"which a checkpoint cannot say; {_INSTEAD}"
+        )
+    return next(iter(found), None)
+
+
+def _without_scale_dtype(scheme: Scheme) -> Scheme:
+    """The scheme as the user named it, before it took 16-bit scales from the model."""
     narrowed = scheme.scale_dtype is not None and scheme.scale_dtype.name in ("fp16", "bf16")
     return get_scheme(scheme, scale_dtype=FP32) if narrowed and not scheme.preset else scheme
 
 
-def _static_params(prefix: str, activation: Activation) -> Values:
-    params, element = activation.params, activation.scheme.element
-    if params is None or not is_static(activation.scheme):
-        return {}
-    xp = namespace(params.scale)
-    found: Values = {f"{prefix}_scale": xp.reshape(params.scale, (1,))}
-    if params.zero_point is not None and isinstance(element, Int):
-        # Runtimes have only signed integers; moving codes and zero point alike changes no value.
-        signed = params.zero_point - (0 if element.signed else 2 ** (element.bits - 1))
-        found[f"{prefix}_zero_point"] = xp.astype(xp.reshape(signed, (1,)), xp.int8)
-    return found
-
-
-def _unshared_scales(plan: Plan, weights: dict[str, QuantizedTensor]) -> list[str]:
-    nested = [info for info in plan.quantized if info.scheme and info.scheme.tensor_scale]
-    for group in fused_siblings(nested):
-        if len({float(weights[info.name].parts["scale"].scale) for info in group}) > 1:  # type: ignore[arg-type]
-            return [f"vLLM fuses {listing(i.name for i in group)}, whose tensor scales differ."]
+def _unshared_scales(plan: Plan) -> list[str]:
+    read: Any = plan.checkpoint.read
+    for group in scale_sharing_groups({i.name: i.scheme for i in plan.quantized if i.scheme}):
+        if len({float(read(name).parts["scale"].scale) for name in group}) > 1:
+            return [f"Runtimes fuse {some_of(group, 3)}, whose tensor scales differ."]
     return []

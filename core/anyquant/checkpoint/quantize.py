@@ -3,33 +3,34 @@
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from anyquant.checkpoint.compute.data_free import data_free_method
-from anyquant.checkpoint.exporters.exporter import SHARD_BYTES, Exporter, Samples
+from anyquant.checkpoint.compute.pipeline import Progress
+from anyquant.checkpoint.exporters.exporter import Exporter
 from anyquant.checkpoint.output.cluster import Cluster
 from anyquant.checkpoint.output.target import Output
-from anyquant.checkpoint.output.writer import Progress
 from anyquant.checkpoint.plan.calibration_request import (
     CalibrationRequest,
-    calibration_request,
     samples_request,
+    text_request,
 )
 from anyquant.checkpoint.plan.job import Job
-from anyquant.checkpoint.plan.planner import DEFAULT_SCHEME
+from anyquant.checkpoint.plan.plan import SHARD_BYTES, Samples
 from anyquant.checkpoint.report import CheckpointReport
 from anyquant.checkpoint.run import Run
 from anyquant.checkpoint.sources.source import find_source, read_source
 from anyquant.common.options import check_count
 from anyquant.dispatch.selection import check_device, use_backend
 from anyquant.errors import OptionError
+from anyquant.models.conventions import ask_conventions
 from anyquant.models.problems import Problems
-from anyquant.models.recipe import Recipe, as_recipe
+from anyquant.models.recipe import Recipe
+from anyquant.models.settings import Settings
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
-from anyquant.scheme_names import get_scheme
 
 _STATIC_ACTIVATIONS = "int8-asym"
 
@@ -42,6 +43,7 @@ def quantize_checkpoint(
     revision: str | None = None,
     method: str | None = None,
     activations: str | Scheme | None = None,
+    kv_cache: str | Scheme | None = None,
     calibration: str | os.PathLike[str] | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
@@ -73,7 +75,8 @@ def quantize_checkpoint(
         method: ``"mse"`` by default, or with calibration the most accurate. ``options`` go to it.
         activations: the scheme that runtimes are told to apply to each layer's input: per token,
             or per tensor with calibrated scales.
-        calibration: a file of text or JSON Lines, or ``"self"`` for text that the model writes.
+        kv_cache: a per-tensor scheme for attention's keys and values, such as ``"fp8_e4m3"``.
+        calibration: a file of text or records, or ``"self"`` for text that the model writes.
             For ONNX, an ``.npz`` file of the model's inputs.
         samples: how many windows of that text are used; 32 by default.
         seq_len: the tokens in each window; 512 by default.
@@ -92,22 +95,27 @@ def quantize_checkpoint(
         workers: start a local cluster of so many processes instead.
         progress: called as work goes on, with a tensor's name, the work done and its total.
     """
-    recipe = None if scheme is None else as_recipe(scheme)
-    inputs = None if activations is None else get_scheme(activations)
     check_count("shard_size", shard_size)
     format = _format_for(Path(output), format)
     exporter: Exporter | None = None if format is None else registry().get("exporters", format)
-    named = recipe or Recipe((exporter and exporter.default_scheme) or DEFAULT_SCHEME)
-    schemes = [named.scheme, *filter(None, named.rules.values())]
-
+    exporter_calibrates = exporter is not None and exporter.calibrates and calibration is not None
+    if exporter_calibrates and activations is None:
+        activations = _STATIC_ACTIVATIONS
+    named = exporter.default_scheme if exporter and scheme is None else scheme
+    settings = Settings.parse(
+        named, method, options, activations, kv_cache, observer, bits, ignore, include
+    )
     request: CalibrationRequest | Samples | None
-    if exporter and exporter.calibrates and calibration is not None:
-        inputs = inputs or get_scheme(_STATIC_ACTIVATIONS)
-        request = samples_request(calibration, samples, seq_len, observer, bits, inputs)
+    if exporter_calibrates and calibration is not None:
+        request = samples_request(calibration, samples, seq_len, settings)
+        if registry().find("layer_methods", method):
+            raise OptionError(
+                f"this format calibrates only activations, so {method} does not apply"
+            )
     else:
-        request = calibration_request(calibration, samples, seq_len, observer, bits, inputs, recipe)
+        request = text_request(calibration, samples, seq_len)
     runs_model = isinstance(request, CalibrationRequest)
-    chosen = _method(method, options, schemes, inputs, request)
+    settings = settings.with_method(runs_model)
     if runs_model and backend is not None:
         raise OptionError(
             "calibration computes where the model runs; drop --backend, or use --device"
@@ -122,25 +130,20 @@ def quantize_checkpoint(
     with use_backend(backend), TemporaryDirectory() if dry_run else nullcontext() as outline:
         if not runs_model:
             check_device(device)
-        if exporter is not None:
-            _check_format(exporter, schemes, inputs, request is not None, target)
+        if format is not None:
+            _check_format(format, settings, request is not None, target)
         found = find_source(source, outline=Path(outline) if outline else None, revision=revision)
         checkpoint = read_source(found)
         if format is None:
-            format = "anyquant" if checkpoint.config is None else "compressed-tensors"
-            exporter = registry().get("exporters", format)
-            _check_format(exporter, schemes, inputs, request is not None, target)
+            format = _default_format(checkpoint.config)
+            _check_format(format, settings, request is not None, target)
+        exporter = registry().get("exporters", format)
         assert exporter is not None
         job = Job(
             format=registry().canonical("exporters", format),
             as_file=target.as_file,
-            scheme=recipe,
-            method=chosen,
-            options=options,
-            activations=inputs,
+            settings=replace(settings, scheme=None) if scheme is None else settings,
             calibration=request,
-            ignore=_listed(ignore),
-            include=_listed(include),
             shard_size=shard_size,
             backend=backend,
             device=device,
@@ -161,39 +164,16 @@ def _format_for(output: Path, format: str | None) -> str | None:
     return entry.name
 
 
-def _method(
-    method: str | None,
-    options: dict[str, Any],
-    schemes: list[Scheme],
-    inputs: Scheme | None,
-    request: CalibrationRequest | Samples | None,
-) -> str | None:
-    needs_model = registry().find("layer_methods", method) is not None
-    if needs_model and isinstance(request, Samples):
-        raise OptionError(f"this format calibrates only activations, so {method} does not apply")
-    if not needs_model and not isinstance(request, CalibrationRequest):
-        return data_free_method(schemes, inputs, method, options)
-    # Imported late, like the run itself, so that a data-free one starts sooner.
-    from anyquant.models.calibration.driver import DEFAULT_METHOD, check_method
-
-    check_method(method or DEFAULT_METHOD, options, request is not None)
-    return method or DEFAULT_METHOD
+def _default_format(config: dict[str, Any] | None) -> str:
+    usual = None if config is None else ask_conventions(lambda c: c.default_format(config))
+    return usual or "anyquant"
 
 
-def _listed(patterns: str | Sequence[str]) -> tuple[str, ...]:
-    return (patterns,) if isinstance(patterns, str) else tuple(patterns)
-
-
-def _check_format(
-    exporter: Exporter,
-    schemes: list[Scheme],
-    inputs: Scheme | None,
-    calibrated: bool,
-    output: Output,
-) -> None:
-    for scheme in schemes:
-        exporter.check(scheme, inputs, output.path)
-    if inputs is not None and inputs.per_tensor and not calibrated:
-        raise OptionError(
-            f"{inputs} activations are static, and need --calibration; {inputs}-row ones do not"
-        )
+def _check_format(format: str, settings: Settings, calibrated: bool, output: Output) -> None:
+    exporter: Exporter = registry().get("exporters", format)
+    for scheme in settings.schemes:
+        exporter.check(scheme, settings.activations, output.path)
+    if settings.kv_cache is not None and not exporter.stores_kv_cache:
+        raise OptionError(f"the {format} format has no place for the scales of a KV cache")
+    if not calibrated:
+        settings.check_without_data()

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from anyquant.checkpoint.compute.pipeline import Record
-from anyquant.checkpoint.exporters.exporter import Plan
 from anyquant.checkpoint.output.target import Output
 from anyquant.checkpoint.plan.job import Job
+from anyquant.checkpoint.plan.plan import Plan
 from anyquant.models.layers import Role
 from anyquant.ops.transposition import transposed
 from anyquant.registry.entries import registry
@@ -69,7 +69,7 @@ def report_of(
         output=str(output.path),
         format=job.format,
         scheme=str(plan.scheme),
-        method=job.method if chose_scales else None,
+        method=job.settings.method if chose_scales else None,
         source_bytes=checkpoint.nbytes,
         output_bytes=nbytes,
         bits_per_weight=_bits(sum(i.nbytes for i in quantized), sum(i.size for i in quantized)),

@@ -3,13 +3,13 @@
 from functools import partial
 
 from anyquant.checkpoint.compute.data_free import DataFree
-from anyquant.checkpoint.compute.pipeline import Producer
+from anyquant.checkpoint.compute.pipeline import Producer, Progress
 from anyquant.checkpoint.exporters.exporter import Exporter
 from anyquant.checkpoint.exporters.streaming import StreamingExporter
 from anyquant.checkpoint.output.cluster import Cluster
 from anyquant.checkpoint.output.target import Output
 from anyquant.checkpoint.output.workspace import Workspace
-from anyquant.checkpoint.output.writer import Progress, Writer
+from anyquant.checkpoint.output.writer import Writer
 from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.planner import make_plan, reviewed
@@ -42,7 +42,9 @@ class Run:
         self._plan = self._draft = make_plan(checkpoint, exporter, job, problems)
         with problems.noting():
             self._plan = reviewed(self._draft, exporter)
-        self._data_free = DataFree(self._plan, job.method, job.options, job.device)
+        self._data_free = DataFree(
+            self._plan, job.settings.method, job.settings.options, job.device
+        )
         if self._request is None:
             self._plan.notices.extend(self._data_free.notices(self._row_multiple))
 
@@ -60,7 +62,7 @@ class Run:
             writer = self._writer()
             nbytes = writer.nbytes
             self._check_room(writer)
-        if self._request and self._request.bits is not None:
+        if self._job.settings.bits is not None:
             plan.notices.append("--bits will change the layers' widths, once the model has run.")
         return report_of(plan, self._job, output, nbytes, {}, problems.found)
 

@@ -76,8 +76,11 @@ def quantize(
         str | None,
         named("Have runtimes quantize inputs: int8-row or fp8-row; calibrated, int8 or fp8."),
     ] = None,
+    kv_cache: Annotated[
+        str | None, named("Store calibrated scales for the KV cache, in fp8_e4m3.")
+    ] = None,
     calibration: Annotated[
-        str | None, file("Text or JSON Lines to run the model on, or self; for ONNX, an .npz.")
+        str | None, file("Text, JSON Lines, CSV or Parquet to run on, or self; for ONNX, an .npz.")
     ] = None,
     samples: Annotated[
         int | None, typer.Option(help="Windows of that text; 32 by default.")
@@ -128,6 +131,7 @@ def quantize(
             revision=revision,
             method=method,
             activations=activations,
+            kv_cache=kv_cache,
             calibration=calibration,
             samples=samples,
             seq_len=seq_len,
@@ -194,7 +198,7 @@ app.command(epilog=compare.EXAMPLES)(compare.compare)
 def evaluate(
     source: Source,
     output: Annotated[str, typer.Argument(help="The same model, quantized.")],
-    text: Annotated[str, file("Text or JSON Lines, other than the calibration text.")],
+    text: Annotated[str, file("Text, JSON Lines, CSV or Parquet that calibration has not seen.")],
     revision: Revision = None,
     samples: Annotated[int, typer.Option(help="Windows of that text.")] = 16,
     seq_len: Annotated[int, typer.Option(help="Tokens in each.")] = 512,

@@ -3,29 +3,29 @@
 import math
 from functools import partial
 
-from anyquant.checkpoint.output.writer import Progress
-from anyquant.checkpoint.plan.quantized_source import is_quantized, runtime_scales
+from anyquant.checkpoint.compute.pipeline import Progress
+from anyquant.checkpoint.plan.quantized_source import is_quantized
 from anyquant.checkpoint.sources.pieces import cut, read_piece, row_multiple
-from anyquant.checkpoint.sources.source import Checkpoint, open_checkpoint
+from anyquant.checkpoint.sources.source import Checkpoint, open_checkpoint, roles_of
+from anyquant.checkpoint.sources.static_scales import runtime_scales
 from anyquant.common.arrays import LARGEST_VALUE
 from anyquant.errors import CheckpointError, NonFiniteError, naming, some_of
 from anyquant.evaluation.results import Comparison, Pairs, Result
-from anyquant.models.conventions import assign_roles
-from anyquant.models.layers import Role
+from anyquant.models.layers import ORDINARY_LAYERS
 from anyquant.ops.metrics import ErrorTotals
+from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 
 _CAST_DB = 48  # rounding to bfloat16, the coarsest plain dtype, leaves at least this SQNR
 _UNRELATED = 0.5  # a cosine that even two bits stay above
-_LAYER_ROLES = (Role.LINEAR, Role.CONV1D, Role.CONVOLUTION)
 
 
 def compare_output(source_name: str, output_name: str, progress: Progress) -> Comparison:
     """Tensors are matched by name. In an output of plain floats, the layers are those changed."""
     source, output = open_checkpoint(source_name), open_checkpoint(output_name)
     unmatched = _unmatched(source, output)
-    roles, pairs = assign_roles(source), partial(_pairs, source, output)
+    roles, pairs = roles_of(source), partial(_pairs, source, output)
     infos = [
         info for name, info in output.tensors.items() if name in roles and name not in unmatched
     ]
@@ -36,7 +36,7 @@ def compare_output(source_name: str, output_name: str, progress: Progress) -> Co
         progress(info.name, done, total)
         done += info.size
         original, role = source.tensors[info.name], roles[info.name]
-        skipped[info.name] = f"{role}, not quantized" if role in _LAYER_ROLES else str(role)
+        skipped[info.name] = f"{role}, not quantized" if role in ORDINARY_LAYERS else str(role)
         if not info.size or not {info.dtype, original.dtype} <= LARGEST_VALUE.keys():
             continue
         try:
@@ -88,12 +88,16 @@ def _unmatched(source: Checkpoint, output: Checkpoint) -> dict[str, str]:
     wanted = [name for name in theirs if theirs[name].scheme] or list(theirs)
     lost = [name for name in wanted if name in found]
     both = f"{output.source.name} with {source.source.name}"
-    if lost and (source.format == "gguf") != (output.format == "gguf"):
-        cast = "bf16" if any(info.dtype == "bfloat16" for info in ours.values()) else "fp16"
-        raise CheckpointError(
-            f"cannot compare {both}: GGUF renames tensors and reorders their rows. Compare a GGUF "
-            f"with a float GGUF, as made by `anyquant quantize SOURCE float.gguf --scheme {cast}`"
-        )
+    for format in {source.format} ^ {output.format} if lost else ():
+        entry = registry().find("exporters", format)
+        if entry is not None and entry.value.renames_tensors:
+            cast = "bf16" if any(info.dtype == "bfloat16" for info in ours.values()) else "fp16"
+            name, suffix = format.upper(), entry.value.suffix or "/"
+            raise CheckpointError(
+                f"cannot compare {both}: {name} renames tensors and reorders their rows. Compare "
+                f"a {name} with a float {name}, as made by "
+                f"`anyquant quantize SOURCE float{suffix} --scheme {cast}`"
+            )
     if lost and lost == wanted:
         raise CheckpointError(
             f"cannot compare {both}: no layer has the same name and shape in both "

@@ -6,11 +6,10 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from anyquant.checkpoint.corpus import read_corpus
-from anyquant.checkpoint.output.writer import Progress
+from anyquant.checkpoint.compute.pipeline import Progress
+from anyquant.checkpoint.sources.corpus import check_sizes, read_corpus, windows_of
 from anyquant.checkpoint.sources.language_model import load_model
 from anyquant.checkpoint.sources.source import open_checkpoint
-from anyquant.checkpoint.sources.windows import check_sizes, windows_of
 from anyquant.common.arrays import device_of, namespace
 from anyquant.errors import CheckpointError
 
@@ -49,7 +48,7 @@ def evaluate_checkpoint(
         if not quantized.tensors.keys() & original.tensors.keys():
             raise CheckpointError(
                 f"{output} has none of the tensor names of {source}, so it cannot stand in for its "
-                "weights; measure a GGUF file with llama-perplexity"
+                "weights; measure it in its own runtime"
             )
         quantized = dataclasses.replace(quantized, source=original.source)
     reference = load_model(original, device)

@@ -3,20 +3,20 @@
 import math
 from collections.abc import Sequence
 
-from anyquant.checkpoint.compute.data_free import DataFree, data_free_method
-from anyquant.checkpoint.compute.pipeline import results
-from anyquant.checkpoint.exporters.exporter import Plan
+from anyquant.checkpoint.compute.data_free import DataFree
+from anyquant.checkpoint.compute.pipeline import Progress, results
 from anyquant.checkpoint.exporters.native import EXPORTER
-from anyquant.checkpoint.output.writer import Progress
 from anyquant.checkpoint.plan.job import Job
+from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.plan.planner import make_plan
 from anyquant.checkpoint.plan.quantized_source import is_quantized
+from anyquant.checkpoint.plan.selection import weight_of
 from anyquant.checkpoint.sources.source import Checkpoint, open_checkpoint
 from anyquant.errors import CheckpointError, OptionError, ScaleError, naming, some_of
 from anyquant.evaluation.results import Comparison, Pairs, Result
-from anyquant.models.layers import Role
 from anyquant.models.problems import Problems
 from anyquant.models.recipe import Recipe
+from anyquant.models.settings import Settings
 from anyquant.ops.metrics import ErrorTotals
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
@@ -31,7 +31,8 @@ def compare_schemes(
         raise OptionError("--schemes takes names between commas, such as int4-g64,nf4")
     if registry().find("layer_methods", method):
         raise OptionError(f"{method} needs calibration; quantize with it, then compare the output")
-    method = data_free_method(schemes, None, method, {})
+    every = Recipe(schemes[0], {str(number): each for number, each in enumerate(schemes)})
+    method = Settings.parse(every, method).with_method(runs_model=False).method
     checkpoint = open_checkpoint(source)
     if is_quantized(checkpoint):
         raise CheckpointError(f"{source} is already quantized; try schemes on the original model")
@@ -50,7 +51,7 @@ def compare_schemes(
 
 def _plan(checkpoint: Checkpoint, scheme: Scheme, method: str | None) -> Plan:
     """For anyquant's own format, which holds every scheme."""
-    job = Job("anyquant", as_file=False, scheme=Recipe(scheme), method=method)
+    job = Job("anyquant", as_file=False, settings=Settings(Recipe(scheme), method))
     return make_plan(checkpoint, EXPORTER, job, Problems())
 
 
@@ -90,9 +91,7 @@ def _tried(plan: Plan, method: str | None, progress: Progress, notices: list[str
 
 def _misfits(plan: Plan) -> list[str]:
     span = _span(plan.scheme)
-    widths = {
-        i.name: i.shape[0 if plan.roles[i.name] is Role.CONV1D else -1] for i in plan.quantized
-    }
+    widths = {i.name: weight_of(i, plan.roles[i.name]).width for i in plan.quantized}
     misfits = [f"{name} ({width})" for name, width in widths.items() if width % span]
     if not misfits:
         return []

@@ -114,7 +114,5 @@ class Encoding:
         if params is None:
             return None
         if (storage := self.scheme.tensor_scale) is None:
-            raise OptionError(
-                f"scale_params fixes a scale of the scales, and {self.scheme} has none"
-            )
+            raise OptionError(f"scale_params fixes a scale of scales, and {self.scheme} has none")
         return settle_params(params_beside(params, self.x), storage, (), self.x)

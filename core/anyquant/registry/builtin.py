@@ -60,7 +60,7 @@ def anyquant_backends(register: Register) -> None:
 
 @hookimpl
 def anyquant_readers(register: Register) -> None:
-    register("anyquant", "anyquant.checkpoint.exporters.native:read_native")
+    register("anyquant", "anyquant.checkpoint.sources.native:read_native")
 
 
 @hookimpl

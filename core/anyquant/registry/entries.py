@@ -127,6 +127,11 @@ class Registry:
         """The plugin that registered a known name or alias."""
         return self._names[kind][self.canonical(kind, name)].plugin
 
+    def ask(self, kind: str, *arguments: Any) -> Any:
+        """Call each function of this kind, the latest first, until one does not return None."""
+        answers = (entry.value(*arguments) for entry in reversed(self.entries(kind)))
+        return next((answer for answer in answers if answer is not None), None)
+
     def get(self, kind: str, name: object, error: type[AnyquantError] = OptionError) -> Any:
         entry = self.find(kind, name)
         if entry is None:

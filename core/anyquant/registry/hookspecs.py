@@ -79,6 +79,16 @@ def anyquant_readers(register: Register) -> None:
 
 
 @hookspec
+def anyquant_corpus_readers(register: Register) -> None:
+    """Register ``reader(name, path) -> Corpus``, or None for a file not its own."""
+
+
+@hookspec
+def anyquant_conventions(register: Register) -> None:
+    """Register ``Conventions``, which say what a model library's names mean."""
+
+
+@hookspec
 def anyquant_loaders(register: Register) -> None:
     """Register ``loader(checkpoint, device) -> LanguageModel``, or None for another's model."""
 

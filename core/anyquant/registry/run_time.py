@@ -10,6 +10,7 @@ from anyquant.dispatch.backend import Backend
 from anyquant.dispatch.kernels import Kernels
 from anyquant.errors import OptionError, PluginError
 from anyquant.formats.lookup import is_format
+from anyquant.models.conventions import Conventions
 from anyquant.observers.calibrator import Calibrator
 from anyquant.registry.entries import Entry, put_at_run_time, registry
 from anyquant.scheme import Scheme
@@ -32,6 +33,8 @@ _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "kernels": ("a Kernels object", lambda value: isinstance(value, Kernels)),
     "source": ("a function", callable),
     "reader": ("a function", callable),
+    "corpus_reader": ("a function", callable),
+    "conventions": ("a Conventions object", lambda value: isinstance(value, Conventions)),
     "loader": ("a function", callable),
     "exporter": ("an Exporter object", lambda value: isinstance(value, Exporter)),
 }
@@ -46,7 +49,8 @@ def register(kind: str, name: str, value: Any, *, library: str | None = None) ->
 
     Args:
         kind: ``"format"``, ``"scheme"``, ``"method"``, ``"observer"``, ``"backend"``,
-            ``"kernels"``, ``"source"``, ``"reader"``, ``"loader"`` or ``"exporter"``.
+            ``"kernels"``, ``"source"``, ``"reader"``, ``"corpus_reader"``, ``"conventions"``,
+            ``"loader"`` or ``"exporter"``.
         name: what users will type, in any letter case.
         value: the object itself; for an observer, its ``Calibrator`` class.
         library: for a backend or kernels, the top-level package that defines their array type.

@@ -1,6 +1,6 @@
 """Rounding activations as a runtime would for a quantized checkpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,19 +35,21 @@ def cache_maker(
             raise aq.CheckpointError(f"{name} has KV-cache scales, but is no attention module")
         rounders[index] = [_rounder(checkpoint, f"{name}.{part}", scheme) for part in "kv"]
 
-    def make() -> Any:
-        cache = hf.DynamicCache(config=model.config)
-        store = cache.update
+    return partial(cache_through, model, rounders) if rounders else None
 
-        def update(keys: Tensor, values: Tensor, index: int, *more: Any, **named: Any) -> Any:
-            if index in rounders:
-                keys, values = rounders[index][0](keys), rounders[index][1](values)
-            return store(keys, values, index, *more, **named)
 
-        cache.update = update
-        return cache
+def cache_through(model: nn.Module, steps: Mapping[int, Sequence[Rounder]]) -> Any:
+    """An empty cache that passes each layer's keys and values through its two functions."""
+    cache = hf.DynamicCache(config=model.config)
+    store = cache.update
 
-    return make if rounders else None
+    def update(keys: Tensor, values: Tensor, index: int, *more: Any, **named: Any) -> Any:
+        if index in steps:
+            keys, values = steps[index][0](keys), steps[index][1](values)
+        return store(keys, values, index, *more, **named)
+
+    cache.update = update
+    return cache
 
 
 def _rounder(checkpoint: Checkpoint, stem: str, scheme: aq.Scheme | None) -> Rounder:

@@ -1,7 +1,7 @@
 """A causal language model that holds only the weights in use."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 import anyquant as aq
-from anyquant.extend import Checkpoint, LanguageModel, Layer, module_name, place
+from anyquant.extend import Checkpoint, LanguageModel, Layer, Site, module_name, place
 from anyquant_backends.torch_toolkit import TorchRunner
 from anyquant_plugins.transformers import activations, logits, skeleton, weights
 
@@ -39,6 +39,7 @@ class TransformersModel(LanguageModel):
         self._check_causal()
         modules = {module_name(tensor): layer.module for tensor, layer in self.layers.items()}
         parents = {a.rpartition(".")[0]: b.rpartition(".")[0] for a, b in modules.items()}
+        self._parents = parents
         activations.round_inputs(self._model, checkpoint, modules)
         self._new_cache = activations.cache_maker(self._model, checkpoint, parents)
 
@@ -132,6 +133,36 @@ class TransformersModel(LanguageModel):
         cache = {self._cache_keyword: self._new_cache()} if self._new_cache else {}
         with torch.no_grad():
             return self._model(self._batch([window]), **cache).logits[0]
+
+    def attention(self) -> list[str]:
+        return list(self._cache_indices)
+
+    def watch_cache(
+        self, watchers: Mapping[Site, Callable[[Tensor], Any]], windows: Sequence[list[int]]
+    ) -> None:
+        def watched(site: Site, values: Tensor) -> Tensor:
+            watchers[site](values)
+            return values
+
+        steps = {
+            index: [partial(watched, (name, part)) for part in "kv"]
+            for name, index in self._cache_indices.items()
+        }
+        with torch.no_grad():
+            for window in windows:
+                cache = {self._cache_keyword: activations.cache_through(self._model, steps)}
+                self._model.base_model(self._batch([window]), **cache)
+
+    @cached_property
+    def _cache_indices(self) -> dict[str, int]:
+        """Each attention module's place in the cache, by the checkpoint's name for the module."""
+        modules = {name: self._model.get_submodule(path) for name, path in self._parents.items()}
+        return {
+            name: module.layer_idx
+            for name, module in modules.items()
+            if "attention" in type(module).__name__.lower()
+            and type(getattr(module, "layer_idx", None)) is int
+        }
 
     def runner(self, windows: Sequence[list[int]]) -> TorchRunner:
         dtypes = {name: self._checkpoint.tensors[each].dtype for name, each in self.tensors.items()}

@@ -4,25 +4,28 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from anyquant.checkpoint.compute.data_free import DataFree
-from anyquant.checkpoint.compute.pipeline import Outcome, Piece, Producer
-from anyquant.checkpoint.compute.result_store import Notebook
-from anyquant.checkpoint.exporters.exporter import Exporter, Plan
-from anyquant.checkpoint.output.writer import Progress
+from anyquant.checkpoint.compute.kv_cache import observe_cache, with_cache_scales
+from anyquant.checkpoint.compute.pipeline import Outcome, Piece, Producer, Progress
+from anyquant.checkpoint.compute.result_store import ResultStore, Values
+from anyquant.checkpoint.exporters.exporter import Exporter
 from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant.checkpoint.plan.job import Job
-from anyquant.checkpoint.plan.planner import reviewed, with_scale_dtype
+from anyquant.checkpoint.plan.plan import Plan
+from anyquant.checkpoint.plan.planner import reviewed
+from anyquant.checkpoint.sources.corpus import windows_of
 from anyquant.checkpoint.sources.language_model import LanguageModel, Tokens, load_model
-from anyquant.checkpoint.sources.windows import windows_of
+from anyquant.checkpoint.sources.static_scales import scale_tensors
 from anyquant.common.arrays import Array, namespace
 from anyquant.dispatch.selection import host, resolve_dtype
 from anyquant.errors import CheckpointError, PluginError
 from anyquant.models.calibration.budget import allocate
-from anyquant.models.calibration.driver import Calibrated, Memory, Rescaled, calibrate, check_method
+from anyquant.models.calibration.driver import Calibrated, Memory, Rescaled, calibrate
 from anyquant.models.calibration.runner import Group
-from anyquant.models.conventions import module_name
+from anyquant.models.layers import module_name
+from anyquant.models.policy import is_static, with_scale_dtype
+from anyquant.models.settings import Settings
 from anyquant.ops.transposition import transpose, transposed
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
@@ -33,19 +36,27 @@ def calibrated(
     draft: Plan, exporter: Exporter, job: Job, folder: Path, progress: Progress | None
 ) -> tuple[Plan, Producer]:
     """The final plan and its tensors, which wait in ``folder`` beside those of an earlier run."""
-    request, method = job.calibration, str(job.method)
+    request, settings = job.calibration, job.settings
     assert isinstance(request, CalibrationRequest)
     model = load_model(draft.checkpoint, job.device)
     _check_layers(draft, model)
+    plan = (
+        draft if settings.kv_cache is None else with_cache_scales(draft, model, settings.kv_cache)
+    )
     windows = windows_of(request.corpus, model, request.samples, request.seq_len)
-    run = _Run(draft, model, windows, Notebook(folder))
-    if request.bits is not None:
-        run.meet_budget(request.bits)
+    run = _Run(plan, model, windows, ResultStore(folder))
+    if settings.bits is not None:
+        run.meet_budget(settings.bits)
     run.plan = reviewed(run.plan, exporter)
-    static = draft.activations is not None and draft.activations.per_tensor
-    if check_method(method, job.options, True) is None and not static and request.bits is None:
-        run.plan.notices.append(f"The method {method} uses no data, so calibration had no effect.")
-    return run.plan, run.finish(method, job.options, request.observer, progress)
+    if not settings.uses_data:
+        run.plan.notices.append(
+            f"The method {settings.method} uses no data, so calibration had no effect."
+        )
+    run.calibrate(settings, progress)
+    if settings.kv_cache is not None:
+        quantized = load_model(dataclasses.replace(plan.checkpoint, read=run.read), job.device)
+        run.keep("the KV cache", observe_cache(run.plan, quantized, windows, settings.observer))
+    return run.plan, run.pieces
 
 
 def _is_turned(plan: Plan, model: LanguageModel, tensor: str) -> bool:
@@ -70,14 +81,17 @@ def _check_layers(plan: Plan, model: LanguageModel) -> None:
 
 
 class _Run(Memory):
-    """Speaks of tensors to the plan, and of modules to the calibration."""
+    """Translates between checkpoint tensor names and module names, and stores the results."""
 
     def __init__(
-        self, plan: Plan, model: LanguageModel, windows: list[Tokens], notebook: Notebook
+        self, plan: Plan, model: LanguageModel, windows: list[Tokens], store: ResultStore
     ) -> None:
-        self._notebook = notebook
+        self._store = store
+        self._keys: dict[str, str] = {}  # This says where in the store each new tensor is.
         self.plan, self._model, self._runner = plan, model, model.runner(windows)
         self._tensors = {model.layers[info.name].module: info.name for info in plan.quantized}
+        self._infos = {info.name: info for info in plan.tensors}
+        self._untouched = DataFree(plan, None, {}, None)
 
     def meet_budget(self, bits: float) -> None:
         chosen = allocate(self._runner, self._schemes(), bits)
@@ -87,68 +101,65 @@ class _Run(Memory):
         tensors = [dataclasses.replace(i, scheme=stored.get(i.name)) for i in self.plan.tensors]
         self.plan = dataclasses.replace(self.plan, tensors=tensors)
 
-    def finish(
-        self, method: str, options: dict[str, Any], observer: str, progress: Progress | None
-    ) -> Producer:
-        """Calibrate into the notebook, adding to the plan's notices."""
-        plan, notebook, pages, notices = self.plan, self._notebook, dict[str, str](), list[str]()
-        infos, inputs = {info.name: info for info in plan.tensors}, plan.activations
-        if inputs is not None and inputs.per_tensor:  # runtimes cast the scale to the model's dtype
+    def calibrate(self, settings: Settings, progress: Progress | None) -> None:
+        """Quantize every layer into the store, and add to the plan's notices."""
+        plan, notices, inputs = self.plan, list[str](), settings.activations
+        if inputs is not None and is_static(inputs):
             inputs = with_scale_dtype(inputs, plan.quantized[0].dtype)
-        resumed = sum(map(notebook.has, self._tensors.values()))
-        for result in calibrate(
-            self._runner,
-            self._schemes(),
-            method,
-            options,
-            inputs,
-            observer,
-            notices,
-            progress,
-            self,
-        ):
-            notebook.keep_notices(notices)
+        settings = dataclasses.replace(settings, activations=inputs)
+        resumed = sum(map(self._store.has, self._tensors.values()))
+        for result in calibrate(self._runner, self._schemes(), settings, notices, progress, self):
+            self._store.keep_notices(notices)
             if isinstance(result, Rescaled):
                 name = self._model.tensors[result.name]
-                notebook.write(name, {name: _as_planned(result.values, infos[name])})
-                pages[name] = name
-                continue
-            name = self._tensors[result.name]
-            if not notebook.has(name):
-                notebook.write(name, self._layer_values(result, infos))
-            pages.update(dict.fromkeys([name, *_input_params(name, infos).values()], name))
-        plan.notices.extend(notebook.keep_notices(notices))
+                self.keep(name, {name: result.values})
+            elif self._store.has(name := self._tensors[result.name]):
+                self._keys |= dict.fromkeys(self._store.read(name), name)
+            else:
+                self.keep(name, self._layer_values(result, inputs))
+        plan.notices.extend(self._store.keep_notices(notices))
         if resumed:
             plan.notices.append(
                 f"An interrupted run had calibrated {resumed} layers, which are kept."
             )
-        untouched = DataFree(plan, None, {}, None)
 
-        def pieces(info: TensorInfo, multiple: int | None) -> Iterable[Piece]:
-            if info.name in pages:
-                read = partial(notebook.read, pages[info.name])
-                return [
-                    Piece(info, info.size, info.name, read, lambda v: (v[info.name], Outcome()))
-                ]
-            if info.scheme is not None or info.name not in plan.checkpoint.tensors:
-                raise PluginError(f"calibration gave no result for {info.name}")
-            return untouched(info, multiple)
+    def keep(self, key: str, values: Values) -> None:
+        """Store tensors in their planned shapes and dtypes."""
+        planned = {n: _as_planned(v, self._infos[n]) for n, v in values.items() if n in self._infos}
+        self._store.write(key, planned)
+        self._keys |= dict.fromkeys(planned, key)
 
-        return pieces
+    def read(self, name: str) -> Array | QuantizedTensor:
+        """One of the source's tensors, as calibration has left it."""
+        if name not in self._keys:
+            return self.plan.checkpoint.read(name)
+        value = self._stored(name)
+        return transpose(value) if name in self.plan.transposed else value
+
+    def pieces(self, info: TensorInfo, multiple: int | None) -> Iterable[Piece]:
+        if info.name in self._keys:
+            read = partial(self._stored, info.name)
+            return [Piece(info, info.size, info.name, read, lambda value: (value, Outcome()))]
+        if info.scheme is not None or info.name not in self.plan.checkpoint.tensors:
+            raise PluginError(f"calibration gave no result for {info.name}")
+        return self._untouched(info, multiple)
+
+    def _stored(self, name: str) -> Array | QuantizedTensor:
+        return self._store.read(self._keys[name])[name]
 
     def factors(self, group: Group, choose: Callable[[], Array | None]) -> Array | None:
-        page = f"factors of {group}"
-        if not self._notebook.has(page):
+        key = f"factors of {group}"
+        if not self._store.has(key):
             found = choose()
-            self._notebook.write(page, {} if found is None else {"factors": found})
+            self._store.write(key, {} if found is None else {"factors": found})
             return found
-        return self._notebook.read(page).get("factors")
+        return self._store.read(key).get("factors")
 
     def weight(self, name: str) -> QuantizedTensor | None:
         tensor = self._tensors[name]
-        if not self._notebook.has(tensor):
+        if not self._store.has(tensor):
             return None
-        q = self._notebook.read(tensor)[tensor]
+        q = self._store.read(tensor)[tensor]
         return transpose(q) if _is_turned(self.plan, self._model, tensor) else q
 
     def _schemes(self) -> dict[str, Scheme]:
@@ -161,22 +172,19 @@ class _Run(Memory):
     def _turned(self, tensor: str, scheme: Scheme) -> Scheme:
         return transposed(scheme) if _is_turned(self.plan, self._model, tensor) else scheme
 
-    def _layer_values(self, result: Calibrated, infos: dict[str, TensorInfo]) -> dict[str, Any]:
-        info, weight = infos[self._tensors[result.name]], result.weight
-        if _is_turned(self.plan, self._model, info.name):
-            weight = transpose(weight)
-        values = {info.name: dataclasses.replace(weight, dtype=info.dtype)}
-        for part, name in _input_params(info.name, infos).items():
-            values[name] = _as_planned(getattr(result.inputs, part), infos[name])
-        return values
+    def _layer_values(self, result: Calibrated, inputs: Scheme | None) -> Values:
+        name = self._tensors[result.name]
+        weight = (
+            transpose(result.weight) if _is_turned(self.plan, self._model, name) else result.weight
+        )
+        if inputs is None or result.inputs is None:
+            return {name: weight}
+        return {name: weight, **scale_tensors((module_name(name), "input"), inputs, result.inputs)}
 
 
-def _input_params(tensor: str, infos: dict[str, TensorInfo]) -> dict[str, str]:
-    names = {part: f"{module_name(tensor)}.input_{part}" for part in ("scale", "zero_point")}
-    return {part: name for part, name in names.items() if name in infos}
-
-
-def _as_planned(values: Array, info: TensorInfo) -> Array:
+def _as_planned(values: Array | QuantizedTensor, info: TensorInfo) -> Array | QuantizedTensor:
+    if isinstance(values, QuantizedTensor):
+        return dataclasses.replace(values, dtype=info.dtype)
     values = host().adopt(values)
     xp = namespace(values)
     return xp.reshape(xp.astype(values, resolve_dtype(info.dtype, values)), info.shape)

@@ -1,13 +1,13 @@
 """Quantizing each tensor from its own values alone."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from anyquant.checkpoint.compute.pipeline import Outcome, Piece
 from anyquant.checkpoint.compute.shared_params import SharedParams
-from anyquant.checkpoint.exporters.exporter import Plan
+from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.sources.pieces import (
     Rows,
     cut,
@@ -18,8 +18,7 @@ from anyquant.checkpoint.sources.pieces import (
 )
 from anyquant.common.arrays import Array
 from anyquant.dispatch.selection import place
-from anyquant.errors import OptionError
-from anyquant.methods.lookup import get_method, method_options
+from anyquant.models.policy import method_options_for
 from anyquant.ops.conversion import convert
 from anyquant.ops.metrics import ErrorTotals
 from anyquant.ops.quantization import quantize
@@ -30,27 +29,6 @@ from anyquant.tensor import QuantizedTensor
 
 # Up to this many values, a tensor whose blocks span its rows is quantized in one piece.
 WHOLE = 2**24
-
-
-def data_free_method(
-    schemes: Iterable[Scheme],
-    activations: Scheme | None,
-    method: str | None,
-    options: dict[str, Any],
-) -> str | None:
-    """The method's name, once it is known to take the options; None if nothing has scales."""
-    schemes = list(schemes)
-    if not any(scheme.scaled for scheme in schemes):
-        if method or options:
-            raise OptionError(
-                f"{schemes[0]} has no scales, so a method and its options do not apply"
-            )
-        return None
-    method = method or "mse"
-    for scheme in schemes:
-        if scheme.scaled:
-            get_method(method, layer_options(scheme, activations, method, options), scheme)
-    return method
 
 
 class DataFree:
@@ -120,7 +98,9 @@ class DataFree:
         return scheme is not None and self._chooses_params(info) and spans_rows(scheme, info.shape)
 
     def _layer_options(self, scheme: Scheme) -> dict[str, Any]:
-        return layer_options(scheme, self._plan.activations, self._method or "mse", self._options)
+        return method_options_for(
+            scheme, self._method or "mse", self._options, self._plan.activations
+        )
 
     def _read(self, name: str, rows: Rows) -> Array | QuantizedTensor:
         value = read_piece(self._plan.checkpoint, name, rows)
@@ -156,13 +136,3 @@ class DataFree:
             return value.dequantize(info.dtype), Outcome()
         converted, rounded = convert(value, info.scheme)
         return converted, Outcome(rounded=rounded)
-
-
-def layer_options(
-    scheme: Scheme, activations: Scheme | None, method: str, options: dict[str, Any]
-) -> dict[str, Any]:
-    if activations is None or "negative_scales" not in method_options(method, scheme):
-        return options
-    if options.get("negative_scales"):
-        raise OptionError("kernels for quantized activations misread negative scales")
-    return {**options, "negative_scales": False}

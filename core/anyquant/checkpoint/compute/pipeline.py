@@ -47,6 +47,8 @@ class Piece(NamedTuple):
     compute: Callable[[Any], tuple[Any, Outcome]]
 
 
+# This is called with a tensor's name, the work that is done, and the total.
+Progress = Callable[[str, int, int], None]
 # A planned tensor's pieces, each a multiple of so many rows; None asks for it whole.
 Producer = Callable[[TensorInfo, int | None], Iterable[Piece]]
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-from anyquant.checkpoint.exporters.native import read_native
 from anyquant.checkpoint.plan.job import digest
+from anyquant.checkpoint.sources.native import read_native
 from anyquant.checkpoint.sources.source import Source
 from anyquant.common.arrays import Array
 from anyquant.storage.saving import save
@@ -15,20 +15,20 @@ from anyquant.tensor import QuantizedTensor
 Values = Mapping[str, Array | QuantizedTensor]
 
 
-class Notebook:
-    """Each page is a file of tensors, and is there whole or not at all."""
+class ResultStore:
+    """Each key names a file of tensors, which is there whole or not at all."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._notices = folder, folder / "notices.json"
 
-    def has(self, page: str) -> bool:
-        return self._path(page).exists()
+    def has(self, key: str) -> bool:
+        return self._path(key).exists()
 
-    def write(self, page: str, values: Values) -> None:
-        save(self._path(page), values)
+    def write(self, key: str, values: Values) -> None:
+        save(self._path(key), values)
 
-    def read(self, page: str) -> Values:
-        path = self._path(page)
+    def read(self, key: str) -> Values:
+        path = self._path(key)
         checkpoint = read_native(Source(str(path), path))
         assert checkpoint is not None
         return {name: checkpoint.read(name) for name in checkpoint.tensors}
@@ -42,5 +42,5 @@ class Notebook:
                 new.write_text(json.dumps(merged))
         return merged
 
-    def _path(self, page: str) -> Path:
-        return self._folder / f"{digest(ascii(page).encode())}.done"
+    def _path(self, key: str) -> Path:
+        return self._folder / f"{digest(ascii(key).encode())}.done"

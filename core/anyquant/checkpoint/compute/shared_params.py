@@ -1,20 +1,19 @@
 """Params that depend on more values than are in memory at once, found by a pass of their own."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any
 
-from anyquant.checkpoint.exporters.exporter import Plan
+from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.sources.pieces import cut, label, read_piece, row_multiple
-from anyquant.common.arrays import flatten, namespace, replace
+from anyquant.common.arrays import namespace
 from anyquant.common.options import keywords
 from anyquant.definition.ranges import Range
-from anyquant.definition.scales import params_from_range, tensor_params
+from anyquant.definition.scales import params_from_range
 from anyquant.errors import naming
 from anyquant.methods.blocks import Blocks
 from anyquant.methods.minmax import convention_of
-from anyquant.models.conventions import fused_siblings
+from anyquant.models.policy import extreme_blocks, scale_sharing_groups, shared_scale
 from anyquant.observers.observer import Observer
 from anyquant.ops.transposition import transpose
 from anyquant.registry.entries import registry
@@ -26,13 +25,10 @@ class SharedParams:
     """Reads from the source alone, so that any process finds the same ones."""
 
     def __init__(self, plan: Plan, method: str | None) -> None:
-        stored = plan.checkpoint.tensors
-        nested = [
-            info
-            for info in plan.tensors
-            if info.scheme and info.scheme.tensor_scale and not stored[info.name].scheme
-        ]
-        self._groups = {info.name: group for group in fused_siblings(nested) for info in group}
+        stored, infos = plan.checkpoint.tensors, {info.name: info for info in plan.tensors}
+        schemes = {n: i.scheme for n, i in infos.items() if i.scheme and not stored[n].scheme}
+        groups = scale_sharing_groups(schemes)
+        self._groups = {name: [infos[n] for n in group] for group in groups for name in group}
         self._checkpoint, self._method = plan.checkpoint, method
         self._transposed = plan.transposed
         self._found: dict[str, Params] = {}
@@ -45,12 +41,8 @@ class SharedParams:
         first, *_ = group = self._groups.get(info.name, [info])
         if first.name not in self._found:
             assert first.scheme is not None
-            ends = [each for layer in group for each in self._ranges(layer, _extremes)]
-            extent = Range(*(namespace(end[0]).concat(end) for end in zip(*ends, strict=True)))
-            convention = convention_of(**options) if self._method == "minmax" else "amax"
-            self._found[first.name] = tensor_params(
-                extent, first.scheme, convention, headroom=self._method == "mse"
-            )
+            extremes = [each for layer in group for each in self._ranges(layer, extreme_blocks)]
+            self._found[first.name] = shared_scale(extremes, first.scheme, self._method, options)
         return self._found[first.name]
 
     def can_observe(self, scheme: Scheme, options: dict[str, Any]) -> bool:
@@ -91,15 +83,6 @@ class SharedParams:
             with naming(label(info.name, rows)):
                 found = measure(Blocks(transpose(piece) if turned else piece, info.scheme))
             yield found
-
-
-def _extremes(blocks: Blocks) -> Range:
-    """The widest block and the narrowest but for zeros: a scale of scales depends on no other."""
-    low, high = map(flatten, blocks.range)
-    xp = namespace(low)
-    widths = high / 2 - low / 2 if blocks.scheme.two_sided else xp.maximum(-low, high)
-    places = xp.stack([xp.argmax(widths), xp.argmin(replace(widths, widths == 0, math.inf))])
-    return Range(xp.take(low, places), xp.take(high, places))
 
 
 def _observer_options(options: dict[str, Any]) -> dict[str, Any]:

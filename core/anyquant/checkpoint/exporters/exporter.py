@@ -2,56 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-from anyquant.checkpoint.sources.source import Checkpoint
+from anyquant.checkpoint.plan.plan import Plan
 from anyquant.common.arrays import Array
 from anyquant.models.layers import Role
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 
-SHARD_BYTES = 5 * 10**9
-
 Tensors = Iterator[tuple[str, Array | QuantizedTensor]]
 """Named tensors, one at a time."""
-
-
-@dataclass(frozen=True)
-class Samples:
-    """Inputs for an exporter that calibrates activations itself."""
-
-    file: Path
-    count: int | None  # None for all
-    observer: str
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What will be written. A tensor with a scheme is quantized; any other is in ``kept``.
-
-    Layers may differ from ``scheme``. Per-tensor ``activations`` are static: ``tensors`` then has
-    each layer's ``<module>.input_scale`` and, if asymmetric, ``.input_zero_point``, of shape (1,).
-    With ``kv_cache`` it has each attention module's ``.k_scale`` and ``.v_scale``.
-    A tensor in ``transposed`` is planned, and arrives, as the transpose of the stored one.
-    """
-
-    checkpoint: Checkpoint
-    scheme: Scheme
-    activations: Scheme | None
-    tensors: list[TensorInfo]
-    roles: dict[str, Role]
-    kept: dict[str, str]  # name: why
-    notices: list[str]
-    kv_cache: Scheme | None = None
-    transposed: frozenset[str] = frozenset()
-    samples: Samples | None = None
-    shard_bytes: int = SHARD_BYTES
-
-    @property
-    def quantized(self) -> list[TensorInfo]:
-        return [info for info in self.tensors if info.scheme is not None]
 
 
 class Exporter(ABC):
@@ -62,6 +23,8 @@ class Exporter(ABC):
     calibrates = False  # whether it observes ``plan.samples`` itself, for static activations
     transposes = False  # whether it takes matrices stored as (in, out) as (out, in)
     whole_groups = False  # whether a group's size must divide the layer's width
+    renames_tensors = False  # whether its files name the tensors differently from the source
+    stores_kv_cache = False  # whether it writes the scales of ``plan.kv_cache``
     shares_tied_weights = False  # whether runtimes reuse the stored embedding as the head
 
     @abstractmethod

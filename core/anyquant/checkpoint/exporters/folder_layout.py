@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from anyquant.checkpoint.exporters.exporter import Plan
-from anyquant.checkpoint.sources import model_folder as files
+from anyquant.checkpoint.plan.plan import Plan
+from anyquant.checkpoint.sources import model_folder
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import ArraySpec, safetensors_layout
 from anyquant.storage.spans import FileLayout
@@ -33,17 +33,19 @@ def folder_layout(
     layouts, places = {}, dict[str, str]()
     for number, shard in enumerate(shards, 1):
         part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        name, own = f"{stem}{part}{files.WEIGHTS}", {i.name: specs[i.name] for i in shard}
+        name, own = f"{stem}{part}{model_folder.WEIGHTS}", {i.name: specs[i.name] for i in shard}
         layouts[name] = safetensors_layout(own, metadata_of(shard))
         places.update({array: name for arrays in own.values() for array in arrays})
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": places}
-        layouts[f"{stem}{files.INDEX}"] = _json_file(index)
+        layouts[f"{stem}{model_folder.INDEX}"] = _json_file(index)
     for path in plan.checkpoint.source.side_files:
-        if path.name.lower() != files.CONFIG:
-            layouts[files.usual_name(path.name)] = FileLayout(files.side_content(path))
+        if path.name.lower() != model_folder.CONFIG:
+            layouts[model_folder.usual_name(path.name)] = FileLayout(
+                model_folder.side_content(path)
+            )
     if plan.checkpoint.config is not None:
-        layouts[files.CONFIG] = _json_file({**plan.checkpoint.config, **config_changes})
+        layouts[model_folder.CONFIG] = _json_file({**plan.checkpoint.config, **config_changes})
     return layouts
 
 

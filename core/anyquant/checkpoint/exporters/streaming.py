@@ -4,7 +4,8 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
-from anyquant.checkpoint.exporters.exporter import Exporter, Plan, Tensors
+from anyquant.checkpoint.exporters.exporter import Exporter, Tensors
+from anyquant.checkpoint.plan.plan import Plan
 from anyquant.common.arrays import Array
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.spans import FileLayout, write_file

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from anyquant.checkpoint.compute.data_free import DataFree
-from anyquant.checkpoint.exporters.exporter import Plan
 from anyquant.checkpoint.output.partial_file import PartialFile
 from anyquant.checkpoint.output.writer import Advance, fill
 from anyquant.checkpoint.plan.job import Job, source_state
+from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.plan.planner import make_plan
 from anyquant.checkpoint.sources.source import Source, read_source
 from anyquant.common.options import check_count
@@ -117,6 +117,6 @@ def _fill_shard(
             file,
             plan,
             exporter,
-            DataFree(plan, job.method, job.options, job.device),
+            DataFree(plan, job.settings.method, job.settings.options, job.device),
             lambda *_: None,
         )

@@ -12,33 +12,9 @@ from anyquant.checkpoint.output.manifest import (
     write_manifest,
 )
 from anyquant.checkpoint.output.target import Output
-from anyquant.checkpoint.sources import model_folder as files
+from anyquant.checkpoint.sources import model_folder
 from anyquant.errors import OutputExistsError, some_of
 from anyquant.storage.staging import copy_access, flush, flush_names, move_file, remove_file
-
-_LOADED_WITH_A_MODEL = frozenset(
-    [
-        "config.json",
-        "generation_config.json",
-        "adapter_config.json",
-        "preprocessor_config.json",
-        "tokenizer.json",
-        "tokenizer.model",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "vocab.json",
-        "vocab.txt",
-        "merges.txt",
-        "spiece.model",
-        "chat_template.jinja",
-        "chat_template.json",
-    ]
-)
-
-
-def _is_loaded(name: str) -> bool:
-    return name in _LOADED_WITH_A_MODEL or name.endswith((files.WEIGHTS, files.INDEX))
 
 
 class Swap:
@@ -112,7 +88,11 @@ class Swap:
 
     def _load_order(self, path: Path) -> tuple[bool, bool, bool]:
         """The file that makes the rest a model sorts last."""
-        return path == self._target, path.name == files.CONFIG, path.name in files.ENTRY_FILES
+        return (
+            path == self._target,
+            path.name == model_folder.CONFIG,
+            path.name in model_folder.ENTRY_FILES,
+        )
 
     def _stale(self, names: Collection[str]) -> list[str]:
         return sorted(set(earlier_files(self._target, self._folder)) - set(names))
@@ -128,9 +108,9 @@ class Swap:
             is_beside = self._output.as_file or name.startswith("..")
             if is_beside and place != self._target and place.exists():
                 self._output.check_may_replace(place)
-        if self._output.as_file or not any(name in names for name in files.ENTRY_FILES):
+        if self._output.as_file or not any(name in names for name in model_folder.ENTRY_FILES):
             return
-        for name in files.ENTRY_FILES:
+        for name in model_folder.ENTRY_FILES:
             if name in names:
                 return
             if name not in stale and (self._folder / name).exists():
@@ -141,7 +121,9 @@ class Swap:
 
     def _leftover_notices(self, handled: Collection[str]) -> list[str]:
         present = sorted(path.name for path in self._folder.glob("*"))
-        kept = [name for name in present if name not in handled and _is_loaded(name)]
+        kept = [
+            name for name in present if name not in handled and model_folder.is_loaded_file(name)
+        ]
         if not kept:
             return []
         return [

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from anyquant.checkpoint.plan.job import digest
-from anyquant.checkpoint.sources import model_folder as files
+from anyquant.checkpoint.sources import model_folder
 from anyquant.common.text_files import user_path
 from anyquant.errors import FileAccessError, OptionError, OutputExistsError, file_access
 
@@ -30,7 +30,7 @@ class Output:
         path = user_path(path)
         if suffix is not None and path.suffix.lower() != suffix:
             raise OptionError(f"this format is one file, so the output {path} must end in {suffix}")
-        return cls(path, force, path.suffix.lower() == (suffix or files.WEIGHTS))
+        return cls(path, force, path.suffix.lower() == (suffix or model_folder.WEIGHTS))
 
     @property
     def workspace(self) -> Path:

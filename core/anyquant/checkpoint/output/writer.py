@@ -7,15 +7,15 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from anyquant.checkpoint.compute.pipeline import Outcome, Piece, Producer, Record, results
-from anyquant.checkpoint.exporters.exporter import Exporter, Plan, Tensors
+from anyquant.checkpoint.compute.pipeline import Outcome, Piece, Producer, Progress, Record, results
+from anyquant.checkpoint.exporters.exporter import Exporter, Tensors
 from anyquant.checkpoint.exporters.streaming import StreamingExporter
 from anyquant.checkpoint.output.partial_file import PartialFile
 from anyquant.checkpoint.output.workspace import Workspace
+from anyquant.checkpoint.plan.plan import Plan
 from anyquant.errors import PluginError
 from anyquant.storage.spans import FileLayout, SpanWriter, write_file
 
-Progress = Callable[[str, int, int], None]
 Advance = Callable[[str, int], None]  # a tensor, and how many more values are done
 # Fills the named files, wherever it likes.
 Spread = Callable[[dict[str, PartialFile], Advance], None]

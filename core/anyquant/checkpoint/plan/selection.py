@@ -1,111 +1,87 @@
-"""Which of a checkpoint's tensors are quantized, and why the others are not."""
+"""Applying the choice of layers to a checkpoint's tensors."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
-from anyquant.checkpoint.exporters.exporter import Exporter, Plan
-from anyquant.checkpoint.plan.job import Job
-from anyquant.checkpoint.plan.quantized_source import is_quantized, runtime_scales
+from anyquant.checkpoint.exporters.exporter import Exporter
+from anyquant.checkpoint.plan.plan import Plan
+from anyquant.checkpoint.plan.quantized_source import is_quantized
 from anyquant.checkpoint.sources.pieces import read_pieces
 from anyquant.checkpoint.sources.source import Checkpoint
+from anyquant.checkpoint.sources.static_scales import runtime_scales
 from anyquant.common.arrays import namespace
-from anyquant.errors import CheckpointError, OptionError
-from anyquant.models.conventions import tied_head
-from anyquant.models.layers import Role
+from anyquant.errors import SelectionError
+from anyquant.models.conventions import ask_conventions
+from anyquant.models.layers import Role, Weight
 from anyquant.models.problems import Problems
-from anyquant.models.recipe import Recipe, matches
-from anyquant.scheme import Scheme
-
-_UNQUANTIZABLE = (Role.NOT_FLOAT, Role.EMPTY)
-_BY_DEFAULT = (Role.LINEAR, Role.CONV1D, Role.CONVOLUTION)
-_BY_RULE = (Role.EMBEDDING, Role.HEAD, Role.TOWER)
+from anyquant.models.recipe import matches
+from anyquant.models.selection import Selection, select_layers
+from anyquant.models.settings import Settings
+from anyquant.storage.layout import TensorInfo
 
 
-class Choice(NamedTuple):
-    schemes: dict[str, Scheme]
-    kept: dict[str, str]  # name: why
-    dropped: set[str]
-    notices: list[str]
+def weight_of(info: TensorInfo, role: Role) -> Weight:
+    return Weight(
+        info.name, role, info.shape[0 if role is Role.CONV1D else -1] if info.shape else 0
+    )
 
 
-def choose_layers(
-    draft: Plan, exporter: Exporter, recipe: Recipe, job: Job, problems: Problems
-) -> Choice:
-    checkpoint, roles = draft.checkpoint, draft.roles
-    tied = tied_head(checkpoint, roles)
-    # A tied head is in no file, but is the commonest thing to ignore.
-    absent = ["lm_head.weight"] if tied and "lm_head.weight" not in roles else []
-    ignored = _matching(job.ignore, [*roles, *absent], "ignore", problems)
-    included = _matching(job.include, roles, "include", problems)
-    copy = None
-    if tied and tied[1] and (problems.dry_run or _same_values(checkpoint, tied[0], tied[1])):
-        copy = tied[1]
-    shared = {tied[0], copy} if tied and (copy or not tied[1]) else set()
-    usual = dict.fromkeys(n for n in roles if n in included or roles[n] in _BY_DEFAULT)
-    wanted = dict.fromkeys(usual, recipe.scheme)
-    with problems.noting():
-        wanted = recipe.assign(usual, [*(n for n in roles if roles[n] in _BY_RULE), *absent])
+def select_tensors(
+    draft: Plan, exporter: Exporter, settings: Settings, problems: Problems
+) -> tuple[Selection, set[str]]:
+    """Return the selection, and the names of the source's tensors that are not written at all."""
+    checkpoint, tensors, roles = draft.checkpoint, draft.checkpoint.tensors, draft.roles
+    weights = {name: weight_of(info, roles[name]) for name, info in tensors.items()}
+    dropped = dict.fromkeys(
+        runtime_scales(checkpoint) & tensors.keys(),
+        "a scale of the source's activations, so not stored",
+    )
+    embedding = None
+    if tied := _tied_head(draft, compare=not problems.dry_run):
+        embedding, head = tied
+        if head not in tensors:  # It is listed all the same, as users often name it in patterns.
+            weights[head] = Weight(head, Role.HEAD, 0)
+            dropped[head] = "it is tied to the embedding, and not stored"
+        elif _are_alike(tensors[head], tensors[embedding]):
+            dropped[head] = "the same as the embedding it is tied to, so stored once"
+    converting = is_quantized(checkpoint)
 
-    converting, dropped = is_quantized(checkpoint), runtime_scales(checkpoint)
-    kept, schemes = {}, {}
-    for name, info in checkpoint.tensors.items():
-        role, reason = roles[name], None
+    def obstacle(weight: Weight) -> str | None:
+        name = weight.name
         if name in dropped:
-            reason = "a scale of the source's activations, so not stored"
-        elif name == copy:
-            reason = "the same as the embedding it is tied to, so stored once"
-            dropped.add(name)
-        elif name in ignored:
-            reason = "ignored on request"
-        elif role in _UNQUANTIZABLE or not (name in usual or name in wanted):
-            reason = str(role)
-        elif name not in wanted:
-            reason = "kept by the recipe"
-        elif converting and info.scheme is None and name not in included:
-            reason = "not quantized in the source"
-        elif name in shared and exporter.shares_tied_weights:
-            reason = "tied to the output head, which runtimes need unquantized"
-        else:
-            reason = exporter.obstacle(info, role, draft)
-        if reason:
-            kept[name] = reason
-        else:
-            schemes[name] = wanted[name]
+            return dropped[name]
+        is_included = any(matches(pattern, name) for pattern in settings.include)
+        if converting and tensors[name].scheme is None and not is_included:
+            return "not quantized in the source"
+        if name == embedding and exporter.shares_tied_weights:
+            return "tied to the output head, which runtimes need unquantized"
+        return exporter.obstacle(tensors[name], weight.role, draft)
 
-    for pattern in job.include:
-        found = [name for name in roles if matches(pattern, name)] if included else []
-        if found and not any(name in schemes for name in found):
-            why = f"{found[0]} was included but cannot be quantized: {kept[found[0]]}"
-            problems.add(CheckpointError(why))
-    if not schemes:
+    selection = select_layers(weights, settings, obstacle, problems)
+    kept = {name: dropped.get(name, why) for name, why in selection.kept.items() if name in tensors}
+    if not selection.schemes:
         reasons = "; ".join(f"{why} ({n})" for why, n in Counter(kept.values()).most_common())
-        problems.add(
-            CheckpointError(
-                f"{checkpoint.source.name} has nothing to quantize. "
-                f"Its tensors are: {reasons or 'none'}"
-            )
-        )
-    notices = [
-        f"{name} stays as it is, despite its rule: "
-        + kept.get(name, "it is tied to the embedding, and not stored")
-        for name in wanted
-        if name not in usual and name not in ignored and (name in kept or name in absent)
-    ]
-    return Choice(schemes, kept, dropped, notices)
+        why = f"has nothing to quantize. Its tensors are: {reasons or 'none'}"
+        problems.add(SelectionError(f"{checkpoint.source.name} {why}"))
+    return selection._replace(kept=kept), set(dropped)
 
 
-def _matching(
-    patterns: Sequence[str], names: Iterable[str], option: str, problems: Problems
-) -> set[str]:
-    found, names = set(), list(names)
-    for pattern in patterns:
-        hits = {name for name in names if matches(pattern, name)}
-        if not hits:
-            why = f"the {option} pattern {pattern!r} matches no tensor"
-            problems.add(OptionError(f"{why}; `anyquant inspect` lists their names"))
-        found |= hits
-    return found
+def _tied_head(draft: Plan, compare: bool) -> tuple[str, str] | None:
+    """The embedding and the head that shares it, unless the stored head has other values."""
+    checkpoint, tensors, config = (
+        draft.checkpoint,
+        draft.checkpoint.tensors,
+        draft.checkpoint.config,
+    )
+    if config is None:
+        return None
+    tied = ask_conventions(lambda c: c.tied_head(tensors, draft.roles, config))
+    if tied and compare and _are_alike(tensors.get(tied[1]), tensors[tied[0]]):
+        return tied if _same_values(checkpoint, *tied) else None
+    return tied
+
+
+def _are_alike(head: TensorInfo | None, embedding: TensorInfo) -> bool:
+    return head is not None and (head.shape, head.dtype) == (embedding.shape, embedding.dtype)
 
 
 def _same_values(checkpoint: Checkpoint, first: str, second: str) -> bool:

@@ -1,13 +1,14 @@
 """A checkpoint as a model that can be run, which a loader plugin supplies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from anyquant.checkpoint.sources.source import Checkpoint
 from anyquant.common.arrays import Array
 from anyquant.errors import CheckpointError
 from anyquant.models.calibration.runner import Runner
+from anyquant.models.layers import Site
 from anyquant.registry.entries import registry
 
 Tokens = list[int]
@@ -29,7 +30,7 @@ class LanguageModel(ABC):
 
     @abstractmethod
     def tokenize(self, document: str | list[dict[str, Any]], closed: bool) -> Tokens:
-        """Text, or a chat's messages. ``closed`` text ends as a document does."""
+        """The tokens of one document of a corpus. If ``closed``, they end with an end-of-text."""
 
     @abstractmethod
     def generate(self, samples: int, length: int) -> list[Tokens]:
@@ -45,16 +46,25 @@ class LanguageModel(ABC):
         for start in range(0, len(window), rows):
             yield whole[start : start + rows]
 
+    def attention(self) -> list[str]:
+        """The modules that write keys and values to a cache, by the checkpoint's names."""
+        return []
+
+    def watch_cache(
+        self, watchers: Mapping[Site, Callable[[Array], Any]], windows: Sequence[Tokens]
+    ) -> None:
+        """Run the model, and show each watcher the ``"k"`` or ``"v"`` that its module caches."""
+        raise NotImplementedError
+
     @abstractmethod
     def runner(self, windows: Sequence[Tokens]) -> Runner:
         """What calibration drives the model through."""
 
 
 def load_model(checkpoint: Checkpoint, device: Any) -> LanguageModel:
-    for entry in reversed(registry().entries("loaders")):
-        model: LanguageModel | None = entry.value(checkpoint, device)
-        if model is not None:
-            return model
+    model: LanguageModel | None = registry().ask("loaders", checkpoint, device)
+    if model is not None:
+        return model
     missing = checkpoint.config is None
     why = "it has no config.json; give the model's folder" if missing else "no loader knows it"
     raise CheckpointError(f"cannot run {checkpoint.source.name}: {why}")

@@ -6,40 +6,42 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from anyquant.errors import FileFormatError, SourceNotFoundError
+from anyquant.models.conventions import ask_conventions
 from anyquant.storage.json_text import parse_object, read_json_bytes
 from anyquant.storage.opening import open_regular
 
 CONFIG = "config.json"
 WEIGHTS = ".safetensors"
 INDEX = ".safetensors.index.json"
-# A folder's weights are found from the first of these that it has, as in transformers.
+# A folder's weights are found from the first of these that it has.
 ENTRY_FILES = tuple(stem + end for stem in ("model", "anyquant") for end in (WEIGHTS, INDEX))
 
 _SIDE_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".py")
 _SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.safetensors")
-# What a runtime would pick up from a folder, and so must not be left from another model.
-_MODEL_FILE = re.compile(
-    r"(model|anyquant)(-\d+-of-\d+)?\.safetensors(\.index\.json)?|pytorch_model.*\.(bin|json)"
-    r"|(\w+_)?config\.json|tokenizer\.\w+|vocab\.\w+|merges\.txt|\w*tokens(_map)?\.json"
-    r"|chat_template\.\w+|spiece\.model"
-)
+_OWN_FILE = re.compile(r"(model|anyquant)(-\d+-of-\d+)?\.safetensors(\.index\.json)?|config\.json")
 
 
 def is_side_file(name: str) -> bool:
-    """Whether a file is config, tokenizer, model code or licence."""
+    """Whether a file goes with the weights, as a config, a vocabulary or a licence does."""
     name = name.lower()
     if name.startswith(".") or "/" in name or name.endswith(".index.json"):
         return False
     return name.endswith(_SIDE_SUFFIXES) or name.startswith(("licen", "notice"))
 
 
-def is_model_file(path: Path) -> bool:
-    return _MODEL_FILE.fullmatch(path.name) is not None
+def is_model_file(name: str) -> bool:
+    return bool(_OWN_FILE.fullmatch(name) or ask_conventions(lambda c: c.is_model_file(name)))
+
+
+def is_loaded_file(name: str) -> bool:
+    """Whether a runtime may load this file with any model in its folder."""
+    is_own = name == CONFIG or name.endswith((WEIGHTS, INDEX))
+    return bool(is_own or ask_conventions(lambda c: c.is_loaded_file(name)))
 
 
 def usual_name(name: str) -> str:
     """In lower case, if a runtime looks for the file so."""
-    return name.lower() if _MODEL_FILE.fullmatch(name.lower()) else name
+    return name.lower() if is_model_file(name.lower()) else name
 
 
 def find(wanted: str, names: Sequence[str]) -> str | None:
@@ -57,7 +59,7 @@ def side_content(path: Path) -> Path | bytes:
     with open_regular(path) as file:
         encoding = json.detect_encoding(file.peek())
     name = path.name.lower()
-    if encoding == "utf-8" or not (name.endswith(".json") and _MODEL_FILE.fullmatch(name)):
+    if encoding == "utf-8" or not (name.endswith(".json") and is_model_file(name)):
         return path
     try:
         return read_json_bytes(path).decode(encoding).encode()

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from anyquant.checkpoint.sources import model_folder as files
+from anyquant.checkpoint.sources import model_folder
 from anyquant.common.arrays import Array
 from anyquant.common.text_files import user_path
 from anyquant.errors import (
@@ -17,6 +17,7 @@ from anyquant.errors import (
     SourceNotFoundError,
     file_access,
 )
+from anyquant.models.conventions import assign_roles
 from anyquant.models.layers import Role
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
@@ -42,29 +43,31 @@ class Source:
 
     @cached_property
     def config(self) -> dict[str, Any] | None:
-        name = files.find(files.CONFIG, self._names)
+        name = model_folder.find(model_folder.CONFIG, self._names)
         return None if name is None else read_object(self.path / name)
 
     @property
     def side_files(self) -> list[Path]:
         """The config, the tokenizer and the like."""
-        usual = dict.fromkeys(map(files.usual_name, filter(files.is_side_file, self._names)))
-        return [self.path / (files.find(name, self._names) or name) for name in usual]
+        usual = dict.fromkeys(
+            map(model_folder.usual_name, filter(model_folder.is_side_file, self._names))
+        )
+        return [self.path / (model_folder.find(name, self._names) or name) for name in usual]
 
     def copy_side_files(self, folder: Path) -> None:
         """Under the names, and in the encoding, that runtimes read."""
         for path in self.side_files:
             with file_access("copy", path):
-                content = FileLayout(files.side_content(path))
-                write_file(folder / files.usual_name(path.name), content, ())
+                content = FileLayout(model_folder.side_content(path))
+                write_file(folder / model_folder.usual_name(path.name), content, ())
 
     @cached_property
     def shards(self) -> list[SafetensorsFile]:
         if not self.path.is_dir():
             return [SafetensorsFile(self.path)]
-        index = files.index_among(self._names)
-        places = files.read_index(self.path / index) if index else {}
-        names = sorted(set(places.values())) or files.weights_among(self._names, self.name)
+        index = model_folder.index_among(self._names)
+        places = model_folder.read_index(self.path / index) if index else {}
+        names = sorted(set(places.values())) or model_folder.weights_among(self._names, self.name)
         shards = {name: SafetensorsFile(self._shard_path(name)) for name in names}
         for tensor, name in places.items():
             if tensor not in shards[name].specs:
@@ -72,7 +75,7 @@ class Source:
         return list(shards.values())
 
     def _shard_path(self, name: str) -> Path:
-        path = self.path / (files.find(name, self._names) or name)
+        path = self.path / (model_folder.find(name, self._names) or name)
         if not os.path.lexists(path):
             raise SourceNotFoundError(f"{self.name} lacks the shard {name}, which its index lists")
         return path
@@ -134,17 +137,23 @@ class Checkpoint:
         return {key: value for key, value in config.items() if key != "quantization_config"}
 
 
+def roles_of(checkpoint: Checkpoint) -> dict[str, Role]:
+    """Every tensor's role: the one that the files state, or else the one that its name implies."""
+    implied = assign_roles(checkpoint.tensors, checkpoint.config)
+    return {name: checkpoint.roles.get(name) or role for name, role in implied.items()}
+
+
 def checkpoint_files(names: list[str], fetch: Callable[[str], Path], source: str) -> list[str]:
     """Select the side files and safetensors that are read from a folder with these file names.
 
     ``fetch(name)`` returns a local copy of a file, and is called only for an index of shards.
     ``source`` names the folder in errors.
     """
-    needed = list(filter(files.is_side_file, names))
-    if index := files.index_among(names):
-        needed += [index, *dict.fromkeys(files.read_index(fetch(index)).values())]
-    elif any(name.lower().endswith(files.WEIGHTS) for name in names):
-        needed += files.weights_among(names, source)
+    needed = list(filter(model_folder.is_side_file, names))
+    if index := model_folder.index_among(names):
+        needed += [index, *dict.fromkeys(model_folder.read_index(fetch(index)).values())]
+    elif any(name.lower().endswith(model_folder.WEIGHTS) for name in names):
+        needed += model_folder.weights_among(names, source)
     return needed
 
 
@@ -185,10 +194,9 @@ def open_checkpoint(
 
 
 def read_source(found: Source) -> Checkpoint:
-    for entry in reversed(registry().entries("readers")):
-        checkpoint: Checkpoint | None = entry.value(found)
-        if checkpoint is not None:
-            return checkpoint
+    checkpoint: Checkpoint | None = registry().ask("readers", found)
+    if checkpoint is not None:
+        return checkpoint
     described = (found.config or {}).get("quantization_config")
     method = described.get("quant_method") if isinstance(described, dict) else described
     raise FileFormatError(

@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from anyquant.evaluation.results import Layer
-from anyquant.models.conventions import module_name
+from anyquant.models.layers import module_name
 
 _NUMBERED = re.compile(r"(?:(.*?)\.)??([0-9]{1,9})(?:\.(.*))?", re.DOTALL)
 _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")

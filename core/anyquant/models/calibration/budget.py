@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from anyquant.common.arrays import namespace, size_of
-from anyquant.common.options import check_number
 from anyquant.errors import OptionError, naming
 from anyquant.formats.integer import Int
 from anyquant.models.calibration.runner import Group, Runner, Sensitivity
@@ -28,7 +27,6 @@ def allocate(runner: Runner, schemes: Mapping[str, Scheme], bits: float) -> dict
 
     Layers with one input, which runtimes fuse, get one width. Blocks and scales stay as given.
     """
-    check_number("bits", bits, lambda each: 0 < each <= 32, "a positive number of bits per weight")
     for name, scheme in schemes.items():
         if not isinstance(scheme.element, Int) or scheme.preset or scheme.zero_point is not None:
             raise OptionError(f"a size in bits varies plain integer widths; {name} is {scheme}")

@@ -7,24 +7,32 @@ from functools import partial
 from typing import Any
 
 from anyquant.common.arrays import Array, namespace
-from anyquant.common.options import check_keywords
-from anyquant.definition.scales import tensor_params
 from anyquant.dispatch.selection import beside
-from anyquant.errors import CalibrationError, OptionError, naming, some_of
+from anyquant.errors import CalibrationError, naming, some_of
 from anyquant.methods.blocks import Blocks
-from anyquant.methods.lookup import get_method, method_options
-from anyquant.models.calibration.layer_method import LayerMethod, Problem
+from anyquant.models.calibration.layer_method import (
+    LayerMethod,
+    Problem,
+    get_layer_method,
+    search_options,
+)
 from anyquant.models.calibration.runner import Capture, Group, Runner, Stage
 from anyquant.models.calibration.statistics import Regression, summarize
+from anyquant.models.policy import (
+    DEFAULT_OBSERVER,
+    extreme_blocks,
+    is_static,
+    method_options_for,
+    quantize_arguments,
+    shared_scale,
+)
+from anyquant.models.settings import Settings
 from anyquant.observers.observer import Observer
 from anyquant.ops.quantization import quantize
-from anyquant.registry.entries import registry
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
 
-DEFAULT_METHOD = "compensated"
 _EQUALIZING_ROWS = 4096
-_SEARCH_OPTIONS = ("negative_scales",)
 
 
 @dataclass(frozen=True)
@@ -53,35 +61,16 @@ class Memory:
         return None
 
 
-def check_method(
-    method: str | None, options: Mapping[str, Any], calibrated: bool, scheme: Scheme | None = None
-) -> LayerMethod | None:
-    """The calibrated method, or None for one that needs no data."""
-    name = method or (DEFAULT_METHOD if calibrated else "mse")
-    if (entry := registry().find("layer_methods", name)) is None:
-        get_method(name, options, scheme)
-        return None
-    if not calibrated:
-        raise OptionError(f"the method {name} needs calibration data")
-    own = {key: value for key, value in options.items() if key not in _SEARCH_OPTIONS}
-    check_keywords(f"method {name!r}", entry.value, own)
-    found: LayerMethod = entry.value(**own)
-    return found
-
-
 def calibrate(
     runner: Runner,
     schemes: Mapping[str, Scheme],
-    method: str | None,
-    options: Mapping[str, Any],
-    activations: Scheme | None,
-    observer: str,
+    settings: Settings,
     notices: list[str],
     progress: Callable[[str, int, int], None] | None = None,
     memory: Memory | None = None,
 ) -> Iterator[Calibrated | Rescaled]:
     """Quantize each layer of ``schemes``, leaving its decoded weights in the model."""
-    run = _Run(runner, schemes, method, options, activations, observer, notices, memory or Memory())
+    run = _Run(runner, schemes, settings, notices, memory or Memory())
     waiting = dict.fromkeys(schemes)
     for stage in runner.stages(schemes):
         for result in run.through(stage):
@@ -98,23 +87,18 @@ class _Run:
         self,
         runner: Runner,
         schemes: Mapping[str, Scheme],
-        method: str | None,
-        options: Mapping[str, Any],
-        activations: Scheme | None,
-        observer: str,
+        settings: Settings,
         notices: list[str],
         memory: Memory,
     ) -> None:
         self.memory = memory
         self.runner, self.schemes, self.notices = runner, schemes, notices
-        self.method = check_method(method, options, True, next(iter(schemes.values()), None))
-        self.plain = "mse" if self.method else str(method)
-        self.options = {k: v for k, v in options.items() if not self.method or k in _SEARCH_OPTIONS}
-        self.positive = activations is not None  # their kernels misread negative scales
-        if self.positive and self.options.get("negative_scales"):
-            raise OptionError("kernels for quantized activations misread negative scales")
-        static = activations if activations is not None and activations.per_tensor else None
-        self.observer = None if static is None else Observer(observer, static)
+        self.method = get_layer_method(settings.method, settings.options)
+        self.plain = "mse" if self.method else str(settings.method)
+        self.options = search_options(settings.options) if self.method else settings.options
+        self.activations, self.observer = settings.activations, None
+        if self.activations is not None and is_static(self.activations):
+            self.observer = Observer(settings.observer or DEFAULT_OBSERVER, self.activations)
         weighs = self.method is not None and self.method.weighs_tokens
         self.importances = runner.token_importances(schemes) if weighs else {}
 
@@ -189,12 +173,13 @@ class _Run:
             scheme, notices = self.schemes[name], list[str]()
             with naming(name):
                 if self.method is not None and usable and scheme.scaled:
-                    options = self._options(scheme) | shared.get(name, {})
+                    options = method_options_for(scheme, "mse", self.options, self.activations)
+                    options |= shared
                     q = self.method.solve(
                         Problem(weight, scheme, sums.hessian, drift, options, notices)
                     )
                 else:
-                    q = self._rounded(weight, scheme, shared.get(name, {}))
+                    q = self._rounded(weight, scheme, shared)
             self.notices += [f"{name}: {notice}" for notice in notices]
             yield self._install(name, q, inputs)
 
@@ -212,14 +197,8 @@ class _Run:
             yield self._install(name, q, None)
 
     def _rounded(self, weight: Array, scheme: Scheme, shared: dict[str, Any]) -> QuantizedTensor:
-        if not scheme.scaled:
-            return quantize(weight, scheme)
-        return quantize(weight, scheme, method=self.plain, **self._options(scheme), **shared)
-
-    def _options(self, scheme: Scheme) -> dict[str, Any]:
-        if self.positive and "negative_scales" in method_options(self.plain, scheme):
-            return {**self.options, "negative_scales": False}
-        return self.options
+        arguments = quantize_arguments(scheme, self.plain, self.options, self.activations)
+        return quantize(weight, scheme, **arguments, **shared)
 
     def _install(self, name: str, q: QuantizedTensor, inputs: Params | None) -> Calibrated:
         self.runner.set_weight(name, q.dequantize("float32"))
@@ -229,14 +208,13 @@ class _Run:
         found = [self.importances[name][number] for name in group if name in self.importances]
         return sum(found[1:], found[0]) if found and capture.aligned else None
 
-    def _shared(self, group: Group, weights: list[Array]) -> dict[str, dict[str, Params]]:
+    def _shared(self, group: Group, weights: list[Array]) -> dict[str, Params]:
         """One scale of scales for layers with one input, since runtimes fuse them."""
         scheme = self.schemes[group[0]]
         if scheme.tensor_scale is None or any(self.schemes[name] != scheme for name in group):
             return {}
-        extent = Blocks(namespace(weights[0]).concat(weights), scheme).range
-        outer = tensor_params(extent, scheme, headroom=self.plain == "mse")
-        return {name: {"scale_params": outer} for name in group}
+        extremes = [extreme_blocks(Blocks(weight, scheme)) for weight in weights]
+        return {"scale_params": shared_scale(extremes, scheme, self.plain, self.options)}
 
 
 def _finite(x: Array) -> bool:

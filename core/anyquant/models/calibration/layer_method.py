@@ -1,10 +1,13 @@
 """What the author of a calibrated method writes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from anyquant.common.arrays import Array, namespace
+from anyquant.common.options import check_keywords
 from anyquant.ops.quantization import quantize
+from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 
@@ -60,3 +63,18 @@ class LayerMethod:
         importance = namespace(problem.hessian).linalg.diagonal(problem.hessian)
         options: dict[str, Any] = {**problem.options, "importance": importance}
         return quantize(problem.weight, problem.scheme, method="mse", **options)
+
+
+def search_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of a calibrated method that go to its scale search, and not to its class."""
+    return {key: value for key, value in options.items() if key == "negative_scales"}
+
+
+def get_layer_method(name: str | None, options: Mapping[str, Any]) -> LayerMethod | None:
+    """The calibrated method of this name, or None if the name is that of a method without data."""
+    if (entry := registry().find("layer_methods", name)) is None:
+        return None
+    own = {key: value for key, value in options.items() if key not in search_options(options)}
+    check_keywords(f"method {name!r}", entry.value, own)
+    method: LayerMethod = entry.value(**own)
+    return method

@@ -10,6 +10,7 @@ from typing import Any
 from anyquant.common.arrays import Array
 from anyquant.dispatch.selection import backends_for
 from anyquant.errors import CalibrationError, DTypeError
+from anyquant.models.layers import Site
 from anyquant.observers.observer import Observer
 from anyquant.quantizers.fp8 import FP8Config
 from anyquant.scheme import Params, Scheme
@@ -17,8 +18,6 @@ from anyquant.tensor import QuantizedTensor
 
 Tied = tuple[str, ...]
 """The layers that share one weight; mostly just one."""
-Site = tuple[str, str]
-"""A module, and its ``"input"``, or the ``"k"`` or ``"v"`` that it caches."""
 
 
 class Phase(StrEnum):
@@ -83,7 +82,11 @@ class ModelAdapter(ABC):
     @property
     @abstractmethod
     def has_config(self) -> bool:
-        """Whether this is a transformers model, whose names follow its conventions."""
+        """Whether the model has a config, and so names its layers by its library's conventions."""
+
+    def config(self) -> Mapping[str, Any]:
+        """The config of a model that has one, as its ``config.json`` would hold it."""
+        return {}
 
     @abstractmethod
     def layers(self) -> dict[str, LayerInfo]: ...

@@ -3,62 +3,39 @@
 from collections.abc import Mapping
 from typing import Any
 
-from anyquant.checkpoint.compute.data_free import layer_options
-from anyquant.common.arrays import dtype_name, namespace
-from anyquant.definition.scales import tensor_params
 from anyquant.errors import naming
 from anyquant.methods.blocks import Blocks
-from anyquant.methods.lookup import get_method
-from anyquant.models.conventions import fused_siblings, module_name
 from anyquant.models.in_memory.adapter import ModelAdapter, Tied
+from anyquant.models.layers import module_name
+from anyquant.models.policy import (
+    extreme_blocks,
+    quantize_arguments,
+    scale_sharing_groups,
+    shared_scale,
+)
+from anyquant.models.settings import Settings
 from anyquant.ops.quantization import quantize
-from anyquant.scheme import Params, Scheme
-from anyquant.storage.layout import TensorInfo
+from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 
 
 def round_weights(
-    adapter: ModelAdapter,
-    schemes: Mapping[Tied, Scheme],
-    method: str,
-    options: dict[str, Any],
-    activations: Scheme | None,
+    adapter: ModelAdapter, schemes: Mapping[Tied, Scheme], settings: Settings
 ) -> dict[Tied, QuantizedTensor]:
-    """The model is left as it is."""
-    shared, weights = _shared_scales(adapter, schemes, headroom=method == "mse"), {}
+    """Quantize each weight without data. The model is not modified."""
+    method, options = settings.method, settings.options
+    by_tensor = {f"{tied[0]}.weight": scheme for tied, scheme in schemes.items()}
+    shared: dict[str, dict[str, Any]] = {}
+    for group in scale_sharing_groups(by_tensor):
+        scheme, names = by_tensor[group[0]], list(map(module_name, group))
+        extremes = [extreme_blocks(Blocks(adapter.matrix(name), scheme)) for name in names]
+        outer = shared_scale(extremes, scheme, method, options)
+        shared |= {name: {"scale_params": outer} for name in names}
+    weights = {}
     for tied, scheme in schemes.items():
-        own = {**shared.get(tied[0], {}), **method_arguments(scheme, method, options, activations)}
+        arguments = quantize_arguments(scheme, method, options, settings.activations)
         with naming(tied[0]):
-            weights[tied] = quantize(adapter.matrix(tied[0]), scheme, **own)
+            weights[tied] = quantize(
+                adapter.matrix(tied[0]), scheme, **shared.get(tied[0], {}), **arguments
+            )
     return weights
-
-
-def method_arguments(
-    scheme: Scheme, method: str, options: dict[str, Any], activations: Scheme | None
-) -> dict[str, Any]:
-    """The keywords of ``aq.quantize`` for a layer, whose ``activations`` may be quantized too."""
-    if not scheme.scaled:
-        return {}
-    get_method(method, options, scheme)
-    return {"method": method, **layer_options(scheme, activations, method, options)}
-
-
-def _shared_scales(
-    adapter: ModelAdapter, schemes: Mapping[Tied, Scheme], headroom: bool
-) -> dict[str, dict[str, Params]]:
-    """One scale of scales for the layers that runtimes fuse."""
-    nested = []
-    for (name, *_), own in schemes.items():
-        if own.tensor_scale is not None:
-            x = adapter.matrix(name)
-            nested.append(TensorInfo(f"{name}.weight", tuple(x.shape), dtype_name(x.dtype), own))
-    shared = {}
-    for group in fused_siblings(nested):
-        (scheme, _), *others = {(info.scheme, info.shape[1]) for info in group}
-        if scheme is not None and not others:
-            names = [module_name(info.name) for info in group]
-            matrices = list(map(adapter.matrix, names))
-            extent = Blocks(namespace(matrices[0]).concat(matrices), scheme).range
-            outer = tensor_params(extent, scheme, headroom=headroom)
-            shared.update({name: {"scale_params": outer} for name in names})
-    return shared

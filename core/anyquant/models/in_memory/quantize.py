@@ -3,39 +3,44 @@
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
 from anyquant.common.arrays import Array, namespace, size_of
-from anyquant.common.options import check_number
 from anyquant.dispatch.selection import place
-from anyquant.errors import BackendError, CalibrationError, DTypeError, OptionError, SchemeError
+from anyquant.errors import (
+    BackendError,
+    CalibrationError,
+    DTypeError,
+    OptionError,
+    warn_of,
+)
 from anyquant.models.calibration.budget import allocate
-from anyquant.models.calibration.driver import Calibrated, calibrate, check_method
+from anyquant.models.calibration.driver import Calibrated, calibrate
+from anyquant.models.calibration.layer_method import get_layer_method
 from anyquant.models.in_memory.adapter import (
     Activation,
     ModelAdapter,
     Phase,
     Quantization,
-    Site,
     Tied,
     adapter_for,
 )
 from anyquant.models.in_memory.data_free import round_weights
-from anyquant.models.in_memory.selection import (
-    Selection,
-    check_method_applies,
-    check_plain,
+from anyquant.models.in_memory.selection import ModelSelection, listing, select
+from anyquant.models.layers import Site
+from anyquant.models.policy import (
+    DEFAULT_OBSERVER,
+    cache_sites,
+    check_cache_used,
     is_static,
-    listing,
-    select,
-    stored_as,
-    warn,
+    with_scale_dtype,
 )
-from anyquant.models.recipe import Recipe, as_recipe
+from anyquant.models.recipe import Recipe
+from anyquant.models.settings import Settings
 from anyquant.observers.observer import Observer
 from anyquant.scheme import Params, Scheme
-from anyquant.scheme_names import get_scheme
 from anyquant.tensor import QuantizedTensor
 
 Model = TypeVar("Model")
@@ -43,7 +48,7 @@ Model = TypeVar("Model")
 
 def quantize_model(
     model: Model,
-    scheme: str | Scheme | Recipe | os.PathLike[str],
+    scheme: str | Scheme | Recipe | os.PathLike[str] | None = None,
     *,
     method: str | None = None,
     activations: str | Scheme | None = None,
@@ -51,6 +56,8 @@ def quantize_model(
     observer: str | None = None,
     kv_cache: str | Scheme | None = None,
     bits: float | None = None,
+    ignore: str | Sequence[str] = (),
+    include: str | Sequence[str] = (),
     **options: Any,
 ) -> Model:
     """Replace a model's weights with packed ones, in place, and return the model.
@@ -58,71 +65,78 @@ def quantize_model(
     Args:
         model: any ``torch.nn.Module``.
         scheme: for its linear and convolution layers; or a ``Recipe`` or its TOML file, whose
-            rules can also reach embeddings and heads.
+            rules can also reach embeddings and heads. By default it is int4, in the largest
+            groups of 128, 64 or 32 that fit every layer.
         method: by default the best that the data allows. ``options`` go to it.
         activations: for each layer's input: dynamic if per row or group, static if per tensor.
         calibration: batches to run the model on: tensors, tuples of arguments or dicts of them.
         observer: chooses the static scales; ``"minmax"`` by default.
         kv_cache: a per-tensor scheme for attention's keys and values, such as ``"fp8_e4m3"``.
         bits: a budget per quantized weight, within which each layer's precision is chosen.
+        ignore: patterns of layers to keep as they are; these win over ``include``.
+        include: patterns of further layers to quantize, such as embeddings or the head.
     """
     adapter = adapter_for(model, "quantize", Phase.FLOAT)
-    fitted = check_method(method, options, calibration is not None)
-    selection = select(adapter, as_recipe(scheme), activations)
-    check_method_applies(selection, method, options)
-    cached = _cache_sites(adapter, selection, kv_cache)
-    static = {site: own for site, own in (selection.inputs | cached).items() if is_static(own)}
-    if observer is not None and not static:
-        raise OptionError("an observer needs per-tensor activations or a kv_cache to observe")
-    observer = observer or "minmax"
-    observers = {site: Observer(observer, own) for site, own in static.items()}
-    if bits is not None:
-        check_number("bits", bits, lambda value: 0 < value <= 16, "between 0 and 16")
-    if calibration is None and (static or bits is not None):
-        needy = "bits=" if bits is not None else "kv_cache=" if cached else "a static activation"
-        raise CalibrationError(f"{needy} needs data; pass calibration=batches")
-    batches = [] if calibration is None else _batches(calibration)
-    if batches and not (fitted or static or bits is not None):
-        raise OptionError(f"nothing here uses the calibration data: {method} needs none")
-    weight = adapter.matrix(next(iter(selection.weights))[0])
-    if batches and namespace(place(weight[:1])) is not namespace(weight):
-        raise BackendError("calibration runs in the model's own library; choose no other backend")
-    _check_reached(adapter, static, batches)
+    settings = Settings.parse(
+        scheme, method, options, activations, kv_cache, observer, bits, ignore, include
+    ).with_method(runs_model=calibration is not None)
+    selection = select(adapter, settings)
+    settings = replace(settings, activations=selection.activations)
+    sites = selection.inputs | _cache_sites(adapter, selection, settings.kv_cache)
+    static = {site: own for site, own in sites.items() if is_static(own)}
+    batches = []
+    if calibration is None:
+        settings.check_without_data()
+    else:
+        batches = _batches(calibration)
+        _check_calibration(adapter, selection, settings)
+        _check_reached(adapter, static, batches)
 
     schemes, layers, notices = selection.weights, selection.layers, selection.notices
     if bits is not None:
         found = allocate(adapter.runner(batches), {t[0]: s for t, s in schemes.items()}, bits)
-        schemes = {layers[n].tied: stored_as(own, layers[n].dtype) for n, own in found.items()}
-    # Fitted to one of its layers' inputs, a shared weight would be spoilt for the others.
-    driven = {
-        name: own
-        for (name, *others), own in schemes.items()
-        if fitted and not (others or layers[name].bypassed or layers[name].kind == "embedding")
-    }
-    plain = {tied: own for tied, own in schemes.items() if tied[0] not in driven}
-    if fitted and plain:
-        notices.append(f"Rounded without the data, by mse: {listing(t[0] for t in plain)}.")
-    inputs = selection.activations
+        schemes = {layers[name].tied: own for name, own in found.items()}
+    fitted, data_free = {}, settings
+    if get_layer_method(settings.method, options) is not None:
+        data_free = replace(settings, method="mse", options={})
+        # Fitting a shared weight to one layer's inputs would spoil it for the other layers.
+        fitted = {
+            name: own
+            for (name, *others), own in schemes.items()
+            if not (others or layers[name].bypassed or layers[name].kind == "embedding")
+        }
+        if schemes := {tied: own for tied, own in schemes.items() if tied[0] not in fitted}:
+            notices.append(f"Rounded without the data, by mse: {listing(t[0] for t in schemes)}.")
+
     weights: dict[Tied, QuantizedTensor] = {}
     params: dict[Site, Params] = {}
-    with _changing_weights() if driven else nullcontext():
-        if driven:
-            runner = adapter.runner(batches)
-            for result in calibrate(runner, driven, method, options, inputs, observer, notices):
-                if isinstance(result, Calibrated):
-                    weights[(result.name,)] = result.weight
-                    if result.inputs is not None:
-                        params[result.name, "input"] = result.inputs
-        simple = ("mse", {}) if fitted else (method or "mse", options)
-        weights |= round_weights(adapter, plain, *simple, inputs)
-        if waiting := {site: each for site, each in observers.items() if site not in params}:
+    with _changing_weights() if fitted else nullcontext():
+        for result in (
+            calibrate(adapter.runner(batches), fitted, settings, notices) if fitted else ()
+        ):
+            if isinstance(result, Calibrated):
+                weights[(result.name,)] = result.weight
+                if result.inputs is not None:
+                    params[result.name, "input"] = result.inputs
+        weights |= round_weights(adapter, schemes, data_free)
+        name = observer or DEFAULT_OBSERVER
+        if waiting := {site: Observer(name, s) for site, s in static.items() if site not in params}:
             adapter.watch({site: each.update for site, each in waiting.items()}, batches)
             params |= {site: each.params() for site, each in waiting.items()}
-    sites = selection.inputs | cached
     rounded = {site: Activation(own, params.get(site)) for site, own in sites.items()}
     adapter.install(Quantization(weights, rounded))
-    warn(notices)
+    warn_of(notices)
     return model
+
+
+def _check_calibration(
+    adapter: ModelAdapter, selection: ModelSelection, settings: Settings
+) -> None:
+    if not settings.uses_data:
+        raise OptionError(f"nothing here uses the calibration data: {settings.method} needs none")
+    weight = adapter.matrix(next(iter(selection.weights))[0])
+    if namespace(place(weight[:1])) is not namespace(weight):
+        raise BackendError("calibration runs in the model's own library; choose no other backend")
 
 
 @contextmanager
@@ -146,22 +160,16 @@ def _batches(calibration: Iterable[Any]) -> list[Any]:
 
 
 def _cache_sites(
-    adapter: ModelAdapter, selection: Selection, kv_cache: str | Scheme | None
+    adapter: ModelAdapter, selection: ModelSelection, scheme: Scheme | None
 ) -> dict[Site, Scheme]:
-    if kv_cache is None:
+    if scheme is None:
         return {}
-    scheme = get_scheme(kv_cache)
-    if not is_static(scheme):
-        raise SchemeError(f"a KV cache has one scale per tensor, as in fp8_e4m3; not {scheme}")
-    check_plain(scheme, "a KV cache")
-    if not (names := adapter.attention()):
-        raise OptionError("kv_cache needs a decoder-only model whose attention takes a cache")
-    scheme = stored_as(scheme, selection.layers[next(iter(selection.weights))[0]].dtype)
-    return {(name, part): scheme for name in names for part in "kv"}
+    scheme = with_scale_dtype(scheme, selection.layers[next(iter(selection.weights))[0]].dtype)
+    return dict.fromkeys(cache_sites(adapter.attention()), scheme)
 
 
 def _check_reached(adapter: ModelAdapter, sites: Collection[Site], batches: Sequence[Any]) -> None:
-    """Mostly the first batch shows that every static scale will have data."""
+    """Raise if no batch reaches a statically quantized input."""
     idle = dict.fromkeys(sites)
 
     def reached(site: Site, values: Array) -> None:
@@ -171,8 +179,7 @@ def _check_reached(adapter: ModelAdapter, sites: Collection[Site], batches: Sequ
     for batch in batches:
         if idle:
             adapter.watch({site: partial(reached, site) for site in sites}, [batch])
-    if uncached := [name for name, slot in idle if slot == "k"]:
-        raise OptionError(f"kv_cache cannot be used: {listing(uncached)} wrote nothing to a cache")
+    check_cache_used(idle)
     if idle:
         raise CalibrationError(
             f"no calibration batch calls {listing(name for name, _ in idle)}, so a static scale "

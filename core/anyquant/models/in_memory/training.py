@@ -4,17 +4,12 @@ import os
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from anyquant.errors import OptionError, naming
+from anyquant.errors import OptionError, naming, warn_of
 from anyquant.models.in_memory.adapter import Phase, Simulation, adapter_for
-from anyquant.models.in_memory.data_free import method_arguments
-from anyquant.models.in_memory.selection import (
-    check_method_applies,
-    check_plain,
-    is_static,
-    select,
-    warn,
-)
-from anyquant.models.recipe import Recipe, as_recipe
+from anyquant.models.in_memory.selection import select
+from anyquant.models.policy import check_plain, is_static, quantize_arguments
+from anyquant.models.recipe import Recipe
+from anyquant.models.settings import Settings
 from anyquant.observers.observer import Observer
 from anyquant.ops.quantization import quantize
 from anyquant.quantizers.engine import check_config
@@ -49,16 +44,13 @@ def prepare_qat(
     adapter = adapter_for(model, "prepare", Phase.FLOAT)
     if not isinstance(learn_scales, bool):
         raise OptionError(f"learn_scales is True or False, not {learn_scales!r}")
-    selection = select(adapter, as_recipe(scheme), activations)
-    check_method_applies(selection, method, options)
-    if observer is not None and not any(map(is_static, selection.inputs.values())):
-        raise OptionError("an observer needs per-tensor activations to observe")
-
-    method, weights = method or ("mse" if learn_scales else "minmax"), {}
+    settings = Settings.parse(scheme, method, options, activations, observer=observer)
+    settings = settings.with_method(runs_model=False, default="mse" if learn_scales else "minmax")
+    selection, weights = select(adapter, settings), {}
     for tied, own in selection.weights.items():
         if learn_scales:
             check_plain(own, "learn_scales")
-        chosen = method_arguments(own, method, options, selection.activations)
+        chosen = quantize_arguments(own, settings.method, options, selection.activations)
         with naming(tied[0]):  # also where the result is not needed, to fail before any change
             params = quantize(adapter.matrix(tied[0]), own, **chosen).params
         weights[tied] = (
@@ -71,7 +63,7 @@ def prepare_qat(
         for site, own in selection.inputs.items()
     }
     adapter.simulate(weights, inputs)
-    warn(selection.notices)
+    warn_of(selection.notices)
     return model
 
 
@@ -98,12 +90,11 @@ def prepare_fp8(
     )
     for config in (forward, backward):
         check_config(config, FP8Config)
-    rules = dict.fromkeys([ignore] if isinstance(ignore, str) else ignore)
-    selection = select(adapter, Recipe("fp8_e4m3", rules=rules), "fp8_e4m3")
+    selection = select(adapter, Settings.parse("fp8_e4m3", activations="fp8_e4m3", ignore=ignore))
     if not selection.inputs:
         raise OptionError("the model calls no layer that could train in FP8")
     adapter.cast_to_fp8([name for name, _ in selection.inputs], forward, backward)
-    warn(selection.notices)
+    warn_of(selection.notices)
     return model
 
 

@@ -32,6 +32,7 @@ _CACHED_PROJECTION = re.compile(r"\.(k|v|qkv|kv_b)_proj\.weight$")
 class CompressedTensorsExporter(StreamingExporter):
     whole_groups = True
     shares_tied_weights = True
+    stores_kv_cache = True
 
     def check(self, scheme: aq.Scheme, activations: aq.Scheme | None, output: Path) -> None:
         arguments.weight_arguments(scheme)

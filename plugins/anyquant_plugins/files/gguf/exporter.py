@@ -35,6 +35,7 @@ class GgufExporter(StreamingExporter):
     suffix = SUFFIX
     default_scheme = "q4_k"
     transposes = True
+    renames_tensors = True
 
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
         type_of(scheme)

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
-from anyquant.checkpoint.corpus.records import CHAT_KEYS, Located, field_name, names_a_document
-from anyquant.errors import FileFormatError
+from anyquant import FileFormatError
+from anyquant_plugins.files.corpora.records import CHAT_KEYS, Located, field_name, names_a_document
 
 # A single column is split at no character: its text may hold any delimiter, without quotes.
 _DELIMITERS = ("\0", ",", ";", "\t", "|")

@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import io
-import os
 import re
 import zlib
 from collections.abc import Generator, Iterable, Iterator
@@ -12,12 +11,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from anyquant.checkpoint.corpus.csv_records import csv_records
-from anyquant.checkpoint.corpus.json_records import json_records
-from anyquant.checkpoint.corpus.parquet_records import parquet_records
-from anyquant.checkpoint.corpus.records import Document, Located, document_of
-from anyquant.common.text_files import check_not_pointer, text_chunks, user_path
-from anyquant.errors import FileFormatError, OptionError, file_access, naming
+from anyquant import FileFormatError
+from anyquant.extend import Corpus, LanguageModel, file_access, naming, open_regular, text_chunks
+from anyquant_plugins.files.corpora.csv_records import csv_records
+from anyquant_plugins.files.corpora.json_records import json_records
+from anyquant_plugins.files.corpora.parquet_records import parquet_records
+from anyquant_plugins.files.corpora.records import Document, Located, document_of
 
 Format = Literal["text", "json", "csv", "parquet"]
 
@@ -34,10 +33,12 @@ _PARQUET_START = b"PAR1\x15"
 _RECORD_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 # This much of a file is checked before any model is opened, in characters or bytes.
 _START = 1 << 16
+_CHARACTERS_PER_TOKEN = 5  # This is only a first estimate.
+_SPARE_TOKENS = 64  # No tokenizer appends this many to a text.
 
 
 @dataclass(frozen=True)
-class Corpus:
+class CorpusFile(Corpus):
     name: str
     path: Path
     format: Format = "text"
@@ -63,6 +64,28 @@ class Corpus:
     def is_cut(self, document: Document) -> bool:
         """Whether the file may hold more of the document than was read."""
         return any(len(text) == self.longest for text in _texts(document))
+
+    def first_tokens(self, model: LanguageModel, count: int) -> list[int]:
+        # Cutting a long document changes the tokens near the cut. So the cut moves twice as far
+        # each time, until it lies beyond the wanted tokens and moving it no longer changes them.
+        longest, earlier = max(self.longest, _CHARACTERS_PER_TOKEN * count), None
+        while True:
+            tokens, is_cut = replace(self, longest=longest)._tokens_until_cut(model, count)
+            if not is_cut or tokens[:count] == earlier:
+                return tokens[:count]
+            earlier = tokens[:count] if len(tokens) >= count + _SPARE_TOKENS else None
+            longest *= 2
+
+    def _tokens_until_cut(self, model: LanguageModel, count: int) -> tuple[list[int], bool]:
+        """Tokenize documents until there are ``count`` tokens or one is cut, and say if one was."""
+        tokens: list[int] = []
+        with closing(self.documents) as documents:
+            for document in documents:
+                with naming(self.name):
+                    tokens += model.tokenize(document, closed=self.has_records)
+                if self.is_cut(document) or len(tokens) >= count:
+                    return tokens, self.is_cut(document)
+        return tokens, False
 
     def fingerprint(self) -> str:
         """A value that changes when the file does, found without reading all of the file."""
@@ -101,21 +124,20 @@ class Corpus:
     def _detected_format(self) -> Format:
         suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
         with self._opened() as file:
-            check_not_pointer(self.path, start := _peek(file))
-            if start.startswith(_PARQUET_START) or _FORMATS.get(suffix) == "parquet":
+            if _peek(file).startswith(_PARQUET_START):
                 return "parquet"
+            if _FORMATS.get(suffix) == "parquet":
+                with open_regular(self.path):  # This names a Git LFS pointer as the cause.
+                    return "parquet"
             if _RECORD_START.match(_at_least(_START, text_chunks(file, self.path))):
                 return "json"
         return _FORMATS.get(suffix, "text")
 
 
-def read_corpus(file: str | os.PathLike[str]) -> Corpus:
+def read_corpus(name: str, path: Path) -> CorpusFile:
     """Find a file's format and check its first documents, so that a wrong file fails early."""
-    if not isinstance(file, str | os.PathLike):
-        raise OptionError(f"expected the path of a text file, not a {type(file).__name__}")
-    path = user_path(file)
     with file_access("read", path):
-        corpus = Corpus(os.fspath(file), path, piped=None if path.is_file() else path.read_bytes())
+        corpus = CorpusFile(name, path, piped=None if path.is_file() else path.read_bytes())
     corpus, checked = replace(corpus, format=corpus._detected_format()), 0
     with closing(corpus.documents) as documents:
         for document in documents:

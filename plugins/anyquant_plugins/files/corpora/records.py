@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
-from anyquant.errors import FileFormatError
+from anyquant import FileFormatError
 
 Document = str | list[dict[str, Any]]  # text, or a chat's messages
 Located = tuple[str, Any]  # where a record is in its file, such as "line 3", and the record

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from anyquant.checkpoint.corpus.records import Located, is_message
-from anyquant.errors import FileFormatError
-from anyquant.storage.json_text import is_too_deep
+from anyquant import FileFormatError
+from anyquant.extend import is_too_deep
+from anyquant_plugins.files.corpora.records import Located, is_message
 
 _SPACE = re.compile(r"\s*")
 # This stops at the closing quote, or before an escape of which the text holds only a part.

@@ -3,8 +3,9 @@
 import io
 from collections.abc import Iterator
 
-from anyquant.checkpoint.corpus.records import KEYS_READ, Located, field_name, names_a_document
-from anyquant.errors import BackendError, FileFormatError, some_of
+from anyquant import BackendError, FileFormatError
+from anyquant.extend import some_of
+from anyquant_plugins.files.corpora.records import KEYS_READ, Located, field_name, names_a_document
 
 _ROWS_AT_ONCE = 16
 _BUFFER_BYTES = 1 << 16

@@ -1,0 +1,66 @@
+"""The text that a model is run on, and its division into windows of tokens."""
+
+import os
+from abc import ABC, abstractmethod
+
+from anyquant.checkpoint.sources.language_model import LanguageModel, Tokens
+from anyquant.common.options import check_count
+from anyquant.common.text_files import user_path
+from anyquant.errors import CalibrationError, FileFormatError, OptionError
+from anyquant.registry.entries import registry
+
+
+class Corpus(ABC):
+    """The text of a file for calibration or evaluation, as a corpus reader returns it.
+
+    Attributes:
+        name: the file as the user named it, for messages.
+    """
+
+    name: str
+
+    @abstractmethod
+    def first_tokens(self, model: LanguageModel, count: int) -> Tokens:
+        """The first ``count`` tokens of the documents laid end to end, or all that they have."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """A value that changes with the text, so that an interrupted run notices another one."""
+
+
+def read_corpus(file: str | os.PathLike[str]) -> Corpus:
+    if not isinstance(file, str | os.PathLike):
+        raise OptionError(f"expected the path of a text file, not a {type(file).__name__}")
+    corpus: Corpus | None = registry().ask("corpus_readers", os.fspath(file), user_path(file))
+    if corpus is None:
+        raise FileFormatError(f"no installed plugin reads text from {os.fspath(file)}")
+    return corpus
+
+
+def check_sizes(samples: int, length: int) -> None:
+    check_count("samples", samples)
+    check_count("seq_len", length)
+    if length < 2:
+        raise OptionError("seq_len must be at least 2: one token, and one to predict")
+
+
+def windows_of(
+    corpus: Corpus | None, model: LanguageModel, samples: int, length: int
+) -> list[Tokens]:
+    """The first windows of the documents, laid end to end; with no corpus, the model's own."""
+    if model.context is not None and length > model.context:
+        raise OptionError(
+            f"the model takes at most {model.context} tokens, not {length}; lower --seq-len"
+        )
+    if corpus is None:
+        return model.generate(samples, length)
+    tokens = corpus.first_tokens(model, samples * length)
+    if len(tokens) == samples * length:
+        return [tokens[start : start + length] for start in range(0, len(tokens), length)]
+    fewer = (
+        f"pass --samples {len(tokens) // length}" if len(tokens) >= length else "lower --seq-len"
+    )
+    raise CalibrationError(
+        f"{corpus.name} has {len(tokens):,} tokens, and {samples} samples of {length} need "
+        f"{samples * length:,}; give more text, or {fewer}"
+    )

@@ -1,0 +1,50 @@
+"""Reading a quantized model in memory, as the other readers read a quantized model's files."""
+
+from pathlib import Path
+
+from anyquant.checkpoint.sources.source import Checkpoint, Source
+from anyquant.checkpoint.sources.static_scales import scale_tensors
+from anyquant.common.arrays import Array
+from anyquant.models.in_memory.adapter import ModelAdapter
+from anyquant.models.layers import Role
+from anyquant.models.policy import is_static
+from anyquant.storage.saving import tensor_info
+from anyquant.tensor import QuantizedTensor
+
+_ROLES = {"embedding": Role.EMBEDDING, "conv": Role.CONVOLUTION, "conv1d": Role.CONV1D}
+
+
+def read_model(adapter: ModelAdapter, name: str, folder: Path) -> tuple[Checkpoint, set[str]]:
+    """Return the model's tensors, and the names of those that only repeat a tied one.
+
+    The model's config files are written to ``folder``, which must outlive the result.
+    """
+    layers, quantization = adapter.layers(), adapter.quantization()
+    values: dict[str, Array | QuantizedTensor] = dict(adapter.float_tensors())
+    values |= {f"{tied[0]}.weight": q for tied, q in quantization.weights.items()}
+    for site, each in quantization.activations.items():
+        if each.params is not None and is_static(each.scheme):
+            values |= scale_tensors(site, each.scheme, each.params)
+    repeated = {
+        f"{module}.weight": adapter.matrix(module)
+        for module, layer in layers.items()
+        if len(layer.tied) > 1 and f"{module}.weight" not in values
+    }
+    values |= repeated
+    tensors = {key: tensor_info(key, value) for key, value in values.items()}
+    sites = quantization.activations.items()
+    adapter.write_config(folder)
+    checkpoint = Checkpoint(
+        Source(name, folder),
+        "anyquant",
+        tensors,
+        values.__getitem__,
+        nbytes=sum(info.nbytes for key, info in tensors.items() if key not in repeated),
+        activations={module: each.scheme for (module, slot), each in sites if slot == "input"},
+        kv_cache={module: each.scheme for (module, slot), each in sites if slot != "input"},
+        roles={
+            f"{module}.weight": _ROLES.get(layers[module].kind, Role.LINEAR)
+            for module, *_ in quantization.weights
+        },
+    )
+    return checkpoint, set(repeated)

@@ -1,0 +1,33 @@
+"""The tensors that hold the static scales of activations and of the KV cache."""
+
+from anyquant.checkpoint.sources.source import Checkpoint
+from anyquant.common.arrays import Array, namespace
+from anyquant.formats.integer import Int
+from anyquant.models.layers import Site
+from anyquant.scheme import Params, Scheme
+from anyquant.storage.layout import TensorInfo
+
+_OF_INPUTS = ("input_scale", "input_zero_point", "input_global_scale", "activation_scale")
+_OF_CACHES = [f"{x}_{part}" for x in ("q", "k", "v", "kv") for part in ("scale", "zero_point")]
+
+
+def scale_infos(site: Site, scheme: Scheme) -> list[TensorInfo]:
+    dtypes = {"scale": "float32", **({"zero_point": "int8"} if scheme.asymmetric else {})}
+    return [TensorInfo(f"{'.'.join(site)}_{part}", (1,), dtype) for part, dtype in dtypes.items()]
+
+
+def scale_tensors(site: Site, scheme: Scheme, params: Params) -> dict[str, Array]:
+    xp, prefix, element = namespace(params.scale), ".".join(site), scheme.element
+    found = {f"{prefix}_scale": xp.reshape(params.scale, (1,))}
+    if params.zero_point is not None and isinstance(element, Int):
+        # Runtimes have only signed integers; moving codes and zero point alike changes no value.
+        signed = params.zero_point - (0 if element.signed else 2 ** (element.bits - 1))
+        found[f"{prefix}_zero_point"] = xp.astype(xp.reshape(signed, (1,)), xp.int8)
+    return found
+
+
+def runtime_scales(checkpoint: Checkpoint) -> set[str]:
+    """The names that params of activations can have, for which another model has no place."""
+    return {f"{module}.{end}" for module in checkpoint.activations for end in _OF_INPUTS} | {
+        f"{module}.{end}" for module in checkpoint.kv_cache for end in _OF_CACHES
+    }

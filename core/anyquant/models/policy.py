@@ -1,0 +1,99 @@
+"""The rules about a quantized layer's scales, which every way of quantizing a model follows."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from anyquant.common.arrays import flatten, namespace, replace
+from anyquant.definition.ranges import Range
+from anyquant.definition.scales import tensor_params
+from anyquant.errors import OptionError, SchemeError, some_of
+from anyquant.formats.floating import FP32
+from anyquant.methods.blocks import Blocks
+from anyquant.methods.lookup import method_options
+from anyquant.methods.minmax import convention_of
+from anyquant.models.conventions import fused_layer
+from anyquant.models.layers import Site
+from anyquant.scheme import Params, Scheme
+from anyquant.scheme_names import get_scheme
+
+DEFAULT_OBSERVER = "minmax"
+
+
+def is_static(scheme: Scheme) -> bool:
+    """Whether activations in this scheme have one scale, which calibration fixes."""
+    return scheme.scaled and scheme.per_tensor
+
+
+def check_plain(scheme: Scheme, user: str) -> None:
+    nested = isinstance(scheme.scale_dtype, Scheme)
+    if not scheme.scaled or scheme.preset or scheme.has_offset or nested:
+        raise SchemeError(f"{user} needs a plain scale, as in int8 or fp8_e4m3; {scheme} has none")
+
+
+def cache_sites(attention: Sequence[str]) -> list[Site]:
+    """The keys and the values of each attention module, which get a scale each."""
+    if not attention:
+        raise OptionError("kv_cache needs a decoder-only model whose attention takes a cache")
+    return [(name, part) for name in attention for part in "kv"]
+
+
+def check_cache_used(idle: Iterable[Site]) -> None:
+    """Raise if the sites that saw no calibration data include those of a cache."""
+    if names := [name for name, slot in idle if slot == "k"]:
+        raise OptionError(f"kv_cache cannot be used: {some_of(names, 3)} wrote nothing to a cache")
+
+
+def with_scale_dtype(scheme: Scheme, dtype: str) -> Scheme:
+    """Runtimes hold a 16-bit model's scales in its own dtype, so they are rounded to it at once."""
+    if scheme.scale_dtype == FP32 and not scheme.preset and dtype in ("float16", "bfloat16"):
+        return get_scheme(scheme, scale_dtype=dtype)
+    return scheme
+
+
+def method_options_for(
+    scheme: Scheme, method: str, options: Mapping[str, Any], activations: Scheme | None
+) -> dict[str, Any]:
+    """The method's options for one layer. With quantized activations, scales stay positive."""
+    if activations is None or "negative_scales" not in method_options(method, scheme):
+        return dict(options)
+    if options.get("negative_scales"):
+        raise OptionError("kernels for quantized activations misread negative scales")
+    return {**options, "negative_scales": False}
+
+
+def quantize_arguments(
+    scheme: Scheme, method: str | None, options: Mapping[str, Any], activations: Scheme | None
+) -> dict[str, Any]:
+    """The keywords of ``aq.quantize`` for one layer."""
+    if method is None or not scheme.scaled:
+        return {}
+    return {"method": method, **method_options_for(scheme, method, options, activations)}
+
+
+def scale_sharing_groups(schemes: Mapping[str, Scheme]) -> list[list[str]]:
+    """The weights that need one scale of scales, because runtimes fuse them into one layer."""
+    groups = defaultdict(list)
+    for name, scheme in schemes.items():
+        if scheme.tensor_scale is not None and (layer := fused_layer(name)):
+            groups[layer, scheme].append(name)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def shared_scale(
+    extremes: Iterable[Range], scheme: Scheme, method: str | None, options: Mapping[str, Any]
+) -> Params:
+    """The scale of scales for several layers or pieces, from the ``extreme_blocks`` of each."""
+    extent = Range(*(namespace(end[0]).concat(end) for end in zip(*extremes, strict=True)))
+    convention = convention_of(**options) if method == "minmax" else "amax"
+    return tensor_params(extent, scheme, convention, headroom=method == "mse")
+
+
+def extreme_blocks(blocks: Blocks) -> Range:
+    """The ranges of the widest block and the narrowest nonzero one, which fix a scale of scales."""
+    low, high = map(flatten, blocks.range)
+    xp = namespace(low)
+    widths = high / 2 - low / 2 if blocks.scheme.two_sided else xp.maximum(-low, high)
+    places = xp.stack([xp.argmax(widths), xp.argmin(replace(widths, widths == 0, math.inf))])
+    return Range(xp.take(low, places), xp.take(high, places))

@@ -1,0 +1,137 @@
+"""The options that checkpoints and models in memory share, and the checks on them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from anyquant.common.options import check_number
+from anyquant.errors import MissingDataError, OptionError, SchemeError
+from anyquant.methods.lookup import get_method
+from anyquant.models.calibration.layer_method import get_layer_method, search_options
+from anyquant.models.policy import check_plain, is_static, method_options_for
+from anyquant.models.recipe import Recipe, as_recipe
+from anyquant.observers.observer import Observer
+from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
+
+DEFAULT_SCHEME = "int4-g128"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The user's choices. ``scheme`` and ``method`` are None until they are given or chosen."""
+
+    scheme: Recipe | None = None
+    method: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    activations: Scheme | None = None
+    kv_cache: Scheme | None = None
+    observer: str | None = None
+    bits: float | None = None
+    ignore: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(
+        cls,
+        scheme: str | os.PathLike[str] | Scheme | Recipe | None,
+        method: str | None = None,
+        options: dict[str, Any] | None = None,
+        activations: str | Scheme | None = None,
+        kv_cache: str | Scheme | None = None,
+        observer: str | None = None,
+        bits: float | None = None,
+        ignore: str | Sequence[str] = (),
+        include: str | Sequence[str] = (),
+    ) -> "Settings":
+        """Read the arguments of a public call, and check all that needs no model and no data."""
+        settings = cls(
+            None if scheme is None else as_recipe(scheme),
+            method,
+            options or {},
+            None if activations is None else _activation_scheme(activations),
+            None if kv_cache is None else _cache_scheme(kv_cache),
+            observer,
+            bits,
+            *((each,) if isinstance(each, str) else tuple(each) for each in (ignore, include)),
+        )
+        if bits is not None:
+            check_number("bits", bits, lambda value: 2 <= value <= 16, "from 2 to 16")
+        if (method or options) and not any(each.scaled for each in settings.schemes):
+            raise OptionError(
+                f"{settings.schemes[0]} has no scales, so a method and its options do not apply"
+            )
+        if observer is not None:
+            if not settings.static_schemes:
+                raise OptionError(
+                    "an observer chooses static scales, so it needs per-tensor activations, such "
+                    "as int8, or a KV cache"
+                )
+            for each in settings.static_schemes:
+                Observer(observer, each)
+        return settings
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        """Every scheme that a weight may get."""
+        recipe = self.scheme or Recipe(DEFAULT_SCHEME)
+        return [recipe.scheme, *filter(None, recipe.rules.values())]
+
+    @property
+    def static_schemes(self) -> list[Scheme]:
+        """The schemes of the activations and the cache, where calibration fixes their scales."""
+        return [each for each in (self.activations, self.kv_cache) if each and is_static(each)]
+
+    @property
+    def uses_data(self) -> bool:
+        """Whether calibration data would change the result."""
+        fits = get_layer_method(self.method, self.options) is not None
+        return fits or bool(self.static_schemes) or self.bits is not None
+
+    def check_without_data(self) -> None:
+        """Raise if an option needs calibration data."""
+        needs = "calibration data; pass --calibration (calibration=)"
+        if self.bits is not None:
+            raise MissingDataError(f"--bits (bits=) needs {needs}")
+        if self.kv_cache is not None:
+            raise MissingDataError(f"--kv-cache (kv_cache=) needs {needs}")
+        if self.static_schemes:
+            raise MissingDataError(
+                f"{self.activations} activations are static, and need {needs}, or use "
+                f"{self.activations}-row ones"
+            )
+
+    def with_method(self, runs_model: bool, default: str | None = None) -> "Settings":
+        """Fill in the default method, and check that the method takes the options."""
+        method = self.method or default or ("compensated" if runs_model else "mse")
+        fits = get_layer_method(method, self.options) is not None
+        if fits and not runs_model:
+            raise MissingDataError(f"the method {method} needs calibration data")
+        search, options = ("mse", search_options(self.options)) if fits else (method, self.options)
+        scaled = [scheme for scheme in self.schemes if scheme.scaled]
+        for scheme in scaled:
+            get_method(
+                search, method_options_for(scheme, search, options, self.activations), scheme
+            )
+        return replace(self, method=method if scaled or runs_model else None)
+
+
+def _activation_scheme(activations: str | Scheme) -> Scheme:
+    scheme = get_scheme(activations)
+    if scheme.axis is not None or len(scheme.block or ()) > 1:
+        raise SchemeError(
+            f"activations have a scale per tensor (static), or per row or group (dynamic), "
+            f"and {scheme} has none of these"
+        )
+    if is_static(scheme):
+        check_plain(scheme, "a static activation")
+    return scheme
+
+
+def _cache_scheme(kv_cache: str | Scheme) -> Scheme:
+    scheme = get_scheme(kv_cache)
+    if not is_static(scheme):
+        raise SchemeError(f"a KV cache has one scale per tensor, as in fp8_e4m3; not {scheme}")
+    check_plain(scheme, "a KV cache")
+    return scheme

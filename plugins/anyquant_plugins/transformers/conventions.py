@@ -1,0 +1,121 @@
+"""What the names in a transformers model mean. This needs neither transformers nor Torch."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from anyquant import hookimpl
+from anyquant.extend import Conventions, Register, Role, TensorInfo, module_name
+
+_HEAD = re.compile(
+    r"(^|\.)(\w*_)?heads?(\.|$)|(^|\.)(cls|classifier|score|embed_out|qa_outputs|vocab_projector)"
+    r"(\.|$)|^(output|proj_out|output_projection)$|(^|\.)output_layer$"
+)
+_EMBEDDING = re.compile(
+    r"embed|(^|[._])(embs?|wte|wpe)([._]|$)|(^|\.)shared$|_attention_bias$|codebook"
+)
+_ROUTER = re.compile(r"(^|\.)(gate|\w*_expert_gate|\w*router\w*(\.\w+)?|gate\.wg)$")
+_TOWER = re.compile(r"(^|\.)(vision_\w+|visual|audio_tower|\w*_projector|connector)\.")
+_NORM = re.compile(r"norm|(^|\.)ln(_|\d|$|\.)")
+_CONV1D = re.compile(r"(^|\.)(c_attn|c_fc|c_proj|q_attn)$")
+_FUSED = [
+    re.compile(rf"(.*)\.(?:{names})\.weight")
+    for names in ("[qkv]_proj", "gate_proj|up_proj|w1|w3", "q_a_proj|kv_a_proj_with_mqa")
+]
+_REPEATED = re.compile(r"\.\d+\.")
+# How compressed-tensors, block FP8, GPTQ, AWQ and bitsandbytes name a quantized layer's parts.
+_QUANTIZED_PART = re.compile(r"\.(weight_packed|weight_scale(_inv)?|qweight|SCB|weight\.absmax)$")
+_MODEL_FILE = re.compile(
+    r"pytorch_model.*\.(bin|json)|(\w+_)?config\.json|tokenizer\.\w+|vocab\.\w+|merges\.txt"
+    r"|\w*tokens(_map)?\.json|chat_template\.\w+|spiece\.model"
+)
+_LOADED_FILE = re.compile(
+    r"((generation|adapter|preprocessor|tokenizer)_config|tokenizer|special_tokens_map|added_tokens"
+    r"|vocab|chat_template)\.json|(vocab|merges)\.txt|(tokenizer|spiece)\.model|chat_template\.jinja"
+)
+
+
+class TransformersConventions(Conventions):
+    def module_role(self, module: str, config: Mapping[str, Any]) -> Role | None:
+        module = module.lower()
+        if _ROUTER.search(module):
+            return Role.ROUTER
+        if _HEAD.search(module):
+            return Role.HEAD
+        is_multimodal = "vision_config" in config or "audio_config" in config
+        return Role.TOWER if is_multimodal and _TOWER.search(module) else None
+
+    def tensor_roles(
+        self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any] | None
+    ) -> dict[str, Role]:
+        has_conv1d = any(map(_is_conv1d, tensors.values()))
+        parts = (config, (config or {}).get("text_config"))
+        vocabulary_sizes = [part.get("vocab_size") for part in parts if isinstance(part, Mapping)]
+
+        def role(info: TensorInfo) -> Role | None:
+            module = module_name(info.name).lower()
+            if len(info.shape) < 2:
+                return Role.NORM if _NORM.search(module) else None
+            if len(info.shape) > 2:
+                return Role.FUSED_EXPERTS if re.search("expert|moe", module) else None
+            # In a model only modules have ".weight", but a bare file may name its matrices anyhow.
+            if config is not None and not info.name.endswith(".weight"):
+                return Role.OTHER
+            named = self.module_role(module, config or {})
+            if named in (Role.ROUTER, Role.HEAD):
+                return named
+            if _EMBEDDING.search(module):
+                return Role.EMBEDDING
+            if _NORM.search(module.rpartition(".")[2]):
+                return Role.NORM
+            if info.shape[0] in vocabulary_sizes and not _REPEATED.search(info.name):
+                return Role.EMBEDDING
+            return named or (Role.CONV1D if has_conv1d and _CONV1D.search(module) else None)
+
+        return {name: found for name, info in tensors.items() if (found := role(info))}
+
+    def tied_head(
+        self,
+        tensors: Mapping[str, TensorInfo],
+        roles: Mapping[str, Role],
+        config: Mapping[str, Any],
+    ) -> tuple[str, str] | None:
+        is_tied = config.get("tie_word_embeddings")
+        embeddings = [tensors[name] for name in roles if roles[name] is Role.EMBEDDING]
+        if is_tied is False or not embeddings:
+            return None
+        embedding = max(embeddings, key=lambda info: info.size)
+        for name, info in tensors.items():
+            is_alike = (info.shape, info.dtype) == (embedding.shape, embedding.dtype)
+            if roles[name] is Role.HEAD and is_alike:
+                return (embedding.name, name) if is_tied else None
+        return embedding.name, "lm_head.weight"
+
+    def fused_layer(self, weight: str) -> str | None:
+        for number, pattern in enumerate(_FUSED):
+            if found := pattern.fullmatch(weight):
+                return f"{found[1]} {number}"
+        return None
+
+    def is_quantized_part(self, tensor: str) -> bool:
+        return _QUANTIZED_PART.search(tensor) is not None
+
+    def is_model_file(self, name: str) -> bool:
+        return _MODEL_FILE.fullmatch(name) is not None
+
+    def is_loaded_file(self, name: str) -> bool:
+        return _LOADED_FILE.fullmatch(name) is not None
+
+    def default_format(self, config: Mapping[str, Any]) -> str | None:
+        return "compressed-tensors"
+
+
+def _is_conv1d(info: TensorInfo) -> bool:
+    """Other models use GPT-2's names for plain linear layers, whose shapes are the reverse."""
+    widening = module_name(info.name).rpartition(".")[2] in ("c_attn", "c_fc")
+    return widening and len(info.shape) == 2 and info.shape[1] > info.shape[0]
+
+
+@hookimpl
+def anyquant_conventions(register: Register) -> None:
+    register("transformers", TransformersConventions)
