@@ -38,6 +38,7 @@ from anyquant.models.in_memory.distillation import distillation_loss
 from anyquant.models.in_memory.quantize import quantize_model
 from anyquant.models.in_memory.training import convert_model, prepare_fp8, prepare_qat
 from anyquant.models.recipe import Recipe
+from anyquant.moved import keep_old_paths
 from anyquant.observers.delayed import DelayedScaling
 from anyquant.observers.observer import Observer, load_observer, observer
 from anyquant.ops.casts import decode, encode
@@ -152,6 +153,8 @@ __all__ = [
 ]
 
 __version__: str
+
+keep_old_paths()
 
 if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
 

@@ -1,8 +1,16 @@
 """Every error anyquant raises: each is an AnyquantError and the fitting built-in."""
 
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+# NumPy and CuPy raise a MemoryError. Other libraries say it only in the words of another error.
+_NO_MEMORY = re.compile(
+    r"out of memory|not enough memory|(can't|cannot|failed to) allocate memory"
+    r"|bad[_ ]alloc|alloc[_ ]failed",
+    re.IGNORECASE,
+)
 
 
 class AnyquantError(Exception):
@@ -88,6 +96,11 @@ class MissingDataError(CalibrationError, OptionError):
 
 class SelectionError(CheckpointError, OptionError):
     """A layer that was asked for cannot be quantized, or no layer can."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether another library's error is a lack of memory, which must keep its own type."""
+    return isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)) is not None
 
 
 def warn_of(notices: Iterable[str]) -> None:

@@ -40,7 +40,7 @@ from anyquant.dispatch.kernels import Kernels, Sums
 from anyquant.dispatch.piecewise import Piecewise
 from anyquant.dispatch.selection import accelerated, backend_of, kernels_for, place
 from anyquant.dispatch.threads import use_threads
-from anyquant.errors import file_access, naming, some_of
+from anyquant.errors import file_access, is_out_of_memory, naming, some_of
 from anyquant.formats.floating import FP32
 from anyquant.formats.packing import code_dtype_name, packed_size
 from anyquant.formats.rounding import HASH_MULTIPLIERS, Rounding
@@ -154,6 +154,7 @@ __all__ = [
     "folder_layout",
     "fused_siblings",
     "is_lazy",
+    "is_out_of_memory",
     "is_shape",
     "is_too_deep",
     "kernels_for",

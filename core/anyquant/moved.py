@@ -1,42 +1,71 @@
-"""The old paths of modules that have moved, which pickles and documented imports still use."""
+"""The paths that modules had in version 0.1.0, which pickles and documented imports still use."""
 
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any
 
-# A package's entry also serves the modules inside it.
-_MOVED = {
+_PLUGIN_GROUPS = {
+    "precisions": "ggml mx nf4 nvfp4",
+    "methods": "calibrated cosine entropy hqq",
+    "files": "array_files block_fp8 compressed_tensors gguf onnx",
+}
+# These modules moved whole. A package's entry also serves the modules inside it.
+_RENAMED = {
     "anyquant.metrics": "anyquant.ops.metrics",
-    "anyquant.recipe": "anyquant.models.recipe",
     "anyquant.workflows": "anyquant.quantizers",
     **{
-        f"anyquant_plugins.{name}": f"anyquant_plugins.precisions.{name}"
-        for name in ("ggml", "mx", "nf4", "nvfp4")
-    },
-    **{
-        f"anyquant_plugins.{name}": f"anyquant_plugins.methods.{name}"
-        for name in ("calibrated", "cosine", "entropy", "hqq")
+        f"anyquant_plugins.{name}": f"anyquant_plugins.{group}.{name}"
+        for group, names in _PLUGIN_GROUPS.items()
+        for name in names.split()
     },
 }
+# Of these modules, only the public names that they defined are still found.
+_DISSOLVED_NAMES = """
+    arrays blocks gradients hookspecs levels names options packed products recipe registration
+    text_files model model.methods model.runner in_memory in_memory.adapter in_memory.distillation
+    in_memory.exporting in_memory.quantizing in_memory.saving in_memory.training
+    checkpoint.exporter checkpoint.files checkpoint.folders checkpoint.language_model
+    checkpoint.quantizing checkpoint.reading checkpoint.role checkpoint.roles checkpoint.source
+    checkpoint.streaming
+"""
+_DISSOLVED = {f"anyquant.{name}" for name in _DISSOLVED_NAMES.split()}
+_NOW_PACKAGES = ("anyquant.methods", "anyquant.ops", "anyquant.registry")
 
 
-class _MovedModules(MetaPathFinder, Loader):
+def _public_name(name: str) -> Any:
+    for module in map(import_module, ("anyquant", "anyquant.extend")):
+        if name in module.__all__:
+            return getattr(module, name)
+    raise AttributeError(f"anyquant has no public name {name!r}")
+
+
+class _OldPaths:
+    """A finder and loader for the import system."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        for old, new in _MOVED.items():
-            if name == old or name.startswith(f"{old}."):
-                return ModuleSpec(name, self, loader_state=new + name.removeprefix(old))
+        if name in _DISSOLVED or ".".join(name.split(".")[:2]) in _RENAMED:
+            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
+        return None
+
+    def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        sys.modules[module.__name__] = import_module(module.__spec__.loader_state)
+        name = module.__name__
+        if name in _DISSOLVED:
+            vars(module)["__getattr__"] = _public_name
+        else:
+            old = ".".join(name.split(".")[:2])
+            sys.modules[name] = import_module(_RENAMED[old] + name.removeprefix(old))
 
 
-def install() -> None:
-    """Go before Python's own finder, which would load a moved module a second time."""
-    sys.meta_path.insert(0, _MovedModules())
+def keep_old_paths() -> None:
+    # Python's own finder would load a renamed package's modules a second time, so ours goes first.
+    sys.meta_path.insert(0, _OldPaths())
+    for name in _NOW_PACKAGES:
+        vars(import_module(name))["__getattr__"] = _public_name

@@ -19,6 +19,7 @@ from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.sources.corpus import read_corpus
 from anyquant.common import text_files
 from anyquant.extend import read_text
+from anyquant.models.settings import Settings
 
 TEXTS = ['He said "hi", twice;\tthen left.', "two\nlines\n\n", " Grüße 😀 \\u0041", "007"]
 CHAT = [{"role": "user", "content": "Hi, you"}, {"role": "assistant", "content": "Grüß dich"}]
@@ -160,8 +161,8 @@ def test_a_pipe_is_read_once():
 
 def test_a_run_s_identity_notices_a_change_far_into_its_data(tmp_path):
     def identity():
-        request = CalibrationRequest(read_corpus(path), 32, 512, "minmax", None)
-        return Job("anyquant", False, None, calibration=request).description()
+        request = CalibrationRequest(read_corpus(path), 32, 512)
+        return Job("anyquant", False, Settings(), request).description()
 
     path = tmp_path / "a.txt"
     path.write_text("word " * 100_000 + "a")

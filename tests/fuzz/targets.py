@@ -12,10 +12,10 @@ from safetensors.numpy import save as to_safetensors
 
 import anyquant as aq
 from anyquant.checkpoint.sources.corpus import read_corpus
-from anyquant.checkpoint.sources.source import open_checkpoint
+from anyquant.checkpoint.sources.source import open_checkpoint, roles_of
 from anyquant.cli.summaries import contents
 from anyquant.extend import read_header, write_header
-from anyquant.models.conventions import assign_roles, tied_head
+from anyquant_plugins.transformers.conventions import TransformersConventions
 from fuzz.choices import TEXTS, Choices
 from fuzz.onnx_models import onnx_model
 from samples import UNNAMED_SCHEMES, assert_same_bits, assert_same_tensor, weights, write_model
@@ -199,7 +199,7 @@ def config(choose, folder):
     (folder / "config.json").write_bytes(choose.encoded(json.loads(text), words))
     (folder / "model.safetensors").write_bytes(tensors)
     checkpoint = open_checkpoint(folder)
-    tied_head(checkpoint, assign_roles(checkpoint))
+    TransformersConventions().tied_head(checkpoint.tensors, roles_of(checkpoint), checkpoint.config)
     json.dumps([contents(checkpoint), checkpoint.config], indent=2)
     for name, info in checkpoint.tensors.items():
         value = checkpoint.read(name)
@@ -267,7 +267,7 @@ def corpus(choose, folder):
     as_lines = isinstance(changed, list) and choose.below(2)
     text = "\n".join(map(json.dumps, changed)) if as_lines else json.dumps(changed, indent=1)
     path = folder / choose.pick(["c.jsonl", "c.JSON", "c.txt"])
-    documents = read_corpus(saved_text(choose, path, text)).documents
+    documents = list(read_corpus(saved_text(choose, path, text)).documents)
     assert documents
     for document in documents:
         messages = [] if isinstance(document, str) else document

@@ -21,6 +21,7 @@ from anyquant.cli import main
 from anyquant.evaluation.predictions import evaluate_checkpoint
 from anyquant.extend import TensorInfo
 from anyquant.models.problems import Problems
+from anyquant.models.settings import Settings
 from anyquant_plugins.files.compressed_tensors.exporter import EXPORTER
 from anyquant_plugins.transformers import weights
 from tiny_models import WORDS, load_float32, write_language_model, write_text
@@ -120,7 +121,7 @@ def test_calibration_that_nothing_uses_is_reported(source, out, text):
 
 def test_kv_cache_scales_are_exported_and_evaluated(source, out, text):
     checkpoint = open_checkpoint(source)
-    job = Job("compressed-tensors", as_file=False, scheme=aq.Recipe("int8-row"))
+    job = Job("compressed-tensors", as_file=False, settings=Settings(aq.Recipe("int8-row")))
     plan = make_plan(checkpoint, EXPORTER, job, Problems())
     plan = dataclasses.replace(plan, kv_cache=aq.get_scheme("fp8_e4m3"))
     with pytest.raises(aq.CheckpointError, match="k_scale"):

@@ -10,6 +10,7 @@ from torch import nn
 import anyquant as aq
 from anyquant.models.calibration.budget import allocate
 from anyquant.models.calibration.driver import Calibrated, Rescaled, calibrate
+from anyquant.models.settings import Settings
 from anyquant_backends.torch.kinds import kind_of, matrix_of, rows_of
 from anyquant_backends.torch.running import TorchRunner
 
@@ -39,7 +40,8 @@ def quantized(model, scheme, method, batches=BATCHES, activations=None, **option
     model, notices = copy.deepcopy(model), []
     schemes = layers_of(model, scheme) if isinstance(scheme, str) else scheme
     runner = TorchRunner(model, batches)
-    results = list(calibrate(runner, schemes, method, options, activations, "minmax", notices))
+    settings = Settings(None, method, options, activations).with_method(runs_model=True)
+    results = list(calibrate(runner, schemes, settings, notices))
     assert sorted(each.name for each in results if isinstance(each, Calibrated)) == sorted(schemes)
     return model, results, notices
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from anyquant import BackendError, DTypeError
-from anyquant.extend import Array, DType, HostBackend, Shape, backend_of
+from anyquant.extend import Array, DType, HostBackend, Shape, backend_of, is_out_of_memory
 
 
 class NumpyBackend(HostBackend):
@@ -38,6 +38,8 @@ class NumpyBackend(HostBackend):
         try:
             return np.asarray(backend_of(x).to_host(x))
         except (TypeError, ValueError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
             raise BackendError(f"cannot move a {type(x).__name__} to NumPy: {error}") from error
 
     def from_buffer(self, buffer: bytearray, dtype: str, shape: Shape) -> Array:

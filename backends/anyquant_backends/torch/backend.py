@@ -1,18 +1,14 @@
 """Torch tensors, on any device."""
 
-import re
 from typing import Any
 
 import torch
 
 from anyquant import BackendError, DTypeError
-from anyquant.extend import Array, Backend, backend_of
+from anyquant.extend import Array, Backend, backend_of, is_out_of_memory
 from anyquant_backends.numpy.backend import BACKEND as NUMPY
 from anyquant_backends.torch import autograd
 from anyquant_backends.torch.views import from_numpy, to_numpy
-
-# Only CUDA's caching allocator raises OutOfMemoryError; the others raise a plain RuntimeError.
-_NO_MEMORY = re.compile(r"out of memory|DefaultCPUAllocator")
 
 
 class TorchBackend(Backend):
@@ -40,7 +36,7 @@ class TorchBackend(Backend):
         try:
             return x.to(device)
         except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-            if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+            if is_out_of_memory(error):
                 raise
             reason = str(error).strip().partition("\n")[0]
             raise BackendError(

@@ -25,7 +25,7 @@ from anyquant.cli.flags import (
     patterns,
 )
 from anyquant.cli.terminal import print_json, progress_display, say
-from anyquant.cli.values import at_revision, parse_options, parse_size
+from anyquant.cli.values import parse_options, parse_size
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError
 from anyquant.evaluation.predictions import evaluate_checkpoint
@@ -209,9 +209,9 @@ def evaluate(
     """Measure perplexity, KL and top-1 agreement against the source."""
     set_num_threads(threads)
     with progress_display("Evaluating") as progress:
-        original = at_revision(source, revision)
-        result = evaluate_checkpoint(original, output, text, samples, seq_len, device, progress)
-    result = dataclasses.replace(result, source=source)
+        result = evaluate_checkpoint(
+            source, output, text, samples, seq_len, device, progress, revision
+        )
     if json:
         print_json(dataclasses.asdict(result))
     else:

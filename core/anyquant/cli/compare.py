@@ -1,6 +1,5 @@
 """The ``compare`` command."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -12,7 +11,6 @@ import typer
 from anyquant.cli.flags import Json, Revision, Threads, file, named
 from anyquant.cli.summaries import show_remarks
 from anyquant.cli.terminal import print_json, progress_display, say, size, table
-from anyquant.cli.values import at_revision
 from anyquant.common.text_files import user_path
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError, OutputExistsError, file_access
@@ -50,14 +48,12 @@ def compare(
     if method is not None and schemes is None:
         raise OptionError("--method goes with --schemes; an output's scales are chosen already")
     write_page = None if html is None else _page_writer(html)
-    original = at_revision(source, revision)
     with progress_display("Comparing") as progress:
         if output is not None:
-            comparison = compare_output(original, output, progress)
+            comparison = compare_output(source, output, progress, revision)
         else:
             names = (schemes or "").replace(",", " ").split()
-            comparison = compare_schemes(original, names, method, progress)
-    comparison = dataclasses.replace(comparison, source=source)
+            comparison = compare_schemes(source, names, method, progress, revision)
     if write_page:
         write_page(comparison)
     if json:

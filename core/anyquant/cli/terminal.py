@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-
-def plain(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+from anyquant.common.printing import printable
 
 
 def say(text: str = "", stream: Any = None) -> None:
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
     print(
-        plain(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True
+        printable(text).encode(encoding, "backslashreplace").decode(encoding),
+        file=stream,
+        flush=True,
     )
 
 
@@ -40,7 +40,7 @@ def announce_compiling() -> None:
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
     """Aligned columns that are never cut or wrapped, so that they can be searched."""
-    cells = [[plain(cell) for cell in row] for row in rows]
+    cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = ((c.rjust if i in right else c.ljust)(widths[i]) for i, c in enumerate(row))
@@ -97,7 +97,7 @@ def progress_display(verb: str) -> Iterator[Callable[[str, int, int], None]]:
     task = bar.add_task("")
 
     def draw(name: str, done: int, total: int) -> None:
-        bar.update(task, description=plain(name), completed=done, total=total)
+        bar.update(task, description=printable(name), completed=done, total=total)
         bar.start()
 
     try:

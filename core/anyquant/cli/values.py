@@ -7,7 +7,6 @@ from inspect import signature
 from typing import Any
 
 from anyquant.checkpoint.quantize import quantize_checkpoint
-from anyquant.checkpoint.sources.source import find_source
 from anyquant.errors import OptionError
 
 # As strings, all three would count as true.
@@ -32,11 +31,6 @@ def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
         except ValueError:
             options[key] = text
     return options
-
-
-def at_revision(source: str, revision: str | None) -> str:
-    """A name for the source's files at that revision, for a call that takes only a name."""
-    return source if revision is None else str(find_source(source, revision=revision).path)
 
 
 def parse_size(text: str) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import array_api_compat
 
 from anyquant.common.arrays import Array, DType, Shape, device_of, is_chunked, is_lazy, namespace
-from anyquant.errors import BackendError, DTypeError
+from anyquant.errors import BackendError, DTypeError, is_out_of_memory
 from anyquant.registry.entries import registry
 from anyquant.scheme import Params
 
@@ -41,6 +41,8 @@ class Backend:
         try:
             return array_api_compat.to_device(x, device)
         except (ValueError, TypeError, RuntimeError, AssertionError) as error:
+            if is_out_of_memory(error):
+                raise
             raise BackendError(f"cannot move the array to device {device!r}: {error}") from error
 
     # Takes over ``aq.fake_quantize`` for a library that has gradients or a tracer. It is given the

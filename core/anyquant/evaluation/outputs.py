@@ -21,9 +21,11 @@ _CAST_DB = 48  # rounding to bfloat16, the coarsest plain dtype, leaves at least
 _UNRELATED = 0.5  # a cosine that even two bits stay above
 
 
-def compare_output(source_name: str, output_name: str, progress: Progress) -> Comparison:
+def compare_output(
+    source_name: str, output_name: str, progress: Progress, revision: str | None = None
+) -> Comparison:
     """Tensors are matched by name. In an output of plain floats, the layers are those changed."""
-    source, output = open_checkpoint(source_name), open_checkpoint(output_name)
+    source, output = open_checkpoint(source_name, revision=revision), open_checkpoint(output_name)
     unmatched = _unmatched(source, output)
     roles, pairs = roles_of(source), partial(_pairs, source, output)
     infos = [

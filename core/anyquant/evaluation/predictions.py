@@ -37,11 +37,12 @@ def evaluate_checkpoint(
     seq_len: int,
     device: Any,
     progress: Progress,
+    revision: str | None = None,
 ) -> Evaluation:
     check_sizes(samples, seq_len)
     corpus, original, quantized = (
         read_corpus(text),
-        open_checkpoint(source),
+        open_checkpoint(source, revision=revision),
         open_checkpoint(output),
     )
     if quantized.config is None:  # a single file

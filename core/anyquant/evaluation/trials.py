@@ -24,7 +24,11 @@ from anyquant.scheme_names import get_scheme
 
 
 def compare_schemes(
-    source: str, names: Sequence[str], method: str | None, progress: Progress
+    source: str,
+    names: Sequence[str],
+    method: str | None,
+    progress: Progress,
+    revision: str | None = None,
 ) -> Comparison:
     schemes = list(dict.fromkeys(map(get_scheme, names)))
     if not schemes:
@@ -33,7 +37,7 @@ def compare_schemes(
         raise OptionError(f"{method} needs calibration; quantize with it, then compare the output")
     every = Recipe(schemes[0], {str(number): each for number, each in enumerate(schemes)})
     method = Settings.parse(every, method).with_method(runs_model=False).method
-    checkpoint = open_checkpoint(source)
+    checkpoint = open_checkpoint(source, revision=revision)
     if is_quantized(checkpoint):
         raise CheckpointError(f"{source} is already quantized; try schemes on the original model")
     plans = [_plan(checkpoint, scheme, method) for scheme in schemes]

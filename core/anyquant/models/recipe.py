@@ -69,8 +69,9 @@ class Recipe:
         chosen: dict[str, Scheme | None] = dict.fromkeys(default_names, self.scheme)
         chosen.update({name: None for name in optional_names if name not in chosen})
         settled: set[str] = set()
+        index = NameIndex(chosen)
         for pattern, scheme in self.rules.items():
-            hits = {name for name in chosen if matches(pattern, name)}
+            hits = set(index.matching(pattern))
             if not hits:
                 example = f", whose names are like {next(iter(chosen))!r}" if chosen else ""
                 raise OptionError(f"the rule {pattern!r} matches no layer{example}")
@@ -108,6 +109,24 @@ def matches(pattern: str, name: str) -> bool:
         return any(re.match(pattern[3:], text) for text in (name, name.removesuffix(".weight")))
     except (re.error, ValueError, OverflowError, RecursionError) as error:
         raise OptionError(f"{pattern!r} is not a valid regular expression: {error}") from None
+
+
+class NameIndex:
+    """Names by their dotted parts, so that a pattern for one layer is tried on few others."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = list(names)
+        self._by_part: dict[str, list[str]] = {}
+        for name in self.names:
+            for part in set(name.split(".")):
+                self._by_part.setdefault(part, []).append(name)
+
+    def matching(self, pattern: str) -> list[str]:
+        """The names that ``matches`` accepts, in their order."""
+        parts = [] if pattern.startswith("re:") or "[" in pattern else pattern.split(".")
+        holders = [self._by_part.get(part, []) for part in parts if not {"*", "?"} & set(part)]
+        candidates = min(holders, key=len, default=self.names)
+        return [name for name in candidates if matches(pattern, name)]
 
 
 def _fields(document: dict[str, Any]) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """Which layers are quantized and in which scheme, and why the others are not."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from anyquant.errors import OptionError, SelectionError
 from anyquant.models.layers import ORDINARY_LAYERS, Role, Weight
 from anyquant.models.problems import Problems
-from anyquant.models.recipe import Recipe, matches
+from anyquant.models.recipe import NameIndex, Recipe
 from anyquant.models.settings import DEFAULT_SCHEME, Settings
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
@@ -32,8 +32,9 @@ def select_layers(
     problems: Problems,
 ) -> Selection:
     """``obstacle`` says why a wanted weight cannot be quantized, and is asked about no other."""
-    ignored = _matching(settings.ignore, weights, "ignore", problems)
-    included = _matching(settings.include, weights, "include", problems)
+    index = NameIndex(weights)
+    ignored = _matching(settings.ignore, index, "ignore", problems)
+    included = _matching(settings.include, index, "include", problems)
     included |= {other for name in included for other in weights[name].tied}
     recipe = settings.scheme or Recipe(DEFAULT_SCHEME)
     usual = {
@@ -41,7 +42,7 @@ def select_layers(
     }
     wanted = usual
     with problems.noting():
-        wanted = recipe.assign(usual, _reached_by_rules(weights, recipe))
+        wanted = recipe.assign(usual, _reached_by_rules(weights, index, recipe))
 
     schemes, kept, blocked, notices = {}, {}, [], []
     for name, weight in weights.items():
@@ -61,14 +62,15 @@ def select_layers(
             schemes[name] = wanted[name]
 
     for pattern in settings.include:
-        found = [name for name in weights if matches(pattern, name)] if included else []
+        found = index.matching(pattern) if included else []
         if found and not any(name in schemes for name in found):
             why = f"{found[0]} was included but cannot be quantized: {kept[found[0]]}"
             problems.add(SelectionError(why))
-    for name, scheme in schemes.items():
-        if any(schemes.get(other) != scheme for other in weights[name].tied):
-            tied = " and ".join(weights[name].tied)
-            raise OptionError(f"{tied} share one weight; give them one scheme, or keep them all")
+    for tied in dict.fromkeys(weights[name].tied for name in schemes):
+        if len({schemes.get(name) for name in tied}) > 1:
+            raise OptionError(
+                f"{' and '.join(tied)} share one weight; give them one scheme, or keep them all"
+            )
     if settings.bits is not None and any(recipe.rules.values()):
         notices.append("The bits budget chooses every layer's width, so rules set only its blocks.")
     if settings.scheme is not None:
@@ -77,24 +79,24 @@ def select_layers(
     return Selection(scheme, dict.fromkeys(schemes, scheme), kept, blocked, [*notices, notice])
 
 
-def _reached_by_rules(weights: Mapping[str, Weight], recipe: Recipe) -> list[str]:
+def _reached_by_rules(weights: Mapping[str, Weight], index: NameIndex, recipe: Recipe) -> list[str]:
     """A router is reached only by a rule meant for it, and not by one for its whole block."""
     reached = [name for name, weight in weights.items() if weight.role in _REACHED_BY_RULES]
     for pattern in recipe.rules:
-        found = [name for name in weights if matches(pattern, name)]
+        found = index.matching(pattern)
         if all(weights[name].role not in (*ORDINARY_LAYERS, *_REACHED_BY_RULES) for name in found):
             reached += [name for name in found if weights[name].role is Role.ROUTER]
     return reached
 
 
 def _matching(
-    patterns: Sequence[str], names: Collection[str], option: str, problems: Problems
+    patterns: Sequence[str], index: NameIndex, option: str, problems: Problems
 ) -> set[str]:
     found = set()
     for pattern in patterns:
-        hits = {name for name in names if matches(pattern, name)}
+        hits = set(index.matching(pattern))
         if not hits:
-            example = f", whose names are like {next(iter(names))!r}" if names else ""
+            example = f", whose names are like {index.names[0]!r}" if index.names else ""
             problems.add(
                 OptionError(f"the {option} pattern {pattern!r} matches no tensor{example}")
             )

@@ -13,7 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 import anyquant as aq
-from anyquant.extend import Checkpoint
+from anyquant.extend import Checkpoint, is_out_of_memory
 
 _REMEDY = "it can still be quantized without --calibration"
 
@@ -26,6 +26,8 @@ def failing_as(problem: str) -> Iterator[None]:
     except aq.AnyquantError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         reason = str(error).strip().partition("\n")[0][:300]
         raise aq.CheckpointError(f"{problem} ({type(error).__name__}: {reason})") from error
 

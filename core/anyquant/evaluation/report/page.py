@@ -6,10 +6,10 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from anyquant.common.printing import printable
 from anyquant.evaluation.report import plots
 from anyquant.evaluation.report.depth_map import depth_map, natural_order
 from anyquant.evaluation.report.distribution import Distribution, distribution_of
-from anyquant.evaluation.report.text import printable
 from anyquant.evaluation.results import Comparison, Layer, Result
 from anyquant.storage.staging import staged
 

@@ -13,8 +13,8 @@ from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
 
+from anyquant.common.printing import printable
 from anyquant.evaluation.report.distribution import Distribution
-from anyquant.evaluation.report.text import printable
 from anyquant.evaluation.results import Result
 
 # Matplotlib takes no CSS variables, so it draws in these and they are swapped afterwards.

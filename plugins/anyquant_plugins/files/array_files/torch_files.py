@@ -14,8 +14,16 @@ import numpy as np
 import torch
 
 import anyquant as aq
-from anyquant.extend import Array, ArraySpec, TensorInfo, dtype_name, file_access, is_shape, naming
-from anyquant_plugins.memory_errors import is_out_of_memory
+from anyquant.extend import (
+    Array,
+    ArraySpec,
+    TensorInfo,
+    dtype_name,
+    file_access,
+    is_out_of_memory,
+    is_shape,
+    naming,
+)
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
 _DEEPEST = 32

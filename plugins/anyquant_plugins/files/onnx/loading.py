@@ -11,10 +11,9 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, TensorProto
 
 import anyquant as aq
-from anyquant.extend import naming, open_regular
+from anyquant.extend import is_out_of_memory, naming, open_regular
 from anyquant_plugins.files.onnx import graphs, validating
 from anyquant_plugins.files.onnx.stored import Stored, locate
-from anyquant_plugins.memory_errors import is_out_of_memory
 
 SMALL_BYTES = 1024  # shape inference needs the values of such tensors within the graph
 _WEIGHT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)

@@ -9,11 +9,10 @@ import onnxruntime
 from onnx import helper
 
 import anyquant as aq
-from anyquant.extend import naming
+from anyquant.extend import is_out_of_memory, naming
 from anyquant_plugins.files.onnx.loading import Model
 from anyquant_plugins.files.onnx.samples import Feeds
 from anyquant_plugins.files.onnx.writing import write_model
-from anyquant_plugins.memory_errors import is_out_of_memory
 
 _FATAL_ONLY = 4
 
