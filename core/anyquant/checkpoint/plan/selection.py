@@ -49,9 +49,9 @@ def select_tensors(
         name = weight.name
         if name in dropped:
             return dropped[name]
-        if converting and tensors[name].scheme is None:
-            if not any(matches(pattern, name) for pattern in settings.include):
-                return "not quantized in the source"
+        stays_float = converting and tensors[name].scheme is None
+        if stays_float and not any(matches(pattern, name) for pattern in settings.include):
+            return "not quantized in the source"
         if name == embedding and exporter.shares_tied_weights:
             return "tied to the output head, which runtimes need unquantized"
         return exporter.obstacle(tensors[name], weight.role, draft)
