@@ -1,7 +1,16 @@
 """Every error anyquant raises: each is an AnyquantError and the fitting built-in."""
 
+import re
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+
+# NumPy and CuPy raise a MemoryError. Other libraries say it only in the words of another error.
+_NO_MEMORY = re.compile(
+    r"out of memory|not enough memory|(can't|cannot|failed to) allocate memory"
+    r"|bad[_ ]alloc|alloc[_ ]failed",
+    re.IGNORECASE,
+)
 
 
 class AnyquantError(Exception):
@@ -79,6 +88,25 @@ class OutputExistsError(FileAccessError, FileExistsError):
 
 class CheckpointError(AnyquantError, ValueError):
     """A checkpoint cannot be converted as asked."""
+
+
+class MissingDataError(CalibrationError, OptionError):
+    """An option needs calibration data, and none was given."""
+
+
+class SelectionError(CheckpointError, OptionError):
+    """A layer that was asked for cannot be quantized, or no layer can."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether another library's error is a lack of memory, which must keep its own type."""
+    return isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)) is not None
+
+
+def warn_of(notices: Iterable[str]) -> None:
+    """A public function calls this, so that each warning points at that function's caller."""
+    for notice in dict.fromkeys(notices):
+        warnings.warn(notice, AnyquantWarning, stacklevel=3)
 
 
 def some_of(names: Iterable[str], shown: int = 1) -> str:

@@ -1,6 +1,15 @@
 """The public names for writing plugins: methods, backends, kernels, readers and exporters."""
 
-from anyquant.arrays import (
+from anyquant.checkpoint.exporters.exporter import Exporter, Tensors
+from anyquant.checkpoint.exporters.folder_layout import folder_layout
+from anyquant.checkpoint.exporters.streaming import StreamingExporter
+from anyquant.checkpoint.plan.plan import Plan, Samples
+from anyquant.checkpoint.saved_model import read_header, write_header
+from anyquant.checkpoint.sources.corpus import Corpus
+from anyquant.checkpoint.sources.language_model import LanguageModel, Layer
+from anyquant.checkpoint.sources.model_folder import read_index
+from anyquant.checkpoint.sources.source import Checkpoint, Source, checkpoint_files
+from anyquant.common.arrays import (
     LARGEST_VALUE,
     Array,
     DType,
@@ -18,15 +27,8 @@ from anyquant.arrays import (
     replace,
     widen,
 )
-from anyquant.blocks import Blocks
-from anyquant.checkpoint.exporter import Exporter, Plan, Samples, Tensors
-from anyquant.checkpoint.files import read_index
-from anyquant.checkpoint.folders import folder_layout
-from anyquant.checkpoint.language_model import LanguageModel, Layer
-from anyquant.checkpoint.role import Role
-from anyquant.checkpoint.roles import fused_siblings, module_name
-from anyquant.checkpoint.source import Checkpoint, Source, checkpoint_files
-from anyquant.checkpoint.streaming import StreamingExporter
+from anyquant.common.options import check_count, check_flag, check_number
+from anyquant.common.text_files import read_text, text_chunks
 from anyquant.definition.counting import Binning, Tally
 from anyquant.definition.powers import power_rule
 from anyquant.definition.ranges import Range
@@ -38,41 +40,40 @@ from anyquant.dispatch.kernels import Kernels, Sums
 from anyquant.dispatch.piecewise import Piecewise
 from anyquant.dispatch.selection import accelerated, backend_of, kernels_for, place
 from anyquant.dispatch.threads import use_threads
-from anyquant.errors import file_access, naming, some_of
+from anyquant.errors import file_access, is_out_of_memory, naming, some_of
 from anyquant.formats.floating import FP32
 from anyquant.formats.packing import code_dtype_name, packed_size
 from anyquant.formats.rounding import HASH_MULTIPLIERS, Rounding
-from anyquant.gradients import param_gradients, unclipped
-from anyquant.hookspecs import Register
-from anyquant.in_memory.adapter import (
+from anyquant.methods.blocks import Blocks
+from anyquant.methods.mse import column_weights
+from anyquant.models.calibration.layer_method import Inputs, LayerMethod, Problem
+from anyquant.models.calibration.runner import Capture, Group, Runner, Sensitivity, Stage
+from anyquant.models.conventions import Conventions, fused_siblings
+from anyquant.models.in_memory.adapter import (
     Activation,
     LayerInfo,
     ModelAdapter,
     Phase,
     Quantization,
     Simulation,
-    Site,
     Tied,
 )
-from anyquant.in_memory.saving import read_header, write_header
-from anyquant.levels import levels_of
-from anyquant.methods import column_weights
-from anyquant.model.methods import Inputs, LayerMethod, Problem
-from anyquant.model.runner import Capture, Group, Runner, Sensitivity, Stage
+from anyquant.models.layers import Role, Site, module_name
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.histogram import Histogram, HistogramCalibrator
 from anyquant.observers.sample import Sample
-from anyquant.ops import round_trip
-from anyquant.options import check_count, check_flag, check_number
-from anyquant.packed import pack_codes, unpack_codes
-from anyquant.products import take_rows
-from anyquant.registry import use_plugin
-from anyquant.storage.json_text import read_object
+from anyquant.ops.gradients import param_gradients, unclipped
+from anyquant.ops.levels import levels_of
+from anyquant.ops.packing import pack_codes, unpack_codes
+from anyquant.ops.products import take_rows
+from anyquant.ops.quantization import round_trip
+from anyquant.registry.entries import use_plugin
+from anyquant.registry.hookspecs import Register
+from anyquant.storage.json_text import is_too_deep, read_object
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, tensor_from
 from anyquant.storage.opening import open_regular
 from anyquant.storage.safetensors import ArraySpec, is_shape
 from anyquant.storage.spans import FileLayout, Span
-from anyquant.text_files import read_text
 
 __all__ = [
     "FP32",
@@ -87,6 +88,8 @@ __all__ = [
     "Calibrator",
     "Capture",
     "Checkpoint",
+    "Conventions",
+    "Corpus",
     "DType",
     "Exporter",
     "FileLayout",
@@ -151,7 +154,9 @@ __all__ = [
     "folder_layout",
     "fused_siblings",
     "is_lazy",
+    "is_out_of_memory",
     "is_shape",
+    "is_too_deep",
     "kernels_for",
     "levels_of",
     "module_name",
@@ -177,6 +182,7 @@ __all__ = [
     "take_rows",
     "tensor_from",
     "tensor_params",
+    "text_chunks",
     "tiling_of",
     "unclipped",
     "unpack_codes",

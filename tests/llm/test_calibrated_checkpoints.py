@@ -12,17 +12,17 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import anyquant as aq
-from anyquant.checkpoint.corpus import read_corpus
-from anyquant.checkpoint.evaluating import evaluate_checkpoint
-from anyquant.checkpoint.job import Job
-from anyquant.checkpoint.language_model import load_model
-from anyquant.checkpoint.planning import make_plan, reviewed
-from anyquant.checkpoint.problems import Problems
-from anyquant.checkpoint.source import open_checkpoint
-from anyquant.checkpoint.windows import windows_of
+from anyquant.checkpoint.plan.job import Job
+from anyquant.checkpoint.plan.planner import make_plan, reviewed
+from anyquant.checkpoint.sources.corpus import read_corpus, windows_of
+from anyquant.checkpoint.sources.language_model import load_model
+from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.cli import main
+from anyquant.evaluation.predictions import evaluate_checkpoint
 from anyquant.extend import TensorInfo
-from anyquant_plugins.compressed_tensors.exporter import EXPORTER
+from anyquant.models.problems import Problems
+from anyquant.models.settings import Settings
+from anyquant_plugins.files.compressed_tensors.exporter import EXPORTER
 from anyquant_plugins.transformers import weights
 from tiny_models import WORDS, load_float32, write_language_model, write_text
 
@@ -121,7 +121,7 @@ def test_calibration_that_nothing_uses_is_reported(source, out, text):
 
 def test_kv_cache_scales_are_exported_and_evaluated(source, out, text):
     checkpoint = open_checkpoint(source)
-    job = Job("compressed-tensors", as_file=False, scheme=aq.Recipe("int8-row"))
+    job = Job("compressed-tensors", as_file=False, settings=Settings(aq.Recipe("int8-row")))
     plan = make_plan(checkpoint, EXPORTER, job, Problems())
     plan = dataclasses.replace(plan, kv_cache=aq.get_scheme("fp8_e4m3"))
     with pytest.raises(aq.CheckpointError, match="k_scale"):

@@ -6,10 +6,9 @@ from typing import Annotated
 
 import typer
 
-from anyquant.checkpoint.evaluating import evaluate_checkpoint
-from anyquant.checkpoint.quantizing import quantize_checkpoint
-from anyquant.checkpoint.reading import dequantize_checkpoint
-from anyquant.checkpoint.source import open_checkpoint
+from anyquant.checkpoint.dequantize import dequantize_checkpoint
+from anyquant.checkpoint.quantize import quantize_checkpoint
+from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.cli import compare, summaries
 from anyquant.cli.failures import ReportingGroup
 from anyquant.cli.flags import (
@@ -26,10 +25,11 @@ from anyquant.cli.flags import (
     patterns,
 )
 from anyquant.cli.terminal import print_json, progress_display, say
-from anyquant.cli.values import at_revision, parse_options, parse_size
+from anyquant.cli.values import parse_options, parse_size
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError
-from anyquant.recipe import Recipe
+from anyquant.evaluation.predictions import evaluate_checkpoint
+from anyquant.models.recipe import Recipe
 
 app = typer.Typer(
     cls=ReportingGroup,
@@ -76,8 +76,11 @@ def quantize(
         str | None,
         named("Have runtimes quantize inputs: int8-row or fp8-row; calibrated, int8 or fp8."),
     ] = None,
+    kv_cache: Annotated[
+        str | None, named("Store calibrated scales for the KV cache, in fp8_e4m3.")
+    ] = None,
     calibration: Annotated[
-        str | None, file("Text or JSON Lines to run the model on, or self; for ONNX, an .npz.")
+        str | None, file("Text, JSON Lines, CSV or Parquet to run on, or self; for ONNX, an .npz.")
     ] = None,
     samples: Annotated[
         int | None, typer.Option(help="Windows of that text; 32 by default.")
@@ -128,6 +131,7 @@ def quantize(
             revision=revision,
             method=method,
             activations=activations,
+            kv_cache=kv_cache,
             calibration=calibration,
             samples=samples,
             seq_len=seq_len,
@@ -194,7 +198,7 @@ app.command(epilog=compare.EXAMPLES)(compare.compare)
 def evaluate(
     source: Source,
     output: Annotated[str, typer.Argument(help="The same model, quantized.")],
-    text: Annotated[str, file("Text or JSON Lines, other than the calibration text.")],
+    text: Annotated[str, file("Text, JSON Lines, CSV or Parquet that calibration has not seen.")],
     revision: Revision = None,
     samples: Annotated[int, typer.Option(help="Windows of that text.")] = 16,
     seq_len: Annotated[int, typer.Option(help="Tokens in each.")] = 512,
@@ -205,9 +209,9 @@ def evaluate(
     """Measure perplexity, KL and top-1 agreement against the source."""
     set_num_threads(threads)
     with progress_display("Evaluating") as progress:
-        original = at_revision(source, revision)
-        result = evaluate_checkpoint(original, output, text, samples, seq_len, device, progress)
-    result = dataclasses.replace(result, source=source)
+        result = evaluate_checkpoint(
+            source, output, text, samples, seq_len, device, progress, revision
+        )
     if json:
         print_json(dataclasses.asdict(result))
     else:

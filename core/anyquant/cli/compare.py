@@ -1,6 +1,5 @@
 """The ``compare`` command."""
 
-import dataclasses
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -12,12 +11,11 @@ import typer
 from anyquant.cli.flags import Json, Revision, Threads, file, named
 from anyquant.cli.summaries import show_remarks
 from anyquant.cli.terminal import print_json, progress_display, say, size, table
-from anyquant.cli.values import at_revision
-from anyquant.comparison.depth_map import natural_order
-from anyquant.comparison.results import Comparison, Result
+from anyquant.common.text_files import user_path
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError, OutputExistsError, file_access
-from anyquant.text_files import user_path
+from anyquant.evaluation.report.depth_map import natural_order
+from anyquant.evaluation.results import Comparison, Result
 
 EXAMPLES = """\b
 Examples:
@@ -41,8 +39,8 @@ def compare(
     json: Json = False,
 ) -> None:
     """Show each layer's error in an output, or under several schemes."""
-    from anyquant.comparison.outputs import compare_output
-    from anyquant.comparison.trials import compare_schemes
+    from anyquant.evaluation.outputs import compare_output
+    from anyquant.evaluation.trials import compare_schemes
 
     set_num_threads(threads)
     if (output is None) == (schemes is None):
@@ -50,14 +48,12 @@ def compare(
     if method is not None and schemes is None:
         raise OptionError("--method goes with --schemes; an output's scales are chosen already")
     write_page = None if html is None else _page_writer(html)
-    original = at_revision(source, revision)
     with progress_display("Comparing") as progress:
         if output is not None:
-            comparison = compare_output(original, output, progress)
+            comparison = compare_output(source, output, progress, revision)
         else:
             names = (schemes or "").replace(",", " ").split()
-            comparison = compare_schemes(original, names, method, progress)
-    comparison = dataclasses.replace(comparison, source=source)
+            comparison = compare_schemes(source, names, method, progress, revision)
     if write_page:
         write_page(comparison)
     if json:
@@ -80,7 +76,7 @@ def _page_writer(name: str) -> Callable[[Comparison], None]:
         if path.exists() and path.suffix.lower() not in (".html", ".htm"):
             raise OutputExistsError(f"{path} exists, and --html replaces only .html files")
         TemporaryFile(dir=path.resolve().parent).close()
-    from anyquant.comparison.page import write_page
+    from anyquant.evaluation.report.page import write_page
 
     return partial(write_page, path=path)
 

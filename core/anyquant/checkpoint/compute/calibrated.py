@@ -1,0 +1,190 @@
+"""Quantizing a checkpoint's layers by running its model, with the results kept on disk."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+from anyquant.checkpoint.compute.data_free import DataFree
+from anyquant.checkpoint.compute.kv_cache import observe_cache, with_cache_scales
+from anyquant.checkpoint.compute.pipeline import Outcome, Piece, Producer, Progress
+from anyquant.checkpoint.compute.result_store import ResultStore, Values
+from anyquant.checkpoint.exporters.exporter import Exporter
+from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
+from anyquant.checkpoint.plan.job import Job
+from anyquant.checkpoint.plan.plan import Plan
+from anyquant.checkpoint.plan.planner import reviewed
+from anyquant.checkpoint.sources.corpus import windows_of
+from anyquant.checkpoint.sources.language_model import LanguageModel, Tokens, load_model
+from anyquant.checkpoint.sources.static_scales import scale_tensors
+from anyquant.common.arrays import Array, namespace
+from anyquant.dispatch.selection import host, resolve_dtype
+from anyquant.errors import CheckpointError, PluginError
+from anyquant.models.calibration.budget import allocate
+from anyquant.models.calibration.driver import Calibrated, Memory, Rescaled, calibrate
+from anyquant.models.calibration.runner import Group
+from anyquant.models.layers import module_name
+from anyquant.models.policy import is_static, with_scale_dtype
+from anyquant.models.settings import Settings
+from anyquant.ops.transposition import transpose, transposed
+from anyquant.scheme import Scheme
+from anyquant.storage.layout import TensorInfo
+from anyquant.tensor import QuantizedTensor
+
+
+def calibrated(
+    draft: Plan, exporter: Exporter, job: Job, folder: Path, progress: Progress | None
+) -> tuple[Plan, Producer]:
+    """The final plan and its tensors, which wait in ``folder`` beside those of an earlier run."""
+    request, settings = job.calibration, job.settings
+    assert isinstance(request, CalibrationRequest)
+    model = load_model(draft.checkpoint, job.device)
+    _check_layers(draft, model)
+    plan = (
+        draft if settings.kv_cache is None else with_cache_scales(draft, model, settings.kv_cache)
+    )
+    windows = windows_of(request.corpus, model, request.samples, request.seq_len)
+    run = _Run(plan, model, windows, ResultStore(folder))
+    if settings.bits is not None:
+        run.meet_budget(settings.bits)
+    run.plan = reviewed(run.plan, exporter)
+    if not settings.uses_data:
+        run.plan.notices.append(
+            f"The method {settings.method} uses no data, so calibration had no effect."
+        )
+    run.calibrate(settings, progress)
+    if settings.kv_cache is not None:
+        quantized = load_model(dataclasses.replace(plan.checkpoint, read=run.read), job.device)
+        run.keep("the KV cache", observe_cache(run.plan, quantized, windows, settings.observer))
+    return run.plan, run.pieces
+
+
+def _is_turned(plan: Plan, model: LanguageModel, tensor: str) -> bool:
+    """Whether a tensor is planned as (in, out), the reverse of what calibration works on."""
+    return model.layers[tensor].transposed and tensor not in plan.transposed
+
+
+def _check_layers(plan: Plan, model: LanguageModel) -> None:
+    for info in plan.quantized:
+        assert info.scheme is not None
+        if info.name not in model.layers:
+            raise CheckpointError(
+                f"{info.name} is no linear layer or embedding of the model that is run, so it "
+                "cannot be calibrated; pass it to --ignore"
+            )
+        nested = any(part and not part.per_tensor for part in info.scheme.parts.values())
+        if nested and _is_turned(plan, model, info.name):
+            raise CheckpointError(
+                f"{info.name} is stored transposed, which calibration cannot do with the nested "
+                f"blocks of {info.scheme}; choose a scheme with plain scales"
+            )
+
+
+class _Run(Memory):
+    """Translates between checkpoint tensor names and module names, and stores the results."""
+
+    def __init__(
+        self, plan: Plan, model: LanguageModel, windows: list[Tokens], store: ResultStore
+    ) -> None:
+        self._store = store
+        self._keys: dict[str, str] = {}  # This says where in the store each new tensor is.
+        self.plan, self._model, self._runner = plan, model, model.runner(windows)
+        self._tensors = {model.layers[info.name].module: info.name for info in plan.quantized}
+        self._infos = {info.name: info for info in plan.tensors}
+        self._untouched = DataFree(plan, None, {}, None)
+
+    def meet_budget(self, bits: float) -> None:
+        chosen = allocate(self._runner, self._schemes(), bits)
+        stored = {
+            name: self._turned(name, chosen[module]) for module, name in self._tensors.items()
+        }
+        tensors = [dataclasses.replace(i, scheme=stored.get(i.name)) for i in self.plan.tensors]
+        self.plan = dataclasses.replace(self.plan, tensors=tensors)
+
+    def calibrate(self, settings: Settings, progress: Progress | None) -> None:
+        """Quantize every layer into the store, and add to the plan's notices."""
+        plan, notices, inputs = self.plan, list[str](), settings.activations
+        if inputs is not None and is_static(inputs):
+            inputs = with_scale_dtype(inputs, plan.quantized[0].dtype)
+        settings = dataclasses.replace(settings, activations=inputs)
+        resumed = sum(map(self._store.has, self._tensors.values()))
+        for result in calibrate(self._runner, self._schemes(), settings, notices, progress, self):
+            self._store.keep_notices(notices)
+            if isinstance(result, Rescaled):
+                name = self._model.tensors[result.name]
+                self.keep(name, {name: result.values})
+            elif self._store.has(name := self._tensors[result.name]):
+                self._keys |= dict.fromkeys(self._store.read(name), name)
+            else:
+                self.keep(name, self._layer_values(result, inputs))
+        plan.notices.extend(self._store.keep_notices(notices))
+        if resumed:
+            plan.notices.append(
+                f"An interrupted run had calibrated {resumed} layers, which are kept."
+            )
+
+    def keep(self, key: str, values: Values) -> None:
+        """Store tensors in their planned shapes and dtypes."""
+        planned = {n: _as_planned(v, self._infos[n]) for n, v in values.items() if n in self._infos}
+        self._store.write(key, planned)
+        self._keys |= dict.fromkeys(planned, key)
+
+    def read(self, name: str) -> Array | QuantizedTensor:
+        """One of the source's tensors, as calibration has left it."""
+        if name not in self._keys:
+            return self.plan.checkpoint.read(name)
+        value = self._stored(name)
+        return transpose(value) if name in self.plan.transposed else value
+
+    def pieces(self, info: TensorInfo, multiple: int | None) -> Iterable[Piece]:
+        if info.name in self._keys:
+            read = partial(self._stored, info.name)
+            return [Piece(info, info.size, info.name, read, lambda value: (value, Outcome()))]
+        if info.scheme is not None or info.name not in self.plan.checkpoint.tensors:
+            raise PluginError(f"calibration gave no result for {info.name}")
+        return self._untouched(info, multiple)
+
+    def _stored(self, name: str) -> Array | QuantizedTensor:
+        return self._store.read(self._keys[name])[name]
+
+    def factors(self, group: Group, choose: Callable[[], Array | None]) -> Array | None:
+        key = f"factors of {group}"
+        if not self._store.has(key):
+            found = choose()
+            self._store.write(key, {} if found is None else {"factors": found})
+            return found
+        return self._store.read(key).get("factors")
+
+    def weight(self, name: str) -> QuantizedTensor | None:
+        tensor = self._tensors[name]
+        if not self._store.has(tensor):
+            return None
+        q = self._store.read(tensor)[tensor]
+        return transpose(q) if _is_turned(self.plan, self._model, tensor) else q
+
+    def _schemes(self) -> dict[str, Scheme]:
+        return {
+            self._model.layers[info.name].module: self._turned(info.name, info.scheme)
+            for info in self.plan.tensors
+            if info.scheme is not None
+        }
+
+    def _turned(self, tensor: str, scheme: Scheme) -> Scheme:
+        return transposed(scheme) if _is_turned(self.plan, self._model, tensor) else scheme
+
+    def _layer_values(self, result: Calibrated, inputs: Scheme | None) -> Values:
+        name = self._tensors[result.name]
+        weight = (
+            transpose(result.weight) if _is_turned(self.plan, self._model, name) else result.weight
+        )
+        if inputs is None or result.inputs is None:
+            return {name: weight}
+        return {name: weight, **scale_tensors((module_name(name), "input"), inputs, result.inputs)}
+
+
+def _as_planned(values: Array | QuantizedTensor, info: TensorInfo) -> Array | QuantizedTensor:
+    if isinstance(values, QuantizedTensor):
+        return dataclasses.replace(values, dtype=info.dtype)
+    values = host().adopt(values)
+    xp = namespace(values)
+    return xp.reshape(xp.astype(values, resolve_dtype(info.dtype, values)), info.shape)

@@ -1,0 +1,125 @@
+"""Writing a quantized model in memory as a checkpoint that runtimes load."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from anyquant.checkpoint.exporters.exporter import Exporter
+from anyquant.checkpoint.output.target import Output
+from anyquant.checkpoint.output.workspace import Workspace
+from anyquant.checkpoint.plan.plan import Plan
+from anyquant.checkpoint.plan.planner import check_widths
+from anyquant.checkpoint.sources.quantized_model import read_model
+from anyquant.checkpoint.sources.source import Checkpoint, roles_of
+from anyquant.errors import CheckpointError, OptionError, some_of, warn_of
+from anyquant.formats.floating import FP32
+from anyquant.models.in_memory.adapter import ModelAdapter, Phase, adapter_for
+from anyquant.models.layers import Role, module_name
+from anyquant.models.policy import scale_sharing_groups
+from anyquant.registry.entries import registry
+from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
+
+_INSTEAD = "aq.save_model holds any model"
+
+
+def export_model(
+    model: Any,
+    output: str | os.PathLike[str],
+    *,
+    format: str = "compressed-tensors",
+    force: bool = False,
+) -> None:
+    """Write a quantized model and its config as a folder that runtimes load.
+
+    ``force`` replaces an existing output. Add the tokenizer with its own ``save_pretrained``.
+    """
+    adapter = adapter_for(model, "export", Phase.QUANTIZED)
+    exporter: Exporter = registry().get("exporters", format)
+    if exporter.suffix is not None:
+        raise OptionError(f"{format} is written from a checkpoint; use aq.quantize_checkpoint")
+    target = Output.of(output, force)
+    target.check()
+    _check_model(adapter)
+    with TemporaryDirectory() as folder:
+        checkpoint, repeated = read_model(adapter, type(model).__name__, Path(folder))
+        plan = _plan(checkpoint, repeated)
+        _check_plan(plan, exporter, target)
+        notices = exporter.review(plan) + _unshared_scales(plan)
+        with Workspace(target).entered() as workspace:
+            tensors = ((info.name, checkpoint.read(info.name)) for info in plan.tensors)
+            exporter.write(plan, tensors, workspace.new, target.as_file)
+            notices += workspace.publish()
+    warn_of(notices)
+
+
+def _check_model(adapter: ModelAdapter) -> None:
+    if not adapter.has_config:
+        raise CheckpointError(f"only a model with a config can be exported; {_INSTEAD}")
+    layers = adapter.layers()
+    for tied in adapter.quantization().weights:
+        if layers[tied[0]].kind not in ("linear", "embedding"):
+            raise CheckpointError(
+                f"{tied[0]} is a convolution or a Conv1D layer, which runtimes cannot load "
+                f"quantized; {_INSTEAD}"
+            )
+        if len(tied) > 1:
+            raise CheckpointError(
+                f"{' and '.join(tied)} share a weight, which runtimes need unquantized; {_INSTEAD}"
+            )
+
+
+def _plan(checkpoint: Checkpoint, repeated: set[str]) -> Plan:
+    """Plan to write every tensor as it is."""
+    roles, infos = roles_of(checkpoint), checkpoint.tensors.values()
+    schemes = {info.name: info.scheme for info in infos if info.scheme}
+    linear = [module_name(name) for name in schemes if roles[name] is Role.LINEAR]
+    return Plan(
+        checkpoint,
+        _without_scale_dtype(next(iter(schemes.values()))),
+        _only_scheme({module: checkpoint.activations.get(module) for module in linear}),
+        [info for info in infos if info.name not in repeated],
+        roles,
+        kept={info.name: str(roles[info.name]) for info in infos if not info.scheme},
+        notices=[],
+        kv_cache=_only_scheme(checkpoint.kv_cache),
+    )
+
+
+def _check_plan(plan: Plan, exporter: Exporter, target: Output) -> None:
+    for scheme in dict.fromkeys(info.scheme for info in plan.quantized if info.scheme):
+        exporter.check(scheme, plan.activations, target.path)
+        if exporter.whole_groups:
+            check_widths(scheme, {i.name: i.shape[1] for i in plan.quantized if i.scheme == scheme})
+    draft = replace(plan, tensors=[])
+    for info in plan.quantized:
+        if obstacle := exporter.obstacle(info, plan.roles[info.name], draft):
+            raise CheckpointError(f"{info.name} cannot be exported: {obstacle}; {_INSTEAD}")
+
+
+def _only_scheme(by_module: Mapping[str, Scheme | None]) -> Scheme | None:
+    """A checkpoint has one scheme for all inputs, and one for the whole cache."""
+    found = {each and _without_scale_dtype(each): module for module, each in by_module.items()}
+    if len(found) > 1:
+        raise CheckpointError(
+            f"{some_of(found.values(), 3)} treat their activations differently, "
+            f"which a checkpoint cannot say; {_INSTEAD}"
+        )
+    return next(iter(found), None)
+
+
+def _without_scale_dtype(scheme: Scheme) -> Scheme:
+    """The scheme as the user named it, before it took 16-bit scales from the model."""
+    narrowed = scheme.scale_dtype is not None and scheme.scale_dtype.name in ("fp16", "bf16")
+    return get_scheme(scheme, scale_dtype=FP32) if narrowed and not scheme.preset else scheme
+
+
+def _unshared_scales(plan: Plan) -> list[str]:
+    read: Any = plan.checkpoint.read
+    for group in scale_sharing_groups({i.name: i.scheme for i in plan.quantized if i.scheme}):
+        if len({float(read(name).parts["scale"].scale) for name in group}) > 1:
+            return [f"Runtimes fuse {some_of(group, 3)}, whose tensor scales differ."]
+    return []

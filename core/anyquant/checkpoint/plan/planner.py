@@ -1,0 +1,98 @@
+"""Deciding, from headers alone, how each tensor is stored."""
+
+import dataclasses
+import math
+
+from anyquant.checkpoint.exporters.exporter import Exporter
+from anyquant.checkpoint.plan.job import Job
+from anyquant.checkpoint.plan.plan import Plan, Samples
+from anyquant.checkpoint.plan.quantized_source import check_conversions, check_requantizing
+from anyquant.checkpoint.plan.selection import select_tensors, weight_of
+from anyquant.checkpoint.sources.source import Checkpoint, roles_of
+from anyquant.checkpoint.sources.static_scales import scale_infos
+from anyquant.errors import CheckpointError, naming, some_of
+from anyquant.models.layers import Role, module_name
+from anyquant.models.policy import is_static, with_scale_dtype
+from anyquant.models.problems import Problems
+from anyquant.models.recipe import Recipe
+from anyquant.ops.transposition import transposed
+from anyquant.scheme import Scheme
+from anyquant.storage.layout import TensorInfo
+
+
+def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Problems) -> Plan:
+    roles, settings = roles_of(checkpoint), job.settings
+    samples = job.calibration if isinstance(job.calibration, Samples) else None
+    check_requantizing(checkpoint, job)
+    if settings.scheme is None and exporter.default_scheme:
+        settings = dataclasses.replace(settings, scheme=Recipe(exporter.default_scheme))
+    inputs = settings.activations
+    draft = Plan(checkpoint, settings.schemes[0], inputs, [], roles, {}, [], samples=samples)
+    (scheme, schemes, kept, _, notices), dropped = select_tensors(
+        draft, exporter, settings, problems
+    )
+    if settings is not job.settings:
+        notices.append(f"No scheme was given, so {scheme} is used.")
+
+    turned = frozenset(n for n in roles if exporter.transposes and roles[n] is Role.CONV1D)
+    infos = {
+        name: TensorInfo(name, info.shape[::-1] if name in turned else info.shape, info.dtype)
+        for name, info in checkpoint.tensors.items()
+        if name not in dropped
+    }
+    widths = {name: weight_of(checkpoint.tensors[name], roles[name]).width for name in schemes}
+    for each in dict.fromkeys(schemes.values()) if exporter.whole_groups else ():
+        with problems.noting():
+            own = {name: widths[name] for name in widths if schemes[name] == each}
+            check_widths(each, own, listed=len(own) if problems.dry_run else 4)
+    for name in schemes:
+        with problems.noting():
+            role = Role.LINEAR if name in turned else roles[name]
+            stored = _layer_scheme(schemes[name], infos[name], role)
+            infos[name] = dataclasses.replace(infos[name], scheme=stored)
+    tensors = list(infos.values())
+    if inputs is not None and is_static(inputs) and samples is None:
+        tensors += [
+            i for name in schemes for i in scale_infos((module_name(name), "input"), inputs)
+        ]
+    plan = dataclasses.replace(
+        draft,
+        scheme=scheme,
+        tensors=tensors,
+        kept=kept,
+        notices=notices,
+        transposed=turned,
+        shard_bytes=job.shard_size,
+    )
+    with problems.noting():
+        plan = exporter.amend(plan)
+    with problems.noting():
+        plan.notices.extend(check_conversions(plan))
+    return plan
+
+
+def reviewed(plan: Plan, exporter: Exporter) -> Plan:
+    return dataclasses.replace(plan, notices=plan.notices + exporter.review(plan))
+
+
+def check_widths(scheme: Scheme, widths: dict[str, int], listed: int = 4) -> None:
+    group = scheme.block[-1] if scheme.block else None
+    misfits = [f"{name} ({width})" for name, width in widths.items() if group and width % group]
+    if not group or not misfits:
+        return
+    common = math.gcd(*widths.values())
+    fitting = [size for size in (128, 64, 32, 16) if common % size == 0]
+    remedy = f"groups of {fitting[0]} fit every layer" if fitting else "use -row"
+    raise CheckpointError(
+        f"this format needs whole groups, but {group} does not divide the width of "
+        f"{some_of(misfits, listed)}; {remedy}, or ignore those layers"
+    )
+
+
+def _layer_scheme(scheme: Scheme, info: TensorInfo, role: Role) -> Scheme:
+    scheme = with_scale_dtype(scheme, info.dtype)
+    with naming(info.name):
+        scheme.block_shape(info.shape)
+    if role is Role.CONVOLUTION and scheme.block == (None,):  # a row is an output channel
+        return dataclasses.replace(scheme, block=None, axis=0)
+    return transposed(scheme) if role is Role.CONV1D else scheme  # blocks follow the input axis

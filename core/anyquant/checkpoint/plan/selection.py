@@ -1,0 +1,91 @@
+"""Applying the choice of layers to a checkpoint's tensors."""
+
+from collections import Counter
+
+from anyquant.checkpoint.exporters.exporter import Exporter
+from anyquant.checkpoint.plan.plan import Plan
+from anyquant.checkpoint.plan.quantized_source import is_quantized
+from anyquant.checkpoint.sources.pieces import read_pieces
+from anyquant.checkpoint.sources.source import Checkpoint
+from anyquant.checkpoint.sources.static_scales import runtime_scales
+from anyquant.common.arrays import namespace
+from anyquant.errors import SelectionError
+from anyquant.models.conventions import ask_conventions
+from anyquant.models.layers import Role, Weight
+from anyquant.models.problems import Problems
+from anyquant.models.recipe import matches
+from anyquant.models.selection import Selection, select_layers
+from anyquant.models.settings import Settings
+from anyquant.storage.layout import TensorInfo
+
+
+def weight_of(info: TensorInfo, role: Role) -> Weight:
+    return Weight(
+        info.name, role, info.shape[0 if role is Role.CONV1D else -1] if info.shape else 0
+    )
+
+
+def select_tensors(
+    draft: Plan, exporter: Exporter, settings: Settings, problems: Problems
+) -> tuple[Selection, set[str]]:
+    """Return the selection, and the names of the source's tensors that are not written at all."""
+    checkpoint, tensors, roles = draft.checkpoint, draft.checkpoint.tensors, draft.roles
+    weights = {name: weight_of(info, roles[name]) for name, info in tensors.items()}
+    dropped = dict.fromkeys(
+        runtime_scales(checkpoint) & tensors.keys(),
+        "a scale of the source's activations, so not stored",
+    )
+    embedding = None
+    if tied := _tied_head(draft, compare=not problems.dry_run):
+        embedding, head = tied
+        if head not in tensors:  # It is listed all the same, as users often name it in patterns.
+            weights[head] = Weight(head, Role.HEAD, 0)
+            dropped[head] = "it is tied to the embedding, and not stored"
+        elif _are_alike(tensors[head], tensors[embedding]):
+            dropped[head] = "the same as the embedding it is tied to, so stored once"
+    converting = is_quantized(checkpoint)
+
+    def obstacle(weight: Weight) -> str | None:
+        name = weight.name
+        if name in dropped:
+            return dropped[name]
+        stays_float = converting and tensors[name].scheme is None
+        if stays_float and not any(matches(pattern, name) for pattern in settings.include):
+            return "not quantized in the source"
+        if name == embedding and exporter.shares_tied_weights:
+            return "tied to the output head, which runtimes need unquantized"
+        return exporter.obstacle(tensors[name], weight.role, draft)
+
+    selection = select_layers(weights, settings, obstacle, problems)
+    kept = {name: dropped.get(name, why) for name, why in selection.kept.items() if name in tensors}
+    if not selection.schemes:
+        reasons = "; ".join(f"{why} ({n})" for why, n in Counter(kept.values()).most_common())
+        why = f"has nothing to quantize. Its tensors are: {reasons or 'none'}"
+        problems.add(SelectionError(f"{checkpoint.source.name} {why}"))
+    return selection._replace(kept=kept), set(dropped)
+
+
+def _tied_head(draft: Plan, compare: bool) -> tuple[str, str] | None:
+    """The embedding and the head that shares it, unless the stored head has other values."""
+    checkpoint, tensors, config = (
+        draft.checkpoint,
+        draft.checkpoint.tensors,
+        draft.checkpoint.config,
+    )
+    if config is None:
+        return None
+    tied = ask_conventions(lambda c: c.tied_head(tensors, draft.roles, config))
+    if tied and compare and _are_alike(tensors.get(tied[1]), tensors[tied[0]]):
+        return tied if _same_values(checkpoint, *tied) else None
+    return tied
+
+
+def _are_alike(head: TensorInfo | None, embedding: TensorInfo) -> bool:
+    return head is not None and (head.shape, head.dtype) == (embedding.shape, embedding.dtype)
+
+
+def _same_values(checkpoint: Checkpoint, first: str, second: str) -> bool:
+    if checkpoint.tensors[first].scheme or checkpoint.tensors[second].scheme:
+        return False
+    pairs = zip(read_pieces(checkpoint, first), read_pieces(checkpoint, second), strict=True)
+    return all(bool(namespace(a).all(a == b)) for a, b in pairs)

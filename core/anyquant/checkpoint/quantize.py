@@ -1,0 +1,179 @@
+"""Quantizing a checkpoint: from the caller's arguments to a job, and its run."""
+
+import os
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from anyquant.checkpoint.compute.pipeline import Progress
+from anyquant.checkpoint.exporters.exporter import Exporter
+from anyquant.checkpoint.output.cluster import Cluster
+from anyquant.checkpoint.output.target import Output
+from anyquant.checkpoint.plan.calibration_request import (
+    CalibrationRequest,
+    samples_request,
+    text_request,
+)
+from anyquant.checkpoint.plan.job import Job
+from anyquant.checkpoint.plan.plan import SHARD_BYTES, Samples
+from anyquant.checkpoint.report import CheckpointReport
+from anyquant.checkpoint.run import Run
+from anyquant.checkpoint.sources.source import find_source, read_source
+from anyquant.common.options import check_count
+from anyquant.dispatch.selection import check_device, use_backend
+from anyquant.errors import OptionError
+from anyquant.models.conventions import ask_conventions
+from anyquant.models.problems import Problems
+from anyquant.models.recipe import Recipe
+from anyquant.models.settings import Settings
+from anyquant.registry.entries import registry
+from anyquant.scheme import Scheme
+
+_STATIC_ACTIVATIONS = "int8-asym"
+
+
+def quantize_checkpoint(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    scheme: str | os.PathLike[str] | Scheme | Recipe | None = None,
+    *,
+    revision: str | None = None,
+    method: str | None = None,
+    activations: str | Scheme | None = None,
+    kv_cache: str | Scheme | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+    samples: int | None = None,
+    seq_len: int | None = None,
+    observer: str | None = None,
+    bits: float | None = None,
+    format: str | None = None,
+    ignore: str | Sequence[str] = (),
+    include: str | Sequence[str] = (),
+    shard_size: int = SHARD_BYTES,
+    dry_run: bool = False,
+    force: bool = False,
+    backend: str | None = None,
+    device: Any = None,
+    scheduler: str | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> CheckpointReport:
+    """Quantize the linear layers of a checkpoint without holding the model in memory.
+
+    Args:
+        source: a model folder, a file that a reader knows, or a Hub id, which may go on with the
+            path of a folder or a file in the repository.
+        output: a folder, or a file if it ends in ``.safetensors``, ``.gguf`` or ``.onnx``. It
+            appears whole or not at all, and the same call takes up an interrupted run.
+        scheme: a scheme, a ``Recipe`` or its ``.toml`` file; by default int4 in the largest groups
+            of 128, 64 or 32 that fit every layer.
+        revision: the branch, tag or commit of a source that is not a local path.
+        method: ``"mse"`` by default, or with calibration the most accurate. ``options`` go to it.
+        activations: the scheme that runtimes are told to apply to each layer's input: per token,
+            or per tensor with calibrated scales.
+        kv_cache: a per-tensor scheme for attention's keys and values, such as ``"fp8_e4m3"``.
+        calibration: a file of text or records, or ``"self"`` for text that the model writes.
+            For ONNX, an ``.npz`` file of the model's inputs.
+        samples: how many windows of that text are used; 32 by default.
+        seq_len: the tokens in each window; 512 by default.
+        observer: chooses the scales of per-tensor activations; ``"minmax"`` by default.
+        bits: the quantized layers' mean bits per weight, met by choosing each one's precision.
+        format: by default the one that the output's suffix names, else ``"compressed-tensors"``
+            where there is a config, else ``"anyquant"``.
+        ignore: patterns of tensors to keep as they are; these win over ``include``.
+        include: patterns of further tensors to quantize, such as embeddings or the head.
+        shard_size: the most bytes of tensors in one file of a folder.
+        dry_run: read only headers, write nothing, and list every problem in the report.
+        force: replace an existing output, or an unfinished run with other options.
+        backend: where to compute.
+        device: one of that backend's devices.
+        scheduler: the address of a dask.distributed cluster to spread the shards over.
+        workers: start a local cluster of so many processes instead.
+        progress: called as work goes on, with a tensor's name, the work done and its total.
+    """
+    check_count("shard_size", shard_size)
+    format = _format_for(Path(output), format)
+    exporter: Exporter | None = None if format is None else registry().get("exporters", format)
+    exporter_calibrates = exporter is not None and exporter.calibrates and calibration is not None
+    if exporter_calibrates and activations is None:
+        activations = _STATIC_ACTIVATIONS
+    named = exporter.default_scheme if exporter and scheme is None else scheme
+    settings = Settings.parse(
+        named, method, options, activations, kv_cache, observer, bits, ignore, include
+    )
+    request: CalibrationRequest | Samples | None
+    if exporter_calibrates and calibration is not None:
+        request = samples_request(calibration, samples, seq_len, settings)
+        if registry().find("layer_methods", method):
+            raise OptionError(
+                f"this format calibrates only activations, so {method} does not apply"
+            )
+    else:
+        request = text_request(calibration, samples, seq_len)
+    runs_model = isinstance(request, CalibrationRequest)
+    settings = settings.with_method(runs_model)
+    if runs_model and backend is not None:
+        raise OptionError(
+            "calibration computes where the model runs; drop --backend, or use --device"
+        )
+    cluster = None if scheduler is None and workers is None else Cluster(scheduler, workers)
+    target = Output.of(output, force, exporter.suffix if exporter else None)
+    problems = Problems(dry_run)
+    if shard_size != SHARD_BYTES and target.as_file:
+        raise OptionError(f"{target.path} is one file, so a shard size does not apply")
+    with problems.noting():
+        target.check()
+    with use_backend(backend), TemporaryDirectory() if dry_run else nullcontext() as outline:
+        if not runs_model:
+            check_device(device)
+        if format is not None:
+            _check_format(format, settings, request is not None, target)
+        found = find_source(source, outline=Path(outline) if outline else None, revision=revision)
+        checkpoint = read_source(found)
+        if format is None:
+            format = _default_format(checkpoint.config)
+            _check_format(format, settings, request is not None, target)
+        exporter = registry().get("exporters", format)
+        assert exporter is not None
+        job = Job(
+            format=registry().canonical("exporters", format),
+            as_file=target.as_file,
+            settings=replace(settings, scheme=None) if scheme is None else settings,
+            calibration=request,
+            shard_size=shard_size,
+            backend=backend,
+            device=device,
+        )
+        run = Run(checkpoint, exporter, job, target, cluster, problems)
+        if (method or options) and run.only_converts:
+            raise OptionError("the source's codes and scales are kept, so a method does not apply")
+        return run.preview() if dry_run else run.carry_out(progress)
+
+
+def _format_for(output: Path, format: str | None) -> str | None:
+    """The format that was asked for, in words or by the output's suffix."""
+    entry = registry().find("exporters", output.suffix[1:])
+    if entry is None or entry.value.suffix != output.suffix.lower():
+        return format
+    if format is not None and registry().get("exporters", format) is not entry.value:
+        raise OptionError(f"{output.name} names the format {entry.name}, not {format}; rename it")
+    return entry.name
+
+
+def _default_format(config: dict[str, Any] | None) -> str:
+    usual = None if config is None else ask_conventions(lambda c: c.default_format(config))
+    return usual or "anyquant"
+
+
+def _check_format(format: str, settings: Settings, calibrated: bool, output: Output) -> None:
+    exporter: Exporter = registry().get("exporters", format)
+    for scheme in settings.schemes:
+        exporter.check(scheme, settings.activations, output.path)
+    if settings.kv_cache is not None and not exporter.stores_kv_cache:
+        raise OptionError(f"the {format} format has no place for the scales of a KV cache")
+    if not calibrated:
+        settings.check_without_data()

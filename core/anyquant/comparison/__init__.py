@@ -1,1 +1,0 @@
-"""What quantization did to a checkpoint, as numbers and as a page."""

@@ -1,0 +1,37 @@
+"""A loss that pulls a student's predictions toward a teacher's."""
+
+import math
+
+from anyquant.common.arrays import Array, float_dtype_name, namespace
+from anyquant.common.options import check_number
+from anyquant.dispatch.selection import beside
+from anyquant.errors import ShapeError
+
+
+def distillation_loss(student: Array, teacher: Array, *, temperature: float = 1.0) -> Array:
+    """The mean KL divergence of the student's logits from the teacher's, times temperature².
+
+    Classes lie along the last axis. To leave padding out, index both: ``logits[mask]``.
+    No gradient reaches the teacher.
+    """
+    check_number("temperature", temperature, lambda t: 0 < t < math.inf, "a positive number")
+    xp, shape = namespace(student), tuple(student.shape)
+    teacher = beside(teacher, student)
+    if shape != tuple(teacher.shape) or not shape or 0 in shape:
+        raise ShapeError(
+            f"the student's logits have shape {shape} and the teacher's {tuple(teacher.shape)}; "
+            "they must be alike, and not empty"
+        )
+    ours, target = (_log_softmax(logits, temperature) for logits in (student, teacher))
+    weights = xp.exp(target)
+    # A class that both rule out would give infinity minus infinity.
+    gaps = xp.where(weights == 0, xp.zeros_like(ours), target - ours)
+    return xp.mean(xp.sum(weights * gaps, axis=-1)) * temperature**2
+
+
+def _log_softmax(logits: Array, temperature: float) -> Array:
+    xp = namespace(logits)
+    float_dtype_name(logits.dtype)
+    logits = xp.astype(logits, xp.float32) / temperature
+    logits = logits - xp.max(logits, axis=-1, keepdims=True)
+    return logits - xp.log(xp.sum(xp.exp(logits), axis=-1, keepdims=True))

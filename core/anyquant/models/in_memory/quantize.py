@@ -1,0 +1,187 @@
+"""Quantizing a model in place."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from anyquant.common.arrays import Array, namespace, size_of
+from anyquant.dispatch.selection import place
+from anyquant.errors import (
+    BackendError,
+    CalibrationError,
+    DTypeError,
+    OptionError,
+    warn_of,
+)
+from anyquant.models.calibration.budget import allocate
+from anyquant.models.calibration.driver import Calibrated, calibrate
+from anyquant.models.calibration.layer_method import get_layer_method
+from anyquant.models.in_memory.adapter import (
+    Activation,
+    ModelAdapter,
+    Phase,
+    Quantization,
+    Tied,
+    adapter_for,
+)
+from anyquant.models.in_memory.data_free import round_weights
+from anyquant.models.in_memory.selection import ModelSelection, listing, select
+from anyquant.models.layers import Site
+from anyquant.models.policy import (
+    DEFAULT_OBSERVER,
+    cache_sites,
+    check_cache_used,
+    is_static,
+    with_scale_dtype,
+)
+from anyquant.models.recipe import Recipe
+from anyquant.models.settings import Settings
+from anyquant.observers.observer import Observer
+from anyquant.scheme import Params, Scheme
+from anyquant.tensor import QuantizedTensor
+
+Model = TypeVar("Model")
+
+
+def quantize_model(
+    model: Model,
+    scheme: str | Scheme | Recipe | os.PathLike[str] | None = None,
+    *,
+    method: str | None = None,
+    activations: str | Scheme | None = None,
+    calibration: Iterable[Any] | None = None,
+    observer: str | None = None,
+    kv_cache: str | Scheme | None = None,
+    bits: float | None = None,
+    ignore: str | Sequence[str] = (),
+    include: str | Sequence[str] = (),
+    **options: Any,
+) -> Model:
+    """Replace a model's weights with packed ones, in place, and return the model.
+
+    Args:
+        model: any ``torch.nn.Module``.
+        scheme: for its linear and convolution layers; or a ``Recipe`` or its TOML file, whose
+            rules can also reach embeddings and heads. By default it is int4, in the largest
+            groups of 128, 64 or 32 that fit every layer.
+        method: by default the best that the data allows. ``options`` go to it.
+        activations: for each layer's input: dynamic if per row or group, static if per tensor.
+        calibration: batches to run the model on: tensors, tuples of arguments or dicts of them.
+        observer: chooses the static scales; ``"minmax"`` by default.
+        kv_cache: a per-tensor scheme for attention's keys and values, such as ``"fp8_e4m3"``.
+        bits: a budget per quantized weight, within which each layer's precision is chosen.
+        ignore: patterns of layers to keep as they are; these win over ``include``.
+        include: patterns of further layers to quantize, such as embeddings or the head.
+    """
+    adapter = adapter_for(model, "quantize", Phase.FLOAT)
+    settings = Settings.parse(
+        scheme, method, options, activations, kv_cache, observer, bits, ignore, include
+    ).with_method(runs_model=calibration is not None)
+    selection = select(adapter, settings)
+    settings = replace(settings, activations=selection.activations)
+    sites = selection.inputs | _cache_sites(adapter, selection, settings.kv_cache)
+    static = {site: own for site, own in sites.items() if is_static(own)}
+    batches = []
+    if calibration is None:
+        settings.check_without_data()
+    else:
+        batches = _batches(calibration)
+        _check_calibration(adapter, selection, settings)
+        _check_reached(adapter, static, batches)
+
+    schemes, layers, notices = selection.weights, selection.layers, selection.notices
+    if bits is not None:
+        found = allocate(adapter.runner(batches), {t[0]: s for t, s in schemes.items()}, bits)
+        schemes = {layers[name].tied: own for name, own in found.items()}
+    fitted, data_free = {}, settings
+    if get_layer_method(settings.method, options) is not None:
+        data_free = replace(settings, method="mse", options={})
+        # Fitting a shared weight to one layer's inputs would spoil it for the other layers.
+        fitted = {
+            name: own
+            for (name, *others), own in schemes.items()
+            if not (others or layers[name].bypassed or layers[name].kind == "embedding")
+        }
+        if schemes := {tied: own for tied, own in schemes.items() if tied[0] not in fitted}:
+            notices.append(f"Rounded without the data, by mse: {listing(t[0] for t in schemes)}.")
+
+    weights: dict[Tied, QuantizedTensor] = {}
+    params: dict[Site, Params] = {}
+    with _changing_weights() if fitted else nullcontext():
+        for result in (
+            calibrate(adapter.runner(batches), fitted, settings, notices) if fitted else ()
+        ):
+            if isinstance(result, Calibrated):
+                weights[(result.name,)] = result.weight
+                if result.inputs is not None:
+                    params[result.name, "input"] = result.inputs
+        weights |= round_weights(adapter, schemes, data_free)
+        name = observer or DEFAULT_OBSERVER
+        if waiting := {site: Observer(name, s) for site, s in static.items() if site not in params}:
+            adapter.watch({site: each.update for site, each in waiting.items()}, batches)
+            params |= {site: each.params() for site, each in waiting.items()}
+    rounded = {site: Activation(own, params.get(site)) for site, own in sites.items()}
+    adapter.install(Quantization(weights, rounded))
+    warn_of(notices)
+    return model
+
+
+def _check_calibration(
+    adapter: ModelAdapter, selection: ModelSelection, settings: Settings
+) -> None:
+    if not settings.uses_data:
+        raise OptionError(f"nothing here uses the calibration data: {settings.method} needs none")
+    weight = adapter.matrix(next(iter(selection.weights))[0])
+    if namespace(place(weight[:1])) is not namespace(weight):
+        raise BackendError("calibration runs in the model's own library; choose no other backend")
+
+
+@contextmanager
+def _changing_weights() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        error.add_note("Some of the model's weights may have changed; load it again.")
+        raise
+
+
+def _batches(calibration: Iterable[Any]) -> list[Any]:
+    single = isinstance(calibration, str | bytes | Mapping) or hasattr(calibration, "shape")
+    if single or not isinstance(calibration, Iterable):
+        raise DTypeError(
+            f"calibration is an iterable of batches, not a {type(calibration).__name__}"
+        )
+    if not (batches := list(calibration)):
+        raise CalibrationError("calibration holds no batches")
+    return batches
+
+
+def _cache_sites(
+    adapter: ModelAdapter, selection: ModelSelection, scheme: Scheme | None
+) -> dict[Site, Scheme]:
+    if scheme is None:
+        return {}
+    scheme = with_scale_dtype(scheme, selection.layers[next(iter(selection.weights))[0]].dtype)
+    return dict.fromkeys(cache_sites(adapter.attention()), scheme)
+
+
+def _check_reached(adapter: ModelAdapter, sites: Collection[Site], batches: Sequence[Any]) -> None:
+    """Raise if no batch reaches a statically quantized input."""
+    idle = dict.fromkeys(sites)
+
+    def reached(site: Site, values: Array) -> None:
+        if size_of(values):
+            idle.pop(site, None)
+
+    for batch in batches:
+        if idle:
+            adapter.watch({site: partial(reached, site) for site in sites}, [batch])
+    check_cache_used(idle)
+    if idle:
+        raise CalibrationError(
+            f"no calibration batch calls {listing(name for name, _ in idle)}, so a static scale "
+            "has no data; give more varied data, or keep those layers with a rule"
+        )

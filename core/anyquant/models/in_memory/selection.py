@@ -1,0 +1,100 @@
+"""Applying the choice of layers to a model in memory, and choosing whose inputs are rounded."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from anyquant.errors import OptionError, SelectionError, naming, some_of
+from anyquant.methods.blocks import Blocks
+from anyquant.models.conventions import ask_conventions
+from anyquant.models.in_memory.adapter import LayerInfo, ModelAdapter, Tied
+from anyquant.models.layers import Role, Site, Weight
+from anyquant.models.policy import is_static, with_scale_dtype
+from anyquant.models.problems import Problems
+from anyquant.models.selection import select_layers
+from anyquant.models.settings import Settings
+from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
+
+_ROLES = {"conv": Role.CONVOLUTION, "conv1d": Role.CONV1D}
+
+
+@dataclass(frozen=True)
+class ModelSelection:
+    layers: dict[str, LayerInfo]
+    weights: dict[Tied, Scheme]
+    inputs: dict[Site, Scheme]
+    notices: list[str]
+
+    @property
+    def activations(self) -> Scheme | None:
+        return next(iter(self.inputs.values()), None)
+
+
+def select(adapter: ModelAdapter, settings: Settings) -> ModelSelection:
+    """Choose the layers, and check all that can be checked without running the model."""
+    layers, config = adapter.layers(), adapter.config() if adapter.has_config else None
+    described = {
+        name: Weight(
+            name,
+            _role(name, layers, config),
+            0 if layer.obstacle else adapter.matrix(name).shape[1],
+            layer.tied,
+        )
+        for name, layer in layers.items()
+    }
+    chosen = select_layers(described, settings, lambda w: layers[w.name].obstacle, Problems())
+    notices = [
+        f"{name or 'The model'} stays in floating point: {chosen.kept[name]}."
+        for name in chosen.blocked
+    ]
+    if others := adapter.other_weights():
+        notices.append(f"Only layers are quantized, so these stay as they are: {listing(others)}.")
+    if not chosen.schemes:
+        raise SelectionError(" ".join(["the model has no layer to quantize.", *notices]))
+
+    weights = {}
+    for name, scheme in chosen.schemes.items():
+        weights[layers[name].tied] = with_scale_dtype(scheme, layers[name].dtype)
+        with naming(name):
+            matrix = adapter.matrix(name)
+            scheme.block_shape(tuple(matrix.shape))
+            Blocks(matrix, get_scheme("int8-row")).check()
+    inputs = {}
+    if settings.activations is not None:
+        inputs = _input_sites(
+            {name: layers[name] for name in chosen.schemes}, settings.activations, notices
+        )
+    return ModelSelection(layers, weights, inputs, [*notices, *chosen.notices])
+
+
+def listing(names: Iterable[str]) -> str:
+    return some_of(names, 3)
+
+
+def _role(name: str, layers: Mapping[str, LayerInfo], config: Mapping[str, Any] | None) -> Role:
+    kind, tied = layers[name].kind, [layers[other] for other in layers[name].tied]
+    if kind == "embedding":
+        return Role.EMBEDDING
+    if any(layer.head or layer.kind == "embedding" for layer in tied):
+        return Role.HEAD
+    named = None if config is None else ask_conventions(lambda c: c.module_role(name, config))
+    return named or _ROLES.get(kind, Role.LINEAR)
+
+
+def _input_sites(
+    layers: Mapping[str, LayerInfo], scheme: Scheme, notices: list[str]
+) -> dict[Site, Scheme]:
+    fed = {name: layer for name, layer in layers.items() if layer.kind != "embedding"}
+    if not fed:
+        raise OptionError("embeddings have no activations to quantize")
+    if bypassed := [name for name, layer in fed.items() if layer.bypassed]:
+        notices.append(
+            f"The inputs of {listing(bypassed)} stay in floating point: "
+            "their parents read the weights directly."
+        )
+    return {
+        (name, "input"): with_scale_dtype(scheme, layer.dtype) if is_static(scheme) else scheme
+        for name, layer in fed.items()
+        if not layer.bypassed
+    }

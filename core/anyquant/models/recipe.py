@@ -1,0 +1,152 @@
+"""Which scheme each layer of a model gets."""
+
+import fnmatch
+import os
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from anyquant.common.options import suggestion
+from anyquant.common.text_files import read_text, user_path
+from anyquant.errors import AnyquantWarning, FileFormatError, OptionError, naming
+from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
+
+_KEYS = ("scheme", "rules")
+_KEEP = "keep"
+
+
+class Recipe:
+    """A scheme for a model's linear layers, and the exceptions to it.
+
+    Args:
+        scheme: for the layers that no rule matches.
+        rules: a scheme, or None to keep the layer as it is, by pattern: a glob over any run of a
+            name's dotted parts, or ``re:REGEX``. The first match wins. A rule also reaches
+            embeddings and output heads.
+    """
+
+    def __init__(
+        self, scheme: str | Scheme, rules: Mapping[str, str | Scheme | None] | None = None
+    ) -> None:
+        if rules is not None and not isinstance(rules, Mapping):
+            raise OptionError(f"rules map patterns to schemes, such as {{'mlp': None}}: {rules!r}")
+        self.scheme = get_scheme(scheme)
+        self.rules: dict[str, Scheme | None] = {}
+        for pattern, chosen in (rules or {}).items():
+            if not isinstance(pattern, str) or not pattern:
+                raise OptionError(f"a rule's pattern is a glob such as 'mlp.*', not {pattern!r}")
+            with naming(f"the rule {pattern!r}"):
+                matches(pattern, "")
+                self.rules[pattern] = None if chosen is None else get_scheme(chosen)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Recipe":
+        """From TOML: ``scheme = "NAME"``, then ``[rules]`` of ``"PATTERN" = "NAME"`` or "keep"."""
+        import tomllib
+
+        text = read_text(user_path(path))
+        with naming(os.fspath(path)):
+            try:
+                document = tomllib.loads(text)
+            except tomllib.TOMLDecodeError as error:
+                place = re.search(r"line (\d+)", str(error))
+                line = text.split("\n")[int(place[1]) - 1] if place else text[-40:]
+                raise FileFormatError(
+                    f'it is not TOML: {error}, in {line!a}; a line reads "PATTERN" = "SCHEME"'
+                ) from None
+            except (ValueError, RecursionError):
+                raise FileFormatError("it has an endless number, or is nested too deeply") from None
+            fields = _fields(document)
+            rules = {key: _choice(key, value) for key, value in fields.get("rules", {}).items()}
+            return cls(fields["scheme"], rules)
+
+    def assign(
+        self, default_names: Iterable[str], optional_names: Iterable[str] = ()
+    ) -> dict[str, Scheme]:
+        """The layers to quantize. Of ``optional_names``, only those that a rule gives a scheme."""
+        chosen: dict[str, Scheme | None] = dict.fromkeys(default_names, self.scheme)
+        chosen.update({name: None for name in optional_names if name not in chosen})
+        settled: set[str] = set()
+        index = NameIndex(chosen)
+        for pattern, scheme in self.rules.items():
+            hits = set(index.matching(pattern))
+            if not hits:
+                example = f", whose names are like {next(iter(chosen))!r}" if chosen else ""
+                raise OptionError(f"the rule {pattern!r} matches no layer{example}")
+            if hits <= settled:
+                problem = f"the rule {pattern!r} has no effect: earlier rules take all its layers"
+                warnings.warn(problem, AnyquantWarning, stacklevel=2)
+            chosen.update(dict.fromkeys(hits - settled, scheme))
+            settled |= hits
+        return {name: scheme for name, scheme in chosen.items() if scheme is not None}
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Recipe):
+            return NotImplemented
+        return (self.scheme, [*self.rules.items()]) == (other.scheme, [*other.rules.items()])
+
+    def __repr__(self) -> str:
+        rules = {pattern: scheme and scheme.name for pattern, scheme in self.rules.items()}
+        return f"Recipe({self.scheme.name!r}{f', {rules}' if rules else ''})"
+
+
+def as_recipe(given: str | os.PathLike[str] | Scheme | Recipe) -> Recipe:
+    """A recipe from itself, a scheme, or the path of a ``.toml`` file."""
+    if isinstance(given, Recipe):
+        return given
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and given[-5:].lower() == ".toml"):
+        return Recipe.load(given)
+    return Recipe(given)
+
+
+def matches(pattern: str, name: str) -> bool:
+    """A glob over any run of the name's dotted parts, or after ``re:`` a regular expression."""
+    if not pattern.startswith("re:"):
+        return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+    try:
+        return any(re.match(pattern[3:], text) for text in (name, name.removesuffix(".weight")))
+    except (re.error, ValueError, OverflowError, RecursionError) as error:
+        raise OptionError(f"{pattern!r} is not a valid regular expression: {error}") from None
+
+
+class NameIndex:
+    """Names by their dotted parts, so that a pattern for one layer is tried on few others."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = list(names)
+        self._by_part: dict[str, list[str]] = {}
+        for name in self.names:
+            for part in set(name.split(".")):
+                self._by_part.setdefault(part, []).append(name)
+
+    def matching(self, pattern: str) -> list[str]:
+        """The names that ``matches`` accepts, in their order."""
+        parts = [] if pattern.startswith("re:") or "[" in pattern else pattern.split(".")
+        holders = [self._by_part.get(part, []) for part in parts if not {"*", "?"} & set(part)]
+        candidates = min(holders, key=len, default=self.names)
+        return [name for name in candidates if matches(pattern, name)]
+
+
+def _fields(document: dict[str, Any]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in document.items():
+        if key.lower() not in _KEYS:
+            raise FileFormatError(f"a recipe has no key {key!r}; {suggestion(key, _KEYS)}")
+        if key.lower() in fields:
+            raise FileFormatError(f"the key {key!r} is given twice")
+        fields[key.lower()] = value
+    if not isinstance(fields.get("scheme"), str):
+        raise FileFormatError('a recipe starts with its scheme, such as scheme = "int4-g64"')
+    if not isinstance(fields.get("rules", {}), dict):
+        raise FileFormatError('the rules are one table, [rules], of "PATTERN" = "SCHEME"')
+    return fields
+
+
+def _choice(pattern: str, value: object) -> str | None:
+    if isinstance(value, dict):  # TOML regroups dotted keys, which would reorder the rules
+        raise FileFormatError(f'put the pattern that starts with {pattern}. in quotes: "a.b" = ...')
+    if not isinstance(value, str):
+        raise FileFormatError(f'the rule {pattern!r} needs a scheme or "{_KEEP}", in quotes')
+    return None if value.strip().lower() == _KEEP else value

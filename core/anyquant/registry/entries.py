@@ -1,0 +1,223 @@
+"""What the plugins have registered, by kind and name."""
+
+import os
+import pkgutil
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import accumulate
+from typing import Any
+
+import pluggy
+
+from anyquant.common.options import suggestion
+from anyquant.errors import AnyquantError, AnyquantWarning, OptionError, PluginError
+from anyquant.registry import hookspecs
+
+KINDS = tuple(name.partition("_")[2] for name in vars(hookspecs) if name.startswith("anyquant_"))
+_DISABLE = "ANYQUANT_DISABLE_PLUGINS"
+
+
+@dataclass
+class Entry:
+    kind: str
+    name: str
+    plugin: str
+    factory: str | Callable[[], Any]
+    aliases: tuple[str, ...]
+    library: str | None
+
+    @cached_property
+    def value(self) -> Any:
+        try:
+            if isinstance(self.factory, str):
+                return pkgutil.resolve_name(self.factory)
+            return self.factory()
+        except (Exception, SystemExit) as error:
+            raise PluginError(
+                f"{self.name!r} from plugin {self.plugin!r} cannot be loaded: "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.broken: dict[str, str] = {}
+        self.disabled: list[str] = []
+        self.notices: list[str] = []  # warned of only once loading is over, as a warning may raise
+        self.busy = False
+        # Answers derived from the entries; emptied whenever they change.
+        self.memo: dict[Any, Any] = {}
+        self._names: dict[str, dict[str, Entry]] = {kind: {} for kind in KINDS}
+        self._manager = pluggy.PluginManager("anyquant")
+        self._manager.add_hookspecs(hookspecs)
+
+    def add(self, plugin: object, name: str) -> None:
+        """Register all of a plugin's entries, or none."""
+        if self._manager.has_plugin(name):
+            raise PluginError(f"a plugin named {name!r} is already registered")
+        try:
+            self._manager.register(plugin, name)
+            self._manager.check_pending()
+            if not self._manager.get_hookcallers(plugin):
+                raise TypeError("it implements no hook; mark each with @anyquant.hookimpl")
+            for kind in KINDS:
+                for hook in getattr(self._manager.hook, f"anyquant_{kind}").get_hookimpls():
+                    if hook.plugin is plugin:
+                        hook.function(register=partial(self._register, kind, name))
+        except (Exception, SystemExit) as error:
+            self.remove(name)
+            raise PluginError(f"{type(error).__name__}: {error}") from error
+        self.memo.clear()
+
+    def put(self, entry: Entry) -> None:
+        """Add one entry, in place of its own plugin's earlier one of that name."""
+        names = self._names[entry.kind]
+        if (earlier := names.get(entry.name)) and earlier.plugin != entry.plugin:
+            raise PluginError(f"{entry.name!r} belongs to plugin {earlier.plugin!r}; rename yours")
+        names.pop(entry.name, None)  # so that it counts as the latest
+        names[entry.name] = entry
+        self.memo.clear()
+
+    def remove(self, name: str) -> None:
+        if self._manager.has_plugin(name):
+            self._manager.unregister(name=name)
+        for kind, names in self._names.items():
+            self._names[kind] = {key: e for key, e in names.items() if e.plugin != name}
+        self.memo.clear()
+
+    def _register(
+        self,
+        kind: str,
+        plugin: str,
+        name: str,
+        factory: str | Callable[[], Any],
+        *,
+        aliases: Sequence[str] = (),
+        library: str | None = None,
+    ) -> None:
+        if not isinstance(factory, str) and not callable(factory):
+            raise TypeError(f"register({name!r}, ...) needs a function that returns the object")
+        entry = Entry(kind, name.lower(), plugin, factory, tuple(aliases), library)
+        for key in (name, *aliases):
+            if (first := self._names[kind].setdefault(key.lower(), entry)) is not entry:
+                raise ValueError(
+                    f"{key!r} in {kind} is claimed by both {first.plugin!r} and {plugin!r}"
+                )
+
+    def entries(self, kind: str) -> list[Entry]:
+        return [entry for key, entry in self._names[kind].items() if key == entry.name]
+
+    def names(self, *kinds: str) -> list[str]:
+        """Every name and alias of these kinds."""
+        return [name for kind in kinds for name in self._names[kind]]
+
+    def find(self, kind: str, name: object) -> Entry | None:
+        return self._names[kind].get(name.strip().lower()) if isinstance(name, str) else None
+
+    def canonical(self, kind: str, name: str) -> str:
+        """The name that a known name or alias stands for."""
+        return self._names[kind][name.strip().lower()].name
+
+    def plugin_of(self, kind: str, name: str) -> str:
+        """The plugin that registered a known name or alias."""
+        return self._names[kind][self.canonical(kind, name)].plugin
+
+    def ask(self, kind: str, *arguments: Any) -> Any:
+        """Call each function of this kind, the latest first, until one does not return None."""
+        answers = (entry.value(*arguments) for entry in reversed(self.entries(kind)))
+        return next((answer for answer in answers if answer is not None), None)
+
+    def get(self, kind: str, name: object, error: type[AnyquantError] = OptionError) -> Any:
+        entry = self.find(kind, name)
+        if entry is None:
+            raise error(f"unknown {kind[:-1]} {name!r}; {suggestion(name, self.names(kind))}")
+        return entry.value
+
+
+_lock = threading.RLock()
+_registry: Registry | None = None
+_loading: Registry | None = None
+_waiting: list[Any] = []  # entry points
+
+
+def registry() -> Registry:
+    """The process's registry; the first call loads the installed plugins."""
+    global _registry, _loading
+    if _registry is not None:
+        return _registry
+    with _lock:
+        if _loading is None:  # a plugin may look things up while it is being imported
+            _loading = Registry()
+            _waiting.extend(_enabled_entry_points(_loading))
+        if _load_waiting(_loading):
+            _registry = _loading
+        return _loading
+
+
+def _enabled_entry_points(target: Registry) -> list[Any]:
+    from importlib.metadata import entry_points
+
+    def bundled_first(point: Any) -> tuple[bool, bool, str]:
+        return getattr(point.dist, "name", "") != "anyquant", point.name != "core", point.name
+
+    points = sorted(entry_points(group="anyquant"), key=bundled_first)
+    known = {point.name.lower() for point in points} - {"core"}
+    asked = {name.strip().lower() for name in os.environ.get(_DISABLE, "").split(",")} - {""}
+    for name in sorted(asked - known):
+        problem = f"is no installed plugin; {suggestion(name, known)}"
+        problem = "cannot be disabled" if name == "core" else problem
+        target.notices.append(f"{name!r} in {_DISABLE} {problem}")
+    target.disabled = [point.name for point in points if point.name.lower() in asked & known]
+    return [point for point in points if point.name not in target.disabled]
+
+
+def _load_waiting(target: Registry) -> bool:
+    """Load what can be loaded now, and say whether that was all."""
+    if target.busy:
+        return False
+    target.busy = True
+    try:
+        # One at a time: pluggy's own loader stops at the first failure and hides duplicates.
+        for point in [point for point in _waiting if not _half_imported(point.module)]:
+            try:
+                target.add(point.load(), point.name)
+            except (Exception, SystemExit) as error:
+                label = "" if isinstance(error, PluginError) else f"{type(error).__name__}: "
+                name = f"{point.name} ({point.value})"
+                target.broken[name] = f"{label}{error}"
+                target.notices.append(f"plugin {name} is not loaded: {label}{error}")
+            _waiting.remove(point)
+    finally:
+        target.busy = False
+    while target.notices:
+        warnings.warn(target.notices.pop(0), AnyquantWarning, stacklevel=3)
+    return not _waiting
+
+
+def _half_imported(module: str) -> bool:
+    """Whether a user's own import of a plugin led here, before it has defined its hooks."""
+    names = accumulate(module.split("."), "{}.{}".format)
+    specs = (getattr(sys.modules.get(name), "__spec__", None) for name in names)
+    return any(getattr(spec, "_initializing", False) for spec in specs)
+
+
+def put_at_run_time(entry: Entry) -> None:
+    with _lock:
+        registry().put(entry)
+
+
+@contextmanager
+def use_plugin(plugin: object, name: str) -> Iterator[None]:
+    """Register an object's hooks, for the whole process, while the block runs."""
+    with _lock:
+        registry().add(plugin, name)
+    try:
+        yield
+    finally:
+        with _lock:
+            registry().remove(name)

@@ -1,0 +1,80 @@
+"""Registering one thing at run time, without a package."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from anyquant.checkpoint.exporters.exporter import Exporter
+from anyquant.common.options import check_choice
+from anyquant.dispatch.backend import Backend
+from anyquant.dispatch.kernels import Kernels
+from anyquant.errors import OptionError, PluginError
+from anyquant.formats.lookup import is_format
+from anyquant.models.conventions import Conventions
+from anyquant.observers.calibrator import Calibrator
+from anyquant.registry.entries import Entry, put_at_run_time, registry
+from anyquant.scheme import Scheme
+
+# The plugin that run-time entries are listed under, and that their files ask for.
+RUN_TIME = "aq.register"
+
+
+def _is_calibrator(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Calibrator)
+
+
+# kind: what its value is, and the test of that
+_VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "format": ("a Format object", lambda value: is_format(value) and not isinstance(value, type)),
+    "scheme": ("an aq.Scheme", lambda value: isinstance(value, Scheme)),
+    "method": ("a function", lambda value: callable(value) and not isinstance(value, type)),
+    "observer": ("a Calibrator class", _is_calibrator),
+    "backend": ("a Backend object", lambda value: isinstance(value, Backend)),
+    "kernels": ("a Kernels object", lambda value: isinstance(value, Kernels)),
+    "source": ("a function", callable),
+    "reader": ("a function", callable),
+    "corpus_reader": ("a function", callable),
+    "conventions": ("a Conventions object", lambda value: isinstance(value, Conventions)),
+    "loader": ("a function", callable),
+    "exporter": ("an Exporter object", lambda value: isinstance(value, Exporter)),
+}
+# Kinds that one argument looks up, so that a name in one would hide the same name in the other.
+_RIVALS = {"format": "schemes", "scheme": "formats", "method": "observers", "observer": "methods"}
+
+
+def register(kind: str, name: str, value: Any, *, library: str | None = None) -> None:
+    """Give ``value`` a name for the rest of this process, as a plugin's hook would.
+
+    Calling it again replaces the value. A name that an installed plugin owns is refused.
+
+    Args:
+        kind: ``"format"``, ``"scheme"``, ``"method"``, ``"observer"``, ``"backend"``,
+            ``"kernels"``, ``"source"``, ``"reader"``, ``"corpus_reader"``, ``"conventions"``,
+            ``"loader"`` or ``"exporter"``.
+        name: what users will type, in any letter case.
+        value: the object itself; for an observer, its ``Calibrator`` class.
+        library: for a backend or kernels, the top-level package that defines their array type.
+    """
+    check_choice("kind", kind, _VALUES)
+    wanted, fits = _VALUES[kind]
+    if not fits(value):
+        raise OptionError(f"register({kind!r}, ...) takes {wanted}, not {value!r}")
+    _check_name(kind, name)
+    if kind in ("backend", "kernels"):
+        if not isinstance(library, str) or not library.isidentifier():
+            raise OptionError(f"{name!r} needs library=, a top-level package, not {library!r}")
+    elif library is not None:
+        raise OptionError(f"library= is for a backend or kernels, not for the {kind} {name!r}")
+    plural = f"{kind.removesuffix('s')}s"
+    put_at_run_time(Entry(plural, name.lower(), RUN_TIME, lambda: value, (), library))
+
+
+def _check_name(kind: str, name: object) -> None:
+    # In a scheme's name, a dash starts a suffix.
+    signs = {"format": "_.", "method": "_.:-"}.get(kind, "_.-")
+    if not isinstance(name, str) or not re.fullmatch(f"[A-Za-z0-9{signs}]+", name):
+        raise OptionError(f"a {kind}'s name has letters, digits and {signs!r}, unlike {name!r}")
+    head = name.partition("-")[0] if kind == "scheme" else name
+    rival = registry().find(_RIVALS[kind], head) if kind in _RIVALS else None
+    if rival is not None and rival.plugin != RUN_TIME:
+        raise PluginError(f"{head!r} belongs to plugin {rival.plugin!r}; rename yours")
