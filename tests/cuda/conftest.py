@@ -120,7 +120,15 @@ def cupy():
     return cupy
 
 
-@pytest.fixture(params=["host", "gpu"])
+@pytest.fixture
+def torch(cupy):
+    import torch
+
+    assert torch.cuda.is_available(), "there is a GPU, but this build of Torch cannot use it"
+    return torch
+
+
+@pytest.fixture(params=[pytest.param("host", marks=pytest.mark.no_gpu), "gpu"])
 def place(request):
     """The kernels, through the shim or on a GPU, and the way there and back for an array."""
     if request.param == "host":

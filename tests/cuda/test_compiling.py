@@ -16,6 +16,7 @@ INEXACT = re.compile(r"\.ftz|\.approx|\bfma\.|\bmad\.\S*f32|\bdiv\.full|\b(?:add
 SMALL = Variant("to_float64")
 
 
+@pytest.mark.no_gpu
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
 def test_every_variant_compiles_to_exact_arithmetic(variant, architecture):

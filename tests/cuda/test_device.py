@@ -15,14 +15,6 @@ def expected(scheme, x=X):
     return aq.quantize(x, scheme, backend="reference")
 
 
-@pytest.fixture
-def torch(cupy):
-    import torch
-
-    assert torch.cuda.is_available(), "there is a GPU, but this build of Torch cannot use it"
-    return torch
-
-
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_cupy_work_is_only_queued_on_the_current_stream(cupy, scheme):
     """Capturing a graph fails at a synchronization, and misses work on any other stream."""

@@ -270,6 +270,7 @@ def test_bad_input_raises_the_definitions_errors(place):
         aq.quantize(place.put(weights(8)), aq.Scheme(TABLE), rounding="up")
 
 
+@pytest.mark.no_gpu
 @pytest.mark.parametrize(
     "name", ["int4-g16", "mxfp4", "nf4", "uint4-g128", "fp8-row", "fp8-128x128"]
 )
