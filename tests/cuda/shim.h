@@ -16,6 +16,7 @@ void __syncthreads();
 unsigned exchange_in_warp(unsigned value, unsigned distance);
 
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+inline void __syncwarp() { exchange_in_warp(0, 0); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
@@ -23,6 +24,27 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
     return (unsigned __int128)a * b >> 64;
 }
 
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+    return (low | (unsigned long long)high << 32) >> (shift & 31);
+}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+    unsigned long long bytes = low | (unsigned long long)high << 32;
+    unsigned result = 0;
+    for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+    return result;
+}
+
+template <class Half> unsigned max_of_halves(unsigned a, unsigned b) {
+    unsigned low = (Half)a > (Half)b ? a : b, high = (Half)(a >> 16) > (Half)(b >> 16) ? a : b;
+    return (low & 0xFFFF) | (high & 0xFFFF0000);
+}
+
+inline float __saturatef(float x) { return x > 1 ? 1 : x > 0 ? x : 0; }
+
+#define __vmaxu2 max_of_halves<unsigned short>
+#define __vmaxs2 max_of_halves<short>
+#define fused __builtin_fmaf
 #define fabsf __builtin_fabsf
 #define fminf __builtin_fminf
 #define fmaxf __builtin_fmaxf

@@ -15,9 +15,10 @@ _ALIGNMENT = 16
 
 
 class Call:
-    """Works on the device of ``like``, and keeps each copy alive until its kernel is queued.
+    """Allocates and launches on the device of ``like``.
 
-    After that, the allocator hands the memory only to later work on the same stream.
+    It keeps temporary copies alive until their kernels are queued. That is long enough, because
+    the allocator gives freed memory only to later work on the same stream.
     """
 
     def __init__(self, runtime: Runtime, like: Array) -> None:
@@ -28,8 +29,12 @@ class Call:
         return self._runtime.allocate(shape, dtype, self._like, fill)
 
     def flag(self) -> Array:
-        """True, until a kernel clears it."""
+        """A boolean on the device that is true until a kernel clears it."""
         return self.new((), "bool", 1)
+
+    def output(self, x: Array | None) -> int:
+        """The address of an array that ``new`` made; 0 for None."""
+        return 0 if x is None else self._runtime.pointer(x)
 
     def address(self, x: Array | None, dtype: str | None = None, alignment: int = 1) -> int:
         """Where a kernel finds the values of ``x`` in C order; 0 for None."""
@@ -39,10 +44,12 @@ class Call:
             xp = namespace(x)
             x = xp.astype(x, getattr(xp, dtype))
         x = self._runtime.contiguous(x)
-        if self._runtime.pointer(x) % alignment:
+        pointer = self._runtime.pointer(x)
+        if pointer % alignment:
             x = self._runtime.copy(x)
+            pointer = self._runtime.pointer(x)
         self._held.append(x)
-        return self._runtime.pointer(x)
+        return pointer
 
     def aligned(self, x: Array) -> int:
         """An address from which 16 bytes can be loaded at once."""
@@ -57,7 +64,7 @@ class Call:
 
     def converted(self, x: Array, kernel: str, dtype: str) -> Array:
         out, count = self.new(tuple(x.shape), dtype), math.prod(x.shape)
-        self.launch(Variant(kernel), count, self.address(x), count, self.address(out))
+        self.launch(Variant(kernel), count, self.address(x), count, self.output(out))
         return out
 
     def restored(self, values: Array, dtype: str) -> Array:
@@ -69,7 +76,7 @@ class Call:
         return BlockParams(*(self.address(part, "float32") for part in parts))
 
     def launch(self, variant: Variant, threads: int, *arguments: Any) -> None:
-        """Arguments are records, or integers and addresses, which take 64 bits."""
+        """Queue a kernel. Each argument is a record, or an integer that is passed in 64 bits."""
         blocks = min(ceil_div(threads, THREADS), self._runtime.most_thread_blocks)
         encoded = [bytes(c_int64(each) if isinstance(each, int) else each) for each in arguments]
         self._runtime.launch(variant, blocks, encoded, self._like)

@@ -1,16 +1,17 @@
-"""Formats, rounding rules and scale rules, as the records that kernels take."""
+"""Describes formats, rounding rules and scale rules as the records that kernels take."""
 
 import math
 from ctypes import c_int64
 from functools import lru_cache
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from anyquant import Codebook, Float, Format, Int, PowerOfTwo, Scheme
 from anyquant.extend import FP32, Rounding, divisors, power_rule, smallest_scale
 from anyquant_backends.kernels.cuda import records
-from anyquant_backends.kernels.cuda.records import MODES, Element, Fit, Portion, Rule
+from anyquant_backends.kernels.cuda.records import CELLS, HARDWARE, MODES, Element, Fit, Portion, Rule
 
 _FAMILIES: dict[type, str] = {
     Int: "integer",
@@ -18,6 +19,7 @@ _FAMILIES: dict[type, str] = {
     Codebook: "codebook",
     PowerOfTwo: "power",
 }
+_HARDWARE_FORMATS = {Float(4, 3, 7, "fn"): "fp8_e4m3", Float(5, 2, 15, "ieee"): "fp8_e5m2"}
 
 
 def family_of(element: Format) -> str:
@@ -26,6 +28,7 @@ def family_of(element: Format) -> str:
 
 @lru_cache(maxsize=256)
 def is_served(scheme: Scheme) -> bool:
+    """Whether the kernels implement this scheme."""
     element = scheme.element
     if scheme.has_offset or not _is_describable(element):
         return False
@@ -48,8 +51,8 @@ def _is_describable(element: object) -> bool:
     return type(element) in _FAMILIES
 
 
-def has_short_way(element: Format) -> bool:
-    """Whether ``nearest`` in the kernels serves it: that adds a larger float, and keeps -0."""
+def has_fast_rounding(element: Format) -> bool:
+    """Whether the kernels' ``nearest`` applies. It adds a much larger float, and it keeps -0.0."""
     return not isinstance(element, Float) or (element.max <= 2.0**64 and element.specials != "fnuz")
 
 
@@ -59,12 +62,16 @@ def element_of(element: Format, scaled: bool) -> Element:
     if scaled:
         reach = 2.0 ** math.ceil(math.log2(max(element.max, -element.min, 1)) + 2)
         record.reach, record.scale_cap = reach, FP32.max / reach
+    record.least_fast_scale = _least_fast_scale(element)
+    if isinstance(element, Codebook):
+        record.grid_factor, record.grid_start = _grid_of(element)
     if isinstance(element, Int) and element.signed:
         record.sign_bit = 1 << (element.bits - 1)
     if isinstance(element, PowerOfTwo):
         record.lowest_field, record.highest_field = 127 - element.bias, element.max_exponent + 127
         record.nan_code, record.ceiling = element.nan_code, min(2 * element.max, FP32.max)
     if isinstance(element, Float):
+        record.hardware = HARDWARE.index(_HARDWARE_FORMATS.get(element, "no_hardware"))
         record.sign_bit, record.dropped = element.sign_bit, 23 - element.mantissa_bits
         record.lowest_field = element.min_exponent + 127
         record.highest_field = element.max_exponent + 127
@@ -78,15 +85,51 @@ def element_of(element: Format, scaled: bool) -> Element:
     return record
 
 
+def _least_fast_scale(element: Format) -> float:
+    """The scale below which a value that decides a code could have a subnormal remainder."""
+    if isinstance(element, Codebook):
+        threshold = float(np.abs(_midpoints(element)).min())
+    else:
+        threshold = element.smallest / 2 if isinstance(element, Float) else 0.5
+    return 2.0**-98 / threshold if threshold >= 2.0**-64 else math.inf
+
+
+def _midpoints(element: Codebook) -> Any:
+    return np.array([(low + high) / 2 for low, high in pairwise(element.values)], np.float32)
+
+
+def _grid_of(element: Codebook) -> tuple[float, float]:
+    """A factor and a start that map the midpoints into 0..1.
+
+    The factor is a power of two, so NumPy's product and sum equal the kernel's fused operation.
+    """
+    first, last = map(float, _midpoints(element)[[0, -1]])
+    factor = math.ldexp(1, -max(math.frexp(last - first)[1], -100))
+    return factor, float(np.float32(-first * factor))
+
+
+def _cells_of(element: Codebook) -> Any:
+    """The cell of each midpoint, computed as ``nearest_entry`` computes it."""
+    factor, start = map(np.float32, _grid_of(element))
+    return np.rint(np.clip(_midpoints(element) * factor + start, 0, 1) * CELLS)
+
+
+@lru_cache(maxsize=256)
+def has_grid(element: Format) -> bool:
+    """Whether it is a codebook with at most one midpoint in each cell of its grid."""
+    return isinstance(element, Codebook) and bool((np.diff(_cells_of(element)) > 0).all())
+
+
 @lru_cache(maxsize=256)
 def table_of(element: Format) -> records.Codebook | c_int64:
-    """Passed by value, so that no copy to the device has to be waited for."""
+    """A codebook as a kernel argument, so that no copy to the device has to be waited for."""
     if not isinstance(element, Codebook):
         return c_int64()
     table, unused = records.Codebook(), records.TABLE_SIZE - len(element.values)
-    midpoints = [(low + high) / 2 for low, high in pairwise(element.values)]
     table.levels[:] = [*element.values, *[math.nan] * unused]
-    table.midpoints[:] = [*midpoints, *[math.inf] * (unused + 1)]
+    table.midpoints[:] = [*_midpoints(element), *[math.inf] * (unused + 1)]
+    table.cell_codes[:] = np.searchsorted(_cells_of(element), range(CELLS + 1)).tolist()
+    table.cell_midpoints[:] = [table.midpoints[code] for code in table.cell_codes]
     return table
 
 
@@ -102,11 +145,14 @@ def _portion(levels: float) -> Portion:
 
 @lru_cache(maxsize=256)
 def fit_of(scheme: Scheme, convention: str) -> Fit | None:
-    """Without its pointers. None where the scale is not stored as a plain float or power of two."""
-    element, storage = scheme.element, scheme.scale_dtype
+    """The rule for a block's params, without its pointers; None if no kernel has that rule."""
+    element, nested = scheme.element, scheme.tensor_scale is not None
+    storage = scheme.tensor_scale.element if scheme.tensor_scale else scheme.scale_dtype
     below, above = divisors(scheme, convention)
     narrow = storage != FP32
     if not isinstance(storage, Float | PowerOfTwo) or (narrow and not _is_describable(storage)):
+        return None
+    if nested and not _has_tensor_scale_kernel(scheme):
         return None
     top_exponent, mantissa_limit = 0, 0.0
     if isinstance(storage, PowerOfTwo):
@@ -120,15 +166,36 @@ def fit_of(scheme: Scheme, convention: str) -> Fit | None:
         storage=element_of(storage, False) if narrow else Element(),
         asymmetric=scheme.asymmetric,
         signed_extreme=convention == "signed_extreme",
-        rounded=narrow and isinstance(storage, Float),
+        rounded=narrow and isinstance(storage, Float) and not nested,
         fixed_zero=scheme.zero_point or -0.0,
-        smallest=smallest_scale(storage),
+        smallest=smallest_scale(storage, nested),
         top_exponent=top_exponent,
         mantissa_limit=mantissa_limit,
     )
 
 
+def _has_tensor_scale_kernel(scheme: Scheme) -> bool:
+    """Only in a symmetric scheme does the tensor's range alone decide the largest block scale."""
+    storage = scheme.tensor_scale
+    if scheme.asymmetric or storage is None or not isinstance(storage.element, Float):
+        return False
+    return is_served(storage) and has_fast_rounding(storage.element)
+
+
+@lru_cache(maxsize=256)
+def tensor_fit_of(scheme: Scheme, convention: str) -> Fit:
+    """The rule that gives the scale of the block scales from the tensor's range."""
+    assert scheme.tensor_scale is not None
+    storage = scheme.tensor_scale.element
+    assert isinstance(storage, Float)
+    below, above = (_portion(storage.max * side) for side in divisors(scheme, convention))
+    smallest = smallest_scale(FP32) / min(smallest_scale(storage, nested=True), 1)
+    return Fit(below=below, above=above, smallest=smallest)
+
+
 def may_overflow(fit: Fit, largest: float) -> bool:
     """Whether values up to ``largest`` can ask for a scale that its storage cannot hold."""
+    if not fit.rounded:
+        return False
     fewest = min(side.count for side in (fit.below, fit.above) if side.count > 0)
-    return bool(fit.rounded and largest / fewest > fit.storage.highest / 2)
+    return bool(largest / fewest > fit.storage.highest / 2)

@@ -1,13 +1,15 @@
-"""Launch arithmetic: how a tiling is walked, and by how many threads."""
+"""Launch arithmetic: how the blocks of a tensor are divided among threads."""
 
 from functools import lru_cache
 
 from anyquant.extend import Tiling
-from anyquant_backends.kernels.cuda.records import PACK, THREADS, Divisor, Layout, Walk
+from anyquant_backends.kernels.cuda.records import BATCH, PACK, THREADS, Divisor, Layout, Walk
 
-# Items that a thread takes before a long block is shared out among several teams.
+# The most items that a thread takes. A longer block is shared among several teams.
 _TURNS = 16
 _WARP = 32
+# The fast paths number packs with 32 bits, and must be able to count past the last one.
+_MOST_PACKS = 2**31
 
 
 def ceil_div(number: int, size: int) -> int:
@@ -28,7 +30,14 @@ def layout_of(tiling: Tiling) -> Layout:
         rows, columns = 1, count
     band_blocks = ceil_div(columns, width)
     batch_blocks = ceil_div(rows, height) * band_blocks if depth == 1 else 0
-    return Layout(*map(divisor, (rows, columns, height, width)), count, band_blocks, batch_blocks)
+    sizes = (rows, columns, height, width, ceil_div(columns, PACK), ceil_div(width, PACK))
+    regular = _lines_start_at_packs(count, columns, width) and count < _MOST_PACKS * PACK
+    whole_packs = count // PACK if regular else 0
+    return Layout(*map(divisor, sizes), count, whole_packs, band_blocks, batch_blocks)
+
+
+def _lines_start_at_packs(count: int, columns: int, width: int) -> bool:
+    return (columns % PACK == 0 or columns == count) and (width % PACK == 0 or width == columns)
 
 
 @lru_cache(maxsize=1024)
@@ -39,9 +48,7 @@ def walk_of(tiling: Tiling, turns: int = _TURNS) -> Walk:
     lines, line_stride = height, columns
     if tiling.count > 1 and tiling.tile[0] > 1:  # a block takes one row of every batch
         lines, line_stride = tiling.tile[0], rows * columns
-    # Packs can be loaded whole if every line starts at one.
-    rows_aligned = columns % PACK == 0 or columns == layout.count
-    unit = PACK if rows_aligned and (width % PACK == 0 or width == columns) else 1
+    unit = PACK if _lines_start_at_packs(layout.count, columns, width) else 1
     line_items = ceil_div(width, unit)
     items = lines * line_items
     team = _team_size(items, line_items, layout.band_blocks)
@@ -77,5 +84,21 @@ def team_threads(walk: Walk) -> int:
 
 
 def stream_threads(count: int) -> int:
-    """Two packs each, so that one is fetched while the other is used."""
-    return ceil_div(count, 2 * PACK)
+    """The threads for ``count`` values, where each takes one batch of packs."""
+    return ceil_div(count, BATCH * PACK)
+
+
+def resident_packs(walk: Walk) -> int:
+    """The packs per thread that hold a whole block in registers, or 0 if a team cannot."""
+    if walk.layout.whole_packs * PACK != walk.layout.count or shares_of(walk) > 1:
+        return 0
+    return max(BATCH, 1 << (ceil_div(walk.share_items, walk.team) - 1).bit_length())
+
+
+def group_shift(layout: Layout) -> int:
+    """``n`` if the tensor is consecutive groups of ``2**n`` packs that fit in a warp, else 0."""
+    packs = int(layout.run_packs.value)
+    consecutive = layout.columns.value == layout.count == layout.whole_packs * PACK
+    if not consecutive or layout.whole_packs % packs or _WARP % packs:
+        return 0
+    return packs.bit_length() - 1

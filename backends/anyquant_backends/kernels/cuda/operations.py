@@ -1,8 +1,9 @@
-"""The core's operations as launches. None of them waits for the device unless it says so."""
+"""The core's operations as kernel launches. None waits for the device unless it says so."""
 
 import math
+from functools import lru_cache
 
-from anyquant import Codebook, Format, Params, Scheme
+from anyquant import Codebook, Format, Int, Params, Scheme
 from anyquant.extend import (
     LARGEST_VALUE,
     Array,
@@ -10,6 +11,7 @@ from anyquant.extend import (
     Rounding,
     Shape,
     Tally,
+    Tiling,
     code_dtype_name,
     dtype_name,
     floats,
@@ -21,22 +23,51 @@ from anyquant_backends.kernels.cuda.formats import (
     element_of,
     family_of,
     fit_of,
-    has_short_way,
+    has_fast_rounding,
+    has_grid,
     may_overflow,
     rule_of,
     table_of,
+    tensor_fit_of,
 )
 from anyquant_backends.kernels.cuda.geometry import (
+    group_shift,
     layout_of,
     owns_packs,
-    shares_of,
+    resident_packs,
     stream_threads,
     team_threads,
     walk_of,
 )
-from anyquant_backends.kernels.cuda.records import Cast, Fit
+from anyquant_backends.kernels.cuda.records import BlockParams, Cast, Fit
 from anyquant_backends.kernels.cuda.statistics import StatisticsKernels, find_range
 from anyquant_backends.kernels.cuda.variants import Variant
+
+
+_NEAREST = Rounding()
+_PER_TENSOR = Scheme(Int(8))  # only its tiling is used
+
+
+def _compiled_bits(element: Format) -> int:
+    return element.bits if element.bits in (4, 8) else 0
+
+
+@lru_cache(maxsize=1024)
+def _encoder(kernel: str, dtype: str, element: Format, decoded: bool, packs: int = 0) -> Variant:
+    bits = 0 if decoded else _compiled_bits(element)
+    return Variant(kernel, dtype, family_of(element), bits, decoded, has_grid(element), packs)
+
+
+@lru_cache(maxsize=256)
+def _cast_of(scheme: Scheme, dtype: str, rounding: Rounding) -> Cast:
+    """The record without its output pointer."""
+    usual = (rounding.mode, rounding.overflow) == ("nearest_even", "saturate")
+    return Cast(
+        element=element_of(scheme.element, scheme.scaled),
+        rule=rule_of(rounding),
+        fast=usual and has_fast_rounding(scheme.element),
+        largest=LARGEST_VALUE[dtype],
+    )
 
 
 class Encoding:
@@ -47,45 +78,47 @@ class Encoding:
     ) -> None:
         element, shape = scheme.element, tuple(x.shape)
         if isinstance(element, Codebook) and rounding.mode != "nearest_even":
-            element.encode(floats([0], x), rounding)  # the format says why it cannot
+            element.encode(floats([0], x), rounding)  # raises the format's own error
         self.call, self.tiling = call, tiling_of(scheme, shape)
         self.source, self.dtype = call.values(x)
-        self.family, self.table = family_of(element), table_of(element)
+        self._element, self._decoded, self.table = element, decoded, table_of(element)
         if decoded:
             self._out, self._wanted = call.new(shape, self.dtype), dtype_name(x.dtype)
         else:
             size = packed_size(math.prod(shape), element.bits)
             self._out, self._wanted = call.new((size,), "uint8"), "uint8"
-        usual = (rounding.mode, rounding.overflow) == ("nearest_even", "saturate")
-        self.cast = Cast(
-            out=call.address(self._out),
-            element=element_of(element, scheme.scaled),
-            rule=rule_of(rounding),
-            plain=usual and has_short_way(element),
-            decoded=decoded,
-            largest=LARGEST_VALUE[self.dtype],
-        )
+        self.cast = Cast.from_buffer_copy(_cast_of(scheme, self.dtype, rounding))
+        self.cast.out = call.output(self._out)
 
-    def variant(self, kernel: str) -> Variant:
-        return Variant(kernel, self.dtype, self.family)
+    def variant(self, kernel: str, packs: int = 0) -> Variant:
+        return _encoder(kernel, self.dtype, self._element, self._decoded, packs)
 
-    def run(self, params: Params | None, finite: Array) -> None:
+    def run(self, params: BlockParams, finite: Array | None) -> None:
         call, layout = self.call, layout_of(self.tiling)
-        arguments = (self.source, layout, call.params(params), self.cast, self.table)
-        threads = stream_threads(layout.count)
-        call.launch(self.variant("encode"), threads, *arguments, call.address(finite))
+        arguments = (self.source, layout, params, self.cast, self.table, call.output(finite))
+        call.launch(self.variant("encode"), stream_threads(layout.count), *arguments)
 
-    def run_minmax(self, fit: Fit, params: Params, finite: Array) -> None:
-        """``fit`` writes to ``params``."""
-        call, walk, count = self.call, walk_of(self.tiling), self.tiling.count
-        if owns_packs(walk) and shares_of(walk) == 1:
-            arguments = (self.source, walk, fit, self.cast, self.table, call.address(finite))
-            call.launch(self.variant("minmax"), team_threads(walk), *arguments)
-            return
-        ends = map(call.address, find_range(call, self.source, self.dtype, self.tiling, finite))
-        variant = Variant("fit_params", family=self.family)
+    def run_minmax(self, fit: Fit, finite: Array) -> None:
+        """Write the params to ``fit.params``, and encode under them."""
+        call, walk = self.call, walk_of(self.tiling)
+        layout, shared = walk.layout, (fit, self.cast, self.table, call.output(finite))
+        if shift := group_shift(layout):
+            variant, threads = self.variant("minmax_groups"), stream_threads(layout.count)
+            call.launch(variant, threads, self.source, layout.whole_packs, shift, *shared)
+        elif packs := resident_packs(walk):
+            variant = self.variant("minmax", packs)
+            call.launch(variant, team_threads(walk), self.source, walk, *shared)
+        else:
+            self.fit_params(fit, self.tiling, finite)
+            self.run(fit.params, None)
+
+    def fit_params(self, fit: Fit, tiling: Tiling, finite: Array) -> None:
+        """Read the input once, and write the params of the blocks of ``tiling``."""
+        call, count = self.call, tiling.count
+        extent = find_range(call, self.source, self.dtype, tiling, finite)
+        variant = Variant("fit_params", family=family_of(self._element))
+        ends = map(call.output, extent)
         call.launch(variant, count, *ends, count, fit, self.cast.element, self.table)
-        self.run(params, finite)
 
     def result(self) -> Array:
         return self.call.restored(self._out, self._wanted)
@@ -95,7 +128,7 @@ class CudaKernels(StatisticsKernels):
     def pack(self, values: Array, element: Format) -> Array:
         call, count = Call(self.runtime, values), math.prod(values.shape)
         data = call.new((packed_size(count, element.bits),), "uint8")
-        arguments = (call.address(values, "int32"), count, element.bits, call.address(data))
+        arguments = (call.address(values, "int32"), count, element.bits, call.output(data))
         call.launch(Variant("pack"), stream_threads(count), *arguments)
         return data
 
@@ -103,7 +136,7 @@ class CudaKernels(StatisticsKernels):
         call, dtype = Call(self.runtime, data), code_dtype_name(element)
         codes = call.new((count,), dtype)
         sign_bit = 0 if dtype.startswith("u") else 1 << (element.bits - 1)
-        arguments = (call.aligned(data), count, element.bits, sign_bit, call.address(codes))
+        arguments = (call.aligned(data), count, element.bits, sign_bit, call.output(codes))
         call.launch(Variant("unpack"), stream_threads(count), *arguments)
         return codes
 
@@ -111,6 +144,12 @@ class CudaKernels(StatisticsKernels):
         self, x: Array, scheme: Scheme, params: Params | None, rounding: Rounding
     ) -> tuple[Array, Array]:
         return self._encode(x, scheme, params, rounding, decoded=False)
+
+    def store(self, values: Array, scheme: Scheme, params: Params | None) -> Array:
+        call = Call(self.runtime, values)
+        encoding = Encoding(call, values, scheme, _NEAREST, decoded=False)
+        encoding.run(call.params(params), None)
+        return encoding.result()
 
     def round_trip(
         self, x: Array, scheme: Scheme, params: Params | None, rounding: Rounding
@@ -122,7 +161,7 @@ class CudaKernels(StatisticsKernels):
     ) -> tuple[Array, Array]:
         call = Call(self.runtime, x)
         encoding, finite = Encoding(call, x, scheme, rounding, decoded), call.flag()
-        encoding.run(params, finite)
+        encoding.run(call.params(params), finite)
         return encoding.result(), finite
 
     def decode(
@@ -131,10 +170,10 @@ class CudaKernels(StatisticsKernels):
         call, element, wanted = Call(self.runtime, data), scheme.element, dtype_name(dtype)
         written = "float32" if wanted == "float64" else wanted
         out, layout = call.new(shape, written), layout_of(tiling_of(scheme, shape))
-        described = element_of(element, scheme.scaled)
-        cast = Cast(call.address(out), described, largest=LARGEST_VALUE[wanted])
+        cast = Cast.from_buffer_copy(_cast_of(scheme, written, _NEAREST))
+        cast.out = call.output(out)
         arguments = (call.aligned(data), layout, call.params(params), cast, table_of(element))
-        variant = Variant("decode", written, family_of(element))
+        variant = Variant("decode", written, family_of(element), _compiled_bits(element))
         call.launch(variant, stream_threads(layout.count), *arguments)
         return call.restored(out, wanted)
 
@@ -148,14 +187,19 @@ class CudaKernels(StatisticsKernels):
         call = Call(self.runtime, x)
         encoding, finite = Encoding(call, x, scheme, rounding, decoded), call.flag()
         parts = 2 if scheme.asymmetric or scheme.zero_point is not None else 1
-        params = Params(*(call.new(encoding.tiling.scale_shape, "float32") for _ in range(parts)))
+        arrays = [call.new(encoding.tiling.scale_shape, "float32") for _ in range(parts)]
         fits = call.flag() if may_overflow(rule, LARGEST_VALUE[encoding.dtype]) else None
-        fit = Fit.from_buffer_copy(rule)
-        fit.params, fit.fits = call.params(params), call.address(fits)
-        encoding.run_minmax(fit, params, finite)
+        fit, outer = Fit.from_buffer_copy(rule), None
+        fit.params, fit.fits = BlockParams(*map(call.output, arrays)), call.output(fits)
+        if scheme.tensor_scale is not None:
+            outer = Params(call.new((), "float32"))
+            tensor_fit = Fit.from_buffer_copy(tensor_fit_of(scheme, str(convention)))
+            tensor_fit.params.scale = fit.tensor_scale = call.output(outer.scale)
+            encoding.fit_params(tensor_fit, tiling_of(_PER_TENSOR, tuple(x.shape)), finite)
+        encoding.run_minmax(fit, finite)
         if fits is not None and not bool(fits):
-            return None  # the definition names the scale in its error
-        return encoding.result(), params, finite
+            return None  # the definition then raises an error that names the scale
+        return encoding.result(), Params(*arrays, scale_params=outer), finite
 
     def encode_tallied(
         self, x: Array, scheme: Scheme, params: Params, rounding: Rounding
@@ -164,10 +208,10 @@ class CudaKernels(StatisticsKernels):
         encoding = Encoding(call, x, scheme, rounding, decoded=False)
         walk, blocks = walk_of(encoding.tiling), (encoding.tiling.count,)
         if not owns_packs(walk):  # then the codes take a pass of their own
-            encoding.run(params, call.flag())
+            encoding.run(call.params(params), None)
             encoding.cast.out = None
         tally = Tally(*(call.new(blocks, dtype, 0) for dtype in ("float32", "int64", "int64")))
         arguments = (encoding.source, walk, call.params(params), encoding.cast, encoding.table)
-        totals = map(call.address, tally)
+        totals = map(call.output, tally)
         call.launch(encoding.variant("tally"), team_threads(walk), *arguments, *totals)
         return encoding.result(), tally

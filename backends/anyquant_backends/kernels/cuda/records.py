@@ -1,4 +1,4 @@
-"""The constants and structs that Python and the kernels share. The C side is written from these."""
+"""The constants and structs that Python and the kernels share. The C declarations are generated."""
 
 from ctypes import Array, Structure, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -7,12 +7,15 @@ from anyquant.extend import HASH_MULTIPLIERS
 
 THREADS = 256  # per thread block
 PACK = 8  # values that a thread takes at once: the fewest whose codes always fill whole bytes
-TABLE_SIZE = 256
+BATCH = 4  # packs that a thread loads before it uses any
+TABLE_SIZE = 256  # the most values that a codebook may have
+CELLS = 32  # in the grid over a codebook: one for each bank of shared memory
 
 DTYPES = ("float32", "float16", "bfloat16")
 SCALED_FAMILIES = ("integer", "floating", "codebook")
 FAMILIES = (*SCALED_FAMILIES, "power")
 MODES = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic")
+HARDWARE = ("no_hardware", "fp8_e4m3", "fp8_e5m2")  # formats that a GPU may encode by itself
 
 
 class FloatPointer(c_void_p):
@@ -40,14 +43,16 @@ class Layout(Structure):
 
     _fields_ = (
         *_fields(Divisor, "rows columns height width"),
+        *_fields(Divisor, "row_packs run_packs"),  # ``columns`` and ``width``, in packs
         ("count", c_int64),
+        ("whole_packs", c_int64),  # the leading packs that are full and lie within one block
         ("band_blocks", c_int64),  # blocks side by side
         ("batch_blocks", c_int64),  # how far the block number moves per batch
     )
 
 
 class Walk(Structure):
-    """How the blocks of a layout are dealt out to teams of threads."""
+    """How the blocks of a layout are divided among teams of threads."""
 
     _fields_ = (
         ("layout", Layout),
@@ -62,7 +67,10 @@ class Element(Structure):
         *_fields(c_uint32, "bits sign_bit"),
         *_fields(c_float, "lowest highest"),
         *_fields(c_float, "reach scale_cap"),  # the bounds that keep a quotient finite
+        ("least_fast_scale", c_float),  # the smallest scale whose reciprocal may replace division
+        *_fields(c_float, "grid_factor grid_start"),  # these map a codebook's midpoints into 0..1
         # The rest is for floats and, in part, for powers of two.
+        ("hardware", c_uint32),  # an index into HARDWARE
         ("dropped", c_uint32),  # float32 mantissa bits that the format lacks
         *_fields(c_uint32, "lowest_field highest_field"),  # its binades, as float32 exponents
         *_fields(c_uint32, "max_code nan_code has_infinity unsigned_zero"),
@@ -74,7 +82,12 @@ class Element(Structure):
 
 
 class Codebook(Structure):
-    _fields_ = _fields(c_float * TABLE_SIZE, "levels midpoints")
+    _fields_ = (
+        *_fields(c_float * TABLE_SIZE, "levels midpoints"),
+        # For each cell of the grid: its lowest code, and the midpoint above that code.
+        ("cell_codes", c_uint32 * (CELLS + 1)),
+        ("cell_midpoints", c_float * (CELLS + 1)),
+    )
 
 
 class Rule(Structure):
@@ -90,14 +103,13 @@ class Cast(Structure):
         ("out", c_void_p),
         ("element", Element),
         ("rule", Rule),
-        ("plain", c_uint32),  # whether finite values may take the short way
-        ("decoded", c_uint32),  # whether ``out`` takes values instead of codes
+        ("fast", c_uint32),  # whether ``nearest`` may round the finite values
         ("largest", c_float),
     )
 
 
 class Portion(Structure):
-    """A scale is a width, held to ``widest``, over a ``count`` of levels."""
+    """A scale is a width, clamped to ``widest``, divided by a ``count`` of levels."""
 
     _fields_ = _fields(c_float, "count widest")
 
@@ -106,6 +118,7 @@ class Fit(Structure):
     _fields_ = (
         ("params", BlockParams),
         ("fits", FlagPointer),  # if given, cleared when a scale is too large for ``storage``
+        ("tensor_scale", FloatPointer),  # if given, ``storage`` holds each scale divided by this
         *_fields(Portion, "below above"),
         ("storage", Element),
         *_fields(c_uint32, "asymmetric signed_extreme rounded"),
@@ -152,11 +165,17 @@ def _member(name: str, kind: Any) -> str:
 
 
 def declarations() -> str:
-    """All of the above, in C."""
-    constants: dict[str, object] = {"THREADS": THREADS, "PACK": PACK, "TABLE_SIZE": TABLE_SIZE}
+    """The constants and structs of this module, as C source."""
+    constants: dict[str, object] = {
+        "THREADS": THREADS,
+        "PACK": PACK,
+        "BATCH": BATCH,
+        "TABLE_SIZE": TABLE_SIZE,
+        "CELLS": CELLS,
+    }
     for name, multiplier in zip(("FIRST", "SECOND"), HASH_MULTIPLIERS, strict=True):
         constants[f"{name}_MULTIPLIER"] = f"{multiplier % 2**32}u"
-    for names in (DTYPES, FAMILIES, MODES):
+    for names in (DTYPES, FAMILIES, MODES, HARDWARE):
         constants |= {name.upper(): index for index, name in enumerate(names)}
     lines = [f"typedef {spelled} {name};" for name, spelled in _INTEGERS.items()]
     lines += [f"#define {name} {value}" for name, value in constants.items()]

@@ -16,7 +16,7 @@ from anyquant_backends.kernels.cuda.records import Bins
 from anyquant_backends.kernels.cuda.runtime import Runtime
 from anyquant_backends.kernels.cuda.variants import Variant
 
-# Long shares, so that a bin in shared memory is hit many times before it is added to the total.
+# Shares are long, so that a bin in shared memory is hit many times before it joins the total.
 _HISTOGRAM_TURNS = 64
 
 
@@ -24,7 +24,7 @@ def find_range(call: Call, source: int, dtype: str, tiling: Tiling, finite: Arra
     walk = walk_of(tiling)
     fill = 0 if shares_of(walk) > 1 else None
     ends = [call.new(tiling.scale_shape, "float32", fill) for _ in Range._fields]
-    outputs = map(call.address, (*ends, finite))
+    outputs = map(call.output, (*ends, finite))
     call.launch(Variant("block_range", dtype), team_threads(walk), source, walk, *outputs)
     return Range(*ends)
 
@@ -49,7 +49,7 @@ class StatisticsKernels(Kernels):
         bins = Bins(call.address(slots, "int32"), stride, depth, bits)
         counts = call.new((tiling.count, 2, depth, 2**bits), "int64", 0)
         variant = Variant("count_bins", dtype)
-        call.launch(variant, team_threads(walk), source, walk, bins, call.address(counts))
+        call.launch(variant, team_threads(walk), source, walk, bins, call.output(counts))
         return counts
 
     def squared_errors(
@@ -74,6 +74,6 @@ class StatisticsKernels(Kernels):
             *(source, walk, call.params(candidates), count),
             *(element_of(element, True), table_of(element), call.address(weights, "float32")),
             *(call.address(importance, "float32"), divisor(math.prod(last_axes))),
-            call.address(sums),
+            call.output(sums),
         )
         return xp.sum(sums, axis=0) if shares_of(walk) > 1 else sums[0]

@@ -1,46 +1,40 @@
-"""The kernels that exist, and the source of each.
-
-Only the dtype and the format's family are compiled in. Everything else is an argument.
-"""
+"""The variants of a kernel, and the source of each."""
 
 import re
 from functools import cache
 from importlib.resources import files
-from itertools import product
 from typing import NamedTuple
 
-from anyquant_backends.kernels.cuda.records import DTYPES, FAMILIES, SCALED_FAMILIES, declarations
+from anyquant_backends.kernels.cuda.records import declarations
 
 _INCLUDE = re.compile(r'^#include "(.+)"$|^#pragma once$', re.MULTILINE)
 
 
 class Variant(NamedTuple):
+    """A kernel, and the choices that are compiled into it."""
+
     kernel: str
     dtype: str | None = None
     family: str | None = None
+    bits: int = 0  # the width of a code; 0 leaves it an argument
+    decoded: bool = False  # whether an encoder writes values instead of codes
+    grid: bool = False  # whether a codebook is searched through a grid
+    packs: int = 0  # how many packs a thread of ``minmax`` keeps in registers
 
     def __str__(self) -> str:
-        return "-".join(filter(None, self))
+        numbers = [f"{name.lower()}{value}" for name, value in self._numbers().items() if value]
+        return "-".join([*filter(None, self[:3]), *numbers])
 
-
-VARIANTS = tuple(
-    Variant(*choice)
-    for choices in (
-        product(("encode", "decode"), DTYPES, FAMILIES),
-        product(("minmax", "tally", "squared_errors"), DTYPES, SCALED_FAMILIES),
-        product(("block_range", "count_bins"), DTYPES),
-        product(("fit_params",), (None,), SCALED_FAMILIES),
-        product(("pack", "unpack", "from_float64", "to_float64")),
-    )
-    for choice in choices
-)
+    def _numbers(self) -> dict[str, int]:
+        return {name.upper(): int(getattr(self, name)) for name in self._fields[3:]}
 
 
 @cache
 def source_of(variant: Variant) -> str:
     """One translation unit that includes nothing, so that its text can be a cache key."""
-    choices = {"DTYPE": variant.dtype, "FAMILY": variant.family}
-    defines = [f"#define {name} {value.upper()}" for name, value in choices.items() if value]
+    names = {"DTYPE": variant.dtype, "FAMILY": variant.family}
+    choices = {name: value.upper() for name, value in names.items() if value} | variant._numbers()
+    defines = [f"#define {name} {value}" for name, value in choices.items()]
     return "\n".join([declarations(), *defines, _expanded(f"{variant.kernel}.cu", set())])
 
 

@@ -1,13 +1,15 @@
-// Bit casts, and the few things that only the device can do.
+// Bit casts, index arithmetic and the instructions that C++ cannot spell.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
-#define EACH_OF_PACK(i) _Pragma("unroll") for (int i = 0; i < PACK; ++i)
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#define EACH_OF_PACK(i) UNROLLED(i, PACK)
 
 constexpr u32 SIGN = 0x80000000u;
 constexpr u32 EXPONENT = 0x7F800000u;
 constexpr float FLOAT32_MAX = 3.402823466e+38f;
+constexpr u32 ALL_LANES = 0xFFFFFFFFu;
 
 DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
@@ -21,10 +23,16 @@ DEVICE float with_sign(float value, u32 sign) {
 template <class T> DEVICE T least(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T most(T a, T b) { return a > b ? a : b; }
 
-// The reciprocal is rounded down, so the estimate is right or one short.
+// The reciprocal is rounded down, so the estimate is right or one too small.
 DEVICE i64 quotient(i64 number, const Divisor& divisor) {
     i64 estimate = __umul64hi(number, divisor.reciprocal);
     return estimate + (number - estimate * divisor.value >= divisor.value);
+}
+
+// For a number and a divisor under 2^31, the estimate for number + 1 needs no correction.
+DEVICE u32 small_quotient(u32 number, const Divisor& divisor) {
+    u64 low = (u64)(number + 1) * (u32)divisor.reciprocal;
+    return ((u64)(number + 1) * (u32)(divisor.reciprocal >> 32) + (low >> 32)) >> 32;
 }
 
 DEVICE i64 thread_index() { return (i64)blockIdx.x * THREADS + threadIdx.x; }
@@ -41,5 +49,12 @@ DEVICE u16 float_to_half(float value) {
     u16 half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
     return half;
+}
+
+// a * b + c with one rounding. The tests reject any fused operation without this PTX comment.
+DEVICE float fused(float a, float b, float c) {
+    float result;
+    asm("fma.rn.f32 %0, %1, %2, %3; // intended" : "=f"(result) : "f"(a), "f"(b), "f"(c));
+    return result;
 }
 #endif

@@ -1,9 +1,9 @@
-// Each block's histogram. The counts start as zeros.
+// Counts each block's histogram. The counts must start as zeros.
 #include "teams.cuh"
 
-// A histogram is too large for shared memory, but little of it is busy. So a place there goes to
-// the first bin that asks for it, and any other bin that maps to it is counted in global memory.
-// A place holds its owner's tag above a count.
+// A histogram is too large for shared memory, but few of its bins are hit often. Shared memory is
+// therefore a direct-mapped cache: the first bin that maps to a place keeps it, and any other bin
+// is counted in global memory. A place holds the bin's tag in its high bits and a count below.
 constexpr u32 PLACES = 8192, COUNT_BITS = 20, COUNT_MASK = (1u << COUNT_BITS) - 1;
 
 KERNEL count_bins(const void* x, const Walk walk, const Bins bins, u64* counts) {
@@ -12,7 +12,7 @@ KERNEL count_bins(const void* x, const Walk walk, const Bins bins, u64* counts) 
     bool gathered = walk.team == THREADS && share >= 2 * PLACES && share <= COUNT_MASK
         && 2 * side / PLACES < (1u << (32 - COUNT_BITS)) - 1;
     each_task(walk, [&](const Task& task) {
-        // A key is a bin above a sign bit.
+        // A key is the bin's number, followed by the sign as its lowest bit.
         auto add = [&](u32 key, u64 count) {
             atomicAdd(counts + (task.block * 2 + key % 2) * side + key / 2, count);
         };
@@ -20,7 +20,8 @@ KERNEL count_bins(const void* x, const Walk walk, const Bins bins, u64* counts) 
             for (u32 i = threadIdx.x; i < PLACES; i += THREADS) places[i] = 0;
             __syncthreads();
         }
-        each_item<1>(x, walk, task, [&](const Values& values, i64, int count) {
+        each_item<1>(x, walk, task, [&](const Stored& stored, i64, int count) {
+            Values values = widen(stored);
             EACH_OF_PACK(i) {
                 u32 bits = bits_of(values.at[i]), octave = bits >> 23 & 0xFF;
                 if (i >= count || octave == 0xFF) continue;

@@ -1,35 +1,46 @@
-// Packed codes to values.
+// Decodes packed codes to values.
 #include "codes.cuh"
 #include "stream.cuh"
 #include "values.cuh"
 
+// Decodes a pack of one block. Returns false if a code is NaN or infinite.
+DEVICE bool decode_finite(const Codes& codes, Scaling scaling, const Cast& cast, Values& values) {
+    const Element& element = cast.element;
+#if FAMILY == FLOATING
+    EACH_OF_PACK(i) values.at[i] = finite_float_level(codes.at[i], element);
+    if (element.nan_code && !all_within(values, element.highest)) return false;
+    if (element.unsigned_zero) {
+        EACH_OF_PACK(i) if (codes.at[i] == element.sign_bit) return false;
+    }
+#else
+    EACH_OF_PACK(i) values.at[i] = level_of(codes.at[i], element);
+    if (FAMILY != INTEGER && !all_within(values, FLOAT32_MAX)) return false;
+#endif
+    EACH_OF_PACK(i) values.at[i] = finite_value(values.at[i], scaling, cast.largest);
+    return true;
+}
+
 KERNEL decode(
-    const void* data, const Layout layout, const BlockParams params, const Cast cast,
-    const Table table
+    const void* data, const Layout layout, const BlockParams params, Cast cast, const Table table
 ) {
+    specialize(cast.element);
     const Element& element = cast.element;
     share_table(table, element);
     each_pack(
-        layout.count,
-        [&](i64 position, int count) { return load_codes(data, position, count, element.bits); },
-        [&](uint4 bytes, i64 position, int count) {
+        layout, params, [&](u32 pack) { return load_codes(data, pack, PACK, element.bits); },
+        [&](uint4 bytes, u32 pack, Scaling scaling) {
+            Values values;
+            if (!decode_finite(split(bytes, element.bits), scaling, cast, values)) return false;
+            store_pack(cast.out, pack, values);
+            return true;
+        },
+        [&](i64 position, int count) {
             Cursor cursor(layout, params, position);
-            Codes codes = split(bytes, element.bits);
+            Codes codes = split(load_codes(data, position >> 3, count, element.bits), element.bits);
             Values values = {};
-            bool plain = cursor.uniform(count);
-            EACH_OF_PACK(i) {
-                u32 code = codes.at[i];
-#if FAMILY == FLOATING
-                float level = finite_float_level(code, element);
-                plain &= is_finite_float(code, element);
-#else
-                float level = level_of(code, element);
-                plain &= FAMILY == INTEGER || is_finite(level);
-#endif
-                values.at[i] = finite_value(level, cursor.scaling, cast.largest);
-            }
+            bool done = cursor.uniform(count) && decode_finite(codes, cursor.scaling, cast, values);
 #pragma unroll 1
-            for (int i = 0; i < (plain ? 0 : PACK); ++i) {
+            for (int i = 0; i < (done ? 0 : PACK); ++i) {
                 rotate_in(values.at, value_of(codes.at[0], cursor.scaling, element, cast.largest));
                 rotate_in(codes.at, 0u);
                 if (i + 1 < count) cursor.advance(position + i + 1);

@@ -1,4 +1,4 @@
-// One value to a code of FAMILY and back: in full, and by a short way for the usual case.
+// Converts one value to a code of FAMILY and back, in general and by a fast path for the usual case.
 #pragma once
 #include "rounding.cuh"
 
@@ -9,20 +9,41 @@ DEVICE Scaling scaling_of(const BlockParams& params, i64 block) {
     return {params.scale ? params.scale[block] : 1, params.zero ? params.zero[block] : -0.0f};
 }
 
+// Adding this rounds a magnitude under 2^22 to an integer, which the low bits then hold.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// Makes the width of a code a constant in the variants that are compiled for one.
+DEVICE void specialize(Element& element) {
+    if (BITS) element.bits = BITS;
+}
+
 #if FAMILY == CODEBOOK
 typedef Codebook Table;
 __shared__ float table_levels[TABLE_SIZE], table_midpoints[TABLE_SIZE];
+__shared__ float cell_midpoints[CELLS + 1];
+__shared__ u32 cell_codes[CELLS + 1];
 
-// Lanes read different entries, which shared memory serves at once and constant memory in turn.
+// Lanes read different entries. Shared memory serves them at once, and constant memory in turn.
 DEVICE void share_table(const Table& table, const Element& element) {
     if (threadIdx.x < 1u << element.bits) {
         table_levels[threadIdx.x] = table.levels[threadIdx.x];
         table_midpoints[threadIdx.x] = table.midpoints[threadIdx.x];
     }
+    u32 cell = THREADS - 1 - threadIdx.x;  // other warps than above, so that both run at once
+    if (GRID && cell <= CELLS) {
+        cell_codes[cell] = table.cell_codes[cell];
+        cell_midpoints[cell] = table.cell_midpoints[cell];
+    }
     __syncthreads();
 }
 
+// With a grid, each cell holds at most one midpoint, so one comparison replaces the search.
 DEVICE u32 nearest_entry(float level, const Element& element) {
+    if (GRID) {
+        float place = __saturatef(fused(level, element.grid_factor, element.grid_start));
+        u32 cell = bits_of(fused(place, CELLS, ROUNDER)) - bits_of(ROUNDER);
+        return cell_codes[cell] + (cell_midpoints[cell] < level);
+    }
     u32 code = 0;
     if (element.bits == 4) {
 #pragma unroll
@@ -42,12 +63,9 @@ typedef i64 Table;
 DEVICE void share_table(const Table&, const Element&) {}
 #endif
 
-// Adding this rounds a magnitude under 2^22 to an integer, which the low bits then hold.
-constexpr float ROUNDER = 0x1.8p23f;
-
 DEVICE float level_of(u32 code, const Element& element) {
 #if FAMILY == INTEGER
-    return from_bits(bits_of(ROUNDER) + (code ^ element.sign_bit)) - (ROUNDER + element.sign_bit);
+    return from_bits(code ^ (bits_of(ROUNDER) | element.sign_bit)) - (ROUNDER + element.sign_bit);
 #elif FAMILY == FLOATING
     return float_level(code, element);
 #elif FAMILY == POWER
@@ -90,7 +108,7 @@ DEVICE Rounded round_value(
 }
 
 DEVICE float finite_value(float level, Scaling scaling, float largest) {
-    // Adding 0.0 turns the -0.0 of "no zero point" into the identity of subtraction.
+    // "No zero point" is -0.0. Adding 0.0 makes it +0.0, which can be subtracted without effect.
     return clamp((level - (scaling.zero + 0.0f)) * scaling.scale, -largest, largest);
 }
 
@@ -100,28 +118,24 @@ DEVICE float value_of(u32 code, Scaling scaling, const Element& element, float l
     return scaling.scale < 0 ? -level : level;
 }
 
-// A caller pays only for the fields that it reads. Bits of `code` above the format's are noise.
+// The compiler drops the fields that a caller does not read. Bits of `code` above the format's
+// width are arbitrary.
 struct Nearest {
     u32 code;
     float level;
     bool overflows;
 };
 
-// The short way: a finite value, rounded to nearest and saturated.
-DEVICE Nearest nearest(float x, Scaling scaling, const Element& element) {
-    float ratio = x / scaling.scale, zero = scaling.zero;
+// The fast rounding: to nearest, saturating. `ratio` is a finite value over its scale.
+DEVICE Nearest nearest(float ratio, float zero, const Element& element) {
 #if FAMILY == INTEGER
     float low = element.lowest - zero, high = element.highest - zero;
     float sum = (clamp(ratio, low, high) + ROUNDER) + zero, whole = (ratio + ROUNDER) - ROUNDER;
     return {bits_of(sum), sum - ROUNDER, whole < low || whole > high};
 #elif FAMILY == FLOATING
-    float level = ratio + zero, magnitude = fminf(fabsf(level), element.highest);
-    u32 lowest = element.lowest_field << 23, binade = most(bits_of(magnitude) & EXPONENT, lowest);
-    // This rounder's last bit is worth one step of the binade.
-    float rounder = from_bits(binade + (element.dropped << 23)), sum = magnitude + rounder;
-    u32 code = bits_of(sum) + ((binade - lowest) >> element.dropped);
-    code |= bits_of(level) >> (32 - element.bits) & element.sign_bit;
-    return {code, with_sign(sum - rounder, bits_of(level)), fabsf(level) > element.largest_kept};
+    float level = ratio + zero;
+    bool overflows = fabsf(level) > element.largest_kept;
+    return {nearest_float_code(level, element), nearest_float_level(level, element), overflows};
 #elif FAMILY == POWER
     Rounded found = round_ratio(ratio, zero, element, nearest_rule(), 0);
     return {found.code, level_of(found.code, element), found.overflows};

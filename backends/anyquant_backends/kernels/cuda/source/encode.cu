@@ -1,19 +1,27 @@
-// Values to packed codes, or to what those stand for, under given params.
+// Encodes values under given params.
 #include "casting.cuh"
 #include "stream.cuh"
 
 KERNEL encode(
-    const void* x, const Layout layout, const BlockParams params, const Cast cast,
-    const Table table, bool* finite
+    const void* x, const Layout layout, const BlockParams params, Cast cast, const Table table,
+    bool* finite
 ) {
+    specialize(cast.element);
     share_table(table, cast.element);
     Unwatched watcher;
     each_pack(
-        layout.count,
-        [&](i64 position, int count) { return load(x, position, count); },
-        [&](const Stored& stored, i64 position, int count) {
+        layout, params, [&](u32 pack) { return load_pack(x, pack); },
+        [&](const Stored& stored, u32 pack, Scaling scaling) {
+            Divider divider = divider_of(scaling, cast);
+            Values values = widen(stored);
+            if (!all_within(values, divider.limit)) return false;
+            cast_fast(values, pack, divider, cast, watcher);
+            return true;
+        },
+        [&](i64 position, int count) {
             Cursor cursor(layout, params, position);
-            if (!cast_pack(widen(stored), position, count, cursor, cast, watcher)) *finite = false;
+            Stored stored = load(x, position, count);
+            if (!cast_pack(stored, position, count, cursor, cast, watcher) && finite) *finite = false;
         }
     );
 }

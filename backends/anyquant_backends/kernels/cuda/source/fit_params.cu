@@ -1,4 +1,4 @@
-// Ranges to params, for blocks that `minmax` cannot take in one launch.
+// Computes params from ranges, for blocks that one launch cannot both measure and encode.
 #include "fitting.cuh"
 
 KERNEL fit_params(

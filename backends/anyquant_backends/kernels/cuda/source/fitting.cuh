@@ -1,4 +1,4 @@
-// A block's range to its params, rounded as they will be stored.
+// Computes a block's params from its range, rounded as they will be stored.
 #pragma once
 #include "elements.cuh"
 
@@ -20,7 +20,7 @@ DEVICE float ideal_scale(float low, float high, const Fit& fit) {
         return power ? power_scale(scale, fit) : scale;
     }
     if (power) return power_scale(fabsf(fit.below.count > 0 ? fmaxf(high, -low) : high), fit);
-    // Division keeps order, so under equal divisors one of them is enough.
+    // Division preserves order, so with equal divisors only the larger end needs dividing.
     bool mirrored = fit.below.count == fit.above.count;
     float scale = portion(mirrored ? fmaxf(high, -low) : high, fit.above);
     if (!mirrored && fit.below.count > 0) scale = fmaxf(scale, portion(-low, fit.below));
@@ -31,11 +31,17 @@ DEVICE Scaling fit_block(
     float low, float high, const Fit& fit, const Element& element, i64 block, bool record
 ) {
     float ideal = ideal_scale(low, high, fit), scale = ideal, zero = fit.fixed_zero;
-    if (fit.rounded) {
+    float smallest = fit.smallest;
+    if (fit.tensor_scale) {
+        float outer = *fit.tensor_scale;
+        float level = nearest_float_level(ideal / outer, fit.storage);
+        scale = clamp(level * outer, -FLOAT32_MAX, FLOAT32_MAX);
+        smallest *= outer;
+    } else if (fit.rounded) {
         u32 code = round_to_float(ideal, fit.storage, nearest_rule(), 0).code;
         scale = finite_float_level(code, fit.storage);
     }
-    if (fabsf(scale) < fit.smallest) scale = ideal < 0 ? -fit.smallest : fit.smallest;
+    if (fabsf(scale) < smallest) scale = ideal < 0 ? -smallest : smallest;
     if (fit.asymmetric) {
         Rounded found = round_ratio(element.lowest - low / scale, 0, element, nearest_rule(), 0);
         zero = level_of(found.code, element) + 0.0f;

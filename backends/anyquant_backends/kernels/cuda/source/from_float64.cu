@@ -1,4 +1,4 @@
-// float64 to float32, as the definition narrows it. CuPy's own cast would flush subnormals.
+// Converts float64 to float32 as the definition does. CuPy's own cast would flush subnormals.
 #include "basics.cuh"
 
 KERNEL from_float64(const double* x, i64 total, float* out) {

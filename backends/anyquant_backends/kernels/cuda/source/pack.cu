@@ -1,4 +1,4 @@
-// int32 codes to the packed stream.
+// Packs int32 codes.
 #include "codes.cuh"
 
 KERNEL pack(const u32* fields, i64 total, i64 bits, void* data) {
@@ -7,6 +7,6 @@ KERNEL pack(const u32* fields, i64 total, i64 bits, void* data) {
         int count = least<i64>(total - position, PACK);
         Codes codes;
         EACH_OF_PACK(i) codes.at[i] = i < count ? fields[position + i] : 0;
-        store_codes(data, position, count, bits, codes);
+        store_codes(data, position / PACK, count, bits, codes);
     }
 }

@@ -1,4 +1,4 @@
-// Rounding to whole numbers, and to a float format, in every mode.
+// Rounds to integers and to float formats, in every rounding mode.
 #pragma once
 #include "basics.cuh"
 
@@ -33,7 +33,7 @@ struct Rounded {
     bool overflows;
 };
 
-// A magnitude's float32 exponent field, held within a format's binades.
+// The float32 exponent field of a magnitude, clamped to the exponents of the format.
 DEVICE u32 field_of(float magnitude, const Element& format) {
     return least(most(bits_of(magnitude) >> 23, format.lowest_field), format.highest_field);
 }
@@ -69,10 +69,31 @@ DEVICE Rounded round_to_float(float level, const Element& format, const Rule& ru
     return {code, overflows};
 }
 
-// Placed in a float32's fields, a code is its value but for the bias, subnormals included.
+// Moves a code's fields into those of a float32, and corrects the exponent bias by multiplying.
+// This is right for subnormals too.
 DEVICE float finite_float_level(u32 code, const Element& format) {
-    u32 magnitude = (code & (format.sign_bit - 1)) << format.dropped;
-    return from_bits(magnitude | (code << (32 - format.bits) & SIGN)) * format.rebias;
+    int spread = (int)(code << (32 - format.bits)) >> (32 - format.bits - format.dropped);
+    return from_bits(spread & (SIGN | (format.sign_bit - 1) << format.dropped)) * format.rebias;
+}
+
+// Rounds to nearest and saturates, in a format that `has_fast_rounding` accepts. It adds a number
+// whose last bit is worth one step of the format, so that the float32 addition does the rounding.
+DEVICE float nearest_float_level(float level, const Element& format) {
+    float magnitude = fminf(fabsf(level), format.highest);
+    u32 binade = most(bits_of(magnitude) & EXPONENT, format.lowest_field << 23);
+    float rounder = from_bits(binade + (format.dropped << 23));
+    return with_sign((magnitude + rounder) - rounder, bits_of(level));
+}
+
+// The same rounding, but the low bits of the rounder start at the first code of the binade, so
+// the low bits of the sum are the code.
+DEVICE u32 nearest_float_code(float level, const Element& format) {
+    float magnitude = fminf(fabsf(level), format.highest);
+    u32 field = most(bits_of(magnitude) >> 23, format.lowest_field);
+    u32 steps = 1u << (23 - format.dropped);
+    u32 start = (format.dropped << 23) - format.lowest_field * steps;
+    float sum = magnitude + from_bits(field * ((1u << 23) + steps) + start);
+    return bits_of(sum) | (bits_of(level) >> (32 - format.bits) & format.sign_bit);
 }
 
 DEVICE bool is_finite_float(u32 code, const Element& format) {

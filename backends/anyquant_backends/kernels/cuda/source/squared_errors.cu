@@ -1,4 +1,5 @@
-// Each task's squared error under each candidate. No float is summed atomically, so runs agree.
+// Sums each task's squared error under each candidate. No float is added atomically, so every run
+// gives the same sums.
 #include "elements.cuh"
 #include "teams.cuh"
 
@@ -16,11 +17,13 @@ KERNEL squared_errors(
         for (i64 candidate = 0; candidate < candidates; ++candidate) {
             Scaling scaling = scaling_of(params, candidate * blocks + task.block);
             float sum = 0;
-            each_item<1>(x, walk, task, [&](const Values& values, i64 position, int count) {
+            each_item<1>(x, walk, task, [&](const Stored& stored, i64 position, int count) {
+                Values values = widen(stored);
                 i64 phase = position - quotient(position, period) * period.value;
                 EACH_OF_PACK(i) {
                     bool counted = i < count && is_finite(values.at[i]);
-                    float level = nearest(counted ? values.at[i] : 0, scaling, element).level;
+                    float ratio = (counted ? values.at[i] : 0) / scaling.scale;
+                    float level = nearest(ratio, scaling.zero, element).level;
                     float restored = finite_value(level, scaling, FLOAT32_MAX);
                     float error = (values.at[i] - restored) * weight;
                     if (counted) sum += error * error * (importance ? importance[phase] : 1);

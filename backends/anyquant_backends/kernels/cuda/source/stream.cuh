@@ -1,8 +1,8 @@
-// Walking a tensor in memory order, for kernels whose params are given.
+// Visits a tensor pack by pack, for kernels whose params are given.
 #pragma once
 #include "elements.cuh"
 
-// The params of the value at a position, and of those that follow it.
+// Tracks the params of consecutive values, starting at a position.
 struct Cursor {
     const Layout& layout;
     const BlockParams& params;
@@ -45,15 +45,46 @@ struct Cursor {
     }
 };
 
-// Each pack is fetched a turn before it is used, so that memory works while the thread does.
-template <class Fetch, class Use> DEVICE void each_pack(i64 total, Fetch fetch, Use use) {
-    auto count_at = [&](i64 position) { return (int)least<i64>(total - position, PACK); };
-    i64 position = thread_index() * PACK, step = thread_count() * PACK;
-    if (position >= total) return;
-    auto next = fetch(position, count_at(position));
-    for (; position < total; position += step) {
-        auto fetched = next;
-        if (position + step < total) next = fetch(position + step, count_at(position + step));
-        use(fetched, position, count_at(position));
+// The block of a pack under `layout.whole_packs`.
+DEVICE u32 block_of(u32 pack, const Layout& layout) {
+    if (layout.columns.value == layout.count) return small_quotient(pack, layout.run_packs);
+    u32 row = small_quotient(pack, layout.row_packs), batch = small_quotient(row, layout.rows);
+    u32 band = small_quotient(row - batch * (u32)layout.rows.value, layout.height);
+    u32 run = small_quotient(pack - row * (u32)layout.row_packs.value, layout.run_packs);
+    return batch * (u32)layout.batch_blocks + band * (u32)layout.band_blocks + run;
+}
+
+// A thread loads BATCH packs and their params before it uses any, and offers each to
+// fast(fetched, pack, scaling). If that returns false, or the pack is short or spans blocks, the
+// pack goes to general(position, count). The tensor is visited from its end, which the kernel
+// before this one has probably left in the L2 cache.
+template <class Fetch, class Fast, class General>
+DEVICE void each_pack(
+    const Layout& layout, const BlockParams& params, Fetch fetch, Fast fast, General general
+) {
+    i64 last_chunk = (u64)(layout.count - 1) / (BATCH * THREADS * PACK);
+    for (i64 chunk = last_chunk - blockIdx.x; chunk >= 0; chunk -= gridDim.x) {
+        i64 first = chunk * BATCH * THREADS + threadIdx.x;
+        u32 pending = (1u << BATCH) - 1;
+        if (first < layout.whole_packs) {
+            u32 last = layout.whole_packs - 1;
+            decltype(fetch(0)) fetched[BATCH];
+            Scaling scalings[BATCH];
+            UNROLLED(i, BATCH) fetched[i] = fetch(least((u32)first + i * THREADS, last));
+            UNROLLED(i, BATCH) {
+                u32 block = block_of(least((u32)first + i * THREADS, last), layout);
+                scalings[i] = scaling_of(params, block);
+            }
+            UNROLLED(i, BATCH) {
+                u32 pack = (u32)first + i * THREADS;
+                if (pack <= last && fast(fetched[i], pack, scalings[i])) pending &= ~(1u << i);
+            }
+        }
+#pragma unroll 1
+        for (i64 position = first * PACK; pending; pending >>= 1, position += THREADS * PACK) {
+            if (pending & 1 && position < layout.count) {
+                general(position, (int)least<i64>(layout.count - position, PACK));
+            }
+        }
     }
 }

@@ -1,4 +1,4 @@
-// The cast of delayed scaling: codes, with each block's amax, overflows and underflows.
+// Encodes for delayed scaling, and tallies each block's amax, overflows and underflows.
 #include "casting.cuh"
 #include "teams.cuh"
 
@@ -12,18 +12,24 @@ struct Counter {
     }
 };
 
-// The totals start as zeros. Without `cast.out`, it only counts.
+// The totals must start as zeros. If `cast.out` is null, no codes are written.
 KERNEL tally(
     const void* x, const Walk walk, const BlockParams params, Cast cast, const Table table,
     u32* amax, u64* overflows, u64* underflows
 ) {
-    cast.decoded = false;  // so that the compiler drops that path
+    specialize(cast.element);
     share_table(table, cast.element);
     each_task(walk, [&](const Task& task) {
         Counter counter = {};
         OneBlock block = {scaling_of(params, task.block)};
-        each_item<2>(x, walk, task, [&](const Values& values, i64 position, int count) {
-            cast_pack(values, position, count, block, cast, counter);
+        Divider divider = divider_of(block.scaling, cast);
+        each_item<2>(x, walk, task, [&](const Stored& stored, i64 position, int count) {
+            Values values = widen(stored);
+            if (count == PACK && all_within(values, divider.limit)) {
+                cast_fast(values, position >> 3, divider, cast, counter);
+            } else {
+                cast_pack(stored, position, count, block, cast, counter);
+            }
         });
         float peak = team_max(from_bits(least(counter.amax, EXPONENT)), walk);
         u32 over = team_sum(counter.overflows, walk), under = team_sum(counter.underflows, walk);

@@ -1,6 +1,7 @@
-// Walking a tensor block by block. A team of threads takes a task: a block, or a share of one.
+// Visits a tensor block by block. A team of threads takes a task, which is a block or a share of
+// a long block.
 #pragma once
-#include "values.cuh"
+#include "ranges.cuh"
 
 // A block is `lines` stretches of `width` adjacent values, cut into items of `walk.unit` values.
 struct Task {
@@ -35,7 +36,7 @@ DEVICE Task task_of(i64 index, const Walk& walk) {
     return task;
 }
 
-// Every thread makes the same number of calls, if need be with an empty task, so `work` may sync.
+// Every thread calls `work` equally often, with an empty task if need be, so it may use barriers.
 template <class Work> DEVICE void each_task(const Walk& walk, Work work) {
     i64 teams = THREADS >> walk.team_shift;
     for (i64 first = blockIdx.x * teams; first < walk.tasks; first += gridDim.x * teams) {
@@ -43,16 +44,16 @@ template <class Work> DEVICE void each_task(const Walk& walk, Work work) {
     }
 }
 
-// Calls use(values, position, count) for this thread's items, with BATCH loads in flight.
-template <int BATCH, class Use>
+// Calls use(stored, position, count) for this thread's items, with LOADS loads in flight.
+template <int LOADS, class Use>
 DEVICE void each_item(const void* x, const Walk& walk, const Task& task, Use use) {
 #pragma unroll 1
-    for (i64 first = task.item; first < task.stop; first += BATCH * walk.team) {
-        Stored stored[BATCH];
-        i64 positions[BATCH];
-        int counts[BATCH];
+    for (i64 first = task.item; first < task.stop; first += LOADS * walk.team) {
+        Stored stored[LOADS];
+        i64 positions[LOADS];
+        int counts[LOADS];
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
+        for (int i = 0; i < LOADS; ++i) {
             i64 item = first + i * walk.team;
             i64 line = walk.lines > 1 ? quotient(item, walk.line_items) : 0;
             i64 column = (item - line * walk.line_items.value) * walk.unit;
@@ -62,17 +63,21 @@ DEVICE void each_item(const void* x, const Walk& walk, const Task& task, Use use
             if (inside) stored[i] = load(x, positions[i], counts[i]);
         }
 #pragma unroll
-        for (int i = 0; i < BATCH; ++i) {
-            if (counts[i]) use(widen(stored[i]), positions[i], counts[i]);
+        for (int i = 0; i < LOADS; ++i) {
+            if (counts[i]) use(stored[i], positions[i], counts[i]);
         }
     }
 }
 
-// Gives every thread its team's result, combined in an order that only the team's size sets.
+template <class T> DEVICE T shuffled(T value, u32 distance) {
+    return __shfl_xor_sync(ALL_LANES, value, distance);
+}
+
+// Gives every thread its team's result. The order of combining depends only on the team's size.
 template <class T, class Combine> DEVICE T across_team(T value, const Walk& walk, Combine combine) {
 #pragma unroll 1
     for (u32 distance = least(walk.team, 32u) >> 1; distance; distance >>= 1) {
-        value = combine(value, __shfl_xor_sync(0xFFFFFFFFu, value, distance));
+        value = combine(value, shuffled(value, distance));
     }
     if (walk.team <= 32) return value;
     __shared__ T of_warp[THREADS / 32];
@@ -94,21 +99,6 @@ DEVICE float team_max(float value, const Walk& walk) {
     return across_team(value, walk, [](float a, float b) { return fmaxf(a, b); });
 }
 
-// The range of a task's finite values, widened to include 0.
-struct Extent { float low, high; };
-
-DEVICE Extent extent_of(const void* x, const Walk& walk, const Task& task, bool* finite) {
-    float low = 0, high = 0;
-    bool clean = true;
-    each_item<4>(x, walk, task, [&](const Values& values, i64, int) {
-        EACH_OF_PACK(i) {
-            bool counted = is_finite(values.at[i]);
-            low = counted ? fminf(low, values.at[i]) : low;
-            high = counted ? fmaxf(high, values.at[i]) : high;
-            clean &= counted;
-        }
-    });
-    if (!clean) *finite = false;
-    // Neither end is ever -0.0.
-    return {0.0f - team_max(-low, walk), team_max(high, walk) + 0.0f};
+DEVICE Extent team_extent(Ends ends, const Walk& walk) {
+    return extent_of(across_team(ends, walk, [](Ends a, Ends b) { return merged(a, b); }));
 }

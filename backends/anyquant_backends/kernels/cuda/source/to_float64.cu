@@ -1,4 +1,4 @@
-// float32 to float64. CuPy's own cast would flush subnormals.
+// Converts float32 to float64. CuPy's own cast would flush subnormals.
 #include "basics.cuh"
 
 KERNEL to_float64(const float* x, i64 total, double* out) {

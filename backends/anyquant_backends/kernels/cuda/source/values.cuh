@@ -1,18 +1,36 @@
-// Reading and writing values of DTYPE, a pack at a time. Arrays start on a 16-byte boundary.
+// Reads and writes values of DTYPE, a pack at a time. Arrays start on a 16-byte boundary.
 #pragma once
 #include "basics.cuh"
 
-constexpr int VECTORS = DTYPE == FLOAT32 ? 2 : 1;
+constexpr int VECTORS = DTYPE == FLOAT32 ? 2 : 1, WORDS = 4 * VECTORS;
 
 // A pack as it lies in memory. It is widened later, so that several loads can be in flight.
-struct Stored { uint4 vectors[VECTORS]; };
+struct Stored { u32 words[WORDS]; };
 struct Values { float at[PACK]; };
 
+// A float16 NaN loses its sign here.
 DEVICE float widen(u32 bits) {
     if (DTYPE == FLOAT32) return from_bits(bits);
-    if (DTYPE == BFLOAT16) return from_bits(bits << 16);
-    // The conversion drops a NaN's sign, which a code keeps.
-    return from_bits(bits_of(half_to_float(bits)) | (bits << 16 & SIGN));
+    return DTYPE == BFLOAT16 ? from_bits(bits << 16) : half_to_float(bits);
+}
+
+DEVICE u32 stored_bits(const Stored& stored, int i) {
+    return DTYPE == FLOAT32 ? stored.words[i % WORDS] : stored.words[i / 2] >> i % 2 * 16 & 0xFFFF;
+}
+
+DEVICE Values widen(const Stored& stored) {
+    Values values;
+    EACH_OF_PACK(i) values.at[i] = widen(stored_bits(stored, i));
+    return values;
+}
+
+// The code of a NaN keeps its sign, so the general encoder needs this slower conversion.
+DEVICE Values widen_with_nan_signs(const Stored& stored) {
+    Values values = widen(stored);
+    if (DTYPE == FLOAT16) {
+        EACH_OF_PACK(i) values.at[i] = with_sign(values.at[i], stored_bits(stored, i) << 16);
+    }
+    return values;
 }
 
 DEVICE u32 narrow(float value) {
@@ -22,63 +40,70 @@ DEVICE u32 narrow(float value) {
     return value != value ? 0x7FC0u : (bits + 0x7FFFu + (bits >> 16 & 1)) >> 16;
 }
 
-DEVICE uint4 vector_of(const u32* words) {
-    return make_uint4(words[0], words[1], words[2], words[3]);
+DEVICE u32 narrow_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    u32 pair;
+    if (DTYPE == FLOAT16) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return narrow(low) | narrow(high) << 16;
+#endif
 }
 
-// Zeros stand in for all but the first `count` values.
-DEVICE Stored load(const void* x, i64 position, int count) {
+DEVICE Stored load_pack(const void* x, i64 pack) {
     Stored stored;
-    if (count == PACK) {
-        const uint4* first = (const uint4*)x + (position >> 3) * VECTORS;
-        for (int i = 0; i < VECTORS; ++i) stored.vectors[i] = first[i];
-        return stored;
+    UNROLLED(i, VECTORS) {
+        uint4 vector = ((const uint4*)x)[pack * VECTORS + i];
+        u32* words = stored.words + 4 * i;
+        words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
     }
-    u32 words[4 * VECTORS] = {};
-    EACH_OF_PACK(i) {
-        if (i >= count) continue;
-        if (DTYPE == FLOAT32) words[i * VECTORS / 2] = ((const u32*)x)[position + i];
-        else words[i / 2] |= (u32)((const u16*)x)[position + i] << i % 2 * 16;
-    }
-    for (int i = 0; i < VECTORS; ++i) stored.vectors[i] = vector_of(words + 4 * i);
     return stored;
 }
 
-DEVICE Values widen(const Stored& stored) {
-    const uint4 &a = stored.vectors[0], &b = stored.vectors[VECTORS - 1];
-    const u32 words[PACK] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-    Values values;
+// Loads `count` values, and fills the rest of the pack with zeros.
+DEVICE Stored load(const void* x, i64 position, int count) {
+    if (count == PACK) return load_pack(x, position >> 3);
+    Stored stored = {};
     EACH_OF_PACK(i) {
-        values.at[i] = widen(DTYPE == FLOAT32 ? words[i] : words[i / 2] >> i % 2 * 16 & 0xFFFF);
+        if (i >= count) continue;
+        if (DTYPE == FLOAT32) stored.words[i % WORDS] = ((const u32*)x)[position + i];
+        else stored.words[i / 2] |= (u32)((const u16*)x)[position + i] << i % 2 * 16;
     }
-    return values;
+    return stored;
+}
+
+DEVICE void store_pack(void* out, i64 pack, const Values& values) {
+    u32 words[WORDS];
+    UNROLLED(i, WORDS) {
+        words[i] = DTYPE == FLOAT32
+            ? bits_of(values.at[i])
+            : narrow_pair(values.at[2 * i % PACK], values.at[(2 * i + 1) % PACK]);
+    }
+    UNROLLED(i, VECTORS) {
+        const u32* four = words + 4 * i;
+        ((uint4*)out)[pack * VECTORS + i] = make_uint4(four[0], four[1], four[2], four[3]);
+    }
 }
 
 DEVICE void store_values(void* out, i64 position, int count, const Values& values) {
-    u32 words[PACK];
-    EACH_OF_PACK(i) words[i] = narrow(values.at[i]);
-    if (count < PACK) {
-        EACH_OF_PACK(i) {
-            if (i >= count) continue;
-            if (DTYPE == FLOAT32) ((u32*)out)[position + i] = words[i];
-            else ((u16*)out)[position + i] = words[i];
-        }
-        return;
+    if (count == PACK) return store_pack(out, position >> 3, values);
+    EACH_OF_PACK(i) {
+        if (i >= count) continue;
+        if (DTYPE == FLOAT32) ((u32*)out)[position + i] = narrow(values.at[i]);
+        else ((u16*)out)[position + i] = narrow(values.at[i]);
     }
-    if (DTYPE != FLOAT32) {
-        for (int i = 0; i < PACK / 2; ++i) words[i] = words[2 * i] | words[2 * i + 1] << 16;
-    }
-    uint4* first = (uint4*)out + (position >> 3) * VECTORS;
-    for (int i = 0; i < VECTORS; ++i) first[i] = vector_of(words + 4 * i);
 }
 
-DEVICE bool all_finite(const Values& values) {
-    bool finite = true;
-    EACH_OF_PACK(i) finite &= is_finite(values.at[i]);
-    return finite;
+// Whether every magnitude is at most `limit`. A NaN is not.
+DEVICE bool all_within(const Values& values, float limit) {
+    bool within = true;
+    EACH_OF_PACK(i) within &= fabsf(values.at[i]) <= limit;
+    return within;
 }
 
-// Lets a loop that is not unrolled visit a pack, which an index would move out of registers.
+// Shifts a pack by one item. A loop that is not unrolled reads item 0 and then calls this,
+// because indexing by a variable would move the pack out of registers.
 template <class T> DEVICE void rotate_in(T (&items)[PACK], T last) {
     EACH_OF_PACK(i) items[i] = i + 1 < PACK ? items[(i + 1) % PACK] : last;
 }
