@@ -123,7 +123,7 @@ def from_nvfp4(data, scale, outer):
 
 
 def cases(size):
-    """Each scheme, and the same in plain Torch: its cast, the reverse, a view and a block's axes."""
+    """Each scheme, with its plain Torch encoder and decoder, a view, and a block's axes in it."""
     yield "int8-row", to_int8, from_bytes, (size, size), (1,)
     yield "int4-g128", to_int4, from_int4, (-1, 128), (1,)
     yield "int4-g32", to_int4, from_int4, (-1, 32), (1,)

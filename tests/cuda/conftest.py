@@ -75,6 +75,7 @@ class HostRuntime(Runtime):
             source = f'#include "shim.h"\n{source_of(variant)}{ENTRY % variant.kernel}'
             options = ["-O0", "-fvisibility=hidden", "-Wno-narrowing", *CHECKS]
             self._entries[variant] = self._build(variant, source, options).entry
+        arguments = [bytes(ctypes.c_int64(a) if type(a) is int else a) for a in arguments]
         given = (Argument * len(arguments))(*(Argument(each, len(each)) for each in arguments))
         count = ctypes.c_size_t(len(given))
         outcome = self._scheduler.run_grid(

@@ -24,6 +24,8 @@ inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b)
     return (unsigned __int128)a * b >> 64;
 }
 
+inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
     return (low | (unsigned long long)high << 32) >> (shift & 31);
 }

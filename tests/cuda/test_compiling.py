@@ -1,10 +1,13 @@
 """NVRTC's output, its cache, and what CuPy does without a device."""
 
+import errno
+import os
 import re
 import subprocess
 import sys
 from ctypes import sizeof
 from itertools import cycle, product, starmap
+from pathlib import Path
 
 import pytest
 
@@ -61,30 +64,71 @@ def test_the_check_notices_each_inexact_option(monkeypatch, option):
 
 
 def test_records_have_the_size_that_the_device_expects():
-    ptx, _ = compiling.compile_variant(Variant("minmax", "float32", "codebook", packs=4), "compute_80")
+    ptx, _ = compiling.compile_variant(
+        Variant("minmax", "float32", "codebook", packs=4), "compute_80"
+    )
     sizes = re.findall(r"\.b8 minmax_param_\d+\[(\d+)\]", ptx.decode())
     passed = (records.Walk, records.Fit, records.Cast, records.Codebook)
     assert list(map(int, sizes)) == list(map(sizeof, passed))
 
 
-def test_images_are_cached_and_a_damaged_one_is_replaced(tmp_path, monkeypatch):
-    monkeypatch.setenv("ANYQUANT_CUDA_CACHE", str(tmp_path))
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYQUANT_CUDA_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.mark.filterwarnings("error::anyquant.AnyquantWarning")
+@pytest.mark.parametrize(
+    "damage",
+    [lambda _: b"", lambda b: b[:100], lambda b: b[:-1], lambda b: b[:200] + bytes(len(b) - 200)],
+    ids=["empty", "100 bytes", "one byte short", "zeroed"],
+)
+def test_images_are_cached_and_a_damaged_one_is_replaced(cache, monkeypatch, damage):
     image = compiling.image_of(SMALL, 90)
-    (file,) = tmp_path.iterdir()
-    file.write_bytes(file.read_bytes()[:-9])
+    (file,) = cache.iterdir()
+    file.write_bytes(damage(file.read_bytes()))
     assert compiling.image_of(SMALL, 90) == image
     monkeypatch.delattr(compiling, "compile_variant")
     assert compiling.image_of(SMALL, 90) == image
 
 
-def test_an_unusable_cache_folder_only_costs_time(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("ANYQUANT_CUDA_CACHE", str(tmp_path / "file" / "cache"))
-    assert compiling.image_of(SMALL, 80).startswith(b"\x7fELF")
+def assert_compiles_with_one_warning(reason):
+    with pytest.warns(aq.AnyquantWarning, match=f"{reason}.*set ANYQUANT_CUDA_CACHE") as caught:
+        images = [compiling.image_of(Variant(name), 80) for name in ("to_float64", "from_float64")]
+    assert all(image.startswith(b"\x7fELF") for image in images)
+    assert len(caught) == 1
 
 
-def test_a_newer_device_gets_ptx_and_an_older_one_an_error(tmp_path, monkeypatch):
-    monkeypatch.setenv("ANYQUANT_CUDA_CACHE", str(tmp_path))
+def test_a_cache_folder_that_cannot_be_made_gives_one_warning(cache):
+    cache.touch()
+    assert_compiles_with_one_warning("File exists")
+
+
+def test_a_full_disk_gives_one_warning_and_leaves_no_file(cache, monkeypatch):
+    def write_a_little(path, data):
+        with path.open("wb") as file:
+            file.write(data[:100])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+
+    monkeypatch.setattr(Path, "write_bytes", write_a_little)
+    assert_compiles_with_one_warning("No space left")
+    assert list(cache.iterdir()) == []
+
+
+def test_a_read_only_cache_is_still_read(cache, monkeypatch):
+    def refuse(path, *_, **__):  # permissions would not stop root
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(path))
+
+    image = compiling.image_of(SMALL, 90)
+    for name in ("write_bytes", "unlink"):
+        monkeypatch.setattr(Path, name, refuse)
+    assert_compiles_with_one_warning("Read-only")
+    monkeypatch.delattr(compiling, "compile_variant")
+    assert compiling.image_of(SMALL, 90) == image
+
+
+def test_a_newer_device_gets_ptx_and_an_older_one_an_error(cache):
     assert b".entry to_float64" in compiling.image_of(SMALL, 990)
     with pytest.raises(aq.BackendError, match=r"the device has 3\.0"):
         compiling.image_of(SMALL, 30)

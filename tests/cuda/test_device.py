@@ -1,5 +1,7 @@
 """What only a physical GPU can show: streams, placement and the absence of synchronization."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -60,6 +62,23 @@ def test_tensors_move_between_torch_and_cupy_without_a_copy(torch):
     assert moved.data.data.ptr == q.data.data_ptr() == moved.to("torch").data.data_ptr()
 
 
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("index", [np.s_[::-1], np.s_[:, ::-2], np.s_[0, :1:-1]], ids=str)
+def test_a_reversed_cupy_array_moves_to_torch(cupy, torch, dtype, index):
+    x = X.astype(dtype)
+    q = aq.quantize(cupy.asarray(x)[index], "int8", backend="torch")
+    assert q.data.is_cuda
+    assert_same_tensor(q, expected("int8", x[index]))
+
+
+def test_a_new_thread_can_launch(cupy, torch):
+    """A thread that has made no CUDA call yet has no current context."""
+    for x in (cupy.asarray(X), torch.from_numpy(X).cuda()):
+        with ThreadPoolExecutor(1) as pool:
+            q = pool.submit(aq.quantize, x, "int4-g32").result()
+        assert_same_tensor(q, expected("int4-g32"))
+
+
 def test_every_device_keeps_its_own_arrays(cupy):
     for index in range(cupy.cuda.runtime.getDeviceCount()):
         q = expected("int4-g32").to("cupy", device=f"cuda:{index}")
@@ -73,6 +92,20 @@ def test_every_device_keeps_its_own_arrays(cupy):
 def test_an_unknown_device_is_named(cupy, device):
     with pytest.raises(aq.BackendError, match="it has cuda:0"):
         expected("int8").to("cupy", device=device)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.float16])
+@pytest.mark.parametrize(
+    "scheme", ["int8-row", "uint4-g32", "fp8_e4m3", "fp8_e5m2-128x128", "mxfp4", "nvfp4", "nf4"]
+)
+def test_a_tensor_that_fills_the_device_gets_the_cpus_bits(cupy, scheme, dtype):
+    """Small tensors take few thread blocks, and so cannot show a race between them."""
+    x = weights((1000, 4352), dtype)
+    wanted = aq.quantize(x, scheme)
+    q, values = aq.quantize(cupy.asarray(x), scheme), wanted.dequantize()
+    assert_same_tensor(q, wanted)
+    assert_same_bits(q.dequantize().get(), values)
+    assert_same_bits(aq.fake_quantize(cupy.asarray(x), scheme).get(), values)
 
 
 def test_positions_beyond_32_bits(cupy):

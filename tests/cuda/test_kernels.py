@@ -1,6 +1,7 @@
 """The CUDA kernels against the definition run on NumPy: through the shim, and on a GPU if any."""
 
 import math
+from dataclasses import replace
 from itertools import product
 
 import ml_dtypes
@@ -181,6 +182,7 @@ def test_squared_errors_match_the_definition(place, seed):
     [
         ((70_001,), "fp8_e4m3"),
         ((3, 2048), "int8-row"),
+        ((3, 11_008), "fp8_e4m3-row"),
         ((3, 32_768), "uint4-row"),
         ((2, 40_000), "int3-row"),
         ((2, 35_001), "int8-asym-row"),
@@ -253,6 +255,47 @@ def test_the_search_finds_the_definitions_error(place):
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp6", "mxfp4", "mxint8", "nvfp4", "nf4"])
 def test_the_block_presets_go_through_the_kernels(place, name):
     assert_quantizes_alike(place, weights((9, 192), ml_dtypes.bfloat16), name)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+@pytest.mark.parametrize("block", [16, 64, 256, 96, (None,), (4, 16)], ids=str)
+def test_ordinary_and_extreme_blocks_side_by_side(place, block, dtype):
+    """Neighbouring threads take the fast and the general path in one launch."""
+    rng = np.random.default_rng(0)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    sizes = rng.choice([1, 1, 0, 1e-7, 1e-28, 1e-37, largest / 64], (12, 1))
+    x = (weights((12, 768), np.float64) * sizes).clip(-largest, largest).astype(dtype)
+    x.flat[rng.integers(x.size, size=5)] = [np.nan, np.inf, -np.inf, -np.nan, -0.0]
+    for element in ("uint4", "fp8_e4m3", "nf4"):
+        assert_quantizes_alike(place, x, aq.Scheme(element, block), nonfinite="saturate")
+
+
+@pytest.mark.parametrize("element", ["int8", "int16", "fp8_e4m3", "fp4_e2m1", "fp16", "nf4"])
+def test_quotients_next_to_a_tie_round_alike(place, element):
+    """The kernels divide by a reciprocal, and an error in the last bit shows only at a tie."""
+    rng, scheme = np.random.default_rng(0), aq.Scheme(element, 16)
+    codes = np.arange(2**scheme.element.bits) + (scheme.element.min if "int" in element else 0)
+    levels = aq.decode(codes, element)
+    levels = np.unique(levels[np.isfinite(levels)])
+    scale = np.float32(rng.uniform(1, 2, (1500, 1)) * 2.0 ** rng.integers(-126, 70, (1500, 1)))
+    scale[::50] = np.nextafter(np.float32(2), np.float32(0))  # the hardest reciprocal
+    x = rng.choice((levels[1:] + levels[:-1]) / 2, (1500, 16)) * scale
+    x = (x.view(np.int32) + rng.integers(-1, 2, x.shape, np.int32) * (x != 0)).view(np.float32)
+    q = aq.quantize(place.put(x), scheme, params=aq.Params(scale))
+    assert_same_tensor(q, aq.quantize(x, scheme, params=aq.Params(scale), backend="reference"))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_scales_under_a_tensor_scale_match_the_definition(place, seed):
+    rng = np.random.default_rng(400 + seed)
+    for _ in range(25):
+        x, scheme = random_case(rng, symmetric=rng.random() < 0.8)
+        scheme = replace(scheme, scale_dtype=aq.Scheme(pick(rng, ["fp8_e4m3", "fp8_e5m2", "fp4"])))
+        balanced = not scheme.asymmetric and scheme.zero_point is None
+        conventions = ["amax", "half_range", "signed_extreme"]
+        signed = balanced and -scheme.element.min >= scheme.element.max
+        options = {"convention": pick(rng, conventions)} if signed else {}
+        assert_quantizes_alike(place, x, scheme, nonfinite="saturate", **options)
 
 
 def test_memory_off_a_16_byte_boundary(place):

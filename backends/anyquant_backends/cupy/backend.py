@@ -33,7 +33,7 @@ class CupyBackend(Backend):
             return x
         owner = backend_of(x)
         if dtype_name(x.dtype) == "bfloat16":
-            self.dtype("bfloat16")  # refuses it where CuPy lacks it
+            self.dtype("bfloat16")  # raises if this CuPy has no bfloat16
         try:
             if not self.owns(x):
                 x = self._imported(owner.prepare(x), owner)
@@ -48,13 +48,13 @@ class CupyBackend(Backend):
         return x.get()
 
     def _imported(self, x: Array, owner: Backend) -> Array:
-        """Another library's array as a CuPy view if it is on a GPU, and else as NumPy's."""
+        """A CuPy view of another library's GPU array, or a NumPy array if it is on the host."""
         if getattr(x, "requires_grad", False):
             x = x.detach()
         kind, index = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (None, 0)
         if kind not in _DLPACK_CUDA:
             return np.asarray(owner.to_host(x))
-        with cupy.cuda.Device(index):  # the exchange orders it before that device's stream
+        with cupy.cuda.Device(index):  # DLPack makes this device's current stream wait for it
             return cupy.from_dlpack(x)
 
     def _index(self, device: Any) -> int:

@@ -1,4 +1,4 @@
-"""CuPy itself, or the reason why it cannot be used here."""
+"""Imports CuPy, or raises an error that says why it cannot be used."""
 
 from anyquant import BackendError
 

@@ -1,4 +1,4 @@
-"""The CUDA kernels on CuPy's memory pool and current stream."""
+"""Runs the CUDA kernels on CuPy's memory pool and current stream."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ from anyquant.extend import Array, Shape
 from anyquant_backends.cupy.backend import BACKEND
 from anyquant_backends.cupy.library import cupy
 from anyquant_backends.kernels.cuda.operations import CudaKernels
-from anyquant_backends.kernels.cuda.runtime import Runtime, launch_on
+from anyquant_backends.kernels.cuda.runtime import Argument, Runtime, launch_on
 from anyquant_backends.kernels.cuda.variants import Variant
 
 
@@ -15,7 +15,7 @@ class CupyRuntime(Runtime):
         return not cupy.cuda.runtime.is_hip
 
     def allocate(self, shape: Shape, dtype: str, like: Array, fill: int | None = None) -> Array:
-        with cupy.cuda.Device(like.device.id):
+        with like.device:
             array = cupy.empty(shape, BACKEND.dtype(dtype))
             if fill is not None:
                 array.data.memset_async(fill, array.nbytes)
@@ -25,19 +25,19 @@ class CupyRuntime(Runtime):
         return x if x.flags.c_contiguous else self.copy(x)
 
     def copy(self, x: Array) -> Array:
-        # As integers, which no floating-point mode can touch.
-        with cupy.cuda.Device(x.device.id):
+        # The values are copied as integers, because CuPy's kernels flush subnormal floats.
+        with x.device:
             return x.view(f"u{x.itemsize}").copy(order="C").view(x.dtype)
 
     def pointer(self, x: Array) -> int:
         return int(x.data.ptr)
 
     def launch(
-        self, variant: Variant, thread_blocks: int, arguments: Sequence[bytes], like: Array
+        self, variant: Variant, thread_blocks: int, arguments: Sequence[Argument], like: Array
     ) -> None:
-        with cupy.cuda.Device(like.device.id) as device:
-            stream = cupy.cuda.get_current_stream().ptr
-            launch_on(device.id, stream, variant, thread_blocks, arguments)
+        device = like.data.device_id
+        stream = cupy.cuda.get_current_stream(device).ptr
+        launch_on(device, stream, variant, thread_blocks, arguments)
 
 
 KERNELS = CudaKernels(CupyRuntime())

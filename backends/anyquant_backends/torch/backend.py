@@ -5,10 +5,17 @@ from typing import Any
 import torch
 
 from anyquant import BackendError, DTypeError
-from anyquant.extend import Array, Backend, backend_of
+from anyquant.extend import Array, Backend, backend_of, namespace
 from anyquant_backends.numpy.backend import BACKEND as NUMPY
 from anyquant_backends.torch import autograd
 from anyquant_backends.torch.views import from_numpy, to_numpy
+
+
+def _from_gpu(x: Array) -> Array:
+    """A view, unless a stride is negative: Torch aborts the process on importing one of those."""
+    if any(stride < 0 for stride in getattr(x, "strides", ())):
+        x = namespace(x).asarray(x, copy=True, device=x.device)
+    return torch.from_dlpack(x)
 
 
 class TorchBackend(Backend):
@@ -30,7 +37,7 @@ class TorchBackend(Backend):
     def adopt(self, x: Array, device: Any = None) -> Array:
         if not self.owns(x):
             on_gpu = hasattr(x, "__cuda_array_interface__") and backend_of(x).devices()
-            x = torch.from_dlpack(x) if on_gpu else from_numpy(NUMPY.adopt(x))
+            x = _from_gpu(x) if on_gpu else from_numpy(NUMPY.adopt(x))
         if device is None:
             return x
         try:

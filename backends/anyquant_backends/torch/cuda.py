@@ -1,4 +1,4 @@
-"""The CUDA kernels on Torch's allocator and current stream. CuPy compiles and launches them."""
+"""Runs the CUDA kernels on Torch's allocator and current stream, launching them through CuPy."""
 
 import warnings
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import torch
 from anyquant import AnyquantWarning
 from anyquant.extend import Array, Shape
 from anyquant_backends.kernels.cuda.operations import CudaKernels
-from anyquant_backends.kernels.cuda.runtime import Runtime, launch_on
+from anyquant_backends.kernels.cuda.runtime import Argument, Runtime, launch_on
 from anyquant_backends.kernels.cuda.variants import Variant
 
 
@@ -51,14 +51,12 @@ class TorchRuntime(Runtime):
         return int(x.data_ptr())
 
     def launch(
-        self, variant: Variant, thread_blocks: int, arguments: Sequence[bytes], like: Array
+        self, variant: Variant, thread_blocks: int, arguments: Sequence[Argument], like: Array
     ) -> None:
-        import cupy
-
-        index = like.device.index
-        with cupy.cuda.Device(index):
-            stream = torch.cuda.current_stream(index).cuda_stream
-            launch_on(index, stream, variant, thread_blocks, arguments)
+        device = like.get_device()
+        # Triton's launcher uses this too. torch.cuda.current_stream builds an object each time.
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        launch_on(device, stream, variant, thread_blocks, arguments)
 
 
 KERNELS = CudaKernels(TorchRuntime())

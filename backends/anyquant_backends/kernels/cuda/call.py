@@ -1,14 +1,12 @@
 """One operation's launches, and the arrays that they read and write."""
 
 import math
-from ctypes import c_int64
-from typing import Any
 
 from anyquant import Params
 from anyquant.extend import Array, Shape, dtype_name, namespace
 from anyquant_backends.kernels.cuda.geometry import ceil_div
 from anyquant_backends.kernels.cuda.records import THREADS, BlockParams
-from anyquant_backends.kernels.cuda.runtime import Runtime
+from anyquant_backends.kernels.cuda.runtime import Argument, Runtime
 from anyquant_backends.kernels.cuda.variants import Variant
 
 _ALIGNMENT = 16
@@ -75,8 +73,6 @@ class Call:
         parts = () if params is None else (params.scale, params.zero_point)
         return BlockParams(*(self.address(part, "float32") for part in parts))
 
-    def launch(self, variant: Variant, threads: int, *arguments: Any) -> None:
-        """Queue a kernel. Each argument is a record, or an integer that is passed in 64 bits."""
+    def launch(self, variant: Variant, threads: int, *arguments: Argument) -> None:
         blocks = min(ceil_div(threads, THREADS), self._runtime.most_thread_blocks)
-        encoded = [bytes(c_int64(each) if isinstance(each, int) else each) for each in arguments]
-        self._runtime.launch(variant, blocks, encoded, self._like)
+        self._runtime.launch(variant, blocks, arguments, self._like)

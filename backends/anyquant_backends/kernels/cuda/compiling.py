@@ -1,4 +1,4 @@
-"""Compiling with NVRTC, which needs no driver, and keeping the results on disk.
+"""Compiles kernels with NVRTC, which needs no driver, and caches the results on disk.
 
 CuPy's own compile path appends ``-ftz=true``, so NVRTC is called directly.
 """
@@ -6,11 +6,12 @@ CuPy's own compile path appends ``-ftz=true``, so NVRTC is called directly.
 import hashlib
 import os
 import uuid
-from contextlib import suppress
+import warnings
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from anyquant import BackendError
+from anyquant import AnyquantWarning, BackendError
 from anyquant_backends.kernels.cuda.variants import Variant, source_of
 
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true")
@@ -23,7 +24,7 @@ class Compiled(NamedTuple):
 
 
 def compile_variant(variant: Variant, architecture: str) -> Compiled:
-    """For a real architecture such as ``"sm_90"``, or a virtual one such as ``"compute_90"``."""
+    """Compile for a real architecture, like ``"sm_90"``, or a virtual one, ``"compute_90"``."""
     from cupy.cuda import nvrtc
 
     program = nvrtc.createProgram(source_of(variant), f"{variant}.cu", [], [])
@@ -39,7 +40,7 @@ def compile_variant(variant: Variant, architecture: str) -> Compiled:
 
 
 def architecture_for(capability: int) -> str:
-    """The device's own; for one that NVRTC does not know, PTX that its driver will finish."""
+    """The device's architecture. If NVRTC does not know it, a virtual one that the driver takes."""
     from cupy.cuda import nvrtc
 
     try:
@@ -59,7 +60,7 @@ def architecture_for(capability: int) -> str:
 
 
 def image_of(variant: Variant, capability: int) -> bytes:
-    """What a device of this compute capability, such as 90, can load."""
+    """The cubin or PTX for a device of this compute capability, such as 90."""
     from cupy.cuda import nvrtc
 
     architecture = architecture_for(capability)
@@ -80,21 +81,36 @@ def _cache_folder() -> Path:
 
 
 def _read(name: str) -> bytes | None:
+    """A cached image, or None if its file is missing, unreadable, cut short or damaged."""
     try:
         stored = (_cache_folder() / name).read_bytes()
-    except (OSError, RuntimeError):  # the latter where there is no home folder
+    except (OSError, RuntimeError):  # Path.home raises the latter if there is no home folder
         return None
     digest, image = stored[:_DIGEST_SIZE], stored[_DIGEST_SIZE:]
     return image if hashlib.sha256(image).digest() == digest else None
 
 
 def _write(name: str, image: bytes) -> None:
-    # Without a writable folder, each process compiles for itself.
-    with suppress(OSError, RuntimeError):
-        draft = _cache_folder() / f"{name}.{uuid.uuid4().hex}"
-        draft.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        folder = _cache_folder()
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = folder / f"{name}.{uuid.uuid4().hex}"
         try:
             draft.write_bytes(hashlib.sha256(image).digest() + image)
-            draft.replace(draft.with_name(name))
+            draft.replace(folder / name)
         finally:
             draft.unlink(missing_ok=True)
+    except OSError as error:
+        _warn_uncached(f"{folder}: {error.strerror}")
+    except RuntimeError as error:
+        _warn_uncached(str(error))
+
+
+@cache
+def _warn_uncached(reason: str) -> None:
+    """The cache on this function keeps it from warning again for every kernel."""
+    message = (
+        f"compiled CUDA kernels cannot be saved ({reason}), so the next run will compile them "
+        "again; set ANYQUANT_CUDA_CACHE to a writable folder"
+    )
+    warnings.warn(message, AnyquantWarning, stacklevel=2)

@@ -1,7 +1,6 @@
 """Describes formats, rounding rules and scale rules as the records that kernels take."""
 
 import math
-from ctypes import c_int64
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
@@ -11,7 +10,15 @@ import numpy as np
 from anyquant import Codebook, Float, Format, Int, PowerOfTwo, Scheme
 from anyquant.extend import FP32, Rounding, divisors, power_rule, smallest_scale
 from anyquant_backends.kernels.cuda import records
-from anyquant_backends.kernels.cuda.records import CELLS, HARDWARE, MODES, Element, Fit, Portion, Rule
+from anyquant_backends.kernels.cuda.records import (
+    CELLS,
+    HARDWARE,
+    MODES,
+    Element,
+    Fit,
+    Portion,
+    Rule,
+)
 
 _FAMILIES: dict[type, str] = {
     Int: "integer",
@@ -121,10 +128,10 @@ def has_grid(element: Format) -> bool:
 
 
 @lru_cache(maxsize=256)
-def table_of(element: Format) -> records.Codebook | c_int64:
+def table_of(element: Format) -> records.Codebook | int:
     """A codebook as a kernel argument, so that no copy to the device has to be waited for."""
     if not isinstance(element, Codebook):
-        return c_int64()
+        return 0
     table, unused = records.Codebook(), records.TABLE_SIZE - len(element.values)
     table.levels[:] = [*element.values, *[math.nan] * unused]
     table.midpoints[:] = [*_midpoints(element), *[math.inf] * (unused + 1)]

@@ -17,7 +17,8 @@ def ceil_div(number: int, size: int) -> int:
 
 
 def divisor(value: int) -> Divisor:
-    return Divisor(value, (2**64 - 1) // value)
+    shift = (value - 1).bit_length()
+    return Divisor(value, (2**64 - 1) // value, 2**32 * (2**shift - value) // value + 1, shift)
 
 
 @lru_cache(maxsize=1024)

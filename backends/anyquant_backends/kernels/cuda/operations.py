@@ -43,7 +43,6 @@ from anyquant_backends.kernels.cuda.records import BlockParams, Cast, Fit
 from anyquant_backends.kernels.cuda.statistics import StatisticsKernels, find_range
 from anyquant_backends.kernels.cuda.variants import Variant
 
-
 _NEAREST = Rounding()
 _PER_TENSOR = Scheme(Int(8))  # only its tiling is used
 

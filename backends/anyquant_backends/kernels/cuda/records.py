@@ -35,7 +35,13 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Divisor(Structure):
-    _fields_ = (("value", c_int64), ("reciprocal", c_uint64))
+    """A number, with the constants that divide by it through a multiplication."""
+
+    _fields_ = (
+        ("value", c_int64),
+        ("reciprocal", c_uint64),  # for 64-bit numbers
+        *_fields(c_uint32, "multiplier shift"),  # for numbers under 2**31
+    )
 
 
 class Layout(Structure):

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from ctypes import Structure, sizeof
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from anyquant.extend import Array, Shape
 from anyquant_backends.kernels.cuda.compiling import image_of
 from anyquant_backends.kernels.cuda.records import THREADS
 from anyquant_backends.kernels.cuda.variants import Variant
+
+# An integer or an address is passed in 64 bits, and a record by value.
+Argument = int | Structure
 
 
 class Runtime(ABC):
@@ -27,7 +31,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def contiguous(self, x: Array) -> Array:
-        """``x`` in C order; itself if it is already."""
+        """``x`` in C order, copied only if it is not already."""
 
     @abstractmethod
     def copy(self, x: Array) -> Array:
@@ -38,28 +42,31 @@ class Runtime(ABC):
 
     @abstractmethod
     def launch(
-        self, variant: Variant, thread_blocks: int, arguments: Sequence[bytes], like: Array
+        self, variant: Variant, thread_blocks: int, arguments: Sequence[Argument], like: Array
     ) -> None:
         """Queue a kernel on the device of ``like``, on the library's current stream there."""
 
 
 class _Stream(NamedTuple):
-    """All that CuPy's launcher reads of a stream, whichever library made it."""
+    """A stream of any library. CuPy's launcher reads only this attribute."""
 
     ptr: int
 
 
 def launch_on(
-    device: int, stream: int, variant: Variant, thread_blocks: int, arguments: Sequence[bytes]
+    device: int, stream: int, variant: Variant, thread_blocks: int, arguments: Sequence[Argument]
 ) -> None:
-    """Launch through CuPy, on ``device``, which must be the current one."""
-    function = _function(variant, device)
-    function((thread_blocks,), (THREADS,), by_value(arguments), stream=_Stream(stream))
+    """Launch a kernel through CuPy, on a stream of ``device``."""
+    import cupy
+
+    passed = tuple([each if type(each) is int else _by_value(each) for each in arguments])
+    with cupy.cuda.Device(device):
+        _function(variant, device)((thread_blocks,), (THREADS,), passed, stream=_Stream(stream))
 
 
-def by_value(arguments: Sequence[bytes]) -> tuple[Any, ...]:
-    """CuPy passes a NumPy array of one record to a kernel as that record's bytes."""
-    return tuple(np.frombuffer(argument, _record_dtype(len(argument))) for argument in arguments)
+def _by_value(record: Any) -> Any:
+    """CuPy passes a NumPy array of one structured item to a kernel as that item's bytes."""
+    return np.frombuffer(record, _record_dtype(sizeof(record)))
 
 
 @cache

@@ -11,6 +11,8 @@ constexpr u32 EXPONENT = 0x7F800000u;
 constexpr float FLOAT32_MAX = 3.402823466e+38f;
 constexpr u32 ALL_LANES = 0xFFFFFFFFu;
 
+struct Extent { float low, high; };
+
 DEVICE u32 bits_of(float value) { return __float_as_uint(value); }
 DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
 DEVICE float infinity() { return from_bits(EXPONENT); }
@@ -29,10 +31,9 @@ DEVICE i64 quotient(i64 number, const Divisor& divisor) {
     return estimate + (number - estimate * divisor.value >= divisor.value);
 }
 
-// For a number and a divisor under 2^31, the estimate for number + 1 needs no correction.
-DEVICE u32 small_quotient(u32 number, const Divisor& divisor) {
-    u64 low = (u64)(number + 1) * (u32)divisor.reciprocal;
-    return ((u64)(number + 1) * (u32)(divisor.reciprocal >> 32) + (low >> 32)) >> 32;
+// The number and the divisor must be under 2^31.
+DEVICE u32 quotient(u32 number, const Divisor& divisor) {
+    return (__umulhi(number, divisor.multiplier) + number) >> divisor.shift;
 }
 
 DEVICE i64 thread_index() { return (i64)blockIdx.x * THREADS + threadIdx.x; }

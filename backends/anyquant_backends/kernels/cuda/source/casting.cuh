@@ -14,6 +14,7 @@ struct OneBlock {
 // A watcher is shown each value, its level and whether it overflowed. This one ignores them.
 struct Unwatched {
     DEVICE void see(float, float, bool) {}
+    DEVICE bool wants_codes(const Cast&) const { return true; }
 };
 
 // A scale with its reciprocal. `cast_fast` is exact for magnitudes up to `limit`, which is
@@ -76,7 +77,7 @@ DEVICE void cast_ratios(
         if (DECODED) ratios.at[i] = finite_value(found.level, scaling, cast.largest);
     }
     if (DECODED) return store_pack(cast.out, pack, ratios);
-    if (cast.out == nullptr) return;
+    if (!watcher.wants_codes(cast)) return;
     if (bits_of(scaling.zero) == SIGN && store_by_hardware(ratios, pack, cast)) return;
     Codes codes;
     EACH_OF_PACK(i) codes.at[i] = nearest(ratios.at[i], scaling.zero, element).code;
@@ -88,7 +89,8 @@ template <class Watcher>
 DEVICE void cast_fast(
     const Values& values, i64 pack, Divider divider, const Cast& cast, Watcher& watcher
 ) {
-    if (FAMILY == FLOATING) divider.scaling.zero = -0.0f;  // It is so already; this saves adding it.
+    // A float has no zero point here. Making that a constant lets the compiler drop the additions.
+    if (FAMILY == FLOATING) divider.scaling.zero = -0.0f;
     Values ratios;
     EACH_OF_PACK(i) ratios.at[i] = divided(values.at[i], divider);
     cast_ratios(values, ratios, pack, divider.scaling, cast, watcher);
@@ -101,11 +103,12 @@ DEVICE bool cast_pack(
 ) {
     const Element& element = cast.element;
     Values values = widen_with_nan_signs(stored);
+    i64 pack = position >> 3;
     bool finite = all_within(values, FLOAT32_MAX);
     if (cast.fast && finite && count == PACK && source.uniform(count)) {
         Values ratios;
         EACH_OF_PACK(i) ratios.at[i] = values.at[i] / source.scaling.scale;
-        cast_ratios(values, ratios, position >> 3, source.scaling, cast, watcher);
+        cast_ratios(values, ratios, pack, source.scaling, cast, watcher);
         return true;
     }
     Codes codes = {};
@@ -120,7 +123,7 @@ DEVICE bool cast_pack(
         if (i + 1 < count) source.advance(position + i + 1);
     }
     if (DECODED) store_values(cast.out, position, count, values);
-    else if (cast.out) store_codes(cast.out, position >> 3, count, element.bits, codes);
+    else if (watcher.wants_codes(cast)) store_codes(cast.out, pack, count, element.bits, codes);
     return finite;
 }
 

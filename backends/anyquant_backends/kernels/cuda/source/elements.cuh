@@ -1,4 +1,4 @@
-// Converts one value to a code of FAMILY and back, in general and by a fast path for the usual case.
+// Converts one value to a code of FAMILY and back. `nearest` is a fast path for the usual case.
 #pragma once
 #include "rounding.cuh"
 

@@ -1,4 +1,4 @@
-// Encodes values under given params.
+// Encodes values under given params. `finite` may be null.
 #include "casting.cuh"
 #include "stream.cuh"
 
@@ -21,7 +21,8 @@ KERNEL encode(
         [&](i64 position, int count) {
             Cursor cursor(layout, params, position);
             Stored stored = load(x, position, count);
-            if (!cast_pack(stored, position, count, cursor, cast, watcher) && finite) *finite = false;
+            bool clean = cast_pack(stored, position, count, cursor, cast, watcher);
+            if (!clean && finite) *finite = false;
         }
     );
 }

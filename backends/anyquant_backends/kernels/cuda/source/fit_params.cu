@@ -7,6 +7,6 @@ KERNEL fit_params(
 ) {
     share_table(table, element);
     for (i64 block = thread_index(); block < blocks; block += thread_count()) {
-        fit_block(low[block], high[block], fit, element, block, true);
+        fit_block({low[block], high[block]}, fit, element, block, true);
     }
 }

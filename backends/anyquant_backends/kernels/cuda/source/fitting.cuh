@@ -27,9 +27,11 @@ DEVICE float ideal_scale(float low, float high, const Fit& fit) {
     return fit.signed_extreme && high > -low ? -scale : scale;
 }
 
+// If `record` is true, the params are also written to `fit.params`.
 DEVICE Scaling fit_block(
-    float low, float high, const Fit& fit, const Element& element, i64 block, bool record
+    Extent range, const Fit& fit, const Element& element, i64 block, bool record
 ) {
+    float low = range.low, high = range.high;
     float ideal = ideal_scale(low, high, fit), scale = ideal, zero = fit.fixed_zero;
     float smallest = fit.smallest;
     if (fit.tensor_scale) {

@@ -7,12 +7,11 @@
 constexpr u32 NO_PACK = ~0u;
 
 // The index in the tensor of this thread's pack number `turn`.
-DEVICE u32 pack_of(u32 turn, const Task& task, const Walk& walk) {
-    u32 item = (u32)task.item + turn * walk.team;
-    u32 line = walk.lines > 1 ? small_quotient(item, walk.line_items) : 0;
+DEVICE u32 pack_of(u32 turn, const PackTask& task, const Walk& walk) {
+    u32 item = task.item + turn * walk.team, line = quotient(item, walk.line_items);
     u32 column = item - line * (u32)walk.line_items.value;
-    bool inside = item < (u32)task.stop && column < (u32)(task.width >> 3);
-    return inside ? (u32)(task.start >> 3) + line * (u32)(walk.line_stride >> 3) + column : NO_PACK;
+    u32 pack = task.start + line * (u32)(walk.line_stride >> 3) + column;
+    return item < task.stop && column < task.width ? pack : NO_PACK;
 }
 
 KERNEL minmax(
@@ -21,22 +20,24 @@ KERNEL minmax(
     specialize(cast.element);
     share_table(table, cast.element);
     Unwatched watcher;
-    each_task(walk, [&](const Task& task) {
+    each_task<u32>(walk, [&](const PackTask& task) {
         u32 packs[PACKS];
-        Stored stored[PACKS] = {};
+        Stored stored[PACKS];
         UNROLLED(i, PACKS) {
             packs[i] = pack_of(i, task, walk);
-            if (packs[i] != NO_PACK) stored[i] = load_pack(x, packs[i]);
+            // Loading the block's first pack again is cheaper than a branch, and keeps the range.
+            stored[i] = load_pack(x, packs[i] == NO_PACK ? task.start : packs[i]);
         }
         bool clean = true;
         Ends ends = ends_of({});
         UNROLLED(i, PACKS) ends = merged(ends, finite_ends_of(stored[i], clean));
         Extent range = team_extent(ends, walk);
-        Scaling scaling = fit_block(range.low, range.high, fit, cast.element, task.block, task.leads);
+        Scaling scaling = fit_block(range, fit, cast.element, task.block, task.leads);
         Divider divider = divider_of(scaling, cast);
         if (clean && peak_of(range) <= divider.limit) {
             UNROLLED(i, PACKS) {
-                if (packs[i] != NO_PACK) cast_fast(widen(stored[i]), packs[i], divider, cast, watcher);
+                if (packs[i] == NO_PACK) continue;
+                cast_fast(widen(stored[i]), packs[i], divider, cast, watcher);
             }
             return;
         }

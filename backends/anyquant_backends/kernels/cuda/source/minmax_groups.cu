@@ -1,5 +1,5 @@
-// `minmax` for consecutive groups of 2^shift packs, from 2 to 32. A warp loads adjacent packs, which
-// belong to many groups, and then each lane fits a different group.
+// Does the work of `minmax` for consecutive groups of 2, 4, 8, 16 or 32 packs. A warp loads
+// adjacent packs, which belong to many groups, and then each lane fits a different group.
 #include "casting.cuh"
 #include "fitting.cuh"
 #include "ranges.cuh"
@@ -40,7 +40,7 @@ KERNEL minmax_groups(
             Extent range = extent_of(group_ends[group]);
             u32 block = (first >> shift) + group;
             bool inside = block < total >> shift;
-            Scaling scaling = fit_block(range.low, range.high, fit, cast.element, block, inside);
+            Scaling scaling = fit_block(range, fit, cast.element, block, inside);
             Divider divider = divider_of(scaling, cast);
             if (!inside || peak_of(range) > divider.limit) divider.limit = -1;
             dividers[group] = divider;

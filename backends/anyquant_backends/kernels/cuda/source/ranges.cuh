@@ -6,7 +6,6 @@
 
 // The bits of the lowest value and then of the highest, in DTYPE. The range includes 0.
 struct Ends { u32 words[VECTORS]; };
-struct Extent { float low, high; };
 
 constexpr u32 SIGNS = DTYPE == FLOAT32 ? SIGN : 0x80008000u;
 constexpr u32 INFINITIES =

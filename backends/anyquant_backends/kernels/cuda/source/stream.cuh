@@ -47,10 +47,10 @@ struct Cursor {
 
 // The block of a pack under `layout.whole_packs`.
 DEVICE u32 block_of(u32 pack, const Layout& layout) {
-    if (layout.columns.value == layout.count) return small_quotient(pack, layout.run_packs);
-    u32 row = small_quotient(pack, layout.row_packs), batch = small_quotient(row, layout.rows);
-    u32 band = small_quotient(row - batch * (u32)layout.rows.value, layout.height);
-    u32 run = small_quotient(pack - row * (u32)layout.row_packs.value, layout.run_packs);
+    if (layout.columns.value == layout.count) return quotient(pack, layout.run_packs);
+    u32 row = quotient(pack, layout.row_packs), batch = quotient(row, layout.rows);
+    u32 band = quotient(row - batch * (u32)layout.rows.value, layout.height);
+    u32 run = quotient(pack - row * (u32)layout.row_packs.value, layout.run_packs);
     return batch * (u32)layout.batch_blocks + band * (u32)layout.band_blocks + run;
 }
 

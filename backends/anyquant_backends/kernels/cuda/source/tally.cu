@@ -10,6 +10,8 @@ struct Counter {
         overflows += overflowed;
         underflows += level == 0 && x != 0 && is_finite(x);
     }
+
+    DEVICE bool wants_codes(const Cast& cast) const { return cast.out != nullptr; }
 };
 
 // The totals must start as zeros. If `cast.out` is null, no codes are written.

@@ -4,43 +4,50 @@
 #include "ranges.cuh"
 
 // A block is `lines` stretches of `width` adjacent values, cut into items of `walk.unit` values.
-struct Task {
-    i64 block, share, start, width, lines;
-    i64 item, stop;  // this thread's first item, and the end of the team's
-    bool leads;      // true in one thread of the team
+// `start` and `width` count values in a `Task`, and packs in the cheaper `PackTask`.
+template <class Index> struct TaskOf {
+    Index block, share, start, width, lines;
+    Index item, stop;  // this thread's first item, and the end of the team's
+    bool leads;        // true in one thread of the team
 };
+typedef TaskOf<i64> Task;
+typedef TaskOf<u32> PackTask;
 
-DEVICE Task task_of(i64 index, const Walk& walk) {
-    Task task = {};
-    if (index >= walk.tasks) return task;
+template <class Index> DEVICE TaskOf<Index> task_of(Index index, const Walk& walk) {
+    TaskOf<Index> task = {};
+    if (index >= (Index)walk.tasks) return task;
     const Layout& layout = walk.layout;
+    constexpr bool in_packs = sizeof(Index) == sizeof(u32);
+    Index columns = (in_packs ? layout.row_packs : layout.columns).value, rows = layout.rows.value;
+    Index width = (in_packs ? layout.run_packs : layout.width).value, height = layout.height.value;
+    Index blocks = walk.blocks.value, share_items = walk.share_items;
     // Neighbouring teams take neighbouring blocks, so that narrow ones are read together.
-    if (walk.tasks > walk.blocks.value) task.share = quotient(index, walk.blocks);
-    task.block = index - task.share * walk.blocks.value;
-    i64 run = task.block;
+    if ((Index)walk.tasks > blocks) task.share = quotient(index, walk.blocks);
+    task.block = index - task.share * blocks;
+    Index run = task.block;
     task.lines = walk.lines;
     if (layout.columns.value < layout.count) {
-        i64 band = quotient(task.block, walk.band_blocks), batch = quotient(band, walk.bands);
-        i64 row = (band - batch * walk.bands.value) * layout.height.value;
-        run -= band * layout.band_blocks;
-        task.start = (batch * layout.rows.value + row) * layout.columns.value;
-        if (layout.height.value > 1) task.lines = least(task.lines, layout.rows.value - row);
+        Index band = quotient(task.block, walk.band_blocks), batch = quotient(band, walk.bands);
+        Index row = (band - batch * (Index)walk.bands.value) * height;
+        run -= band * (Index)layout.band_blocks;
+        task.start = (batch * rows + row) * columns;
+        if (height > 1) task.lines = least(task.lines, rows - row);
     }
-    i64 column = run * layout.width.value, first = task.share * walk.share_items;
+    Index column = run * width, first = task.share * share_items;
     u32 lane = threadIdx.x & (walk.team - 1);
     task.start += column;
-    task.width = least(layout.width.value, layout.columns.value - column);
+    task.width = least(width, columns - column);
     task.item = first + lane;
-    task.stop = least(first + walk.share_items, task.lines * walk.line_items.value);
+    task.stop = least(first + share_items, task.lines * (Index)walk.line_items.value);
     task.leads = lane == 0;
     return task;
 }
 
 // Every thread calls `work` equally often, with an empty task if need be, so it may use barriers.
-template <class Work> DEVICE void each_task(const Walk& walk, Work work) {
-    i64 teams = THREADS >> walk.team_shift;
-    for (i64 first = blockIdx.x * teams; first < walk.tasks; first += gridDim.x * teams) {
-        work(task_of(first + (threadIdx.x >> walk.team_shift), walk));
+template <class Index = i64, class Work> DEVICE void each_task(const Walk& walk, Work work) {
+    Index teams = THREADS >> walk.team_shift;
+    for (Index first = blockIdx.x * teams; first < (Index)walk.tasks; first += gridDim.x * teams) {
+        work(task_of<Index>(first + (threadIdx.x >> walk.team_shift), walk));
     }
 }
 
