@@ -9,7 +9,7 @@ from typing import Self
 from anyquant.arrays import Array, flatten, float_dtype_name, namespace, size_of, widen
 from anyquant.blocks import raise_nonfinite
 from anyquant.dispatch.kernels import Sums
-from anyquant.dispatch.selection import computed, kernels_for, place
+from anyquant.dispatch.selection import computed, kernels_for, place, working_on
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.integer import Int
 from anyquant.scheme import Scheme
@@ -56,8 +56,9 @@ class ErrorTotals:
         for array in (x, y):
             float_dtype_name(array.dtype)
         count = size_of(x)
-        sums = kernels_for(x, _ANY_SCHEME).compare(x, y) if count else None
-        return self._take(count, sums or _sums(x, y))
+        with working_on(x):
+            sums = kernels_for(x, _ANY_SCHEME).compare(x, y) if count else None
+            return self._take(count, sums or _sums(x, y))
 
     def merge(self, other: "ErrorTotals") -> Self:
         return self._take(other.count, other._sums)

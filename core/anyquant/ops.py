@@ -13,6 +13,7 @@ from anyquant.dispatch.selection import (
     place,
     select_kernels,
     use_backend,
+    working_on,
     wraps_fake_quantize,
 )
 from anyquant.errors import DTypeError, OptionError, PluginError
@@ -59,8 +60,7 @@ def quantize(
     """
     scheme = get_scheme(scheme, scale_dtype=scale_dtype)
     rule = rounding_for(scheme.element, rounding, overflow, seed, nonfinite)
-    with use_backend(backend):
-        x = place(x)
+    with use_backend(backend), working_on(place(x)) as x:
         dtype = float_dtype_name(x.dtype)
         result = _run(x, scheme, method, options, params, rule, nonfinite, decoded=False)
         if isinstance(result, QuantizedTensor):
@@ -113,8 +113,7 @@ def round_trip(
         take("nonfinite"),
     )
     rule = rounding_for(scheme.element, take("rounding"), take("overflow"), take("seed"), nonfinite)
-    with use_backend(take("backend")):
-        x = place(x)
+    with use_backend(take("backend")), working_on(place(x)) as x:
         float_dtype_name(x.dtype)
         result = _run(x, scheme, take("method"), options, params, rule, nonfinite, decoded=True)
         if isinstance(result, QuantizedTensor):
@@ -146,8 +145,7 @@ def encode(
     """
     scheme = Scheme(get_format(format), scale_dtype=None)
     rule = rounding_for(scheme.element, rounding, overflow, seed, "saturate")
-    with use_backend(backend):
-        x = place(x)
+    with use_backend(backend), working_on(place(x)) as x:
         xp, dtype = namespace(x), float_dtype_name(x.dtype)
         if not holds_nan(scheme.element) and not is_lazy(x) and bool(xp.any(xp.isnan(x))):
             raise_nonfinite(

@@ -4,7 +4,7 @@ import math
 from operator import itemgetter
 
 from anyquant.arrays import Array, DType, device_of, float_dtype_name, namespace, size_of, widen
-from anyquant.dispatch.selection import kernels_for, place, use_backend
+from anyquant.dispatch.selection import kernels_for, place, use_backend, working_on
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.packing import packed_size
 from anyquant.scheme import Params
@@ -21,9 +21,8 @@ def matmul(x: Array, q: QuantizedTensor, *, backend: str | None = None) -> Array
     """
     if not isinstance(q, QuantizedTensor):
         raise DTypeError(f"expected a QuantizedTensor as the weights, got {type(q).__name__}")
-    with use_backend(backend):
-        x, q = _placed(x), q._map(place)
-        xp = namespace(x)
+    with use_backend(backend), working_on(_placed(x)) as x:
+        xp, q = namespace(x), q._map(place)
         float_dtype_name(x.dtype)
         if namespace(q.data) is not xp or q.device != device_of(x):
             raise DTypeError("the two are in different libraries or devices; move one with q.to()")

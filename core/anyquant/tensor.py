@@ -21,7 +21,15 @@ from anyquant.arrays import (
     size_of,
 )
 from anyquant.definition.given import settle_params
-from anyquant.dispatch.selection import beside, kernels_for, move, place, resolve_dtype, use_backend
+from anyquant.dispatch.selection import (
+    beside,
+    kernels_for,
+    move,
+    place,
+    resolve_dtype,
+    use_backend,
+    working_on,
+)
 from anyquant.errors import DTypeError, OptionError, ScaleError
 from anyquant.formats.integer import Int
 from anyquant.formats.packing import code_dtype_name
@@ -60,17 +68,18 @@ class QuantizedTensor:
         """A tensor from unpacked codes, as ``codes`` gives them, and their params."""
         scheme, codes = get_scheme(scheme), place(codes)
         shape = tuple(codes.shape)
-        _check_codes(codes, scheme.element)
-        if params is not None:
-            params = settle_params(
-                params_beside(params, codes), scheme, shape, codes, decoding=True
-            )
-        elif scheme.scaled:
-            raise ScaleError(f"codes of {scheme} need their params")
-        data = no_data(codes)
-        if size_of(codes):
-            data = kernels_for(codes, scheme).pack(codes, scheme.element)
-        return assemble(data, shape, scheme, params, value_dtype_name(dtype))
+        with working_on(codes):
+            _check_codes(codes, scheme.element)
+            if params is not None:
+                params = settle_params(
+                    params_beside(params, codes), scheme, shape, codes, decoding=True
+                )
+            elif scheme.scaled:
+                raise ScaleError(f"codes of {scheme} need their params")
+            data = no_data(codes)
+            if size_of(codes):
+                data = kernels_for(codes, scheme).pack(codes, scheme.element)
+            return assemble(data, shape, scheme, params, value_dtype_name(dtype))
 
     @property
     def size(self) -> int:
@@ -102,7 +111,8 @@ class QuantizedTensor:
         """One per block, int32 for an integer format; None when the scheme has none."""
         xp, values = namespace(self.data), self._zero_point()
         if values is not None and isinstance(self.scheme.element, Int):
-            return xp.astype(values, xp.int32)
+            with working_on(values):
+                return xp.astype(values, xp.int32)
         return values
 
     @property
@@ -137,8 +147,7 @@ class QuantizedTensor:
 
     def dequantize(self, dtype: str | DType | None = None, *, backend: str | None = None) -> Array:
         """The values, in the original's library, device, shape and (by default) dtype."""
-        with use_backend(backend):
-            data = place(self.data)
+        with use_backend(backend), working_on(place(self.data)) as data:
             tensor = self if data is self.data else self._map(place)
             return tensor._values(self.dtype if dtype is None else value_dtype_name(dtype))
 
@@ -160,7 +169,8 @@ class QuantizedTensor:
     def _zero_point(self) -> Array | None:
         if self.scheme.zero_point is None:
             return self._decoded("zero_point")
-        return filled(self.scheme.scale_shape(self.shape), self.scheme.zero_point, self.data)
+        with working_on(self.data):
+            return filled(self.scheme.scale_shape(self.shape), self.scheme.zero_point, self.data)
 
     def _map(self, convert: Callable[[Array], Array]) -> QuantizedTensor:
         parts = {

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import array_api_compat
@@ -25,6 +26,10 @@ class Backend:
     def prepare(self, x: Array) -> Array:
         """One of the library's arrays, in a form that its Array API functions treat plainly."""
         return x
+
+    def working_on(self, x: Array) -> AbstractContextManager[Array]:
+        """A context that gives ``x`` and makes its device current, if the library needs that."""
+        return nullcontext(x)
 
     def dtype(self, name: str, like: Array) -> DType:
         xp = namespace(like)

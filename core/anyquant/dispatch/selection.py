@@ -143,6 +143,11 @@ def place(x: Array, device: Any = None) -> Array:
     return x if device is None else move(x, None, device)
 
 
+def working_on(x: Array) -> AbstractContextManager[Array]:
+    """A context that gives ``x``, and in which new arrays are made on its device."""
+    return backend_of(x).working_on(x)
+
+
 def check_device(device: Any) -> None:
     """Fail now if files cannot be converted on the chosen backend's ``device``."""
     if device is not None and is_lazy(place(host().from_buffer(bytearray(1), "uint8", ()), device)):

@@ -15,7 +15,7 @@ from anyquant.arrays import (
     size_of,
 )
 from anyquant.blocks import Blocks
-from anyquant.dispatch.selection import beside, host, place
+from anyquant.dispatch.selection import beside, host, place, working_on
 from anyquant.errors import (
     CalibrationError,
     FileFormatError,
@@ -76,9 +76,10 @@ class Observer:
             return self
         shape = self.scheme.scale_shape(tuple(batch.shape))
         self._check_room(shape, size_of(batch), batch)
-        found = statistics_of(batch, self._calibrator, self.scheme, self._nonfinite)
-        if self.samples:
-            found = self._calibrator.update(_beside(self._statistics, found), found)
+        with working_on(batch):
+            found = statistics_of(batch, self._calibrator, self.scheme, self._nonfinite)
+            if self.samples:
+                found = self._calibrator.update(_beside(self._statistics, found), found)
         self._commit(found, shape, size_of(batch))
         return self
 
@@ -88,8 +89,9 @@ class Observer:
             raise CalibrationError(f"cannot merge {other!r} into {self!r}; build both alike")
         found = other._statistics
         if self.samples and other.samples:
-            self._check_room(other._shape, other.samples, next(iter(self._statistics.values())))
-            found = self._calibrator.merge(self._statistics, _beside(found, self._statistics))
+            with working_on(next(iter(self._statistics.values()))) as like:
+                self._check_room(other._shape, other.samples, like)
+                found = self._calibrator.merge(self._statistics, _beside(found, self._statistics))
         if other.samples:
             self._commit(found, other._shape, other.samples)
         return self
@@ -103,7 +105,8 @@ class Observer:
             raise CalibrationError(
                 f"the {self.name} observer has seen no data; call update() with a batch first"
             )
-        return unflatten(self._calibrator.choose(self._statistics, scheme), scheme, self._shape)
+        with working_on(next(iter(self._statistics.values()))):
+            return unflatten(self._calibrator.choose(self._statistics, scheme), scheme, self._shape)
 
     def __call__(self, blocks: Blocks) -> Params:
         """As a ``method=``: params from what it has seen or, if nothing, from the tensor alone."""

@@ -18,7 +18,7 @@ from anyquant.arrays import (
 from anyquant.blocks import Blocks, raise_nonfinite
 from anyquant.choosing import get_method
 from anyquant.definition.counting import Tally
-from anyquant.dispatch.selection import beside, computed, host, kernels_for, place
+from anyquant.dispatch.selection import beside, computed, host, kernels_for, place, working_on
 from anyquant.errors import CalibrationError, FileFormatError, OptionError, ShapeError
 from anyquant.observers.delayed import DelayedScaling, DelayedState
 from anyquant.ops import dequantize, quantize, rounding_for
@@ -141,7 +141,8 @@ class FP8Quantizer:
         if self._delay is None or size_of(x) == 0:
             result = quantize(x, self._scheme, method=self._config.calibration_method, **options)
         else:
-            result = self._cast_delayed(x, self._delay, options)
+            with working_on(x):
+                result = self._cast_delayed(x, self._delay, options)
         self._calls += size_of(x) > 0
         return result
 
