@@ -88,6 +88,20 @@ def test_every_device_keeps_its_own_arrays(cupy):
         assert_same_tensor(again, expected("int8-row", values.get()))
 
 
+@pytest.mark.filterwarnings("error")  # CuPy warns when it reads another device's memory
+@pytest.mark.parametrize("scheme", ["uint4-g32", "nvfp4"])
+def test_a_search_runs_on_the_arrays_device_when_another_is_current(cupy, scheme):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two physical GPUs")
+    with cupy.cuda.Device(1):
+        x = cupy.asarray(X)
+        wanted = aq.quantize(x, scheme, method="mse")
+    with cupy.cuda.Device(0):
+        q = aq.quantize(x, scheme, method="mse")
+        assert q.data.device.id == q.scale.device.id == 1
+        assert_same_tensor(q, wanted)
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda:999", -1])
 def test_an_unknown_device_is_named(cupy, device):
     with pytest.raises(aq.BackendError, match="it has cuda:0"):

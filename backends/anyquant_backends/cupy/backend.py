@@ -1,6 +1,8 @@
 """CuPy arrays: their dtypes and devices, and moving data to and from them."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ml_dtypes
@@ -19,6 +21,12 @@ class CupyBackend(Backend):
 
     def devices(self) -> list[str]:
         return [f"cuda:{index}" for index in range(DEVICE_COUNT)]
+
+    @contextmanager
+    def working_on(self, x: Array) -> Iterator[Array]:
+        """CuPy allocates and computes on the current device, wherever its operands are."""
+        with x.device:
+            yield x
 
     def dtype(self, name: str, like: Array = None) -> DType:
         if name == "bfloat16" and int(cupy.__version__.partition(".")[0]) < 14:

@@ -35,7 +35,8 @@ def _has_cupy() -> bool:
 
 class TorchRuntime(Runtime):
     def serves(self, x: Array) -> bool:
-        return x.is_cuda and _has_cupy()
+        # A subclass, such as a tracer's fake tensor, may have no memory to point at.
+        return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cuda and _has_cupy()
 
     def allocate(self, shape: Shape, dtype: str, like: Array, fill: int | None = None) -> Array:
         array = torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
