@@ -1,13 +1,15 @@
 """CuPy arrays: their dtypes and devices, and moving data to and from them."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from anyquant import BackendError, DTypeError
-from anyquant.extend import Array, Backend, DType, backend_of, dtype_name
+from anyquant.extend import Array, Backend, DType, backend_of, dtype_name, is_out_of_memory
 from anyquant_backends.cupy.library import DEVICE_COUNT, cupy
 
 _DLPACK_CUDA = (2, 13)  # device memory, and managed memory
@@ -19,6 +21,12 @@ class CupyBackend(Backend):
 
     def devices(self) -> list[str]:
         return [f"cuda:{index}" for index in range(DEVICE_COUNT)]
+
+    @contextmanager
+    def working_on(self, x: Array) -> Iterator[Array]:
+        """CuPy allocates and computes on the current device, wherever its operands are."""
+        with x.device:
+            yield x
 
     def dtype(self, name: str, like: Array = None) -> DType:
         if name == "bfloat16" and int(cupy.__version__.partition(".")[0]) < 14:
@@ -33,7 +41,7 @@ class CupyBackend(Backend):
             return x
         owner = backend_of(x)
         if dtype_name(x.dtype) == "bfloat16":
-            self.dtype("bfloat16")  # refuses it where CuPy lacks it
+            self.dtype("bfloat16")  # raises if this CuPy has no bfloat16
         try:
             if not self.owns(x):
                 x = self._imported(owner.prepare(x), owner)
@@ -42,19 +50,21 @@ class CupyBackend(Backend):
             with cupy.cuda.Device(index):
                 return cupy.asarray(x)
         except (BufferError, TypeError, ValueError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
             raise BackendError(f"cannot move a {type(x).__name__} to CuPy: {error}") from error
 
     def to_host(self, x: Array) -> Array:
         return x.get()
 
     def _imported(self, x: Array, owner: Backend) -> Array:
-        """Another library's array as a CuPy view if it is on a GPU, and else as NumPy's."""
+        """A CuPy view of another library's GPU array, or a NumPy array if it is on the host."""
         if getattr(x, "requires_grad", False):
             x = x.detach()
         kind, index = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (None, 0)
         if kind not in _DLPACK_CUDA:
             return np.asarray(owner.to_host(x))
-        with cupy.cuda.Device(index):  # the exchange orders it before that device's stream
+        with cupy.cuda.Device(index):  # DLPack makes this device's current stream wait for it
             return cupy.from_dlpack(x)
 
     def _index(self, device: Any) -> int:

@@ -1,7 +1,7 @@
 """Casting values to a format and back, without a scale."""
 
 from anyquant.common.arrays import Array, DType, float_dtype_name, is_lazy, namespace, size_of
-from anyquant.dispatch.selection import kernels_for, place, use_backend
+from anyquant.dispatch.selection import kernels_for, place, use_backend, working_on
 from anyquant.formats.lookup import get_format, holds_nan
 from anyquant.formats.protocol import Format
 from anyquant.methods.blocks import raise_nonfinite
@@ -25,8 +25,7 @@ def encode(
     """
     scheme = Scheme(get_format(format), scale_dtype=None)
     rule = rounding_for(scheme.element, rounding, overflow, seed, "saturate")
-    with use_backend(backend):
-        x = place(x)
+    with use_backend(backend), working_on(place(x)) as x:
         xp, dtype = namespace(x), float_dtype_name(x.dtype)
         if not holds_nan(scheme.element) and not is_lazy(x) and bool(xp.any(xp.isnan(x))):
             raise_nonfinite(

@@ -8,6 +8,7 @@ from anyquant.dispatch.selection import (
     place,
     select_kernels,
     use_backend,
+    working_on,
     wraps_fake_quantize,
 )
 from anyquant.errors import DTypeError
@@ -51,8 +52,7 @@ def quantize(
     """
     scheme = get_scheme(scheme, scale_dtype=scale_dtype)
     rule = rounding_for(scheme.element, rounding, overflow, seed, nonfinite)
-    with use_backend(backend):
-        x = place(x)
+    with use_backend(backend), working_on(place(x)) as x:
         dtype = float_dtype_name(x.dtype)
         result = Encoding(x, scheme, rule, nonfinite, decoded=False).run(method, options, params)
         if isinstance(result, QuantizedTensor):
@@ -105,8 +105,7 @@ def round_trip(
         take("nonfinite"),
     )
     rule = rounding_for(scheme.element, take("rounding"), take("overflow"), take("seed"), nonfinite)
-    with use_backend(take("backend")):
-        x = place(x)
+    with use_backend(take("backend")), working_on(place(x)) as x:
         float_dtype_name(x.dtype)
         encoding = Encoding(x, scheme, rule, nonfinite, decoded=True)
         result = encoding.run(take("method"), options, params)

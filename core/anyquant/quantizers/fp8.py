@@ -17,7 +17,7 @@ from anyquant.common.arrays import (
 )
 from anyquant.common.options import check_choice, is_integer
 from anyquant.definition.counting import Tally
-from anyquant.dispatch.selection import beside, computed, host, kernels_for, place
+from anyquant.dispatch.selection import beside, computed, host, kernels_for, place, working_on
 from anyquant.errors import CalibrationError, FileFormatError, OptionError, ShapeError
 from anyquant.methods.blocks import Blocks, raise_nonfinite
 from anyquant.methods.lookup import get_method
@@ -142,7 +142,8 @@ class FP8Quantizer:
         if self._delay is None or size_of(x) == 0:
             result = quantize(x, self._scheme, method=self._config.calibration_method, **options)
         else:
-            result = self._cast_delayed(x, self._delay, options)
+            with working_on(x):
+                result = self._cast_delayed(x, self._delay, options)
         self._calls += size_of(x) > 0
         return result
 

@@ -1,23 +1,22 @@
 """One operation's launches, and the arrays that they read and write."""
 
 import math
-from ctypes import c_int64
-from typing import Any
 
 from anyquant import Params
 from anyquant.extend import Array, Shape, dtype_name, namespace
 from anyquant_backends.kernels.cuda.geometry import ceil_div
 from anyquant_backends.kernels.cuda.records import THREADS, BlockParams
-from anyquant_backends.kernels.cuda.runtime import Runtime
+from anyquant_backends.kernels.cuda.runtime import Argument, Runtime
 from anyquant_backends.kernels.cuda.variants import Variant
 
 _ALIGNMENT = 16
 
 
 class Call:
-    """Works on the device of ``like``, and keeps each copy alive until its kernel is queued.
+    """Allocates and launches on the device of ``like``.
 
-    After that, the allocator hands the memory only to later work on the same stream.
+    It keeps temporary copies alive until their kernels are queued. That is long enough, because
+    the allocator gives freed memory only to later work on the same stream.
     """
 
     def __init__(self, runtime: Runtime, like: Array) -> None:
@@ -28,8 +27,12 @@ class Call:
         return self._runtime.allocate(shape, dtype, self._like, fill)
 
     def flag(self) -> Array:
-        """True, until a kernel clears it."""
+        """A boolean on the device that is true until a kernel clears it."""
         return self.new((), "bool", 1)
+
+    def output(self, x: Array | None) -> int:
+        """The address of an array that ``new`` made; 0 for None."""
+        return 0 if x is None else self._runtime.pointer(x)
 
     def address(self, x: Array | None, dtype: str | None = None, alignment: int = 1) -> int:
         """Where a kernel finds the values of ``x`` in C order; 0 for None."""
@@ -39,10 +42,12 @@ class Call:
             xp = namespace(x)
             x = xp.astype(x, getattr(xp, dtype))
         x = self._runtime.contiguous(x)
-        if self._runtime.pointer(x) % alignment:
+        pointer = self._runtime.pointer(x)
+        if pointer % alignment:
             x = self._runtime.copy(x)
+            pointer = self._runtime.pointer(x)
         self._held.append(x)
-        return self._runtime.pointer(x)
+        return pointer
 
     def aligned(self, x: Array) -> int:
         """An address from which 16 bytes can be loaded at once."""
@@ -57,7 +62,7 @@ class Call:
 
     def converted(self, x: Array, kernel: str, dtype: str) -> Array:
         out, count = self.new(tuple(x.shape), dtype), math.prod(x.shape)
-        self.launch(Variant(kernel), count, self.address(x), count, self.address(out))
+        self.launch(Variant(kernel), count, self.address(x), count, self.output(out))
         return out
 
     def restored(self, values: Array, dtype: str) -> Array:
@@ -68,8 +73,6 @@ class Call:
         parts = () if params is None else (params.scale, params.zero_point)
         return BlockParams(*(self.address(part, "float32") for part in parts))
 
-    def launch(self, variant: Variant, threads: int, *arguments: Any) -> None:
-        """Arguments are records, or integers and addresses, which take 64 bits."""
+    def launch(self, variant: Variant, threads: int, *arguments: Argument) -> None:
         blocks = min(ceil_div(threads, THREADS), self._runtime.most_thread_blocks)
-        encoded = [bytes(c_int64(each) if isinstance(each, int) else each) for each in arguments]
-        self._runtime.launch(variant, blocks, encoded, self._like)
+        self._runtime.launch(variant, blocks, arguments, self._like)
