@@ -22,13 +22,13 @@ class House(ax.Conventions):
 
 
 @pytest.fixture
-def model(tmp_path, request):
-    request.addfinalizer(lambda: registry().remove(RUN_TIME))
+def model(tmp_path):
     aq.register("conventions", "house", House())
     x = weights((16, 32))
     names = ["left", "right", "other", "switch", "lm_head"]
     tensors = {f"{name}.weight": x * np.float32(1 + n) for n, name in enumerate(names)}
-    return write_model(tmp_path / "model", tensors)
+    yield write_model(tmp_path / "model", tensors)
+    registry().remove(RUN_TIME)
 
 
 def test_a_plugins_names_count_beside_the_bundled_ones(model, tmp_path):

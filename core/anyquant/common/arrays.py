@@ -8,7 +8,10 @@ import array_api_compat
 from anyquant.errors import DTypeError
 
 Array: TypeAlias = Any
-"""An array of any Array API library."""
+"""An array whose library is known only at run time, such as the result of a backend.
+
+Arguments that take any array are ``SupportsArrayAPI``, and code for one library names its type.
+"""
 DType: TypeAlias = Any
 """A dtype of any such library."""
 Shape: TypeAlias = tuple[int, ...]
