@@ -7,7 +7,8 @@ from typing import Any
 
 
 def main() -> None:
-    # Imports make a great many objects and no garbage, so the collector need not look often.
+    """Run the command line, with each warning printed as one line."""
+    # Imports create many objects and no garbage, so the garbage collector can run less often.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     from anyquant.cli.commands import app

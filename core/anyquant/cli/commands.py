@@ -62,11 +62,15 @@ def quantize(
     output: Output,
     revision: Revision = None,
     scheme: Annotated[
-        str | None, named("Such as int8-row; by default int4 in the largest groups that fit.")
+        str | None,
+        named("A scheme such as int8-row; by default int4 in the largest groups that fit."),
     ] = None,
-    recipe: Annotated[str | None, file("A TOML file of schemes by layer, not --scheme.")] = None,
+    recipe: Annotated[
+        str | None, file("A TOML file of per-layer schemes; replaces --scheme.")
+    ] = None,
     method: Annotated[
-        str | None, named("By default mse, or with --calibration the most accurate.")
+        str | None,
+        named("The quantization method: by default mse, or with --calibration the most accurate."),
     ] = None,
     option: Annotated[
         list[str] | None,
@@ -74,34 +78,49 @@ def quantize(
     ] = None,
     activations: Annotated[
         str | None,
-        named("Have runtimes quantize inputs: int8-row or fp8-row; calibrated, int8 or fp8."),
+        named("The activation scheme: int8-row or fp8-row (dynamic), or int8 or fp8 (calibrated)."),
     ] = None,
     kv_cache: Annotated[
-        str | None, named("Store calibrated scales for the KV cache, in fp8_e4m3.")
+        str | None, named("Store calibrated KV cache scales for this scheme, such as fp8_e4m3.")
     ] = None,
     calibration: Annotated[
-        str | None, file("Text, JSON Lines, CSV or Parquet to run on, or self; for ONNX, an .npz.")
+        str | None,
+        file(
+            "Calibration data: a text, JSON Lines, CSV or Parquet file, or 'self' for text that "
+            "the model generates. For ONNX, an .npz file of inputs."
+        ),
     ] = None,
     samples: Annotated[
-        int | None, typer.Option(help="Windows of that text; 32 by default.")
+        int | None, typer.Option(help="The number of calibration windows; 32 by default.")
     ] = None,
-    seq_len: Annotated[int | None, typer.Option(help="Tokens in each; 512 by default.")] = None,
+    seq_len: Annotated[
+        int | None, typer.Option(help="The number of tokens per window; 512 by default.")
+    ] = None,
     observer: Annotated[
-        str | None, named("Chooses the scales of calibrated activations; minmax by default.")
+        str | None, named("The observer that calibrates activation scales; minmax by default.")
     ] = None,
     bits: Annotated[
-        float | None, typer.Option(help="Choose each layer's precision for this mean size.")
+        float | None,
+        typer.Option(
+            help="Choose each layer's precision to meet this mean number of bits per weight."
+        ),
     ] = None,
     format: Annotated[
-        str | None, named("compressed-tensors, anyquant, gguf or onnx; by default, what fits.")
+        str | None,
+        named(
+            "The output format: compressed-tensors, anyquant, gguf or onnx. By default it follows "
+            "from OUTPUT's suffix and the source."
+        ),
     ] = None,
-    ignore: Annotated[list[str] | None, patterns("Tensors to keep as they are.")] = None,
-    include: Annotated[list[str] | None, patterns("Also quantize these, such as lm_head.")] = None,
+    ignore: Annotated[list[str] | None, patterns("Leave these tensors unquantized.")] = None,
+    include: Annotated[
+        list[str] | None, patterns("Also quantize these tensors, such as lm_head.")
+    ] = None,
     no_negative_scales: Annotated[
-        bool, typer.Option("--no-negative-scales", help="Keep mse's scales positive.")
+        bool, typer.Option("--no-negative-scales", help="Make mse choose only positive scales.")
     ] = False,
     shard_size: Annotated[
-        str, typer.Option(metavar="SIZE", help="The most that one file of a folder holds.")
+        str, typer.Option(metavar="SIZE", help="The maximum size of a shard in an output folder.")
     ] = "5GB",
     backend: Backend = None,
     device: Device = None,
@@ -110,7 +129,7 @@ def quantize(
         str | None, typer.Option(metavar="ADDRESS", help="Spread shards over this Dask cluster.")
     ] = None,
     workers: Annotated[
-        int | None, typer.Option(help="Start a local Dask cluster of so many processes.")
+        int | None, typer.Option(help="Start a local Dask cluster with this many processes.")
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan and its problems; write nothing.")
@@ -118,7 +137,7 @@ def quantize(
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Quantize a checkpoint's linear layers. After an interruption, run it again to go on."""
+    """Quantize a checkpoint's linear layers. After an interruption, run it again to resume."""
     set_num_threads(threads)
     if scheme is not None and recipe is not None:
         raise OptionError("a recipe names its own scheme; give --scheme or --recipe")
@@ -172,7 +191,7 @@ def dequantize(
     force: Force = False,
     json: Json = False,
 ) -> None:
-    """Turn a quantized checkpoint back into plain floats."""
+    """Convert a quantized checkpoint back to plain floats."""
     set_num_threads(threads)
     with progress_display("Dequantizing") as progress:
         decoded = dequantize_checkpoint(
@@ -198,15 +217,19 @@ app.command(epilog=compare.EXAMPLES)(compare.compare)
 def evaluate(
     source: Source,
     output: Annotated[str, typer.Argument(help="The same model, quantized.")],
-    text: Annotated[str, file("Text, JSON Lines, CSV or Parquet that calibration has not seen.")],
+    text: Annotated[
+        str, file("A text, JSON Lines, CSV or Parquet file that was not used for calibration.")
+    ],
     revision: Revision = None,
-    samples: Annotated[int, typer.Option(help="Windows of that text.")] = 16,
-    seq_len: Annotated[int, typer.Option(help="Tokens in each.")] = 512,
-    device: Annotated[str | None, named("Such as cuda:0.")] = None,
+    samples: Annotated[int, typer.Option(help="The number of text windows to evaluate.")] = 16,
+    seq_len: Annotated[int, typer.Option(help="The number of tokens per window.")] = 512,
+    device: Annotated[
+        str | None, named("The device to run both models on, such as cuda:0.")
+    ] = None,
     threads: Threads = None,
     json: Json = False,
 ) -> None:
-    """Measure perplexity, KL and top-1 agreement against the source."""
+    """Measure perplexity, KL divergence and top-1 agreement against the source."""
     set_num_threads(threads)
     with progress_display("Evaluating") as progress:
         result = evaluate_checkpoint(

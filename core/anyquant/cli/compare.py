@@ -29,24 +29,27 @@ def compare(
     revision: Revision = None,
     schemes: Annotated[
         str | None,
-        typer.Option(metavar="A,B,...", help="Instead of OUTPUT, try these; no model is written."),
+        typer.Option(
+            metavar="A,B,...",
+            help="Try these schemes instead of reading OUTPUT; no model is written.",
+        ),
     ] = None,
-    method: Annotated[str | None, named("With --schemes; mse by default.")] = None,
+    method: Annotated[str | None, named("The method for --schemes; mse by default.")] = None,
     html: Annotated[
-        str | None, file("Also write a page with plots; needs the report extra.")
+        str | None, file("Also write an HTML report with plots; needs the report extra.")
     ] = None,
     threads: Threads = None,
     json: Json = False,
 ) -> None:
-    """Show each layer's error in an output, or under several schemes."""
+    """Show each layer's weight error in a quantized output, or under several schemes."""
     from anyquant.evaluation.outputs import compare_output
     from anyquant.evaluation.trials import compare_schemes
 
     set_num_threads(threads)
     if (output is None) == (schemes is None):
-        raise OptionError("give a quantized OUTPUT or --schemes A,B to try, and not both")
+        raise OptionError("give either a quantized OUTPUT or --schemes A,B, but not both")
     if method is not None and schemes is None:
-        raise OptionError("--method goes with --schemes; an output's scales are chosen already")
+        raise OptionError("--method goes with --schemes; OUTPUT is already quantized")
     write_page = None if html is None else _page_writer(html)
     with progress_display("Comparing") as progress:
         if output is not None:
@@ -65,14 +68,14 @@ def compare(
 
 
 def _page_writer(name: str) -> Callable[[Comparison], None]:
-    """Raises now for whatever would keep the page from being written later."""
+    """Return a function that writes the report. Raise now, before any work, if it would fail."""
     if not all(map(find_spec, ("jinja2", "matplotlib"))):
         raise OptionError('--html needs the report extra: pip install ".[report]"')
     path = user_path(name)
     with file_access("write", path):
         if path.exists() and not path.is_file():
-            raise OutputExistsError(f"{path} is not a file; give --html one, such as report.html")
-        # Were OUTPUT mistaken for the flag's value, the page would replace a model.
+            raise OutputExistsError(f"{path} is not a file; give --html a name such as report.html")
+        # In `--html OUTPUT`, with the report's name forgotten, the report would replace a model.
         if path.exists() and path.suffix.lower() not in (".html", ".htm"):
             raise OutputExistsError(f"{path} exists, and --html replaces only .html files")
         TemporaryFile(dir=path.resolve().parent).close()

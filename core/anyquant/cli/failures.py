@@ -1,4 +1,4 @@
-"""How the command reports a failure: as one line that names the cause."""
+"""Reports a command's failure as one line that names the cause."""
 
 import errno
 from typing import Any
@@ -23,7 +23,7 @@ class ReportingGroup(TyperGroup):
             raise typer.Exit(_INTERRUPTED) from None
         except (AnyquantError, EOFError, MemoryError, OSError) as error:
             if isinstance(error, OSError) and error.errno == errno.EPIPE:
-                raise  # Typer ends quietly once the reader of a pipe has left.
+                raise  # Typer exits quietly on a broken pipe.
             complain("error", _describe(error))
             raise typer.Exit(1) from error
 

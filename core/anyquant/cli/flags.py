@@ -1,4 +1,4 @@
-"""Arguments and flags that several commands have."""
+"""Arguments and flags that several commands share."""
 
 from typing import Annotated
 
@@ -13,9 +13,13 @@ Revision = Annotated[
 Output = Annotated[str, typer.Argument(help="A folder, or a .safetensors, .gguf or .onnx file.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Backend = Annotated[str | None, typer.Option(metavar="NAME", help="Where to compute.")]
-Device = Annotated[str | None, typer.Option(metavar="NAME", help="Such as cuda:0, with --backend.")]
-Threads = Annotated[int | None, typer.Option(help="CPU threads; all cores by default.")]
+Backend = Annotated[str | None, typer.Option(metavar="NAME", help="The backend to compute on.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A device of --backend, such as cuda:0.")
+]
+Threads = Annotated[
+    int | None, typer.Option(help="The number of CPU threads; all cores by default.")
+]
 
 
 def named(help: str) -> typer.models.OptionInfo:
@@ -27,5 +31,5 @@ def file(help: str) -> typer.models.OptionInfo:
 
 
 def patterns(help: str) -> typer.models.OptionInfo:
-    text = f"{help} A glob, or re:REGEX; may be repeated."
+    text = f"{help} Takes a glob or re:REGEX, and may be repeated."
     return typer.Option(metavar="PATTERN", help=text)  # type: ignore[no-any-return]

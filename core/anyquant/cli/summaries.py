@@ -13,7 +13,7 @@ from anyquant.evaluation.predictions import Evaluation
 from anyquant.evaluation.results import by_reason
 from anyquant.registry.entries import KINDS, Entry, registry
 
-_WORST = 5
+_WORST_LAYERS_SHOWN = 5
 
 
 def show_plan(report: CheckpointReport) -> None:
@@ -43,7 +43,10 @@ def show_report(report: CheckpointReport, verb: str = "Wrote") -> None:
     measured = [(each.sqnr_db, each.name) for each in report.layers if each.sqnr_db is not None]
     if measured:
         say("Worst layers by SQNR:")
-        table([(f"{sqnr:.1f} dB", name) for sqnr, name in sorted(measured)[:_WORST]], right=[0])
+        table(
+            [(f"{sqnr:.1f} dB", name) for sqnr, name in sorted(measured)[:_WORST_LAYERS_SHOWN]],
+            right=[0],
+        )
     show_remarks(by_reason([report.skipped]), report.notices)
 
 
@@ -68,6 +71,7 @@ def show_evaluation(result: Evaluation) -> None:
 
 
 def contents(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return what ``anyquant inspect`` reports: the checkpoint's totals and each tensor's size."""
     values = sum(info.size for info in checkpoint.tensors.values())
     return {
         "source": checkpoint.source.name,
@@ -111,6 +115,7 @@ def show_contents(summary: dict[str, Any]) -> None:
 
 
 def inventory() -> dict[str, Any]:
+    """Return what ``anyquant list`` reports: the registered entries, and plugins not loaded."""
     listed: dict[str, Any] = {kind: list(map(_item, registry().entries(kind))) for kind in KINDS}
     return {**listed, "broken_plugins": registry().broken, "disabled_plugins": registry().disabled}
 

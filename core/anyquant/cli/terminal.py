@@ -1,4 +1,4 @@
-"""Printing. Names come from files, so they are shown as plain text, never as markup or escapes."""
+"""Terminal output. Names come from untrusted files, so markup and escapes in them are inert."""
 
 import json
 import logging
@@ -6,12 +6,13 @@ import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 from anyquant.common.printing import printable
 
 
-def say(text: str = "", stream: Any = None) -> None:
+def say(text: str = "", stream: TextIO | None = None) -> None:
+    """Print a line, escaping control characters and those that the stream cannot encode."""
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
     print(
@@ -26,7 +27,7 @@ def complain(kind: str, text: str) -> None:
 
 
 def announce_compiling() -> None:
-    """Say once why the command pauses, should a kernel have to be compiled."""
+    """Arrange to print one notice if a kernel has to be compiled, which explains the pause."""
 
     class Once(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
@@ -39,7 +40,10 @@ def announce_compiling() -> None:
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
-    """Aligned columns that are never cut or wrapped, so that they can be searched."""
+    """Print aligned columns, right-aligning those whose indices are in ``right``.
+
+    Lines are never truncated or wrapped, so that they can be searched.
+    """
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
@@ -48,12 +52,12 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
 
 
 def print_json(value: Any) -> None:
-    # Flushed here, where a closed pipe ends the command quietly, and not at exit.
+    # Flush now: a broken pipe ends the command quietly here, but prints an error at exit.
     print(json.dumps(_finite(value), indent=2), flush=True)
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no infinity, which is the SQNR of a layer without error."""
+    """Replace NaN and infinity, which JSON lacks, with None. An exact layer's SQNR is infinite."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -70,7 +74,10 @@ def size(count: int) -> str:
 
 @contextmanager
 def progress_display(verb: str) -> Iterator[Callable[[str, int, int], None]]:
-    """A bar on a terminal, else a line per quarter; nothing until the first tensor."""
+    """Yield a progress callback that draws a bar on a terminal, or else prints a line per 25%.
+
+    Nothing is shown before the first call.
+    """
     if not sys.stderr.isatty():
         shown = set()
 

@@ -1,4 +1,4 @@
-"""The values of flags that have a grammar of their own."""
+"""Parses the values of ``--option`` and ``--shard-size``."""
 
 import json
 import re
@@ -9,12 +9,12 @@ from typing import Any
 from anyquant.checkpoint.quantize import quantize_checkpoint
 from anyquant.errors import OptionError
 
-# As strings, all three would count as true.
+# These Python spellings are not JSON. They would be read as strings, which all count as true.
 _JSON_SPELLING = {"True": "true", "False": "false", "None": "null"}
 
 
 def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
-    """``KEY=VALUE`` as a method's keywords. A value is JSON if it can be, else a string."""
+    """Parse ``KEY=VALUE`` pairs into a method's options. A value that is not JSON is a string."""
     options: dict[str, Any] = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")

@@ -1,1 +1,1 @@
-"""Measuring what quantization has cost: in the weights, and in a model's predictions."""
+"""Measures quantization error in a model's weights and in its predictions."""

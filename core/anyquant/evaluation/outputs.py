@@ -1,4 +1,4 @@
-"""Measuring a checkpoint against the one it was made from."""
+"""Measures the weight error of a quantized checkpoint against its source."""
 
 import math
 from functools import partial
@@ -17,14 +17,17 @@ from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 
-_CAST_DB = 48  # rounding to bfloat16, the coarsest plain dtype, leaves at least this SQNR
-_UNRELATED = 0.5  # a cosine that even two bits stay above
+_CAST_DB = 48  # Rounding to bfloat16, the coarsest plain dtype, leaves at least this SQNR.
+_UNRELATED_COSINE = 0.5  # Even 2-bit weights have a higher cosine similarity with their source.
 
 
 def compare_output(
     source_name: str, output_name: str, progress: Progress, revision: str | None = None
 ) -> Comparison:
-    """Tensors are matched by name. In an output of plain floats, the layers are those changed."""
+    """Compare each quantized layer with the source's tensor of the same name.
+
+    In an output of plain floats, the layers are the matrices that differ from the source.
+    """
     source, output = open_checkpoint(source_name, revision=revision), open_checkpoint(output_name)
     unmatched = _unmatched(source, output)
     roles, pairs = roles_of(source), partial(_pairs, source, output)
@@ -32,7 +35,7 @@ def compare_output(
         info for name, info in output.tensors.items() if name in roles and name not in unmatched
     ]
     plain = not is_quantized(output)
-    layers, skipped, moved, nonfinite = {}, {}, [], []
+    layers, skipped, changed, nonfinite = {}, {}, [], []
     done, total = 0, sum(info.size for info in infos)
     for info in infos:
         progress(info.name, done, total)
@@ -43,7 +46,7 @@ def compare_output(
             continue
         try:
             errors = _errors(info.name, pairs(info.name))
-        except NonFiniteError:  # which an attention mask may hold
+        except NonFiniteError:  # An attention mask may hold infinity.
             skipped[info.name] = "holds NaN or infinity"
             nonfinite.append(info.name)
             continue
@@ -53,7 +56,7 @@ def compare_output(
             del skipped[info.name]
         elif sqnr < (math.inf if _same_precision(original, info) else _CAST_DB):
             skipped[info.name] += ", but changed"
-            moved.append(info.name)
+            changed.append(info.name)
     if not layers:
         why = f"{some_of(nonfinite)}: NaN or infinity" if nonfinite else "its matrices are the same"
         raise CheckpointError(f"{output_name} has no layer to compare with {source_name}; {why}")
@@ -61,39 +64,44 @@ def compare_output(
     tensors = output.tensors.values()
     result = Result.of(output_name, output.nbytes, tensors, layers, skipped | unmatched, pairs)
     lost = [name for name in unmatched if name in output.tensors]
-    unrelated = [x.name for x in result.worst_first if x.error.cosine < _UNRELATED]
+    unrelated = [x.name for x in result.worst_first if x.error.cosine < _UNRELATED_COSINE]
     remarks = {
-        "Unquantized tensors differ from the source ({}). Calibration, as in AWQ and SmoothQuant, "
-        "moves factors between norms and layers on purpose, and weight error then overstates the "
-        "damage; `anyquant evaluate` measures it on the model's outputs.": moved,
+        "Unquantized tensors differ from the source ({}). Methods such as AWQ and SmoothQuant move "
+        "scale factors between norms and layers on purpose, and weight error then overstates the "
+        "loss; `anyquant evaluate` measures the error in the model's outputs.": changed,
         "Some layers hardly resemble the source's ({}). Check that the output was made from this "
         "source, and that its rows were not reordered.": unrelated,
-        "Some of the output's tensors have no match in the source, and are in no figure but the "
+        "Some of the output's tensors have no match in the source, and count only toward the "
         "size ({}).": lost,
-        "Some tensors hold NaN or infinity, and are in no figure but the size ({}).": nonfinite,
+        "Some tensors hold NaN or infinity, and count only toward the size ({}).": nonfinite,
     }
     notices = [text.format(some_of(names)) for text, names in remarks.items() if names]
     if is_quantized(source):
-        notices.append(f"{source_name} is itself quantized; the original belongs first.")
+        notices.append(f"{source_name} is itself quantized; give the original model first.")
     return Comparison(source_name, source.nbytes, True, [result], notices)
 
 
 def _unmatched(source: Checkpoint, output: Checkpoint) -> dict[str, str]:
-    """The tensors that cannot be compared, and why. Raises if that leaves nothing of interest."""
-    ours, theirs, scales = source.tensors, output.tensors, runtime_scales(output)
-    found = {name: "not in the output" for name in ours if name not in theirs}
-    for name, info in theirs.items():
-        if name in ours and ours[name].shape != info.shape:
+    """Return the tensors that cannot be compared, each with the reason.
+
+    Raise if no layer matches, or if layers are unmatched because one format renames tensors.
+    """
+    originals, stored, scales = source.tensors, output.tensors, runtime_scales(output)
+    found = {name: "not in the output" for name in originals if name not in stored}
+    for name, info in stored.items():
+        if name in originals and originals[name].shape != info.shape:
             found[name] = "has another shape in the source"
-        elif name not in ours and name not in scales:
+        elif name not in originals and name not in scales:
             found[name] = "not in the source"
-    wanted = [name for name in theirs if theirs[name].scheme] or list(theirs)
+    wanted = [name for name in stored if stored[name].scheme] or list(stored)
     lost = [name for name in wanted if name in found]
     both = f"{output.source.name} with {source.source.name}"
     for format in {source.format} ^ {output.format} if lost else ():
         entry = registry().find("exporters", format)
         if entry is not None and entry.value.renames_tensors:
-            cast = "bf16" if any(info.dtype == "bfloat16" for info in ours.values()) else "fp16"
+            cast = (
+                "bf16" if any(info.dtype == "bfloat16" for info in originals.values()) else "fp16"
+            )
             name, suffix = format.upper(), entry.value.suffix or "/"
             raise CheckpointError(
                 f"cannot compare {both}: {name} renames tensors and reorders their rows. Compare "

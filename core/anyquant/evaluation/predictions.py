@@ -1,4 +1,4 @@
-"""How far a quantized language model's predictions are from its source's."""
+"""Measures how far a quantized language model's predictions are from its source's."""
 
 import dataclasses
 import math
@@ -13,12 +13,16 @@ from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.common.arrays import device_of, namespace
 from anyquant.errors import CheckpointError
 
-_ROWS_AT_ONCE = 128  # the logits of a whole window can take gigabytes
+_ROWS_AT_ONCE = 128  # The logits of a whole window can take gigabytes.
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """``kl`` is KL(source || output) in nats per token."""
+    """The result of ``anyquant evaluate``.
+
+    ``kl`` is KL(source || output) in nats per token. ``top1`` is the fraction of positions at which
+    both models predict the same token.
+    """
 
     source: str
     output: str
@@ -39,17 +43,18 @@ def evaluate_checkpoint(
     progress: Progress,
     revision: str | None = None,
 ) -> Evaluation:
+    """Run both models on ``samples`` windows of ``seq_len`` tokens, and compare predictions."""
     check_sizes(samples, seq_len)
     corpus, original, quantized = (
         read_corpus(text),
         open_checkpoint(source, revision=revision),
         open_checkpoint(output),
     )
-    if quantized.config is None:  # a single file
+    if quantized.config is None:  # A single file borrows the source's config and tokenizer.
         if not quantized.tensors.keys() & original.tensors.keys():
             raise CheckpointError(
-                f"{output} has none of the tensor names of {source}, so it cannot stand in for its "
-                "weights; measure it in its own runtime"
+                f"{output} has none of the tensor names of {source}, so it cannot be loaded into "
+                "that model; evaluate it in the runtime that it was exported for"
             )
         quantized = dataclasses.replace(quantized, source=original.source)
     reference = load_model(original, device)
@@ -65,7 +70,7 @@ def evaluate_checkpoint(
             following = window[start : start + _ROWS_AT_ONCE]
             p, q = next(p_runs)[: len(following)], next(q_runs)[: len(following)]
             if p.shape != q.shape:
-                raise CheckpointError(f"{output} has another vocabulary than {source}")
+                raise CheckpointError(f"{output} and {source} have different vocabulary sizes")
             xp, place = namespace(p), device_of(p)
             targets = xp.arange(len(p), device=place), xp.asarray(following, device=place)
             source_loss -= float(xp.sum(p[targets]))
@@ -73,13 +78,12 @@ def evaluate_checkpoint(
             kl += float(xp.sum(xp.sum(xp.exp(p) * (p - q), axis=-1)))
             agreed += int(xp.sum(xp.argmax(p, axis=-1) == xp.argmax(q, axis=-1)))
     count = samples * (seq_len - 1)
-    perplexities = (_exp(total / count) for total in (source_loss, loss))
-    source_perplexity, perplexity = perplexities
+    source_perplexity, perplexity = _exp(source_loss / count), _exp(loss / count)
     return Evaluation(
         source, output, count, source_perplexity, perplexity, kl / count, agreed / count
     )
 
 
 def _exp(value: float) -> float:
-    """A ruined model's perplexity may exceed any float."""
+    """Return ``exp(value)``, or infinity where a broken model's perplexity would overflow."""
     return math.inf if value > 700 else math.exp(value)

@@ -1,4 +1,4 @@
-"""What a comparison finds."""
+"""The results of ``anyquant compare``."""
 
 import statistics
 from collections import defaultdict
@@ -11,7 +11,7 @@ from anyquant.ops.metrics import ErrorReport, ErrorTotals
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 
-# A layer's rows, a few at a time: as they were, and as they became.
+# Yields a layer's rows a few at a time, as pairs of original and stored values.
 Pairs = Iterator[tuple[Array, Array | QuantizedTensor]]
 
 
@@ -27,7 +27,10 @@ class Layer:
 
 @dataclass(frozen=True)
 class Result:
-    """One output, or one scheme that was tried. ``error`` is over all its layers' weights."""
+    """The measurements of one quantized checkpoint, or of one scheme that was tried.
+
+    ``error`` covers the weights of all layers. ``pairs(name)`` reads or quantizes a layer again.
+    """
 
     name: str
     bytes: int
@@ -35,7 +38,7 @@ class Result:
     overall_bits_per_weight: float
     error: ErrorReport
     layers: list[Layer]
-    skipped: dict[str, str]  # tensor: why
+    skipped: dict[str, str]  # Maps a tensor's name to the reason.
     pairs: Callable[[str], Pairs]
 
     @classmethod
@@ -48,7 +51,7 @@ class Result:
         skipped: dict[str, str],
         pairs: Callable[[str], Pairs],
     ) -> "Result":
-        """From all the tensors as they are stored, and the errors of those that are layers."""
+        """Build a result from all stored tensors. Those named in ``errors`` are the layers."""
         layers, total, values = [], ErrorTotals(), 0
         for info in tensors:
             values += info.size
@@ -72,13 +75,13 @@ class Result:
 class Comparison:
     source: str
     source_bytes: int
-    written: bool  # whether the one result is a checkpoint, and not a scheme that was tried
+    written: bool  # True if the only result is a checkpoint, False if schemes were tried.
     results: list[Result]
     notices: list[str]
 
     @property
     def skipped(self) -> dict[str, list[str]]:
-        """The tensors by reason, over all results."""
+        """The skipped tensors of all results, grouped by reason."""
         return by_reason(result.skipped for result in self.results)
 
     def as_json(self) -> dict[str, Any]:
@@ -99,6 +102,7 @@ class Comparison:
 
 
 def by_reason(skips: Iterable[dict[str, str]]) -> dict[str, list[str]]:
+    """Turn mappings from tensor name to reason into one from reason to tensor names."""
     groups: dict[str, dict[str, None]] = defaultdict(dict)
     for skipped in skips:
         for name, reason in skipped.items():

@@ -1,4 +1,4 @@
-"""Trying schemes on a checkpoint: all that ``quantize`` computes, and nothing written."""
+"""Tries schemes on a checkpoint: quantizes as ``anyquant quantize`` does, but writes nothing."""
 
 import math
 from collections.abc import Sequence
@@ -30,6 +30,7 @@ def compare_schemes(
     progress: Progress,
     revision: str | None = None,
 ) -> Comparison:
+    """Quantize the source in each named scheme without data, and measure each layer's error."""
     schemes = list(dict.fromkeys(map(get_scheme, names)))
     if not schemes:
         raise OptionError("--schemes takes names between commas, such as int4-g64,nf4")
@@ -47,19 +48,19 @@ def compare_schemes(
         def overall(name: str, done: int, total: int, number: int = number) -> None:
             progress(name, number * total + done, len(plans) * total)
 
-        notices += _misfits(plan)
+        notices += _width_notices(plan)
         with naming(str(plan.scheme)):
-            found.append(_tried(plan, method, overall, notices))
+            found.append(_try_plan(plan, method, overall, notices))
     return Comparison(source, checkpoint.nbytes, False, found, notices)
 
 
 def _plan(checkpoint: Checkpoint, scheme: Scheme, method: str | None) -> Plan:
-    """For anyquant's own format, which holds every scheme."""
+    """Plan for anyquant's own format, which can store every scheme."""
     job = Job("anyquant", as_file=False, settings=Settings(Recipe(scheme), method))
     return make_plan(checkpoint, EXPORTER, job, Problems())
 
 
-def _tried(plan: Plan, method: str | None, progress: Progress, notices: list[str]) -> Result:
+def _try_plan(plan: Plan, method: str | None, progress: Progress, notices: list[str]) -> Result:
     produce, tensors = DataFree(plan, method, {}, None), {i.name: i for i in plan.tensors}
     errors: dict[str, ErrorTotals] = {}
     refused: dict[str, ScaleError] = {}
@@ -93,20 +94,20 @@ def _tried(plan: Plan, method: str | None, progress: Progress, notices: list[str
     return Result.of(str(plan.scheme), nbytes, tensors.values(), errors, skipped, pairs)
 
 
-def _misfits(plan: Plan) -> list[str]:
-    span = _span(plan.scheme)
+def _width_notices(plan: Plan) -> list[str]:
+    block_width = _block_width(plan.scheme)
     widths = {i.name: weight_of(i, plan.roles[i.name]).width for i in plan.quantized}
-    misfits = [f"{name} ({width})" for name, width in widths.items() if width % span]
+    misfits = [f"{name} ({width})" for name, width in widths.items() if width % block_width]
     if not misfits:
         return []
     return [
-        f"{plan.scheme} does not fit every layer: {span} does not divide the width of "
-        f"{some_of(misfits)}. The figures are for a short last block, as --format anyquant "
+        f"{plan.scheme} does not fit every layer: {block_width} does not divide the width of "
+        f"{some_of(misfits)}. The figures assume a short last block, as --format anyquant "
         "stores it; other formats may refuse those layers, or give them another scheme."
     ]
 
 
-def _span(scheme: Scheme) -> int:
-    """The values in a row that make a whole block. GGUF's K types also group their scales."""
+def _block_width(scheme: Scheme) -> int:
+    """Return how many values of a row make a whole block, or a super-block in GGUF's K types."""
     group = (scheme.block or (1,))[-1] or 1
-    return group * math.lcm(*(_span(part) for part in scheme.parts.values() if part))
+    return group * math.lcm(*(_block_width(part) for part in scheme.parts.values() if part))

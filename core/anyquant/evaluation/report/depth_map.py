@@ -1,4 +1,4 @@
-"""Layers laid out by their depth in the model and by what they project."""
+"""Arranges layers in a grid by depth and by projection, such as ``q_proj``."""
 
 import re
 from collections import defaultdict
@@ -13,14 +13,17 @@ _NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 
 @dataclass(frozen=True)
 class DepthMap:
-    """Where several layers share a place, as experts do, it holds the worst of them."""
+    """The layers by projection and depth. Of layers that share a cell, the worst is kept.
+
+    The experts of a mixture-of-experts layer share a cell.
+    """
 
     depths: list[int]
     rows: dict[str, dict[int, Layer]]
 
 
 def depth_map(layers: list[Layer]) -> DepthMap | None:
-    """A depth is the first number among a name's dotted parts. None if no name has one."""
+    """Return the grid, or None if no layer has a depth: the first numeric part of its name."""
     places: dict[tuple[str, str], dict[int, Layer]] = defaultdict(dict)
     for layer in sorted(layers, key=lambda layer: layer.error.sqnr_db):
         if found := _NUMBERED.fullmatch(module_name(layer.name)):
@@ -37,6 +40,6 @@ def depth_map(layers: list[Layer]) -> DepthMap | None:
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
-    """A key by which layer 2 comes before layer 10."""
+    """Return a sort key under which layer 2 comes before layer 10."""
     parts = re.split(r"([0-9]+)", name)
     return [(len(part) * (place % 2), part) for place, part in enumerate(parts)]

@@ -1,4 +1,4 @@
-"""Where a layer's values lie among the levels of its format."""
+"""Builds a histogram of a layer's values relative to the levels of its format."""
 
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -13,15 +13,15 @@ from anyquant.ops.levels import levels_of
 from anyquant.tensor import QuantizedTensor
 
 _BINS = 120
-_MARGIN = 0.1  # of the unclipped range, shown on each side of it
+_MARGIN = 0.1  # This fraction of the unclipped range is shown on each side of it.
 
 
 @dataclass(frozen=True)
 class Distribution:
-    """A histogram in units of each block's scale. The end bins take all that lies beyond them.
+    """A histogram in units of each block's scale. The end bins also count all values beyond them.
 
-    A value is clipped outside ``kept``, which reaches half a step past the end levels: only there
-    is its error more than rounding's.
+    ``kept`` reaches half a step past the lowest and highest level. A value outside it counts as
+    clipped, since only there does its error exceed that of rounding.
     """
 
     levels: tuple[float, ...]
@@ -36,13 +36,13 @@ class Distribution:
 
 
 def distribution_of(pairs: Pairs) -> Distribution | None:
-    """None for a layer that has no scales."""
+    """Return the histogram of a layer's original values, or None if the layer has no scales."""
     found = None
     for original, stored in pairs:
         if not isinstance(stored, QuantizedTensor) or not stored.scheme.scaled:
             return None
         found = found or _empty(levels_of(stored.scheme.element))
-        found = _with(found, _in_scale_units(original, stored))
+        found = _with_values(found, _in_scale_units(original, stored))
     return found
 
 
@@ -67,7 +67,7 @@ def _in_scale_units(original: Array, stored: QuantizedTensor) -> Array:
     return flatten(values if params.zero_point is None else values + params.zero_point)
 
 
-def _with(found: Distribution, values: Array) -> Distribution:
+def _with_values(found: Distribution, values: Array) -> Distribution:
     xp, (low, high) = namespace(values), found.kept
     below = xp.searchsorted(xp.sort(values, stable=False), floats(found.edges[1:-1], values))
     ranks = pairwise([0, *map(int, below), values.shape[0]])

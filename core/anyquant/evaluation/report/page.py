@@ -1,4 +1,4 @@
-"""A comparison as one HTML file that needs no other. Importing this needs the report extra."""
+"""Renders a comparison as a self-contained HTML file. Importing this needs the report extra."""
 
 import math
 from collections.abc import Callable
@@ -13,8 +13,9 @@ from anyquant.evaluation.report.distribution import Distribution, distribution_o
 from anyquant.evaluation.results import Comparison, Layer, Result
 from anyquant.storage.staging import staged
 
+# How many of the worst layers get a histogram: with one result, and per result with several.
 _WORST = 6
-_WORST_OF_EACH = 3  # when there are several schemes
+_WORST_OF_EACH = 3
 
 
 def write_page(comparison: Comparison, path: Path) -> None:
@@ -39,18 +40,16 @@ def _render(comparison: Comparison) -> str:
         lstrip_blocks=True,
     )
     templates.filters.update(colour=_colours(min(finite), max(finite)), decibels=_decibels)
-    return str(
-        templates.get_template("report.html").render(
-            comparison=comparison,
-            results=results,
-            rows=[(name, [layers.get(name) for layers in by_name]) for name in names],
-            maps=[(result, found) for result in results if (found := depth_map(result.layers))],
-            lowest=min(finite),
-            highest=max(finite),
-            ramp=[plots.colour(step / 8) for step in range(9)],
-            histograms=[(each, drawn) for each in results if (drawn := _histograms(each, count))],
-            tradeoff=None if comparison.written else plots.size_against_error(results),
-        )
+    return templates.get_template("report.html").render(
+        comparison=comparison,
+        results=results,
+        rows=[(name, [layers.get(name) for layers in by_name]) for name in names],
+        maps=[(result, found) for result in results if (found := depth_map(result.layers))],
+        lowest=min(finite),
+        highest=max(finite),
+        ramp=[plots.colour(step / 8) for step in range(9)],
+        histograms=[(each, drawn) for each in results if (drawn := _histograms(each, count))],
+        tradeoff=None if comparison.written else plots.size_against_error(results),
     )
 
 
@@ -64,7 +63,7 @@ def _colours(lowest: float, highest: float) -> Callable[[float], str]:
 
 
 def _printable(value: object) -> object:
-    """Names come from files, so their control characters are spelled out. Markup is our own."""
+    """Escape control characters, since names come from files. The template's markup is kept."""
     return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
 
 

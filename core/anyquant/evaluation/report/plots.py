@@ -1,4 +1,4 @@
-"""The page's plots, as SVG that takes its colours and its font from the page."""
+"""Draws the report's plots as SVG that inherits the page's colours and font."""
 
 import io
 import math
@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import cycle
-from typing import Any
 
 from matplotlib import colormaps, style
+from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
@@ -17,12 +17,12 @@ from anyquant.common.printing import printable
 from anyquant.evaluation.report.distribution import Distribution
 from anyquant.evaluation.results import Result
 
-# Matplotlib takes no CSS variables, so it draws in these and they are swapped afterwards.
+# Matplotlib does not accept CSS variables, so it draws in placeholder colours that _svg replaces.
 _TEXT, _MUTED, _LINE, _ACCENT, _DANGER = (f"#01010{number}" for number in range(5))
 _VARIABLES = {_TEXT: "text", _MUTED: "muted", _LINE: "line", _ACCENT: "accent", _DANGER: "danger"}
 _STYLE = {
     "svg.fonttype": "none",
-    "svg.hashsalt": "anyquant",  # the same page from the same input
+    "svg.hashsalt": "anyquant",  # A fixed salt makes the SVG's ids reproducible.
     "text.parse_math": False,
     "text.color": _TEXT,
     "font.size": 9,
@@ -35,18 +35,18 @@ _STYLE = {
     **{f"{axis}tick.color": _LINE for axis in "xy"},
     **{f"{axis}tick.labelcolor": _MUTED for axis in "xy"},
 }
-_FULL_LINES = 32  # more levels than this would hide the histogram, and are drawn as ticks
-_TICKS = 256
+_FULL_LINES = 32  # More levels than this are drawn as ticks, as lines would hide the histogram.
+_TICKS = 256  # With more levels than this, only the lowest and the highest are drawn.
 
 
 def colour(share: float) -> str:
-    """From the worst layer's colour at 0 to the best one's at 1."""
-    return str(to_hex(colormaps["YlOrRd"](0.95 - 0.85 * share)))
+    """Return a colour between that of the worst layer, at 0, and that of the best, at 1."""
+    return to_hex(colormaps["YlOrRd"](0.95 - 0.85 * share))
 
 
 def histogram(found: Distribution) -> str:
     (low, high), edges, levels = found.kept, found.edges, found.levels
-    with _axes(3.7, 2.1) as axes:
+    with _plot(3.7, 2.1) as (figure, axes):
         clipped = [
             count * (not low < (start + end) / 2 < high)
             for count, start, end in zip(found.counts, edges, edges[1:], strict=False)
@@ -66,41 +66,42 @@ def histogram(found: Distribution) -> str:
         axes.yaxis.set_major_formatter(EngFormatter(sep=""))
         axes.yaxis.set_minor_locator(NullLocator())
         axes.set(xlabel="value ÷ its block's scale", ylabel="weights")
-        return _svg(axes.figure)
+        return _svg(figure)
 
 
 def size_against_error(results: list[Result]) -> str | None:
-    """None if no result has any error, since an infinite SQNR has no place on the axis."""
+    """Plot SQNR against size. Exact results are left out; return None if all are exact."""
     shown = [result for result in results if math.isfinite(result.error.sqnr_db)]
     if not shown:
         return None
-    with _axes(4.6, 2.8) as axes:
-        # A legend, since labels beside the points collide when schemes are close.
+    with _plot(4.6, 2.8) as (figure, axes):
+        # Labels beside the points would collide when schemes are close, so a legend names them.
         for result, marker in zip(shown, cycle("osD^vPX")):
             axes.scatter(
                 result.bytes, result.error.sqnr_db, marker=marker, label=printable(result.name)
             )
-        axes.figure.legend(loc="outside right upper", frameon=False, handletextpad=0)
+        figure.legend(loc="outside right upper", frameon=False, handletextpad=0)
         axes.margins(0.12)
         axes.locator_params(nbins=4)
         axes.grid(linewidth=0.5)
         axes.xaxis.set_major_formatter(EngFormatter("B"))
         axes.set(xlabel="size", ylabel="SQNR in dB (higher is better)")
-        return _svg(axes.figure)
+        return _svg(figure)
 
 
 @contextmanager
-def _axes(width: float, height: float) -> Iterator[Any]:
-    with style.context(["default", _STYLE]):  # whatever the user's matplotlibrc says
-        yield Figure((width, height), layout="constrained").subplots()
+def _plot(width: float, height: float) -> Iterator[tuple[Figure, Axes]]:
+    with style.context(["default", _STYLE]):  # "default" overrides the user's matplotlibrc.
+        figure = Figure((width, height), layout="constrained")
+        yield figure, figure.subplots()
 
 
-def _svg(figure: Any) -> str:
+def _svg(figure: Figure) -> str:
     buffer = io.StringIO()
-    unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure.savefig(buffer, format="svg", transparent=True, metadata=unsigned)
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(buffer, format="svg", transparent=True, metadata=no_metadata)
     text = buffer.getvalue()
-    # Within a page, these would apply to everything or be repeated by the next plot.
+    # Once inlined, the style sheet would apply to the whole page, and the ids would not be unique.
     text = re.sub(r'<style.*?</style>|(?<=<g) id="[^"]*"', "", text[text.index("<svg") :])
     for placeholder, variable in _VARIABLES.items():
         text = text.replace(placeholder, f"var(--{variable})")
