@@ -1,4 +1,4 @@
-"""The public names for a loader whose models are Torch's. Importing this imports Torch."""
+"""The public names for a plugin that loads Torch models. Importing this module imports Torch."""
 
 from anyquant_backends.torch.running import TorchRunner
 

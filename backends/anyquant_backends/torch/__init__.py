@@ -1,4 +1,4 @@
-"""The Torch backend's registration; Torch loads when first used."""
+"""Registers the Torch backend and its kernels. Torch is imported when they are first used."""
 
 from anyquant import hookimpl
 from anyquant.extend import Register

@@ -1,4 +1,4 @@
-"""A ``torch.nn.Module`` as the core sees a model."""
+"""The model adapter through which the core inspects and modifies a ``torch.nn.Module``."""
 
 import copy
 from collections import defaultdict
@@ -40,7 +40,8 @@ class TorchAdapter(ModelAdapter):
         found = {_PHASES[type(each)] for _, slot, each in self._quantizers() if slot == "weight"}
         if len(found) > 1:
             raise aq.CalibrationError(
-                f"parts of the model are {' and parts '.join(sorted(found))}; pass one at a time"
+                f"some parts of the model are {' and others are '.join(sorted(found))}; "
+                "pass each part separately"
             )
         return found.pop() if found else Phase.FLOAT
 
@@ -49,7 +50,8 @@ class TorchAdapter(ModelAdapter):
         return hasattr(getattr(self._model, "config", None), "save_pretrained")
 
     def config(self) -> Mapping[str, Any]:
-        return dict(self._model.config.to_dict())
+        config: Any = self._model.config
+        return dict(config.to_dict())
 
     def layers(self) -> dict[str, LayerInfo]:
         return survey.find_layers(self._model)
@@ -60,7 +62,7 @@ class TorchAdapter(ModelAdapter):
     def attention(self) -> list[str]:
         return survey.find_attention(self._model)
 
-    def matrix(self, name: str) -> Array:
+    def matrix(self, name: str) -> Tensor:
         return layers.float_matrix(self._module(name)).detach()
 
     def runner(self, batches: Sequence[Any]) -> TorchRunner:
@@ -69,7 +71,7 @@ class TorchAdapter(ModelAdapter):
         return TorchRunner(self._model, batches)
 
     def watch(
-        self, watchers: Mapping[Site, Callable[[Array], Any]], batches: Sequence[Any]
+        self, watchers: Mapping[Site, Callable[[Tensor], object]], batches: Sequence[Any]
     ) -> None:
         runner = self.runner(batches)
         for (name, slot), watcher in watchers.items():
@@ -112,18 +114,21 @@ class TorchAdapter(ModelAdapter):
         self._finish()
 
     def quantization(self) -> Quantization:
-        owners, activations = defaultdict(list), {}
+        owners, activations = defaultdict[nn.Module, list[str]](list), {}
         for name, slot, quantizer in self._quantizers():
             if slot == "weight":
                 owners[quantizer].append(name)
             else:
+                assert isinstance(quantizer, Rounder)
                 activations[name, slot] = quantizer.activation()
         weights = {}
         for quantizer, tied in owners.items():
             with naming(tied[0]):
-                packed = isinstance(quantizer, PackedWeight)
-                q = quantizer.tensor if packed else quantizer.quantize(self.matrix(tied[0]))
-            weights[tuple(tied)] = q
+                if isinstance(quantizer, PackedWeight):
+                    weights[tuple(tied)] = quantizer.tensor
+                else:
+                    assert isinstance(quantizer, TrainingRounder)
+                    weights[tuple(tied)] = quantizer.quantize(self.matrix(tied[0]))
         return Quantization(weights, activations)
 
     def stop_simulating(self) -> None:
@@ -131,7 +136,7 @@ class TorchAdapter(ModelAdapter):
             layers.detach(self._module(name), slot)
         layers.stop_auditing(self._model)
 
-    def state(self) -> dict[str, Array]:
+    def state(self) -> dict[str, Tensor]:
         state = self._model.state_dict()
         return {first: state[first] for first, *_ in aliases_of(state)}
 
@@ -152,11 +157,12 @@ class TorchAdapter(ModelAdapter):
         self._model.load_state_dict(state)
         self._finish()
 
-    def float_tensors(self) -> dict[str, Array]:
+    def float_tensors(self) -> dict[str, Tensor]:
         modules = self._model.named_modules(remove_duplicate=False)
         ours = {name for name, module in modules if isinstance(module, Quantizer)}
         state = self._model.state_dict()
         state = {name: each for name, each in state.items() if name.rpartition(".")[0] not in ours}
+        # transformers ties these weights again when it loads the model, so they are not stored.
         retied = getattr(self._model, "all_tied_weights_keys", None) or {}
         for names in aliases_of(state):
             for name in names:
@@ -165,13 +171,13 @@ class TorchAdapter(ModelAdapter):
         return state
 
     def write_config(self, folder: Path) -> None:
-        config = copy.deepcopy(self._model.config)
+        config: Any = copy.deepcopy(self._model.config)
         config.architectures, config.dtype = [type(self._model).__name__], self._model.dtype
         config.save_pretrained(folder)
-        if getattr(self._model, "generation_config", None) is not None:
-            self._model.generation_config.to_json_file(folder / "generation_config.json")
+        if (generation := getattr(self._model, "generation_config", None)) is not None:
+            generation.to_json_file(folder / "generation_config.json")
 
-    def _quantizers(self) -> Iterator[tuple[str, str, Any]]:
+    def _quantizers(self) -> Iterator[tuple[str, str, nn.Module]]:
         for name, module in self._model.named_modules():
             for slot in layers.SLOTS:
                 if isinstance(found := layers.quantizer_of(module, slot), Quantizer | FP8Cast):
@@ -190,17 +196,19 @@ class TorchAdapter(ModelAdapter):
         if self.phase is Phase.QUANTIZED:
             for module in self._model.modules():
                 if hasattr(module, "save_pretrained"):
-                    module.save_pretrained = _refuse_to_save
+                    vars(module)["save_pretrained"] = _refuse_to_save
 
     def _keep_inputs_dense(self) -> None:
-        """Torch's encoder would otherwise hand its layers nested tensors."""
+        """Stop ``nn.TransformerEncoder`` from passing nested tensors to its layers."""
         for module in self._model.modules():
             if isinstance(module, nn.TransformerEncoder):
                 module.use_nested_tensor = False
 
 
-class _Watcher(nn.Module):  # type: ignore[misc]
-    def __init__(self, watcher: Callable[[Array], Any], subject: str) -> None:
+class _Watcher(nn.Module):
+    """Takes a quantizer's place, shows each tensor to ``watcher`` and returns it unchanged."""
+
+    def __init__(self, watcher: Callable[[Tensor], object], subject: str) -> None:
         super().__init__()
         self._watcher, self._subject = watcher, subject
 
@@ -212,6 +220,6 @@ class _Watcher(nn.Module):  # type: ignore[misc]
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> None:
     raise aq.CheckpointError(
-        "from_pretrained would fill this model's quantized layers at random; "
-        "use aq.export_model or aq.save_model"
+        "save_pretrained cannot save a quantized model, because from_pretrained would fill its "
+        "quantized layers at random; use aq.export_model or aq.save_model"
     )

@@ -1,47 +1,55 @@
-"""Torch tensors, on any device."""
+"""The backend for Torch tensors, on any device."""
 
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from anyquant import BackendError, DTypeError
-from anyquant.extend import Array, Backend, backend_of, is_out_of_memory, namespace
+from anyquant.extend import Array, Backend, ModelAdapter, backend_of, is_out_of_memory, namespace
 from anyquant_backends.numpy.backend import BACKEND as NUMPY
 from anyquant_backends.torch import autograd
 from anyquant_backends.torch.views import from_numpy, to_numpy
 
 
-def _from_gpu(x: Array) -> Array:
-    """A view, unless a stride is negative: Torch aborts the process on importing one of those."""
+def _from_gpu(x: Array) -> Tensor:
+    """Return a view of another library's GPU array, or a copy if it has a negative stride.
+
+    Torch aborts the process when it imports an array with a negative stride.
+    """
     if any(stride < 0 for stride in getattr(x, "strides", ())):
         x = namespace(x).asarray(x, copy=True, device=x.device)
-    return torch.from_dlpack(x)
+    return from_dlpack(x)
 
 
 class TorchBackend(Backend):
     fake_quantize = staticmethod(autograd.fake_quantize)
 
     def owns(self, x: Array) -> bool:
-        return isinstance(x, torch.Tensor)
+        return isinstance(x, Tensor)
 
     def devices(self) -> list[str]:
         kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         count = 0 if kind is None else torch.accelerator.device_count()
         return ["cpu", *(f"{kind}:{index}" for index in range(count)), "meta"]
 
-    def prepare(self, x: Array) -> Array:
+    def prepare(self, x: Tensor) -> Tensor:
         if x.layout != torch.strided or x.is_nested:
             raise DTypeError("only dense tensors can be quantized; call to_dense() first")
         return x.detach().resolve_neg() if x.requires_grad or x.is_neg() else x
 
-    def adopt(self, x: Array, device: Any = None) -> Array:
-        if not self.owns(x):
+    def adopt(self, x: Array, device: Any = None) -> Tensor:
+        if isinstance(x, Tensor):
+            tensor = x
+        else:
             on_gpu = hasattr(x, "__cuda_array_interface__") and backend_of(x).devices()
-            x = _from_gpu(x) if on_gpu else from_numpy(NUMPY.adopt(x))
+            tensor = _from_gpu(x) if on_gpu else from_numpy(NUMPY.adopt(x))
         if device is None:
-            return x
+            return tensor
         try:
-            return x.to(device)
+            return tensor.to(device)
         except (RuntimeError, AssertionError, ImportError, TypeError) as error:
             if is_out_of_memory(error):
                 raise
@@ -51,12 +59,12 @@ class TorchBackend(Backend):
                 f"This build of Torch has {', '.join(self.devices())}"
             ) from error
 
-    def model_adapter(self, model: Any) -> Any:
+    def model_adapter(self, model: object) -> ModelAdapter | None:
         from anyquant_backends.torch.adapter import TorchAdapter
 
         return TorchAdapter(model) if isinstance(model, torch.nn.Module) else None
 
-    def to_host(self, x: Array) -> Array:
+    def to_host(self, x: Tensor) -> NDArray[Any]:
         return to_numpy(self.prepare(x).cpu())
 
 

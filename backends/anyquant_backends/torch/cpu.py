@@ -1,4 +1,4 @@
-"""CPU tensors, served without a copy by whichever kernels serve NumPy."""
+"""Runs the kernels for NumPy arrays on Torch's CPU tensors, without copying them."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -8,25 +8,25 @@ import numpy as np
 import torch
 
 from anyquant import Params, Scheme
-from anyquant.extend import Array, Kernels, accelerated, kernels_for, use_threads
+from anyquant.extend import Kernels, accelerated, kernels_for, use_threads
 from anyquant_backends.torch.views import from_numpy, numpy_dtype, to_numpy
 
 _ANY_ARRAY = np.empty(0, np.float32)
 
 
 class TorchCpuKernels(Kernels):
-    def accepts(self, x: Array, scheme: Scheme) -> bool:
+    def accepts(self, x: torch.Tensor, scheme: Scheme) -> bool:
         return _has_memory(x) and type(kernels_for(_ANY_ARRAY, scheme)) is not Kernels
 
-    def serving(self, x: Array, scheme: Scheme) -> Any:
+    def serving(self, x: torch.Tensor, scheme: Scheme) -> Any:
         return _through_numpy(kernels_for(_ANY_ARRAY, scheme))
 
-    def custom(self, operation: str, x: Array, *arguments: Any) -> Any:
+    def custom(self, operation: str, x: torch.Tensor, *arguments: Any) -> Any:
         return _call(accelerated, operation, x, *arguments) if _has_memory(x) else None
 
 
-def _has_memory(x: Array) -> bool:
-    """Subclasses, such as a tracer's fake tensors, may have none to view."""
+def _has_memory(x: torch.Tensor) -> bool:
+    """Return whether NumPy can view ``x``. A subclass, like a fake tensor, may have no memory."""
     return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu
 
 
@@ -36,6 +36,8 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 class _ThroughNumpy:
+    """Wraps kernels for NumPy arrays, so that their methods take and return tensors."""
+
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 

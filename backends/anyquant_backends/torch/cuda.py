@@ -6,9 +6,10 @@ from functools import cache
 from importlib.util import find_spec
 
 import torch
+from torch import Tensor
 
 from anyquant import AnyquantWarning
-from anyquant.extend import Array, Shape
+from anyquant.extend import Shape
 from anyquant_backends.kernels.cuda.operations import CudaKernels
 from anyquant_backends.kernels.cuda.runtime import Argument, Runtime, launch_on
 from anyquant_backends.kernels.cuda.variants import Variant
@@ -25,8 +26,8 @@ def _has_cupy() -> bool:
         cupy.cuda.nvrtc.getVersion()
     except (ImportError, OSError, RuntimeError) as error:
         message = (
-            f"CuPy is installed but cannot be used ({error}). The reference runs on CUDA tensors "
-            "instead: the same results, much more slowly."
+            f"CuPy is installed but cannot be used ({error}). CUDA tensors will use the reference "
+            "implementation, which gives the same results much more slowly."
         )
         warnings.warn(message, AnyquantWarning, stacklevel=2)
         return False
@@ -34,25 +35,25 @@ def _has_cupy() -> bool:
 
 
 class TorchRuntime(Runtime):
-    def serves(self, x: Array) -> bool:
+    def serves(self, x: Tensor) -> bool:
         # A subclass, such as a tracer's fake tensor, may have no memory to point at.
-        return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cuda and _has_cupy()
+        return type(x) in (Tensor, torch.nn.Parameter) and x.is_cuda and _has_cupy()
 
-    def allocate(self, shape: Shape, dtype: str, like: Array, fill: int | None = None) -> Array:
+    def allocate(self, shape: Shape, dtype: str, like: Tensor, fill: int | None = None) -> Tensor:
         array = torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
         return array if fill is None else array.fill_(fill)
 
-    def contiguous(self, x: Array) -> Array:
+    def contiguous(self, x: Tensor) -> Tensor:
         return x.resolve_neg().contiguous()
 
-    def copy(self, x: Array) -> Array:
+    def copy(self, x: Tensor) -> Tensor:
         return x.clone(memory_format=torch.contiguous_format)
 
-    def pointer(self, x: Array) -> int:
-        return int(x.data_ptr())
+    def pointer(self, x: Tensor) -> int:
+        return x.data_ptr()
 
     def launch(
-        self, variant: Variant, thread_blocks: int, arguments: Sequence[Argument], like: Array
+        self, variant: Variant, thread_blocks: int, arguments: Sequence[Argument], like: Tensor
     ) -> None:
         device = like.get_device()
         # Triton's launcher uses this too. torch.cuda.current_stream builds an object each time.

@@ -1,8 +1,8 @@
-"""``FP8Quantizer`` as a step of the forward or the backward pass."""
+"""A module that applies an ``FP8Quantizer`` in the forward or the backward pass."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 import anyquant as aq
 
 
-class FP8Cast(nn.Module):  # type: ignore[misc]
+class FP8Cast(nn.Module):
     """Casts the values that pass through it or, if ``backward``, their gradients."""
 
     def __init__(self, config: aq.FP8Config, backward: bool = False) -> None:
@@ -25,10 +25,11 @@ class FP8Cast(nn.Module):  # type: ignore[misc]
 
     def cast(self, x: Tensor) -> Tensor:
         quantizer = self.quantizer
-        if not self.training:  # evaluation must not enter the history of scales
+        if not self.training:  # Evaluation must not change the amax history.
             quantizer = aq.FP8Quantizer(replace(quantizer.config, delayed_scaling=None))
         with aq.use_backend("torch"):
-            return quantizer.quantize(x).dequantize()
+            values: Tensor = quantizer.quantize(x).dequantize()
+        return values
 
     def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         for name, array in self.quantizer.state_dict().items():
@@ -50,13 +51,15 @@ class FP8Cast(nn.Module):  # type: ignore[misc]
             missing.extend(prefix + name for name in self.quantizer.state_dict())
 
 
-class _Cast(torch.autograd.Function):  # type: ignore[misc]
+class _Cast(torch.autograd.Function):
+    apply: ClassVar[Callable[..., Tensor]]
+
     @staticmethod
     def forward(context: Any, x: Tensor, step: FP8Cast) -> Tensor:
         context.step = step
-        # A copy, as what follows may work in place.
+        # The input is copied, because a later operation may modify the result in place.
         return x.clone() if step.backward else step.cast(x)
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> Any:
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
         return context.step.cast(upstream) if context.step.backward else upstream, None

@@ -1,7 +1,7 @@
-"""Attaching quantizers to a module.
+"""Attaches quantizers to a module, and detaches them.
 
-The module stays the same object, with its own ``forward``, hooks and attributes. Its class becomes
-a subclass whose ``weight`` is computed, so that whoever reads that gets the quantized values.
+The module stays the same object, with its own ``forward``, hooks and attributes. Its class is
+replaced by a subclass whose ``weight`` is a property, so every reader gets the quantized values.
 """
 
 import inspect
@@ -13,20 +13,28 @@ import torch
 from torch import Tensor, nn
 
 import anyquant as aq
-from anyquant_backends.torch.kinds import kind_of
+from anyquant_backends.torch.kinds import as_matrix, channel_axis, kind_of, weight_of
 
 SLOTS = ("weight", "input", "gradient", "k", "v")
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
 
+# A forward pre-hook returns the positional and the keyword arguments of the call.
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-def quantizer_of(module: nn.Module, slot: str) -> Any:
+
+def quantizer_of(module: nn.Module, slot: str) -> nn.Module | None:
     return module._modules.get(f"{slot}_quantizer")
+
+
+def _quantize(module: nn.Module, slot: str, *inputs: Tensor) -> Tensor:
+    values: Tensor = getattr(module, f"{slot}_quantizer")(*inputs)
+    return values
 
 
 def attach(module: nn.Module, slot: str, quantizer: nn.Module) -> None:
     module.add_module(f"{slot}_quantizer", quantizer.train(module.training))
     if slot == "weight":
-        module._weight_shape = module.weight.shape
+        vars(module)["_weight_shape"] = weight_of(module).shape
         base: type = type(module)
         module.__class__ = _quantized_class(base)
     elif slot == "gradient":
@@ -38,31 +46,40 @@ def attach(module: nn.Module, slot: str, quantizer: nn.Module) -> None:
 def detach(module: nn.Module, slot: str) -> None:
     del module._modules[f"{slot}_quantizer"]
     if slot == "weight":
+        assert isinstance(module, QuantizedLayer)
         module.__class__ = module._float_class
         del module._weight_shape
     _unhook(module, _round_gradient if slot == "gradient" else _PRE_HOOKS.get(slot))
 
 
 def float_matrix(module: nn.Module) -> Tensor:
-    """The weight as it is trained, with its gradient, in the shape (outputs, inputs)."""
+    """Return the trainable float weight as an (outputs, inputs) matrix, without detaching it."""
     weight = module._parameters["weight"]
-    return weight.T if kind_of(module) == "conv1d" else weight.flatten(1)
+    assert weight is not None
+    return as_matrix(weight, module)
 
 
 def cache_argument(module: nn.Module) -> str | None:
+    """Return the name under which the module's ``forward`` takes a KV cache, if it takes one."""
     arguments = inspect.signature(module.forward).parameters
     return next((name for name in _CACHE_ARGUMENTS if name in arguments), None)
 
 
-class QuantizedLayer(nn.Module):  # type: ignore[misc]
-    _read = _called = False
+class QuantizedLayer(nn.Module):
+    """The mixin whose ``weight`` comes from the layer's weight quantizer."""
+
+    _float_class: type[Any]
+    _weight_shape: torch.Size
+    _read = _called = False  # Whether the weight has been read, and the layer has been called.
 
     @property
     def weight(self) -> Tensor:
         if not self._read:
             self._read = True
-        trained = "weight" in self._parameters
-        matrix = self.weight_quantizer(float_matrix(self)) if trained else self.weight_quantizer()
+        if "weight" in self._parameters:
+            matrix = _quantize(self, "weight", float_matrix(self))
+        else:
+            matrix = _quantize(self, "weight")
         if kind_of(self) == "conv1d":
             return matrix.T.contiguous()
         return matrix.reshape(self._weight_shape).contiguous()
@@ -74,63 +91,65 @@ class QuantizedLayer(nn.Module):  # type: ignore[misc]
             super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (self._float_class,), self.__getstate__()
+        return _blank, (self._float_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
-class _RowLookup(nn.Embedding):  # type: ignore[misc]
+class _RowLookup(nn.Embedding):
+    """An embedding that dequantizes only the rows that it looks up."""
+
     def forward(self, input: Tensor) -> Tensor:
         if "weight" in self._parameters:
             return super().forward(input)
         if input.numel() and not 0 <= input.min() <= input.max() < self.num_embeddings:
             raise IndexError(f"an index is outside an embedding of {self.num_embeddings} rows")
-        return self.weight_quantizer(input.flatten()).reshape(*input.shape, self.embedding_dim)
+        return _quantize(self, "weight", input.flatten()).reshape(*input.shape, self.embedding_dim)
 
 
 @cache
 def _quantized_class(base: type) -> type:
     bases: tuple[type, ...] = (base,)
-    if issubclass(
-        base, nn.Embedding
-    ):  # a subclass's own forward comes first, and may call this one
+    if issubclass(base, nn.Embedding):
+        # A subclass's own forward takes precedence, and reaches _RowLookup's through super().
         bases = (_RowLookup,) if base is nn.Embedding else (base, _RowLookup)
-    # Under the same name, by which libraries tell some layers apart.
+    # The class keeps its name, because libraries recognize some layers by name.
     return type(base.__name__, (QuantizedLayer, *bases), {"_float_class": base})
 
 
-def _blank(base: type) -> Any:
+def _blank(base: type) -> object:
+    """Return an empty quantized layer for pickle to fill. Stored pickles name this function."""
     return object.__new__(_quantized_class(base))
 
 
-def _round_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _round_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
     if isinstance(module, QuantizedLayer) and not module._called:
         module._called = True
     first = None if args else next(iter(inspect.signature(module.forward).parameters))
     x = args[0] if first is None else kwargs[first]
-    # Rows and groups run along the channels, which is where a convolution sums.
-    axis = -1 - len(module.kernel_size) if kind_of(module) == "conv" else -1
-    x = module.input_quantizer(x.movedim(axis, -1)).movedim(-1, axis).contiguous()
+    # Scales per row or group run along the channels, because a convolution sums over those.
+    axis = channel_axis(module)
+    x = _quantize(module, "input", x.movedim(axis, -1)).movedim(-1, axis).contiguous()
     return ((x, *args[1:]), kwargs) if first is None else (args, {**kwargs, first: x})
 
 
 def _round_gradient(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-    return module.gradient_quantizer(output)
+    return _quantize(module, "gradient", output)
 
 
 class _RoundingCache:
-    """Stands in for a transformers cache, or for none, during one call of an attention module."""
+    """Wraps a transformers KV cache, or None, and quantizes the keys and values put into it."""
 
     def __init__(self, attention: nn.Module, cache: Any) -> None:
         self._attention, self._cache = attention, cache
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-        rounded = self._attention.k_quantizer(keys), self._attention.v_quantizer(values)
+        rounded = _quantize(self._attention, "k", keys), _quantize(self._attention, "v", values)
         return rounded if self._cache is None else self._cache.update(*rounded, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cache, name)
 
 
-def _round_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _round_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
     name = cache_argument(module) or ""
     place = list(inspect.signature(module.forward).parameters).index(name)
     if place < len(args):
@@ -138,11 +157,14 @@ def _round_cache(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     return args, {**kwargs, name: _RoundingCache(module, kwargs.get(name))}
 
 
-_PRE_HOOKS = {"input": _round_input, "k": _round_cache}  # the one for keys serves values too
+_PRE_HOOKS = {"input": _round_input, "k": _round_cache}  # The hook for "k" also handles "v".
 
 
 def audit_first_call(model: nn.Module) -> None:
-    """Only a run can show that a parent uses a layer's weight without calling the layer."""
+    """Warn after the model's next call if a layer's weight was used without calling the layer.
+
+    Such a layer's input is not quantized, and only running the model can reveal that.
+    """
     if _report_bypassed not in model._forward_hooks.values():
         model.register_forward_hook(_report_bypassed)
 
@@ -167,7 +189,7 @@ def _report_bypassed(model: nn.Module, args: Any, output: Any) -> None:
         warnings.warn(message, aq.AnyquantWarning, stacklevel=2)
 
 
-def _unhook(module: nn.Module, function: Any) -> None:
+def _unhook(module: nn.Module, function: object) -> None:
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key in [key for key, hook in hooks.items() if hook is function]:
             del hooks[key]

@@ -1,7 +1,7 @@
-"""The modules that hold a packed weight, or round the tensors that pass through them."""
+"""The modules that hold a packed weight, or fake-quantize the tensors that pass through them."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -22,10 +22,15 @@ from anyquant.extend import (
 )
 
 
-class Quantizer(nn.Module):  # type: ignore[misc]
-    """Its state names its scheme, and its own tensors keep their dtype under ``model.half()``."""
+class Quantizer(nn.Module):
+    """The base class. Its ``header`` buffer records the scheme and shape in the state dict.
 
-    def __init__(self, scheme: aq.Scheme, shape: Shape, device: Any) -> None:
+    Its non-empty tensors keep their dtype when the model is cast, as by ``model.half()``.
+    """
+
+    header: Tensor
+
+    def __init__(self, scheme: aq.Scheme, shape: Shape, device: torch.device) -> None:
         super().__init__()
         self.scheme, self.shape = scheme, shape
         header = list(write_header(scheme, shape))
@@ -34,13 +39,14 @@ class Quantizer(nn.Module):  # type: ignore[misc]
     def extra_repr(self) -> str:
         return str(self.scheme)
 
-    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keeping_scales(tensor: Tensor) -> Tensor:
             converted = convert(tensor)
             changed = converted.dtype != tensor.dtype and tensor.numel()
             return tensor.to(converted.device) if changed else converted
 
-        return super()._apply(keeping_scales, recurse)
+        super()._apply(keeping_scales, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *rest: Any) -> None:
         if f"{prefix}header" in state:
@@ -55,16 +61,18 @@ class Quantizer(nn.Module):  # type: ignore[misc]
 
 def header_of(header: Tensor) -> tuple[aq.Scheme, Shape]:
     if header.dtype != torch.uint8 or header.ndim != 1:
-        raise aq.FileFormatError("a header is not a string of bytes")
+        raise aq.FileFormatError("a quantizer's header must be a one-dimensional uint8 tensor")
     return read_header(bytes(header.tolist()))
 
 
 class PackedWeight(Quantizer):
-    """A matrix as buffers of packed codes and scales."""
+    """A quantized matrix, held as buffers of packed codes and scales. Calling it dequantizes."""
+
+    like: Tensor
 
     def __init__(self, scheme: aq.Scheme, shape: Shape, like: Tensor) -> None:
         super().__init__(scheme, shape, like.device)
-        # Empty, and so the one buffer that follows the model's dtype.
+        # This buffer is empty, so it is the only one that follows casts of the model's dtype.
         self.register_buffer("like", like.detach().new_empty(0), persistent=False)
         for name, spec in array_specs(self._info).items():
             empty = like.new_empty(spec.shape, dtype=getattr(torch, spec.dtype))
@@ -88,9 +96,9 @@ class PackedWeight(Quantizer):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, rows: Tensor | None = None) -> Tensor:
         with aq.use_backend("torch"):
-            if rows is None:
-                return self.tensor.dequantize()
-            return take_rows(self.tensor, rows, self.like.dtype)
+            q = self.tensor
+            values: Tensor = q.dequantize() if rows is None else take_rows(q, rows, self.like.dtype)
+        return values
 
 
 def _buffer_name(stored: str) -> str:
@@ -98,16 +106,19 @@ def _buffer_name(stored: str) -> str:
 
 
 class Rounder(Quantizer):
-    """Fake-quantizes activations: with the scale that it holds, or else by their own range."""
+    """Fake-quantizes activations, with static scales of shape ``grid`` or, if None, dynamically."""
 
-    def __init__(self, scheme: aq.Scheme, device: Any, grid: Shape | None) -> None:
+    scale: Tensor | None
+    zero_point: Tensor | None
+
+    def __init__(self, scheme: aq.Scheme, device: torch.device, grid: Shape | None) -> None:
         super().__init__(scheme, grid or (), device)
         for name, held in (("scale", True), ("zero_point", scheme.asymmetric)):
             zeros = torch.zeros(grid or (), dtype=torch.float32, device=device)
             self.register_buffer(name, zeros if held and grid is not None else None)
 
     @classmethod
-    def of(cls, activation: Activation, device: Any) -> "Rounder":
+    def of(cls, activation: Activation, device: torch.device) -> "Rounder":
         rounder = cls(activation.scheme, device, None if activation.params is None else ())
         if activation.params is not None:
             rounder.hold(activation.params)
@@ -116,7 +127,7 @@ class Rounder(Quantizer):
     def hold(self, params: aq.Params) -> None:
         for name in ("scale", "zero_point"):
             if (held := getattr(self, name)) is not None:
-                # A new tensor, since a graph that awaits its backward pass may hold the old one.
+                # The buffer is replaced, because a pending backward pass may need the old values.
                 setattr(
                     self, name, torch.as_tensor(getattr(params, name)).to(held).reshape(held.shape)
                 )
@@ -126,19 +137,22 @@ class Rounder(Quantizer):
 
     def activation(self) -> Activation:
         params = self.params()
-        if params is not None:  # as the scheme stores them
+        if params is not None:  # Round the params to the dtypes that the scheme stores.
             zero = torch.zeros(1, device=self.header.device)
             params = aq.quantize(zero, self.scheme, params=params, backend="torch").params
         return Activation(self.scheme, params)
 
     def forward(self, x: Tensor) -> Tensor:
-        return aq.fake_quantize(x, self.scheme, params=self.params(), backend="torch")
+        values: Tensor = aq.fake_quantize(x, self.scheme, params=self.params(), backend="torch")
+        return values
 
 
 class TrainingRounder(Rounder):
-    """Rounds a weight or an input in training. A scale of zero says that no data has come yet."""
+    """Fake-quantizes a weight or an input in training. The scale is 0 until data is observed."""
 
-    def __init__(self, plan: Simulation, device: Any, name: str) -> None:
+    log_gain: nn.Parameter | None
+
+    def __init__(self, plan: Simulation, device: torch.device, name: str) -> None:
         grid = None if plan.observer is None else ()
         super().__init__(
             plan.scheme, device, tuple(plan.params.scale.shape) if plan.params else grid
@@ -146,8 +160,12 @@ class TrainingRounder(Rounder):
         self.options, self.observer, self.name = dict(plan.options), plan.observer, name
         if plan.params is not None:
             self.hold(plan.params)
-        # Learned as a factor's logarithm: a scale keeps its sign, and one learning rate suits all.
-        gain = nn.Parameter(torch.zeros_like(self.scale)) if plan.learned else None
+        # What is learned is the logarithm of a factor on the scale. The scale then keeps its sign,
+        # and one learning rate suits scales of every size.
+        gain = None
+        if plan.learned:
+            assert self.scale is not None
+            gain = nn.Parameter(torch.zeros_like(self.scale))
         self.register_parameter("log_gain", gain)
 
     def params(self) -> aq.Params | None:
@@ -156,7 +174,7 @@ class TrainingRounder(Rounder):
                 f"the input of {self.name or 'the model'} has no scale yet; "
                 "run a batch through it in training mode first"
             )
-        if self.log_gain is None:
+        if self.log_gain is None or self.scale is None:
             return super().params()
         return aq.Params(self.scale * self.log_gain.exp(), self.zero_point)
 
@@ -172,6 +190,7 @@ class TrainingRounder(Rounder):
             and (self.log_gain is None or not self.scale)
         ):
             self.hold(self.observer.update(x).params())
-        return aq.fake_quantize(
+        values: Tensor = aq.fake_quantize(
             x, self.scheme, params=self.params(), backend="torch", **self.options
         )
+        return values

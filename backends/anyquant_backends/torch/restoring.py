@@ -1,4 +1,4 @@
-"""Loading a quantized model's state into a float model."""
+"""Prepares a float model to load a quantized model's state, and checks that the state fits."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from anyquant_backends.torch.survey import find_layers
 
 
 def aliases_of(state: Mapping[str, Tensor]) -> list[list[str]]:
-    """The names of a state, grouped by the tensor that they hold."""
+    """Group the names in a state dict by the tensor that they refer to."""
     groups: dict[object, list[str]] = {}
     for name, tensor in state.items():
         if not isinstance(tensor, Tensor):
@@ -26,7 +26,7 @@ def aliases_of(state: Mapping[str, Tensor]) -> list[list[str]]:
 def blank_quantizers(
     model: nn.Module, state: Mapping[str, Tensor]
 ) -> dict[tuple[str, str], nn.Module]:
-    """By module and slot, those that the state's headers describe, ready for its values."""
+    """Return empty quantizers that match the state's headers, by module name and slot."""
     layers, found = find_layers(model), dict[tuple[str, str], nn.Module]()
     for name, module in model.named_modules():
         slots = ("weight", "input") if name in layers else ("k", "v")
@@ -46,28 +46,31 @@ def blank_quantizers(
             matrix = float_matrix(module)
             if shape != matrix.shape:
                 raise aq.CheckpointError(
-                    f"{name} has shape {shape} there, but {tuple(matrix.shape)} in the model"
+                    f"{name} has shape {shape} in the saved state, "
+                    f"but {tuple(matrix.shape)} in the model"
                 )
             packed = PackedWeight(scheme, shape, matrix)
             found.update({(other, slot): packed for other in layers[name].tied})
     if not any(slot == "weight" for _, slot in found):
-        raise aq.CheckpointError("it holds no quantized layer of this model")
+        raise aq.CheckpointError("it holds no quantized layer that this model has")
     return found
 
 
 def completed(state: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """``state`` with every name of the model's ``own``, checked to fit it."""
+    """Return ``state`` with tied names filled in. Raise if it does not fit the model's ``own``."""
     if extra := sorted(state.keys() - own.keys()):
-        raise aq.CheckpointError(f"the model has no place for {extra[0]}; build it as it was saved")
+        raise aq.CheckpointError(
+            f"the model has no place for {extra[0]}; build the model as it was when saved"
+        )
     whole = {}
     for names in aliases_of(own):
         given, target = [state[name] for name in names if name in state], own[names[0]]
         if not given:
-            raise aq.CheckpointError(f"it lacks {names[0]}; build the model as it was saved")
+            raise aq.CheckpointError(f"it lacks {names[0]}; build the model as it was when saved")
         first = given[0]
         if first.shape != target.shape or first.is_floating_point() != target.is_floating_point():
             raise aq.CheckpointError(
-                f"{names[0]} is {first.dtype} {tuple(first.shape)} there, "
+                f"{names[0]} is {first.dtype} {tuple(first.shape)} in the saved state, "
                 f"but {target.dtype} {tuple(target.shape)} in the model"
             )
         if not all(torch.equal(first, other) for other in given[1:]):

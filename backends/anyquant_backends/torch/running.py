@@ -1,4 +1,4 @@
-"""A Torch model and its calibration batches, run block by block."""
+"""Runs a Torch model on calibration batches, block by block."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -8,31 +8,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import TreeSpec
 
 from anyquant import CalibrationError
 from anyquant.extend import Group, Runner, Sensitivity, Stage, dtype_name
 from anyquant_backends.torch import sensitivity
-from anyquant_backends.torch.kinds import kind_of, matrix_of, shaped_like
-from anyquant_backends.torch.stages import TorchStage
-from anyquant_backends.torch.tracing import (
-    Call,
-    by_parent,
-    find_chain,
-    replacing,
-    trace,
-)
+from anyquant_backends.torch.kinds import kind_of, matrix_of, shaped_like, weight_of
+from anyquant_backends.torch.stages import FoldSite, TorchStage
+from anyquant_backends.torch.tracing import Call, Modules, by_parent, find_chain, replacing, trace
 
 Resident = Callable[[nn.Module], AbstractContextManager[Any]]
 
 
 class _LastBlock(BaseException):
-    pass
+    """Ends a forward pass once the last block's arguments are known."""
 
 
 class TorchRunner(Runner):
-    """For a model whose weights load on demand, ``resident(module)`` holds them in memory.
+    """The ``Runner`` that calibrates a ``torch.nn.Module``.
 
-    ``dtypes`` names the stored dtype of parameters that are computed in another.
+    Args:
+        model: The model. Calibration modifies its weights.
+        batches: The calibration data. A mapping is passed to the model as keyword arguments, a
+            tuple or list as positional arguments, and anything else as the only argument.
+        resident: For a model whose weights load on demand, ``resident(module)`` returns a
+            context manager that keeps the module's weights in memory.
+        dtypes: The stored dtype, by parameter name, where the model computes in another one.
     """
 
     def __init__(
@@ -68,15 +69,14 @@ class TorchRunner(Runner):
 
     def set_weight(self, name: str, matrix: Tensor) -> None:
         module = self._named[name]
-        # A weight that is tied to another stays as it is, for the other's sake.
+        # A tied weight is not changed, because that would change the other layer too.
         if f"{name}.weight".lstrip(".") in self._unshared:
             with self._holding(module):
-                module.weight.data = (
-                    shaped_like(matrix, module).to(module.weight.dtype).contiguous()
-                )
+                weight = weight_of(module)
+                weight.data = shaped_like(matrix, module).to(weight.dtype).contiguous()
 
     def stages(self, names: Collection[str]) -> Iterator[Stage]:
-        layers = self._multiplying(names)
+        layers = self._without_embeddings(names)
         with self._evaluating():
             chain = self._chain(layers)
             inside = by_parent(layers)
@@ -85,14 +85,16 @@ class TorchRunner(Runner):
                 with ExitStack() as stack:
                     for name in outside:
                         stack.enter_context(self._holding(self._named[name]))
-                    # Only without blocks is every producer sure to be in memory.
+                    # Folding needs the producer in memory, which is certain only without blocks.
                     foldable = {} if chain else self._unshared
                     yield TorchStage(self._model, self._named, outside, None, self._calls, foldable)
             if chain:
                 yield from self._blocks(chain, inside)
 
-    def _blocks(self, layouts: dict[str, Any], layers: dict[str, list[str]]) -> Iterator[Stage]:
-        chain, given, refused = list(layouts), self._calls_of(layouts), set[Any]()
+    def _blocks(
+        self, layouts: dict[str, TreeSpec], layers: dict[str, list[str]]
+    ) -> Iterator[Stage]:
+        chain, given, refused = list(layouts), self._calls_of(layouts), set[FoldSite]()
         originals = hidden = [call.first for call in given[chain[0]]]
         modules = by_parent(self._named)
         for block in chain:
@@ -108,9 +110,9 @@ class TorchRunner(Runner):
                     hidden = stage.outputs()
                     originals = stage.original_outputs or hidden
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
-    def _calls_of(self, layouts: dict[str, Any]) -> dict[str, list[Call]]:
-        """Each block's arguments for each batch. Blocks pass their input on, without computing."""
+    @torch.no_grad()
+    def _calls_of(self, layouts: dict[str, TreeSpec]) -> dict[str, list[Call]]:
+        """Return each block's arguments for each batch. The blocks themselves are not run."""
         chain, blocks = list(layouts), {name: self._named[name] for name in layouts}
         given = {name: list[Call]() for name in chain}
 
@@ -129,13 +131,16 @@ class TorchRunner(Runner):
         return given
 
     def run_all(self) -> None:
+        """Run every batch through the whole model, in evaluation mode and without gradients."""
         with self._evaluating(), torch.no_grad():
             for call in self._calls:
                 call.on(self._model)
 
     def groups(self, names: Collection[str]) -> list[Group]:
         with self._evaluating(), torch.no_grad():
-            return trace(self._model, self._calls[0], self._named, self._multiplying(names)).groups
+            return trace(
+                self._model, self._calls[0], self._named, self._without_embeddings(names)
+            ).groups
 
     def sensitivities(self, names: Collection[str]) -> Mapping[str, Sensitivity]:
         with self._evaluating():
@@ -145,16 +150,18 @@ class TorchRunner(Runner):
         with self._evaluating():
             return sensitivity.of_tokens(*self._for_gradients(names))
 
-    def _for_gradients(self, names: Collection[str]) -> Any:
-        layers = self._multiplying(names)
+    def _for_gradients(
+        self, names: Collection[str]
+    ) -> tuple[nn.Module, list[Call], Modules, Modules]:
+        layers = self._without_embeddings(names)
         blocks = {name: self._named[name] for name in self._chain(layers)}
         return self._model, self._calls, {name: self._named[name] for name in layers}, blocks
 
-    def _multiplying(self, names: Collection[str]) -> list[str]:
+    def _without_embeddings(self, names: Collection[str]) -> list[str]:
         return [name for name in names if kind_of(self._named[name]) != "embedding"]
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
-    def _chain(self, layers: list[str]) -> dict[str, Any]:
+    @torch.no_grad()
+    def _chain(self, layers: list[str]) -> dict[str, TreeSpec]:
         return find_chain(self._model, self._calls[0], layers)
 
     @contextmanager
@@ -171,12 +178,13 @@ class TorchRunner(Runner):
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        """Without dropout, and without a cache, which running a block again would add to."""
+        """Turn off dropout, and also the KV cache, which would grow each time a block is rerun."""
         with ExitStack() as stack:
             for module in self._named.values():
                 stack.callback(setattr, module, "training", module.training)
                 module.training = False
-                if getattr(config := getattr(module, "config", None), "use_cache", False):
+                config: Any = getattr(module, "config", None)
+                if getattr(config, "use_cache", False):
                     stack.callback(setattr, config, "use_cache", True)
-                    config.use_cache = False  # type: ignore[union-attr]
+                    config.use_cache = False
             yield

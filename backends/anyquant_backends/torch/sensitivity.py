@@ -1,13 +1,14 @@
-"""How much the model's output depends on each layer, from gradients.
+"""Estimates from gradients how much the model's output depends on each layer.
 
-The gradient is that of the log-likelihood of labels drawn from the model's own logits, so that its
-square estimates the curvature of the KL divergence. Other outputs take a random direction.
+The loss is the negative log-likelihood of labels sampled from the model's own logits, so the
+squared gradient estimates the curvature of the KL divergence (the Fisher information). A model
+without logits gets a random Gaussian gradient at its output.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -15,19 +16,17 @@ from torch.utils.checkpoint import checkpoint
 
 from anyquant import CalibrationError
 from anyquant.extend import Sensitivity
-from anyquant_backends.torch.kinds import kind_of, rows_of
-from anyquant_backends.torch.tracing import Call, replacing, tensors_in
+from anyquant_backends.torch.kinds import channel_axis, rows_of
+from anyquant_backends.torch.tracing import Call, Forward, Modules, replacing, tensors_in
 
-Modules = Mapping[str, nn.Module]
-
-_ENOUGH_ROWS = 4096  # for a layer's sensitivity, which is an average
+_ENOUGH_ROWS = 4096  # A sensitivity is an average, so more rows than this add little.
 _EVEN_SHARE = 0.25
 
 
 def of_weights(
     model: nn.Module, calls: list[Call], layers: Modules, blocks: Modules
 ) -> dict[str, Sensitivity]:
-    """The rank-one fit of the sum, over tokens, of gradient[i]**2 * input[j]**2."""
+    """Return each layer's rank-one fit of ``gradient[i]**2 * input[j]**2``, summed over tokens."""
     sums: dict[str, tuple[Tensor, Tensor]] = {}
     counts = dict.fromkeys(layers, 0)
 
@@ -52,6 +51,7 @@ def of_weights(
 def of_tokens(
     model: nn.Module, calls: list[Call], layers: Modules, blocks: Modules
 ) -> dict[str, list[Tensor]]:
+    """Return the squared norm of each token's output gradient, by layer and batch."""
     found: dict[str, list[Tensor]] = {name: [] for name in layers}
     for number, call in enumerate(calls):
         _backward(
@@ -62,7 +62,7 @@ def of_tokens(
             blocks,
             lambda name, _, gradient: found[name].append(gradient.float().square().sum(1)),
         )
-    # One draw of labels is noisy, so a share of every token's importance is the mean.
+    # One sample of labels is noisy, so a fraction of the mean is added to every token.
     means = {
         name: torch.cat(each).mean() for name, each in found.items() if len(each) == len(calls)
     }
@@ -81,17 +81,18 @@ def _backward(
     blocks: Modules,
     note: Callable[[str, Tensor, Tensor], None],
 ) -> None:
-    """Calls ``note(name, input, the output's gradient as rows)`` for each layer it reaches."""
+    """Backpropagate one batch, calling ``note(name, input, output gradient as rows)`` per layer."""
+    # Every layer's output is made to depend on this scalar, so no weight needs a gradient.
     anchor = torch.zeros((), requires_grad=True)
 
-    def tapped(name: str, forward: Any) -> Any:
+    def tapped(name: str, forward: Forward) -> Forward:
         def noted(x: Tensor, gradient: Tensor) -> None:
-            channels = -len(layers[name].kernel_size) - 1 if kind_of(layers[name]) == "conv" else -1
+            channels = channel_axis(layers[name])
             note(name, x, gradient.movedim(channels, -1).reshape(-1, gradient.shape[channels]))
 
         return lambda x, *rest: _Tap.apply(forward(x, *rest), x.detach(), anchor, noted)
 
-    # Blocks are run again on the way back, so that only one's weights and activations are held.
+    # Gradient checkpointing keeps only one block's weights and activations in memory at a time.
     again = replacing(blocks, lambda _, forward: partial(checkpoint, forward, use_reentrant=False))
     with ExitStack() as stack, torch.enable_grad(), again, replacing(layers, tapped):
         for parameter in model.parameters():
@@ -102,29 +103,44 @@ def _backward(
 
 
 def _direction(result: Any, seed: int) -> tuple[Tensor, Tensor]:
+    """Return the model's output tensor, and the gradient to backpropagate from it."""
     logits = getattr(result, "logits", None)
     outputs = [
         each for each in tensors_in(result if logits is None else logits) if each.requires_grad
     ]
     if not outputs:
-        raise CalibrationError("no output of the model has a gradient to measure sensitivity by")
+        raise CalibrationError(
+            "sensitivity cannot be measured, because no output of the model has a gradient"
+        )
     output, noise = outputs[0], torch.Generator(outputs[0].device).manual_seed(seed)
     if logits is None:
         return output, torch.empty_like(output).normal_(generator=noise)
-    chances = output.detach().float().softmax(-1)
-    draws = torch.rand((*chances.shape[:-1], 1), generator=noise, device=chances.device)
-    labels = torch.searchsorted(chances.cumsum(-1), draws).clamp(max=chances.shape[-1] - 1)
-    return output, chances.scatter_add_(-1, labels, -torch.ones_like(draws)).to(output.dtype)
+    probabilities = output.detach().float().softmax(-1)
+    draws = torch.rand((*probabilities.shape[:-1], 1), generator=noise, device=probabilities.device)
+    labels = torch.searchsorted(probabilities.cumsum(-1), draws).clamp(
+        max=probabilities.shape[-1] - 1
+    )
+    return output, probabilities.scatter_add_(-1, labels, -torch.ones_like(draws)).to(output.dtype)
 
 
-class _Tap(torch.autograd.Function):  # type: ignore[misc]
+class _Tap(torch.autograd.Function):
+    """Passes a layer's output on, and calls ``note(x, gradient)`` in the backward pass."""
+
+    apply: ClassVar[Callable[..., Tensor]]
+
     @staticmethod
-    def forward(context: Any, output: Tensor, x: Tensor, anchor: Tensor, note: Any) -> Tensor:
+    def forward(
+        context: Any,
+        output: Tensor,
+        x: Tensor,
+        anchor: Tensor,
+        note: Callable[[Tensor, Tensor], None],
+    ) -> Tensor:
         context.save_for_backward(x)
         context.note = note
         return output.clone()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> Any:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         context.note(*context.saved_tensors, gradient)
         return gradient, None, torch.zeros(()), None

@@ -1,4 +1,4 @@
-"""One block of a model, run on its own."""
+"""Runs one block of a model on its own, to capture its layers' inputs and to fold scales."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -14,6 +14,7 @@ from anyquant_backends.torch import folding
 from anyquant_backends.torch.kinds import kind_of, matrix_of, rows_of
 from anyquant_backends.torch.tracing import (
     Call,
+    Forward,
     Residuals,
     copied,
     find_reusable,
@@ -24,18 +25,25 @@ from anyquant_backends.torch.tracing import (
     within,
 )
 
+# A block's class, the positions of the consumer and the producer in it, and the producer's shift.
+FoldSite = tuple[type[nn.Module], int, int, float]
+
 
 class _Captured(BaseException):
-    """Ends a run early; not an Exception, so that a model's own handlers let it pass."""
+    """Ends a forward pass early. It is not an ``Exception``, so the model will not catch it."""
 
 
-def _apart(call: Call) -> Call:
-    """With a copy of its input, to which a block may add in place."""
+def _with_copied_input(call: Call) -> Call:
+    """Return the call with a copy of its input, because a block may add to that in place."""
     return call.with_first(call.first.clone()) if isinstance(call.first, Tensor) else call
 
 
 class TorchStage(Stage):
-    """``originals`` and ``calls`` are its inputs in the original and in the quantized model."""
+    """A block with its inputs in the original model (``originals``) and the quantized (``calls``).
+
+    ``originals`` is None for the layers outside every block, where ``module`` is the whole model.
+    ``dtypes`` has the stored dtype of each parameter that a fold may change.
+    """
 
     def __init__(
         self,
@@ -45,17 +53,19 @@ class TorchStage(Stage):
         originals: list[Call] | None,
         calls: list[Call],
         dtypes: Mapping[str, torch.dtype],
-        refused: set[Any] | None = None,
+        refused: set[FoldSite] | None = None,
     ) -> None:
-        # Folds that failed in an earlier block, by their place in it, are not tried again.
+        # A fold that failed at the same site in an earlier block is not tried again.
         self._refused = set() if refused is None else refused
         self._module, self._named, self._dtypes = module, named, dtypes
         self._layers = {name: named[name] for name in layers}
         self._originals, self._calls = originals or calls, calls
         with torch.no_grad():
-            self._structure = trace(module, _apart(calls[0]), named, layers)
+            self._structure = trace(module, _with_copied_input(calls[0]), named, layers)
             self._reusable = (
-                find_reusable(module, _apart(calls[0]), named, layers) if originals else {}
+                find_reusable(module, _with_copied_input(calls[0]), named, layers)
+                if originals
+                else {}
             )
         self.groups, self.chained = list(self._structure.groups), originals is not None
         # An expert may get no token of the first batch, and many of the next.
@@ -73,7 +83,7 @@ class TorchStage(Stage):
         return {group: [found[group] for found, _ in runs] for group in self.groups}
 
     def capture(self, group: Group) -> Iterator[Capture]:
-        whole = group[0] in self._structure.routed  # it may run again, or not at all
+        whole = group[0] in self._structure.routed  # Such a layer may run twice, or never.
         for number, call in enumerate(self._calls):
             with self._reusing(self.groups[: self.groups.index(group)], number):
                 captured = self._run(call, [group], whole)[0][group]
@@ -88,10 +98,10 @@ class TorchStage(Stage):
         return found
 
     def _reusing(self, done: list[Group], batch: int) -> AbstractContextManager[None]:
-        """What is quantized already gives the same output on every later run."""
+        """Cache the outputs of modules that are already quantized, as later runs repeat them."""
         kept, routed = self._finished[batch], self._structure.routed
 
-        def remembering(name: str, forward: Any) -> Any:
+        def remembering(name: str, forward: Forward) -> Forward:
             def once(*arguments: Any, **keywords: Any) -> Any:
                 if name not in kept:
                     kept[name] = forward(*arguments, **keywords)
@@ -105,10 +115,14 @@ class TorchStage(Stage):
         parents = [name for name, needs in self._reusable.items() if needs <= layers]
         return replacing({name: self._named[name] for name in (*layers, *parents)}, remembering)
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
+    @torch.no_grad()
     def _run(
         self, call: Call, groups: list[Group], whole: bool
     ) -> tuple[dict[Group, Capture], Any]:
+        """Run one batch, and return the groups' captures and the block's output.
+
+        Unless ``whole`` is set, the run stops at the first capture and the output is None.
+        """
         leaders = {group[0]: self._named[group[0]] for group in groups}
         joined = self._structure.residual.keys() & leaders.keys() if self.chained else set()
         inputs = {name: list[Tensor]() for name in leaders}
@@ -136,15 +150,15 @@ class TorchStage(Stage):
             expecting,
             residuals if joined else nullcontext(),
         ):
-            output = _apart(call).on(self._module)
+            output = _with_copied_input(call).on(self._module)
         return {
             g: self._capture(g[0], call, inputs[g[0]], *added.get(g[0], (None, None)))
             for g in groups
         }, output
 
     def _zeros(self, name: str, /, *arguments: Any, **keywords: Any) -> Tensor:
-        """In place of a layer's output, where only what that is added to is wanted."""
-        x = Call(arguments, keywords).first
+        """Return zeros in place of a layer's output, when only the residual is needed."""
+        x: Tensor = Call(arguments, keywords).first
         return x.new_zeros((*x.shape[:-1], self._structure.residual[name]))
 
     def _capture(
@@ -164,13 +178,13 @@ class TorchStage(Stage):
         values = torch.cat([x.flatten() for x in inputs] or [torch.empty(0)])
         return Capture(values, torch.cat(rows) if rows else None, None, False)
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
+    @torch.no_grad()
     def fold(self, group: Group, factors: Tensor) -> tuple[Tensor, dict[str, Tensor]] | None:
         consumers, order = [self._named[name] for name in group], self._structure.order
         if group[0] not in order or any(kind_of(each) == "conv" for each in consumers):
             return None
         earlier = {name: self._named[name] for name in order[: order.index(group[0])][-4:]}
-        # Powers of two change no rounding, so any difference is the candidate's fault.
+        # Scaling by powers of two is exact, so a changed output means that the producer is wrong.
         trial = torch.exp2(torch.arange(len(factors), device=factors.device) % 3 - 1.0)
         for name, shift in folding.candidates(
             earlier, matrix_of(consumers[0]).shape[1], self._layers
@@ -178,7 +192,7 @@ class TorchStage(Stage):
             module = self._named[name]
             own = {key: f"{name}.{key}" for key, _ in module.named_parameters(recurse=False)}
             if not all(full in self._dtypes for full in own.values()):
-                continue  # shared with another module
+                continue  # A parameter is shared with another module.
             place = (type(self._module), order.index(group[0]), order.index(name), shift)
             if place in self._refused:
                 continue
@@ -187,7 +201,7 @@ class TorchStage(Stage):
             if folding.leaves_unchanged(tried, self._probe, self._probed):
                 factors, values = folding.folded(module, shift, consumers, factors, dtypes)
                 folding.exchange(values)
-                if "bias" in own or shift:  # then its dtype rounded something
+                if "bias" in own or shift:  # Rounding to the stored dtype has changed the outputs.
                     del self._probed
                 changed = own.keys() & {"weight", "bias"} - (
                     {"weight"} if name in self._layers else set()
@@ -203,7 +217,10 @@ class TorchStage(Stage):
         return self._probe()
 
     def _probe(self) -> list[Tensor]:
-        """The outputs, and those of layers that join a residual stream, which can drown them."""
+        """Return the block's outputs, and those of layers that add to the residual stream.
+
+        A change in such a layer's output could be too small to see in the sum.
+        """
         seen: list[Tensor] = []
         joining = {name: self._named[name] for name in self._structure.residual}
         with watching(joining, after=lambda _, output: seen.append(output.clone())):

@@ -1,4 +1,4 @@
-"""Finding a model's layers, their ties, and what keeps some from being quantized."""
+"""Finds a model's layers, their tied weights, and the reasons why some cannot be quantized."""
 
 from collections import defaultdict
 
@@ -15,7 +15,8 @@ def check_loaded(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise aq.DTypeError(
-                f"{name} has no values: load the model whole, and run it once if it is lazy"
+                f"{name} has no values; load all of the model's weights, "
+                "and run it once if it has lazy modules"
             )
 
 
@@ -68,7 +69,7 @@ def find_other_weights(model: nn.Module) -> list[str]:
 def find_attention(model: nn.Module) -> list[str]:
     config = getattr(model, "config", None)
     if any(getattr(config, flag, False) for flag in ("is_encoder_decoder", "add_cross_attention")):
-        return []  # their caches are pairs, which attention takes apart itself
+        return []  # Their attention modules unpack a pair of caches, which bypasses our wrapper.
     found = [
         name
         for name, module in model.named_modules()
@@ -79,10 +80,10 @@ def find_attention(model: nn.Module) -> list[str]:
 
 
 def _weight_key(module: nn.Module) -> int:
-    """The same for tied layers, even where two parameters hold the same memory."""
+    """Return a key that tied layers share, even if they are two parameters over one memory."""
     weight = module._parameters.get("weight")
     if weight is not None and weight.numel():
-        return int(weight.data_ptr())
+        return weight.data_ptr()
     packed = quantizer_of(module, "weight")
     return id(module if packed is None else packed)
 
@@ -96,7 +97,7 @@ def _shared_obstacle(tied: list[nn.Module], other_uses: list[str] | None) -> str
     if obstacle := next(filter(None, map(_obstacle, tied)), None):
         return obstacle
     if other_uses:
-        return f"its weight is also {other_uses[0]}"
+        return f"its weight is also used as {other_uses[0]}"
     if len(set(map(_view, tied))) > 1:
         return "it shares its weight with a layer that reads it in another shape"
     return None
@@ -105,9 +106,10 @@ def _shared_obstacle(tied: list[nn.Module], other_uses: list[str] | None) -> str
 def _obstacle(module: nn.Module) -> str | None:
     weight = module._parameters.get("weight")
     if weight is None:
-        return "its weight is computed, as by a parametrization; remove that first"
+        return "its weight is computed, for example by a parametrization; remove that first"
     if type(weight) is not nn.Parameter or dtype_name(weight.dtype) not in LARGEST_VALUE:
-        return f"its weight is a {type(weight).__name__} of {weight.dtype}, not of plain floats"
+        kind = type(weight).__name__
+        return f"its weight is a {kind} of {weight.dtype}, not a plain float Parameter"
     if weight.numel() == 0:
         return "its weight is empty"
     if getattr(module, "max_norm", None) is not None:

@@ -1,4 +1,4 @@
-"""Finding a model's structure by running it: blocks, shared inputs and residual sums."""
+"""Finds a model's blocks, shared inputs and residual additions by running it."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,10 +13,15 @@ from torch.utils import _pytree as pytree
 
 from anyquant.extend import Group
 
+Modules = Mapping[str, nn.Module]
+Forward = Callable[..., Any]
+
 _ADDITIONS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
 
 
 class Call(NamedTuple):
+    """The arguments of one call of a module. The first one is taken to be its input."""
+
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
@@ -34,6 +39,7 @@ class Call(NamedTuple):
         return next(iter((*self.arguments, *self.keywords.values())), None)
 
     def has_rows_of(self, x: Tensor) -> bool:
+        """Return whether ``x`` has as many rows (tokens) as this call's input."""
         first = self.first
         return isinstance(first, Tensor) and first.shape[:-1].numel() == x.shape[:-1].numel()
 
@@ -53,10 +59,11 @@ def copied(value: Any) -> Any:
 
 @contextmanager
 def watching(
-    modules: Mapping[str, nn.Module],
+    modules: Modules,
     before: Callable[[str, Call], None] | None = None,
     after: Callable[[str, Any], None] | None = None,
 ) -> Iterator[None]:
+    """Call ``before(name, call)`` and ``after(name, output)`` around each module's forward."""
     with ExitStack() as stack:
         for name, module in modules.items():
             if before is not None:
@@ -69,8 +76,8 @@ def watching(
 
 
 @contextmanager
-def replacing(modules: Mapping[str, nn.Module], make: Callable[[str, Any], Any]) -> Iterator[None]:
-    """Give each module the forward that ``make(name, its own forward)`` returns, for a while."""
+def replacing(modules: Modules, make: Callable[[str, Forward], Forward]) -> Iterator[None]:
+    """Temporarily replace each module's forward with ``make(name, original forward)``."""
     with ExitStack() as stack:
         for name, module in modules.items():
             if "forward" in vars(module):
@@ -81,8 +88,8 @@ def replacing(modules: Mapping[str, nn.Module], make: Callable[[str, Any], Any])
         yield
 
 
-class Residuals(TorchFunctionMode):  # type: ignore[misc]
-    """Calls ``found(name, output, other)`` when a watched layer's output is added to another."""
+class Residuals(TorchFunctionMode):
+    """Calls ``found(name, output, other)`` when an expected output is added to another tensor."""
 
     def __init__(self, found: Callable[[str, Tensor, Tensor], None]) -> None:
         super().__init__()
@@ -103,7 +110,7 @@ class Residuals(TorchFunctionMode):  # type: ignore[misc]
                         self._found(name, output, other.reshape(output.shape))
                         break
         result = function(*arguments, **keywords or {})
-        # What is added later may then derive from the output itself, as in GELU's x + x**3.
+        # Once an output has been used, a later addend may derive from it, as in GELU's x + x**3.
         for name, output in list(self._outputs.items()):
             used = any(_shares_memory(each, output) for each in tensors_in(arguments))
             if used and any(not _shares_memory(each, output) for each in tensors_in(result)):
@@ -123,18 +130,18 @@ def _same_memory(a: Tensor, b: Tensor) -> bool:
 
 @dataclass
 class Structure:
-    """What one run showed of the layers within a module."""
+    """What one forward pass showed about the layers within a module."""
 
     groups: list[Group] = field(default_factory=list)
-    # Layers whose output joins a residual stream, and its width.
+    # The layers whose output is added to a residual stream, each with the stream's width.
     residual: dict[str, int] = field(default_factory=dict)
-    routed: set[str] = field(default_factory=set)  # those that ran on only some of the tokens
-    order: list[str] = field(default_factory=list)  # every module with a weight, as it finished
+    # The layers that ran more than once or on only some of the tokens, as experts do.
+    routed: set[str] = field(default_factory=set)
+    # Every module with a weight, in the order in which they finished.
+    order: list[str] = field(default_factory=list)
 
 
-def trace(
-    module: nn.Module, call: Call, named: Mapping[str, nn.Module], layers: Collection[str]
-) -> Structure:
+def trace(module: nn.Module, call: Call, named: Modules, layers: Collection[str]) -> Structure:
     found, inputs, runs = Structure(), dict[str, Tensor](), dict[str, int]()
     residuals = Residuals(lambda name, output, _: found.residual.update({name: output.shape[-1]}))
     owners = {name: each for name, each in named.items() if "weight" in each._parameters}
@@ -152,9 +159,9 @@ def trace(
 
     with watching(owners, before, after), residuals:
         call.on(module)
-    shared: dict[Any, list[str]] = {}
+    shared: dict[str | int, list[str]] = {}
     for name, x in inputs.items():
-        # Convolutions cut one input into patches of their own.
+        # Convolutions are never grouped, because each cuts a shared input into its own patches.
         alone = runs[name] > 1 or hasattr(named[name], "kernel_size")
         shared.setdefault(name if alone else id(x), []).append(name)
         if runs[name] > 1 or not call.has_rows_of(x):
@@ -166,11 +173,12 @@ def trace(
 
 
 def find_reusable(
-    module: nn.Module, call: Call, named: Mapping[str, nn.Module], layers: Collection[str]
+    module: nn.Module, call: Call, named: Modules, layers: Collection[str]
 ) -> dict[str, set[str]]:
-    """The layers' parents, such as attention, that run once and leave their arguments alone.
+    """Return the layers' parents, such as attention, whose outputs can be cached.
 
-    Each comes with the layers that decide its output: those that it holds or follows.
+    Such a parent runs once and does not modify its arguments. Its name maps to the layers that its
+    output may depend on, which are those inside it and those that ran before it.
     """
     inside = by_parent(layers)
     holding = {layer.rpartition(".")[0] for layer in layers}
@@ -193,10 +201,11 @@ def find_reusable(
     return {name: needs for name, needs in found.items() if len(entered[name]) == 1}
 
 
-def find_chain(model: nn.Module, call: Call, layers: Collection[str]) -> dict[str, Any]:
-    """The row of sibling blocks in which each takes only its predecessor's output.
+def find_chain(model: nn.Module, call: Call, layers: Collection[str]) -> dict[str, pytree.TreeSpec]:
+    """Return the sequence of sibling blocks in which each takes only the previous one's output.
 
-    Of several, the one with the most layers. Each block comes with the layout of its output.
+    If there are several, the one with the most layers is chosen. Each block's name maps to the
+    pytree structure of its output.
     """
     named, best, most = dict(model.named_modules()), list[str](), 0
     rows = [
@@ -230,7 +239,7 @@ def find_chain(model: nn.Module, call: Call, layers: Collection[str]) -> dict[st
 
 
 def by_parent(names: Iterable[str]) -> dict[str, list[str]]:
-    """For each module's name, those of ``names`` that are ``within`` it, in their order."""
+    """Map each module's name to those of ``names`` that are ``within`` it, in their order."""
     found: dict[str, list[str]] = {}
     for name in names:
         parts = name.split(".") if name else []

@@ -1,12 +1,15 @@
-"""The same CPU memory as a Torch tensor and as a NumPy array."""
+"""Converts between Torch tensors and NumPy arrays that share the same CPU memory."""
+
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from anyquant.extend import Array, DType, dtype_name
+from anyquant.extend import dtype_name
 
-# Neither library converts these, so they cross as integers of the same width.
+# Neither library converts these dtypes, so they are passed as integers of the same width.
 _CARRIERS = {
     name: np.dtype(f"int{8 * np.dtype(getattr(ml_dtypes, name)).itemsize}")
     for name in dir(torch)
@@ -14,20 +17,20 @@ _CARRIERS = {
 }
 
 
-def numpy_dtype(dtype: DType) -> DType:
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     name = dtype_name(dtype)
     return np.dtype(getattr(ml_dtypes, name) if name in _CARRIERS else name)
 
 
-def to_numpy(tensor: Array) -> Array:
+def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     carrier = _CARRIERS.get(dtype_name(tensor.dtype))
     if carrier is None:
         return tensor.numpy()
     return tensor.view(getattr(torch, carrier.name)).numpy().view(numpy_dtype(tensor.dtype))
 
 
-def from_numpy(array: Array) -> Array:
-    """A copy only where Torch needs one: it has no read-only memory or negative strides."""
+def from_numpy(array: NDArray[Any] | np.generic) -> torch.Tensor:
+    """Return a view, or a copy if Torch cannot view the array, as when it is read-only."""
     array, name = np.asarray(array), dtype_name(array.dtype)
     strides_fit = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
     if not (array.flags.writeable and array.flags.aligned and array.dtype.isnative and strides_fit):
