@@ -1,6 +1,6 @@
-"""The CPU kernels beside the memory limit and their peers, on the same threads.
+"""Time the CPU kernels against one read of the array and against peers, on the same threads.
 
-A peer that is not installed is skipped by name. ggml is found through LLAMA_CPP_PREFIX.
+A peer that is not installed is skipped, with a note. Set LLAMA_CPP_PREFIX to include ggml.
 """
 
 import argparse
@@ -19,25 +19,24 @@ import anyquant as aq
 from peers import PEERS
 from timing import medians, processor
 
-# operation: (at most, times a read; at least, times the fastest peer)
-TARGETS = {
-    "int8-row": (2, 3),
-    "uint8": (3.5, 1.2),
-    "fp8_e4m3-row": (3, 5),
-    "fp8_e4m3-128x128": (3, 5),
-    "delayed cast": (3, 5),
-    "int4-asym-g128": (3, 6),
-    "q8_0": (3, 6),
-    "q4_0": (3, 3),
-    "mxfp4": (3.5, 10),
-    "mxfp8": (3.5, 10),
-    "nf4": (4, 15),
-    "nvfp4": (4.5, 12),
-    "q4_k": (None, 4),
-    "q6_k": (None, 4),
-    "int4-g64, mse": (25, None),
-    "histogram": (5, None),
-}
+OPERATIONS = (
+    "int8-row",
+    "uint8",
+    "fp8_e4m3-row",
+    "fp8_e4m3-128x128",
+    "delayed cast",
+    "int4-asym-g128",
+    "q8_0",
+    "q4_0",
+    "mxfp4",
+    "mxfp8",
+    "nf4",
+    "nvfp4",
+    "q4_k",
+    "q6_k",
+    "int4-g64, mse",
+    "histogram",
+)
 
 
 def operation(name, x):
@@ -60,9 +59,9 @@ def head(*cells):
 
 def quantizing(x, args):
     pool, parts = ThreadPoolExecutor(args.threads), np.array_split(x, args.threads)
-    head("operation", "ms", "times a read (limit)", "fastest peer", "its ms", "speed-up (goal)")
+    head("operation", "ms", "time in reads", "fastest peer", "its ms", "speed-up")
     drawn, skipped = {}, set()
-    for name in args.only or TARGETS:
+    for name in args.only or OPERATIONS:
         contenders = {"read": lambda: list(pool.map(np.max, parts)), "ours": operation(name, x)}
         for label, build in {} if args.no_peers else PEERS.get(name, {}).items():
             try:
@@ -70,17 +69,10 @@ def quantizing(x, args):
             except ImportError as error:
                 skipped.add(f"{label} ({error})")
         times = medians(contenders, args.runs)
-        read, ours, (limit, goal) = times.pop("read"), times.pop("ours"), TARGETS[name]
+        read, ours = times.pop("read"), times.pop("ours")
         peer = min(times, key=times.get, default=None)
-        rival = (
-            [peer, f"{times[peer]:.1f}", f"{times[peer] / ours:.1f} ({goal})"] if peer else [""] * 3
-        )
-        row(
-            f"`{name}`",
-            f"{ours:.1f}",
-            f"{ours / read:.1f}" + (f" ({limit})" if limit else ""),
-            *rival,
-        )
+        rival = [peer, f"{times[peer]:.1f}", f"{times[peer] / ours:.1f}"] if peer else [""] * 3
+        row(f"`{name}`", f"{ours:.1f}", f"{ours / read:.1f}", *rival)
         drawn[name] = ours / read, times[peer] / read if peer else None
     for peer in sorted(skipped):
         print(f"\nSkipped: {peer}")
@@ -114,34 +106,31 @@ def neighbours(x, args):
     half, brain, odd = x.astype(np.float16), x.astype(ml_dtypes.bfloat16), x[:, :-3].copy()
     by_rows, by_groups = quantize(x, "int8-row"), quantize(x, "int4-g128")
     cases = [
-        ("bfloat16 input", quantize(brain, "int8-row"), "float32", by_rows, 1),
-        ("float16 input", quantize(half, "int8-row"), "float32", by_rows, 1),
-        ("a scale per column", quantize(x, "int8-ch1"), "per row", by_rows, 2),
-        ("transposed input", quantize(x.T, "int8-row"), "contiguous", by_rows, 2),
-        ("an odd width", quantize(odd, "int4-g128"), "even", by_groups, 2),
-        *(
-            (f"`int{b}-g128`", quantize(x, f"int{b}-g128"), "4 bits", by_groups, 2)
-            for b in (2, 3, 6)
-        ),
+        ("bfloat16 input", quantize(brain, "int8-row"), "float32", by_rows),
+        ("float16 input", quantize(half, "int8-row"), "float32", by_rows),
+        ("a scale per column", quantize(x, "int8-ch1"), "per row", by_rows),
+        ("transposed input", quantize(x.T, "int8-row"), "contiguous", by_rows),
+        ("an odd width", quantize(odd, "int4-g128"), "even", by_groups),
+        *((f"`int{b}-g128`", quantize(x, f"int{b}-g128"), "4 bits", by_groups) for b in (2, 3, 6)),
     ]
     for scheme in ("int8-row", "int4-asym-g128", "nvfp4", "nf4"):
         decode, fake = aq.quantize(x, scheme).dequantize, partial(aq.fake_quantize, x, scheme)
-        cases.append((f"dequantize `{scheme}`", decode, "a copy", x.copy, 1.3))
-        cases.append((f"fake-quantize `{scheme}`", fake, "a copy", x.copy, 1.3))
+        cases.append((f"dequantize `{scheme}`", decode, "a copy", x.copy))
+        cases.append((f"fake-quantize `{scheme}`", fake, "a copy", x.copy))
     matrices = [x.copy() for _ in range(8)]
     for scheme in ("int8-g128", "int4-g64"):
-        for batch, limit in ((1, 0.5), (256, 1.3)):
-            # Layer after layer, as a model runs, and too many of them to stay in cache.
+        for batch in (1, 256):
+            # At batch 1, use several layers in turn, as a model does, so that none stays in cache.
             layers = matrices if batch == 1 else matrices[:1]
             ours = partial(in_turn, aq.matmul, x[:batch], [aq.quantize(w, scheme) for w in layers])
             blas = partial(in_turn, np.matmul, x[:batch], [w.T for w in layers])
             name = f"matmul `{scheme}`, batch {batch}" + f", {len(layers)} layers" * (batch == 1)
-            cases.append((name, ours, "float32 BLAS", blas, limit))
-    head("case", "ms", "beside", "its ms", "ratio (limit)")
-    for name, call, label, other, limit in cases:
+            cases.append((name, ours, "float32 BLAS", blas))
+    head("case", "ms", "baseline", "its ms", "ratio")
+    for name, call, label, other in cases:
         pause = 0.15 if "BLAS" in label else 0.02  # its threads spin for longer
         ours, theirs = medians({"ours": call, "other": other}, args.runs, pause).values()
-        row(name, f"{ours:.1f}", label, f"{theirs:.1f}", f"{ours / theirs:.2f} ({limit})")
+        row(name, f"{ours:.1f}", label, f"{theirs:.1f}", f"{ours / theirs:.2f}")
 
 
 def tensors(x, args):
@@ -152,12 +141,12 @@ def tensors(x, args):
         return
     torch.set_num_threads(args.threads)
     inputs = {"torch": torch.from_numpy(x), "numpy": x}
-    head("scheme", "Torch, ms", "NumPy, ms", "ratio (limit)")
+    head("scheme", "Torch, ms", "NumPy, ms", "ratio")
     for scheme in ("int8-row", "fp8_e4m3-row", "int4-asym-g128", "nvfp4"):
         calls = {name: partial(aq.quantize, each, scheme) for name, each in inputs.items()}
         on_torch, on_numpy = medians(calls, args.runs).values()
         ratio = on_torch / on_numpy
-        row(f"`{scheme}`", f"{on_torch:.1f}", f"{on_numpy:.1f}", f"{ratio:.2f} (1.1)")
+        row(f"`{scheme}`", f"{on_torch:.1f}", f"{on_numpy:.1f}", f"{ratio:.2f}")
 
 
 def overheads(x, args):
@@ -167,27 +156,27 @@ def overheads(x, args):
             subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment)
         )
 
-    head("cost", "measured", "limit")
+    head("cost", "measured")
     small = x.reshape(-1)[:4096].reshape(16, 256)
     for scheme in ("int8", "fp8_e4m3-row", "int4-g64", "int4-asym-g128", "mxfp4"):
         best = min(timeit.repeat(partial(aq.quantize, small, scheme), number=500, repeat=9)) / 500
-        row(f"4,096 values in `{scheme}`", f"{best * 1e6:.0f} µs", "40 µs")
+        row(f"4,096 values in `{scheme}`", f"{best * 1e6:.0f} µs")
     importing = min(seconds("", "import anyquant") for _ in range(5))
-    row("`import anyquant`", f"{importing:.2f} s", "0.2 s")
+    row("`import anyquant`", f"{importing:.2f} s")
     setup = (
         "import numpy, anyquant as aq; x = numpy.ones((4, 256), 'f4'); aq.which_kernels(x, 'int8')"
     )
     for scheme in ("int8-row", "int4-asym-g128", "nvfp4", "nf4", "q4_k"):
         with tempfile.TemporaryDirectory() as cache:
             first = seconds(setup, f"aq.quantize(x, {scheme!r})", NUMBA_CACHE_DIR=cache)
-        row(f"first use of `{scheme}`", f"{first:.1f} s", "3 s")
+        row(f"first use of `{scheme}`", f"{first:.1f} s")
 
 
 def main():
     tables = {table.__name__: table for table in (quantizing, neighbours, tensors, overheads)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
-    parser.add_argument("--only", nargs="+", choices=TARGETS, help="rows of the first table")
+    parser.add_argument("--only", nargs="+", choices=OPERATIONS, help="rows of the first table")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--chart", help="draw the first table to this file; needs matplotlib")
     parser.add_argument("--size", type=int, default=4096)

@@ -95,7 +95,7 @@ def main():
         print(f"{name:<38}{path.stat().st_size / 1e6:>6.1f}{figures}", flush=True)
         path.unlink()
 
-    print(f"{'cosine':<38}{'MB':>6}{'states':>9}{'least':>9}{'pooled':>9}{'least':>9}")
+    print(f"{'cosine':<38}{'MB':>6}{'states':>9}{'lowest':>9}{'pooled':>9}{'lowest':>9}")
     with tempfile.TemporaryDirectory() as folder:
         output, inputs = Path(folder, "out.onnx"), Path(folder, "inputs.npz")
         np.savez(
