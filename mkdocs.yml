@@ -22,6 +22,7 @@ nav:
       - cuda.md
   - Models:
       - checkpoints.md
+      - options.md
       - limits.md
       - compare.md
       - runtimes.md
@@ -55,7 +56,7 @@ validation:
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
-  - toc: {permalink: true, toc_depth: 2}
+  - toc: {permalink: true, toc_depth: 3}
 
 plugins:
   - search
@@ -66,8 +67,13 @@ plugins:
           options:
             docstring_section_style: list
             filters: ["!^_"]
+            heading_level: 3
             merge_init_into_class: true
             separate_signature: true
+            show_if_no_docstring: true
+            show_labels: false
+            show_root_full_path: false
+            show_root_heading: true
             show_root_toc_entry: false
             show_signature_annotations: true
             show_source: false

@@ -1,4 +1,4 @@
-"""Every public name has a docstring and a place in the built manual."""
+"""Every public name has a docstring and exactly one place in the built manual."""
 
 from pathlib import Path
 
@@ -21,4 +21,4 @@ def test_every_public_name_is_in_the_reference(path):
     page = (ROOT / "site" / "api" / f"{PAGES[path]}.html").read_text(encoding="utf-8")
     assert module.exports
     assert [name for name in module.exports if not module[name].docstring] == []
-    assert [name for name in module.exports if f'id="{path}.{name}"' not in page] == []
+    assert [name for name in module.exports if page.count(f'id="{path}.{name}"') != 1] == []
