@@ -1,4 +1,7 @@
-"""One quantization library for every array library. Plugin authors: see ``anyquant.extend``."""
+"""Quantize arrays, models and checkpoints, with any array library.
+
+The names for writing plugins are in ``anyquant.extend``.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -156,11 +159,11 @@ __version__: str
 
 keep_old_paths()
 
-if not TYPE_CHECKING:  # or type checkers would accept any misspelt name
+if not TYPE_CHECKING:  # A type checker that saw __getattr__ would accept any misspelt name.
 
     def __getattr__(name):
         if name != "__version__":
             raise AttributeError(f"module 'anyquant' has no attribute {name!r}")
-        from importlib.metadata import version  # slow to import
+        from importlib.metadata import version  # It is slow to import.
 
         return version("anyquant")

@@ -1,11 +1,11 @@
-"""Every error anyquant raises: each is an AnyquantError and the fitting built-in."""
+"""The errors that anyquant raises. Each is an ``AnyquantError`` and also a built-in exception."""
 
 import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-# NumPy and CuPy raise a MemoryError. Other libraries say it only in the words of another error.
+# NumPy and CuPy raise a MemoryError. Other libraries raise a general error with one of these texts.
 _NO_MEMORY = re.compile(
     r"out of memory|not enough memory|(can't|cannot|failed to) allocate memory"
     r"|bad[_ ]alloc|alloc[_ ]failed",
@@ -14,11 +14,11 @@ _NO_MEMORY = re.compile(
 
 
 class AnyquantError(Exception):
-    """Base class of all anyquant errors."""
+    """The base class of all anyquant errors."""
 
 
 class AnyquantWarning(UserWarning):
-    """Something works, but not the way the user would assume."""
+    """A call succeeded, but its result or its speed may not be what the caller expects."""
 
 
 class SchemeError(AnyquantError, ValueError):
@@ -47,11 +47,11 @@ class NonFiniteError(AnyquantError, ValueError):
 
 
 class ScaleError(AnyquantError, ValueError):
-    """A scale, zero point or offset cannot be held by its stored format."""
+    """A scale, zero point or offset is missing, is invalid or does not fit its stored format."""
 
 
 class CalibrationError(AnyquantError, ValueError, RuntimeError):
-    """A call comes in the wrong phase, or statistics are missing or do not belong together."""
+    """A calibration step was called out of order, or statistics are missing or incompatible."""
 
 
 class BackendError(AnyquantError, ValueError):
@@ -83,7 +83,7 @@ class SourceNotFoundError(FileAccessError, FileNotFoundError):
 
 
 class OutputExistsError(FileAccessError, FileExistsError):
-    """Writing would replace something of the user's."""
+    """Writing the output would overwrite an existing file or folder."""
 
 
 class CheckpointError(AnyquantError, ValueError):
@@ -99,25 +99,31 @@ class SelectionError(CheckpointError, OptionError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether another library's error is a lack of memory, which must keep its own type."""
+    """Return whether an error from any library means that memory ran out.
+
+    Code that converts other libraries' errors should re-raise such an error unchanged.
+    """
     return isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)) is not None
 
 
 def warn_of(notices: Iterable[str]) -> None:
-    """A public function calls this, so that each warning points at that function's caller."""
+    """Warn once for each distinct notice.
+
+    Call it directly from a public function, so that the warnings point at the user's code.
+    """
     for notice in dict.fromkeys(notices):
         warnings.warn(notice, AnyquantWarning, stacklevel=3)
 
 
 def some_of(names: Iterable[str], shown: int = 1) -> str:
-    """For a message: the first ``shown`` names, and how many more there are."""
+    """Join the first ``shown`` names for a message and count the rest, as in "a and 2 more"."""
     names = list(names)
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if names[shown:] else "")
 
 
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
-    """Start the message of any AnyquantError raised inside with ``subject``."""
+    """Prefix ``subject`` to the message of any ``AnyquantError`` raised in the block."""
     try:
         yield
     except AnyquantError as error:
@@ -127,7 +133,10 @@ def naming(subject: str) -> Iterator[None]:
 
 @contextmanager
 def file_access(action: str, path: object) -> Iterator[None]:
-    """Turn an OSError raised inside into an error that names the path."""
+    """Turn an ``OSError`` in the block into a ``FileAccessError``: "cannot ACTION PATH: ...".
+
+    If ``action`` is ``"read"``, a missing file raises ``SourceNotFoundError``.
+    """
     try:
         yield
     except AnyquantError:

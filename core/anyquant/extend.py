@@ -9,6 +9,7 @@ from anyquant.checkpoint.sources.corpus import Corpus
 from anyquant.checkpoint.sources.language_model import LanguageModel, Layer
 from anyquant.checkpoint.sources.model_folder import read_index
 from anyquant.checkpoint.sources.source import Checkpoint, Source, checkpoint_files
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import (
     LARGEST_VALUE,
     Array,
@@ -127,6 +128,7 @@ __all__ = [
     "Statistics",
     "StreamingExporter",
     "Sums",
+    "SupportsArrayAPI",
     "Tally",
     "TensorInfo",
     "Tensors",

@@ -1,4 +1,4 @@
-"""The paths that modules had in version 0.1.0, which pickles and documented imports still use."""
+"""Keeps the module paths of version 0.1.0 importable, for pickles and documented imports."""
 
 import sys
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _PLUGIN_GROUPS = {
     "methods": "calibrated cosine entropy hqq",
     "files": "array_files block_fp8 compressed_tensors gguf onnx",
 }
-# These modules moved whole. A package's entry also serves the modules inside it.
+# These modules were renamed. An entry for a package also covers the modules inside it.
 _RENAMED = {
     "anyquant.metrics": "anyquant.ops.metrics",
     "anyquant.workflows": "anyquant.quantizers",
@@ -22,8 +22,8 @@ _RENAMED = {
         for name in names.split()
     },
 }
-# Of these modules, only the public names that they defined are still found.
-_DISSOLVED_NAMES = """
+# These modules no longer exist. Their old paths give access to the public names only.
+_REMOVED_NAMES = """
     arrays blocks gradients hookspecs levels names options packed products recipe registration
     text_files model model.methods model.runner in_memory in_memory.adapter in_memory.distillation
     in_memory.exporting in_memory.quantizing in_memory.saving in_memory.training
@@ -31,7 +31,7 @@ _DISSOLVED_NAMES = """
     checkpoint.quantizing checkpoint.reading checkpoint.role checkpoint.roles checkpoint.source
     checkpoint.streaming
 """
-_DISSOLVED = {f"anyquant.{name}" for name in _DISSOLVED_NAMES.split()}
+_REMOVED = {f"anyquant.{name}" for name in _REMOVED_NAMES.split()}
 _NOW_PACKAGES = ("anyquant.methods", "anyquant.ops", "anyquant.registry")
 
 
@@ -43,12 +43,12 @@ def _public_name(name: str) -> Any:
 
 
 class _OldPaths:
-    """A finder and loader for the import system."""
+    """An import finder and loader that resolves the old module paths."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name in _DISSOLVED or ".".join(name.split(".")[:2]) in _RENAMED:
+        if name in _REMOVED or ".".join(name.split(".")[:2]) in _RENAMED:
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         return None
 
@@ -57,7 +57,7 @@ class _OldPaths:
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        if name in _DISSOLVED:
+        if name in _REMOVED:
             vars(module)["__getattr__"] = _public_name
         else:
             old = ".".join(name.split(".")[:2])
@@ -65,6 +65,7 @@ class _OldPaths:
 
 
 def keep_old_paths() -> None:
+    """Install the import hook for the old module paths."""
     # Python's own finder would load a renamed package's modules a second time, so ours goes first.
     sys.meta_path.insert(0, _OldPaths())
     for name in _NOW_PACKAGES:

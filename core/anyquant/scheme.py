@@ -1,4 +1,7 @@
-"""The data model: value = (decode(code) - zero_point) * scale, or decode(code) * scale + offset."""
+"""``Scheme`` describes how a tensor is quantized, and ``Params`` holds its scales.
+
+A value is ``(decode(code) - zero_point) * scale``, or ``decode(code) * scale + offset``.
+"""
 
 from __future__ import annotations
 
@@ -21,20 +24,37 @@ _LARGEST_SCALED_VALUE = 2.0**32
 
 @dataclass(frozen=True)
 class Scheme:
-    """An element format, the blocks that share a scale, and how the scale is stored.
+    """How a tensor is quantized: the format of its values, and the blocks that share a scale.
+
+    Most schemes have a name; see ``get_scheme``. Build one directly for anything else.
 
     Args:
         element: the format of each value.
-        block: a block's extent along the last one or two axes, where None spans the axis:
-            ``(None,)`` is a row, ``(64,)`` a group, ``(128, 128)`` a tile.
-        axis: instead of ``block``, one scale per index of this axis. With neither, the tensor
-            has one scale.
-        asymmetric: store a zero point per block. Implied by an unsigned element that has no
-            fixed zero point and no offset.
-        zero_point: a zero point that every block shares and that is not stored.
-        scale_dtype: the scale's format, a scheme that quantizes the scales in turn, or None
-            for a cast without scales.
-        offset_dtype: the format or scheme of an offset per block, instead of a zero point.
+        block: the block size along the last one or two axes, where None means the whole axis.
+            ``(None,)`` is a row, ``(64,)`` is a group and ``(128, 128)`` is a tile.
+        axis: gives one scale per index of this axis (per channel), instead of ``block``. With
+            neither, the tensor has one scale.
+        asymmetric: whether to store a zero point per block. It is implied by an unsigned element
+            that has no fixed zero point and no offset.
+        zero_point: a fixed zero point, which all blocks share and which is not stored.
+        scale_dtype: the format of the scales, a scheme that quantizes the scales in turn (double
+            quantization), or None for a cast without scales.
+        offset_dtype: the format or scheme of an offset per block, used instead of a zero point.
+
+    Attributes:
+        preset: the name that the scheme is registered under, or ``""``. It selects the preset's
+            own methods. A copy made with ``dataclasses.replace`` has none.
+
+    Raises:
+        SchemeError: a format is unknown, or the arguments are invalid or contradict each other.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> scheme = aq.Scheme(aq.Int(4), (64,), asymmetric=True)
+        >>> scheme == aq.get_scheme("int4-asym-g64")
+        True
+        >>> scheme.scale_shape((32, 256))
+        (32, 4)
     """
 
     element: Format
@@ -45,7 +65,6 @@ class Scheme:
     zero_point: int | None = None
     scale_dtype: Format | Scheme | None = FP32
     offset_dtype: Format | Scheme | None = None
-    # The name that it is registered under, whose own methods apply. A changed copy has none.
     preset: str = field(default="", init=False)
 
     def __post_init__(self) -> None:
@@ -57,9 +76,11 @@ class Scheme:
             elif storage is not None and not isinstance(storage, Scheme):
                 self._set(name, get_storage_format(storage))
         if not 1 <= self.element.bits <= 16:
-            raise SchemeError(f"an element has 1 to 16 bits, and {self.element.name} does not")
-        self._settle_blocks()
-        self._settle_shift()
+            raise SchemeError(
+                f"an element needs 1 to 16 bits, and {self.element.name} does not fit"
+            )
+        self._normalize_blocks()
+        self._normalize_zero_point()
 
     def __hash__(self) -> int:
         return self._hash
@@ -69,11 +90,11 @@ class Scheme:
         return hash(tuple(getattr(self, each.name) for each in fields(self)))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what is cached: hashes differ between processes."""
+        """Leave cached values out of pickles, because hashes differ between processes."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
     def as_preset(self, name: str) -> Scheme:
-        """The same scheme under a preset's name."""
+        """Return a copy of the scheme whose ``preset`` is ``name``."""
         named = replace(self)
         named._set("preset", name)
         return named
@@ -81,10 +102,10 @@ class Scheme:
     def _set(self, name: str, value: Any) -> None:
         object.__setattr__(self, name, value)
 
-    def _settle_blocks(self) -> None:
+    def _normalize_blocks(self) -> None:
         if self.axis is not None:
             if not is_integer(self.axis) or self.block is not None:
-                raise SchemeError(f"give an integer axis or a block, not axis={self.axis!r}")
+                raise SchemeError(f"give either an integer axis or a block; got axis={self.axis!r}")
             self._set("axis", int(self.axis))
         if self.block is None:
             return
@@ -97,7 +118,7 @@ class Scheme:
             raise SchemeError(f"a block spans the last one or two axes, not {self.block}")
         self._set("block", tuple(size and int(size) for size in sizes))
 
-    def _settle_shift(self) -> None:
+    def _normalize_zero_point(self) -> None:
         element = self.element
         shifts = bool(self.asymmetric) + (self.zero_point is not None) + self.has_offset
         if not self.scaled:
@@ -121,7 +142,7 @@ class Scheme:
 
     @cached_property
     def scaled(self) -> bool:
-        """Whether there are scales; a bare cast has none."""
+        """Whether the scheme has scales. A plain cast has none."""
         return self.scale_dtype is not None
 
     @cached_property
@@ -131,7 +152,7 @@ class Scheme:
 
     @property
     def two_sided(self) -> bool:
-        """Whether a block's two ends are placed independently."""
+        """Whether blocks have a zero point or an offset of their own, to fit both min and max."""
         return self.asymmetric or self.has_offset
 
     @property
@@ -141,14 +162,14 @@ class Scheme:
 
     @cached_property
     def tensor_scale(self) -> Scheme | None:
-        """The scheme of the scales, if that puts them all under one plain float32 scale."""
+        """The scheme of the block scales, if they share one float32 scale per tensor; else None."""
         storage = self.scale_dtype
         if not isinstance(storage, Scheme) or storage.asymmetric:
             return None
         return storage if storage == Scheme(storage.element) else None
 
     def block_shape(self, shape: Shape) -> tuple[int | None, ...]:
-        """A block's extent along every axis of ``shape``; None spans the axis."""
+        """Return the block size along each axis of ``shape``. None means the whole axis."""
         rank = len(shape)
         if self.block is not None:
             return ((1,) * rank + self.block)[len(self.block) :]
@@ -159,7 +180,7 @@ class Scheme:
         return tuple(1 if axis == self.axis % rank else None for axis in range(rank))
 
     def scale_shape(self, shape: Shape) -> Shape:
-        """The number of blocks along every axis; ``()`` with one scale per tensor."""
+        """Return the number of blocks along each axis, or ``()`` for one scale per tensor."""
         if self.per_tensor:
             return ()
         extents = zip(shape, self.block_shape(shape), strict=True)
@@ -167,7 +188,10 @@ class Scheme:
 
     @cached_property
     def parts(self) -> dict[str, Scheme | None]:
-        """What is stored beside the codes, and in which scheme; None is plain float32."""
+        """The scheme of each stored part: ``"scale"``, ``"zero_point"`` or ``"offset"``.
+
+        A part whose scheme is None is stored as plain float32.
+        """
         storage = {
             "scale": self.scale_dtype,
             "zero_point": self.element if self.asymmetric else None,
@@ -177,7 +201,7 @@ class Scheme:
 
     @property
     def name(self) -> str:
-        """The scheme in the name grammar, with whatever that cannot say in brackets."""
+        """The scheme's name, followed in brackets by any settings that a name cannot express."""
         if self.preset:
             return self.preset
         element, name, notes = self.element, self.element.name, []
@@ -216,10 +240,23 @@ def _as_scheme(storage: Format | Scheme) -> Scheme | None:
 
 @dataclass(frozen=True, eq=False)
 class Params:
-    """Decoded scales, zero points and offsets: one per block, or one number for all.
+    """The decoded scales, zero points and offsets of a tensor.
 
-    Where a scheme quantizes its scales or offsets with a scheme of their own,
-    ``scale_params`` and ``offset_params`` hold that level's params.
+    Each is an array with one number per block, or a single number for all blocks.
+
+    Attributes:
+        scale: the factor that turns a level of the format into a value.
+        zero_point: the level that stands for zero, if the scheme has one.
+        offset: the number that is added after scaling, if the scheme has one.
+        scale_params: the params of the scales, if the scheme quantizes them in turn.
+        offset_params: the params of the offsets, if the scheme quantizes them in turn.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> x = np.array([-1.0, 0.0, 2.5], np.float32)
+        >>> aq.quantize(x, "uint8", params=aq.Params(scale=0.5, zero_point=10)).codes
+        array([ 8, 10, 15], dtype=uint8)
     """
 
     scale: Array
@@ -230,12 +267,12 @@ class Params:
     offset_params: Params | None = None
 
     def map(self, convert: Callable[[Array], Array]) -> Params:
-        """The converted scale, zero point and offset, with the nested params as they are."""
+        """Apply ``convert`` to the scale, zero point and offset, but not to the nested params."""
         parts = {name: getattr(self, name) for name in ("scale", "zero_point", "offset")}
         return replace(self, **{name: convert(v) for name, v in parts.items() if v is not None})
 
     def inner(self, part: str) -> Params | None:
-        """The params that ``part`` is itself quantized with, if any."""
+        """Return the params that ``"scale"`` or ``"offset"`` is itself quantized with, if any."""
         return {"scale": self.scale_params, "offset": self.offset_params}.get(part)
 
     def __repr__(self) -> str:

@@ -1,4 +1,4 @@
-"""The grammar of scheme names: ``FORMAT[-asym][-row|-chN|-gN|-NxM]``, or a preset."""
+"""Parses scheme names, which are ``FORMAT[-asym][-row|-chN|-gN|-NxM]`` or the name of a preset."""
 
 import dataclasses
 import re
@@ -19,10 +19,27 @@ _SUFFIX = re.compile(
 
 
 def get_scheme(scheme: str | Scheme | Format, *, scale_dtype: Any = None) -> Scheme:
-    """A scheme from its name, in any letter case. ``scale_dtype`` replaces its scale format.
+    """Return the ``Scheme`` that a name stands for.
 
-    >>> get_scheme("INT4-asym-g128", scale_dtype="bf16")
-    <Scheme int4-asym-g128 (bf16 scale)>
+    Args:
+        scheme: a preset such as ``"nf4"``, or ``FORMAT[-asym][-row|-chN|-gN|-NxM]``, in any
+            letter case. A ``Scheme`` is returned as it is, and a ``Format`` gets one scale per
+            tensor.
+        scale_dtype: a format, dtype or ``Scheme`` that replaces the format of the scales.
+
+    Returns:
+        The scheme.
+
+    Raises:
+        SchemeError: the name or ``scale_dtype`` is unknown, or ``scale_dtype`` is given for a
+            scheme without scales.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> aq.get_scheme("INT4-asym-g128", scale_dtype="bf16")
+        <Scheme int4-asym-g128 (bf16 scale)>
+        >>> aq.get_scheme("fp8-128x128").block
+        (128, 128)
     """
     if isinstance(scheme, str):
         memo, key = registry().memo, ("scheme", scheme)
@@ -56,7 +73,9 @@ def _parse(text: str) -> Scheme:
         raise SchemeError(f"unknown scheme {text!r}; {remedy}")
     suffix = _SUFFIX.fullmatch(tail)
     if suffix is None:
-        raise SchemeError(f"unknown scheme {text!r}; {_nearest(head, tail)} Names are {_GRAMMAR}")
+        raise SchemeError(
+            f"unknown scheme {text!r}; {_suffix_hint(head, tail)} Names are {_GRAMMAR}"
+        )
     block: tuple[int | None, ...] | None = None
     if suffix["row"]:
         block = (None,)
@@ -66,7 +85,7 @@ def _parse(text: str) -> Scheme:
     return Scheme(entry.value, block, axis=axis, asymmetric=bool(suffix["asym"]))
 
 
-def _nearest(head: str, tail: str) -> str:
+def _suffix_hint(head: str, tail: str) -> str:
     number = next(iter(re.findall("[0-9]+", tail)), None)
     blocks = ["-row", f"-g{number}", f"-{number}x{number}"] if number else ["", "-row", "-g128"]
     if "-g" in tail and number:

@@ -1,4 +1,4 @@
-"""A quantized tensor: packed codes, and the parts that give them their values."""
+"""A quantized tensor: packed codes, with their scales, zero points and offsets."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import (
     LARGEST_VALUE,
     Array,
@@ -44,11 +45,22 @@ class QuantizedTensor:
 
     Attributes:
         scheme: how the values are encoded.
-        shape: the shape of the original.
-        dtype: the name of the original's dtype, which ``dequantize`` returns.
-        data: the codes as one uint8 stream, in C order and lowest bits first.
-        parts: the scale, zero point and offset as stored: each a float32 array or, in any
-            other format, a ``QuantizedTensor`` itself.
+        shape: the shape of the original array.
+        dtype: the name of the original array's dtype, which ``dequantize`` returns by default.
+        data: the packed codes as a flat uint8 array, in C order and lowest bits first.
+        parts: the scale, zero point and offset as they are stored. Each is a float32 array or,
+            in any other format, a ``QuantizedTensor`` itself.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> q = aq.quantize(np.array([[1.0, -7.0], [14.0, 4.0]], np.float32), "int4-row")
+        >>> q.codes.tolist(), q.scale.tolist()
+        ([[1, -7], [7, 2]], [[1.0], [2.0]])
+        >>> q.nbytes  # Four 4-bit codes and two float32 scales.
+        10
+        >>> q.dequantize().tolist()
+        [[1.0, -7.0], [14.0, 4.0]]
     """
 
     scheme: Scheme
@@ -60,12 +72,15 @@ class QuantizedTensor:
     @classmethod
     def from_codes(
         cls,
-        codes: Array,
+        codes: SupportsArrayAPI,
         scheme: str | Scheme,
         params: Params | None = None,
         dtype: str | DType = "float32",
     ) -> QuantizedTensor:
-        """A tensor from unpacked codes, as ``codes`` gives them, and their params."""
+        """Build a tensor from unpacked codes, in the form that the ``codes`` property has.
+
+        ``params`` is required if the scheme has scales. ``dtype`` is what the tensor decodes to.
+        """
         scheme, codes = get_scheme(scheme), place(codes)
         shape = tuple(codes.shape)
         with working_on(codes):
@@ -93,7 +108,10 @@ class QuantizedTensor:
 
     @property
     def codes(self) -> Array:
-        """Unpacked, in the original's shape: integer values, or bit patterns as uint8/uint16."""
+        """The unpacked codes, in the tensor's shape.
+
+        They are the values of an integer format, and otherwise bit patterns as uint8 or uint16.
+        """
         xp, element = namespace(self.data), self.scheme.element
         if self.size == 0:
             dtype = getattr(xp, code_dtype_name(element))
@@ -103,12 +121,12 @@ class QuantizedTensor:
 
     @property
     def scale(self) -> Array | None:
-        """float32, one per block, in ``scheme.scale_shape(shape)``; None for a bare cast."""
+        """The float32 scales, of shape ``scheme.scale_shape(shape)``; None for a plain cast."""
         return self._decoded("scale")
 
     @property
     def zero_point(self) -> Array | None:
-        """One per block, int32 for an integer format; None when the scheme has none."""
+        """The zero point of each block, as int32 for an integer format; None if there is none."""
         xp, values = namespace(self.data), self._zero_point()
         if values is not None and isinstance(self.scheme.element, Int):
             with working_on(values):
@@ -117,12 +135,12 @@ class QuantizedTensor:
 
     @property
     def offset(self) -> Array | None:
-        """float32, one per block; None when the scheme has none."""
+        """The float32 offset of each block; None if the scheme has no offset."""
         return self._decoded("offset")
 
     @property
     def params(self) -> Params | None:
-        """The params, to quantize other tensors with; None for a bare cast."""
+        """The params, which ``aq.quantize`` can apply to other arrays; None for a plain cast."""
         if not self.scheme.scaled:
             return None
         nested = {
@@ -134,7 +152,7 @@ class QuantizedTensor:
 
     @property
     def nbytes(self) -> int:
-        """As really stored: packed codes, scales, zero points and offsets."""
+        """The stored size in bytes of the packed codes, scales, zero points and offsets."""
         return size_of(self.data) + sum(
             part.nbytes if isinstance(part, QuantizedTensor) else 4 * size_of(part)
             for part in self.parts.values()
@@ -142,17 +160,20 @@ class QuantizedTensor:
 
     @property
     def bits_per_value(self) -> float:
-        """``nbytes`` in bits, over the number of values."""
+        """The average number of stored bits per value, scales included."""
         return 8 * self.nbytes / self.size if self.size else 0.0
 
     def dequantize(self, dtype: str | DType | None = None, *, backend: str | None = None) -> Array:
-        """The values, in the original's library, device, shape and (by default) dtype."""
+        """Decode the tensor to an array, by default of the original dtype.
+
+        The array is in the library and on the device of the codes, unless a backend is chosen.
+        """
         with use_backend(backend), working_on(place(self.data)) as data:
             tensor = self if data is self.data else self._map(place)
             return tensor._values(self.dtype if dtype is None else value_dtype_name(dtype))
 
     def to(self, backend: str | None = None, device: Any = None) -> QuantizedTensor:
-        """The same tensor on another backend or device, without a copy where possible."""
+        """Return the tensor on another backend or device, without a copy where possible."""
         return self._map(lambda array: move(array, backend, device))
 
     def _values(self, dtype_name: str) -> Array:
@@ -187,9 +208,9 @@ class QuantizedTensor:
 
 
 def assemble(
-    data: Array, shape: Shape, scheme: Scheme, params: Params | None, dtype: str
+    data: SupportsArrayAPI, shape: Shape, scheme: Scheme, params: Params | None, dtype: str
 ) -> QuantizedTensor:
-    """A tensor from packed codes and from params that their stored formats hold exactly."""
+    """Build a tensor from packed codes and params that are already rounded for storage."""
     parts = {}
     for name, storage in scheme.parts.items():
         assert params is not None
@@ -208,8 +229,8 @@ def assemble(
     return QuantizedTensor(scheme, shape, dtype, data, parts)
 
 
-def params_beside(params: Params, like: Array) -> Params:
-    """Params whose arrays, from any library or device, are where ``like`` is."""
+def params_beside(params: Params, like: SupportsArrayAPI) -> Params:
+    """Move the arrays of ``params`` to the library and device of ``like``."""
     if not isinstance(params, Params):
         raise DTypeError(f"expected aq.Params(scale, zero_point), got {type(params).__name__}")
     moved = params.map(lambda part: beside(part, like) if hasattr(part, "dtype") else part)
@@ -221,13 +242,14 @@ def params_beside(params: Params, like: Array) -> Params:
     return dataclasses.replace(moved, **nested)
 
 
-def no_data(like: Array) -> Array:
+def no_data(like: SupportsArrayAPI) -> Array:
+    """Return the packed codes of an empty tensor, on the device of ``like``."""
     xp = namespace(like)
     return xp.zeros((0,), dtype=xp.uint8, device=device_of(like))
 
 
-def unit_params(scheme: Scheme, shape: Shape, like: Array) -> Params:
-    """Params for a tensor that has no values to take them from."""
+def unit_params(scheme: Scheme, shape: Shape, like: SupportsArrayAPI) -> Params:
+    """Return params with a scale of 1, for an empty tensor."""
     zero_point, offset = (0 if scheme.asymmetric else None), (0 if scheme.has_offset else None)
     return settle_params(Params(1, zero_point, offset), scheme, shape, like)
 
@@ -240,7 +262,7 @@ def value_dtype_name(dtype: str | DType) -> str:
     return name
 
 
-def _check_codes(codes: Array, element: Format) -> None:
+def _check_codes(codes: SupportsArrayAPI, element: Format) -> None:
     xp, name = namespace(codes), dtype_name(codes.dtype)
     if not name.removeprefix("u").startswith("int"):
         raise DTypeError(f"codes are integers, not {name}; view a float8 array as uint8")
@@ -249,7 +271,7 @@ def _check_codes(codes: Array, element: Format) -> None:
     lowest, highest = 0, 2**element.bits - 1
     if isinstance(element, Int):
         lowest, highest = element.min, element.max
-    wide = xp.astype(codes, xp.int32) if name == "uint16" else codes  # Torch has no uint16 max
+    wide = xp.astype(codes, xp.int32) if name == "uint16" else codes  # Torch has no uint16 max.
     for code in (int(xp.min(wide)), int(xp.max(wide))):
         if not lowest <= code <= highest:
             raise OptionError(f"{code} is not a code of {element.name} ({lowest} to {highest})")

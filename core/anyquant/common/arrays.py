@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import array_api_compat
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.errors import DTypeError
 
 Array: TypeAlias = Any
@@ -13,7 +14,7 @@ Array: TypeAlias = Any
 Arguments that take any array are ``SupportsArrayAPI``, and code for one library names its type.
 """
 DType: TypeAlias = Any
-"""A dtype of any such library."""
+"""A dtype of any array library."""
 Shape: TypeAlias = tuple[int, ...]
 """An array's length along each axis."""
 
@@ -33,7 +34,7 @@ _dtype_names: dict[tuple[type, Any], str] = {}
 
 
 def namespace(x: Array) -> Any:
-    """The Array API namespace of ``x``."""
+    """Return the Array API namespace of ``x``. Raise ``DTypeError`` if it is not an array."""
     if type(x) not in _namespaces:
         try:
             _namespaces[type(x)] = array_api_compat.array_namespace(x)
@@ -44,20 +45,20 @@ def namespace(x: Array) -> Any:
     return _namespaces[type(x)]
 
 
-def device_of(x: Array) -> Any:
-    """The device that holds ``x``."""
+def device_of(x: SupportsArrayAPI) -> Any:
+    """Return the device that holds ``x``."""
     return array_api_compat.device(x)
 
 
-def is_lazy(x: Array) -> bool:
-    """Whether reading a value of ``x`` would start a computation, or fail under tracing."""
+def is_lazy(x: SupportsArrayAPI) -> bool:
+    """Return whether ``x`` has no values to read yet: a Dask array, JAX tracer or meta tensor."""
     if array_api_compat.is_jax_array(x):
         return any(base.__name__ == "Tracer" for base in type(x).__mro__)
     return is_chunked(x) or getattr(x, "is_meta", False) is True
 
 
 def dtype_name(dtype: DType) -> str:
-    """A library's dtype by its usual name, such as ``"bfloat16"``."""
+    """Return the usual name of any library's dtype, such as ``"bfloat16"``."""
     key = (type(dtype), dtype)
     if key not in _dtype_names:
         name = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
@@ -66,6 +67,7 @@ def dtype_name(dtype: DType) -> str:
 
 
 def float_dtype_name(dtype: DType) -> str:
+    """Return the name of a dtype that can be quantized. Raise ``DTypeError`` for any other."""
     name = dtype_name(dtype)
     if name not in LARGEST_VALUE:
         raise DTypeError(
@@ -74,42 +76,45 @@ def float_dtype_name(dtype: DType) -> str:
     return name
 
 
-def size_of(x: Array) -> int:
+def size_of(x: SupportsArrayAPI) -> int:
     return math.prod(x.shape)
 
 
-def is_chunked(x: Array) -> bool:
+def is_chunked(x: SupportsArrayAPI) -> bool:
     return bool(array_api_compat.is_dask_array(x))
 
 
 def flatten(x: Array) -> Array:
-    """``x`` with one axis, in C order."""
-    if x.ndim > 1 and is_chunked(x):  # or it would be cut into a chunk per row
+    """Reshape ``x`` to one axis, in C order."""
+    if x.ndim > 1 and is_chunked(x):  # Otherwise Dask would make one chunk per row.
         x = x.rechunk(dict.fromkeys(range(1, x.ndim), -1))
     return namespace(x).reshape(x, (size_of(x),))
 
 
-def floats(values: Any, like: Array) -> Array:
-    """Python numbers as float32 on the device of ``like``."""
+def floats(values: Any, like: SupportsArrayAPI) -> Array:
+    """Convert Python numbers to a float32 array on the device of ``like``."""
     xp = namespace(like)
     return xp.asarray(values, dtype=xp.float32, device=device_of(like))
 
 
-def count_dtype(like: Array) -> DType:
-    """The widest integers that the library has for sure: 64 bits, but 32 in JAX."""
+def count_dtype(like: SupportsArrayAPI) -> DType:
+    """Return the default integer dtype of the library of ``like``: int64, or int32 in JAX."""
     info = namespace(like).__array_namespace_info__()
     return info.default_dtypes(device=device_of(like))["integral"]
 
 
-def pick(rows: Array, indices: Array) -> Array:
-    """``rows[i, indices[i, j]]``."""
+def pick(rows: SupportsArrayAPI, indices: SupportsArrayAPI) -> Array:
+    """Gather from each row of a matrix: ``result[i, j]`` is ``rows[i, indices[i, j]]``."""
     xp, (count, length) = namespace(rows), rows.shape
     starts = xp.arange(count, dtype=count_dtype(rows), device=device_of(rows)) * length
     return lookup(flatten(rows), starts[:, None] + xp.astype(indices, starts.dtype))
 
 
 def rank_within(rows: Array, values: Array) -> Array:
-    """How many entries of each ascending row are at most each of that row's ``values``."""
+    """Run ``searchsorted(side="right")`` on each row of two matrices.
+
+    ``result[i, j]`` counts the entries of the sorted ``rows[i]`` that are at most ``values[i, j]``.
+    """
     xp, length = namespace(rows), rows.shape[1]
     if rows.shape[0] == 1:
         return xp.searchsorted(rows[0, :], values[0, :], side="right")[None, :]
@@ -125,26 +130,30 @@ def long_axes(shape: Shape) -> Shape:
 
 
 def same_blocks(first: Shape, second: Shape) -> bool:
-    """Whether two shapes of scales match. Only between ranks may axes of length 1 come and go."""
+    """Return whether two scale shapes match. If their ranks differ, axes of 1 are ignored."""
     return first == second if len(first) == len(second) else long_axes(first) == long_axes(second)
 
 
-def filled(shape: Shape, value: float, like: Array) -> Array:
+def filled(shape: Shape, value: float, like: SupportsArrayAPI) -> Array:
     xp = namespace(like)
     return xp.full(shape, value, dtype=xp.float32, device=device_of(like))
 
 
-def divide(x: Array, divisor: Array | float) -> Array:
-    """A true division: some libraries multiply by the reciprocal of a scalar."""
+def divide(x: SupportsArrayAPI, divisor: SupportsArrayAPI | float) -> Array:
+    """Divide with correct rounding. Some libraries would multiply by a scalar's reciprocal."""
     xp = namespace(x)
     whole = xp.full_like(x, divisor) if isinstance(divisor, int | float) else divisor
     whole = xp.broadcast_to(whole, x.shape)
-    # A tracing compiler sees through a broadcast, but not through a choice made by the data.
+    # A tracing compiler would turn the broadcast back into a scalar, unless it depends on x.
     return x / (xp.where(xp.isnan(x), x, whole) if is_lazy(x) and not is_chunked(x) else whole)
 
 
-def clamp(x: Array, low: Array | float | None = None, high: Array | float | None = None) -> Array:
-    """``x`` held within bounds, each an array or a number."""
+def clamp(
+    x: SupportsArrayAPI,
+    low: SupportsArrayAPI | float | None = None,
+    high: SupportsArrayAPI | float | None = None,
+) -> Array:
+    """Clamp ``x`` between ``low`` and ``high``. Each is an array, a number or None for no bound."""
     xp = namespace(x)
     for bound, pick in ((low, xp.maximum), (high, xp.minimum)):
         if isinstance(bound, int | float):
@@ -154,20 +163,20 @@ def clamp(x: Array, low: Array | float | None = None, high: Array | float | None
     return x
 
 
-def replace(x: Array, where: Array, value: float) -> Array:
-    """A copy of ``x`` with ``value`` wherever the mask is true."""
+def replace(x: SupportsArrayAPI, where: SupportsArrayAPI, value: float) -> Array:
+    """Return a copy of ``x`` that has ``value`` wherever the mask ``where`` is true."""
     xp = namespace(x)
     return xp.where(where, xp.asarray(value, dtype=x.dtype, device=device_of(x)), x)
 
 
-def lookup(table: Array, indices: Array) -> Array:
-    """``table[indices]`` for indices of any shape."""
+def lookup(table: SupportsArrayAPI, indices: SupportsArrayAPI) -> Array:
+    """Return ``table[indices]``, for indices of any shape."""
     xp = namespace(indices)
     return xp.reshape(xp.take(table, flatten(indices)), indices.shape)
 
 
-def widen(x: Array) -> Array:
-    """``x`` as float32; a float64 beyond that range becomes infinite, without a warning."""
+def widen(x: SupportsArrayAPI) -> Array:
+    """Convert ``x`` to float32. A float64 beyond that range becomes infinite, without a warning."""
     xp = namespace(x)
     if dtype_name(x.dtype) == "float64":
         x = replace(replace(x, x > FLOAT32_MAX, math.inf), x < -FLOAT32_MAX, -math.inf)
@@ -175,7 +184,7 @@ def widen(x: Array) -> Array:
 
 
 def summary(x: Array) -> str:
-    """An array in a few words, for a ``repr``. Nothing lazy is computed."""
+    """Describe an array's shape and range for a ``repr``, without computing a lazy array."""
     if not hasattr(x, "dtype"):
         return repr(x)
     shape = f"shape {tuple(x.shape)}"

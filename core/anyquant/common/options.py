@@ -12,7 +12,7 @@ from anyquant.errors import OptionError
 
 
 def suggestion(name: object, known: Iterable[str]) -> str:
-    """The end of an error message: the nearest known name, or all of them."""
+    """Return the end of an error message, which gives the nearest known name or all of them."""
     names = sorted(known)
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
@@ -28,8 +28,11 @@ def is_integer(value: object) -> TypeGuard[int]:
 
 
 def check_number(option: str, value: object, holds: Callable[[float], bool], wanted: str) -> float:
-    """``value`` as a float if it ``holds``; else an ``OptionError`` that says what is wanted."""
-    with suppress(OverflowError):  # an integer beyond every float
+    """Return ``value`` as a float, if it is a real number for which ``holds`` is true.
+
+    Otherwise raise ``OptionError`` with the message "OPTION must be WANTED, not VALUE".
+    """
+    with suppress(OverflowError):  # float() raises this for a huge integer.
         if isinstance(value, numbers.Real) and not isinstance(value, bool) and holds(float(value)):
             return float(value)
     raise OptionError(f"{option} must be {wanted}, not {value!r}")
@@ -49,7 +52,10 @@ def check_count(option: str, value: object) -> None:
 
 @lru_cache(maxsize=256)
 def keywords(function: Callable[..., Any]) -> frozenset[str] | None:
-    """A class's arguments, or those after a function's first; None if it takes any."""
+    """Return the parameter names of a class, or those of a function after its first.
+
+    Return None if it takes ``**kwargs``.
+    """
     parameters = list(inspect.signature(function).parameters.values())
     parameters = parameters if isinstance(function, type) else parameters[1:]
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):

@@ -1,6 +1,6 @@
-"""Shows names from files as plain text."""
+"""Makes names that were read from files safe to print."""
 
 
 def printable(text: str) -> str:
-    """``text`` with each control or invisible character spelled as its escape sequence."""
+    """Replace each control or invisible character in ``text`` with its escape sequence."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

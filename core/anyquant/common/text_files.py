@@ -1,4 +1,4 @@
-"""Reading text as editors and shells save it."""
+"""Reads text files in the Unicode encodings that editors and shells write."""
 
 import codecs
 import io
@@ -9,26 +9,32 @@ from pathlib import Path
 from anyquant.errors import FileFormatError, file_access
 
 _CHUNK_BYTES = 1 << 16
-# Code pages are left out: a guess among them could silently change the text, and an ASCII start
-# says nothing about the rest of a file.
+# Code pages are left out, because a wrong guess would silently change the text. ASCII is left out,
+# because a file that starts as ASCII may continue as UTF-8.
 _ENCODINGS = (
     "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be",
 )  # fmt: skip
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """With ``~`` expanded. ``Path.expanduser`` raises for a name such as ``~notes.txt``."""
+    """Expand ``~`` in a path. ``Path.expanduser`` would raise for a name like ``~notes.txt``."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, -16 or -32, with or without a byte order mark. Every line ends in a line feed."""
+    """Read a UTF-8, UTF-16 or UTF-32 file, with or without a byte order mark.
+
+    Line endings become line feeds. Binary data or another encoding raises ``FileFormatError``.
+    """
     with file_access("read", path), path.open("rb") as file:
         return "".join(text_chunks(file, path))
 
 
 def text_chunks(file: io.BufferedIOBase, path: Path) -> Iterator[str]:
-    """The text of an open file, as ``read_text`` gives it, a piece at a time."""
+    """Yield the text of an open file in chunks, decoded as in ``read_text``.
+
+    ``path`` names the file in error messages.
+    """
     import chardet
 
     data = file.read(_CHUNK_BYTES)
@@ -50,7 +56,7 @@ def text_chunks(file: io.BufferedIOBase, path: Path) -> Iterator[str]:
             ) from None
         if "\0" in text:
             raise FileFormatError(f"{path} holds binary data, not text; save it as UTF-8")
-        # Joined files keep their byte order marks, and DOS tools end a file with Ctrl-Z.
+        # Concatenated files keep their byte order marks, and DOS tools end a file with Ctrl-Z.
         text = text.replace("\ufeff", "")
         text = newlines.decode(text if following else text.removesuffix("\x1a"), not following)
         yield text

@@ -1,1 +1,1 @@
-"""The arithmetic, on the Array API. Every kernel is a faster way to these bits."""
+"""The reference arithmetic, on the Array API. Every kernel must give the same codes and scales."""

@@ -1,7 +1,8 @@
-"""Values to codes and back, given the params."""
+"""Converts values to codes and back, with given params."""
 
 import math
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import FLOAT32_MAX, Array, clamp, divide, namespace, replace
 from anyquant.definition.tiling import Tiling
 from anyquant.formats.integer import Int
@@ -10,27 +11,29 @@ from anyquant.formats.protocol import Format
 from anyquant.formats.rounding import NEAREST, Rounding
 from anyquant.scheme import Params
 
-# A product with a scale above _LARGE is formed _HEADROOM times smaller, which is exact, so that
-# it can be clamped before it overflows.
+# A scale above _LARGE is divided by _HEADROOM before it multiplies a level. That is exact, and
+# lets the product be clamped before it overflows.
 _LARGE = 2.0**40
 _HEADROOM = 2.0**64
 
 
 def spread(params: Params | None, tiling: Tiling) -> Params | None:
-    """Per-block params as params that broadcast against ``tiling.view``."""
+    """Expand per-block params so that they broadcast against ``tiling.view``."""
     return params and params.map(tiling.spread)
 
 
-def encode(x: Array, element: Format, params: Params | None, rounding: Rounding) -> Array:
-    """int32 codes of float32 values. The params broadcast against ``x``."""
+def encode(
+    x: SupportsArrayAPI, element: Format, params: Params | None, rounding: Rounding
+) -> Array:
+    """Return the int32 codes of float32 values. The params broadcast against ``x``."""
     levels, rounding = to_levels(x, element, params, rounding)
     return element.encode(levels, rounding)
 
 
 def to_levels(
-    x: Array, element: Format, params: Params | None, rounding: Rounding
+    x: SupportsArrayAPI, element: Format, params: Params | None, rounding: Rounding
 ) -> tuple[Array, Rounding]:
-    """What the format is asked to encode, and the rounding that is left for it to do."""
+    """Scale ``x`` to the format's levels. Return them, and the rounding still to be applied."""
     xp = namespace(x)
     if not holds_nan(element):
         x = replace(x, xp.isnan(x), 0)
@@ -43,7 +46,7 @@ def to_levels(
         levels = saturating_sum(levels, -params.offset)
     levels = _quotient(levels, params.scale, element)
     if params.zero_point is not None:
-        if isinstance(element, Int):  # round, then add, as ONNX's QuantizeLinear does
+        if isinstance(element, Int):  # Round before adding, as ONNX's QuantizeLinear does.
             levels, rounding = rounding.to_integer(levels), NEAREST
         levels = levels + params.zero_point
     unbounded = xp.where(xp.isinf(x) & (params.scale < 0), -x, x)
@@ -51,9 +54,9 @@ def to_levels(
 
 
 def decode(
-    codes: Array, element: Format, params: Params | None, largest: float = FLOAT32_MAX
+    codes: SupportsArrayAPI, element: Format, params: Params | None, largest: float = FLOAT32_MAX
 ) -> Array:
-    """float32 values of int32 codes. Finite codes give values within ``largest``."""
+    """Return the float32 values of int32 codes. Finite values are clamped to ``largest``."""
     xp = namespace(codes)
     levels = element.decode(codes)
     finite = xp.isfinite(levels)
@@ -68,27 +71,27 @@ def decode(
     return xp.where(finite, clamp(values, -largest, largest), levels)
 
 
-def round_trip(x: Array, element: Format, params: Params | None) -> Array:
-    """The nearest values that the codes can stand for."""
+def round_trip(x: SupportsArrayAPI, element: Format, params: Params | None) -> Array:
+    """Round ``x`` to the nearest values that the format and the params can represent."""
     return decode(encode(x, element, params, NEAREST), element, params)
 
 
-def saturating_sum(a: Array, b: Array) -> Array:
+def saturating_sum(a: SupportsArrayAPI, b: SupportsArrayAPI) -> Array:
     xp = namespace(a)
     half = a * 0.5 + b * 0.5
     overflows = xp.abs(half) > FLOAT32_MAX / 2
     return xp.where(overflows, xp.sign(half) * FLOAT32_MAX, replace(a, overflows, 0) + b)
 
 
-def _quotient(x: Array, scale: Array, element: Format) -> Array:
-    """``x / scale``, except that a quotient far beyond the format stays finite."""
+def _quotient(x: SupportsArrayAPI, scale: SupportsArrayAPI, element: Format) -> Array:
+    """Return ``x / scale``, clamped far outside the format's range so that it stays finite."""
     xp = namespace(x)
     reach = 2.0 ** math.ceil(math.log2(max(element.max, -element.min, 1)) + 2)
     limit = clamp(xp.abs(scale), high=FLOAT32_MAX / reach) * reach
     return divide(clamp(x, -limit, limit), scale)
 
 
-def _product(levels: Array, scale: Array) -> Array:
+def _product(levels: SupportsArrayAPI, scale: SupportsArrayAPI) -> Array:
     xp = namespace(scale)
     room = replace(xp.ones_like(scale), xp.abs(scale) > _LARGE, _HEADROOM)
     limit = xp.full_like(scale, FLOAT32_MAX) / room

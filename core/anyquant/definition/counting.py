@@ -1,8 +1,9 @@
-"""Statistics that are counts and ranks, and so the same on every library."""
+"""Statistics that only count or rank values, and are therefore identical on every library."""
 
 import math
 from typing import NamedTuple
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import (
     FLOAT32_SMALLEST_NORMAL,
     Array,
@@ -21,15 +22,18 @@ from anyquant.formats.integer import Int
 from anyquant.formats.protocol import Format
 from anyquant.formats.rounding import Rounding
 
-# An octave is a float32 exponent field: 0 for zeros and subnormals, 255 for the non-finite.
+# An octave is a float32 exponent field: 0 for zeros and subnormals, 255 for NaN and infinity.
 OCTAVES = 256
 
 
 class Binning(NamedTuple):
-    """Bins by sign, by octave and by the leading ``mantissa_bits``.
+    """The bins of a histogram, which follow a float32's sign, exponent and leading mantissa bits.
 
-    ``slots`` has a row for each block, or one for all, that sends each octave to one of ``depth``
-    places. Without it each octave has its own.
+    Attributes:
+        mantissa_bits: each octave (exponent value) is split into ``2**mantissa_bits`` bins.
+        slots: maps each of the 256 octaves to one of ``depth`` slots, with one row per block or
+            one row for all. With None, each octave has its own slot.
+        depth: the number of slots.
     """
 
     mantissa_bits: int
@@ -38,9 +42,12 @@ class Binning(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """Per block, flat: the largest magnitude, and how many values overflowed and became zero.
+    """The statistics of one cast, as flat arrays with one number per block.
 
-    ``amax`` is infinite where any value is NaN or infinite.
+    Attributes:
+        amax: the largest magnitude. It is infinite if any value is NaN or infinite.
+        overflows: the number of values beyond the format's range.
+        underflows: the number of nonzero values that became zero.
     """
 
     amax: Array
@@ -48,10 +55,10 @@ class Tally(NamedTuple):
     underflows: Array
 
 
-def count_bins(rows: Array, binning: Binning) -> Array:
-    """Counts of finite values, of shape (blocks, 2, depth, bins); the negative ones come second.
+def count_bins(rows: SupportsArrayAPI, binning: Binning) -> Array:
+    """Count the finite values in an array of shape (blocks, 2 signs, depth, bins).
 
-    All of octave 0 is counted in its first positive bin.
+    Positive values come first. Zeros and subnormals all go in the first positive bin of octave 0.
     """
     xp, count, bins = namespace(rows), rows.shape[0], 2**binning.mantissa_bits
     wide, device, finite = count_dtype(rows), device_of(rows), xp.isfinite(rows)
@@ -73,14 +80,15 @@ def count_bins(rows: Array, binning: Binning) -> Array:
     return xp.reshape(starts[1:] - starts[:-1], (count, 2, binning.depth, bins))
 
 
-def trimmed_range(rows: Array, skipped: Array, two_sided: bool) -> Range:
-    """Each row's ends without its ``skipped`` outermost values, NaN being no value.
+def trimmed_range(rows: SupportsArrayAPI, skipped: Array, two_sided: bool) -> Range:
+    """Return each row's range after dropping ``skipped`` outliers from each end. Ignore NaN.
 
-    Unless ``two_sided``, values rank by magnitude and the ends are opposite. An empty row gives 0.
+    Unless ``two_sided``, values are ranked by magnitude and the range is symmetric. A row with no
+    values gives 0.
     """
     xp = namespace(rows)
 
-    def next_lowest(values: Array) -> Array:
+    def next_lowest(values: SupportsArrayAPI) -> Array:
         ordered = xp.sort(replace(values, xp.isnan(values), math.inf), axis=1, stable=False)
         found = pick(ordered, skipped[:, None])[:, 0]
         return replace(found, xp.isinf(found), 0)
@@ -90,9 +98,14 @@ def trimmed_range(rows: Array, skipped: Array, two_sided: bool) -> Range:
 
 
 def tally(
-    x: Array, levels: Array, codes: Array, element: Format, rounding: Rounding, tiling: Tiling
+    x: Array,
+    levels: SupportsArrayAPI,
+    codes: SupportsArrayAPI,
+    element: Format,
+    rounding: Rounding,
+    tiling: Tiling,
 ) -> Tally:
-    """What a symmetric cast of ``x``, scaled to ``levels``, did on its way to ``codes``."""
+    """Return the statistics of a symmetric cast that scaled ``x`` to ``levels`` and ``codes``."""
     xp = namespace(x)
     if isinstance(element, Float):
         overflows = element.overflows(levels, rounding)
@@ -102,7 +115,7 @@ def tally(
         overflows = (levels > element.max) | (levels < element.min)
     underflows = xp.isfinite(x) & (x != 0) & (element.decode(codes) == 0)
 
-    def count(flags: Array) -> Array:
+    def count(flags: SupportsArrayAPI) -> Array:
         rows = tiling.rows(xp.astype(flags, xp.float32))
         return xp.sum(xp.astype(rows == 1, count_dtype(x)), axis=1)
 

@@ -1,8 +1,9 @@
-"""Params from outside, checked and rounded to what the scheme stores."""
+"""Checks params from a user or a plugin, and rounds them to the formats that the scheme stores."""
 
 import math
 from typing import Any
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import (
     Array,
     Shape,
@@ -21,11 +22,12 @@ from anyquant.scheme import Params, Scheme
 
 
 def settle_params(
-    params: Params, scheme: Scheme, shape: Shape, like: Array, decoding: bool = False
+    params: Params, scheme: Scheme, shape: Shape, like: SupportsArrayAPI, decoding: bool = False
 ) -> Params:
-    """``params`` as float32 arrays beside ``like``, one per block of a tensor of ``shape``.
+    """Check ``params``, and round them to their stored values for a tensor of ``shape``.
 
-    A foreign format's own encoder may store a scale of zero, which is kept for ``decoding``.
+    The results are float32 arrays on the device of ``like``, with one number per block. A scale
+    of zero is allowed when ``decoding``, because other tools' encoders may store one.
     """
     if not scheme.scaled:
         raise OptionError(f"{scheme} is a cast without scales, so it takes no params")
@@ -43,7 +45,7 @@ def settle_params(
 
     zero_point = given.get("zero_point")
     if scheme.asymmetric:
-        zero_point = nearest_zero_point(zero_point, scheme)
+        zero_point = nearest_zero_point(given["zero_point"], scheme)
         held = zero_point == given["zero_point"]
         _require(held, f"a zero point is not a value of {scheme.element.name}")
     else:
@@ -60,7 +62,7 @@ def settle_params(
         if part in given:
             nested, nested_params = scheme.parts[part], params.inner(part)
             if nested is not None and nested_params is not None:
-                lenient = nested.as_preset(scheme.preset)  # a preset's scales may come as zero
+                lenient = nested.as_preset(scheme.preset)  # A preset may allow zero scales.
                 nested_params = settle_params(nested_params, lenient, grid, like, decoding)
             storage = Storage.fit(nested, given[part], grid, nested_params)
             storage.check(given[part], part)
@@ -71,22 +73,22 @@ def settle_params(
     return Params(**shaped, **inner)
 
 
-def _per_block(value: Any, part: str, grid: Shape, like: Array) -> Array:
+def _per_block(value: Any, part: str, grid: Shape, like: SupportsArrayAPI) -> Array:
     xp = namespace(like)
     try:
         values = value if hasattr(value, "dtype") else xp.asarray(value, device=device_of(like))
         values = widen(values)
     except (TypeError, ValueError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and hasattr(value, "dtype"):
-            raise  # Torch converts any of its tensors, unless it runs out of memory
+            raise  # Torch only fails to convert a tensor when it runs out of memory.
         raise DTypeError(f"the {part} must be a number or an array of them: {error}") from None
     if size_of(values) != 1 and not same_blocks(tuple(values.shape), grid):
         raise ShapeError(f"the {part} has shape {tuple(values.shape)}, but the blocks form {grid}")
     values = xp.broadcast_to(flatten(values), (math.prod(grid),))
     _require(xp.isfinite(values), f"a {part} is NaN or infinite")
-    return xp.astype(values, xp.float32, copy=True)  # the caller may go on changing theirs
+    return xp.astype(values, xp.float32, copy=True)  # The caller may modify the original later.
 
 
-def _require(holds: Array, problem: str) -> None:
+def _require(holds: SupportsArrayAPI, problem: str) -> None:
     if not is_lazy(holds) and not bool(namespace(holds).all(holds)):
         raise ScaleError(problem)

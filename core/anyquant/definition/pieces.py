@@ -1,10 +1,11 @@
-"""A tiling cut into boxes of bounded size, so that the definition's temporaries stay small."""
+"""Cuts a tiling into pieces of bounded size, so that the reference's temporaries stay small."""
 
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, namespace
 from anyquant.definition.tiling import Tiling
 
@@ -13,24 +14,25 @@ Box = tuple[slice, ...]
 
 @dataclass(frozen=True)
 class Piece:
-    """Adjacent values that, along each axis, cover whole blocks or lie within one."""
+    """A contiguous run of values that, along each axis, covers whole blocks or lies within one."""
 
-    start: int  # the first value's position in C order
-    box: Box  # of the view
-    blocks: Box  # of the grid
-    tiling: Tiling  # of the piece alone
+    start: int  # The position of the first value, in C order.
+    box: Box  # The piece's slices of ``whole.view``.
+    blocks: Box  # The piece's slices of ``whole.grid``.
+    tiling: Tiling  # The tiling of the piece as a tensor of its own.
     whole: Tiling
 
     @property
     def stop(self) -> int:
         return self.start + math.prod(self.tiling.view)
 
-    def share(self, per_block: Array) -> Array:
-        """This piece's part of an array with one number per block."""
+    def share(self, per_block: SupportsArrayAPI) -> Array:
+        """Return this piece's slice of an array that has one number per block."""
         return namespace(per_block).reshape(per_block, self.whole.grid)[self.blocks]
 
 
 def pieces_of(tiling: Tiling, most: int) -> Iterator[Piece]:
+    """Yield pieces of at most ``most`` values, in C order."""
     view, tile = tiling.view, tiling.tile
     cut = next(axis for axis in range(3) if math.prod(view[axis + 1 :]) <= most)
     steps = (*[1] * cut, most // math.prod(view[cut + 1 :]), *view[cut + 1 :])

@@ -2,6 +2,7 @@
 
 import math
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, clamp, floats, lookup, namespace
 from anyquant.formats.floating import Float, binade_of
 from anyquant.formats.power import PowerOfTwo
@@ -11,10 +12,14 @@ SCALE_RULES = ("floor", "ceil", "even", "rceil")
 
 
 def power_rule(element: Format, top: float, rule: str) -> tuple[int, float]:
-    """The exponent of the ``top`` level, and the mantissa past which an amax takes the next scale.
+    """Return the two numbers that define a rule for rounding a scale to a power of two.
 
-    ``floor`` gives the amax the top level's exponent, and may clip it. ``ceil`` first rounds it up
-    to a power of two, and ``even`` to the element's precision. ``rceil`` just avoids clipping.
+    The first is the exponent of ``top``, the element's largest level. The second is the mantissa,
+    from 1 to 2, above which a block's amax takes the next larger scale.
+
+    ``"floor"`` scales amax to the exponent of ``top``, and may clip it. ``"ceil"`` first rounds
+    amax up to a power of two, and ``"even"`` first rounds it to the element's precision.
+    ``"rceil"`` takes the smallest scale that does not clip.
     """
     half, exponent = math.frexp(top)
     precision = element.mantissa_bits if isinstance(element, Float) else max(element.bits - 2, 0)
@@ -23,8 +28,8 @@ def power_rule(element: Format, top: float, rule: str) -> tuple[int, float]:
     return exponent - 1, limits.get(rule, last)
 
 
-def power_scale(amax: Array, exponent: int, limit: float, storage: PowerOfTwo) -> Array:
-    """The scale under such a rule, held within the format and above float32's subnormals."""
+def power_scale(amax: SupportsArrayAPI, exponent: int, limit: float, storage: PowerOfTwo) -> Array:
+    """Return the scales under a ``power_rule``, clamped to ``storage`` and to normal float32s."""
     xp = namespace(amax)
     binade, power = binade_of(amax, -126, 127)
     binade = binade + xp.astype(amax / power > limit, xp.int32) - exponent

@@ -1,8 +1,9 @@
-"""From a range to params, rounded as they will be stored."""
+"""Computes params from ranges, and rounds them to the formats that they are stored in."""
 
 import dataclasses
 from dataclasses import dataclass
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import (
     FLOAT32_MAX,
     FLOAT32_SMALLEST_NORMAL,
@@ -32,7 +33,10 @@ CONVENTIONS = ("amax", "half_range", "signed_extreme")
 
 
 def divisors(scheme: Scheme, convention: str = "amax") -> tuple[float, float]:
-    """The levels, as magnitudes, that a symmetric block's lowest and highest value map to."""
+    """Return the divisors that turn a symmetric block's ``-low`` and ``high`` into a scale.
+
+    They are the magnitudes of the levels that those two map to, such as (127, 127) for int8.
+    """
     check_choice("convention", convention, CONVENTIONS + SCALE_RULES)
     powers = isinstance(scheme.scale_dtype, PowerOfTwo)
     if convention != "amax" and powers != (convention in SCALE_RULES):
@@ -45,18 +49,22 @@ def divisors(scheme: Scheme, convention: str = "amax") -> tuple[float, float]:
     if convention == "amax" or powers:
         return min(below, above), above
     if below < above:
-        raise OptionError(f"convention={convention!r} needs levels below zero; {scheme} lacks them")
+        raise OptionError(f"convention={convention!r} needs negative levels, which {scheme} lacks")
     level = below if convention == "signed_extreme" else (below + above) / 2
     return level, level
 
 
-def extreme_sign(low: Array, high: Array) -> Array:
-    """The sign of a scale that sends the value of largest magnitude to the negative levels."""
+def extreme_sign(low: SupportsArrayAPI, high: SupportsArrayAPI) -> Array:
+    """Return the sign of the scale that maps the value of largest magnitude to a negative level."""
     return replace(namespace(low).ones_like(low), high > -low, -1)
 
 
 def smallest_scale(element: Float | PowerOfTwo, nested: bool = False) -> float:
-    """Never a float32 subnormal, which some libraries flush; if ``nested``, no subnormal at all."""
+    """Return the smallest positive scale to store in the format ``element``.
+
+    It is never a float32 subnormal, which some libraries flush to zero. ``nested`` is for scales
+    that have a scale of their own, and excludes the subnormals of ``element`` too.
+    """
     if isinstance(element, PowerOfTwo):
         return max(element.min, FLOAT32_SMALLEST_NORMAL)
     return max(2.0**element.min_exponent if nested else element.smallest, FLOAT32_SMALLEST_NORMAL)
@@ -64,23 +72,27 @@ def smallest_scale(element: Float | PowerOfTwo, nested: bool = False) -> float:
 
 @dataclass(frozen=True)
 class Storage:
-    """Rounds scales or offsets, flat along their last axis, to what will be stored."""
+    """Rounds scales or offsets to their stored values. The last axis runs over the blocks."""
 
-    scheme: Scheme | None  # None is plain float32
+    scheme: Scheme | None  # None means plain float32.
     params: Params | None = None
     flat_params: Params | None = None
 
     @classmethod
     def fit(
-        cls, scheme: Scheme | None, values: Array, shape: Shape, params: Params | None = None
+        cls,
+        scheme: Scheme | None,
+        values: SupportsArrayAPI,
+        shape: Shape,
+        params: Params | None = None,
     ) -> "Storage":
-        """Storage for ``values``. A nested scheme takes ``params``, or its own by min/max."""
+        """Build the storage for ``values``. A nested scheme uses ``params``, or else min/max."""
         if scheme is None or not scheme.scaled or size_of(values) == 0:
             return cls(scheme, params)
         xp, tiling = namespace(values), tiling_of(scheme, shape)
         if params is None:
             low, high = block_range(xp.reshape(values, shape), scheme)
-            if _is_one_sided(scheme):  # negative values then need a negative scale
+            if _is_one_sided(scheme):  # Negative values then need a negative scale.
                 params = params_from_range(low, xp.maximum(high, -low), scheme)
                 params = dataclasses.replace(
                     params, scale=xp.where(-low > high, -params.scale, params.scale)
@@ -92,13 +104,13 @@ class Storage:
         flat = params.map(lambda part: flatten(xp.broadcast_to(tiling.spread(part), tiling.view)))
         return cls(scheme, params, flat)
 
-    def round(self, values: Array) -> Array:
+    def round(self, values: SupportsArrayAPI) -> Array:
         if self.scheme is None:
             return values
         return codes.round_trip(values, self.scheme.element, self.flat_params)
 
-    def round_scale(self, scale: Array) -> Array:
-        """As ``round``, but never to zero."""
+    def round_scale(self, scale: SupportsArrayAPI) -> Array:
+        """Round like ``round``, but never to zero."""
         xp = namespace(scale)
         if self.scheme is None:
             floor = xp.full_like(scale, FLOAT32_SMALLEST_NORMAL)
@@ -111,8 +123,8 @@ class Storage:
         least = xp.where(least == 0, self.round(floor), least)
         return xp.where(xp.abs(rounded) < floor, least, rounded)
 
-    def check(self, values: Array, part: str) -> None:
-        """Refuse values that would be stored as the format's limit instead of themselves."""
+    def check(self, values: SupportsArrayAPI, part: str) -> None:
+        """Raise ``ScaleError`` if a value is outside the range of the stored format."""
         if self.scheme is None or self.scheme.scaled or is_lazy(values):
             return
         xp, element = namespace(values), self.scheme.element
@@ -126,17 +138,17 @@ class Storage:
 
 
 def _is_one_sided(storage: Scheme | None) -> bool:
-    """Whether the values of one block of a nested scheme all have the sign of its scale."""
+    """Return whether a nested scheme can only hold values with the sign of their scale."""
     return storage is not None and storage.zero_point == storage.element.min
 
 
-def _anchored(low: Array, scheme: Scheme) -> Array:
-    """Offsets that must share a sign are all at or below zero."""
+def _clamp_offset_sign(low: SupportsArrayAPI, scheme: Scheme) -> Array:
+    """Clamp ``low`` to at most zero, if the stored offsets must all have the same sign."""
     return clamp(low, high=0) if _is_one_sided(scheme.parts.get("offset")) else low
 
 
-def _above_subnormals(outer: Array, storage: Scheme) -> Array:
-    """A scale of scales, large enough that the smallest of those is a normal float32."""
+def _above_subnormals(outer: SupportsArrayAPI, storage: Scheme) -> Array:
+    """Raise the per-tensor scale until the smallest block scale is a normal float32."""
     element = storage.element
     least = smallest_scale(element, nested=True) if isinstance(element, Float) else 1
     return namespace(outer).asarray(clamp(outer, low=FLOAT32_SMALLEST_NORMAL / min(least, 1)))
@@ -145,10 +157,11 @@ def _above_subnormals(outer: Array, storage: Scheme) -> Array:
 def tensor_params(
     extent: Range, scheme: Scheme, convention: str = "amax", headroom: bool = False
 ) -> Params:
-    """The one scale over all block scales: amax over the product of the two top levels.
+    """Return the params of the per-tensor scale, for a scheme that has a ``tensor_scale``.
 
-    ``headroom`` doubles it, so that a search can try larger scales in every block, unless the
-    smallest scale would then be lost.
+    The scale is amax / (the largest element level * the largest block scale level). ``headroom``
+    doubles it, so that a search can try larger scales in every block, unless the smallest block
+    scale would then underflow.
     """
     storage, low, high = scheme.tensor_scale, flatten(extent.low), flatten(extent.high)
     assert storage is not None
@@ -162,7 +175,7 @@ def tensor_params(
     return Params(xp.reshape(_above_subnormals(outer, storage), ()))
 
 
-def _smallest_positive(storage: Scheme, like: Array) -> Array | float:
+def _smallest_positive(storage: Scheme, like: SupportsArrayAPI) -> Array | float:
     element = storage.element
     if isinstance(element, Float | PowerOfTwo):
         return smallest_scale(element, nested=storage.scaled)
@@ -173,7 +186,10 @@ def _smallest_positive(storage: Scheme, like: Array) -> Array | float:
 
 @dataclass(frozen=True)
 class Fitter:
-    """Params for flat ranges, under the nested params that one first range fixed."""
+    """Computes params for flat arrays of ranges.
+
+    The params of nested scales and offsets are fixed once, from the range given to ``around``.
+    """
 
     scheme: Scheme
     convention: str
@@ -185,7 +201,7 @@ class Fitter:
         cls, extent: Range, scheme: Scheme, convention: str = "amax", outer: Params | None = None
     ) -> "Fitter":
         shape, low, high = tuple(extent.low.shape), flatten(extent.low), flatten(extent.high)
-        low = _anchored(low, scheme)
+        low = _clamp_offset_sign(low, scheme)
         scale = _ideal_scale(low, high, scheme, convention)
         if outer is None and scheme.tensor_scale is not None:
             outer = tensor_params(extent, scheme, convention)
@@ -197,8 +213,8 @@ class Fitter:
             offsets.check(offset, "offset")
         return cls(scheme, convention, scales, offsets)
 
-    def fit(self, low: Array, high: Array) -> Params:
-        xp, scheme, low = namespace(low), self.scheme, _anchored(low, self.scheme)
+    def fit(self, low: SupportsArrayAPI, high: SupportsArrayAPI) -> Params:
+        xp, scheme, low = namespace(low), self.scheme, _clamp_offset_sign(low, self.scheme)
         scale = self.scales.round_scale(_ideal_scale(low, high, scheme, self.convention))
         if scheme.has_offset:
             return Params(scale, offset=self.offsets.round(_ideal_offset(low, scale, scheme)))
@@ -217,46 +233,55 @@ class Fitter:
         )
 
 
-def nearest_zero_point(level: Array, scheme: Scheme) -> Array:
-    """A value of the element format, and never -0.0, whose sign would show in decoded zeros."""
+def nearest_zero_point(level: SupportsArrayAPI, scheme: Scheme) -> Array:
+    """Round to a value of the element format. Avoid -0.0, whose sign would reach decoded zeros."""
     nearest = codes.round_trip(level, scheme.element, None)
     return replace(nearest, nearest == 0, 0)
 
 
-def _ideal_scale(low: Array, high: Array, scheme: Scheme, convention: str, top: float = 1) -> Array:
-    """With ``top``, the scale over that, in one division."""
+def _ideal_scale(
+    low: SupportsArrayAPI, high: SupportsArrayAPI, scheme: Scheme, convention: str, top: float = 1
+) -> Array:
+    """Return the unrounded scale divided by ``top``, using a single division."""
     xp, storage = namespace(low), scheme.scale_dtype
     below, above = divisors(scheme, convention)
     if scheme.two_sided:
-        # In halves, because the width of a finite range can overflow.
-        scale = _share(high * 0.5 - low * 0.5, top * (scheme.element.max - scheme.element.min) / 2)
+        # Both ends are halved first, because the width of a finite range can overflow.
+        scale = _per_level(
+            high * 0.5 - low * 0.5, top * (scheme.element.max - scheme.element.min) / 2
+        )
         return power_scale(scale, 0, 1, storage) if isinstance(storage, PowerOfTwo) else scale
     if isinstance(storage, PowerOfTwo):
         amax = xp.maximum(high, -low) if below > 0 else high
         return power_scale(amax, *power_rule(scheme.element, above, convention), storage)
-    scale = _share(high, top * above)
+    scale = _per_level(high, top * above)
     if below > 0:
-        scale = xp.maximum(scale, _share(-low, top * below))
+        scale = xp.maximum(scale, _per_level(-low, top * below))
     return scale * extreme_sign(low, high) if convention == "signed_extreme" else scale
 
 
-def _share(width: Array, levels: float) -> Array:
+def _per_level(width: SupportsArrayAPI, levels: float) -> Array:
     return divide(clamp(width, high=FLOAT32_MAX * levels / 2) if levels < 1 else width, levels)
 
 
-def _ideal_offset(low: Array, scale: Array, scheme: Scheme) -> Array:
+def _ideal_offset(low: SupportsArrayAPI, scale: SupportsArrayAPI, scheme: Scheme) -> Array:
     depth = -scheme.element.min
     return codes.saturating_sum(low, clamp(scale, high=FLOAT32_MAX / max(2 * depth, 2)) * depth)
 
 
 def params_from_range(
-    low: Array,
-    high: Array,
+    low: SupportsArrayAPI,
+    high: SupportsArrayAPI,
     scheme: Scheme,
     convention: str = "amax",
     scale_params: Params | None = None,
 ) -> Params:
-    """The params that span each block's range; without an offset it is widened to include 0."""
+    """Return the params that cover each block's range, from ``low`` to ``high``.
+
+    The bounds have the scheme's scale shape, and are extended to include 0 unless the scheme has
+    an offset. ``convention`` is a convention or a scale rule of the ``minmax`` method.
+    ``scale_params`` fixes the per-tensor scale of a scheme that has one.
+    """
     low, high = widen(low), widen(high)
     if not scheme.has_offset:
         xp, shape = namespace(low), tuple(low.shape)

@@ -1,4 +1,4 @@
-"""The scale search: rounds of candidate ranges, each round centred on the best so far."""
+"""The scale search, which tries rounds of candidate ranges, each centred on the best so far."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from operator import itemgetter
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import (
     FLOAT32_MAX,
     Array,
@@ -26,26 +27,31 @@ from anyquant.formats.power import PowerOfTwo
 from anyquant.formats.protocol import Format
 from anyquant.scheme import Params, Scheme
 
-CANDIDATES = 16  # per round: one vector of a CPU kernel
+CANDIDATES = 16  # The candidates of one round fill one SIMD vector in the CPU kernels.
 
 Round = tuple[tuple[float, float], ...]
 
 
 @dataclass(frozen=True)
 class SearchPlan:
-    """Per round, the factors on the low and high end of the best range so far.
+    """The candidates that a scale search tries.
 
-    The first candidate of the first round is the min/max scale itself. With ``signed``, all
-    others take the sign that gives the block's extreme the format's extra negative level.
+    Attributes:
+        rounds: for each round, the pairs of factors that multiply the low and the high end of
+            the best range so far. The very first candidate is the min/max scale itself.
+        signed: whether the other candidates choose the scale's sign so that a block's value of
+            largest magnitude gets the format's extra negative level.
+        margin: a candidate wins only if its error is below this fraction of the min/max error,
+            so that the rounding of a float32 sum cannot decide.
+        largest_bound: ranges are clamped to this magnitude, so that no factor overflows them.
+        unit_bounds: errors are divided by the block's amax, clamped to these bounds, so that
+            their squares stay finite.
     """
 
     rounds: tuple[Round, ...]
     signed: bool
-    # A winner must beat min/max by more than a float32 sum can be wrong.
     margin: float = 1 - 2.0**-14
-    # Ranges are held within this, so that the factors cannot overflow them.
     largest_bound: float = FLOAT32_MAX / 8
-    # Errors are measured in units of the block's amax held in these, so that squares are finite.
     unit_bounds: tuple[float, float] = (2.0**-100, 2.0**100)
 
 
@@ -53,7 +59,7 @@ class SearchPlan:
 def plan_search(
     scheme: Scheme, block_size: int, negative_scales: bool, thorough: bool = False
 ) -> SearchPlan:
-    """A ``thorough`` plan has several times the rounds, for when each is cheap."""
+    """Plan the search for a scheme. ``thorough`` adds rounds, for when scoring is cheap."""
     element = scheme.element
     centre = scheme.zero_point or 0
     lopsided = isinstance(element, Int) and centre - element.min > element.max - centre
@@ -77,13 +83,14 @@ def plan_search(
 
 
 def _log_bounds(element: Format, block_size: int, signed: bool) -> tuple[float, float]:
-    """The logarithms of the smallest and largest factor worth trying."""
+    """Return the logarithms of the smallest and the largest factor worth trying."""
     levels = 2.0 ** (element.bits - 1)
-    # Shrinking the range by f costs (1 - f)^2 on a lone extreme and leaves f^2 * noise on the
-    # rest, which is least at f = 1 / (1 + noise). Twice that reach covers uneven blocks.
+    # Scaling the range by f gives a clipping error of (1 - f)^2 on one outlier and a rounding
+    # error of f^2 * noise on the other values. Their sum is least at f = 1 / (1 + noise).
+    # Doubling the noise leaves room for blocks that do not fit this model.
     noise = block_size / (12 * levels**2)
     lowest = -min(math.log1p(2 * noise) + 1 / levels, math.log(2 * block_size) / 2)
-    if not isinstance(element, Int):  # uneven levels: a wider range can suit the bulk better
+    if not isinstance(element, Int):  # With non-uniform levels, a wider range can fit better.
         return min(lowest, -0.15) if element.bits < 6 else max(lowest, -0.15), 0.6
     return lowest, min(0.5 / levels if signed else 1 / levels, 0.25)
 
@@ -112,9 +119,9 @@ def _grid_rounds(lowest: float, precision: float) -> tuple[Round, ...]:
 
 
 def _sweeps(lowest: float, highest: float, precision: float) -> tuple[Round, ...]:
-    """Both ends together, then each alone, ever more closely.
+    """Return rounds that vary each end of the range alone and both together, in finer steps.
 
-    A zero point moves in whole steps, which leaves dips that a coarse grid misses.
+    A zero point moves in whole steps, so the error has local minima that a coarse grid misses.
     """
     rounds, reach = list(_line_rounds(lowest, highest, math.inf)), 1.0
     while reach > 4 * precision:
@@ -129,16 +136,20 @@ def _sweeps(lowest: float, highest: float, precision: float) -> tuple[Round, ...
 
 
 def error_weights(extent: Range, plan: SearchPlan) -> Array:
-    """Per block, the factor on each difference before it is squared."""
+    """Return each block's 1 / amax, which multiplies its errors before they are squared."""
     xp = namespace(extent.low)
     amax = xp.maximum(-flatten(extent.low), flatten(extent.high))
     return xp.ones_like(amax) / clamp(amax, *plan.unit_bounds)
 
 
 def squared_errors(
-    rows: Array, element: Format, candidates: Params, weights: Array, importance: Array | None
+    rows: SupportsArrayAPI,
+    element: Format,
+    candidates: Params,
+    weights: Array,
+    importance: SupportsArrayAPI | None,
 ) -> Array:
-    """Per candidate and block, the weighted squared error over the finite values of a row."""
+    """Return the weighted squared error of each candidate on each row's finite values."""
     xp = namespace(rows)
     absent = ~xp.isfinite(rows)
     rows = replace(rows, absent, 0)
@@ -152,7 +163,7 @@ def squared_errors(
 
 
 def each_candidate(candidates: Params) -> Iterator[Params]:
-    """Params of shape (candidates, blocks), one at a time in the shape (blocks, 1)."""
+    """Split params of shape (candidates, blocks) into params of shape (blocks, 1)."""
     for index in range(candidates.scale.shape[0]):
         yield candidates.map(itemgetter((index, slice(None), None)))
 
@@ -164,7 +175,7 @@ def search(
     score: Callable[[Params], Array],
     outer: Params | None = None,
 ) -> Params:
-    """Per block, the candidate with the lowest score, or min/max where none beats it.
+    """Return each block's lowest-scoring candidate, or its min/max params if none is better.
 
     ``score`` maps params of shape (candidates, blocks) to non-negative numbers of that shape.
     """
@@ -202,11 +213,11 @@ def search(
     return fitter.finish(best, tuple(extent.low.shape))
 
 
-def _take(per_candidate: Array, winner: Array) -> Array:
+def _take(per_candidate: SupportsArrayAPI, winner: SupportsArrayAPI) -> Array:
     return lookup(flatten(per_candidate), winner)
 
 
-def _choose(where: Array, chosen: Params, other: Params) -> Params:
+def _choose(where: SupportsArrayAPI, chosen: Params, other: Params) -> Params:
     xp = namespace(where)
     pairs = zip(
         (chosen.scale, chosen.zero_point, chosen.offset),

@@ -1,16 +1,24 @@
-"""Every granularity, at any rank, as tiles of a three-dimensional view."""
+"""Describes the blocks of any scheme and shape as tiles of a three-dimensional view."""
 
 import math
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, Shape, filled, namespace
 from anyquant.scheme import Scheme
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """A tensor of ``shape``, reshaped to ``view`` and cut into blocks of at most ``tile``."""
+    """How a tensor divides into blocks.
+
+    Attributes:
+        shape: the tensor's shape.
+        scale_shape: the shape of its scales.
+        view: the three-dimensional shape that the tensor is reshaped to.
+        tile: the size of a block along each axis of the view. The last block may be shorter.
+    """
 
     shape: Shape
     scale_shape: Shape
@@ -19,19 +27,21 @@ class Tiling:
 
     @property
     def grid(self) -> Shape:
-        """Blocks along each axis of the view. In C order they match ``scale_shape``."""
+        """The number of blocks along each axis of the view, in the same order as the scales."""
         return tuple(-(-length // size) for length, size in zip(self.view, self.tile, strict=True))
 
     @cached_property
     def count(self) -> int:
+        """The number of blocks."""
         return math.prod(self.scale_shape)
 
     @property
     def block_size(self) -> int:
+        """The number of values in a full block."""
         return math.prod(self.tile)
 
-    def rows(self, x: Array) -> Array:
-        """float32 ``x`` with one block per row; NaN fills the short ones."""
+    def rows(self, x: SupportsArrayAPI) -> Array:
+        """Rearrange a float32 tensor to one block per row, and pad short blocks with NaN."""
         xp = namespace(x)
         x = xp.reshape(x, self.view)
         for axis, size in enumerate(self.tile):
@@ -42,8 +52,8 @@ class Tiling:
         x = xp.permute_dims(xp.reshape(x, split), (0, 2, 4, 1, 3, 5))
         return xp.reshape(x, (self.count, self.block_size))
 
-    def spread(self, per_block: Array) -> Array:
-        """One number per block, as an array that broadcasts against the view."""
+    def spread(self, per_block: SupportsArrayAPI) -> Array:
+        """Expand one number per block to an array that broadcasts against the view."""
         xp = namespace(per_block)
         values = xp.reshape(per_block, self.grid)
         for axis, (length, size) in enumerate(zip(self.view, self.tile, strict=True)):
@@ -58,7 +68,7 @@ class Tiling:
 
 @lru_cache(maxsize=1024)
 def tiling_of(scheme: Scheme, shape: Shape) -> Tiling:
-    """The tiling of a tensor that has at least one value."""
+    """Return the tiling of a non-empty tensor of ``shape`` under a scheme."""
     extents = scheme.block_shape(shape)
     view: Shape
     if scheme.per_tensor:

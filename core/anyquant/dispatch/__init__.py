@@ -1,1 +1,1 @@
-"""Which backend holds an array, and which kernels serve a call."""
+"""Selects the backend that owns an array, and the kernels that handle a call."""

@@ -1,4 +1,4 @@
-"""What a backend knows about its array library: dtypes, devices and moving data."""
+"""The base classes of backends, which handle an array library's dtypes, devices and transfers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,33 +14,38 @@ from anyquant.scheme import Params
 
 
 class Backend:
-    """The defaults suit any Array API library, and are the ``reference`` backend."""
+    """Adapts one array library. A plugin overrides the methods that its library needs.
+
+    The defaults work for any Array API library, and are the ``"reference"`` backend.
+    """
 
     def owns(self, x: Array) -> bool:
-        """Whether ``x`` is an array of this library. The answer may depend only on its type."""
+        """Return whether ``x`` is an array of this library, judging only by its type."""
         return False
 
     def devices(self) -> list[str]:
+        """Return the names of the available devices, for display."""
         return []
 
     def prepare(self, x: Array) -> Array:
-        """One of the library's arrays, in a form that its Array API functions treat plainly."""
+        """Return one of this library's arrays in a form that its Array API functions accept."""
         return x
 
     def working_on(self, x: Array) -> AbstractContextManager[Array]:
-        """A context that gives ``x`` and makes its device current, if the library needs that."""
+        """Return a context that yields ``x`` and, if necessary, makes its device current."""
         return nullcontext(x)
 
     def dtype(self, name: str, like: Array) -> DType:
+        """Return the dtype called ``name`` in the library of ``like``, or raise ``DTypeError``."""
         xp = namespace(like)
-        if is_chunked(like):  # its chunks are NumPy's, and may have any of their dtypes
+        if is_chunked(like):  # Dask's chunks are NumPy arrays, so NumPy's dtypes apply.
             return registry().get("backends", "numpy").dtype(name, like)
         if not hasattr(xp, name):
             raise DTypeError(f"{xp.__name__} has no dtype {name}; pass dtype='float32'")
         return getattr(xp, name)
 
     def adopt(self, x: Array, device: Any = None) -> Array:
-        """Any library's array as one of this library, without a copy where possible."""
+        """Convert any library's array to this library and ``device``, copying only if needed."""
         if device is None:
             return x
         try:
@@ -50,30 +55,33 @@ class Backend:
                 raise
             raise BackendError(f"cannot move the array to device {device!r}: {error}") from error
 
-    # Takes over ``aq.fake_quantize`` for a library that has gradients or a tracer. It is given the
-    # array, the params and the other arguments by name, and calls ``round_trip`` with them.
     fake_quantize: Callable[[Array, Params | None, dict[str, Any]], Array] | None = None
+    """Replaces ``aq.fake_quantize`` for a library that has gradients or a tracing compiler.
+
+    It receives the array, the params and a dict of the other arguments, and should pass all three
+    to ``anyquant.extend.round_trip``.
+    """
 
     def model_adapter(self, model: Any) -> Any:
-        """A ``ModelAdapter``, if this is one of the library's models; otherwise None."""
+        """Return a ``ModelAdapter`` if ``model`` belongs to this library, and otherwise None."""
         return None
 
     def to_host(self, x: Array) -> Array:
-        """One of the library's arrays, as something that ``numpy.asarray`` reads."""
+        """Convert one of this library's arrays to something that ``numpy.asarray`` can read."""
         default = device_of(namespace(x).asarray(0))
         return x if is_lazy(x) or device_of(x) == default else self.adopt(x, default)
 
 
 class HostBackend(Backend, ABC):
-    """The backend through which arrays enter and leave files."""
+    """The backend that converts between arrays and the bytes of files."""
 
     @abstractmethod
     def from_buffer(self, buffer: bytearray, dtype: str, shape: Shape) -> Array:
-        """Little-endian bytes in C order as an array, without a copy."""
+        """View little-endian bytes in C order as an array, without a copy."""
 
     @abstractmethod
     def to_buffer(self, x: Array) -> memoryview:
-        """The reverse, for an array of any strides and byte order."""
+        """Return the little-endian bytes, in C order, of an array of any memory layout."""
 
 
 REFERENCE = Backend()

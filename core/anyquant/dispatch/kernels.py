@@ -25,7 +25,15 @@ from anyquant.scheme import Params, Scheme
 
 
 class Sums(NamedTuple):
-    """Over values x and their errors e: of x * x, e * e, x * e and |e|, and the largest |e|."""
+    """The sums from which ``aq.error`` is computed, over values x and their errors e.
+
+    Attributes:
+        signal: the sum of x * x.
+        noise: the sum of e * e.
+        overlap: the sum of x * e, where e is the approximation minus x.
+        absolute: the sum of |e|.
+        largest: the largest |e|.
+    """
 
     signal: float
     noise: float
@@ -35,55 +43,57 @@ class Sums(NamedTuple):
 
 
 class Kernels:
-    """These methods are the definition. A subclass overrides those it can speed up.
+    """The reference implementation of each operation. A subclass overrides those it speeds up.
 
     Inputs have at least one value. Params are float32 arrays of the scheme's scale shape, or
-    None for a cast without scales. Statistics leave NaN and infinity out. Where a method also
-    returns ``finite``, that is a boolean, or a 0-d array of one, saying that ``x`` had neither.
+    None for a cast without scales. Statistics ignore NaN and infinity. Some methods also return
+    ``finite``, a boolean or a 0-d boolean array that is true if ``x`` has no NaN or infinity.
     """
 
     def accepts(self, x: Array, scheme: Scheme) -> bool:
-        """Whether to serve this scheme, for arrays placed like ``x``."""
+        """Return whether these kernels handle the scheme on the device of ``x``."""
         return True
 
     def serving(self, x: Array, scheme: Scheme) -> "Kernels":
-        """The object that does an accepted call's work, for kernels that only pass it on."""
+        """Return the kernels that run an accepted call. Override it to delegate to others."""
         return self
 
     def custom(self, operation: str, x: Array, *arguments: Any) -> Any:
-        """A plugin's own operation, by name; None if these kernels lack it. See ``accelerated``."""
+        """Run a plugin's own operation, or return None if it is unknown. See ``accelerated``."""
         return None
 
     def pack(self, values: Array, element: Format) -> Array:
+        """Pack integer codes into a flat uint8 array, in C order and lowest bits first."""
         return packing.pack(values, element)
 
     def unpack(self, data: Array, element: Format, count: int) -> Array:
-        """Flat codes, in their public dtype."""
+        """Return the first ``count`` codes as a flat array, of dtype ``code_dtype_name``."""
         xp = namespace(data)
         dtype = getattr(xp, packing.code_dtype_name(element))
         return xp.astype(packing.unpack(data, element, count), dtype)
 
     def block_range(self, x: Array, scheme: Scheme) -> tuple[Range, Array]:
-        """The range of each block, and ``finite``."""
+        """Return the range of each block, and ``finite``."""
         x = widen(x)
         return ranges.block_range(x, scheme), _all_finite(x)
 
     def encode(
         self, x: Array, scheme: Scheme, params: Params | None, rounding: Rounding
     ) -> tuple[Array, Array]:
-        """Packed codes, and ``finite``."""
+        """Return the packed codes of ``x``, and ``finite``."""
         x, tiling = widen(x), tiling_of(scheme, tuple(x.shape))
         view = namespace(x).reshape(x, tiling.view)
         values = codes.encode(view, scheme.element, codes.spread(params, tiling), rounding)
         return packing.pack(values, scheme.element), _all_finite(x)
 
     def store(self, values: Array, scheme: Scheme, params: Params | None) -> Array:
-        """Packed codes of float32 scales or zero points, which ``scheme`` holds exactly."""
+        """Return the packed codes of float32 params that ``scheme`` represents exactly."""
         return self.encode(values, scheme, params, NEAREST)[0]
 
     def decode(
         self, data: Array, shape: Shape, scheme: Scheme, params: Params | None, dtype: DType
     ) -> Array:
+        """Return the values of packed codes, as an array of ``shape`` and ``dtype``."""
         xp, tiling = namespace(data), tiling_of(scheme, shape)
         count = math.prod(shape)
         view = xp.reshape(packing.unpack(data, scheme.element, count), tiling.view)
@@ -94,24 +104,25 @@ class Kernels:
     def round_trip(
         self, x: Array, scheme: Scheme, params: Params | None, rounding: Rounding
     ) -> tuple[Array, Array]:
-        """What ``decode`` makes of ``encode``, in the dtype of ``x``, and ``finite``."""
+        """Encode and decode ``x``. Return the values in the dtype of ``x``, and ``finite``."""
         data, finite = self.encode(x, scheme, params, rounding)
         return self.decode(data, tuple(x.shape), scheme, params, x.dtype), finite
 
     def minmax(
         self, x: Array, scheme: Scheme, convention: str, rounding: Rounding, decoded: bool
     ) -> tuple[Array, Params, Array] | None:
-        """``block_range``, its params and ``encode`` (``round_trip`` if ``decoded``) in one pass.
+        """Find the min/max params and encode ``x`` in one pass.
 
-        The third result is ``finite``. None asks the caller to take the steps one by one, as it
-        must for a scale that does not fit.
+        Return the packed codes (or their values, if ``decoded``), the params and ``finite``.
+        Return None to have the caller run the steps separately. That is required when a scale
+        does not fit its stored format, so that the caller raises the error.
         """
         return None
 
     def encode_tallied(
         self, x: Array, scheme: Scheme, params: Params, rounding: Rounding
     ) -> tuple[Array, Tally]:
-        """Packed codes of a symmetric scheme, with what delayed scaling needs to know of them."""
+        """Return the packed codes for a symmetric scheme, and the tally for delayed scaling."""
         tiling, element = tiling_of(scheme, tuple(x.shape)), scheme.element
         view = namespace(x).reshape(widen(x), tiling.view)
         levels, rounding = codes.to_levels(view, element, codes.spread(params, tiling), rounding)
@@ -120,25 +131,32 @@ class Kernels:
         return packing.pack(values, element), found
 
     def count_bins(self, x: Array, scheme: Scheme, binning: Binning) -> Array:
-        """Each block's histogram, of shape (blocks, 2 signs, depth, bins)."""
+        """Return each block's histogram, of shape (blocks, 2 signs, depth, bins)."""
         return counting.count_bins(tiling_of(scheme, tuple(x.shape)).rows(widen(x)), binning)
 
     def survey(self, x: Array, scheme: Scheme, binning: Binning) -> tuple[Array, Range, Array]:
-        """``count_bins`` and ``block_range``, for kernels that do both in one pass."""
+        """Return the results of ``count_bins`` and ``block_range``, in one pass if possible."""
         return self.count_bins(x, scheme, binning), *self.block_range(x, scheme)
 
     def compare(self, x: Array, y: Array) -> Sums | None:
-        """The sums behind ``aq.error``; None leaves them to the caller."""
+        """Return the sums for ``aq.error(x, y)``, or None to have the caller compute them."""
         return None
 
     def multiply(
         self, x: Array, data: Array, shape: Shape, scheme: Scheme, params: Params | None
     ) -> Array | None:
-        """float32 rows times the transposed weights; None has the caller decode them in panels."""
+        """Multiply the float32 matrix ``x`` by the transpose of packed weights of ``shape``.
+
+        Return None to have the caller decode and multiply a few rows of weights at a time.
+        """
         return None
 
     def trimmed_range(self, rows: Array, skipped: Array, two_sided: bool) -> Range:
-        """The ends of each of ``Blocks.rows``, without its ``skipped`` outermost values."""
+        """Return the range of each row of ``Blocks.rows``, without its ``skipped`` outliers.
+
+        If ``two_sided``, that many are dropped from each end. Otherwise the largest magnitudes
+        are dropped, and the range is symmetric.
+        """
         return counting.trimmed_range(rows, skipped, two_sided)
 
     def squared_errors(
@@ -149,9 +167,11 @@ class Kernels:
         weights: Array,
         importance: Array | None = None,
     ) -> Array:
-        """For params of shape (candidates, blocks): each block's sum of (weight * error)^2.
+        """Return the sum of (weight * error)^2 for each candidate and block.
 
-        ``importance``, in the shape of the last axes of ``x``, multiplies each square.
+        The candidates and the result have the shape (candidates, blocks), and ``weights`` has one
+        number per block. ``importance`` is shaped like the last axes of ``x``, and multiplies each
+        square.
         """
         tiling = tiling_of(scheme, tuple(x.shape))
         if importance is not None:
@@ -168,7 +188,10 @@ class Kernels:
         importance: Array | None = None,
         outer: Params | None = None,
     ) -> Params:
-        """The params of least squared error among the plan's candidates, under ``outer``."""
+        """Return the params of least squared error among the plan's candidates.
+
+        ``extent`` is each block's range, and ``outer`` fixes the per-tensor scale, if any.
+        """
         weights = search.error_weights(extent, plan)
 
         def score(tried: Params) -> Array:

@@ -1,4 +1,4 @@
-"""The definition run a piece at a time, for arrays that can be filled in place."""
+"""Runs the reference arithmetic on one piece of a large array at a time."""
 
 import dataclasses
 import math
@@ -29,7 +29,7 @@ from anyquant.formats import packing
 from anyquant.formats.rounding import Rounding
 from anyquant.scheme import Params, Scheme
 
-# On a processor a piece's temporaries stay in cache; an accelerator wants fewer, longer launches.
+# On a CPU, small pieces keep the temporaries in cache. A GPU needs fewer, longer kernel launches.
 PIECE, DEVICE_PIECE = 2**16, 2**24
 
 
@@ -38,7 +38,7 @@ def piece_size(x: Array) -> int:
 
 
 class Piecewise(Kernels):
-    """The reference in bounded memory, for arrays that can be filled in place."""
+    """The reference kernels with bounded temporaries, for libraries that allow item assignment."""
 
     def block_range(self, x: Array, scheme: Scheme) -> tuple[Range, Array]:
         xp, tiling, finite = namespace(x), tiling_of(scheme, tuple(x.shape)), True
@@ -60,7 +60,7 @@ class Piecewise(Kernels):
         for piece, values in _pieces(x, scheme):
             own = dataclasses.replace(rounding, position=piece.start)
             found = codes.encode(values, element, _spread(params, piece), own)
-            # Only multiples of eight codes end on a byte.
+            # A multiple of eight codes always ends on a byte boundary.
             waiting = xp.concat([waiting, flatten(found)])
             ready = size_of(waiting) - (piece.stop % 8 if piece.stop < count else 0)
             packed, waiting = packing.pack(waiting[:ready], element), waiting[ready:]
@@ -119,7 +119,7 @@ class Piecewise(Kernels):
         importance: Array | None = None,
         outer: Params | None = None,
     ) -> Params:
-        """Where blocks are short and independent, each piece has a search of its own."""
+        """Search each piece separately if the blocks are short and independent of each other."""
         xp, tiling = namespace(x), tiling_of(scheme, tuple(x.shape))
         nested = any(part is not None and part.scaled for part in scheme.parts.values())
         if tiling.block_size > min(tiling.tile[2], PIECE) or (

@@ -1,4 +1,4 @@
-"""Choosing the backend and the kernels for a call."""
+"""Chooses the backend and the kernels for a call."""
 
 import os
 import warnings
@@ -9,6 +9,7 @@ from typing import Any, cast
 
 from array_api_compat import is_writeable_array
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, DType, device_of, dtype_name, is_lazy, namespace, size_of
 from anyquant.dispatch.backend import REFERENCE, Backend, HostBackend
 from anyquant.dispatch.kernels import DEFINITION, Kernels
@@ -29,7 +30,7 @@ def get_backend(name: str) -> Backend:
 
 
 def unavailable(error: PluginError) -> str:
-    """Why an entry cannot be loaded, with the way to install a library that is missing."""
+    """Explain why an entry cannot be loaded, and how to install a missing library."""
     cause = error.__cause__
     if isinstance(cause, ModuleNotFoundError) and cause.name:
         return f"{cause}; install it with `pip install {cause.name.partition('.')[0]}`"
@@ -41,15 +42,32 @@ def host() -> HostBackend:
 
 
 def chosen_backend() -> Backend | None:
-    """The backend that the user asked for, if any."""
+    """Return the backend set by ``use_backend`` or ``ANYQUANT_BACKEND``, if any."""
     name = _chosen.get() or os.environ.get("ANYQUANT_BACKEND")
     return get_backend(name) if name else None
 
 
 def use_backend(name: str | None) -> AbstractContextManager[None]:
-    """Run this thread's or task's calls on a backend, moving their arrays there.
+    """Run the calls in a ``with`` block on one backend, and move their arrays to it.
 
-    ``"reference"`` runs the definition on each array's own library; None changes nothing.
+    The choice applies only to the current thread or asyncio task.
+
+    Args:
+        name: a backend such as ``"numpy"``, ``"torch"`` or ``"cupy"``. ``"reference"`` runs the
+            reference implementation in each array's own library. None changes nothing.
+
+    Returns:
+        A context manager.
+
+    Raises:
+        BackendError: on entering the block, if the backend is unknown or cannot be loaded.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> with aq.use_backend("reference"):
+        ...     aq.which_kernels(np.ones(64, np.float32), "int8")
+        'reference'
     """
     return _UNCHANGED if name is None else _using(name)
 
@@ -65,7 +83,7 @@ def _using(name: str) -> Iterator[None]:
 
 
 def backends_for(kind: type) -> list[Entry]:
-    """Those of the libraries that define this type or a base of it. No other is imported."""
+    """Return the backends of the libraries that define a type or its bases. Import no others."""
     libraries = {base.__module__.partition(".")[0] for base in kind.__mro__}
     entries = registry().entries("backends")
     return [
@@ -75,7 +93,7 @@ def backends_for(kind: type) -> list[Entry]:
     ]
 
 
-def _owner(x: Array) -> tuple[Backend, str | None]:
+def _owner(x: SupportsArrayAPI) -> tuple[Backend, str | None]:
     memo, key = registry().memo, ("owner", type(x))
     if key not in memo:
         namespace(x)
@@ -87,12 +105,12 @@ def _owner(x: Array) -> tuple[Backend, str | None]:
     return cast(tuple[Backend, str | None], memo[key])
 
 
-def backend_of(x: Array) -> Backend:
-    """The backend of the library that ``x`` belongs to."""
+def backend_of(x: SupportsArrayAPI) -> Backend:
+    """Return the backend of the library that ``x`` belongs to."""
     return _owner(x)[0]
 
 
-# By array type: the backend's own ``fake_quantize``, once ``wraps_fake_quantize`` has said so.
+# Maps an array type to its backend's own ``fake_quantize``. ``wraps_fake_quantize`` fills it.
 WRAPPERS: dict[type, Callable[..., Array]] = {}
 
 
@@ -106,21 +124,21 @@ def wraps_fake_quantize(kind: type) -> bool:
     return bool(memo[key])
 
 
-# The mark of torch.compiler.assume_constant_result: that tracer calls this without looking inside.
+# This is what torch.compiler.assume_constant_result sets, so that Dynamo does not trace the call.
 wraps_fake_quantize._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def resolve_dtype(dtype: str | DType, like: Array) -> DType:
-    """A dtype, or its name, as the library of ``like`` spells it."""
+def resolve_dtype(dtype: str | DType, like: SupportsArrayAPI) -> DType:
+    """Convert a dtype, or its name, to the dtype object of the library of ``like``."""
     return backend_of(like).dtype(dtype if isinstance(dtype, str) else dtype_name(dtype), like)
 
 
-def move(x: Array, backend: str | None, device: Any = None) -> Array:
+def move(x: SupportsArrayAPI, backend: str | None, device: Any = None) -> Array:
     return (backend_of(x) if backend is None else get_backend(backend)).adopt(x, device)
 
 
-def beside(x: Array, like: Array) -> Array:
-    """``x`` in the library of ``like``, and on its device."""
+def beside(x: Array, like: SupportsArrayAPI) -> Array:
+    """Move ``x`` to the library and device of ``like``."""
     xp, device, x = namespace(like), device_of(like), backend_of(x).prepare(x)
     if namespace(x) is xp and device_of(x) == device:
         return x
@@ -130,31 +148,31 @@ def beside(x: Array, like: Array) -> Array:
     return backend.adopt(x, device)
 
 
-def computed(x: Array) -> Array:
-    """``x`` or, if it is lazy, its values on the host: state must not keep a growing graph."""
+def computed(x: SupportsArrayAPI) -> Array:
+    """Compute a lazy array on the host, so that stored state holds no growing task graph."""
     return host().adopt(x) if is_lazy(x) else x
 
 
-def place(x: Array, device: Any = None) -> Array:
-    """``x`` ready for use, on the chosen backend if there is one, and on ``device``."""
+def place(x: SupportsArrayAPI, device: Any = None) -> Array:
+    """Prepare ``x`` for computing, and move it to the chosen backend and ``device``, if any."""
     x = backend_of(x).prepare(x)
     chosen = chosen_backend()
     x = x if chosen is None else chosen.adopt(x)
     return x if device is None else move(x, None, device)
 
 
-def working_on(x: Array) -> AbstractContextManager[Array]:
-    """A context that gives ``x``, and in which new arrays are made on its device."""
+def working_on(x: SupportsArrayAPI) -> AbstractContextManager[Array]:
+    """Return a context that yields ``x``, and in which new arrays are made on its device."""
     return backend_of(x).working_on(x)
 
 
 def check_device(device: Any) -> None:
-    """Fail now if files cannot be converted on the chosen backend's ``device``."""
+    """Raise if the chosen backend lacks ``device``, or if that device holds no values."""
     if device is not None and is_lazy(place(host().from_buffer(bytearray(1), "uint8", ()), device)):
         raise BackendError(f"device {device!r} holds no values, so nothing could be written")
 
 
-def _candidates(x: Array) -> list[Entry]:
+def _candidates(x: SupportsArrayAPI) -> list[Entry]:
     library = _owner(x)[1]
     if library is None or chosen_backend() is REFERENCE:
         return []
@@ -165,27 +183,28 @@ def _candidates(x: Array) -> list[Entry]:
     return cast(list[Entry], memo[key])
 
 
-def select_kernels(x: Array, scheme: Scheme) -> tuple[str, Kernels]:
-    """The name and the kernels that serve an array that is already placed."""
+def select_kernels(x: SupportsArrayAPI, scheme: Scheme) -> tuple[str, Kernels]:
+    """Return the name and the kernels for an array that ``place`` has already prepared."""
     for entry in _candidates(x):
         if entry.value.accepts(x, scheme):
             return entry.name, entry.value.serving(x, scheme)
-    # Packed codes are up to eight times fewer than their values.
+    # x may be packed codes, which hold up to eight values per byte.
     long = 8 * size_of(x) > PIECE and not is_lazy(x) and is_writeable_array(namespace(x).asarray(0))
     return "reference", PIECEWISE if long else DEFINITION
 
 
-def accelerated(operation: str, x: Array, *arguments: Any) -> Any:
-    """The result of a plugin's operation from the first ``Kernels.custom`` that has it, or None.
+def accelerated(operation: str, x: SupportsArrayAPI, *arguments: Any) -> Any:
+    """Run a plugin's operation on the first kernels for ``x`` whose ``custom`` implements it.
 
-    Arguments and results are arrays, ``Params``, plain values, and tuples of those.
+    Return None if there are none. Arguments and results are arrays, ``Params``, plain values,
+    and tuples of those.
     """
     results = (entry.value.custom(operation, x, *arguments) for entry in _candidates(x))
     return next((result for result in results if result is not None), None)
 
 
-def kernels_for(x: Array, scheme: Scheme) -> Kernels:
-    """The kernels that serve this array and scheme, or else the reference."""
+def kernels_for(x: SupportsArrayAPI, scheme: Scheme) -> Kernels:
+    """Return the kernels that accept this array and scheme, or else the reference kernels."""
     return select_kernels(x, scheme)[1]
 
 
@@ -193,7 +212,7 @@ _unloadable: set[tuple[str, str, str]] = set()
 
 
 def _loaded(entry: Any) -> bool:
-    """Load an entry, or warn once that the definition will do its work."""
+    """Load an entry and return whether that worked. Warn the first time that it fails."""
     key = (entry.plugin, entry.kind, entry.name)
     if key in _unloadable:
         return False
@@ -201,6 +220,6 @@ def _loaded(entry: Any) -> bool:
         return entry.value is not None
     except PluginError as error:
         _unloadable.add(key)
-        message = f"{error}. The reference runs instead: the same results, much more slowly."
+        message = f"{error}. The reference runs instead. It gives the same results but is slower."
         warnings.warn(message, AnyquantWarning, stacklevel=2)
         return False

@@ -10,11 +10,14 @@ from anyquant.common.options import check_count
 from anyquant.errors import OptionError
 
 _count: int | None = None
-_borrowed: ContextVar[int | None] = ContextVar("anyquant_threads", default=None)
+_override: ContextVar[int | None] = ContextVar("anyquant_threads", default=None)
 
 
 def set_num_threads(count: int | None) -> None:
-    """Set the thread count for the process; None restores the default. Results never change."""
+    """Set the number of threads that the CPU kernels use in this process.
+
+    None restores the default. Results do not depend on the number of threads.
+    """
     global _count
     if count is not None:
         check_count("the thread count", count)
@@ -22,8 +25,11 @@ def set_num_threads(count: int | None) -> None:
 
 
 def get_num_threads() -> int:
-    """The count that was set, else ``ANYQUANT_NUM_THREADS``, else the usable cores."""
-    if (count := _borrowed.get() or _count) is not None:
+    """Return the number of threads that the CPU kernels use.
+
+    Unless it was set, it is ``ANYQUANT_NUM_THREADS`` or else the number of usable cores.
+    """
+    if (count := _override.get() or _count) is not None:
         return count
     text = os.environ.get("ANYQUANT_NUM_THREADS", "").strip()
     if not text:
@@ -35,12 +41,15 @@ def get_num_threads() -> int:
 
 @contextmanager
 def use_threads(count: int) -> Iterator[None]:
-    """Run this thread's calls on ``count`` threads, as another library's setting asks."""
-    token = _borrowed.set(count)
+    """Use ``count`` threads for the calls that the current thread makes in a ``with`` block.
+
+    A backend uses this to follow its own library's thread setting.
+    """
+    token = _override.set(count)
     try:
         yield
     finally:
-        _borrowed.reset(token)
+        _override.reset(token)
 
 
 @cache

@@ -12,7 +12,14 @@ from anyquant.formats.rounding import Rounding
 
 @dataclass(frozen=True)
 class Codebook:
-    """Ascending float32 values. A code is the index of the nearest; a tie takes the lower."""
+    """A format given as a table of values, such as NF4. A code is an index into the table.
+
+    Encoding takes the nearest value, and the lower one in a tie.
+
+    Args:
+        values: 2 to 65536 finite numbers, ascending and distinct in float32.
+        name: the name that schemes and messages show.
+    """
 
     values: tuple[float, ...]
     name: str = field(default="codebook", compare=False)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import FLOAT32_MAX, Array, clamp, floats, lookup, namespace, replace
 from anyquant.common.options import is_integer
 from anyquant.errors import SchemeError
@@ -13,10 +14,16 @@ SPECIALS = ("ieee", "fn", "fnuz", "finite")
 
 @dataclass(frozen=True)
 class Float:
-    """A sign, an exponent and a mantissa, with subnormals. A code is the bit pattern.
+    """A floating-point format with a sign bit and subnormals. A code is the bit pattern.
 
-    ``specials`` says which patterns are not numbers. ``"ieee"``: the top exponent is infinity
-    and NaN. ``"fn"``: all ones is NaN. ``"fnuz"``: negative zero is NaN. ``"finite"``: none.
+    Args:
+        exponent_bits: the width of the exponent field.
+        mantissa_bits: the width of the mantissa field. The format has at most 16 bits in all.
+        bias: the exponent bias.
+        specials: which bit patterns are not finite. With ``"ieee"``, the top exponent holds
+            infinity and NaN. With ``"fn"``, an exponent and mantissa of all ones is NaN. With
+            ``"fnuz"``, negative zero is NaN. With ``"finite"``, every pattern is a number.
+        name: the name that schemes and messages show. By default it describes the layout.
     """
 
     exponent_bits: int
@@ -45,30 +52,35 @@ class Float:
 
     @property
     def sign_bit(self) -> int:
+        """The mask of the sign bit in a code."""
         return 1 << (self.bits - 1)
 
     @property
     def max_code(self) -> int:
+        """The code of the largest finite value."""
         reserved = {"ieee": 1 << self.mantissa_bits, "fn": 1}.get(self.specials, 0)
         return self.sign_bit - 1 - reserved
 
     @property
     def overflow_code(self) -> int | None:
-        """Infinity, or NaN where there is no infinity; None where there is neither."""
+        """The code of infinity, or of NaN if there is no infinity; None if there is neither."""
         return None if self.specials == "finite" else self.max_code + 1
 
     @property
     def nan_code(self) -> int | None:
+        """The code of NaN; None if the format has no NaN."""
         if self.specials == "ieee":
             return self.max_code + 1 + (1 << (self.mantissa_bits - 1))
         return self.overflow_code
 
     @property
     def min_exponent(self) -> int:
+        """The unbiased exponent of the smallest normal value."""
         return 1 - self.bias
 
     @property
     def max_exponent(self) -> int:
+        """The unbiased exponent of the largest finite value."""
         return (self.max_code >> self.mantissa_bits) - self.bias
 
     @property
@@ -93,30 +105,32 @@ class Float:
         xp = namespace(values)
         negative, nan = xp.signbit(values), xp.isnan(values)
         codes = self._unbounded_codes(values, rounding)
-        escaping = self._escaping(values, codes > self.max_code, rounding)
+        unsaturated = self._unsaturated(values, codes > self.max_code, rounding)
         codes = clamp(codes, high=self.max_code)
         if self.overflow_code is not None and self.nan_code is not None:
-            codes = replace(replace(codes, escaping, self.overflow_code), nan, self.nan_code)
+            codes = replace(replace(codes, unsaturated, self.overflow_code), nan, self.nan_code)
         if self.specials == "fnuz":
             negative = negative & (codes != 0)
         return xp.where(negative, codes | self.sign_bit, codes)
 
-    def overflows(self, values: Array, rounding: Rounding) -> Array:
-        """Where rounding would take a value past the largest one."""
+    def overflows(self, values: SupportsArrayAPI, rounding: Rounding) -> Array:
+        """Return a mask of the values that round to beyond the largest finite magnitude."""
         return self._unbounded_codes(values, rounding) > self.max_code
 
-    def _unbounded_codes(self, values: Array, rounding: Rounding) -> Array:
+    def _unbounded_codes(self, values: SupportsArrayAPI, rounding: Rounding) -> Array:
         xp = namespace(values)
         ceiling = min(math.ldexp(2, self.max_exponent), FLOAT32_MAX)
         magnitude = clamp(replace(xp.abs(values), xp.isnan(values), 0), high=ceiling)
         binade, power = binade_of(magnitude, self.min_exponent, self.max_exponent)
         steps = magnitude / power * 2.0**self.mantissa_bits
         steps = xp.abs(rounding.to_integer(xp.where(xp.signbit(values), -steps, steps)))
-        # Subnormals, and mantissas that carry, land on the right code by this one sum.
+        # This sum also gives the right code for subnormals, and for a mantissa that carries.
         return (binade << self.mantissa_bits) + xp.astype(steps, xp.int32)
 
-    def _escaping(self, values: Array, too_large: Array, rounding: Rounding) -> Array:
-        """Where the result is the overflow code rather than the largest value."""
+    def _unsaturated(
+        self, values: SupportsArrayAPI, too_large: SupportsArrayAPI, rounding: Rounding
+    ) -> Array:
+        """Return a mask of the values that take the overflow code instead of saturating."""
         xp = namespace(values)
         nowhere = xp.zeros_like(too_large)
         if rounding.overflow == "saturate":
@@ -143,8 +157,11 @@ class Float:
         return values
 
 
-def binade_of(magnitude: Array, lowest: int, highest: int) -> tuple[Array, Array]:
-    """Each finite magnitude's exponent e, held in [lowest, highest]: ``e - lowest`` and 2**e."""
+def binade_of(magnitude: SupportsArrayAPI, lowest: int, highest: int) -> tuple[Array, Array]:
+    """Return ``e - lowest`` and ``2**e`` for the exponent e of each finite magnitude.
+
+    The exponent is first clamped between ``lowest`` and ``highest``.
+    """
     xp = namespace(magnitude)
     powers = _powers(lowest, highest, magnitude)
     magnitude = clamp(magnitude, low=2.0**lowest)
@@ -157,11 +174,11 @@ def binade_of(magnitude: Array, lowest: int, highest: int) -> tuple[Array, Array
     return binade, lookup(powers, binade)
 
 
-def _powers(lowest: int, highest: int, like: Array) -> Array:
+def _powers(lowest: int, highest: int, like: SupportsArrayAPI) -> Array:
     return floats([2.0**exponent for exponent in range(lowest, highest + 1)], like)
 
 
 FP32 = Float(8, 23, 127, "ieee", "fp32")
-"""float32 as a format: the default for scales."""
+"""The float32 format, in which scales are stored by default."""
 FP16 = Float(5, 10, 15, "ieee", "fp16")
 BF16 = Float(8, 7, 127, "ieee", "bf16")

@@ -10,7 +10,13 @@ from anyquant.formats.rounding import Rounding
 
 @dataclass(frozen=True)
 class Int:
-    """An integer of 2 to 16 bits, whose code is its value. ``narrow`` drops the lowest one."""
+    """An integer format, whose codes are its values.
+
+    Args:
+        bits: the width, from 2 to 16.
+        signed: whether the format has negative values.
+        narrow: whether to drop the most negative value, so that int8 runs from -127 to 127.
+    """
 
     bits: int
     signed: bool = True

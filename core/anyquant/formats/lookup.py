@@ -1,4 +1,4 @@
-"""Formats by name."""
+"""Looks up formats by name."""
 
 from typing import cast
 
@@ -13,19 +13,22 @@ from anyquant.registry.entries import registry
 
 
 def is_format(value: object) -> bool:
-    # The concrete classes first: checking a protocol is slow.
+    # The concrete classes come first, because checking a protocol is slow.
     return isinstance(value, (Int, Float, Codebook, PowerOfTwo, Format))
 
 
 def get_format(format: str | Format) -> Format:
-    """A registered format by its name or alias, in any letter case."""
+    """Return the format with this name or alias, in any letter case, such as ``"fp8_e4m3"``.
+
+    A ``Format`` is returned as it is. An unknown name raises ``SchemeError``.
+    """
     if not isinstance(format, str) and is_format(format):
         return format
     return cast(Format, registry().get("formats", format, SchemeError))
 
 
 def get_storage_format(format: str | Format | DType) -> Format:
-    """The same for a scale or an offset, which may also be float32 or given as a dtype."""
+    """Look up the format of a scale or an offset, which may also be float32 or a dtype."""
     if not isinstance(format, str) and is_format(format):
         return cast(Format, format)
     name = format if isinstance(format, str) else dtype_name(format)

@@ -1,31 +1,32 @@
-"""Codes to bytes: one stream in C order, lowest bits first, zero-padded at its end."""
+"""Packs codes into one stream of bytes, in C order, lowest bits first and padded with zeros."""
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, device_of, flatten, namespace, size_of
 from anyquant.formats.integer import Int
 from anyquant.formats.protocol import Format
 
 
 def packed_size(count: int, bits: int) -> int:
-    """The bytes that so many packed codes take."""
+    """Return the number of bytes that ``count`` packed codes of ``bits`` bits take."""
     return -(-count * bits // 8)
 
 
 def code_dtype_name(element: Format) -> str:
-    """The dtype of unpacked codes: signed only for signed integers."""
+    """Return the name of the dtype of a format's unpacked codes: int8, uint8, int16 or uint16."""
     signed = isinstance(element, Int) and element.signed
     return f"{'' if signed else 'u'}int{8 if element.bits <= 8 else 16}"
 
 
-def pack(codes: Array, element: Format) -> Array:
-    """Integer codes of any shape as a flat uint8 array; negative ones in two's complement."""
+def pack(codes: SupportsArrayAPI, element: Format) -> Array:
+    """Pack codes of any shape into a flat uint8 array. Negative codes use two's complement."""
     xp, bits = namespace(codes), element.bits
     fields = xp.astype(flatten(codes), xp.int32) & (2**bits - 1)
     packed = _regroup(fields, bits, 8)[: packed_size(size_of(codes), bits)]
     return xp.astype(packed, xp.uint8)
 
 
-def unpack(data: Array, element: Format, count: int) -> Array:
-    """The first ``count`` codes of a stream, as int32."""
+def unpack(data: SupportsArrayAPI, element: Format, count: int) -> Array:
+    """Return the first ``count`` codes of a packed stream, as int32."""
     xp, bits = namespace(data), element.bits
     codes = _regroup(xp.astype(data, xp.int32), 8, bits)[:count]
     if isinstance(element, Int) and element.signed:
@@ -34,12 +35,12 @@ def unpack(data: Array, element: Format, count: int) -> Array:
     return codes
 
 
-def _regroup(fields: Array, width: int, new_width: int) -> Array:
+def _regroup(fields: SupportsArrayAPI, width: int, new_width: int) -> Array:
     """Cut a stream of ``width``-bit fields into ``new_width``-bit ones."""
     if width == new_width or size_of(fields) == 0:
         return fields
     xp = namespace(fields)
-    span = width * new_width  # a whole number of fields of either width
+    span = width * new_width  # This many bits hold whole fields of either width.
     padding = xp.zeros(-size_of(fields) % new_width, dtype=xp.int32, device=device_of(fields))
     groups = xp.reshape(xp.concat([fields, padding]), (-1, new_width))
     columns = []

@@ -1,4 +1,4 @@
-"""Formats that are only an exponent, as scales often are."""
+"""Formats that have only an exponent, which are often used for scales."""
 
 import math
 from dataclasses import dataclass
@@ -12,9 +12,10 @@ from anyquant.formats.rounding import Rounding
 
 @dataclass(frozen=True)
 class PowerOfTwo:
-    """A code stands for ``2 ** (code - bias)``, and all ones for NaN. The default is E8M0.
+    """A format whose codes stand for ``2 ** (code - bias)``. The default is E8M0.
 
-    There is no zero and no sign: whatever is not above the lowest value takes its code.
+    The code of all ones is NaN. There is no zero and no sign, so zero and negative values are
+    encoded as the smallest value.
     """
 
     bits: int = 8
@@ -35,10 +36,12 @@ class PowerOfTwo:
 
     @property
     def nan_code(self) -> int:
+        """The code of NaN."""
         return (1 << self.bits) - 1
 
     @property
     def max_exponent(self) -> int:
+        """The exponent of the largest value."""
         return self.nan_code - 1 - self.bias
 
     @property
@@ -56,8 +59,8 @@ class PowerOfTwo:
         xp, nan = namespace(values), namespace(values).isnan(values)
         held = clamp(replace(values, nan, 0), self.min, min(2 * self.max, FLOAT32_MAX))
         binade, power = binade_of(held, -self.bias, self.max_exponent)
-        power = replace(power, power == 0, math.inf)  # where subnormals are flushed
-        # Between 1 and 2, the even neighbour of a tie is the upper one.
+        power = replace(power, power == 0, math.inf)  # Some libraries flush subnormals to 0.
+        # The quotient lies between 1 and 2, so rounding to even sends a tie up.
         steps = rounding.to_integer(clamp(held / power, low=1))
         codes = binade + xp.astype(steps, xp.int32) - 1
         if rounding.overflow == "saturate":

@@ -1,4 +1,4 @@
-"""What anyquant needs from a number format."""
+"""The protocol that a number format implements."""
 
 from typing import Protocol, runtime_checkable
 
@@ -8,13 +8,15 @@ from anyquant.formats.rounding import Rounding
 
 @runtime_checkable
 class Format(Protocol):
-    """A hashable set of at most 2**16 values, each with a code in ``range(2**bits)``."""
+    """A number format: a hashable set of at most 2**16 values, each with its own code."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The name that schemes, messages and files use."""
 
     @property
-    def bits(self) -> int: ...
+    def bits(self) -> int:
+        """The number of bits in a code."""
 
     @property
     def min(self) -> float:
@@ -27,7 +29,10 @@ class Format(Protocol):
     def __hash__(self) -> int: ...
 
     def encode(self, values: Array, rounding: Rounding) -> Array:
-        """float32 values, out of range or infinite at times, to int32 codes of the same shape."""
+        """Convert float32 values to int32 codes of the same shape.
+
+        The values may be infinite or outside the format's range.
+        """
 
     def decode(self, codes: Array) -> Array:
-        """int32 codes to float32 values of the same shape."""
+        """Convert int32 codes to float32 values of the same shape."""

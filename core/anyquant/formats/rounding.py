@@ -4,6 +4,7 @@ import hashlib
 import os
 from dataclasses import dataclass
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, device_of, flatten, namespace, size_of
 from anyquant.common.options import check_choice, is_integer
 from anyquant.errors import OptionError
@@ -12,18 +13,27 @@ MODES = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "stochasti
 OVERFLOWS = ("saturate", "nonsaturating")
 
 HASH_MULTIPLIERS = (0x85EBCA6B - 2**32, 0xC2B2AE35 - 2**32)
-"""For stochastic rounding: those of MurmurHash3's finalizer, as signed 32-bit integers."""
+"""The multipliers of MurmurHash3's finalizer as int32. Stochastic rounding uses that hash."""
 
 
 @dataclass(frozen=True)
 class Rounding:
-    """How a value between two codes, or beyond the last one, is encoded."""
+    """How to encode a value that lies between two levels, or beyond the last one.
+
+    Attributes:
+        mode: the ``rounding`` argument of ``aq.quantize``.
+        overflow: ``"saturate"`` or ``"nonsaturating"``, as in ``aq.quantize``.
+        seed: the seed of stochastic rounding. A random one is drawn if none is given.
+        keep_infinity: whether infinities stay non-finite even when overflow saturates.
+        position: the index of the first value within its whole tensor, so that a piece of a
+            tensor gets the same stochastic noise as it would in the whole.
+    """
 
     mode: str = "nearest_even"
     overflow: str = "saturate"
     seed: int | None = None
     keep_infinity: bool = False
-    position: int = 0  # of the first value within its tensor, for the noise
+    position: int = 0
 
     def __post_init__(self) -> None:
         check_choice("rounding", self.mode, MODES)
@@ -38,12 +48,12 @@ class Rounding:
 
     @property
     def keys(self) -> tuple[int, int]:
-        """The seed as the two signed 32-bit keys of the noise."""
+        """The two signed 32-bit keys of the noise hash, derived from the seed."""
         digest = hashlib.sha256(str(self.seed).encode()).digest()
         first, second = (int.from_bytes(digest[i : i + 4], "little", signed=True) for i in (0, 4))
         return first, second
 
-    def to_integer(self, steps: Array) -> Array:
+    def to_integer(self, steps: SupportsArrayAPI) -> Array:
         """Round finite float32 values to whole numbers, still in float32."""
         xp = namespace(steps)
         match self.mode:
@@ -61,8 +71,8 @@ class Rounding:
         below = xp.floor(steps)
         return below + xp.astype(self._noise(steps) < steps - below, xp.float32)
 
-    def _noise(self, like: Array) -> Array:
-        """Uniform in [0, 1): a hash of the keys and of each C-order position modulo 2**32."""
+    def _noise(self, like: SupportsArrayAPI) -> Array:
+        """Return uniform noise in [0, 1), hashed from the keys and each position mod 2**32."""
         xp, count = namespace(like), size_of(like)
         width = min(max(count, 1), 2**16)
         rows = xp.arange(-(-count // width), dtype=xp.int32, device=device_of(like))

@@ -1,1 +1,1 @@
-"""How a tensor's scales are chosen from its own values."""
+"""Methods, which choose a tensor's scales from its own values."""

@@ -1,4 +1,4 @@
-"""A tensor as a method or an observer sees it: block by block."""
+"""``Blocks`` gives a method or an observer a tensor's values and statistics, per block."""
 
 from functools import cached_property
 
@@ -14,15 +14,16 @@ NONFINITE = ("raise", "saturate", "propagate")
 
 
 class Blocks:
-    """The values of a non-empty tensor under a scheme. NaN and infinity enter no statistic.
+    """A non-empty tensor, divided into a scheme's blocks. Statistics ignore NaN and infinity.
 
     Attributes:
-        values: the tensor as given, in its own dtype. Never modify it.
+        values: the tensor as it was given, in its own dtype. Never modify it.
         scheme: the scheme that the params are for.
+        kernels: the ``Kernels`` that handle this tensor and scheme.
         count: the number of blocks.
-        size: the number of values in a whole block.
-        scale_shape: the shape that per-block results take.
-        scale_params: the scale of the scales, if the caller has fixed it.
+        size: the number of values in a full block.
+        scale_shape: the shape of an array with one number per block.
+        scale_params: the params of the per-tensor scale, if the caller has fixed it.
     """
 
     def __init__(
@@ -45,19 +46,22 @@ class Blocks:
 
     @property
     def range(self) -> Range:
-        """Each block's ``low`` and ``high``, widened to include 0 unless it has an offset."""
+        """Each block's minimum and maximum, extended to include 0 unless there is an offset."""
         return self._measure()[0]
 
     @cached_property
     def rows(self) -> Array:
-        """float32 of shape (count, size), with NaN for padding and non-finite values. Read only."""
+        """The values as a float32 matrix of shape (count, size). Never modify it.
+
+        NaN pads the short blocks, and replaces infinities.
+        """
         rows = self._tiling.rows(widen(self.values))
         if self._measure()[1] is True:
             return rows
         return replace(rows, namespace(rows).isinf(rows), float("nan"))
 
     def count_bins(self, binning: Binning) -> Array:
-        """Each block's histogram, of shape (count, 2 signs, depth, bins)."""
+        """Return each block's histogram, of shape (count, 2 signs, depth, bins)."""
         if self._measured is not None:
             return self.kernels.count_bins(self.values, self.scheme, binning)
         counts, extent, finite = self.kernels.survey(self.values, self.scheme, binning)
@@ -73,7 +77,10 @@ class Blocks:
         return self._measured
 
     def check(self, finite: Array | None = None) -> None:
-        """Raise for values that are not finite. A method that knows saves a pass by saying."""
+        """Raise ``NonFiniteError`` for NaN or infinity, if ``nonfinite`` is ``"raise"``.
+
+        A method that knows whether all values are finite can pass ``finite``, to save a pass.
+        """
         if finite is not None:
             check_finite(self.values, finite, self._nonfinite)
             self._checked = True
@@ -82,10 +89,10 @@ class Blocks:
 
 
 def check_finite(x: Array, finite: Array, nonfinite: str) -> None:
-    """Raise for data that a kernel found not to be finite, unless that was allowed."""
+    """Raise if ``finite`` is false and ``nonfinite`` is ``"raise"``. Lazy arrays are skipped."""
     if nonfinite != "raise" or finite is True or is_lazy(x) or bool(finite):
         return
-    raise_nonfinite(x, "mend the data, or pass nonfinite='saturate'")
+    raise_nonfinite(x, "fix the data, or pass nonfinite='saturate'")
 
 
 def raise_nonfinite(x: Array, remedy: str, only_nan: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""From what a user gave as ``method=`` to a function of the blocks."""
+"""Resolves the ``method=`` argument to a function that takes ``Blocks``."""
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -16,7 +16,7 @@ Method = Callable[..., Params | QuantizedTensor]
 def get_method(
     method: str | Method, options: Mapping[str, Any], scheme: Scheme | None = None
 ) -> "partial[Params | QuantizedTensor]":
-    """A method or an observer by name, checked to accept ``options``, and given them."""
+    """Look up a method or an observer, check that it accepts ``options``, and bind them."""
     if not options and isinstance(method, str):
         memo, key = registry().memo, ("method", method, scheme and scheme.preset)
         found = memo.get(key) or memo.setdefault(key, _bound(method, options, scheme))
@@ -27,7 +27,7 @@ def get_method(
 def _bound(
     method: str | Method, options: Mapping[str, Any], scheme: Scheme | None
 ) -> "partial[Params | QuantizedTensor]":
-    source = _source(method, scheme)
+    source = _find_method(method, scheme)
     if options:
         check_keywords(f"method {getattr(method, '__name__', method)!r}", source, options)
     if isinstance(source, type):
@@ -36,10 +36,10 @@ def _bound(
 
 
 def method_options(method: str | Method, scheme: Scheme | None = None) -> Collection[str]:
-    return keywords(_source(method, scheme)) or ()
+    return keywords(_find_method(method, scheme)) or ()
 
 
-def _source(method: str | Method, scheme: Scheme | None) -> Callable[..., Any]:
+def _find_method(method: str | Method, scheme: Scheme | None) -> Callable[..., Any]:
     if callable(method):
         return method
     find = registry().find

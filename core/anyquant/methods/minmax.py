@@ -1,4 +1,4 @@
-"""The method that makes each block's scale span its range."""
+"""The min/max method, which fits each block's scale to its range."""
 
 from anyquant.common.options import check_choice
 from anyquant.definition.powers import SCALE_RULES
@@ -9,7 +9,7 @@ from anyquant.scheme import Params
 
 
 def minmax(blocks: Blocks, *, convention: str = "amax", scale_rule: str | None = None) -> Params:
-    """Span each block's range.
+    """Choose the params that cover each block's minimum and maximum.
 
     A symmetric int8 scale is amax / 127 by default, amax / 127.5 with ``"half_range"``, and the
     value of largest magnitude / -128 with ``"signed_extreme"``. A scale that is a power of two
@@ -20,7 +20,7 @@ def minmax(blocks: Blocks, *, convention: str = "amax", scale_rule: str | None =
 
 
 def convention_of(convention: str = "amax", scale_rule: str | None = None) -> str:
-    """The two options as one: no scheme takes both."""
+    """Return whichever of ``convention`` and ``scale_rule`` is set. No scheme takes both."""
     check_choice("convention", convention, CONVENTIONS)
     if scale_rule is None:
         return convention

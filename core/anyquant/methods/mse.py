@@ -1,5 +1,6 @@
 """The method that searches each block for the scale of least squared error."""
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, clamp, floats, is_lazy, namespace, widen
 from anyquant.common.options import check_flag
 from anyquant.definition.scales import tensor_params
@@ -10,12 +11,14 @@ from anyquant.methods.blocks import Blocks
 from anyquant.scheme import Params
 
 
-def mse(blocks: Blocks, *, negative_scales: bool = True, importance: Array | None = None) -> Params:
-    """Search each block for the scale of least squared error; never worse than minmax.
+def mse(
+    blocks: Blocks, *, negative_scales: bool = True, importance: SupportsArrayAPI | None = None
+) -> Params:
+    """Search each block for the scale of least squared error. It is never worse than minmax.
 
     With ``negative_scales``, symmetric integers under 8 bits may take a negative scale, which
-    gives a block's largest value the format's extra negative level. ``importance`` weighs each
-    column's squared error, say by the mean square of the input that it multiplies.
+    gives a block's largest value the format's extra negative level. ``importance`` weights each
+    column's squared error, for example by the mean square of the input that it multiplies.
     """
     check_flag("negative_scales", negative_scales)
     scheme, outer = blocks.scheme, blocks.scale_params
@@ -26,8 +29,11 @@ def mse(blocks: Blocks, *, negative_scales: bool = True, importance: Array | Non
     return blocks.kernels.search(blocks.values, scheme, blocks.range, plan, weights, outer)
 
 
-def column_weights(importance: Array, x: Array) -> Array:
-    """Importances as float32 beside ``x``, the largest being 1. A zero counts a very little."""
+def column_weights(importance: SupportsArrayAPI, x: SupportsArrayAPI) -> Array:
+    """Check one importance per column of ``x``, and return them as float32 on its device.
+
+    They are divided by the largest, and raised to at least 2**-30 so that every column counts.
+    """
     xp = namespace(x)
     if not (hasattr(importance, "dtype") or isinstance(importance, list | tuple)):
         raise OptionError(f"importance must be an array, not {importance!r}")

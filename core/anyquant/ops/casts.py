@@ -1,5 +1,6 @@
-"""Casting values to a format and back, without a scale."""
+"""Casts values to a format and back, without a scale."""
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, DType, float_dtype_name, is_lazy, namespace, size_of
 from anyquant.dispatch.selection import kernels_for, place, use_backend, working_on
 from anyquant.formats.lookup import get_format, holds_nan
@@ -11,7 +12,7 @@ from anyquant.tensor import QuantizedTensor, assemble, no_data
 
 
 def encode(
-    x: Array,
+    x: SupportsArrayAPI,
     format: str | Format,
     *,
     rounding: str = "nearest_even",
@@ -19,9 +20,35 @@ def encode(
     seed: int | None = None,
     backend: str | None = None,
 ) -> Array:
-    """Cast to a format, without a scale: unpacked codes in the shape of ``x``.
+    """Cast an array to a format, without a scale, and return its codes.
 
-    Infinities count as overflow. NaN becomes the format's NaN, and is an error if it has none.
+    Infinities count as overflow, and NaN becomes the format's NaN.
+
+    Args:
+        x: a float16, bfloat16, float32 or float64 array.
+        format: a ``Format`` or its name, such as ``"fp8_e4m3"``.
+        rounding: a rounding mode, as in ``quantize``.
+        overflow: ``"saturate"`` clamps to the format's range. ``"nonsaturating"`` gives a float
+            format's infinity or NaN instead.
+        seed: an integer that makes stochastic rounding repeatable.
+        backend: the backend to compute on. By default it is that of ``x``.
+
+    Returns:
+        One code per value, in the shape of ``x``. The codes of an integer format are its values,
+        and those of other formats are bit patterns as uint8 or uint16.
+
+    Raises:
+        SchemeError: the format is unknown.
+        DTypeError: ``x`` is not a floating-point array.
+        NonFiniteError: ``x`` holds a NaN, and the format has none.
+        OptionError: ``rounding``, ``overflow`` or ``seed`` is invalid or does not apply.
+        BackendError: the backend is unknown or unavailable.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> aq.encode(np.array([1.0, -1.0, 1000.0], np.float32), "fp8_e4m3")
+        array([ 56, 184, 126], dtype=uint8)
     """
     scheme = Scheme(get_format(format), scale_dtype=None)
     rule = rounding_for(scheme.element, rounding, overflow, seed, "saturate")
@@ -38,13 +65,35 @@ def encode(
 
 
 def decode(
-    codes: Array,
+    codes: SupportsArrayAPI,
     format: str | Format,
     dtype: str | DType = "float32",
     *,
     backend: str | None = None,
 ) -> Array:
-    """The values of a format's unpacked codes."""
+    """Return the values of a format's codes. This is the inverse of ``encode``.
+
+    Args:
+        codes: an integer array with one code per value.
+        format: a ``Format`` or its name, such as ``"fp8_e4m3"``.
+        dtype: the result's dtype or its name: float16, bfloat16, float32 or float64.
+        backend: the backend to compute on. By default it is that of ``codes``.
+
+    Returns:
+        The values, in the shape of ``codes``.
+
+    Raises:
+        SchemeError: the format is unknown.
+        DTypeError: ``codes`` is not an integer array, or ``dtype`` is not supported.
+        OptionError: a code is outside the format's range of codes.
+        BackendError: the backend is unknown or unavailable.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> aq.decode(np.array([56, 184, 126], np.uint8), "fp8_e4m3").tolist()
+        [1.0, -1.0, 448.0]
+    """
     scheme = Scheme(get_format(format), scale_dtype=None)
     with use_backend(backend):
         return QuantizedTensor.from_codes(codes, scheme, dtype=dtype).dequantize()

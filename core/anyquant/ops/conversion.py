@@ -1,7 +1,8 @@
-"""Moving a quantized tensor to another scheme that holds the same codes and scales."""
+"""Converts a quantized tensor to a compatible scheme, without quantizing it again."""
 
 import dataclasses
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, Shape, count_dtype, device_of, namespace, replace
 from anyquant.definition.ranges import block_range
 from anyquant.definition.scales import Storage
@@ -16,7 +17,7 @@ _MATRIX = (1, 1)
 
 
 def holds(source: Scheme, target: Scheme) -> bool:
-    """Whether ``target`` can keep a matrix's codes and scales, up to rounding those scales."""
+    """Return whether ``target`` can keep a matrix's codes and scales, up to rounded scales."""
     if _alike(source, target):
         return True
     return (
@@ -29,7 +30,7 @@ def holds(source: Scheme, target: Scheme) -> bool:
 
 
 def convert(q: QuantizedTensor, target: Scheme) -> tuple[QuantizedTensor, bool]:
-    """``q`` in a scheme that ``holds`` it, and whether a scale or offset had to be rounded."""
+    """Return ``q`` in a scheme that ``holds`` it, and whether a scale or offset was rounded."""
     source, shift = q.scheme, _code_shift(q.scheme, target)
     if _alike(source, target):
         return dataclasses.replace(q, scheme=target), False
@@ -54,12 +55,12 @@ def _alike(source: Scheme, target: Scheme) -> bool:
 
 
 def _code_shift(source: Scheme, target: Scheme) -> int | None:
-    """What to add to each code, and to the zero point with it; None if they would not fit."""
+    """Return the number to add to each code and zero point, or None if the codes cannot fit."""
     if (source.two_sided and not target.two_sided) or (source.has_offset and not target.has_offset):
         return None
     old, new = source.element, target.element
     if not isinstance(old, Int) or not isinstance(new, Int):
-        needs_zero = target.asymmetric and not source.asymmetric  # which a codebook may lack
+        needs_zero = target.asymmetric and not source.asymmetric  # A codebook may have no zero.
         return 0 if old == new and (isinstance(old, Float) or not needs_zero) else None
     if target.two_sided:
         shift = max(new.min - old.min, min(new.max - old.max, 0))
@@ -69,7 +70,7 @@ def _code_shift(source: Scheme, target: Scheme) -> int | None:
 
 
 def _refines(source: Scheme, target: Scheme, shape: Shape) -> bool:
-    """Whether each block of the target lies within one of the source."""
+    """Return whether each block of the target lies within one block of the source."""
     if source.per_tensor or (source.block, source.axis) == (target.block, target.axis):
         return True
     try:
@@ -80,7 +81,10 @@ def _refines(source: Scheme, target: Scheme, shape: Shape) -> bool:
 
 
 def _stores_params(source: Scheme, target: Scheme) -> bool:
-    """Rounding to fewer bits than bfloat16 has, or under a shared scale, is quantizing again."""
+    """Return whether the target stores scales and offsets precisely enough.
+
+    Rounding them more coarsely than bfloat16, or under a shared scale, would be quantizing again.
+    """
 
     def fine(storage: object) -> bool:
         return isinstance(storage, Float) and storage.mantissa_bits >= BF16.mantissa_bits
@@ -92,7 +96,7 @@ def _stores_params(source: Scheme, target: Scheme) -> bool:
 
 
 def _exact_params(q: QuantizedTensor, target: Scheme, shift: int) -> Params:
-    """The params of the target's blocks and codes, still in float32."""
+    """Return the params for the target's blocks and codes, not yet rounded for storage."""
     given = q.params
     assert given is not None
     given = given.map(lambda values: _repeated(values, q, target))
@@ -106,11 +110,11 @@ def _exact_params(q: QuantizedTensor, target: Scheme, shift: int) -> Params:
     return Params(scale, zero_point if target.asymmetric else None, offset)
 
 
-def _repeated(values: Array, q: QuantizedTensor, target: Scheme) -> Array:
-    """One number per block of ``q``, as one per block of the target."""
+def _repeated(values: SupportsArrayAPI, q: QuantizedTensor, target: Scheme) -> Array:
+    """Repeat one number per block of ``q`` to give one per block of the target."""
     xp, grid = namespace(values), target.scale_shape(q.shape)
     if q.scheme.per_tensor or target.per_tensor:
-        return xp.broadcast_to(xp.reshape(values, ()), grid) * 1  # kernels want a real array
+        return xp.broadcast_to(xp.reshape(values, ()), grid) * 1  # Kernels need a copy, not a view.
     extents = zip(q.scheme.block_shape(q.shape), target.block_shape(q.shape), strict=True)
     for axis, (old, new) in enumerate(extents):
         if values.shape[axis] != grid[axis]:
@@ -130,7 +134,7 @@ def _stored_params(exact: Params, q: QuantizedTensor, target: Scheme) -> tuple[P
         rounded = storage.round(values)
         differs = rounded != values
         if bool(xp.any(lost := differs & (rounded == 0))):
-            # An all-zero block has some tiny scale, and decodes alike under any other.
+            # An all-zero block has a tiny scale, and decodes to zeros under any other scale too.
             low, high = block_range(q.dequantize("float32"), target)
             differs = differs & ~(lost & xp.reshape((low == 0) & (high == 0), values.shape))
             if part == "scale":
@@ -141,7 +145,7 @@ def _stored_params(exact: Params, q: QuantizedTensor, target: Scheme) -> tuple[P
     return dataclasses.replace(exact, **stored), any(changed)
 
 
-def _refuse_vanishing(scales: Array, storage: Scheme) -> None:
+def _refuse_vanishing(scales: SupportsArrayAPI, storage: Scheme) -> None:
     xp = namespace(scales)
     if largest := float(xp.max(xp.abs(scales))):
         raise ScaleError(

@@ -1,4 +1,4 @@
-"""Encoding an array, in each of the ways that its params can come about."""
+"""Encodes an array with params that are given, or that a method chooses."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +18,7 @@ from anyquant.methods.mse import mse
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor, no_data, params_beside, unit_params
 
-# The packed codes or their decoded values, with their params; or a tensor that a method made.
+# The result is the packed codes (or their values) with their params, or a method's own tensor.
 Encoded = tuple[Array, Params | None] | QuantizedTensor
 
 
@@ -38,7 +38,7 @@ def rounding_for(
 
 @dataclass(slots=True)
 class Encoding:
-    """One array on its way to packed codes or, if ``decoded``, to the values of those codes."""
+    """Encodes one array to packed codes or, if ``decoded``, to the values of those codes."""
 
     x: Array
     scheme: Scheme
@@ -105,7 +105,7 @@ class Encoding:
         return replace(q, dtype=float_dtype_name(self.x.dtype))
 
     def _settled(self, params: Params, outer: Params | None = None) -> Params:
-        """Check params that came from outside, and round them to their stored formats."""
+        """Check params from a user or a plugin, and round them to their stored formats."""
         params = params_beside(params, self.x)
         params = params if outer is None else replace(params, scale_params=outer)
         return settle_params(params, self.scheme, tuple(self.x.shape), self.x)

@@ -1,5 +1,6 @@
 """The straight-through estimator, for backends that have gradients."""
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import FLOAT32_MAX, Array, flatten, namespace, replace, size_of, widen
 from anyquant.definition.codes import spread
 from anyquant.definition.given import settle_params
@@ -11,8 +12,11 @@ from anyquant.tensor import params_beside
 _OFFSET_ROUNDING = 2.0**-7
 
 
-def unclipped(x: Array, scheme: Scheme, params: Params | None) -> Array:
-    """Where ``x`` lies within half a step of the format's range."""
+def unclipped(x: SupportsArrayAPI, scheme: Scheme, params: Params | None) -> Array:
+    """Return a mask of the values of ``x`` within half a step of the representable range.
+
+    The straight-through estimator passes the gradient only for these values.
+    """
     xp, levels = namespace(x), levels_of(scheme.element)
     low, high = 1.5 * levels[0] - 0.5 * levels[1], 1.5 * levels[-1] - 0.5 * levels[-2]
     if params is None or size_of(x) == 0:
@@ -20,7 +24,7 @@ def unclipped(x: Array, scheme: Scheme, params: Params | None) -> Array:
     tiling = tiling_of(scheme, tuple(x.shape))
     zero, offset = (0 if part is None else part for part in (params.zero_point, params.offset))
     ends = [(level - zero) * params.scale + offset for level in (low, high)]
-    # A block that is nearly constant can lie beside its offset, once that is rounded.
+    # Rounding the offset can leave a nearly constant block just outside its own range.
     slack, view = abs(offset) * _OFFSET_ROUNDING, xp.reshape(x, tiling.view)
     low, high = (
         tiling.spread(end) for end in (xp.minimum(*ends) - slack, xp.maximum(*ends) + slack)
@@ -30,16 +34,25 @@ def unclipped(x: Array, scheme: Scheme, params: Params | None) -> Array:
 
 
 def param_gradients(
-    upstream: Array, x: Array, values: Array, inside: Array, scheme: Scheme, params: Params
+    upstream: SupportsArrayAPI,
+    x: SupportsArrayAPI,
+    values: SupportsArrayAPI,
+    inside: SupportsArrayAPI,
+    scheme: Scheme,
+    params: Params,
 ) -> Params:
-    """Flat gradients of the scale, zero point and offset, as in learned step size quantization."""
+    """Return the gradients of the scale, zero point and offset, as flat per-block arrays.
+
+    They follow learned step size quantization (LSQ). ``values`` is the fake-quantized ``x``,
+    ``upstream`` is the gradient of ``values``, and ``inside`` is the mask from ``unclipped``.
+    """
     xp, tiling = namespace(x), tiling_of(scheme, tuple(x.shape))
     params = settle_params(params_beside(params, x), scheme, tuple(x.shape), x)
     upstream, x, values = (xp.reshape(widen(each), tiling.view) for each in (upstream, x, values))
     inside, offsets = xp.reshape(inside, tiling.view), spread(params, tiling)
     assert offsets is not None
 
-    def per_block(terms: Array) -> Array:
+    def per_block(terms: SupportsArrayAPI) -> Array:
         padding = xp.isnan(tiling.rows(xp.zeros_like(terms)))
         return xp.sum(replace(tiling.rows(terms), padding, 0), axis=1)
 

@@ -11,7 +11,7 @@ from anyquant.formats.protocol import Format
 
 @lru_cache(maxsize=64)
 def levels_of(element: Format) -> tuple[float, ...]:
-    """The distinct finite values, ascending."""
+    """Return the distinct finite values of a format, in ascending order."""
     if isinstance(element, Int):
         return tuple(map(float, range(element.min, element.max + 1)))
     xp = namespace(host().from_buffer(bytearray(), "uint8", (0,)))

@@ -1,4 +1,4 @@
-"""How far a quantized tensor is from its original."""
+"""Measures how far a quantized tensor is from its original."""
 
 import math
 import operator
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, flatten, float_dtype_name, namespace, size_of, widen
 from anyquant.dispatch.kernels import Sums
 from anyquant.dispatch.selection import computed, kernels_for, place, working_on
@@ -17,13 +18,21 @@ from anyquant.tensor import QuantizedTensor
 
 # float32 sums stay accurate, and temporaries in cache, over this many values.
 _PIECE = 2**16
-_COMPUTED = 2**24  # of a lazy array at a time
+_LAZY_PIECE = 2**24  # This many values of a lazy array are computed at a time.
 _ANY_SCHEME = Scheme(Int(8))
 
 
 @dataclass(frozen=True)
 class ErrorReport:
-    """Mean squared, mean absolute and largest error; cosine similarity; signal to noise in dB."""
+    """The result of ``aq.error``.
+
+    Attributes:
+        mse: the mean squared error.
+        mae: the mean absolute error.
+        max_error: the largest absolute error.
+        cosine: the cosine similarity of the two tensors, taken as flat vectors.
+        sqnr_db: the signal to quantization noise ratio in decibels; infinite if there is no error.
+    """
 
     mse: float
     mae: float
@@ -39,18 +48,16 @@ class ErrorReport:
 
 
 class ErrorTotals:
-    """The error of a tensor that is compared a piece at a time."""
+    """Accumulates the error of a tensor that is compared one piece at a time."""
 
     def __init__(self) -> None:
         self.count, self._sums = 0, Sums(0.0, 0.0, 0.0, 0.0, 0.0)
 
-    def add(self, x: Array, q: QuantizedTensor | Array) -> Self:
+    def add(self, x: SupportsArrayAPI, q: QuantizedTensor | SupportsArrayAPI) -> Self:
         x = place(x)
         y = q.dequantize("float32") if isinstance(q, QuantizedTensor) else place(q)
         if namespace(y) is not namespace(x):
-            raise DTypeError(
-                "the two are arrays of different libraries; move one with q.to(backend)"
-            )
+            raise DTypeError("x and q are arrays of different libraries; move q with q.to(backend)")
         if tuple(x.shape) != tuple(y.shape):
             raise ShapeError(f"cannot compare shape {tuple(x.shape)} with {tuple(y.shape)}")
         for array in (x, y):
@@ -79,12 +86,33 @@ class ErrorTotals:
         return ErrorReport(noise / count, absolute / count, largest, cosine, sqnr_db)
 
 
-def error(x: Array, q: QuantizedTensor | Array) -> ErrorReport:
-    """Compare ``x`` with a quantized tensor, decoded to float32, or with another array."""
+def error(x: SupportsArrayAPI, q: QuantizedTensor | SupportsArrayAPI) -> ErrorReport:
+    """Measure the error of a quantized tensor, or of any other approximation of ``x``.
+
+    Args:
+        x: the original floating-point array.
+        q: a quantized tensor, which is decoded to float32, or an array of the same shape.
+
+    Returns:
+        The mean squared, mean absolute and largest error, the cosine similarity and the SQNR.
+
+    Raises:
+        DTypeError: an argument is not a floating-point array, or their libraries differ.
+        ShapeError: the shapes differ.
+        NonFiniteError: either holds a NaN or an infinity.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> x = np.array([7.0, 1.25, -3.0, 0.0], np.float32)
+        >>> report = aq.error(x, aq.quantize(x, "int4"))
+        >>> report.max_error, round(report.sqnr_db, 1)
+        (0.25, 29.8)
+    """
     return ErrorTotals().add(x, q).report()
 
 
-def _sums(x: Array, y: Array) -> Sums:
+def _sums(x: SupportsArrayAPI, y: SupportsArrayAPI) -> Sums:
     signal = noise = overlap = absolute = largest = 0.0
     for a, b in zip(pieces(x), pieces(y), strict=True):
         xp = namespace(a)
@@ -104,15 +132,15 @@ def _sums(x: Array, y: Array) -> Sums:
     return Sums(signal, noise, overlap, absolute, largest)
 
 
-def pieces(x: Array) -> Iterator[Array]:
-    """The values in C order, as float32 vectors short enough to be summed."""
+def pieces(x: SupportsArrayAPI) -> Iterator[Array]:
+    """Yield the values in C order, as float32 vectors short enough to sum accurately."""
     flat, count = flatten(x), size_of(x)
-    for first in range(0, count, _COMPUTED):
-        part = computed(flat[first : min(first + _COMPUTED, count)])
+    for first in range(0, count, _LAZY_PIECE):
+        part = computed(flat[first : min(first + _LAZY_PIECE, count)])
         for start in range(0, size_of(part), _PIECE):
             yield widen(part[start : min(start + _PIECE, size_of(part))])
 
 
 def unit_for(peak: float) -> float:
-    """A power of two, so exact to divide by, that keeps squares up to ``peak`` within float32."""
+    """Return a power of two near ``peak``. Dividing by it is exact, and keeps squares finite."""
     return 2.0 ** min(max(math.frexp(peak)[1], -100), 100)

@@ -1,8 +1,9 @@
-"""Multiplying by quantized weights."""
+"""Multiplies by quantized weights."""
 
 import math
 from operator import itemgetter
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import (
     Array,
     DType,
@@ -18,14 +19,34 @@ from anyquant.formats.packing import packed_size
 from anyquant.scheme import Params
 from anyquant.tensor import QuantizedTensor
 
-_PANEL = 2**21  # weights decoded at a time
+_PANEL = 2**21  # This many weights are decoded at a time.
 
 
-def matmul(x: Array, q: QuantizedTensor, *, backend: str | None = None) -> Array:
-    """``x @ q.dequantize().T``, as in a linear layer, without expanding the weights in memory.
+def matmul(x: SupportsArrayAPI, q: QuantizedTensor, *, backend: str | None = None) -> Array:
+    """Compute ``x @ q.dequantize().T``, as a linear layer does, without decoding all of ``q``.
 
-    ``q`` has the shape (outputs, inputs), so that its groups run along the sum. The result has
-    the dtype of ``x``; sums are in float32, in an order that depends on the backend.
+    Sums are accumulated in float32, in an order that depends on the backend.
+
+    Args:
+        x: a floating-point array of shape (..., inputs).
+        q: the weights, of shape (outputs, inputs), so that their groups run along the sum.
+        backend: the backend to compute on. By default it is that of ``x``.
+
+    Returns:
+        An array of shape (..., outputs), in the dtype of ``x``.
+
+    Raises:
+        DTypeError: ``x`` is not a floating-point array, ``q`` is not a ``QuantizedTensor``, or
+            they are in different libraries or on different devices.
+        ShapeError: ``q`` is not a matrix, or its inputs do not match the last axis of ``x``.
+        BackendError: the backend is unknown or unavailable.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> weights = aq.quantize(np.array([[1.0, -7.0], [14.0, 4.0]], np.float32), "int4-row")
+        >>> aq.matmul(np.array([[1.0, 2.0]], np.float32), weights).tolist()
+        [[-13.0, 22.0]]
     """
     if not isinstance(q, QuantizedTensor):
         raise DTypeError(f"expected a QuantizedTensor as the weights, got {type(q).__name__}")
@@ -33,7 +54,7 @@ def matmul(x: Array, q: QuantizedTensor, *, backend: str | None = None) -> Array
         xp, q = namespace(x), q._map(place)
         float_dtype_name(x.dtype)
         if namespace(q.data) is not xp or q.device != device_of(x):
-            raise DTypeError("the two are in different libraries or devices; move one with q.to()")
+            raise DTypeError("x and q are in different libraries or devices; move q with q.to()")
         if len(q.shape) != 2 or tuple(x.shape[-1:]) != q.shape[1:]:
             raise ShapeError(
                 f"cannot multiply {tuple(x.shape)} by weights of shape {q.shape}, "
@@ -52,8 +73,8 @@ def matmul(x: Array, q: QuantizedTensor, *, backend: str | None = None) -> Array
         return xp.reshape(xp.astype(product, x.dtype, copy=False), shape)
 
 
-def take_rows(q: QuantizedTensor, rows: Array, dtype: DType) -> Array:
-    """``q.dequantize(dtype)[rows]`` of a matrix. Where it can, it decodes only those rows."""
+def take_rows(q: QuantizedTensor, rows: SupportsArrayAPI, dtype: DType) -> Array:
+    """Return ``q.dequantize(dtype)[rows]`` for a matrix, decoding only those rows if possible."""
     xp, (count, columns), scheme = namespace(q.data), q.shape, q.scheme
     height, params = scheme.block_shape(q.shape)[0], q.params
     if columns * scheme.element.bits % 8 or height not in (1, None) or size_of(rows) == 0:
@@ -64,21 +85,21 @@ def take_rows(q: QuantizedTensor, rows: Array, dtype: DType) -> Array:
     return kernels_for(data, scheme).decode(data, (size_of(rows), columns), scheme, params, dtype)
 
 
-def _placed(x: Array) -> Array:
-    """An input that wants a gradient keeps it, unless it has to change library."""
+def _placed(x: SupportsArrayAPI) -> Array:
+    """Place ``x``, and keep its gradient unless it has to move to another library."""
     placed = place(x)
     keeps = getattr(x, "requires_grad", False) and namespace(placed) is namespace(x)
     return x if keeps else placed
 
 
-def _by_panels(x: Array, q: QuantizedTensor, params: Params | None) -> Array:
+def _by_panels(x: SupportsArrayAPI, q: QuantizedTensor, params: Params | None) -> Array:
     xp, (rows, columns), scheme = namespace(x), q.shape, q.scheme
     kernels, height, bits = (
         kernels_for(q.data, scheme),
         scheme.block_shape(q.shape)[0],
         scheme.element.bits,
     )
-    unit = math.lcm(8, height or 1)  # whole bytes and whole blocks
+    unit = math.lcm(8, height or 1)  # Each panel must hold whole bytes and whole blocks.
     step, products = max(_PANEL // (columns * unit), 1) * unit, []
     for start in range(0, rows, step):
         stop, own = min(start + step, rows), params

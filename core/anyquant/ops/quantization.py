@@ -1,7 +1,8 @@
-"""Quantizing and dequantizing arrays."""
+"""Quantizes and dequantizes arrays."""
 
 from typing import Any
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, DType, float_dtype_name
 from anyquant.dispatch.selection import (
     WRAPPERS,
@@ -20,7 +21,7 @@ from anyquant.tensor import QuantizedTensor, assemble
 
 
 def quantize(
-    x: Array,
+    x: SupportsArrayAPI,
     scheme: str | Scheme,
     *,
     method: str | Method | None = None,
@@ -36,19 +37,46 @@ def quantize(
     """Quantize an array of any Array API library.
 
     Args:
-        x: float16, bfloat16, float32 or float64, of any rank and strides. It is not modified.
+        x: a float16, bfloat16, float32 or float64 array of any shape. It is not modified.
         scheme: a ``Scheme`` or its name, such as ``"int4-asym-g128"``.
-        method: how scales are chosen: a method or an observer, ``"minmax"`` by default.
-            ``options`` go to it.
-        params: scales to use instead of choosing any.
-        scale_dtype: the format that scales are rounded to and stored in. Where they lie under one
-            scale for the tensor, the option ``scale_params=aq.Params(scale)`` fixes that one.
+        method: how to choose the scales: the name of a method or an observer, or a function.
+            The default is ``"minmax"``.
+        params: fixed scales and zero points, to use instead of a method.
+        scale_dtype: the format that the scales are rounded to and stored in.
         rounding: ``"nearest_even"``, ``"nearest_away"``, ``"toward_zero"``, ``"up"``,
-            ``"down"`` or ``"stochastic"``, which ``seed`` makes repeatable.
-        overflow: ``"nonsaturating"`` gives a float format's infinity or NaN, not its maximum.
-        nonfinite: ``"raise"``; ``"saturate"``, which clamps infinities and maps NaN to the
-            format's NaN or to zero; or ``"propagate"``, which keeps both non-finite.
-        backend: where to compute; by default, where ``x`` is.
+            ``"down"`` or ``"stochastic"``.
+        overflow: ``"saturate"`` clamps to the format's range. ``"nonsaturating"`` gives a float
+            format's infinity or NaN instead.
+        seed: an integer that makes stochastic rounding repeatable.
+        nonfinite: how to treat NaN and infinity. ``"raise"`` refuses them. ``"saturate"`` clamps
+            infinities, and maps NaN to the format's NaN or to zero. ``"propagate"`` keeps both
+            non-finite.
+        backend: the backend to compute on. By default it is that of ``x``.
+        **options: the method's own options. If the block scales share a per-tensor scale, as in
+            NVFP4, ``scale_params=aq.Params(scale)`` fixes that scale.
+
+    Returns:
+        The packed codes and their params, on the device that computed them.
+
+    Raises:
+        SchemeError: the scheme or ``scale_dtype`` is unknown or invalid.
+        DTypeError: ``x`` is not an array of one of the dtypes above.
+        NonFiniteError: ``x`` holds a NaN or an infinity, and ``nonfinite`` is ``"raise"``.
+        OptionError: the method or an option is unknown, invalid or does not apply.
+        ShapeError: ``x`` lacks the scheme's axis, or ``params`` do not match its blocks.
+        ScaleError: ``params`` are invalid, or a scale does not fit its stored format.
+        BackendError: the backend is unknown or unavailable.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> x = np.random.default_rng(0).standard_normal((64, 256), np.float32)
+        >>> q = aq.quantize(x, "int4-g64", scale_dtype="fp16")
+        >>> q.scale.shape, q.bits_per_value
+        ((64, 4), 4.25)
+        >>> searched = aq.quantize(x, "int4-g64", scale_dtype="fp16", method="mse")
+        >>> aq.error(x, searched).mse < aq.error(x, q).mse
+        True
     """
     scheme = get_scheme(scheme, scale_dtype=scale_dtype)
     rule = rounding_for(scheme.element, rounding, overflow, seed, nonfinite)
@@ -61,7 +89,7 @@ def quantize(
 
 
 def fake_quantize(
-    x: Array,
+    x: SupportsArrayAPI,
     scheme: str | Scheme,
     *,
     method: str | Method | None = None,
@@ -74,9 +102,41 @@ def fake_quantize(
     backend: str | None = None,
     **options: Any,
 ) -> Array:
-    """``quantize(x, ...).dequantize()``, without storing the codes in between.
+    """Compute ``quantize(x, ...).dequantize()``, without storing the codes in between.
 
-    Under Torch its gradient is straight-through: zero where clipped. Params may be learnable.
+    Under Torch the gradient is straight-through, and zero where values were clipped.
+
+    Args:
+        x: a float16, bfloat16, float32 or float64 array of any shape. It is not modified.
+        scheme: a ``Scheme`` or its name, such as ``"int4-asym-g128"``.
+        method: how to choose the scales, as in ``quantize``.
+        params: fixed scales and zero points, to use instead of a method. Under Torch they may
+            require gradients, so that they can be learned.
+        scale_dtype: the format that the scales are rounded to.
+        rounding: a rounding mode, as in ``quantize``.
+        overflow: ``"saturate"`` or ``"nonsaturating"``, as in ``quantize``.
+        seed: an integer that makes stochastic rounding repeatable.
+        nonfinite: ``"raise"``, ``"saturate"`` or ``"propagate"``, as in ``quantize``.
+        backend: the backend to compute on. By default it is that of ``x``.
+        **options: the method's own options, as in ``quantize``.
+
+    Returns:
+        The rounded values, in the shape and dtype of ``x``.
+
+    Raises:
+        SchemeError: the scheme or ``scale_dtype`` is unknown or invalid.
+        DTypeError: ``x`` is not an array of one of the dtypes above.
+        NonFiniteError: ``x`` holds a NaN or an infinity, and ``nonfinite`` is ``"raise"``.
+        OptionError: the method or an option is unknown, invalid or does not apply.
+        ShapeError: ``x`` lacks the scheme's axis, or ``params`` do not match its blocks.
+        ScaleError: ``params`` are invalid, or a scale does not fit its stored format.
+        BackendError: the backend is unknown or unavailable.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> aq.fake_quantize(np.array([7.0, 1.25, -2.75], np.float32), "int4").tolist()
+        [7.0, 1.0, -3.0]
     """
     arguments = {
         "scheme": scheme,
@@ -95,9 +155,13 @@ def fake_quantize(
 
 
 def round_trip(
-    x: Array, params: Params | None, arguments: dict[str, Any]
+    x: SupportsArrayAPI, params: Params | None, arguments: dict[str, Any]
 ) -> tuple[Array, Scheme, Params | None]:
-    """``fake_quantize`` without gradients: the values, and the scheme and params behind them."""
+    """Run ``fake_quantize`` without gradients. Return the values, the scheme and the params.
+
+    ``arguments`` is the dict that ``Backend.fake_quantize`` receives. It holds every argument of
+    ``fake_quantize`` except ``x`` and ``params``.
+    """
     options = dict(arguments)
     take = options.pop
     scheme, nonfinite = (
@@ -117,13 +181,37 @@ def round_trip(
 def dequantize(
     q: QuantizedTensor, dtype: str | DType | None = None, *, backend: str | None = None
 ) -> Array:
-    """The values of ``q``; see ``QuantizedTensor.dequantize``."""
+    """Decode a quantized tensor to an array. This is the same as ``q.dequantize()``.
+
+    Args:
+        q: the quantized tensor.
+        dtype: the result's dtype or its name: float16, bfloat16, float32 or float64. By default
+            it is the dtype of the original array.
+        backend: the backend to compute on. By default it is that of ``q``.
+
+    Returns:
+        The values, in the shape of the original array.
+
+    Raises:
+        DTypeError: ``q`` is not a ``QuantizedTensor``, or ``dtype`` is not supported.
+        BackendError: the backend is unknown or unavailable.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> q = aq.quantize(np.array([7.0, 1.25, -2.75], np.float32), "int4")
+        >>> aq.dequantize(q, "float16")
+        array([ 7.,  1., -3.], dtype=float16)
+    """
     if not isinstance(q, QuantizedTensor):
         raise DTypeError(f"expected a QuantizedTensor, got {type(q).__name__}")
     return q.dequantize(dtype, backend=backend)
 
 
-def which_kernels(x: Array, scheme: str | Scheme, *, backend: str | None = None) -> str:
-    """The name of the kernels that serve ``x`` under a scheme: ``"numba"``, ``"reference"``..."""
+def which_kernels(x: SupportsArrayAPI, scheme: str | Scheme, *, backend: str | None = None) -> str:
+    """Return the name of the kernels that would quantize ``x``, such as ``"numba"``.
+
+    ``"reference"`` means that no faster kernels accept this array and scheme.
+    """
     with use_backend(backend):
         return select_kernels(place(x), get_scheme(scheme))[0]

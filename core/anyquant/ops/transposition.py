@@ -1,4 +1,4 @@
-"""Matrices that are stored as (in, out)."""
+"""Transposes schemes and quantized matrices, for weights stored as (inputs, outputs)."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from anyquant.tensor import QuantizedTensor
 
 
 def transposed(scheme: Scheme) -> Scheme:
-    """The scheme with the same blocks on a matrix's transpose."""
+    """Return the scheme that has the same blocks on the transposed matrix."""
     if scheme.per_tensor:
         return scheme
     return dataclasses.replace(scheme, block=scheme.block_shape((1, 1))[::-1], axis=None)

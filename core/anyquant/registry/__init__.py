@@ -1,1 +1,1 @@
-"""The hooks, and what plugins have registered through them."""
+"""The plugin hooks, and the registry of what plugins have added through them."""

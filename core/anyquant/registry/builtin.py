@@ -1,4 +1,4 @@
-"""The core's own entries, registered through the same hooks as any plugin's."""
+"""Registers the core's own entries, through the same hooks that plugins use."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""What the plugins have registered, by kind and name."""
+"""The registry, which loads the plugins and holds their entries by kind and name."""
 
 import os
 import pkgutil
@@ -48,9 +48,10 @@ class Registry:
     def __init__(self) -> None:
         self.broken: dict[str, str] = {}
         self.disabled: list[str] = []
-        self.notices: list[str] = []  # warned of only once loading is over, as a warning may raise
+        # These become warnings only after loading, because a warning can be set to raise.
+        self.notices: list[str] = []
         self.busy = False
-        # Answers derived from the entries; emptied whenever they change.
+        # This caches lookups that depend on the entries. It is cleared whenever they change.
         self.memo: dict[Any, Any] = {}
         self._names: dict[str, dict[str, Entry]] = {kind: {} for kind in KINDS}
         self._manager = pluggy.PluginManager("anyquant")
@@ -75,11 +76,11 @@ class Registry:
         self.memo.clear()
 
     def put(self, entry: Entry) -> None:
-        """Add one entry, in place of its own plugin's earlier one of that name."""
+        """Add one entry. It replaces an entry of the same name from the same plugin."""
         names = self._names[entry.kind]
         if (earlier := names.get(entry.name)) and earlier.plugin != entry.plugin:
             raise PluginError(f"{entry.name!r} belongs to plugin {earlier.plugin!r}; rename yours")
-        names.pop(entry.name, None)  # so that it counts as the latest
+        names.pop(entry.name, None)  # The replacement must count as the latest entry.
         names[entry.name] = entry
         self.memo.clear()
 
@@ -113,22 +114,22 @@ class Registry:
         return [entry for key, entry in self._names[kind].items() if key == entry.name]
 
     def names(self, *kinds: str) -> list[str]:
-        """Every name and alias of these kinds."""
+        """Return every name and alias of these kinds."""
         return [name for kind in kinds for name in self._names[kind]]
 
     def find(self, kind: str, name: object) -> Entry | None:
         return self._names[kind].get(name.strip().lower()) if isinstance(name, str) else None
 
     def canonical(self, kind: str, name: str) -> str:
-        """The name that a known name or alias stands for."""
+        """Return the registered name for a known name or alias."""
         return self._names[kind][name.strip().lower()].name
 
     def plugin_of(self, kind: str, name: str) -> str:
-        """The plugin that registered a known name or alias."""
+        """Return the name of the plugin that registered a known name or alias."""
         return self._names[kind][self.canonical(kind, name)].plugin
 
     def ask(self, kind: str, *arguments: Any) -> Any:
-        """Call each function of this kind, the latest first, until one does not return None."""
+        """Call this kind's functions, latest first, and return the first non-None result."""
         answers = (entry.value(*arguments) for entry in reversed(self.entries(kind)))
         return next((answer for answer in answers if answer is not None), None)
 
@@ -142,16 +143,16 @@ class Registry:
 _lock = threading.RLock()
 _registry: Registry | None = None
 _loading: Registry | None = None
-_waiting: list[Any] = []  # entry points
+_waiting: list[Any] = []  # The entry points that are not loaded yet.
 
 
 def registry() -> Registry:
-    """The process's registry; the first call loads the installed plugins."""
+    """Return the registry of this process. The first call loads the installed plugins."""
     global _registry, _loading
     if _registry is not None:
         return _registry
     with _lock:
-        if _loading is None:  # a plugin may look things up while it is being imported
+        if _loading is None:  # A plugin may call this again while it is being imported.
             _loading = Registry()
             _waiting.extend(_enabled_entry_points(_loading))
         if _load_waiting(_loading):
@@ -177,12 +178,12 @@ def _enabled_entry_points(target: Registry) -> list[Any]:
 
 
 def _load_waiting(target: Registry) -> bool:
-    """Load what can be loaded now, and say whether that was all."""
+    """Load the entry points that can be loaded now, and return whether none are left."""
     if target.busy:
         return False
     target.busy = True
     try:
-        # One at a time: pluggy's own loader stops at the first failure and hides duplicates.
+        # Pluggy's own loader would stop at the first failure and hide duplicate names.
         for point in [point for point in _waiting if not _half_imported(point.module)]:
             try:
                 target.add(point.load(), point.name)
@@ -200,7 +201,7 @@ def _load_waiting(target: Registry) -> bool:
 
 
 def _half_imported(module: str) -> bool:
-    """Whether a user's own import of a plugin led here, before it has defined its hooks."""
+    """Return whether a plugin's module is still being imported, and may lack its hooks."""
     names = accumulate(module.split("."), "{}.{}".format)
     specs = (getattr(sys.modules.get(name), "__spec__", None) for name in names)
     return any(getattr(spec, "_initializing", False) for spec in specs)
@@ -213,7 +214,10 @@ def put_at_run_time(entry: Entry) -> None:
 
 @contextmanager
 def use_plugin(plugin: object, name: str) -> Iterator[None]:
-    """Register an object's hooks, for the whole process, while the block runs."""
+    """Register the hooks of a module or object as the plugin ``name``, for a ``with`` block.
+
+    All threads see its entries until the block ends. A broken plugin raises ``PluginError``.
+    """
     with _lock:
         registry().add(plugin, name)
     try:

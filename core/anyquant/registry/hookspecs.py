@@ -1,8 +1,4 @@
-"""The hooks a plugin can implement. Each is handed a ``register(name, factory)`` callback.
-
-A factory is a function without arguments, or a ``"module:attribute"`` string that names the
-object. Neither is touched until the entry is first used.
-"""
+"""The hooks that a plugin can implement. Each receives a ``register(name, factory)`` callback."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -15,7 +11,7 @@ hookspec = pluggy.HookspecMarker("anyquant")
 
 
 class Register(Protocol):
-    """What a hook calls for each entry. ``factory`` is not touched until the entry is used."""
+    """The callback that a hook calls once for each entry that it adds."""
 
     def __call__(
         self,
@@ -24,7 +20,16 @@ class Register(Protocol):
         *,
         aliases: Sequence[str] = (),
         library: str | None = None,
-    ) -> None: ...
+    ) -> None:
+        """Add an entry.
+
+        Args:
+            name: the name that users select it by, in any letter case.
+            factory: a function without arguments that returns the object, or a
+                ``"module:attribute"`` string that names it. It is resolved on first use.
+            aliases: other names for the entry.
+            library: for a backend or kernels, the package that defines their array type.
+        """
 
 
 @hookspec
@@ -34,7 +39,7 @@ def anyquant_backends(register: Register) -> None:
 
 @hookspec
 def anyquant_kernels(register: Register) -> None:
-    """Register ``Kernels`` for the arrays of ``library=``. Later plugins are asked first."""
+    """Register ``Kernels`` for the arrays of ``library=``. Later plugins are tried first."""
 
 
 @hookspec
@@ -67,30 +72,34 @@ def anyquant_observers(register: Register) -> None:
 
 @hookspec
 def anyquant_sources(register: Register) -> None:
-    """Register ``fetch(name, revision, outline) -> Path``, or None for a name not its own.
+    """Register ``fetch(name, revision, outline)``, which downloads a source that is not local.
 
-    It is asked about a source that is not a local path, and returns a local copy of it.
+    It returns the path of a local copy, or None for a name that it does not recognize. In a dry
+    run, ``outline`` is an empty folder that it may fill with weight files that hold only headers.
     """
 
 
 @hookspec
 def anyquant_readers(register: Register) -> None:
-    """Register a function ``reader(source) -> Checkpoint``, or None for files not its own."""
+    """Register ``reader(source)``, which returns a ``Checkpoint``, or None for other formats."""
 
 
 @hookspec
 def anyquant_corpus_readers(register: Register) -> None:
-    """Register ``reader(name, path) -> Corpus``, or None for a file not its own."""
+    """Register ``reader(name, path)``, which returns a ``Corpus``, or None for other formats."""
 
 
 @hookspec
 def anyquant_conventions(register: Register) -> None:
-    """Register ``Conventions``, which say what a model library's names mean."""
+    """Register ``Conventions``, which describe how a model library names its layers."""
 
 
 @hookspec
 def anyquant_loaders(register: Register) -> None:
-    """Register ``loader(checkpoint, device) -> LanguageModel``, or None for another's model."""
+    """Register ``loader(checkpoint, device)``, which returns a ``LanguageModel``.
+
+    It returns None for a checkpoint that it does not recognize.
+    """
 
 
 @hookspec

@@ -1,4 +1,4 @@
-"""Registering one thing at run time, without a package."""
+"""Registers a single entry at run time, without a plugin package."""
 
 import re
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from anyquant.observers.calibrator import Calibrator
 from anyquant.registry.entries import Entry, put_at_run_time, registry
 from anyquant.scheme import Scheme
 
-# The plugin that run-time entries are listed under, and that their files ask for.
+# Run-time entries are listed under this plugin name, and files that use them record it.
 RUN_TIME = "aq.register"
 
 
@@ -23,7 +23,7 @@ def _is_calibrator(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, Calibrator)
 
 
-# kind: what its value is, and the test of that
+# Each kind has a description of its values, for messages, and a function that checks one.
 _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "format": ("a Format object", lambda value: is_format(value) and not isinstance(value, type)),
     "scheme": ("an aq.Scheme", lambda value: isinstance(value, Scheme)),
@@ -38,22 +38,33 @@ _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "loader": ("a function", callable),
     "exporter": ("an Exporter object", lambda value: isinstance(value, Exporter)),
 }
-# Kinds that one argument looks up, so that a name in one would hide the same name in the other.
+# One argument searches both kinds of each pair, so a name in one would shadow it in the other.
 _RIVALS = {"format": "schemes", "scheme": "formats", "method": "observers", "observer": "methods"}
 
 
 def register(kind: str, name: str, value: Any, *, library: str | None = None) -> None:
-    """Give ``value`` a name for the rest of this process, as a plugin's hook would.
+    """Register ``value`` under a name for the rest of this process, as a plugin's hook would.
 
-    Calling it again replaces the value. A name that an installed plugin owns is refused.
+    Registering the same name again replaces the value.
 
     Args:
         kind: ``"format"``, ``"scheme"``, ``"method"``, ``"observer"``, ``"backend"``,
             ``"kernels"``, ``"source"``, ``"reader"``, ``"corpus_reader"``, ``"conventions"``,
             ``"loader"`` or ``"exporter"``.
-        name: what users will type, in any letter case.
-        value: the object itself; for an observer, its ``Calibrator`` class.
+        name: the name that users select it by, in any letter case.
+        value: the object itself. For an observer, it is the ``Calibrator`` class.
         library: for a backend or kernels, the top-level package that defines their array type.
+
+    Raises:
+        OptionError: the kind or the name is invalid, ``value`` is not of that kind, or
+            ``library`` is missing or does not apply.
+        PluginError: an installed plugin already owns the name.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> aq.register("format", "trit", aq.Codebook((-1.0, 0.0, 1.0), "trit"))
+        >>> aq.get_scheme("trit-g64")
+        <Scheme trit-g64>
     """
     check_choice("kind", kind, _VALUES)
     wanted, fits = _VALUES[kind]

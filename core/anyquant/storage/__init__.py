@@ -1,1 +1,1 @@
-"""Files: safetensors in and out, and anyquant's layout within them."""
+"""Reads and writes safetensors files, and lays out quantized tensors within them."""

@@ -1,4 +1,4 @@
-"""Formats and schemes as JSON."""
+"""Converts formats and schemes to and from JSON."""
 
 from typing import Any
 
@@ -36,13 +36,13 @@ _FIELDS = {
 _NESTED = ("element", "scale_dtype", "offset_dtype")
 _TYPES = {"name": str, "values": list | tuple}
 _FLAGS = ("signed", "narrow", "asymmetric")
-# Each level of scales under scales doubles the work of decoding.
+# Each level of nested scales doubles the work of decoding.
 _MOST_LEVELS = 6
-_TOO_DEEP = f"scales under more than {_MOST_LEVELS} levels of scales cannot be stored"
+_TOO_DEEP = f"a scheme that nests more than {_MOST_LEVELS} levels of scales cannot be stored"
 
 
 def describe(subject: Scheme | Format, level: int = 0) -> dict[str, Any]:
-    """Formats declared as data are spelled out; any other is named, with its plugin."""
+    """Describe a scheme or format as JSON. A custom format is given by its name and plugin."""
     if isinstance(subject, Scheme) and level > _MOST_LEVELS:
         raise SchemeError(_TOO_DEEP)
     for kind, cls in _KINDS.items():
@@ -94,7 +94,10 @@ def _build(description: dict[str, Any], level: int) -> Any:
 
 
 def _as_preset(scheme: Scheme, name: object) -> Scheme:
-    """Plugins take a preset's layout for granted, so no other scheme may bear its name."""
+    """Apply a stored preset name, unless the registered preset is a different scheme.
+
+    Plugins assume that a scheme with a preset's name has that preset's layout.
+    """
     if not isinstance(name, str):
         raise TypeError(f"preset cannot be {name!r}")
     entry, named = registry().find("schemes", name), scheme.as_preset(name)

@@ -1,4 +1,4 @@
-"""Reading JSON that anyone may have written."""
+"""Reads untrusted JSON, with limits on its size and depth."""
 
 import json
 from collections import Counter
@@ -13,7 +13,7 @@ _DEEPEST = 64
 
 
 def parse_object(text: str | bytes, what: object, *, last_key_wins: bool = False) -> dict[str, Any]:
-    """A JSON object; bytes may be UTF-8, -16 or -32, with or without a byte-order mark."""
+    """Parse a JSON object, which errors call ``what``. Bytes may be UTF-8, UTF-16 or UTF-32."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(fields := dict(pairs)) < len(pairs):
@@ -38,7 +38,10 @@ def parse_object(text: str | bytes, what: object, *, last_key_wins: bool = False
 
 
 def is_too_deep(value: Any) -> bool:
-    """What the parser can still follow may overflow the stack of whatever prints or copies it."""
+    """Return whether dicts and lists are nested more than 64 levels deep.
+
+    Such a value may parse, and still overflow the stack of code that prints or copies it.
+    """
     level = [value]
     for _ in range(_DEEPEST + 1):
         groups = [each for each in level if isinstance(each, (dict, list))]
@@ -56,5 +59,8 @@ def read_json_bytes(path: Path) -> bytes:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    """A config or the like. Of a key that is given twice the last counts, as in transformers."""
+    """Read a file that holds one JSON object, such as a config, or raise ``FileFormatError``.
+
+    If a key is repeated, the last value wins, as in ``json.load``.
+    """
     return parse_object(read_json_bytes(path), path, last_key_wins=True)

@@ -1,4 +1,4 @@
-"""How quantized tensors lie in a safetensors file; docs/files.md specifies it."""
+"""The layout of quantized tensors in a safetensors file, as docs/files.md specifies it."""
 
 import json
 import math
@@ -22,7 +22,14 @@ METADATA_KEY = "anyquant"
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """A tensor without its data. With a ``scheme``, shape and dtype are those it decodes to."""
+    """Describes a tensor without its data.
+
+    Attributes:
+        name: the tensor's name.
+        shape: the shape of its values, after decoding if it is quantized.
+        dtype: the name of the dtype of those values.
+        scheme: its scheme, or None for a plain array.
+    """
 
     name: str
     shape: Shape
@@ -31,24 +38,26 @@ class TensorInfo:
 
     @property
     def size(self) -> int:
+        """The number of values."""
         return math.prod(self.shape)
 
     @property
     def rows(self) -> int:
-        """How many vectors lie along the last axis. Each value of a vector counts as a row."""
+        """The number of vectors along the last axis. In a 1-D tensor, each value is a row."""
         return math.prod(self.shape[:-1] if len(self.shape) > 1 else self.shape)
 
     def first_rows(self, count: int) -> "TensorInfo":
-        """So many rows as a tensor of their own: a matrix, or a vector if this is one."""
+        """Describe the first ``count`` rows as a matrix, or as a vector for a 1-D tensor."""
         return TensorInfo(self.name, (count, *self.shape[1:][-1:]), self.dtype, self.scheme)
 
     @property
     def nbytes(self) -> int:
+        """The stored size in bytes, scales included."""
         return sum(spec.nbytes for spec in array_specs(self).values())
 
 
 def array_specs(info: TensorInfo) -> dict[str, ArraySpec]:
-    """The arrays that a tensor is stored as."""
+    """Return the name, dtype and shape of each array that stores a tensor in anyquant's layout."""
     if info.scheme is None:
         return {info.name: ArraySpec(info.dtype, info.shape)}
     size = packed_size(info.size, info.scheme.element.bits)
@@ -59,7 +68,7 @@ def array_specs(info: TensorInfo) -> dict[str, ArraySpec]:
 
 
 def arrays_of(name: str, value: Array | QuantizedTensor) -> Iterator[tuple[str, Array]]:
-    """The named arrays that store a tensor in anyquant's own layout."""
+    """Yield the name and the data of each array that stores a tensor in anyquant's layout."""
     if not isinstance(value, QuantizedTensor):
         yield name, value
         return
@@ -69,7 +78,7 @@ def arrays_of(name: str, value: Array | QuantizedTensor) -> Iterator[tuple[str, 
 
 
 def tensor_from(info: TensorInfo, read: Callable[[str], Array]) -> Array | QuantizedTensor:
-    """The inverse of ``arrays_of``; ``read`` gives an array by its name."""
+    """Rebuild a tensor from the arrays of ``arrays_of``. ``read`` returns an array by name."""
     if info.scheme is None:
         return read(info.name)
     parts = {name: tensor_from(part, read) for name, part in _parts(info).items()}
@@ -121,7 +130,7 @@ def check_version(record: Mapping[str, Any], newest: int) -> None:
 
 
 def tensors_in(file: SafetensorsFile) -> list[TensorInfo]:
-    """What a file holds, quantized or plain, checked against its arrays."""
+    """List a file's quantized and plain tensors, and check its metadata against its arrays."""
     plain, quantized = dict(file.specs), []
     if METADATA_KEY in file.metadata:
         with naming(str(file.path)):

@@ -1,4 +1,4 @@
-"""Opening a file that came with a model, and may be anything but what its name says."""
+"""Opens the files of a downloaded model, which may not be regular files."""
 
 import stat
 from collections.abc import Iterator
@@ -12,14 +12,18 @@ from anyquant.errors import FileFormatError, SourceNotFoundError, file_access
 
 @contextmanager
 def open_regular(path: Path) -> Iterator[BufferedReader]:
-    """A file to read, unless it is a broken link, a pipe, a device or a Git LFS pointer."""
+    """Open a regular file for binary reading, in a ``with`` block.
+
+    A missing file or a broken link raises ``SourceNotFoundError``. A folder, a pipe, a device or
+    a Git LFS pointer raises ``FileFormatError``.
+    """
     with file_access("read", path):
         if path.is_symlink() and not path.exists():
             raise SourceNotFoundError(
                 f"{path} is a link to {path.readlink()}, which is missing; download the model "
                 "again, or copy it with the files that its links point to"
             )
-        # A pipe would block, and a device need never end.
+        # Reading a pipe could block, and reading a device might never end.
         if not stat.S_ISREG(path.stat().st_mode):
             raise FileFormatError(f"{path} is not a regular file")
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""One safetensors file, read and written a tensor at a time."""
+"""Reads and lays out a safetensors file, one tensor at a time."""
 
 import json
 import math
@@ -35,28 +35,31 @@ _NAMES = {tag: name for name, (tag, _) in _DTYPES.items()}
 
 
 class ArraySpec(NamedTuple):
-    """An array's dtype, by name, and shape."""
+    """The name of an array's dtype, and its shape."""
 
     dtype: str
     shape: Shape
 
     @classmethod
     def of(cls, array: Array) -> "ArraySpec":
+        """Return the spec of an array."""
         return cls(dtype_name(array.dtype), tuple(array.shape))
 
     @property
     def itemsize(self) -> int:
+        """The bytes per element. A dtype that safetensors lacks raises ``DTypeError``."""
         if self.dtype not in _DTYPES:
             raise DTypeError(f"safetensors cannot hold dtype {self.dtype}")
         return _DTYPES[self.dtype][1]
 
     @property
     def nbytes(self) -> int:
+        """The size of the array in bytes."""
         return math.prod(self.shape) * self.itemsize
 
 
 def is_shape(value: Any) -> bool:
-    """Whether a value read from a file can be an array's shape."""
+    """Return whether a value parsed from JSON is a valid array shape, of a plausible size."""
     return (
         isinstance(value, list)
         and len(value) <= _MOST_AXES
@@ -73,12 +76,12 @@ def _parse_header(data: bytes, what: str) -> dict[str, Any]:
 
 
 def _is_unicode(name: str) -> bool:
-    """JSON can spell half of a character, and no other reader opens a file with one."""
+    """Return whether a name has no lone surrogates, which JSON allows and other readers refuse."""
     return name.isascii() or name.encode(errors="replace").decode() == name
 
 
 class SafetensorsFile:
-    """A file whose header has been checked against its length; no tensor is read yet."""
+    """A safetensors file. Its header is checked at once, and its tensors are read on demand."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -110,7 +113,7 @@ class SafetensorsFile:
             )
 
     def _check_start(self, start: bytes, length: int) -> None:
-        # Text that happens to have a brace there has no zeros in what would be the length.
+        # A text file could have a brace at byte 8, but not the zero high byte of a header length.
         if start[8:9] != b"{" or start[7]:
             problem = "is not a safetensors file" if start else "is empty"
         elif length > LARGEST_TEXT:
@@ -135,7 +138,7 @@ class SafetensorsFile:
         raise FileFormatError(f"{self.path}: tensor {name!r} has no consistent shape and offsets")
 
     def read(self, name: str, rows: range | None = None) -> Array:
-        """An array, or some of the vectors along its last axis, or of a vector's values."""
+        """Read an array, or only the given ``rows``, counted as in ``TensorInfo.rows``."""
         spec, offset = self.specs[name], self._offsets[name]
         if rows is not None:
             row = ArraySpec(spec.dtype, spec.shape[1:][-1:])
@@ -152,7 +155,7 @@ class SafetensorsFile:
 def safetensors_layout(
     tensors: Mapping[str, Mapping[str, ArraySpec]], metadata: Mapping[str, str]
 ) -> FileLayout:
-    """A file of the arrays that each tensor is stored as."""
+    """Lay out a safetensors file, given the arrays that store each tensor."""
     specs = {name: spec for arrays in tensors.values() for name, spec in arrays.items()}
     if _METADATA in specs:
         raise OptionError(f"safetensors reserves the name {_METADATA!r}; rename that tensor")
@@ -160,7 +163,7 @@ def safetensors_layout(
         raise OptionError(f"the name {broken[0]!r} is not Unicode text; rename that tensor")
     header: dict[str, Any] = {_METADATA: dict(metadata)}
     offsets, position = {}, 0
-    # Widest first: the format allows no padding, and readers that map the file need alignment.
+    # The widest dtypes go first, because memory mapping needs alignment and padding is not allowed.
     for name, spec in sorted(specs.items(), key=lambda item: -item[1].itemsize):
         offsets[name], position = position, position + spec.nbytes
         header[name] = {

@@ -1,4 +1,4 @@
-"""Files whose every byte has its place before any is written."""
+"""Writes files whose layout is fixed in advance, so that tensors can arrive in any order."""
 
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +12,7 @@ from anyquant.errors import PluginError, file_access
 
 
 class Span(NamedTuple):
-    """Bytes of a file, counted from its start."""
+    """A range of bytes in a file: its ``offset`` from the start of the file, and its ``size``."""
 
     offset: int
     size: int
@@ -20,23 +20,28 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class FileLayout:
-    """A file: its first bytes, each tensor's spans in the plan's order, and zeros elsewhere.
+    """The position of everything in an output file. Bytes that it does not cover are zero.
 
-    A path as ``head`` stands for that file's bytes.
+    Attributes:
+        head: the bytes at the start of the file, or the path of a file to copy them from.
+        spans: for each tensor, in the plan's order, one span per array that stores it.
+        alignment: the file is padded to a multiple of this many bytes.
     """
 
     head: bytes | Path
     spans: Mapping[str, Sequence[Span]] = field(default_factory=dict)
-    alignment: int = 1  # of its length
+    alignment: int = 1
 
     @property
     def size(self) -> int:
+        """The length of the file in bytes."""
         ends = (span.offset + span.size for spans in self.spans.values() for span in spans)
         head = self.head.stat().st_size if isinstance(self.head, Path) else len(self.head)
         end = max(ends, default=head)
         return end + -end % self.alignment
 
     def write_head(self, file: BinaryIO) -> None:
+        """Write ``head`` at the current position of ``file``."""
         if isinstance(self.head, Path):
             with file_access("copy", self.head), self.head.open("rb") as original:
                 shutil.copyfileobj(original, file)
@@ -45,7 +50,7 @@ class FileLayout:
 
 
 class SpanWriter:
-    """Appends to the spans of one tensor."""
+    """Writes one tensor's arrays into their spans, whole or in consecutive pieces."""
 
     def __init__(self, file: BinaryIO, name: str, spans: Sequence[Span]) -> None:
         self._file, self._name, self._spans = file, name, spans
@@ -73,7 +78,7 @@ class SpanWriter:
 def write_file(
     path: Path, layout: FileLayout, tensors: Iterable[tuple[str, Sequence[Array]]]
 ) -> None:
-    """Write a whole file from whole tensors."""
+    """Write a complete file from tensors that each arrive in one piece."""
     missing = dict(layout.spans)
     with path.open("wb") as file:
         layout.write_head(file)

@@ -1,4 +1,4 @@
-"""Putting a file in its place, so that it appears whole or not at all."""
+"""Writes files atomically, so that each appears complete or not at all."""
 
 import errno
 import os
@@ -13,7 +13,7 @@ from anyquant.errors import file_access
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """A hidden path to create a file at, which replaces ``target`` on success."""
+    """Yield a hidden temporary path. The file written there replaces ``target`` on success."""
     target = target.resolve()
     new = target.with_name(f".{target.name[:60]}.partial-{os.urandom(4).hex()}")
     with file_access("write", target):
@@ -28,11 +28,11 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 def copy_access(old: Path, new: Path) -> None:
-    """Give a file the mode and owner of the one that it replaces, so that it stays as private."""
+    """Copy the mode and owner of ``old`` to its replacement, so that it stays as private."""
     if old.is_symlink() or not old.is_file():
         return
     found = old.stat()
-    # Some file systems have no modes, and only the superuser may give a file away.
+    # Some file systems have no modes, and only the superuser may change a file's owner.
     with suppress(OSError):
         new.chmod(stat.S_IMODE(found.st_mode) & 0o777 | stat.S_IWUSR)
         if hasattr(os, "chown"):
@@ -52,7 +52,7 @@ def move_file(path: Path, target: Path) -> None:
 
 
 def remove_file(path: Path) -> None:
-    """Remove a file if it is there. One that is a mount point can only be emptied."""
+    """Remove a file if it exists. A file that is a mount point is emptied instead."""
     try:
         path.unlink(missing_ok=True)
     except OSError as error:
@@ -62,7 +62,7 @@ def remove_file(path: Path) -> None:
 
 
 def flush(path: Path) -> None:
-    """Wait until a file, or each one in a folder, is on the disk."""
+    """Wait until a file, or every file in a folder, is written to disk."""
     for file in path.rglob("*") if path.is_dir() else [path]:
         if file.is_file():
             with file.open("r+b") as handle:
@@ -70,7 +70,7 @@ def flush(path: Path) -> None:
 
 
 def flush_names(folder: Path) -> None:
-    """Wait until the renames in a folder are on the disk, on systems that can."""
+    """Wait until the renames in a folder are written to disk, where the system supports it."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

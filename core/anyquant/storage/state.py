@@ -1,4 +1,4 @@
-"""State as a flat mapping of arrays, which ``aq.save`` can write; docs/files.md specifies it."""
+"""Stores state as a flat mapping of arrays, which ``aq.save`` can write. See docs/files.md."""
 
 import json
 import os
@@ -20,7 +20,7 @@ State = dict[str, Array]
 
 
 def pack_state(kind: str, fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> State:
-    """Copies of ``arrays``, and beside them ``fields`` as the bytes of a JSON object."""
+    """Return copies of ``arrays``, with a header array that holds ``fields`` as JSON bytes."""
     try:
         text = json.dumps({"kind": kind, "version": VERSION, **fields}).encode()
     except TypeError as error:
@@ -47,7 +47,7 @@ def read_state(path: str | os.PathLike[str]) -> State:
 
 
 def check_arrays(arrays: State, expected: Mapping[str, tuple[str, Shape]]) -> None:
-    """``expected`` has each array's kind of dtype, such as ``"int"``, and its shape."""
+    """Raise unless each array has the ``dtype_kind`` and shape that ``expected`` gives it."""
     found = {name: (dtype_kind(array), tuple(array.shape)) for name, array in arrays.items()}
     for name in sorted(found.keys() | expected.keys()):
         if found.get(name) != expected.get(name):
