@@ -76,9 +76,7 @@ class Scheme:
             elif storage is not None and not isinstance(storage, Scheme):
                 self._set(name, get_storage_format(storage))
         if not 1 <= self.element.bits <= 16:
-            raise SchemeError(
-                f"an element needs 1 to 16 bits, and {self.element.name} does not fit"
-            )
+            raise SchemeError(f"{self.element.name} cannot be an element, which has 1 to 16 bits")
         self._normalize_blocks()
         self._normalize_zero_point()
 
