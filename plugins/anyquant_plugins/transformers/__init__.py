@@ -1,4 +1,4 @@
-"""Causal language models, run by transformers."""
+"""A loader that runs causal language models with transformers."""
 
 from importlib.util import find_spec
 from typing import Any
@@ -13,6 +13,7 @@ def anyquant_loaders(register: Register) -> None:
 
 
 def load(checkpoint: Checkpoint, device: Any) -> LanguageModel | None:
+    """Return the checkpoint as a model on ``device``, or None if it has no config.json."""
     if checkpoint.config is None:
         return None
     if missing := [name for name in ("torch", "transformers") if find_spec(name) is None]:

@@ -1,4 +1,4 @@
-"""Rounding activations as a runtime would for a quantized checkpoint."""
+"""Fake-quantizes layer inputs and the KV cache, as a runtime does for a quantized checkpoint."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,7 +15,10 @@ Rounder = Callable[[Tensor], Tensor]
 
 
 def round_inputs(model: nn.Module, checkpoint: Checkpoint, modules: Mapping[str, str]) -> None:
-    """``modules`` has the model's name for each of the checkpoint's."""
+    """Add hooks that fake-quantize the layer inputs that the checkpoint marks as quantized.
+
+    ``modules`` maps the checkpoint's module names to the model's.
+    """
     for name, scheme in checkpoint.activations.items():
         if name in modules:
             rounder = _rounder(checkpoint, f"{name}.input", scheme)
@@ -25,30 +28,35 @@ def round_inputs(model: nn.Module, checkpoint: Checkpoint, modules: Mapping[str,
 
 
 def cache_maker(
-    model: nn.Module, checkpoint: Checkpoint, modules: Mapping[str, str]
-) -> Callable[[], Any] | None:
-    """What makes an empty cache that rounds keys and values, if the checkpoint asks for that."""
+    model: hf.PreTrainedModel, checkpoint: Checkpoint, modules: Mapping[str, str]
+) -> Callable[[], hf.Cache] | None:
+    """Return a factory of KV caches that fake-quantize, or None if the checkpoint needs none."""
     rounders = {}
     for name, scheme in checkpoint.kv_cache.items():
         index = name in modules and getattr(model.get_submodule(modules[name]), "layer_idx", None)
         if type(index) is not int:
-            raise aq.CheckpointError(f"{name} has KV-cache scales, but is no attention module")
+            raise aq.CheckpointError(f"{name} has KV-cache scales, but is not an attention module")
         rounders[index] = [_rounder(checkpoint, f"{name}.{part}", scheme) for part in "kv"]
 
     return partial(cache_through, model, rounders) if rounders else None
 
 
-def cache_through(model: nn.Module, steps: Mapping[int, Sequence[Rounder]]) -> Any:
-    """An empty cache that passes each layer's keys and values through its two functions."""
+def cache_through(model: hf.PreTrainedModel, steps: Mapping[int, Sequence[Rounder]]) -> hf.Cache:
+    """Return an empty KV cache that transforms keys and values before it stores them.
+
+    ``steps`` maps a layer's index to two functions: one for its keys and one for its values.
+    """
     cache = hf.DynamicCache(config=model.config)
     store = cache.update
 
-    def update(keys: Tensor, values: Tensor, index: int, *more: Any, **named: Any) -> Any:
+    def update(
+        keys: Tensor, values: Tensor, index: int, *more: Any, **named: Any
+    ) -> tuple[Tensor, Tensor]:
         if index in steps:
             keys, values = steps[index][0](keys), steps[index][1](values)
         return store(keys, values, index, *more, **named)
 
-    cache.update = update
+    vars(cache)["update"] = update
     return cache
 
 
@@ -62,6 +70,8 @@ def _rounder(checkpoint: Checkpoint, stem: str, scheme: aq.Scheme | None) -> Rou
     parts = []
     for name in (f"{stem}_{part}" for part in scheme.parts):
         if name not in checkpoint.tensors or checkpoint.tensors[name].size != 1:
-            raise aq.FileFormatError(f"{checkpoint.source.name} lacks {name}, a single number")
+            raise aq.FileFormatError(
+                f"{checkpoint.source.name} lacks {name}, which must be a single number"
+            )
         parts.append(read_tensor(checkpoint, name, "cpu").item())
     return partial(aq.fake_quantize, scheme=scheme, params=aq.Params(*parts), backend="torch")

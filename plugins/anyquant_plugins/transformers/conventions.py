@@ -1,4 +1,4 @@
-"""What the names in a transformers model mean. This needs neither transformers nor Torch."""
+"""The naming conventions of transformers models. This module imports no model library."""
 
 import re
 from collections.abc import Mapping
@@ -36,6 +36,8 @@ _LOADED_FILE = re.compile(
 
 
 class TransformersConventions(Conventions):
+    """Infers the roles of tensors and files from the names that transformers gives them."""
+
     def module_role(self, module: str, config: Mapping[str, Any]) -> Role | None:
         module = module.lower()
         if _ROUTER.search(module):
@@ -58,7 +60,7 @@ class TransformersConventions(Conventions):
                 return Role.NORM if _NORM.search(module) else None
             if len(info.shape) > 2:
                 return Role.FUSED_EXPERTS if re.search("expert|moe", module) else None
-            # In a model only modules have ".weight", but a bare file may name its matrices anyhow.
+            # A model's layer weights end in ".weight". A file without a config may use any names.
             if config is not None and not info.name.endswith(".weight"):
                 return Role.OTHER
             named = self.module_role(module, config or {})
@@ -111,7 +113,11 @@ class TransformersConventions(Conventions):
 
 
 def _is_conv1d(info: TensorInfo) -> bool:
-    """Other models use GPT-2's names for plain linear layers, whose shapes are the reverse."""
+    """Return whether the tensor is a weight of GPT-2's Conv1D, stored as (inputs, outputs).
+
+    Other models give the same names to linear layers. These two layers have more outputs than
+    inputs, so the shape tells the kinds apart.
+    """
     widening = module_name(info.name).rpartition(".")[2] in ("c_attn", "c_fc")
     return widening and len(info.shape) == 2 and info.shape[1] > info.shape[0]
 

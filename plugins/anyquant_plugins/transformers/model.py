@@ -1,10 +1,10 @@
-"""A causal language model that holds only the weights in use."""
+"""A causal language model that keeps only the weights in use in memory."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers as hf
@@ -17,9 +17,9 @@ from anyquant_backends.torch_toolkit import TorchRunner
 from anyquant_plugins.transformers import activations, logits, skeleton, weights
 
 _WINDOWS_PER_BATCH = 4
-_WRITTEN_AT_ONCE = 32
-# Writing reads every weight for every token, so up to this many are kept in memory.
-_SMALL_MODEL = 500_000_000
+_GENERATION_BATCH = 32
+# Generation reads every weight for every token, so a model up to this size stays in memory.
+_MAX_RESIDENT_PARAMETERS = 500_000_000
 _VOCABULARIES = ("tokenizer.", "vocab.", "spiece.", "sentencepiece.", "tekken.")
 
 
@@ -52,7 +52,10 @@ class TransformersModel(LanguageModel):
         return layers
 
     def _check_causal(self) -> None:
-        """Encoders have a causal class too; only running one shows that it looks ahead."""
+        """Raise if a later token changes earlier logits, or if the logits are not finite.
+
+        transformers has causal LM classes for encoders too, so the class alone proves nothing.
+        """
         name = self._checkpoint.source.name
         with skeleton.failing_as(f"transformers cannot run {name}"), torch.no_grad():
             scores = self._model(self._batch([[3, 4, 5], [3, 4, 6]])).logits[:, :2]
@@ -65,9 +68,9 @@ class TransformersModel(LanguageModel):
         return torch.tensor(windows, device=self._device)
 
     @cached_property
-    def _tokenizer(self) -> Any:
+    def _tokenizer(self) -> hf.PreTrainedTokenizerBase:
         source = self._checkpoint.source
-        # Without a vocabulary, transformers would make up an empty one.
+        # Without a vocabulary file, transformers would silently build an empty tokenizer.
         if not any(path.name.lower().startswith(_VOCABULARIES) for path in source.side_files):
             raise aq.CheckpointError(f"{source.name} has no tokenizer; put its files in the folder")
         problem = f"transformers cannot load the tokenizer of {source.name}"
@@ -76,13 +79,13 @@ class TransformersModel(LanguageModel):
 
     def tokenize(self, document: str | list[dict[str, Any]], closed: bool) -> list[int]:
         tokenizer, is_text = self._tokenizer, isinstance(document, str)
-        if not is_text:
+        if not isinstance(document, str):
             if not tokenizer.chat_template:
                 raise aq.CheckpointError(
-                    'these are chats, but the model has no chat template; give "text" records'
+                    'the records are chats, but the model has no chat template; give "text" records'
                 )
             with skeleton.failing_as("the model's chat template refuses a chat"):
-                document = tokenizer.apply_chat_template(document, tokenize=False)
+                document = cast(str, tokenizer.apply_chat_template(document, tokenize=False))
         tokens: list[int] = tokenizer(document, add_special_tokens=is_text, verbose=False).input_ids
         if closed and is_text and tokenizer.eos_token_id not in (None, *tokens[-1:]):
             tokens.append(tokenizer.eos_token_id)
@@ -94,30 +97,34 @@ class TransformersModel(LanguageModel):
         return tokens
 
     def generate(self, samples: int, length: int) -> list[list[int]]:
-        marks = [getattr(self._config, f"{end}_token_id", None) for end in ("bos", "eos")]
-        marks = [mark[0] if isinstance(mark, list) and mark else mark for mark in marks]
-        start = next((mark for mark in marks if mark in range(self._config.vocab_size)), None)
+        token_ids = [getattr(self._config, f"{end}_token_id", None) for end in ("bos", "eos")]
+        token_ids = [each[0] if isinstance(each, list) and each else each for each in token_ids]
+        start = next((each for each in token_ids if each in range(self._config.vocab_size)), None)
         if start is None:
             raise aq.CheckpointError(
                 f"{self._checkpoint.source.name} names no token that starts a text, so it cannot "
-                "write its own; give --calibration a file"
+                "generate calibration text; give --calibration a file"
             )
-        small = sum(parameter.numel() for parameter in self._model.parameters()) <= _SMALL_MODEL
+        small = (
+            sum(parameter.numel() for parameter in self._model.parameters())
+            <= _MAX_RESIDENT_PARAMETERS
+        )
         generator, windows = torch.Generator().manual_seed(0), list[list[int]]()
         with torch.no_grad(), weights.resident(self._model) if small else nullcontext():
-            while count := min(samples - len(windows), _WRITTEN_AT_ONCE):
-                windows += self._continued(self._batch([[start]] * count), length, generator)
+            while count := min(samples - len(windows), _GENERATION_BATCH):
+                windows += self._sample(self._batch([[start]] * count), length, generator)
         return windows
 
-    def _continued(self, tokens: Tensor, length: int, generator: torch.Generator) -> Any:
+    def _sample(self, tokens: Tensor, length: int, generator: torch.Generator) -> list[list[int]]:
+        """Extend each row of ``tokens`` to ``length`` by sampling from the model."""
         given: dict[str, Any] = {}
         while tokens.shape[1] < length:
             output = self._model(tokens[:, -1:] if given else tokens, use_cache=True, **given)
             cache = output.get("cache", output.get("past_key_values"))
-            # A model that keeps no such cache is given all of its text again.
+            # A model that returns no cache is given the whole sequence at every step.
             given = {} if cache is None else {self._cache_keyword: cache}
-            chances = output.logits[:, -1].softmax(-1).cpu()
-            drawn = torch.multinomial(chances, 1, generator=generator)
+            probabilities = output.logits[:, -1].softmax(-1).cpu()
+            drawn = torch.multinomial(probabilities, 1, generator=generator)
             tokens = torch.cat([tokens, drawn.to(self._device)], dim=1)
         return tokens.tolist()
 
@@ -132,7 +139,8 @@ class TransformersModel(LanguageModel):
     def _logits(self, window: list[int]) -> Tensor:
         cache = {self._cache_keyword: self._new_cache()} if self._new_cache else {}
         with torch.no_grad():
-            return self._model(self._batch([window]), **cache).logits[0]
+            scores: Tensor = self._model(self._batch([window]), **cache).logits
+        return scores[0]
 
     def attention(self) -> list[str]:
         return list(self._cache_indices)
@@ -155,18 +163,18 @@ class TransformersModel(LanguageModel):
 
     @cached_property
     def _cache_indices(self) -> dict[str, int]:
-        """Each attention module's place in the cache, by the checkpoint's name for the module."""
+        """Map the checkpoint's name for each attention module to its index in the KV cache."""
         modules = {name: self._model.get_submodule(path) for name, path in self._parents.items()}
         return {
-            name: module.layer_idx
+            name: index
             for name, module in modules.items()
             if "attention" in type(module).__name__.lower()
-            and type(getattr(module, "layer_idx", None)) is int
+            and type(index := getattr(module, "layer_idx", None)) is int
         }
 
     def runner(self, windows: Sequence[list[int]]) -> TorchRunner:
         dtypes = {name: self._checkpoint.tensors[each].dtype for name, each in self.tensors.items()}
-        # The first batch is run again and again to learn the model's structure, so it is small.
+        # The runner repeats the first batch to trace the model, so that batch has one window.
         rest = range(1, len(windows), _WINDOWS_PER_BATCH)
         batches = list(self._batch(windows).tensor_split(list(rest)))
         return TorchRunner(self._model, batches, resident=weights.resident, dtypes=dtypes)

@@ -1,4 +1,4 @@
-"""A model without its weights, and the tensors of the checkpoint that belong in it."""
+"""Builds a model without its weights, and matches its parameters to a checkpoint's tensors."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 import torch
 import transformers as hf
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
@@ -20,7 +21,11 @@ _REMEDY = "it can still be quantized without --calibration"
 
 @contextmanager
 def failing_as(problem: str) -> Iterator[None]:
-    """transformers raises errors of any type, some of them pages long."""
+    """Turn an error from transformers into a short CheckpointError that starts with ``problem``.
+
+    transformers raises errors of any type, and some are pages long. Out-of-memory errors and
+    anyquant's own errors pass through.
+    """
     try:
         yield
     except aq.AnyquantError:
@@ -34,14 +39,20 @@ def failing_as(problem: str) -> Iterator[None]:
 
 @contextmanager
 def tidy_folder(checkpoint: Checkpoint) -> Iterator[Path]:
-    """The config and tokenizer under the only names and encoding that transformers reads."""
+    """Yield a temporary copy of the config and tokenizer files that transformers can read.
+
+    The copy has the standard file names and encoding, which the source may not.
+    """
     with TemporaryDirectory() as folder:
         checkpoint.source.copy_side_files(Path(folder))
         yield Path(folder)
 
 
-def build(checkpoint: Checkpoint) -> nn.Module:
-    """In float32. Parameters are on the meta device; buffers, which no file holds, are real."""
+def build(checkpoint: Checkpoint) -> hf.PreTrainedModel:
+    """Build the model in float32, with its parameters on the meta device.
+
+    Buffers are allocated, because a checkpoint need not hold them.
+    """
     source, kind = checkpoint.source, (checkpoint.config or {}).get("model_type")
     if not isinstance(kind, str) or kind not in hf.CONFIG_MAPPING:
         raise aq.CheckpointError(
@@ -54,18 +65,20 @@ def build(checkpoint: Checkpoint) -> nn.Module:
         with tidy_folder(checkpoint) as folder:
             config = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         vars(config).pop("quantization_config", None)
-        with nn.modules.module.register_module_parameter_registration_hook(_on_meta):
-            model = hf.AutoModelForCausalLM.from_config(
+        # Torch documents that this hook may return a parameter, but annotates it as None.
+        with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
+            model: hf.PreTrainedModel = hf.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
                 config, dtype=torch.float32, trust_remote_code=False
             )
     model.config.use_cache = False
-    return model.eval().requires_grad_(False)
+    model.train(False)
+    return model.requires_grad_(False)
 
 
 def not_causal(checkpoint: Checkpoint) -> aq.CheckpointError:
     return aq.CheckpointError(
         f"{checkpoint.source.name} is not a causal language model; {_REMEDY}, "
-        "or with it by aq.quantize_model"
+        "or calibrated in Python with aq.quantize_model"
     )
 
 
@@ -73,8 +86,11 @@ def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parame
     return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
 
-def stored_names(model: nn.Module, checkpoint: Checkpoint) -> dict[str, str]:
-    """The tensor for every parameter, and for each buffer that has one."""
+def stored_names(model: hf.PreTrainedModel, checkpoint: Checkpoint) -> dict[str, str]:
+    """Map each parameter, and each stored buffer, to the name of its tensor in the checkpoint.
+
+    Raise if a parameter has no tensor, or if a tensor has the wrong shape.
+    """
     state, prefix = model.state_dict(keep_vars=True), f"{model.base_model_prefix}."
     renamings = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
     found = {}

@@ -1,8 +1,7 @@
-"""Weights that are read when a module uses them, and dropped when it is done."""
+"""Reads each weight from the checkpoint when a module uses it, and keeps none afterwards."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,30 +10,44 @@ import anyquant as aq
 from anyquant.extend import Checkpoint, place
 
 
-class _ReadOnUse(dict[str, Any]):
-    """A module's parameters. Unlike a forward hook, it also serves a parent that reaches in."""
+class _ReadOnUse(dict[str, nn.Parameter | None]):
+    """A module's parameter dictionary, which reads a meta parameter whenever it is accessed.
 
-    def __init__(self, parameters: Mapping[str, Any], read: Callable[[str], Tensor]) -> None:
+    Unlike a forward hook, this also works when a parent module uses the parameter directly.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter | None], read: Callable[[str], Tensor]
+    ) -> None:
         super().__init__(parameters)
         self._read = read
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> nn.Parameter | None:
         held = super().__getitem__(name)
         if held is None or not held.is_meta:
             return held
         return nn.Parameter(self._read(name), requires_grad=False)
 
 
-def read_tensor(checkpoint: Checkpoint, name: str, device: Any) -> Tensor:
+def read_tensor(checkpoint: Checkpoint, name: str, device: torch.device | str) -> Tensor:
+    """Read a tensor onto ``device``. Quantized and floating-point tensors become float32."""
     value = checkpoint.read(name)
     with aq.use_backend("torch"):
-        if isinstance(value, aq.QuantizedTensor):
-            return value.to("torch", device).dequantize("float32")
-        tensor = place(value, device)
+        tensor: Tensor = (
+            value.to("torch", device).dequantize("float32")
+            if isinstance(value, aq.QuantizedTensor)
+            else place(value, device)
+        )
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-def attach(model: nn.Module, checkpoint: Checkpoint, names: Mapping[str, str], device: Any) -> None:
+def attach(
+    model: nn.Module, checkpoint: Checkpoint, names: Mapping[str, str], device: torch.device
+) -> None:
+    """Make the model read its parameters on use, and put its buffers on ``device``.
+
+    ``names`` maps the model's parameters and buffers to the checkpoint's tensors.
+    """
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
 
@@ -48,7 +61,7 @@ def attach(model: nn.Module, checkpoint: Checkpoint, names: Mapping[str, str], d
 
 @contextmanager
 def resident(module: nn.Module) -> Iterator[None]:
-    """Hold the module's weights, and whatever is done to them, until the block ends."""
+    """Keep the module's weights in memory, with any changes to them, until the context exits."""
     absent = [
         (part._parameters, name, empty)
         for part in module.modules()
@@ -58,7 +71,7 @@ def resident(module: nn.Module) -> Iterator[None]:
     try:
         with torch.no_grad():
             for parameters, name, _ in absent:
-                parameters[name] = parameters[name]  # reads it
+                parameters[name] = parameters[name]  # The lookup reads it from the checkpoint.
         yield
     finally:
         for parameters, name, empty in absent:
