@@ -1,4 +1,4 @@
-"""Schemes as the ``weights`` and ``input_activations`` records of a config, and back."""
+"""Converts between schemes and a config's ``weights`` and ``input_activations`` entries."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ PACKED, INTEGER, FLOAT = "pack-quantized", "int-quantized", "float-quantized"
 
 _ELSEWHERE = "use --format anyquant for it"
 
-# preset: (storage format, bits, group size, strategy, the scales' dtype)
+# Each preset maps to (storage format, bits, group size, strategy, scale dtype).
 BLOCK_FLOATS = {
     "mxfp4": ("mxfp4-pack-quantized", 4, 32, "group", "uint8"),
     "mxfp8": ("mxfp8-quantized", 8, 32, "group", "uint8"),
@@ -21,6 +21,7 @@ READABLE_BLOCK_FLOATS = {
 
 
 def strategy_of(scheme: aq.Scheme) -> dict[str, Any]:
+    """Return the config's fields for the scheme's granularity: tensor, channel, group or block."""
     match scheme.block_shape((1, 1)):
         case (None, None):
             return {"strategy": "tensor"}
@@ -94,12 +95,12 @@ def kv_cache_arguments(scheme: aq.Scheme) -> dict[str, Any]:
 
 
 def _is_one_of(scheme: aq.Scheme, names: list[str]) -> bool:
-    """Whatever the dtype of its scale."""
+    """Return whether the scheme is among the named ones, ignoring its scale dtype."""
     return scheme.scaled and aq.get_scheme(scheme, scale_dtype="fp32") in map(aq.get_scheme, names)
 
 
 def runtime_scheme_from(arguments: Any) -> aq.Scheme | None:
-    """The scheme of activations or a KV cache; None if no scheme does what runtimes do."""
+    """Return the scheme of activations or a KV cache, or None if anyquant cannot reproduce it."""
     dynamic = ["int8-row", "int8-asym-row", "fp8_e4m3-row", "mxfp4", "mxfp8"]
     for scheme in map(aq.get_scheme, [*dynamic, "int8", "int8-asym", "fp8_e4m3"]):
         wanted = activation_arguments(scheme, scheme)
@@ -120,6 +121,7 @@ def runtime_scheme_from(arguments: Any) -> aq.Scheme | None:
 
 
 def storage_of(scheme: aq.Scheme, activations: aq.Scheme | None) -> str:
+    """Return the storage format, which the config calls ``format``, for weights in this scheme."""
     if scheme.preset in BLOCK_FLOATS:
         return BLOCK_FLOATS[scheme.preset][0]
     if not isinstance(scheme.element, aq.Int):
@@ -130,6 +132,7 @@ def storage_of(scheme: aq.Scheme, activations: aq.Scheme | None) -> str:
 
 
 def scheme_from(arguments: Any, scale_dtype: str) -> aq.Scheme:
+    """Return the scheme that a config's ``weights`` entry describes."""
     element: aq.Format
     block: tuple[int | None, ...] | None
     match arguments:

@@ -1,12 +1,14 @@
-"""One layer as the arrays that compressed-tensors stores, and back."""
+"""Converts between a quantized layer and the arrays that compressed-tensors stores."""
 
 from collections.abc import Callable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 import anyquant as aq
-from anyquant.extend import Array, ArraySpec, TensorInfo, pack_codes, unpack_codes
+from anyquant.extend import ArraySpec, TensorInfo, pack_codes, unpack_codes
 from anyquant_plugins.files.compressed_tensors import block_floats
 from anyquant_plugins.files.compressed_tensors.arguments import BLOCK_FLOATS, PACKED, strategy_of
 
@@ -15,7 +17,7 @@ _WORD = 32
 
 
 def layer_specs(info: TensorInfo, storage: str) -> dict[str, ArraySpec]:
-    """By what follows the weight's own name."""
+    """Return the dtype and shape of each stored array, keyed by its suffix to the weight's name."""
     scheme = info.scheme
     assert scheme is not None
     assert scheme.scale_dtype is not None
@@ -37,8 +39,8 @@ def layer_specs(info: TensorInfo, storage: str) -> dict[str, ArraySpec]:
     return specs
 
 
-def layer_arrays(info: TensorInfo, q: aq.QuantizedTensor, storage: str) -> dict[str, Array]:
-    """Those of ``q``, which may be only some of the layer's rows."""
+def layer_arrays(info: TensorInfo, q: aq.QuantizedTensor, storage: str) -> dict[str, NDArray[Any]]:
+    """Return the stored arrays for ``q``, which may hold only some of the layer's rows."""
     q, rows = q.to("numpy"), info.first_rows(q.shape[0])
     if q.scheme.preset in BLOCK_FLOATS:
         return block_floats.layer_arrays(rows, q)
@@ -54,6 +56,7 @@ def layer_arrays(info: TensorInfo, q: aq.QuantizedTensor, storage: str) -> dict[
     else:
         arrays[""] = _signed(q.codes, element)
     if q.scheme.asymmetric:
+        assert q.zero_point is not None
         zero_point = _signed(q.zero_point, element).reshape(grid)
         if _packs_zero_points(q.scheme, storage):
             zero_point = _pack_rows(zero_point.T, element.bits).T
@@ -61,7 +64,10 @@ def layer_arrays(info: TensorInfo, q: aq.QuantizedTensor, storage: str) -> dict[
     return arrays
 
 
-def layer_from(info: TensorInfo, storage: str, read: Callable[[str], Array]) -> aq.QuantizedTensor:
+def layer_from(
+    info: TensorInfo, storage: str, read: Callable[[str], NDArray[Any]]
+) -> aq.QuantizedTensor:
+    """Build a quantized tensor from the stored arrays, which ``read`` returns by suffix."""
     scheme = info.scheme
     assert scheme is not None
     if scheme.preset in BLOCK_FLOATS:
@@ -87,35 +93,39 @@ def _words(count: int, bits: int) -> int:
     return -(-count * bits // _WORD)
 
 
-def _signed(codes: Array, element: aq.Int) -> Array:
-    """The format has only signed integers; moving codes and zero points alike changes no value."""
+def _signed(codes: NDArray[Any], element: aq.Int) -> NDArray[Any]:
+    """Shift unsigned codes or zero points into the signed range, the only one that the format has.
+
+    Shifting both by the same amount leaves the dequantized values unchanged.
+    """
     codes = codes.astype(np.int8, copy=False)
     return codes if element.signed else codes + np.int8(-(1 << (element.bits - 1)))
 
 
-def _packed_codes(q: aq.QuantizedTensor, element: aq.Int) -> Array:
+def _packed_codes(q: aq.QuantizedTensor, element: aq.Int) -> NDArray[Any]:
     bits = element.bits
     if _WORD % bits or q.shape[1] * bits % _WORD:
         return _pack_rows(_signed(q.codes, element), bits)
-    # Our own stream already, but for each code's sign bit.
+    # Rows fill whole words, so anyquant's packed bytes differ only in each code's sign bit.
     signs = sum(1 << bit for bit in range(bits - 1, 8, bits)) if element.signed else 0
-    return (q.data ^ np.uint8(signs)).view("<i4").reshape(q.shape[0], -1)
+    data: NDArray[np.uint8] = q.data
+    return (data ^ np.uint8(signs)).view("<i4").reshape(q.shape[0], -1)
 
 
-def _pack_rows(codes: Array, bits: int) -> Array:
-    """Each row, offset to be unsigned, as a dense stream in whole int32 words."""
+def _pack_rows(codes: NDArray[Any], bits: int) -> NDArray[Any]:
+    """Offset the codes to be unsigned, and pack each row densely into whole int32 words."""
     rows, columns = codes.shape
     fields = np.zeros((rows, -(-columns // _WORD) * _WORD), np.uint8)
     np.add(codes.view(np.uint8), np.uint8(1 << (bits - 1)), out=fields[:, :columns])
-    words = pack_codes(fields, aq.Int(bits, signed=False)).view("<i4").reshape(rows, -1)
-    return words[:, : _words(columns, bits)]
+    packed: NDArray[np.uint8] = pack_codes(fields, aq.Int(bits, signed=False))
+    return packed.view("<i4").reshape(rows, -1)[:, : _words(columns, bits)]
 
 
-def _unpack_rows(words: Array, bits: int, columns: int) -> Array:
+def _unpack_rows(words: NDArray[Any], bits: int, columns: int) -> NDArray[Any]:
     rows, padded = len(words), -(-columns // _WORD) * _WORD
     whole = np.zeros((rows, _words(padded, bits)), "<i4")
     whole[:, : words.shape[1]] = words
-    fields = unpack_codes(
+    fields: NDArray[np.uint8] = unpack_codes(
         whole.reshape(-1).view(np.uint8), aq.Int(bits, signed=False), rows * padded
     )
     return (fields.reshape(rows, padded)[:, :columns] - np.uint8(1 << (bits - 1))).view(np.int8)

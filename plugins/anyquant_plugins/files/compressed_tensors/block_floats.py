@@ -1,12 +1,14 @@
-"""MX and NVFP4 layers, whose codes and scales compressed-tensors stores just as we do."""
+"""Converts MX and NVFP4 layers, whose codes and scales have the same bytes in both libraries."""
 
 from collections.abc import Callable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 import anyquant as aq
-from anyquant.extend import Array, ArraySpec, TensorInfo
+from anyquant.extend import ArraySpec, TensorInfo
 from anyquant_plugins.files.compressed_tensors.arguments import READABLE_BLOCK_FLOATS
 
 
@@ -22,19 +24,19 @@ def layer_specs(info: TensorInfo) -> dict[str, ArraySpec]:
     return specs
 
 
-def layer_arrays(info: TensorInfo, q: aq.QuantizedTensor) -> dict[str, Array]:
+def layer_arrays(info: TensorInfo, q: aq.QuantizedTensor) -> dict[str, NDArray[Any]]:
     scales = q.parts["scale"]
     streams = {"": q.data, "_packed": q.data, "_scale": scales.data}
     if scales.scale is not None:
         streams["_global_scale"] = 1 / scales.scale.reshape(1)
     return {
-        end: streams[end].view(getattr(ml_dtypes, dtype, dtype)).reshape(shape)
-        for end, (dtype, shape) in layer_specs(info).items()
+        suffix: streams[suffix].view(getattr(ml_dtypes, dtype, dtype)).reshape(shape)
+        for suffix, (dtype, shape) in layer_specs(info).items()
     }
 
 
-def layer_from(info: TensorInfo, read: Callable[[str], Array]) -> aq.QuantizedTensor:
-    scheme, arrays = info.scheme, {end: read(end) for end in layer_specs(info)}
+def layer_from(info: TensorInfo, read: Callable[[str], NDArray[Any]]) -> aq.QuantizedTensor:
+    scheme, arrays = info.scheme, {suffix: read(suffix) for suffix in layer_specs(info)}
     assert scheme is not None
     storage, outer = scheme.parts["scale"], None
     assert storage is not None

@@ -1,4 +1,4 @@
-"""The ``quantization_config``, derived from the tensors that are written."""
+"""Builds the ``quantization_config`` entry of config.json from a plan."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from typing import Any
 from anyquant.extend import Plan, Role, TensorInfo, module_name
 from anyquant_plugins.files.compressed_tensors import arguments
 
-# Linear layers that share the embedding's weight, and so may be in no file.
+# These linear layers may share the embedding's weight, and so be absent from the checkpoint.
 _TIED_HEADS = (
     r"re:(.*\.)?(lm_head|lm_head\.decoder|predictions\.decoder|vocab_projector"
     r"|generator_lm_head|output_projection)$"
@@ -33,13 +33,16 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
 
 
 def is_our_config(config: object) -> bool:
-    """Whether version 0.1.0 wrote this. Other tools add a ``version``, and sort the keys."""
+    """Return whether the config has the keys, in order, that anyquant writes.
+
+    This identifies the output of version 0.1.0. Other tools add a ``version`` and sort the keys.
+    """
     keys = "quant_method format quantization_status config_groups ignore kv_cache_scheme"
     return isinstance(config, dict) and list(config) == keys.split()
 
 
 def layer_groups(plan: Plan) -> list[list[TensorInfo]]:
-    """The quantized layers, gathered by what the config says of them."""
+    """Group the quantized layers that share one entry of ``config_groups``."""
     groups: dict[str, list[TensorInfo]] = {}
     for info in plan.quantized:
         groups.setdefault(json.dumps(_description(plan, info)), []).append(info)
@@ -58,45 +61,49 @@ def _description(plan: Plan, info: TensorInfo) -> dict[str, Any]:
 
 
 def _targets(plan: Plan, layers: list[TensorInfo], only_group: bool) -> list[str]:
+    """Return the class names and patterns by which a config group selects its layers."""
     if only_group:
         embeddings = [info.name for info in layers if plan.roles[info.name] is Role.EMBEDDING]
-        return ["Linear", *(_ending(module_name(name)) for name in embeddings)]
-    # No group may target the class: a runtime could give that one to the layers it has fused.
+        return ["Linear", *(_suffix_pattern(module_name(name)) for name in embeddings)]
+    # No group targets "Linear" here, because a runtime could apply that group to its fused layers.
     own = {info.name for info in layers}
     others = [module_name(info.name) for info in plan.tensors if info.name not in own]
-    taken = {ending for name in others for ending in _endings(name)}
+    taken = {suffix for name in others for suffix in _suffixes(name)}
     targets = [
-        next((_ending(ending) for ending in _endings(name) if ending not in taken), name)
+        next((_suffix_pattern(suffix) for suffix in _suffixes(name) if suffix not in taken), name)
         for name in (module_name(info.name) for info in layers)
     ]
     return list(dict.fromkeys(targets))
 
 
 def _ignored(plan: Plan, quantized: list[str]) -> list[str]:
-    """Every module that a runtime might take for a Linear, and that was not quantized."""
+    """Return patterns for the unquantized modules that a runtime might treat as Linear layers."""
     kept = [
         module_name(name)
         for name, info in plan.checkpoint.tensors.items()
         if name in plan.kept and name.endswith(".weight") and len(info.shape) == 2
     ]
-    taken = {ending for name in quantized for ending in _endings(name)}
+    taken = {suffix for name in quantized for suffix in _suffixes(name)}
     patterns = []
     for name in kept:
-        # Runtimes rename the front of a path, so the shortest distinct ending is given too.
-        distinct = [ending for ending in _endings(name) if ending not in taken]
-        patterns += [_ending(ending) for ending in distinct[:1]]
+        # Runtimes rename module prefixes, so the shortest unambiguous suffix is listed too.
+        distinct = [suffix for suffix in _suffixes(name) if suffix not in taken]
+        patterns += [_suffix_pattern(suffix) for suffix in distinct[:1]]
     heads = [name for name in _ROOT_TIED_HEADS if name not in quantized]
     if not any(re.match(_TIED_HEADS[3:], name) for name in quantized):
         heads.append(_TIED_HEADS)
     return list(dict.fromkeys([*heads, *kept, *patterns]))
 
 
-def _endings(name: str) -> list[str]:
-    """Shortest first; a bare index would match whole blocks."""
+def _suffixes(name: str) -> list[str]:
+    """Return the dotted suffixes of a module name, shortest first.
+
+    A bare index is left out, because it would match whole transformer blocks.
+    """
     parts = name.split(".")
-    endings = (".".join(parts[start:]) for start in reversed(range(len(parts))))
-    return [ending for ending in endings if not ending.isdecimal()]
+    suffixes = (".".join(parts[start:]) for start in reversed(range(len(parts))))
+    return [suffix for suffix in suffixes if not suffix.isdecimal()]
 
 
-def _ending(ending: str) -> str:
-    return rf"re:(.*\.)?{re.escape(ending)}$"
+def _suffix_pattern(suffix: str) -> str:
+    return rf"re:(.*\.)?{re.escape(suffix)}$"

@@ -1,4 +1,4 @@
-"""Writing a compressed-tensors model folder."""
+"""Writes a compressed-tensors model folder."""
 
 import re
 from pathlib import Path
@@ -85,7 +85,7 @@ class CompressedTensorsExporter(StreamingExporter):
         if not is_our_config((earlier.config or {}).get("quantization_config")):
             return []
         index, whole = path / "model.safetensors.index.json", path / "model.safetensors"
-        if index.exists() == whole.exists():  # We write exactly one of the two.
+        if index.exists() == whole.exists():  # anyquant writes exactly one of the two.
             return []
         return [path / "config.json", index, *(shard.path for shard in earlier.shards)]
 
@@ -94,7 +94,7 @@ class CompressedTensorsExporter(StreamingExporter):
             if info.scheme is None:
                 return {info.name: ArraySpec(info.dtype, info.shape)}
             specs = layer_specs(info, _storage(info, plan))
-            return {info.name + end: spec for end, spec in specs.items()}
+            return {info.name + suffix: spec for suffix, spec in specs.items()}
 
         return folder_layout(plan, "model", specs_of, quantization_config=quantization_config(plan))
 
@@ -107,7 +107,7 @@ class CompressedTensorsExporter(StreamingExporter):
             raise aq.CheckpointError(
                 "it has negative scales, which kernels for quantized activations misread"
             )
-        return [arrays[end] for end in layer_specs(info, storage)]
+        return [arrays[suffix] for suffix in layer_specs(info, storage)]
 
 
 def _scheme(info: TensorInfo) -> aq.Scheme:
@@ -116,7 +116,7 @@ def _scheme(info: TensorInfo) -> aq.Scheme:
 
 
 def _name(scheme: aq.Scheme) -> str:
-    """Without the dtype of its scales, which the user did not choose."""
+    """Return the scheme's name without its scale dtype, which the user did not choose."""
     return str(scheme if scheme.preset else aq.get_scheme(scheme, scale_dtype="fp32"))
 
 
@@ -125,15 +125,17 @@ def _storage(info: TensorInfo, plan: Plan) -> str:
 
 
 def _check_runtime_scales(plan: Plan) -> None:
-    """Runtimes would leave a missing scale uninitialized."""
+    """Raise if an activation or KV-cache scale is missing, as runtimes leave it uninitialized."""
     shapes, needed = {info.name: info.shape for info in plan.tensors}, []
     if plan.activations is not None and plan.activations.per_tensor:
-        ends = ["input_scale", *["input_zero_point"] * plan.activations.asymmetric]
-        needed += [f"{module_name(info.name)}.{end}" for info in plan.quantized for end in ends]
+        suffixes = ["input_scale", *["input_zero_point"] * plan.activations.asymmetric]
+        needed += [
+            f"{module_name(info.name)}.{suffix}" for info in plan.quantized for suffix in suffixes
+        ]
     if plan.kv_cache is not None:
         arguments.kv_cache_arguments(plan.kv_cache)
         modules = [name[:-8] for name in shapes if name.endswith((".k_scale", ".v_scale"))]
-        needed += [f"{m}.{end}_scale" for m in modules or ["<attention>"] for end in "kv"]
+        needed += [f"{m}.{suffix}_scale" for m in modules or ["<attention>"] for suffix in "kv"]
     for name in needed:
         if shapes.get(name) != (1,):
             raise aq.CheckpointError(f"static quantization needs {name}, of shape (1,)")
@@ -151,6 +153,7 @@ def _cache_notices(plan: Plan) -> list[str]:
 
 
 def _transformers_notices(plan: Plan, mixed: bool) -> list[str]:
+    """Return warnings about loading in transformers. Raise if it would load wrong values."""
     experts = [i for i in plan.tensors if _EXPERT.search(i.name) and len(i.shape) == 2]
     for info in (info for info in experts if info.scheme):
         if mixed:
@@ -183,7 +186,7 @@ def _transformers_notices(plan: Plan, mixed: bool) -> list[str]:
 
 
 def _loads_as_expert(scheme: aq.Scheme, storage: str) -> bool:
-    """transformers merges experts with a decoder of its own, which knows only these cases."""
+    """Return whether the separate decoder that transformers uses for experts has this scheme."""
     if storage == arguments.FLOAT:
         return arguments.strategy_of(scheme)["strategy"] in ("tensor", "channel")
     return storage == arguments.PACKED and not scheme.asymmetric

@@ -1,4 +1,4 @@
-"""Reading a compressed-tensors model folder."""
+"""Reads a compressed-tensors model folder."""
 
 import re
 from functools import cached_property
@@ -10,11 +10,12 @@ from anyquant_plugins.files.compressed_tensors import arguments
 from anyquant_plugins.files.compressed_tensors.stored_layer import StoredLayer
 
 _REGEX_ERRORS = (re.error, ValueError, OverflowError, RecursionError)
-# A target that is only a name's last dotted parts, as the exporter writes one for each layer.
-_ENDING = re.compile(r"re:\(\.\*\\\.\)\?((?:\w|\\[.-])+)\$")
+# Matches a target that is a literal suffix of module names. The exporter may write one per layer.
+_SUFFIX_TARGET = re.compile(r"re:\(\.\*\\\.\)\?((?:\w|\\[.-])+)\$")
 
 
 def read_checkpoint(source: Source) -> Checkpoint | None:
+    """Open the source, or return None if its config does not name compressed-tensors."""
     config = (source.config or {}).get("quantization_config")
     if not isinstance(config, dict) or config.get("quant_method") != "compressed-tensors":
         return None
@@ -50,7 +51,7 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
 
 def _check_features(source: Source, config: dict[str, Any]) -> None:
     sparsity = config.get("sparsity_config")
-    # Zeros that are stored like any other value need no decoding.
+    # The "dense" format stores zeros like any other value, so it needs no decoding.
     if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
         raise aq.FileFormatError(f"{source.name} has a sparsity_config, which anyquant cannot read")
     if config.get("transform_config"):
@@ -60,7 +61,7 @@ def _check_features(source: Source, config: dict[str, Any]) -> None:
 
 
 def _quantized_names(source: Source) -> list[str]:
-    """By their codes too, so that a layer whose scales are missing is noticed."""
+    """Return the quantized weights' names. Codes count too, so that missing scales are noticed."""
     names = []
     for name in source.arrays:
         if name.endswith((".weight_scale", ".weight_packed")):
@@ -71,13 +72,13 @@ def _quantized_names(source: Source) -> list[str]:
 
 
 class _Groups:
-    """The config's groups, indexed, since a mixed model may have a target for every layer."""
+    """An index of ``config_groups``, since a mixed-precision model may have a target per layer."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
 
     def of(self, module: str) -> dict[str, Any]:
-        """The group that names a module, else the one that targets its class."""
+        """Return the group that targets the module by name, or else by class."""
         try:
             found = self._find(module)
         except (AttributeError, KeyError, TypeError, *_REGEX_ERRORS) as error:
@@ -85,25 +86,25 @@ class _Groups:
                 f"the config's config_groups are malformed: {error!r}"
             ) from None
         if found is None:
-            raise aq.FileFormatError("it has scales, but no config group targets it")
+            raise aq.FileFormatError("the layer has scales, but no config group targets it")
         return found
 
     def _find(self, module: str) -> dict[str, Any] | None:
         named = self._by_target
         if module in named:
             return named[module]
-        endings, patterns = self._expressions
+        suffixes, patterns = self._expressions
         parts = module.split(".")
         own = (".".join(parts[start:]) for start in range(len(parts)))
-        matching = [endings[ending] for ending in own if ending in endings]
-        matching += [place for pattern, place in patterns if pattern.match(module)]
+        matching = [suffixes[suffix] for suffix in own if suffix in suffixes]
+        matching += [position for pattern, position in patterns if pattern.match(module)]
         if matching:
             return self._targets[min(matching)][1]
         if "Embedding" in named and "embed" in module:
             return named["Embedding"]
         if "Linear" in named:
             return named["Linear"]
-        # A checkpoint does not say which class a module has, but one group leaves no choice.
+        # A checkpoint does not record a module's class, so a sole group's class is assumed to fit.
         if len(self._config["config_groups"]) == 1:
             return next((group for target, group in self._targets if target[:1].isupper()), None)
         return None
@@ -115,16 +116,16 @@ class _Groups:
 
     @cached_property
     def _by_target(self) -> dict[str, dict[str, Any]]:
-        return dict(reversed(self._targets))  # so that the first group wins
+        return dict(reversed(self._targets))  # Reversing lets the first group win.
 
     @cached_property
     def _expressions(self) -> tuple[dict[str, int], list[tuple[re.Pattern[str], int]]]:
-        """The place of each regular expression among the targets: plain endings, then the rest."""
-        endings: dict[str, int] = {}
+        """Return the literal suffixes and the other patterns, each with its target's position."""
+        suffixes: dict[str, int] = {}
         patterns = []
-        for place, (target, _) in enumerate(self._targets):
-            if ending := _ENDING.fullmatch(target):
-                endings.setdefault(ending[1].replace("\\", ""), place)
+        for position, (target, _) in enumerate(self._targets):
+            if suffix := _SUFFIX_TARGET.fullmatch(target):
+                suffixes.setdefault(suffix[1].replace("\\", ""), position)
             elif target.startswith("re:"):
-                patterns.append((re.compile(target[3:]), place))
-        return endings, patterns
+                patterns.append((re.compile(target[3:]), position))
+        return suffixes, patterns

@@ -1,12 +1,13 @@
-"""One quantized layer of a checkpoint: checked against the config, and read whole or in rows."""
+"""Checks a stored quantized layer against the config, and reads all or some of its rows."""
 
 import dataclasses
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import anyquant as aq
-from anyquant.extend import Array, ArraySpec, Source, TensorInfo, namespace, place
+from anyquant.extend import ArraySpec, Source, TensorInfo, namespace, place
 from anyquant_plugins.files.compressed_tensors import arguments, arrays, block_floats
 
 _STORAGES = (arguments.PACKED, arguments.INTEGER, arguments.FLOAT, "naive-quantized")
@@ -16,39 +17,45 @@ _WORD = 32
 
 
 class StoredLayer:
-    """``info`` is what reading gives, and ``array_names`` are the arrays that it comes from."""
+    """A quantized layer in a compressed-tensors checkpoint.
+
+    ``info`` describes the tensor that ``read`` returns, and ``array_names`` lists the stored arrays
+    that it is built from.
+    """
 
     def __init__(self, source: Source, name: str, storage: Any, weights: Any) -> None:
         if storage not in (*_STORAGES, *_PRESETS):
             raise aq.FileFormatError(f"anyquant cannot read the storage format {storage!r}")
         self._source, self._name, self._storage = source, name, storage
         if storage in _PRESETS:
-            self._stored = self._block_floats(aq.get_scheme(_PRESETS[storage]))
+            self._stored = self._block_float_info(aq.get_scheme(_PRESETS[storage]))
             self._specs = block_floats.layer_specs(self._stored)
         else:
-            self._stored = self._plain_scales(weights)
+            self._stored = self._float_scaled_info(weights)
             self._specs = arrays.layer_specs(self._stored, storage)
-        for end, spec in self._specs.items():
-            self._check(end, spec)
+        for suffix, spec in self._specs.items():
+            self._check(suffix, spec)
         assert self._stored.scheme is not None
         self._scheme = self._stored.scheme
         self._unused_zero_point = self._has("_zero_point") and "_zero_point" not in self._specs
-        ends = dict.fromkeys([*self._specs, "_zero_point", "_g_idx"])
-        self.array_names = [name + end for end in ends if self._has(end)]
+        suffixes = dict.fromkeys([*self._specs, "_zero_point", "_g_idx"])
+        self.array_names = [name + suffix for suffix in suffixes if self._has(suffix)]
         self._reordered = self._has("_g_idx") and self._is_reordered()
-        # A group's columns are then scattered, and only blocks of one value describe that.
+        # Activation reordering scatters a group's columns, so each value gets its own scale.
         scheme = dataclasses.replace(self._scheme, block=(1,)) if self._reordered else self._scheme
         self.info = dataclasses.replace(self._stored, scheme=scheme)
 
     def read(self, rows: range | None = None) -> aq.QuantizedTensor:
         if self._unused_zero_point and self._read("_zero_point").astype(np.float32).any():
-            raise aq.FileFormatError("it has zero points, but the config says that it is symmetric")
+            raise aq.FileFormatError(
+                "the layer has zero points, but the config says that it is symmetric"
+            )
         piece = self._stored
         if rows is not None:
             piece = dataclasses.replace(piece, shape=(len(rows), piece.shape[1]))
 
-        def read(end: str) -> Array:
-            return self._read(end, None if rows is None else self._rows_in(end, rows))
+        def read(suffix: str) -> NDArray[Any]:
+            return self._read(suffix, None if rows is None else self._rows_in(suffix, rows))
 
         if self._storage in _PRESETS:
             return block_floats.layer_from(piece, read)
@@ -61,31 +68,33 @@ class StoredLayer:
         params = q.params.map(lambda part: xp.take(part, groups, axis=1))
         return aq.QuantizedTensor.from_codes(q.codes, self.info.scheme, params, q.dtype)
 
-    def _rows_in(self, end: str, rows: range) -> range | None:
-        """The rows of one array that some rows of the layer need; None for all of it."""
-        dtype, shape = self._specs[end]
-        if end in ("", "_packed"):
+    def _rows_in(self, suffix: str, rows: range) -> range | None:
+        """Return the rows of a stored array that the layer's ``rows`` need, or None for all."""
+        dtype, shape = self._specs[suffix]
+        if suffix in ("", "_packed"):
             return rows
         if len(shape) < 2:
             return None
-        if dtype == "int32":  # zero points, packed down each column
+        if dtype == "int32":  # These are zero points, which are packed down each column.
             bits = self._scheme.element.bits
             return range(rows.start * bits // _WORD, -(-rows.stop * bits // _WORD))
         height = self._scheme.block_shape(self._stored.shape)[0] or 1
         return range(rows.start // height, -(-rows.stop // height))
 
-    def _has(self, end: str) -> bool:
-        return self._name + end in self._source.arrays
+    def _has(self, suffix: str) -> bool:
+        return self._name + suffix in self._source.arrays
 
-    def _found(self, end: str) -> TensorInfo:
-        return self._source.stored(self._name + end)
+    def _found(self, suffix: str) -> TensorInfo:
+        return self._source.stored(self._name + suffix)
 
-    def _read(self, end: str, rows: range | None = None) -> Array:
-        return self._source.arrays[self._name + end].read(self._name + end, rows)
+    def _read(self, suffix: str, rows: range | None = None) -> NDArray[Any]:
+        name = self._name + suffix
+        array: NDArray[Any] = self._source.arrays[name].read(name, rows)
+        return array
 
-    def _check(self, end: str, spec: ArraySpec) -> None:
-        found = self._found(end)
-        any_integer = end in ("_shape", "_g_idx") and found.dtype.startswith("int")
+    def _check(self, suffix: str, spec: ArraySpec) -> None:
+        found = self._found(suffix)
+        any_integer = suffix in ("_shape", "_g_idx") and found.dtype.startswith("int")
         if (found.shape or (1,)) != spec.shape or not (found.dtype == spec.dtype or any_integer):
             raise aq.FileFormatError(
                 f"{found.name} is {found.dtype} {found.shape}, "
@@ -97,15 +106,15 @@ class StoredLayer:
         self._check("_g_idx", ArraySpec("int32", (columns,)))
         height, size = self._scheme.block_shape(self._stored.shape)
         groups, in_order = self._read("_g_idx"), np.arange(columns) // (size or columns)
-        if (groups == -1).all() or (groups == in_order).all():  # -1 is "never calibrated"
+        if (groups == -1).all() or (groups == in_order).all():  # -1 means never calibrated.
             return False
         if self._storage in _PRESETS or height != 1:
             raise aq.FileFormatError(f"anyquant cannot read {self._scheme} with a weight_g_idx")
         if (np.sort(groups) != in_order).any():
-            raise aq.FileFormatError(f"its weight_g_idx does not put {size} columns in each group")
+            raise aq.FileFormatError(f"weight_g_idx does not put {size} columns in each group")
         return True
 
-    def _plain_scales(self, weights: Any) -> TensorInfo:
+    def _float_scaled_info(self, weights: Any) -> TensorInfo:
         if self._storage == arguments.PACKED:
             stored = self._found("_shape")
             fits = stored.shape == (2,) and stored.dtype.startswith("int")
@@ -119,7 +128,7 @@ class StoredLayer:
             )
         return TensorInfo(self._name, shape, dtype, arguments.scheme_from(weights, dtype))
 
-    def _block_floats(self, scheme: aq.Scheme) -> TensorInfo:
+    def _block_float_info(self, scheme: aq.Scheme) -> TensorInfo:
         grid = self._found("_scale").shape
         if len(grid) != 2 or min(grid) < 1:
             raise aq.FileFormatError(f"expected a matrix of scales, not shape {grid}")
