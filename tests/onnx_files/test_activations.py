@@ -159,7 +159,7 @@ def test_layers_inside_a_branch_keep_float_inputs(tmp_path):
     source = build(tmp_path / "m.onnx", text, w=normal(64, 64), inner=normal(64, 64, seed=1))
     inputs = saved(tmp_path, {"x": normal(16, 64), "flag": np.arange(16) > 4})
     output, report = quantize(source, calibration=inputs)
-    assert "inner: inside a subgraph, inputs stay in float." in report.notices
+    assert "inner: inside a subgraph, so the inputs stay in float." in report.notices
     assert sqnr(source, output, {"x": normal(4, 64), "flag": np.array(True)}) > 30
     with pytest.raises(aq.CalibrationError, match="no layer whose input can be observed"):
         quantize(source, calibration=inputs, ignore="w", force=True)
@@ -168,13 +168,16 @@ def test_layers_inside_a_branch_keep_float_inputs(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"ids": None}, "inputs.npz: it lacks the model's input ids"),
+        ({"ids": None}, "inputs.npz: the file lacks the model's input ids"),
         ({"labels": np.ones(4)}, "'labels' is not an input of the model, whose inputs are x, "),
-        ({"x": normal(4, 70)}, r"x: its shape is \(4, 70\), and the model takes \(any, 72\)"),
+        (
+            {"x": normal(4, 70)},
+            r"x: the array's shape is \(4, 70\), and the model takes \(any, 72\)",
+        ),
         ({"x": normal(5, 72)}, "differ in their numbers of samples: x has 5, image has 4"),
-        ({"ids": normal(4, 3)}, "ids: it is float32, and the model takes int64"),
-        ({"x": np.full((4, 72), None)}, "x: it is object"),
-        ({"x": normal(72, 4).T}, "x: it is in Fortran order"),
+        ({"ids": normal(4, 3)}, "ids: the array is float32, and the model takes int64"),
+        ({"x": np.full((4, 72), None)}, "x: the array is object"),
+        ({"x": normal(72, 4).T}, "x: the array is in Fortran order"),
         ({"x": np.full((4, 72), 1e300)}, "x has values that float32 cannot hold"),
         ({"x": np.full((4, 72), np.nan)}, "x, on sample 0: .*NaN"),
     ],
@@ -188,7 +191,7 @@ def test_inputs_that_do_not_fit_the_graph(tmp_path, changes, message):
 
 def test_too_few_samples_and_a_damaged_file(matmul, tmp_path):
     inputs = saved(tmp_path, {"x": normal(4, 64)})
-    with pytest.raises(aq.CalibrationError, match="holds 4 samples, and 5 are wanted"):
+    with pytest.raises(aq.CalibrationError, match="holds 4 samples, but 5 are needed"):
         quantize(matmul, calibration=inputs, samples=5)
     inputs.write_bytes(inputs.read_bytes()[:-40])
     with pytest.raises(aq.FileFormatError, match=r"inputs\.npz is damaged, or is not an \.npz"):

@@ -103,7 +103,7 @@ def test_truncated_and_foreign_files(source):
     for data in (b"", whole[:2], whole[:999], whole[:-15], b"<html>Not found</html>"):
         source.write_bytes(data)
         with pytest.raises(
-            aq.FileFormatError, match=r"m\.onnx: it is truncated, or is not an ONNX"
+            aq.FileFormatError, match=r"m\.onnx: the file is truncated, or is not an ONNX"
         ):
             quantize(source)
     assert [path.name for path in source.parent.iterdir()] == ["m.onnx"]
@@ -113,7 +113,9 @@ def test_values_in_typed_fields_are_read_and_counted(tmp_path):
     text = "g (float[N, 2] x) => (float[N, 2] y) <float[2, 2] w = {%s}> { y = MatMul(x, w) }"
     path = build(tmp_path / "m.onnx", text % "1, 2, 3, 4")
     assert aq.load(path)["w"].tolist() == [[1, 2], [3, 4]]
-    with pytest.raises(aq.FileFormatError, match=r"w: its values do not fill the shape \(2, 2\)"):
+    with pytest.raises(
+        aq.FileFormatError, match=r"w: the tensor's values do not fill the shape \(2, 2\)"
+    ):
         aq.load(build(path, text % "1, 2, 3"))
 
 

@@ -1,4 +1,4 @@
-"""ONNX models, which ONNX Runtime runs."""
+"""Reads ONNX models, and writes quantized ones for ONNX Runtime."""
 
 from importlib.util import find_spec
 

@@ -1,37 +1,41 @@
-"""Static activations: which values are quantized, and the node pairs that do it."""
+"""Chooses the activations to quantize, and adds QuantizeLinear/DequantizeLinear pairs for them."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto
 
 import anyquant as aq
-from anyquant.extend import Array, Role
+from anyquant.extend import Role
 from anyquant_plugins.files.onnx import forms, graphs
 from anyquant_plugins.files.onnx.loading import Model, inline
 from anyquant_plugins.files.onnx.uses import Readers
 from anyquant_plugins.files.onnx.weights import Weight
 
-_LARGEST_BIAS = 2.0**30  # half of int32, which leaves the rest for the products
+_LARGEST_BIAS = 2.0**30  # This is half of int32's range, which leaves room for the products.
 
 
 class Layer(NamedTuple):
     weight: str
     input: str
-    result: str  # the node's own output
+    result: str  # The node's own output, before any Relu or Clip.
     bias: str | None
 
 
 @dataclass
 class Sites:
-    """The values to quantize, with their ``dtypes``. Only layers read one rounded, unless it is
-    among ``outputs``, so a residual connection keeps its precision."""
+    """The activations to quantize, which are the keys of ``dtypes``.
+
+    Only ``layers`` read the quantized value, so a residual connection keeps its precision. A value
+    in ``outputs`` is quantized for every node that reads it.
+    """
 
     layers: list[Layer] = field(default_factory=list)
     outputs: set[str] = field(default_factory=set)
     dtypes: dict[str, str] = field(default_factory=dict)
-    nested: list[str] = field(default_factory=list)  # weights of layers within subgraphs
+    nested: list[str] = field(default_factory=list)  # The weights of layers inside subgraphs.
 
 
 def find_sites(model: Model, weights: dict[str, Weight]) -> Sites:
@@ -56,7 +60,10 @@ def find_sites(model: Model, weights: dict[str, Weight]) -> Sites:
 
 
 def _fused_output(node: NodeProto, readers: Readers) -> str | None:
-    """ONNX Runtime's integer Conv and Gemm need a quantized result, where MatMul does not."""
+    """Return the value to quantize after the node and any Relu or Clip, or None if there is none.
+
+    ONNX Runtime's integer Conv and Gemm need a quantized output, but its MatMul does not.
+    """
     if node.op_type == "MatMul":
         return None
     name = node.output[0]
@@ -71,7 +78,7 @@ def _fused_output(node: NodeProto, readers: Readers) -> str | None:
 def _bias(node: NodeProto, readers: Readers, model: Model) -> str | None:
     names = list(node.input[2:])
     for after, position in readers.of(node.output[0]) if node.op_type == "MatMul" else ():
-        if graphs.operator(after) == "Add":  # the runtime merges the two into a Gemm
+        if graphs.operator(after) == "Add":  # The runtime fuses MatMul and Add into a Gemm.
             names.append(after.input[1 - position])
     return next((name for name in names if name in model.stored), None)
 
@@ -83,6 +90,7 @@ def round_activations(
     params: dict[str, aq.Params],
     names: graphs.Names,
 ) -> None:
+    """Insert a QuantizeLinear/DequantizeLinear pair for each site, and connect its readers."""
     after = {name: at + 1 for at, node in enumerate(graph.node) for name in node.output}
     added: dict[int, list[NodeProto]] = {}
     rounded = {}
@@ -103,9 +111,14 @@ def round_activations(
     graphs.insert(graph, added)
 
 
-def fitting_bias(q: aq.QuantizedTensor, bias: Array, input_scale: Array) -> aq.QuantizedTensor:
-    """Runtimes hold a bias as int32 in steps of the input's scale times the weight's. A channel of
-    tiny weights would overflow that, so its scale is raised."""
+def fitting_bias(
+    q: aq.QuantizedTensor, bias: NDArray[Any], input_scale: NDArray[Any]
+) -> aq.QuantizedTensor:
+    """Return ``q``, requantized with larger scales where the bias would otherwise overflow.
+
+    Runtimes hold a bias as int32 whose scale is the input's scale times the weight's, so a channel
+    of tiny weights can overflow it.
+    """
     scale = q.scale
     assert scale is not None
     least = np.abs(bias.astype(np.float32)) / _LARGEST_BIAS / input_scale

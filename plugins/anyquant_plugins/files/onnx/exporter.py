@@ -1,4 +1,4 @@
-"""Writing an ONNX model again, with quantized weights and maybe activations."""
+"""Writes a copy of an ONNX model with quantized weights and, optionally, activations."""
 
 import glob
 import re
@@ -41,7 +41,7 @@ class OnnxExporter(Exporter):
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
         if info.dtype not in forms.FLOAT_TYPES:
-            _checkpoint(plan)
+            _checkpoint(plan)  # A source that is not ONNX gets that error first.
             return f"{info.dtype}, to which ONNX Runtime does not decode"
         return conflict(role, _checkpoint(plan).uses[info.name])
 
@@ -56,10 +56,10 @@ class OnnxExporter(Exporter):
         if (old := opset_of(source.skeleton)) < (new := opset_of(model.skeleton)):
             notices.append(f"The opset is raised from {old} to {new}, which the scheme needs.")
         if inputs := [value.name for value in source.skeleton.graph.input if value.name in weights]:
-            notices.append(f"{some_of(inputs)}: no longer among the graph's inputs.")
+            notices.append(f"{some_of(inputs)}: quantized, so no longer among the graph's inputs.")
         tables = [name for name in weights if plan.roles[name] is Role.EMBEDDING]
         if whole := [name for name in tables if not weights[name].gathers_codes]:
-            notices.append(f"{some_of(whole)}: decoded whole on every run; in int8-row it is not.")
+            notices.append(f"{some_of(whole)}: decoded whole on every run; int8-row avoids this.")
         if outer := captured(model.skeleton.graph, weights):
             notices.append(f"{some_of(outer)}: read by a subgraph, so decoded whole on every run.")
         return notices + _review_static(plan, model, weights)
@@ -129,7 +129,7 @@ def _quantized_operator(model: Model) -> str | None:
 
 
 def _prepared(plan: Plan) -> tuple[Model, dict[str, Weight], graphs.Names]:
-    """A copy of the model at the opset that the plan needs, and how its weights are stored."""
+    """Return a copy of the model at the needed opset, its weights, and a name generator."""
     checkpoint = _checkpoint(plan)
     names = graphs.Names(checkpoint.model.skeleton.graph)
     weights = plan_weights(plan, names)
@@ -141,24 +141,25 @@ def _prepared(plan: Plan) -> tuple[Model, dict[str, Weight], graphs.Names]:
 
 
 def _review_static(plan: Plan, model: Model, weights: dict[str, Weight]) -> list[str]:
+    """Raise if the activations cannot be calibrated, and return notices about them."""
     if plan.samples is None or plan.activations is None:
         return []
     require("onnxruntime", "calibrating an ONNX model")
-    Feeds(plan.samples, model.skeleton.graph)
+    Feeds(plan.samples, model.skeleton.graph)  # This checks the file before any work is done.
     sites, source = find_sites(model, weights), plan.checkpoint.source.name
     if not sites.layers:
         raise aq.CalibrationError(
-            f"{source} has no layer whose input can be observed: those inside If, Loop and Scan "
-            "cannot; drop --calibration"
+            f"{source} has no layer whose input can be observed, as layers inside If, Loop and "
+            "Scan cannot be; drop --calibration"
         )
     if plan.activations.element.bits > 8 and "float16" in sites.dtypes.values():
         raise aq.SchemeError(
-            f"{source} computes in float16, which cannot count the levels of {plan.activations}; "
-            "use 8-bit activations"
+            f"{source} computes in float16, which cannot represent all the levels of "
+            f"{plan.activations}; use 8-bit activations"
         )
     notices = []
     if sites.nested:
-        notices.append(f"{some_of(sites.nested)}: inside a subgraph, inputs stay in float.")
+        notices.append(f"{some_of(sites.nested)}: inside a subgraph, so the inputs stay in float.")
     if may_saturate(plan):
         notices.append(
             "On x86 without VNNI, ONNX Runtime's sums over signed weights can saturate; "

@@ -1,16 +1,16 @@
-"""Schemes as DequantizeLinear states them, and back."""
+"""Converts between schemes and the inputs and attributes of DequantizeLinear."""
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx import TensorProto
 
 import anyquant as aq
 from anyquant.extend import (
     FP32,
-    Array,
     Shape,
     TensorInfo,
     code_dtype_name,
@@ -20,8 +20,11 @@ from anyquant.extend import (
 from anyquant_plugins.files.onnx.stored import Stored, numpy_dtype
 
 FLOAT_TYPES = {"float32": TensorProto.FLOAT, "float16": TensorProto.FLOAT16}
-_SCALE_FORMATS = {TensorProto.FLOAT: FP32, TensorProto.FLOAT16: aq.get_format("fp16")}
-# Those that ONNX Runtime decodes: the type, and the first opset that has it.
+_SCALE_FORMATS: dict[int, aq.Format] = {
+    TensorProto.FLOAT: FP32,
+    TensorProto.FLOAT16: aq.get_format("fp16"),
+}
+# Each format that ONNX Runtime dequantizes maps to its ONNX type and the first opset with it.
 ELEMENTS = {
     "int8": (TensorProto.INT8, 13),
     "uint8": (TensorProto.UINT8, 13),
@@ -38,13 +41,14 @@ _HALF_SCALES_OPSET, _BLOCKS_OPSET = 19, 21
 
 
 class Form(NamedTuple):
-    """The shape of the scales, and the attributes that say how they apply."""
+    """The shape of the scales, and the DequantizeLinear attributes that say how they apply."""
 
     grid: Shape
     attributes: dict[str, int]
 
 
 def check_scheme(scheme: aq.Scheme) -> None:
+    """Raise if ONNX Runtime's DequantizeLinear cannot express the scheme."""
     integer = isinstance(scheme.element, aq.Int)
     if _element_name(scheme) not in ELEMENTS or not scheme.scaled:
         problem = f"its elements are {', '.join(ELEMENTS)}, with scales"
@@ -77,7 +81,10 @@ def opset_for(scheme: aq.Scheme, form: Form, dtype: str) -> int:
 
 
 def form_of(scheme: aq.Scheme, shape: Shape, by_rows: bool = False) -> Form:
-    """``by_rows`` states a row's scale as that of a block, so that rows can be picked out."""
+    """Return the form for a tensor of this shape.
+
+    With ``by_rows``, per-row scales are written as blocked scales, so that Gather can select them.
+    """
     if scheme.per_tensor:
         return Form((), {})
     block = scheme.block_shape(shape)
@@ -92,13 +99,13 @@ def form_of(scheme: aq.Scheme, shape: Shape, by_rows: bool = False) -> Form:
     return Form(scheme.scale_shape(shape), {"axis": axis, "block_size": block[axis] or shape[axis]})
 
 
-def stored_codes(codes: Array, scheme: aq.Scheme) -> Stored:
+def stored_codes(codes: NDArray[Any], scheme: aq.Scheme) -> Stored:
     data = pack_codes(np.ascontiguousarray(codes).reshape(-1), scheme.element)
     return Stored(element_type(scheme), codes.shape, np.asarray(data).tobytes())
 
 
 def stored_params(params: aq.Params, scheme: aq.Scheme, grid: Shape, dtype: str) -> list[Stored]:
-    """The scale, and the zero point even where it is zero: it tells QuantizeLinear its type."""
+    """Return the scale and zero point. Even a zero is needed, as it sets QuantizeLinear's type."""
     scale = Stored.of(np.reshape(params.scale, grid), FLOAT_TYPES[dtype])
     shift = (scheme.zero_point or 0) if params.zero_point is None else params.zero_point
     codes = np.zeros(grid, code_dtype_name(scheme.element))
@@ -107,7 +114,10 @@ def stored_params(params: aq.Params, scheme: aq.Scheme, grid: Shape, dtype: str)
 
 
 def info_from(name: str, parts: list[Stored], axis: int, block_size: int) -> TensorInfo | None:
-    """What codes, a scale and maybe a zero point stand for; None if no scheme says it."""
+    """Describe the tensor that these codes, scale and zero point form, or return None.
+
+    None means that no scheme can express the tensor.
+    """
     codes, scale, *shift = parts
     element = next((key for key, (kind, _) in ELEMENTS.items() if kind == codes.data_type), None)
     shape, rank = codes.shape, len(codes.shape)
@@ -143,8 +153,8 @@ def tensor_from(info: TensorInfo, parts: list[Stored]) -> aq.QuantizedTensor:
     scheme = info.scheme
     assert scheme is not None
 
-    def codes(part: Stored) -> Array:
-        return unpack_codes(part.read(), scheme.element, math.prod(part.shape))
+    def codes(part: Stored) -> NDArray[Any]:
+        return np.asarray(unpack_codes(part.read(), scheme.element, math.prod(part.shape)))
 
     grid = scheme.scale_shape(info.shape)
     shift = codes(parts[2]).reshape(grid) if scheme.asymmetric else None

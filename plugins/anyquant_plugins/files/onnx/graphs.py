@@ -1,17 +1,18 @@
-"""Walking and editing a graph together with the graphs inside its nodes."""
+"""Walks and edits an ONNX graph together with its subgraphs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
 from itertools import chain, count
-from typing import Any
+from typing import Any, TypeVar
 
 from onnx import GraphProto, NodeProto, helper
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+_Item = TypeVar("_Item")
 
 
 def operator(node: NodeProto) -> str:
-    """The node's type, with its domain unless that is ONNX's own."""
+    """Return the node's operator type, prefixed with its domain unless that is the standard one."""
     prefix = "" if node.domain in STANDARD_DOMAINS else f"{node.domain}."
     return f"{prefix}{node.op_type}"
 
@@ -25,7 +26,7 @@ def inner_graphs(node: NodeProto) -> list[GraphProto]:
 
 
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    """Each graph before those inside it, which are looked up only once it has been edited."""
+    """Yield the graph and then its subgraphs. The caller may edit each graph as it is yielded."""
     yield graph
     for node in graph.node:
         for inner in inner_graphs(node):
@@ -37,6 +38,7 @@ def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
 
 
 def defined_in(graph: GraphProto) -> list[str]:
+    """Return the names of the values that the graph itself defines, without its subgraphs."""
     stored = chain(graph.input, graph.initializer, (s.values for s in graph.sparse_initializer))
     outputs = (name for node in graph.node for name in node.output if name)
     return list(dict.fromkeys(chain((each.name for each in stored), outputs)))
@@ -52,22 +54,22 @@ def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
                 ends[:] = [names.get(name, name) for name in ends]
 
 
-def remove(items: Any, unwanted: Callable[[Any], bool]) -> None:
-    """From a repeated field."""
+def remove(items: MutableSequence[_Item], unwanted: Callable[[_Item], bool]) -> None:
+    """Delete the unwanted items from a repeated protobuf field."""
     for index in reversed(range(len(items))):
         if unwanted(items[index]):
             del items[index]
 
 
 def insert(graph: GraphProto, nodes: Mapping[int, Sequence[NodeProto]]) -> None:
-    """Put nodes ahead of those that are now at the given positions."""
+    """Insert each list of nodes before the node that is now at its position."""
     for position in sorted(nodes, reverse=True):
         for node in reversed(nodes[position]):
             graph.node.insert(position, node)
 
 
 class Names:
-    """Hands out names that nothing in a model has."""
+    """Generates names that no value or node of the model uses."""
 
     def __init__(self, graph: GraphProto) -> None:
         self._taken = {name for each in all_graphs(graph) for name in defined_in(each)}
@@ -81,13 +83,14 @@ class Names:
         self._taken.add(name)
         return name
 
-    def node(self, kind: str, inputs: Iterable[str], output: str, **attributes: Any) -> NodeProto:
+    def node(self, kind: str, inputs: Sequence[str], output: str, **attributes: Any) -> NodeProto:
+        """Make a node with an unused name, and one output whose name is based on ``output``."""
         name = self.fresh(output)
         return helper.make_node(kind, inputs, [name], self.fresh(f"{name}/{kind}"), **attributes)
 
 
 def make_names_unique(graph: GraphProto) -> None:
-    """Sibling branches may reuse a name. After this, a name means one value in the whole model."""
+    """Rename values so that each name is unique in the model. Sibling subgraphs may share names."""
     names, seen = Names(graph), set[str]()
     for each in all_graphs(graph):
         if clashes := [name for name in defined_in(each) if name in seen]:

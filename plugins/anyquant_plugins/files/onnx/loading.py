@@ -1,4 +1,4 @@
-"""A model file as a light graph, and its tensors' bytes apart from it."""
+"""Loads an ONNX file as a small graph, with the bytes of its tensors kept separately."""
 
 import re
 from collections.abc import Container, Iterator
@@ -15,16 +15,19 @@ from anyquant.extend import is_out_of_memory, naming, open_regular
 from anyquant_plugins.files.onnx import graphs, validating
 from anyquant_plugins.files.onnx.stored import Stored, locate
 
-SMALL_BYTES = 1024  # shape inference needs the values of such tensors within the graph
+SMALL_BYTES = 1024  # Tensors up to this size stay in the graph, as shape inference reads them.
 _WEIGHT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
-_INITIALIZERS_APART = 4  # the IR version from which an initializer need not be an input
+_INITIALIZERS_APART = 4  # From this IR version on, an initializer need not be a graph input.
 _TORCH_NODE = re.compile(r"/(.+)/(?:MatMul|Gemm|Conv)")
 
 
 @dataclass(frozen=True)
 class Model:
-    """Names are unique across subgraphs. An initializer that is marked external is in ``stored``,
-    as is every other numeric one."""
+    """An ONNX model whose value names are unique across its subgraphs.
+
+    ``stored`` has the bytes of every numeric initializer. ``skeleton`` has the graph, in which the
+    large initializers are only placeholders that are marked as external.
+    """
 
     skeleton: ModelProto
     stored: dict[str, Stored]
@@ -39,7 +42,7 @@ class Model:
 
 def load_model(path: Path) -> Model:
     model = _parsed(path)
-    if model.functions:  # so that a weight is seen beside the node that uses it
+    if model.functions:  # Inlining shows which operator uses each weight.
         model = _inlined(model)
     graph = model.graph
     validating.check_nodes(graph)
@@ -63,11 +66,12 @@ def load_model(path: Path) -> Model:
             if tensor.data_location == TensorProto.EXTERNAL:
                 with naming(tensor.name):
                     tensor.CopyFrom(inline(tensor.name, locate(tensor, path)))
-    return Model(_copied(model), stored)  # protobuf frees memory only with the whole message
+    # Protobuf frees memory only with the whole message, so the copy releases the tensors' bytes.
+    return Model(_copied(model), stored)
 
 
 def initializer(name: str, stored: Stored) -> TensorProto:
-    """As a skeleton holds it."""
+    """Return the initializer for a skeleton: the data if it is small, or else a placeholder."""
     if stored.nbytes <= SMALL_BYTES:
         return inline(name, stored)
     return external(name, stored, location="#")
@@ -91,23 +95,26 @@ def drop_inputs(graph: GraphProto, names: Container[str]) -> None:
 
 
 def _copied(model: ModelProto) -> ModelProto:
-    return ModelProto.FromString(model.SerializeToString())
+    copy: ModelProto = ModelProto.FromString(model.SerializeToString())
+    return copy
 
 
 def _parsed(path: Path) -> ModelProto:
     with open_regular(path) as file:
         data = file.read()
     try:
-        model = ModelProto.FromString(data)
-    except UnicodeDecodeError:  # from protobuf's pure Python parser
-        raise aq.FileFormatError("it holds a name that is not UTF-8") from None
+        model: ModelProto = ModelProto.FromString(data)
+    except UnicodeDecodeError:  # Only protobuf's pure Python parser raises this.
+        raise aq.FileFormatError("the model holds a name that is not UTF-8") from None
     except DecodeError as error:
         if is_out_of_memory(error):
             raise MemoryError(f"there is not enough memory to parse {path}") from error
-        raise aq.FileFormatError("it is truncated, or is not an ONNX model") from None
+        raise aq.FileFormatError("the file is truncated, or is not an ONNX model") from None
     # The opsets follow the graph, so a file that is cut between fields lacks them.
     if not (model.ir_version and model.HasField("graph") and model.opset_import):
-        raise aq.FileFormatError("it is truncated, or is not an ONNX model: no graph or opset")
+        raise aq.FileFormatError(
+            "the file is truncated, or is not an ONNX model: it has no graph or opset"
+        )
     validating.check_text(model)
     return model
 
@@ -121,11 +128,11 @@ def _inlined(model: ModelProto) -> ModelProto:
         onnx.shape_inference.InferenceError,
         onnx.version_converter.ConvertError,
     ) as error:
-        raise aq.FileFormatError(f"its functions cannot be inlined: {error}") from None
+        raise aq.FileFormatError(f"the model's functions cannot be inlined: {error}") from None
 
 
 def _lift_constants(graph: GraphProto) -> None:
-    """Constant nodes that may hold weights become initializers."""
+    """Turn the Constant nodes that may hold weights into initializers."""
     outputs, lifted = {value.name for value in graph.output}, set()
     for node in graph.node:
         if graphs.operator(node) != "Constant" or node.output[0] in outputs:
@@ -139,7 +146,7 @@ def _lift_constants(graph: GraphProto) -> None:
 
 
 def _name_anonymous_weights(graph: GraphProto) -> None:
-    """Torch's "onnx::MatMul_862" takes its layer's name, which patterns can select."""
+    """Rename weights such as Torch's "onnx::MatMul_862" after their layers, for name patterns."""
     anonymous = {tensor.name for tensor in graph.initializer if tensor.name.startswith("onnx::")}
     anonymous -= {value.name for value in chain(graph.input, graph.output)}
     names, renamed = graphs.Names(graph), {}
@@ -152,6 +159,7 @@ def _name_anonymous_weights(graph: GraphProto) -> None:
 
 
 def _other_tensors(graph: GraphProto) -> Iterator[TensorProto]:
+    """Yield the graph's tensors that are in attributes or sparse initializers."""
     sparse = list(graph.sparse_initializer)
     for attribute in (each for node in graph.node for each in node.attribute):
         yield from (attribute.t, *attribute.tensors)

@@ -1,4 +1,4 @@
-"""Running the float model in ONNX Runtime, to choose each activation's params."""
+"""Runs the float model in ONNX Runtime to calibrate activation scales and zero points."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +20,10 @@ _FATAL_ONLY = 4
 def observe(
     model: Model, schemes: dict[str, aq.Scheme], feeds: Feeds, observer: str, scratch: Path
 ) -> dict[str, aq.Params]:
+    """Return calibrated parameters for each value in ``schemes``.
+
+    A temporary copy of the model is written under ``scratch``.
+    """
     observers = {name: aq.observer(observer, scheme) for name, scheme in schemes.items()}
     model = model.copy()
     graph = model.skeleton.graph
@@ -28,7 +32,7 @@ def observe(
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = aq.get_num_threads()
     options.log_severity_level = _FATAL_ONLY
-    options.enable_mem_pattern = False  # it keeps a plan for every shape that it has seen
+    options.enable_mem_pattern = False  # It would keep a memory plan for every input shape.
     with TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "float.onnx")
         write_model(model, [], path, data_file=True)
@@ -40,7 +44,7 @@ def observe(
             for name, value in zip(observers, values, strict=True):
                 with naming(f"{name}, on sample {number}"):
                     observers[name].update(value)
-        del session  # Windows cannot delete a file that is mapped
+        del session  # Windows cannot delete a memory-mapped file.
     params = {}
     for name, each in observers.items():
         with naming(name):
@@ -52,7 +56,7 @@ def observe(
 def _running(action: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # its errors have no base class of their own
+    except Exception as error:  # ONNX Runtime's errors have no common base class.
         if is_out_of_memory(error):
             raise MemoryError(f"ONNX Runtime lacks the memory to {action}: {error}") from error
         raise aq.CalibrationError(f"ONNX Runtime cannot {action}: {error}") from None

@@ -1,4 +1,4 @@
-"""Raising a model to the opset that its quantization needs."""
+"""Converts a model to the opset that its quantization needs."""
 
 import onnx
 from onnx import ModelProto, helper, version_converter
@@ -14,7 +14,7 @@ def opset_of(model: ModelProto) -> int:
 
 
 def upgraded(model: Model, opset: int) -> Model:
-    """A copy, with at least that opset and an IR version that knows its types."""
+    """Return a copy of the model with at least this opset, and an IR version that supports it."""
     model = model.copy()
     if (present := opset_of(model.skeleton)) < opset:
         try:
@@ -35,7 +35,7 @@ def upgraded(model: Model, opset: int) -> Model:
 
 def _converted(model: ModelProto, opset: int) -> ModelProto:
     converted = version_converter.convert_version(model, opset)
-    # It infers shapes, and would give the interface dimensions of its own invention.
+    # The converter infers shapes and invents dimension names, so the declared shapes are restored.
     for field in ("input", "output", "value_info"):
         converted.graph.ClearField(field)
         getattr(converted.graph, field).extend(getattr(model.graph, field))

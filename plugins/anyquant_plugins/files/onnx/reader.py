@@ -1,4 +1,4 @@
-"""An ONNX model's constants as a checkpoint."""
+"""Reads the initializers of an ONNX model as a checkpoint."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ from anyquant_plugins.files.onnx.uses import Readers, Use, role_of
 
 @dataclass(frozen=True)
 class OnnxCheckpoint(Checkpoint):
+    """A checkpoint that also holds the ONNX model and the uses of each tensor."""
+
     model: Model = field(kw_only=True)
     uses: dict[str, list[Use]] = field(kw_only=True)
 
@@ -58,7 +60,10 @@ def read_checkpoint(source: Source) -> OnnxCheckpoint:
 
 
 def _quantized(model: Model) -> Iterator[tuple[TensorInfo, list[str]]]:
-    """The constants that DequantizeLinear decodes, whole or after some rows are gathered."""
+    """Yield each quantized initializer, with the names of its codes, scale and zero point.
+
+    These are the initializers that DequantizeLinear reads, directly or through a Gather of rows.
+    """
     nodes = list(graphs.all_nodes(model.skeleton.graph))
     tables = {
         node.output[0]: node.input[0]

@@ -1,4 +1,4 @@
-"""Calibration inputs, streamed from an .npz file one run of the model at a time."""
+"""Streams calibration inputs from an .npz file, one batch at a time."""
 
 import math
 import zipfile
@@ -8,28 +8,32 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
+from numpy.typing import NDArray
 from onnx import GraphProto, TensorProto, ValueInfoProto
 
 import anyquant as aq
-from anyquant.extend import Array, Samples, Shape, file_access, naming
+from anyquant.extend import Samples, Shape, file_access, naming
 from anyquant_plugins.files.onnx.stored import numpy_dtype
 
 
 class _Stream(NamedTuple):
-    """An array of the file, as a sequence of values for one input."""
+    """One array of the .npz file, seen as a sequence of batches for one graph input."""
 
     member: str
     runs: int
-    shape: Shape  # of each
-    dtype: np.dtype[np.generic]  # that the model takes
+    shape: Shape  # The shape of one batch.
+    dtype: np.dtype[np.generic]  # The dtype that the model takes.
 
 
 class Feeds:
-    """The file's arrays are checked against the graph's inputs from their headers alone."""
+    """An iterable of input dictionaries for ONNX Runtime.
+
+    The constructor checks the arrays against the graph's inputs, and reads only their headers.
+    """
 
     def __init__(self, samples: Samples, graph: GraphProto) -> None:
         self._path = samples.file
@@ -41,12 +45,12 @@ class Feeds:
         self.count = held if samples.count is None else samples.count
         if not 0 < self.count <= held:
             wanted = samples.count or "some"
-            raise aq.CalibrationError(f"{self._path} holds {held} samples, and {wanted} are wanted")
+            raise aq.CalibrationError(f"{self._path} holds {held} samples, but {wanted} are needed")
 
-    def __iter__(self) -> Iterator[dict[str, Array]]:
+    def __iter__(self) -> Iterator[dict[str, NDArray[Any]]]:
         return islice(self._all(), self.count)
 
-    def _all(self) -> Iterator[dict[str, Array]]:
+    def _all(self) -> Iterator[dict[str, NDArray[Any]]]:
         with _opened(self._path) as archive:
             for group in self._groups:
                 with ExitStack() as stack:
@@ -72,7 +76,7 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _groups(archive: zipfile.ZipFile, graph: GraphProto) -> list[dict[str, str]]:
-    """Members by input name, for each prefix: "ids" and "mask", or "0/ids" and "0/mask"."""
+    """Map input names to archive members for each prefix, such as "0/" in "0/ids" and "0/mask"."""
     inputs = [value.name for value in graph.input]
     defaults = {tensor.name for tensor in graph.initializer}
     required = [name for name in inputs if name not in defaults]
@@ -87,7 +91,7 @@ def _groups(archive: zipfile.ZipFile, graph: GraphProto) -> list[dict[str, str]]
         groups[prefix][name] = member
     for prefix, members in groups.items():
         if missing := [f"{prefix}/{n}" if prefix else n for n in required if n not in members]:
-            raise aq.CalibrationError(f"it lacks the model's input {', '.join(missing)}")
+            raise aq.CalibrationError(f"the file lacks the model's input {', '.join(missing)}")
     return list(groups.values())
 
 
@@ -101,7 +105,7 @@ def _streams(
                 streams[value.name] = _stream(member, file, value)
     if len({stream.runs for stream in streams.values()}) > 1:
         counts = ", ".join(f"{name} has {stream.runs}" for name, stream in streams.items())
-        raise aq.CalibrationError(f"its arrays differ in their numbers of samples: {counts}")
+        raise aq.CalibrationError(f"the arrays differ in their numbers of samples: {counts}")
     return streams
 
 
@@ -114,19 +118,21 @@ def _header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype[np.generic]]:
         newer = npy.read_magic(file) > (1, 0)
         return (npy.read_array_header_2_0 if newer else npy.read_array_header_1_0)(file)
     except ValueError as error:
-        raise aq.FileFormatError(f"it is not a NumPy array: {error}") from None
+        raise aq.FileFormatError(f"the entry is not a NumPy array: {error}") from None
 
 
 def _stream(member: str, file: IO[bytes], value: ValueInfoProto) -> _Stream:
-    shape, by_columns, dtype = _header(file)
+    shape, fortran_order, dtype = _header(file)
     declared = value.type.tensor_type
     if declared.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING):
         raise aq.CalibrationError("only inputs that are tensors of numbers can be calibrated")
     wanted = numpy_dtype(declared.elem_type)
     if dtype.kind not in ("f" if wanted.kind == "f" else "") + "iub":
-        raise aq.CalibrationError(f"it is {dtype}, and the model takes {wanted}")
-    if by_columns:
-        raise aq.CalibrationError("it is in Fortran order; save np.ascontiguousarray of it")
+        raise aq.CalibrationError(f"the array is {dtype}, and the model takes {wanted}")
+    if fortran_order:
+        raise aq.CalibrationError(
+            "the array is in Fortran order; apply np.ascontiguousarray before saving it"
+        )
     sizes = [d.dim_value if d.dim_value > 0 else None for d in declared.shape.dim]
     if not declared.HasField("shape"):
         sizes = [None] * len(shape)
@@ -138,11 +144,11 @@ def _stream(member: str, file: IO[bytes], value: ValueInfoProto) -> _Stream:
         runs, each = 1, shape
     if len(each) != len(sizes) or any(s not in (None, n) for s, n in zip(sizes, each, strict=True)):
         takes = ", ".join(str(size or "any") for size in sizes)
-        raise aq.CalibrationError(f"its shape is {shape}, and the model takes ({takes})")
+        raise aq.CalibrationError(f"the array's shape is {shape}, and the model takes ({takes})")
     return _Stream(member, runs, each, wanted)
 
 
-def _next(file: IO[bytes], dtype: np.dtype[np.generic], stream: _Stream) -> Array:
+def _next(file: IO[bytes], dtype: np.dtype[np.generic], stream: _Stream) -> NDArray[Any]:
     size, name = math.prod(stream.shape) * dtype.itemsize, stream.member.removesuffix(".npy")
     if len(data := file.read(size)) < size:
         raise aq.FileFormatError(f"{name} is truncated")

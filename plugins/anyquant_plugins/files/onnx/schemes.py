@@ -1,4 +1,4 @@
-"""Which schemes ONNX Runtime computes rightly together, and what stands in for others."""
+"""Checks schemes against what ONNX Runtime computes correctly, and substitutes where needed."""
 
 import dataclasses
 
@@ -10,6 +10,7 @@ _INT8, _UINT8 = aq.Int(8), aq.Int(8, signed=False)
 
 
 def check_static(scheme: aq.Scheme, activations: aq.Scheme) -> None:
+    """Raise if ONNX Runtime cannot run these weights with these static activations."""
     check_scheme(activations)
     element = activations.element
     # Ahead of an FP8 QuantizeLinear, ONNX Runtime drops a Relu as if the type were unsigned.
@@ -27,6 +28,10 @@ def check_static(scheme: aq.Scheme, activations: aq.Scheme) -> None:
 
 
 def amended(plan: Plan) -> Plan:
+    """Return the plan with schemes that ONNX Runtime can run.
+
+    Convolutions get per-channel scales. With asymmetric int8 activations, int8 becomes uint8.
+    """
     activations, notices = plan.activations, list(plan.notices)
     unsigned = activations is not None and activations.element == _INT8 and activations.asymmetric
     tensors, ungrouped = [], []
@@ -48,7 +53,10 @@ def amended(plan: Plan) -> Plan:
 
 
 def may_saturate(plan: Plan) -> bool:
-    """x86 without VNNI sums pairs of unsigned-by-signed products in 16 bits."""
+    """Return whether the plan multiplies 8-bit activations by signed 8-bit weights.
+
+    x86 without VNNI sums pairs of such products in 16 bits, which can saturate.
+    """
     layers = (info.scheme for info in plan.quantized if plan.roles[info.name] is not Role.EMBEDDING)
     signed = any(scheme and _is_byte(scheme) and scheme.element.min < 0 for scheme in layers)
     return signed and plan.activations is not None and _is_byte(plan.activations)
@@ -59,7 +67,10 @@ def _is_byte(scheme: aq.Scheme) -> bool:
 
 
 def _by_channel(scheme: aq.Scheme, activations: aq.Scheme | None) -> aq.Scheme:
-    """Groups would lie along the kernel's width. A whole channel is too much for 4 bits."""
+    """Return a per-channel scheme of at least 8 bits for a convolution.
+
+    Groups would run along the kernel's width, and 4 bits are too coarse for a whole channel.
+    """
     if scheme.element.bits < 8:
         scheme = aq.Scheme(_INT8, asymmetric=scheme.asymmetric, scale_dtype=scheme.scale_dtype)
         scheme = _unsigned(scheme) if activations and activations.asymmetric else scheme
@@ -67,7 +78,7 @@ def _by_channel(scheme: aq.Scheme, activations: aq.Scheme | None) -> aq.Scheme:
 
 
 def _unsigned(scheme: aq.Scheme) -> aq.Scheme:
-    """The same levels, whose products cannot saturate."""
+    """Return an int8 scheme as uint8 with the same levels, whose products cannot saturate."""
     if scheme.element != _INT8:
         return scheme
     shift = None if scheme.asymmetric else (scheme.zero_point or 0) - _INT8.min

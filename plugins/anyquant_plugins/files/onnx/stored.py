@@ -1,18 +1,20 @@
-"""A tensor's bytes, in memory or in a file beside the model."""
+"""Locates and reads a tensor's bytes, which are in memory or in an external data file."""
 
 import math
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto, helper, numpy_helper
 
 import anyquant as aq
-from anyquant.extend import Array, Shape, file_access, packed_size
+from anyquant.extend import Shape, file_access, packed_size
 
-# By name, since older releases of onnx lack some.
+# Types are matched by name, since older releases of onnx lack some of them.
 _NARROW = re.compile(r"(?:U?INT|FLOAT)([246])(?:E\dM\d)?")
 _SMALL_FLOATS = re.compile(r"BFLOAT16|FLOAT8.*")
 
@@ -37,13 +39,15 @@ def bits_of(data_type: int) -> int:
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor's ONNX type and shape, with its bytes or the file that holds them at ``offset``."""
+
     data_type: int
     shape: Shape
     place: bytes | Path
     offset: int = 0
 
     @classmethod
-    def of(cls, array: Array, data_type: int) -> "Stored":
+    def of(cls, array: ArrayLike, data_type: int) -> "Stored":
         array = np.asarray(array).astype(numpy_dtype(data_type), copy=False)
         return cls(data_type, array.shape, array.tobytes())
 
@@ -51,8 +55,8 @@ class Stored:
     def nbytes(self) -> int:
         return packed_size(math.prod(self.shape), bits_of(self.data_type))
 
-    def read(self, start: int = 0, stop: int | None = None) -> Array:
-        """Bytes, as a uint8 array of their own."""
+    def read(self, start: int = 0, stop: int | None = None) -> NDArray[np.uint8]:
+        """Return a copy of the bytes from ``start`` to ``stop``."""
         size = (self.nbytes if stop is None else stop) - start
         if isinstance(self.place, bytes):
             return np.frombuffer(self.place, np.uint8, size, start).copy()
@@ -62,10 +66,10 @@ class Stored:
             raise aq.FileFormatError(f"{self.place} became shorter while it was being read")
         return data
 
-    def array(self) -> Array:
+    def array(self) -> NDArray[Any]:
         return self.read().view(numpy_dtype(self.data_type)).reshape(self.shape)
 
-    def rows(self, rows: range) -> Array:
+    def rows(self, rows: range) -> NDArray[Any]:
         dtype, width = numpy_dtype(self.data_type), self.shape[-1:] if self.shape[1:] else ()
         step = dtype.itemsize * math.prod(width)
         data = self.read(rows.start * step, rows.stop * step)
@@ -73,7 +77,7 @@ class Stored:
 
 
 def locate(tensor: TensorProto, model: Path) -> Stored:
-    """Where a numeric tensor's bytes are, once it is known that they are all there."""
+    """Return where a numeric tensor's bytes are, and raise if any are missing."""
     shape = tuple(tensor.dims)
     if tensor.data_type not in helper.get_all_tensor_dtypes() or min(shape, default=0) < 0:
         raise aq.FileFormatError(f"type {tensor.data_type} with shape {shape} is not valid ONNX")
@@ -82,10 +86,12 @@ def locate(tensor: TensorProto, model: Path) -> Stored:
     try:
         raw = tensor if tensor.HasField("raw_data") else _with_raw_data(tensor)
     except ValueError as error:
-        raise aq.FileFormatError(f"its values do not fill the shape {shape}") from error
+        raise aq.FileFormatError(f"the tensor's values do not fill the shape {shape}") from error
     stored = Stored(tensor.data_type, shape, data := raw.raw_data)
     if len(data) != stored.nbytes:
-        raise aq.FileFormatError(f"it has {len(data)} bytes, and its shape needs {stored.nbytes}")
+        raise aq.FileFormatError(
+            f"the tensor has {len(data)} bytes, and its shape needs {stored.nbytes}"
+        )
     return stored
 
 
@@ -98,10 +104,12 @@ def _external(tensor: TensorProto, model: Path) -> Stored:
     path = _within_folder(entries.get("location", ""), model)
     offset, length = entries.get("offset") or "0", entries.get("length")
     if not re.fullmatch("[0-9]{1,20}", offset):
-        raise aq.FileFormatError(f"its offset in {path} is {offset[:40]!r}")
+        raise aq.FileFormatError(f"the tensor's offset in {path} is {offset[:40]!r}")
     stored = Stored(tensor.data_type, tuple(tensor.dims), path, int(offset))
     if length and length != str(stored.nbytes):
-        raise aq.FileFormatError(f"it has {length} bytes, and its shape needs {stored.nbytes}")
+        raise aq.FileFormatError(
+            f"the tensor has {length} bytes, and its shape needs {stored.nbytes}"
+        )
     with file_access("read", path):
         size, end = path.stat().st_size, stored.offset + stored.nbytes
     if size < end:
@@ -110,15 +118,18 @@ def _external(tensor: TensorProto, model: Path) -> Stored:
 
 
 def _within_folder(location: str, model: Path) -> Path:
+    """Return the path of an external data file, and raise if it is outside the model's folder."""
     relative = PurePosixPath(location.replace("\\", "/"))
     parts, path = relative.parts, model.parent / relative
     plain = parts and not relative.is_absolute() and ".." not in parts
-    # The Hub's cache links both files into one other folder.
+    # In the Hub's cache, the model and its data are both symlinks into one other folder.
     folders = model.parent.resolve(), model.resolve().parent
     if (
         not plain
         or re.search("[:\0]", location)
         or not any(map(path.resolve().is_relative_to, folders))
     ):
-        raise aq.FileFormatError(f"its data is in {location!r}, outside the model's folder")
+        raise aq.FileFormatError(
+            f"the tensor's data is in {location!r}, outside the model's folder"
+        )
     return path

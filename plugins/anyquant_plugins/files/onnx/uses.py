@@ -1,4 +1,4 @@
-"""What each constant is for, told from the nodes that read it."""
+"""Infers the role of each initializer from the nodes that read it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,12 +14,12 @@ _READS_NO_VALUES = ("Shape", "Size")
 
 
 class Use(NamedTuple):
-    node: NodeProto | None  # None for a graph's output
-    role: Role  # of the tensor as it is stored
+    node: NodeProto | None  # This is None if the tensor is a graph's output.
+    role: Role  # This describes the stored tensor, before any Transpose.
 
 
 class Readers:
-    """The nodes that read each value, in any subgraph."""
+    """An index of the nodes that read each value, in the graph and its subgraphs."""
 
     def __init__(self, graph: GraphProto) -> None:
         self.outputs = {value.name for each in graphs.all_graphs(graph) for value in each.output}
@@ -32,8 +32,8 @@ class Readers:
         return self._nodes.get(name, [])
 
     def uses(self, name: str, rank: int) -> Iterator[Use]:
-        """Seen through copies, casts and a matrix's transpose."""
-        # A stack, since a chain of copies may be deeper than Python can recurse.
+        """Yield the uses of a value, following it through Identity, Cast and matrix Transpose."""
+        # A chain of such nodes may exceed Python's recursion limit, so this uses a stack.
         waiting, followed = self._reads(name, 0), {name}
         while waiting:
             node, position, transposes = waiting.pop()
@@ -53,7 +53,7 @@ class Readers:
                 yield Use(node, role)
 
     def _reads(self, name: str, transposes: int) -> list[tuple[NodeProto | None, int, int]]:
-        """The readers of a value in reverse order, each with its input's position."""
+        """Return (node, input position, ``transposes``) for each reader, in reverse order."""
         as_output = [(None, 0, transposes)] if name in self.outputs else []
         return [*((node, at, transposes) for node, at in reversed(self.of(name))), *as_output]
 
@@ -83,7 +83,10 @@ def role_of(info: TensorInfo, uses: list[Use]) -> Role:
 
 
 def conflict(role: Role, uses: list[Use]) -> str | None:
-    """Why no one choice of blocks suits every use. A tied head shares its table's rows."""
+    """Return why the tensor's uses rule out quantizing it, or None if they do not.
+
+    An embedding may also serve as a tied output head, because both are quantized by rows.
+    """
     fitting = (Role.EMBEDDING, Role.LINEAR) if role is Role.EMBEDDING else (role,)
     if role is not Role.OTHER and role is not Role.VECTOR:
         if all(use.role in fitting for use in uses):

@@ -1,4 +1,4 @@
-"""Checks of what protobuf's parser lets through, although no ONNX model may hold it."""
+"""Rejects invalid ONNX models that protobuf's parser accepts."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from anyquant_plugins.files.onnx import graphs
 
 # These fields are only copied to the output, so their encoding does not matter.
 _REMARKS = ("doc_string", "metadata_props", "producer_name", "producer_version")
-# The fewest inputs of the operators that the reader and the exporter look into.
+# The minimum number of inputs of each operator that the reader or the exporter inspects.
 _INPUTS = {
     **dict.fromkeys(("Identity", "Cast", "Transpose", "Relu", "Clip"), 1),
     **dict.fromkeys(("MatMul", "Gemm", "Conv", "Gather", "Add", "DequantizeLinear"), 2),
@@ -26,27 +26,28 @@ _ATTRIBUTES = {
 
 
 def check_text(message: Any) -> None:
-    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    """Raise if a string in the protobuf message is not UTF-8. Protobuf returns those as bytes."""
     for field, value in message.ListFields():
         if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE) or field.name in _REMARKS:
             continue
         single = isinstance(value, str | bytes) or hasattr(value, "ListFields")
         for each in [value] if single else value:
             if isinstance(each, bytes):
-                raise aq.FileFormatError(f"its {field.full_name} {each[:80]!r} is not UTF-8")
+                raise aq.FileFormatError(f"the {field.full_name} {each[:80]!r} is not UTF-8")
             if not isinstance(each, str):
                 check_text(each)
 
 
 def check_nodes(graph: GraphProto) -> None:
+    """Raise if a node that anyquant inspects lacks an input or output, or has a bad attribute."""
     for node in graphs.all_nodes(graph):
         if (kind := graphs.operator(node)) not in _INPUTS:
             continue
         if len(node.input) < _INPUTS[kind] or not node.output:
-            raise aq.FileFormatError(f"its {kind} node {node.name!r} lacks an input or an output")
+            raise aq.FileFormatError(f"the {kind} node {node.name!r} lacks an input or an output")
         for each in node.attribute:
             expected = _ATTRIBUTES.get((kind, each.name))
             if expected and (each.type != expected or each.ref_attr_name):
                 raise aq.FileFormatError(
-                    f"its {kind} node {node.name!r} has an invalid attribute {each.name!r}"
+                    f"the {kind} node {node.name!r} has an invalid attribute {each.name!r}"
                 )

@@ -1,4 +1,4 @@
-"""Replacing weights by codes, and decoding them ahead of each node that reads them."""
+"""Replaces weights by their codes, and adds a DequantizeLinear before each node that reads them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,15 +13,17 @@ from anyquant_plugins.files.onnx.stored import Stored
 
 
 class Weight(NamedTuple):
+    """How one quantized weight is stored in the graph."""
+
     info: TensorInfo
     scheme: aq.Scheme
     form: forms.Form
-    gathers_codes: bool  # whether a Gather decodes only the rows that it picks
-    parts: list[str]  # the names of the codes, the scale and any zero point
+    gathers_codes: bool  # Whether Gather reads the codes, so that only its rows are dequantized.
+    parts: list[str]  # The names of the codes, the scale and any zero point.
 
     def stored(self, q: aq.QuantizedTensor) -> Iterator[tuple[str, Stored]]:
         assert q.params is not None
-        # Both pack in C order, lowest bits first.
+        # anyquant and ONNX both pack codes in C order, lowest bits first.
         codes = Stored(forms.element_type(self.scheme), q.shape, q.data.tobytes())
         params = forms.stored_params(q.params, self.scheme, self.form.grid, self.info.dtype)
         return zip(self.parts, [codes, *params], strict=False)
@@ -39,7 +41,7 @@ def plan_weights(plan: Plan, names: graphs.Names) -> dict[str, Weight]:
         with naming(info.name):
             form = forms.form_of(scheme, info.shape, gathers)
         parts = [info.name, names.fresh(f"{info.name}_scale")]
-        # Some of ONNX Runtime's passes want a channel's zero point even where it is zero.
+        # Some of ONNX Runtime's optimizations need a per-channel zero point even if it is zero.
         spelled_out = whole_bytes and "block_size" not in form.attributes
         if scheme.asymmetric or scheme.zero_point or spelled_out:
             parts.append(names.fresh(f"{info.name}_zero_point"))
@@ -48,7 +50,7 @@ def plan_weights(plan: Plan, names: graphs.Names) -> dict[str, Weight]:
 
 
 def decode_weights(graph: GraphProto, weights: dict[str, Weight], names: graphs.Names) -> None:
-    """Each reader has a DequantizeLinear of its own, so that a runtime can fuse the two."""
+    """Give each reader of a weight its own DequantizeLinear, so that a runtime can fuse them."""
     for each in graphs.all_graphs(graph):
         drop_inputs(each, weights)
         graphs.remove(each.value_info, lambda value: value.name in weights)
@@ -74,7 +76,7 @@ def decode_weights(graph: GraphProto, weights: dict[str, Weight], names: graphs.
 
 
 def captured(graph: GraphProto, weights: dict[str, Weight]) -> list[str]:
-    """The weights that are read from a graph within their own."""
+    """Return the weights that a subgraph reads from an enclosing graph."""
     found = []
     for each in graphs.all_graphs(graph):
         own = _owned(each, weights)
@@ -92,6 +94,7 @@ def _read_inside(node: NodeProto, names: set[str]) -> list[str]:
 
 
 def _declare(graph: GraphProto, weights: dict[str, Weight]) -> None:
+    """Replace each weight's initializer by placeholders for its codes, scale and zero point."""
     for tensor in [tensor for tensor in graph.initializer if tensor.name in weights]:
         info, scheme, form, _, parts = weights[tensor.name]
         kind, scale = forms.element_type(scheme), forms.FLOAT_TYPES[info.dtype]
@@ -110,7 +113,7 @@ def _decoder(weight: Weight, inputs: list[str], names: graphs.Names) -> NodeProt
 
 
 def _decode_rows(gather: NodeProto, table: Weight, names: graphs.Names) -> list[NodeProto]:
-    """Makes ``gather`` pick codes, and returns the nodes that follow it."""
+    """Make ``gather`` select rows of codes, and return the nodes that dequantize those rows."""
     result, gather.output[0] = gather.output[0], names.fresh(f"{table.info.name}_rows")
     params, nodes = table.parts[1:], []
     if table.form.grid:

@@ -1,4 +1,4 @@
-"""Saving a model, with its tensors in a second file if one cannot hold them."""
+"""Saves an ONNX model, with an external data file if it exceeds protobuf's size limit."""
 
 import re
 from collections.abc import Iterable
@@ -11,10 +11,10 @@ from anyquant_plugins.files.onnx import graphs
 from anyquant_plugins.files.onnx.loading import SMALL_BYTES, Model, external, inline
 from anyquant_plugins.files.onnx.stored import Stored
 
-# Protobuf's limit, less room for the fields that go with the bytes.
+# This is protobuf's 2 GiB limit, less a margin for the tensors' other fields.
 LARGEST_FILE = 2**31 - 2**24
 DATA_SUFFIX = ".data"
-# ONNX Runtime maps a tensor that starts at a page; Windows' pages are the largest.
+# ONNX Runtime can memory-map a page-aligned tensor. Windows needs the largest alignment.
 _PAGE, _MAPPED_BYTES, _CACHE_LINE = 2**16, 2**20, 64
 
 
@@ -26,7 +26,7 @@ def needs_data_file(model: Model) -> bool:
 
 
 def is_data_file_of(model: Path, file: Path) -> bool:
-    """Whether ``write_model`` could have given this name to the data of ``model``."""
+    """Return whether ``write_model`` could have written ``file`` as the data file of ``model``."""
     pattern = rf"{re.escape(model.name)}(\.quantized)*{re.escape(DATA_SUFFIX)}"
     return file.parent == model.parent and re.fullmatch(pattern, file.name) is not None
 
@@ -34,9 +34,12 @@ def is_data_file_of(model: Path, file: Path) -> bool:
 def write_model(
     model: Model, tensors: Iterable[tuple[str, Stored]], path: Path, data_file: bool
 ) -> None:
-    """Fills the skeleton: from ``tensors`` as they arrive, and the rest from what is stored."""
+    """Fill in the skeleton's initializers, and save the model.
+
+    The data comes from ``tensors`` as they arrive, and from ``model.stored`` for the rest.
+    """
     skeleton, data_path = model.skeleton, path.with_name(path.name + DATA_SUFFIX)
-    # A renamed source may still keep its own data under that name.
+    # A source model that was renamed may keep its data under this name, which must survive.
     while data_path.name in {file.name for file in model.data_files}:
         data_path = data_path.with_suffix(f".quantized{DATA_SUFFIX}")
     waiting = {t.name: t for graph in graphs.all_graphs(skeleton.graph) for t in graph.initializer}
@@ -52,7 +55,7 @@ def write_model(
             )
             place = {"location": data_path.name, "offset": file.tell(), "length": stored.nbytes}
             waiting.pop(name).CopyFrom(external(name, stored, **place))
-            file.write(stored.read())
+            file.write(stored.read().data)
 
         for name, stored in tensors:
             put(name, stored)
