@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub as sources."""
+"""Lets a source be a model on the Hugging Face Hub."""
 
 from anyquant import hookimpl
 from anyquant.extend import Register

@@ -1,4 +1,4 @@
-"""Which names stand for something on the Hub."""
+"""Parses the names of repositories, folders and files on the Hub."""
 
 import re
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Address:
 
 
 def parse_address(name: str, revision: str | None) -> Address | None:
-    """Parse ``owner/name[/path]``. Return None for what is rather a mistyped local path."""
+    """Parse ``owner/name[/path]``, or return None if the name looks like a mistyped local path."""
     parts = name.split("/")
     repository, path = "/".join(parts[:2]), "/".join(parts[2:]).removesuffix("/")
     if not _REPOSITORY.fullmatch(repository):

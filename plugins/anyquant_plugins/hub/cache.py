@@ -1,4 +1,4 @@
-"""One commit of a repository in the Hub client's cache, checked against the Hub's list of files."""
+"""Keeps a repository's files in the Hub client's cache, and checks that they are complete."""
 
 import atexit
 import json
@@ -27,7 +27,7 @@ _PARALLEL_DOWNLOADS = 8
 
 @dataclass(frozen=True)
 class Snapshot:
-    """``sizes`` has the length of each file of the commit, or None where it is not known."""
+    """One commit of a repository. ``sizes`` has each file's size in bytes, or None if unknown."""
 
     repository: str
     commit: str
@@ -43,7 +43,7 @@ class Snapshot:
         return _home_of(self.repository, self.cache)
 
     def lacking(self, names: Iterable[str]) -> list[str]:
-        """The files among ``names`` that are missing from the cache or have the wrong length."""
+        """Return the files among ``names`` that are not cached or have the wrong size."""
         return [name for name in names if not self._is_whole(name)]
 
     def _is_whole(self, name: str) -> bool:
@@ -54,15 +54,15 @@ class Snapshot:
         return self.sizes.get(name) in (None, size)
 
     def require(self, names: Iterable[str]) -> None:
-        """Download those of these files that the cache lacks."""
+        """Download the files among ``names`` that the cache lacks."""
         if not (lacking := self.lacking(names)):
             return
         lock = self.cache / ".locks" / self._home.name / "anyquant.lock"
         lock.parent.mkdir(parents=True, exist_ok=True)
-        # Without the lock, a second process would replace a file that the first has mended and
+        # Without the lock, a second process would replace a file that the first has repaired and
         # is reading.
         with WeakFileLock(lock), warnings.catch_warnings():
-            # A disk that does fill up is reported once, by the caller.
+            # The caller reports a full disk, so the client's warning would only repeat it.
             warnings.filterwarnings("ignore", "Not enough free disk space")
             with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
                 list(pool.map(self._download, lacking))
@@ -87,7 +87,7 @@ class Snapshot:
                 _write(self._home / "refs" / revision, self.commit.encode())
 
     def in_temporary_cache(self, keep: Iterable[str]) -> "Snapshot":
-        """The same commit in a cache that ends with the process, with links to ``keep``."""
+        """Return this commit in a cache that is deleted at exit, with links to ``keep``."""
         moved = replace(self, cache=Path(tempfile.mkdtemp(prefix="anyquant-")))
         atexit.register(shutil.rmtree, moved.cache, ignore_errors=True)
         for name in filter(self._is_whole, keep):
@@ -98,7 +98,7 @@ class Snapshot:
 
 
 class OfflineSnapshot(Snapshot):
-    """What an earlier download left in the cache."""
+    """A snapshot that uses only the files that earlier downloads left in the cache."""
 
     def require(self, names: Iterable[str]) -> None:
         if lacking := self.lacking(names):
@@ -122,7 +122,10 @@ def current_snapshot(address: Address) -> Snapshot:
 
 
 def cached_snapshot(address: Address) -> OfflineSnapshot | None:
-    """The revision as it was last seen. Without a recorded list, its files are those present."""
+    """Return the revision as it was last cached, or None if it never was.
+
+    If no file list was recorded, the snapshot lists the files that are present.
+    """
     home, commit = _home_of(address.repository, _cache()), address.revision
     with suppress(OSError, UnicodeError):
         commit = (home / "refs" / address.revision).read_text(encoding="ascii").strip()
@@ -150,7 +153,7 @@ def _listing_path(home: Path, commit: str) -> Path:
 
 
 def _write(path: Path, content: bytes) -> None:
-    """Replace the file in one step, so that no other process reads a part of it."""
+    """Replace the file atomically, so that no other process reads it half written."""
     if path.is_file() and path.read_bytes() == content:
         return
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A stand-in for a model that has its small files and its headers, for a dry run."""
+"""Writes a stand-in for a model, with its small files and its shards' headers, for a dry run."""
 
 import json
 import shutil

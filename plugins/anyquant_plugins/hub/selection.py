@@ -1,4 +1,4 @@
-"""Which files of a repository a source needs."""
+"""Selects the files of a repository that a source needs."""
 
 import mmap
 import re
@@ -11,12 +11,12 @@ from anyquant_plugins.hub.cache import Snapshot
 
 _PYTORCH = "pytorch_model.bin"
 _PYTORCH_INDEX = "pytorch_model.bin.index.json"
-# The protobuf entry in which an ONNX tensor names its data file, up to that name's length.
+# Matches the protobuf bytes before an ONNX external data file's name, and captures its length.
 _ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?)([\x00-\x7f])")
 
 
 def folder_files(address: Address, snapshot: Snapshot) -> list[str]:
-    """The folder's side files and its weights: safetensors if it has any, else PyTorch's files."""
+    """Return the folder's side files and weights, preferring safetensors to PyTorch's files."""
     prefix = f"{address.path}/" if address.path else ""
     inside = [name.removeprefix(prefix) for name in snapshot.sizes if name.startswith(prefix)]
     if address.path and not inside:
@@ -45,7 +45,7 @@ def folder_files(address: Address, snapshot: Snapshot) -> list[str]:
 
 
 def _alternatives(address: Address, snapshot: Snapshot) -> str:
-    """The end of a message, with the sources in the repository that could be named instead."""
+    """Return a hint for an error message that lists other sources in the repository."""
     paths = set()
     for name in snapshot.sizes:
         folder, _, file = name.rpartition("/")
@@ -59,7 +59,7 @@ def _alternatives(address: Address, snapshot: Snapshot) -> str:
 
 
 def external_data(name: str, snapshot: Snapshot) -> list[str]:
-    """The repository's files in which a downloaded ONNX model keeps its tensors."""
+    """Return the repository's files that hold the external data of a downloaded ONNX model."""
     path = snapshot.folder / name
     if path.suffix.lower() != ".onnx" or not path.stat().st_size:
         return []

@@ -1,4 +1,4 @@
-"""From a name on the Hub to local files, whatever the state of the network and the cache."""
+"""Resolves a Hub name to local files, even when offline or when the cache cannot be written."""
 
 import errno
 import os
@@ -17,10 +17,14 @@ _UNWRITABLE = ("ENOSPC", "EDQUOT", "EROFS", "EACCES", "EPERM", "ENOTDIR", "EEXIS
 
 
 def fetch(name: str, revision: str | None, outline: Path | None) -> Path | None:
-    """Download the folder or file that ``name`` stands for, and return its place in the cache."""
+    """Download the folder or file that ``name`` stands for, and return its local path.
+
+    Return None if ``name`` is not a Hub name. A dry run passes a folder as ``outline``, which
+    receives a stand-in for weights that are not cached yet.
+    """
     if (address := parse_address(name, revision)) is None:
         return None
-    # The errors of the client's HTTP library have other classes in each of its releases.
+    # The client's HTTP errors have different classes in different releases, so all are caught.
     try:
         snapshot = current_snapshot(address)
     except Exception as error:
@@ -94,7 +98,7 @@ def _holds_weights(name: str) -> bool:
 
 
 def _raise_if_refused(address: Address, error: Exception) -> None:
-    """Raise if the Hub has answered that the model cannot be had."""
+    """Raise if the error means that the model is gated, private or missing."""
     if isinstance(error, errors.GatedRepoError):
         raise aq.FileAccessError(
             f"{address.repository} is gated: accept its terms on the Hub, then run `hf auth login`"
@@ -112,7 +116,10 @@ def _raise_if_refused(address: Address, error: Exception) -> None:
 
 
 def _disk_problem(error: Exception) -> str | None:
-    """The system's words for a full or unwritable disk. Xet's errors have these but no number."""
+    """Return the system's message if the error is about a full or unwritable disk.
+
+    The error's text is searched, because errors from Xet downloads have no errno.
+    """
     problems = (os.strerror(getattr(errno, code)) for code in _UNWRITABLE)
     return next((problem for problem in problems if problem in str(error)), None)
 
