@@ -1,3 +1,3 @@
-"""The bundled plugins. They use only the public names that anyone else has."""
+"""The bundled plugins. They use only anyquant's public API, as third-party plugins do."""
 
-import anyquant  # noqa: F401  (It makes the plugins' earlier paths importable.)
+import anyquant  # noqa: F401  (This import keeps the plugins' released module paths working.)

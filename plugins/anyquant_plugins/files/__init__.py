@@ -1,1 +1,1 @@
-"""Plugins that fetch, read and write files."""
+"""Plugins that read and write file formats."""

@@ -1,4 +1,4 @@
-"""NumPy's and PyTorch's own files of arrays."""
+"""Reads the array files of NumPy (.npy, .npz) and PyTorch (.bin, .pt, .pth)."""
 
 from anyquant import hookimpl
 from anyquant.extend import Register

@@ -1,4 +1,4 @@
-""".npy and .npz files: NumPy parses the headers, and the data is read here, whole or in rows."""
+"""Reads .npy and .npz files, whole or by rows. NumPy itself parses only their headers."""
 
 import io
 import math
@@ -13,60 +13,65 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import anyquant as aq
-from anyquant.extend import Array, ArraySpec, TensorInfo, file_access, is_shape, naming
+from anyquant.extend import ArraySpec, TensorInfo, file_access, is_shape, naming
 
 _LONGEST_HEADER = 16384
 _HEADER_READERS = {
     1: np.lib.format.read_array_header_1_0,
     2: np.lib.format.read_array_header_2_0,
-    3: np.lib.format.read_array_header_2_0,  # differs only in the field names of structured dtypes
+    # Version 3 differs only in how it encodes the field names of structured dtypes.
+    3: np.lib.format.read_array_header_2_0,
 }
-_MOST_GROWTH = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
-_LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the two fields that follow it
+_MAX_COMPRESSION_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
+# A zip member's local header ends with the lengths of the name and extra field that follow it.
+_LOCAL_HEADER = struct.Struct("<26xHH")
 _STEP = 1 << 22
 
 
 @dataclass(frozen=True)
 class _Stored:
-    """One array in .npy form."""
+    """The layout of one array in the .npy format."""
 
     info: TensorInfo
     dtype: np.dtype[Any]
     fortran: bool
-    start: int  # of the data, past the header
+    start: int  # The offset of the data from the start of the header.
 
     @classmethod
     def parse(cls, name: str, file: IO[bytes], length: int) -> "_Stored":
         header = io.BytesIO(file.read(_LONGEST_HEADER))
         try:
             shape, fortran, dtype = _HEADER_READERS[np.lib.format.read_magic(header)[0]](header)
-        except Exception as error:  # Python's parser of literals has many ways to fail
-            raise aq.FileFormatError(f"its .npy header is truncated or invalid: {error}") from None
+        except Exception as error:  # Parsing the header's literal can raise almost any error.
+            raise aq.FileFormatError(f"the .npy header is truncated or invalid: {error}") from None
         if not is_shape(list(shape)):
-            raise aq.FileFormatError(f"its shape {shape} is not that of any array")
+            raise aq.FileFormatError(f"the shape {shape} is not that of any array")
         try:
             expected = header.tell() + ArraySpec(dtype.name, shape).nbytes
         except aq.DTypeError:
             kind = (
                 "Python objects, which are never unpickled" if dtype.hasobject else f"dtype {dtype}"
             )
-            raise aq.FileFormatError(f"it holds {kind}; save plain numbers instead") from None
+            raise aq.FileFormatError(
+                f"the array holds {kind}; save plain numbers instead"
+            ) from None
         if expected != length:
             state = "is truncated" if expected > length else "has trailing bytes"
             raise aq.FileFormatError(
-                f"it {state}: its header describes {expected:,} bytes, but it has {length:,}"
+                f"the array {state}: its header describes {expected:,} bytes, but it has {length:,}"
             )
         reordered = fortran and sum(size > 1 for size in shape) > 1
         return cls(TensorInfo(name, shape, dtype.name), dtype, reordered, header.tell())
 
-    def read(self, file: IO[bytes], rows: range | None, base: int = 0) -> Array:
-        """From a file in which the header is at ``base``."""
+    def read(self, file: IO[bytes], rows: range | None, base: int = 0) -> NDArray[Any]:
+        """Read the array, or some of its rows, from a file whose .npy header is at ``base``."""
         shape = self.info.shape
         row = shape[1:][-1:]
 
-        def values(first: int, count: int) -> Array:
+        def values(first: int, count: int) -> NDArray[Any]:
             file.seek(base + self.start + first * self.dtype.itemsize)
             return _read_values(file, self.dtype, count)
 
@@ -85,18 +90,18 @@ class _Stored:
         return np.ascontiguousarray(columns.T)
 
 
-def _read_values(file: IO[bytes], dtype: np.dtype[Any], count: int) -> Array:
+def _read_values(file: IO[bytes], dtype: np.dtype[Any], count: int) -> NDArray[Any]:
     data = np.empty(count * dtype.itemsize, np.uint8)
-    for start in range(0, len(data), _STEP):  # a zip member is read through a copy
+    for start in range(0, len(data), _STEP):  # Small steps bound the copy that zipfile makes.
         piece = data[start : start + _STEP]
         if file.readinto(piece.data) != len(piece):  # type: ignore[attr-defined]
-            raise aq.FileFormatError("it ends before its data does")
+            raise aq.FileFormatError("the file ends before the array's data does")
     values = data.view(dtype)
     return values if dtype.isnative else values.byteswap(inplace=True).view(dtype.newbyteorder())
 
 
 class NpyFile:
-    """Its one array is named after the file."""
+    """An .npy file, whose one array is named after the file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -109,7 +114,7 @@ class NpyFile:
         with file_access("read", self.path), naming(str(self.path)), self.path.open("rb") as file:
             yield file
 
-    def read(self, name: str, rows: range | None = None) -> Array:
+    def read(self, name: str, rows: range | None = None) -> NDArray[Any]:
         with self._opened() as file:
             return self._stored.read(file, rows)
 
@@ -119,7 +124,7 @@ class NpzFile:
         self.path = path
         self._members: dict[str, tuple[zipfile.ZipInfo, _Stored]] = {}
         self._lock = threading.Lock()
-        self._current: tuple[str, IO[bytes] | Array] | None = None
+        self._current: tuple[str, IO[bytes] | NDArray[Any]] | None = None
         with self._reading(str(path)):
             self._archive = zipfile.ZipFile(path)
         for member in self._archive.infolist():
@@ -129,13 +134,14 @@ class NpzFile:
         self.tensors = {name: stored.info for name, (_, stored) in self._members.items()}
 
     def _add(self, member: zipfile.ZipInfo) -> None:
-        name, growth = member.filename.removesuffix(".npy"), _MOST_GROWTH.get(member.compress_type)
+        name = member.filename.removesuffix(".npy")
+        ratio = _MAX_COMPRESSION_RATIO.get(member.compress_type)
         if name in self._members:
-            raise aq.FileFormatError("it is in the archive twice")
-        if growth is None:
-            raise aq.FileFormatError("it is compressed in a way that NumPy does not write")
+            raise aq.FileFormatError("the array is in the archive twice")
+        if ratio is None:
+            raise aq.FileFormatError("the array is compressed in a way that NumPy does not write")
         room = min(member.compress_size, self.path.stat().st_size - member.header_offset)
-        if member.file_size > room * growth:
+        if member.file_size > room * ratio:
             raise aq.FileFormatError(f"{member.file_size:,} bytes cannot come from {room:,}")
         with self._archive.open(member) as file:
             self._members[name] = member, _Stored.parse(name, file, member.file_size)
@@ -150,7 +156,7 @@ class NpzFile:
             except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
                 raise aq.FileFormatError(f"the archive is truncated or damaged: {error}") from None
 
-    def read(self, name: str, rows: range | None = None) -> Array:
+    def read(self, name: str, rows: range | None = None) -> NDArray[Any]:
         member, stored = self._members[name]
         with self._lock, self._reading(f"{self.path}: {member.filename!r}"):
             if rows is None:
@@ -160,7 +166,7 @@ class NpzFile:
                     file.seek(member.header_offset)
                     skipped = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
                     return stored.read(file, rows, file.tell() + skipped)
-            # A compressed stream only runs forward, so it stays open for the next rows.
+            # A compressed stream is only fast to read forward, so it stays open for the next rows.
             if self._current is None or self._current[0] != name:
                 self._current = None
                 opened = self._whole(name) if stored.fortran else self._archive.open(member)
@@ -170,7 +176,7 @@ class NpzFile:
                 return held.reshape(stored.info.rows, held.shape[-1])[rows.start : rows.stop].copy()
             return stored.read(held, rows)
 
-    def _whole(self, name: str) -> Array:
+    def _whole(self, name: str) -> NDArray[Any]:
         member, stored = self._members[name]
         with self._archive.open(member) as file:
             return stored.read(file, None)

@@ -1,4 +1,4 @@
-"""Recognising NumPy's and PyTorch's files, alone or as a model folder's weights."""
+"""Recognizes NumPy and PyTorch files, alone or as the weights in a model folder."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,7 +39,7 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
         return None
     start = _start(path)
     if start.startswith(b"GGUF") or (start[5:9] == b"\0\0\0{" and not start.startswith(_ZIP)):
-        return None  # another reader's, safetensors in the second case, under one of our suffixes
+        return None  # The file is GGUF or safetensors despite its suffix, so another reader has it.
     if suffix in _PYTORCH:
         return _checkpoint(source, "pytorch", _pytorch_files([path]))
     _check_start(path, (_NPY, _ZIP), "NumPy")
@@ -51,7 +51,7 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
     checkpoint = _checkpoint(source, "npy", [NpyFile(path)])
     (info,) = checkpoint.tensors.values()
     if len(info.shape) == 2 and info.size and info.dtype in LARGEST_VALUE:
-        checkpoint.roles[info.name] = Role.LINEAR  # whatever the file is called
+        checkpoint.roles[info.name] = Role.LINEAR  # The file's name must not decide the role.
     return checkpoint
 
 

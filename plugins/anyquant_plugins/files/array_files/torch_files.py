@@ -1,4 +1,4 @@
-"""Files of ``torch.save``, through Torch's own loader of weights, which runs no pickled code."""
+"""Reads ``torch.save`` files with Torch's weights-only loader, which runs no pickled code."""
 
 import pickle
 import re
@@ -12,10 +12,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 import anyquant as aq
 from anyquant.extend import (
-    Array,
     ArraySpec,
     TensorInfo,
     dtype_name,
@@ -66,7 +66,7 @@ class TorchFile:
             message = f"{path}: only its weights are read, not {listed}"
             warnings.warn(message, aq.AnyquantWarning, stacklevel=1)
 
-    def read(self, name: str, rows: range | None = None) -> Array:
+    def read(self, name: str, rows: range | None = None) -> NDArray[Any]:
         info = self.tensors[name]
         shape = info.shape if rows is None else (len(rows), *info.shape[1:][-1:])
         size = ArraySpec(info.dtype, shape).nbytes
@@ -75,7 +75,7 @@ class TorchFile:
         tensor = contents.tensors.get(name)
         if tensor is None or (tensor.shape, dtype_name(tensor.dtype)) != (info.shape, info.dtype):
             raise aq.FileFormatError(f"{self.path} changed while it was being read")
-        # NumPy's memory: Torch's aligned allocations fragment the heap, and the peak creeps up.
+        # NumPy allocates, because Torch's aligned allocations fragment the heap and raise the peak.
         data = np.empty(size, np.uint8)
         if size:
             copy = torch.from_numpy(data).view(tensor.dtype).reshape(shape)
@@ -90,7 +90,10 @@ def _rows(tensor: torch.Tensor, info: TensorInfo, rows: range) -> torch.Tensor:
 
 
 def _can_map(path: Path) -> bool:
-    """Not the format before PyTorch 1.6, nor an archive that was compressed afterwards."""
+    """Return whether the file is an uncompressed zip archive, which Torch can memory-map.
+
+    Files from before PyTorch 1.6 are not zip archives. A TorchScript program raises an error.
+    """
     with path.open("rb") as file:
         if file.read(2) != b"PK":
             return False
@@ -100,55 +103,65 @@ def _can_map(path: Path) -> bool:
     except (zipfile.BadZipFile, RuntimeError, ValueError) as error:
         raise aq.FileFormatError(f"the archive is truncated or damaged: {error}") from None
     if any(member.filename.endswith("/constants.pkl") for member in members):
-        raise aq.FileFormatError("it is a TorchScript program; save the model's state_dict()")
+        raise aq.FileFormatError("the file is a TorchScript program; save the model's state_dict()")
     return all(member.compress_type == zipfile.ZIP_STORED for member in members)
 
 
-def _load(path: Path, mapped: bool) -> Any:
+def _load(path: Path, mapped: bool) -> object:
     try:
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except (PermissionError, FileNotFoundError):
         raise
-    except Exception as error:  # an unpickler fed damaged bytes fails in any way at all
+    except Exception as error:  # Unpickling damaged bytes can raise any error.
         if is_out_of_memory(error):
             error.add_note(f"This was while reading {path}, which is too large or damaged.")
             raise
         refused = isinstance(error, pickle.UnpicklingError)
         if found := refused and re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise aq.FileFormatError(
-                f"it holds a pickled {found[1]}, and pickled code is never run; "
+                f"the file holds a pickled {found[1]}, and pickled code is never run; "
                 "unless the file is truncated, save the model's state_dict() alone"
             ) from None
-        # Torch's own words for a refusal advise turning the protection off.
-        cause = "its pickle is not one of plain weights" if refused else repr(error)[:200]
-        raise aq.FileFormatError(f"it is truncated, damaged or foreign: {cause}") from None
+        # Torch's message is not shown, because it advises turning weights_only off.
+        cause = "Torch's weights-only loader rejects it" if refused else repr(error)[:200]
+        raise aq.FileFormatError(
+            f"the file is truncated, damaged or not from torch.save: {cause}"
+        ) from None
 
 
 def _described(name: str, tensor: torch.Tensor, length: int) -> TensorInfo:
     if tensor.is_quantized:
-        raise aq.FileFormatError("it is already quantized, by Torch; use the original model")
+        raise aq.FileFormatError(
+            "the tensor is already quantized, by Torch; use the original model"
+        )
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-        raise aq.FileFormatError("it is sparse, nested or without data; save a dense tensor")
+        raise aq.FileFormatError(
+            "the tensor is sparse, nested or without data; save a dense tensor"
+        )
     info = TensorInfo(name, tuple(tensor.shape), dtype_name(tensor.dtype))
     try:
         fits = is_shape(list(info.shape)) and info.nbytes <= length
     except aq.DTypeError:
         raise aq.FileFormatError(f"anyquant cannot read dtype {info.dtype}") from None
     if not fits:
-        raise aq.FileFormatError(f"its shape {info.shape} exceeds the file's {length:,} bytes")
+        raise aq.FileFormatError(f"the shape {info.shape} exceeds the file's {length:,} bytes")
     return info
 
 
 class _Contents:
-    """What was saved: tensors under dotted names, and the names of everything else."""
+    """The tensors of a file by dotted name, and the names of its other entries."""
 
     def __init__(self, length: int) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self.others: list[str] = []
-        self._entries_left = length  # a pickle can refer to one container any number of times
+        # A pickle can refer to one container many times, so the file's size bounds the walk.
+        self._entries_left = length
 
-    def gather(self, saved: Any, stem: str) -> None:
-        """Of a training checkpoint, only the model. A lone tensor is named after its file."""
+    def gather(self, saved: object, stem: str) -> None:
+        """Collect the tensors in a loaded object.
+
+        Only the model is taken from a training checkpoint. A lone tensor is named ``stem``.
+        """
         if isinstance(saved, Mapping):
             wrappers = [key for key in _WRAPPERS if isinstance(saved.get(key), Mapping)]
             if wrappers:
@@ -156,10 +169,10 @@ class _Contents:
                 saved = saved[wrappers[0]]
         self._add(saved, () if isinstance(saved, Mapping | list | tuple) else (stem,))
 
-    def _add(self, value: Any, keys: tuple[str, ...]) -> None:
+    def _add(self, value: object, keys: tuple[str, ...]) -> None:
         self._entries_left -= 1
         if len(keys) > _DEEPEST or self._entries_left < 0:
-            raise aq.FileFormatError("its containers are nested without end")
+            raise aq.FileFormatError("the file's containers are nested without end")
         name = ".".join(keys)
         if isinstance(value, Mapping | list | tuple):
             for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):

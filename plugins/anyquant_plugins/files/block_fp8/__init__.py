@@ -1,4 +1,4 @@
-"""Block-FP8 checkpoints, whose scales are named ``weight_scale_inv``."""
+"""Reads block-FP8 checkpoints, whose scales are named ``weight_scale_inv``."""
 
 from anyquant import hookimpl
 from anyquant.extend import Register

@@ -1,4 +1,4 @@
-"""Reading a model folder whose ``quant_method`` is "fp8"."""
+"""Reads a model folder whose ``quant_method`` is "fp8"."""
 
 import dataclasses
 import math
@@ -46,7 +46,7 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
         sum(shard.size for shard in source.shards),
         inputs,
         dict.fromkeys(cached, aq.get_scheme("fp8_e4m3")),
-        read if all(_stacks(tensors[name]) for name in scales) else None,
+        read if all(_can_read_by_rows(tensors[name]) for name in scales) else None,
     )
 
 
@@ -61,7 +61,10 @@ def _tile(source: Source, config: dict[str, Any]) -> tuple[int, int]:
 
 
 def _scale_names(source: Source) -> dict[str, str]:
-    """Each weight that has scales, and their name. Despite ``_inv``, they all multiply."""
+    """Map each quantized weight to the name of its scale.
+
+    Every scale multiplies the codes, even one whose name ends in ``_inv``.
+    """
     found = {}
     for name in source.arrays:
         spellings = [f"{name}_scale_inv", f"{name}_scale", f"{module_name(name)}.scale"]
@@ -84,7 +87,7 @@ def _scheme(weight: TensorInfo, scale: TensorInfo, tile: tuple[int, int]) -> aq.
     storage = "e8m0" if scale.dtype in _EXPONENTS else scale.dtype
     tiled = aq.get_scheme(aq.Scheme(aq.get_format(weight.dtype), tile), scale_dtype=storage)
     *stack, rows, _ = weight.shape
-    if stack and scale.shape in ((*stack,), (*stack, 1, 1)):  # one for each expert
+    if stack and scale.shape in ((*stack,), (*stack, 1, 1)):  # Each expert has one scale.
         return dataclasses.replace(tiled, block=(rows, None))
     if scale.shape == tiled.scale_shape(weight.shape):
         return tiled
@@ -99,17 +102,20 @@ def _scheme(weight: TensorInfo, scale: TensorInfo, tile: tuple[int, int]) -> aq.
 
 
 def _input_scheme(info: TensorInfo, static: bool, config: dict[str, Any]) -> aq.Scheme | None:
-    """Dynamic inputs have a scale for each token and each column of tiles."""
+    """Return the scheme of a layer's input, or None if anyquant cannot reproduce it.
+
+    Static inputs have one scale. Dynamic inputs have one per token and per column of tiles.
+    """
     assert info.scheme is not None
     if static:
         return aq.Scheme(info.scheme.element)
-    if config.get("scale_fmt") == "ue8m0":  # runtimes round those scales up, by a rule of their own
+    if config.get("scale_fmt") == "ue8m0":  # Runtimes round these scales up by their own rule.
         return None
     return aq.Scheme(info.scheme.element, info.scheme.block_shape(info.shape)[-1:])
 
 
-def _stacks(info: TensorInfo) -> bool:
-    """Whether its tiles stay whole when all its rows are taken as one matrix."""
+def _can_read_by_rows(info: TensorInfo) -> bool:
+    """Return whether the tiles stay whole when the leading axes are flattened into rows."""
     assert info.scheme is not None
     height = info.scheme.block_shape(info.shape)[-2]
     return math.prod(info.shape[:-2]) == 1 or info.shape[-2] % (height or 1) == 0

@@ -1,4 +1,4 @@
-"""Text for calibration and evaluation: plain text, JSON Lines, CSV and Parquet."""
+"""Reads calibration and evaluation text from plain text, JSON Lines, CSV and Parquet files."""
 
 from anyquant import hookimpl
 from anyquant.extend import Register

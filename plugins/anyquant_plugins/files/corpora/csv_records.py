@@ -1,4 +1,4 @@
-"""The rows of a CSV file as records, named by its header."""
+"""Reads the rows of a CSV file as records, keyed by the header's column names."""
 
 import csv
 import json
@@ -9,9 +9,9 @@ from typing import Any
 from anyquant import FileFormatError
 from anyquant_plugins.files.corpora.records import CHAT_KEYS, Located, field_name, names_a_document
 
-# A single column is split at no character: its text may hold any delimiter, without quotes.
+# NUL is tried first, so that the unquoted text of a single column may hold any other delimiter.
 _DELIMITERS = ("\0", ",", ";", "\t", "|")
-_LINES_SEARCHED = 20  # titles and empty rows may stand above the header
+_LINES_SEARCHED = 20  # Titles and empty rows may come before the header.
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -26,14 +26,14 @@ def csv_records(chunks: Iterator[str], name: str) -> Iterator[Located]:
         try:
             if (row := _next_row(reader)) is None:
                 return
-            if "".join(row).strip() and row != header:  # files that were joined repeat the header
+            if "".join(row).strip() and row != header:  # Concatenated files repeat the header.
                 yield place, _record(header, row)
         except csv.Error as error:
             raise FileFormatError(f"{name}, {place}: the row cannot be read: {error}") from None
 
 
 def _header(lines: Iterator[str], name: str) -> tuple[int, str, list[str]]:
-    """The first line that names a column of text: its number, its separator and its cells."""
+    """Return the number, separator and cells of the first line that names a text column."""
     first = ""
     for number, line in enumerate(islice(lines, _LINES_SEARCHED), 1):
         first = first or line.strip()
@@ -61,7 +61,7 @@ def _record(header: list[str], row: list[str]) -> dict[str, Any]:
 
 
 def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
-    """The csv module limits a cell's length for the whole process, so the limit is put back."""
+    """Read a row without the csv module's cell size limit, then restore that global limit."""
     limit = csv.field_size_limit(_LONGEST_CELL)
     try:
         return next(reader, None)

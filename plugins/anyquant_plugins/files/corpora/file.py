@@ -1,4 +1,4 @@
-"""A file of documents in any of the formats, gzipped or not."""
+"""Reads a corpus from a file in any of the supported formats, which may be gzipped."""
 
 import gzip
 import hashlib
@@ -42,17 +42,17 @@ class CorpusFile(Corpus):
     name: str
     path: Path
     format: Format = "text"
-    longest: int = _START  # each text is cut to this many characters
-    piped: bytes | None = field(default=None, repr=False)  # a pipe can be read only once
+    longest: int = _START  # Each text is cut to this many characters.
+    piped: bytes | None = field(default=None, repr=False)  # A pipe is read once, and kept here.
 
     @property
     def has_records(self) -> bool:
-        """If not, the file is one running text."""
+        """Whether the file holds separate records rather than one continuous text."""
         return self.format != "text"
 
     @property
     def documents(self) -> Generator[Document, None, None]:
-        """The documents that are not blank, each read when it is asked for."""
+        """The documents that are not blank, read lazily."""
         with self._opened() as file:
             for place, record in self._records(file):
                 with naming(f"{self.name}, {place}"):
@@ -62,7 +62,7 @@ class CorpusFile(Corpus):
                     yield document
 
     def is_cut(self, document: Document) -> bool:
-        """Whether the file may hold more of the document than was read."""
+        """Return whether the file may hold more of the document than was read."""
         return any(len(text) == self.longest for text in _texts(document))
 
     def first_tokens(self, model: LanguageModel, count: int) -> list[int]:
@@ -77,7 +77,7 @@ class CorpusFile(Corpus):
             longest *= 2
 
     def _tokens_until_cut(self, model: LanguageModel, count: int) -> tuple[list[int], bool]:
-        """Tokenize documents until there are ``count`` tokens or one is cut, and say if one was."""
+        """Return the tokens up to ``count`` or the first cut document, and whether one was cut."""
         tokens: list[int] = []
         with closing(self.documents) as documents:
             for document in documents:
@@ -88,7 +88,7 @@ class CorpusFile(Corpus):
         return tokens, False
 
     def fingerprint(self) -> str:
-        """A value that changes when the file does, found without reading all of the file."""
+        """Return a value that changes when the file does, without reading the whole file."""
         if self.piped is not None:
             return hashlib.sha256(self.piped).hexdigest()
         with self._opened() as file:
@@ -127,7 +127,7 @@ class CorpusFile(Corpus):
             if _peek(file).startswith(_PARQUET_START):
                 return "parquet"
             if _FORMATS.get(suffix) == "parquet":
-                with open_regular(self.path):  # This names a Git LFS pointer as the cause.
+                with open_regular(self.path):  # This raises a clear error for a Git LFS pointer.
                     return "parquet"
             if _RECORD_START.match(_at_least(_START, text_chunks(file, self.path))):
                 return "json"

@@ -1,4 +1,4 @@
-"""The records of JSON Lines or of a JSON array, parsed one at a time."""
+"""Parses the records of a JSON Lines file or a JSON array, one at a time."""
 
 import json
 import re
@@ -10,13 +10,16 @@ from anyquant.extend import is_too_deep
 from anyquant_plugins.files.corpora.records import Located, is_message
 
 _SPACE = re.compile(r"\s*")
-# This stops at the closing quote, or before an escape of which the text holds only a part.
+# This stops at the closing quote, or before an escape sequence that the buffer cuts off.
 _STRING_BODY = re.compile(r'(?:[^"\\]++|\\u[^"\\]{4}|\\[^u])*+')
 _LONGEST_ESCAPE = len(r"\ud83d\ude00")
 
 
 def json_records(chunks: Iterator[str], name: str, longest: int) -> Iterator[Located]:
-    """A record may span lines. A string may lose what follows its first ``longest`` characters."""
+    """Yield each record with its location. A record may span several lines.
+
+    A string may be cut anywhere after its first ``longest`` characters.
+    """
     parser = _Parser(chunks, name, _LONGEST_ESCAPE * (longest + 1))
     while following := parser.peek():
         place = f"line {parser.line}"
@@ -25,7 +28,7 @@ def json_records(chunks: Iterator[str], name: str, longest: int) -> Iterator[Loc
             continue
         items = parser.items()
         for number, item in enumerate(items, 1):
-            if number == 1 and is_message(item):  # the array is one chat
+            if number == 1 and is_message(item):  # The whole array is one chat.
                 yield place, [item, *items]
             else:
                 yield f"record {number}", item
@@ -40,14 +43,14 @@ class _Parser:
         self._text, self._position, self.line = "", 0, 1
 
     def peek(self) -> str:
-        """The next character that is not white space, or "" at the end of the file."""
+        """Skip white space and return the next character, or "" at the end of the file."""
         while True:
             self._advance(_end_of(_SPACE, self._text, self._position))
             if self._position < len(self._text) or not self._read_more():
                 return self._text[self._position : self._position + 1]
 
     def items(self) -> Iterator[Any]:
-        """The values of the array that starts here."""
+        """Yield the values of the array that starts at the current position."""
         self._position += 1
         if self.peek() != "]":
             yield self.value()
@@ -77,7 +80,7 @@ class _Parser:
         return value
 
     def _read_past(self, error: json.JSONDecodeError) -> bool:
-        """Read on if the end of the buffer may have caused the error, and say whether it did."""
+        """Read more if the buffer's end may have caused the error, and return whether to retry."""
         if error.msg.startswith("Unterminated string"):
             if len(self._text) - error.pos > self._longest_string:
                 return self._skip_rest_of_string(error.pos + 1)

@@ -1,4 +1,4 @@
-"""The rows of a Parquet file as records, read a few at a time."""
+"""Reads the rows of a Parquet file as records, a few at a time."""
 
 import io
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The document that a record holds, whichever format the record came from."""
+"""Extracts the text or chat from a record, whichever file format the record came from."""
 
 import json
 from collections.abc import Iterable
@@ -7,8 +7,8 @@ from typing import Any
 
 from anyquant import FileFormatError
 
-Document = str | list[dict[str, Any]]  # text, or a chat's messages
-Located = tuple[str, Any]  # where a record is in its file, such as "line 3", and the record
+Document = str | list[dict[str, Any]]  # A text, or a chat's messages.
+Located = tuple[str, Any]  # A location in the file, such as "line 3", and the record there.
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
 _EXCHANGES = (
@@ -44,7 +44,7 @@ def document_of(record: Any) -> Document:
     for key in _OTHER_TEXT_KEYS:
         if isinstance(fields.get(key), str) and not is_message(record):
             return document_of(fields[key])
-    if fields.get("text", "") is None:  # as a table's empty cell is exported
+    if fields.get("text", "") is None:  # Tables export an empty cell as null.
         return ""
     found = f"has the keys {', '.join(fields)}" if fields else f"is {_shown(record)[:40]}"
     raise FileFormatError(f'a record needs a "text" string or a "messages" list; this one {found}')
@@ -55,7 +55,7 @@ def field_name(key: str) -> str:
 
 
 def names_a_document(columns: Iterable[str]) -> bool:
-    """Whether a table with these columns can hold documents."""
+    """Return whether a table with these columns can hold documents."""
     names = set(map(field_name, columns))
     alone = not names.isdisjoint(("text", *CHAT_KEYS, *_OTHER_TEXT_KEYS))
     return alone or any(map(names.issuperset, _EXCHANGES))
@@ -79,7 +79,7 @@ def _message(record: Any) -> dict[str, Any]:
     fields = _fields(record)
     role = fields.pop("from", None) or fields.get("role")
     content = fields.pop("value", fields.get("content"))
-    if isinstance(content, list):  # in parts, of which images have no text
+    if isinstance(content, list):  # The content is in parts, and only the text parts are kept.
         parts = (part if isinstance(part, str) else _fields(part).get("text") for part in content)
         content = "".join(part for part in parts if isinstance(part, str))
     if content is None and fields.get("tool_calls"):
@@ -94,5 +94,5 @@ def _message(record: Any) -> dict[str, Any]:
 
 
 def _whole_characters(text: str) -> str:
-    """JSON can hold half of an emoji, which tokenizers refuse."""
+    """Replace lone surrogates, which JSON can hold and tokenizers refuse."""
     return text.encode(errors="replace").decode()

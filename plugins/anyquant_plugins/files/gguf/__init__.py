@@ -1,4 +1,4 @@
-"""GGUF files, which llama.cpp runs."""
+"""Reads and writes GGUF files, the model format of llama.cpp."""
 
 from importlib.util import find_spec
 

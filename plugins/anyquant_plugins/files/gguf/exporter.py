@@ -1,4 +1,4 @@
-"""Writing one GGUF file from a Hugging Face model, or from another GGUF file."""
+"""Writes a GGUF file from a Hugging Face model or from another GGUF file."""
 
 import dataclasses
 from collections import defaultdict
@@ -53,20 +53,20 @@ class GgufExporter(StreamingExporter):
             kept |= dict.fromkeys(dropped, "left out, as llama.cpp computes it")
             tensors = [info for info in tensors if info.name not in dropped]
         for_tables = get_scheme("q8_0") if plan.scheme.scaled else plan.scheme
-        amended, fallen = [], defaultdict(list)
+        amended, fallbacks = [], defaultdict(list)
         for info in tensors:
             scheme = info.scheme
             if scheme is None and _is_default_table(info.name, plan):
                 scheme = for_tables
                 del kept[info.name]
             if scheme is not None and (fits := fitting(scheme, info.shape[-1])) != scheme:
-                fallen[scheme, info.shape[-1], fits].append(info.name)
+                fallbacks[scheme, info.shape[-1], fits].append(info.name)
                 scheme = fits
             amended.append(dataclasses.replace(info, scheme=scheme))
         notices = [
             f"Rows of {width} are not whole blocks of {wanted}, so {fits} is used for "
             f"{some_of(names, _NAMED)}."
-            for (wanted, width, fits), names in fallen.items()
+            for (wanted, width, fits), names in fallbacks.items()
         ]
         return dataclasses.replace(plan, tensors=amended, kept=kept, notices=plan.notices + notices)
 
@@ -82,7 +82,7 @@ class GgufExporter(StreamingExporter):
         return {"": Contents(plan).lay_out()}
 
     def row_multiple(self, plan: Plan, info: TensorInfo) -> int:
-        """The size of the heads whose rows are reordered, if any are."""
+        """Return the head size if the tensor's rows are reordered for RoPE, or else 1."""
         if plan.checkpoint.format == FORMAT or not is_rotated(info.name):
             return 1
         model = model_of(plan.checkpoint)
@@ -100,12 +100,12 @@ class GgufExporter(StreamingExporter):
                 if stored_type(plan, info) == "f32":
                     data = data.astype(np.float32, copy=False)
         if (head := self.row_multiple(plan, info)) > 1:
-            # Whole rows of finished blocks move, so nothing is rounded again.
+            # llama.cpp's RoPE needs each head's halves interleaved. Moving rows keeps blocks whole.
             data = data.reshape(value.shape[0] // head, 2, head // 2, -1).swapaxes(1, 2)
         return [data]
 
 
 def _is_default_table(name: str, plan: Plan) -> bool:
-    """Whether this is the token embedding or the head, and the user said nothing of it."""
+    """Return whether this is the token embedding or the head, and no option decides its scheme."""
     role = plan.roles.get(name)
     return role in _TABLES and plan.kept.get(name) == role and not name.endswith("wpe.weight")

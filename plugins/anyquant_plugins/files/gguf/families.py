@@ -1,4 +1,4 @@
-"""The Hugging Face models that can be exported, and their sizes."""
+"""The Hugging Face model families that can be exported, and a model's sizes from its config."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,9 +10,10 @@ from anyquant_plugins.files.gguf.settings import Settings
 
 @dataclass(frozen=True)
 class Family:
-    architecture: str  # llama.cpp's name
-    interleaves: bool = False  # whether llama.cpp rotates neighbours, not a head's two halves
-    defaults: dict[str, Any] = field(default_factory=dict)  # transformers', for absent keys
+    architecture: str  # This is llama.cpp's name for the family.
+    interleaves: bool = False  # Whether llama.cpp's RoPE pairs neighbours instead of halves.
+    # These are the values that transformers uses for keys that the config lacks.
+    defaults: dict[str, Any] = field(default_factory=dict)
 
 
 _FAMILIES = {

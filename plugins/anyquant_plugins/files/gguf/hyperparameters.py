@@ -1,19 +1,19 @@
-"""A model's config as GGUF's metadata. Settings that llama.cpp would ignore are refused."""
+"""Writes a model's config as GGUF metadata, and refuses settings that llama.cpp would ignore."""
 
 import math
 
 import numpy as np
 from gguf import GGUFWriter, RopeScalingType
+from numpy.typing import NDArray
 
-from anyquant.extend import Array
 from anyquant_plugins.files.gguf.families import Model
 from anyquant_plugins.files.gguf.settings import Settings
 
-_UNROTATED_EVERY = 4  # in SmolLM3, where llama.cpp has it fixed
+_UNROTATED_EVERY = 4  # llama.cpp always skips RoPE in every fourth layer of SmolLM3.
 
 
 def add_hyperparameters(writer: GGUFWriter, model: Model) -> list[str]:
-    """Returns notices for the user."""
+    """Add the model's sizes and settings to the writer, and return notices for the user."""
     window, notices = _sliding_window(model), []
     if window < model.context:
         notices.append(
@@ -32,12 +32,12 @@ def add_hyperparameters(writer: GGUFWriter, model: Model) -> list[str]:
     return notices
 
 
-def computed_tensors(model: Model) -> dict[str, Array]:
-    """The float32 tensors that GGUF has in place of settings."""
+def computed_tensors(model: Model) -> dict[str, NDArray[np.float32]]:
+    """Return the float32 tensors that GGUF stores in place of some settings."""
     rope = _rope(model.config)
     if _rope_type(rope) != "llama3":
         return {}
-    # Llama 3 slows the pairs that turn few times within the original context.
+    # Llama 3 lowers the RoPE frequencies that complete few turns within the original context.
     exponents = np.arange(0, model.head_size, 2) / model.head_size
     frequencies = _rope_base(model.config) ** -exponents
     turns = frequencies * rope.count("original_max_position_embeddings") / (2 * math.pi)
@@ -83,7 +83,7 @@ def _sliding_window(model: Model) -> int:
 
 
 def _rope(config: Settings) -> Settings:
-    """transformers 5 writes ``rope_parameters``, and lets the older key override it."""
+    """Return the RoPE settings. As in transformers 5, the older ``rope_scaling`` key wins."""
     return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
 
 
@@ -105,10 +105,10 @@ def _add_rope(writer: GGUFWriter, model: Model) -> None:
     writer.add_rope_dimension_count(model.head_size)
     writer.add_rope_freq_base(_rope_base(model.config))
     match _rope_type(rope):
-        case "default" | "dynamic":  # the latter changes nothing within the context length
+        case "default" | "dynamic":  # Dynamic scaling has no effect within the context length.
             pass
         case "llama3" if model.architecture == "llama":
-            pass  # it is a computed tensor
+            pass  # computed_tensors stores this scaling.
         case "linear":
             writer.add_rope_scaling_type(RopeScalingType.LINEAR)
             writer.add_rope_scaling_factor(rope.number("factor"))
@@ -133,6 +133,6 @@ def _add_yarn(writer: GGUFWriter, rope: Settings, context: int) -> None:
     wanted = gain()
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         wanted = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
-    # llama.cpp applies the usual gain itself, and this on top.
+    # llama.cpp applies YaRN's default attention factor itself, so only the remainder is stored.
     if (rest := rope.number("attention_factor", wanted) / gain()) != 1:
         writer.add_rope_scaling_attn_factors(rest)

@@ -1,4 +1,4 @@
-"""A plan's file: the header, as the gguf package writes it, and each tensor's place."""
+"""Lays out a GGUF file: the header, which the gguf package writes, and each tensor's offset."""
 
 import io
 from pathlib import Path
@@ -12,9 +12,10 @@ from gguf import (
     LlamaFileType,
     WriterState,
 )
+from numpy.typing import NDArray
 
 from anyquant import CheckpointError, FileFormatError
-from anyquant.extend import Array, FileLayout, Plan, Span, TensorInfo
+from anyquant.extend import FileLayout, Plan, Span, TensorInfo
 from anyquant_plugins.files.gguf.families import model_of
 from anyquant_plugins.files.gguf.hyperparameters import add_hyperparameters, computed_tensors
 from anyquant_plugins.files.gguf.parsing import Stored, parse_header, read_span
@@ -24,7 +25,7 @@ from anyquant_plugins.files.gguf.tensor_types import DTYPES, type_of
 from anyquant_plugins.files.gguf.tokenizer.metadata import add_tokenizer
 
 _TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
-# The nearest of llama.cpp's mixtures, which is all that a file can call itself.
+# A file's type must be one of llama.cpp's mixes, so these schemes take the nearest one.
 _FILE_TYPES = {"q4_k": "q4_k_s", "q5_k": "q5_k_s"}
 _ENTRY_COUNT = slice(16, 24)
 
@@ -41,12 +42,15 @@ def stored_type(plan: Plan, info: TensorInfo) -> str:
 
 
 class Contents:
-    """Everything but the planned tensors' values. Making it checks the model and its tokenizer."""
+    """Everything in the file except the planned tensors' values.
+
+    The constructor raises if the model or its tokenizer cannot be exported.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self.notices: list[str] = []
         self._copied: list[bytearray] = []
-        self._computed: dict[str, Array] = {}
+        self._computed: dict[str, NDArray[np.float32]] = {}
         self._stored = {i.name: Stored(stored_type(plan, i), i.shape) for i in plan.tensors}
         self._names = {name: name for name in self._stored}
         self._writer = GGUFWriter(None, "")
@@ -60,7 +64,7 @@ class Contents:
         self._source = plan.checkpoint.source.name
 
     def _copy_metadata(self, path: Path) -> None:
-        """As bytes: the writer has no way to say an empty or a nested array's type."""
+        """Copy the metadata as bytes, as the writer cannot type an empty or nested array."""
         header, own = (
             parse_header(path),
             (Keys.General.FILE_TYPE, Keys.General.QUANTIZATION_VERSION),
@@ -78,7 +82,7 @@ class Contents:
         self._computed = computed_tensors(model)
 
     def lay_out(self) -> FileLayout:
-        """Can be called once."""
+        """Return the file's layout. This uses up the writer, so call it only once."""
         alignment = self._writer.data_alignment
         computed = {name: Stored("f32", array.shape) for name, array in self._computed.items()}
         planned = {self._names[name]: stored for name, stored in self._stored.items()}
@@ -100,7 +104,7 @@ class Contents:
         buffer.writelines(self._copied)
         try:
             writer.write_kv_data_to_file()
-        except UnicodeEncodeError as error:  # JSON can escape half of a surrogate pair
+        except UnicodeEncodeError as error:  # JSON can hold a lone surrogate.
             raise FileFormatError(
                 f"{self._source}: its tokenizer has text that is not Unicode: {error.object!r:.80}"
             ) from None

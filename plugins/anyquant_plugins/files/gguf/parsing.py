@@ -1,6 +1,6 @@
-"""A GGUF file's header, checked against the file's length.
+"""Parses a GGUF file's header, and checks it against the file's length.
 
-The gguf package's reader believes every count, and maps the file with an array for each token.
+The gguf package's reader is not used: it trusts every count, and makes an array for each token.
 """
 
 import math
@@ -36,7 +36,7 @@ _AGAIN = "copy or download it again"
 
 
 class Stored(NamedTuple):
-    """A tensor in a file. Its type is ggml's name in lower case, and its shape in C order."""
+    """A tensor in a GGUF file. ``type`` is ggml's name in lower case; ``shape`` is in C order."""
 
     type: str
     shape: Shape
@@ -52,10 +52,10 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Header:
-    entries: dict[str, Span]  # each key with its value
+    entries: dict[str, Span]  # The bytes of each metadata entry, including its key.
     alignment: int
     tensors: dict[str, Stored]
-    offsets: dict[str, int]  # from the start of the file
+    offsets: dict[str, int]  # These count from the start of the file.
     file_size: int
 
 
@@ -92,7 +92,7 @@ class _Parser:
             self._fail(f"is one of {parts} parts; join them with `llama-gguf-split --merge`")
         alignment = numbers.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
-            self._fail("has an alignment that is no power of two")
+            self._fail("has an alignment that is not a power of two")
 
         tensors, offsets = {}, {}
         for _ in range(tensor_count):
@@ -116,7 +116,7 @@ class _Parser:
             self._fail(f"is GGUF version {number}, and anyquant reads versions 2 and 3")
 
     def _value(self, kind: int, key: str, depth: int = 0) -> Any:
-        """A number. Strings and arrays are passed over."""
+        """Read and return a numeric value. Skip a string or an array, and return None."""
         if kind in _NUMBERS:
             return self._number(_NUMBERS[kind])
         if kind == GGUFValueType.STRING:

@@ -1,15 +1,17 @@
-"""A GGUF file as a checkpoint, under its own tensor names."""
+"""Reads a GGUF file as a checkpoint, keeping the GGUF tensor names."""
 
 import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from anyquant import FileFormatError, Int, QuantizedTensor, Scheme, get_scheme, use_backend
-from anyquant.extend import LARGEST_VALUE, Array, Checkpoint, Role, Source, Span, TensorInfo
+from anyquant.extend import LARGEST_VALUE, Checkpoint, Role, Source, Span, TensorInfo
 from anyquant_plugins.files.gguf.parsing import Header, Stored, parse_header, read_span
 from anyquant_plugins.files.gguf.tensor_types import DTYPES
 from anyquant_plugins.precisions.ggml import from_bytes
@@ -33,7 +35,7 @@ _ROLES = {
 
 @dataclass(frozen=True)
 class _UnknownBlocks(Scheme):
-    """Stands for a type that can be listed, and is known to be quantized, but is not decoded."""
+    """A placeholder scheme for a quantized ggml type that anyquant can list but not decode."""
 
     label: str = ""
 
@@ -55,7 +57,7 @@ class _File:
     path: Path
     header: Header
 
-    def read(self, name: str, rows: range | None = None) -> Array | QuantizedTensor:
+    def read(self, name: str, rows: range | None = None) -> NDArray[Any] | QuantizedTensor:
         stored, offset = self.header.tensors[name], self.header.offsets[name]
         if stored.type not in DTYPES and stored.type not in SCHEMES:
             raise FileFormatError(
@@ -91,7 +93,7 @@ def _info(name: str, stored: Stored) -> TensorInfo:
 
 
 def _role(info: TensorInfo) -> Role:
-    """Linear layers, the embedding and the head are the tensors that llama-quantize takes."""
+    """Return the tensor's role. LINEAR, EMBEDDING and HEAD are what llama-quantize quantizes."""
     if info.dtype not in LARGEST_VALUE:
         return Role.NOT_FLOAT
     if info.size == 0:

@@ -1,4 +1,4 @@
-"""Values from a config file, each checked as it is taken."""
+"""Reads values from a JSON config, and checks the type of each."""
 
 import math
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from anyquant import CheckpointError, FileFormatError
 
 @dataclass(frozen=True)
 class Settings:
-    """A null counts as absent."""
+    """The values of a JSON object in the file at ``path``. A null counts as absent."""
 
     path: Path
     values: Mapping[str, Any]
@@ -49,7 +49,7 @@ class Settings:
         return Settings(self.path, value)
 
     def require(self, key: str, *allowed: Any) -> None:
-        """Refuse a setting that llama.cpp would ignore."""
+        """Raise unless the key is absent or has a value that llama.cpp implements."""
         if self.get(key, allowed[0]) not in allowed:
             self.refuse(f"{key} = {self.get(key)!r}")
 

@@ -1,4 +1,4 @@
-"""What llama.cpp calls each of a model's tensors, and the shape that it expects."""
+"""Maps a model's tensors to the names and shapes that llama.cpp expects."""
 
 import re
 from collections.abc import Iterator
@@ -14,36 +14,39 @@ _ROTATED = re.compile(r"\.[qk]_proj\.(weight|bias)$")
 
 
 class _Module(NamedTuple):
-    theirs: str
-    shape: Shape  # of its weight, as (out, in)
+    gguf_name: str
+    shape: Shape  # The weight's shape, as (outputs, inputs).
     biased: bool = False
 
 
 def is_recomputed(name: str) -> bool:
-    """Whether a tensor is a mask or a table that older checkpoints store and runtimes make."""
+    """Return whether the tensor is an attention mask or RoPE table, which llama.cpp recomputes."""
     return _RECOMPUTED.search(name) is not None
 
 
 def is_rotated(name: str) -> bool:
+    """Return whether the tensor belongs to a query or key projection, which RoPE follows."""
     return _ROTATED.search(name) is not None
 
 
 def gguf_names(plan: Plan, model: Model) -> dict[str, str]:
-    """Each planned tensor's name in the file, once all are known to be what the config says."""
+    """Map each planned tensor to its GGUF name. Raise if the tensors do not match the config."""
     source = plan.checkpoint.source.name
     unplaced = {_PREFIX.sub("", info.name): info for info in plan.tensors}
     if len(unplaced) < len(plan.tensors):
         raise CheckpointError(f"{source} has tensors both with and without the model's prefix")
     names = {}
-    for ours, theirs, shape in _tensors(model, "lm_head.weight" in unplaced):
-        info = unplaced.pop(ours, None)
+    for hf_name, gguf_name, shape in _tensors(model, "lm_head.weight" in unplaced):
+        info = unplaced.pop(hf_name, None)
         if info is None:
-            raise CheckpointError(f"{source} lacks the tensor {ours}, which its config calls for")
+            raise CheckpointError(
+                f"{source} lacks the tensor {hf_name}, which its config calls for"
+            )
         if info.shape != shape:
             raise CheckpointError(
                 f"{source}: {info.name} has shape {info.shape}, but its config calls for {shape}"
             )
-        names[info.name] = theirs
+        names[info.name] = gguf_name
     for info in unplaced.values():
         raise CheckpointError(
             f"{source} has the tensor {info.name}, for which llama.cpp's {model.architecture} "
@@ -53,7 +56,10 @@ def gguf_names(plan: Plan, model: Model) -> dict[str, str]:
 
 
 def _tensors(model: Model, has_head: bool) -> Iterator[tuple[str, str, Shape]]:
-    """Lazily, so that an absurd number of layers ends at the first one missing."""
+    """Yield the Hugging Face name, GGUF name and shape of each tensor that the config implies.
+
+    This is lazy, so a config with an absurd number of layers fails at the first missing one.
+    """
     table = (model.vocabulary, model.width)
     if model.architecture == "gpt2":
         stack, block = "h", _gpt2_block(model)
@@ -76,12 +82,16 @@ def _tensors(model: Model, has_head: bool) -> Iterator[tuple[str, str, Shape]]:
 
 
 def _parameters(
-    modules: dict[str, _Module], ours: str, theirs: str
+    modules: dict[str, _Module], hf_prefix: str, gguf_prefix: str
 ) -> Iterator[tuple[str, str, Shape]]:
     for name, module in modules.items():
-        yield f"{ours}{name}.weight", f"{theirs}{module.theirs}.weight", module.shape
+        yield f"{hf_prefix}{name}.weight", f"{gguf_prefix}{module.gguf_name}.weight", module.shape
         if module.biased:
-            yield f"{ours}{name}.bias", f"{theirs}{module.theirs}.bias", module.shape[:1]
+            yield (
+                f"{hf_prefix}{name}.bias",
+                f"{gguf_prefix}{module.gguf_name}.bias",
+                module.shape[:1],
+            )
 
 
 def _gpt2_block(model: Model) -> dict[str, _Module]:

@@ -1,4 +1,4 @@
-"""ggml's tensor types, by their names in lower case, and what each is here."""
+"""Maps ggml's tensor types, named in lower case, to anyquant's dtypes and schemes."""
 
 from anyquant import Scheme, SchemeError, get_scheme
 from anyquant_plugins.precisions.ggml.schemes import SCHEMES, record_size
@@ -9,7 +9,7 @@ DTYPES = {
     **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
 }
 _CASTS = {"fp16": "f16", "bf16": "bf16"}
-# llama.cpp's choices for rows that are no multiple of 256.
+# llama.cpp falls back to these types for rows whose length is not a multiple of 256.
 _NARROWER = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
 
 
@@ -23,7 +23,7 @@ def type_of(scheme: Scheme) -> str:
 
 
 def fitting(scheme: Scheme, width: int) -> Scheme:
-    """The scheme, or the one that llama.cpp falls back to for rows of this width."""
+    """Return the scheme if its blocks fill rows of this width, or else llama.cpp's fallback."""
     if scheme.preset not in SCHEMES or width % record_size(scheme) == 0:
         return scheme
     return fitting(get_scheme(_NARROWER.get(scheme.preset, "fp16")), width)

@@ -1,1 +1,1 @@
-"""A model's tokenizer files as GGUF's metadata."""
+"""Converts a model's tokenizer files to GGUF metadata."""

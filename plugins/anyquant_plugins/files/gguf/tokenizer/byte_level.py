@@ -1,4 +1,4 @@
-"""Byte-level BPE: which of llama.cpp's pre-tokenizers a description means."""
+"""Matches a byte-level BPE tokenizer to one of llama.cpp's pre-tokenizers."""
 
 from pathlib import Path
 from typing import Any
@@ -22,8 +22,8 @@ _TEKKEN = (
     + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
     + _SPACES
 )
-# By the patterns that split a text, in turn, and whether a word in the vocabulary is taken whole.
-_SPLITTERS = {
+# The key is the sequence of splitting patterns, and the tokenizer's ``ignore_merges`` setting.
+_PRE_TOKENIZERS = {
     ((_GPT2,), False): "gpt-2",
     ((_DIGIT, _GPT2), False): "smollm",
     ((_LLAMA3,), True): "llama-bpe",
@@ -39,9 +39,9 @@ _ASCII_CASE = (
 
 
 def recognise(
-    vocabulary: Vocabulary, normalizers: list[Any], steps: list[Any], whole_words: bool
+    vocabulary: Vocabulary, normalizers: list[Any], steps: list[Any], ignore_merges: bool
 ) -> None:
-    """Set the splitter from the steps of a ``tokenizer.json``, whose last is ByteLevel."""
+    """Set the pre-tokenizer from the steps of a ``tokenizer.json``, which end with ByteLevel."""
     if normalizers == [{"type": "NFC"}]:
         vocabulary.notices.append(_NOT_NORMALIZED)
     elif normalizers:
@@ -57,21 +57,23 @@ def recognise(
                 patterns.append(pattern)
             case _:
                 vocabulary.refuse(f"the pre-tokenizer {step}")
-    vocabulary.splitter = _SPLITTERS.get((tuple(patterns), whole_words))
-    if vocabulary.splitter is None:
-        vocabulary.refuse(f"an unknown pre-tokenizer, {patterns} with ignore_merges {whole_words}")
-    if vocabulary.splitter == "tekken":
+    vocabulary.pre_tokenizer = _PRE_TOKENIZERS.get((tuple(patterns), ignore_merges))
+    if vocabulary.pre_tokenizer is None:
+        vocabulary.refuse(
+            f"an unknown pre-tokenizer, {patterns} with ignore_merges {ignore_merges}"
+        )
+    if vocabulary.pre_tokenizer == "tekken":
         vocabulary.notices.append(_ASCII_CASE)
 
 
 def read_vocab_and_merges(folder: Path, tokenizer_class: str) -> Vocabulary:
-    """The older pair of files, whose pre-tokenizer only the class tells."""
+    """Read vocab.json and merges.txt. Only the tokenizer's class tells their pre-tokenizer."""
     vocabulary = Vocabulary(folder / "vocab.json")
-    splitters = {"gpt2tokenizer": "gpt-2", "qwen2tokenizer": "qwen2", "qwen3tokenizer": "qwen2"}
-    vocabulary.splitter = splitters.get(tokenizer_class.lower().removesuffix("fast"))
-    if vocabulary.splitter is None:
+    by_class = {"gpt2tokenizer": "gpt-2", "qwen2tokenizer": "qwen2", "qwen3tokenizer": "qwen2"}
+    vocabulary.pre_tokenizer = by_class.get(tokenizer_class.lower().removesuffix("fast"))
+    if vocabulary.pre_tokenizer is None:
         vocabulary.refuse(f"no tokenizer.json beside it to describe its {tokenizer_class}")
-    if vocabulary.splitter == "qwen2":
+    if vocabulary.pre_tokenizer == "qwen2":
         vocabulary.notices.append(_NOT_NORMALIZED)
     for text, number in read_object(vocabulary.path).items():
         vocabulary.add(number, text)

@@ -1,4 +1,4 @@
-"""Reading ``tokenizer.json``."""
+"""Reads a ``tokenizer.json`` file."""
 
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ def read_description(path: Path) -> Vocabulary:
         case _:
             vocabulary.refuse("a BPE that neither works on bytes nor falls back to them")
     for step in _steps(file.get("post_processor"), "processors"):
-        _read_frame(vocabulary, step)
+        _read_post_processor(vocabulary, step)
     return vocabulary
 
 
@@ -55,9 +55,9 @@ def _steps(stage: Any, key: str) -> list[Any]:
     return [] if stage is None else [stage]
 
 
-def _read_frame(vocabulary: Vocabulary, step: Any) -> None:
+def _read_post_processor(vocabulary: Vocabulary, step: Any) -> None:
     match step:
-        case {"type": "ByteLevel"}:  # it changes only offsets
+        case {"type": "ByteLevel"}:  # This step changes only the tokens' offsets.
             pass
         case {"type": "TemplateProcessing", "single": list(parts)}:
             before, after = vocabulary.frame = [], []

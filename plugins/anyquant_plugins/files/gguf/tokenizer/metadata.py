@@ -1,4 +1,4 @@
-"""Gathering a folder's vocabulary, special tokens and chat template for the writer."""
+"""Adds a model folder's vocabulary, special tokens and chat template to a GGUF writer."""
 
 from collections import Counter
 from pathlib import Path
@@ -20,7 +20,7 @@ _SENTENCE_PIECE_NAMES = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 
 
 def add_tokenizer(writer: GGUFWriter, model: Model) -> list[str]:
-    """Returns notices for the user."""
+    """Add the model's tokenizer to the writer, and return notices for the user."""
     folder = model.config.path.parent
     settings = _optional(folder / "tokenizer_config.json")
     names = _optional(folder / "special_tokens_map.json").values
@@ -56,13 +56,13 @@ def _read_vocabulary(folder: Path, settings: Settings, model: Model) -> Vocabula
     for key, token in settings.section("added_tokens_decoder").values.items():
         vocabulary.add_whole(int(key) if key.isdecimal() else key, token)
     vocabulary.space_prefix = settings.flag("add_prefix_space", vocabulary.space_prefix)
-    if vocabulary.splitter and vocabulary.space_prefix:
+    if vocabulary.pre_tokenizer and vocabulary.space_prefix:
         vocabulary.refuse(f"add_prefix_space in {settings.path.name}")
     return vocabulary
 
 
 def _check_merges(vocabulary: Vocabulary) -> None:
-    if vocabulary.splitter and not vocabulary.merges:
+    if vocabulary.pre_tokenizer and not vocabulary.merges:
         raise FileFormatError(f"{vocabulary.path} comes with no merges")
     known = set(vocabulary.tokens.values())
     for merge in vocabulary.merges:
@@ -89,17 +89,17 @@ def _add_tokens(writer: GGUFWriter, vocabulary: Vocabulary, size: int) -> None:
     for number in range(size):
         text = vocabulary.tokens.get(number)
         kind = vocabulary.kinds.get(number, TokenType.NORMAL if text else TokenType.UNUSED)
-        if text and kind == TokenType.USER_DEFINED and not vocabulary.splitter:
-            text = text.replace(SPACE, " ")  # llama.cpp looks for these in the raw text
+        if text and kind == TokenType.USER_DEFINED and not vocabulary.pre_tokenizer:
+            text = text.replace(SPACE, " ")  # llama.cpp matches these tokens in the raw text.
         texts.append(text or f"[PAD{number}]")
         kinds.append(int(kind))
     if (commonest := Counter(texts).most_common(1)[0])[1] > 1:
         vocabulary.refuse(f"several ids for the token {commonest[0]!r}")
-    writer.add_tokenizer_model("gpt2" if vocabulary.splitter else "llama")
-    writer.add_tokenizer_pre(vocabulary.splitter or "default")
+    writer.add_tokenizer_model("gpt2" if vocabulary.pre_tokenizer else "llama")
+    writer.add_tokenizer_pre(vocabulary.pre_tokenizer or "default")
     writer.add_token_list(texts)
     writer.add_token_types(kinds)
-    if vocabulary.splitter:
+    if vocabulary.pre_tokenizer:
         writer.add_token_merges(vocabulary.merges)
     else:
         writer.add_token_scores([vocabulary.scores.get(text, 0.0) for text in texts])
@@ -109,9 +109,9 @@ def _add_tokens(writer: GGUFWriter, vocabulary: Vocabulary, size: int) -> None:
 def _add_special_tokens(
     writer: GGUFWriter, vocabulary: Vocabulary, settings: Settings, model: Model
 ) -> None:
-    """Also marks them in the vocabulary, which may have them as normal tokens."""
+    """Add the special tokens' ids, and mark those tokens as control tokens in the vocabulary."""
     numbers = {text: number for number, text in vocabulary.tokens.items()}
-    usual = {} if vocabulary.splitter else _SENTENCE_PIECE_NAMES
+    usual = {} if vocabulary.pre_tokenizer else _SENTENCE_PIECE_NAMES
     names = {use: _text(settings.get(f"{use}_token", usual.get(use))) for use in _SPECIAL}
     if vocabulary.frame is None:
         bare_model = vocabulary.path.suffix == ".model"
@@ -128,7 +128,7 @@ def _add_special_tokens(
         if vocabulary.kinds.get(number) != TokenType.UNKNOWN:
             vocabulary.kinds[number] = TokenType.CONTROL
 
-    # llama.cpp also stops at the ends of a turn and of a message.
+    # llama.cpp also stops at the end-of-turn and end-of-message tokens, so extra stops go there.
     generation = _optional(settings.path.with_name("generation_config.json"))
     stops = _ids(generation, "eos", vocabulary) + _ids(model.config, "eos", vocabulary)
     others = [number for number in dict.fromkeys(stops[::-1]) if number != ids.get("eos")]
@@ -168,7 +168,9 @@ def _add_chat_template(writer: GGUFWriter, folder: Path, settings: Settings) -> 
                 writer.add_string(f"tokenizer.chat_template.{name}", text)
             writer.add_array("tokenizer.chat_templates", list(named))
         case _:
-            raise FileFormatError(f"{settings.path}: chat_template is no text or list of templates")
+            raise FileFormatError(
+                f"{settings.path}: chat_template is not a string or a list of templates"
+            )
 
 
 def _is_named_template(entry: Any) -> bool:

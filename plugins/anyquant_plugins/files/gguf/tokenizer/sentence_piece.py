@@ -1,4 +1,4 @@
-"""SentencePiece's BPE, from its own file or as ``tokenizer.json`` describes it."""
+"""Reads a SentencePiece BPE tokenizer from ``tokenizer.model`` or ``tokenizer.json``."""
 
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ def read_model(path: Path) -> Vocabulary:
         if present:
             vocabulary.refuse(what)
     for number, piece in enumerate(model.pieces):
-        # GGUF numbers the kinds as SentencePiece does.
+        # GGUF numbers the token types as SentencePiece does.
         vocabulary.add(number, piece.piece, None if piece.type == piece.NORMAL else piece.type)
         vocabulary.scores[piece.piece] = piece.score
     return vocabulary
@@ -70,19 +70,26 @@ def recognise(vocabulary: Vocabulary, normalizers: list[Any], steps: list[Any]) 
 
 
 def _own_scores(vocabulary: Vocabulary) -> dict[str, float] | None:
-    """Those of the model that the file was converted from, whose ties merges cannot express."""
+    """Return the scores in ``tokenizer.model``, or None if it is absent or does not match.
+
+    They are preferred to the merges, whose order cannot express equal scores.
+    """
     path = vocabulary.path.with_name("tokenizer.model")
     if not path.is_file():
         return None
     try:
         scores = read_model(path).scores
-    except CheckpointError:  # of another kind, so it is not what the description describes
+    except CheckpointError:  # The file holds a different kind of tokenizer than tokenizer.json.
         return None
     return scores if scores.keys() >= _normal_tokens(vocabulary) else None
 
 
 def _scores_of_merges(vocabulary: Vocabulary) -> dict[str, float]:
-    """llama.cpp joins any two neighbours that spell a token, so the merges must list them all."""
+    """Return a score for each merged token, from the rank of its first merge.
+
+    llama.cpp joins any two neighbours that spell a token, so this raises if such a pair is missing
+    from the merges.
+    """
     tokens, merges = _normal_tokens(vocabulary), set(vocabulary.merges)
     for token in sorted(tokens):
         for left, right in ((token[:cut], token[cut:]) for cut in range(1, len(token))):

@@ -1,4 +1,4 @@
-"""What any of the tokenizer's file formats is read into."""
+"""The vocabulary that every tokenizer file format is read into."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,25 +8,28 @@ from gguf import TokenType
 
 from anyquant import CheckpointError, FileFormatError
 
-SPACE = "\u2581"  # as SentencePiece spells it
+SPACE = "\u2581"  # SentencePiece writes a space as this character.
 BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 
 
 @dataclass
 class Vocabulary:
-    """Byte-level BPE if it has a ``splitter``, llama.cpp's name for a pre-tokenizer.
+    """A BPE tokenizer's tokens and settings.
 
-    Otherwise SentencePiece's BPE, which merges by ``scores``.
+    If ``pre_tokenizer`` holds llama.cpp's name for one, this is byte-level BPE. Otherwise it is
+    SentencePiece's BPE, which merges by ``scores``.
     """
 
     path: Path
-    splitter: str | None = None
+    pre_tokenizer: str | None = None
     tokens: dict[int, str] = field(default_factory=dict)
-    kinds: dict[int, int] = field(default_factory=dict)  # of those that are not normal
+    kinds: dict[int, int] = field(
+        default_factory=dict
+    )  # The type of each token that is not normal.
     merges: list[str] = field(default_factory=list)
     scores: dict[str, float] = field(default_factory=dict)
     space_prefix: bool = False
-    # The tokens put before and after a text, where the file says.
+    # The special tokens that go before and after each text, or None if the file does not say.
     frame: tuple[list[str], list[str]] | None = None
     notices: list[str] = field(default_factory=list)
 
@@ -38,7 +41,7 @@ class Vocabulary:
             self.kinds[number] = kind
 
     def add_whole(self, number: Any, token: Any) -> None:
-        """An added token, which is matched in the text before that is split."""
+        """Register an added token, which is matched in the text before pre-tokenization."""
         details = token if isinstance(token, dict) else {"content": token}
         text = details.get("content")
         kind = TokenType.CONTROL if details.get("special") else TokenType.USER_DEFINED
