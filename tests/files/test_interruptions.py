@@ -107,7 +107,9 @@ def test_a_full_disk_is_named_and_the_run_goes_on(model, out, undisturbed, monke
 
     with monkeypatch.context() as patch:
         patch.setattr(SpanWriter, "append", filling)
-        with pytest.raises(aq.FileAccessError, match=r"No space left.*same command goes on"):
+        with pytest.raises(
+            aq.FileAccessError, match=r"No space left.*repeat the command to resume"
+        ):
             aq.quantize_checkpoint(model, out, **OPTIONS)
     assert not out.exists()
     resume(model, out, undisturbed)

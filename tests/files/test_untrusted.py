@@ -176,7 +176,7 @@ def test_fp8_state_after_an_overflow_still_loads():
     ("read", "text", "message"),
     [
         (aq.Recipe.load, "scheme = " + "[" * 5000, "nested too deeply"),
-        (aq.Recipe.load, "scheme = " + "9" * 5000, "endless number"),
+        (aq.Recipe.load, "scheme = " + "9" * 5000, "number that is too long"),
         (aq.Recipe.load, 'scheme = "int8"\nrules = {"re:a{99999999999}" = "keep"}', "regular"),
         (read_corpus, '{"text": ' + "9" * 5000 + "}", "line 1 is not JSON"),
         (read_corpus, '{"a": ' * 200 + "1" + "}" * 200, "nested too deeply"),

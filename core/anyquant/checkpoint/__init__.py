@@ -1,1 +1,1 @@
-"""Whole checkpoints: find, plan and stream them from a reader to an exporter."""
+"""Quantizing, loading, saving and exporting checkpoints, with a subpackage for each stage."""

@@ -1,4 +1,4 @@
-"""Getting tensors back out of a checkpoint."""
+"""Loading a checkpoint's tensors, and writing a quantized checkpoint back as floats."""
 
 import os
 from functools import partial
@@ -24,9 +24,32 @@ from anyquant.tensor import QuantizedTensor, value_dtype_name
 def load(
     path: str | os.PathLike[str], *, backend: str | None = None, device: Any = None
 ) -> dict[str, QuantizedTensor | Array]:
-    """Every tensor of a local file or model folder; as NumPy arrays unless a backend is chosen."""
-    checkpoint = open_checkpoint(path, download=False)
+    """Read every tensor of a local file or model folder into memory.
 
+    Args:
+        path: a model folder, or a file in a readable format, such as one from ``save``.
+        backend: the backend whose arrays are returned. By default they are NumPy arrays.
+        device: the device to put the arrays on, which is one of that backend's.
+
+    Returns:
+        The tensors by name. Each quantized one is a ``QuantizedTensor``, and the rest are arrays.
+
+    Raises:
+        SourceNotFoundError: the path does not exist, or the folder lacks a weight file.
+        FileFormatError: a file is damaged, or is in a format that cannot be read.
+        FileAccessError: a file cannot be opened.
+        BackendError: the backend or the device is not available.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> import numpy as np
+        >>> q = aq.quantize(np.ones((8, 64), np.float32), "int4-g32")
+        >>> aq.save("weights.safetensors", {"weight": q})
+        >>> weight = aq.load("weights.safetensors")["weight"]
+        >>> str(weight.scheme), weight.dequantize().shape
+        ('int4-g32', (8, 64))
+    """
+    checkpoint = open_checkpoint(path, download=False)
     placed = partial(place, device=device)
     with use_backend(backend):
         values = ((name, checkpoint.read(name)) for name in checkpoint.tensors)
@@ -47,10 +70,42 @@ def dequantize_checkpoint(
     device: Any = None,
     progress: Progress | None = None,
 ) -> list[str]:
-    """Write a quantized checkpoint as plain floats, and return the names that were decoded.
+    """Write a quantized checkpoint as plain floats. Unquantized tensors are copied.
 
-    Those take ``dtype``, by default the one they had; the other tensors are copied. ``revision`` is
-    the branch, tag or commit of a source that is not a local path.
+    Args:
+        source: a model folder, a file in a readable format, or a Hub id.
+        output: a folder, or a file if it ends in ``.safetensors``. It appears only once it is
+            complete. Repeating the call resumes an interrupted run.
+        revision: the branch, tag or commit of a source that is not a local path.
+        dtype: the dtype of the dequantized tensors. By default each gets its original dtype.
+        force: whether to replace an existing output, or an unfinished run with other options.
+        backend: the backend to compute with.
+        device: the device to compute on, which is one of that backend's.
+        progress: a function that is called repeatedly with a tensor's name, the amount of work done
+            and the total amount.
+
+    Returns:
+        The names of the tensors that were dequantized.
+
+    Raises:
+        SourceNotFoundError: the source does not exist.
+        FileFormatError: the source is damaged, or is in a format that cannot be read.
+        CheckpointError: the source holds no quantized tensors.
+        DTypeError: ``dtype`` is not a float dtype.
+        OptionError: the output's suffix names another format, or the output overlaps the source.
+        OutputExistsError: the output exists, and ``force`` is not set.
+        FileAccessError: a read or a write failed, or the disk has too little space.
+        BackendError: the backend or the device is not available.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> import numpy as np
+        >>> q = aq.quantize(np.ones((8, 64), np.float32), "int4-g32")
+        >>> aq.save("int4.safetensors", {"weight": q})
+        >>> aq.dequantize_checkpoint("int4.safetensors", "float.safetensors", dtype="float16")
+        ['weight']
+        >>> aq.load("float.safetensors")["weight"].dtype
+        dtype('float16')
     """
     wanted = None if dtype is None else value_dtype_name(dtype)
     target = Output.of(output, force)

@@ -23,7 +23,7 @@ from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 
-_INSTEAD = "aq.save_model holds any model"
+_INSTEAD = "aq.save_model can store any model"
 
 
 def export_model(
@@ -33,9 +33,41 @@ def export_model(
     format: str = "compressed-tensors",
     force: bool = False,
 ) -> None:
-    """Write a quantized model and its config as a folder that runtimes load.
+    """Write a quantized model and its config as a folder that runtimes can load.
 
-    ``force`` replaces an existing output. Add the tokenizer with its own ``save_pretrained``.
+    The tokenizer is not written. Add it with its own ``save_pretrained``.
+
+    Args:
+        model: a quantized model that has a config, such as a transformers model after
+            ``quantize_model`` or ``convert_model``.
+        output: the folder to write. It appears only once it is complete.
+        format: the name of the output format. GGUF and ONNX need ``quantize_checkpoint`` instead.
+        force: whether to replace an existing output.
+
+    Raises:
+        DTypeError: ``model`` is not a model.
+        CalibrationError: the model is not quantized.
+        OptionError: the format is unknown, is written only from a checkpoint, or cannot store the
+            model's quantized activations.
+        SchemeError: the format cannot store one of the model's schemes.
+        CheckpointError: the model has no config, or has layers that runtimes cannot load
+            quantized. ``save_model`` can store any quantized model.
+        OutputExistsError: the output exists, and ``force`` is not set.
+        FileAccessError: the output cannot be written.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> import torch
+        >>> class Config:  # This stands in for the config that a transformers model has.
+        ...     def to_dict(self):
+        ...         return {}
+        ...     def save_pretrained(self, folder):
+        ...         (folder / "config.json").write_text("{}")
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32))
+        >>> model.config, model.dtype = Config(), torch.float32
+        >>> aq.export_model(aq.quantize_model(model, "int4-g32"), "exported")
+        >>> str(aq.load("exported")["0.weight"].scheme)
+        'int4-g32'
     """
     adapter = adapter_for(model, "export", Phase.QUANTIZED)
     exporter: Exporter = registry().get("exporters", format)
@@ -101,18 +133,18 @@ def _check_plan(plan: Plan, exporter: Exporter, target: Output) -> None:
 
 
 def _only_scheme(by_module: Mapping[str, Scheme | None]) -> Scheme | None:
-    """A checkpoint has one scheme for all inputs, and one for the whole cache."""
+    """Return the one scheme that all the modules use, since a checkpoint can record only one."""
     found = {each and _without_scale_dtype(each): module for module, each in by_module.items()}
     if len(found) > 1:
         raise CheckpointError(
             f"{some_of(found.values(), 3)} treat their activations differently, "
-            f"which a checkpoint cannot say; {_INSTEAD}"
+            f"which a checkpoint cannot record; {_INSTEAD}"
         )
     return next(iter(found), None)
 
 
 def _without_scale_dtype(scheme: Scheme) -> Scheme:
-    """The scheme as the user named it, before it took 16-bit scales from the model."""
+    """Return the scheme as the user named it, before it took the model's 16-bit scale dtype."""
     narrowed = scheme.scale_dtype is not None and scheme.scale_dtype.name in ("fp16", "bf16")
     return get_scheme(scheme, scale_dtype=FP32) if narrowed and not scheme.preset else scheme
 

@@ -1,4 +1,4 @@
-"""Quantizing a checkpoint: from the caller's arguments to a job, and its run."""
+"""``quantize_checkpoint``, which checks its arguments, builds a job and runs it."""
 
 import os
 from collections.abc import Sequence
@@ -65,35 +65,69 @@ def quantize_checkpoint(
     """Quantize the linear layers of a checkpoint without holding the model in memory.
 
     Args:
-        source: a model folder, a file that a reader knows, or a Hub id, which may go on with the
-            path of a folder or a file in the repository.
+        source: a model folder, a file in a readable format, or a Hub id. The id may be followed by
+            the path of a folder or a file in the repository.
         output: a folder, or a file if it ends in ``.safetensors``, ``.gguf`` or ``.onnx``. It
-            appears whole or not at all, and the same call takes up an interrupted run.
-        scheme: a scheme, a ``Recipe`` or its ``.toml`` file; by default int4 in the largest groups
-            of 128, 64 or 32 that fit every layer.
+            appears only once it is complete. Repeating the call resumes an interrupted run.
+        scheme: a scheme, a ``Recipe`` or its TOML file. The default is the format's own, or else
+            int4 with the largest group size of 128, 64 or 32 that divides every layer's width.
         revision: the branch, tag or commit of a source that is not a local path.
-        method: ``"mse"`` by default, or with calibration the most accurate. ``options`` go to it.
-        activations: the scheme that runtimes are told to apply to each layer's input: per token,
-            or per tensor with calibrated scales.
-        kv_cache: a per-tensor scheme for attention's keys and values, such as ``"fp8_e4m3"``.
-        calibration: a file of text or records, or ``"self"`` for text that the model writes.
-            For ONNX, an ``.npz`` file of the model's inputs.
-        samples: how many windows of that text are used; 32 by default.
-        seq_len: the tokens in each window; 512 by default.
-        observer: chooses the scales of per-tensor activations; ``"minmax"`` by default.
-        bits: the quantized layers' mean bits per weight, met by choosing each one's precision.
-        format: by default the one that the output's suffix names, else ``"compressed-tensors"``
-            where there is a config, else ``"anyquant"``.
-        ignore: patterns of tensors to keep as they are; these win over ``include``.
+        method: the quantization method. The default is ``"mse"``, or ``"compensated"`` with
+            calibration text.
+        activations: the scheme that runtimes apply to each layer's input. Scales per token are
+            dynamic. A scale per tensor is static, and needs calibration data.
+        kv_cache: a per-tensor scheme for attention's keys and values, such as ``"fp8_e4m3"``. It
+            needs calibration data.
+        calibration: a file of text or records, or ``"self"`` for text that the model generates. For
+            ONNX, it is an ``.npz`` file of the model's inputs.
+        samples: the number of windows of calibration text, 32 by default. For ONNX, it is the
+            number of inputs, and the default is all of them.
+        seq_len: the number of tokens in each window, 512 by default.
+        observer: the observer that chooses static scales, ``"minmax"`` by default.
+        bits: the most bits per quantized weight, on average and including scales. Each layer's bit
+            width is chosen to fit. It needs calibration data.
+        format: the output format. The default is the one that the output's suffix names, else
+            ``"compressed-tensors"`` if the source has a config, else ``"anyquant"``.
+        ignore: patterns of tensors to leave unquantized. These take precedence over ``include``.
         include: patterns of further tensors to quantize, such as embeddings or the head.
-        shard_size: the most bytes of tensors in one file of a folder.
-        dry_run: read only headers, write nothing, and list every problem in the report.
-        force: replace an existing output, or an unfinished run with other options.
-        backend: where to compute.
-        device: one of that backend's devices.
+        shard_size: the most bytes of tensors in each shard of a folder.
+        dry_run: whether to read only headers and write nothing. Problems with the plan or the
+            output are then listed in the report instead of raised.
+        force: whether to replace an existing output, or an unfinished run with other options.
+        backend: the backend to compute with.
+        device: the device to compute on, which is one of that backend's.
         scheduler: the address of a dask.distributed cluster to spread the shards over.
-        workers: start a local cluster of so many processes instead.
-        progress: called as work goes on, with a tensor's name, the work done and its total.
+        workers: the number of processes in a local cluster to start instead.
+        progress: a function that is called repeatedly with a tensor's name, the amount of work done
+            and the total amount.
+        **options: the options of the method.
+
+    Returns:
+        A report of the sizes, each quantized layer's error, and why the other tensors were skipped.
+
+    Raises:
+        SourceNotFoundError: the source or the calibration file does not exist.
+        FileFormatError: an input file is damaged, or is in a format that cannot be read.
+        OutputExistsError: the output exists, and ``force`` is not set.
+        FileAccessError: a read or a write failed, or the disk has too little space.
+        SchemeError: a scheme is unknown, does not suit its use, or cannot be stored in the format.
+        OptionError: an option is invalid or conflicts with another, or a pattern matches nothing.
+        CheckpointError: the source is already quantized, has nothing to quantize, or cannot be
+            written in this format.
+        CalibrationError: an option needs calibration data, and there is none or too little.
+        NonFiniteError: a weight holds a NaN or an infinity.
+        BackendError: the backend, the device or the cluster is not available.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> import numpy as np
+        >>> weight = np.random.default_rng(0).standard_normal((32, 64), np.float32)
+        >>> aq.save("model.safetensors", {"fc.weight": weight, "fc.bias": np.zeros(32, np.float32)})
+        >>> report = aq.quantize_checkpoint("model.safetensors", "int4.safetensors", "int4-g32")
+        >>> [(layer.name, layer.bits_per_weight) for layer in report.layers]
+        [('fc.weight', 5.0)]
+        >>> report.skipped
+        {'fc.bias': 'bias or other vector'}
     """
     check_count("shard_size", shard_size)
     format = _format_for(Path(output), format)
@@ -155,7 +189,7 @@ def quantize_checkpoint(
 
 
 def _format_for(output: Path, format: str | None) -> str | None:
-    """The format that was asked for, in words or by the output's suffix."""
+    """Return the format that ``format`` or the output's suffix names. Raise if they disagree."""
     entry = registry().find("exporters", output.suffix[1:])
     if entry is None or entry.value.suffix != output.suffix.lower():
         return format

@@ -1,4 +1,4 @@
-"""What a run did, or would do."""
+"""The report of what a checkpoint run did, or of what a dry run would do."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,18 +17,43 @@ _UNMEASURED = Record(None, False)
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One quantized layer of a ``CheckpointReport``."""
+    """One quantized layer of a ``CheckpointReport``.
+
+    Attributes:
+        name: the name of the weight tensor.
+        shape: the shape that the weight is stored in.
+        scheme: the name of the layer's scheme.
+        bits_per_weight: the bits stored for each weight, including scales and zero points.
+        sqnr_db: the signal-to-quantization-noise ratio in decibels. It is None in a dry run, for a
+            layer that was already quantized, and after calibration, which moves weights on purpose.
+    """
 
     name: str
     shape: tuple[int, ...]
     scheme: str
     bits_per_weight: float
-    sqnr_db: float | None  # None if converted, or after calibration, which moves weights on purpose
+    sqnr_db: float | None
 
 
 @dataclass(frozen=True)
 class CheckpointReport:
-    """What a run did. Bytes count weight files; ``bits_per_weight`` is over quantized layers."""
+    """What ``quantize_checkpoint`` did, or would do if it was a dry run.
+
+    Attributes:
+        source: the source, as the caller named it.
+        output: the path of the output.
+        format: the name of the output format.
+        scheme: the name of the main scheme. Single layers may have others.
+        method: the method that chose the scales, or None if none were chosen.
+        source_bytes: the size of the source's weight files.
+        output_bytes: the size of the output's weight files.
+        bits_per_weight: the mean over the quantized layers, including scales and zero points.
+        overall_bits_per_weight: the bits of ``output_bytes``, divided by the number of all values.
+        layers: a report on each quantized layer.
+        skipped: the reason that each other tensor was not quantized, by name.
+        notices: what the user should know about the result.
+        problems: the errors that a dry run found, each of which would stop a real run.
+    """
 
     source: str
     output: str
@@ -40,9 +65,9 @@ class CheckpointReport:
     bits_per_weight: float
     overall_bits_per_weight: float
     layers: tuple[LayerReport, ...]
-    skipped: dict[str, str]  # tensor: why
+    skipped: dict[str, str]
     notices: tuple[str, ...]
-    problems: tuple[str, ...] = ()  # of a dry run: each would stop a real one
+    problems: tuple[str, ...] = ()
 
 
 def report_of(
@@ -91,10 +116,10 @@ def report_of(
 
 
 def _scheme_name(plan: Plan, info: TensorInfo) -> str:
-    """With blocks along the layer's input, as the user named them, however the matrix is stored."""
+    """Return the scheme's name as the user gave it, even if the matrix is stored transposed."""
     assert info.scheme is not None
-    turned = plan.roles[info.name] is Role.CONV1D and info.name not in plan.transposed
-    return str(transposed(info.scheme) if turned else info.scheme)
+    is_transposed = plan.roles[info.name] is Role.CONV1D and info.name not in plan.transposed
+    return str(transposed(info.scheme) if is_transposed else info.scheme)
 
 
 def _bits(nbytes: int, values: int) -> float:

@@ -1,4 +1,4 @@
-"""One job on one checkpoint: planned, checked, and then previewed or carried out."""
+"""Running one job on one checkpoint, as a dry run or for real."""
 
 from functools import partial
 
@@ -21,6 +21,8 @@ from anyquant.storage.layout import TensorInfo
 
 
 class Run:
+    """Plans and checks a job. ``preview`` then reports on it, and ``carry_out`` writes it."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -50,6 +52,7 @@ class Run:
 
     @property
     def only_converts(self) -> bool:
+        """Whether every selected layer is quantized in the source, so no scales are chosen."""
         stored, layers = self._plan.checkpoint.tensors, self._plan.quantized
         return bool(layers) and all(stored[info.name].scheme for info in layers)
 
@@ -63,7 +66,7 @@ class Run:
             nbytes = writer.nbytes
             self._check_room(writer)
         if self._job.settings.bits is not None:
-            plan.notices.append("--bits will change the layers' widths, once the model has run.")
+            plan.notices.append("--bits will change the layers' bit widths in the real run.")
         return report_of(plan, self._job, output, nbytes, {}, problems.found)
 
     def carry_out(self, progress: Progress | None) -> CheckpointReport:
@@ -77,7 +80,7 @@ class Run:
                 self._plan, producer = calibrated(
                     self._draft, self._exporter, job, workspace.progress, progress
                 )
-                progress = None  # it has reached its end
+                progress = None  # Calibration has already reported all the progress.
             writer = self._writer()
             if self._request is None:
                 self._check_room(writer)
@@ -99,7 +102,7 @@ class Run:
 
     def _check_room(self, writer: Writer) -> None:
         needed = 0
-        if self._request is not None:  # finished layers wait on disk until the end
+        if self._request is not None:  # Calibrated layers are kept on disk until the end.
             waiting = sum(path.stat().st_size for path in self._workspace.progress.glob("*.done"))
             needed = max(sum(info.nbytes for info in self._plan.quantized) - waiting, 0)
         writer.check_room(needed)

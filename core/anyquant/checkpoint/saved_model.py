@@ -1,4 +1,4 @@
-"""A quantized model's state in one file, and back into a freshly built model."""
+"""Saving a quantized model's state to one file, and loading it into a newly built model."""
 
 import json
 import os
@@ -23,32 +23,77 @@ _VERSION = 1
 
 
 def save_model(model: Any, path: str | os.PathLike[str]) -> None:
-    """Write a quantized model's state to one safetensors file, tied weights once."""
+    """Write a quantized model's state to one safetensors file, which ``load_model`` reads.
+
+    Tied weights are stored once.
+
+    Args:
+        model: a model from ``quantize_model``, ``convert_model`` or ``load_model``.
+        path: the file to write. An existing file is replaced once the new one is complete.
+
+    Raises:
+        DTypeError: ``model`` is not a model.
+        CalibrationError: the model is not quantized.
+        FileAccessError: the file cannot be written.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> import torch
+        >>> model = aq.quantize_model(torch.nn.Linear(64, 32), "int4-g32")
+        >>> aq.save_model(model, "model.safetensors")
+        >>> restored = aq.load_model(torch.nn.Linear(64, 32), "model.safetensors")
+    """
     save(path, adapter_for(model, "save", Phase.QUANTIZED).state())
 
 
 def load_model(model: Model, source: str | os.PathLike[str] | Mapping[str, Array]) -> Model:
-    """Turn a freshly built float model into a saved quantized one, in place.
+    """Load a quantized model's state into a newly built float model, in place.
 
-    ``source`` is a file from ``save_model``, or a quantized model's ``state_dict()``.
+    Args:
+        model: a float model with the same architecture as the saved one.
+        source: a file from ``save_model``, or a quantized model's ``state_dict()``.
+
+    Returns:
+        The same model, now quantized.
+
+    Raises:
+        DTypeError: ``model`` is not a model.
+        CalibrationError: the model is already quantized or prepared for training.
+        SourceNotFoundError: the file does not exist.
+        FileFormatError: the file is damaged, or is a quantized checkpoint, which ``load`` reads.
+        CheckpointError: the state has no quantized layer, or does not fit the model. The model is
+            then left unchanged.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> import torch
+        >>> model = aq.quantize_model(torch.nn.Linear(64, 32), "int4-g32")
+        >>> aq.save_model(model, "model.safetensors")
+        >>> restored = aq.load_model(torch.nn.Linear(64, 32), "model.safetensors")
+        >>> x = torch.randn(4, 64)
+        >>> torch.equal(restored(x), model(x))
+        True
     """
     adapter = adapter_for(model, "load into", Phase.FLOAT)
     state = source if isinstance(source, Mapping) else load(source)
     with naming("the state" if isinstance(source, Mapping) else os.fspath(source)):
         if any(isinstance(value, QuantizedTensor) for value in state.values()):
-            raise FileFormatError("it is a checkpoint, not the work of aq.save_model; use aq.load")
+            raise FileFormatError("it is a checkpoint, not a file from aq.save_model; use aq.load")
         adapter.load_state(state)
     return model
 
 
 def write_header(scheme: Scheme, shape: Shape) -> bytes:
-    """What a state says of each quantized tensor, so that it is never read as another."""
+    """Return the header that records a quantized tensor's scheme and shape in a model's state.
+
+    The header keeps the tensor's codes from being read later with another scheme.
+    """
     record = {"version": _VERSION, "scheme": describe(scheme), "shape": shape}
     return json.dumps(record, separators=(",", ":"), sort_keys=True).encode()
 
 
 def read_header(header: bytes) -> tuple[Scheme, Shape]:
-    """The scheme and shape that ``write_header`` recorded."""
+    """Return the scheme and the shape that ``write_header`` recorded."""
     record = parse_object(header.decode(errors="replace"), "its header")
     check_version(record, _VERSION)
     if not is_shape(record.get("shape")):

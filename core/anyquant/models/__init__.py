@@ -1,1 +1,1 @@
-"""What the core knows of models: their layers, and the policy for quantizing them."""
+"""Layers, recipes, and the quantization policy that checkpoints and models in memory share."""

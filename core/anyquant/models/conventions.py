@@ -1,4 +1,4 @@
-"""What a model's names mean. The core knows no names of its own, and asks plugins."""
+"""What the names of a model's layers and files mean, according to the installed plugins."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -15,18 +15,18 @@ Answer = TypeVar("Answer")
 class Conventions:
     """How one model library names its layers and files.
 
-    Each method answers only for the names that it knows, and these defaults know none. Later
-    plugins are asked first. ``config`` is the content of the model's ``config.json``.
+    Each method answers only for the names that it knows, and the defaults know none. Plugins that
+    were registered later are asked first. ``config`` is the content of the model's ``config.json``.
     """
 
     def module_role(self, module: str, config: Mapping[str, Any]) -> Role | None:
-        """The role of a linear or convolution module that is not an ordinary layer."""
+        """Return the role of a linear or convolution module, or None for an ordinary layer."""
         return None
 
     def tensor_roles(
         self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any] | None
     ) -> dict[str, Role]:
-        """The roles of a checkpoint's tensors. A matrix without one counts as a linear layer."""
+        """Return the roles of a checkpoint's tensors. A matrix with none is a linear layer."""
         return {}
 
     def tied_head(
@@ -35,32 +35,35 @@ class Conventions:
         roles: Mapping[str, Role],
         config: Mapping[str, Any],
     ) -> tuple[str, str] | None:
-        """The names of an embedding and of the head that shares it, which need not be stored."""
+        """Return the tensor names of an embedding and of the output head tied to it, or None.
+
+        The head need not be among ``tensors``, since checkpoints often leave it out.
+        """
         return None
 
     def fused_layer(self, weight: str) -> str | None:
-        """A key that is the same for all the weights that runtimes merge into one layer."""
+        """Return a key shared by all the weights that runtimes fuse into one layer, or None."""
         return None
 
     def is_quantized_part(self, tensor: str) -> bool:
-        """Whether a tensor's name shows that it holds a quantized layer's codes or scales."""
+        """Return whether a tensor's name shows that it holds a layer's codes or scales."""
         return False
 
     def is_model_file(self, name: str) -> bool:
-        """Whether a file may be part of a model, and so needs a lower-case name and UTF-8."""
+        """Return whether a file is part of a model, and so needs a lower-case name and UTF-8."""
         return False
 
     def is_loaded_file(self, name: str) -> bool:
-        """Whether runtimes load a file of this name with any model whose folder holds it."""
+        """Return whether runtimes load a file of this name with any model in the same folder."""
         return False
 
     def default_format(self, config: Mapping[str, Any]) -> str | None:
-        """The exporter to use for such a model when the user names none."""
+        """Return the name of the exporter for this model when the user names none, or None."""
         return None
 
 
 def ask_conventions(question: Callable[[Conventions], Answer]) -> Answer | None:
-    """The first answer that any plugin's conventions give."""
+    """Ask each plugin's conventions, the latest first, and return the first non-empty answer."""
     answers = (question(entry.value) for entry in reversed(registry().entries("conventions")))
     return next(filter(None, answers), None)
 
@@ -68,7 +71,7 @@ def ask_conventions(question: Callable[[Conventions], Answer]) -> Answer | None:
 def assign_roles(
     tensors: Mapping[str, TensorInfo], config: Mapping[str, Any] | None
 ) -> dict[str, Role]:
-    """Tell each tensor's role from its name, shape and dtype."""
+    """Return each tensor's role, judged from its name, shape and dtype."""
     named: dict[str, Role] = {}
     for entry in registry().entries("conventions"):
         named |= entry.value.tensor_roles(tensors, config)
@@ -89,7 +92,7 @@ def fused_layer(weight: str) -> str | None:
 
 
 def fused_siblings(tensors: Iterable[TensorInfo]) -> list[list[TensorInfo]]:
-    """The groups of layers that runtimes merge into one, such as q, k and v."""
+    """Return the groups of weights that runtimes fuse into one layer, such as q, k and v."""
     groups = defaultdict(list)
     for info in tensors:
         groups[fused_layer(info.name)].append(info)

@@ -1,14 +1,14 @@
-"""The one description of a layer, for checkpoints and for models in memory alike."""
+"""The description of a layer that is used for both checkpoints and models in memory."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
 Site = tuple[str, str]
-"""A module's name with ``"input"``, or with the ``"k"`` or ``"v"`` that it caches."""
+"""Where activations are quantized: a module's name, and ``"input"``, ``"k"`` or ``"v"``."""
 
 
 class Role(StrEnum):
-    """What a tensor is for. Each value also serves as the reason that a tensor is kept."""
+    """What a tensor is for. Reports show the value as the reason that a tensor is not quantized."""
 
     LINEAR = "linear layer"
     CONV1D = "Conv1D layer, stored as (in, out)"
@@ -33,9 +33,11 @@ class Weight:
     """A tensor that the policy may choose to quantize.
 
     Attributes:
-        name: what patterns are matched against: a tensor's name, or in memory its module's.
-        width: the number of the layer's inputs, which groups run along. A scalar has 0.
-        tied: the names of the layers that use this same weight and must get the same scheme.
+        name: the name that patterns are matched against. It is the tensor's name in a checkpoint,
+            and the module's name in a model in memory.
+        role: what the tensor is for.
+        width: the number of input features, along which groups are formed. A scalar has 0.
+        tied: the names of the layers that share this weight, and so must get the same scheme.
     """
 
     name: str
@@ -45,5 +47,5 @@ class Weight:
 
 
 def module_name(tensor: str) -> str:
-    """The name of the layer that a weight belongs to."""
+    """Return the name of the module that a weight tensor belongs to."""
     return tensor.removesuffix(".weight")

@@ -22,31 +22,32 @@ DEFAULT_OBSERVER = "minmax"
 
 
 def is_static(scheme: Scheme) -> bool:
-    """Whether activations in this scheme have one scale, which calibration fixes."""
+    """Return whether activations in this scheme have one fixed scale, set by calibration."""
     return scheme.scaled and scheme.per_tensor
 
 
 def check_plain(scheme: Scheme, user: str) -> None:
+    """Raise unless the scheme has plain scales. ``user`` names the feature that needs them."""
     nested = isinstance(scheme.scale_dtype, Scheme)
     if not scheme.scaled or scheme.preset or scheme.has_offset or nested:
         raise SchemeError(f"{user} needs a plain scale, as in int8 or fp8_e4m3; {scheme} has none")
 
 
 def cache_sites(attention: Sequence[str]) -> list[Site]:
-    """The keys and the values of each attention module, which get a scale each."""
+    """Return the sites of each attention module's keys and values, which get a scale each."""
     if not attention:
         raise OptionError("kv_cache needs a decoder-only model whose attention takes a cache")
     return [(name, part) for name in attention for part in "kv"]
 
 
 def check_cache_used(idle: Iterable[Site]) -> None:
-    """Raise if the sites that saw no calibration data include those of a cache."""
+    """Raise if a KV cache site is among the ``idle`` sites, which saw no calibration data."""
     if names := [name for name, slot in idle if slot == "k"]:
         raise OptionError(f"kv_cache cannot be used: {some_of(names, 3)} wrote nothing to a cache")
 
 
 def with_scale_dtype(scheme: Scheme, dtype: str) -> Scheme:
-    """Runtimes hold a 16-bit model's scales in its own dtype, so they are rounded to it at once."""
+    """Give the scheme a 16-bit model's dtype for its scales, since runtimes hold them in it."""
     if scheme.scale_dtype == FP32 and not scheme.preset and dtype in ("float16", "bfloat16"):
         return get_scheme(scheme, scale_dtype=dtype)
     return scheme
@@ -55,7 +56,7 @@ def with_scale_dtype(scheme: Scheme, dtype: str) -> Scheme:
 def method_options_for(
     scheme: Scheme, method: str, options: Mapping[str, Any], activations: Scheme | None
 ) -> dict[str, Any]:
-    """The method's options for one layer. With quantized activations, scales stay positive."""
+    """Return the method's options for one layer. Quantized activations need positive scales."""
     if activations is None or "negative_scales" not in method_options(method, scheme):
         return dict(options)
     if options.get("negative_scales"):
@@ -66,14 +67,14 @@ def method_options_for(
 def quantize_arguments(
     scheme: Scheme, method: str | None, options: Mapping[str, Any], activations: Scheme | None
 ) -> dict[str, Any]:
-    """The keywords of ``aq.quantize`` for one layer."""
+    """Return the keyword arguments of ``aq.quantize`` for one layer."""
     if method is None or not scheme.scaled:
         return {}
     return {"method": method, **method_options_for(scheme, method, options, activations)}
 
 
 def scale_sharing_groups(schemes: Mapping[str, Scheme]) -> list[list[str]]:
-    """The weights that need one scale of scales, because runtimes fuse them into one layer."""
+    """Return the groups of weights that must share a tensor scale, because runtimes fuse them."""
     groups = defaultdict(list)
     for name, scheme in schemes.items():
         if scheme.tensor_scale is not None and (layer := fused_layer(name)):
@@ -84,14 +85,14 @@ def scale_sharing_groups(schemes: Mapping[str, Scheme]) -> list[list[str]]:
 def shared_scale(
     extremes: Iterable[Range], scheme: Scheme, method: str | None, options: Mapping[str, Any]
 ) -> Params:
-    """The scale of scales for several layers or pieces, from the ``extreme_blocks`` of each."""
+    """Return one tensor scale for several layers or pieces, given each one's ``extreme_blocks``."""
     extent = Range(*(namespace(end[0]).concat(end) for end in zip(*extremes, strict=True)))
     convention = convention_of(**options) if method == "minmax" else "amax"
     return tensor_params(extent, scheme, convention, headroom=method == "mse")
 
 
 def extreme_blocks(blocks: Blocks) -> Range:
-    """The ranges of the widest block and the narrowest nonzero one, which fix a scale of scales."""
+    """Return the ranges of the widest and narrowest nonzero blocks, which set a tensor scale."""
     low, high = map(flatten, blocks.range)
     xp = namespace(low)
     widths = high / 2 - low / 2 if blocks.scheme.two_sided else xp.maximum(-low, high)

@@ -1,4 +1,4 @@
-"""What stands in a run's way."""
+"""Collecting the errors that would stop a run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from anyquant.errors import AnyquantError
 
 
 class Problems:
-    """A real run stops at the first; a dry run goes on, to list them all."""
+    """Raises each error at once in a real run, and collects the messages in a dry run."""
 
     def __init__(self, dry_run: bool = False) -> None:
         self.dry_run = dry_run
@@ -21,6 +21,7 @@ class Problems:
 
     @contextmanager
     def noting(self) -> Iterator[None]:
+        """Pass any ``AnyquantError`` that the block raises to ``add``."""
         try:
             yield
         except AnyquantError as error:

@@ -1,4 +1,4 @@
-"""Which scheme each layer of a model gets."""
+"""Recipes, which give each layer of a model its scheme, and the patterns that they match."""
 
 import fnmatch
 import os
@@ -18,13 +18,24 @@ _KEEP = "keep"
 
 
 class Recipe:
-    """A scheme for a model's linear layers, and the exceptions to it.
+    """A scheme for a model's linear layers, and rules for the layers that differ.
 
     Args:
-        scheme: for the layers that no rule matches.
-        rules: a scheme, or None to keep the layer as it is, by pattern: a glob over any run of a
-            name's dotted parts, or ``re:REGEX``. The first match wins. A rule also reaches
-            embeddings and output heads.
+        scheme: the scheme of the layers that no rule matches.
+        rules: a mapping from patterns to schemes, where None leaves a layer unquantized. A pattern
+            is a glob that matches consecutive dotted parts of a name, or ``re:REGEX``. The first
+            rule that matches a layer applies. Rules can also select embeddings and output heads.
+
+    Raises:
+        SchemeError: a scheme is unknown.
+        OptionError: ``rules`` is not a mapping, or a pattern is not valid.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> recipe = aq.Recipe("int4-g64", {"down_proj": "int8-row", "layers.0": None})
+        >>> layers = ["layers.0.up_proj", "layers.1.up_proj", "layers.1.down_proj"]
+        >>> {name: str(scheme) for name, scheme in recipe.assign(layers).items()}
+        {'layers.1.up_proj': 'int4-g64', 'layers.1.down_proj': 'int8-row'}
     """
 
     def __init__(
@@ -43,7 +54,11 @@ class Recipe:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Recipe":
-        """From TOML: ``scheme = "NAME"``, then ``[rules]`` of ``"PATTERN" = "NAME"`` or "keep"."""
+        """Read a recipe from a TOML file.
+
+        The file has a line ``scheme = "NAME"``, and may have a ``[rules]`` table whose lines are
+        ``"PATTERN" = "NAME"`` or ``"PATTERN" = "keep"``.
+        """
         import tomllib
 
         text = read_text(user_path(path))
@@ -57,7 +72,9 @@ class Recipe:
                     f'it is not TOML: {error}, in {line!a}; a line reads "PATTERN" = "SCHEME"'
                 ) from None
             except (ValueError, RecursionError):
-                raise FileFormatError("it has an endless number, or is nested too deeply") from None
+                raise FileFormatError(
+                    "it has a number that is too long, or is nested too deeply"
+                ) from None
             fields = _fields(document)
             rules = {key: _choice(key, value) for key, value in fields.get("rules", {}).items()}
             return cls(fields["scheme"], rules)
@@ -65,7 +82,12 @@ class Recipe:
     def assign(
         self, default_names: Iterable[str], optional_names: Iterable[str] = ()
     ) -> dict[str, Scheme]:
-        """The layers to quantize. Of ``optional_names``, only those that a rule gives a scheme."""
+        """Return the scheme of each layer that is to be quantized.
+
+        The layers in ``default_names`` are quantized unless a rule keeps them. Those in
+        ``optional_names`` are quantized only if a rule gives them a scheme. A rule that matches no
+        layer raises an ``OptionError``.
+        """
         chosen: dict[str, Scheme | None] = dict.fromkeys(default_names, self.scheme)
         chosen.update({name: None for name in optional_names if name not in chosen})
         settled: set[str] = set()
@@ -76,7 +98,7 @@ class Recipe:
                 example = f", whose names are like {next(iter(chosen))!r}" if chosen else ""
                 raise OptionError(f"the rule {pattern!r} matches no layer{example}")
             if hits <= settled:
-                problem = f"the rule {pattern!r} has no effect: earlier rules take all its layers"
+                problem = f"the rule {pattern!r} has no effect: earlier rules match all its layers"
                 warnings.warn(problem, AnyquantWarning, stacklevel=2)
             chosen.update(dict.fromkeys(hits - settled, scheme))
             settled |= hits
@@ -93,7 +115,7 @@ class Recipe:
 
 
 def as_recipe(given: str | os.PathLike[str] | Scheme | Recipe) -> Recipe:
-    """A recipe from itself, a scheme, or the path of a ``.toml`` file."""
+    """Return a ``Recipe``, given one, a scheme, or the path of a ``.toml`` file."""
     if isinstance(given, Recipe):
         return given
     if isinstance(given, os.PathLike) or (isinstance(given, str) and given[-5:].lower() == ".toml"):
@@ -102,7 +124,7 @@ def as_recipe(given: str | os.PathLike[str] | Scheme | Recipe) -> Recipe:
 
 
 def matches(pattern: str, name: str) -> bool:
-    """A glob over any run of the name's dotted parts, or after ``re:`` a regular expression."""
+    """Return whether a glob matches consecutive parts of a dotted name, or a regex its start."""
     if not pattern.startswith("re:"):
         return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
     try:
@@ -112,7 +134,7 @@ def matches(pattern: str, name: str) -> bool:
 
 
 class NameIndex:
-    """Names by their dotted parts, so that a pattern for one layer is tried on few others."""
+    """Indexes names by their dotted parts, so that a pattern is tried only on likely names."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = list(names)
@@ -122,7 +144,7 @@ class NameIndex:
                 self._by_part.setdefault(part, []).append(name)
 
     def matching(self, pattern: str) -> list[str]:
-        """The names that ``matches`` accepts, in their order."""
+        """Return the names that match the pattern, in their original order."""
         parts = [] if pattern.startswith("re:") or "[" in pattern else pattern.split(".")
         holders = [self._by_part.get(part, []) for part in parts if not {"*", "?"} & set(part)]
         candidates = min(holders, key=len, default=self.names)
@@ -145,7 +167,7 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _choice(pattern: str, value: object) -> str | None:
-    if isinstance(value, dict):  # TOML regroups dotted keys, which would reorder the rules
+    if isinstance(value, dict):  # TOML regroups dotted keys, which would reorder the rules.
         raise FileFormatError(f'put the pattern that starts with {pattern}. in quotes: "a.b" = ...')
     if not isinstance(value, str):
         raise FileFormatError(f'the rule {pattern!r} needs a scheme or "{_KEEP}", in quotes')

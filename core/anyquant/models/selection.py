@@ -31,7 +31,11 @@ def select_layers(
     obstacle: Callable[[Weight], str | None],
     problems: Problems,
 ) -> Selection:
-    """``obstacle`` says why a wanted weight cannot be quantized, and is asked about no other."""
+    """Choose each weight's scheme, or give the reason that it stays unquantized.
+
+    ``obstacle`` returns why a weight cannot be quantized, or None. It is called only for the
+    weights that the settings select.
+    """
     index = NameIndex(weights)
     ignored = _matching(settings.ignore, index, "ignore", problems)
     included = _matching(settings.include, index, "include", problems)
@@ -57,7 +61,7 @@ def select_layers(
             if name in usual:
                 blocked.append(name)
             else:
-                notices.append(f"{name} stays as it is, despite its rule: {reason}")
+                notices.append(f"{name} stays unquantized, despite its rule: {reason}")
         else:
             schemes[name] = wanted[name]
 
@@ -72,7 +76,7 @@ def select_layers(
                 f"{' and '.join(tied)} share one weight; give them one scheme, or keep them all"
             )
     if settings.bits is not None and any(recipe.rules.values()):
-        notices.append("The bits budget chooses every layer's width, so rules set only its blocks.")
+        notices.append("The bits budget overrides the bit widths that the recipe's rules give.")
     if settings.scheme is not None:
         return Selection(recipe.scheme, schemes, kept, blocked, notices)
     scheme, notice = _default_scheme([weights[name].width for name in schemes])
@@ -80,7 +84,10 @@ def select_layers(
 
 
 def _reached_by_rules(weights: Mapping[str, Weight], index: NameIndex, recipe: Recipe) -> list[str]:
-    """A router is reached only by a rule meant for it, and not by one for its whole block."""
+    """Return the weights besides ordinary layers that a rule may select.
+
+    A router counts only if a rule is meant for it, and not if the rule matches its whole block.
+    """
     reached = [name for name, weight in weights.items() if weight.role in _REACHED_BY_RULES]
     for pattern in recipe.rules:
         found = index.matching(pattern)
@@ -108,5 +115,5 @@ def _default_scheme(widths: Sequence[int]) -> tuple[Scheme, str]:
     fitting = [size for size in _DEFAULT_GROUPS if math.gcd(*widths) % size == 0]
     scheme = get_scheme(f"int4-g{fitting[0] if fitting else _DEFAULT_GROUPS[-1]}")
     sizes = "128, 64 and 32"
-    why = f"the largest of {sizes} that divides" if fitting else f"none of {sizes} divides"
-    return scheme, f"No scheme was given, so {scheme} is used: {why} every layer."
+    why = f"its group size is the largest of {sizes} that" if fitting else f"none of {sizes}"
+    return scheme, f"No scheme was given, so {scheme} is used: {why} divides every layer's width."

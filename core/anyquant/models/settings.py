@@ -45,7 +45,7 @@ class Settings:
         ignore: str | Sequence[str] = (),
         include: str | Sequence[str] = (),
     ) -> "Settings":
-        """Read the arguments of a public call, and check all that needs no model and no data."""
+        """Parse the arguments of a public call, and make the checks that need no model or data."""
         settings = cls(
             None if scheme is None else as_recipe(scheme),
             method,
@@ -80,7 +80,7 @@ class Settings:
 
     @property
     def static_schemes(self) -> list[Scheme]:
-        """The schemes of the activations and the cache, where calibration fixes their scales."""
+        """The activation and KV cache schemes whose scales are fixed by calibration."""
         return [each for each in (self.activations, self.kv_cache) if each and is_static(each)]
 
     @property
@@ -99,7 +99,7 @@ class Settings:
         if self.static_schemes:
             raise MissingDataError(
                 f"{self.activations} activations are static, and need {needs}, or use "
-                f"{self.activations}-row ones"
+                f"dynamic {self.activations}-row activations"
             )
 
     def with_method(self, runs_model: bool, default: str | None = None) -> "Settings":
@@ -132,6 +132,6 @@ def _activation_scheme(activations: str | Scheme) -> Scheme:
 def _cache_scheme(kv_cache: str | Scheme) -> Scheme:
     scheme = get_scheme(kv_cache)
     if not is_static(scheme):
-        raise SchemeError(f"a KV cache has one scale per tensor, as in fp8_e4m3; not {scheme}")
+        raise SchemeError(f"a KV cache needs one scale per tensor, as in fp8_e4m3, not {scheme}")
     check_plain(scheme, "a KV cache")
     return scheme

@@ -1,1 +1,1 @@
-"""Computing the planned tensors, a piece at a time."""
+"""Computing the planned tensors, with or without calibration, a few pieces at a time."""

@@ -35,7 +35,10 @@ from anyquant.tensor import QuantizedTensor
 def calibrated(
     draft: Plan, exporter: Exporter, job: Job, folder: Path, progress: Progress | None
 ) -> tuple[Plan, Producer]:
-    """The final plan and its tensors, which wait in ``folder`` beside those of an earlier run."""
+    """Calibrate the model, and return the final plan and the producer of its tensors.
+
+    Results are stored in ``folder``, and those that an interrupted run left there are reused.
+    """
     request, settings = job.calibration, job.settings
     assert isinstance(request, CalibrationRequest)
     model = load_model(draft.checkpoint, job.device)
@@ -59,8 +62,8 @@ def calibrated(
     return run.plan, run.pieces
 
 
-def _is_turned(plan: Plan, model: LanguageModel, tensor: str) -> bool:
-    """Whether a tensor is planned as (in, out), the reverse of what calibration works on."""
+def _is_stored_transposed(plan: Plan, model: LanguageModel, tensor: str) -> bool:
+    """Return whether a tensor is planned as (in, out), whereas calibration uses (out, in)."""
     return model.layers[tensor].transposed and tensor not in plan.transposed
 
 
@@ -69,11 +72,11 @@ def _check_layers(plan: Plan, model: LanguageModel) -> None:
         assert info.scheme is not None
         if info.name not in model.layers:
             raise CheckpointError(
-                f"{info.name} is no linear layer or embedding of the model that is run, so it "
+                f"{info.name} is not a linear layer or an embedding of the loaded model, so it "
                 "cannot be calibrated; pass it to --ignore"
             )
         nested = any(part and not part.per_tensor for part in info.scheme.parts.values())
-        if nested and _is_turned(plan, model, info.name):
+        if nested and _is_stored_transposed(plan, model, info.name):
             raise CheckpointError(
                 f"{info.name} is stored transposed, which calibration cannot do with the nested "
                 f"blocks of {info.scheme}; choose a scheme with plain scales"
@@ -87,7 +90,7 @@ class _Run(Memory):
         self, plan: Plan, model: LanguageModel, windows: list[Tokens], store: ResultStore
     ) -> None:
         self._store = store
-        self._keys: dict[str, str] = {}  # This says where in the store each new tensor is.
+        self._keys: dict[str, str] = {}  # This gives the store's key for each computed tensor.
         self.plan, self._model, self._runner = plan, model, model.runner(windows)
         self._tensors = {model.layers[info.name].module: info.name for info in plan.quantized}
         self._infos = {info.name: info for info in plan.tensors}
@@ -96,7 +99,7 @@ class _Run(Memory):
     def meet_budget(self, bits: float) -> None:
         chosen = allocate(self._runner, self._schemes(), bits)
         stored = {
-            name: self._turned(name, chosen[module]) for module, name in self._tensors.items()
+            name: self._oriented(name, chosen[module]) for module, name in self._tensors.items()
         }
         tensors = [dataclasses.replace(i, scheme=stored.get(i.name)) for i in self.plan.tensors]
         self.plan = dataclasses.replace(self.plan, tensors=tensors)
@@ -130,7 +133,7 @@ class _Run(Memory):
         self._keys |= dict.fromkeys(planned, key)
 
     def read(self, name: str) -> Array | QuantizedTensor:
-        """One of the source's tensors, as calibration has left it."""
+        """Return one of the source's tensors, with any change that calibration made to it."""
         if name not in self._keys:
             return self.plan.checkpoint.read(name)
         value = self._stored(name)
@@ -160,22 +163,26 @@ class _Run(Memory):
         if not self._store.has(tensor):
             return None
         q = self._store.read(tensor)[tensor]
-        return transpose(q) if _is_turned(self.plan, self._model, tensor) else q
+        return transpose(q) if _is_stored_transposed(self.plan, self._model, tensor) else q
 
     def _schemes(self) -> dict[str, Scheme]:
         return {
-            self._model.layers[info.name].module: self._turned(info.name, info.scheme)
+            self._model.layers[info.name].module: self._oriented(info.name, info.scheme)
             for info in self.plan.tensors
             if info.scheme is not None
         }
 
-    def _turned(self, tensor: str, scheme: Scheme) -> Scheme:
-        return transposed(scheme) if _is_turned(self.plan, self._model, tensor) else scheme
+    def _oriented(self, tensor: str, scheme: Scheme) -> Scheme:
+        return (
+            transposed(scheme) if _is_stored_transposed(self.plan, self._model, tensor) else scheme
+        )
 
     def _layer_values(self, result: Calibrated, inputs: Scheme | None) -> Values:
         name = self._tensors[result.name]
         weight = (
-            transpose(result.weight) if _is_turned(self.plan, self._model, name) else result.weight
+            transpose(result.weight)
+            if _is_stored_transposed(self.plan, self._model, name)
+            else result.weight
         )
         if inputs is None or result.inputs is None:
             return {name: weight}

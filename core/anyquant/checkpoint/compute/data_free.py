@@ -1,4 +1,4 @@
-"""Quantizing each tensor from its own values alone."""
+"""Quantizing each tensor from its own values, without calibration data."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -32,7 +32,7 @@ WHOLE = 2**24
 
 
 class DataFree:
-    """Makes each planned tensor from the stored one: quantized, converted, decoded or as it is."""
+    """Produces each planned tensor by quantizing, converting, decoding or copying the source's."""
 
     def __init__(
         self, plan: Plan, method: str | None, options: dict[str, Any], device: Any
@@ -49,7 +49,7 @@ class DataFree:
             yield Piece(info, size, label(info.name, rows), read, compute)
 
     def notices(self, multiple: Callable[[TensorInfo], int | None]) -> list[str]:
-        """Of large tensors that take more memory than a piece, or another way to their scale."""
+        """Return notices about large tensors that are held whole, or are scaled by an observer."""
         whole, observed = [], []
         for info in (info for info in self._plan.tensors if info.size > WHOLE):
             if len(self._cut(info, multiple(info))) == 1:
@@ -60,8 +60,8 @@ class DataFree:
         if whole:
             largest = max(whole, key=lambda info: info.size)
             notices.append(
-                f"{len(whole)} large tensors are held whole, so memory follows the largest: "
-                f"{largest.name}, of {largest.size:,} values."
+                f"{len(whole)} large tensors are held whole, so the largest sets peak memory: "
+                f"{largest.name}, with {largest.size:,} values."
             )
         if observed:
             notices.append(
@@ -77,7 +77,7 @@ class DataFree:
         return cut(self._plan.checkpoint, info.name, math.lcm(own, multiple))
 
     def _is_whole(self, info: TensorInfo) -> bool:
-        """Whether its params need all of it, and no pass over its pieces can find them."""
+        """Return whether the tensor must be read whole, because pieces cannot give its scales."""
         scheme = info.scheme
         if scheme is None or not self._chooses_params(info):
             return False

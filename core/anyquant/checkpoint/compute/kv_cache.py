@@ -12,6 +12,7 @@ from anyquant.scheme import Scheme
 
 
 def with_cache_scales(plan: Plan, model: LanguageModel, scheme: Scheme) -> Plan:
+    """Return the plan with tensors added for each attention module's key and value scales."""
     scales = [info for site in cache_sites(model.attention()) for info in scale_infos(site, scheme)]
     return dataclasses.replace(plan, tensors=[*plan.tensors, *scales], kv_cache=scheme)
 

@@ -1,4 +1,4 @@
-"""Reading, computing and writing at the same time, with few pieces in memory."""
+"""A thread pipeline that overlaps reading, computing and writing, with few pieces in memory."""
 
 import contextvars
 import threading
@@ -14,16 +14,16 @@ from anyquant.errors import naming
 from anyquant.ops.metrics import ErrorTotals
 from anyquant.storage.layout import TensorInfo
 
-_MOST_LANES = 4
-_IN_FLIGHT = 6 * PIECE  # values
+_MOST_WORKERS = 4
+_IN_FLIGHT = 6 * PIECE  # This is the most values that queued pieces may hold together.
 
 
 @dataclass
 class Outcome:
-    """What a tensor, or a piece of one, lost."""
+    """The quantization error of a tensor, or of one piece of it."""
 
     errors: ErrorTotals = field(default_factory=ErrorTotals)
-    rounded: bool = False  # whether converting it rounded a scale
+    rounded: bool = False  # This is true if converting to another scheme rounded a scale.
 
     def merge(self, other: "Outcome") -> None:
         self.errors.merge(other.errors)
@@ -35,46 +35,50 @@ class Outcome:
 
 
 class Record(NamedTuple):
+    """The summary of a tensor's ``Outcome`` that the journal and the report keep."""
+
     sqnr_db: float | None
     rounded: bool
 
 
 class Piece(NamedTuple):
+    """Some rows of a planned tensor, or all of it, with the functions that read and compute it."""
+
     info: TensorInfo
     size: int
-    label: str  # starts the message of an error
+    label: str  # Error messages about the piece start with this.
     read: Callable[[], Any]
     compute: Callable[[Any], tuple[Any, Outcome]]
 
 
 # This is called with a tensor's name, the work that is done, and the total.
 Progress = Callable[[str, int, int], None]
-# A planned tensor's pieces, each a multiple of so many rows; None asks for it whole.
+# This returns a tensor's pieces, each a multiple of the given rows. None asks for a single piece.
 Producer = Callable[[TensorInfo, int | None], Iterable[Piece]]
 
 
 def results(
     pieces: Iterable[Piece], finish: Callable[[TensorInfo, Any], Any]
 ) -> Generator[tuple[Piece, Any, Outcome], None, None]:
-    """Each piece, computed and finished, in order. The caller writes while the next are made."""
+    """Yield the pieces' results in order. Later pieces are computed while the caller writes."""
     threads = get_num_threads()
-    # Small pieces spread better over cores side by side than each one does on its own.
-    lanes = min(threads, _MOST_LANES)
-    computing = threading.Semaphore(lanes)
+    # Several small pieces at once use the cores better than one piece that is split over threads.
+    workers = min(threads, _MOST_WORKERS)
+    computing = threading.Semaphore(workers)
 
     def run(piece: Piece) -> tuple[Piece, Any, Outcome]:
         value = piece.read()
-        share = threads if 2 * piece.size > _IN_FLIGHT else threads // lanes
+        share = threads if 2 * piece.size > _IN_FLIGHT else threads // workers
         with computing, use_threads(share), naming(piece.label):
             value, outcome = piece.compute(value)
             return piece, finish(piece.info, value), outcome
 
     waiting = deque[tuple[int, Future[tuple[Piece, Any, Outcome]]]]()
-    pool = ThreadPoolExecutor(lanes + 1, "anyquant-piece")
+    pool = ThreadPoolExecutor(workers + 1, "anyquant-piece")
     try:
         for piece in pieces:
             while waiting and (
-                len(waiting) > 4 * lanes or piece.size + sum(n for n, _ in waiting) > _IN_FLIGHT
+                len(waiting) > 4 * workers or piece.size + sum(n for n, _ in waiting) > _IN_FLIGHT
             ):
                 yield waiting.popleft()[1].result()
             waiting.append((piece.size, pool.submit(contextvars.copy_context().run, run, piece)))

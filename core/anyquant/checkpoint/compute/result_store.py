@@ -1,4 +1,4 @@
-"""A calibrated run's results, kept on disk until they are written or the run is taken up again."""
+"""A calibrated run's results, kept on disk for writing the output and for resuming."""
 
 import json
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ Values = Mapping[str, Array | QuantizedTensor]
 
 
 class ResultStore:
-    """Each key names a file of tensors, which is there whole or not at all."""
+    """Stores each key's tensors in a file of their own, which is written atomically."""
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._notices = folder, folder / "notices.json"
@@ -34,7 +34,7 @@ class ResultStore:
         return {name: checkpoint.read(name) for name in checkpoint.tensors}
 
     def keep_notices(self, notices: list[str]) -> list[str]:
-        """These, after those of earlier runs."""
+        """Add these notices to those that earlier runs stored, and return them all."""
         earlier = json.loads(self._notices.read_bytes()) if self._notices.exists() else []
         merged = list(dict.fromkeys([*earlier, *notices]))
         if merged != earlier:

@@ -1,4 +1,4 @@
-"""Params that depend on more values than are in memory at once, found by a pass of their own."""
+"""Scales that depend on more values than are in memory at once, and so need an extra pass."""
 
 from collections.abc import Callable, Iterator
 from functools import reduce
@@ -22,7 +22,7 @@ from anyquant.storage.layout import TensorInfo
 
 
 class SharedParams:
-    """Reads from the source alone, so that any process finds the same ones."""
+    """Finds shared scales from the source alone, so that every process gets the same ones."""
 
     def __init__(self, plan: Plan, method: str | None) -> None:
         stored, infos = plan.checkpoint.tensors, {info.name: info for info in plan.tensors}
@@ -37,7 +37,7 @@ class SharedParams:
         return info.name in self._groups
 
     def scale_of_scales(self, info: TensorInfo, options: dict[str, Any]) -> Params:
-        """One for all the layers that runtimes fuse, whichever shards they lie in."""
+        """Return the tensor scale of a layer and those fused with it, in whichever shards."""
         first, *_ = group = self._groups.get(info.name, [info])
         if first.name not in self._found:
             assert first.scheme is not None
@@ -46,7 +46,7 @@ class SharedParams:
         return self._found[first.name]
 
     def can_observe(self, scheme: Scheme, options: dict[str, Any]) -> bool:
-        """Whether the method can choose params for blocks that span the rows, piece by piece."""
+        """Return whether the method can choose scales piece by piece when blocks span all rows."""
         if scheme.preset or any(part and part.scaled for part in scheme.parts.values()):
             return False
         if self._method == "minmax":
@@ -60,6 +60,7 @@ class SharedParams:
         )
 
     def observed(self, info: TensorInfo, options: dict[str, Any]) -> Params:
+        """Return the params of a tensor whose blocks span all rows, from a pass over its pieces."""
         scheme = info.scheme
         assert scheme is not None
         assert self._method is not None
@@ -71,22 +72,23 @@ class SharedParams:
         observer = Observer(self._method, scheme, **_observer_options(options))
         for rows in cut(self._checkpoint, info.name):
             with naming(label(info.name, rows)):
-                observer.update(read_piece(self._checkpoint, info.name, rows))
+                piece: Any = read_piece(self._checkpoint, info.name, rows)  # It is not quantized.
+                observer.update(piece)
         return observer.params()
 
     def _ranges(self, info: TensorInfo, measure: Callable[[Blocks], Range]) -> Iterator[Range]:
         assert info.scheme is not None
-        turned = info.name in self._transposed
-        multiple = None if turned else row_multiple(info)
+        is_transposed = info.name in self._transposed
+        multiple = None if is_transposed else row_multiple(info)
         for rows in cut(self._checkpoint, info.name, multiple):
             piece = read_piece(self._checkpoint, info.name, rows)
             with naming(label(info.name, rows)):
-                found = measure(Blocks(transpose(piece) if turned else piece, info.scheme))
+                found = measure(Blocks(transpose(piece) if is_transposed else piece, info.scheme))
             yield found
 
 
 def _observer_options(options: dict[str, Any]) -> dict[str, Any]:
-    """An observer's scales are positive, which either value of that option allows."""
+    """Drop ``negative_scales``: an observer's scales are positive, which suits either value."""
     return {key: value for key, value in options.items() if key != "negative_scales"}
 
 

@@ -1,1 +1,1 @@
-"""What an exporter must do, and the exporter of anyquant's own format."""
+"""The exporter interfaces, the layout of a model folder, and anyquant's own exporters."""

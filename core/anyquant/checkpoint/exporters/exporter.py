@@ -1,4 +1,4 @@
-"""What an exporter is given, and what it must do."""
+"""The interface that the exporter of a file format implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,31 +12,47 @@ from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 
 Tensors = Iterator[tuple[str, Array | QuantizedTensor]]
-"""Named tensors, one at a time."""
+"""An iterator of (name, tensor) pairs, which an exporter receives one at a time."""
 
 
 class Exporter(ABC):
-    """Writes one file format. Every method but ``write`` is asked before any work starts."""
+    """Writes one file format.
 
-    suffix: str | None = None  # of the single file that it writes
+    ``check``, ``obstacle``, ``amend`` and ``review`` are called in that order, before any tensor is
+    quantized.
+
+    Attributes:
+        suffix: the file's suffix, if the format is always a single file.
+        default_scheme: the scheme to use when the user names none.
+        calibrates: whether the exporter calibrates static activations itself, on ``plan.samples``.
+        transposes: whether weights that the source stores as (in, out) are given to the exporter as
+            (out, in).
+        whole_groups: whether the group size must divide each layer's width.
+        renames_tensors: whether the format names tensors differently from the source.
+        stores_kv_cache: whether the exporter writes the scales of ``plan.kv_cache``.
+        shares_tied_weights: whether runtimes reuse the stored embedding as a tied output head, so
+            that it must stay unquantized.
+    """
+
+    suffix: str | None = None
     default_scheme: str | None = None
-    calibrates = False  # whether it observes ``plan.samples`` itself, for static activations
-    transposes = False  # whether it takes matrices stored as (in, out) as (out, in)
-    whole_groups = False  # whether a group's size must divide the layer's width
-    renames_tensors = False  # whether its files name the tensors differently from the source
-    stores_kv_cache = False  # whether it writes the scales of ``plan.kv_cache``
-    shares_tied_weights = False  # whether runtimes reuse the stored embedding as the head
+    calibrates = False
+    transposes = False
+    whole_groups = False
+    renames_tensors = False
+    stores_kv_cache = False
+    shares_tied_weights = False
 
     @abstractmethod
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
-        """Raise if this cannot be written, whatever the model."""
+        """Raise if the format cannot store these schemes at ``output``, whatever the model."""
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
-        """Why this tensor must stay unquantized; ``plan`` lists no tensors yet."""
+        """Return why this tensor must stay unquantized, or None. ``plan`` has no tensors yet."""
         return None
 
     def amend(self, plan: Plan) -> Plan:
-        """The plan with the format's own choices: other schemes, fewer tensors, another order."""
+        """Return the plan with the format's changes: other schemes, fewer tensors, a new order."""
         return plan
 
     def review(self, plan: Plan) -> list[str]:
@@ -44,10 +60,11 @@ class Exporter(ABC):
         return []
 
     def earlier_files(self, path: Path) -> list[Path]:
-        """The files of an output that this exporter wrote at ``path``, which is being replaced.
+        """Return the files of the output at ``path``, if this exporter wrote it earlier.
 
-        It is asked only where no manifest lists them: for a single file with others beside it,
-        and for a folder from version 0.1.0. They are removed, so leave out any doubtful one.
+        This is called only when an output without a manifest is replaced: a single file with others
+        beside it, or a folder from version 0.1.0. The files are removed, so leave out any doubtful
+        one.
         """
         return []
 

@@ -18,7 +18,18 @@ def folder_layout(
     metadata_of: Callable[[list[TensorInfo]], dict[str, str]] = lambda _: {"format": "pt"},
     **config_changes: Any,
 ) -> dict[str, FileLayout]:
-    """``stem.safetensors`` or shards, beside the source's side files and its changed config."""
+    """Return the layout of each file of a model folder, by name.
+
+    The weights go in ``<stem>.safetensors``, or in numbered shards with an index. The source's side
+    files are copied.
+
+    Args:
+        plan: the plan to write.
+        stem: the start of the weight files' names, such as ``"model"``.
+        specs_of: a function that returns the arrays that a planned tensor is stored as, by name.
+        metadata_of: a function that returns a shard's safetensors metadata, given its tensors.
+        **config_changes: the keys to set in the source's config, if it has one.
+    """
     specs = {info.name: specs_of(info) for info in plan.tensors}
     shards: list[list[TensorInfo]] = [[]]
     total = filled = 0

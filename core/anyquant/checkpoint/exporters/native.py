@@ -19,6 +19,8 @@ from anyquant.tensor import QuantizedTensor
 
 
 class NativeExporter(StreamingExporter):
+    """Writes the ``anyquant`` format: safetensors files whose metadata describes the schemes."""
+
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
         describe(scheme)
         if activations is not None:
@@ -44,7 +46,7 @@ class NativeExporter(StreamingExporter):
     def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
         if as_file:
             return {"": file_layout(plan.tensors)}
-        # Not "model": transformers would open that, and fill the layers it misses at random.
+        # Model libraries would load a "model" file, and initialize the quantized layers randomly.
         return folder_layout(plan, "anyquant", layout.array_specs, layout.file_metadata)
 
     def arrays(self, plan: Plan, info: TensorInfo, value: Array | QuantizedTensor) -> list[Array]:
@@ -52,7 +54,7 @@ class NativeExporter(StreamingExporter):
 
 
 class FloatExporter(NativeExporter):
-    """A plan without schemes, as transformers saves a model."""
+    """Writes a plan without quantized tensors as ordinary safetensors files."""
 
     def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
         if not as_file:

@@ -13,30 +13,31 @@ from anyquant.tensor import QuantizedTensor
 
 
 class StreamingExporter(Exporter):
-    """Knows where every byte goes before any is computed.
+    """An exporter that knows where every byte goes before any tensor is computed.
 
-    That is all that bounded memory, exact sizes, resuming and clusters ask of a format.
+    Such a format gets bounded memory, exact sizes in a dry run, resuming and clusters.
     """
 
     @abstractmethod
     def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
-        """Each file, by its name in the folder, or the single file under "". Writes nothing."""
+        """Return each file's layout by name, without writing. A single file has the name ``""``."""
 
     @abstractmethod
     def arrays(
         self, plan: Plan, info: TensorInfo, value: Array | QuantizedTensor
     ) -> Sequence[Array]:
-        """The next bytes of each of the tensor's spans.
+        """Return the arrays to append to the tensor's spans, one for each span.
 
-        ``value`` is the tensor, or its next rows: a matrix, or a vector if it is one. An array
-        whose span is already full, such as a scale for the whole tensor, is not written again.
+        ``value`` is the whole tensor, or its next rows as a matrix (a vector, if the tensor is
+        one). An array whose span is already full, such as a per-tensor scale, is not written again.
         """
 
     def row_multiple(self, plan: Plan, info: TensorInfo) -> int:
-        """What the number of rows in a piece must be a multiple of, but for the last."""
+        """Return the number that each piece's row count must be a multiple of, except the last."""
         return 1
 
     def write(self, plan: Plan, tensors: Tensors, path: Path, as_file: bool) -> None:
+        """Write the files of ``lay_out`` one after another, from whole tensors."""
         infos = {info.name: info for info in plan.tensors}
         if not as_file:
             path.mkdir()

@@ -1,1 +1,1 @@
-"""Writing the files, and moving them into place."""
+"""Writing an output's files in a resumable workspace, and moving them safely into place."""

@@ -1,4 +1,4 @@
-"""Spreading an output's shards over dask.distributed workers that share our storage."""
+"""Spreading an output's shards over dask.distributed workers that share a file system."""
 
 import logging
 import warnings
@@ -43,7 +43,7 @@ class Cluster:
             raise BackendError(f"a cluster needs the dask extra: {error}") from error
 
     def spread(self, job: Job, plan: Plan, files: dict[str, PartialFile], advance: Advance) -> None:
-        """One task for each shard: network file systems can garble a file with several writers."""
+        """Fill each shard in one task, as network file systems can corrupt a shared file."""
         from distributed import KilledWorker, as_completed
 
         source, sizes = plan.checkpoint.source, {info.name: info.size for info in plan.tensors}
@@ -51,7 +51,7 @@ class Cluster:
         threads = max(get_num_threads() // self.workers, 1) if self.workers else 1
         place = source.path.absolute()
         # Workers read the files that this process found, so they cannot fetch another revision.
-        # A local source is named in full, because they have a current folder of their own.
+        # A local source is named in full, because workers have their own working directory.
         sent = Source(str(place) if source.path == user_path(source.name) else source.name, place)
         state = source_state(place)
         with self._client() as client:
@@ -69,7 +69,7 @@ class Cluster:
                 except (KilledWorker, CancelledError) as error:
                     raise FileAccessError(
                         f"the cluster could not finish {tasks[task] or 'the file'}: {error}; "
-                        "the same command goes on from here"
+                        "repeat the command to resume"
                     ) from error
                 advance(tasks[task], sum(sizes[name] for name in left[tasks[task]]))
 
@@ -100,7 +100,7 @@ class Cluster:
 def _fill_shard(
     job: Job, source: Source, state: dict[str, list[int]], name: str, path: Path, threads: int
 ) -> None:
-    """A worker plans for itself, so that no tensor and no header crosses the network."""
+    """Fill one shard. The worker makes its own plan, so no tensor or header crosses the network."""
     place = source.path
     if not path.exists() or not place.exists() or source_state(place) != state:
         raise FileAccessError(
@@ -112,7 +112,7 @@ def _fill_shard(
         plan = make_plan(read_source(source), exporter, job, Problems())
         layout = exporter.lay_out(plan, job.as_file).get(name)
         if layout is None or (file := PartialFile(path.parent, layout)).path != path:
-            raise BackendError("a worker plans another file; install the same anyquant on each")
+            raise BackendError("a worker's plan differs; install the same anyquant on every worker")
         fill(
             file,
             plan,

@@ -1,4 +1,4 @@
-"""The record of the files that anyquant wrote in a folder, which alone it may remove later."""
+"""The manifest of the files that anyquant wrote in a folder. It never removes any others."""
 
 import hashlib
 import json
@@ -16,13 +16,13 @@ _SAMPLES, _SAMPLE_BYTES = 64, 2**18
 
 
 def files_below(folder: Path) -> list[str]:
-    """The relative path of every file in a folder and its subfolders."""
+    """Return the relative path of every file in a folder and its subfolders."""
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
 def fingerprint(path: Path) -> str:
-    """A file's length and a hash of its bytes. Above 16 MiB, evenly spaced parts are hashed."""
+    """Return a file's size and hash. Above 16 MiB, only evenly spaced parts are hashed."""
     size, hashed = path.stat().st_size, hashlib.sha256()
     last_start = max(size, _SAMPLES * _SAMPLE_BYTES) - _SAMPLE_BYTES
     with path.open("rb") as file:
@@ -39,7 +39,7 @@ def write_manifest(path: Path, folder: Path, names: list[str]) -> None:
 
 
 def unchanged_files(manifest: Path, folder: Path) -> list[str]:
-    """The files that a manifest lists and that nobody has changed. A damaged one lists none."""
+    """Return the files in a manifest that are unchanged. A damaged manifest lists none."""
     try:
         recorded = read_object(manifest).get("files")
     except AnyquantError:
@@ -53,7 +53,7 @@ def unchanged_files(manifest: Path, folder: Path) -> list[str]:
 
 
 def earlier_files(target: Path, folder: Path) -> list[str]:
-    """The files of the earlier output at ``target``, by their paths within ``folder``.
+    """Return the files of the earlier output at ``target``, by their paths within ``folder``.
 
     Single files have no manifest, nor have the folders that version 0.1.0 wrote. There, each
     exporter is asked whether it recognizes its own work.
@@ -63,14 +63,14 @@ def earlier_files(target: Path, folder: Path) -> list[str]:
     names: list[str] = []
     for entry in registry().entries("exporters") if target.exists() else ():
         if target.is_dir() or target.suffix.lower() == f".{entry.name}":
-            with suppress(AnyquantError):  # what cannot be read is not shown to be ours
+            with suppress(AnyquantError):  # An unreadable file is not known to be ours.
                 paths = entry.value.earlier_files(target)
                 names += [path.relative_to(folder).as_posix() for path in paths]
     return [name for name in names if _is_file_within(folder, name)]
 
 
 def _is_file_within(folder: Path, name: str) -> bool:
-    """A manifest may come from a stranger, so neither ``..`` nor a link may lead elsewhere."""
+    """Return whether a name from an untrusted manifest stays in ``folder``, without links."""
     path = folder / name
     try:
         return path.is_file() and path.resolve() == path and path.is_relative_to(folder)

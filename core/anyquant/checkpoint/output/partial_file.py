@@ -18,7 +18,7 @@ _SECONDS_BETWEEN_COMMITS = 0.5
 
 
 class PartialFile:
-    """It has neither its header nor its name until it is whole, so nothing takes it for a model."""
+    """A file being filled. It gets its header and name last, so it is never loaded half done."""
 
     def __init__(self, folder: Path, layout: FileLayout) -> None:
         assert isinstance(layout.head, bytes)
@@ -27,7 +27,7 @@ class PartialFile:
         self._journal = folder / f"{name}.done"
 
     def prepare(self) -> None:
-        """Create it, unless an earlier run left one that the journal can speak for."""
+        """Create the file with an empty journal, unless an earlier run left it at its full size."""
         if not self._is_there():
             self._journal.unlink(missing_ok=True)
             with self.path.open("wb") as file:
@@ -37,10 +37,11 @@ class PartialFile:
         return self.path.exists() and self.path.stat().st_size == self.layout.size
 
     def done(self) -> dict[str, Record]:
+        """Return the record of each tensor that the journal lists as written."""
         records = {}
         if self._is_there() and self._journal.exists():
             for line in self._journal.read_bytes().splitlines():
-                with suppress(ValueError, TypeError):  # a crash can cut a line short
+                with suppress(ValueError, TypeError):  # A crash can cut a line short.
                     records.update({key: Record(*rest) for key, *rest in json.loads(line)})
         return records
 
@@ -54,17 +55,17 @@ class PartialFile:
                 journal.close()
 
     def finish(self, path: Path) -> None:
-        """Link rather than move, so that a crash before the output is in place loses nothing."""
+        """Write the header and link the file to ``path``. Unlike a move, this survives a crash."""
         with self.path.open("r+b") as file:
             self.layout.write_head(file)
         try:
             path.hardlink_to(self.path)
-        except OSError:  # a file system without links
+        except OSError:  # The file system has no hard links.
             shutil.move(self.path, path)
 
 
 class Journal:
-    """Names a tensor only once its bytes are on the disk, without making the writer wait."""
+    """Records each tensor once its bytes are on disk. A thread syncs, so writing does not wait."""
 
     def __init__(self, file: BinaryIO, lines: BinaryIO) -> None:
         self._file, self._lines = file, lines
@@ -74,7 +75,7 @@ class Journal:
         self._due = 0.0
 
     def tick(self) -> None:
-        """Called between writes. Syncing as they go also keeps unwritten pages from piling up."""
+        """Start a commit if one is due. Regular syncing also keeps dirty pages from piling up."""
         if time.monotonic() >= self._due and (self._commit is None or self._commit.done()):
             self._start_commit()
 

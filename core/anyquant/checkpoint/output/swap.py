@@ -18,10 +18,10 @@ from anyquant.storage.staging import copy_access, flush, flush_names, move_file,
 
 
 class Swap:
-    """Files are put together in ``staging``, and then moved to the output in two steps.
+    """Moves the files that were assembled in ``staging`` to the output, in two steps.
 
-    ``commit`` decides what goes and what comes, by one rename. ``finish`` carries that out, and
-    can be repeated after a crash at any point.
+    ``commit`` records which files are removed and added, and takes effect with one atomic rename.
+    ``finish`` then moves the files, and can be repeated after a crash at any point.
     """
 
     def __init__(self, output: Output, workspace: Path) -> None:
@@ -37,12 +37,12 @@ class Swap:
         return self._committed.exists()
 
     def check(self, names: Collection[str]) -> None:
-        """Raise if files that must stay would keep a folder of these files from working."""
+        """Raise if existing files that may not be removed conflict with the named new files."""
         if not self._output.as_file:
             self._check_places(names, self._stale(names))
 
     def commit(self) -> list[str]:
-        """Return notices about the files that stay."""
+        """Commit to the swap, and return notices about the existing files that are kept."""
         if not self._output.as_file:
             write_manifest(self.new / MANIFEST, self.new, files_below(self.new))
         moves = self._moves(self.staging)
@@ -67,7 +67,7 @@ class Swap:
             folder.rename(self._target)
         moves = self._moves(self._committed)
         stale = [self._folder / name for name in unchanged_files(self._stale_list, self._folder)]
-        # All old files go before any new one comes, so that no mixture of the two can be loaded.
+        # Remove all old files before adding any new one, so that no mixture can be loaded.
         replaced = list(moves.values()) if len(moves) > 1 else []
         for path in sorted([*stale, *replaced], key=self._load_order, reverse=True):
             remove_file(path)
@@ -78,7 +78,7 @@ class Swap:
         self._committed.rename(self.staging)
 
     def _moves(self, root: Path) -> dict[Path, Path]:
-        """Each file below ``root``, and its place. An exporter may put some beside the output."""
+        """Return the destination of each file below ``root``. Some may go beside the output."""
         moves = {}
         for name in files_below(root):
             first, *rest = Path(name).parts
@@ -87,7 +87,7 @@ class Swap:
         return moves
 
     def _load_order(self, path: Path) -> tuple[bool, bool, bool]:
-        """The file that makes the rest a model sorts last."""
+        """Return a sort key that puts last the files that make the output loadable."""
         return (
             path == self._target,
             path.name == model_folder.CONFIG,

@@ -1,4 +1,4 @@
-"""Where output may go."""
+"""The path of an output, and the checks on whether it may be written."""
 
 import os
 import shutil
@@ -18,13 +18,15 @@ _NOT_CONTENT = (_INNER_WORKSPACE, "lost+found")
 
 @dataclass(frozen=True)
 class Output:
+    """An output's path, whether it may be replaced, and whether it is a file or a folder."""
+
     path: Path
     force: bool
     as_file: bool
 
     @classmethod
     def of(cls, path: str | os.PathLike[str], force: bool, suffix: str | None = None) -> "Output":
-        """``suffix`` is that of a format whose output is always one file."""
+        """Parse an output's path. ``suffix`` is set if the format is always a single file."""
         if not os.fspath(path):
             raise OptionError("the output's path is empty; write . for the current folder")
         path = user_path(path)
@@ -36,8 +38,9 @@ class Output:
     def workspace(self) -> Path:
         """The hidden folder in which the output is prepared.
 
-        It is inside a folder that exists, which may be a mount point or have a read-only parent.
-        Otherwise it is beside the output, and stays there until that run is finished.
+        If the output folder exists, the workspace is inside it, because that folder may be a mount
+        point or have a read-only parent. Otherwise the workspace is beside the output, and stays
+        there until the run is finished.
         """
         target = self.path.resolve()
         name = target.name
@@ -53,6 +56,7 @@ class Output:
         return self.workspace / "swapping"
 
     def check(self) -> None:
+        """Raise if something at the path may not be replaced, or is of the wrong kind."""
         path = self.path
         with file_access("write", path):
             if path.is_symlink() and not path.exists():
@@ -73,7 +77,7 @@ class Output:
             raise OutputExistsError(f"{path} exists; pass --force (force=True) to replace it")
 
     def check_apart_from(self, source: Path) -> None:
-        """The source may be in a subfolder of the output, but its files may not be among ours."""
+        """Raise if the output overlaps the source. A source in one of its subfolders is allowed."""
         ours, theirs = self.path.resolve(), source.resolve()
         read = [path.resolve() for path in source.iterdir()] if source.is_dir() else [theirs]
         if ours.is_relative_to(theirs) or any(ours in (path, path.parent) for path in read):

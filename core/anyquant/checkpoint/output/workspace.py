@@ -20,18 +20,19 @@ from anyquant.errors import (
 
 
 class Workspace:
-    """Work is resumed only by a run with the same ``source`` and ``options``.
+    """A locked working folder. Only a run with the same ``source`` and ``options`` resumes it.
 
     Attributes:
-        progress: the folder of whatever a later run can use. Its name follows from those two,
-            so that a worker that outlives its run cannot write into another's.
-        new: where the finished output is put together, under its own name.
+        progress: the folder of the partial results that a later run can reuse. It is named by a
+            hash of the source's state and the options, so that a worker that outlives its run
+            cannot write into another run's folder.
+        new: the path at which the finished output is assembled, under its final name.
     """
 
     def __init__(
         self, output: Output, source: Source | None = None, options: dict[str, Any] | None = None
     ) -> None:
-        from importlib.metadata import version  # slow, and not needed to import anyquant
+        from importlib.metadata import version  # This import is slow, so it is deferred.
 
         self.output, self._source = output, source
         self._state = {} if source is None else source_state(source.path)
@@ -55,6 +56,7 @@ class Workspace:
 
     @contextmanager
     def entered(self) -> Iterator["Workspace"]:
+        """Lock and prepare the folder. Afterwards remove it, unless a later run can resume."""
         made = [parent for parent in self._folder.parents if not parent.exists()]
         with file_access("write", self.output.path):
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -67,9 +69,9 @@ class Workspace:
                     self._start()
                     yield self
                 except BaseException as error:
-                    keep = (resumes or _can_pass(error)) and self._has_progress()
+                    keep = (resumes or _is_retryable(error)) and self._has_progress()
                     if keep and isinstance(error, OSError) and not isinstance(error, AnyquantError):
-                        cause = f"{error.strerror}; the same command goes on from here"
+                        cause = f"{error.strerror}; repeat the command to resume"
                         raise OSError(error.errno, cause) from error
                     raise
                 finally:
@@ -142,7 +144,7 @@ class Workspace:
         return any(path.stat().st_size for path in self._folder.glob("*/*.done"))
 
     def _recover_older_swap(self) -> None:
-        """Version 0.1.0 moved the whole earlier output in here while it swapped the two."""
+        """Restore the earlier output that an interrupted run of version 0.1.0 moved in here."""
         old, target = self._folder / "old", self.output.path.resolve()
         if old.exists() and target.exists():
             raise OutputExistsError(
@@ -153,8 +155,8 @@ class Workspace:
             old.rename(target)
 
 
-def _can_pass(error: BaseException) -> bool:
-    """Whether the same command might get further: not so after bad data or bad options."""
+def _is_retryable(error: BaseException) -> bool:
+    """Return whether repeating the command might succeed, unlike after bad data or options."""
     return isinstance(error, OSError) or not isinstance(error, AnyquantError)
 
 

@@ -1,4 +1,4 @@
-"""Carrying out a plan: from the pieces of its tensors to the files in the workspace."""
+"""Writing a plan's tensors, piece by piece, to the files in the workspace."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -16,13 +16,14 @@ from anyquant.checkpoint.plan.plan import Plan
 from anyquant.errors import PluginError
 from anyquant.storage.spans import FileLayout, SpanWriter, write_file
 
-Advance = Callable[[str, int], None]  # a tensor, and how many more values are done
-# Fills the named files, wherever it likes.
+# This is called with a tensor's name and the number of values that were just finished.
+Advance = Callable[[str, int], None]
+# This fills the named files by other means, such as the workers of a cluster.
 Spread = Callable[[dict[str, PartialFile], Advance], None]
 
 
 class Writer:
-    """Knows, before any work, how large the output is and how much of it an earlier run left."""
+    """Writes a plan. It knows in advance the output's size, and what an earlier run wrote."""
 
     def __init__(self, plan: Plan, exporter: Exporter, workspace: Workspace) -> None:
         self._plan, self._exporter, self._workspace = plan, exporter, workspace
@@ -35,7 +36,7 @@ class Writer:
             if layout.spans
         }
         self.resumed = self._records()
-        # Of the weight files; an estimate, until they are written, for a format without a layout.
+        # This is the size of the weight files. Without a layout, it is an estimate until written.
         self.nbytes = sum(file.layout.size for file in self.files.values()) or sum(
             info.nbytes for info in plan.tensors
         )
@@ -55,7 +56,7 @@ class Writer:
     def write(
         self, producer: Producer, progress: Progress | None, spread: Spread | None = None
     ) -> dict[str, Record]:
-        """Put the whole output together at ``workspace.new``."""
+        """Assemble the whole output at ``workspace.new``, and return each tensor's record."""
         total = sum(info.size for info in self._plan.tensors)
         done = sum(info.size for info in self._plan.tensors if info.name in self.resumed)
 
@@ -88,7 +89,8 @@ class Writer:
             path.mkdir()
         for name, file in self.files.items():
             file.finish(path / name)
-        for name, layout in self._layouts.items():  # last, as a config is what makes a model
+        # The side files come last, because the config makes a folder look like a complete model.
+        for name, layout in self._layouts.items():
             if name not in self.files:
                 write_file(path / name, layout, ())
 

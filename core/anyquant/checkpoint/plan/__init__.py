@@ -1,1 +1,1 @@
-"""Deciding from headers alone how each tensor is stored."""
+"""Jobs, and the plans that decide from a source's headers how each tensor will be stored."""

@@ -1,4 +1,4 @@
-"""The data that a calibrated run is given, checked before any model is opened."""
+"""The calibration data that a run is given, which is checked before any model is opened."""
 
 import os
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from anyquant.models.settings import Settings
 
 @dataclass(frozen=True)
 class CalibrationRequest:
+    """Asks to run the model on ``samples`` windows of text, each of ``seq_len`` tokens."""
+
     corpus: Corpus | None  # None stands for text that the model writes itself.
     samples: int
     seq_len: int
@@ -22,7 +24,7 @@ class CalibrationRequest:
 def text_request(
     calibration: str | os.PathLike[str] | None, samples: int | None, seq_len: int | None
 ) -> CalibrationRequest | None:
-    """The text to run the model on, or None for a run without calibration."""
+    """Return the request for calibration text, or None for a run without calibration."""
     if calibration is None:
         for flag, value in {"--samples": samples, "--seq-len": seq_len}.items():
             if value is not None:
@@ -40,10 +42,10 @@ def samples_request(
     seq_len: int | None,
     settings: Settings,
 ) -> Samples:
-    """The inputs for an exporter that runs the model itself."""
+    """Return the calibration inputs for an exporter that runs the model itself."""
     for flag, value in {"--seq-len": seq_len, "--bits": settings.bits}.items():
         if value is not None:
-            raise OptionError(f"{flag} does not apply where calibration reads the model's inputs")
+            raise OptionError(f"{flag} does not apply when calibrating on a file of model inputs")
     if samples is not None:
         check_count("samples", samples)
     return Samples(user_path(calibration), samples, settings.observer or DEFAULT_OBSERVER)

@@ -1,4 +1,4 @@
-"""Everything that decides a run's bytes, as values that can be stored and sent."""
+"""The options and source files that determine a run's output, in a form that can be compared."""
 
 import hashlib
 from dataclasses import dataclass
@@ -29,6 +29,8 @@ _WEIGHT_SUFFIXES = (
 
 @dataclass(frozen=True)
 class Job:
+    """The options of one run. They are sent to cluster workers, and recorded for resuming."""
+
     format: str
     as_file: bool
     settings: Settings
@@ -38,6 +40,7 @@ class Job:
     device: Any = None
 
     def description(self) -> dict[str, Any]:
+        """Return the options as JSON values, so that a later run can tell if they have changed."""
         values = {**vars(self.settings), **vars(self)}
         return {name: _described(value) for name, value in values.items() if name != "settings"}
 
@@ -67,7 +70,7 @@ def digest(data: bytes | memoryview) -> str:
 
 
 def source_state(root: Path) -> dict[str, list[int]]:
-    """The length and times of each file that decides the weights. Hashing would take too long."""
+    """Return the size and timestamps of each model file. Hashing the files would take too long."""
     with file_access("read", root):
         if not root.is_dir():
             return {root.name: _state(root)}

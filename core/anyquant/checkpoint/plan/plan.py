@@ -1,4 +1,4 @@
-"""What a run will write, as exporters are given it."""
+"""The plan of what a run will write, which exporters are given."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,21 +13,40 @@ SHARD_BYTES = 5 * 10**9
 
 @dataclass(frozen=True)
 class Samples:
-    """Inputs for an exporter that calibrates activations itself."""
+    """The calibration inputs for an exporter that calibrates activations itself.
+
+    Attributes:
+        file: the file that holds the model's inputs.
+        count: how many of the inputs to use, or None for all of them.
+        observer: the name of the observer that chooses the scales.
+    """
 
     file: Path
-    count: int | None  # None for all
+    count: int | None
     observer: str
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What will be written. A tensor with a scheme is quantized; any other is in ``kept``.
+    """The tensors that a run will write, and how each one is stored.
 
-    Layers may differ from ``scheme``. Per-tensor ``activations`` are static: ``tensors`` then has
-    each layer's ``<module>.input_scale`` and, if asymmetric, ``.input_zero_point``, of shape (1,).
-    With ``kv_cache`` it has each attention module's ``.k_scale`` and ``.v_scale``.
-    A tensor in ``transposed`` is planned, and arrives, as the transpose of the stored one.
+    Attributes:
+        checkpoint: the source.
+        scheme: the main scheme. Single layers may have others.
+        activations: the scheme of the layers' inputs, if they are quantized. A per-tensor scheme is
+            static. Unless there are ``samples``, ``tensors`` then has each layer's
+            ``<module>.input_scale`` and, if it is asymmetric, ``<module>.input_zero_point``, both
+            of shape (1,).
+        tensors: every tensor to write, in order. Those that have a scheme are quantized.
+        roles: the role of each of the source's tensors.
+        kept: the reason that each of the source's other tensors is not quantized, by name.
+        notices: the messages for the user.
+        kv_cache: the scheme of the KV cache, if it is quantized. ``tensors`` then has each
+            attention module's ``<module>.k_scale`` and ``<module>.v_scale``.
+        transposed: the tensors that are planned, and given to the exporter, as the transpose of the
+            source's.
+        samples: the calibration inputs, for an exporter that ``calibrates``.
+        shard_bytes: the most bytes of tensors in each shard.
     """
 
     checkpoint: Checkpoint
@@ -35,7 +54,7 @@ class Plan:
     activations: Scheme | None
     tensors: list[TensorInfo]
     roles: dict[str, Role]
-    kept: dict[str, str]  # name: why
+    kept: dict[str, str]
     notices: list[str]
     kv_cache: Scheme | None = None
     transposed: frozenset[str] = frozenset()
@@ -44,4 +63,5 @@ class Plan:
 
     @property
     def quantized(self) -> list[TensorInfo]:
+        """The planned tensors that have a scheme."""
         return [info for info in self.tensors if info.scheme is not None]

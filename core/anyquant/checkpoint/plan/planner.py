@@ -1,4 +1,4 @@
-"""Deciding, from headers alone, how each tensor is stored."""
+"""Making a plan: deciding from the source's headers how each tensor will be stored."""
 
 import dataclasses
 import math
@@ -34,9 +34,9 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
     if settings is not job.settings:
         notices.append(f"No scheme was given, so {scheme} is used.")
 
-    turned = frozenset(n for n in roles if exporter.transposes and roles[n] is Role.CONV1D)
+    to_transpose = frozenset(n for n in roles if exporter.transposes and roles[n] is Role.CONV1D)
     infos = {
-        name: TensorInfo(name, info.shape[::-1] if name in turned else info.shape, info.dtype)
+        name: TensorInfo(name, info.shape[::-1] if name in to_transpose else info.shape, info.dtype)
         for name, info in checkpoint.tensors.items()
         if name not in dropped
     }
@@ -47,7 +47,7 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
             check_widths(each, own, listed=len(own) if problems.dry_run else 4)
     for name in schemes:
         with problems.noting():
-            role = Role.LINEAR if name in turned else roles[name]
+            role = Role.LINEAR if name in to_transpose else roles[name]
             stored = _layer_scheme(schemes[name], infos[name], role)
             infos[name] = dataclasses.replace(infos[name], scheme=stored)
     tensors = list(infos.values())
@@ -61,7 +61,7 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
         tensors=tensors,
         kept=kept,
         notices=notices,
-        transposed=turned,
+        transposed=to_transpose,
         shard_bytes=job.shard_size,
     )
     with problems.noting():
@@ -72,17 +72,19 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
 
 
 def reviewed(plan: Plan, exporter: Exporter) -> Plan:
+    """Return the plan with the exporter's notices added. Raise if the exporter cannot write it."""
     return dataclasses.replace(plan, notices=plan.notices + exporter.review(plan))
 
 
 def check_widths(scheme: Scheme, widths: dict[str, int], listed: int = 4) -> None:
+    """Raise unless the scheme's group size divides every width. Name ``listed`` layers at most."""
     group = scheme.block[-1] if scheme.block else None
     misfits = [f"{name} ({width})" for name, width in widths.items() if group and width % group]
     if not group or not misfits:
         return
     common = math.gcd(*widths.values())
     fitting = [size for size in (128, 64, 32, 16) if common % size == 0]
-    remedy = f"groups of {fitting[0]} fit every layer" if fitting else "use -row"
+    remedy = f"groups of {fitting[0]} fit every layer" if fitting else "use a -row scheme"
     raise CheckpointError(
         f"this format needs whole groups, but {group} does not divide the width of "
         f"{some_of(misfits, listed)}; {remedy}, or ignore those layers"
@@ -93,6 +95,7 @@ def _layer_scheme(scheme: Scheme, info: TensorInfo, role: Role) -> Scheme:
     scheme = with_scale_dtype(scheme, info.dtype)
     with naming(info.name):
         scheme.block_shape(info.shape)
-    if role is Role.CONVOLUTION and scheme.block == (None,):  # a row is an output channel
+    if role is Role.CONVOLUTION and scheme.block == (None,):  # A row is an output channel.
         return dataclasses.replace(scheme, block=None, axis=0)
-    return transposed(scheme) if role is Role.CONV1D else scheme  # blocks follow the input axis
+    # Blocks run along the input axis, which is the first axis of a Conv1D weight.
+    return transposed(scheme) if role is Role.CONV1D else scheme

@@ -1,4 +1,4 @@
-"""A source that is quantized already keeps its codes, or is refused."""
+"""The checks on a source that is already quantized, which must keep its codes or be refused."""
 
 from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.plan import Plan
@@ -18,6 +18,7 @@ def is_quantized(checkpoint: Checkpoint) -> bool:
 
 
 def check_requantizing(checkpoint: Checkpoint, job: Job) -> None:
+    """Raise if the job would quantize an already quantized source a second time."""
     if is_quantized(checkpoint) and (job.settings.scheme is None or job.calibration is not None):
         raise CheckpointError(f"{checkpoint.source.name} is already quantized; {_REMEDY}")
     if part := ask_conventions(

@@ -1,4 +1,4 @@
-"""Applying the choice of layers to a checkpoint's tensors."""
+"""Choosing which of a checkpoint's tensors are quantized, and which are not written at all."""
 
 from collections import Counter
 
@@ -38,7 +38,7 @@ def select_tensors(
     embedding = None
     if tied := _tied_head(draft, compare=not problems.dry_run):
         embedding, head = tied
-        if head not in tensors:  # It is listed all the same, as users often name it in patterns.
+        if head not in tensors:  # List the missing head anyway, so that patterns can name it.
             weights[head] = Weight(head, Role.HEAD, 0)
             dropped[head] = "it is tied to the embedding, and not stored"
         elif _are_alike(tensors[head], tensors[embedding]):
@@ -66,12 +66,12 @@ def select_tensors(
 
 
 def _tied_head(draft: Plan, compare: bool) -> tuple[str, str] | None:
-    """The embedding and the head that shares it, unless the stored head has other values."""
-    checkpoint, tensors, config = (
-        draft.checkpoint,
-        draft.checkpoint.tensors,
-        draft.checkpoint.config,
-    )
+    """Return the names of the embedding and its tied head, or None if they are not tied.
+
+    With ``compare``, a stored head whose values differ from the embedding's counts as not tied.
+    """
+    checkpoint = draft.checkpoint
+    tensors, config = checkpoint.tensors, checkpoint.config
     if config is None:
         return None
     tied = ask_conventions(lambda c: c.tied_head(tensors, draft.roles, config))

@@ -1,1 +1,1 @@
-"""Finding a checkpoint, and reading its tensors."""
+"""The inputs of a run: finding and reading checkpoints, language models and calibration text."""

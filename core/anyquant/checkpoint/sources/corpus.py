@@ -21,11 +21,11 @@ class Corpus(ABC):
 
     @abstractmethod
     def first_tokens(self, model: LanguageModel, count: int) -> Tokens:
-        """The first ``count`` tokens of the documents laid end to end, or all that they have."""
+        """Return the first ``count`` tokens of the concatenated documents, or all if fewer."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """A value that changes with the text, so that an interrupted run notices another one."""
+        """Return a value that changes with the text, so that a resumed run can detect a change."""
 
 
 def read_corpus(file: str | os.PathLike[str]) -> Corpus:
@@ -47,7 +47,7 @@ def check_sizes(samples: int, length: int) -> None:
 def windows_of(
     corpus: Corpus | None, model: LanguageModel, samples: int, length: int
 ) -> list[Tokens]:
-    """The first windows of the documents, laid end to end; with no corpus, the model's own."""
+    """Return the corpus's first ``samples`` windows of tokens. With no corpus, generate them."""
     if model.context is not None and length > model.context:
         raise OptionError(
             f"the model takes at most {model.context} tokens, not {length}; lower --seq-len"

@@ -1,4 +1,4 @@
-"""A checkpoint as a model that can be run, which a loader plugin supplies."""
+"""The interface of a checkpoint that can be run as a language model. Loaders implement it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,50 +15,61 @@ Tokens = list[int]
 
 
 class Layer(NamedTuple):
-    """The module that a stored matrix belongs to."""
+    """The module that a stored matrix belongs to.
+
+    Attributes:
+        module: the module's name in the loaded model.
+        transposed: whether the matrix is stored as (inputs, outputs).
+    """
 
     module: str
-    transposed: bool  # stored as (inputs, outputs)
+    transposed: bool
 
 
 class LanguageModel(ABC):
-    """A causal language model that reads its weights from a checkpoint as it needs them."""
+    """A causal language model that reads its weights from a checkpoint as it needs them.
 
-    context: int | None  # the most tokens that it takes at once
-    layers: Mapping[str, Layer]  # by tensor
-    tensors: Mapping[str, str]  # the tensor that holds each parameter
+    Attributes:
+        context: the context length in tokens, or None if there is no known limit.
+        layers: the layer that each stored matrix belongs to, by tensor name.
+        tensors: the name of the checkpoint's tensor that holds each parameter, by parameter name.
+    """
+
+    context: int | None
+    layers: Mapping[str, Layer]
+    tensors: Mapping[str, str]
 
     @abstractmethod
     def tokenize(self, document: str | list[dict[str, Any]], closed: bool) -> Tokens:
-        """The tokens of one document of a corpus. If ``closed``, they end with an end-of-text."""
+        """Return the tokens of a text or a chat. If ``closed``, a text ends with an EOS token."""
 
     @abstractmethod
     def generate(self, samples: int, length: int) -> list[Tokens]:
-        """The model's own text, the same each time."""
+        """Generate ``samples`` windows of ``length`` tokens, the same ones on every call."""
 
     @abstractmethod
     def log_probabilities(self, window: Tokens) -> Array:
-        """Next-token log-probabilities at each position: float32, as (tokens, vocabulary)."""
+        """Return next-token log-probabilities, as float32 of shape (tokens, vocabulary)."""
 
     def log_probability_runs(self, window: Tokens, rows: int) -> Iterator[Array]:
-        """``log_probabilities``, ``rows`` rows at a time. Override it to hold only those rows."""
+        """Yield ``log_probabilities`` in chunks of ``rows`` rows. Override it to save memory."""
         whole = self.log_probabilities(window)
         for start in range(0, len(window), rows):
             yield whole[start : start + rows]
 
     def attention(self) -> list[str]:
-        """The modules that write keys and values to a cache, by the checkpoint's names."""
+        """Return the checkpoint's names of the modules that write to a KV cache."""
         return []
 
     def watch_cache(
         self, watchers: Mapping[Site, Callable[[Array], Any]], windows: Sequence[Tokens]
     ) -> None:
-        """Run the model, and show each watcher the ``"k"`` or ``"v"`` that its module caches."""
+        """Run the model, and call each watcher with the keys or values that its module caches."""
         raise NotImplementedError
 
     @abstractmethod
     def runner(self, windows: Sequence[Tokens]) -> Runner:
-        """What calibration drives the model through."""
+        """Return the ``Runner`` with which calibration runs the model on these windows."""
 
 
 def load_model(checkpoint: Checkpoint, device: Any) -> LanguageModel:

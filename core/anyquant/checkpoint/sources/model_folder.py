@@ -1,4 +1,4 @@
-"""Which files of a model folder are its weights, and which travel with them."""
+"""Which files of a model folder hold the weights, and which side files are copied with them."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _OWN_FILE = re.compile(r"(model|anyquant)(-\d+-of-\d+)?\.safetensors(\.index\.js
 
 
 def is_side_file(name: str) -> bool:
-    """Whether a file goes with the weights, as a config, a vocabulary or a licence does."""
+    """Return whether a file is copied with the weights, like a config, vocabulary or licence."""
     name = name.lower()
     if name.startswith(".") or "/" in name or name.endswith(".index.json"):
         return False
@@ -34,18 +34,18 @@ def is_model_file(name: str) -> bool:
 
 
 def is_loaded_file(name: str) -> bool:
-    """Whether a runtime may load this file with any model in its folder."""
+    """Return whether a runtime may load this file with any model in the same folder."""
     is_own = name == CONFIG or name.endswith((WEIGHTS, INDEX))
     return bool(is_own or ask_conventions(lambda c: c.is_loaded_file(name)))
 
 
 def usual_name(name: str) -> str:
-    """In lower case, if a runtime looks for the file so."""
+    """Return the name in lower case if runtimes look for it that way, and otherwise unchanged."""
     return name.lower() if is_model_file(name.lower()) else name
 
 
 def find(wanted: str, names: Sequence[str]) -> str | None:
-    """``wanted`` if it is among the names, else the one that differs only in letter case."""
+    """Return ``wanted`` if it is in ``names``, else the name that differs only in case, or None."""
     if wanted in names:
         return wanted
     found = [name for name in names if name.lower() == wanted.lower()]
@@ -55,7 +55,7 @@ def find(wanted: str, names: Sequence[str]) -> str | None:
 
 
 def side_content(path: Path) -> Path | bytes:
-    """The file itself, unless it is JSON that runtimes read only once it is plain UTF-8."""
+    """Return a side file's path, or UTF-8 bytes if it is a model's JSON in another encoding."""
     with open_regular(path) as file:
         encoding = json.detect_encoding(file.peek())
     name = path.name.lower()
@@ -68,7 +68,7 @@ def side_content(path: Path) -> Path | bytes:
 
 
 def index_among(names: list[str]) -> str | None:
-    """The index that says where the weights are, unless one plain file holds them."""
+    """Return the name of the shard index, or None if the weights are found without one."""
     if entry := _entry_file(names):
         return entry if entry.lower().endswith(INDEX) else None
     return min(_ending_in(INDEX, names), default=None)
@@ -79,7 +79,10 @@ def _entry_file(names: list[str]) -> str | None:
 
 
 def read_index(path: Path) -> dict[str, str]:
-    """Tensor names and the files that hold them."""
+    """Read a ``.safetensors.index.json`` file, and return each tensor's shard by tensor name.
+
+    Raise a ``FileFormatError`` if the index is damaged, or names a file outside its folder.
+    """
     places = parse_object(read_json_bytes(path), path).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise FileFormatError(f"{path} has no weight_map")
@@ -95,7 +98,7 @@ def _within_folder(file: object, index: Path) -> str:
 
 
 def weights_among(names: list[str], where: object) -> list[str]:
-    """The weight files of a folder that has no index."""
+    """Return the weight files of a folder that has no index. Raise if a shard is missing."""
     if whole := _entry_file(names):
         return [whole]
     found = sorted(_ending_in(WEIGHTS, names))
@@ -104,12 +107,12 @@ def weights_among(names: list[str], where: object) -> list[str]:
     present = {name.lower() for name in found}
     shards = filter(None, map(_SHARD.fullmatch, present))
     for stem, digits, total in sorted({(each[1], len(each[2]), each[3]) for each in shards}):
-        for number in range(1, int(total) + 1):  # ends at the first gap, whatever the total
+        for number in range(1, int(total) + 1):  # The first gap ends this, even if total is huge.
             if (name := f"{stem}-{number:0{digits}}-of-{total}{WEIGHTS}") not in present:
                 raise SourceNotFoundError(f"{where} lacks the shard {name}")
     return found
 
 
 def _ending_in(suffix: str, names: list[str]) -> list[str]:
-    """Without hidden files, such as the ``._`` twins that macOS leaves."""
+    """Return the names with this suffix, but not hidden ones such as macOS's ``._`` files."""
     return [name for name in names if name.lower().endswith(suffix) and not name.startswith(".")]

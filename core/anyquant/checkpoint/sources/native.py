@@ -31,7 +31,7 @@ def read_native(source: Source) -> Checkpoint | None:
 
 
 def _rows_of(info: TensorInfo, rows: range, arrays: dict[str, SafetensorsFile]) -> QuantizedTensor:
-    """Each array of the rows follows those of the rows before, unless it serves them all."""
+    """Read some rows of a quantized tensor. An array that all rows share is read whole."""
     whole, before, own = (
         layout.array_specs(each)
         for each in (info, info.first_rows(rows.start), info.first_rows(len(rows)))

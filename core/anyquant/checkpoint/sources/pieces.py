@@ -1,4 +1,4 @@
-"""Cutting a tensor into runs of rows that can be read, quantized and written on their own."""
+"""Cutting a tensor into pieces: ranges of rows that are read, quantized and written separately."""
 
 import math
 from collections.abc import Iterator
@@ -9,16 +9,16 @@ from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 
-PIECE = 2**21  # values
-_WORD = 32  # rows, after which any packing along either axis has filled whole words
+PIECE = 2**21  # A piece holds about this many values.
+_WORD = 32  # This many rows fill whole words, whatever the bit width and the packing axis.
 
-Rows = range | None  # None is the whole tensor, in its own shape
+Rows = range | None  # None stands for the whole tensor, in its own shape.
 
 
 def row_multiple(info: TensorInfo) -> int | None:
-    """How many rows make up whole blocks and whole bytes; None if the tensor cannot be cut.
+    """Return how many rows make whole blocks and whole bytes, or None if no cut is possible.
 
-    A scale that all rows share is no obstacle here, though it takes a pass of its own to choose.
+    A scale that all rows share does not prevent cutting, though choosing it takes an extra pass.
     """
     if info.scheme is None:
         return 1
@@ -27,7 +27,7 @@ def row_multiple(info: TensorInfo) -> int | None:
 
 
 def spans_rows(scheme: Scheme, shape: Shape) -> bool:
-    """Whether every row has a share of every block."""
+    """Return whether each block extends over all the rows, as with a per-tensor scale."""
     return scheme.scaled and scheme.block_shape(shape)[:1] == (None,)
 
 
@@ -51,13 +51,16 @@ def _packed_height(part: Scheme | None, grid: Shape) -> int | None:
 
 
 def _straddles(scheme: Scheme, shape: Shape) -> bool:
-    """Whether a tile would reach from one matrix of a stack into the next."""
+    """Return whether a tile would reach from one matrix of a stack into the next."""
     height = scheme.block_shape(shape)[-2]
     return height is None or shape[-2] % height != 0
 
 
 def cut(checkpoint: Checkpoint, name: str, multiple: int | None = 1) -> list[Rows]:
-    """A tensor's pieces, each a ``multiple`` of rows but for the last; None allows no cut."""
+    """Return the row ranges of a tensor's pieces, or ``[None]`` if it is read whole.
+
+    Each piece but the last has a multiple of ``multiple`` rows. None forbids cutting.
+    """
     info = checkpoint.tensors[name]
     own = row_multiple(info)
     if checkpoint.read_rows is None or not own or not multiple or info.size <= PIECE:
@@ -82,5 +85,5 @@ def read_pieces(
 
 
 def label(name: str, rows: Rows) -> str:
-    """For an error that gives an index within the piece."""
+    """Return the piece's name for error messages, whose indices count from its first row."""
     return f"{name}, counting from row {rows.start}" if rows and rows.start else name

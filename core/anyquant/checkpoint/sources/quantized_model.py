@@ -1,17 +1,14 @@
-"""Reading a quantized model in memory, as the other readers read a quantized model's files."""
+"""Presenting a quantized model in memory as a ``Checkpoint``, so that exporters can write it."""
 
 from pathlib import Path
 
 from anyquant.checkpoint.sources.source import Checkpoint, Source
 from anyquant.checkpoint.sources.static_scales import scale_tensors
 from anyquant.common.arrays import Array
-from anyquant.models.in_memory.adapter import ModelAdapter
-from anyquant.models.layers import Role
+from anyquant.models.in_memory.adapter import ModelAdapter, role_of_kind
 from anyquant.models.policy import is_static
 from anyquant.storage.saving import tensor_info
 from anyquant.tensor import QuantizedTensor
-
-_ROLES = {"embedding": Role.EMBEDDING, "conv": Role.CONVOLUTION, "conv1d": Role.CONV1D}
 
 
 def read_model(adapter: ModelAdapter, name: str, folder: Path) -> tuple[Checkpoint, set[str]]:
@@ -43,7 +40,7 @@ def read_model(adapter: ModelAdapter, name: str, folder: Path) -> tuple[Checkpoi
         activations={module: each.scheme for (module, slot), each in sites if slot == "input"},
         kv_cache={module: each.scheme for (module, slot), each in sites if slot != "input"},
         roles={
-            f"{module}.weight": _ROLES.get(layers[module].kind, Role.LINEAR)
+            f"{module}.weight": role_of_kind(layers[module].kind)
             for module, *_ in quantization.weights
         },
     )

@@ -30,7 +30,12 @@ from anyquant.tensor import QuantizedTensor
 
 @dataclass(frozen=True)
 class Source:
-    """A local file or folder, and the name that the user gave it."""
+    """A checkpoint's files, as a reader is given them.
+
+    Attributes:
+        name: the source as the user named it, for messages.
+        path: the local file or folder.
+    """
 
     name: str
     path: Path
@@ -43,19 +48,20 @@ class Source:
 
     @cached_property
     def config(self) -> dict[str, Any] | None:
+        """The content of the folder's ``config.json``, or None if there is none."""
         name = model_folder.find(model_folder.CONFIG, self._names)
         return None if name is None else read_object(self.path / name)
 
     @property
     def side_files(self) -> list[Path]:
-        """The config, the tokenizer and the like."""
+        """The files that are copied with the weights, such as the config and the tokenizer."""
         usual = dict.fromkeys(
             map(model_folder.usual_name, filter(model_folder.is_side_file, self._names))
         )
         return [self.path / (model_folder.find(name, self._names) or name) for name in usual]
 
     def copy_side_files(self, folder: Path) -> None:
-        """Under the names, and in the encoding, that runtimes read."""
+        """Copy the side files to ``folder``, with the names and encoding that runtimes expect."""
         for path in self.side_files:
             with file_access("copy", path):
                 content = FileLayout(model_folder.side_content(path))
@@ -63,6 +69,7 @@ class Source:
 
     @cached_property
     def shards(self) -> list[SafetensorsFile]:
+        """The safetensors files that hold the weights."""
         if not self.path.is_dir():
             return [SafetensorsFile(self.path)]
         index = model_folder.index_among(self._names)
@@ -82,7 +89,7 @@ class Source:
 
     @cached_property
     def arrays(self) -> dict[str, SafetensorsFile]:
-        """Every stored array's name, and the shard that holds it."""
+        """The shard that holds each stored array, by the array's name."""
         found: dict[str, SafetensorsFile] = {}
         for shard in self.shards:
             for name in shard.specs:
@@ -93,7 +100,7 @@ class Source:
         return found
 
     def stored(self, name: str) -> TensorInfo:
-        """One of ``arrays``, as it is stored."""
+        """Return the shape and dtype of one of the ``arrays``. Raise if it is missing."""
         if name not in self.arrays:
             raise FileFormatError(f"{name} is missing")
         dtype, shape = self.arrays[name].specs[name]
@@ -101,7 +108,7 @@ class Source:
 
     @property
     def model_dtype(self) -> str:
-        """What weights decode to where only the config can say."""
+        """The config's dtype, for quantized weights that record none. The default is bfloat16."""
         config = self.config or {}
         dtype = config.get("dtype") or config.get("torch_dtype")
         return dtype if dtype in ("float16", "float32") else "bfloat16"
@@ -109,20 +116,28 @@ class Source:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """What a reader makes of a source. ``read`` loads one tensor by name.
+    """The tensors of a source, as a reader returns them.
 
-    ``activations`` has the scheme of each module whose input runtimes quantize, and ``kv_cache``
-    that of each attention module's keys and values; None is one that no ``Scheme`` describes.
-    ``read_rows`` loads some of a tensor's ``rows``: as a matrix, or as a vector if it is one. For
-    a quantized tensor the range starts at a multiple of 32 rows, and of the blocks' height.
-    ``roles`` are those that the files themselves state; the rest are told from names.
+    Attributes:
+        source: the files that the tensors are read from.
+        format: the name of the source's format.
+        tensors: the shape, dtype and scheme of each tensor, by name.
+        read: a function that loads one tensor, given its name.
+        nbytes: the size of the weight files.
+        activations: the scheme of each module whose input runtimes quantize. The value is None if
+            no ``Scheme`` describes it.
+        kv_cache: likewise, the scheme of each attention module's keys and values.
+        read_rows: an optional function that loads a range of a tensor's rows, as a matrix, or as a
+            vector if the tensor is one. For a quantized tensor, the range starts at a multiple of
+            both 32 and the block height.
+        roles: the roles that the files themselves state. The others are inferred from names.
     """
 
     source: Source
     format: str
     tensors: dict[str, TensorInfo]
     read: Callable[[str], Array | QuantizedTensor]
-    nbytes: int  # of the weight files
+    nbytes: int
     activations: dict[str, Scheme | None] = field(default_factory=dict)
     kv_cache: dict[str, Scheme | None] = field(default_factory=dict)
     read_rows: Callable[[str, range], Array | QuantizedTensor] | None = None
@@ -130,7 +145,7 @@ class Checkpoint:
 
     @property
     def config(self) -> dict[str, Any] | None:
-        """The model's config, without any word of quantization."""
+        """The model's config without its ``quantization_config``, or None if it has no config."""
         config = self.source.config
         if config is None:
             return None
@@ -138,7 +153,7 @@ class Checkpoint:
 
 
 def roles_of(checkpoint: Checkpoint) -> dict[str, Role]:
-    """Every tensor's role: the one that the files state, or else the one that its name implies."""
+    """Return every tensor's role: the one that the files state, or else what its name implies."""
     implied = assign_roles(checkpoint.tensors, checkpoint.config)
     return {name: checkpoint.roles.get(name) or role for name, role in implied.items()}
 
@@ -163,9 +178,9 @@ def find_source(
     outline: Path | None = None,
     revision: str | None = None,
 ) -> Source:
-    """A path that exists or, failing that, a name that a plugin can fetch.
+    """Return the source at a local path, or else have a plugin fetch the source of that name.
 
-    Given an empty ``outline`` folder, the plugin may put only the headers of the weights there.
+    If ``outline`` is an empty folder, the plugin may fetch only the weights' headers into it.
     """
     if revision is not None and not (isinstance(revision, str) and revision.strip()):
         raise OptionError(f"a revision is a branch, a tag or a commit, not {revision!r}")

@@ -12,22 +12,27 @@ _OF_CACHES = [f"{x}_{part}" for x in ("q", "k", "v", "kv") for part in ("scale",
 
 
 def scale_infos(site: Site, scheme: Scheme) -> list[TensorInfo]:
+    """Return the descriptions of the tensors that store a site's scale and zero point."""
     dtypes = {"scale": "float32", **({"zero_point": "int8"} if scheme.asymmetric else {})}
     return [TensorInfo(f"{'.'.join(site)}_{part}", (1,), dtype) for part, dtype in dtypes.items()]
 
 
 def scale_tensors(site: Site, scheme: Scheme, params: Params) -> dict[str, Array]:
+    """Return a site's scale and zero point as the named tensors that runtimes read."""
     xp, prefix, element = namespace(params.scale), ".".join(site), scheme.element
     found = {f"{prefix}_scale": xp.reshape(params.scale, (1,))}
     if params.zero_point is not None and isinstance(element, Int):
-        # Runtimes have only signed integers; moving codes and zero point alike changes no value.
+        # Runtimes use signed codes. Shifting the codes and the zero point equally changes no value.
         signed = params.zero_point - (0 if element.signed else 2 ** (element.bits - 1))
         found[f"{prefix}_zero_point"] = xp.astype(xp.reshape(signed, (1,)), xp.int8)
     return found
 
 
 def runtime_scales(checkpoint: Checkpoint) -> set[str]:
-    """The names that params of activations can have, for which another model has no place."""
+    """Return the names that the source's activation and KV cache scales may have.
+
+    These scales belong to the source's own quantization, so they are not copied to an output.
+    """
     return {f"{module}.{end}" for module in checkpoint.activations for end in _OF_INPUTS} | {
         f"{module}.{end}" for module in checkpoint.kv_cache for end in _OF_CACHES
     }

@@ -1,1 +1,1 @@
-"""Calibration layer by layer, over a backend's view of a model."""
+"""Layer-by-layer calibration: its driver, its statistics, bit budgets, and plugin interfaces."""

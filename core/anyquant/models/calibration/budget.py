@@ -1,4 +1,4 @@
-"""Choosing each layer's precision to meet a size."""
+"""Choosing each layer's bit width to meet a budget of bits per weight."""
 
 import dataclasses
 import heapq
@@ -17,50 +17,52 @@ _WIDTHS = (2, 3, 4, 5, 6, 8)
 
 
 class _Choice(NamedTuple):
-    size: int  # bits
-    damage: float
+    size: int  # The size is in bits, and includes the scales.
+    loss: float  # This estimates how much the quantization error raises the model's loss.
     width: int
 
 
 def allocate(runner: Runner, schemes: Mapping[str, Scheme], bits: float) -> dict[str, Scheme]:
-    """Integer widths of least damage, at no more than ``bits`` per weight with their scales.
+    """Return the schemes with integer widths chosen greedily for the least estimated loss.
 
-    Layers with one input, which runtimes fuse, get one width. Blocks and scales stay as given.
+    The result has at most ``bits`` per weight, including scales. Layers that share an input get the
+    same width, because runtimes fuse them. Blocks and scale formats stay as given.
     """
     for name, scheme in schemes.items():
         if not isinstance(scheme.element, Int) or scheme.preset or scheme.zero_point is not None:
-            raise OptionError(f"a size in bits varies plain integer widths; {name} is {scheme}")
+            raise OptionError(f"a bits budget needs plain integer schemes, but {name} is {scheme}")
     ran = runner.groups(schemes)
     grouped = {name for group in ran for name in group}
     groups = [*ran, *((name,) for name in schemes if name not in grouped)]
     sensitivities = runner.sensitivities(schemes)
     usual = _median_sensitivity(sensitivities)
     measured = [_choices(runner, group, schemes, sensitivities, usual) for group in groups]
-    menus, count = [menu for menu, _ in measured], sum(size for _, size in measured)
-    spare = bits * count - sum(menu[0].size for menu in menus)
+    choices, count = [own for own, _ in measured], sum(size for _, size in measured)
+    spare = bits * count - sum(own[0].size for own in choices)
     if spare < 0:
         raise OptionError(f"bits={bits} is too few: the least is {bits - spare / count:.2f}")
 
-    def upgrades(index: int, rung: int) -> list[tuple[float, int, int, int]]:
-        now = menus[index][rung]
+    def upgrades(index: int, current: int) -> list[tuple[float, int, int, int]]:
+        now = choices[index][current]
         return [
-            ((to.damage - now.damage) / max(to.size - now.size, 1), index, rung, step)
-            for step, to in enumerate(menus[index])
-            if step > rung
+            ((to.loss - now.loss) / max(to.size - now.size, 1), index, current, target)
+            for target, to in enumerate(choices[index])
+            if target > current
         ]
 
-    # Always the upgrade that removes the most damage per bit, among those that still fit.
-    rungs, queue = [0] * len(menus), sorted(u for i in range(len(menus)) for u in upgrades(i, 0))
+    # Take the upgrade that removes the most loss per added bit, among those that still fit.
+    chosen = [0] * len(choices)
+    queue = sorted(u for i in range(len(choices)) for u in upgrades(i, 0))
     while queue:
-        _, index, rung, step = heapq.heappop(queue)
-        cost = menus[index][step].size - menus[index][rung].size
-        if rung == rungs[index] and cost <= spare:
-            rungs[index], spare = step, spare - cost
-            for upgrade in upgrades(index, step):
+        _, index, current, target = heapq.heappop(queue)
+        cost = choices[index][target].size - choices[index][current].size
+        if current == chosen[index] and cost <= spare:
+            chosen[index], spare = target, spare - cost
+            for upgrade in upgrades(index, target):
                 heapq.heappush(queue, upgrade)
     widths = {
-        name: menu[rung].width
-        for group, menu, rung in zip(groups, menus, rungs, strict=True)
+        name: own[current].width
+        for group, own, current in zip(groups, choices, chosen, strict=True)
         for name in group
     }
     return {name: _with_width(scheme, widths[name]) for name, scheme in schemes.items()}
@@ -78,8 +80,8 @@ def _choices(
     sensitivities: Mapping[str, Sensitivity],
     usual: float,
 ) -> tuple[list[_Choice], int]:
-    """What each width costs a group, and its number of weights."""
-    sizes, damages, count = [0] * len(_WIDTHS), [0.0] * len(_WIDTHS), 0
+    """Return the group's size and loss at each width, and its number of weights."""
+    sizes, losses, count = [0] * len(_WIDTHS), [0.0] * len(_WIDTHS), 0
     for name in group:
         weight = runner.weight(name)
         xp, count = namespace(weight), count + size_of(weight)
@@ -92,12 +94,12 @@ def _choices(
                     weight, _with_width(schemes[name], width), method="mse", importance=columns
                 )
             sizes[index] += 8 * q.nbytes
-            damages[index] += float(xp.sum(rows * ((q.dequantize() - weight) ** 2 @ columns)))
-    return list(map(_Choice, sizes, damages, _WIDTHS)), count
+            losses[index] += float(xp.sum(rows * ((q.dequantize() - weight) ** 2 @ columns)))
+    return list(map(_Choice, sizes, losses, _WIDTHS)), count
 
 
 def _median_sensitivity(sensitivities: Mapping[str, Sensitivity]) -> float:
-    """A layer that no gradient reached counts as sensitive as the median one."""
+    """Return the median layer's sensitivity, which is used for layers that got no gradient."""
     means = [
         float(namespace(rows).mean(rows)) * float(namespace(columns).mean(columns))
         for rows, columns in sensitivities.values()

@@ -1,4 +1,4 @@
-"""Quantizing a model's layers in the order they run, each on the inputs it will really get."""
+"""Quantizing a model's layers in the order they run, each on its inputs in the quantized model."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -37,27 +37,30 @@ _EQUALIZING_ROWS = 4096
 
 @dataclass(frozen=True)
 class Calibrated:
+    """A layer's quantized weight, and the params of its input if activations are static."""
+
     name: str
     weight: QuantizedTensor
-    inputs: Params | None  # of static activations
+    inputs: Params | None
 
 
 @dataclass(frozen=True)
 class Rescaled:
-    """A parameter, such as a norm's weight, that took the inverse of some layers' factors."""
+    """The new values of a parameter, such as a norm's weight, that absorbed channel scales."""
 
     name: str
     values: Array
 
 
 class Memory:
-    """What an interrupted run on the same model and data had worked out. This one is empty."""
+    """The results of an interrupted run on the same model and data. This base class has none."""
 
     def factors(self, group: Group, choose: Callable[[], Array | None]) -> Array | None:
+        """Return the group's stored equalization factors, or else those that ``choose`` finds."""
         return choose()
 
     def weight(self, name: str) -> QuantizedTensor | None:
-        """A finished layer. It is put in the model, and comes as a result without its inputs."""
+        """Return a layer's stored result, or None. ``calibrate`` yields it without input params."""
         return None
 
 
@@ -69,7 +72,7 @@ def calibrate(
     progress: Callable[[str, int, int], None] | None = None,
     memory: Memory | None = None,
 ) -> Iterator[Calibrated | Rescaled]:
-    """Quantize each layer of ``schemes``, leaving its decoded weights in the model."""
+    """Quantize and yield each layer of ``schemes``, leaving dequantized weights in the model."""
     run = _Run(runner, schemes, settings, notices, memory or Memory())
     waiting = dict.fromkeys(schemes)
     for stage in runner.stages(schemes):
@@ -117,7 +120,8 @@ class _Run:
         self, stage: Stage, method: LayerMethod, originals: dict[Group, list[Capture]]
     ) -> Iterator[Rescaled]:
         changed: dict[str, Array] = {}
-        # Backwards: folding changes the rows of a producer, whose own factors then allow for it.
+        # Folding rescales the rows of the layer that produces the input. Going backwards lets
+        # that layer's own factors take the change into account.
         for group in reversed(stage.groups):
             factors = self.memory.factors(
                 group, partial(self._factors, method, group, originals[group])
@@ -166,7 +170,7 @@ class _Run:
         inputs = None if self.observer is None else self.observer.params()
         usable = sums.count > 0 and _finite(sums.hessian)
         if self.method is not None and not usable:
-            cause = "are not finite" if sums.count else "cannot be taken as rows"
+            cause = "are not finite" if sums.count else "give no Hessian"
             self.notices.append(f"{group[0]}: its inputs {cause}, so it is rounded without them.")
         shared = self._shared(group, weights)
         for name, weight, drift in zip(group, weights, sums.drifts(), strict=True):
@@ -209,7 +213,7 @@ class _Run:
         return sum(found[1:], found[0]) if found and capture.aligned else None
 
     def _shared(self, group: Group, weights: list[Array]) -> dict[str, Params]:
-        """One scale of scales for layers with one input, since runtimes fuse them."""
+        """Return one tensor scale for the layers that share an input, since runtimes fuse them."""
         scheme = self.schemes[group[0]]
         if scheme.tensor_scale is None or any(self.schemes[name] != scheme for name in group):
             return {}

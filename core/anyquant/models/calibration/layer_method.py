@@ -1,4 +1,4 @@
-"""What the author of a calibrated method writes."""
+"""The interface of a calibrated method, such as GPTQ or AWQ, and the data that it is given."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,13 @@ from anyquant.tensor import QuantizedTensor
 
 @dataclass(frozen=True)
 class Inputs:
-    """Of a group's input, per column: the largest magnitude, the mean one, and the mean x x^T."""
+    """Statistics of the input that a group of layers shares.
+
+    Attributes:
+        amax: the largest magnitude of each input channel.
+        mean_abs: the mean magnitude of each input channel.
+        hessian: the mean of x x^T over the input rows x.
+    """
 
     amax: Array
     mean_abs: Array
@@ -23,14 +29,17 @@ class Inputs:
 
 @dataclass(frozen=True)
 class Problem:
-    """One layer to quantize, as float32 of shape (outputs, inputs).
+    """One layer for a calibrated method to quantize.
 
     Attributes:
-        hessian: the mean x x^T of its inputs in the model as quantized so far.
-        drift: for a method that ``compensates``, the mean (wanted output - output) x^T: what the
-            errors of earlier layers leave for this one to make up. Else None.
-        options: for the scale search, such as ``negative_scales``.
-        notices: append to it to tell the user of a fallback.
+        weight: the float32 weight, of shape (outputs, inputs).
+        scheme: the scheme to quantize it to.
+        hessian: the mean of x x^T over the layer's inputs x, with the earlier layers quantized.
+        drift: the mean of (original output - current output) x^T, which is the error that earlier
+            layers leave for this one to correct. It is None unless the method ``compensates`` and
+            the original outputs are known.
+        options: the options of the scale search, such as ``negative_scales``.
+        notices: a list to append to, to tell the user of a fallback.
     """
 
     weight: Array
@@ -42,12 +51,13 @@ class Problem:
 
 
 class LayerMethod:
-    """A method that needs calibration data. Its constructor takes the options.
+    """A method that needs calibration data. Its constructor takes the user's options.
 
     Attributes:
-        equalizes: whether to ask for ``factors``.
-        compensates: whether to aim at the original model's outputs, by ``Problem.drift``.
-        weighs_tokens: whether tokens count by their gradients, at the cost of a backward pass.
+        equalizes: whether ``factors`` is called to rescale input channels before quantizing.
+        compensates: whether the method fits the original model's outputs, using ``Problem.drift``.
+        weighs_tokens: whether each token is weighted by its squared gradient, which costs a
+            backward pass.
     """
 
     equalizes = False
@@ -55,23 +65,26 @@ class LayerMethod:
     weighs_tokens = False
 
     def factors(self, weights: list[Array], schemes: list[Scheme], inputs: Inputs) -> Array | None:
-        """Positive factors for the columns of layers that share an input, which is divided."""
+        """Return a positive factor for each input channel of layers that share an input, or None.
+
+        The weights' columns are multiplied by the factors, and the input is divided by them.
+        """
         return None
 
     def solve(self, problem: Problem) -> QuantizedTensor:
-        """By default the ``mse`` search, with each column weighed by its input's energy."""
+        """Quantize one layer. The default is ``mse``, weighted by the Hessian's diagonal."""
         importance = namespace(problem.hessian).linalg.diagonal(problem.hessian)
         options: dict[str, Any] = {**problem.options, "importance": importance}
         return quantize(problem.weight, problem.scheme, method="mse", **options)
 
 
 def search_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of a calibrated method that go to its scale search, and not to its class."""
+    """Return the options that go to a calibrated method's scale search, not to its class."""
     return {key: value for key, value in options.items() if key == "negative_scales"}
 
 
 def get_layer_method(name: str | None, options: Mapping[str, Any]) -> LayerMethod | None:
-    """The calibrated method of this name, or None if the name is that of a method without data."""
+    """Return the calibrated method of this name, or None if there is no such calibrated method."""
     if (entry := registry().find("layer_methods", name)) is None:
         return None
     own = {key: value for key, value in options.items() if key not in search_options(options)}

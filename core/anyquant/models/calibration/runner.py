@@ -1,4 +1,4 @@
-"""What calibration needs from a backend: a model that it can run piece by piece."""
+"""The interface through which calibration runs a model block by block. Backends implement it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
@@ -11,22 +11,28 @@ Group = tuple[str, ...]
 
 
 class Capture(NamedTuple):
-    """What a group of layers saw of one batch, as float32 with a row per token or patch.
+    """The input that a group of layers received for one batch.
 
-    ``rows`` is None where a layer's input is not multiplied as rows, as in a grouped convolution.
-    ``residual`` is what a lone layer's output is added to, if anything. Rows are ``aligned`` if
-    they are the same tokens on every run, which those routed to an expert are not.
+    Attributes:
+        values: the input, in its original shape.
+        rows: the input as a float32 matrix, with a row for each token or patch. It is None if the
+            layer is not one matrix product, as in a grouped convolution.
+        residual: the residual that the output is added to, if the group is a single such layer.
+        aligned: whether the rows are the same tokens on every run. The tokens that are routed to an
+            expert are not.
+        energy: the mean square of the residual plus the output, for each token. Only
+            ``Stage.record`` sets it.
     """
 
-    values: Array  # the input as it came
+    values: Array
     rows: Array | None
     residual: Array | None = None
     aligned: bool = True
-    energy: Array | None = None  # from ``Stage.record``, per token: the mean square of that sum
+    energy: Array | None = None
 
 
 class Sensitivity(NamedTuple):
-    """An error e in weight (i, j) costs the model about ``rows[i] * columns[j] * e**2``."""
+    """An error e in weight (i, j) raises the loss by about ``rows[i] * columns[j] * e**2``."""
 
     rows: Array
     columns: Array
@@ -36,7 +42,7 @@ class Stage(ABC):
     """A block of the model, with its inputs for every batch.
 
     Attributes:
-        groups: its layers in the order they run, those with one input together.
+        groups: the block's layers in the order they run, grouped by shared input.
         chained: whether its inputs come from earlier stages, and so differ between the original
             model and the quantized one.
     """
@@ -46,18 +52,19 @@ class Stage(ABC):
 
     @abstractmethod
     def record(self) -> dict[Group, list[Capture]]:
-        """Run the original model's inputs through the block, before anything in it changes."""
+        """Run the unchanged block on the original model's inputs, and capture every group."""
 
     @abstractmethod
     def capture(self, group: Group) -> Iterator[Capture]:
-        """Run the quantized model's inputs through the block as it now is, up to ``group``."""
+        """Run the block as it now is on the quantized model's inputs, and capture ``group``."""
 
     @abstractmethod
     def fold(self, group: Group, factors: Array) -> tuple[Array, dict[str, Array]] | None:
-        """Multiply the group's columns by ``factors``, and divide whatever produces its input.
+        """Multiply the group's columns by ``factors``, and divide its input's producer by them.
 
-        Returns the factors as far as stored dtypes allow, and the other parameters that changed.
-        None, with nothing changed, if no producer leaves the block's outputs as they were.
+        Return the factors that were applied, after rounding to the stored dtypes, and the other
+        parameters that changed, by name. Return None and change nothing if no producer can absorb
+        the factors without changing the block's outputs.
         """
 
 
@@ -66,27 +73,31 @@ class Runner(ABC):
 
     @abstractmethod
     def stages(self, names: Collection[str]) -> Iterator[Stage]:
-        """Each stage feeds the next when that is asked for. Layers that never ran are in none."""
+        """Yield the stages in order. A layer of ``names`` that never runs is in no stage.
+
+        A stage's outputs are computed when the next stage is requested, and become its inputs.
+        """
 
     @abstractmethod
     def weight(self, name: str) -> Array:
-        """A float32 copy."""
+        """Return a float32 copy of a layer's weight."""
 
     @abstractmethod
     def dtype(self, name: str) -> str:
-        """The dtype that the layer's weight is stored in."""
+        """Return the name of the dtype that a layer's weight is stored in."""
 
     @abstractmethod
-    def set_weight(self, name: str, matrix: Array) -> None: ...
+    def set_weight(self, name: str, matrix: Array) -> None:
+        """Replace a layer's weight with ``matrix``."""
 
     @abstractmethod
     def groups(self, names: Collection[str]) -> list[Group]:
-        """The layers that run, those with one input together."""
+        """Return the named layers that the batches reach, grouped by shared input."""
 
     @abstractmethod
     def sensitivities(self, names: Collection[str]) -> Mapping[str, Sensitivity]:
-        """From gradients, on a few of the batches."""
+        """Return each layer's sensitivity, estimated from gradients on a few of the batches."""
 
     @abstractmethod
     def token_importances(self, names: Collection[str]) -> Mapping[str, list[Array]]:
-        """Per layer and batch: for each row, the squared gradient at the layer's output."""
+        """Return the squared gradient at each layer's output: an array per batch, by row."""

@@ -1,4 +1,4 @@
-"""Second moments of a group's inputs, summed over the batches."""
+"""The Hessian and other statistics of a group's inputs, accumulated over the batches."""
 
 from collections.abc import Iterable, Sequence
 
@@ -11,7 +11,7 @@ _TINY = 2.0**-60
 
 
 def gram(x: Array) -> Array:
-    """``x.T @ x``, with the blocks below the diagonal mirrored rather than computed."""
+    """Return ``x.T @ x``. The blocks below the diagonal are mirrored rather than computed."""
     xp, half = namespace(x), x.shape[1] // 2
     if x.shape[1] <= _GRAM_BLOCK:
         return x.T @ x
@@ -25,24 +25,25 @@ def gram(x: Array) -> Array:
 
 
 def summarize(captures: Sequence[Capture], most_rows: int) -> Inputs | None:
-    """Extremes over all rows; moments over ``most_rows`` of them, spread over the batches."""
+    """Return input statistics: ``amax`` of all rows, the rest of about ``most_rows`` of them."""
     batches = [capture.rows for capture in captures if capture.rows is not None]
     if not (count := sum(rows.shape[0] for rows in batches)):
         return None
     xp, step = namespace(batches[0]), -(-count // most_rows)
     amax = xp.max(xp.stack([xp.max(xp.abs(x), axis=0) for x in batches if x.shape[0]]), axis=0)
-    # An odd step, so that it does not keep landing on the first token of a window.
+    # The step is odd, so that it does not keep landing on the first token of a window.
     sample = xp.concat([rows[:: step | 1, :] for rows in batches])
     return Inputs(amax, xp.mean(xp.abs(sample), axis=0), gram(sample) / sample.shape[0])
 
 
 class Regression:
-    """Sums for fitting a group's weights, on its present inputs, to the original outputs."""
+    """Accumulates the Hessian and the drift, which fit a group to the original model's outputs."""
 
     def __init__(self, weights: Sequence[Array]) -> None:
         self._weights, self.count = weights, 0
         self._hessian: Array = 0
-        self._cross: Array = None  # of the error in the inputs, or in a lone layer's output
+        # This sums error^T x. The error is the output's for a single layer, and else the input's.
+        self._cross: Array = None
 
     def add(self, now: Capture, original: Capture | None, importance: Array | None) -> None:
         assert now.rows is not None
@@ -54,7 +55,7 @@ class Regression:
             if original.residual is not None and now.residual is not None:
                 error = error + (original.residual - now.residual)
             if importance is None and original.energy is not None:
-                # A norm follows the sum, so a token's errors count against its size.
+                # The residual is normalized next, so each token is weighted by 1 / its mean square.
                 importance = 1 / clamp(original.energy, low=_TINY)
         if importance is not None:
             root = xp.sqrt(importance)[:, None]

@@ -1,4 +1,4 @@
-"""What the core needs to know of a model, and to do to it. A backend supplies the adapter."""
+"""The interface through which the core inspects and changes a model. Backends implement it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -10,14 +10,14 @@ from typing import Any
 from anyquant.common.arrays import Array
 from anyquant.dispatch.selection import backends_for
 from anyquant.errors import CalibrationError, DTypeError
-from anyquant.models.layers import Site
+from anyquant.models.layers import Role, Site
 from anyquant.observers.observer import Observer
 from anyquant.quantizers.fp8 import FP8Config
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
 
 Tied = tuple[str, ...]
-"""The layers that share one weight; mostly just one."""
+"""The names of the layers that share one weight. Usually there is only one."""
 
 
 class Phase(StrEnum):
@@ -31,19 +31,35 @@ class Phase(StrEnum):
 
 @dataclass(frozen=True)
 class LayerInfo:
-    """A module with a weight, which is seen as a matrix of shape (outputs, inputs)."""
+    """A module with a weight, which is treated as a matrix of shape (outputs, inputs).
 
-    kind: str  # "linear", "conv", "conv1d" (GPT-2's transposed linear layer) or "embedding"
+    Attributes:
+        kind: ``"linear"``, ``"conv"``, ``"embedding"``, or ``"conv1d"`` for a linear layer whose
+            weight is stored transposed.
+        dtype: the name of the weight's dtype.
+        tied: the names of all the layers that share the weight, including this one.
+        head: whether the layer computes a language model's logits.
+        bypassed: whether the parent module reads the weight directly and never calls the layer.
+        obstacle: why the layer cannot be quantized, or None if it can.
+    """
+
+    kind: str
     dtype: str
     tied: Tied
-    head: bool = False  # whether it gives a language model's logits
-    bypassed: bool = False  # whether its parent reads its weight, and never calls it
-    obstacle: str | None = None  # why it cannot be quantized
+    head: bool = False
+    bypassed: bool = False
+    obstacle: str | None = None
+
+
+def role_of_kind(kind: str) -> Role:
+    """Return the role that a ``LayerInfo.kind`` implies, whatever the layer's name."""
+    roles = {"embedding": Role.EMBEDDING, "conv": Role.CONVOLUTION, "conv1d": Role.CONV1D}
+    return roles.get(kind, Role.LINEAR)
 
 
 @dataclass(frozen=True)
 class Activation:
-    """How the values at a site are rounded: with fixed params, or else by their own range."""
+    """How a site's values are quantized: with static ``params``, or dynamically without them."""
 
     scheme: Scheme
     params: Params | None = None
@@ -51,7 +67,7 @@ class Activation:
 
 @dataclass(frozen=True)
 class Quantization:
-    """A model's packed weights, and how its activations are rounded."""
+    """A model's quantized ``weights``, and how each site's ``activations`` are quantized."""
 
     weights: Mapping[Tied, QuantizedTensor]
     activations: Mapping[Site, Activation]
@@ -59,10 +75,15 @@ class Quantization:
 
 @dataclass(frozen=True)
 class Simulation:
-    """How a tensor is rounded in training.
+    """How a tensor is fake-quantized during training.
 
-    Its params are ``params``, or come from ``observer``, and can then be ``learned`` further.
-    With neither, ``aq.fake_quantize`` chooses them at every step, given ``options``.
+    Attributes:
+        scheme: the scheme to round to.
+        options: the keywords of ``aq.fake_quantize``, which chooses the scales at every step if
+            there are neither ``params`` nor an ``observer``.
+        params: the scales and zero points to use.
+        observer: the observer that supplies the scales and zero points instead.
+        learned: whether the scales are trained, starting from those of either source.
     """
 
     scheme: Scheme
@@ -73,11 +94,12 @@ class Simulation:
 
 
 class ModelAdapter(ABC):
-    """One model. Layers go by their dotted names, in the model's own order."""
+    """Gives the core access to one model. Layers have dotted names, and keep the model's order."""
 
     @property
     @abstractmethod
-    def phase(self) -> Phase: ...
+    def phase(self) -> Phase:
+        """Whether the model is a float model, is prepared for training, or is quantized."""
 
     @property
     @abstractmethod
@@ -85,51 +107,52 @@ class ModelAdapter(ABC):
         """Whether the model has a config, and so names its layers by its library's conventions."""
 
     def config(self) -> Mapping[str, Any]:
-        """The config of a model that has one, as its ``config.json`` would hold it."""
+        """Return the model's config, if it has one, as its ``config.json`` would hold it."""
         return {}
 
     @abstractmethod
-    def layers(self) -> dict[str, LayerInfo]: ...
+    def layers(self) -> dict[str, LayerInfo]:
+        """Return every linear, convolution and embedding layer, by name."""
 
     @abstractmethod
     def other_weights(self) -> list[str]:
-        """The matrices that belong to no layer, such as a recurrent module's."""
+        """Return the names of the matrices that belong to no layer, such as an RNN's."""
 
     @abstractmethod
     def attention(self) -> list[str]:
-        """The modules that write keys and values to a cache."""
+        """Return the names of the modules that write keys and values to a KV cache."""
 
     @abstractmethod
     def matrix(self, name: str) -> Array:
-        """A layer's float weight."""
+        """Return a layer's float weight as a matrix of shape (outputs, inputs)."""
 
     @abstractmethod
     def runner(self, batches: Sequence[Any]) -> Any:
-        """What calibration runs the model with."""
+        """Return the ``Runner`` with which calibration runs the model on these batches."""
 
     @abstractmethod
     def watch(
         self, watchers: Mapping[Site, Callable[[Array], Any]], batches: Sequence[Any]
     ) -> None:
-        """Run the model for inference, and show each watcher the values at its site."""
+        """Run the model on the batches, and call each watcher with the values at its site."""
 
     @abstractmethod
     def install(self, quantization: Quantization) -> None:
-        """Replace float weights with packed ones, and round activations from now on."""
+        """Replace float weights with packed ones, and quantize the activations from now on."""
 
     @abstractmethod
     def simulate(
         self, weights: Mapping[Tied, Simulation], inputs: Mapping[Site, Simulation]
     ) -> None:
-        """Round in the forward pass, but keep the float weights and their gradients."""
+        """Fake-quantize in the forward pass, but keep the float weights and their gradients."""
 
     @abstractmethod
     def cast_to_fp8(self, names: Sequence[str], forward: FP8Config, backward: FP8Config) -> None:
-        """Cast these layers' inputs and weights, and the gradients of their outputs."""
+        """Cast these layers' inputs and weights by ``forward``, and gradients by ``backward``."""
 
     @abstractmethod
     def quantization(self) -> Quantization:
-        """What was installed, or what is being simulated."""
+        """Return the quantization that was installed, or the one that is being simulated."""
 
     @abstractmethod
     def stop_simulating(self) -> None:
@@ -137,15 +160,18 @@ class ModelAdapter(ABC):
 
     @abstractmethod
     def state(self) -> dict[str, Array]:
-        """All of the model's arrays, those that are shared under their first name only."""
+        """Return all of the model's arrays by name. A shared array has only its first name."""
 
     @abstractmethod
     def load_state(self, state: Mapping[str, Array]) -> None:
-        """Make a float model the quantized one that ``state`` came from, or raise unchanged."""
+        """Turn a float model into the quantized one that ``state`` came from.
+
+        If the state does not fit the model, raise and leave the model unchanged.
+        """
 
     @abstractmethod
     def float_tensors(self) -> dict[str, Array]:
-        """What runtimes need besides the quantization. They restore their own ties."""
+        """Return the unquantized tensors to export, without the copies that runtimes tie again."""
 
     @abstractmethod
     def write_config(self, folder: Path) -> None:
@@ -153,7 +179,7 @@ class ModelAdapter(ABC):
 
 
 def adapter_for(model: Any, action: str, *phases: Phase) -> ModelAdapter:
-    """The adapter of a model that is at one of the ``phases`` which ``action`` needs."""
+    """Return the model's adapter. Raise unless the model is in one of the given ``phases``."""
     for entry in backends_for(type(model)):
         adapter: ModelAdapter | None = entry.value.model_adapter(model)
         if adapter is None:

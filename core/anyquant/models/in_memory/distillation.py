@@ -1,4 +1,4 @@
-"""A loss that pulls a student's predictions toward a teacher's."""
+"""The knowledge distillation loss, which trains a student to match a teacher's predictions."""
 
 import math
 
@@ -9,10 +9,11 @@ from anyquant.errors import ShapeError
 
 
 def distillation_loss(student: Array, teacher: Array, *, temperature: float = 1.0) -> Array:
-    """The mean KL divergence of the student's logits from the teacher's, times temperature².
+    """Return the mean of KL(teacher || student) over the positions, times ``temperature**2``.
 
-    Classes lie along the last axis. To leave padding out, index both: ``logits[mask]``.
-    No gradient reaches the teacher.
+    ``student`` and ``teacher`` are logits of the same shape, with the classes along the last axis.
+    Both are divided by ``temperature`` before the softmax. To leave padding out, index both, as in
+    ``logits[mask]``. No gradient reaches the teacher.
     """
     check_number("temperature", temperature, lambda t: 0 < t < math.inf, "a positive number")
     xp, shape = namespace(student), tuple(student.shape)
@@ -20,11 +21,11 @@ def distillation_loss(student: Array, teacher: Array, *, temperature: float = 1.
     if shape != tuple(teacher.shape) or not shape or 0 in shape:
         raise ShapeError(
             f"the student's logits have shape {shape} and the teacher's {tuple(teacher.shape)}; "
-            "they must be alike, and not empty"
+            "the shapes must be equal, and not empty"
         )
     ours, target = (_log_softmax(logits, temperature) for logits in (student, teacher))
     weights = xp.exp(target)
-    # A class that both rule out would give infinity minus infinity.
+    # A class with zero probability in both models would give infinity minus infinity.
     gaps = xp.where(weights == 0, xp.zeros_like(ours), target - ours)
     return xp.mean(xp.sum(weights * gaps, axis=-1)) * temperature**2
 

@@ -60,21 +60,49 @@ def quantize_model(
     include: str | Sequence[str] = (),
     **options: Any,
 ) -> Model:
-    """Replace a model's weights with packed ones, in place, and return the model.
+    """Replace a model's float weights with packed, quantized ones, in place.
 
     Args:
         model: any ``torch.nn.Module``.
-        scheme: for its linear and convolution layers; or a ``Recipe`` or its TOML file, whose
-            rules can also reach embeddings and heads. By default it is int4, in the largest
-            groups of 128, 64 or 32 that fit every layer.
-        method: by default the best that the data allows. ``options`` go to it.
-        activations: for each layer's input: dynamic if per row or group, static if per tensor.
-        calibration: batches to run the model on: tensors, tuples of arguments or dicts of them.
-        observer: chooses the static scales; ``"minmax"`` by default.
-        kv_cache: a per-tensor scheme for attention's keys and values, such as ``"fp8_e4m3"``.
-        bits: a budget per quantized weight, within which each layer's precision is chosen.
-        ignore: patterns of layers to keep as they are; these win over ``include``.
+        scheme: the scheme of the linear and convolution layers, or a ``Recipe`` or its TOML file,
+            whose rules can also select embeddings and heads. The default is int4, with the largest
+            group size of 128, 64 or 32 that divides every layer's width.
+        method: the quantization method. The default is ``"mse"``, or ``"compensated"`` with
+            calibration data.
+        activations: the scheme of each layer's input. Scales per row or group are dynamic. A scale
+            per tensor is static, and needs calibration data.
+        calibration: the batches to run the model on. Each is a tensor, a tuple of arguments or a
+            dict of keyword arguments.
+        observer: the observer that chooses static scales, ``"minmax"`` by default.
+        kv_cache: a per-tensor scheme for attention's keys and values, such as ``"fp8_e4m3"``. It
+            needs calibration data.
+        bits: the most bits per quantized weight, on average and including scales. Each layer's bit
+            width is chosen to fit. It needs calibration data.
+        ignore: patterns of layers to leave unquantized. These take precedence over ``include``.
         include: patterns of further layers to quantize, such as embeddings or the head.
+        **options: the options of the method.
+
+    Returns:
+        The same model.
+
+    Raises:
+        DTypeError: ``model`` is not a model, or ``calibration`` is not an iterable of batches.
+        SchemeError: a scheme is unknown, or cannot be used for activations or a KV cache.
+        OptionError: an option is invalid or would have no effect, a pattern matches nothing, or no
+            layer can be quantized.
+        CalibrationError: the model is already quantized or prepared for training, an option needs
+            calibration data that was not given, or no batch reaches a static scale.
+        NonFiniteError: a weight holds a NaN or an infinity.
+        BackendError: calibration was asked to run in a backend other than the model's own.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Linear(32, 8))
+        >>> batches = [torch.randn(128, 64) for _ in range(4)]
+        >>> model = aq.quantize_model(model, "int4-g32", method="gptq", calibration=batches)
+        >>> model(batches[0]).shape
+        torch.Size([128, 8])
     """
     adapter = adapter_for(model, "quantize", Phase.FLOAT)
     settings = Settings.parse(
@@ -106,7 +134,8 @@ def quantize_model(
             if not (others or layers[name].bypassed or layers[name].kind == "embedding")
         }
         if schemes := {tied: own for tied, own in schemes.items() if tied[0] not in fitted}:
-            notices.append(f"Rounded without the data, by mse: {listing(t[0] for t in schemes)}.")
+            names = listing(tied[0] for tied in schemes)
+            notices.append(f"These layers were quantized by mse, without the data: {names}.")
 
     weights: dict[Tied, QuantizedTensor] = {}
     params: dict[Site, Params] = {}
@@ -133,7 +162,7 @@ def _check_calibration(
     adapter: ModelAdapter, selection: ModelSelection, settings: Settings
 ) -> None:
     if not settings.uses_data:
-        raise OptionError(f"nothing here uses the calibration data: {settings.method} needs none")
+        raise OptionError(f"no option uses the calibration data, and {settings.method} needs none")
     weight = adapter.matrix(next(iter(selection.weights))[0])
     if namespace(place(weight[:1])) is not namespace(weight):
         raise BackendError("calibration runs in the model's own library; choose no other backend")
@@ -183,5 +212,5 @@ def _check_reached(adapter: ModelAdapter, sites: Collection[Site], batches: Sequ
     if idle:
         raise CalibrationError(
             f"no calibration batch calls {listing(name for name, _ in idle)}, so a static scale "
-            "has no data; give more varied data, or keep those layers with a rule"
+            "has no data; give more varied data, or leave those layers unquantized"
         )

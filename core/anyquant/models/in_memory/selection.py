@@ -1,4 +1,4 @@
-"""Applying the choice of layers to a model in memory, and choosing whose inputs are rounded."""
+"""Choosing which weights and layer inputs of a model in memory are quantized."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 from anyquant.errors import OptionError, SelectionError, naming, some_of
 from anyquant.methods.blocks import Blocks
 from anyquant.models.conventions import ask_conventions
-from anyquant.models.in_memory.adapter import LayerInfo, ModelAdapter, Tied
+from anyquant.models.in_memory.adapter import LayerInfo, ModelAdapter, Tied, role_of_kind
 from anyquant.models.layers import Role, Site, Weight
 from anyquant.models.policy import is_static, with_scale_dtype
 from anyquant.models.problems import Problems
@@ -16,11 +16,11 @@ from anyquant.models.settings import Settings
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 
-_ROLES = {"conv": Role.CONVOLUTION, "conv1d": Role.CONV1D}
-
 
 @dataclass(frozen=True)
 class ModelSelection:
+    """All of a model's layers, and the schemes of the weights and inputs that are quantized."""
+
     layers: dict[str, LayerInfo]
     weights: dict[Tied, Scheme]
     inputs: dict[Site, Scheme]
@@ -79,7 +79,7 @@ def _role(name: str, layers: Mapping[str, LayerInfo], config: Mapping[str, Any] 
     if any(layer.head or layer.kind == "embedding" for layer in tied):
         return Role.HEAD
     named = None if config is None else ask_conventions(lambda c: c.module_role(name, config))
-    return named or _ROLES.get(kind, Role.LINEAR)
+    return named or role_of_kind(kind)
 
 
 def _input_sites(
@@ -91,7 +91,7 @@ def _input_sites(
     if bypassed := [name for name, layer in fed.items() if layer.bypassed]:
         notices.append(
             f"The inputs of {listing(bypassed)} stay in floating point: "
-            "their parents read the weights directly."
+            "their parent modules use the weights directly."
         )
     return {
         (name, "input"): with_scale_dtype(scheme, layer.dtype) if is_static(scheme) else scheme

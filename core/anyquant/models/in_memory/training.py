@@ -1,4 +1,4 @@
-"""Training with rounding in the loop: quantization-aware training, and FP8."""
+"""Preparing a model for quantization-aware or FP8 training, and converting it afterwards."""
 
 import os
 from collections.abc import Sequence
@@ -29,17 +29,45 @@ def prepare_qat(
     learn_scales: bool = False,
     **options: Any,
 ) -> Model:
-    """Make a model round as it will once quantized, in place. Train it, then ``convert_model``.
+    """Prepare a model for quantization-aware training, in place.
+
+    The forward pass then rounds as the quantized model will, while the weights stay in floating
+    point. Train the model, and then call ``convert_model``.
 
     Args:
         model: any ``torch.nn.Module``.
-        scheme: a scheme or a recipe, as for ``quantize_model``.
-        method: chooses weight scales at every step (``"minmax"`` by default), or the first ones
-            if they are learned (``"mse"``). ``options`` go to it.
-        activations: for each layer's input: dynamic if per row or group, static if per tensor.
-        observer: follows static activations in training mode; ``"moving_average"`` by default.
-        learn_scales: make scales parameters, so build the optimizer afterwards. Static
-            activations then take from the observer only their first scale.
+        scheme: a scheme, a ``Recipe`` or its TOML file, as for ``quantize_model``.
+        method: the method that chooses the weights' scales at every step, ``"minmax"`` by default.
+            With ``learn_scales`` it chooses only the initial scales, and the default is ``"mse"``.
+        activations: the scheme of each layer's input. Scales per row or group are dynamic, and a
+            scale per tensor is static.
+        observer: the observer that tracks static activations in training mode, ``"moving_average"``
+            by default.
+        learn_scales: whether the scales become trainable parameters. If so, build the optimizer
+            after this call. The observer then supplies only the initial scales of static
+            activations.
+        **options: the options of the method.
+
+    Returns:
+        The same model.
+
+    Raises:
+        DTypeError: ``model`` is not a model.
+        SchemeError: a scheme is unknown, cannot be used for activations, or has scales that cannot
+            be learned.
+        OptionError: an option is invalid, the method needs calibration data, or no layer can be
+            quantized.
+        CalibrationError: the model is already quantized or prepared for training.
+        NonFiniteError: a weight holds a NaN or an infinity.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> import torch
+        >>> model = aq.prepare_qat(torch.nn.Linear(64, 8), "int4-g32", learn_scales=True)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+        >>> model(torch.randn(16, 64)).square().mean().backward()
+        >>> optimizer.step()
+        >>> model = aq.convert_model(model)
     """
     adapter = adapter_for(model, "prepare", Phase.FLOAT)
     if not isinstance(learn_scales, bool):
@@ -51,7 +79,8 @@ def prepare_qat(
         if learn_scales:
             check_plain(own, "learn_scales")
         chosen = quantize_arguments(own, settings.method, options, selection.activations)
-        with naming(tied[0]):  # also where the result is not needed, to fail before any change
+        # Quantize even if the scales are not needed, so that errors come before the model changes.
+        with naming(tied[0]):
             params = quantize(adapter.matrix(tied[0]), own, **chosen).params
         weights[tied] = (
             Simulation(own, {}, params, learned=True) if learn_scales else Simulation(own, chosen)
@@ -74,16 +103,35 @@ def prepare_fp8(
     backward: FP8Config | None = None,
     ignore: str | Sequence[str] = (),
 ) -> Model:
-    """Make a model's linear and convolution layers train in FP8, in place.
+    """Prepare a model's linear and convolution layers for FP8 training, in place.
 
     Args:
-        model: any ``torch.nn.Module``. Its weights stay in floating point, as the master copy.
-        forward: for inputs and weights; by default E4M3 with delayed scaling.
-        backward: for the gradients of outputs; by default E5M2 with delayed scaling.
-        ignore: patterns of layers to leave alone.
+        model: any ``torch.nn.Module``. Its weights keep their dtype, as the master copy.
+        forward: how inputs and weights are cast. The default is E4M3 with delayed scaling.
+        backward: how the gradients of outputs are cast. The default is E5M2 with delayed scaling.
+        ignore: patterns of layers to leave unchanged.
+
+    Returns:
+        The same model.
+
+    Raises:
+        DTypeError: ``model`` is not a model.
+        OptionError: ``forward`` or ``backward`` is not an ``FP8Config``, a pattern matches nothing,
+            or no layer can train in FP8.
+        CalibrationError: the model is already quantized or prepared for training.
+        NonFiniteError: a weight holds a NaN or an infinity.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Linear(32, 8))
+        >>> model = aq.prepare_fp8(model, ignore="1")
+        >>> model(torch.randn(16, 64)).square().mean().backward()
+        >>> {parameter.grad.dtype for parameter in model.parameters()}
+        {torch.float32}
     """
     adapter = adapter_for(model, "prepare", Phase.FLOAT)
-    # A loss scaler has to see infinities to back off.
+    # Infinities propagate, because a loss scaler must see them to lower its scale.
     forward, backward = (
         FP8Config(select_fp8_format(use), nonfinite="propagate") if config is None else config
         for use, config in (("activations", forward), ("gradients", backward))
@@ -99,10 +147,31 @@ def prepare_fp8(
 
 
 def convert_model(model: Model) -> Model:
-    """End training, in place.
+    """Finish quantization-aware or FP8 training, in place.
 
-    After ``prepare_qat`` the weights are packed, and the model computes what it did in evaluation
-    mode. After ``prepare_fp8`` it is an ordinary float model again.
+    After ``prepare_qat``, the weights are packed, and the model computes what it computed in
+    evaluation mode. After ``prepare_fp8``, it becomes an ordinary float model again.
+
+    Args:
+        model: a model from ``prepare_qat`` or ``prepare_fp8``.
+
+    Returns:
+        The same model.
+
+    Raises:
+        DTypeError: ``model`` is not a model.
+        CalibrationError: the model is not prepared for training, or a static activation has not
+            seen any data.
+        NonFiniteError: quantization-aware training has left a NaN or an infinity in a weight.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> import torch
+        >>> model = aq.prepare_qat(torch.nn.Linear(64, 8), "int4-g32").eval()
+        >>> x = torch.randn(16, 64)
+        >>> simulated = model(x)
+        >>> torch.allclose(aq.convert_model(model)(x), simulated, atol=1e-5)
+        True
     """
     adapter = adapter_for(model, "convert", Phase.QAT, Phase.FP8)
     learned = adapter.quantization() if adapter.phase is Phase.QAT else None
