@@ -112,13 +112,12 @@ def test_a_bad_calibration_file_is_explained(tmp_path, data, message):
     ("options", "message"),
     [
         ({"method": "gptq"}, "needs calibration"),
-        ({"bits": 4.5}, "--bits needs --calibration"),
+        ({"bits": 4.5}, "^--bits .*needs calibration data; pass --calibration"),
         ({"samples": 4}, "--samples needs --calibration"),
-        ({"scheme": "int8-row", "activations": "int8"}, "static, and need --calibration"),
-        ({"calibration": "self", "observer": "mse"}, "static activations"),
+        ({"scheme": "int8-row", "activations": "int8"}, "static, .*; pass --calibration"),
+        ({"calibration": "self", "observer": "mse"}, "observer .* needs per-tensor activations"),
         ({"calibration": "self", "activations": "int8", "observer": "msee"}, "did you mean"),
         ({"calibration": "self", "samples": 0}, "positive integer"),
-        ({"calibration": "self", "bits": 4.5, "scheme": RECIPE}, "rules can only keep"),
         ({"calibration": "self", "backend": "numpy"}, "drop --backend"),
         ({"calibration": "absent.txt"}, "cannot read absent.txt"),
         ({"calibration": "self"}, r"needs .*transformers; install anyquant's llm extra"),
@@ -129,3 +128,21 @@ def test_flags_are_checked_before_a_model_is_run(tmp_path, monkeypatch, options,
     with pytest.raises(aq.AnyquantError, match=message):
         aq.quantize_checkpoint(write_model(tmp_path / "model"), tmp_path / "out", **options)
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "bits", "is_noticed"),
+    [
+        (RECIPE, 4.5, True),
+        (RECIPE, None, False),
+        (aq.Recipe("int4-g32", {"v_proj": None}), 4.5, False),
+    ],
+)
+def test_a_budget_that_overrides_a_rule_is_noticed(tmp_path, recipe, bits, is_noticed):
+    source, out = write_model(tmp_path / "model"), tmp_path / "out"
+    report = aq.quantize_checkpoint(
+        source, out, recipe, calibration="self", bits=bits, dry_run=True
+    )
+    notice = "The bits budget overrides the bit widths that the recipe's rules give."
+    assert (notice in report.notices) == is_noticed
+    assert report.problems == ()

@@ -40,7 +40,7 @@ def test_every_option_of_a_model_is_one_of_a_checkpoint():
     [
         {},
         {"scheme": "int4-g16", "ignore": ["layers.0", "re:.*o_proj"], "include": "lm_head"},
-        {"scheme": "int8-row", "include": ["embed_tokens", "lm_head"], "ignore": "lm_head"},
+        {"scheme": "int8-row", "include": "re:.*(embed_tokens|lm_head)", "ignore": "lm_head"},
         {"scheme": aq.Recipe("int3-g16", {"down_proj": "int8-row", "k_proj": None})},
         {"scheme": "nvfp4"},
         {"scheme": "nvfp4", "method": "minmax", "convention": "half_range"},
@@ -80,6 +80,10 @@ def _format(options):
         ({"method": "gptq"}, "needs calibration data"),
         ({"ignore": "nothing"}, "matches no tensor"),
         ({"ignore": "*"}, "to quantize"),
+        (
+            {"include": ["embed_tokens", "lm_head"], "ignore": "lm_head"},
+            "lm_head.* was included but cannot be quantized: ignored on request",
+        ),
     ],
 )
 def test_both_refuse_alike(source, tmp_path, options, problem):
