@@ -243,10 +243,10 @@ def test_a_state_is_never_read_as_another():
     [
         ({"method": "gptq"}, aq.OptionError, "needs calibration"),
         ({"method": "mse", "nonsense": 1}, aq.OptionError, "nonsense"),
-        ({"activations": "int8"}, aq.CalibrationError, "needs data"),
+        ({"activations": "int8"}, aq.CalibrationError, "static, and need calibration data"),
         ({"activations": "int8-ch0"}, aq.SchemeError, "per row or group"),
-        ({"observer": "mse"}, aq.OptionError, "observer needs"),
-        ({"bits": 4.5}, aq.CalibrationError, "bits= needs data"),
+        ({"observer": "mse"}, aq.OptionError, "observer .* needs per-tensor activations"),
+        ({"bits": 4.5}, aq.CalibrationError, r"\(bits=\) needs calibration data"),
         ({"kv_cache": "fp8"}, aq.OptionError, "attention"),
         ({"calibration": []}, aq.CalibrationError, "no batches"),
         ({"calibration": torch.ones(4, 32)}, aq.DTypeError, "iterable of batches"),
