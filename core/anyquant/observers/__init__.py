@@ -1,1 +1,1 @@
-"""Statistics gathered over many batches, and the params that they give."""
+"""Observers, which gather statistics over many batches and choose params from them."""

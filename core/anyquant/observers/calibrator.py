@@ -1,4 +1,4 @@
-"""What the author of an observer writes."""
+"""``Calibrator``, the base class that a new observer implements."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -9,48 +9,55 @@ from anyquant.methods.blocks import Blocks
 from anyquant.scheme import Params, Scheme
 
 Statistics = dict[str, Array]
-"""What a calibrator keeps: named arrays, with the blocks along their first axis."""
+"""A calibrator's statistics: named arrays, each with one row per block."""
 
 
 class Calibrator(ABC):
-    """A rule for measuring batches and choosing params. Its constructor takes the options.
+    """Measures batches and chooses params. Subclass it to add an observer.
 
-    It keeps no state and modifies no argument: an ``Observer`` holds the statistics, checks the
-    input and saves them. Each statistic is an array whose first axis is the blocks, and whose
-    other axes never grow. Statistics may depend on the scheme's blocks, but not on its element.
+    The constructor takes the observer's options. A calibrator keeps no state and modifies no
+    argument: an ``Observer`` holds the statistics, checks the input and saves them. Each statistic
+    is an array with one row per block, and its other axes never grow. Statistics may depend on the
+    scheme's blocks, but not on its element format.
+
+    Attributes:
+        order_matters: set it to True if the params depend on the order of the batches, or on how
+            the data is split into batches.
     """
 
-    # Declares that the params depend on the order of the batches, and on how the data is split.
     order_matters: ClassVar[bool] = False
 
     @abstractmethod
     def measure(self, blocks: Blocks) -> Statistics:
-        """The statistics of one batch."""
+        """Return the statistics of one batch."""
 
     @abstractmethod
     def merge(self, first: Statistics, second: Statistics) -> Statistics:
-        """The statistics of two parts of the data together."""
+        """Return the combined statistics of two parts of the data."""
 
     @abstractmethod
     def choose(self, statistics: Statistics, scheme: Scheme) -> Params:
-        """Flat params, one per block."""
+        """Return params for ``scheme``, as one-dimensional arrays with an entry per block."""
 
     def update(self, statistics: Statistics, batch: Statistics) -> Statistics:
-        """Add a batch that came later. Only a rule that cares about order overrides this."""
+        """Return the statistics with a later batch's added. Override it only if order matters."""
         return self.merge(statistics, batch)
 
     def join(self, first: Statistics, second: Statistics) -> Statistics:
-        """The same for two chunks of one batch. Only a rule that counts batches overrides this."""
+        """Combine two chunks of one batch. Override it only if the statistics count batches."""
         return self.merge(first, second)
 
     def choose_once(self, blocks: Blocks) -> Params:
-        """Params for a tensor that is all there, as ``aq.quantize(method=...)`` asks for."""
+        """Return params for one whole tensor. ``aq.quantize(method=...)`` calls this."""
         flat = self.choose(self.measure(blocks), blocks.scheme)
         return unflatten(flat, blocks.scheme, blocks.scale_shape)
 
 
 def unflatten(flat: Params, scheme: Scheme, shape: Shape) -> Params:
-    """Flat params in the shape of the blocks. Nested blocks follow that shape, so are refitted."""
+    """Reshape flat params to the grid of blocks.
+
+    The params of block-quantized scales depend on that shape, so they are dropped, to be refitted.
+    """
     stale: dict[str, Any] = {
         f"{part}_params": None
         for part, storage in scheme.parts.items()

@@ -1,4 +1,4 @@
-"""Statistics of a lazy array, measured where each chunk lives and merged in a tree."""
+"""Measures each chunk of a Dask array where it lives, and merges the results in a tree."""
 
 from functools import partial, reduce
 
@@ -12,13 +12,13 @@ _MERGED_AT_ONCE = 4
 
 
 def statistics_of(x: Array, calibrator: Calibrator, scheme: Scheme, nonfinite: str) -> Statistics:
-    """Computed now, since statistics cannot wait in a growing graph."""
+    """Return the statistics of ``x``, computed now so that no graph grows across batches."""
     measure = partial(_measure, calibrator, scheme, nonfinite)
     if x.ndim == 0 or not is_chunked(x):
         return measure(computed(x))
     from dask import delayed
 
-    # Each chunk needs a share of every block.
+    # Statistics are merged row by row, so each chunk must hold a part of every block.
     extents = scheme.block_shape(tuple(x.shape))
     x = x.rechunk({axis: -1 for axis, extent in enumerate(extents) if extent is not None})
     chunks = zip(x.to_delayed().ravel(), x.blocks.ravel(), strict=True)

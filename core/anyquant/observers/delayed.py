@@ -1,4 +1,4 @@
-"""Delayed scaling: each cast uses a scale from the maxima of earlier ones."""
+"""Delayed scaling: each cast takes its scale from the amax history of earlier casts."""
 
 import dataclasses
 import math
@@ -31,10 +31,26 @@ from anyquant.scheme import Scheme
 
 @dataclass(frozen=True)
 class DelayedScaling:
-    """Every ``interval`` calls, scale = ``margin`` * amax(history) / the format's maximum.
+    """The settings of delayed scaling, for ``FP8Config``.
 
-    ``amax`` is ``"max"``, ``"most_recent"``, or a function from the history, oldest first along
-    axis 0, to one number per scale group.
+    Every ``interval`` calls, the scale becomes ``margin * amax(history)`` divided by the format's
+    maximum. The history holds the largest magnitude of each recent tensor.
+
+    Args:
+        history_window: how many calls the history keeps.
+        interval: the number of calls between updates of the scale.
+        margin: a factor on the scale. Above 1, it leaves room for values to grow.
+        amax: ``"max"``, ``"most_recent"``, or a function that reduces the history (oldest first
+            along axis 0) to one number per scale group.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> rule = aq.DelayedScaling(history_window=16, margin=2.0)
+        >>> quantizer = aq.FP8Quantizer(aq.FP8Config(delayed_scaling=rule))
+        >>> peaks = np.float32([[448], [896], [1]])  # E4M3's maximum is 448.
+        >>> [quantizer.quantize(x).scale.item() for x in peaks]
+        [2.0, 2.0, 4.0]
     """
 
     history_window: int = 100
@@ -53,7 +69,7 @@ class DelayedScaling:
 
 @dataclass(frozen=True)
 class DelayedState:
-    """Arrays with one entry per scale group; the history has a first axis of calls besides."""
+    """Arrays with one entry per scale group. ``history`` has an extra first axis of calls."""
 
     scale: Array
     history: Array
@@ -62,7 +78,7 @@ class DelayedState:
 
     @classmethod
     def start(cls, blocks: Blocks, rule: DelayedScaling) -> "DelayedState":
-        """With no history yet, the scale comes from the first tensor; 1 where that is all zero."""
+        """Return a state without history, scaled by the first tensor, or by 1 where it is zero."""
         xp, shape = namespace(blocks.values), long_axes(blocks.scale_shape)
         amax = computed(xp.reshape(xp.maximum(-blocks.range.low, blocks.range.high), shape))
         xp = namespace(amax)
@@ -73,15 +89,15 @@ class DelayedState:
     def after(
         self, tally: Tally, rule: DelayedScaling, scheme: Scheme, calls: int
     ) -> "DelayedState":
-        """The state once call number ``calls`` has given ``tally``."""
+        """Return the state after call number ``calls``, whose amax and counts are ``tally``."""
         xp, scale = namespace(self.scale), self.scale
         amax, overflows, underflows = (xp.reshape(part, scale.shape) for part in tally)
-        # An overflowed step says nothing about the range, and must not linger in the history.
-        spoilt = xp.isinf(amax)
-        history = xp.concat([self.history, replace(amax, spoilt, 0)[None, ...]])
+        # An infinite amax says nothing about the range, so the history records 0 instead.
+        infinite = xp.isinf(amax)
+        history = xp.concat([self.history, replace(amax, infinite, 0)[None, ...]])
         history = history[max(history.shape[0] - rule.history_window, 0) :, ...]
         if calls % rule.interval == 0:
-            scale = _scale(replace(_reduce(history, rule), spoilt, 0), scale, rule, scheme)
+            scale = _scale(replace(_reduce(history, rule), infinite, 0), scale, rule, scheme)
         return DelayedState(
             scale, history, self.overflows + overflows, self.underflows + underflows
         )
@@ -91,6 +107,7 @@ class DelayedState:
         return dataclasses.replace(self, overflows=zeros, underflows=zeros)
 
     def beside(self, like: Array) -> "DelayedState":
+        """Return the state in the library, and on the device, of ``like``."""
         return DelayedState(*(beside(part, like) for part in vars(self).values()))
 
 
@@ -101,9 +118,12 @@ def _reduce(history: Array, rule: DelayedScaling) -> Array:
     found = rule.amax(xp.astype(history, xp.float32, copy=True))
     found = widen(beside(found, history)) if hasattr(found, "dtype") else floats(found, history)
     if size_of(found) not in (1, math.prod(shape)):
-        raise OptionError(f"amax gave shape {tuple(found.shape)} for scale groups of shape {shape}")
+        raise OptionError(
+            f"the amax function returned shape {tuple(found.shape)} for scale groups of "
+            f"shape {shape}"
+        )
     if not is_lazy(found) and bool(xp.any(found < 0)):
-        raise OptionError("amax gave a negative number")
+        raise OptionError("the amax function returned a negative number")
     return xp.reshape(xp.broadcast_to(flatten(found), (math.prod(shape),)), shape)
 
 

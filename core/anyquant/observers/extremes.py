@@ -25,7 +25,7 @@ def merge_extremes(first: Statistics, second: Statistics) -> Statistics:
 
 @dataclass(frozen=True)
 class MinMax(Calibrator):
-    """Span everything seen."""
+    """Chooses params that cover the whole range of the values seen."""
 
     convention: str = "amax"
     scale_rule: str | None = None
@@ -46,9 +46,10 @@ class MinMax(Calibrator):
 
 @dataclass(frozen=True)
 class MovingAverage(Calibrator):
-    """Each batch moves the range ``averaging_constant`` of the way toward its own.
+    """Keeps an exponential moving average of each batch's minimum and maximum.
 
-    Merged observers weigh in by their number of batches.
+    ``averaging_constant`` is the weight of a new batch. Merged observers are weighted by their
+    number of batches.
     """
 
     order_matters = True
@@ -79,7 +80,7 @@ class MovingAverage(Calibrator):
 def _blend(first: Statistics, second: Statistics, share: Array | float) -> Statistics:
     xp, blended = namespace(first["low"]), {"batches": first["batches"] + second["batches"]}
     for end in ("low", "high"):
-        # In halves, and held between the two, so that no rounding can overflow.
+        # Halving the values and clamping the result between them prevents overflow.
         a, b = first[end] * 0.5, second[end] * 0.5
         blended[end] = clamp(a + (b - a) * share, xp.minimum(a, b), xp.maximum(a, b)) * 2
     return blended

@@ -1,7 +1,8 @@
-"""A histogram whose bins never move: by sign, exponent and leading mantissa bits.
+"""A histogram with fixed bins, indexed by a value's sign, exponent and leading mantissa bits.
 
-Each block keeps its highest occupied octaves. That choice depends on no order, and an outlier,
-however far out, takes up only one of them.
+An octave is the range between two consecutive powers of two. Each block keeps only its highest
+occupied octaves. That choice does not depend on the order of the batches, and an outlier, however
+large, takes up only one octave.
 """
 
 from collections.abc import Callable
@@ -33,7 +34,7 @@ _TENSOR_BITS, _CHANNEL_BITS = 8, 5
 
 
 class Bins(NamedTuple):
-    """Ascending along the last axis, one row per block. Unused bins have no width."""
+    """Bins in ascending order along the last axis, one row per block. Unused bins have width 0."""
 
     centres: Array
     widths: Array
@@ -42,13 +43,23 @@ class Bins(NamedTuple):
 
 @dataclass(frozen=True)
 class Histogram:
-    """``Histogram(**statistics)`` reads what a ``HistogramCalibrator`` gathered."""
+    """A histogram per block. Build it as ``Histogram(**statistics)`` in a ``HistogramCalibrator``.
+
+    Attributes:
+        low: each block's minimum.
+        high: each block's maximum.
+        octaves: the biased float32 exponents of the kept octaves, of shape (blocks, kept), in
+            descending order. 0 marks an unused slot.
+        counts: the bins' counts, of shape (blocks, 2, kept, bins). Axis 1 is positive, negative.
+        faint: the number of nonzero values below the kept octaves, of shape (blocks, 2).
+        zeros: the number of zeros in each block.
+    """
 
     low: Array
     high: Array
-    octaves: Array  # (blocks, kept): descending; 0 is unused
-    counts: Array  # (blocks, 2 signs, kept, bins)
-    faint: Array  # (blocks, 2 signs): nonzero values below the kept octaves
+    octaves: Array
+    counts: Array
+    faint: Array
     zeros: Array
 
     @cached_property
@@ -58,11 +69,12 @@ class Histogram:
 
     @cached_property
     def total(self) -> Array:
+        """The number of values in each block."""
         return self.signs[:, 0] + self.signs[:, 1] + self.zeros
 
     @cached_property
     def signed(self) -> Bins:
-        """Bins over the values; the middle one holds the zeros."""
+        """The bins from the most negative value to the most positive. The middle bin has zeros."""
         xp, (centres, widths, counts) = namespace(self.low), self._sides
         nothing = xp.zeros_like(centres[:, :1])
         return Bins(
@@ -74,9 +86,10 @@ class Histogram:
         )
 
     def by_runs(self, compute: Callable[["Histogram", slice], Statistics]) -> Statistics:
-        """Named arrays with a row per block, from ``compute(part, run)`` on each run of blocks.
+        """Call ``compute(part, run)`` on each run of consecutive blocks, and join the results.
 
-        Temporaries then take the memory of one run, and not that of the whole histogram.
+        ``part`` is the histogram of the blocks in the slice ``run``, and ``compute`` returns named
+        arrays with a row per block. Temporaries then take the memory of only one run.
         """
         arrays = {field.name: getattr(self, field.name) for field in fields(Histogram)}
         return by_runs(
@@ -84,10 +97,10 @@ class Histogram:
         )
 
     def trimmed(self, skipped: Array, two_sided: bool) -> Range:
-        """The range without the ``skipped`` outermost values, to within half a bin.
+        """Return the range without the ``skipped`` outermost values, to within half a bin.
 
-        ``skipped`` and the result have a row per block. Values rank along each tail if
-        ``two_sided``, else by magnitude.
+        ``skipped`` and the result have a row per block. If ``two_sided``, that many values are
+        dropped from each tail; otherwise those of the largest magnitude are.
         """
         ends = self.by_runs(lambda part, run: part._trimmed(skipped[run, :], two_sided)._asdict())
         return Range(**ends)
@@ -132,7 +145,7 @@ class Histogram:
 
 
 class HistogramCalibrator(Calibrator):
-    """Gathers a ``Histogram``; a subclass only has to ``choose``."""
+    """A calibrator that gathers a ``Histogram``. A subclass implements only ``choose``."""
 
     def measure(self, blocks: Blocks) -> Statistics:
         return joined(blocks.count, ((run, self._measure_run(part)) for run, part in split(blocks)))
@@ -146,7 +159,7 @@ class HistogramCalibrator(Calibrator):
     def _measure_run(self, blocks: Blocks) -> Statistics:
         xp = namespace(blocks.values)
         bits = _TENSOR_BITS if blocks.scheme.per_tensor else _CHANNEL_BITS
-        # Bins for every octave save a pass, and pay once the values outnumber them.
+        # Binning every octave saves a second pass, which pays once values outnumber the bins.
         dense = blocks.size >= 4 * OCTAVES << bits
         counts = blocks.count_bins(Binning(bits if dense else 0))
         totals = xp.sum(counts, axis=3)
@@ -200,7 +213,7 @@ def _highest(octaves: Array) -> Array:
 
 
 def _regroup(counts: Array, places: Array, used: Array) -> Array:
-    """``counts[block, :, places[block]]``, and zeros where not ``used``."""
+    """Return ``counts[block, :, places[block]]`` for each block, with zeros where not ``used``."""
     xp, (count, _, depth, bins), wide = namespace(counts), counts.shape, count_dtype(counts)
     sides = xp.reshape(xp.arange(2 * count, dtype=wide, device=device_of(counts)), (count, 2, 1))
     rows = xp.reshape(sides * depth + xp.astype(places, wide)[:, None, :], (-1,))

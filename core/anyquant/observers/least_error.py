@@ -1,4 +1,4 @@
-"""The ``mse`` search, over a histogram."""
+"""The ``mse`` observer, which runs the ``mse`` scale search on a histogram."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from anyquant.scheme import Params, Scheme
 
 @dataclass(frozen=True)
 class LeastError(HistogramCalibrator):
-    """The positive scale of least squared error."""
+    """Chooses the positive scale with the least squared error."""
 
     def choose(self, statistics: Statistics, scheme: Scheme) -> Params:
         return Sample.choose(Histogram(**statistics), scheme, Sample.least_error)

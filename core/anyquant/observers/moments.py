@@ -1,4 +1,4 @@
-"""Count, extremes, mean and spread, exact across batches."""
+"""Running count, minimum, maximum, mean and standard deviation across batches."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class Moments:
     low: float = math.inf
     high: float = -math.inf
     mean: float = 0.0
-    squares: float = 0.0  # of the deviations from the mean
+    squares: float = 0.0  # The sum of the squared deviations from the mean.
 
     @classmethod
     def of(cls, x: Array) -> "Moments":
@@ -23,10 +23,10 @@ class Moments:
             xp = namespace(chunk)
             count, low, high = size_of(chunk), float(xp.min(chunk)), float(xp.max(chunk))
             if not math.isfinite(high - low):
-                raise_nonfinite(x, "mend the data")
+                raise_nonfinite(x, "fix the data")
             unit = unit_for(max(-low, high))
             chunk = chunk * (1 / unit)
-            # Deviations from a first guess keep float32 from cancelling.
+            # Summing deviations from an estimated mean avoids cancellation in float32.
             guess = xp.mean(chunk)
             deviations = chunk - guess
             drift, squares = float(xp.sum(deviations)), float(xp.sum(deviations * deviations))

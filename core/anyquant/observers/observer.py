@@ -1,4 +1,4 @@
-"""An observer: a calibrator, the statistics it has gathered, and the checks around them."""
+"""``Observer``, which holds a calibrator's statistics, checks its input and saves its state."""
 
 import itertools
 import math
@@ -41,7 +41,9 @@ from anyquant.storage.saving import save
 
 
 class Observer:
-    """Gathers statistics in fixed memory. Made by ``aq.observer``; a failed call changes nothing.
+    """Gathers statistics over batches in fixed memory, and chooses params from them.
+
+    Create one with ``aq.observer``. A call that raises leaves the statistics unchanged.
 
     Attributes:
         name: the name that its calibrator is registered under.
@@ -72,7 +74,10 @@ class Observer:
         self._statistics: Statistics = {}
 
     def update(self, batch: Array) -> Self:
-        """Take in a batch of any shape that has the same blocks. Statistics follow its device."""
+        """Add a batch to the statistics, which move to its device. Return this observer.
+
+        Batches may differ in shape, as long as the scheme gives them the same grid of blocks.
+        """
         batch = place(batch)
         float_dtype_name(batch.dtype)
         if size_of(batch) == 0:
@@ -90,9 +95,15 @@ class Observer:
         return self
 
     def merge(self, other: "Observer") -> Self:
-        """Take in what another observer of the same kind has seen. That one is left as it is."""
+        """Add the statistics of ``other``, which is not modified. Return this observer.
+
+        Both observers must have the same name, scheme and options.
+        """
         if not isinstance(other, Observer) or self._kind != other._kind:
-            raise CalibrationError(f"cannot merge {other!r} into {self!r}; build both alike")
+            raise CalibrationError(
+                f"cannot merge {other!r} into {self!r}; both must be observers with the same "
+                "name, scheme and options"
+            )
         found = other._statistics
         if self.samples and other.samples:
             with working_on(next(iter(self._statistics.values()))) as like:
@@ -103,7 +114,7 @@ class Observer:
         return self
 
     def params(self, scheme: str | Scheme | None = None) -> Params:
-        """Params for the data so far. Another ``scheme`` with the same blocks may be given."""
+        """Return params for the data so far, optionally for another scheme with the same blocks."""
         scheme = self.scheme if scheme is None else _scaled(scheme)
         if _blocks_of(scheme) != _blocks_of(self.scheme):
             raise CalibrationError(f"statistics for {self.scheme} do not fit {scheme}")
@@ -115,16 +126,16 @@ class Observer:
             return unflatten(self._calibrator.choose(self._statistics, scheme), scheme, self._shape)
 
     def __call__(self, blocks: Blocks) -> Params:
-        """As a ``method=``: params from what it has seen or, if nothing, from the tensor alone."""
+        """Act as a ``method=``: use the statistics or, if there are none, the tensor itself."""
         return self.params(blocks.scheme) if self.samples else self._calibrator.choose_once(blocks)
 
     @property
     def nbytes(self) -> int:
-        """The size of the statistics."""
+        """The size of the statistics in bytes."""
         return sum(ArraySpec.of(array).nbytes for array in self._statistics.values())
 
     def state_dict(self) -> dict[str, Array]:
-        """Copies of the statistics, and a header: all arrays, so ``aq.save`` can write them."""
+        """Return a header and copies of the statistics, as arrays that ``aq.save`` can write."""
         fields = {
             "name": self.name,
             "plugin": self._plugin,
@@ -137,10 +148,10 @@ class Observer:
         return stored.pack_state("observer", fields, self._statistics)
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
-        """Replace the statistics with those of an observer of the same kind."""
+        """Load the ``state_dict`` of an observer with the same name, scheme and options."""
         other = restore_observer(state)
         if self._kind != other._kind:
-            raise CalibrationError(f"the state is that of {other!r}, not of {self!r}")
+            raise CalibrationError(f"cannot load the state of {other!r} into {self!r}")
         self.reset()
         self.merge(other)
 
@@ -170,7 +181,11 @@ class Observer:
         return many and isinstance(self._calibrator, HistogramCalibrator)
 
     def _update_by_runs(self, blocks: Blocks, shape: Shape) -> None:
-        """The old counts stay until the new ones are complete, so those start in half the width."""
+        """Update a large histogram one run of blocks at a time, to limit peak memory.
+
+        The old counts are kept until the new ones are complete. The new ones therefore start as
+        int32 where they fit, and are widened once the old ones are freed.
+        """
         xp, samples = namespace(blocks.values), size_of(blocks.values)
         wide = count_dtype(blocks.values)
         narrow = xp.int32 if self.samples + samples < blocks.count * 2**30 else wide
@@ -196,21 +211,48 @@ class Observer:
 def observer(
     name: str, scheme: str | Scheme, *, nonfinite: str = "raise", **options: Any
 ) -> Observer:
-    """A new observer, such as ``observer("percentile", "int8-asym", percentile=99.9)``.
+    """Create an observer, which gathers statistics over batches and chooses params from them.
 
-    ``nonfinite="saturate"`` leaves NaN and infinity out instead of raising.
+    Args:
+        name: ``"minmax"``, ``"moving_average"``, ``"percentile"``, ``"mse"``, ``"entropy"``,
+            ``"cosine"``, or the name of a plugin's observer.
+        scheme: the scheme to calibrate, or its name. Statistics are kept for each of its blocks.
+        nonfinite: ``"raise"`` makes ``update`` reject NaN and infinity; ``"saturate"`` leaves them
+            out of the statistics.
+        **options: the observer's own options, such as ``percentile=99.9``.
+
+    Returns:
+        An observer that has seen no data. Call ``update`` with each batch, then ``params``.
+
+    Raises:
+        OptionError: the name or an option is unknown, or an option or ``nonfinite`` is invalid.
+        SchemeError: the scheme is unknown, or is a cast without scales.
+        PluginError: the plugin that provides the observer or the scheme fails to load.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> observer = aq.observer("minmax", "int8")
+        >>> for batch in np.float32([[1, -254], [30, 8]]):
+        ...     _ = observer.update(batch)
+        >>> params = observer.params()
+        >>> params.scale.item()
+        2.0
+        >>> aq.quantize(np.float32([10, 1000]), "int8", params=params).codes.tolist()
+        [5, 127]
     """
     return Observer(name, scheme, nonfinite=nonfinite, **options)
 
 
 def load_observer(path: str | os.PathLike[str]) -> Observer:
-    """The observer that ``Observer.save`` wrote, ready for more data."""
+    """Read an observer that ``Observer.save`` wrote. It can go on to take more batches."""
     state = stored.read_state(path)
     with naming(os.fspath(path)):
         return restore_observer(state)
 
 
 def restore_observer(state: Mapping[str, Array]) -> Observer:
+    """Rebuild an observer from its ``state_dict``. Raise if the state is malformed."""
     fields, statistics = stored.unpack_state("observer", state)
     match fields:
         case {

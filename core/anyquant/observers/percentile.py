@@ -1,4 +1,4 @@
-"""Clipping at a nearest-rank percentile."""
+"""The ``percentile`` observer, which clips at a nearest-rank percentile."""
 
 from dataclasses import dataclass
 from decimal import Decimal
@@ -19,9 +19,9 @@ def check_percentile(option: str, value: object) -> float:
 
 @dataclass(frozen=True)
 class Percentile(HistogramCalibrator):
-    """Clip at this percentile of the magnitudes or, if asymmetric, of each tail.
+    """Clips at a percentile of the magnitudes or, for an asymmetric scheme, of each tail.
 
-    Where that lands on 0, in sparse data, it is taken among the nonzero values.
+    If that percentile is 0, as it can be in sparse data, it is taken among the nonzero values.
     """
 
     percentile: float = 99.9
@@ -47,11 +47,11 @@ class Percentile(HistogramCalibrator):
         return params_from_range(low, high, scheme)
 
     def _skipped(self, signs: Array, zeros: Array, two_sided: bool) -> Array:
-        """How many of each block's outermost values lie beyond the percentile."""
+        """Return how many of each block's outermost values lie beyond the percentile."""
         xp, nonzero = namespace(zeros), signs[:, 0] + signs[:, 1]
 
         def beyond(count: Array) -> Array:
-            most = clamp(count - 1, low=0) // (2 if two_sided else 1)  # two tails meet halfway
+            most = clamp(count - 1, low=0) // (2 if two_sided else 1)  # A tail has at most half.
             return xp.minimum(_share(count, 1 - Decimal(repr(self.percentile)) / 100), most)
 
         skipped = beyond(nonzero + zeros)
@@ -60,7 +60,7 @@ class Percentile(HistogramCalibrator):
 
 
 def _share(count: Array, share: Decimal) -> Array:
-    """``floor(count * share)`` by long multiplication, which is exact and cannot overflow."""
+    """Return ``floor(count * share)`` by long multiplication, exactly and without overflow."""
     whole, _, digits = f"{share:.12f}".partition(".")
     tens, units, carry = count // 10, count % 10, namespace(count).zeros_like(count)
     for digit in map(int, reversed(digits.rstrip("0"))):

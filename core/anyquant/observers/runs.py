@@ -1,4 +1,4 @@
-"""Works through many blocks a run at a time, so that temporaries stay small beside the result.
+"""Processes blocks in runs of consecutive blocks, so that temporary arrays stay small.
 
 One block's histogram takes 15 kB, however few values the block has.
 """
@@ -16,7 +16,7 @@ BLOCKS_PER_RUN = 256
 
 
 def runs_of(count: int, like: Array) -> list[slice]:
-    """Consecutive runs of ``count`` blocks. A lazy array has one run, to keep its graph small."""
+    """Split ``count`` blocks into runs. A lazy array gets one run, to keep its graph small."""
     step = count if is_lazy(like) else BLOCKS_PER_RUN
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
@@ -26,7 +26,7 @@ def select(statistics: Statistics, run: slice) -> Statistics:
 
 
 def split(blocks: Blocks) -> Iterator[tuple[slice, Blocks]]:
-    """Each run with its own blocks. Values that are not finite are checked once, in the whole."""
+    """Yield each run with its blocks. NaN and infinity are checked once, on the whole tensor."""
     values, scheme = blocks.values, blocks.scheme
     runs = runs_of(blocks.count, values)
     if len(runs) == 1:
@@ -41,7 +41,7 @@ def split(blocks: Blocks) -> Iterator[tuple[slice, Blocks]]:
 
 
 def joined(count: int, parts: Iterable[tuple[slice, Statistics]]) -> Statistics:
-    """The statistics of ``count`` blocks from those of each run, which are freed as they arrive."""
+    """Concatenate the runs' statistics. If arrays are writable, each run is freed once copied."""
     whole: Statistics = {}
     immutable: list[Statistics] = []
     for run, part in parts:

@@ -1,4 +1,4 @@
-"""Weighted points that stand for each block, and searches over them."""
+"""Scale searches over weighted points that represent each block's values."""
 
 import dataclasses
 from collections.abc import Callable
@@ -19,25 +19,34 @@ from anyquant.methods.blocks import Blocks
 from anyquant.observers.histogram import Histogram
 from anyquant.scheme import Params, Scheme
 
-# Only the top octaves are cut finely by any scale worth trying. There a bin can be wider than a
-# step, and a search would fit the levels to the centres, so each is spread over several points.
+# Any useful scale puts most levels in the top octaves. There a bin can be wider than a quantization
+# step, and a search would overfit to the bin centres, so each bin is split into several points.
 _TOP_OCTAVES, _MOST_SPLITS = 6, 3
-_LOWER_BINS = 32  # per octave
+_LOWER_BINS = 32  # Each lower octave is merged into this many bins.
 _FEWEST_BINS = 64
 
 
 @dataclass(frozen=True)
 class Sample:
-    """float32 ``values`` and how often each occurs, one row per block."""
+    """Weighted points that represent each block's values, for a search over scales.
+
+    Attributes:
+        scheme: the scheme to choose params for.
+        range: each block's minimum and maximum.
+        size: the largest number of real values in any block.
+        values: the points, in float32, with one row per block.
+        counts: how many real values each point represents, in the shape of ``values``.
+    """
 
     scheme: Scheme
     range: Range
-    size: int  # the most values that a block really has
+    size: int
     values: Array
     counts: Array
 
     @classmethod
     def of_blocks(cls, blocks: Blocks) -> "Sample":
+        """Return a sample of the blocks' own values. Each counts once, and NaN not at all."""
         xp = namespace(blocks.rows)
         absent = xp.isnan(blocks.rows)
         values, counts = replace(blocks.rows, absent, 0), xp.astype(~absent, xp.float32)
@@ -45,6 +54,7 @@ class Sample:
 
     @classmethod
     def of_histogram(cls, histogram: Histogram, scheme: Scheme) -> "Sample":
+        """Return a sample with points at the histogram's bins, weighted by their counts."""
         xp, bins = namespace(histogram.low), histogram.counts.shape[3]
         merged = xp.reshape(histogram.counts, (*histogram.counts.shape[:3], _LOWER_BINS, -1))
         coarse = dataclasses.replace(histogram, counts=xp.sum(merged, axis=4)).signed
@@ -66,7 +76,8 @@ class Sample:
         low, high, size = histogram.low, histogram.high, int(xp.max(histogram.total))
         held = clamp(xp.concat(values, axis=1), low[:, None], high[:, None])
         counts = xp.concat(shares, axis=1)
-        if scheme.has_offset:  # a range far from zero can span too few bins; then min/max stays
+        if scheme.has_offset:
+            # A range far from zero can span too few bins to search. Zero counts keep its min/max.
             coarse_range = high * 0.5 - low * 0.5 < xp.maximum(-low, high) * (
                 _FEWEST_BINS / 2 / bins
             )
@@ -77,9 +88,10 @@ class Sample:
     def choose(
         cls, histogram: Histogram, scheme: Scheme, rule: Callable[["Sample"], Params]
     ) -> Params:
-        """``rule(Sample.of_histogram(histogram, scheme))``, on a run of blocks at a time."""
+        """Return ``rule(Sample.of_histogram(histogram, scheme))``, in runs that limit memory."""
         if any(part is not None and part.scaled for part in scheme.parts.values()):
-            return rule(cls.of_histogram(histogram, scheme))  # the scales share a scale
+            # The scales are quantized together, so the blocks cannot be split into runs.
+            return rule(cls.of_histogram(histogram, scheme))
         size = max(int(namespace(histogram.low).max(histogram.total)), 1)
 
         def chosen(part: Histogram, _: slice) -> dict[str, Array]:
@@ -90,7 +102,7 @@ class Sample:
         return Params(**histogram.by_runs(chosen))
 
     def least_error(self) -> Params:
-        """The params of least squared error."""
+        """Return the params with the least squared error."""
         kernels = kernels_for(self.values, self._by_rows)
         weights = error_weights(self.range, self._plan)
 
@@ -100,9 +112,10 @@ class Sample:
         return search(self.range, self.scheme, self._plan, score)
 
     def search(self, loss: Callable[[Array, Array], Array]) -> Params:
-        """The params of least ``loss(values, decoded)``, a non-negative number per row.
+        """Return the params that minimize ``loss(values, decoded)``.
 
-        Both arrive divided by their block's largest magnitude, so that squares stay finite.
+        ``loss`` returns a non-negative number per row. Both of its arguments are divided by their
+        block's largest magnitude, so that squares stay finite.
         """
         xp, kernels = namespace(self.values), kernels_for(self.values, self._by_rows)
         unit = error_weights(self.range, self._plan)[:, None]

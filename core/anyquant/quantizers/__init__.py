@@ -1,1 +1,1 @@
-"""The five ready-made quantizers: thin layers over schemes, observers and ``quantize``."""
+"""The five ready-made quantizers, which are thin wrappers of observers and ``quantize``."""

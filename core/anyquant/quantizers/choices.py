@@ -1,4 +1,4 @@
-"""The usual choices as enums. Their plain strings work as well, and so do a plugin's names."""
+"""Enums of the usual option values. Plain strings work as well, and so do a plugin's names."""
 
 from enum import StrEnum
 

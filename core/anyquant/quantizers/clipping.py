@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, DType
 from anyquant.errors import OptionError, SchemeError
 from anyquant.formats.integer import Int
@@ -32,9 +33,14 @@ _DEFAULT_PERCENTILE = 99.9
 
 @dataclass(frozen=True)
 class QuantizerConfig:
-    """``mode`` is a ``QuantizationMode``, or any format or preset.
+    """The settings of a ``TensorQuantizer``.
 
-    ``calibration_method`` replaces the percentile with another method or observer.
+    Args:
+        mode: a ``QuantizationMode``, or the name of any format or preset.
+        per_channel: use a scale per index of ``channel_dim``, rather than one per tensor.
+        channel_dim: the axis of the channels.
+        calibration_percentile: the percentile at which values are clipped; 100 clips nothing.
+        calibration_method: another method or observer to use instead of the percentile.
     """
 
     mode: str = "int8_symmetric"
@@ -51,7 +57,9 @@ class QuantizerConfig:
             scheme = self._scheme()
         except SchemeError as cause:
             modes = ", ".join(QuantizationMode)
-            raise SchemeError(f"mode {self.mode!r} is none of {modes}, and: {cause}") from None
+            raise SchemeError(
+                f"mode {self.mode!r} is none of {modes}, nor a usable format or preset: {cause}"
+            ) from None
         get_method(*self._method, scheme)
 
     @property
@@ -70,7 +78,14 @@ class QuantizerConfig:
 
 @dataclass(frozen=True)
 class QuantizerStats:
-    """Over every value quantized: float32 bytes per stored byte, and the mean squared error."""
+    """The totals of a ``TensorQuantizer``, over all the values that it has quantized.
+
+    Attributes:
+        elements_quantized: the number of values.
+        avg_compression_ratio: their size in float32, divided by their stored size.
+        avg_quantization_error: their mean squared error.
+        modes_used: the modes, in order of first use.
+    """
 
     elements_quantized: int = 0
     avg_compression_ratio: float = 0.0
@@ -79,7 +94,19 @@ class QuantizerStats:
 
 
 class TensorQuantizer:
-    """Quantizes tensors one by one, and keeps count. ``config`` may be replaced between calls."""
+    """Quantizes tensors one at a time, and keeps totals of their size and error.
+
+    Its ``config`` attribute may be replaced between calls.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> quantizer = aq.TensorQuantizer(aq.QuantizerConfig("int4", calibration_percentile=100))
+        >>> quantizer.quantize(np.float32([-14, 0.5, 4, 14])).codes.tolist()
+        [-7, 0, 2, 7]
+        >>> quantizer.stats().avg_quantization_error
+        0.0625
+    """
 
     def __init__(self, config: QuantizerConfig | None = None) -> None:
         self.config = QuantizerConfig() if config is None else config
@@ -90,8 +117,8 @@ class TensorQuantizer:
         rule = f"{self.config._scheme()} by {self.config._method[0]}"
         return f"<TensorQuantizer {rule}, {self._elements:,} values quantized>"
 
-    def quantize(self, tensor: Array) -> QuantizedTensor:
-        """Quantize by the tensor's own range, and add it to the statistics."""
+    def quantize(self, tensor: SupportsArrayAPI) -> QuantizedTensor:
+        """Quantize a tensor using its own range, and add it to the totals."""
         q = quantize_by(tensor, self.config._scheme(), *self.config._method)
         self._squared_error += error(tensor, q).mse * q.size
         self._elements += q.size
@@ -100,22 +127,22 @@ class TensorQuantizer:
         return q
 
     def dequantize(self, quantized: QuantizedTensor, dtype: str | DType | None = None) -> Array:
-        """The same as ``aq.dequantize``."""
+        """Decode a tensor, as ``aq.dequantize`` does."""
         return dequantize(quantized, dtype)
 
-    def quantization_error(self, original: Array, quantized: QuantizedTensor) -> float:
-        """The mean squared error."""
+    def quantization_error(self, original: SupportsArrayAPI, quantized: QuantizedTensor) -> float:
+        """Return the mean squared error between a tensor and its quantized form."""
         return error(original, quantized).mse
 
     def stats(self) -> QuantizerStats:
-        """The totals since the last ``reset_stats``."""
+        """Return the totals since the last ``reset_stats``."""
         count, modes = self._elements, tuple(self._modes)
         if not count:
             return QuantizerStats(modes_used=modes)
         return QuantizerStats(count, 4 * count / self._bytes, self._squared_error / count, modes)
 
     def reset_stats(self) -> None:
-        """Start the totals afresh."""
+        """Reset the totals to zero."""
         self._elements = self._bytes = 0
         self._squared_error = 0.0
         self._modes: dict[str, None] = {}

@@ -16,19 +16,19 @@ from anyquant.scheme import Scheme
 
 @dataclass(frozen=True)
 class QuantizationConfig:
-    """How layers are quantized.
+    """The settings of ``ModelQuantizer`` and ``Quantizer``.
 
     Args:
-        precision: a format; a preset or scheme, which brings its own blocks and symmetry; or
-            ``"mixed"``, under which each layer must get one from ``layer_configs``.
-        symmetric: whether to do without a zero point.
-        per_channel: a scale per index of ``channel_dim``, rather than one per tensor.
-        calibration_method: an observer's name; with ``dynamic``, any method's.
-        calibration_samples: the most batches that a layer takes in.
-        outlier_percentile: the fraction of each tail to clip, below 0.1.
-        dynamic: take each tensor's range from itself, even for a calibrated layer.
-        layer_configs: names or globs, and the fields that differ there. A name wins over a glob,
-            and an earlier glob over a later one.
+        precision: a format; a preset or scheme, which sets its own blocks and symmetry; or
+            ``"mixed"``, which requires ``layer_configs`` to give each layer a precision.
+        symmetric: quantize symmetrically, rather than with a fitted zero point.
+        per_channel: use a scale per index of ``channel_dim``, rather than one per tensor.
+        calibration_method: an observer's name or, with ``dynamic``, the name of any method.
+        calibration_samples: the maximum number of calibration batches per layer.
+        outlier_percentile: the fraction of values to clip (of each tail, if asymmetric), below 0.1.
+        dynamic: use each tensor's own range, even for a calibrated layer.
+        layer_configs: maps layer names or globs to the fields that differ for those layers. A name
+            wins over a glob, and an earlier glob over a later one.
         channel_dim: the axis of the channels.
     """
 
@@ -51,7 +51,7 @@ class QuantizationConfig:
         check_number("outlier_percentile", tail, lambda t: 0 <= t < 0.1, "a fraction in [0, 0.1)")
         get_method(*self._method, None if self._mixed else self._scheme())
         if not isinstance(self.layer_configs, Mapping):
-            raise OptionError("layer_configs maps names or globs to overrides")
+            raise OptionError("layer_configs must map layer names or globs to overrides")
         copies = {}
         for pattern, overrides in self.layer_configs.items():
             with naming(f"layer_configs[{pattern!r}]"):
@@ -61,27 +61,27 @@ class QuantizationConfig:
 
     @classmethod
     def int8_symmetric(cls) -> "QuantizationConfig":
-        """int8 with one scale per tensor: the defaults."""
+        """Return the default config: int8 with one scale per tensor."""
         return cls()
 
     @classmethod
     def int8_asymmetric(cls) -> "QuantizationConfig":
-        """int8 with one scale and zero point per tensor."""
+        """Return a config for int8 with one scale and zero point per tensor."""
         return cls(symmetric=False)
 
     @classmethod
     def int4_per_channel(cls) -> "QuantizationConfig":
-        """Symmetric int4 with a scale per index of the first axis."""
+        """Return a config for symmetric int4 with a scale per index of the first axis."""
         return cls("int4", per_channel=True)
 
     @classmethod
     def mobile_optimized(cls) -> "QuantizationConfig":
-        """Dynamic int8 that clips 0.5% of the values."""
+        """Return a config for dynamic int8 that clips 0.5% of the values."""
         return cls(dynamic=True, outlier_percentile=0.005, calibration_samples=50)
 
     @classmethod
     def edge_optimized(cls) -> "QuantizationConfig":
-        """Dynamic int8 that clips 0.1% of the values, with embeddings in int4."""
+        """Return a config for dynamic int8 that clips 0.1% of values, with embeddings in int4."""
         layers = {"*embed*": {"precision": "int4"}}
         return cls(
             dynamic=True, outlier_percentile=0.001, calibration_samples=25, layer_configs=layers
@@ -111,7 +111,7 @@ class QuantizationConfig:
 
     @cached_property
     def _globs(self) -> list[str]:
-        """The rules with a wildcard. The others are looked up by name, so they may be many."""
+        """The rules with a wildcard. Only these are scanned; plain names are looked up."""
         return [rule for rule in self.layer_configs if set(rule) & set("*?[")]
 
     def _for_layer(self, name: str) -> "QuantizationConfig":
@@ -128,7 +128,7 @@ def _checked(pattern: object, overrides: Any) -> dict[str, Any]:
     if isinstance(overrides, QuantizationConfig):
         overrides = {name: getattr(overrides, name) for name in names}
     if not isinstance(pattern, str) or not isinstance(overrides, Mapping):
-        raise OptionError("a rule is a name and overrides, such as {'precision': 'int4'}")
+        raise OptionError("a rule must map a name to overrides, such as {'precision': 'int4'}")
     for name in overrides.keys() - set(names):
         raise OptionError(f"a layer has no option {name!r}; {suggestion(name, names)}")
     return dict(overrides)

@@ -1,4 +1,4 @@
-"""What the five quantizers share: from their choices to a scheme, and its size."""
+"""Helpers that the five quantizers share: building a scheme, sizing it and checking options."""
 
 import dataclasses
 import math
@@ -21,19 +21,22 @@ from anyquant.tensor import QuantizedTensor
 
 Precision = str | Format | Scheme
 
-# Whole blocks of any usual size, and so many that a scale per row or tensor does not count.
+# Every usual block size divides this shape, and a scale per row or tensor is negligible in it.
 _LARGE_SHAPE = (2**40, 2**40 * 3**4 * 5**3)
 
 
 def is_whole_scheme(precision: Precision) -> bool:
-    """Whether a precision brings its own blocks and symmetry, as a preset or a cast does."""
+    """Return whether a precision sets its own blocks and symmetry, as a preset or a cast does."""
     if isinstance(precision, str):
         return "-" in precision or registry().find("schemes", precision) is not None
     return isinstance(precision, Scheme)
 
 
 def scheme_for(precision: Precision, symmetric: bool = True, **blocks: Any) -> Scheme:
-    """A format with this symmetry and these blocks. Symmetric unsigned codes centre on half."""
+    """Return the scheme for a format with this symmetry and these blocks.
+
+    A whole scheme ignores both. A symmetric unsigned integer gets its middle code as zero point.
+    """
     if is_whole_scheme(precision):
         return get_scheme(precision)
     assert not isinstance(precision, Scheme)
@@ -46,19 +49,22 @@ def scheme_for(precision: Precision, symmetric: bool = True, **blocks: Any) -> S
 def quantize_by(
     x: Array, scheme: Scheme, method: str | Method, options: Mapping[str, Any]
 ) -> QuantizedTensor:
-    """A cast has no scales to choose, so it takes no method."""
+    """Quantize with ``method``, which is ignored for a cast, as that has no scales to choose."""
     return quantize(x, scheme, method=method, **options) if scheme.scaled else quantize(x, scheme)
 
 
 def compression_of(scheme: Scheme, shape: Shape | None = None) -> float:
-    """Against float32. Without a shape, only the scales of fixed-size blocks count."""
+    """Return the compression ratio against float32.
+
+    Without a shape, only the scales of fixed-size blocks count toward the stored size.
+    """
     if shape is None:
         whole = scheme if scheme.axis is None else dataclasses.replace(scheme, axis=None)
         return round(compression_of(whole, _LARGE_SHAPE), 6)
     if not isinstance(shape, Sequence) or not all(
         is_integer(length) and length > 0 for length in shape
     ):
-        raise ShapeError(f"a shape to compress has positive lengths, unlike {shape}")
+        raise ShapeError(f"a shape must be a sequence of positive integers, not {shape}")
     return 4 * math.prod(shape) / TensorInfo("", tuple(shape), "float32", scheme).nbytes
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import (
     FLOAT32_MAX,
     Array,
@@ -42,7 +43,7 @@ _USES = {"weight": FP8Format.E4M3, "activation": FP8Format.E4M3, "gradient": FP8
 
 
 def select_fp8_format(use_case: str) -> FP8Format:
-    """E4M3 for ``"weights"`` and ``"activations"``; E5M2, with its range, for ``"gradients"``."""
+    """Return E4M3 for ``"weights"`` and ``"activations"``, and E5M2 for ``"gradients"``."""
     found = _USES.get(str(use_case).strip().lower().removesuffix("s"))
     if found is None:
         raise OptionError(f"{use_case!r} is none of weights, activations and gradients")
@@ -51,20 +52,23 @@ def select_fp8_format(use_case: str) -> FP8Format:
 
 @dataclass(frozen=True)
 class FP8Config:
-    """How ``FP8Quantizer`` casts.
+    """The settings of an ``FP8Quantizer``.
+
+    Current scaling takes the scales from the tensor being cast; delayed scaling takes them from
+    earlier tensors.
 
     Args:
-        format: an ``FP8Format``, or any other format. A preset brings its own blocks, and scales
-            them from the tensor at hand.
-        scaling: which values share a scale.
+        format: an ``FP8Format``, or any other format. A preset sets its own blocks, and always uses
+            current scaling.
+        scaling: a ``ScalingStrategy``, which says which values share a scale.
         channel_dim: the axis for ``"per_channel"``.
-        block_size: for ``"block"``: a length along the last axis, or a tile of the last two.
-        delayed_scaling: None scales from the tensor at hand, as ``"per_token"`` always does.
-        stochastic_rounding: round at random, with new noise for each call.
+        block_size: for ``"block"``, a length along the last axis, or a tile of the last two.
+        delayed_scaling: None selects current scaling, which ``"per_token"`` always uses.
+        stochastic_rounding: round stochastically, with new noise for each call.
         seed: makes that noise repeatable.
-        clip_to_max: whether overflow gives the maximum, rather than infinity or NaN.
-        nonfinite: as in ``aq.quantize``; training takes ``"propagate"``.
-        calibration_method: how scales come from the tensor at hand.
+        clip_to_max: saturate on overflow, rather than give infinity or NaN.
+        nonfinite: as in ``aq.quantize``. Use ``"propagate"`` for training.
+        calibration_method: the method that chooses the scales under current scaling.
     """
 
     format: Precision = "e4m3"
@@ -87,7 +91,7 @@ class FP8Config:
         if self.delayed_scaling is not None:
             check_config(self.delayed_scaling, DelayedScaling)
         if self.seed is not None and not (is_integer(self.seed) and self.stochastic_rounding):
-            raise OptionError("a seed is an integer, and needs stochastic_rounding=True")
+            raise OptionError("seed must be an integer, and needs stochastic_rounding=True")
         rounding_for(self._scheme().element, *self._rounding(0).values())
         get_method(self.calibration_method, {}, self._scheme())
         if self.calibration_method != "minmax" and self._delay is not None:
@@ -95,8 +99,8 @@ class FP8Config:
 
     @property
     def _delay(self) -> DelayedScaling | None:
-        at_hand = self.scaling == ScalingStrategy.PER_TOKEN or is_whole_scheme(self.format)
-        return None if at_hand else self.delayed_scaling
+        current = self.scaling == ScalingStrategy.PER_TOKEN or is_whole_scheme(self.format)
+        return None if current else self.delayed_scaling
 
     def _scheme(self) -> Scheme:
         blocks: dict[str, dict[str, Any]] = {
@@ -106,7 +110,7 @@ class FP8Config:
         }
         scheme = scheme_for(self.format, **blocks.get(self.scaling, {}))
         if not scheme.scaled or scheme.zero_point is not None:
-            raise OptionError(f"FP8Quantizer scales signed formats, which {self.format} is not")
+            raise OptionError(f"FP8Quantizer needs a signed format with scales, not {self.format}")
         return scheme
 
     def _rounding(self, calls: int) -> dict[str, Any]:
@@ -119,7 +123,22 @@ class FP8Config:
 
 
 class FP8Quantizer:
-    """Casts a stream of tensors. The cast, its amax and its counts take one pass over the data."""
+    """Casts a stream of tensors to FP8, by default with delayed scaling.
+
+    Delayed scaling computes the codes, the amax and the overflow and underflow counts in one pass
+    over the data. The history belongs to one stream, so use a quantizer for each.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> quantizer = aq.FP8Quantizer(aq.FP8Config("e4m3"))
+        >>> quantizer.quantize(np.float32([1, 448])).dequantize().tolist()
+        [1.0, 448.0]
+        >>> quantizer.quantize(np.float32([1, 896])).dequantize().tolist()  # The scale lags.
+        [1.0, 448.0]
+        >>> quantizer.get_stats()  # One value overflowed, and none underflowed.
+        [(1, 0)]
+    """
 
     def __init__(self, config: FP8Config | None = None) -> None:
         self._config = FP8Config() if config is None else config
@@ -130,13 +149,14 @@ class FP8Quantizer:
 
     @property
     def config(self) -> FP8Config:
+        """The quantizer's settings, which cannot be replaced."""
         return self._config
 
     def __repr__(self) -> str:
         scaling = "current" if self._delay is None else "delayed"
         return f"<FP8Quantizer {self._scheme}, {scaling} scaling, {self._calls:,} tensors cast>"
 
-    def quantize(self, tensor: Array) -> QuantizedTensor:
+    def quantize(self, tensor: SupportsArrayAPI) -> QuantizedTensor:
         """Cast a tensor. Under delayed scaling, its amax then enters the history."""
         x, options = place(tensor), self._config._rounding(self._calls)
         if self._delay is None or size_of(x) == 0:
@@ -164,16 +184,16 @@ class FP8Quantizer:
         data, tally = kernels_for(x, scheme).encode_tallied(x, scheme, params, rounding)
         tally = Tally(*map(computed, tally))
         if nonfinite == "raise" and bool(namespace(tally.amax).any(tally.amax == math.inf)):
-            raise_nonfinite(x, "mend the data, or set nonfinite='propagate'")
+            raise_nonfinite(x, "fix the data, or set nonfinite='propagate'")
         self._state = state.beside(tally.amax).after(tally, rule, scheme, self._calls + 1)
         return assemble(data, tuple(shape), scheme, params, dtype)
 
     def dequantize(self, fp8_tensor: QuantizedTensor, dtype: str | DType | None = None) -> Array:
-        """By the tensor's own format and scales."""
+        """Decode a tensor with its own format and scales, as ``aq.dequantize`` does."""
         return dequantize(fp8_tensor, dtype)
 
     def get_stats(self) -> list[tuple[int, int]] | None:
-        """Per scale group, the overflows and underflows so far; None without a history."""
+        """Return (overflows, underflows) so far per scale group, or None without a history."""
         if self._state is None:
             return None
         counts = (self._state.overflows, self._state.underflows)
@@ -188,12 +208,12 @@ class FP8Quantizer:
         self._state, self._calls = None, 0
 
     def state_dict(self) -> dict[str, Array]:
-        """Copies of the state, and a header: all arrays, so ``aq.save`` can write them."""
+        """Return a header and copies of the state, as arrays that ``aq.save`` can write."""
         fields = {"scheme": describe(self._scheme), "calls": self._calls}
         return pack_state("FP8", fields, vars(self._state) if self._state else {})
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
-        """Go on from the ``state_dict`` of a quantizer with the same format and scaling."""
+        """Resume from the ``state_dict`` of a quantizer with the same format and scaling."""
         fields, arrays = unpack_state("FP8", state)
         calls, scheme = fields.get("calls"), scheme_from(fields.get("scheme"))
         if not is_integer(calls) or calls < 0:
@@ -201,7 +221,9 @@ class FP8Quantizer:
         if scheme != self._scheme:
             raise CalibrationError(f"the state is for {scheme}, not for {self._scheme}")
         if arrays and self._delay is None:
-            raise CalibrationError("the state has a history, but this quantizer does not delay")
+            raise CalibrationError(
+                "the state has a history, but this quantizer uses current scaling"
+            )
         self._state, self._calls = _checked(arrays) if arrays else None, calls
 
 

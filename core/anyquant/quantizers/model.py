@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from typing import Any, Self
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, float_dtype_name, size_of
 from anyquant.common.options import check_number
 from anyquant.dispatch.selection import place
@@ -30,7 +31,11 @@ from anyquant.tensor import QuantizedTensor
 
 @dataclass(frozen=True)
 class QuantizationStatsSummary:
-    """Of all the values that a layer took in; ``std`` is the population's."""
+    """Statistics of all the values that a layer saw during calibration.
+
+    ``std`` is the population standard deviation, ``dynamic_range`` is ``max_val - min_val``, and
+    ``num_samples`` counts values, not batches.
+    """
 
     layer_name: str
     min_val: float
@@ -55,15 +60,26 @@ class QuantizationMemoryAnalysis:
 
 @dataclass(frozen=True)
 class _Layer:
-    observer: Observer | None  # None where the range is dynamic
+    observer: Observer | None  # It is None if the range is dynamic.
     moments: Moments
     batches: int
 
 
 class ModelQuantizer:
-    """Streams statistics per layer, then quantizes tensors with the calibrated ranges.
+    """Gathers statistics per layer, then quantizes tensors with the calibrated ranges.
 
-    With a ``device``, statistics and results live there; without, where each tensor is.
+    Args:
+        config: the settings; by default symmetric int8 with one scale per tensor.
+        device: where statistics and results are kept; by default on each tensor's own device.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> quantizer = aq.ModelQuantizer(aq.QuantizationConfig("int8"))
+        >>> with quantizer.calibration():
+        ...     quantizer.calibrate("fc1", np.float32([-254, 3, 80]))
+        >>> quantizer.quantize_tensor(np.float32([10, 1000]), "fc1").dequantize().tolist()
+        [10.0, 254.0]
     """
 
     def __init__(self, config: QuantizationConfig | None = None, device: Any = None) -> None:
@@ -76,6 +92,7 @@ class ModelQuantizer:
 
     @property
     def config(self) -> QuantizationConfig:
+        """The quantizer's settings, which cannot be replaced."""
         return self._config
 
     def __repr__(self) -> str:
@@ -85,28 +102,28 @@ class ModelQuantizer:
         return f"<ModelQuantizer {scheme} by {config._method[0]}, {seen}>"
 
     def start_calibration(self) -> None:
-        """Clear the statistics, and begin to take batches."""
+        """Clear the statistics, and start accepting batches."""
         if self._calibrating:
             raise CalibrationError("calibration has begun already; call finish_calibration() first")
         self._layers, self._calibrating = {}, True
 
     def finish_calibration(self) -> None:
-        """Stop taking batches, so that tensors can be quantized."""
+        """Stop accepting batches, so that tensors can be quantized."""
         if not self._calibrating:
             raise CalibrationError("calibration has not begun; call start_calibration() first")
         self._calibrating = False
 
     @contextmanager
     def calibration(self) -> Iterator[Self]:
-        """A ``with`` block that starts calibration, and finishes it."""
+        """Start calibration on entering a ``with`` block, and finish it on leaving."""
         self.start_calibration()
         try:
             yield self
         finally:
             self._calibrating = False
 
-    def calibrate(self, layer_name: str, tensor: Array) -> None:
-        """Add a batch to a layer's statistics, unless it has had ``calibration_samples``."""
+    def calibrate(self, layer_name: str, tensor: SupportsArrayAPI) -> None:
+        """Add a batch to a layer's statistics, up to ``calibration_samples`` batches a layer."""
         if not self._calibrating:
             raise CalibrationError(
                 "calibrate() is for the calibration phase; call start_calibration() first"
@@ -122,15 +139,15 @@ class ModelQuantizer:
             self._layers[layer_name] = _Layer(layer.observer, moments, layer.batches + 1)
 
     def quantize_tensor(
-        self, tensor: Array, layer_name: str, precision: Precision | None = None
+        self, tensor: SupportsArrayAPI, layer_name: str, precision: Precision | None = None
     ) -> QuantizedTensor:
-        """Quantize with the layer's calibrated range.
+        """Quantize a tensor with the layer's calibrated range, in ``precision`` if that is given.
 
-        The tensor's own range is used if the layer has none, if ``dynamic`` is set, and for a
-        precision that has small blocks of its own.
+        The tensor's own range is used if the layer was not calibrated, if ``dynamic`` is set, or if
+        the precision has blocks of its own.
         """
         if self._calibrating:
-            raise CalibrationError("calibration is going on; call finish_calibration() first")
+            raise CalibrationError("calibration is in progress; call finish_calibration() first")
         with self._layer(layer_name) as config:
             scheme, tensor = config._scheme(precision), self._placed(tensor)
             observer = self._layers[layer_name].observer if layer_name in self._layers else None
@@ -148,7 +165,7 @@ class ModelQuantizer:
         return result
 
     def get_stats_summary(self) -> dict[str, QuantizationStatsSummary]:
-        """The statistics of each calibrated layer, by its name."""
+        """Return the statistics of each calibrated layer, by layer name."""
         return {
             name: QuantizationStatsSummary(
                 name, m.low, m.high, m.mean, m.std, m.high - m.low, m.count
@@ -157,7 +174,10 @@ class ModelQuantizer:
         }
 
     def estimate_memory_savings(self, original_model_size_mb: float) -> QuantizationMemoryAnalysis:
-        """For a float32 model of that size. Layers seen so far weigh in by their own size."""
+        """Estimate the quantized size of a float32 model of this many megabytes.
+
+        If layers differ in precision, those seen so far are weighted by their number of values.
+        """
         original = check_number(
             "the model's size", original_model_size_mb, lambda mb: 0 <= mb < 2**80, "at least 0"
         )
@@ -182,7 +202,7 @@ class ModelQuantizer:
         )
 
     def state_dict(self) -> dict[str, Array]:
-        """The calibration as arrays, which ``aq.save`` can write."""
+        """Return the calibration as arrays that ``aq.save`` can write."""
         layers, arrays = [], {}
         for number, (name, layer) in enumerate(self._layers.items()):
             layers.append([name, layer.batches, *astuple(layer.moments)])
@@ -207,7 +227,7 @@ class ModelQuantizer:
             with self._layer(name) as config:
                 if (observer := _observer_for(config)) is not None:
                     if not own:
-                        raise CalibrationError("it was saved as dynamic, without a range")
+                        raise CalibrationError("the layer was saved as dynamic, so it has no range")
                     observer.load_state_dict(own)
             layers[name] = _Layer(observer, moments, batches)
         self._layers = layers
@@ -225,7 +245,7 @@ class ModelQuantizer:
     @contextmanager
     def _layer(self, name: str) -> Iterator[QuantizationConfig]:
         if not isinstance(name, str):
-            raise OptionError(f"a layer's name is a string, not a {type(name).__name__}")
+            raise OptionError(f"a layer's name must be a string, not a {type(name).__name__}")
         with naming(f"layer {name!r}"):
             yield self._config._for_layer(name)
 
@@ -240,12 +260,14 @@ def _observer_for(config: QuantizationConfig) -> Observer | None:
     if config.dynamic:
         return None
     name, options = config._method
-    # Statistics suit any element, so int8 stands in where the precision has no range to calibrate.
+    # Statistics suit any element format, so int8 is used if the precision has no range to observe.
     scheme = config._scheme("int8" if config._mixed else None)
     if registry().find("observers", name) is None:
-        if scheme.block is not None:  # small blocks take their range from the tensor at hand
+        if scheme.block is not None:  # Blocks always take their range from the tensor itself.
             return None
-        raise OptionError(f"{name} needs the whole tensor, so cannot calibrate; set dynamic=True")
+        raise OptionError(
+            f"{name} needs the whole tensor, so it cannot calibrate on batches; set dynamic=True"
+        )
     if scheme.block is not None or not scheme.scaled:
         scheme = config._scheme("int8")
     return Observer(name, scheme, **options)

@@ -1,9 +1,10 @@
-"""``PostTrainingQuantization``: one tensor, one call."""
+"""``PostTrainingQuantization``, which calibrates on a tensor and quantizes it in one call."""
 
 import dataclasses
 import difflib
 from dataclasses import dataclass, field
 
+from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, DType, dtype_name, namespace, summary
 from anyquant.common.options import suggestion
 from anyquant.errors import OptionError
@@ -20,7 +21,11 @@ from anyquant.tensor import QuantizedTensor
 
 @dataclass(frozen=True, eq=False)
 class QuantizationParams:
-    """The params of one tensor, to apply to others. ``qmin`` and ``qmax`` are the end levels."""
+    """The params that were calibrated on one tensor, which can be applied to others.
+
+    ``qmin`` and ``qmax`` are the format's lowest and highest level. For a cast, ``scale`` and
+    ``zero_point`` are None.
+    """
 
     scheme: Scheme
     scale: Array | None
@@ -34,12 +39,12 @@ class QuantizationParams:
         parts = f"scale={summary(self.scale)}, zero_point={summary(self.zero_point)}"
         return f"<QuantizationParams {self.scheme}, {parts}, {self.qmin:g} to {self.qmax:g}>"
 
-    def quantize(self, x: Array) -> Array:
-        """Unpacked codes."""
+    def quantize(self, x: SupportsArrayAPI) -> Array:
+        """Quantize ``x`` with these params, and return its unpacked codes."""
         return quantize(x, self.scheme, params=self._params).codes
 
-    def dequantize(self, codes: Array, dtype: str | DType | None = None) -> Array:
-        """The values of unpacked codes, by default in the dtype of the calibrated tensor."""
+    def dequantize(self, codes: SupportsArrayAPI, dtype: str | DType | None = None) -> Array:
+        """Decode unpacked codes, by default to the dtype of the calibrated tensor."""
         tensor = QuantizedTensor.from_codes(codes, self.scheme, self._params, self._dtype)
         return tensor.dequantize(dtype)
 
@@ -50,8 +55,18 @@ class PostTrainingQuantization:
     Args:
         scheme: ``"symmetric"``, ``"asymmetric"``, ``"dynamic"`` (a range per row), or any scheme.
         target_dtype: the format of the codes: int8 by default, or the scheme's own.
-        calibration_method: a method's or an observer's name, or an observer. One that has seen
-            data supplies its params; a fresh one only its rule and options.
+        calibration_method: the name of a method or an observer, or an ``Observer``. One that has
+            seen data supplies its params; a fresh one calibrates on each tensor with its options.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> ptq = aq.PostTrainingQuantization("asymmetric", "uint8")
+        >>> codes, params = ptq.quantize_tensor(np.float32([-10, 0, 500]))
+        >>> codes.tolist(), params.scale.item(), params.zero_point.item()
+        ([0, 5, 255], 2.0, 5)
+        >>> params.dequantize(codes).tolist()
+        [-10.0, 0.0, 500.0]
     """
 
     def __init__(
@@ -70,8 +85,8 @@ class PostTrainingQuantization:
         method = f" by {self.calibration_method}" if self.scheme.scaled else ""
         return f"<PostTrainingQuantization {self.scheme}{method}>"
 
-    def quantize_tensor(self, tensor: Array) -> tuple[Array, QuantizationParams]:
-        """Unpacked codes, and the params they were made with."""
+    def quantize_tensor(self, tensor: SupportsArrayAPI) -> tuple[Array, QuantizationParams]:
+        """Return the tensor's unpacked codes, and the params that produced them."""
         q = quantize_by(tensor, self.scheme, self.calibration_method, {})
         element, scale, zero_point = self.scheme.element, q.scale, q.zero_point
         if scale is not None and zero_point is None:
@@ -99,6 +114,8 @@ def _resolve(scheme: str | Scheme, target: Precision | None) -> Scheme:
     if target is None:
         return whole
     if is_whole_scheme(target) and get_scheme(target) != whole:
-        raise OptionError(f"{target} is a whole scheme, and not {whole}; give only one of them")
+        raise OptionError(
+            f"{target} is a scheme that conflicts with {whole}; give only one of them"
+        )
     element = get_scheme(target).element
     return whole if element == whole.element else dataclasses.replace(whole, element=element)

@@ -1,4 +1,4 @@
-"""Conformance checks, to call from a plugin's own tests. Each raises ``ConformanceError``."""
+"""Conformance checks for a plugin's own tests. Each raises ``ConformanceError`` on a failure."""
 
 from anyquant.errors import ConformanceError
 from anyquant.testing.backends import check_backend

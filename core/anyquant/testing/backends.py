@@ -1,4 +1,4 @@
-"""The rules for a backend and its kernels: the reference's results, on the library's arrays."""
+"""Checks that a backend and its kernels give the reference's results on their library's arrays."""
 
 import math
 from collections.abc import Callable
@@ -32,7 +32,15 @@ _SAME_BITS = "same bits as the reference"
 
 
 def check_backend(backend: str, schemes: samples.Schemes = _SCHEMES) -> None:
-    """Check a registered backend, and all kernels for its library, against the reference."""
+    """Check a registered backend, and all kernels for its library, against the reference.
+
+    Args:
+        backend: the backend's name.
+        schemes: the schemes to check it under.
+
+    Raises:
+        ConformanceError: the backend breaks a rule, which the message names.
+    """
     owner, listed = get_backend(backend), samples.schemes_from(schemes)
     if owner is get_backend("reference"):
         raise OptionError("the reference is what backends are checked against; name another")
@@ -45,7 +53,14 @@ def check_backend(backend: str, schemes: samples.Schemes = _SCHEMES) -> None:
         x = samples.noise((6, samples.width_for(scheme)))
         _check_non_finite(backend, x, scheme, under)
         if not scheme.preset and isinstance(scheme.element, Int | Float):
-            _compare(backend, x, scheme, f"{under}, at random", rounding="stochastic", seed=7)
+            _compare(
+                backend,
+                x,
+                scheme,
+                f"{under} with stochastic rounding",
+                rounding="stochastic",
+                seed=7,
+            )
         if scheme.scaled:
             _check_ties(backend, x, scheme, under)
             _check_calibration(backend, x, scheme, under)
@@ -68,7 +83,7 @@ def _check_arrays(owner: Backend, subject: str) -> None:
 
 
 def _both(backend: str, compute: Callable[[str], Any]) -> tuple[Any, Any]:
-    """What ``compute`` gives on the backend and on the reference, given the name of each."""
+    """Return ``compute(name)`` on the backend and on the reference, in that order."""
     with use_backend("reference"):
         expected = compute("reference")
     with use_backend(backend):
@@ -86,7 +101,7 @@ def _compare(
     with use_backend("reference"):
         try:
             expected = quantize(view(x), scheme, **options)
-        except ScaleError:  # too large for the scheme's scales, so there are no bits to match
+        except ScaleError:  # The values exceed the scheme's scales, so there is nothing to match.
             return
         values, codes = expected.dequantize(), expected.codes
     given = samples.copy_on(backend, x)
@@ -104,12 +119,12 @@ def _compare(
             require_same(packed, expected.data, "the stream of repacked codes")
         with rule("results stay in the library", subject):
             for result in (q.data, q.codes, q.dequantize(), fused):
-                require(get_backend(backend).owns(result), f"one is a {type(result).__name__}")
+                require(get_backend(backend).owns(result), f"a result is a {type(result).__name__}")
 
 
 def _check_non_finite(backend: str, x: Array, scheme: Scheme, subject: str) -> None:
     for value in (math.nan, math.inf, -math.inf):
-        bad, where = samples.spoilt(x, value), f"{subject} on one {value}"
+        bad, where = samples.with_one_value(x, value), f"{subject} on one {value}"
         if not is_lazy(samples.copy_on(backend, bad)):
             for call in (quantize, fake_quantize):
                 with rule("non-finite input", where), rules.refusing_non_finite():
@@ -118,7 +133,7 @@ def _check_non_finite(backend: str, x: Array, scheme: Scheme, subject: str) -> N
 
 
 def _check_ties(backend: str, x: Array, scheme: Scheme, subject: str) -> None:
-    """Halfway between levels, a reciprocal or a fused multiply-add changes the code."""
+    """Check values halfway between levels, where a reciprocal or an FMA changes the code."""
     xp = namespace(x)
     with use_backend("reference"):
         q = quantize(x, scheme)
@@ -134,7 +149,7 @@ def _check_ties(backend: str, x: Array, scheme: Scheme, subject: str) -> None:
 def _check_calibration(backend: str, x: Array, scheme: Scheme, subject: str) -> None:
     def statistics(name: str) -> dict[str, Array]:
         state = Observer("percentile", scheme).update(samples.copy_on(name, x)).state_dict()
-        return {key: precise(array) for key, array in state.items()}  # counts may be narrower
+        return {key: precise(array) for key, array in state.items()}  # Count dtypes may differ.
 
     with rule(_SAME_BITS, f"{subject}, counting a histogram,"):
         rules.require_same_arrays(*_both(backend, statistics))
@@ -151,7 +166,7 @@ def _check_inputs(backend: str, scheme: Scheme, subject: str) -> None:
     x, xp = samples.noise((6, width)), namespace(samples.noise((1,)))
     for dtype in ("float16", "bfloat16", "float64"):
         cast = xp.astype(x, host().dtype(dtype, x))
-        if _holds(backend, x, dtype):
+        if _supports_dtype(backend, x, dtype):
             _compare(backend, cast, scheme, f"{subject} on {dtype}")
     square = samples.noise((width, 2 * width))
     _compare(backend, square, scheme, f"{subject} on a strided view", lambda x: x[:, ::2])
@@ -164,7 +179,7 @@ def _check_inputs(backend: str, scheme: Scheme, subject: str) -> None:
             _compare(backend, large, scheme, f"{subject} on a large array and {count} threads")
 
 
-def _holds(backend: str, x: Array, dtype: str) -> bool:
+def _supports_dtype(backend: str, x: Array, dtype: str) -> bool:
     like = samples.copy_on(backend, x)
     try:
         native = get_backend(backend).dtype(dtype, like)

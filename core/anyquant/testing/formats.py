@@ -1,4 +1,4 @@
-"""The rules for a number format."""
+"""The conformance check for a number format."""
 
 import copy
 import math
@@ -23,14 +23,22 @@ from anyquant.storage.saving import save
 from anyquant.testing import rules, samples
 from anyquant.testing.rules import precise, require, require_all, require_same, rule
 
-# Where values are tried in each gap between two levels.
+# Rounding is tested at these fractions of the gap between each two adjacent levels.
 _SHARES = (0.01, 0.25, 0.49, 0.5, 0.51, 0.75, 0.99)
 
 Cast = Callable[[Array, Rounding], Array]
 
 
 def check_format(format: str | Format, *, backend: str = "numpy") -> None:
-    """Check a format, or the one of that name, on the arrays and kernels of ``backend``."""
+    """Check a format's protocol, rounding, saturation, and use in a scheme and in a file.
+
+    Args:
+        format: a format, or its registered name.
+        backend: the backend whose arrays and kernels are used.
+
+    Raises:
+        ConformanceError: the format breaks a rule, which the message names.
+    """
     get_backend(backend)
     element = get_format(format) if isinstance(format, str) else format
     subject = f"format {getattr(element, 'name', element)!r}"
@@ -81,7 +89,7 @@ def check_format(format: str | Format, *, backend: str = "numpy") -> None:
 
 def _check_protocol(element: Format) -> None:
     wanted = "an object with name, bits, min, max, encode and decode, which can be hashed"
-    require(is_format(element) and not isinstance(element, type), f"a format is {wanted}")
+    require(is_format(element) and not isinstance(element, type), f"a format must be {wanted}")
     require(isinstance(element.name, str) and element.name, f"its name is {element.name!r}")
     require(is_integer(element.bits) and 1 <= element.bits <= 16, f"it has {element.bits!r} bits")
     ordered = -FLOAT32_MAX <= element.min < element.max <= FLOAT32_MAX
@@ -98,15 +106,15 @@ def _offers(element: Format, values: Array, rounding: Rounding) -> bool:
 
 
 def _check_rounding(cast: Cast, levels: Array, rounding: Rounding) -> Array:
-    """Try values between each two levels, and return them."""
+    """Check the rounding of values between adjacent levels, and return those values."""
     xp, gaps = namespace(levels), levels.shape[0] - 1
-    repeats = len(_SHARES) * max(1, 1024 // gaps)  # enough for a random mode to show a bias
+    repeats = len(_SHARES) * max(1, 1024 // gaps)  # A bias takes many draws to show.
     below, above = (xp.repeat(precise(ends), repeats) for ends in (levels[:-1], levels[1:]))
     shares = xp.tile(xp.asarray(_SHARES), (gaps * repeats // len(_SHARES),))
     probes = xp.astype(below + (above - below) * shares, xp.float32)
     x, y = precise(probes), precise(cast(probes, rounding))
     if rounding.mode == "stochastic":
-        require_all((y == below) | (y == above), "{x} becomes {y}, no neighbour", x=x, y=y)
+        require_all((y == below) | (y == above), "{x} becomes {y}, not an adjacent level", x=x, y=y)
         require_same(precise(cast(probes, rounding)), y, "a second run with the same seed")
         for side in (shares < 0.5, shares > 0.5):
             bias = float(xp.mean(((y - x) / (above - below))[side]))
@@ -116,7 +124,7 @@ def _check_rounding(cast: Cast, levels: Array, rounding: Rounding) -> Array:
     up["toward_zero"] = xp.where(x < 0, up["up"], up["down"])
     wanted = xp.where(up.get(rounding.mode, above - x < x - below), above, below)
     holds = y == wanted
-    if rounding.mode not in up:  # a tie, to float32's precision, may go either way
+    if rounding.mode not in up:  # A tie, to float32's precision, may round either way.
         tie = xp.abs((above - x) - (x - below)) <= xp.abs(x) * 2.0**-22
         holds |= tie & ((y == below) | (y == above))
     require_all(holds, "{x} becomes {y} instead of {wanted}", x=x, y=y, wanted=wanted)
@@ -136,7 +144,7 @@ def _check_saturation(cast: Cast, levels: Array) -> None:
 def _check_in_a_scheme(element: Format, backend: str, subject: str) -> None:
     try:
         scheme = Scheme(element, (16,))
-    except SchemeError:  # too wide to scale
+    except SchemeError:  # The format's range is too wide for scales, so it is checked as a cast.
         scheme = Scheme(element, scale_dtype=None)
     for case, x in samples.hard_cases(samples.width_for(scheme)).items():
         with rule("finite in, finite out", f"{subject} on {case}"):

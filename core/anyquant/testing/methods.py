@@ -1,4 +1,4 @@
-"""The rules for a method, which chooses a tensor's params from its own values."""
+"""The conformance check for a method, which chooses a tensor's params from its own values."""
 
 import math
 from collections.abc import Callable
@@ -25,7 +25,17 @@ def check_method(
     backend: str = "numpy",
     **options: Any,
 ) -> None:
-    """Check a method, or the one of that name, under each scheme. ``options`` go to it."""
+    """Check that a method is deterministic, follows the data and copes with extreme values.
+
+    Args:
+        method: a method, or its registered name.
+        schemes: the schemes to check it under.
+        backend: the backend whose arrays and kernels are used.
+        **options: the method's options.
+
+    Raises:
+        ConformanceError: the method breaks a rule, which the message names.
+    """
     get_backend(backend)
     for scheme in samples.schemes_from(schemes):
         get_method(method, options, scheme)
@@ -37,7 +47,7 @@ def check_method(
 
 
 def check_choices(run: Run, scheme: Scheme, backend: str, subject: str) -> None:
-    """The rules for whatever quantizes one tensor as ``run(x, **options of quantize)``."""
+    """Apply the rules for a method to ``run(x, **options)``, which quantizes one tensor."""
     subject, width = f"{subject} under {scheme}", samples.width_for(scheme)
     with use_backend(backend):
         for case, x in samples.hard_cases(width).items():
@@ -83,11 +93,12 @@ def _has_narrow_parts(scheme: Scheme) -> bool:
 def _check_non_finite(run: Run, x: Array, value: float, subject: str) -> None:
     with rule("non-finite input", subject):
         with rules.refusing_non_finite():
-            run(samples.spoilt(x, value))
-        found = run(samples.spoilt(x, value), nonfinite="saturate").dequantize()
-        clean = samples.spoilt(x, 0)
+            run(samples.with_one_value(x, value))
+        found = run(samples.with_one_value(x, value), nonfinite="saturate").dequantize()
+        clean = samples.with_one_value(x, 0)
         ours, usual = (
-            squared_error(clean, samples.spoilt(precise(y), 0))
+            squared_error(clean, samples.with_one_value(precise(y), 0))
             for y in (found, run(clean).dequantize())
         )
-        require(ours <= 2 * usual, f"the others' squared error goes from {usual:.3g} to {ours:.3g}")
+        problem = f"the squared error of the finite values rises from {usual:.3g} to {ours:.3g}"
+        require(ours <= 2 * usual, problem)

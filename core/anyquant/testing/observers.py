@@ -1,4 +1,4 @@
-"""The rules for an observer, which chooses params from many batches."""
+"""The conformance check for an observer, which chooses params from many batches."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from anyquant.testing import rules, samples
 from anyquant.testing.methods import check_choices
 from anyquant.testing.rules import require, require_same_arrays, rule
 
-# Float sums depend on their order by about this much.
+# The order of a float sum can change it by about this relative amount.
 _TOLERANCE = 1e-4
 
 Observe = Callable[..., Observer]
@@ -34,13 +34,24 @@ def check_observer(
     backend: str = "numpy",
     **options: Any,
 ) -> None:
-    """Check a ``Calibrator`` class, or the one of that name. ``options`` go to it."""
+    """Check an observer's statistics, merging, memory use and saving, and its use as a method.
+
+    Args:
+        observer: a ``Calibrator`` subclass, or its registered name.
+        schemes: the schemes to check it under.
+        backend: the backend whose arrays and kernels are used.
+        **options: the calibrator's options.
+
+    Raises:
+        ConformanceError: the observer breaks a rule, which the message names.
+    """
     get_backend(backend)
     subject = f"observer {getattr(observer, '__name__', observer)!r}"
     kind = registry().get("observers", observer) if isinstance(observer, str) else observer
     with rule("protocol", subject):
         require(
-            isinstance(kind, type) and issubclass(kind, Calibrator), "it is no Calibrator class"
+            isinstance(kind, type) and issubclass(kind, Calibrator),
+            "it is not a subclass of Calibrator",
         )
     check_keywords(subject, kind, options)
     with ExitStack() as stack:
@@ -70,7 +81,7 @@ def _check_under(
         return quantize(x, scheme, method=calibrator.choose_once, **extra)
 
     subject, width = f"{owner} under {scheme}", 256 if scheme.preset else 12
-    # Batches of different lengths expose a mean of means, where the blocks allow them.
+    # Where the scheme allows it, batches differ in length, which exposes an unweighted mean.
     stackable = scheme.scale_shape((2, width)) == scheme.scale_shape((1000, width))
     drifts = ((40, 1, 0), (200, 5, -2), (90, 0.2, 0.5))
     batches = [
@@ -136,7 +147,7 @@ def _check_streaming(observe: Observe, batches: list[Array], subject: str) -> No
         require_same_arrays(_params(resumed), expected)
     for value in (math.nan, math.inf):
         with rule("non-finite input", f"{subject} on one {value}"):
-            observer, bad = observe(*batches), samples.spoilt(batches[0], value)
+            observer, bad = observe(*batches), samples.with_one_value(batches[0], value)
             with rules.refusing_non_finite():
                 observer.update(bad)
             require_same_arrays(_params(observer), expected)

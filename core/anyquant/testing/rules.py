@@ -1,4 +1,4 @@
-"""Stating a rule, and reporting the value that breaks it."""
+"""Assertions for the conformance checks, which report the rule and the value that breaks it."""
 
 import math
 import warnings
@@ -10,17 +10,17 @@ from anyquant.dispatch.selection import host
 from anyquant.errors import ConformanceError, NonFiniteError
 from anyquant.tensor import QuantizedTensor
 
-# How far the squared error of a search may differ between backends.
+# The squared error of a scale search may differ between backends by this relative amount.
 SEARCH_TOLERANCE = 1e-3
 
 
 class Violation(Exception):
-    """What was found; the enclosing ``rule`` says where."""
+    """A failed requirement. The enclosing ``rule`` adds the rule's name and its subject."""
 
 
 @contextmanager
 def rule(name: str, subject: str) -> Iterator[None]:
-    """Whatever goes wrong inside, a numerical warning included, breaks the rule."""
+    """Turn any exception or ``RuntimeWarning`` inside into a ``ConformanceError`` for this rule."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", RuntimeWarning)
@@ -40,7 +40,7 @@ def require(holds: object, problem: str) -> None:
 
 
 def require_all(holds: Array, problem: str, /, **shown: Array) -> None:
-    """``problem`` is formatted with the values of ``shown`` where ``holds`` first fails."""
+    """Require all of ``holds``. Format ``problem`` with ``shown`` at the first failing index."""
     (failures,) = namespace(holds).nonzero(~flatten(holds))
     if failures.shape[0]:
         first = int(failures[0])
@@ -55,7 +55,7 @@ def require_kind(array: Array, dtype: str, shape: tuple[int, ...], what: str) ->
 
 
 def require_same(found: Array, expected: Array, what: str, tolerance: float = 0) -> None:
-    """The same dtype, shape and values; without a tolerance, the same sign of zero too."""
+    """Require the same dtype, shape and values and, without a tolerance, the same sign of zero."""
     found, expected = host().adopt(found), host().adopt(expected)
     require_kind(found, dtype_name(expected.dtype), expected.shape, what)
     xp, a, b = namespace(found), precise(found), precise(expected)
@@ -104,7 +104,7 @@ def refusing_non_finite() -> Iterator[None]:
 
 
 def precise(x: Array) -> Array:
-    """On the host in float64, where no difference or square of float32 values overflows."""
+    """Return ``x`` on the host in float64, where squares of float32 values cannot overflow."""
     x = host().adopt(x)
     return namespace(x).asarray(x, dtype=namespace(x).float64)
 

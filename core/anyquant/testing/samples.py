@@ -1,4 +1,4 @@
-"""What the checks run on: host arrays that are the same in every run, and schemes."""
+"""Inputs for the conformance checks: reproducible host arrays, and schemes."""
 
 import math
 import random
@@ -32,17 +32,17 @@ def noise(shape: Shape, seed: int = 0, spread: float = 1, centre: float = 0) -> 
 
 
 def copy_on(backend: str, x: Array) -> Array:
-    """A copy, so that code which writes to its input cannot spoil the sample."""
+    """Return a copy on the backend, so that code that writes to its input cannot change ``x``."""
     return get_backend(backend).adopt(namespace(x).asarray(x, copy=True))
 
 
 def width_for(scheme: Scheme) -> int:
-    """A preset's encoder may insist on whole blocks; any other scheme gets a short last one."""
+    """Return a row length: whole blocks for a preset, or else one with a short last block."""
     return 256 if scheme.preset else 75
 
 
 def hard_cases(width: int) -> dict[str, Array]:
-    """Finite tensors, by description. The last one's scales fit only float32."""
+    """Return finite tensors by description. The scales of "huge values" fit only in float32."""
     shape = (6, width)
     plain, outliers, sparse, huge = (noise(shape, seed) for seed in range(4))
     xp = namespace(plain)
@@ -64,7 +64,8 @@ def hard_cases(width: int) -> dict[str, Array]:
     }
 
 
-def spoilt(x: Array, value: float) -> Array:
+def with_one_value(x: Array, value: float) -> Array:
+    """Return a copy of ``x`` in which one element is replaced by ``value``."""
     x = namespace(x).asarray(x, copy=True)
     x[-1, -2] = value
     return x
@@ -85,7 +86,7 @@ def schemes_from(schemes: Schemes) -> list[Scheme]:
 
 @contextmanager
 def registered(kind: str, name: str, value: Any) -> Iterator[None]:
-    """Lend a name to something that has none, as saving it needs one."""
+    """Register ``value`` under ``name`` for the duration, since saving it requires a name."""
 
     def hook(register: Register) -> None:
         register(name, lambda: value)
