@@ -3,7 +3,7 @@
 import anyquant as aq
 from anyquant import extend as ax
 
-# Declared as data, so the tuned kernels serve it, and its files load without this plugin.
+# A Codebook is plain data, so the tuned kernels handle it, and its files load without this plugin.
 TERNARY = aq.Codebook((-1.0, 0.0, 1.0), "ternary")
 
 
@@ -29,5 +29,5 @@ def anyquant_schemes(register: ax.Register) -> None:
 
 @aq.hookimpl
 def anyquant_methods(register: ax.Register) -> None:
-    # It would clip a wider format badly, so only this preset has it.
+    # absmean would clip a wider format badly, so it is registered for this preset only.
     register("ternary64:absmean", lambda: absmean)

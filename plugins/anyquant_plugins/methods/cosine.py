@@ -1,4 +1,4 @@
-"""The ``cosine`` observer: the range under which quantizing turns the data by the least angle."""
+"""The ``cosine`` observer, which maximizes the cosine similarity of data and decoded data."""
 
 from dataclasses import dataclass
 
@@ -15,9 +15,9 @@ from anyquant.extend import (
     namespace,
 )
 
-# An angle is blind to length, so this share of the squared error settles its ties.
+# Cosine similarity ignores length, so this fraction of the squared error is added to break ties.
 _TIE_BREAK = 2.0**-10
-# Longer blocks have more values than their histogram has points.
+# Longer blocks are searched through their histogram, which has fewer points than they have values.
 _LONGEST_EXACT = 2**17
 
 
@@ -39,11 +39,11 @@ def _search(sample: Sample) -> aq.Params:
         return xp.sum(sample.counts * a * b, axis=1)
 
     def squared_sine(values: Array, decoded: Array) -> Array:
-        # From the error's part across the data: 1 - cosine itself would cancel in float32.
+        # 1 - cosine would cancel in float32, so this uses the error's part orthogonal to the data.
         error, signal = decoded - values, clamp(dot(values, values), low=2.0**-60)
-        across = error - values * (dot(error, values) / signal)[:, None]
+        orthogonal = error - values * (dot(error, values) / signal)[:, None]
         length = dot(decoded, decoded)
-        sine = dot(across, across) / clamp(length, low=2.0**-60)
+        sine = dot(orthogonal, orthogonal) / clamp(length, low=2.0**-60)
         sine = xp.where(length > 0, sine, xp.ones_like(sine))
         return sine + _TIE_BREAK * dot(error, error) / signal
 

@@ -1,8 +1,8 @@
-"""The ``entropy`` observer: the range whose quantized distribution is nearest the real one.
+"""The ``entropy`` observer, which chooses the range with the least KL divergence, KL(P || Q).
 
-P is the histogram, with what is clipped folded into the outermost bins. Q spreads the values that
-each level takes evenly over that level's cell. The range of least KL(P || Q) wins. Exact zeros are
-left out, since quantizing keeps them.
+P is the histogram, with the clipped values added to the outermost bins. Q spreads the values that
+round to each level evenly over that level's cell, which is the interval that rounds to it. Exact
+zeros are left out, since quantization preserves them.
 """
 
 import dataclasses
@@ -29,10 +29,10 @@ from anyquant.extend import (
     rank_within,
 )
 
-_MOST_BITS = 8  # wider formats have more levels than the histogram resolves
-_FEWEST_VALUES = 2048
-_MOST_CLIPPED = 8  # at most one value in this many
-_BATCH = 2**20  # cells weighed at once
+_MOST_BITS = 8  # Wider formats have more levels than the histogram resolves, and use min/max.
+_FEWEST_VALUES = 2048  # Blocks with fewer values are not clipped.
+_MOST_CLIPPED = 8  # At most one value in this many is clipped.
+_BATCH = 2**20  # This many cells are scored at once.
 _TINY = 2.0**-126
 
 
@@ -55,7 +55,7 @@ class Entropy(HistogramCalibrator):
 def _best_ends(histogram: Histogram, clipped: Array, scheme: aq.Scheme) -> Statistics:
     xp, divergence = namespace(histogram.low), _Divergence(histogram, scheme)
     lows, highs = histogram.trimmed(clipped, scheme.two_sided)
-    if scheme.two_sided:  # one end, then the other, twice
+    if scheme.two_sided:  # Optimize the two ends alternately, for two rounds.
         low = lows[:, :1]
         for _ in range(2):
             high = divergence.best(xp.broadcast_to(low, lows.shape), highs).high
@@ -66,9 +66,9 @@ def _best_ends(histogram: Histogram, clipped: Array, scheme: aq.Scheme) -> Stati
 
 
 def _clipped_counts(histogram: Histogram) -> Array:
-    """Per block, how many values each candidate clips: none, 1, 2, 3, 4, 6, 8, 11, ...
+    """Return, per block, how many values each candidate clips: 0, 1, 2, 3, 4, 6, 8, 11, ...
 
-    A range that ends on a value has no empty last cell, however far out an outlier lies.
+    Each candidate range then ends on a value, so its last cell is never empty, even with outliers.
     """
     xp = namespace(histogram.low)
     most = (histogram.total - histogram.zeros) // _MOST_CLIPPED
@@ -79,11 +79,14 @@ def _clipped_counts(histogram: Histogram) -> Array:
 
 
 class _Divergence:
-    """KL(P || Q), in counts and up to a constant. Positions are halved, so that none overflows."""
+    """Scores ranges by KL(P || Q), in units of counts and up to a constant.
+
+    All positions are halved, so that their differences cannot overflow.
+    """
 
     def __init__(self, histogram: Histogram, scheme: aq.Scheme) -> None:
         xp, (centres, widths, counts) = namespace(histogram.low), histogram.signed
-        # Candidates are rows of their own, so their scales must not be quantized together.
+        # The candidates are independent, so their scales must not be quantized together.
         self.scheme = dataclasses.replace(
             scheme, scale_dtype=FP32, offset_dtype=FP32 if scheme.has_offset else None
         )

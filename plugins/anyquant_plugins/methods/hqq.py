@@ -1,9 +1,9 @@
-"""Half-quadratic quantization (Badri and Shaji, 2023): params that favour many small errors.
+"""Half-quadratic quantization (Badri and Shaji, 2023), whose loss tolerates a few large errors.
 
-It lowers the sum of ``|error| ** p`` by turns: set the large errors aside, then refit the params
-to the rest by least squares. The original refits only a real-valued zero point. An integer one
-barely moves, so here the scale is refitted too, which also serves symmetric schemes. Scales as
-coarse as MX's and NVFP4's round back to where they were.
+It lowers the sum of ``|error| ** p`` by alternating two steps: split off the outlying part of each
+error, then refit the params to the rest by least squares. The paper refits only a real-valued zero
+point. An integer zero point barely moves, so this refits the scale instead, along with any offset,
+which also suits symmetric schemes. Scales as coarse as MX's and NVFP4's round back unchanged.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ _FIRST_PENALTY, _GROWTH = 10.0, 1.01
 
 
 def hqq(blocks: Blocks, *, p: float = 0.7, iterations: int = 20) -> aq.Params:
-    """Per block, the best params found in ``iterations`` turns; never worse than minmax in Lp."""
+    """Return each block's best params over the iterations. Their loss never exceeds minmax's."""
     if not (isinstance(p, int | float) and 0 < p <= 1):
         raise aq.OptionError(f"p must be in (0, 1], not {p!r}")
     if not (isinstance(iterations, int) and iterations > 0):
@@ -42,7 +42,7 @@ def hqq(blocks: Blocks, *, p: float = 0.7, iterations: int = 20) -> aq.Params:
     def mean(terms: Array) -> Array:
         return xp.sum(replace(terms, absent, 0), axis=1, keepdims=True) / count
 
-    # In units of the first scale, so that the penalty means the same for any tensor.
+    # Values are divided by the first scale, so that the penalty means the same for any tensor.
     unit = xp.abs(column(first.scale))
     values = replace(blocks.rows, absent, 0) / unit
     best, best_loss, tried = first, None, first
@@ -59,7 +59,7 @@ def hqq(blocks: Blocks, *, p: float = 0.7, iterations: int = 20) -> aq.Params:
             best = _choose(loss < best_loss, tried, best)
         best_loss = loss if best_loss is None else xp.minimum(loss, best_loss)
 
-        # What is left of each error once its outlying part is set aside.
+        # This is each error minus its outlying part, which the shrinkage operator removes.
         kept = xp.sign(error) * xp.minimum(size, powered / size / (_FIRST_PENALTY * _GROWTH**turn))
         levels = decoded - (0 if tried.offset is None else column(tried.offset) / unit)
         centred = levels - mean(levels) if scheme.has_offset else levels

@@ -24,5 +24,5 @@ def _scheme(element: str, scale: aq.PowerOfTwo) -> aq.Scheme:
 def anyquant_schemes(register: Register) -> None:
     for name, (element, aliases) in _FLOATS.items():
         register(name, partial(_scheme, element, aq.PowerOfTwo()), aliases=aliases)
-    # OCP's integers count sixty-fourths. With that in the scale's bias, the bytes are the same.
+    # MXINT8 elements are multiples of 2**-6. Folding that into the scale's bias gives OCP's bytes.
     register("mxint8", partial(_scheme, "int8", aq.PowerOfTwo(bias=127 + 6)))

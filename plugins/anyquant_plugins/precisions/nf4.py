@@ -3,7 +3,7 @@
 import anyquant as aq
 from anyquant.extend import Register
 
-# As published: files hold indices into exactly these float32 values.
+# These are the published float32 values. Files store indices into them, so they must be exact.
 NF4 = aq.Codebook(
     (
         -1.0,
@@ -35,5 +35,5 @@ def anyquant_formats(register: Register) -> None:
 @aq.hookimpl
 def anyquant_schemes(register: Register) -> None:
     register("nf4", lambda: aq.Scheme(NF4, (64,)))
-    # Double quantization: the scales in FP8, under one for the tensor.
+    # Double quantization stores the block scales in FP8, with one float32 scale per tensor.
     register("nf4_dq", lambda: aq.Scheme(NF4, (64,), scale_dtype=aq.get_scheme("fp8_e4m3")))

@@ -1,4 +1,4 @@
-"""NVFP4: blocks of 16 FP4 values under FP8 scales, and those under one float32 scale."""
+"""NVFP4: blocks of 16 FP4 values, with an FP8 scale per block and a float32 scale per tensor."""
 
 import anyquant as aq
 from anyquant.extend import Register

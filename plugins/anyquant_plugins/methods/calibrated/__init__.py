@@ -1,4 +1,4 @@
-"""Methods that use calibration data, with their mathematics on the Array API."""
+"""Methods that use calibration data, written against the Array API."""
 
 from anyquant import hookimpl
 from anyquant.extend import Register

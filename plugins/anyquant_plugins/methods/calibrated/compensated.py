@@ -1,4 +1,4 @@
-"""The default calibrated method: equalize, make up for earlier errors, GPTQ, then refine."""
+"""The default calibrated method: equalization, error compensation, GPTQ and refinement."""
 
 from dataclasses import dataclass
 
@@ -9,17 +9,21 @@ from anyquant_plugins.methods.calibrated.gptq import Gptq, factorize, round_in_t
 from anyquant_plugins.methods.calibrated.grid import Grid, transposed
 from anyquant_plugins.methods.calibrated.refining import descend, refit_scales
 
-_POWERS = (0.125, 0.25)  # the second is best if a group's errors are all alike
+# Exponents to try for equalization. 0.25 is optimal if all errors in a group have the same size.
+_POWERS = (0.125, 0.25)
 
 
 @dataclass(frozen=True)
 class Compensated(Gptq):
-    """See the manual's page on calibrated methods for each step.
+    """GPTQ on weights that are first corrected for the quantization error of earlier layers.
+
+    The manual's page on calibrated methods describes each step.
 
     Args:
-        correction: how much of the least-squares step toward the original outputs is taken.
-        passes: rounds of refitting the scales and re-rounding the columns.
-        gradients: weigh each token by its gradient, which takes a backward pass.
+        damping: what is added to the Hessian's diagonal, as a fraction of the diagonal's median.
+        correction: the fraction of the least-squares step toward the original outputs to take.
+        passes: the number of rounds of refitting the scales and re-rounding the columns.
+        gradients: weight each token by its gradient, which takes a backward pass.
     """
 
     damping: float = 0.3
@@ -41,7 +45,7 @@ class Compensated(Gptq):
         xp = namespace(inputs.hessian)
         if (factor := factorize(inputs.hessian, self.damping, [])) is None:
             return None
-        # Under GPTQ a column's error costs only what the later columns cannot make up for.
+        # Under GPTQ a column's error costs only what the later columns cannot compensate for.
         energy, spread = factor.residual, xp.mean(xp.concat(weights) ** 2, axis=0)
         candidates = [centred(ratio(energy, spread) ** power) for power in _POWERS]
         return best_factors(candidates, weights, schemes, energy)

@@ -1,16 +1,16 @@
-"""Moving magnitude between a layer's input columns and its weights, which changes no output."""
+"""Equalization: scaling weight columns up and their inputs down, which preserves the outputs."""
 
 from dataclasses import dataclass
 
 import anyquant as aq
 from anyquant.extend import Array, Inputs, LayerMethod, check_count, check_number, clamp, namespace
 
-_WIDEST = 2.0**5  # no factor lies further from the usual one
-_PROBED_ROWS = 256  # of each layer
+_WIDEST = 2.0**5  # No factor is more than this many times above or below the geometric mean.
+_PROBED_ROWS = 256  # Candidate factors are scored on about this many rows of each layer.
 
 
 def centred(factors: Array) -> Array:
-    """Around 1 and within bounds; 1 for a column without inputs or without weights."""
+    """Divide factors by their geometric mean and clamp them. Zero and non-finite ones become 1."""
     xp = namespace(factors)
     usable = xp.isfinite(factors) & (factors > 0)
     logs = xp.log(xp.where(usable, factors, xp.ones_like(factors)))
@@ -19,6 +19,7 @@ def centred(factors: Array) -> Array:
 
 
 def ratio(above: Array, below: Array) -> Array:
+    """Return ``above / below``, or 0 where ``below`` is 0."""
     xp = namespace(above)
     return xp.where(below > 0, above / clamp(below, low=2.0**-60), xp.zeros_like(above))
 
@@ -26,7 +27,7 @@ def ratio(above: Array, below: Array) -> Array:
 def best_factors(
     candidates: list[Array], weights: list[Array], schemes: list[aq.Scheme], metric: Array
 ) -> Array | None:
-    """Those whose rounding costs least; None if leaving the columns alone is as good.
+    """Return the candidate with the least quantization error, or None if no scaling is as good.
 
     ``metric`` is the Hessian, or a weight for each column's squared error.
     """
@@ -50,9 +51,9 @@ def best_factors(
 
 @dataclass(frozen=True)
 class Awq(LayerMethod):
-    """AWQ (Lin et al., 2023): columns with large inputs are enlarged, so they round more finely."""
+    """AWQ (Lin et al., 2023): scales up the columns with large inputs, to round them finely."""
 
-    steps: int = 10  # exponents tried
+    steps: int = 10  # The number of exponents to try.
     equalizes = True
 
     def __post_init__(self) -> None:
@@ -68,7 +69,10 @@ class Awq(LayerMethod):
 
 @dataclass(frozen=True)
 class SmoothQuant(LayerMethod):
-    """SmoothQuant (Xiao et al., 2022): ``alpha`` of the inputs' outliers moves into the weights."""
+    """SmoothQuant (Xiao et al., 2022): moves outliers from the inputs into the weights.
+
+    ``alpha`` is the migration strength: 1 gives every input column the same maximum.
+    """
 
     alpha: float = 0.5
     equalizes = True

@@ -1,7 +1,7 @@
 """GPTQ (Frantar et al., 2022): each column's rounding error is passed on to the later ones.
 
-Scales are searched first and stay fixed, so columns can go in order of decreasing input energy
-without a permutation being stored.
+Scales are searched first and stay fixed. Columns can therefore be rounded in decreasing order of
+the Hessian's diagonal (activation order) without a permutation being stored.
 """
 
 from dataclasses import dataclass
@@ -15,17 +15,20 @@ _RETRIES = 4
 
 
 class Factor(NamedTuple):
-    """A damped Hessian as ``U D U^T``, with its columns in ``order`` and U unit upper."""
+    """A damped Hessian, permuted to ``order`` and factored as ``U D U^T``."""
 
     hessian: Array
-    unit: Array  # what the Hessian was divided by
+    unit: Array  # The median of the diagonal, by which the Hessian was divided.
     order: Array
-    feedback: Array  # U
-    residual: Array  # D, in the columns' own order
+    feedback: Array  # U, which is upper triangular with a unit diagonal.
+    residual: Array  # D's diagonal, in the columns' original order.
 
 
 def factorize(hessian: Array, damping: float, notices: list[str]) -> Factor | None:
-    """Damping is relative to the diagonal's median, and rises until the factor exists."""
+    """Factor the Hessian, or return None if it is degenerate.
+
+    ``damping`` is relative to the diagonal's median, and grows tenfold each time Cholesky fails.
+    """
     xp, count = namespace(hessian), hessian.shape[0]
     energy = xp.linalg.diagonal(hessian)
     order, live = xp.argsort(-energy, stable=True), int(xp.sum(xp.astype(energy > 0, xp.int32)))
@@ -38,7 +41,7 @@ def factorize(hessian: Array, damping: float, notices: list[str]) -> Factor | No
                 xp.take(xp.take(damped, backwards, axis=0), backwards, axis=1)
             )
         except (ValueError, RuntimeError) as error:
-            # Each library has its own LinAlgError. Torch's lack of memory is a RuntimeError too.
+            # Each library has its own LinAlgError. Torch's out-of-memory error is a RuntimeError.
             if not type(error).__name__.endswith("LinAlgError"):
                 raise
             continue
@@ -49,7 +52,7 @@ def factorize(hessian: Array, damping: float, notices: list[str]) -> Factor | No
                 )
             if live < count:
                 notices.append(
-                    f"{count - live} input columns are always zero, and rounded to nearest."
+                    f"{count - live} input columns are always zero, and are rounded to nearest."
                 )
             feedback = xp.flip(lower / xp.linalg.diagonal(lower), axis=(0, 1))
             residual = xp.take(xp.linalg.diagonal(lower) ** 2, xp.argsort(backwards))
@@ -59,7 +62,7 @@ def factorize(hessian: Array, damping: float, notices: list[str]) -> Factor | No
 
 
 def round_in_turn(weight: Array, grid: Grid, factor: Factor) -> Array:
-    """Levels for a transposed weight."""
+    """Round a transposed weight column by column, passing errors on, and return its levels."""
     xp, count, passed = namespace(weight), weight.shape[0], transposed(factor.feedback)
     weight = xp.take(weight, factor.order, axis=0)
     levels, errors = xp.empty_like(weight), xp.zeros_like(weight)
@@ -74,6 +77,8 @@ def round_in_turn(weight: Array, grid: Grid, factor: Factor) -> Array:
 
 @dataclass(frozen=True)
 class Gptq(LayerMethod):
+    """GPTQ. ``damping`` times the median of the Hessian's diagonal is added to that diagonal."""
+
     damping: float = 0.01
 
     def __post_init__(self) -> None:

@@ -1,14 +1,17 @@
-"""The values that each weight may take under fixed params, column by column."""
+"""The quantization grid of each weight under fixed params, and sequential rounding onto it."""
 
 import anyquant as aq
 from anyquant.extend import Array, floats, levels_of, namespace, replace, tiling_of
 
-SWEEP = 128  # columns rounded in turn, whose errors are then passed on in one product
+SWEEP = 128  # This many columns are rounded before one matrix product passes their errors on.
 _AT_ONCE = 16
 
 
 class Grid:
-    """Arrays are transposed, so that a column of the weights is a row here: (inputs, outputs)."""
+    """Each weight's scale, zero point and offset, from the params of ``q``.
+
+    All arrays are transposed to (inputs, outputs), so a column of the weight is a row here.
+    """
 
     def __init__(self, q: aq.QuantizedTensor) -> None:
         params, tiling = q.params, tiling_of(q.scheme, q.shape)
@@ -27,7 +30,7 @@ class Grid:
         self._inverse = 1 / replace(self.scale, self.scale == 0, float("inf"))
         self._shift = self.zero - self.origin * self._inverse
         self._base = self.origin - self.zero * self.scale
-        self._whole = isinstance(q.scheme.element, aq.Int)
+        self._is_integer = isinstance(q.scheme.element, aq.Int)
         self._levels = floats(levels_of(q.scheme.element), self.scale)
         self._middles = (self._levels[1:] + self._levels[:-1]) / 2
         self._ends = float(self._levels[0]), float(self._levels[-1])
@@ -35,9 +38,9 @@ class Grid:
     def sweep(
         self, columns: Array, wanted: Array, anchors: Array, coupling: Array
     ) -> tuple[Array, Array]:
-        """The levels of some columns, rounded in turn, and their errors from ``anchors``.
+        """Round ``columns`` in sequence. Return their levels, and their errors from ``anchors``.
 
-        A column aims at ``wanted`` plus the earlier ones' errors, weighed by its row of
+        A column's target is ``wanted`` plus the earlier columns' errors, weighted by its row of
         ``coupling``.
         """
         xp, count = self._xp, wanted.shape[0]
@@ -53,10 +56,10 @@ class Grid:
     def _settle(
         self, columns: Array, wanted: Array, anchors: Array, coupling: Array
     ) -> tuple[Array, Array]:
-        """What ``sweep`` gives, by rounding all the columns again until no level changes.
+        """Compute what ``sweep`` returns by re-rounding all the columns until no level changes.
 
-        Each round settles at least one more column and a few usually settle all, which takes far
-        fewer operations than going column by column.
+        Each round fixes at least one more column, and a few rounds usually fix all. That takes far
+        fewer array operations than going column by column.
         """
         xp = self._xp
         inverse, shift, scale, base = (
@@ -74,7 +77,7 @@ class Grid:
 
     def _nearest(self, level: Array) -> Array:
         xp = self._xp
-        if self._whole:
+        if self._is_integer:
             return xp.round(xp.clip(level, *self._ends))
         places = xp.searchsorted(self._middles, xp.reshape(level, (-1,)))
         return xp.reshape(xp.take(self._levels, places), level.shape)
@@ -88,6 +91,6 @@ class Grid:
 
 
 def transposed(matrix: Array) -> Array:
-    """With its rows contiguous, where that means anything."""
+    """Return the transpose, with contiguous rows in libraries that have a memory layout."""
     xp = namespace(matrix)
     return xp.reshape(xp.reshape(matrix.T, (-1,)), matrix.shape[::-1])

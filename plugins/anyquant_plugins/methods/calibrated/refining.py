@@ -1,4 +1,4 @@
-"""Improving levels and scales that GPTQ chose, under the same Hessian. Arrays are transposed."""
+"""Refines the levels and scales that GPTQ chose, under the same Hessian. Arrays are transposed."""
 
 import dataclasses
 
@@ -8,7 +8,7 @@ from anyquant_plugins.methods.calibrated.grid import SWEEP, Grid
 
 
 def descend(weight: Array, levels: Array, grid: Grid, hessian: Array) -> None:
-    """Re-round each column in place, given all the others: the error can only fall."""
+    """Re-round each column in place by coordinate descent, which cannot increase the error."""
     xp, count = namespace(weight), weight.shape[0]
     errors, pull = weight - grid.decoded(levels), hessian / xp.linalg.diagonal(hessian)[:, None]
     columns = xp.arange(count, device=device_of(weight))
@@ -24,7 +24,10 @@ def descend(weight: Array, levels: Array, grid: Grid, hessian: Array) -> None:
 def refit_scales(
     weight: Array, levels: Array, grid: Grid, hessian: Array, scheme: aq.Scheme
 ) -> aq.QuantizedTensor:
-    """The tensor with each group's scale refitted in turn, where scales are fine enough for it."""
+    """Return the quantized tensor, with each group's scale refitted in turn by least squares.
+
+    Scales stay unchanged if a block spans several rows, or if they are coarser than bfloat16.
+    """
     xp, count, storage = namespace(weight), weight.shape[0], scheme.scale_dtype
     height, width = scheme.block_shape(weight.shape[::-1])
     if height != 1 or not (isinstance(storage, aq.Float) and storage.mantissa_bits >= 7):

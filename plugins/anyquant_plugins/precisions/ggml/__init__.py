@@ -9,7 +9,8 @@ from anyquant_plugins.precisions.ggml.schemes import SCHEMES
 
 __all__ = ["from_bytes", "to_bytes"]
 
-# The functions behind minmax and mse. The core's search starts from q8_0's own scale already.
+# These functions implement minmax and mse. q8_0 uses the core's mse, which already starts from
+# GGUF's reference scale.
 _METHODS = {
     "q8_0": {"minmax": "spanned"},
     "q4_0": {"minmax": "spanned", "mse": "symmetric_mse"},

@@ -1,4 +1,4 @@
-"""The definition of the steps that a search is made of. Per-block arrays are flat."""
+"""The reference implementation of the steps of a scale search. Per-block arrays are flat."""
 
 import math
 from collections.abc import Iterator
@@ -20,33 +20,34 @@ from anyquant.extend import (
 from anyquant_plugins.precisions.ggml.schemes import Grid
 from anyquant_plugins.precisions.ggml.shaping import reshaped
 
-# Far outside what fp16 scales reach, and far enough inside float32 for squares to be finite.
+# These bounds lie far outside the reach of fp16 scales, yet their squares are finite in float32.
 LARGEST_VALUE = 2.0**48
 SMALLEST_SCALE = 2.0**-40
 # The largest float32 whose reciprocal overflows.
 NOT_INVERTIBLE = 2.0**-128
-# Levels that vary by less than this share of their mean square determine no slope.
+# No slope is fitted to levels whose variance is less than this fraction of their mean square.
 LEAST_SPREAD = 2.0**-16
 
-# Candidates are tried side by side up to this many values; a graph's size matters more still.
+# Candidates are scored in batches of up to this many values. A lazy array takes at least
+# _LAZY_BATCH candidates at once, which keeps its graph small.
 _BATCH_VALUES = 2**20
 _LAZY_BATCH = 8
 
 Pairs = tuple[tuple[float, float], ...]
-Scored = tuple[Array, Array, Array]  # per block, two params and their error
+Scored = tuple[Array, Array, Array]  # Each block's scale, offset and error.
 
 
 class Trials(NamedTuple):
-    """Ways to lay a block over the levels, each then corrected by least squares."""
+    """Starting scales and offsets for a block, each of which is then refitted by least squares."""
 
-    # A gain on the levels that the spanning scale gives, and a number of levels to add.
+    # Each pair (gain, shift) maps a value to gain * its level under the min/max scale + shift.
     placements: Pairs
-    polishes: int  # further trials, each from the best fit so far
-    signed: bool  # whether the block's extreme goes to the lowest level, whatever its sign
+    polishes: int  # The number of further refits, each starting from the best fit so far.
+    signed: bool  # Whether the largest magnitude maps to the lowest level, whatever its sign.
 
 
 class Multiples(NamedTuple):
-    """Per block, a scale or an offset as a whole number of units."""
+    """Each block's scale or offset as ``counts * units``, with integer counts within bounds."""
 
     counts: Array
     units: Array
@@ -62,14 +63,14 @@ def as_rows(x: Array, grid: Grid) -> Array:
 
 
 def reciprocal(scale: Array) -> Array:
-    """Zero where there is none."""
+    """Return ``1 / scale``, or 0 where that would overflow."""
     xp = namespace(scale)
     lost = xp.abs(scale) <= NOT_INVERTIBLE
     return replace(xp.ones_like(scale) / replace(scale, lost, 1), lost, 0)
 
 
 def fit(x: Array, weights: Array | None, grid: Grid, trials: Trials) -> tuple[Array, Array]:
-    """Each block's best scale and offset among the trials, not yet rounded for storage."""
+    """Return each block's best scale and offset among the trials, not yet rounded for storage."""
     xp, rows = namespace(x), as_rows(x, grid)
     weights = _weight_rows(weights, rows)
     spanning, low = _spanning(rows, grid, trials.signed)
@@ -84,7 +85,7 @@ def fit(x: Array, weights: Array | None, grid: Grid, trials: Trials) -> tuple[Ar
 
 
 def _batches(pairs: Pairs, rows: Array) -> Iterator[tuple[Array, Array]]:
-    """The pairs along a new first axis, as many at once as memory allows."""
+    """Yield the pairs stacked along a new first axis, in batches that bound the memory."""
     count = max(_BATCH_VALUES // math.prod(rows.shape), _LAZY_BATCH if is_lazy(rows) else 1)
     for first in range(0, len(pairs), count):
         table = floats([[[a], [b]] for a, b in pairs[first : first + count]], rows)
@@ -92,7 +93,7 @@ def _batches(pairs: Pairs, rows: Array) -> Iterator[tuple[Array, Array]]:
 
 
 def _least(best: Scored, batch: Scored) -> Scored:
-    """The first of a batch's least errors, where that is below the best so far."""
+    """Return, per block, the batch's first candidate of least error if it beats ``best``."""
     errors = batch[2]
     xp = namespace(errors)
     order = xp.arange(errors.shape[0], device=device_of(errors))[:, None, None]
@@ -116,40 +117,45 @@ def _spanning(rows: Array, grid: Grid, signed: bool) -> tuple[Array, Array]:
 
 
 def _regress(rows: Array, weights: Array, grid: Grid, step: Array, origin: Array) -> Scored:
-    """Round under ``step`` and ``origin``; then the line through those levels, and its error.
+    """Round with scale ``step`` and offset ``origin``, then refit both by least squares.
 
-    It is the misses that are fitted, since sums over the values themselves would cancel.
+    Return the new scale, offset and error. The fit is to the residuals, because sums over the
+    values themselves would cancel.
     """
     xp = namespace(rows)
     exact = (rows - origin) * reciprocal(step)
     levels = _nearest_levels(exact, grid)
-    misses = exact - levels
-    heavy_levels, heavy_misses = weights * levels, weights * misses
-    squares, products = _total(heavy_levels * levels), _total(heavy_misses * levels)
-    error = _total(heavy_misses * misses)
+    residuals = exact - levels
+    weighted_levels, weighted_residuals = weights * levels, weights * residuals
+    squares, products = _total(weighted_levels * levels), _total(weighted_residuals * levels)
+    error = _total(weighted_residuals * residuals)
     if not grid.has_offset:
         slope = products * reciprocal(squares)
         return step + step * slope, origin, (error - slope * products) * (step * step)
 
-    mass, level_sum, miss_sum = _total(weights), _total(heavy_levels), _total(heavy_misses)
+    mass, level_sum, residual_sum = (
+        _total(weights),
+        _total(weighted_levels),
+        _total(weighted_residuals),
+    )
     spread = mass * squares - level_sum * level_sum
     spread = replace(spread, spread <= mass * squares * LEAST_SPREAD, 0)
-    slope = (mass * products - level_sum * miss_sum) * reciprocal(spread)
-    lift = (miss_sum - slope * level_sum) * reciprocal(mass)
+    slope = (mass * products - level_sum * residual_sum) * reciprocal(spread)
+    lift = (residual_sum - slope * level_sum) * reciprocal(mass)
     if grid.nested:
         ceiling = -origin * reciprocal(step)
         held = lift > ceiling
         lift = xp.where(held, ceiling, lift)
         slope = xp.where(held, (products - lift * level_sum) * reciprocal(squares), slope)
     error = error + slope * (slope * squares + (lift * level_sum - products) * 2)
-    error = error + lift * (lift * mass - miss_sum * 2)
+    error = error + lift * (lift * mass - residual_sum * 2)
     return step + step * slope, origin + step * lift, error * (step * step)
 
 
 def choose(
     x: Array, weights: Array | None, grid: Grid, scale: Multiples, offset: Multiples, moves: Pairs
 ) -> Scored:
-    """The counts of least error after one of the ``moves``, and that error."""
+    """Try each of ``moves`` on the scale and offset counts. Return the best, and their error."""
     xp, rows = namespace(x), as_rows(x, grid)
     weights = _weight_rows(weights, rows)
     column = scale.counts[:, None]
@@ -158,25 +164,25 @@ def choose(
         counts = scale.moved(scale_moves), offset.moved(offset_moves)
         step, origin = counts[0] * scale.units[:, None], counts[1] * offset.units[:, None]
         levels = _nearest_levels((rows - origin) * reciprocal(step), grid)
-        misses = rows - (levels * step + origin)
-        best = _least(best, (*counts, _total(weights * misses * misses)))
+        residuals = rows - (levels * step + origin)
+        best = _least(best, (*counts, _total(weights * residuals * residuals)))
     return best[0][:, 0], best[1][:, 0], best[2][:, 0]
 
 
 def encode(x: Array, grid: Grid, scale: Array, offset: Array) -> Array:
-    """The nearest codes, packed."""
+    """Return the nearest codes, packed."""
     return pack_codes(nearest_codes(as_rows(x, grid), grid, scale, offset), grid.element)
 
 
 def nearest_codes(rows: Array, grid: Grid, scale: Array, offset: Array | None) -> Array:
-    """Under a scale of zero, the code nearest to level zero."""
+    """Return the nearest codes. A block with a scale of 0 gets the code nearest to level 0."""
     scale = reshaped(scale, (-1, 1))
     rows = rows if offset is None else rows - reshaped(offset, (-1, 1))
     return grid.element.encode(divide(rows, replace(scale, scale == 0, math.inf)), Rounding())
 
 
 def _total(terms: Array) -> Array:
-    """Row sums from left to right, as kernels take them, so that near-ties break alike."""
+    """Sum rows from left to right, as the kernels do, so that near-ties break the same way."""
     return namespace(terms).cumulative_sum(terms, axis=-1)[..., -1:]
 
 

@@ -1,8 +1,9 @@
-"""The way in to the Numba kernels, which are imported only once one is wanted."""
+"""Dispatches ``ggml.*`` operations to the Numba kernels, which are imported on first use."""
 
 import importlib
 import warnings
 from functools import cached_property
+from types import ModuleType
 from typing import Any
 
 from anyquant import AnyquantWarning, Scheme
@@ -20,7 +21,7 @@ class LazyKernels(Kernels):
         return getattr(self._operations, name)(x, *arguments)
 
     @cached_property
-    def _operations(self) -> Any:
+    def _operations(self) -> ModuleType | None:
         try:
             return importlib.import_module("anyquant_plugins.precisions.ggml.cpu.operations")
         except ImportError as error:

@@ -1,4 +1,8 @@
-"""GGUF's bytes. A record is a row of fields, and a field holds some bits of one source's codes."""
+"""Converts between quantized tensors and GGUF's byte layout.
+
+A record is one GGUF block. It is a sequence of fields, and each field packs some bits of the codes
+of the tensor, its scales or its offsets.
+"""
 
 import math
 from collections import defaultdict
@@ -20,12 +24,12 @@ from anyquant_plugins.precisions.ggml.schemes import SCHEMES, record_size
 from anyquant_plugins.precisions.ggml.shaping import reshaped
 from anyquant_plugins.precisions.ggml.storing import assembled
 
-# A path through a tensor's parts; the empty one is its own codes.
+# A source is a path of names through a tensor's parts. The empty path means the tensor's own codes.
 Source = tuple[str, ...]
 
 
 class Bits(NamedTuple):
-    """``width`` bits from ``shift`` up, of ``length`` codes from ``start`` on, a byte each."""
+    """Bits ``shift`` to ``shift + width - 1`` of ``length`` codes from ``start``, one per byte."""
 
     source: Source
     start: int
@@ -34,7 +38,7 @@ class Bits(NamedTuple):
     width: int
 
 
-# Runs of equal length that share their bytes, lowest bits first.
+# A field is several runs of equal length that are packed into the same bytes, lowest bits first.
 Field = tuple[Bits, ...]
 
 _CODES, _SCALE, _OFFSET = (), ("scale",), ("offset",)
@@ -47,7 +51,7 @@ def _half(source: Source) -> list[Field]:
 
 
 def _planes(values: int, run: int, shift: int, width: int) -> list[Field]:
-    """``width`` bits of every code, where codes ``run`` apart share a byte."""
+    """Return fields with ``width`` bits of every code, where codes ``run`` apart share a byte."""
     reach = run * 8 // width
     return [
         tuple(Bits(_CODES, start, run, shift, width) for start in range(first, first + reach, run))
@@ -55,7 +59,8 @@ def _planes(values: int, run: int, shift: int, width: int) -> list[Field]:
     ]
 
 
-# Of eight 6-bit scales and offsets, the first four are whole, and the rest fill the gaps.
+# There are eight 6-bit scales and eight offsets. The first four of each take the low 6 bits of a
+# byte. The others are split between those bytes' top 2 bits and a nibble.
 _SIX_BIT_HEADER: list[Field] = [
     *_half(_SCALE_UNIT),
     *_half(_OFFSET_UNIT),
@@ -82,7 +87,7 @@ _RECORDS: dict[str, list[Field]] = {
 
 
 def to_bytes(q: QuantizedTensor) -> Array:
-    """A tensor as GGUF stores it: uint8 in its own library, with each row's bytes last."""
+    """Return a tensor's GGUF bytes: a uint8 array in its library, with a row's bytes last."""
     if not isinstance(q, QuantizedTensor):
         raise DTypeError(f"expected a QuantizedTensor, got {type(q).__name__}")
     xp, count = namespace(q.data), _record_count(q.scheme, q.shape)
@@ -106,7 +111,10 @@ def to_bytes(q: QuantizedTensor) -> Array:
 
 
 def from_bytes(data: Array, name: str | Scheme, shape: Sequence[int]) -> QuantizedTensor:
-    """The tensor in a uint8 array of GGUF's bytes. ``shape`` is in C order, with rows last."""
+    """Return the tensor that a uint8 array of GGUF bytes holds.
+
+    ``name`` is the block type, such as ``"q4_k"``. ``shape`` is in C order, the reverse of GGUF's.
+    """
     scheme, shape, data = get_scheme(name), tuple(map(int, shape)), place(data)
     xp, count = namespace(data), _record_count(scheme, shape)
     if dtype_name(data.dtype) != "uint8":
@@ -126,7 +134,7 @@ def from_bytes(data: Array, name: str | Scheme, shape: Sequence[int]) -> Quantiz
     codes: dict[Source, Array] = {}
     for (source, shift), runs in planes.items():
         plane = xp.concat([runs[start] for start in sorted(runs)], axis=1)
-        if min(runs):  # the earlier codes have these bits in another plane
+        if min(runs):  # The earlier codes keep these bits in another plane.
             plane = xp.concat([xp.zeros_like(plane[:, : min(runs)]), plane], axis=1)
         plane = xp.astype(plane, xp.int32 if _element(scheme, source).bits > 8 else xp.uint8)
         codes[source] = (plane << shift) ^ codes.get(source, _flipped_bit(scheme, source))
@@ -160,7 +168,7 @@ def _record_bytes(preset: str) -> int:
 
 
 def _lengths(preset: str) -> dict[Source, int]:
-    """How many codes of each source a record holds."""
+    """Return how many codes of each source a record holds."""
     runs = sorted(bits for field in _RECORDS[preset] for bits in field)
     return {bits.source: bits.start + bits.length for bits in runs}
 
@@ -174,7 +182,10 @@ def _element(scheme: Scheme, source: Source) -> Format:
 
 
 def _flipped_bit(scheme: Scheme, source: Source) -> int:
-    """GGUF counts narrow signed codes from the lowest, and subtracts a nested offset."""
+    """Return the bit to flip between our codes and GGUF's, or 0.
+
+    GGUF stores signed codes of under 8 bits with a bias, and a K type's offset scale negated.
+    """
     element = _element(scheme, source)
     if isinstance(element, Int) and element.signed and element.bits < 8:
         return -element.min

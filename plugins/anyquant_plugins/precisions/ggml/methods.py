@@ -1,4 +1,4 @@
-"""What ``minmax`` and ``mse`` mean for the presets."""
+"""The ``minmax`` and ``mse`` methods of the GGUF presets."""
 
 from anyquant import QuantizedTensor
 from anyquant.extend import Array, Blocks, accelerated, check_flag, namespace
@@ -18,9 +18,9 @@ from anyquant_plugins.precisions.ggml.storing import assembled
 
 
 def spanned(blocks: Blocks) -> QuantizedTensor:
-    """Span each block's range, to the same bytes as GGUF's reference encoder."""
+    """Scale each block to its range, giving the same bytes as GGUF's reference encoder."""
     x, scheme, grid = blocks.values, blocks.scheme, grid_of(blocks.scheme)
-    # The kernel declines values that are not finite, which saves looking for them first.
+    # The kernel returns None on NaN or infinity, which saves a separate pass to look for them.
     if x.ndim and x.shape[-1] % grid.size == 0 and (packed := accelerated("ggml.span", x, grid)):
         blocks.check(True)
         return assembled(scheme, tuple(x.shape), packed[0], *zip(packed[1:]))
@@ -30,7 +30,7 @@ def spanned(blocks: Blocks) -> QuantizedTensor:
 
 
 def fitted(blocks: Blocks) -> QuantizedTensor:
-    """A short search around the scales that span each block."""
+    """Quantize after a short search around each block's min/max scale."""
     padded = Padded(blocks)
     return encoded(padded, _default(padded))
 
@@ -38,27 +38,28 @@ def fitted(blocks: Blocks) -> QuantizedTensor:
 def symmetric_mse(
     blocks: Blocks, *, negative_scales: bool = True, importance: Array | None = None
 ) -> QuantizedTensor:
-    """A thorough search, never worse than ``minmax`` unless that is denied its negative scales.
+    """Quantize after a thorough scale search.
 
-    ``importance`` weighs each column's squared error.
+    The error never exceeds that of ``minmax``, unless ``negative_scales`` is False. ``importance``
+    weights each column's squared error.
     """
     check_flag("negative_scales", negative_scales)
     padded, signed = Padded(blocks, importance), negative_scales
-    rival = None
+    baseline = None
     if signed and importance is None:
-        rival = _default(padded)
+        baseline = _default(padded)
     elif signed:
-        rival = reweighed(padded, _default(Padded(blocks)))
-    return encoded(padded, search(padded, plan_for(padded.grid, True, signed), rival))
+        baseline = reweighed(padded, _default(Padded(blocks)))
+    return encoded(padded, search(padded, plan_for(padded.grid, True, signed), baseline))
 
 
 def offset_mse(blocks: Blocks, *, importance: Array | None = None) -> QuantizedTensor:
-    """A thorough search for scales and offsets, never worse than ``minmax``."""
+    """Quantize after a thorough search of scales and offsets, never worse than ``minmax``."""
     return symmetric_mse(blocks, importance=importance)
 
 
 def _default(padded: Padded) -> Choice:
-    """The params that ``minmax`` stores."""
+    """Return the params that ``minmax`` stores."""
     if padded.grid.nested or padded.grid.table:
         return search(padded, plan_for(padded.grid, False))
     scale, *offset = block_scales(padded.values, padded.grid)

@@ -1,4 +1,4 @@
-"""Encoders see whole blocks of finite values. Short blocks and the rest are dealt with here."""
+"""Pads short blocks and replaces NaN and infinity, since encoders need whole, finite blocks."""
 
 import math
 from dataclasses import replace as changed
@@ -23,11 +23,12 @@ from anyquant_plugins.precisions.ggml.shaping import reshaped
 
 
 class Padded:
-    """A tensor filled up to whole records, with stand-ins for values that are not finite.
+    """A tensor padded to whole records, with placeholders for padding and non-finite values.
 
     Attributes:
-        values: in C order, the blocks. A stand-in changes no block's range.
-        weights: float32, repeated along the values, and zero for stand-ins; None if all are 1.
+        values: the blocks, in C order. A placeholder does not change its block's min/max scale.
+        weights: float32 error weights that repeat along ``values``, with 0 for placeholders. None
+            means that all are 1.
     """
 
     def __init__(self, blocks: Blocks, importance: Array | None = None) -> None:
@@ -49,10 +50,10 @@ class Padded:
         if finite and not self._missing:
             return
 
-        rows = self._filled_up(widen(x))
+        rows = self._padded_rows(widen(x))
         absent, weights = ~xp.isfinite(rows), xp.ones_like(rows)
         if self.weights is not None:
-            weights = self._filled_up(xp.broadcast_to(self.weights, self._original))
+            weights = self._padded_rows(xp.broadcast_to(self.weights, self._original))
         self.weights = reshaped(replace(weights, absent, 0), (-1,))
         self.values = replace(rows, absent, 0)
         if self.grid.has_offset:
@@ -61,7 +62,7 @@ class Padded:
         if not finite:
             self._unbounded = rows
 
-    def _filled_up(self, x: Array) -> Array:
+    def _padded_rows(self, x: Array) -> Array:
         xp = namespace(x)
         x = reshaped(x, (math.prod(self.shape[:-1]), self.shape[-1] - self._missing))
         if self._missing:
@@ -71,7 +72,7 @@ class Padded:
         return reshaped(x, (-1, self.grid.size))
 
     def restore(self, q: QuantizedTensor) -> QuantizedTensor:
-        """The original's tensor, from that of ``values``."""
+        """Turn the quantized ``values`` into the original tensor: saturate, and drop padding."""
         if (rows := self._unbounded) is not None:
             xp = namespace(rows)
             bounded = as_rows(replace(rows, xp.isnan(rows), 0), self.grid)

@@ -1,4 +1,4 @@
-"""What each search tries. Distances are in levels, so they follow the format and no model."""
+"""The candidates that each search tries. Distances are in levels, so they suit any model."""
 
 from functools import cache
 from itertools import product
@@ -10,8 +10,8 @@ from anyquant_plugins.precisions.ggml.schemes import Grid
 
 class Plan(NamedTuple):
     trials: Trials
-    moves: Pairs  # from the nearest counts of a scale and an offset; the first wins a tie
-    spares: tuple[int, ...]  # counts that a group's largest scale leaves unused, each in turn
+    moves: Pairs  # Steps away from the nearest scale and offset counts. The first wins a tie.
+    spares: tuple[int, ...]  # How far below the top count to put a group's largest scale.
 
 
 @cache
@@ -32,18 +32,18 @@ def _spaced(first: float, last: float, count: int) -> list[float]:
 
 
 def _both_ends(grid: Grid, thorough: bool) -> Pairs:
-    """Each end of the range overhangs the last level, or falls short of it, by part of a level."""
+    """Return placements that move each end of the range by a fraction of a level, in or out."""
     overhangs = _spaced(-0.75, 0.75, 9) if thorough else _spaced(-1 / 3, 1 / 3, 3)
-    # One level short leaves a level in the middle, for the zeros of a symmetric range.
+    # Using one level fewer puts a level in the middle, where a symmetric range has its zeros.
     pairs = [(0.0, 0.0), (0.0, -1.0), *(pair for pair in product(overhangs, repeat=2) if any(pair))]
     return tuple(((grid.highest + below + above) / grid.highest, -below) for below, above in pairs)
 
 
 def _extremes(grid: Grid, thorough: bool, signed: bool) -> Pairs:
-    """The extreme lands from a little beyond the last level to a few levels inside."""
+    """Return placements of the largest magnitude, from just past the last level to inside it."""
     level = 2 / 2**grid.bits
     beyond, inside, count = (1, grid.bits - 2, 42) if thorough else (0.5, grid.bits - 3, 5)
     gains = [1.0, *_spaced(1 + beyond * level, 1 - inside * level, count)]
-    if signed and (grid.table or thorough):  # the other end of the levels may suit the rest
+    if signed and (grid.table or thorough):  # The opposite sign may fit the other values better.
         gains += [gain * grid.highest / grid.lowest for gain in gains]
     return tuple((gain, 0.0) for gain in gains)

@@ -1,10 +1,10 @@
-"""The presets as data, and what the encoders need to know of one."""
+"""The GGUF presets as schemes, and ``Grid``, which describes one to the encoders."""
 
 from typing import NamedTuple
 
 from anyquant import Codebook, Float, Format, Int, Scheme
 
-# Spelled out: a look-up by name would load the plugins while this one is half imported.
+# fp16 is defined here, as a look-up by name would load the plugins while this one is importing.
 FP16 = Float(5, 10, 15, "ieee", "fp16")
 
 _NONLINEAR = Codebook(
@@ -33,9 +33,9 @@ class Grid(NamedTuple):
     bits: int
     lowest: float
     highest: float
-    table: tuple[float, ...]  # a codebook's levels; empty for integers
+    table: tuple[float, ...]  # A codebook's levels, or empty for an integer format.
     has_offset: bool
-    nested: bool  # then an offset is never above zero
+    nested: bool  # Whether the scales are quantized too (K types). Offsets are then at most 0.
 
     @property
     def element(self) -> Format:
@@ -61,10 +61,10 @@ def block_size(scheme: Scheme) -> int:
 
 
 def group_size(scheme: Scheme) -> int:
-    """How many blocks share one fp16 scale."""
+    """Return how many blocks share one fp16 scale."""
     return block_size(scheme.scale_dtype) if isinstance(scheme.scale_dtype, Scheme) else 1
 
 
 def record_size(scheme: Scheme) -> int:
-    """The values in what GGUF calls a block: all those under one fp16 scale."""
+    """Return how many values share one fp16 scale. GGUF calls them a block or a super-block."""
     return block_size(scheme) * group_size(scheme)

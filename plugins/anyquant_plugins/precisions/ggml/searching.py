@@ -1,4 +1,4 @@
-"""From fitted scales to stored ones: the part of a search that works on one number per block."""
+"""Runs a scale search, and rounds the fitted scales and offsets to what GGUF can store."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,13 +13,16 @@ from anyquant_plugins.precisions.ggml.schemes import group_size
 from anyquant_plugins.precisions.ggml.shaping import reshaped
 from anyquant_plugins.precisions.ggml.storing import assembled, check_half, pack_halves, to_half
 
-# A rival must win by more than a float32 sum can be wrong.
+# A new choice must beat the best so far by more than the rounding error of a float32 sum.
 _MARGIN = 1 - 2.0**-14
 _SMALLEST_HALF = 2.0**-24
 
 
 class Choice(NamedTuple):
-    """Stored scales and offsets, a row per group: counts of an fp16 unit (1, if not nested)."""
+    """Scales and offsets as multiples of an fp16 unit, with a row per super-block.
+
+    In types without nested scales, every count is 1.
+    """
 
     scale_counts: Array
     scale_unit: Array
@@ -29,19 +32,19 @@ class Choice(NamedTuple):
 
 
 def run(step: Callable[..., Any], x: Array, *arguments: Any) -> Any:
-    """A step of the definition, by its kernel where there is one."""
+    """Run a reference step, or its kernel if there is one for ``x``."""
     result = accelerated(f"ggml.{step.__name__}", x, *arguments)
     return step(x, *arguments) if result is None else result
 
 
-def search(padded: Padded, plan: Plan, rival: Choice | None = None) -> Choice:
-    """The plan's best, for each group where that beats the ``rival``."""
+def search(padded: Padded, plan: Plan, best: Choice | None = None) -> Choice:
+    """Return the plan's best choice for each group, keeping ``best`` unless it is beaten."""
     scale, offset = run(fitting.fit, padded.values, padded.weights, padded.grid, plan.trials)
     for spare in plan.spares:
-        choice = store(padded, scale, offset, plan.moves, spare, plan.trials.signed, rival is None)
-        rival = choice if rival is None else _better(rival, choice)
-    assert rival is not None
-    return rival
+        choice = store(padded, scale, offset, plan.moves, spare, plan.trials.signed, best is None)
+        best = choice if best is None else _better(best, choice)
+    assert best is not None
+    return best
 
 
 def store(
@@ -53,7 +56,10 @@ def store(
     signed: bool = True,
     must_fit: bool = True,
 ) -> Choice:
-    """The best storable params near these. Unless they ``must_fit``, fp16 saturates."""
+    """Return the best storable params near ``scale`` and ``offset``.
+
+    A value beyond fp16 raises if ``must_fit``, and otherwise saturates.
+    """
     xp, storage = namespace(scale), padded.scheme.scale_dtype
     shape = (-1, group_size(padded.scheme))
     scale, offset = reshaped(scale, shape), reshaped(offset, shape)
@@ -67,7 +73,7 @@ def store(
 
     units, multiples = [], []
     for values, ideal in zip((scale, offset), ideals, strict=True):
-        if padded.grid.nested:  # rounded away from zero, so that the largest count suffices
+        if padded.grid.nested:  # The unit is rounded away from zero, so that no count overflows.
             unit = xp.copysign(to_half(clamp(xp.abs(ideal), low=_SMALLEST_HALF), "up"), ideal)
             counts = xp.round(divide(values, unit))
         else:
@@ -81,7 +87,7 @@ def store(
 
 
 def reweighed(padded: Padded, choice: Choice) -> Choice:
-    """The same choice, with its errors under the weights of ``padded``."""
+    """Return the same choice, with its errors recomputed under the weights of ``padded``."""
     xp = namespace(choice.errors)
     scale, offset = (Multiples(xp.ones_like(part), part, 1, 1) for part in _decoded(choice))
     arguments = (padded.weights, padded.grid, scale, offset, ((0, 0),))
@@ -124,8 +130,8 @@ def _decoded(choice: Choice) -> list[Array]:
     return [reshaped(counts * unit, (-1,)) for counts, unit in _pairs(choice)]
 
 
-def _better(rival: Choice, choice: Choice) -> Choice:
+def _better(best: Choice, choice: Choice) -> Choice:
     xp = namespace(choice.errors)
-    old, new = (xp.sum(each.errors, axis=1, keepdims=True) for each in (rival, choice))
+    old, new = (xp.sum(each.errors, axis=1, keepdims=True) for each in (best, choice))
     wins = new < old * _MARGIN
-    return Choice(*(xp.where(wins, a, b) for a, b in zip(choice, rival, strict=True)))
+    return Choice(*(xp.where(wins, a, b) for a, b in zip(choice, best, strict=True)))

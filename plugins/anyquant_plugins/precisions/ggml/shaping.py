@@ -1,8 +1,8 @@
-"""Reshaping that chunked arrays can follow."""
+"""A reshape that also works on Dask arrays."""
 
 from anyquant.extend import Array, Shape, flatten, namespace
 
 
 def reshaped(x: Array, shape: Shape) -> Array:
-    """By way of a vector: Dask only merges or splits axes."""
+    """Reshape by flattening first, because Dask can only merge or split axes."""
     return x if tuple(x.shape) == shape else namespace(x).reshape(flatten(x), shape)

@@ -1,4 +1,7 @@
-"""GGUF's own rule for the _0 and _1 types: span the block, and round by the unrounded scale."""
+"""GGUF's reference encoding of the _0 and _1 types.
+
+The scale spans the block's range, and codes are computed before the scale is rounded to fp16.
+"""
 
 from anyquant.extend import Array, clamp, divide, namespace, pack_codes, pick, replace
 from anyquant_plugins.precisions.ggml.fitting import as_rows, reciprocal
@@ -10,7 +13,7 @@ ALMOST_HALF = 0.5 - 2.0**-25
 
 
 def span(x: Array, grid: Grid) -> tuple[Array, ...]:
-    """The packed codes of whole, finite blocks, then their packed scales and any offsets."""
+    """Encode whole, finite blocks. Return the packed codes, scales and any offsets."""
     xp, rows = namespace(x), as_rows(x, grid)
     codes, parts = _unrounded(rows, grid)
     for part, values in zip(("scale", "minimum"), parts, strict=False):
@@ -20,11 +23,11 @@ def span(x: Array, grid: Grid) -> tuple[Array, ...]:
 
 
 def block_scales(x: Array, grid: Grid) -> tuple[Array, ...]:
-    """Each block's scale and any offset as a column, before they are rounded to fp16."""
+    """Return each block's scale and any offset as columns, not yet rounded to fp16."""
     xp, rows = namespace(x), as_rows(x, grid)
     if grid.has_offset:
         low, high = xp.min(rows, axis=1, keepdims=True), xp.max(rows, axis=1, keepdims=True)
-        # Libraries disagree on the lesser of two zeros, and its sign is stored.
+        # Libraries disagree on min(0.0, -0.0), and the sign ends up in the stored bytes.
         negative = xp.any(xp.signbit(rows), axis=1, keepdims=True)
         low = xp.where(negative, -xp.abs(low), low)
         return divide(xp.abs(high - low), grid.highest), low

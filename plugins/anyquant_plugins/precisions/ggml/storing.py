@@ -1,4 +1,4 @@
-"""fp16 scales, and tensors put together from packed codes."""
+"""Rounds and packs fp16 scales, and assembles tensors from packed codes."""
 
 from anyquant import QuantizedTensor, ScaleError, Scheme
 from anyquant.extend import Array, Rounding, Shape, is_lazy, namespace, pack_codes
@@ -15,7 +15,7 @@ def check_half(values: Array, part: str) -> None:
 
 
 def to_half(values: Array, mode: str = "nearest_even") -> Array:
-    """float32 values that fp16 holds."""
+    """Round to fp16, and return the values as float32."""
     return FP16.decode(FP16.encode(values, Rounding(mode)))
 
 
@@ -26,7 +26,10 @@ def pack_halves(values: Array) -> Array:
 def assembled(
     scheme: Scheme, shape: Shape, data: Array, *parts: tuple[Array, ...]
 ) -> QuantizedTensor:
-    """A tensor of packed codes. Each part is packed halves, or its packed codes and then those."""
+    """Build a tensor from packed codes and its parts: the scale, then any offset.
+
+    Each part is ``(packed fp16,)`` or, if nested, ``(packed codes, their packed fp16 scales)``.
+    """
     stored = {}
     for (name, storage), (first, *rest) in zip(scheme.parts.items(), parts, strict=True):
         assert storage is not None

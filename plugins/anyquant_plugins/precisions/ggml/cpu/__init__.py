@@ -1,1 +1,1 @@
-"""Numba kernels for the definitions in the package above."""
+"""Numba kernels for the reference steps in the parent package."""

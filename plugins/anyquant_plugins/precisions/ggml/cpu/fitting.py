@@ -1,11 +1,10 @@
-"""Kernels for the steps of a search. The lanes are 16 blocks, so no sum crosses lanes."""
+"""Kernels for the steps of a scale search. Each SIMD lane has a block, so no sum crosses lanes."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from anyquant.extend import Array
 from anyquant_backends.toolkit import (
     LANES,
     Vector,
@@ -24,6 +23,7 @@ from anyquant_backends.toolkit import (
     store_ints,
     to_int,
 )
+from anyquant_plugins.precisions.ggml.cpu.array_types import Bytes, Floats, Values
 from anyquant_plugins.precisions.ggml.fitting import (
     LARGEST_VALUE,
     LEAST_SPREAD,
@@ -40,22 +40,22 @@ class Levels(NamedTuple):
     size: int
     lowest: np.float32
     highest: np.float32
-    table: Array
-    midpoints: Array
+    table: Floats
+    midpoints: Floats
     has_offset: bool
     nested: bool
 
 
 class Tiles(NamedTuple):
-    """One thread's scratch: LANES blocks turned so that each vector holds one value of each."""
+    """One thread's scratch: LANES blocks, transposed so that a vector holds one value of each."""
 
-    values: Array
-    weights: Array
+    values: Floats
+    weights: Floats
 
 
 @kernel
-def turn(x: Array, first: int, count: int, size: int, tile: Array) -> None:
-    """``count`` blocks into a tile; ``x`` repeats if it is too short."""
+def load_tile(x: Values, first: int, count: int, size: int, tile: Floats) -> None:
+    """Transpose ``count`` blocks into ``tile``. ``x`` repeats if it is too short."""
     index = first * size % len(x)
     for block in range(count):
         for position in range(0, size, LANES):
@@ -73,7 +73,7 @@ def _reciprocal(scale: Vector) -> Vector:
 
 @helper
 def _nearest(
-    exact: Vector, lowest: np.float32, highest: np.float32, table: Array, midpoints: Array
+    exact: Vector, lowest: np.float32, highest: np.float32, table: Floats, midpoints: Floats
 ) -> Vector:
     if len(table) == 0:
         return (minimum(maximum(exact, lowest), highest) + _ROUNDER) - _ROUNDER
@@ -84,7 +84,7 @@ def _nearest(
 
 
 @helper
-def _spanning(tile: Array, levels: Levels, signed: bool) -> tuple[Vector, Vector]:
+def _spanning(tile: Floats, levels: Levels, signed: bool) -> tuple[Vector, Vector]:
     low = high = load(tile, 0, LANES)
     for index in range(LANES, len(tile), LANES):
         values = load(tile, index, LANES)
@@ -103,51 +103,51 @@ def _regress(
     tiles: Tiles, levels: Levels, mass: Vector, step: Vector, origin: Vector
 ) -> tuple[Vector, Vector, Vector]:
     inverse = _reciprocal(step)
-    squares = products = error = level_sum = miss_sum = floats(0)
+    squares = products = error = level_sum = residual_sum = floats(0)
     for index in range(0, len(tiles.values), LANES):
         exact = (load(tiles.values, index, LANES) - origin) * inverse
         level = _nearest(exact, levels.lowest, levels.highest, levels.table, levels.midpoints)
-        miss, weight = exact - level, load(tiles.weights, index, LANES)
-        heavy_level, heavy_miss = weight * level, weight * miss
-        squares, products = squares + heavy_level * level, products + heavy_miss * level
-        error = error + heavy_miss * miss
-        level_sum, miss_sum = level_sum + heavy_level, miss_sum + heavy_miss
+        residual, weight = exact - level, load(tiles.weights, index, LANES)
+        weighted_level, weighted_residual = weight * level, weight * residual
+        squares, products = squares + weighted_level * level, products + weighted_residual * level
+        error = error + weighted_residual * residual
+        level_sum, residual_sum = level_sum + weighted_level, residual_sum + weighted_residual
     if not levels.has_offset:
         slope = products * _reciprocal(squares)
         return step + step * slope, origin, (error - slope * products) * (step * step)
 
     spread = mass * squares - level_sum * level_sum
     spread = select(spread <= mass * squares * LEAST_SPREAD, 0, spread)
-    slope = (mass * products - level_sum * miss_sum) * _reciprocal(spread)
-    lift = (miss_sum - slope * level_sum) * _reciprocal(mass)
+    slope = (mass * products - level_sum * residual_sum) * _reciprocal(spread)
+    lift = (residual_sum - slope * level_sum) * _reciprocal(mass)
     if levels.nested:
         ceiling = (0 - origin) * inverse
         held = lift > ceiling
         lift = select(held, ceiling, lift)
         slope = select(held, (products - lift * level_sum) * _reciprocal(squares), slope)
     error = error + slope * (slope * squares + (lift * level_sum - products) * 2)
-    error = error + lift * (lift * mass - miss_sum * 2)
+    error = error + lift * (lift * mass - residual_sum * 2)
     return step + step * slope, origin + step * lift, error * (step * step)
 
 
 @kernel
 def fit(
-    x: Array,
-    weights: Array,
+    x: Values,
+    weights: Floats,
     start: int,
     stop: int,
     levels: Levels,
     tiles: Tiles,
-    trials: tuple[Array, int, bool],
-    scales: Array,
-    offsets: Array,
+    trials: tuple[Floats, int, bool],
+    scales: Floats,
+    offsets: Floats,
 ) -> None:
     placements, polishes, signed = trials
     for first in range(start, stop, LANES):
         count = min(stop - first, LANES)
-        turn(x, first, count, levels.size, tiles.values)
+        load_tile(x, first, count, levels.size, tiles.values)
         if len(weights):
-            turn(weights, first, count, levels.size, tiles.weights)
+            load_tile(weights, first, count, levels.size, tiles.weights)
         mass = floats(0)
         for index in range(0, len(tiles.weights), LANES):
             mass = mass + load(tiles.weights, index, LANES)
@@ -175,23 +175,23 @@ def _moved(multiples: Multiples, first: int, count: int, move: float) -> tuple[V
 
 @kernel
 def choose(
-    x: Array,
-    weights: Array,
+    x: Values,
+    weights: Floats,
     start: int,
     stop: int,
     levels: Levels,
     tiles: Tiles,
     scale: Multiples,
     offset: Multiples,
-    moves: Array,
-    results: tuple[Array, Array, Array],
+    moves: Floats,
+    results: tuple[Floats, Floats, Floats],
 ) -> None:
     lowest, highest, table, midpoints = levels[1:5]
     for first in range(start, stop, LANES):
         count = min(stop - first, LANES)
-        turn(x, first, count, levels.size, tiles.values)
+        load_tile(x, first, count, levels.size, tiles.values)
         if len(weights):
-            turn(weights, first, count, levels.size, tiles.weights)
+            load_tile(weights, first, count, levels.size, tiles.weights)
         best_scale = best_offset = least = floats(math.inf)
         for move in range(len(moves)):
             scale_counts, step = _moved(scale, first, count, moves[move, 0])
@@ -200,8 +200,8 @@ def choose(
             for index in range(0, len(tiles.values), LANES):
                 values = load(tiles.values, index, LANES)
                 level = _nearest((values - origin) * inverse, lowest, highest, table, midpoints)
-                miss = values - (level * step + origin)
-                error = error + load(tiles.weights, index, LANES) * miss * miss
+                residual = values - (level * step + origin)
+                error = error + load(tiles.weights, index, LANES) * residual * residual
             better = error < least
             best_scale = select(better, scale_counts, best_scale)
             best_offset = select(better, offset_counts, best_offset)
@@ -213,16 +213,16 @@ def choose(
 
 @kernel
 def encode(
-    x: Array,
+    x: Values,
     start: int,
     stop: int,
     levels: Levels,
     bits: int,
-    params: tuple[Array, Array],
-    codes: Array,
-    data: Array,
+    params: tuple[Floats, Floats],
+    codes: Bytes,
+    data: Bytes,
 ) -> None:
-    """Here the lanes are values. ``codes`` is scratch for LANES blocks."""
+    """Write the nearest codes, packed. Lanes hold values; ``codes`` is scratch for LANES blocks."""
     size, (scales, offsets) = levels.size, params
     for first in range(start, stop, LANES):
         count = min(stop - first, LANES)

@@ -1,27 +1,28 @@
-"""The definition's steps on NumPy arrays, under the same names: allocation and threading."""
+"""NumPy versions of the reference steps, which allocate outputs and run kernels on threads."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from anyquant.extend import Array, packed_size
+from anyquant.extend import packed_size
 from anyquant_backends.toolkit import LANES, ThreadedKernels, readable
 from anyquant_plugins.precisions.ggml.cpu import fitting, spanning
+from anyquant_plugins.precisions.ggml.cpu.array_types import Bytes, Floats, Values
 from anyquant_plugins.precisions.ggml.cpu.fitting import Levels, Tiles
 from anyquant_plugins.precisions.ggml.fitting import Multiples, Pairs, Trials
 from anyquant_plugins.precisions.ggml.schemes import Grid
 
 _spread = ThreadedKernels().spread
-_EVEN = readable(np.empty(0, np.float32))
+_NO_WEIGHTS = readable(np.empty(0, np.float32))
 
 
-def all_finite(x: Array) -> bool:
+def all_finite(x: Values) -> bool:
     flat = readable(x)
     return all(_spread(lambda start, stop: spanning.all_finite(flat, start, stop), x.size, LANES))
 
 
-def span(x: Array, grid: Grid) -> tuple[Array, ...] | None:
-    """None where the definition has an error to raise, or values are not finite."""
+def span(x: Values, grid: Grid) -> tuple[Bytes, ...] | None:
+    """Return None on NaN, infinity or a scale beyond fp16, which the reference then handles."""
     flat, count = readable(x), x.size // grid.size
     data = np.empty(packed_size(x.size, grid.bits), np.uint8)
     halves = np.empty(count, np.uint16), np.empty(count * grid.has_offset, np.uint16)
@@ -37,7 +38,7 @@ def span(x: Array, grid: Grid) -> tuple[Array, ...] | None:
     return data, *(part.view(np.uint8) for part in halves if part.size)
 
 
-def fit(x: Array, weights: Array | None, grid: Grid, trials: Trials) -> tuple[Array, Array]:
+def fit(x: Values, weights: Floats | None, grid: Grid, trials: Trials) -> tuple[Floats, Floats]:
     scales, offsets = (np.empty(x.size // grid.size, np.float32) for _ in range(2))
     plan = np.array(trials.placements, np.float32), trials.polishes, trials.signed
     _over_tiles(fitting.fit, x, weights, grid, len(trials.placements), plan, scales, offsets)
@@ -45,8 +46,8 @@ def fit(x: Array, weights: Array | None, grid: Grid, trials: Trials) -> tuple[Ar
 
 
 def choose(
-    x: Array, weights: Array | None, grid: Grid, scale: Multiples, offset: Multiples, moves: Pairs
-) -> tuple[Array, ...]:
+    x: Values, weights: Floats | None, grid: Grid, scale: Multiples, offset: Multiples, moves: Pairs
+) -> tuple[Floats, ...]:
     results = tuple(np.empty(x.size // grid.size, np.float32) for _ in range(3))
     parts = (
         Multiples(readable(counts), readable(units), float(least), float(most))
@@ -57,7 +58,7 @@ def choose(
     return results
 
 
-def encode(x: Array, grid: Grid, scale: Array, offset: Array) -> Array:
+def encode(x: Values, grid: Grid, scale: Floats, offset: Floats) -> Bytes:
     flat, levels, params = readable(x), _levels(grid), (readable(scale), readable(offset))
     data = np.empty(packed_size(x.size, grid.bits), np.uint8)
 
@@ -71,14 +72,14 @@ def encode(x: Array, grid: Grid, scale: Array, offset: Array) -> Array:
 
 def _over_tiles(
     kernel: Callable[..., None],
-    x: Array,
-    weights: Array | None,
+    x: Values,
+    weights: Floats | None,
     grid: Grid,
     passes: int,
     *arguments: object,
 ) -> None:
     flat, levels = readable(x), _levels(grid)
-    weights = _EVEN if weights is None else readable(weights)
+    weights = _NO_WEIGHTS if weights is None else readable(weights)
 
     def task(start: int, stop: int) -> None:
         tiles = Tiles(*(np.ones(LANES * grid.size, np.float32) for _ in Tiles._fields))

@@ -1,8 +1,8 @@
-"""The kernel for GGUF's own rule: one pass over memory, a few cached blocks at a time."""
+"""The kernel for GGUF's reference encoding. It reads memory once, a few blocks at a time."""
 
 import numpy as np
+from numpy.typing import NDArray
 
-from anyquant.extend import Array
 from anyquant_backends.toolkit import (
     LANES,
     Vector,
@@ -28,6 +28,7 @@ from anyquant_backends.toolkit import (
     store_ints,
     to_int,
 )
+from anyquant_plugins.precisions.ggml.cpu.array_types import Bytes, Floats, Values
 from anyquant_plugins.precisions.ggml.fitting import NOT_INVERTIBLE
 from anyquant_plugins.precisions.ggml.spanning import ALMOST_HALF
 
@@ -41,7 +42,7 @@ _LARGEST_HALF = int(np.float32(65504).view(np.int32))
 
 
 @kernel
-def all_finite(x: Array, start: int, stop: int) -> bool:
+def all_finite(x: Values, start: int, stop: int) -> bool:
     largest = ints(0)
     for index in range(start, stop, LANES):
         largest = maximum(largest, bits_of(load(x, index, stop - index)) & _MAGNITUDE)
@@ -50,23 +51,28 @@ def all_finite(x: Array, start: int, stop: int) -> bool:
 
 @helper
 def _ordered(bits: Vector) -> Vector:
-    """Float bits as integers in the floats' order, and back."""
+    """Map float bits to integers that sort as the floats do. The map is its own inverse."""
     return select(bits < 0, bits ^ _MAGNITUDE, bits)
 
 
 @helper
 def _half_bits(values: Vector) -> Vector:
-    """To nearest even. Not every CPU converts to fp16 itself."""
+    """Return fp16 bits, rounded to nearest even. Not every CPU has an instruction for this."""
     size = absolute(values)
     bits = bits_of(size)
     normal = (bits + ((bits >> 13) & 1) + (0xFFF - (112 << 23))) >> 13
-    subnormal = bits_of(size + 0.5) - 0x3F000000  # the last place of 0.5 is fp16's smallest step
+    subnormal = bits_of(size + 0.5) - 0x3F000000  # One ulp of 0.5 is fp16's smallest step.
     return select(size < 2.0**-14, subnormal, normal) | ((bits_of(values) >> 16) & 0x8000)
 
 
 @helper
-def _find_ends(x: Array, first: int, count: int, has_offset: bool, bits: int, ends: Array) -> None:
-    """Per block, the bits of what the scale comes from and, LANES later, of the minimum."""
+def _find_ends(
+    x: Values, first: int, count: int, has_offset: bool, bits: int, ends: NDArray[np.int32]
+) -> None:
+    """Store the bits of each block's extreme value in ``ends[block]``.
+
+    With an offset, that is the maximum, and the minimum goes to ``ends[block + LANES]``.
+    """
     for block in range(count):
         index, slot = first + block * BLOCK, np.uint64(block)
         a, b = bits_of(load(x, index, LANES)), bits_of(load(x, index + LANES, LANES))
@@ -85,15 +91,15 @@ def _find_ends(x: Array, first: int, count: int, has_offset: bool, bits: int, en
 
 @kernel
 def span(
-    x: Array,
+    x: Values,
     start: int,
     stop: int,
     bits: int,
     has_offset: bool,
-    outputs: tuple[Array, Array, Array],
-    scratch: tuple[Array, Array, Array],
+    outputs: tuple[Bytes, NDArray[np.uint16], NDArray[np.uint16]],
+    scratch: tuple[NDArray[np.int32], Floats, Bytes],
 ) -> bool:
-    """False, with the outputs unfinished, at a value that is not finite or a scale beyond fp16."""
+    """Encode the blocks. Return False early on NaN, infinity or a scale beyond fp16."""
     (data, scales, offsets), (ends, factors, codes) = outputs, scratch
     lowest = 0 if has_offset else -(1 << (bits - 1))
     highest = lowest + (1 << bits) - 1
