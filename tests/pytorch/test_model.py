@@ -285,3 +285,23 @@ def test_another_backend_serves_rounding_but_not_calibration():
             aq.quantize_model(model, "int8-row", calibration=[x])
         aq.quantize_model(model, "int8-row", activations="int8-row")
         assert torch.equal(model(x), expected)
+
+
+def test_sensitivity_is_measured_for_a_layer_that_is_called_by_keyword():
+    class ByKeyword(nn.Sequential):
+        def forward(self, x):
+            return self[2](input=self[1](self[0](input=x)))
+
+    model, x = mlp(), torch.randn(64, 32)
+    twin = ByKeyword(*copy.deepcopy(model))
+    for each in (model, twin):
+        aq.quantize_model(each, "int4-g32", calibration=[x], bits=5.5)
+    assert torch.equal(twin(x), model(x))
+
+
+def test_a_module_that_only_holds_a_config_is_not_exported(tmp_path):
+    model = mlp()
+    model.config = pytest.importorskip("transformers").LlamaConfig()
+    with pytest.raises(aq.CheckpointError, match="Sequential has a config, but is not a transf"):
+        aq.export_model(aq.quantize_model(model, "int4-g32"), tmp_path / "out")
+    assert not list(tmp_path.iterdir())

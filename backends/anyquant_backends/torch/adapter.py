@@ -171,6 +171,11 @@ class TorchAdapter(ModelAdapter):
         return state
 
     def write_config(self, folder: Path) -> None:
+        if not hasattr(self._model, "dtype"):
+            raise aq.CheckpointError(
+                f"{type(self._model).__name__} has a config, but is not a transformers model; "
+                "export the transformers model inside it, or use aq.save_model"
+            )
         config: Any = copy.deepcopy(self._model.config)
         config.architectures, config.dtype = [type(self._model).__name__], self._model.dtype
         config.save_pretrained(folder)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
@@ -64,7 +64,7 @@ class TorchBackend(Backend):
 
         return TorchAdapter(model) if isinstance(model, torch.nn.Module) else None
 
-    def to_host(self, x: Tensor) -> NDArray[Any]:
+    def to_host(self, x: Tensor) -> np.ndarray:
         return to_numpy(self.prepare(x).cpu())
 
 

@@ -90,7 +90,11 @@ def _backward(
             channels = channel_axis(layers[name])
             note(name, x, gradient.movedim(channels, -1).reshape(-1, gradient.shape[channels]))
 
-        return lambda x, *rest: _Tap.apply(forward(x, *rest), x.detach(), anchor, noted)
+        def run(*arguments: Any, **keywords: Any) -> Tensor:
+            x = Call(arguments, keywords).first
+            return _Tap.apply(forward(*arguments, **keywords), x.detach(), anchor, noted)
+
+        return run
 
     # Gradient checkpointing keeps only one block's weights and activations in memory at a time.
     again = replacing(blocks, lambda _, forward: partial(checkpoint, forward, use_reentrant=False))

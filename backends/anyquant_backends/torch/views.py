@@ -1,11 +1,8 @@
 """Converts between Torch tensors and NumPy arrays that share the same CPU memory."""
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from anyquant.extend import dtype_name
 
@@ -17,19 +14,19 @@ _CARRIERS = {
 }
 
 
-def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+def numpy_dtype(dtype: torch.dtype) -> np.dtype:
     name = dtype_name(dtype)
     return np.dtype(getattr(ml_dtypes, name) if name in _CARRIERS else name)
 
 
-def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     carrier = _CARRIERS.get(dtype_name(tensor.dtype))
     if carrier is None:
         return tensor.numpy()
     return tensor.view(getattr(torch, carrier.name)).numpy().view(numpy_dtype(tensor.dtype))
 
 
-def from_numpy(array: NDArray[Any] | np.generic) -> torch.Tensor:
+def from_numpy(array: np.ndarray | np.generic) -> torch.Tensor:
     """Return a view, or a copy if Torch cannot view the array, as when it is read-only."""
     array, name = np.asarray(array), dtype_name(array.dtype)
     strides_fit = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
