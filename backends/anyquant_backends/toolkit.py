@@ -1,8 +1,9 @@
-"""The public names for writing Numba kernels in a plugin. Importing this loads Numba.
+"""The public names for writing Numba kernels in a plugin. Importing this module imports Numba.
 
-A ``kernel`` is called from Python and cached on disk; a ``helper`` is inlined into kernels. Vectors
-have ``LANES`` lanes of float32 or int32, and the usual operators. ``readable`` gives an array in a
-form that ``load`` reads, and ``ThreadedKernels.spread`` runs a kernel on several threads.
+A ``kernel`` is called from Python and cached on disk, and a ``helper`` is inlined into kernels. A
+``Vector`` has ``LANES`` SIMD lanes of float32 or int32, and supports the usual operators.
+``readable`` prepares an array for ``load``, and ``ThreadedKernels.spread`` runs a kernel on several
+threads.
 """
 
 from anyquant_backends.kernels.cpu.compiling import kernel

@@ -1,4 +1,4 @@
-"""The CuPy backend's registration; CuPy loads when first used."""
+"""Registers the CuPy backend and its kernels. CuPy is imported when they are first used."""
 
 from anyquant import hookimpl
 from anyquant.extend import Register

@@ -1,4 +1,4 @@
-"""CuPy arrays: their dtypes and devices, and moving data to and from them."""
+"""The backend for CuPy arrays: their dtypes and devices, and moving data to and from them."""
 
 import re
 from collections.abc import Iterator
@@ -9,10 +9,10 @@ import ml_dtypes
 import numpy as np
 
 from anyquant import BackendError, DTypeError
-from anyquant.extend import Array, Backend, DType, backend_of, dtype_name, is_out_of_memory
+from anyquant.extend import Array, Backend, backend_of, dtype_name, is_out_of_memory
 from anyquant_backends.cupy.library import DEVICE_COUNT, cupy
 
-_DLPACK_CUDA = (2, 13)  # device memory, and managed memory
+_DLPACK_CUDA = (2, 13)  # DLPack's device types for CUDA memory and CUDA managed memory.
 
 
 class CupyBackend(Backend):
@@ -24,11 +24,11 @@ class CupyBackend(Backend):
 
     @contextmanager
     def working_on(self, x: Array) -> Iterator[Array]:
-        """CuPy allocates and computes on the current device, wherever its operands are."""
+        """Make the device of ``x`` current, because CuPy allocates and computes on that one."""
         with x.device:
             yield x
 
-    def dtype(self, name: str, like: Array = None) -> DType:
+    def dtype(self, name: str, like: Array = None) -> np.dtype:
         if name == "bfloat16" and int(cupy.__version__.partition(".")[0]) < 14:
             raise DTypeError(
                 f"CuPy {cupy.__version__} has no bfloat16; upgrade to CuPy 14, or use float32"
@@ -41,7 +41,7 @@ class CupyBackend(Backend):
             return x
         owner = backend_of(x)
         if dtype_name(x.dtype) == "bfloat16":
-            self.dtype("bfloat16")  # raises if this CuPy has no bfloat16
+            self.dtype("bfloat16")  # This raises if this version of CuPy has no bfloat16.
         try:
             if not self.owns(x):
                 x = self._imported(owner.prepare(x), owner)
@@ -54,17 +54,18 @@ class CupyBackend(Backend):
                 raise
             raise BackendError(f"cannot move a {type(x).__name__} to CuPy: {error}") from error
 
-    def to_host(self, x: Array) -> Array:
-        return x.get()
+    def to_host(self, x: Array) -> np.ndarray:
+        host: np.ndarray = x.get()
+        return host
 
     def _imported(self, x: Array, owner: Backend) -> Array:
-        """A CuPy view of another library's GPU array, or a NumPy array if it is on the host."""
+        """Return a CuPy view of another library's GPU array, or a NumPy array for host data."""
         if getattr(x, "requires_grad", False):
             x = x.detach()
         kind, index = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (None, 0)
         if kind not in _DLPACK_CUDA:
             return np.asarray(owner.to_host(x))
-        with cupy.cuda.Device(index):  # DLPack makes this device's current stream wait for it
+        with cupy.cuda.Device(index):  # DLPack makes this device's current stream wait for ``x``.
             return cupy.from_dlpack(x)
 
     def _index(self, device: Any) -> int:

@@ -1,4 +1,4 @@
-"""The NumPy backend's registration; NumPy and Numba load when first used."""
+"""Registers the NumPy backend and its kernels. NumPy and Numba are imported when first used."""
 
 from anyquant import hookimpl
 from anyquant.extend import Register

@@ -1,4 +1,4 @@
-"""NumPy arrays, with ml_dtypes for the dtypes that NumPy lacks."""
+"""The backend for NumPy arrays. It uses ml_dtypes for the dtypes that NumPy lacks."""
 
 import sys
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from anyquant import BackendError, DTypeError
-from anyquant.extend import Array, DType, HostBackend, Shape, backend_of, is_out_of_memory
+from anyquant.extend import Array, HostBackend, Shape, backend_of, is_out_of_memory
 
 
 class NumpyBackend(HostBackend):
@@ -16,17 +16,17 @@ class NumpyBackend(HostBackend):
     def devices(self) -> list[str]:
         return ["cpu"]
 
-    def prepare(self, x: Array) -> Array:
+    def prepare(self, x: np.ndarray) -> np.ndarray:
         if type(x) is not np.ndarray:
             if hasattr(x, "mask"):
                 raise DTypeError("a masked array's mask would be ignored; pass x.filled(0)")
             x = np.asarray(x)
         return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
 
-    def dtype(self, name: str, like: Array = None) -> DType:
+    def dtype(self, name: str, like: Array = None) -> np.dtype:
         if hasattr(np, name):
             return np.dtype(name)
-        import ml_dtypes  # which can take most of a second
+        import ml_dtypes  # It is imported late, because that can take most of a second.
 
         return np.dtype(getattr(ml_dtypes, name, name))
 
@@ -42,11 +42,11 @@ class NumpyBackend(HostBackend):
                 raise
             raise BackendError(f"cannot move a {type(x).__name__} to NumPy: {error}") from error
 
-    def from_buffer(self, buffer: bytearray, dtype: str, shape: Shape) -> Array:
+    def from_buffer(self, buffer: bytearray, dtype: str, shape: Shape) -> np.ndarray:
         array = np.frombuffer(buffer, self.dtype(dtype)).reshape(shape)
         return array if sys.byteorder == "little" else array.byteswap()
 
-    def to_buffer(self, x: Array) -> memoryview:
+    def to_buffer(self, x: np.ndarray) -> memoryview:
         flat = np.ascontiguousarray(self.prepare(x)).reshape(-1)
         return (flat if sys.byteorder == "little" else flat.byteswap()).view(np.uint8).data
 

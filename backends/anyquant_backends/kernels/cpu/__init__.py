@@ -1,1 +1,1 @@
-"""Numba kernels over NumPy views of CPU memory."""
+"""Numba kernels that work on NumPy views of CPU memory."""

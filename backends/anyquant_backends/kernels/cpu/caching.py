@@ -1,4 +1,4 @@
-"""The cache of compiled kernels on disk. It only saves time, so no state of it is an error."""
+"""The disk cache of compiled kernels. A missing or damaged entry is simply compiled again."""
 
 import glob
 import hashlib
@@ -19,7 +19,7 @@ _first_warning = threading.Lock()  # The first warning takes this lock and never
 
 
 def cache_for(function: Callable[..., Any]) -> Any:
-    """The object that takes the place of Numba's own cache in the function's dispatcher."""
+    """Return the object that replaces Numba's own cache in the function's dispatcher."""
     try:
         return _KernelCache(function)
     except (RuntimeError, OSError):
@@ -71,7 +71,7 @@ class _CheckedFiles(IndexDataCacheFile):  # type: ignore[misc]
 
     def save(self, key: Any, data: Any) -> None:
         path, payload = str(self._path(key)), self._dump((key, data))
-        with self._open_for_write(path) as file:  # This writes a draft and then renames it.
+        with self._open_for_write(path) as file:  # This writes a temporary file and renames it.
             file.write(self._checksum(payload) + payload)
         _cache_log("[cache] data saved to %r", path)
 
@@ -84,7 +84,7 @@ class _CheckedFiles(IndexDataCacheFile):  # type: ignore[misc]
         return self._folder / f"{self._stem}.{digest}.nbc"
 
     def _checksum(self, payload: bytes) -> bytes:
-        """A file from another version of Numba or of the kernel's source fails this too."""
+        """Hash the payload with the versions of Numba and the source, so a stale file fails too."""
         origin = repr((numba.__version__, self._source_stamp)).encode()
         return hashlib.sha256(origin + payload).digest()
 

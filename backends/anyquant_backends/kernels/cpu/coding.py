@@ -1,4 +1,4 @@
-"""Kernels that turn values into codes and back, given the params."""
+"""Kernels that encode values and decode codes, under given params."""
 
 import math
 from typing import Any, NamedTuple
@@ -38,16 +38,16 @@ CHUNK = 4096
 @record
 class BlockParams(NamedTuple):
     scale: Array
-    zero_point: Array  # empty if there is none
+    zero_point: Array  # This is empty if the scheme has no zero point.
 
 
 class OffsetParams(BlockParams):
-    """With offsets in the place of the zero points."""
+    """Params whose ``zero_point`` field holds offsets instead."""
 
 
 @record
 class Codes(NamedTuple):
-    """A packed stream, as uint16 for 16-bit codes, and a thread's scratch of the same dtype."""
+    """Packed codes (uint16 if they have 16 bits), and one thread's scratch buffer of that dtype."""
 
     data: Array
     scratch: Array
@@ -56,13 +56,15 @@ class Codes(NamedTuple):
 
 @record
 class Values(NamedTuple):
+    """An output of decoded values, which are clamped to the magnitude ``largest``."""
+
     array: Array
     largest: np.float32
 
 
 @helper
 def params_at(params: BlockParams, block: int, count: int, striped: bool) -> tuple[Vector, Vector]:
-    """One block's scale and zero point in every lane or, if striped, those of ``count`` blocks."""
+    """Return one block's scale and zero point in every lane or, if striped, ``count`` blocks'."""
     shifted = len(params.zero_point) > 0
     if striped:
         zero = load(params.zero_point, block, count) if shifted else floats(-0.0)
@@ -71,24 +73,24 @@ def params_at(params: BlockParams, block: int, count: int, striped: bool) -> tup
     return floats(params.scale[index]), floats(params.zero_point[index] if shifted else -0.0)
 
 
-def _codes_window(sink: Codes, start: int) -> tuple[Array, int]:
+def _codes_window(sink: Codes, start: int) -> tuple[np.ndarray, int]:
     return (sink.scratch, start) if sink.bits < 8 else (sink.data, 0)
 
 
-def _values_window(sink: Values, start: int) -> tuple[Array, int]:
+def _values_window(sink: Values, start: int) -> tuple[np.ndarray, int]:
     return sink.array, 0
 
 
-# The array that a chunk is written to, and the position that its first element stands for.
+# Returns the array that holds a chunk, and the position in the tensor of its first element.
 _window = by_record(Codes=_codes_window, Values=_values_window)
 
 
-def _put_codes(sink: Codes, out: Array, slot: int, count: int, cast: Any) -> None:
+def _put_codes(sink: Codes, out: np.ndarray, slot: int, count: int, cast: Any) -> None:
     mode, element, values, pair, index = cast
     store_ints(out, slot, count, code_for(mode, element, values, pair[0], pair[1], index))
 
 
-def _put_values(sink: Values, out: Array, slot: int, count: int, cast: Any) -> None:
+def _put_values(sink: Values, out: np.ndarray, slot: int, count: int, cast: Any) -> None:
     mode, element, values, pair, index = cast
     store(out, slot, count, value_for(mode, element, values, pair, index, sink.largest))
 
@@ -110,7 +112,7 @@ _flush = by_record(Codes=_flush_codes, Values=_flush_values)
 
 @helper
 def encode_span(
-    x: Array,
+    x: np.ndarray,
     start: int,
     stop: int,
     layout: Layout,
@@ -121,7 +123,7 @@ def encode_span(
     watcher: Any,
     lookahead: int,
 ) -> State:
-    """Encode ``x[start:stop]``, ``start`` being a multiple of 8, with ``watcher`` looking on."""
+    """Encode ``x[start:stop]``, showing each vector to ``watcher``. 8 must divide ``start``."""
     state, striped = blank(), is_striped(layout)
     for chunk in range(start, stop, CHUNK):
         chunk_stop = min(chunk + CHUNK, stop)
@@ -130,7 +132,7 @@ def encode_span(
         while index < chunk_stop:
             end, first = min(run.stop, chunk_stop), run.block - index
             pair = params_at(params, run.block, 1, False)
-            # Whole vectors have a loop of their own, free of masks.
+            # Whole vectors have their own loop, which needs no masks.
             while index + LANES <= end:
                 if striped:
                     pair = params_at(params, first + index, LANES, True)
@@ -157,7 +159,7 @@ def encode_span(
 
 @kernel
 def encode(
-    x: Array,
+    x: np.ndarray,
     start: int,
     stop: int,
     layout: Layout,
@@ -166,7 +168,7 @@ def encode(
     params: BlockParams,
     sink: Codes | Values,
 ) -> bool:
-    """Encode ``x[start:stop]``, and say whether all of it was finite."""
+    """Encode ``x[start:stop]``, and return whether all of it was finite."""
     state = encode_span(x, start, stop, layout, element, mode, params, sink, Peak(True), 0)
     return bool(largest_lane(state[0]) < INFINITY)
 

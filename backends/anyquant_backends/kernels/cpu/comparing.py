@@ -1,6 +1,7 @@
-"""The sums behind ``aq.error``."""
+"""The kernel that computes the sums from which ``aq.error`` derives its metrics."""
 
-from anyquant.extend import Array
+import numpy as np
+
 from anyquant_backends.kernels.cpu.compiling import kernel
 from anyquant_backends.kernels.cpu.memory import load
 from anyquant_backends.kernels.cpu.vectors import (
@@ -16,12 +17,12 @@ from anyquant_backends.kernels.cpu.vectors import (
     maximum,
 )
 
-_SPAN = 2048  # float32 sums are taken over this many values, then added up
+_SPAN = 2048  # This many values are summed in float32 before they join the float64 totals.
 
 
 @kernel
-def add_sums(x: Array, y: Array, start: int, stop: int, totals: Array) -> None:
-    """``totals`` has the fields of ``Sums``, and then the largest magnitude in ``x``."""
+def add_sums(x: np.ndarray, y: np.ndarray, start: int, stop: int, totals: np.ndarray) -> None:
+    """Accumulate into ``totals`` the fields of ``Sums``, and then the amax of ``x``."""
     largest = peak = ints(0)
     for span in range(start, stop, _SPAN):
         signal = noise = overlap = distance = floats(0)

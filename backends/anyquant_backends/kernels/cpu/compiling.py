@@ -1,4 +1,4 @@
-"""How kernels are compiled."""
+"""The decorators that compile kernels with Numba, and that declare their argument records."""
 
 import hashlib
 import logging
@@ -22,9 +22,10 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 def record(kind: type[Record]) -> type[Record]:
-    """A NamedTuple that Python passes to kernels. Its arrays are flat, contiguous and writable.
+    """Declare a NamedTuple that Python passes to kernels, and cache its Numba type.
 
-    Numba works out a tuple's type anew on every call, which takes longer than a small kernel.
+    Numba would infer the type on every call, which takes longer than a small kernel runs. Array
+    fields must be annotated as ``Array``, and hold flat, contiguous, writable arrays.
     """
     arrays = [i for i, hint in enumerate(kind.__annotations__.values()) if hint is Array]
     known: dict[Any, Any] = {}
@@ -42,8 +43,13 @@ def record(kind: type[Record]) -> type[Record]:
 
 
 def kernel(function: Function) -> Function:
-    """A function that Python calls: it releases the GIL, and is compiled once per machine."""
-    # Numba only notices edits to a kernel's own file, but names its cache after the kernel.
+    """Compile a function with Numba, as a kernel that Python calls.
+
+    The kernel releases the GIL and cannot allocate arrays. It is compiled on its first call, and
+    cached on disk until a Python file in its folder or among the bundled CPU kernels changes.
+    """
+    # Numba notices edits only to a kernel's own file, but it names its cache after the kernel.
+    # A hash of all the sources in that name therefore makes any edit invalidate the cache.
     function.__qualname__ += f"_{_fingerprint(Path(function.__code__.co_filename).parent)}"
     _kernels.add(function)
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
@@ -52,7 +58,7 @@ def kernel(function: Function) -> Function:
 
 
 def call_known(function: Any, kinds: Hashable, *arguments: Any) -> Any:
-    """Call a kernel without typing its arguments, whose types vary only with ``kinds``."""
+    """Call a kernel without Numba's type inference. ``kinds`` must decide the argument types."""
     if (entry := _entries.get((function, kinds))) is None:
         entry = _entries[function, kinds] = function.compile(tuple(map(numba.typeof, arguments)))
     return entry(*arguments)
@@ -62,6 +68,8 @@ _entries: dict[Hashable, Callable[..., Any]] = {}
 
 
 class _Announcer(event.Listener):  # type: ignore[misc]
+    """Logs a kernel's name when Numba starts to compile it."""
+
     def on_start(self, started: Any) -> None:
         dispatcher = started.data["dispatcher"]
         if dispatcher.py_func in _kernels:
@@ -83,5 +91,5 @@ def _fingerprint(folder: Path) -> str:
 
 
 def has_feature(name: str) -> bool:
-    """Whether the processor that kernels are compiled for has this x86 extension."""
+    """Return whether the processor that kernels are compiled for has this x86 extension."""
     return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")

@@ -1,4 +1,4 @@
-"""Kernels for histograms, and for the counts that delayed scaling keeps."""
+"""Kernels for histograms, and for the overflow and underflow counts of delayed scaling."""
 
 from typing import NamedTuple
 
@@ -27,24 +27,30 @@ _U64 = np.uint64
 
 @record
 class Dense(NamedTuple):
-    """A bin is the leading bits of a value. Octave 0 is spread over its bins, and 255 counted."""
+    """Histogram bins that are indexed by a float32's sign, exponent and leading mantissa bits.
+
+    Zeros and subnormals are spread over the bins of exponent 0, and NaN and infinity land in those
+    of exponent 255. The caller corrects both.
+    """
 
     mantissa_bits: int
 
 
 @record
 class Slotted(NamedTuple):
+    """Histogram bins where ``slots`` maps each float32 exponent to one of ``depth`` rows."""
+
     mantissa_bits: int
     depth: int
     slots: Array
-    stride: int  # between the slots of neighbouring blocks
+    stride: int  # The distance between the slots of neighbouring blocks.
 
 
-def _count_dense(bins: Dense, totals: Array, block: int, key: np.uint64) -> None:
+def _count_dense(bins: Dense, totals: np.ndarray, block: int, key: np.uint64) -> None:
     totals[_U64(block << (9 + bins.mantissa_bits)) + key] += 1
 
 
-def _count_slotted(bins: Slotted, totals: Array, block: int, key: np.uint64) -> None:
+def _count_slotted(bins: Slotted, totals: np.ndarray, block: int, key: np.uint64) -> None:
     bits = _U64(bins.mantissa_bits)
     octave = key >> bits & _U64(255)
     if octave != 255:
@@ -59,7 +65,7 @@ _count = by_record(Dense=_count_dense, Slotted=_count_slotted)
 
 @helper
 def _keys(values: Vector, mantissa_bits: int) -> Vector:
-    # Runs of zeros would each wait for the last one's count, so they take a bin per lane.
+    # Consecutive zeros would stall on one counter, so each lane counts them in its own bin.
     spread = counting_from(0) & ((1 << mantissa_bits) - 1)
     bits = bits_of(values)
     return select((bits & INFINITY) == 0, spread, bits >> (23 - mantissa_bits))
@@ -67,16 +73,19 @@ def _keys(values: Vector, mantissa_bits: int) -> Vector:
 
 @kernel
 def count_bins(
-    x: Array,
+    x: np.ndarray,
     start: int,
     stop: int,
     layout: Layout,
     bins: Dense | Slotted,
-    totals: Array,
+    totals: np.ndarray,
     reach: Reach,
-    keys: Array,
+    keys: np.ndarray,
 ) -> None:
-    """Also widens ``reach``. ``keys`` is uint32 scratch for ``BATCH`` values."""
+    """Add ``x[start:stop]`` to the histograms in ``totals``, and widen ``reach`` by it.
+
+    ``keys`` is a uint32 scratch buffer for ``BATCH`` values.
+    """
     position, run, striped = start, run_at(layout, start), is_striped(layout)
     step, state = int(striped), blank()
     while position < stop:
@@ -91,7 +100,7 @@ def count_bins(
                 values = load(x, first + offset, count - offset)
                 store_ints(keys, offset, LANES, _keys(values, bins.mantissa_bits))
             whole = count & -4
-            for offset in range(0, whole, 4):  # keys first, so that no load waits for a store
+            for offset in range(0, whole, 4):  # Load the keys first, so none waits for a store.
                 at, here = _U64(offset), block + offset * step
                 a, b, c, d = keys[at], keys[at + _U64(1)], keys[at + _U64(2)], keys[at + _U64(3)]
                 _count(bins, totals, here, _U64(a))
@@ -108,7 +117,7 @@ def count_bins(
 
 @kernel
 def encode_counted(
-    x: Array,
+    x: np.ndarray,
     start: int,
     stop: int,
     layout: Layout,

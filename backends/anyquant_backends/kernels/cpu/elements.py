@@ -1,4 +1,4 @@
-"""For each family of formats: rounding to its levels, and levels to codes and back."""
+"""Rounds to the levels of each family of formats, and converts between levels and codes."""
 
 import math
 from typing import Any
@@ -44,7 +44,7 @@ _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = HASH_MULTIPLIERS
 
 @helper
 def clamp(values: Vector, lowest: Any, highest: Any) -> Vector:
-    """NaN stays NaN."""
+    """Clamp each lane to a range. NaN stays NaN."""
     return minimum(highest, maximum(lowest, values))
 
 
@@ -90,7 +90,7 @@ def _magnitude_stochastic(
     return select(power < math.inf, absolute(steps) / element.steps * power, absolute(x))
 
 
-# A float's magnitude, rounded as if its exponent had no upper limit. NaN stays NaN.
+# Rounds a magnitude to a float format as if its exponent had no upper limit. NaN stays NaN.
 _magnitude = by_record(Nearest=_magnitude_nearest, Stochastic=_magnitude_stochastic)
 
 
@@ -116,14 +116,13 @@ def _round_float(
 def _round_table(
     element: Table, mode: Any, x: Vector, scale: Vector, zero: Vector, position: int
 ) -> Vector:
-    return select(x == x, x, 0) / scale + zero  # the search that follows does the rounding
+    return select(x == x, x, 0) / scale + zero  # The table search rounds it later.
 
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
-# to_level(element, mode, x, scale, zero, position): x / scale + zero, rounded to the format. A
-# float level may still be NaN or too large. Without a zero point, zero is -0.0, which changes
-# no sum.
+# to_level(element, mode, x, scale, zero, position) rounds x / scale + zero to the format. A float
+# level may still be NaN or too large. Without a zero point, zero is -0.0, which changes no sum.
 to_level = by_record(IntElement=_round_int, FloatElement=_round_float, Table=_round_table)
 
 
@@ -176,7 +175,7 @@ def _decode_table(element: Table, code: Vector) -> Vector:
     return entry_value(element, code)
 
 
-# A code's field, not yet sign-extended, to its level.
+# Returns the level of a code, given as a bit field that is not sign-extended.
 from_code = by_record(IntElement=_decode_int, FloatElement=_decode_float, Table=_decode_table)
 
 
@@ -196,7 +195,7 @@ def _settle_table(element: Table, level: Vector) -> Vector:
     return entry_value(element, nearest_entry(element, level))
 
 
-# from_code(to_code(level)), without the detour.
+# Returns from_code(to_code(level)), without computing the code where that is possible.
 settle = by_record(IntElement=_settle_int, FloatElement=_settle_float, Table=_settle_table)
 
 
@@ -212,7 +211,7 @@ def _nearest_int(element: IntElement, quotient: Vector, zero: Vector) -> Vector:
 
 @helper
 def _binade(element: FloatElement, magnitude: Vector) -> Vector:
-    """The bits of the power of two that starts each magnitude's binade."""
+    """Return the bits of the power of two that starts each magnitude's binade."""
     return maximum(bits_of(magnitude) & INFINITY, bits_of(floats(element.smallest_normal)))
 
 
@@ -227,7 +226,7 @@ def _nearest_table(element: Table, quotient: Vector, zero: Vector) -> Vector:
     return settle(element, quotient + zero) - (zero + 0.0)
 
 
-# The nearest level minus the zero point, for a quotient that is not NaN.
+# Returns the nearest level minus the zero point, for a quotient that is not NaN.
 nearest_steps = by_record(
     IntElement=_nearest_int, FloatElement=_nearest_float, Table=_nearest_table
 )
@@ -278,7 +277,7 @@ def _full_code(
     return to_code(element, to_level(element, mode, x, scale, zero, position))
 
 
-# Only the format's own bits of a code mean anything.
+# Returns the code of each value. The bits above the format's width are arbitrary.
 code_for = by_record(Plain=_plain_code, Nearest=_full_code, Stochastic=_full_code)
 
 
@@ -295,5 +294,5 @@ def _full_value(
     return to_value(level, pair[0], pair[1], largest)
 
 
-# What that code decodes to; ``pair`` is the scale and the zero point.
+# Returns the fake-quantized values. ``pair`` is the scale and the zero point.
 value_for = by_record(Plain=_plain_value, Nearest=_full_value, Stochastic=_full_value)

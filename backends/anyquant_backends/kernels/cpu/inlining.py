@@ -1,7 +1,7 @@
-"""Functions that only kernels call.
+"""The decorators for functions that only kernels call.
 
-Numba would optimize each of them and generate its machine code, only to inline it and do both
-again. Here they stay unoptimized LLVM code, which halves the time of a first call.
+Numba would optimize each such function and generate its machine code, and then do both again after
+inlining it. Here they stay as unoptimized LLVM IR, which halves the time of a first call.
 """
 
 from collections.abc import Callable
@@ -18,15 +18,15 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def helper(function: Function) -> Function:
-    """A function that kernels call with positional arguments, inlined into them."""
+    """Declare a function that is inlined into kernels. They must pass its arguments by position."""
     return _declare(function, lambda _: function)
 
 
 def by_record(**variants: Callable[..., Any]) -> Callable[..., Any]:
-    """A helper that is the variant named after its first argument's class, or else a base of it."""
+    """Return a helper that picks the variant named after its first argument's class or a base."""
 
     def dispatcher(*arguments: Any) -> Any:
-        raise TypeError("only a kernel can call this")
+        raise TypeError("this function can be called only from a compiled kernel")
 
     def variant(kinds: Any) -> Callable[..., Any]:
         names = (kind.__name__ for kind in kinds[0].instance_class.__mro__)
@@ -54,7 +54,7 @@ def _declare(name: Function, body_for: Callable[[Any], Callable[..., Any]]) -> F
 
 
 class _Unoptimized(codegen.JITCodeLibrary):  # type: ignore[misc]
-    """Should Numba rename these two steps, they are no longer skipped, and nothing else changes."""
+    """Skips two of Numba's steps. If Numba renames them, compiling only becomes slower."""
 
     def _optimize_final_module(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""A tiling as kernels walk it: runs of adjacent values, in memory order."""
+"""Describes a tiling in the form that kernels traverse: runs of adjacent values in memory order."""
 
 import math
 from functools import lru_cache
@@ -13,12 +13,12 @@ from anyquant_backends.kernels.cpu.inlining import by_record, helper
 class Layout(NamedTuple):
     """Rows of ``columns`` values, cut into runs of ``width`` that each share a block."""
 
-    rows: int  # per batch
+    rows: int  # The rows in one batch.
     columns: int
     height: int
     width: int
-    band_blocks: int  # blocks side by side
-    batch_blocks: int  # how far the block number moves per batch; 0 if batches share blocks
+    band_blocks: int  # The number of blocks across a row.
+    batch_blocks: int  # The number of blocks per batch, or 0 if batches share their blocks.
 
 
 class Striped(Layout):
@@ -33,20 +33,20 @@ def _always(layout: Layout) -> bool:
     return True
 
 
-# Known when compiling, so that inner loops do not ask.
+# This is decided at compile time, so inner loops do not branch on it.
 is_striped = by_record(Layout=_never, Striped=_always)
 
 
 class Run(NamedTuple):
     stop: int
     row_stop: int
-    block: int  # of the run's first value
+    block: int  # The block of the run's first value.
 
 
 @lru_cache(maxsize=1024)
 def layout_of(tiling: Tiling) -> Layout:
     (batches, rows, columns), (depth, height, width) = tiling.view, tiling.tile
-    if depth == height == 1 and columns % width == 0:  # whole blocks, one after another
+    if depth == height == 1 and columns % width == 0:  # The blocks are contiguous and full.
         rows, columns, batches = 1, batches * rows * columns, 1
     band_blocks = -(-columns // width)
     batch_blocks = -(-rows // height) * band_blocks if depth == 1 else 0
@@ -57,7 +57,7 @@ def layout_of(tiling: Tiling) -> Layout:
 
 @lru_cache(maxsize=1024)
 def period_of(tiling: Tiling) -> tuple[int, int]:
-    """The fewest adjacent values that always hold whole blocks, and how many blocks those are."""
+    """Return the length of the shortest span that always holds whole blocks, and their number."""
     (batches, rows, columns), (depth, height, width) = tiling.view, tiling.tile
     if depth > 1:
         return math.prod(tiling.view), tiling.count
@@ -70,7 +70,7 @@ def period_of(tiling: Tiling) -> tuple[int, int]:
 
 @helper
 def run_at(layout: Layout, position: int) -> Run:
-    """The rest of the run that ``position`` lies in."""
+    """Return the rest of the run that ``position`` lies in."""
     row, column = divmod(position, layout.columns)
     batch, row = divmod(row, layout.rows)
     block = batch * layout.batch_blocks + row // layout.height * layout.band_blocks

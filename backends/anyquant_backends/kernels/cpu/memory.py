@@ -1,7 +1,7 @@
-"""Vectors in and out of arrays. Only the first ``count`` lanes touch memory.
+"""Loads vectors from arrays and stores them. Only the first ``count`` lanes touch memory.
 
-Numba has no 16-bit floats, so an array's dtype tags what it holds: for values, uint16 is
-bfloat16 and int16 is float16.
+Numba has no 16-bit floats, so an integer dtype stands for each: in an array of values, uint16 means
+bfloat16 and int16 means float16.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from anyquant_backends.kernels.cpu.vectors import (
     call,
 )
 
-# Memory would idle during the arithmetic, so it is asked for values this far on.
+# Kernels prefetch this many values ahead, so that memory is not idle during the arithmetic.
 AHEAD = 1024
 
 _SHORTS = ir.VectorType(ir.IntType(16), LANES)
@@ -96,7 +96,7 @@ def _widen_values(builder: Any, stored: Any, dtype: Any) -> Any:
 
 
 def _narrow_values(builder: Any, values: Any, dtype: Any) -> Any:
-    if dtype == types.uint16:  # to nearest even; the NaNs that kernels make have no low bits
+    if dtype == types.uint16:  # Round to nearest even. The kernels' NaNs have no low bits to carry.
         bits = builder.bitcast(values, INTS.ir)
         odd = builder.and_(builder.lshr(bits, _constant(16)), _constant(1))
         bits = builder.add(builder.add(bits, _constant(0x7FFF)), odd)
@@ -115,21 +115,21 @@ def _narrow_codes(builder: Any, codes: Any, dtype: Any) -> Any:
 
 
 load = _loader(FLOATS, _widen_values)
-"""``load(array, index, count)``: so many values as float32, and zeros in the other lanes."""
+"""``load(array, index, count)`` reads up to ``count`` values as float32. Other lanes are zero."""
 store = _storer(FLOATS, _narrow_values)
-"""``store(array, index, count, vector)``: write so many float32 lanes, in the array's dtype."""
+"""``store(array, index, count, vector)`` writes up to ``count`` lanes, in the array's dtype."""
 load_ints = _loader(INTS, _widen_codes)
-"""As ``load``, from unsigned integers to int32 lanes."""
+"""``load_ints(array, index, count)`` reads up to ``count`` unsigned integers into int32 lanes."""
 store_ints = _storer(INTS, _narrow_codes)
-"""As ``store``, from int32 lanes, which are cut to the array's width."""
-# The same with two bytes of a uint8 array in each lane.
+"""``store_ints(array, index, count, vector)`` writes int32 lanes, truncated to the dtype."""
+# These two work like load_ints and store_ints, with two bytes of a uint8 array in each lane.
 load_pairs = _loader(INTS, _widen_codes, _SHORTS.element)
 store_pairs = _storer(INTS, lambda builder, pairs, _: builder.trunc(pairs, _SHORTS))
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start bringing an element into the cache. Any index is harmless."""
+    """``prefetch(array, index)`` starts loading an element into the cache. Any index is safe."""
 
     def lower(context: Any, builder: Any, _: Any, values: Any) -> None:
         pointer = builder.bitcast(address(context, builder, array, *values), cgutils.voidptr_t)
@@ -145,7 +145,7 @@ def _word_pointer(context: Any, builder: Any, array: Any, values: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def load_word(_: Any, array: Any, index: Any) -> Any:
-    """Eight bytes from any position of a uint8 array."""
+    """Load eight bytes as a uint64 from any position of a uint8 array."""
 
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
         return builder.load(_word_pointer(context, builder, array, values), align=1)

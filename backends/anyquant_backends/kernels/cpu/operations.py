@@ -1,4 +1,4 @@
-"""The core's operations on NumPy arrays: allocation, threading and the choice of kernel."""
+"""The core's operations on NumPy arrays. They allocate outputs, and run kernels on threads."""
 
 import dataclasses
 import math
@@ -53,24 +53,24 @@ from anyquant_backends.kernels.cpu.threaded import Totals
 from anyquant_backends.kernels.cpu.vectors import LANES
 from anyquant_backends.kernels.cpu.watchers import Reach
 
-# Blocks that span more values than this have left the cache before a second look.
+# Blocks that span more values than this leave the cache before they are read again.
 _LONGEST_FUSED = 2**20
 # The search does about this many times the work of a cast per value.
 _SEARCH_COST = 16
-# Its kernels do not saturate what they decode, so they keep well away from overflow.
+# The search kernels do not saturate decoded values, so larger inputs go to the reference.
 _LARGEST_SEARCHED = 2.0**99
 
 
 class CpuKernels(StatisticsKernels):
-    def accepts(self, x: Array, scheme: Scheme) -> bool:
+    def accepts(self, x: np.ndarray, scheme: Scheme) -> bool:
         return _has_kernels(scheme)
 
-    def serving(self, x: Array, scheme: Scheme) -> Kernels:
+    def serving(self, x: np.ndarray, scheme: Scheme) -> Kernels:
         if scheme.has_offset:
             return _OFFSETS
         return POWERS if isinstance(scheme.element, PowerOfTwo) else self
 
-    def pack(self, values: Array, element: Format) -> Array:
+    def pack(self, values: np.ndarray, element: Format) -> np.ndarray:
         bits, count = element.bits, values.size
         fields = np.zeros(-(-count // 8) * 8, np.uint16 if bits == 16 else np.uint8)
         np.copyto(fields[:count].reshape(values.shape), values, casting="unsafe")
@@ -80,12 +80,12 @@ class CpuKernels(StatisticsKernels):
         packing.pack_all(fields, count, bits, data)
         return data
 
-    def store(self, values: Array, scheme: Scheme, params: Params | None) -> Array:
-        if params is None and isinstance(scheme.element, Int):  # they are their own codes
+    def store(self, values: np.ndarray, scheme: Scheme, params: Params | None) -> Array:
+        if params is None and isinstance(scheme.element, Int):  # Integers are their own codes.
             return self.pack(values.astype(np.int32), scheme.element)
         return super().store(values, scheme, params)
 
-    def unpack(self, data: Array, element: Format, count: int) -> Array:
+    def unpack(self, data: np.ndarray, element: Format, count: int) -> np.ndarray:
         bits, dtype = element.bits, np.dtype(code_dtype_name(element))
         if bits >= 8:
             return data.copy().view(dtype)
@@ -98,20 +98,25 @@ class CpuKernels(StatisticsKernels):
         return codes
 
     def encode(
-        self, x: Array, scheme: Scheme, params: Params | None, rounding: Rounding
-    ) -> tuple[Array, Array]:
+        self, x: np.ndarray, scheme: Scheme, params: Params | None, rounding: Rounding
+    ) -> tuple[np.ndarray, Array]:
         result = self._encode(x, scheme, params, rounding, decoded=False)
         return result or super().encode(x, scheme, params, rounding)
 
     def round_trip(
-        self, x: Array, scheme: Scheme, params: Params | None, rounding: Rounding
-    ) -> tuple[Array, Array]:
+        self, x: np.ndarray, scheme: Scheme, params: Params | None, rounding: Rounding
+    ) -> tuple[np.ndarray, Array]:
         result = self._encode(x, scheme, params, rounding, decoded=True)
         return result or super().round_trip(x, scheme, params, rounding)
 
     def _encode(
-        self, x: Array, scheme: Scheme, params: Params | None, rounding: Rounding, decoded: bool
-    ) -> tuple[Array, bool] | None:
+        self,
+        x: np.ndarray,
+        scheme: Scheme,
+        params: Params | None,
+        rounding: Rounding,
+        decoded: bool,
+    ) -> tuple[np.ndarray, bool] | None:
         element = element_of(scheme, rounding)
         mode = describe_rounding(rounding, element, finite=True)
         if mode is None:
@@ -119,7 +124,7 @@ class CpuKernels(StatisticsKernels):
         layout = layout_of(tiling_of(scheme, x.shape))
         given, output = views.block_params(params), views.Output(x, scheme, decoded)
 
-        def task(flat: Array, start: int, stop: int) -> bool:
+        def task(flat: np.ndarray, start: int, stop: int) -> bool:
             span, rest = (flat, start, stop, layout, element), (given, output.sink())
             finite: bool = coding.encode(*span, mode, *rest)
             if not finite and mode is PLAIN:
@@ -130,8 +135,8 @@ class CpuKernels(StatisticsKernels):
         return output.result(), finite
 
     def decode(
-        self, data: Array, shape: Shape, scheme: Scheme, params: Params | None, dtype: DType
-    ) -> Array:
+        self, data: np.ndarray, shape: Shape, scheme: Scheme, params: Params | None, dtype: DType
+    ) -> np.ndarray:
         data, count = views.writable(data, np.uint8), math.prod(shape)
         setup = (layout_of(tiling_of(scheme, shape)), describe_decoding(scheme.element))
         given, out = views.block_params(params), views.new_values(count, dtype)
@@ -144,8 +149,8 @@ class CpuKernels(StatisticsKernels):
         return views.finished(out, dtype).reshape(shape)
 
     def minmax(
-        self, x: Array, scheme: Scheme, convention: str, rounding: Rounding, decoded: bool
-    ) -> tuple[Array, Params, Array] | None:
+        self, x: np.ndarray, scheme: Scheme, convention: str, rounding: Rounding, decoded: bool
+    ) -> tuple[np.ndarray, Params, Array] | None:
         if (plan := _plan_minmax(scheme, x.shape, convention, rounding)) is None:
             return None
         tiling, setup, rule, stride, blocks = plan
@@ -158,7 +163,7 @@ class CpuKernels(StatisticsKernels):
             rule = rule._replace(outer=np.float32(outer.scale))
         output, fitted = views.Output(x, scheme, decoded), _new_params(scheme, tiling)
 
-        def task(flat: Array, start: int, stop: int) -> bool:
+        def task(flat: np.ndarray, start: int, stop: int) -> bool:
             reach = Reach(np.empty(blocks, np.int32), np.empty(blocks, np.int32), 0, 0)
             kinds = (flat.dtype, decoded, scheme.element.bits == 16, *map(type, setup))
             rest = (fitted, output.sink(), rule, reach, stride)
@@ -171,17 +176,17 @@ class CpuKernels(StatisticsKernels):
         return output.result(), _shaped(fitted, tiling, outer), True
 
     def multiply(
-        self, x: Array, data: Array, shape: Shape, scheme: Scheme, params: Params | None
-    ) -> Array | None:
+        self, x: np.ndarray, data: np.ndarray, shape: Shape, scheme: Scheme, params: Params | None
+    ) -> np.ndarray | None:
         return None if params is None else products.multiply(self, x, data, shape, scheme, params)
 
     def squared_errors(
         self,
-        x: Array,
+        x: np.ndarray,
         scheme: Scheme,
         candidates: Params,
-        weights: Array,
-        importance: Array | None = None,
+        weights: np.ndarray,
+        importance: np.ndarray | None = None,
     ) -> Array:
         if candidates.scale.shape[0] != LANES or weights.min() < 1 / _LARGEST_SEARCHED:
             return super().squared_errors(x, scheme, candidates, weights, importance)
@@ -190,7 +195,7 @@ class CpuKernels(StatisticsKernels):
         tried = views.block_params(Params(candidates.scale.T, zero_point))
         setup = (layout_of(tiling), element_of(scheme), tried, views.writable(weights, np.float32))
 
-        def add(flat: Array, start: int, stop: int, totals: Array) -> None:
+        def add(flat: np.ndarray, start: int, stop: int, totals: np.ndarray) -> None:
             searching.add_errors(flat, start, stop, *setup, _emphasis(importance), totals)
 
         sums = Totals((tiling.count * LANES,), np.float64, np.add.reduce)
@@ -199,11 +204,11 @@ class CpuKernels(StatisticsKernels):
 
     def search(
         self,
-        x: Array,
+        x: np.ndarray,
         scheme: Scheme,
         extent: Range,
         plan: SearchPlan,
-        importance: Array | None = None,
+        importance: np.ndarray | None = None,
         outer: Params | None = None,
     ) -> Params:
         rule, tiling = scale_rule(scheme), tiling_of(scheme, x.shape)
@@ -214,7 +219,7 @@ class CpuKernels(StatisticsKernels):
             rule is None
             or not runs_are_blocks
             or tiling.block_size > parallel.GRAIN
-            or amax > min(rule.largest, _LARGEST_SEARCHED)  # a scale might not fit
+            or amax > min(rule.largest, _LARGEST_SEARCHED)  # A scale could overflow its dtype.
         ):
             return super().search(x, scheme, extent, plan, importance, outer)
         if scheme.tensor_scale is not None:
@@ -232,7 +237,7 @@ class CpuKernels(StatisticsKernels):
         low, high, weights = [views.writable(values, np.float32) for values in ends]
         fitted = _new_params(scheme, tiling)
 
-        def task(flat: Array, start: int, stop: int) -> None:
+        def task(flat: np.ndarray, start: int, stop: int) -> None:
             searching.search_runs(
                 flat, start, stop, *setup, low, high, weights, _emphasis(importance), fitted
             )
@@ -252,21 +257,24 @@ def _has_kernels(scheme: Scheme) -> bool:
 def _plan_minmax(
     scheme: Scheme, shape: Shape, convention: str, rounding: Rounding
 ) -> tuple[Tiling, tuple[Layout, Element, Mode], ScaleRule, int, int] | None:
-    """With the values and the blocks of a stride; None where one pass cannot do it."""
+    """Plan the fused min/max kernel, or return None if one pass cannot do the work.
+
+    The last two items are the numbers of values and of blocks in a stride.
+    """
     rule, element = scale_rule(scheme, convention), element_of(scheme, rounding)
     mode, tiling = describe_rounding(rounding, element, finite=True), tiling_of(scheme, shape)
     period, blocks = period_of(tiling)
     if rule is None or mode is None or period > _LONGEST_FUSED:
         return None
-    if scheme.asymmetric and scheme.tensor_scale:  # that needs every block's width first
+    if scheme.asymmetric and scheme.tensor_scale:  # This needs every block's range first.
         return None
-    # A stride fills whole bytes, and is long enough to be worth a round of calls.
+    # A stride fills whole bytes, and is long enough to amortize the calls made for it.
     repeats = 8 // math.gcd(period, 8)
     repeats *= -(-CHUNK // (period * repeats))
     return tiling, (layout_of(tiling), element, mode), rule, period * repeats, blocks * repeats
 
 
-def _emphasis(importance: Array | None) -> searching.Even | searching.Uneven:
+def _emphasis(importance: np.ndarray | None) -> searching.Even | searching.Uneven:
     if importance is None:
         return searching.Even()
     return searching.Uneven(views.writable(importance, np.float32))
@@ -288,7 +296,7 @@ KERNELS = CpuKernels()
 
 
 class _OffsetKernels(Piecewise):
-    """Only decoding is tuned: formats that have offsets bring encoders of their own."""
+    """Speeds up only packing and decoding, as formats with offsets have their own encoders."""
 
     pack, unpack, decode = KERNELS.pack, KERNELS.unpack, KERNELS.decode
 

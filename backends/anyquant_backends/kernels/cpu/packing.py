@@ -1,8 +1,7 @@
-"""Codes of under 8 bits, between one byte each and the packed stream, eight at a time."""
+"""Packs and unpacks codes of under 8 bits, eight at a time. Unpacked codes take a byte each."""
 
 import numpy as np
 
-from anyquant.extend import Array
 from anyquant_backends.kernels.cpu.compiling import kernel
 from anyquant_backends.kernels.cpu.inlining import helper
 from anyquant_backends.kernels.cpu.memory import (
@@ -27,7 +26,7 @@ def _ones(count: int) -> np.uint64:
 
 @helper
 def _squeeze(word: np.uint64, bits: int) -> np.uint64:
-    """The low ``bits`` of each byte, side by side: neighbours merge three times."""
+    """Pack the low ``bits`` of each byte together, by merging neighbouring fields three times."""
     low = _ones(bits) * _EACH_SHORT
     word = (word & low) | ((word >> _WORD(8) & low) << _WORD(bits))
     low = _ones(2 * bits) * _EACH_HALF
@@ -46,10 +45,12 @@ def _stretch(word: np.uint64, bits: int) -> np.uint64:
 
 
 @helper
-def pack(codes: Array, count: int, bits: int, data: Array, position: int) -> None:
-    """Write ``count`` codes from ``position``, a multiple of 8, on. Spoils ``codes``.
+def pack(codes: np.ndarray, count: int, bits: int, data: np.ndarray, position: int) -> None:
+    """Pack ``count`` codes of ``bits`` bits (under 8) into the uint8 array ``data``.
 
-    ``codes`` has room for a multiple of 8. No byte of ``data`` beyond these codes is touched.
+    ``codes`` has one code per byte and room for a multiple of 8, and is overwritten. ``position``
+    is the index of the first code in the packed stream, and must be a multiple of 8. Only the bytes
+    of ``data`` that hold these codes are written.
     """
     groups = (count + 7) // 8
     for index in range(count, groups * 8):
@@ -71,8 +72,8 @@ def pack(codes: Array, count: int, bits: int, data: Array, position: int) -> Non
 
 
 @helper
-def unpack(data: Array, position: int, count: int, bits: int, codes: Array) -> None:
-    """The reverse of ``pack``; fields are not sign-extended."""
+def unpack(data: np.ndarray, position: int, count: int, bits: int, codes: np.ndarray) -> None:
+    """Reverse ``pack``. The codes are not sign-extended."""
     start, size = position // 8 * bits, (count * bits + 7) // 8
     if bits == 4:
         for index in range(0, size, LANES):
@@ -89,10 +90,10 @@ def unpack(data: Array, position: int, count: int, bits: int, codes: Array) -> N
 
 
 @kernel
-def pack_all(codes: Array, count: int, bits: int, data: Array) -> None:
+def pack_all(codes: np.ndarray, count: int, bits: int, data: np.ndarray) -> None:
     pack(codes, count, bits, data, 0)
 
 
 @kernel
-def unpack_all(data: Array, count: int, bits: int, codes: Array) -> None:
+def unpack_all(data: np.ndarray, count: int, bits: int, codes: np.ndarray) -> None:
     unpack(data, 0, count, bits, codes)

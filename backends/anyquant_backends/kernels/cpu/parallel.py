@@ -1,4 +1,4 @@
-"""Spreading a kernel over threads."""
+"""Runs a kernel on several threads."""
 
 import contextlib
 import os
@@ -21,18 +21,18 @@ _pool: ThreadPoolExecutor | None = None
 
 
 def spans(size: int, multiple: int, parts: int) -> list[Span]:
-    """``range(size)`` in at most ``parts`` spans that start at multiples of ``multiple``."""
+    """Split ``range(size)`` into at most ``parts`` spans, cut at multiples of ``multiple``."""
     step = -(-size // (multiple * max(parts, 1))) * multiple
     return [(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def task_count(work: int, threads: int) -> int:
-    """A task per thread; for long work several, so that a slow thread holds nobody up."""
+    """Return one task per thread or, for long work, several, so a slow thread delays less."""
     return 1 if threads == 1 else min(work // GRAIN, max(threads, min(work // _LONG, 4 * threads)))
 
 
 def run(task: Callable[[int, int], Result], work: Sequence[Span], threads: int) -> list[Result]:
-    """``task(start, stop)`` for every span, on the calling thread and its helpers."""
+    """Run ``task(start, stop)`` for every span, on the calling thread and the thread pool."""
     if threads == 1 or len(work) == 1:
         return [task(*span) for span in work]
     results: dict[int, Result] = {}
@@ -43,7 +43,7 @@ def run(task: Callable[[int, int], Result], work: Sequence[Span], threads: int) 
             results[index] = task(*span)
 
     helpers: list[Future[None]] = []
-    with contextlib.suppress(RuntimeError):  # no new threads while the interpreter exits
+    with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.
         helpers.extend(_executor().submit(drain) for _ in range(min(threads, len(work)) - 1))
     try:
         drain()
@@ -63,7 +63,7 @@ def _executor() -> ThreadPoolExecutor:
 
 
 def _forget_threads() -> None:
-    """A forked child has none of its parent's threads."""
+    """Reset the pool in a forked child, which has none of its parent's threads."""
     global _lock, _pool
     _lock, _pool = threading.Lock(), None
 

@@ -1,4 +1,4 @@
-"""A few vectors times packed integer weights, straight from the words that hold the codes."""
+"""Multiplies a few vectors by packed integer weights, without dequantizing the matrix first."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -28,16 +28,16 @@ _MOST_VECTORS = 8
 
 @record
 class Words(NamedTuple):
-    """A row as 32-bit words, each within one group. A lane takes one word."""
+    """Describes a row as 32-bit words of codes. A word lies in one group, and fills one lane."""
 
     length: int
     bits: int
-    flip: np.int32  # the sign bits: flipped, a signed code is itself plus ``bias``
+    flip: np.int32  # The sign bits. Flipping them adds ``bias`` to each signed code.
     bias: np.float32
     groups: int
-    first_group: Array  # per vector of words
-    group: Array  # per word, counted from its vector's first
-    places: Array  # per code of a word: the inverse of its place value; 1 for the top one
+    first_group: Array  # The group of the first word of each vector.
+    group: Array  # Each word's group, relative to ``first_group``.
+    places: Array  # 1 / the place value of each code in a word, or 1 for the top code.
 
 
 @lru_cache(maxsize=256)
@@ -62,15 +62,21 @@ def _words_of(scheme: Scheme, columns: int) -> Words | None:
 
 
 def multiply(
-    kernels: ThreadedKernels, x: Array, data: Array, shape: Shape, scheme: Scheme, params: Params
-) -> Array | None:
+    kernels: ThreadedKernels,
+    x: np.ndarray,
+    data: np.ndarray,
+    shape: Shape,
+    scheme: Scheme,
+    params: Params,
+) -> np.ndarray | None:
     (rows, columns), batch = shape, len(x)
     words = _words_of(scheme, columns)
     if words is None or batch > _MOST_VECTORS or not 8 <= params.scale.size == rows * words.groups:
         return None
-    # Each code of a word has a vector of inputs, after their negated sum for the zero points.
+    # For each vector of words, the inputs are laid out as their negated sum, which multiplies the
+    # zero points, and then as one vector for each code position in a word.
     per_word, peak = 32 // words.bits, float(np.abs(x).max())
-    if not 2.0**-40 < peak < 2.0**80:  # the kernel's own scaling would lose these
+    if not 2.0**-40 < peak < 2.0**80:  # The kernel's scaling could underflow or overflow.
         return None
     padded = np.zeros((batch, len(words.group) * per_word), np.float32)
     padded[:, :columns] = x
@@ -91,18 +97,18 @@ def multiply(
 
 @kernel
 def _multiply_rows(
-    data: Array,
+    data: np.ndarray,
     start: int,
     stop: int,
     words: Words,
-    scale: Array,
-    zero_point: Array,
-    inputs: Array,
-    out: Array,
+    scale: np.ndarray,
+    zero_point: np.ndarray,
+    inputs: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     for row in range(start, stop):
         for vector in range(len(out)):
-            # As constants, the widths unroll the loop over a word's codes.
+            # A constant width lets the compiler unroll the loop over a word's codes.
             rest = (data, row, words, scale, zero_point, inputs, vector)
             if words.bits == 8:
                 out[vector, row] = _dot(8, rest)
@@ -111,8 +117,8 @@ def _multiply_rows(
 
 
 @helper
-def _per_word(per_group: Array, first: int, group: Vector) -> Vector:
-    """Eight entries are read at once, so the last few are reached from further back."""
+def _per_word(per_group: np.ndarray, first: int, group: Vector) -> Vector:
+    """Return each word's group entry. Eight are read at once, starting earlier near the end."""
     start = min(first, len(per_group) - 8)
     return among_eight(per_group, start, group + (first - start))
 
@@ -130,7 +136,7 @@ def _dot(bits: int, arguments: Any) -> Any:
             zero = zero + _per_word(zero_point, first, group)
         dot = zero * load(inputs, position, LANES)
         for step in range(32 // bits):
-            # Codes stay where they are in the word, and their inputs are that much smaller.
+            # Codes are masked but not shifted, as their inputs were divided by the place value.
             shift = bits * step
             codes = fields >> shift if shift + bits == 32 else fields & ((1 << bits) - 1 << shift)
             position += LANES

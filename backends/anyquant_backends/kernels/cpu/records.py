@@ -1,4 +1,4 @@
-"""Formats and rounding as records of numbers, so that one kernel serves a whole family."""
+"""Describes formats and rounding modes as records, so that one kernel serves a whole family."""
 
 import math
 from functools import lru_cache
@@ -16,7 +16,7 @@ from anyquant_backends.kernels.cpu.tables import SmallTable, Table, describe_tab
 class IntElement(NamedTuple):
     lowest: np.float32
     highest: np.float32
-    sign_bit: np.int32  # 0 if unsigned
+    sign_bit: np.int32  # This is 0 for an unsigned format.
 
 
 @record
@@ -24,17 +24,17 @@ class FloatElement(NamedTuple):
     lowest: np.float32
     highest: np.float32
     sign_bit: np.int32
-    sign_shift: np.int32  # from float32's sign bit down to the format's
-    dropped: np.int32  # float32 mantissa bits that the format lacks
-    rebias: np.int32  # a normal code, subtracted from its float32 bits >> dropped
+    sign_shift: np.int32  # The distance from float32's sign bit down to the format's.
+    dropped: np.int32  # The number of float32 mantissa bits that the format lacks.
+    rebias: np.int32  # A normal value's code is (its float32 bits >> dropped) - rebias.
     smallest_normal: np.float32
-    subnormal_rounder: np.float32  # its last bit is worth one subnormal step
-    steps: np.float32  # per binade
+    subnormal_rounder: np.float32  # A number whose last bit is worth one subnormal step.
+    steps: np.float32  # The number of levels in a binade.
     max_code: np.int32
     overflow_code: np.int32
     nan_code: np.int32
-    overflow_value: np.float32  # what overflow_code decodes to
-    escape_above: np.float32  # rounded magnitudes beyond this take overflow_code
+    overflow_value: np.float32  # The value that overflow_code decodes to.
+    escape_above: np.float32  # Rounded magnitudes above this get overflow_code.
     has_nan: bool
     unsigned_zero: bool
 
@@ -82,7 +82,7 @@ def element_of(scheme: Scheme, rounding: Rounding | None = None) -> Element:
 
 @lru_cache(maxsize=256)
 def rounding_limits(element: Float) -> tuple[np.float32, np.float32]:
-    """The largest magnitudes that nearest-even rounding keeps in range, and takes to zero."""
+    """Return the largest magnitudes that nearest-even rounding keeps in range and rounds to 0."""
     midpoint = np.float32(element.max + 2.0 ** (element.max_exponent - element.mantissa_bits - 1))
     kept = np.nextafter(midpoint, np.float32(0)) if element.max_code % 2 else midpoint
     return kept, np.float32(element.smallest / 2)
@@ -90,7 +90,7 @@ def rounding_limits(element: Float) -> tuple[np.float32, np.float32]:
 
 @lru_cache(maxsize=256)
 def describe_decoding(element: Int | Float | Codebook) -> Element:
-    """A float of up to 4 bits is looked up faster than it is computed."""
+    """Return the record for decoding. Floats of up to 4 bits use a table, which is faster."""
     if not isinstance(element, Float) or element.bits > 4:
         return describe(element)
     values = np.resize(element.decode(np.arange(2**element.bits, dtype=np.int32)), 16)
@@ -105,11 +105,11 @@ def is_describable(element: object) -> bool:
 
 @record
 class Nearest(NamedTuple):
-    unused: bool = True  # Numba cannot type an empty record
+    unused: bool = True  # Numba cannot type an empty record.
 
 
 class Plain(Nearest):
-    """Nearest and saturating, for finite values only: the usual case, in a third of the steps."""
+    """Saturating nearest rounding of finite values. This usual case takes a third of the steps."""
 
 
 @record
@@ -123,7 +123,7 @@ NEAREST, PLAIN = Nearest(), Plain()
 
 
 def describe_rounding(rounding: Rounding, element: Element, finite: bool) -> Mode | None:
-    """None for the directed modes, which have no kernel."""
+    """Return the record of a rounding mode, or None if no kernel has it, as for directed modes."""
     if rounding.mode == "stochastic" and not isinstance(element, Table):
         return Stochastic(*map(np.int32, rounding.keys))
     if rounding.mode != "nearest_even":

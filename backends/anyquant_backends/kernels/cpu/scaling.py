@@ -1,4 +1,4 @@
-"""Kernels for block ranges, the params they give, and min/max quantization in one pass."""
+"""Kernels that find block ranges, compute params from them, and quantize by min/max in one pass."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from anyquant import Float, PowerOfTwo, Scheme
-from anyquant.extend import Array, divisors, power_rule, smallest_scale
+from anyquant.extend import divisors, power_rule, smallest_scale
 from anyquant_backends.kernels.cpu.coding import BlockParams, Codes, Values, encode_span
 from anyquant_backends.kernels.cpu.compiling import kernel, record
 from anyquant_backends.kernels.cpu.elements import INFINITY, nearest_steps, round_scale, with_sign
@@ -37,24 +37,28 @@ from anyquant_backends.kernels.cpu.watchers import Reach, blank, note, see
 
 @record
 class ScaleRule(NamedTuple):
-    below: np.float32  # the divisors of a symmetric block's reach; infinite to ignore a side
+    """How a block's params follow from its range."""
+
+    # A symmetric block's negative and positive extents are divided by these. Infinity ignores one.
+    below: np.float32
     above: np.float32
-    half_span: np.float32  # the divisor of an asymmetric block's; 0 if symmetric
+    half_span: np.float32  # Half the format's range if the scheme is asymmetric, and otherwise 0.
     signed: bool
     fixed_zero: np.float32
-    rounded: bool  # whether scales are stored in a narrower format than float32
+    rounded: bool  # Whether scales are stored in a narrower format than float32.
     storage: FloatElement
     smallest: np.float32
     largest: np.float32
-    outer: np.float32  # the scale that stored scales are in units of; 1 without one
-    # For a power of two: what is added to an amax's bits, and taken from its exponent. Else -1, 0.
+    outer: np.float32  # The tensor scale that multiplies the stored scales, or 1.
+    # For power-of-two scales, ``carry`` is added to the bits of the amax, and ``exponent`` is then
+    # subtracted from its exponent. For other scales they are -1 and 0.
     carry: np.int32
     exponent: np.int32
 
 
 @lru_cache(maxsize=256)
 def scale_rule(scheme: Scheme, convention: str = "amax") -> ScaleRule | None:
-    """None where kernels cannot round the scale, or it could overflow on the way."""
+    """Return the scheme's rule, or None if kernels cannot round its scale or might overflow."""
     element, nested, f32 = scheme.element, scheme.tensor_scale, np.float32
     storage = scheme.scale_dtype if nested is None else nested.element
     below, above = divisors(scheme, convention)
@@ -99,23 +103,23 @@ def ideal_scale(rule: ScaleRule, below: Vector, above: Vector) -> Vector:
 def stored_params(
     rule: ScaleRule, element: Element, ideal: Vector, below: Vector
 ) -> tuple[Vector, Vector]:
-    """The positive scale as it will be stored, and the zero point that goes with it."""
+    """Return the positive scale, rounded as it will be stored, and its zero point."""
     scale = round_scale(rule.storage, ideal / rule.outer) if rule.rounded else ideal
     scale = maximum(scale, rule.smallest) * rule.outer
     if rule.half_span > 0:
         zero = nearest_steps(element, element.lowest + below / scale, floats(0))
-        return scale, zero + 0.0  # never -0.0
+        return scale, zero + 0.0  # Adding 0.0 turns -0.0 into 0.0.
     return scale, floats(rule.fixed_zero)
 
 
 @kernel
-def find_reach(x: Array, start: int, stop: int, layout: Layout, reach: Reach) -> None:
+def find_reach(x: np.ndarray, start: int, stop: int, layout: Layout, reach: Reach) -> None:
     """Widen ``reach`` by ``x[start:stop]``."""
     _find_reach(x, start, stop, layout, reach)
 
 
 @helper
-def _find_reach(x: Array, start: int, stop: int, layout: Layout, reach: Reach) -> None:
+def _find_reach(x: np.ndarray, start: int, stop: int, layout: Layout, reach: Reach) -> None:
     index, run, state, striped = start, run_at(layout, start), blank(), is_striped(layout)
     while index < stop:
         end, first = min(run.stop, stop), run.block - index
@@ -136,7 +140,10 @@ def _find_reach(x: Array, start: int, stop: int, layout: Layout, reach: Reach) -
 def fit_params(
     reach: Reach, count: int, rule: ScaleRule, element: Element, params: BlockParams, first: int
 ) -> bool:
-    """Params for ``count`` blocks from ``first`` on; clears ``reach``. False if any is unfit."""
+    """Write the params of ``count`` blocks, starting at block ``first``, and clear ``reach``.
+
+    Return False if a block is not finite, or if its scale is too large to store.
+    """
     unfit = ints(0)
     for index in range(0, count, LANES):
         left = count - index
@@ -155,7 +162,7 @@ def fit_params(
 
 @kernel
 def quantize_minmax(
-    x: Array,
+    x: np.ndarray,
     start: int,
     stop: int,
     layout: Layout,
@@ -167,10 +174,10 @@ def quantize_minmax(
     reach: Reach,
     stride: int,
 ) -> bool:
-    """Range, params and codes, for ``stride`` values at a time while they are in cache.
+    """Find the ranges, params and codes of ``stride`` values at a time, while they are in cache.
 
-    Each stride holds ``len(reach.below)`` whole blocks in the same pattern, so the next one's
-    range is taken while this one is encoded. Stops with False at unfit data.
+    Each stride holds ``len(reach.below)`` whole blocks in the same pattern, so the next stride's
+    ranges are found while this one is encoded. Return False as soon as ``fit_params`` does.
     """
     blocks, offset = len(reach.below), 0
     for position in range(start, stop, stride):

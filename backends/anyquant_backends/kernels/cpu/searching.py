@@ -1,4 +1,4 @@
-"""Kernels for the scale search. The lanes are 16 candidates, so no sum crosses lanes."""
+"""Kernels for the scale search. Each of the 16 lanes tries a candidate, so no sum crosses lanes."""
 
 import math
 from typing import NamedTuple
@@ -30,13 +30,13 @@ from anyquant_backends.kernels.cpu.vectors import (
     spill,
 )
 
-# float32 sums are taken over this many values, then added up.
+# Errors are summed in partial sums of this many values, to limit float32 rounding error.
 _SPAN = 256
 
 
 @record
 class Plan(NamedTuple):
-    below: Array  # factors, LANES per round
+    below: Array  # The factors that scale a block's range, LANES for each round.
     above: Array
     signed: bool
     margin: np.float32
@@ -45,14 +45,14 @@ class Plan(NamedTuple):
 
 @record
 class Even(NamedTuple):
-    """Every value matters alike."""
+    """Every value's error has the same weight."""
 
     unused: bool = True
 
 
 @record
 class Uneven(NamedTuple):
-    importance: Array  # repeated along the values
+    importance: Array  # The weights of the errors, which repeat along the flat tensor.
 
 
 def _span_even(emphasis: Even, start: int, stop: int) -> tuple[int, int]:
@@ -64,7 +64,7 @@ def _span_uneven(emphasis: Uneven, start: int, stop: int) -> tuple[int, int]:
     return min(stop, origin + len(emphasis.importance)), origin
 
 
-# Where a span has to end, and the position that its importances start at.
+# Returns where a span must end, and the position that corresponds to the first importance.
 _span = by_record(Even=_span_even, Uneven=_span_uneven)
 
 
@@ -81,7 +81,7 @@ _weigh = by_record(Even=_weigh_even, Uneven=_weigh_uneven)
 
 @helper
 def _errors(
-    x: Array,
+    x: np.ndarray,
     start: int,
     stop: int,
     element: Element,
@@ -89,8 +89,8 @@ def _errors(
     weight: float,
     emphasis: Even | Uneven,
 ) -> Vector:
-    # The work is done in units of a power of two, which is exact. A reciprocal rounds near-ties
-    # its own way, but either side of a tie has the same error.
+    # Values are rescaled by a power of two, which is exact. Multiplying by a reciprocal may round
+    # a near-tie differently from a division, but both sides of a tie have the same error.
     unit, total, zero = from_bits(bits_of(floats(weight)) & INFINITY), floats(0), pair[1]
     scale = pair[0] * unit
     inverse = clamp(1 / scale, -FLOAT32_MAX, FLOAT32_MAX)
@@ -100,7 +100,7 @@ def _errors(
         for index in range(start, end, LANES):
             count = min(end - index, LANES)
             values = load(x, index, count)
-            values = spill(select(absolute(values) < math.inf, values, 0) * unit)  # 0 has no error
+            values = spill(select(absolute(values) < math.inf, values, 0) * unit)  # 0 has no error.
             for offset in range(count):
                 value = floats(values[offset])
                 difference = value - nearest_steps(element, value * inverse, zero) * scale
@@ -112,18 +112,20 @@ def _errors(
 
 @kernel
 def add_errors(
-    x: Array,
+    x: np.ndarray,
     start: int,
     stop: int,
     layout: Layout,
     element: Element,
     candidates: BlockParams,
-    weights: Array,
+    weights: np.ndarray,
     emphasis: Even | Uneven,
-    totals: Array,
+    totals: np.ndarray,
 ) -> None:
-    """Add the errors of ``x[start:stop]`` to ``totals``, which like ``candidates`` has LANES
-    entries per block."""
+    """Add the squared errors of ``x[start:stop]`` to ``totals``.
+
+    Both ``totals`` and ``candidates`` have ``LANES`` entries per block.
+    """
     position, run = start, run_at(layout, start)
     while position < stop:
         end, block = min(run.stop, stop), run.block
@@ -139,20 +141,20 @@ def add_errors(
 
 @kernel
 def search_runs(
-    x: Array,
+    x: np.ndarray,
     start: int,
     stop: int,
     layout: Layout,
     element: Element,
     rule: ScaleRule,
     plan: Plan,
-    low: Array,
-    high: Array,
-    weights: Array,
+    low: np.ndarray,
+    high: np.ndarray,
+    weights: np.ndarray,
     emphasis: Even | Uneven,
     params: BlockParams,
 ) -> None:
-    """The whole search, for a layout in which every run is a block of its own."""
+    """Run the whole scale search, for a layout in which every run is one block."""
     is_first = counting_from(0) == 0
     position, run = start, run_at(layout, start)
     while position < stop:

@@ -1,4 +1,4 @@
-"""Exact order statistics, by NumPy's vectorized partition on cache-sized pieces."""
+"""Finds exact order statistics with NumPy's vectorized partition, in cache-sized pieces."""
 
 import numpy as np
 
@@ -7,8 +7,11 @@ from anyquant.extend import Array
 PIECE = 2**17
 
 
-def next_lowest(rows: Array, skipped: Array, end: str) -> Array:
-    """Per row, the value after the ``skipped`` lowest, with ``end`` facing down. NaN is last."""
+def next_lowest(rows: np.ndarray, skipped: np.ndarray, end: str) -> np.ndarray:
+    """Return each row's lowest value after ``skipped`` others, as ``_facing`` orders them.
+
+    NaN sorts last.
+    """
     found, step = np.empty(len(rows), np.float32), max(PIECE // rows.shape[1], 1)
     for start in range(0, len(rows), step):
         piece, ranks = _facing(rows[start : start + step], end), skipped[start : start + step]
@@ -20,8 +23,8 @@ def next_lowest(rows: Array, skipped: Array, end: str) -> Array:
     return found
 
 
-def lowest_of(values: Array, count: int, end: str) -> Array:
-    """At least the ``count`` lowest of a long vector, without a copy of it."""
+def lowest_of(values: np.ndarray, count: int, end: str) -> np.ndarray:
+    """Return at least the ``count`` lowest values of a long vector, without copying it whole."""
     kept, size, bound = [np.empty(0, np.float32)], 0, np.float32(np.inf)
     for start in range(0, len(values), PIECE):
         piece = _facing(values[start : start + PIECE], end)
@@ -33,8 +36,8 @@ def lowest_of(values: Array, count: int, end: str) -> Array:
     return np.concatenate(kept)
 
 
-def _facing(values: Array, end: str) -> Array:
-    """A copy in which the values of interest are the lowest."""
+def _facing(values: np.ndarray, end: str) -> Array:
+    """Return a copy whose signs make the "low", "high" or "magnitude" extremes the lowest."""
     if end == "magnitude":
         return np.copysign(values, np.float32(-1), order="C")
     return np.negative(values, order="C") if end == "high" else values.copy(order="C")

@@ -1,4 +1,4 @@
-"""Input of any strides and dtype, in pieces that kernels can read, without a copy of it all."""
+"""Feeds kernels an array of any strides and dtype in pieces, without copying all of it."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,28 +6,28 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from anyquant.extend import Array, dtype_name
+from anyquant.extend import dtype_name
 from anyquant_backends.kernels.cpu import views
 from anyquant_backends.kernels.cpu.transposing import transpose
 
-_PIECE = 2**17  # values; a piece stays in a core's own cache
-_BAND = 64  # rows of a transposed matrix: each visit to a column reads this many values
-_LINE = 64  # bytes
+_PIECE = 2**17  # A piece of this many values stays in a core's own cache.
+_BAND = 64  # A transposed matrix is copied this many rows at a time.
+_LINE = 64  # The size of a cache line, in bytes.
 
-Piece = tuple[Array, int, int]
+Piece = tuple[np.ndarray, int, int]
 
 
 class Source:
-    """With ``finite_only``, NaN and infinity read as zero."""
+    """An array that kernels read in pieces. With ``finite_only``, NaN and infinity read as zero."""
 
-    def __init__(self, x: Array, finite_only: bool = False) -> None:
+    def __init__(self, x: np.ndarray, finite_only: bool = False) -> None:
         self._x, self._finite_only, flags = x, finite_only, x.flags
         self._direct = dtype_name(x.dtype) in views.tags()
         plain = self._direct and flags.c_contiguous and flags.aligned
         self._flat = views.readable(x) if plain and not finite_only else None
 
     def pieces(self, start: int, stop: int, multiple: int = 8) -> Iterable[Piece]:
-        """``(flat, start, stop)``, where ``flat`` may be read only between those positions."""
+        """Return ``(flat, start, stop)`` items. Only ``flat[start:stop]`` may be read."""
         if self._flat is not None:
             return ((self._flat, start, stop),)
         return self._copies(start, stop, multiple)
@@ -50,14 +50,14 @@ class Source:
             start = end
 
 
-def _is_transposed(x: Array) -> bool:
+def _is_transposed(x: np.ndarray) -> bool:
     if x.ndim < 2 or x.shape[-2] < 16 or not x.flags.aligned:
         return False
     return bool(x.strides[-2] == x.itemsize < x.strides[-1] and x.strides[-1] % x.itemsize == 0)
 
 
-def _copy(x: Array, start: int, out: Array) -> None:
-    """The values of ``x`` from position ``start`` in C order: whole slabs, and the two ends."""
+def _copy(x: np.ndarray, start: int, out: np.ndarray) -> None:
+    """Fill ``out`` with the values of ``x`` in C order, starting at position ``start``."""
     slab = math.prod(x.shape[1:])
     first, offset = divmod(start, slab)
     if offset:
@@ -79,8 +79,8 @@ def _copy(x: Array, start: int, out: Array) -> None:
         _copy(x[first + count], 0, out[count * slab :])
 
 
-def _placed_at(piece: Array, start: int) -> Array:
-    """An array whose element ``start`` is the piece's first; what lies before is never read."""
+def _placed_at(piece: np.ndarray, start: int) -> np.ndarray:
+    """Return a view whose element ``start`` is the piece's first. Earlier ones must not be read."""
     interface = dict(piece.__array_interface__)
     interface["data"] = ((interface["data"][0] - start * piece.itemsize) % 2**64, True)
     interface["shape"] = (start + len(piece),)

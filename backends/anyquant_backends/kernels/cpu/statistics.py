@@ -39,8 +39,8 @@ from anyquant_backends.kernels.cpu.watchers import Counter, Reach
 
 class StatisticsKernels(ThreadedKernels):
     def encode_tallied(
-        self, x: Array, scheme: Scheme, params: Params, rounding: Rounding
-    ) -> tuple[Array, Tally]:
+        self, x: np.ndarray, scheme: Scheme, params: Params, rounding: Rounding
+    ) -> tuple[np.ndarray, Tally]:
         element = element_of(scheme, rounding)
         mode = describe_rounding(rounding, element, finite=True)
         if mode is None or not isinstance(scheme.element, Float):
@@ -49,12 +49,12 @@ class StatisticsKernels(ThreadedKernels):
         given, output = views.block_params(params), views.Output(x, scheme, False)
         limits = rounding_limits(scheme.element)
 
-        def task(flat: Array, start: int, stop: int, totals: Array) -> None:
+        def task(flat: np.ndarray, start: int, stop: int, totals: np.ndarray) -> None:
             counter = Counter(totals[0], totals[1], totals[2], *limits)
             setup: Any = (layout_of(tiling), element, mode, given, output.sink(), counter)
             counting.encode_counted(flat, start, stop, *setup)
 
-        def combine(parts: list[Array]) -> Array:
+        def combine(parts: list[np.ndarray]) -> Array:
             totals: Array = np.sum(parts, axis=0, dtype=np.int64)
             totals[0] = np.max(parts, axis=0)[0]
             return totals
@@ -66,10 +66,12 @@ class StatisticsKernels(ThreadedKernels):
         amax = np.minimum(totals[0], INFINITY).astype(np.int32).view(np.float32)
         return output.result(), Tally(amax, *totals[1:].astype(np.int64))
 
-    def count_bins(self, x: Array, scheme: Scheme, binning: Binning) -> Array:
+    def count_bins(self, x: np.ndarray, scheme: Scheme, binning: Binning) -> np.ndarray:
         return self.survey(x, scheme, binning)[0]
 
-    def survey(self, x: Array, scheme: Scheme, binning: Binning) -> tuple[Array, Range, Array]:
+    def survey(
+        self, x: np.ndarray, scheme: Scheme, binning: Binning
+    ) -> tuple[np.ndarray, Range, Array]:
         source, tiling, (bits, slots, depth) = Source(x), tiling_of(scheme, x.shape), binning
         bins: counting.Dense | counting.Slotted = counting.Dense(bits)
         if slots is not None:
@@ -78,12 +80,12 @@ class StatisticsKernels(ThreadedKernels):
         shape, count = (tiling.count, 2, depth, 2**bits), tiling.count
         size = math.prod(shape)
 
-        def task(flat: Array, start: int, stop: int, totals: Array) -> None:
+        def task(flat: np.ndarray, start: int, stop: int, totals: np.ndarray) -> None:
             reach = Reach(totals[size:-count], totals[-count:], 0, 0)
             keys = np.empty(counting.BATCH, np.uint32)
             counting.count_bins(flat, start, stop, layout_of(tiling), bins, totals, reach, keys)
 
-        def combine(parts: list[Array]) -> Array:
+        def combine(parts: list[np.ndarray]) -> np.ndarray:
             totals = parts[0] if x.size < 2**31 else parts[0].astype(np.int64)
             for part in parts[1:]:
                 totals[:size] += part[:size]
@@ -98,11 +100,11 @@ class StatisticsKernels(ThreadedKernels):
             counts[:, 0, 0, 0] = zeros
         return counts, *self._range_from(totals[size:].astype(np.int32).reshape(2, -1), x, scheme)
 
-    def block_range(self, x: Array, scheme: Scheme) -> tuple[Range, Array]:
+    def block_range(self, x: np.ndarray, scheme: Scheme) -> tuple[Range, Array]:
         return self._range_from(self._reach(Source(x), tiling_of(scheme, x.shape)), x, scheme)
 
-    def _reach(self, source: Source, tiling: Tiling) -> Array:
-        def widen(flat: Array, start: int, stop: int, reach: Array) -> None:
+    def _reach(self, source: Source, tiling: Tiling) -> np.ndarray:
+        def widen(flat: np.ndarray, start: int, stop: int, reach: np.ndarray) -> None:
             scaling.find_reach(
                 flat, start, stop, layout_of(tiling), Reach(reach[0], reach[1], 0, 0)
             )
@@ -110,40 +112,40 @@ class StatisticsKernels(ThreadedKernels):
         totals = Totals((2, tiling.count), np.int32, np.maximum.reduce)
         return self.reduce(widen, source, tiling, totals)
 
-    def _range_from(self, reach: Array, x: Array, scheme: Scheme) -> tuple[Range, Array]:
+    def _range_from(self, reach: np.ndarray, x: np.ndarray, scheme: Scheme) -> tuple[Range, Array]:
         if not (finite := bool(reach.max() < INFINITY)):
             reach = self._reach(Source(x, finite_only=True), tiling_of(scheme, x.shape))
         below, above = reach.view(np.float32)
         shape = scheme.scale_shape(x.shape)
         return Range(np.subtract(0, below, out=below).reshape(shape), above.reshape(shape)), finite
 
-    def compare(self, x: Array, y: Array) -> Sums | None:
+    def compare(self, x: np.ndarray, y: np.ndarray) -> Sums | None:
         other = views.readable(y)
 
-        def add(flat: Array, start: int, stop: int, totals: Array) -> None:
+        def add(flat: np.ndarray, start: int, stop: int, totals: np.ndarray) -> None:
             comparing.add_sums(flat, other, start, stop, totals)
 
-        def combine(parts: list[Array]) -> Array:
+        def combine(parts: list[np.ndarray]) -> np.ndarray:
             return np.concatenate([np.sum(parts, axis=0)[:4], np.max(parts, axis=0)[4:]])
 
         whole = Tiling(x.shape, (), (1, 1, x.size), (1, 1, x.size))
         *sums, peak = self.reduce(add, Source(x), whole, Totals((6,), np.float64, combine)).tolist()
-        # Beyond these bounds float32 squares overflow or vanish; NaN fails too.
+        # Beyond these bounds, float32 squares overflow or underflow. NaN also fails the check.
         usual = peak < 2.0**40 and math.isfinite(sum(sums)) and min(peak, sums[-1] or 1) > 2.0**-40
         return Sums(*sums) if usual else None
 
-    def trimmed_range(self, rows: Array, skipped: Array, two_sided: bool) -> Range:
+    def trimmed_range(self, rows: np.ndarray, skipped: np.ndarray, two_sided: bool) -> Range:
         count, length = rows.shape
 
-        def of_long_row(row: Array, rank: int, end: str) -> float:
-            def task(start: int, stop: int) -> Array:
+        def of_long_row(row: np.ndarray, rank: int, end: str) -> float:
+            def task(start: int, stop: int) -> np.ndarray:
                 return selection.lowest_of(row[start:stop], rank + 1, end)
 
             lowest = np.concatenate([*self.spread(task, length, 1), np.full(1, np.nan, np.float32)])
             return float(np.partition(lowest, rank)[rank])
 
-        def next_lowest(end: str) -> Array:
-            def task(start: int, stop: int) -> Array:
+        def next_lowest(end: str) -> np.ndarray:
+            def task(start: int, stop: int) -> np.ndarray:
                 part = slice(start // length, stop // length)
                 return selection.next_lowest(rows[part], skipped[part], end)
 

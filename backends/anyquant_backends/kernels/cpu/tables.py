@@ -1,4 +1,4 @@
-"""The codebook family: a binary search among the midpoints, with the table in registers."""
+"""Encodes and decodes codebooks. Encoding is a binary search among the midpoints of the values."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -31,13 +31,13 @@ from anyquant_backends.kernels.cpu.vectors import (
 class Table(NamedTuple):
     lowest: np.float32
     highest: np.float32
-    midpoints: Array  # as a tree: node n has the children 2n and 2n + 1
+    midpoints: Array  # A binary tree, in which node n has the children 2n and 2n + 1.
     values: Array
     depth: int
 
 
 class SmallTable(Table):
-    """At most 16 values."""
+    """A codebook of at most 16 values, which fits in registers."""
 
 
 @lru_cache(maxsize=256)
@@ -68,7 +68,7 @@ def _gather(_: Any, array: Any, indices: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def among_eight(_: Any, array: Any, start: Any, indices: Any) -> Any:
-    """``array[start + indices % 8]``."""
+    """Return ``array[start + indices % 8]``."""
 
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
         table, indices = address(context, builder, array, *values[:2]), values[2]
@@ -101,7 +101,7 @@ def _search_large(element: Table, level: Vector) -> Vector:
     return node - (1 << element.depth)
 
 
-# The code of the nearest value; a tie takes the lower.
+# Returns the code of the nearest value. A tie goes to the lower one.
 nearest_entry = by_record(SmallTable=_search_small, Table=_search_large)
 
 

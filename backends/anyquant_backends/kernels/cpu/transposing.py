@@ -1,12 +1,12 @@
-"""Copying a transposed matrix into C order, eight by eight values at a time."""
+"""Copies a transposed matrix into C order, in tiles of 8 by 8 values."""
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from anyquant.extend import Array
 from anyquant_backends.kernels.cpu.compiling import kernel
 from anyquant_backends.kernels.cpu.memory import address
 from anyquant_backends.kernels.cpu.vectors import lane_numbers
@@ -27,7 +27,7 @@ def _transpose_tile(_: Any, source: Any, at: Any, step: Any, out: Any, to: Any, 
             )
 
         lines = [builder.load(line(source, values[:3], i), align=1) for i in range(_SIDE)]
-        for gap in (1, 2, 4):  # swap the off-diagonal corners of ever larger squares
+        for gap in (1, 2, 4):  # Swap the off-diagonal quarters of ever larger squares.
             low = [_SIDE + j - gap if j & gap else j for j in range(_SIDE)]
             for i in (i for i in range(_SIDE) if not i & gap):
                 lines[i], lines[i + gap] = (
@@ -43,8 +43,8 @@ def _transpose_tile(_: Any, source: Any, at: Any, step: Any, out: Any, to: Any, 
 
 
 @kernel
-def transpose(source: Array, step: int, out: Array, rows: int, columns: int) -> None:
-    """``out[row * columns + column] = source[column * step + row]``."""
+def transpose(source: np.ndarray, step: int, out: np.ndarray, rows: int, columns: int) -> None:
+    """Set ``out[row * columns + column] = source[column * step + row]``."""
     whole_rows, whole_columns = rows & -_SIDE, columns & -(2 * _SIDE)
     for column in range(0, whole_columns, 2 * _SIDE):
         for row in range(0, whole_rows, _SIDE):

@@ -1,8 +1,8 @@
-"""A Numba type for 16 lanes of float32, int32 or bool, with their operators.
+"""A Numba type for 16 SIMD lanes of float32, int32 or bool, with its operators.
 
-LLVM splits these to the host's own vector width. Writing them out, rather than leaving loops to
-the auto-vectorizer, keeps every temporary 32 bits wide and short blocks free of loop overhead.
-A scalar operand stands for 16 copies of itself. No operation carries a fast-math flag.
+LLVM splits a vector to the processor's own width. Unlike auto-vectorized loops, explicit vectors
+keep every temporary 32 bits wide and spare short blocks the loop overhead. A scalar operand is
+broadcast to all lanes. No operation carries a fast-math flag.
 """
 
 import operator
@@ -70,7 +70,7 @@ def _operand(context: Any, builder: Any, value: Any, kind: Any, vector: VectorTy
 
 
 def _common(*kinds: Any) -> VectorType | None:
-    """The one vector type among operands that are otherwise scalars."""
+    """Return the one vector type among the operands, or None unless all others are scalars."""
     vectors = {kind for kind in kinds if isinstance(kind, VectorType)}
     plain = all(isinstance(kind, VectorType | types.Number | types.Boolean) for kind in kinds)
     return vectors.pop() if plain and len(vectors) == 1 else None
@@ -104,13 +104,13 @@ def _comparisons(symbol: str) -> dict[VectorType, Emit]:
 
 
 def minimum(a: Vector, b: Vector) -> Vector:
-    """``a`` where it is smaller, else (as with any NaN) ``b``."""
-    raise TypeError("only a kernel can call this")
+    """Return the smaller of ``a`` and ``b`` in each lane, or ``b`` if either is NaN."""
+    raise TypeError("this function can be called only from a compiled kernel")
 
 
 def maximum(a: Vector, b: Vector) -> Vector:
-    """``a`` where it is larger, else (as with any NaN) ``b``."""
-    raise TypeError("only a kernel can call this")
+    """Return the larger of ``a`` and ``b`` in each lane, or ``b`` if either is NaN."""
+    raise TypeError("this function can be called only from a compiled kernel")
 
 
 def _picks(symbol: str) -> dict[VectorType, Emit]:
@@ -129,7 +129,7 @@ _binary(operator.and_, {INTS: _IR.and_, MASK: _IR.and_})
 _binary(operator.or_, {INTS: _IR.or_, MASK: _IR.or_})
 _binary(operator.xor, {INTS: _IR.xor})
 _binary(operator.lshift, {INTS: _IR.shl})
-_binary(operator.rshift, {INTS: _IR.lshr})  # logical: zeros come in
+_binary(operator.rshift, {INTS: _IR.lshr})  # This is a logical shift, which shifts in zeros.
 for _name, _symbol in {
     "lt": "<",
     "le": "<=",
@@ -172,34 +172,34 @@ def _first_true(builder: Any, mask: Any) -> Any:
 
 
 floats = _unary(types.float32, FLOATS, broadcast)
-"""A float32 in every lane."""
+"""``floats(x)`` returns a vector with the float32 ``x`` in every lane."""
 ints = _unary(types.int32, INTS, broadcast)
-"""An int32 in every lane."""
+"""``ints(n)`` returns a vector with the int32 ``n`` in every lane."""
 counting_from = _unary(types.int32, INTS, lambda b, n: b.add(broadcast(b, n), LANE_NUMBERS))
-"""The int32 lanes ``n``, ``n + 1`` and so on."""
+"""``counting_from(n)`` returns the int32 lanes ``n``, ``n + 1`` and so on."""
 bits_of = _unary(FLOATS, INTS, lambda builder, v: builder.bitcast(v, INTS.ir))
-"""The bit patterns of float32 lanes, as int32."""
+"""``bits_of(vector)`` returns the bit patterns of float32 lanes, as int32."""
 from_bits = _unary(INTS, FLOATS, lambda builder, v: builder.bitcast(v, FLOATS.ir))
-"""The float32 lanes with these int32 bit patterns."""
+"""``from_bits(vector)`` returns the float32 lanes with these int32 bit patterns."""
 to_float = _unary(INTS, FLOATS, lambda builder, v: builder.sitofp(v, FLOATS.ir))
-"""int32 lanes converted to float32."""
+"""``to_float(vector)`` converts int32 lanes to float32."""
 to_int = _unary(FLOATS, INTS, lambda builder, v: builder.fptosi(v, INTS.ir))
-"""float32 lanes converted to int32, toward zero. They must be within its range."""
+"""``to_int(vector)`` truncates float32 lanes to int32. They must be within its range."""
 absolute = _unary(FLOATS, FLOATS, lambda b, v: call(b, f"llvm.fabs.v{LANES}f32", FLOATS.ir, v))
-"""The magnitudes of float32 lanes."""
+"""``absolute(vector)`` returns the magnitudes of float32 lanes."""
 largest_lane = _unary(INTS, types.int32, _reduction("smax"))
-"""The largest of the int32 lanes."""
+"""``largest_lane(vector)`` returns the largest of the int32 lanes."""
 smallest_lane = _unary(INTS, types.int32, _reduction("smin"))
-"""The smallest of the int32 lanes."""
+"""``smallest_lane(vector)`` returns the smallest of the int32 lanes."""
 lane_sum = _unary(INTS, types.int32, _reduction("add"))
 float_sum = _unary(FLOATS, types.float32, _float_sum)
 first_true = _unary(MASK, types.int32, _first_true)
-"""The index of a comparison's first true lane; 32 if there is none."""
+"""``first_true(mask)`` returns the index of a comparison's first true lane, or 32 if none is."""
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def select(_: Any, condition: Any, chosen: Any, other: Any) -> Any:
-    """``select(condition, chosen, other)``, lane by lane."""
+    """``select(condition, chosen, other)`` takes ``chosen`` in true lanes, and else ``other``."""
     vector = _common(chosen, other)
     if vector is None:
         return None
@@ -213,7 +213,7 @@ def select(_: Any, condition: Any, chosen: Any, other: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """Fused where the processor can, so only for sums whose last bits are not promised."""
+    """Return ``a * b + c``. It is fused only on some processors, so its last bit may vary."""
 
     def lower(_: Any, builder: Any, __: Any, values: Any) -> Any:
         return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS.ir, *values)
@@ -223,13 +223,13 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def lane(_: Any, vector: Any, index: Any) -> Any:
-    """``lane(vector, index)``: one lane, as a scalar."""
+    """``lane(vector, index)`` returns one lane as a scalar."""
     return vector.lane(vector, types.int32), lambda _, b, __, values: b.extract_element(*values)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def spill(_: Any, vector: Any) -> Any:
-    """The lanes on the stack, to be read in a loop: ``lane`` would store them on every turn."""
+    """Store the lanes on the stack for a loop to index. ``lane`` would store them every time."""
 
     def lower(_: Any, builder: Any, __: Any, values: Any) -> Any:
         slot = cgutils.alloca_once_value(builder, values[0])
@@ -240,7 +240,7 @@ def spill(_: Any, vector: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def largest_lanes(_: Any, first: Any, second: Any) -> Any:
-    """``largest_lane`` of two vectors, for little more than the cost of one."""
+    """Return ``largest_lane`` of two vectors, for little more than the cost of one."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         def larger(a: Any, b: Any, ours: Iterable[int], theirs: Iterable[int]) -> Any:

@@ -1,4 +1,4 @@
-"""NumPy arrays in the few forms that kernels are compiled for."""
+"""Converts NumPy arrays to the few forms that kernels are compiled for."""
 
 import platform
 from functools import cache
@@ -16,7 +16,7 @@ _UNIT = BlockParams(np.ones(1, np.float32), NO_FLOATS)
 
 @cache
 def tags() -> dict[str, type]:
-    """The dtypes that kernels read and write directly, and the tags that stand for them."""
+    """Map each dtype that kernels read and write directly to the dtype that they see it as."""
     tags: dict[str, type] = {"float32": np.float32, "bfloat16": np.uint16}
     # Elsewhere LLVM converts float16 through library calls that Numba cannot link.
     if has_feature("f16c") or platform.machine().lower() in ("arm64", "aarch64"):
@@ -24,21 +24,25 @@ def tags() -> dict[str, type]:
     return tags
 
 
-def readable(x: Array) -> Array:
-    """``x`` flat and tagged. Read-only, so that one compiled kernel serves every input."""
+def readable(x: np.ndarray) -> np.ndarray:
+    """Return ``x`` as a flat array that ``load`` can read, copying it only if necessary.
+
+    16-bit floats are viewed as integers, and other dtypes are converted to float32. The result is
+    always read-only, so that one compiled kernel serves every input.
+    """
     tag = tags().get(dtype_name(x.dtype))
     if tag is None:
         with np.errstate(over="ignore"):
             x, tag = x.astype(np.float32, order="C"), np.float32
     elif not x.flags.aligned:
         x = x.copy()
-    flat = x.ravel().view(tag)
+    flat: np.ndarray = x.ravel().view(tag)
     flat.setflags(write=False)
     return flat
 
 
-def writable(x: Array, dtype: DType) -> Array:
-    """``x`` flat and typed as writable, for the same reason; a copy only if it must be."""
+def writable(x: np.ndarray, dtype: DType) -> np.ndarray:
+    """Return ``x`` flat and writable, the one form that records hold. Copy only if necessary."""
     if x.dtype != dtype or not x.flags.carray:
         x = np.array(x, dtype, order="C")
     return x.reshape(-1)
@@ -53,12 +57,12 @@ def block_params(params: Params | None) -> BlockParams:
     return BlockParams(writable(params.scale, np.float32), zero_point)
 
 
-def new_data(count: int, bits: int) -> Array:
+def new_data(count: int, bits: int) -> np.ndarray:
     return np.empty(packed_size(count, bits), np.uint8)
 
 
-def codes_of(data: Array, bits: int) -> Codes:
-    """A packed stream with scratch for one thread."""
+def codes_of(data: np.ndarray, bits: int) -> Codes:
+    """Return the record of a packed stream, with a scratch buffer for one thread."""
     if bits == 16:
         data = writable(data.view(np.uint16), np.uint16)
     return Codes(data, np.empty(CHUNK if bits < 8 else 0, data.dtype), bits)
@@ -69,21 +73,22 @@ def new_values(count: int, dtype: DType) -> Values:
     return Values(np.empty(count, tags().get(name, np.float32)), np.float32(LARGEST_VALUE[name]))
 
 
-def finished(values: Values, dtype: DType) -> Array:
+def finished(values: Values, dtype: DType) -> np.ndarray:
     direct = dtype_name(dtype) in tags()
-    return values.array.view(dtype) if direct else values.array.astype(dtype)
+    array: np.ndarray = values.array.view(dtype) if direct else values.array.astype(dtype)
+    return array
 
 
 class Output:
-    """Where encoding ``x`` goes: packed codes or, if ``decoded``, their values."""
+    """The output of encoding ``x``: packed codes or, if ``decoded``, their values."""
 
-    def __init__(self, x: Array, scheme: Scheme, decoded: bool) -> None:
+    def __init__(self, x: np.ndarray, scheme: Scheme, decoded: bool) -> None:
         self._shape, self._dtype, self._bits = x.shape, x.dtype, scheme.element.bits
         self._values = new_values(x.size, x.dtype) if decoded else None
-        self._data = None if decoded else new_data(x.size, self._bits)
+        self._data: Array = None if decoded else new_data(x.size, self._bits)
 
     def sink(self) -> Codes | Values:
-        """For one thread."""
+        """Return the record that one thread writes to."""
         return codes_of(self._data, self._bits) if self._values is None else self._values
 
     def result(self) -> Array:

@@ -1,7 +1,7 @@
-"""What an encoding pass gathers on its way, at no extra trip to memory.
+"""Statistics that an encoding pass collects on the way, without reading memory again.
 
-A watcher folds each vector into a state of two integer vectors with ``see``, and files the
-state under a block with ``note``: after every run or, if striped, after every vector.
+``see`` accumulates each vector into a watcher's state, which is two integer vectors. ``note`` adds
+that state to a block's totals, after every run or, in a striped layout, after every vector.
 """
 
 from typing import Any, NamedTuple
@@ -38,24 +38,24 @@ class Peak(NamedTuple):
 class Reach(NamedTuple):
     """How far each block extends below and above zero, as the int32 bits of those magnitudes.
 
-    As integers, magnitudes compare like floats, and NaN and infinity come out on top.
+    As integers, magnitudes compare like floats, and NaN and infinity are the largest.
     """
 
     below: Array
     above: Array
-    first: int  # the block that the arrays start at
-    offset: int  # looks this many values past those being encoded
+    first: int  # The block that the arrays start at.
+    offset: int  # The watcher reads this many values ahead of those being encoded.
 
 
 @record
 class Counter(NamedTuple):
-    """Per block: the bits of the largest magnitude, the overflows and the underflows of a float."""
+    """Each block's amax (as bits), overflow count and underflow count, in a float format."""
 
     amax: Array
     overflows: Array
     underflows: Array
-    largest_kept: np.float32  # the last quotient that rounds to the format's maximum
-    largest_lost: np.float32  # and to zero
+    largest_kept: np.float32  # The largest quotient that rounds to the format's maximum.
+    largest_lost: np.float32  # The largest quotient that rounds to zero.
 
 
 @helper
@@ -63,11 +63,15 @@ def blank() -> State:
     return ints(0), ints(0)
 
 
-def _see_peak(watcher: Peak, state: State, x: Array, index: int, count: int, cast: Any) -> State:
+def _see_peak(
+    watcher: Peak, state: State, x: np.ndarray, index: int, count: int, cast: Any
+) -> State:
     return maximum(state[0], bits_of(load(x, index, count)) & MAGNITUDE), state[1]
 
 
-def _see_reach(watcher: Reach, state: State, x: Array, index: int, count: int, cast: Any) -> State:
+def _see_reach(
+    watcher: Reach, state: State, x: np.ndarray, index: int, count: int, cast: Any
+) -> State:
     bits = bits_of(load(x, index + watcher.offset, count))
     return maximum(state[0], bits ^ SIGN), maximum(state[1], bits)
 
@@ -80,12 +84,13 @@ def _level(mode: Any, watcher: Counter, cast: Any) -> Vector:
     return absolute(to_level(cast[1], mode, cast[2], cast[3][0], cast[3][1], cast[4]))
 
 
-# What the limits are held against: without noise, the quotient tells how it will be rounded.
+# Returns the magnitude to compare with the limits. The quotient decides nearest rounding, but
+# stochastic rounding has to be carried out.
 _reached = by_record(Plain=_quotient, Nearest=_quotient, Stochastic=_level)
 
 
 def _see_counter(
-    watcher: Counter, state: State, x: Array, index: int, count: int, cast: Any
+    watcher: Counter, state: State, x: np.ndarray, index: int, count: int, cast: Any
 ) -> State:
     magnitude, reached = bits_of(cast[2]) & MAGNITUDE, _reached(cast[0], watcher, cast)
     # Both counts share a vector, to spare registers: a run is far shorter than 2**16 values.
@@ -98,7 +103,7 @@ see = by_record(Peak=_see_peak, Reach=_see_reach, Counter=_see_counter)
 
 
 @helper
-def _raise_to(peaks: Array, slot: int, count: int, striped: bool, found: Vector) -> None:
+def _raise_to(peaks: np.ndarray, slot: int, count: int, striped: bool, found: Vector) -> None:
     if striped:
         store_ints(peaks, slot, count, maximum(load_ints(peaks, slot, count), found))
     else:
@@ -124,7 +129,7 @@ def _note_reach(watcher: Reach, state: State, block: int, count: int, striped: b
 
 
 @helper
-def _add_to(totals: Array, slot: int, count: int, striped: bool, found: Vector) -> None:
+def _add_to(totals: np.ndarray, slot: int, count: int, striped: bool, found: Vector) -> None:
     if striped:
         store_ints(totals, slot, count, load_ints(totals, slot, count) + found)
     else:

@@ -1,4 +1,4 @@
-"""One operation's launches, and the arrays that they read and write."""
+"""Manages the kernel launches of one operation, and the arrays that they read and write."""
 
 import math
 
@@ -27,15 +27,15 @@ class Call:
         return self._runtime.allocate(shape, dtype, self._like, fill)
 
     def flag(self) -> Array:
-        """A boolean on the device that is true until a kernel clears it."""
+        """Return a boolean on the device that is true until a kernel clears it."""
         return self.new((), "bool", 1)
 
     def output(self, x: Array | None) -> int:
-        """The address of an array that ``new`` made; 0 for None."""
+        """Return the address of an array that ``new`` made, or 0 for None."""
         return 0 if x is None else self._runtime.pointer(x)
 
     def address(self, x: Array | None, dtype: str | None = None, alignment: int = 1) -> int:
-        """Where a kernel finds the values of ``x`` in C order; 0 for None."""
+        """Return the address of the values of ``x`` in C order, or 0 for None."""
         if x is None:
             return 0
         if dtype is not None and dtype_name(x.dtype) != dtype:
@@ -50,11 +50,11 @@ class Call:
         return pointer
 
     def aligned(self, x: Array) -> int:
-        """An address from which 16 bytes can be loaded at once."""
+        """Return an address of ``x`` from which 16 bytes can be loaded at once."""
         return self.address(x, alignment=_ALIGNMENT)
 
     def values(self, x: Array) -> tuple[int, str]:
-        """The address of ``x``, and the dtype that kernels read there."""
+        """Return the address of ``x``, and the dtype that kernels read there."""
         dtype = dtype_name(x.dtype)
         if dtype != "float64":
             return self.aligned(x), dtype
@@ -66,7 +66,7 @@ class Call:
         return out
 
     def restored(self, values: Array, dtype: str) -> Array:
-        """A kernel's result in the dtype that was asked for."""
+        """Return a kernel's result in the dtype that was asked for."""
         return self.converted(values, "to_float64", dtype) if dtype == "float64" else values
 
     def params(self, params: Params | None) -> BlockParams:

@@ -20,7 +20,7 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 class Compiled(NamedTuple):
     ptx: bytes
-    cubin: bytes  # empty for a virtual architecture
+    cubin: bytes  # This is empty for a virtual architecture.
 
 
 def compile_variant(variant: Variant, architecture: str) -> Compiled:
@@ -40,7 +40,7 @@ def compile_variant(variant: Variant, architecture: str) -> Compiled:
 
 
 def architecture_for(capability: int) -> str:
-    """The device's architecture. If NVRTC does not know it, a virtual one that the driver takes."""
+    """Return the device's architecture or, if NVRTC lacks it, a virtual one for the driver."""
     from cupy.cuda import nvrtc
 
     try:
@@ -60,7 +60,7 @@ def architecture_for(capability: int) -> str:
 
 
 def image_of(variant: Variant, capability: int) -> bytes:
-    """The cubin or PTX for a device of this compute capability, such as 90."""
+    """Return the cubin or PTX for a device of this compute capability, such as 90."""
     from cupy.cuda import nvrtc
 
     architecture = architecture_for(capability)
@@ -81,10 +81,10 @@ def _cache_folder() -> Path:
 
 
 def _read(name: str) -> bytes | None:
-    """A cached image, or None if its file is missing, unreadable, cut short or damaged."""
+    """Return a cached image, or None if its file is missing, unreadable, truncated or damaged."""
     try:
         stored = (_cache_folder() / name).read_bytes()
-    except (OSError, RuntimeError):  # Path.home raises the latter if there is no home folder
+    except (OSError, RuntimeError):  # Path.home raises RuntimeError if there is no home.
         return None
     digest, image = stored[:_DIGEST_SIZE], stored[_DIGEST_SIZE:]
     return image if hashlib.sha256(image).digest() == digest else None
@@ -108,7 +108,7 @@ def _write(name: str, image: bytes) -> None:
 
 @cache
 def _warn_uncached(reason: str) -> None:
-    """The cache on this function keeps it from warning again for every kernel."""
+    """Warn once per reason. The cache on this function suppresses repeats."""
     message = (
         f"compiled CUDA kernels cannot be saved ({reason}), so the next run will compile them "
         "again; set ANYQUANT_CUDA_CACHE to a writable folder"

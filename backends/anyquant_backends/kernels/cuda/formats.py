@@ -35,11 +35,11 @@ def family_of(element: Format) -> str:
 
 @lru_cache(maxsize=256)
 def is_served(scheme: Scheme) -> bool:
-    """Whether the kernels implement this scheme."""
+    """Return whether the kernels implement this scheme."""
     element = scheme.element
     if scheme.has_offset or not _is_describable(element):
         return False
-    if isinstance(element, PowerOfTwo):  # as a format for scales
+    if isinstance(element, PowerOfTwo):  # Kernels handle it only as a format for scales.
         return not scheme.scaled
     if isinstance(element, Codebook):
         smallest = min(abs(value) for value in element.values if value)
@@ -59,7 +59,10 @@ def _is_describable(element: object) -> bool:
 
 
 def has_fast_rounding(element: Format) -> bool:
-    """Whether the kernels' ``nearest`` applies. It adds a much larger float, and it keeps -0.0."""
+    """Return whether the kernels' ``nearest`` can round to this format.
+
+    It adds a much larger float, which must not overflow, and it keeps -0.0.
+    """
     return not isinstance(element, Float) or (element.max <= 2.0**64 and element.specials != "fnuz")
 
 
@@ -93,7 +96,7 @@ def element_of(element: Format, scaled: bool) -> Element:
 
 
 def _least_fast_scale(element: Format) -> float:
-    """The scale below which a value that decides a code could have a subnormal remainder."""
+    """Return the scale below which a remainder that decides a code could be subnormal."""
     if isinstance(element, Codebook):
         threshold = float(np.abs(_midpoints(element)).min())
     else:
@@ -101,12 +104,12 @@ def _least_fast_scale(element: Format) -> float:
     return 2.0**-98 / threshold if threshold >= 2.0**-64 else math.inf
 
 
-def _midpoints(element: Codebook) -> Any:
+def _midpoints(element: Codebook) -> np.ndarray:
     return np.array([(low + high) / 2 for low, high in pairwise(element.values)], np.float32)
 
 
 def _grid_of(element: Codebook) -> tuple[float, float]:
-    """A factor and a start that map the midpoints into 0..1.
+    """Return a factor and a start that map the midpoints into 0..1.
 
     The factor is a power of two, so NumPy's product and sum equal the kernel's fused operation.
     """
@@ -116,20 +119,20 @@ def _grid_of(element: Codebook) -> tuple[float, float]:
 
 
 def _cells_of(element: Codebook) -> Any:
-    """The cell of each midpoint, computed as ``nearest_entry`` computes it."""
+    """Return the cell of each midpoint, computed as ``nearest_entry`` computes it."""
     factor, start = map(np.float32, _grid_of(element))
     return np.rint(np.clip(_midpoints(element) * factor + start, 0, 1) * CELLS)
 
 
 @lru_cache(maxsize=256)
 def has_grid(element: Format) -> bool:
-    """Whether it is a codebook with at most one midpoint in each cell of its grid."""
+    """Return whether the format is a codebook with at most one midpoint per grid cell."""
     return isinstance(element, Codebook) and bool((np.diff(_cells_of(element)) > 0).all())
 
 
 @lru_cache(maxsize=256)
 def table_of(element: Format) -> records.Codebook | int:
-    """A codebook as a kernel argument, so that no copy to the device has to be waited for."""
+    """Return a codebook as a kernel argument, which avoids waiting for a copy to the device."""
     if not isinstance(element, Codebook):
         return 0
     table, unused = records.Codebook(), records.TABLE_SIZE - len(element.values)
@@ -152,7 +155,7 @@ def _portion(levels: float) -> Portion:
 
 @lru_cache(maxsize=256)
 def fit_of(scheme: Scheme, convention: str) -> Fit | None:
-    """The rule for a block's params, without its pointers; None if no kernel has that rule."""
+    """Return the rule for a block's params, without its pointers, or None if no kernel has it."""
     element, nested = scheme.element, scheme.tensor_scale is not None
     storage = scheme.tensor_scale.element if scheme.tensor_scale else scheme.scale_dtype
     below, above = divisors(scheme, convention)
@@ -182,7 +185,10 @@ def fit_of(scheme: Scheme, convention: str) -> Fit | None:
 
 
 def _has_tensor_scale_kernel(scheme: Scheme) -> bool:
-    """Only in a symmetric scheme does the tensor's range alone decide the largest block scale."""
+    """Return whether kernels can fit the tensor scale. That needs a symmetric scheme.
+
+    Only then does the tensor's range alone decide the largest block scale.
+    """
     storage = scheme.tensor_scale
     if scheme.asymmetric or storage is None or not isinstance(storage.element, Float):
         return False
@@ -191,7 +197,7 @@ def _has_tensor_scale_kernel(scheme: Scheme) -> bool:
 
 @lru_cache(maxsize=256)
 def tensor_fit_of(scheme: Scheme, convention: str) -> Fit:
-    """The rule that gives the scale of the block scales from the tensor's range."""
+    """Return the rule that gives the scale of the block scales from the tensor's range."""
     assert scheme.tensor_scale is not None
     storage = scheme.tensor_scale.element
     assert isinstance(storage, Float)
@@ -201,7 +207,7 @@ def tensor_fit_of(scheme: Scheme, convention: str) -> Fit:
 
 
 def may_overflow(fit: Fit, largest: float) -> bool:
-    """Whether values up to ``largest`` can ask for a scale that its storage cannot hold."""
+    """Return whether values up to ``largest`` can need a scale that its storage cannot hold."""
     if not fit.rounded:
         return False
     fewest = min(side.count for side in (fit.below, fit.above) if side.count > 0)

@@ -1,4 +1,4 @@
-"""Launch arithmetic: how the blocks of a tensor are divided among threads."""
+"""Computes how the blocks of a tensor are divided among threads."""
 
 from functools import lru_cache
 
@@ -27,7 +27,7 @@ def layout_of(tiling: Tiling) -> Layout:
     count = batches * rows * columns
     if tiling.count == 1:
         rows, columns, height, width = 1, count, 1, count
-    elif depth == height == 1 and columns % width == 0:  # whole blocks, one after another
+    elif depth == height == 1 and columns % width == 0:  # The blocks are contiguous and full.
         rows, columns = 1, count
     band_blocks = ceil_div(columns, width)
     batch_blocks = ceil_div(rows, height) * band_blocks if depth == 1 else 0
@@ -47,7 +47,7 @@ def walk_of(tiling: Tiling, turns: int = _TURNS) -> Walk:
     rows, columns = layout.rows.value, layout.columns.value
     height, width = layout.height.value, layout.width.value
     lines, line_stride = height, columns
-    if tiling.count > 1 and tiling.tile[0] > 1:  # a block takes one row of every batch
+    if tiling.count > 1 and tiling.tile[0] > 1:  # A block takes one row of every batch.
         lines, line_stride = tiling.tile[0], rows * columns
     unit = PACK if _lines_start_at_packs(layout.count, columns, width) else 1
     line_items = ceil_div(width, unit)
@@ -64,19 +64,19 @@ def walk_of(tiling: Tiling, turns: int = _TURNS) -> Walk:
 
 def _team_size(items: int, line_items: int, side_by_side: int) -> int:
     if line_items == 1 and side_by_side >= _WARP:
-        return 1  # a warp reads across neighbouring blocks instead of down one
+        return 1  # A warp then reads across neighbouring blocks, instead of down one.
     # Several items per thread keep loads in flight, and share the cost of fitting a scale.
     wanted = ceil_div(items, 2 if items < 16 else 4)
     return min(1 << (wanted - 1).bit_length(), THREADS)
 
 
 def owns_packs(walk: Walk) -> bool:
-    """Whether no byte of the packed stream holds codes of two blocks."""
+    """Return whether no byte of the packed stream holds codes of two blocks."""
     return bool(walk.unit == PACK)
 
 
 def shares_of(walk: Walk) -> int:
-    """The number of teams per block."""
+    """Return the number of teams per block."""
     return int(walk.tasks // walk.blocks.value)
 
 
@@ -85,19 +85,19 @@ def team_threads(walk: Walk) -> int:
 
 
 def stream_threads(count: int) -> int:
-    """The threads for ``count`` values, where each takes one batch of packs."""
+    """Return the number of threads for ``count`` values, where each takes one batch of packs."""
     return ceil_div(count, BATCH * PACK)
 
 
 def resident_packs(walk: Walk) -> int:
-    """The packs per thread that hold a whole block in registers, or 0 if a team cannot."""
+    """Return the packs per thread that keep a block in a team's registers, or 0 if none do."""
     if walk.layout.whole_packs * PACK != walk.layout.count or shares_of(walk) > 1:
         return 0
     return max(BATCH, 1 << (ceil_div(walk.share_items, walk.team) - 1).bit_length())
 
 
 def group_shift(layout: Layout) -> int:
-    """``n`` if the tensor is consecutive groups of ``2**n`` packs that fit in a warp, else 0."""
+    """Return ``n`` if the tensor is consecutive groups of ``2**n`` packs within a warp, else 0."""
     packs = int(layout.run_packs.value)
     consecutive = layout.columns.value == layout.count == layout.whole_packs * PACK
     if not consecutive or layout.whole_packs % packs or _WARP % packs:

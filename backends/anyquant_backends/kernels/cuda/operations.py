@@ -44,7 +44,7 @@ from anyquant_backends.kernels.cuda.statistics import StatisticsKernels, find_ra
 from anyquant_backends.kernels.cuda.variants import Variant
 
 _NEAREST = Rounding()
-_PER_TENSOR = Scheme(Int(8))  # only its tiling is used
+_PER_TENSOR = Scheme(Int(8))  # Only its tiling is used.
 
 
 def _compiled_bits(element: Format) -> int:
@@ -59,7 +59,7 @@ def _encoder(kernel: str, dtype: str, element: Format, decoded: bool, packs: int
 
 @lru_cache(maxsize=256)
 def _cast_of(scheme: Scheme, dtype: str, rounding: Rounding) -> Cast:
-    """The record without its output pointer."""
+    """Return the record without its output pointer."""
     usual = (rounding.mode, rounding.overflow) == ("nearest_even", "saturate")
     return Cast(
         element=element_of(scheme.element, scheme.scaled),
@@ -77,7 +77,7 @@ class Encoding:
     ) -> None:
         element, shape = scheme.element, tuple(x.shape)
         if isinstance(element, Codebook) and rounding.mode != "nearest_even":
-            element.encode(floats([0], x), rounding)  # raises the format's own error
+            element.encode(floats([0], x), rounding)  # This raises the format's own error.
         self.call, self.tiling = call, tiling_of(scheme, shape)
         self.source, self.dtype = call.values(x)
         self._element, self._decoded, self.table = element, decoded, table_of(element)
@@ -179,7 +179,7 @@ class CudaKernels(StatisticsKernels):
     def minmax(
         self, x: Array, scheme: Scheme, convention: str, rounding: Rounding, decoded: bool
     ) -> tuple[Array, Params, Array] | None:
-        """Waits for the device only where a scale could be too large for its storage."""
+        """Quantize by min/max. Wait for the device only if a scale might overflow its storage."""
         rule = fit_of(scheme, str(convention))
         if rule is None:
             return None
@@ -197,7 +197,7 @@ class CudaKernels(StatisticsKernels):
             encoding.fit_params(tensor_fit, tiling_of(_PER_TENSOR, tuple(x.shape)), finite)
         encoding.run_minmax(fit, finite)
         if fits is not None and not bool(fits):
-            return None  # the definition then raises an error that names the scale
+            return None  # The definition then raises an error that names the scale.
         return encoding.result(), Params(*arrays, scale_params=outer), finite
 
     def encode_tallied(
@@ -206,7 +206,7 @@ class CudaKernels(StatisticsKernels):
         call = Call(self.runtime, x)
         encoding = Encoding(call, x, scheme, rounding, decoded=False)
         walk, blocks = walk_of(encoding.tiling), (encoding.tiling.count,)
-        if not owns_packs(walk):  # then the codes take a pass of their own
+        if not owns_packs(walk):  # The codes then need a pass of their own.
             encoding.run(call.params(params), None)
             encoding.cast.out = None
         tally = Tally(*(call.new(blocks, dtype, 0) for dtype in ("float32", "int64", "int64")))

@@ -5,17 +5,17 @@ from typing import Any
 
 from anyquant.extend import HASH_MULTIPLIERS
 
-THREADS = 256  # per thread block
-PACK = 8  # values that a thread takes at once: the fewest whose codes always fill whole bytes
-BATCH = 4  # packs that a thread loads before it uses any
-TABLE_SIZE = 256  # the most values that a codebook may have
-CELLS = 32  # in the grid over a codebook: one for each bank of shared memory
+THREADS = 256  # The number of threads in a thread block.
+PACK = 8  # A thread takes this many values at once, the fewest whose codes fill whole bytes.
+BATCH = 4  # A thread loads this many packs before it uses any.
+TABLE_SIZE = 256  # The most values that a codebook may have.
+CELLS = 32  # The grid over a codebook has one cell for each bank of shared memory.
 
 DTYPES = ("float32", "float16", "bfloat16")
 SCALED_FAMILIES = ("integer", "floating", "codebook")
 FAMILIES = (*SCALED_FAMILIES, "power")
 MODES = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic")
-HARDWARE = ("no_hardware", "fp8_e4m3", "fp8_e5m2")  # formats that a GPU may encode by itself
+HARDWARE = ("no_hardware", "fp8_e4m3", "fp8_e5m2")  # The formats that a GPU may encode natively.
 
 
 class FloatPointer(c_void_p):
@@ -52,7 +52,7 @@ class Layout(Structure):
         *_fields(Divisor, "row_packs run_packs"),  # ``columns`` and ``width``, in packs
         ("count", c_int64),
         ("whole_packs", c_int64),  # the leading packs that are full and lie within one block
-        ("band_blocks", c_int64),  # blocks side by side
+        ("band_blocks", c_int64),  # the number of blocks across a row
         ("batch_blocks", c_int64),  # how far the block number moves per batch
     )
 
@@ -80,7 +80,7 @@ class Element(Structure):
         ("dropped", c_uint32),  # float32 mantissa bits that the format lacks
         *_fields(c_uint32, "lowest_field highest_field"),  # its binades, as float32 exponents
         *_fields(c_uint32, "max_code nan_code has_infinity unsigned_zero"),
-        ("steps", c_float),  # per binade
+        ("steps", c_float),  # the number of levels in a binade
         ("ceiling", c_float),  # a magnitude that overflows in every mode
         ("rebias", c_float),
         ("largest_kept", c_float),  # the last magnitude that rounds to nearest without overflow
@@ -171,7 +171,7 @@ def _member(name: str, kind: Any) -> str:
 
 
 def declarations() -> str:
-    """The constants and structs of this module, as C source."""
+    """Return the constants and structs of this module, as C source."""
     constants: dict[str, object] = {
         "THREADS": THREADS,
         "PACK": PACK,

@@ -18,24 +18,24 @@ Argument = int | Structure
 
 
 class Runtime(ABC):
-    # Enough to fill any device many times over. Kernels loop over whatever is left.
+    # This is enough to fill any device many times over. Kernels loop over whatever is left.
     most_thread_blocks = 8192
 
     @abstractmethod
     def serves(self, x: Array) -> bool:
-        """Whether kernels can be launched on ``x``."""
+        """Return whether kernels can be launched on ``x``."""
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: str, like: Array, fill: int | None = None) -> Array:
-        """A new array on the device of ``like``. ``fill`` is 0, or 1 for booleans."""
+        """Return a new array on the device of ``like``. ``fill`` is 0, or 1 for booleans."""
 
     @abstractmethod
     def contiguous(self, x: Array) -> Array:
-        """``x`` in C order, copied only if it is not already."""
+        """Return ``x`` in C order, copied only if it is not already."""
 
     @abstractmethod
     def copy(self, x: Array) -> Array:
-        """A C-ordered array in newly allocated memory."""
+        """Return a C-ordered copy of ``x`` in newly allocated memory."""
 
     @abstractmethod
     def pointer(self, x: Array) -> int: ...
@@ -64,8 +64,8 @@ def launch_on(
         _function(variant, device)((thread_blocks,), (THREADS,), passed, stream=_Stream(stream))
 
 
-def _by_value(record: Any) -> Any:
-    """CuPy passes a NumPy array of one structured item to a kernel as that item's bytes."""
+def _by_value(record: Any) -> np.ndarray:
+    """Wrap a record as one structured NumPy item, which CuPy passes to a kernel by value."""
     return np.frombuffer(record, _record_dtype(sizeof(record)))
 
 

@@ -16,7 +16,7 @@ from anyquant_backends.kernels.cuda.records import Bins
 from anyquant_backends.kernels.cuda.runtime import Runtime
 from anyquant_backends.kernels.cuda.variants import Variant
 
-# Shares are long, so that a bin in shared memory is hit many times before it joins the total.
+# Each team takes many values, so a bin in shared memory is hit often before it joins the total.
 _HISTOGRAM_TURNS = 64
 
 

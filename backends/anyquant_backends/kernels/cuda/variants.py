@@ -31,7 +31,7 @@ class Variant(NamedTuple):
 
 @cache
 def source_of(variant: Variant) -> str:
-    """One translation unit that includes nothing, so that its text can be a cache key."""
+    """Return one translation unit without includes, so that its text can be a cache key."""
     names = {"DTYPE": variant.dtype, "FAMILY": variant.family}
     choices = {name: value.upper() for name, value in names.items() if value} | variant._numbers()
     defines = [f"#define {name} {value}" for name, value in choices.items()]

@@ -1,4 +1,4 @@
-// Bit casts, index arithmetic and the instructions that C++ cannot spell.
+// Bit casts, index arithmetic and the instructions that need inline PTX.
 #pragma once
 
 #define DEVICE __device__ __forceinline__
@@ -52,7 +52,7 @@ DEVICE u16 float_to_half(float value) {
     return half;
 }
 
-// a * b + c with one rounding. The tests reject any fused operation without this PTX comment.
+// Computes a * b + c with one rounding. The tests reject any fused operation without this PTX comment.
 DEVICE float fused(float a, float b, float c) {
     float result;
     asm("fma.rn.f32 %0, %1, %2, %3; // intended" : "=f"(result) : "f"(a), "f"(b), "f"(c));

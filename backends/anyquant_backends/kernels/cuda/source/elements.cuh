@@ -23,13 +23,13 @@ __shared__ float table_levels[TABLE_SIZE], table_midpoints[TABLE_SIZE];
 __shared__ float cell_midpoints[CELLS + 1];
 __shared__ u32 cell_codes[CELLS + 1];
 
-// Lanes read different entries. Shared memory serves them at once, and constant memory in turn.
+// Lanes read different entries. Shared memory serves them at once, unlike constant memory.
 DEVICE void share_table(const Table& table, const Element& element) {
     if (threadIdx.x < 1u << element.bits) {
         table_levels[threadIdx.x] = table.levels[threadIdx.x];
         table_midpoints[threadIdx.x] = table.midpoints[threadIdx.x];
     }
-    u32 cell = THREADS - 1 - threadIdx.x;  // other warps than above, so that both run at once
+    u32 cell = THREADS - 1 - threadIdx.x;  // Other warps do this, so both copies overlap.
     if (GRID && cell <= CELLS) {
         cell_codes[cell] = table.cell_codes[cell];
         cell_midpoints[cell] = table.cell_midpoints[cell];

@@ -33,12 +33,12 @@ struct Rounded {
     bool overflows;
 };
 
-// The float32 exponent field of a magnitude, clamped to the exponents of the format.
+// Returns the float32 exponent field of a magnitude, clamped to the exponents of the format.
 DEVICE u32 field_of(float magnitude, const Element& format) {
     return least(most(bits_of(magnitude) >> 23, format.lowest_field), format.highest_field);
 }
 
-// 2^(field - 127), where field 0 is the first subnormal binade.
+// Returns 2^(field - 127), where field 0 is the first subnormal binade.
 DEVICE float power_of(u32 field) { return from_bits(field ? field << 23 : 1u << 22); }
 
 DEVICE u32 round_to_power(float level, const Element& format, const Rule& rule, u32 position) {

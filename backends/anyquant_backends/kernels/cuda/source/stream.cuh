@@ -45,7 +45,7 @@ struct Cursor {
     }
 };
 
-// The block of a pack under `layout.whole_packs`.
+// Returns the block of a pack whose index is below `layout.whole_packs`.
 DEVICE u32 block_of(u32 pack, const Layout& layout) {
     if (layout.columns.value == layout.count) return quotient(pack, layout.run_packs);
     u32 row = quotient(pack, layout.row_packs), batch = quotient(row, layout.rows);
