@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from anyquant.checkpoint.dequantize import dequantize_checkpoint, load
 from anyquant.checkpoint.export import export_model
+from anyquant.checkpoint.pretrained import load_pretrained
 from anyquant.checkpoint.quantize import quantize_checkpoint
 from anyquant.checkpoint.report import CheckpointReport, LayerReport
 from anyquant.checkpoint.saved_model import load_model, save_model
@@ -139,6 +140,7 @@ __all__ = [
     "load",
     "load_model",
     "load_observer",
+    "load_pretrained",
     "matmul",
     "observer",
     "prepare_fp8",

@@ -8,7 +8,9 @@ from anyquant.checkpoint.saved_model import read_header, write_header
 from anyquant.checkpoint.sources.corpus import Corpus
 from anyquant.checkpoint.sources.language_model import LanguageModel, Layer
 from anyquant.checkpoint.sources.model_folder import read_index
+from anyquant.checkpoint.sources.runtime import Runtime
 from anyquant.checkpoint.sources.source import Checkpoint, Source, checkpoint_files
+from anyquant.checkpoint.sources.static_scales import runtime_scales
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import (
     LARGEST_VALUE,
@@ -59,7 +61,7 @@ from anyquant.models.in_memory.adapter import (
     Simulation,
     Tied,
 )
-from anyquant.models.layers import Role, Site, module_name
+from anyquant.models.layers import Role, Site, convolution_role, module_name
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.histogram import Histogram, HistogramCalibrator
 from anyquant.observers.sample import Sample
@@ -68,6 +70,7 @@ from anyquant.ops.levels import levels_of
 from anyquant.ops.packing import pack_codes, unpack_codes
 from anyquant.ops.products import take_rows
 from anyquant.ops.quantization import round_trip
+from anyquant.ops.transposition import transpose
 from anyquant.registry.entries import use_plugin
 from anyquant.registry.hookspecs import Register
 from anyquant.storage.json_text import is_too_deep, read_object
@@ -115,6 +118,7 @@ __all__ = [
     "Role",
     "Rounding",
     "Runner",
+    "Runtime",
     "Sample",
     "Samples",
     "SearchPlan",
@@ -145,6 +149,7 @@ __all__ = [
     "clamp",
     "code_dtype_name",
     "column_weights",
+    "convolution_role",
     "device_of",
     "divide",
     "divisors",
@@ -179,6 +184,7 @@ __all__ = [
     "read_text",
     "replace",
     "round_trip",
+    "runtime_scales",
     "smallest_scale",
     "some_of",
     "take_rows",
@@ -186,6 +192,7 @@ __all__ = [
     "tensor_params",
     "text_chunks",
     "tiling_of",
+    "transpose",
     "unclipped",
     "unpack_codes",
     "use_plugin",

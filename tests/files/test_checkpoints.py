@@ -183,7 +183,9 @@ def test_conv1d_is_grouped_along_its_input_or_skipped(tmp_path, out):
     with pytest.raises(aq.CheckpointError, match=r"nothing to quantize.*Conv1D.*--format anyquant"):
         aq.quantize_checkpoint(model, out)
     report = aq.quantize_checkpoint(model, out, "int4-g32", method="minmax", format="anyquant")
-    assert report.skipped == {"h.0.moe.experts.up": "fused 3-D expert weights"}
+    assert report.skipped == {}
+    experts = aq.fake_quantize(tensors["h.0.moe.experts.up"], "int4-g32")
+    assert_same_bits(aq.load(out)["h.0.moe.experts.up"].dequantize(), experts)
     expected = aq.fake_quantize(tensors["h.0.attn.c_attn.weight"].T, "int4-g32").T
     assert_same_bits(aq.load(out)["h.0.attn.c_attn.weight"].dequantize(), expected)
 

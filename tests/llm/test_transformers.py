@@ -103,9 +103,10 @@ def test_included_and_ignored_layers(tmp_path):
 @pytest.mark.parametrize(("scheme", "packed"), [("int4-g32", True), ("fp8-row", False)])
 def test_an_included_embedding(tmp_path, scheme, packed):
     source = tiny(tmp_path / "source")
-    report = aq.quantize_checkpoint(source, tmp_path / "out", scheme, include="embed_tokens")
-    assert any("dequantize=True" in notice for notice in report.notices) == packed
-    check_against_our_decoding(tmp_path / "out", packed_too=not packed)
+    aq.quantize_checkpoint(source, tmp_path / "out", scheme, include="embed_tokens")
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert config["quantization_config"].get("dequantize", False) == packed
+    check_against_our_decoding(tmp_path / "out")
 
 
 @pytest.mark.parametrize(
@@ -138,14 +139,20 @@ def test_linear_layers_with_conv1d_s_names(tmp_path):
 def test_experts_are_never_written_in_a_scheme_that_loads_wrongly(tmp_path):
     source, out = tiny(tmp_path / "source", "mixtral", num_local_experts=4), tmp_path / "out"
     with pytest.raises(aq.CheckpointError, match=r"load experts .* wrongly"):
-        aq.quantize_checkpoint(source, out, "int4-asym-g32")
+        aq.quantize_checkpoint(source, out, "int4-asym-g32", format="compressed-tensors")
+    with pytest.raises(aq.CheckpointError, match=r"with activations, int8-row is stored unpacked"):
+        aq.quantize_checkpoint(source, out, "int8-row", activations="int8-row")
+    assert aq.quantize_checkpoint(source, out, "int4-asym-g32").format == "anyquant"
 
 
 def test_unquantized_experts_load_beside_fp8_and_are_flagged_beside_integers(tmp_path):
     source, out = tiny(tmp_path / "source", "mixtral", num_local_experts=4), tmp_path / "out"
     assert not aq.quantize_checkpoint(source, out, "fp8-row", ignore="experts").notices
     check_against_our_decoding(out)
-    report = aq.quantize_checkpoint(source, out, "int4-g32", ignore="experts", force=True)
+    options = {"ignore": "experts", "force": True}
+    assert aq.quantize_checkpoint(source, out, "int4-g32", **options).format == "anyquant"
+    report = aq.quantize_checkpoint(source, out, "int4-g32", format="compressed-tensors", **options)
+    assert "aq.load_pretrained" in report.loading_code
     assert "cannot load unquantized experts" in report.notices[0]
     with pytest.raises(RuntimeError, match="conversion"):
         hf.AutoModelForCausalLM.from_pretrained(out)

@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 import anyquant as aq
 from anyquant.extend import (
+    Activation,
     Array,
     LayerInfo,
     ModelAdapter,
@@ -23,6 +25,8 @@ from anyquant.extend import (
 )
 from anyquant_backends.torch import layers, survey
 from anyquant_backends.torch.fp8 import FP8Cast
+from anyquant_backends.torch.installing import Stored, replace_parameters
+from anyquant_backends.torch.parameters import check_only_layers
 from anyquant_backends.torch.quantizers import PackedWeight, Quantizer, Rounder, TrainingRounder
 from anyquant_backends.torch.restoring import aliases_of, blank_quantizers, completed, device_of
 from anyquant_backends.torch.running import TorchRunner
@@ -43,7 +47,8 @@ class TorchAdapter(ModelAdapter):
                 f"some parts of the model are {' and others are '.join(sorted(found))}; "
                 "pass each part separately"
             )
-        return found.pop() if found else Phase.FLOAT
+        is_packed = any(isinstance(each, PackedWeight) for each in self._model.modules())
+        return found.pop() if found else Phase.QUANTIZED if is_packed else Phase.FLOAT
 
     @property
     def has_config(self) -> bool:
@@ -137,6 +142,7 @@ class TorchAdapter(ModelAdapter):
         layers.stop_auditing(self._model)
 
     def state(self) -> dict[str, Tensor]:
+        check_only_layers(self._model)
         state = self._model.state_dict()
         return {first: state[first] for first, *_ in aliases_of(state)}
 
@@ -157,7 +163,24 @@ class TorchAdapter(ModelAdapter):
         self._model.load_state_dict(state)
         self._finish()
 
+    def load_checkpoint(self, tensors: Mapping[str, Array | aq.QuantizedTensor]) -> None:
+        own = self._model.state_dict()
+        packed = {n: q for n, q in tensors.items() if isinstance(q, aq.QuantizedTensor)}
+        with aq.use_backend("torch"):
+            state = {name: place(each) for name, each in tensors.items() if name not in packed}
+        for name, q in packed.items():
+            # The model's own tensor stands in for one that fits, perhaps as a matrix.
+            fits = name in own and q.shape in (
+                own[name].shape,
+                own[name].reshape(*own[name].shape[:1], -1).shape,
+            )
+            state[name] = own[name] if fits else torch.empty(q.shape, device="meta")
+        self._model.load_state_dict(completed(state, own))
+        replace_parameters(self._model, packed)
+        self._finish()
+
     def float_tensors(self) -> dict[str, Tensor]:
+        check_only_layers(self._model)
         modules = self._model.named_modules(remove_duplicate=False)
         ours = {name for name, module in modules if isinstance(module, Quantizer)}
         state = self._model.state_dict()
@@ -208,6 +231,21 @@ class TorchAdapter(ModelAdapter):
         for module in self._model.modules():
             if isinstance(module, nn.TransformerEncoder):
                 module.use_nested_tensor = False
+
+
+def install_packed(
+    model: nn.Module, weights: Mapping[str, Stored], activations: Mapping[Site, Activation]
+) -> None:
+    """Make a model quantized, as ``aq.quantize_model`` would leave it.
+
+    Args:
+        model: the model. The parameters that are replaced may be on the meta device.
+        weights: the new value of each parameter, by its name in the state dict. A convolution may
+            be given as a matrix.
+        activations: how each layer's input, and each attention module's cache, is rounded.
+    """
+    replace_parameters(model, weights)
+    TorchAdapter(model).install(Quantization({}, activations))
 
 
 class _Watcher(nn.Module):

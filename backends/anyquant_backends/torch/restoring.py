@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 import anyquant as aq
 from anyquant.extend import naming
+from anyquant_backends.torch.kinds import weight_of
 from anyquant_backends.torch.layers import cache_argument, float_matrix
 from anyquant_backends.torch.quantizers import PackedWeight, Rounder, header_of
 from anyquant_backends.torch.survey import find_layers
@@ -44,7 +45,7 @@ def blank_quantizers(
             if layers[name].obstacle:
                 raise aq.CheckpointError(f"{name} cannot be quantized: {layers[name].obstacle}")
             matrix = float_matrix(module)
-            if shape != matrix.shape:
+            if shape != matrix.shape and (len(shape) == 2 or shape != weight_of(module).shape):
                 raise aq.CheckpointError(
                     f"{name} has shape {shape} in the saved state, "
                     f"but {tuple(matrix.shape)} in the model"

@@ -13,7 +13,7 @@ from anyquant.checkpoint.output.writer import Writer
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.checkpoint.sources.static_scales import runtime_scales
-from anyquant.common.arrays import Array, DType
+from anyquant.common.arrays import DType
 from anyquant.dispatch.selection import check_device, place, use_backend
 from anyquant.errors import CheckpointError, OptionError, warn_of
 from anyquant.registry.entries import registry
@@ -23,7 +23,7 @@ from anyquant.tensor import QuantizedTensor, value_dtype_name
 
 def load(
     path: str | os.PathLike[str], *, backend: str | None = None, device: Any = None
-) -> dict[str, QuantizedTensor | Array]:
+) -> dict[str, Any]:
     """Read every tensor of a local file or model folder into memory.
 
     Args:
@@ -121,7 +121,7 @@ def dequantize_checkpoint(
             raise CheckpointError(f"{checkpoint.source.name} holds no quantized tensors")
         unused = runtime_scales(checkpoint)
         infos = [
-            TensorInfo(name, info.shape, (name in decoded and wanted) or info.dtype)
+            TensorInfo(name, info.original_shape, (name in decoded and wanted) or info.dtype)
             for name, info in checkpoint.tensors.items()
             if name not in unused
         ]

@@ -10,6 +10,7 @@ from typing import Any
 from anyquant.checkpoint.exporters.exporter import Exporter
 from anyquant.checkpoint.output.target import Output
 from anyquant.checkpoint.output.workspace import Workspace
+from anyquant.checkpoint.plan.format_choice import check_cache_stored
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.plan.planner import check_widths
 from anyquant.checkpoint.sources.quantized_model import read_model
@@ -79,6 +80,7 @@ def export_model(
     with TemporaryDirectory() as folder:
         checkpoint, repeated = read_model(adapter, type(model).__name__, Path(folder))
         plan = _plan(checkpoint, repeated)
+        check_cache_stored(format, plan.kv_cache is not None)
         _check_plan(plan, exporter, target)
         notices = exporter.review(plan) + _unshared_scales(plan)
         with Workspace(target).entered() as workspace:

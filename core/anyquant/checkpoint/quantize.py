@@ -1,7 +1,7 @@
 """``quantize_checkpoint``, which checks its arguments, builds a job and runs it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,12 @@ from anyquant.checkpoint.plan.calibration_request import (
     samples_request,
     text_request,
 )
+from anyquant.checkpoint.plan.format_choice import (
+    OWN_FORMAT,
+    check_format,
+    default_format,
+    named_format,
+)
 from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.plan import SHARD_BYTES, Samples
 from anyquant.checkpoint.report import CheckpointReport
@@ -25,7 +31,6 @@ from anyquant.checkpoint.sources.source import find_source, read_source
 from anyquant.common.options import check_count
 from anyquant.dispatch.selection import check_device, use_backend
 from anyquant.errors import OptionError
-from anyquant.models.conventions import ask_conventions
 from anyquant.models.problems import Problems
 from anyquant.models.recipe import Recipe
 from anyquant.models.settings import Settings
@@ -60,9 +65,10 @@ def quantize_checkpoint(
     scheduler: str | None = None,
     workers: int | None = None,
     progress: Progress | None = None,
+    announce: Callable[[list[str]], None] | None = None,
     **options: Any,
 ) -> CheckpointReport:
-    """Quantize the linear layers of a checkpoint without holding the model in memory.
+    """Quantize the layers of a checkpoint without holding the model in memory.
 
     Args:
         source: a model folder, a file in a readable format, or a Hub id. The id may be followed by
@@ -87,7 +93,7 @@ def quantize_checkpoint(
         bits: the most bits per quantized weight, on average and including scales. Each layer's bit
             width is chosen to fit. It needs calibration data.
         format: the output format. The default is the one that the output's suffix names, else
-            ``"compressed-tensors"`` if the source has a config, else ``"anyquant"``.
+            ``"compressed-tensors"`` if transformers will load the result, else ``"anyquant"``.
         ignore: patterns of tensors to leave unquantized. These take precedence over ``include``.
         include: patterns of further tensors to quantize, such as embeddings or the head.
         shard_size: the most bytes of tensors in each shard of a folder.
@@ -100,6 +106,8 @@ def quantize_checkpoint(
         workers: the number of processes in a local cluster to start instead.
         progress: a function that is called repeatedly with a tensor's name, the amount of work done
             and the total amount.
+        announce: a function that is called once, before the work starts, with the notices about
+            what will load the output. The report has them too.
         **options: the options of the method.
 
     Returns:
@@ -130,7 +138,7 @@ def quantize_checkpoint(
         {'fc.bias': 'bias or other vector'}
     """
     check_count("shard_size", shard_size)
-    format = _format_for(Path(output), format)
+    format = named_format(Path(output), format)
     exporter: Exporter | None = None if format is None else registry().get("exporters", format)
     exporter_calibrates = exporter is not None and exporter.calibrates and calibration is not None
     if exporter_calibrates and activations is None:
@@ -165,16 +173,13 @@ def quantize_checkpoint(
         if not runs_model:
             check_device(device)
         if format is not None:
-            _check_format(format, settings, request is not None, target)
+            check_format(format, settings, target.path)
+        if request is None:
+            settings.check_without_data()
         found = find_source(source, outline=Path(outline) if outline else None, revision=revision)
         checkpoint = read_source(found)
-        if format is None:
-            format = _default_format(checkpoint.config)
-            _check_format(format, settings, request is not None, target)
-        exporter = registry().get("exporters", format)
-        assert exporter is not None
         job = Job(
-            format=registry().canonical("exporters", format),
+            format=registry().canonical("exporters", format or OWN_FORMAT),
             as_file=target.as_file,
             settings=replace(settings, scheme=None) if scheme is None else settings,
             calibration=request,
@@ -182,32 +187,16 @@ def quantize_checkpoint(
             backend=backend,
             device=device,
         )
-        run = Run(checkpoint, exporter, job, target, cluster, problems)
+        notices: list[str] = []
+        if format is None:
+            format, notices = default_format(checkpoint, job, target.path)
+            check_format(format, settings, target.path)
+            job = replace(job, format=registry().canonical("exporters", format))
+        run = Run(checkpoint, job, target, cluster, problems, notices)
         if (method or options) and run.only_converts:
             raise OptionError("the source's codes and scales are kept, so a method does not apply")
-        return run.preview() if dry_run else run.carry_out(progress)
-
-
-def _format_for(output: Path, format: str | None) -> str | None:
-    """Return the format that ``format`` or the output's suffix names. Raise if they disagree."""
-    entry = registry().find("exporters", output.suffix[1:])
-    if entry is None or entry.value.suffix != output.suffix.lower():
-        return format
-    if format is not None and registry().get("exporters", format) is not entry.value:
-        raise OptionError(f"{output.name} names the format {entry.name}, not {format}; rename it")
-    return entry.name
-
-
-def _default_format(config: dict[str, Any] | None) -> str:
-    usual = None if config is None else ask_conventions(lambda c: c.default_format(config))
-    return usual or "anyquant"
-
-
-def _check_format(format: str, settings: Settings, calibrated: bool, output: Output) -> None:
-    exporter: Exporter = registry().get("exporters", format)
-    for scheme in settings.schemes:
-        exporter.check(scheme, settings.activations, output.path)
-    if settings.kv_cache is not None and not exporter.stores_kv_cache:
-        raise OptionError(f"the {format} format has no place for the scales of a KV cache")
-    if not calibrated:
-        settings.check_without_data()
+        if dry_run:
+            return run.preview()
+        if announce is not None:
+            announce(run.loading_notices)
+        return run.carry_out(progress)

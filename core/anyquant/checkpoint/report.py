@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from anyquant.checkpoint.compute.pipeline import Record
 from anyquant.checkpoint.output.target import Output
+from anyquant.checkpoint.plan.format_choice import OWN_FORMAT
 from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.plan import Plan
-from anyquant.models.layers import Role
+from anyquant.checkpoint.sources.runtime import ask_runtimes
+from anyquant.models.layers import INPUTS_FIRST
 from anyquant.ops.transposition import transposed
 from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
@@ -53,6 +55,7 @@ class CheckpointReport:
         skipped: the reason that each other tensor was not quantized, by name.
         notices: what the user should know about the result.
         problems: the errors that a dry run found, each of which would stop a real run.
+        loading_code: the lines of Python that load the output, where a plugin knows them.
     """
 
     source: str
@@ -68,6 +71,7 @@ class CheckpointReport:
     skipped: dict[str, str]
     notices: tuple[str, ...]
     problems: tuple[str, ...] = ()
+    loading_code: str | None = None
 
 
 def report_of(
@@ -112,13 +116,20 @@ def report_of(
         skipped=plan.kept,
         notices=tuple(notices),
         problems=tuple(problems),
+        loading_code=None if output.as_file else _loading_code(plan, job.format, output),
     )
+
+
+def _loading_code(plan: Plan, format: str, output: Output) -> str | None:
+    if registry().get("exporters", format).loading_problem(plan):
+        format = OWN_FORMAT  # What loads our own format loads every folder that we can read.
+    return ask_runtimes(lambda each: each.loading_code(plan.checkpoint, format, str(output.path)))
 
 
 def _scheme_name(plan: Plan, info: TensorInfo) -> str:
     """Return the scheme's name as the user gave it, even if the matrix is stored transposed."""
     assert info.scheme is not None
-    is_transposed = plan.roles[info.name] is Role.CONV1D and info.name not in plan.transposed
+    is_transposed = plan.roles[info.name] in INPUTS_FIRST and info.name not in plan.transposed
     return str(transposed(info.scheme) if is_transposed else info.scheme)
 
 

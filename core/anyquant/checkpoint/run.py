@@ -14,9 +14,11 @@ from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.planner import make_plan, reviewed
 from anyquant.checkpoint.report import CheckpointReport, report_of
+from anyquant.checkpoint.sources.runtime import ask_runtimes
 from anyquant.checkpoint.sources.source import Checkpoint
 from anyquant.errors import OptionError
 from anyquant.models.problems import Problems
+from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
 
 
@@ -26,12 +28,13 @@ class Run:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        exporter: Exporter,
         job: Job,
         output: Output,
         cluster: Cluster | None,
         problems: Problems,
+        notices: list[str],
     ) -> None:
+        exporter: Exporter = registry().get("exporters", job.format)
         self._exporter, self._job, self._cluster, self._problems = exporter, job, cluster, problems
         self._request = job.calibration if isinstance(job.calibration, CalibrationRequest) else None
         if cluster and self._request:
@@ -42,8 +45,13 @@ class Run:
             output.check_apart_from(checkpoint.source.path)
         self._workspace = Workspace(output, checkpoint.source, job.description())
         self._plan = self._draft = make_plan(checkpoint, exporter, job, problems)
+        usual = len(self._draft.notices)
+        self._draft.notices.extend(notices)
+        if not job.as_file:
+            self._draft.notices.extend(ask_runtimes(lambda each: each.caveats(checkpoint)) or ())
         with problems.noting():
             self._plan = reviewed(self._draft, exporter)
+        self.loading_notices = self._plan.notices[usual:]
         self._data_free = DataFree(
             self._plan, job.settings.method, job.settings.options, job.device
         )

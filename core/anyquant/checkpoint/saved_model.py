@@ -5,9 +5,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from anyquant.checkpoint.dequantize import load
+from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.common.arrays import Array, Shape
-from anyquant.errors import FileFormatError, naming
+from anyquant.errors import CheckpointError, FileFormatError, naming
 from anyquant.models.in_memory.adapter import Phase, adapter_for
 from anyquant.scheme import Scheme
 from anyquant.storage.descriptions import describe, scheme_from
@@ -51,7 +51,8 @@ def load_model(model: Model, source: str | os.PathLike[str] | Mapping[str, Array
 
     Args:
         model: a float model with the same architecture as the saved one.
-        source: a file from ``save_model``, or a quantized model's ``state_dict()``.
+        source: a file from ``save_model``, a quantized model's ``state_dict()``, or an output of
+            ``quantize_checkpoint`` whose tensors have the model's own names.
 
     Returns:
         The same model, now quantized.
@@ -60,7 +61,7 @@ def load_model(model: Model, source: str | os.PathLike[str] | Mapping[str, Array
         DTypeError: ``model`` is not a model.
         CalibrationError: the model is already quantized or prepared for training.
         SourceNotFoundError: the file does not exist.
-        FileFormatError: the file is damaged, or is a quantized checkpoint, which ``load`` reads.
+        FileFormatError: the file is damaged.
         CheckpointError: the state has no quantized layer, or does not fit the model. The model is
             then left unchanged.
 
@@ -75,12 +76,20 @@ def load_model(model: Model, source: str | os.PathLike[str] | Mapping[str, Array
         True
     """
     adapter = adapter_for(model, "load into", Phase.FLOAT)
-    state = source if isinstance(source, Mapping) else load(source)
+    state = source if isinstance(source, Mapping) else _weights_of(source)
     with naming("the state" if isinstance(source, Mapping) else os.fspath(source)):
         if any(isinstance(value, QuantizedTensor) for value in state.values()):
-            raise FileFormatError("it is a checkpoint, not a file from aq.save_model; use aq.load")
-        adapter.load_state(state)
+            adapter.load_checkpoint(state)
+        else:
+            adapter.load_state(state)
     return model
+
+
+def _weights_of(path: str | os.PathLike[str]) -> dict[str, Any]:
+    checkpoint = open_checkpoint(path, download=False)
+    if checkpoint.activations or checkpoint.kv_cache:
+        raise CheckpointError(f"{os.fspath(path)} quantizes activations; use aq.load_pretrained")
+    return {name: checkpoint.read(name) for name in checkpoint.tensors}
 
 
 def write_header(scheme: Scheme, shape: Shape) -> bytes:

@@ -142,6 +142,12 @@ def quantize(
     if scheme is not None and recipe is not None:
         raise OptionError("a recipe names its own scheme; give --scheme or --recipe")
     options = parse_options([*(option or ()), *["negative_scales=false"] * no_negative_scales])
+    announced: list[str] = []
+
+    def announce(notices: list[str]) -> None:
+        announced.extend(notices)
+        summaries.show_remarks({}, notices)
+
     with progress_display("Quantizing") as progress:
         report = quantize_checkpoint(
             source,
@@ -167,12 +173,15 @@ def quantize(
             backend=backend,
             device=device,
             progress=progress,
+            announce=None if json else announce,
             **options,
         )
     if json:
         print_json(dataclasses.asdict(report))
+    elif dry_run:
+        summaries.show_plan(report)
     else:
-        (summaries.show_plan if dry_run else summaries.show_report)(report)
+        summaries.show_report(report, announced=announced)
     if report.problems:
         raise typer.Exit(1)
 

@@ -28,7 +28,9 @@ def _shape(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def show_report(report: CheckpointReport, verb: str = "Wrote") -> None:
+def show_report(
+    report: CheckpointReport, verb: str = "Wrote", announced: Sequence[str] = ()
+) -> None:
     method = f" by {report.method}" if report.method else ""
     counts = Counter(layer.scheme for layer in report.layers).most_common()
     layers = ", ".join(f"{count} layers in {scheme}" for scheme, count in counts) + method
@@ -47,7 +49,11 @@ def show_report(report: CheckpointReport, verb: str = "Wrote") -> None:
             [(f"{sqnr:.1f} dB", name) for sqnr, name in sorted(measured)[:_WORST_LAYERS_SHOWN]],
             right=[0],
         )
-    show_remarks(by_reason([report.skipped]), report.notices)
+    show_remarks(by_reason([report.skipped]), [n for n in report.notices if n not in announced])
+    if report.loading_code and not report.problems:
+        say("Load it with:")
+        for line in report.loading_code.split("\n"):
+            say(f"  {line}")
 
 
 def show_remarks(skipped: dict[str, list[str]], notices: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from anyquant.checkpoint.plan.quantized_source import is_quantized
 from anyquant.checkpoint.sources.pieces import cut, read_piece, row_multiple
 from anyquant.checkpoint.sources.source import Checkpoint, open_checkpoint, roles_of
 from anyquant.checkpoint.sources.static_scales import runtime_scales
-from anyquant.common.arrays import LARGEST_VALUE
+from anyquant.common.arrays import LARGEST_VALUE, namespace
 from anyquant.errors import CheckpointError, NonFiniteError, naming, some_of
 from anyquant.evaluation.results import Comparison, Pairs, Result
 from anyquant.models.layers import ORDINARY_LAYERS
@@ -89,7 +89,7 @@ def _unmatched(source: Checkpoint, output: Checkpoint) -> dict[str, str]:
     originals, stored, scales = source.tensors, output.tensors, runtime_scales(output)
     found = {name: "not in the output" for name in originals if name not in stored}
     for name, info in stored.items():
-        if name in originals and originals[name].shape != info.shape:
+        if name in originals and originals[name].original_shape != info.original_shape:
             found[name] = "has another shape in the source"
         elif name not in originals and name not in scales:
             found[name] = "not in the source"
@@ -118,10 +118,14 @@ def _unmatched(source: Checkpoint, output: Checkpoint) -> dict[str, str]:
 
 def _pairs(source: Checkpoint, output: Checkpoint, name: str) -> Pairs:
     multiple = row_multiple(source.tensors[name]) if source.read_rows else None
-    for rows in cut(output, name, multiple and math.lcm(multiple, 32)):
+    shape = output.tensors[name].shape
+    is_flattened = shape != source.tensors[name].shape
+    for rows in cut(output, name, None if is_flattened else multiple and math.lcm(multiple, 32)):
         original = read_piece(source, name, rows)
         if isinstance(original, QuantizedTensor):
             original = original.dequantize("float32")
+        if is_flattened:
+            original = namespace(original).reshape(original, shape)
         yield original, read_piece(output, name, rows)
 
 

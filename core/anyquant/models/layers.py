@@ -1,5 +1,6 @@
 """The description of a layer that is used for both checkpoints and models in memory."""
 
+import math
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -20,12 +21,15 @@ class Role(StrEnum):
     NORM = "norm"
     VECTOR = "bias or other vector"
     FUSED_EXPERTS = "fused 3-D expert weights"
+    TRANSPOSED_EXPERTS = "fused 3-D expert weights, stored as (expert, in, out)"
     OTHER = "not a linear layer's weight"
     NOT_FLOAT = "not a 16-, 32- or 64-bit float"
     EMPTY = "empty"
 
 
-ORDINARY_LAYERS = (Role.LINEAR, Role.CONV1D, Role.CONVOLUTION)
+INPUTS_FIRST = (Role.CONV1D, Role.TRANSPOSED_EXPERTS)
+ORDINARY_LAYERS = (Role.LINEAR, Role.CONVOLUTION, Role.FUSED_EXPERTS, *INPUTS_FIRST)
+_SMALLEST_FILTER = 32
 
 
 @dataclass(frozen=True)
@@ -49,3 +53,11 @@ class Weight:
 def module_name(tensor: str) -> str:
     """Return the name of the module that a weight tensor belongs to."""
     return tensor.removesuffix(".weight")
+
+
+def convolution_role(shape: tuple[int, ...]) -> Role:
+    """Return the role of a checkpoint's convolution weight of this shape.
+
+    A depthwise filter has so few values that its scale would take most of what rounding saves.
+    """
+    return Role.CONVOLUTION if math.prod(shape[1:]) >= _SMALLEST_FILTER else Role.OTHER

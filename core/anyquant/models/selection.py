@@ -14,7 +14,7 @@ from anyquant.scheme_names import get_scheme
 
 _UNQUANTIZABLE = (Role.NOT_FLOAT, Role.EMPTY)
 _REACHED_BY_RULES = (Role.EMBEDDING, Role.HEAD, Role.TOWER)
-_DEFAULT_GROUPS = (128, 64, 32)
+DEFAULT_GROUPS = (128, 64, 32)
 
 
 class Selection(NamedTuple):
@@ -112,8 +112,8 @@ def _matching(
 
 
 def _default_scheme(widths: Sequence[int]) -> tuple[Scheme, str]:
-    fitting = [size for size in _DEFAULT_GROUPS if math.gcd(*widths) % size == 0]
-    scheme = get_scheme(f"int4-g{fitting[0] if fitting else _DEFAULT_GROUPS[-1]}")
+    fitting = [size for size in DEFAULT_GROUPS if math.gcd(*widths) % size == 0]
+    scheme = get_scheme(f"int4-g{fitting[0] if fitting else DEFAULT_GROUPS[-1]}")
     sizes = "128, 64 and 32"
     why = f"its group size is the largest of {sizes} that" if fitting else f"none of {sizes}"
     return scheme, f"No scheme was given, so {scheme} is used: {why} divides every layer's width."

@@ -103,5 +103,10 @@ def anyquant_loaders(register: Register) -> None:
 
 
 @hookspec
+def anyquant_runtimes(register: Register) -> None:
+    """Register a ``Runtime``, which knows how one library or engine loads checkpoints."""
+
+
+@hookspec
 def anyquant_exporters(register: Register) -> None:
     """Register an ``Exporter``."""

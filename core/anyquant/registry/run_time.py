@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anyquant.checkpoint.exporters.exporter import Exporter
+from anyquant.checkpoint.sources.runtime import Runtime
 from anyquant.common.options import check_choice
 from anyquant.dispatch.backend import Backend
 from anyquant.dispatch.kernels import Kernels
@@ -36,6 +37,7 @@ _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "corpus_reader": ("a function", callable),
     "conventions": ("a Conventions object", lambda value: isinstance(value, Conventions)),
     "loader": ("a function", callable),
+    "runtime": ("a Runtime object", lambda value: isinstance(value, Runtime)),
     "exporter": ("an Exporter object", lambda value: isinstance(value, Exporter)),
 }
 # One argument searches both kinds of each pair, so a name in one would shadow it in the other.
@@ -50,7 +52,7 @@ def register(kind: str, name: str, value: Any, *, library: str | None = None) ->
     Args:
         kind: ``"format"``, ``"scheme"``, ``"method"``, ``"observer"``, ``"backend"``,
             ``"kernels"``, ``"source"``, ``"reader"``, ``"corpus_reader"``, ``"conventions"``,
-            ``"loader"`` or ``"exporter"``.
+            ``"loader"``, ``"runtime"`` or ``"exporter"``.
         name: the name that users select it by, in any letter case.
         value: the object itself. For an observer, it is the ``Calibrator`` class.
         library: for a backend or kernels, the top-level package that defines their array type.

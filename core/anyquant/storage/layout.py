@@ -29,12 +29,20 @@ class TensorInfo:
         shape: the shape of its values, after decoding if it is quantized.
         dtype: the name of the dtype of those values.
         scheme: its scheme, or None for a plain array.
+        model_shape: the shape that the model gives it, if it is stored as a matrix instead. A
+            convolution is stored as (out, in * kernel) so that groups run along its inputs.
     """
 
     name: str
     shape: Shape
     dtype: str
     scheme: Scheme | None = None
+    model_shape: Shape | None = None
+
+    @property
+    def original_shape(self) -> Shape:
+        """The shape of the float tensor that it stands for."""
+        return self.model_shape or self.shape
 
     @property
     def size(self) -> int:
@@ -111,6 +119,7 @@ def file_metadata(infos: list[TensorInfo]) -> dict[str, str]:
             "scheme": numbers.setdefault(info.scheme, len(numbers)),
             "shape": info.shape,
             "dtype": info.dtype,
+            **({"model_shape": info.model_shape} if info.model_shape else {}),
         }
         for info in infos
         if info.scheme is not None
@@ -153,7 +162,8 @@ def _quantized(record: dict[str, Any]) -> list[TensorInfo]:
             case {"scheme": int(number), "shape": shape, "dtype": str(dtype)} if (
                 number in schemes and is_shape(shape) and dtype in LARGEST_VALUE
             ):
-                infos.append(TensorInfo(name, tuple(shape), dtype, schemes[number]))
+                whole = _model_shape(name, entry)
+                infos.append(TensorInfo(name, tuple(shape), dtype, schemes[number], whole))
             case _:
                 raise FileFormatError(f"tensor {name!r} has no valid scheme, shape and dtype")
         try:
@@ -161,3 +171,11 @@ def _quantized(record: dict[str, Any]) -> list[TensorInfo]:
         except ShapeError as error:
             raise FileFormatError(f"tensor {name!r}: {error}") from None
     return infos
+
+
+def _model_shape(name: str, entry: dict[str, Any]) -> Shape | None:
+    if (shape := entry.get("model_shape")) is None:
+        return None
+    if not is_shape(shape) or [*shape[:1], math.prod(shape[1:])] != entry["shape"]:
+        raise FileFormatError(f"tensor {name!r} has a model_shape that does not fit its shape")
+    return tuple(shape)

@@ -8,7 +8,7 @@ import transformers as hf
 from torch import Tensor, nn
 
 import anyquant as aq
-from anyquant.extend import Checkpoint
+from anyquant.extend import Activation, Checkpoint
 from anyquant_plugins.transformers.weights import read_tensor
 
 Rounder = Callable[[Tensor], Tensor]
@@ -61,12 +61,18 @@ def cache_through(model: hf.PreTrainedModel, steps: Mapping[int, Sequence[Rounde
 
 
 def _rounder(checkpoint: Checkpoint, stem: str, scheme: aq.Scheme | None) -> Rounder:
+    found = activation_of(checkpoint, stem, scheme)
+    return partial(aq.fake_quantize, scheme=found.scheme, params=found.params, backend="torch")
+
+
+def activation_of(checkpoint: Checkpoint, stem: str, scheme: aq.Scheme | None) -> Activation:
+    """Return how a site is rounded. ``stem`` starts the names of its static scales."""
     if scheme is None:
         raise aq.CheckpointError(
             f"{checkpoint.source.name} quantizes {stem} in a way that anyquant cannot reproduce"
         )
     if not scheme.per_tensor:
-        return partial(aq.fake_quantize, scheme=scheme, backend="torch")
+        return Activation(scheme)
     parts = []
     for name in (f"{stem}_{part}" for part in scheme.parts):
         if name not in checkpoint.tensors or checkpoint.tensors[name].size != 1:
@@ -74,4 +80,4 @@ def _rounder(checkpoint: Checkpoint, stem: str, scheme: aq.Scheme | None) -> Rou
                 f"{checkpoint.source.name} lacks {name}, which must be a single number"
             )
         parts.append(read_tensor(checkpoint, name, "cpu").item())
-    return partial(aq.fake_quantize, scheme=scheme, params=aq.Params(*parts), backend="torch")
+    return Activation(scheme, aq.Params(*parts))

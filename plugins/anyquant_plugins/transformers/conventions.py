@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from anyquant import hookimpl
-from anyquant.extend import Conventions, Register, Role, TensorInfo, module_name
+from anyquant.extend import Conventions, Register, Role, TensorInfo, convolution_role, module_name
+from anyquant_plugins.transformers.architecture import architecture_of
 
 _HEAD = re.compile(
     r"(^|\.)(\w*_)?heads?(\.|$)|(^|\.)(cls|classifier|score|embed_out|qa_outputs|vocab_projector)"
-    r"(\.|$)|^(output|proj_out|output_projection)$|(^|\.)output_layer$"
+    r"(\.|$)|^(output|proj_out|output_projection)$|(^|\.)(output_layer|eh_proj|mtp\.fc)$"
 )
 _EMBEDDING = re.compile(
     r"embed|(^|[._])(embs?|wte|wpe)([._]|$)|(^|\.)shared$|_attention_bias$|codebook"
@@ -54,7 +55,11 @@ class TransformersConventions(Conventions):
         parts = (config, (config or {}).get("text_config"))
         vocabulary_sizes = [part.get("vocab_size") for part in parts if isinstance(part, Mapping)]
 
+        known = architecture_of(tensors, config).tensors
+
         def role(info: TensorInfo) -> Role | None:
+            if info.name in known:
+                return self._refined(known[info.name].role, info, config or {})
             module = module_name(info.name).lower()
             if len(info.shape) < 2:
                 return Role.NORM if _NORM.search(module) else None
@@ -76,13 +81,21 @@ class TransformersConventions(Conventions):
 
         return {name: found for name, info in tensors.items() if (found := role(info))}
 
+    def _refined(self, role: Role, info: TensorInfo, config: Mapping[str, Any]) -> Role:
+        """A module's class does not say whether it is a head, a router or part of a tower."""
+        if role in (Role.EMBEDDING, Role.OTHER):
+            return role
+        if named := self.module_role(module_name(info.name), config):
+            return named if len(info.shape) == 2 and role is not Role.CONV1D else Role.OTHER
+        return convolution_role(info.original_shape) if role is Role.CONVOLUTION else role
+
     def tied_head(
         self,
         tensors: Mapping[str, TensorInfo],
         roles: Mapping[str, Role],
         config: Mapping[str, Any],
     ) -> tuple[str, str] | None:
-        is_tied = config.get("tie_word_embeddings")
+        is_tied = architecture_of(tensors, config).ties_head(config)
         embeddings = [tensors[name] for name in roles if roles[name] is Role.EMBEDDING]
         if is_tied is False or not embeddings:
             return None

@@ -16,7 +16,7 @@ from anyquant.checkpoint.sources.pieces import (
     row_multiple,
     spans_rows,
 )
-from anyquant.common.arrays import Array
+from anyquant.common.arrays import Array, namespace
 from anyquant.dispatch.selection import place
 from anyquant.models.policy import method_options_for
 from anyquant.ops.conversion import convert
@@ -45,7 +45,7 @@ class DataFree:
         compute = self._computation(info, in_pieces=len(pieces) > 1)
         for rows in pieces:
             size = info.size if rows is None else len(rows) * info.size // info.rows
-            read = partial(self._read, info.name, rows)
+            read = partial(self._read, info, rows)
             yield Piece(info, size, label(info.name, rows), read, compute)
 
     def notices(self, multiple: Callable[[TensorInfo], int | None]) -> list[str]:
@@ -72,9 +72,13 @@ class DataFree:
 
     def _cut(self, info: TensorInfo, multiple: int | None) -> list[Rows]:
         own = row_multiple(info)
-        if not own or not multiple or info.name in self._plan.transposed or self._is_whole(info):
+        if not own or not multiple or self._is_rearranged(info) or self._is_whole(info):
             return [None]
         return cut(self._plan.checkpoint, info.name, math.lcm(own, multiple))
+
+    def _is_rearranged(self, info: TensorInfo) -> bool:
+        stored = self._plan.checkpoint.tensors[info.name]
+        return info.name in self._plan.transposed or info.shape != stored.shape
 
     def _is_whole(self, info: TensorInfo) -> bool:
         """Return whether the tensor must be read whole, because pieces cannot give its scales."""
@@ -102,9 +106,13 @@ class DataFree:
             scheme, self._method or "mse", self._options, self._plan.activations
         )
 
-    def _read(self, name: str, rows: Rows) -> Array | QuantizedTensor:
-        value = read_piece(self._plan.checkpoint, name, rows)
-        return transpose(value) if name in self._plan.transposed else value
+    def _read(self, info: TensorInfo, rows: Rows) -> Array | QuantizedTensor:
+        value = read_piece(self._plan.checkpoint, info.name, rows)
+        if info.name in self._plan.transposed:
+            return transpose(value)
+        if info.model_shape and not isinstance(value, QuantizedTensor) and rows is None:
+            return namespace(value).reshape(value, info.shape)
+        return value
 
     def _computation(
         self, info: TensorInfo, in_pieces: bool

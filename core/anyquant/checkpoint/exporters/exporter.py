@@ -27,6 +27,8 @@ class Exporter(ABC):
         calibrates: whether the exporter calibrates static activations itself, on ``plan.samples``.
         transposes: whether weights that the source stores as (in, out) are given to the exporter as
             (out, in).
+        flattens_convolutions: whether a convolution in groups is given to the exporter as a matrix,
+            whose ``TensorInfo`` has a ``model_shape``.
         whole_groups: whether the group size must divide each layer's width.
         renames_tensors: whether the format names tensors differently from the source.
         stores_kv_cache: whether the exporter writes the scales of ``plan.kv_cache``.
@@ -38,6 +40,7 @@ class Exporter(ABC):
     default_scheme: str | None = None
     calibrates = False
     transposes = False
+    flattens_convolutions = False
     whole_groups = False
     renames_tensors = False
     stores_kv_cache = False
@@ -58,6 +61,13 @@ class Exporter(ABC):
     def review(self, plan: Plan) -> list[str]:
         """Raise if the finished plan cannot be written, or return notices for the user."""
         return []
+
+    def loading_problem(self, plan: Plan) -> str | None:
+        """Return why the model's own library could not load the finished plan, or None.
+
+        A format with such a problem is written only if the user names it.
+        """
+        return None
 
     def earlier_files(self, path: Path) -> list[Path]:
         """Return the files of the output at ``path``, if this exporter wrote it earlier.

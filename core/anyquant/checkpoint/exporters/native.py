@@ -21,14 +21,14 @@ from anyquant.tensor import QuantizedTensor
 class NativeExporter(StreamingExporter):
     """Writes the ``anyquant`` format: safetensors files whose metadata describes the schemes."""
 
+    flattens_convolutions = True
+
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
         describe(scheme)
         if activations is not None:
             raise OptionError("the anyquant format stores only weights; drop the activations")
 
     def review(self, plan: Plan) -> list[str]:
-        if plan.kv_cache is not None:
-            raise OptionError("the anyquant format stores only weights; drop the KV cache")
         layout.file_specs(plan.tensors)
         return []
 

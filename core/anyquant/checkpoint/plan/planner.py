@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from anyquant.checkpoint.exporters.exporter import Exporter
+from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.plan import Plan, Samples
 from anyquant.checkpoint.plan.quantized_source import check_conversions, check_requantizing
@@ -11,10 +12,11 @@ from anyquant.checkpoint.plan.selection import select_tensors, weight_of
 from anyquant.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant.checkpoint.sources.static_scales import scale_infos
 from anyquant.errors import CheckpointError, naming, some_of
-from anyquant.models.layers import Role, module_name
+from anyquant.models.layers import INPUTS_FIRST, Role, module_name
 from anyquant.models.policy import is_static, with_scale_dtype
 from anyquant.models.problems import Problems
 from anyquant.models.recipe import Recipe
+from anyquant.models.selection import DEFAULT_GROUPS
 from anyquant.ops.transposition import transposed
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
@@ -29,14 +31,16 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
     inputs = settings.activations
     draft = Plan(checkpoint, settings.schemes[0], inputs, [], roles, {}, [], samples=samples)
     (scheme, schemes, kept, _, notices), dropped = select_tensors(
-        draft, exporter, settings, problems
+        draft, exporter, settings, isinstance(job.calibration, CalibrationRequest), problems
     )
     if settings is not job.settings:
         notices.append(f"No scheme was given, so {scheme} is used.")
 
     to_transpose = frozenset(n for n in roles if exporter.transposes and roles[n] is Role.CONV1D)
     infos = {
-        name: TensorInfo(name, info.shape[::-1] if name in to_transpose else info.shape, info.dtype)
+        name: TensorInfo(
+            name, info.original_shape[:: -1 if name in to_transpose else 1], info.dtype
+        )
         for name, info in checkpoint.tensors.items()
         if name not in dropped
     }
@@ -48,8 +52,7 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
     for name in schemes:
         with problems.noting():
             role = Role.LINEAR if name in to_transpose else roles[name]
-            stored = _layer_scheme(schemes[name], infos[name], role)
-            infos[name] = dataclasses.replace(infos[name], scheme=stored)
+            infos[name] = _quantized(infos[name], schemes[name], role, exporter)
     tensors = list(infos.values())
     if inputs is not None and is_static(inputs) and samples is None:
         tensors += [
@@ -83,7 +86,7 @@ def check_widths(scheme: Scheme, widths: dict[str, int], listed: int = 4) -> Non
     if not group or not misfits:
         return
     common = math.gcd(*widths.values())
-    fitting = [size for size in (128, 64, 32, 16) if common % size == 0]
+    fitting = [size for size in (*DEFAULT_GROUPS, 16) if common % size == 0]
     remedy = f"groups of {fitting[0]} fit every layer" if fitting else "use a -row scheme"
     raise CheckpointError(
         f"this format needs whole groups, but {group} does not divide the width of "
@@ -91,11 +94,14 @@ def check_widths(scheme: Scheme, widths: dict[str, int], listed: int = 4) -> Non
     )
 
 
-def _layer_scheme(scheme: Scheme, info: TensorInfo, role: Role) -> Scheme:
+def _quantized(info: TensorInfo, scheme: Scheme, role: Role, exporter: Exporter) -> TensorInfo:
+    """Describe the stored tensor, whose blocks run along the layer's inputs wherever those lie."""
     scheme = with_scale_dtype(scheme, info.dtype)
     with naming(info.name):
         scheme.block_shape(info.shape)
     if role is Role.CONVOLUTION and scheme.block == (None,):  # A row is an output channel.
-        return dataclasses.replace(scheme, block=None, axis=0)
-    # Blocks run along the input axis, which is the first axis of a Conv1D weight.
-    return transposed(scheme) if role is Role.CONV1D else scheme
+        scheme = dataclasses.replace(scheme, block=None, axis=0)
+    elif role is Role.CONVOLUTION and scheme.block and exporter.flattens_convolutions:
+        matrix = (info.shape[0], math.prod(info.shape[1:]))
+        return TensorInfo(info.name, matrix, info.dtype, scheme, model_shape=info.shape)
+    return dataclasses.replace(info, scheme=transposed(scheme) if role in INPUTS_FIRST else scheme)

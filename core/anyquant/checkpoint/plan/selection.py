@@ -1,5 +1,6 @@
 """Choosing which of a checkpoint's tensors are quantized, and which are not written at all."""
 
+import math
 from collections import Counter
 
 from anyquant.checkpoint.exporters.exporter import Exporter
@@ -11,7 +12,7 @@ from anyquant.checkpoint.sources.static_scales import runtime_scales
 from anyquant.common.arrays import namespace
 from anyquant.errors import SelectionError
 from anyquant.models.conventions import ask_conventions
-from anyquant.models.layers import Role, Weight
+from anyquant.models.layers import INPUTS_FIRST, ORDINARY_LAYERS, Role, Weight
 from anyquant.models.problems import Problems
 from anyquant.models.recipe import matches
 from anyquant.models.selection import Selection, select_layers
@@ -20,13 +21,15 @@ from anyquant.storage.layout import TensorInfo
 
 
 def weight_of(info: TensorInfo, role: Role) -> Weight:
+    if role is Role.CONVOLUTION:
+        return Weight(info.name, role, math.prod(info.shape[1:]))
     return Weight(
-        info.name, role, info.shape[0 if role is Role.CONV1D else -1] if info.shape else 0
+        info.name, role, info.shape[-2 if role in INPUTS_FIRST else -1] if info.shape else 0
     )
 
 
 def select_tensors(
-    draft: Plan, exporter: Exporter, settings: Settings, problems: Problems
+    draft: Plan, exporter: Exporter, settings: Settings, runs_model: bool, problems: Problems
 ) -> tuple[Selection, set[str]]:
     """Return the selection, and the names of the source's tensors that are not written at all."""
     checkpoint, tensors, roles = draft.checkpoint, draft.checkpoint.tensors, draft.roles
@@ -52,6 +55,8 @@ def select_tensors(
         stays_float = converting and tensors[name].scheme is None
         if stays_float and not any(matches(pattern, name) for pattern in settings.include):
             return "not quantized in the source"
+        if runs_model and len(tensors[name].shape) > 2 and weight.role in ORDINARY_LAYERS:
+            return f"{weight.role}, which calibration does not reach"
         if name == embedding and exporter.shares_tied_weights:
             return "tied to the output head, which runtimes need unquantized"
         return exporter.obstacle(tensors[name], weight.role, draft)

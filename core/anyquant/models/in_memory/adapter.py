@@ -9,7 +9,7 @@ from typing import Any
 
 from anyquant.common.arrays import Array
 from anyquant.dispatch.selection import backends_for
-from anyquant.errors import CalibrationError, DTypeError
+from anyquant.errors import CalibrationError, DTypeError, FileFormatError
 from anyquant.models.layers import Role, Site
 from anyquant.observers.observer import Observer
 from anyquant.quantizers.fp8 import FP8Config
@@ -168,6 +168,13 @@ class ModelAdapter(ABC):
 
         If the state does not fit the model, raise and leave the model unchanged.
         """
+
+    def load_checkpoint(self, tensors: Mapping[str, Array | QuantizedTensor]) -> None:
+        """Fill a float model with a checkpoint's tensors, and keep the quantized ones packed.
+
+        If the tensors do not fit the model, raise and leave the model unchanged.
+        """
+        raise FileFormatError("it is a checkpoint, not a file from aq.save_model; use aq.load")
 
     @abstractmethod
     def float_tensors(self) -> dict[str, Array]:

@@ -155,3 +155,8 @@ def scheme_from(arguments: Any, scale_dtype: str) -> aq.Scheme:
             raise aq.FileFormatError(f"anyquant cannot read weights of this strategy: {arguments}")
     scheme = aq.Scheme(element, block, asymmetric=not arguments.get("symmetric", True))
     return aq.get_scheme(scheme, scale_dtype=scale_dtype)
+
+
+def plain_name(scheme: aq.Scheme) -> str:
+    """Return the scheme's name without its scale dtype, which the user did not choose."""
+    return str(scheme if scheme.preset else aq.get_scheme(scheme, scale_dtype="fp32"))

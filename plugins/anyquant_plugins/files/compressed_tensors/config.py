@@ -2,10 +2,12 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from anyquant.extend import Plan, Role, TensorInfo, module_name
-from anyquant_plugins.files.compressed_tensors import arguments
+from anyquant_plugins.files.compressed_tensors import arguments, in_transformers
+from anyquant_plugins.transformers.architecture import pattern_of
 
 # These linear layers may share the embedding's weight, and so be absent from the checkpoint.
 _TIED_HEADS = (
@@ -22,13 +24,16 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
         for layers in groups
     ]
     storages = {group["format"] for group in described}
+    # With several groups, transformers would decode every layer by the first one's scheme.
+    decodes = len(groups) == 1 and in_transformers.needs_decoding(plan)
     return {
         "quant_method": "compressed-tensors",
         "format": storages.pop() if len(storages) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{number}": group for number, group in enumerate(described)},
-        "ignore": _ignored(plan, [module_name(info.name) for info in plan.quantized]),
+        "ignore": _ignored(plan),
         "kv_cache_scheme": plan.kv_cache and arguments.kv_cache_arguments(plan.kv_cache),
+        **({"dequantize": True} if decodes else {}),
     }
 
 
@@ -67,32 +72,48 @@ def _targets(plan: Plan, layers: list[TensorInfo], only_group: bool) -> list[str
         return ["Linear", *(_suffix_pattern(module_name(name)) for name in embeddings)]
     # No group targets "Linear" here, because a runtime could apply that group to its fused layers.
     own = {info.name for info in layers}
-    others = [module_name(info.name) for info in plan.tensors if info.name not in own]
+    others = _module_names(plan, (info.name for info in plan.tensors if info.name not in own))
     taken = {suffix for name in others for suffix in _suffixes(name)}
     targets = [
         next((_suffix_pattern(suffix) for suffix in _suffixes(name) if suffix not in taken), name)
-        for name in (module_name(info.name) for info in layers)
+        for name in _module_names(plan, (info.name for info in layers))
     ]
     return list(dict.fromkeys(targets))
 
 
-def _ignored(plan: Plan, quantized: list[str]) -> list[str]:
+def _module_names(plan: Plan, tensors: Iterable[str]) -> list[str]:
+    """Return the tensors' modules by their stored names, and by those that transformers gives."""
+    known, names = in_transformers.architecture(plan).tensors, []
+    for tensor in tensors:
+        names += [module_name(tensor), *(known[tensor].modules if tensor in known else ())]
+    return names
+
+
+def _ignored(plan: Plan) -> list[str]:
     """Return patterns for the unquantized modules that a runtime might treat as Linear layers."""
     kept = [
-        module_name(name)
+        name
         for name, info in plan.checkpoint.tensors.items()
         if name in plan.kept and name.endswith(".weight") and len(info.shape) == 2
     ]
+    quantized = _module_names(plan, (info.name for info in plan.quantized))
     taken = {suffix for name in quantized for suffix in _suffixes(name)}
-    patterns = []
-    for name in kept:
-        # Runtimes rename module prefixes, so the shortest unambiguous suffix is listed too.
-        distinct = [suffix for suffix in _suffixes(name) if suffix not in taken]
-        patterns += [_suffix_pattern(suffix) for suffix in distinct[:1]]
     heads = [name for name in _ROOT_TIED_HEADS if name not in quantized]
     if not any(re.match(_TIED_HEADS[3:], name) for name in quantized):
         heads.append(_TIED_HEADS)
-    return list(dict.fromkeys([*heads, *kept, *patterns]))
+    tied = [
+        name
+        for part in in_transformers.architecture(plan).parts
+        for name in part.tied
+        if name not in heads and not re.match(_TIED_HEADS[3:], name)
+    ]
+    taken |= set(map(pattern_of, taken))
+    patterns = []
+    for name in [*_module_names(plan, kept), *tied]:
+        # Runtimes rename module prefixes, so the shortest unambiguous suffix is listed too.
+        distinct = [suffix for suffix in _suffixes(name) if suffix not in taken]
+        patterns += [_suffix_pattern(suffix) for suffix in distinct[:1]]
+    return list(dict.fromkeys([*heads, *map(module_name, kept), *patterns]))
 
 
 def _suffixes(name: str) -> list[str]:
@@ -102,8 +123,9 @@ def _suffixes(name: str) -> list[str]:
     """
     parts = name.split(".")
     suffixes = (".".join(parts[start:]) for start in reversed(range(len(parts))))
-    return [suffix for suffix in suffixes if not suffix.isdecimal()]
+    return [suffix for suffix in suffixes if not suffix.isdecimal() and suffix != "*"]
 
 
 def _suffix_pattern(suffix: str) -> str:
-    return rf"re:(.*\.)?{re.escape(suffix)}$"
+    """A ``*`` in the suffix stands for any index."""
+    return rf"re:(.*\.)?{re.escape(suffix)}$".replace(r"\*", r"\d+")

@@ -1,6 +1,5 @@
 """Writes a compressed-tensors model folder."""
 
-import re
 from pathlib import Path
 
 import anyquant as aq
@@ -14,19 +13,15 @@ from anyquant.extend import (
     StreamingExporter,
     TensorInfo,
     folder_layout,
-    fused_siblings,
     module_name,
 )
-from anyquant_plugins.files.compressed_tensors import arguments
+from anyquant_plugins.files.compressed_tensors import arguments, in_transformers, in_vllm
 from anyquant_plugins.files.compressed_tensors.arrays import layer_arrays, layer_specs
 from anyquant_plugins.files.compressed_tensors.config import (
     is_our_config,
     layer_groups,
     quantization_config,
 )
-
-_EXPERT = re.compile(r"\.experts\.\d+\.")
-_CACHED_PROJECTION = re.compile(r"\.(k|v|qkv|kv_b)_proj\.weight$")
 
 
 class CompressedTensorsExporter(StreamingExporter):
@@ -49,7 +44,7 @@ class CompressedTensorsExporter(StreamingExporter):
             return f"{role}, which compressed-tensors cannot load (--format anyquant holds it)"
         if role is Role.EMBEDDING and plan.activations is not None:
             return "an embedding has no activations to quantize"
-        return None
+        return in_transformers.obstacle(info, plan)
 
     def review(self, plan: Plan) -> list[str]:
         if plan.checkpoint.config is None:
@@ -59,26 +54,12 @@ class CompressedTensorsExporter(StreamingExporter):
             )
         groups = layer_groups(plan)
         _check_runtime_scales(plan)
-        notices = _transformers_notices(plan, mixed=len(groups) > 1) + _cache_notices(plan)
-        inputs = f" with {plan.activations} activations" if plan.activations else ""
-        for scheme in (_scheme(layers[0]) for layers in groups):
-            if not _vllm_has_kernel(scheme, plan.activations):
-                notices.append(
-                    f"transformers loads {_name(scheme)}{inputs}, but vLLM has no kernel for it."
-                )
-        numbers = {info.name: number for number, layers in enumerate(groups) for info in layers}
-        if split := [
-            siblings
-            for siblings in fused_siblings(plan.tensors)
-            if len({numbers.get(info.name) for info in siblings}) > 1
-        ]:
-            some = any(info.scheme is None for info in split[0])
-            notices.append(
-                f"vLLM fuses q/k/v and gate/up, and will refuse "
-                f"{split[0][0].name.rsplit('.', 2)[0]}, where "
-                + ("only some of them are quantized." if some else "their schemes differ.")
-            )
-        return notices
+        is_mixed = len(groups) > 1
+        in_transformers.check_experts(plan, is_mixed)
+        return in_transformers.notices(plan, is_mixed) + in_vllm.notices(plan, groups)
+
+    def loading_problem(self, plan: Plan) -> str | None:
+        return in_transformers.problem(plan, is_mixed=len(layer_groups(plan)) > 1)
 
     def earlier_files(self, path: Path) -> list[Path]:
         earlier = Source(str(path), path)
@@ -115,11 +96,6 @@ def _scheme(info: TensorInfo) -> aq.Scheme:
     return info.scheme
 
 
-def _name(scheme: aq.Scheme) -> str:
-    """Return the scheme's name without its scale dtype, which the user did not choose."""
-    return str(scheme if scheme.preset else aq.get_scheme(scheme, scale_dtype="fp32"))
-
-
 def _storage(info: TensorInfo, plan: Plan) -> str:
     return arguments.storage_of(_scheme(info), plan.activations)
 
@@ -139,71 +115,6 @@ def _check_runtime_scales(plan: Plan) -> None:
     for name in needed:
         if shapes.get(name) != (1,):
             raise aq.CheckpointError(f"static quantization needs {name}, of shape (1,)")
-
-
-def _cache_notices(plan: Plan) -> list[str]:
-    if plan.kv_cache is None:
-        return []
-    if not any(_CACHED_PROJECTION.search(info.name) for info in plan.tensors):
-        return ["transformers will ignore the KV-cache scales of this architecture."]
-    config = plan.checkpoint.config or {}
-    if "num_key_value_heads" not in (config.get("text_config") or config):
-        return ["transformers cannot load this architecture with KV-cache scales."]
-    return []
-
-
-def _transformers_notices(plan: Plan, mixed: bool) -> list[str]:
-    """Return warnings about loading in transformers. Raise if it would load wrong values."""
-    experts = [i for i in plan.tensors if _EXPERT.search(i.name) and len(i.shape) == 2]
-    for info in (info for info in experts if info.scheme):
-        if mixed:
-            raise aq.CheckpointError(
-                "transformers would load experts wrongly in a model of several schemes; use one"
-            )
-        if not _loads_as_expert(_scheme(info), _storage(info, plan)):
-            raise aq.CheckpointError(
-                f"transformers would load experts in {_name(_scheme(info))} wrongly; use "
-                "symmetric integers by row or group, or FP8 by tensor or row"
-            )
-    notices = []
-    all_fp8 = all(_scheme(info).element.name == "fp8_e4m3" for info in plan.quantized)
-    if not all_fp8 and any(info.scheme is None for info in experts):
-        notices.append("transformers cannot load unquantized experts beside these layers.")
-    embeddings = [info for info in plan.quantized if plan.roles[info.name] is Role.EMBEDDING]
-    option = "quantization_config=CompressedTensorsConfig(dequantize=True)"
-    if mixed:
-        notices.append(
-            f"Do not load this model with {option}: transformers then decodes every layer by "
-            "the first of its schemes."
-        )
-    if any("pack" in _storage(info, plan) for info in embeddings):
-        notices.append(
-            "transformers cannot load a packed embedding in a model of several schemes."
-            if mixed
-            else f"With a packed embedding, transformers needs {option}."
-        )
-    return notices
-
-
-def _loads_as_expert(scheme: aq.Scheme, storage: str) -> bool:
-    """Return whether the separate decoder that transformers uses for experts has this scheme."""
-    if storage == arguments.FLOAT:
-        return arguments.strategy_of(scheme)["strategy"] in ("tensor", "channel")
-    return storage == arguments.PACKED and not scheme.asymmetric
-
-
-def _vllm_has_kernel(scheme: aq.Scheme, activations: aq.Scheme | None) -> bool:
-    weights = arguments.weight_arguments(scheme)
-    strategy, bits = weights["strategy"], weights["num_bits"]
-    if scheme.preset in arguments.BLOCK_FLOATS:
-        return True
-    if weights["type"] == "float":
-        return strategy in ("tensor", "channel") or weights.get("block_structure") == [128, 128]
-    by_rows = strategy == "channel" or weights.get("group_size") in (32, 64, 128)
-    if activations is None:
-        return by_rows and (bits == 4 or (bits == 8 and not scheme.asymmetric))
-    fits = strategy in ("tensor", "channel") if bits == 8 else bits == 4 and by_rows
-    return fits and not scheme.asymmetric
 
 
 EXPORTER = CompressedTensorsExporter()

@@ -1,0 +1,73 @@
+"""Packed parameters that are not a layer's own matrix, such as a stack of experts' weights."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+import anyquant as aq
+from anyquant_backends.torch.quantizers import PackedWeight
+
+
+@dataclass(frozen=True)
+class Assembled:
+    """A parameter that is computed from stored tensors each time that it is used.
+
+    Attributes:
+        parts: the stored tensors, which may be quantized.
+        assemble: a function from their decoded values to the parameter.
+    """
+
+    parts: Sequence[Tensor | aq.QuantizedTensor]
+    assemble: Callable[[Sequence[Tensor]], Tensor]
+
+
+class PackedParameter(nn.Module):
+    """The parametrization that decodes and assembles the parts."""
+
+    def __init__(self, parts: Sequence[nn.Module], assembled: Assembled) -> None:
+        super().__init__()
+        self.parts, self._assemble = nn.ModuleList(parts), assembled.assemble
+
+    def forward(self, empty: Tensor) -> Tensor:
+        return self._assemble([part() for part in self.parts])
+
+    def right_inverse(self, value: Tensor) -> NoReturn:
+        raise NotImplementedError("a quantized parameter cannot be set; use the float model")
+
+    def attach(self, module: nn.Module, name: str, like: Tensor) -> None:
+        delattr(module, name)
+        module.register_buffer(name, like.new_empty(0))
+        parametrize.register_parametrization(module, name, self, unsafe=True)
+
+
+class _FloatPart(nn.Module):
+    values: Tensor
+
+    def __init__(self, values: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("values", values)
+
+    def forward(self) -> Tensor:
+        return self.values
+
+
+def holder_of(part: Tensor | aq.QuantizedTensor, like: Tensor) -> nn.Module:
+    """Return a module that holds the part, and returns its values in the dtype of ``like``."""
+    if isinstance(part, torch.Tensor):
+        return _FloatPart(part.to(like))
+    return PackedWeight.holding(part, like)
+
+
+def check_only_layers(model: nn.Module) -> None:
+    """Raise if the model has packed parameters, which a saved state or an export cannot hold."""
+    for name, module in model.named_modules():
+        if isinstance(module, PackedParameter):
+            parameter = name.replace("parametrizations.", "").rpartition(".")[0]
+            raise aq.CheckpointError(
+                f"{parameter} is assembled from a checkpoint's tensors, so this model cannot be "
+                "saved again; keep the folder that it was loaded from"
+            )
