@@ -1,14 +1,9 @@
 """Check that a quantized checkpoint loads whole and computes what its decoded weights compute."""
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import anyquant as aq
-from sweep.tiny_architectures import generate, outputs_of
-
-# Rounding to float32 moves an output by about 1e-6 of its largest value, and int4 by about 1e-1.
-TOLERANCE = 1e-4
+from sweep.tiny_architectures import differences, generate, outputs_of
 
 
 class Reference:
@@ -19,8 +14,7 @@ class Reference:
         self.source, self.usual_keys = _load(tiny, tiny.folder)
         aq.dequantize_checkpoint(output, decoded)
         self.model = self._load_whole(decoded)
-        with _StorageReads() as self.reads:
-            self.outputs = outputs_of(self.model, tiny.inputs)
+        self.outputs = outputs_of(self.model, tiny.inputs)
 
     def check_decoding(self):
         """The decoded weights are near the source's, and those in use change the outputs."""
@@ -31,11 +25,12 @@ class Reference:
         for name, weight in changed.items():
             error = (weight - source[name]).norm() / source[name].norm()
             assert error < 0.3, f"{name} is decoded with a relative error of {error:.2f}"
-        if any(
-            weight.untyped_storage().data_ptr() in self.reads.seen for weight in changed.values()
-        ):
-            before = outputs_of(self.source, self.tiny.inputs)
-            assert _differences(before, self.outputs), "quantizing did not change the outputs"
+        if not differences(outputs_of(self.source, self.tiny.inputs), self.outputs):
+            # That is right only if no quantized weight reaches an output, which NaN would show.
+            for name in changed:
+                source[name].fill_(torch.nan)
+            is_used = differences(outputs_of(self.source, self.tiny.inputs), self.outputs)
+            assert not is_used, "quantizing did not change the outputs"
 
     def check_from_pretrained(self):
         model = self._load_whole(self.output)
@@ -44,7 +39,7 @@ class Reference:
         loaded = model.state_dict()
         for name, weight in self.model.named_parameters():
             assert name in loaded, f"{name} is absent after the first call"
-            assert not _differences({name: loaded[name]}, {name: weight}), f"{name} is wrong"
+            assert not differences({name: loaded[name]}, {name: weight}), f"{name} is wrong"
 
     def check_generate(self):
         """compressed-tensors decompresses when the root is called, which generate may not do."""
@@ -63,40 +58,11 @@ class Reference:
         return model
 
     def _check_outputs(self, model):
-        differences = _differences(outputs_of(model, self.tiny.inputs), self.outputs)
-        assert not differences, f"the outputs differ from the reference's: {differences[0]}"
-
-
-class _StorageReads(TorchDispatchMode):
-    """Record the address of every storage that an operator reads."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = set()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        for value in tree_leaves((args, kwargs)):
-            if isinstance(value, torch.Tensor) and value.layout == torch.strided:
-                self.seen.add(value.untyped_storage().data_ptr())
-        return operator(*args, **kwargs or {})
+        found = differences(outputs_of(model, self.tiny.inputs), self.outputs)
+        assert not found, f"the outputs differ from the reference's: {found[0]}"
 
 
 def _load(tiny, folder):
     model, info = tiny.model_class.from_pretrained(folder, output_loading_info=True)
     kinds = ("missing_keys", "unexpected_keys", "mismatched_keys")
     return model, {kind: set(map(str, info[kind])) for kind in kinds}
-
-
-def _differences(actual, expected):
-    """Describe each expected tensor that is absent or differs by more than float rounding."""
-    found = []
-    for name, wanted in expected.items():
-        if name not in actual or actual[name].shape != wanted.shape:
-            found.append(f"{name} is absent or has another shape")
-            continue
-        # Masked logits are infinite or nearly so, and must not set the scale of the others.
-        largest = wanted.abs().where(wanted.abs() < 1e30, 0).max().item()
-        if not torch.allclose(actual[name], wanted, rtol=TOLERANCE, atol=TOLERANCE * largest):
-            distance = (actual[name] - wanted).abs().max()
-            found.append(f"{name} is off by {distance:.2g}, and its largest value is {largest:.2g}")
-    return found

@@ -11,6 +11,7 @@ from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import mkdtemp
 from unittest import mock
 
 import torch
@@ -23,6 +24,8 @@ from sweep.tiny_configs import VARIANTS, tiny_config
 from sweep.tiny_inputs import candidate_inputs
 
 MOST_VALUES = 12_000_000
+# Rounding to float32 moves an output by about 1e-6 of its largest value, and int4 by about 1e-1.
+TOLERANCE = 1e-4
 
 # A type is built for the first of these tasks that it has. Encoders such as BERT also have a causal
 # class, which their checkpoints hardly use, so that task comes after masked language modelling.
@@ -63,11 +66,15 @@ def tiny(name, scratch):
     home = (Path(cache) / _builder_version() if cache else scratch) / name
     record = home / "record.json"
     if not record.exists():
-        shutil.rmtree(home, ignore_errors=True)
-        home.mkdir(parents=True)
+        home.parent.mkdir(parents=True, exist_ok=True)
+        draft = Path(mkdtemp(prefix=".", dir=home.parent))
         # Some default configs name a backbone on the Hub.
         with mock.patch.object(constants, "HF_HUB_OFFLINE", True):
-            record.write_text(json.dumps(_build(name, home)))
+            (draft / record.name).write_text(json.dumps(_build(name, draft)))
+        try:
+            draft.rename(home)
+        except OSError:  # Another run that shares the cache has built the same model.
+            shutil.rmtree(draft)
     facts = json.loads(record.read_text())
     if "failure" in facts:
         raise NotBuildableError(facts["failure"])
@@ -87,6 +94,21 @@ def generate(model, inputs, prompt):
     torch.manual_seed(0)
     given = _copied({name: inputs[name] for name in prompt})
     return model.generate(**given, max_new_tokens=2, min_new_tokens=2, do_sample=False)
+
+
+def differences(actual, expected, tolerance=TOLERANCE):
+    """Describe each expected tensor that is absent or differs by more than float rounding."""
+    found = []
+    for name, wanted in expected.items():
+        if name not in actual or actual[name].shape != wanted.shape:
+            found.append(f"{name} is absent or has another shape")
+            continue
+        # Masked logits are infinite or nearly so, and must not set the scale of the others.
+        largest = wanted.abs().where(wanted.abs() < 1e30, 0).max().item()
+        if not torch.allclose(actual[name], wanted, rtol=tolerance, atol=tolerance * largest):
+            distance = (actual[name] - wanted).abs().max()
+            found.append(f"{name} is off by {distance:.2g}, and its largest value is {largest:.2g}")
+    return found
 
 
 def describe(error):
@@ -123,11 +145,14 @@ def _build(name, home):
     for derive in (False, True):
         try:
             model = _seeded_model(getattr(hf, class_name), tiny_config(name, derive))
-            inputs, outputs = _working_inputs(model)
+            inputs = _working_inputs(model)
+            _fit_batch_norms(model, inputs)
+            outputs = outputs_of(model, inputs)
             shutil.rmtree(home / "model", ignore_errors=True)
             model.save_pretrained(home / "model")
             loaded = type(model).from_pretrained(home / "model")
-            torch.testing.assert_close(outputs_of(loaded, inputs), outputs, rtol=1e-5, atol=1e-6)
+            changes = differences(outputs_of(loaded, inputs), outputs, TOLERANCE / 10)
+            assert not changes, f"after saving and loading, {changes[0]}"
         except Exception as error:
             failures.append(describe(error))
             continue
@@ -162,8 +187,8 @@ def _randomize(name, parameter):
         is_convolution = parameter.ndim > 2 and name.endswith("weight")
         fan_in = parameter[0].numel() if is_convolution else parameter.shape[-1]
         parameter.normal_(std=fan_in**-0.5)
-    elif parameter.abs().max() < 0.01 and "bias" not in name:
-        parameter.uniform_(0.25, 0.5)  # Gates and layer scales start at or near zero.
+    elif parameter.abs().max() < 0.1 and "bias" not in name:
+        parameter.uniform_(0.25, 0.5)  # Gates and some scales start at or near zero.
     else:
         parameter.mul_(1 + 0.1 * torch.randn_like(parameter))
         parameter.add_(0.02 * torch.rand_like(parameter))
@@ -179,9 +204,23 @@ def _working_inputs(model):
             failures.append(describe(error))
             continue
         if outputs and not any(value.isnan().any() for value in outputs.values()):
-            return inputs, outputs
+            return inputs
         failures.append("the outputs are empty or hold NaN")
     raise NotBuildableError(failures[0] if failures else "no inputs are known for this model")
+
+
+def _fit_batch_norms(model, inputs):
+    """Make each batch norm normalize, since the signal would die out in a deep network."""
+
+    def fit(norm, arguments):
+        norm.running_var.fill_(arguments[0].square().mean())
+
+    norms = [m for m in model.modules() if getattr(m, "running_var", None) is not None]
+    hooks = [norm.register_forward_pre_hook(fit) for norm in norms]
+    if hooks:
+        outputs_of(model, inputs)
+    for hook in hooks:
+        hook.remove()
 
 
 def _working_prompt(model, inputs):
