@@ -6,6 +6,7 @@ from typing import Any
 
 from anyquant import hookimpl
 from anyquant.extend import Conventions, Register, Role, TensorInfo, convolution_role, module_name
+from anyquant_plugins.transformers import fused
 from anyquant_plugins.transformers.architecture import architecture_of
 
 _HEAD = re.compile(
@@ -19,10 +20,6 @@ _ROUTER = re.compile(r"(^|\.)(gate|\w*_expert_gate|\w*router\w*(\.\w+)?|gate\.wg
 _TOWER = re.compile(r"(^|\.)(vision_\w+|visual|audio_tower|\w*_projector|connector)\.")
 _NORM = re.compile(r"norm|(^|\.)ln(_|\d|$|\.)")
 _CONV1D = re.compile(r"(^|\.)(c_attn|c_fc|c_proj|q_attn)$")
-_FUSED = [
-    re.compile(rf"(.*)\.(?:{names})\.weight")
-    for names in ("[qkv]_proj", "gate_proj|up_proj|w1|w3", "q_a_proj|kv_a_proj_with_mqa")
-]
 _REPEATED = re.compile(r"\.\d+\.")
 # How compressed-tensors, block FP8, GPTQ, AWQ and bitsandbytes name a quantized layer's parts.
 _QUANTIZED_PART = re.compile(r"\.(weight_packed|weight_scale(_inv)?|qweight|SCB|weight\.absmax)$")
@@ -107,10 +104,7 @@ class TransformersConventions(Conventions):
         return embedding.name, "lm_head.weight"
 
     def fused_layer(self, weight: str) -> str | None:
-        for number, pattern in enumerate(_FUSED):
-            if found := pattern.fullmatch(weight):
-                return f"{found[1]} {number}"
-        return None
+        return fused.fused_layer(weight)
 
     def is_quantized_part(self, tensor: str) -> bool:
         return _QUANTIZED_PART.search(tensor) is not None
