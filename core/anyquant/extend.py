@@ -5,10 +5,11 @@ from anyquant.checkpoint.exporters.folder_layout import folder_layout
 from anyquant.checkpoint.exporters.streaming import StreamingExporter
 from anyquant.checkpoint.plan.plan import Plan, Samples
 from anyquant.checkpoint.saved_model import read_header, write_header
+from anyquant.checkpoint.sources.adapters import AdapterFormat, Merge
 from anyquant.checkpoint.sources.corpus import Corpus
 from anyquant.checkpoint.sources.language_model import LanguageModel, Layer
 from anyquant.checkpoint.sources.model_folder import read_index
-from anyquant.checkpoint.sources.runtime import Runtime
+from anyquant.checkpoint.sources.runtime import ModelRun, Runtime, Verifier
 from anyquant.checkpoint.sources.source import Checkpoint, Source, checkpoint_files
 from anyquant.checkpoint.sources.static_scales import runtime_scales
 from anyquant.common.array_type import SupportsArrayAPI
@@ -84,6 +85,7 @@ __all__ = [
     "HASH_MULTIPLIERS",
     "LARGEST_VALUE",
     "Activation",
+    "AdapterFormat",
     "Array",
     "ArraySpec",
     "Backend",
@@ -107,7 +109,9 @@ __all__ = [
     "Layer",
     "LayerInfo",
     "LayerMethod",
+    "Merge",
     "ModelAdapter",
+    "ModelRun",
     "Phase",
     "Piecewise",
     "Plan",
@@ -138,6 +142,7 @@ __all__ = [
     "Tensors",
     "Tied",
     "Tiling",
+    "Verifier",
     "accelerated",
     "array_specs",
     "arrays_of",

@@ -11,7 +11,12 @@ from anyquant.checkpoint.output.target import Output
 from anyquant.checkpoint.output.workspace import Workspace
 from anyquant.checkpoint.output.writer import Writer
 from anyquant.checkpoint.plan.plan import Plan
-from anyquant.checkpoint.sources.source import open_checkpoint
+from anyquant.checkpoint.sources.source import (
+    find_source,
+    left_out_notices,
+    open_checkpoint,
+    read_source,
+)
 from anyquant.checkpoint.sources.static_scales import runtime_scales
 from anyquant.common.arrays import DType
 from anyquant.dispatch.selection import check_device, place, use_backend
@@ -49,7 +54,7 @@ def load(
         >>> str(weight.scheme), weight.dequantize().shape
         ('int4-g32', (8, 64))
     """
-    checkpoint = open_checkpoint(path, download=False)
+    checkpoint = read_source(find_source(path, download=False))
     placed = partial(place, device=device)
     with use_backend(backend):
         values = ((name, checkpoint.read(name)) for name in checkpoint.tensors)
@@ -115,7 +120,7 @@ def dequantize_checkpoint(
     with use_backend(backend):
         check_device(device)
         checkpoint = open_checkpoint(source, revision=revision)
-        target.check_apart_from(checkpoint.source.path)
+        target.check_apart_from(checkpoint.source)
         decoded = {name: i.scheme for name, i in checkpoint.tensors.items() if i.scheme}
         if not decoded:
             raise CheckpointError(f"{checkpoint.source.name} holds no quantized tensors")
@@ -130,6 +135,7 @@ def dequantize_checkpoint(
             writer = Writer(plan, FloatExporter(), workspace)
             writer.check_room()
             writer.write(DataFree(plan, None, {}, device), progress)
-            notices = workspace.publish()
+            notices = [] if target.as_file else left_out_notices(checkpoint.source)
+            notices = [*checkpoint.notices, *notices, *workspace.publish()]
     warn_of(notices)
     return list(decoded)

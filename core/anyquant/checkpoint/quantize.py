@@ -27,7 +27,7 @@ from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.plan import SHARD_BYTES, Samples
 from anyquant.checkpoint.report import CheckpointReport
 from anyquant.checkpoint.run import Run
-from anyquant.checkpoint.sources.source import find_source, read_source
+from anyquant.checkpoint.sources.adapters import open_model
 from anyquant.common.options import check_count
 from anyquant.dispatch.selection import check_device, use_backend
 from anyquant.errors import OptionError
@@ -46,6 +46,7 @@ def quantize_checkpoint(
     scheme: str | os.PathLike[str] | Scheme | Recipe | None = None,
     *,
     revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     method: str | None = None,
     activations: str | Scheme | None = None,
     kv_cache: str | Scheme | None = None,
@@ -72,12 +73,14 @@ def quantize_checkpoint(
 
     Args:
         source: a model folder, a file in a readable format, or a Hub id. The id may be followed by
-            the path of a folder or a file in the repository.
+            the path of a folder or a file in the repository. An adapter stands for its base model
+            with that adapter merged.
         output: a folder, or a file if it ends in ``.safetensors``, ``.gguf`` or ``.onnx``. It
             appears only once it is complete. Repeating the call resumes an interrupted run.
         scheme: a scheme, a ``Recipe`` or its TOML file. The default is the format's own, or else
             int4 with the largest group size of 128, 64 or 32 that divides every layer's width.
         revision: the branch, tag or commit of a source that is not a local path.
+        adapter: the folder or Hub id of a LoRA adapter to merge into the source first.
         method: the quantization method. The default is ``"mse"``, or ``"compensated"`` with
             calibration text.
         activations: the scheme that runtimes apply to each layer's input. Scales per token are
@@ -121,7 +124,7 @@ def quantize_checkpoint(
         SchemeError: a scheme is unknown, does not suit its use, or cannot be stored in the format.
         OptionError: an option is invalid or conflicts with another, or a pattern matches nothing.
         CheckpointError: the source is already quantized, has nothing to quantize, or cannot be
-            written in this format.
+            written in this format, or the adapter cannot be merged.
         CalibrationError: an option needs calibration data, and there is none or too little.
         NonFiniteError: a weight holds a NaN or an infinity.
         BackendError: the backend, the device or the cluster is not available.
@@ -176,8 +179,7 @@ def quantize_checkpoint(
             check_format(format, settings, target.path)
         if request is None:
             settings.check_without_data()
-        found = find_source(source, outline=Path(outline) if outline else None, revision=revision)
-        checkpoint = read_source(found)
+        checkpoint = open_model(source, True, revision, adapter, Path(outline) if outline else None)
         job = Job(
             format=registry().canonical("exporters", format or OWN_FORMAT),
             as_file=target.as_file,

@@ -15,7 +15,7 @@ from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.planner import make_plan, reviewed
 from anyquant.checkpoint.report import CheckpointReport, report_of
 from anyquant.checkpoint.sources.runtime import ask_runtimes
-from anyquant.checkpoint.sources.source import Checkpoint
+from anyquant.checkpoint.sources.source import Checkpoint, left_out_notices
 from anyquant.errors import OptionError
 from anyquant.models.problems import Problems
 from anyquant.registry.entries import registry
@@ -42,12 +42,13 @@ class Run:
         if cluster and not isinstance(exporter, StreamingExporter):
             raise OptionError(f"{job.format} is written by one process; drop the cluster")
         with problems.noting():
-            output.check_apart_from(checkpoint.source.path)
+            output.check_apart_from(checkpoint.source)
         self._workspace = Workspace(output, checkpoint.source, job.description())
         self._plan = self._draft = make_plan(checkpoint, exporter, job, problems)
         usual = len(self._draft.notices)
-        self._draft.notices.extend(notices)
+        self._draft.notices.extend([*checkpoint.notices, *notices])
         if not job.as_file:
+            self._draft.notices.extend(left_out_notices(checkpoint.source))
             self._draft.notices.extend(ask_runtimes(lambda each: each.caveats(checkpoint)) or ())
         with problems.noting():
             self._plan = reviewed(self._draft, exporter)

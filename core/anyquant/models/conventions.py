@@ -1,7 +1,8 @@
 """What the names of a model's layers and files mean, according to the installed plugins."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from anyquant.common.arrays import LARGEST_VALUE
@@ -57,15 +58,46 @@ class Conventions:
         """Return whether runtimes load a file of this name with any model in the same folder."""
         return False
 
+    def is_side_file(self, name: str) -> bool:
+        """Return whether a top-level file is copied to outputs, although its suffix is unusual."""
+        return False
+
+    def is_adapter_file(self, name: str) -> bool:
+        """Return whether a file belongs to a fine-tuning adapter, and so reaches no output."""
+        return False
+
+    def side_folders(self, names: Sequence[str], fetch: Callable[[str], Path]) -> list[str]:
+        """Return the relative paths of the subfolders that are copied to outputs.
+
+        ``names`` lists the top of the model's folder, with ``/`` after each subfolder's name.
+        ``fetch(name)`` returns a local copy of one of the files.
+        """
+        return []
+
+    def spare_files(self, names: Sequence[str]) -> list[str]:
+        """Return the names in one folder that are other copies of weights, or left by training.
+
+        These are never read, downloaded or copied. A subfolder's name ends in ``/``.
+        """
+        return []
+
+    def is_pipeline(self, names: Sequence[str]) -> bool:
+        """Return whether a folder with these names holds several models, one in each subfolder."""
+        return False
+
     def default_format(self, config: Mapping[str, Any]) -> str | None:
         """Return the name of the exporter for this model when the user names none, or None."""
         return None
 
 
+def all_conventions() -> list[Conventions]:
+    """Return each plugin's conventions, the latest first."""
+    return [entry.value for entry in reversed(registry().entries("conventions"))]
+
+
 def ask_conventions(question: Callable[[Conventions], Answer]) -> Answer | None:
     """Ask each plugin's conventions, the latest first, and return the first non-empty answer."""
-    answers = (question(entry.value) for entry in reversed(registry().entries("conventions")))
-    return next(filter(None, answers), None)
+    return next(filter(None, map(question, all_conventions())), None)
 
 
 def assign_roles(

@@ -38,6 +38,8 @@ def _write_header(snapshot: Snapshot, name: str, path: Path) -> None:
     }
     text = json.dumps({"__metadata__": found.metadata, **header}, separators=(",", ":")).encode()
     end = max((each.data_offsets[1] for each in found.tensors.values()), default=0)
+    # Padding the header gives the file its true size, which counts if it is copied to the output.
+    text = text.ljust((snapshot.sizes.get(name) or 0) - end - 8)
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         file.truncate(file.tell() + end)

@@ -8,6 +8,7 @@ import anyquant as aq
 from anyquant.extend import checkpoint_files, read_index, some_of
 from anyquant_plugins.hub.address import SAFETENSORS, SINGLE_FILE_SUFFIXES, Address
 from anyquant_plugins.hub.cache import Snapshot
+from anyquant_plugins.peft import WEIGHT_FILES as ADAPTER_WEIGHTS
 
 _PYTORCH = "pytorch_model.bin"
 _PYTORCH_INDEX = "pytorch_model.bin.index.json"
@@ -15,10 +16,19 @@ _PYTORCH_INDEX = "pytorch_model.bin.index.json"
 _ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?)([\x00-\x7f])")
 
 
+def files_inside(address: Address, snapshot: Snapshot) -> list[str]:
+    """Return the relative path of every file in the folder that the address names."""
+    prefix = _prefix(address)
+    return [name.removeprefix(prefix) for name in snapshot.sizes if name.startswith(prefix)]
+
+
+def _prefix(address: Address) -> str:
+    return f"{address.path}/" if address.path else ""
+
+
 def folder_files(address: Address, snapshot: Snapshot) -> list[str]:
     """Return the folder's side files and weights, preferring safetensors to PyTorch's files."""
-    prefix = f"{address.path}/" if address.path else ""
-    inside = [name.removeprefix(prefix) for name in snapshot.sizes if name.startswith(prefix)]
+    prefix, inside = _prefix(address), files_inside(address, snapshot)
     if address.path and not inside:
         raise aq.SourceNotFoundError(
             f"{address.repository} has no file or folder {address.path}"
@@ -29,14 +39,16 @@ def folder_files(address: Address, snapshot: Snapshot) -> list[str]:
         snapshot.require([prefix + name])
         return snapshot.folder / prefix / name
 
-    names = [name for name in inside if "/" not in name]
-    needed = checkpoint_files(names, fetch, str(address))
-    if not any(name.lower().endswith(SAFETENSORS) for name in needed):
-        if _PYTORCH in names:
+    needed = checkpoint_files(inside, fetch, str(address))
+    adapters = [name for name in ADAPTER_WEIGHTS if name in needed]
+    needed = [name for name in needed if name not in adapters[1:]]
+    own = [name.lower() for name in needed if "/" not in name and name not in adapters]
+    if not any(name.endswith((SAFETENSORS, f"{SAFETENSORS}.index.json")) for name in own):
+        if _PYTORCH in inside:
             needed.append(_PYTORCH)
-        elif _PYTORCH_INDEX in names:
+        elif _PYTORCH_INDEX in inside:
             needed += [_PYTORCH_INDEX, *read_index(fetch(_PYTORCH_INDEX)).values()]
-        else:
+        elif not adapters:
             raise aq.SourceNotFoundError(
                 f"{address} holds no {SAFETENSORS} file and no {_PYTORCH}"
                 + _alternatives(address, snapshot)

@@ -3,21 +3,24 @@
 import errno
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import errors
 
 import anyquant as aq
+from anyquant.extend import Source
 from anyquant_plugins.hub.address import WEIGHT_SUFFIXES, Address, parse_address
 from anyquant_plugins.hub.cache import Snapshot, cached_snapshot, current_snapshot
 from anyquant_plugins.hub.outline import write_outline
-from anyquant_plugins.hub.selection import external_data, folder_files
+from anyquant_plugins.hub.selection import external_data, files_inside, folder_files
+from anyquant_plugins.peft import WEIGHT_FILES as ADAPTER_WEIGHTS
 
 _UNWRITABLE = ("ENOSPC", "EDQUOT", "EROFS", "EACCES", "EPERM", "ENOTDIR", "EEXIST")
 
 
-def fetch(name: str, revision: str | None, outline: Path | None) -> Path | None:
-    """Download the folder or file that ``name`` stands for, and return its local path.
+def fetch(name: str, revision: str | None, outline: Path | None) -> Source | None:
+    """Download the folder or file that ``name`` stands for, and return it as a source.
 
     Return None if ``name`` is not a Hub name. A dry run passes a folder as ``outline``, which
     receives a stand-in for weights that are not cached yet.
@@ -29,9 +32,9 @@ def fetch(name: str, revision: str | None, outline: Path | None) -> Path | None:
         snapshot = current_snapshot(address)
     except Exception as error:
         _raise_if_refused(address, error)
-        return _from_cache(address, error)
+        return replace(_from_cache(address, error), name=name)
     try:
-        return _download(address, snapshot, outline)
+        return replace(_download(address, snapshot, outline), name=name)
     except (aq.AnyquantError, MemoryError):
         raise
     except Exception as error:
@@ -42,7 +45,7 @@ def fetch(name: str, revision: str | None, outline: Path | None) -> Path | None:
         ) from error
 
 
-def _download(address: Address, snapshot: Snapshot, outline: Path | None) -> Path:
+def _download(address: Address, snapshot: Snapshot, outline: Path | None) -> Source:
     snapshot.remember(address.revision)
     try:
         return _gather(address, snapshot, outline)
@@ -62,14 +65,14 @@ def _download(address: Address, snapshot: Snapshot, outline: Path | None) -> Pat
     return _gather(address, temporary, outline)
 
 
-def _from_cache(address: Address, error: Exception) -> Path:
+def _from_cache(address: Address, error: Exception) -> Source:
     unreachable = f"{address} is not a local path, and the Hub cannot be reached: {_reason(error)}"
     if (snapshot := cached_snapshot(address)) is None:
         raise aq.FileAccessError(unreachable) from error
     if None not in snapshot.sizes.values():
         return _gather(address, snapshot, None)
     try:
-        path = _gather(address, snapshot, None)
+        source = _gather(address, snapshot, None)
     except aq.SourceNotFoundError as missing:
         raise aq.FileAccessError(f"{unreachable}; in the cache, {missing}") from error
     warnings.warn(
@@ -78,23 +81,25 @@ def _from_cache(address: Address, error: Exception) -> Path:
         aq.AnyquantWarning,
         stacklevel=2,
     )
-    return path
+    return source
 
 
-def _gather(address: Address, snapshot: Snapshot, outline: Path | None) -> Path:
+def _gather(address: Address, snapshot: Snapshot, outline: Path | None) -> Source:
     is_file = address.path in snapshot.sizes
     names = [address.path] if is_file else folder_files(address, snapshot)
+    remote = tuple(files_inside(address, snapshot))
     if outline is not None and snapshot.lacking(filter(_holds_weights, names)):
         write_outline(address, snapshot, names, outline)
-        return outline / address.path
+        return Source(str(address), outline / address.path, remote)
     snapshot.require(names)
     if is_file:
         snapshot.require(external_data(address.path, snapshot))
-    return snapshot.folder / address.path
+    return Source(str(address), snapshot.folder / address.path, remote)
 
 
 def _holds_weights(name: str) -> bool:
-    return name.lower().endswith(WEIGHT_SUFFIXES)
+    """An adapter in PyTorch's format has no header to fetch, and is small enough to download."""
+    return name.lower().endswith(WEIGHT_SUFFIXES) and not name.endswith(ADAPTER_WEIGHTS[1])
 
 
 def _raise_if_refused(address: Address, error: Exception) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.sources import model_folder
+from anyquant.checkpoint.sources.side_files import side_content
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import ArraySpec, safetensors_layout
 from anyquant.storage.spans import FileLayout
@@ -21,7 +22,7 @@ def folder_layout(
     """Return the layout of each file of a model folder, by name.
 
     The weights go in ``<stem>.safetensors``, or in numbered shards with an index. The source's side
-    files are copied.
+    files and the subfolders that it needs are copied.
 
     Args:
         plan: the plan to write.
@@ -50,11 +51,9 @@ def folder_layout(
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": places}
         layouts[f"{stem}{model_folder.INDEX}"] = _json_file(index)
-    for path in plan.checkpoint.source.side_files:
-        if path.name.lower() != model_folder.CONFIG:
-            layouts[model_folder.usual_name(path.name)] = FileLayout(
-                model_folder.side_content(path)
-            )
+    for name, path in plan.checkpoint.source.carried_files.items():
+        if name != model_folder.CONFIG:
+            layouts[name] = FileLayout(side_content(path))
     if plan.checkpoint.config is not None:
         layouts[model_folder.CONFIG] = _json_file({**plan.checkpoint.config, **config_changes})
     return layouts

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ from anyquant.checkpoint.output.writer import Advance, fill
 from anyquant.checkpoint.plan.job import Job, source_state
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.plan.planner import make_plan
-from anyquant.checkpoint.sources.source import Source, read_source
+from anyquant.checkpoint.sources.adapters import read_origins
+from anyquant.checkpoint.sources.source import Source
 from anyquant.common.options import check_count
 from anyquant.common.text_files import user_path
 from anyquant.dispatch.selection import use_backend
@@ -49,11 +50,9 @@ class Cluster:
         source, sizes = plan.checkpoint.source, {info.name: info.size for info in plan.tensors}
         left = {name: file.layout.spans.keys() - file.done() for name, file in files.items()}
         threads = max(get_num_threads() // self.workers, 1) if self.workers else 1
-        place = source.path.absolute()
         # Workers read the files that this process found, so they cannot fetch another revision.
-        # A local source is named in full, because workers have their own working directory.
-        sent = Source(str(place) if source.path == user_path(source.name) else source.name, place)
-        state = source_state(place)
+        sent = replace(_in_full(source), merged_from=tuple(map(_in_full, source.merged_from)))
+        state = source_state(sent)
         with self._client() as client:
             tasks = {
                 client.submit(
@@ -97,19 +96,25 @@ class Cluster:
             yield client
 
 
+def _in_full(source: Source) -> Source:
+    """Name a local source by its absolute path, as workers have their own working directory."""
+    place = source.path.absolute()
+    return Source(str(place) if source.path == user_path(source.name) else source.name, place)
+
+
 def _fill_shard(
     job: Job, source: Source, state: dict[str, list[int]], name: str, path: Path, threads: int
 ) -> None:
     """Fill one shard. The worker makes its own plan, so no tensor or header crosses the network."""
-    place = source.path
-    if not path.exists() or not place.exists() or source_state(place) != state:
+    places = [origin.path for origin in source.origins]
+    if not all(each.exists() for each in [path, *places]) or source_state(source) != state:
         raise FileAccessError(
-            f"a worker does not see the same {place} and {path.parents[2]}; "
+            f"a worker does not see the same {', '.join(map(str, places))} and {path.parents[2]}; "
             "the cluster needs shared storage, under the same paths"
         )
     with use_backend(job.backend), use_threads(threads):
         exporter = registry().get("exporters", job.format)
-        plan = make_plan(read_source(source), exporter, job, Problems())
+        plan = make_plan(read_origins(source.origins), exporter, job, Problems())
         layout = exporter.lay_out(plan, job.as_file).get(name)
         if layout is None or (file := PartialFile(path.parent, layout)).path != path:
             raise BackendError("a worker's plan differs; install the same anyquant on every worker")

@@ -5,11 +5,10 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+from anyquant.checkpoint.sources.model_folder import MANIFEST
 from anyquant.errors import AnyquantError
 from anyquant.registry.entries import registry
 from anyquant.storage.json_text import read_object
-
-MANIFEST = ".anyquant-files.json"
 
 # Hashing every byte of the weights would take longer than quantizing them.
 _SAMPLES, _SAMPLE_BYTES = 64, 2**18
@@ -38,16 +37,20 @@ def write_manifest(path: Path, folder: Path, names: list[str]) -> None:
     path.write_text(json.dumps(recorded, indent=2) + "\n", encoding="utf-8")
 
 
-def unchanged_files(manifest: Path, folder: Path) -> list[str]:
-    """Return the files in a manifest that are unchanged. A damaged manifest lists none."""
+def listed_files(manifest: Path) -> dict[str, object]:
+    """Return the fingerprint of each file in a manifest. A damaged manifest lists none."""
     try:
         recorded = read_object(manifest).get("files")
     except AnyquantError:
-        return []
-    listed = recorded.items() if isinstance(recorded, dict) else ()
+        return {}
+    return recorded if isinstance(recorded, dict) else {}
+
+
+def unchanged_files(manifest: Path, folder: Path) -> list[str]:
+    """Return the files in a manifest that are unchanged."""
     return [
         name
-        for name, written in listed
+        for name, written in listed_files(manifest).items()
         if _is_file_within(folder, name) and fingerprint(folder / name) == written
     ]
 

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from anyquant.checkpoint.output.manifest import (
-    MANIFEST,
     earlier_files,
     files_below,
+    listed_files,
     unchanged_files,
     write_manifest,
 )
@@ -44,7 +45,7 @@ class Swap:
     def commit(self) -> list[str]:
         """Commit to the swap, and return notices about the existing files that are kept."""
         if not self._output.as_file:
-            write_manifest(self.new / MANIFEST, self.new, files_below(self.new))
+            write_manifest(self.new / model_folder.MANIFEST, self.new, files_below(self.new))
         moves = self._moves(self.staging)
         names = [os.path.relpath(place, self._folder) for place in moves.values()]
         stale = self._stale(names)
@@ -71,11 +72,22 @@ class Swap:
         replaced = list(moves.values()) if len(moves) > 1 else []
         for path in sorted([*stale, *replaced], key=self._load_order, reverse=True):
             remove_file(path)
+        self._remove_emptied_folders(moves.values())
         for path, place in sorted(moves.items(), key=lambda move: self._load_order(move[1])):
             place.parent.mkdir(parents=True, exist_ok=True)
             move_file(path, place)
-        flush_names(self._folder)
+        for folder in {self._folder, *(place.parent for place in moves.values())}:
+            flush_names(folder)
         self._committed.rename(self.staging)
+
+    def _remove_emptied_folders(self, places: Collection[Path]) -> None:
+        """Remove the subfolders that held only stale files, and that receive no new one."""
+        stale = (Path(name) for name in listed_files(self._stale_list))
+        emptied = {self._folder / parent for path in stale for parent in path.parents[:-1]}
+        needed = {parent for place in places for parent in place.parents}
+        for folder in sorted(emptied - needed, reverse=True):
+            with suppress(OSError):  # The folder holds a user's file, or is gone already.
+                folder.rmdir()
 
     def _moves(self, root: Path) -> dict[Path, Path]:
         """Return the destination of each file below ``root``. Some may go beside the output."""
@@ -90,8 +102,8 @@ class Swap:
         """Return a sort key that puts last the files that make the output loadable."""
         return (
             path == self._target,
-            path.name == model_folder.CONFIG,
-            path.name in model_folder.ENTRY_FILES,
+            path == self._folder / model_folder.CONFIG,
+            path.parent == self._folder and path.name in model_folder.ENTRY_FILES,
         )
 
     def _stale(self, names: Collection[str]) -> list[str]:
@@ -120,7 +132,8 @@ class Swap:
                 )
 
     def _leftover_notices(self, handled: Collection[str]) -> list[str]:
-        present = sorted(path.name for path in self._folder.glob("*"))
+        paths = [*self._folder.glob("*"), *self._folder.glob("*/*")]
+        present = sorted(path.relative_to(self._folder).as_posix() for path in paths)
         kept = [
             name for name in present if name not in handled and model_folder.is_loaded_file(name)
         ]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from anyquant.checkpoint.plan.job import digest
 from anyquant.checkpoint.sources import model_folder
+from anyquant.checkpoint.sources.source import Source
 from anyquant.common.text_files import user_path
 from anyquant.errors import FileAccessError, OptionError, OutputExistsError, file_access
 
@@ -76,12 +77,16 @@ class Output:
         if not self.force and not self.swap_marker.exists():
             raise OutputExistsError(f"{path} exists; pass --force (force=True) to replace it")
 
-    def check_apart_from(self, source: Path) -> None:
+    def check_apart_from(self, source: Source) -> None:
         """Raise if the output overlaps the source. A source in one of its subfolders is allowed."""
-        ours, theirs = self.path.resolve(), source.resolve()
-        read = [path.resolve() for path in source.iterdir()] if source.is_dir() else [theirs]
-        if ours.is_relative_to(theirs) or any(ours in (path, path.parent) for path in read):
-            raise OptionError(f"the output {self.path} overlaps the source; put it elsewhere")
+        ours = self.path.resolve()
+        written = [ours, *([] if self.as_file else map(ours.joinpath, source.carried_files))]
+        for origin in source.origins:
+            theirs = origin.path.resolve()
+            read = [path.resolve() for path in theirs.iterdir()] if theirs.is_dir() else [theirs]
+            is_inside = any(path.is_relative_to(theirs) for path in written)
+            if is_inside or any(ours in (path, path.parent) for path in read):
+                raise OptionError(f"the output {self.path} overlaps the source; put it elsewhere")
 
     def check_space(self, needed: int) -> None:
         with file_access("write", self.path):

@@ -35,7 +35,7 @@ class Workspace:
         from importlib.metadata import version  # This import is slow, so it is deferred.
 
         self.output, self._source = output, source
-        self._state = {} if source is None else source_state(source.path)
+        self._state = {} if source is None else source_state(source)
         identity = {
             "option": options or {},
             "source file": self._state,
@@ -84,7 +84,7 @@ class Workspace:
 
     def publish(self) -> list[str]:
         """Move the output into its place, and return notices about the files that stay there."""
-        if self._source and source_state(self._source.path) != self._state:
+        if self._source and source_state(self._source) != self._state:
             raise CheckpointError(f"{self._source.name} changed while it was read; run it again")
         self.output.check()
         notices = self.swap.commit()

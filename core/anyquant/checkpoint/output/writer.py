@@ -92,6 +92,7 @@ class Writer:
         # The side files come last, because the config makes a folder look like a complete model.
         for name, layout in self._layouts.items():
             if name not in self.files:
+                (path / name).parent.mkdir(parents=True, exist_ok=True)
                 write_file(path / name, layout, ())
 
     def _write_at_once(self, producer: Producer, advance: Advance) -> dict[str, Record]:
@@ -106,7 +107,7 @@ class Writer:
 
         with closing(results(pieces, lambda _, value: value)) as made:
             self._exporter.write(self._plan, tensors(made), new, self._workspace.output.as_file)
-        sides = {new / path.name for path in self._plan.checkpoint.source.side_files}
+        sides = {new / name for name in self._plan.checkpoint.source.carried_files}
         written = (path for path in new.parent.rglob("*") if path.is_file() and path not in sides)
         self.nbytes = sum(path.stat().st_size for path in written)
         return records

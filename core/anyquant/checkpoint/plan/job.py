@@ -7,24 +7,14 @@ from typing import Any
 
 from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant.checkpoint.plan.plan import SHARD_BYTES, Samples
-from anyquant.checkpoint.sources import model_folder
+from anyquant.checkpoint.sources import model_folder, side_files
+from anyquant.checkpoint.sources.source import Source
 from anyquant.dispatch.selection import host
 from anyquant.errors import file_access
 from anyquant.models.recipe import Recipe
 from anyquant.models.settings import Settings
 from anyquant.scheme import Scheme
 from anyquant.storage.descriptions import describe
-
-_WEIGHT_SUFFIXES = (
-    model_folder.WEIGHTS,
-    model_folder.INDEX,
-    ".bin",
-    ".pt",
-    ".pth",
-    ".npy",
-    ".npz",
-    ".gguf",
-)
 
 
 @dataclass(frozen=True)
@@ -69,19 +59,29 @@ def digest(data: bytes | memoryview) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
 
 
-def source_state(root: Path) -> dict[str, list[int]]:
+def source_state(source: Source) -> dict[str, list[int]]:
     """Return the size and timestamps of each model file. Hashing the files would take too long."""
+    return {
+        prefix + name: state
+        for prefix, origin in zip(("", "of the adapter, "), source.origins, strict=False)
+        for name, state in _states(origin.path).items()
+    }
+
+
+def _states(root: Path) -> dict[str, list[int]]:
     with file_access("read", root):
         if not root.is_dir():
             return {root.name: _state(root)}
         names = [path.name for path in root.iterdir() if _is_of_the_model(path.name.lower())]
         index = model_folder.index_among(names)
         names += model_folder.read_index(root / index).values() if index else ()
+        names += side_files.files_in_subfolders(side_files.local_listing(root), root.joinpath)
         return {name: _state(root / name) for name in sorted(names) if (root / name).exists()}
 
 
 def _is_of_the_model(name: str) -> bool:
-    return name.endswith(_WEIGHT_SUFFIXES) or model_folder.is_model_file(name)
+    is_named = model_folder.is_model_file(name) or model_folder.is_adapter_file(name)
+    return is_named or name.endswith(model_folder.TENSOR_SUFFIXES)
 
 
 def _state(path: Path) -> list[int]:

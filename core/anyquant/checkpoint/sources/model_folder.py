@@ -1,32 +1,60 @@
-"""Which files of a model folder hold the weights, and which side files are copied with them."""
+"""Which files of a model folder hold the weights, and what its other files are."""
 
-import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
-from anyquant.errors import FileFormatError, SourceNotFoundError
-from anyquant.models.conventions import ask_conventions
+from anyquant.errors import FileFormatError, SourceNotFoundError, some_of
+from anyquant.models.conventions import all_conventions, ask_conventions
 from anyquant.storage.json_text import parse_object, read_json_bytes
-from anyquant.storage.opening import open_regular
 
 CONFIG = "config.json"
+MANIFEST = ".anyquant-files.json"
 WEIGHTS = ".safetensors"
 INDEX = ".safetensors.index.json"
 # A folder's weights are found from the first of these that it has.
 ENTRY_FILES = tuple(stem + end for stem in ("model", "anyquant") for end in (WEIGHTS, INDEX))
 
-_SIDE_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".py")
+# The files that hold or list tensors have these suffixes.
+TENSOR_SUFFIXES = (WEIGHTS, INDEX, ".bin", ".pt", ".pth", ".npy", ".npz", ".gguf")
+
 _SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.safetensors")
 _OWN_FILE = re.compile(r"(model|anyquant)(-\d+-of-\d+)?\.safetensors(\.index\.json)?|config\.json")
 
 
-def is_side_file(name: str) -> bool:
-    """Return whether a file is copied with the weights, like a config, vocabulary or licence."""
-    name = name.lower()
-    if name.startswith(".") or "/" in name or name.endswith(".index.json"):
-        return False
-    return name.endswith(_SIDE_SUFFIXES) or name.startswith(("licen", "notice"))
+def is_adapter_file(name: str) -> bool:
+    return bool(ask_conventions(lambda c: c.is_adapter_file(name.lower())))
+
+
+def is_only_adapter(names: Sequence[str]) -> bool:
+    """Return whether a folder holds files of an adapter, and no weights of a model."""
+    return any(map(is_adapter_file, names)) and not holds_weights(names)
+
+
+def holds_weights(names: Sequence[str]) -> bool:
+    """Return whether a folder holds a model's own weights, in any format."""
+    own = [name.lower() for name in without_spares(names) if not is_adapter_file(name)]
+    return any(
+        name.endswith((WEIGHTS, INDEX)) or (name.endswith(TENSOR_SUFFIXES) and is_model_file(name))
+        for name in own
+    )
+
+
+def without_spares(names: Sequence[str]) -> list[str]:
+    """Drop hidden names such as macOS's ``._`` files, other copies of weights, and litter."""
+    spare = {name for conventions in all_conventions() for name in conventions.spare_files(names)}
+    return [name for name in names if name not in spare and not name.startswith(".")]
+
+
+def check_one_model(listing: Callable[[str], Sequence[str]], where: str) -> None:
+    """Raise if the folder is a pipeline of several models, and name those that can be read."""
+    names = listing("")
+    if _entry_file(names) or not ask_conventions(lambda c: c.is_pipeline(names)):
+        return
+    folders = [name[:-1] for name in without_spares(names) if name.endswith("/")]
+    parts = [f"{where.rstrip('/')}/{name}" for name in folders if holds_weights(listing(name))]
+    remedy = f"name one of them: {some_of(parts, 10)}" if parts else f"none has a {WEIGHTS} file"
+    raise FileFormatError(f"{where} is a pipeline of several models; {remedy}")
 
 
 def is_model_file(name: str) -> bool:
@@ -35,7 +63,7 @@ def is_model_file(name: str) -> bool:
 
 def is_loaded_file(name: str) -> bool:
     """Return whether a runtime may load this file with any model in the same folder."""
-    is_own = name == CONFIG or name.endswith((WEIGHTS, INDEX))
+    is_own = name == CONFIG or ("/" not in name and name.endswith((WEIGHTS, INDEX)))
     return bool(is_own or ask_conventions(lambda c: c.is_loaded_file(name)))
 
 
@@ -54,27 +82,14 @@ def find(wanted: str, names: Sequence[str]) -> str | None:
     return found[0] if found else None
 
 
-def side_content(path: Path) -> Path | bytes:
-    """Return a side file's path, or UTF-8 bytes if it is a model's JSON in another encoding."""
-    with open_regular(path) as file:
-        encoding = json.detect_encoding(file.peek())
-    name = path.name.lower()
-    if encoding == "utf-8" or not (name.endswith(".json") and is_model_file(name)):
-        return path
-    try:
-        return read_json_bytes(path).decode(encoding).encode()
-    except UnicodeError as error:
-        raise FileFormatError(f"{path} is not valid JSON: {error}") from None
-
-
-def index_among(names: list[str]) -> str | None:
+def index_among(names: Sequence[str]) -> str | None:
     """Return the name of the shard index, or None if the weights are found without one."""
     if entry := _entry_file(names):
         return entry if entry.lower().endswith(INDEX) else None
-    return min(_ending_in(INDEX, names), default=None)
+    return min(ending_in(INDEX, names), default=None)
 
 
-def _entry_file(names: list[str]) -> str | None:
+def _entry_file(names: Sequence[str]) -> str | None:
     return next(filter(None, (find(entry, names) for entry in ENTRY_FILES)), None)
 
 
@@ -97,11 +112,11 @@ def _within_folder(file: object, index: Path) -> str:
     raise FileFormatError(f"{index} names {file!r}, which is not a file within its folder")
 
 
-def weights_among(names: list[str], where: object) -> list[str]:
+def weights_among(names: Sequence[str], where: object) -> list[str]:
     """Return the weight files of a folder that has no index. Raise if a shard is missing."""
     if whole := _entry_file(names):
         return [whole]
-    found = sorted(_ending_in(WEIGHTS, names))
+    found = sorted(ending_in(WEIGHTS, names))
     if not found:
         raise SourceNotFoundError(f"{where} holds no {WEIGHTS} file")
     present = {name.lower() for name in found}
@@ -113,6 +128,7 @@ def weights_among(names: list[str], where: object) -> list[str]:
     return found
 
 
-def _ending_in(suffix: str, names: list[str]) -> list[str]:
-    """Return the names with this suffix, but not hidden ones such as macOS's ``._`` files."""
-    return [name for name in names if name.lower().endswith(suffix) and not name.startswith(".")]
+def ending_in(suffix: str, names: Sequence[str]) -> list[str]:
+    """Return the names with this suffix. An adapter's count only in a folder without a model."""
+    found = [name for name in without_spares(names) if name.lower().endswith(suffix)]
+    return found if is_only_adapter(names) else [n for n in found if not is_adapter_file(n)]

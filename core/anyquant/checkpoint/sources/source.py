@@ -1,13 +1,13 @@
 """Finding a checkpoint's files, and the reader that understands them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from anyquant.checkpoint.sources import model_folder
+from anyquant.checkpoint.sources import model_folder, side_files
 from anyquant.common.arrays import Array
 from anyquant.common.text_files import user_path
 from anyquant.errors import (
@@ -16,6 +16,7 @@ from anyquant.errors import (
     PluginError,
     SourceNotFoundError,
     file_access,
+    some_of,
 )
 from anyquant.models.conventions import assign_roles
 from anyquant.models.layers import Role
@@ -35,46 +36,63 @@ class Source:
     Attributes:
         name: the source as the user named it, for messages.
         path: the local file or folder.
+        remote_files: the relative paths of all files in the remote folder that ``path`` is a
+            partial copy of, so that a notice can name those that were left out.
+        merged_from: the base model and the adapter, if one is merged. ``path`` may then be a
+            temporary folder that holds only the side files.
     """
 
     name: str
     path: Path
+    remote_files: tuple[str, ...] = ()
+    merged_from: tuple["Source", ...] = ()
+
+    @property
+    def origins(self) -> tuple["Source", ...]:
+        """The sources whose files are read: this one, or the base model and the adapter."""
+        return self.merged_from or (self,)
 
     @cached_property
-    def _names(self) -> list[str]:
-        with file_access("read", self.path):
-            paths = self.path.iterdir() if self.path.is_dir() else []
-            return sorted(path.name for path in paths if not path.is_dir())
+    def names(self) -> list[str]:
+        """The names of the files at the top of the folder."""
+        return [name for name in side_files.local_listing(self.path)("") if name[-1] != "/"]
 
     @cached_property
     def config(self) -> dict[str, Any] | None:
         """The content of the folder's ``config.json``, or None if there is none."""
-        name = model_folder.find(model_folder.CONFIG, self._names)
+        name = model_folder.find(model_folder.CONFIG, self.names)
         return None if name is None else read_object(self.path / name)
 
     @property
     def side_files(self) -> list[Path]:
-        """The files that are copied with the weights, such as the config and the tokenizer."""
+        """The top-level files that are copied with the weights, such as config and tokenizer."""
         usual = dict.fromkeys(
-            map(model_folder.usual_name, filter(model_folder.is_side_file, self._names))
+            map(model_folder.usual_name, filter(side_files.is_side_file, self.names))
         )
-        return [self.path / (model_folder.find(name, self._names) or name) for name in usual]
+        return [self.path / (model_folder.find(name, self.names) or name) for name in usual]
+
+    @cached_property
+    def carried_files(self) -> dict[str, Path]:
+        """The side files and the files of needed subfolders, by their names in an output."""
+        below = side_files.files_in_subfolders(
+            side_files.local_listing(self.path), self.path.joinpath
+        )
+        top = {model_folder.usual_name(path.name): path for path in self.side_files}
+        return {name: self.path / name for name in below} | top
 
     def copy_side_files(self, folder: Path) -> None:
-        """Copy the side files to ``folder``, with the names and encoding that runtimes expect."""
-        for path in self.side_files:
-            with file_access("copy", path):
-                content = FileLayout(model_folder.side_content(path))
-                write_file(folder / model_folder.usual_name(path.name), content, ())
+        """Copy ``carried_files`` to ``folder``, in the encoding that runtimes expect."""
+        copy_files(self.carried_files, folder)
 
     @cached_property
     def shards(self) -> list[SafetensorsFile]:
         """The safetensors files that hold the weights."""
         if not self.path.is_dir():
             return [SafetensorsFile(self.path)]
-        index = model_folder.index_among(self._names)
+        model_folder.check_one_model(side_files.local_listing(self.path), self.name)
+        index = model_folder.index_among(self.names)
         places = model_folder.read_index(self.path / index) if index else {}
-        names = sorted(set(places.values())) or model_folder.weights_among(self._names, self.name)
+        names = sorted(set(places.values())) or model_folder.weights_among(self.names, self.name)
         shards = {name: SafetensorsFile(self._shard_path(name)) for name in names}
         for tensor, name in places.items():
             if tensor not in shards[name].specs:
@@ -82,7 +100,7 @@ class Source:
         return list(shards.values())
 
     def _shard_path(self, name: str) -> Path:
-        path = self.path / (model_folder.find(name, self._names) or name)
+        path = self.path / (model_folder.find(name, self.names) or name)
         if not os.path.lexists(path):
             raise SourceNotFoundError(f"{self.name} lacks the shard {name}, which its index lists")
         return path
@@ -114,6 +132,29 @@ class Source:
         return dtype if dtype in ("float16", "float32") else "bfloat16"
 
 
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    for name, path in files.items():
+        with file_access("copy", path):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            write_file(folder / name, FileLayout(side_files.side_content(path)), ())
+
+
+def left_out_notices(source: Source) -> list[str]:
+    """Return a notice that names what a model's folder holds and its output will lack."""
+    source = source.origins[0]
+    listing = side_files.local_listing(source.path)
+    if source.remote_files:
+        listing = side_files.remote_listing(source.remote_files)
+    names = listing("")
+    used = [*source.carried_files, *(path.name for path in source.side_files)]
+    used += _weight_files(names, source.path.joinpath, source.name)
+    used += [name for name in names if model_folder.is_adapter_file(name)]
+    left = side_files.left_out(names, used)
+    if not (left := [name for name in left if not model_folder.is_model_file(name.lower())]):
+        return []
+    return [f"Left out {some_of(left, 5)} of {source.name}; copy any that the model needs."]
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """The tensors of a source, as a reader returns them.
@@ -131,6 +172,7 @@ class Checkpoint:
             vector if the tensor is one. For a quantized tensor, the range starts at a multiple of
             both 32 and the block height.
         roles: the roles that the files themselves state. The others are inferred from names.
+        notices: what the user should know about how the source was read.
     """
 
     source: Source
@@ -142,6 +184,7 @@ class Checkpoint:
     kv_cache: dict[str, Scheme | None] = field(default_factory=dict)
     read_rows: Callable[[str, range], Array | QuantizedTensor] | None = None
     roles: dict[str, Role] = field(default_factory=dict)
+    notices: tuple[str, ...] = ()
 
     @property
     def config(self) -> dict[str, Any] | None:
@@ -159,17 +202,27 @@ def roles_of(checkpoint: Checkpoint) -> dict[str, Role]:
 
 
 def checkpoint_files(names: list[str], fetch: Callable[[str], Path], source: str) -> list[str]:
-    """Select the side files and safetensors that are read from a folder with these file names.
+    """Select the safetensors, side files and adapter files that are read from a folder.
 
-    ``fetch(name)`` returns a local copy of a file, and is called only for an index of shards.
-    ``source`` names the folder in errors.
+    ``names`` holds the relative path of every file. ``fetch(name)`` returns a local copy of one,
+    and is called only for small files that list others. ``source`` names the folder in errors.
     """
-    needed = list(filter(model_folder.is_side_file, names))
+    listing = side_files.remote_listing(names)
+    model_folder.check_one_model(listing, source)
+    top = listing("")
+    return [
+        *filter(side_files.is_side_file, top),
+        *filter(model_folder.is_adapter_file, model_folder.without_spares(top)),
+        *side_files.files_in_subfolders(listing, fetch),
+        *_weight_files(top, fetch, source),
+    ]
+
+
+def _weight_files(names: Sequence[str], fetch: Callable[[str], Path], source: str) -> list[str]:
     if index := model_folder.index_among(names):
-        needed += [index, *dict.fromkeys(model_folder.read_index(fetch(index)).values())]
-    elif any(name.lower().endswith(model_folder.WEIGHTS) for name in names):
-        needed += model_folder.weights_among(names, source)
-    return needed
+        return [index, *dict.fromkeys(model_folder.read_index(fetch(index)).values())]
+    is_any = model_folder.ending_in(model_folder.WEIGHTS, names)
+    return model_folder.weights_among(names, source) if is_any else []
 
 
 def find_source(
@@ -195,6 +248,8 @@ def find_source(
     if download and name and isinstance(source, str):
         for entry in reversed(registry().entries("sources")):
             fetched = entry.value(name, revision, outline)
+            if isinstance(fetched, Source):
+                return fetched
             if isinstance(fetched, str | os.PathLike):
                 return Source(name, Path(fetched))
             if fetched is not None:
@@ -203,9 +258,15 @@ def find_source(
 
 
 def open_checkpoint(
-    source: str | os.PathLike[str], download: bool = True, revision: str | None = None
+    source: str | os.PathLike[str],
+    download: bool = True,
+    revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Checkpoint:
-    return read_source(find_source(source, download, revision=revision))
+    """Open a source, and merge the adapter that is named, that it holds, or that it is."""
+    from anyquant.checkpoint.sources.adapters import open_model  # That module builds on this one.
+
+    return open_model(source, download, revision, adapter)
 
 
 def read_source(found: Source) -> Checkpoint:

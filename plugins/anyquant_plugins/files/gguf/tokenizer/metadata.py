@@ -1,4 +1,4 @@
-"""Adds a model folder's vocabulary, special tokens and chat template to a GGUF writer."""
+"""Adds a model folder's vocabulary, special tokens and chat templates to a GGUF writer."""
 
 from collections import Counter
 from pathlib import Path
@@ -153,24 +153,29 @@ def _ids(config: Settings, use: str, vocabulary: Vocabulary) -> list[int]:
 
 
 def _add_chat_template(writer: GGUFWriter, folder: Path, settings: Settings) -> None:
+    """Add every template. The tokenizer's config gives way to files that hold only templates."""
     if (path := folder / "chat_template.jinja").is_file():
-        template = read_text(path)
+        named = {"default": read_text(path)}
     else:
-        template = settings.get("chat_template", "")
-    match template:
+        named = _templates_in(settings) or _templates_in(_optional(folder / "chat_template.json"))
+    for path in sorted(folder.glob("additional_chat_templates/[!.]*.jinja")):
+        named[path.stem] = read_text(path)
+    # The gguf package would list the names in the order of a set, which varies by run.
+    writer.add_chat_template(named.pop("default", ""))
+    for name, text in named.items():
+        writer.add_string(f"tokenizer.chat_template.{name}", text)
+    writer.add_array("tokenizer.chat_templates", list(named))
+
+
+def _templates_in(settings: Settings) -> dict[str, str]:
+    match template := settings.get("chat_template", ""):
         case str():
-            writer.add_chat_template(template)
+            return {"default": template} if template else {}
+        case dict() if all(isinstance(text, str) for text in template.values()):
+            return dict(template)
         case list() if all(map(_is_named_template, template)):
-            # The gguf package would list the names in the order of a set, which varies by run.
-            named = {each["name"]: each["template"] for each in template}
-            writer.add_chat_template(named.pop("default", ""))
-            for name, text in named.items():
-                writer.add_string(f"tokenizer.chat_template.{name}", text)
-            writer.add_array("tokenizer.chat_templates", list(named))
-        case _:
-            raise FileFormatError(
-                f"{settings.path}: chat_template is not a string or a list of templates"
-            )
+            return {each["name"]: each["template"] for each in template}
+    raise FileFormatError(f"{settings.path}: chat_template is not a string or a list of templates")
 
 
 def _is_named_template(entry: Any) -> bool:
