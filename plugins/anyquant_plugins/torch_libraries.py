@@ -1,6 +1,7 @@
 """Models of timm and diffusers, which ``aq.load_model`` fills once their library has built them."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from anyquant import hookimpl
@@ -11,6 +12,7 @@ from anyquant.extend import (
     Role,
     Runtime,
     TensorInfo,
+    Verifier,
     convolution_role,
 )
 
@@ -53,6 +55,18 @@ class _Runtime(Runtime):
         if format != "anyquant" or not (build := _building_code(source.config, folder)):
             return None
         return f"import anyquant as aq\n{build}\nmodel = aq.load_model(model, {folder!r}).eval()"
+
+    def verifier(self, source: Checkpoint, format: str) -> Verifier | None:
+        if self.loading_code(source, format, "") is None:
+            return None
+        from anyquant_plugins.torch_library_runs import LibraryVerifier
+
+        library = "diffusers" if "_diffusers_version" in (source.config or {}) else "timm"
+        build, load = (
+            partial(_building_code, source.config),
+            partial(self.loading_code, source, format),
+        )
+        return LibraryVerifier(source, library, build, load)
 
 
 @hookimpl

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import dataclasses
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import typer
 from anyquant.checkpoint.dequantize import dequantize_checkpoint
 from anyquant.checkpoint.quantize import quantize_checkpoint
 from anyquant.checkpoint.sources.source import open_checkpoint
-from anyquant.cli import compare, summaries
+from anyquant.cli import compare, summaries, verifying
 from anyquant.cli.failures import ReportingGroup
 from anyquant.cli.flags import (
     Backend,
@@ -29,6 +30,7 @@ from anyquant.cli.values import parse_options, parse_size
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError
 from anyquant.evaluation.predictions import evaluate_checkpoint
+from anyquant.evaluation.verification.verdict import check_verifiable
 from anyquant.models.recipe import Recipe
 
 app = typer.Typer(
@@ -134,6 +136,9 @@ def quantize(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan and its problems; write nothing.")
     ] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Then check the output, as `anyquant verify` does.")
+    ] = False,
     force: Force = False,
     json: Json = False,
 ) -> None:
@@ -141,6 +146,8 @@ def quantize(
     set_num_threads(threads)
     if scheme is not None and recipe is not None:
         raise OptionError("a recipe names its own scheme; give --scheme or --recipe")
+    if verify and dry_run:
+        raise OptionError("--dry-run writes nothing to verify; give --verify or --dry-run")
     options = parse_options([*(option or ()), *["negative_scales=false"] * no_negative_scales])
     announced: list[str] = []
 
@@ -148,42 +155,49 @@ def quantize(
         announced.extend(notices)
         summaries.show_remarks({}, notices)
 
+    run = partial(
+        quantize_checkpoint,
+        source,
+        output,
+        scheme if recipe is None else Recipe.load(recipe),
+        revision=revision,
+        method=method,
+        activations=activations,
+        kv_cache=kv_cache,
+        calibration=calibration,
+        samples=samples,
+        seq_len=seq_len,
+        observer=observer,
+        bits=bits,
+        format=format,
+        ignore=ignore or (),
+        include=include or (),
+        shard_size=parse_size(shard_size),
+        scheduler=scheduler,
+        workers=workers,
+        force=force,
+        backend=backend,
+        device=device,
+        **options,
+    )
+    if verify and not (preview := run(dry_run=True)).problems:
+        check_verifiable(open_checkpoint(source, revision=revision), preview.format)
     with progress_display("Quantizing") as progress:
-        report = quantize_checkpoint(
-            source,
-            output,
-            scheme if recipe is None else Recipe.load(recipe),
-            revision=revision,
-            method=method,
-            activations=activations,
-            kv_cache=kv_cache,
-            calibration=calibration,
-            samples=samples,
-            seq_len=seq_len,
-            observer=observer,
-            bits=bits,
-            format=format,
-            ignore=ignore or (),
-            include=include or (),
-            shard_size=parse_size(shard_size),
-            dry_run=dry_run,
-            scheduler=scheduler,
-            workers=workers,
-            force=force,
-            backend=backend,
-            device=device,
-            progress=progress,
-            announce=None if json else announce,
-            **options,
-        )
-    if json:
-        print_json(dataclasses.asdict(report))
-    elif dry_run:
+        report = run(dry_run=dry_run, progress=progress, announce=None if json else announce)
+    if not json and dry_run:
         summaries.show_plan(report)
-    else:
+    elif not json:
         summaries.show_report(report, announced=announced)
-    if report.problems:
-        raise typer.Exit(1)
+    summary, status = dataclasses.asdict(report), 1 if report.problems else 0
+    if verify:
+        result = verifying.verified(open_checkpoint(source, revision=revision), report.output)
+        summary["verification"] = dataclasses.asdict(result)
+        status = verifying.EXIT_STATUS[result.status]
+        if not json:
+            verifying.show(result)
+    if json:
+        print_json(summary)
+    raise typer.Exit(status)
 
 
 @app.command(epilog="Example: anyquant dequantize out/ restored/")
@@ -219,6 +233,7 @@ def dequantize(
         say(f"Wrote {output}: {len(decoded)} tensors decoded")
 
 
+app.command(epilog=verifying.EXAMPLES)(verifying.verify)
 app.command(epilog=compare.EXAMPLES)(compare.compare)
 
 

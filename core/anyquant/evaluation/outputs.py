@@ -30,7 +30,7 @@ def compare_output(
     """
     source, output = open_checkpoint(source_name, revision=revision), open_checkpoint(output_name)
     unmatched = _unmatched(source, output)
-    roles, pairs = roles_of(source), partial(_pairs, source, output)
+    roles, pairs = roles_of(source), partial(pairs_of, source, output)
     infos = [
         info for name, info in output.tensors.items() if name in roles and name not in unmatched
     ]
@@ -116,7 +116,8 @@ def _unmatched(source: Checkpoint, output: Checkpoint) -> dict[str, str]:
     return found
 
 
-def _pairs(source: Checkpoint, output: Checkpoint, name: str) -> Pairs:
+def pairs_of(source: Checkpoint, output: Checkpoint, name: str) -> Pairs:
+    """Yield a tensor's pieces as the source's decoded values and the output's stored ones."""
     multiple = row_multiple(source.tensors[name]) if source.read_rows else None
     shape = output.tensors[name].shape
     is_flattened = shape != source.tensors[name].shape

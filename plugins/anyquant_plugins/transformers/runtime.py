@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from anyquant import BackendError
-from anyquant.extend import Checkpoint, Runtime
+from anyquant.extend import Checkpoint, Runtime, Verifier
 from anyquant_plugins.transformers.architecture import architecture_of, class_name
 
 
@@ -50,6 +50,13 @@ class TransformersRuntime(Runtime):
         from anyquant_plugins.transformers.pretrained import load_packed
 
         return load_packed(checkpoint, model_class, dtype, device)
+
+    def verifier(self, source: Checkpoint, format: str) -> Verifier | None:
+        if not _is_ours(source.config) or format not in ("anyquant", "compressed-tensors"):
+            return None
+        from anyquant_plugins.transformers.verifier import TransformersVerifier
+
+        return TransformersVerifier(source, format)
 
 
 def is_sentence_transformer(checkpoint: Checkpoint) -> bool:

@@ -1,12 +1,88 @@
 """The interface of the libraries and programs that load and run checkpoints."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from anyquant.checkpoint.sources.source import Checkpoint
+from anyquant.common.arrays import Array
 from anyquant.registry.entries import registry
 
 Answer = TypeVar("Answer")
+
+
+@dataclass(frozen=True)
+class ModelRun:
+    """The result of loading one model and running it on a verifier's inputs.
+
+    Attributes:
+        outputs: the model's floating-point outputs as NumPy arrays, by name.
+        inputs: a few words that tell the user what the inputs were.
+        missing: the tensors that the runtime needed and did not find.
+        unexpected: the tensors that it found and had no use for.
+        misshapen: the tensors whose shapes it refused.
+        rounds_activations: whether the model rounded activations with the file's own schemes. Two
+            correct implementations of such a model differ by about the rounding error.
+    """
+
+    outputs: Mapping[str, Array]
+    inputs: str
+    missing: Sequence[str] = ()
+    unexpected: Sequence[str] = ()
+    misshapen: Sequence[str] = ()
+    rounds_activations: bool = False
+
+
+class Verifier(ABC):
+    """Runs one source and its quantized output in one runtime, for ``anyquant verify``.
+
+    ``run_source``, ``run_output`` and ``run_decoded`` are called in that order. They use the same
+    inputs, and each frees its model before it returns. An exception from ``run_source`` is reported
+    as "not run", and one from the others as a broken output.
+
+    Attributes:
+        name: the runtime's name, for the report.
+        tolerance: the largest relative distance that the runtime's own arithmetic can put between
+            the results of ``run_output`` and ``run_decoded``.
+        adds_tensors: whether a correct output may hold constants that ``expected`` does not list.
+    """
+
+    name: str
+    tolerance = 1e-3
+    adds_tensors = False
+
+    def __init__(self, source: Checkpoint) -> None:
+        self.source = source
+
+    @abstractmethod
+    def check_installed(self) -> None:
+        """Raise ``BackendError`` if a library or program that the runs need is missing."""
+
+    def expected(self) -> Checkpoint:
+        """Return the source's tensors with the names and layout that the output stores them in.
+
+        This must work even where the runtime is not installed.
+        """
+        return self.source
+
+    @abstractmethod
+    def run_source(self) -> ModelRun:
+        """Choose the inputs, and run the source on them.
+
+        Take the weights from ``source.read``: the files alone lack any adapter that was merged.
+        """
+
+    @abstractmethod
+    def run_output(self, output: Checkpoint) -> ModelRun:
+        """Load the output's files as their user would, and run the model."""
+
+    @abstractmethod
+    def run_decoded(self, output: Checkpoint) -> ModelRun | None:
+        """Run the source's model on the weights that anyquant decodes from the output.
+
+        Return None if the runtime cannot be given weights in that way.
+        """
 
 
 class Runtime:
@@ -31,6 +107,13 @@ class Runtime:
         self, checkpoint: Checkpoint, model_class: type | None, dtype: str | None, device: Any
     ) -> Any:
         """Return the model with its layers packed, for ``aq.load_pretrained``, or else None."""
+        return None
+
+    def verifier(self, source: Checkpoint, format: str) -> Verifier | None:
+        """Return what runs ``source`` and its output in a format, for ``anyquant verify``.
+
+        ``source.roles`` has the role of every tensor. Do not import the runtime yet.
+        """
         return None
 
 

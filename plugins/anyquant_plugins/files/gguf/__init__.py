@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from anyquant import BackendError, hookimpl
-from anyquant.extend import Checkpoint, Exporter, Register, Source, open_regular
+from anyquant.extend import Checkpoint, Exporter, Register, Runtime, Source, Verifier, open_regular
 
 MAGIC = b"GGUF"
 SUFFIX = ".gguf"
@@ -17,6 +17,20 @@ def anyquant_exporters(register: Register) -> None:
 @hookimpl
 def anyquant_readers(register: Register) -> None:
     register("gguf", lambda: _read)
+
+
+@hookimpl
+def anyquant_runtimes(register: Register) -> None:
+    register("llama.cpp", _LlamaCpp)
+
+
+class _LlamaCpp(Runtime):
+    def verifier(self, source: Checkpoint, format: str) -> Verifier | None:
+        if format != "gguf":
+            return None
+        from anyquant_plugins.files.gguf.verifier import ConvertedVerifier, GgufVerifier
+
+        return GgufVerifier(source) if source.format == format else ConvertedVerifier(source)
 
 
 def _exporter() -> Exporter:

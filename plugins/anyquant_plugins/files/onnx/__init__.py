@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from anyquant import BackendError, hookimpl
-from anyquant.extend import Checkpoint, Exporter, Register, Source
+from anyquant.extend import Checkpoint, Exporter, Register, Runtime, Source, Verifier
 
 SUFFIX = ".onnx"
 
@@ -16,6 +16,21 @@ def anyquant_exporters(register: Register) -> None:
 @hookimpl
 def anyquant_readers(register: Register) -> None:
     register("onnx", lambda: _read)
+
+
+@hookimpl
+def anyquant_runtimes(register: Register) -> None:
+    register("onnxruntime", _OnnxRuntime)
+
+
+class _OnnxRuntime(Runtime):
+    def verifier(self, source: Checkpoint, format: str) -> Verifier | None:
+        if format != "onnx":
+            return None
+        from anyquant_plugins.files.onnx.reader import OnnxCheckpoint
+        from anyquant_plugins.files.onnx.verifier import OnnxVerifier
+
+        return OnnxVerifier(source) if isinstance(source, OnnxCheckpoint) else None
 
 
 def require(library: str, purpose: str) -> None:

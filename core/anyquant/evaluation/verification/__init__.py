@@ -1,0 +1,1 @@
+"""Tells a broken output from one that is only quantized, for ``anyquant verify``."""

@@ -1,0 +1,229 @@
+"""Runs the checks of ``anyquant verify``, and gathers their findings into one verdict."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeVar
+
+from anyquant.checkpoint.compute.pipeline import Progress
+from anyquant.checkpoint.sources.pieces import read_pieces
+from anyquant.checkpoint.sources.runtime import ModelRun, Verifier, ask_runtimes
+from anyquant.checkpoint.sources.source import Checkpoint, open_checkpoint, roles_of
+from anyquant.checkpoint.sources.static_scales import runtime_scales
+from anyquant.common.arrays import Array, namespace, widen
+from anyquant.errors import (
+    AnyquantError,
+    BackendError,
+    CheckpointError,
+    FileFormatError,
+    is_out_of_memory,
+    some_of,
+)
+from anyquant.evaluation.verification.tensors import TensorFindings, check_tensors
+from anyquant.models.conventions import ask_conventions
+from anyquant.ops.metrics import ErrorTotals
+from anyquant.tensor import QuantizedTensor
+
+Result = TypeVar("Result")
+
+_MASKED = 1e30  # Models mark impossible tokens with infinity or the most negative float.
+_INDEPENDENT_ERRORS = 1.5  # Two independent errors of one size differ by 1.41 times that size.
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Distance:
+    """How far one of a model's outputs is from a reference.
+
+    ``relative`` is the norm of the difference divided by the norm of the reference.
+    """
+
+    relative: float
+    cosine: float
+
+
+@dataclass
+class Verification:
+    """The result of ``anyquant verify``. The manual's page on verifying describes each field."""
+
+    source: str
+    output: str
+    status: Literal["passed", "failed", "not run"] = "not run"
+    format: str | None = None
+    runtime: str | None = None
+    inputs: str | None = None
+    not_run: str | None = None
+    problems: list[str] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)
+    unexpected: list[str] = field(default_factory=list)
+    misshapen: list[str] = field(default_factory=list)
+    damaged: dict[str, str] = field(default_factory=dict)
+    tensors: dict[str, int] = field(default_factory=dict)
+    from_source: dict[str, Distance] = field(default_factory=dict)
+    from_decoded: dict[str, Distance] = field(default_factory=dict)
+
+
+class _RunError(Exception):
+    """A runtime could not load or run a model."""
+
+
+def check_verifiable(source: Checkpoint, format: str) -> None:
+    """Raise unless an installed runtime can run this source's output in this format."""
+    if (verifier := _verifier(replace(source, roles=roles_of(source)), format)) is None:
+        raise BackendError(f"cannot verify: {_no_runtime(source, format)}")
+    verifier.check_installed()
+
+
+def verify_output(source: Checkpoint, output_name: str, progress: Progress) -> Verification:
+    """Check the output's tensors against the source's, and then run both in their runtime."""
+    result = Verification(source.source.name, output_name)
+    try:
+        output = open_checkpoint(output_name)
+    except FileFormatError as error:
+        return replace(result, status="failed", problems=[str(error)])
+    if output.format == "safetensors":
+        raise CheckpointError(f"{output_name} holds no quantized tensors; give it after its source")
+    result.format, source = output.format, _as_written(source, output)
+    verifier = _verifier(source, output.format)
+    found = check_tensors(source if verifier is None else verifier.expected(), output, progress)
+    if verifier is not None and verifier.adds_tensors:
+        found.unexpected.clear()
+    _note_tensors(result, found)
+    if verifier is None:
+        result.not_run = _no_runtime(source, output.format)
+    else:
+        result.runtime = verifier.name
+        _run_models(result, verifier, output)
+    kinds = {
+        "Missing": result.missing,
+        "Unexpected": result.unexpected,
+        "Mis-shaped": result.misshapen,
+    }
+    result.problems[:0] = [
+        *(f"{kind} tensors: {some_of(names, _NAMED)}" for kind, names in kinds.items() if names),
+        *(f"{name} {problem}" for name, problem in result.damaged.items()),
+    ]
+    result.status = "failed" if result.problems else "not run" if result.not_run else "passed"
+    return result
+
+
+def _verifier(source: Checkpoint, format: str) -> Verifier | None:
+    return ask_runtimes(lambda runtime: runtime.verifier(source, format))
+
+
+def _no_runtime(source: Checkpoint, format: str) -> str:
+    cause = ", as it has no config.json" if source.config is None else ""
+    return f"no plugin knows what runs {source.source.name} in the {format} format{cause}"
+
+
+def _as_written(source: Checkpoint, output: Checkpoint) -> Checkpoint:
+    """Return the source with its roles, and without the tensors that no output stores."""
+    roles, config, dropped = roles_of(source), source.config, runtime_scales(source)
+    tied = config and ask_conventions(lambda c: c.tied_head(source.tensors, roles, config))
+    if tied and tied[1] in source.tensors.keys() - output.tensors and _are_equal(source, *tied):
+        dropped.add(tied[1])
+    tensors = {name: info for name, info in source.tensors.items() if name not in dropped}
+    return replace(source, tensors=tensors, roles=roles)
+
+
+def _are_equal(source: Checkpoint, *names: str) -> bool:
+    first, second = (replace(source.tensors[name], name="") for name in names)
+    pairs = zip(*(map(_decoded, read_pieces(source, name)) for name in names), strict=True)
+    return first == second and all(bool(namespace(a).all(a == b)) for a, b in pairs)
+
+
+def _decoded(value: Array | QuantizedTensor) -> Array:
+    return value.dequantize() if isinstance(value, QuantizedTensor) else value
+
+
+def _note_tensors(result: Verification, found: TensorFindings) -> None:
+    result.missing, result.unexpected = found.missing, found.unexpected
+    result.misshapen, result.damaged = found.misshapen, found.damaged
+    kinds = ("copied", "rounded", "moved", "rescaled")
+    result.tensors = {kind: len(getattr(found, kind)) for kind in kinds}
+
+
+def _run_models(result: Verification, verifier: Verifier, output: Checkpoint) -> None:
+    try:
+        _attempt(verifier.check_installed)
+        reference = _attempt(verifier.run_source)
+    except _RunError as error:
+        result.not_run = str(error)
+        return
+    if not any(map(_has_values, reference.outputs.values())):
+        result.not_run = f"the source gives no finite output on {reference.inputs}"
+        return
+    result.inputs = reference.inputs
+    try:
+        actual = _attempt(lambda: verifier.run_output(output))
+    except _RunError as error:
+        result.problems.append(f"The output does not run in {verifier.name}: {error}")
+        return
+    result.missing = _added(result.missing, actual.missing, reference.missing)
+    result.unexpected = _added(result.unexpected, actual.unexpected, reference.unexpected)
+    result.misshapen = _added(result.misshapen, actual.misshapen, reference.misshapen)
+    result.from_source = _distances(reference, actual, result.problems)
+    if not (result.missing or result.misshapen or result.problems):
+        _compare_with_decoded(result, verifier, output, reference, actual)
+
+
+def _compare_with_decoded(
+    result: Verification,
+    verifier: Verifier,
+    output: Checkpoint,
+    reference: ModelRun,
+    actual: ModelRun,
+) -> None:
+    """Check that the runtime computes what the file's weights imply, however coarse they are."""
+    try:
+        decoded = _attempt(lambda: verifier.run_decoded(output))
+    except _RunError as error:
+        result.problems.append(f"The weights that anyquant decodes do not run: {error}")
+        return
+    if decoded is None:
+        return
+    result.from_decoded = _distances(decoded, actual, result.problems)
+    noise = _distances(decoded, reference, []) if decoded.rounds_activations else {}
+    for name, distance in result.from_decoded.items():
+        rounding = _INDEPENDENT_ERRORS * noise[name].relative if name in noise else 0.0
+        if distance.relative > (allowed := verifier.tolerance + rounding):
+            result.problems.append(
+                f"In {verifier.name}, {name} is {distance.relative:.2g} away from what the stored "
+                f"weights give, and {allowed:.2g} is allowed"
+            )
+
+
+def _attempt(step: Callable[[], Result]) -> Result:
+    try:
+        return step()
+    except Exception as error:  # A runtime may raise any type, with a message that is pages long.
+        if is_out_of_memory(error):
+            raise MemoryError(str(error)) from error
+        reason = " ".join(str(error).split())[:400]
+        is_ours = isinstance(error, AnyquantError)
+        raise _RunError(reason if is_ours else f"{type(error).__name__}: {reason}") from error
+
+
+def _added(known: list[str], reported: Iterable[str], usual: Iterable[str]) -> list[str]:
+    return [*known, *sorted(set(reported).difference(usual, known))]
+
+
+def _has_values(values: Array) -> bool:
+    return bool(namespace(values).any(abs(widen(values)) < _MASKED))
+
+
+def _distances(reference: ModelRun, actual: ModelRun, problems: list[str]) -> dict[str, Distance]:
+    """Measure each of the reference's outputs, and add a problem for any that cannot be."""
+    found = {}
+    for name, expected in reference.outputs.items():
+        values, xp = actual.outputs.get(name), namespace(expected)
+        if values is None or values.shape != expected.shape:
+            problems.append(f"The model's {name} is absent or has another shape")
+            continue
+        is_used = abs(widen(expected)) < _MASKED
+        expected, values = widen(expected)[is_used], widen(values)[is_used]
+        if not xp.all(xp.isfinite(values)):
+            problems.append(f"The model's {name} holds NaN or infinity")
+            continue
+        error = ErrorTotals().add(expected, values).report()
+        found[name] = Distance(10 ** (-error.sqnr_db / 20), error.cosine)
+    return found

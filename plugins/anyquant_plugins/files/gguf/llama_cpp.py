@@ -1,0 +1,74 @@
+"""Runs a GGUF file in llama.cpp's own ``llama-perplexity``, which saves every prediction."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+import anyquant as aq
+
+PREFIX_VARIABLE = "LLAMA_CPP_PREFIX"
+SAVED_RANGE = 16  # The program saves no log-probability further than this below the largest.
+_PROGRAM, _MAGIC = "llama-perplexity", b"_logits_"
+
+
+class Predictions(NamedTuple):
+    tokens: NDArray[np.int32]  # The shape is (windows, length).
+    log_probabilities: NDArray[np.float32]  # These follow each token of a window's second half.
+
+
+def find_program() -> str:
+    prefix = os.environ.get(PREFIX_VARIABLE)
+    folders = os.pathsep.join([str(Path(prefix, "bin")), prefix]) if prefix else None
+    if (found := shutil.which(_PROGRAM, path=folders)) is None:
+        place = f"in {prefix}, which {PREFIX_VARIABLE} names" if prefix else "on PATH"
+        raise aq.BackendError(
+            f"running a GGUF file needs llama.cpp, and {_PROGRAM} is not {place}; install "
+            f"llama.cpp, and put its programs on PATH or set {PREFIX_VARIABLE} to its folder"
+        )
+    return found
+
+
+def predict(model: Path, text: str, length: int, windows: int) -> Predictions:
+    """Return llama.cpp's predictions on the first windows of the text."""
+    with TemporaryDirectory() as folder:
+        prompt, saved = Path(folder, "text"), Path(folder, "logits")
+        prompt.write_text(text, encoding="utf-8")
+        options = {
+            "--model": model.absolute(),
+            "--file": prompt,
+            "--ctx-size": length,
+            "--batch-size": length,
+            "--chunks": windows,
+            "--threads": aq.get_num_threads(),
+            "--kl-divergence-base": saved,
+        }
+        command = [find_program(), *(str(word) for pair in options.items() for word in pair)]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+        data = saved.read_bytes() if saved.exists() else b""
+    if done.returncode or (found := _parsed(data)) is None:
+        lines = done.stderr.decode(errors="replace").strip().splitlines() or ["it printed nothing"]
+        reason = next((line for line in lines if "error" in line.lower()), lines[-1])
+        raise aq.CheckpointError(f"{_PROGRAM} gave no predictions for {model.name}: {reason}")
+    return found
+
+
+def _parsed(data: bytes) -> Predictions | None:
+    start = len(_MAGIC) + 12
+    if not data.startswith(_MAGIC) or len(data) < start:
+        return None
+    length, words, windows = map(int, np.frombuffer(data, np.int32, 3, len(_MAGIC)))
+    row = np.dtype([("step", "f4"), ("least", "f4"), ("codes", "u2", words + words % 2)])
+    rows_start, count = start + 4 * windows * length, length - 1 - length // 2
+    if len(data) != rows_start + windows * count * row.itemsize:
+        return None
+    tokens = np.frombuffer(data, np.int32, windows * length, start).reshape(windows, length)
+    rows = np.frombuffer(data, row, offset=rows_start).reshape(windows, count)
+    with np.errstate(invalid="ignore"):  # A broken model saves NaN.
+        logs = rows["codes"][..., :words] * rows["step"][..., None] + rows["least"][..., None]
+    return Predictions(tokens, logs)
