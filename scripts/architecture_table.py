@@ -2,9 +2,10 @@
 
     python scripts/architecture_table.py [MODEL_TYPE ...]
 
-Each model class is built on the meta device from its default config. The first class of each type
-is built again with each of the config's switches flipped, to find the layers that only some
-checkpoints have. Given model types, the script renews only their entries.
+Each model class is built on the meta device from its default config or, where that is not valid,
+from the sweep's tiny one. The first class of each type is built again with each of the config's
+switches flipped, to find the layers that only some checkpoints have. Given model types, the script
+renews only their entries.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import json
 import sys
 import warnings
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import transformers as hf
@@ -22,6 +24,9 @@ from transformers.models.auto import modeling_auto
 
 from anyquant_plugins.transformers import architecture, survey
 from anyquant_plugins.transformers.architecture import Description
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from sweep.tiny_configs import tiny_config
 
 TABLE = Path(architecture.__file__).with_name("architectures.json")
 # Every expert has the same layers, and a model builds far faster with few of them.
@@ -50,6 +55,10 @@ def changed(config, values):
     return config
 
 
+def default_config(kind: str):
+    return changed(hf.CONFIG_MAPPING[kind](), FEW_EXPERTS)
+
+
 def describe(cls, config) -> Description:
     model = survey.build_empty(cls, config)
     state = model.state_dict()
@@ -72,8 +81,7 @@ def merge(total: Description, other: Description) -> None:
             )
 
 
-def describe_type(kind: str, class_names: list[str]) -> Description:
-    config = changed(hf.CONFIG_MAPPING[kind](), FEW_EXPERTS)
+def describe_type(kind: str, class_names: list[str], config) -> Description:
     tied, total, built = changed(config, {"tie_word_embeddings": True}), Description(), []
     for name in class_names:
         try:
@@ -102,12 +110,19 @@ def main() -> None:
     for kind, class_names in classes_by_type().items():
         if chosen and kind not in chosen:
             continue
-        try:
-            found = describe_type(kind, class_names)
-        except Exception as error:
-            print(f"{kind} has no default config: {error!r:.150}", file=sys.stderr)
-            # Such a type wraps other models, whose own entries describe its layers.
-            found = Description(classes=dict.fromkeys(class_names, True), bypasses_forward=True)
+        found = Description()
+        for make_config in (
+            default_config,
+            *(partial(tiny_config, derive=d) for d in (True, False)),
+        ):
+            try:
+                found = describe_type(kind, class_names, make_config(kind))
+            except Exception as error:
+                print(f"{kind} lacks a config: {error!r:.150}", file=sys.stderr)
+                # Such a type wraps other models, whose own entries describe its layers.
+                found.classes, found.bypasses_forward = dict.fromkeys(class_names, True), True
+            if found.roles:
+                break
         if found.classes:
             table[kind] = {key: value for key, value in dataclasses.asdict(found).items() if value}
     # One line for each type keeps the file small, and its changes readable.

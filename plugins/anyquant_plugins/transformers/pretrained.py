@@ -74,7 +74,13 @@ def load_packed(
             dtype=getattr(torch, dtype or _saved_dtype(checkpoint)),
             generation_config=_generation_config(checkpoint),
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # They are refused below, by name.
             use_kernels=False,  # The Hub's kernels would be chosen for the meta device.
+        )
+    for name, stored, expected in sorted(report["mismatched_keys"]):
+        raise aq.CheckpointError(
+            f"{source.name}: {name} has shape {tuple(stored)}, but the config implies "
+            f"{tuple(expected)}"
         )
     _check_whole(sorted(report["missing_keys"]), checkpoint, is_saved_class=model_class is None)
     weights = {}
@@ -121,7 +127,7 @@ def _check_whole(missing: list[str], checkpoint: Checkpoint, is_saved_class: boo
     text = f"{checkpoint.source.name} has no tensor for {some_of(missing, 3)}"
     if is_saved_class and not all("pooler" in name or "masked_spec" in name for name in missing):
         raise aq.CheckpointError(f"{text}; pass model_class= to have them initialized at random")
-    warnings.warn(f"{text}, so their values are random.", aq.AnyquantWarning, stacklevel=7)
+    warnings.warn(f"{text}, so their values are random.", aq.AnyquantWarning, stacklevel=2)
 
 
 def _read(checkpoint: Checkpoint, name: str) -> Tensor | aq.QuantizedTensor:
