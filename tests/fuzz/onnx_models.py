@@ -13,7 +13,7 @@ from fuzz.choices import NUMBERS, TEXTS
 from samples import weights
 
 GRAPH = """
-<ir_version: 8, opset_import: ["": 13, "own": 1]>
+<ir_version: 8, opset_import: ["": 13, "own": 1, "com.microsoft": 1]>
 g (float[N, 4] x, int64[N] ids, bool flag) => (float[N, 4] y, float[N, 4] rows, float[N, 4] z) {
     copy = Identity(w)
     turned = Transpose<perm = [1, 0]>(copy)
@@ -21,6 +21,13 @@ g (float[N, 4] x, int64[N] ids, bool flag) => (float[N, 4] y, float[N, 4] rows, 
     k = Constant<value = float[4, 4] {1, 2, 3, 4, 5, 6, 7, 8, 9, 8, 7, 6, 5, 4, 3, 2}>()
     y = Gemm<transB = 1>(a, k)
     rows = Gather<axis = 0>(table, ids)
+    shape = Constant<value = int64[2] {4, -1}>()
+    flat = Reshape(cube, shape)
+    wide = Squeeze(cube)
+    summed = Einsum<equation = "ni,io->no">(x, flat)
+    state = LSTM<hidden_size = 1>(x, gates, loop)
+    mixed = com.microsoft.MoE<k = 1, normalize_routing_weights = 1>(x, x, up, "", down)
+    normal, mask = com.microsoft.EmbedLayerNormalization(ids, ids, table, table, table, x, x)
     z = If<
         then_branch = t () => (float[N, 4] r) { r = own.Product(x, v) },
         else_branch = e () => (float[N, 4] r) { r = Relu(x) }
@@ -32,6 +39,7 @@ Product (p, q) => (s) { s = MatMul(p, q) }
 UNDECODABLE = "~~"  # replaced in the file's bytes, since protobuf sets only valid text
 WORDS = ["w", "x", "copy", "turned", "table", "w_scale", "MatMul", "Gather", "Constant", "Identity"]
 WORDS += ["DequantizeLinear", "Product", "own", "axis", "block_size", "value", "offset", "location"]
+WORDS += ["QMoE", "QAttention", "DynamicQuantizeLSTM", "Unsqueeze", "Flatten", "Concat", "axes"]
 WORDS += ["9" * 5000, "²", *[UNDECODABLE] * 3, *(text for text in TEXTS if text != "\ud800")]
 INTEGERS = [n for n in NUMBERS if type(n) is int and -(2**63) <= n < 2**63] + list(range(27))
 TABLE = weights((5, 4))
@@ -41,6 +49,9 @@ TABLE = weights((5, 4))
 def model_bytes(scheme):
     model = parser.parse_model(GRAPH)
     constants = {"w": weights((4, 4)), "v": weights((4, 4), seed=1), "table": TABLE}
+    shapes = {"cube": (2, 2, 4), "gates": (1, 4, 4), "loop": (1, 4, 1)}
+    shapes |= {"up": (2, 4, 4), "down": (2, 4, 4)}
+    constants = {name: weights(shape) for name, shape in shapes.items()} | constants
     model.graph.initializer.extend(numpy_helper.from_array(x, k) for k, x in constants.items())
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, "x.onnx"), Path(folder, "q.onnx")

@@ -127,7 +127,7 @@ def test_a_weight_that_is_used_in_two_ways_stays_and_says_why(tmp_path):
         b = Gemm<transB = 1>(a, both)
         c = MatMul(b, added)
         d = Add(c, added)
-        e = MatMul(left, d)
+        e = Mul(left, d)
         y = MatMul(e, w)
     }"""
     source = build(tmp_path / "m.onnx", text, both=W, added=W, left=W, w=W)
@@ -136,7 +136,7 @@ def test_a_weight_that_is_used_in_two_ways_stays_and_says_why(tmp_path):
     assert report.skipped["added"] == "used in more than one way, by Add and MatMul"
     feed = {"x": W}
     assert_close(run(output, feed), run(with_values(source, **decoded(output)), feed))
-    with pytest.raises(aq.CheckpointError, match=r"left was included.*not the weight of a MatMul"):
+    with pytest.raises(aq.CheckpointError, match=r"left was included.*read by Mul, but not as"):
         quantize(source, name="other.onnx", include="left")
 
 

@@ -1,5 +1,6 @@
 """Chooses the activations to quantize, and adds QuantizeLinear/DequantizeLinear pairs for them."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,13 +9,19 @@ from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto
 
 import anyquant as aq
-from anyquant.extend import Role
-from anyquant_plugins.files.onnx import forms, graphs
+from anyquant.extend import Role, Shape
+from anyquant_plugins.files.onnx import forms, graphs, kernels
 from anyquant_plugins.files.onnx.loading import Model, inline
-from anyquant_plugins.files.onnx.uses import Readers
+from anyquant_plugins.files.onnx.opsets import opset_of
+from anyquant_plugins.files.onnx.schemes import as_unsigned
+from anyquant_plugins.files.onnx.uses import Readers, Use
 from anyquant_plugins.files.onnx.weights import Weight
 
 _LARGEST_BIAS = 2.0**30  # This is half of int32's range, which leaves room for the products.
+_FUSED = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+# ONNX Runtime copies a QuantizeLinear/DequantizeLinear pair to the other side of these operators.
+_COPIED_ACROSS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
+_TYPED_COPIES_OPSET = 21
 
 
 class Layer(NamedTuple):
@@ -36,6 +43,7 @@ class Sites:
     outputs: set[str] = field(default_factory=set)
     dtypes: dict[str, str] = field(default_factory=dict)
     nested: list[str] = field(default_factory=list)  # The weights of layers inside subgraphs.
+    unfused: list[tuple[str, Use]] = field(default_factory=list)  # These have no integer kernel.
 
 
 def find_sites(model: Model, weights: dict[str, Weight]) -> Sites:
@@ -43,8 +51,17 @@ def find_sites(model: Model, weights: dict[str, Weight]) -> Sites:
     readers, sites = Readers(graph), Sites()
     outermost = {name for node in graph.node for name in node.output}
     for name, weight in weights.items():
-        for node, role in readers.uses(name, len(weight.info.shape)):
-            if node is None or role is Role.EMBEDDING:
+        for use in readers.uses(name, weight.info.shape):
+            if (node := use.node) is None or use.role is Role.EMBEDDING:
+                continue
+            if weight.kernel is kernels.LSTM:  # It rounds its inputs itself, on each run.
+                continue
+            if weight.kernel is kernels.ATTENTION:
+                sites.layers.append(Layer(name, node.input[0], node.output[0], None))
+                sites.dtypes[node.input[0]] = weight.info.dtype
+                continue
+            if not _fuses(node, use, weight.info.shape):
+                sites.unfused.append((name, use))
                 continue
             if node.output[0] not in outermost:
                 sites.nested.append(name)
@@ -57,6 +74,13 @@ def find_sites(model: Model, weights: dict[str, Weight]) -> Sites:
                 sites.outputs.add(output)
                 sites.dtypes[output] = weight.info.dtype
     return sites
+
+
+def _fuses(node: NodeProto, use: Use, shape: Shape) -> bool:
+    """Return whether ONNX Runtime makes an integer kernel of the node, given a quantized input."""
+    kind = graphs.operator(node)
+    is_matrix = kind in ("MatMul", "Gemm") and len(shape) == 2
+    return use.position == 1 and use.whole and (is_matrix or (kind == "Conv" and not use.channels))
 
 
 def _fused_output(node: NodeProto, readers: Readers) -> str | None:
@@ -83,6 +107,38 @@ def _bias(node: NodeProto, readers: Readers, model: Model) -> str | None:
     return next((name for name in names if name in model.stored), None)
 
 
+def loadable(scheme: aq.Scheme, model: Model, sites: Sites) -> aq.Scheme:
+    """Return the activations' scheme, as uint8 if ONNX Runtime would fail to load it as int8.
+
+    From opset 21, the runtime types its copies of a pair as int8, and then makes them uint8.
+    """
+    if opset_of(model.skeleton) >= _TYPED_COPIES_OPSET and any(
+        graphs.operator(node) in _COPIED_ACROSS
+        and (sites.outputs.intersection(node.input) or sites.dtypes.keys() & node.output)
+        for node in model.skeleton.graph.node
+    ):
+        return as_unsigned(scheme)
+    return scheme
+
+
+def keep_unfused(graph: GraphProto, sites: Sites, names: graphs.Names) -> None:
+    """Put a Sum, which only copies, between each unfused weight and the node that reads it.
+
+    If a neighbour's rounding reaches that node, ONNX Runtime would otherwise make it an integer
+    kernel that cannot take the weight's scales.
+    """
+    positions = defaultdict(set)
+    for _, use in sites.unfused:
+        if use.node and graphs.operator(use.node) in _FUSED:
+            positions[use.node.output[0]].add(use.position)
+    added = defaultdict(list)
+    for at, node in enumerate(graph.node):
+        for index in sorted(index for name in node.output for index in positions.get(name, ())):
+            added[at].append(names.node("Sum", [node.input[index]], f"{node.input[index]}_float"))
+            node.input[index] = added[at][-1].output[0]
+    graphs.insert(graph, added)
+
+
 def round_activations(
     graph: GraphProto,
     sites: Sites,
@@ -106,7 +162,7 @@ def round_activations(
     results = {layer.result for layer in sites.layers}
     for node in graph.node:
         for index, name in enumerate(node.input):
-            if name in sites.outputs or (index == 0 and node.output[0] in results):
+            if name in sites.outputs or (index == 0 and not results.isdisjoint(node.output)):
                 node.input[index] = rounded[name]
     graphs.insert(graph, added)
 

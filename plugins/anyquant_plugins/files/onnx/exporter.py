@@ -1,5 +1,6 @@
 """Writes a copy of an ONNX model with quantized weights and, optionally, activations."""
 
+import dataclasses
 import glob
 import re
 from collections import defaultdict
@@ -8,11 +9,13 @@ from pathlib import Path
 
 import anyquant as aq
 from anyquant.extend import Exporter, Plan, Role, TensorInfo, Tensors, naming, some_of
-from anyquant_plugins.files.onnx import SUFFIX, forms, graphs, require, writing
+from anyquant_plugins.files.onnx import SUFFIX, forms, graphs, kernels, reasons, require, writing
 from anyquant_plugins.files.onnx.activations import (
     Sites,
     find_sites,
     fitting_bias,
+    keep_unfused,
+    loadable,
     round_activations,
 )
 from anyquant_plugins.files.onnx.loading import Model, load_model
@@ -21,8 +24,13 @@ from anyquant_plugins.files.onnx.reader import OnnxCheckpoint
 from anyquant_plugins.files.onnx.samples import Feeds
 from anyquant_plugins.files.onnx.schemes import amended, check_static, may_saturate
 from anyquant_plugins.files.onnx.stored import Stored
-from anyquant_plugins.files.onnx.uses import conflict
-from anyquant_plugins.files.onnx.weights import Weight, captured, decode_weights, plan_weights
+from anyquant_plugins.files.onnx.weights import (
+    Weight,
+    captured,
+    decode_weights,
+    plan_weights,
+    use_kernels,
+)
 
 _QUANTIZED_OPERATORS = re.compile(
     r"[Qq]uantize|Integer|NBits|Bnb4|^Q(Linear|Gemm|Attention|MoE|Ordered|Embed)"
@@ -40,14 +48,16 @@ class OnnxExporter(Exporter):
             check_static(scheme, activations)
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
-        if info.dtype not in forms.FLOAT_TYPES:
-            _checkpoint(plan)  # A source that is not ONNX gets that error first.
-            return f"{info.dtype}, to which ONNX Runtime does not decode"
-        return conflict(role, _checkpoint(plan).uses[info.name])
+        return reasons.obstacle(info, role, _checkpoint(plan).uses[info.name])
 
     def amend(self, plan: Plan) -> Plan:
-        _refuse_quantized(_checkpoint(plan))
-        return amended(plan)
+        checkpoint = _checkpoint(plan)
+        _refuse_quantized(checkpoint)
+        kept = {
+            name: reasons.explained(reason, checkpoint.tensors[name], checkpoint.uses[name])
+            for name, reason in plan.kept.items()
+        }
+        return amended(dataclasses.replace(plan, kept=kept), checkpoint.uses)
 
     def review(self, plan: Plan) -> list[str]:
         source = _checkpoint(plan).model
@@ -62,6 +72,8 @@ class OnnxExporter(Exporter):
             notices.append(f"{some_of(whole)}: decoded whole on every run; int8-row avoids this.")
         if outer := captured(model.skeleton.graph, weights):
             notices.append(f"{some_of(outer)}: read by a subgraph, so decoded whole on every run.")
+        notices += _decoded_on_each_run(_checkpoint(plan), weights)
+        notices += reasons.outside_initializers(source.skeleton.graph)
         return notices + _review_static(plan, model, weights)
 
     def earlier_files(self, path: Path) -> list[Path]:
@@ -79,13 +91,19 @@ class OnnxExporter(Exporter):
             from anyquant_plugins.files.onnx.observing import observe
 
             sites, feeds = find_sites(model, weights), Feeds(plan.samples, graph)
+            activations = loadable(plan.activations, model, sites)
             schemes = {
-                name: aq.get_scheme(plan.activations, scale_dtype=dtype)
+                name: aq.get_scheme(activations, scale_dtype=dtype)
                 for name, dtype in sites.dtypes.items()
             }
-            params = observe(model, schemes, feeds, plan.samples.observer, path.parent)
-            round_activations(graph, sites, plan.activations, params, names)
+            if schemes:
+                params = observe(model, schemes, feeds, plan.samples.observer, path.parent)
+            round_activations(graph, sites, activations, params, names)
+            keep_unfused(graph, sites, names)
         decode_weights(graph, weights, names)
+        if any(weight.kernel for weight in weights.values()):
+            use_kernels(graph, weights, names)
+            kernels.import_domain(model.skeleton)
         biases = defaultdict(list)
         for layer in sites.layers:
             if layer.bias:
@@ -132,12 +150,28 @@ def _prepared(plan: Plan) -> tuple[Model, dict[str, Weight], graphs.Names]:
     """Return a copy of the model at the needed opset, its weights, and a name generator."""
     checkpoint = _checkpoint(plan)
     names = graphs.Names(checkpoint.model.skeleton.graph)
-    weights = plan_weights(plan, names)
+    weights = plan_weights(plan, checkpoint.model.skeleton.graph, names)
     needs = [forms.opset_for(w.scheme, w.form, w.info.dtype) for w in weights.values()]
     if plan.activations is not None:
         needs.append(forms.opset_for(plan.activations, forms.Form((), {}), "float32"))
     with naming(checkpoint.source.name):
-        return upgraded(checkpoint.model, max(needs)), weights, names
+        return upgraded(checkpoint.model, max(needs, default=forms.FIRST_OPSET)), weights, names
+
+
+def _decoded_on_each_run(checkpoint: OnnxCheckpoint, weights: dict[str, Weight]) -> list[str]:
+    """Return a notice about the operators that have a faster, quantized kernel in other cases."""
+    slow = {
+        name: use
+        for name, weight in weights.items()
+        for use in checkpoint.uses[name]
+        if use.node and graphs.operator(use.node) in kernels.KERNELS and not weight.kernel
+    }
+    if not slow:
+        return []
+    return [
+        f"{some_of(list(slow))}: decoded on every run, because no quantized "
+        f"{reasons.readers_of(slow.values())} kernel of ONNX Runtime fits the scheme and the node."
+    ]
 
 
 def _review_static(plan: Plan, model: Model, weights: dict[str, Weight]) -> list[str]:
@@ -147,10 +181,12 @@ def _review_static(plan: Plan, model: Model, weights: dict[str, Weight]) -> list
     require("onnxruntime", "calibrating an ONNX model")
     Feeds(plan.samples, model.skeleton.graph)  # This checks the file before any work is done.
     sites, source = find_sites(model, weights), plan.checkpoint.source.name
-    if not sites.layers:
+    operators = reasons.readers_of(use for _, use in sites.unfused)
+    unfused = f"this use of {operators} has no integer kernel"
+    if not sites.layers and all(weight.kernel is not kernels.LSTM for weight in weights.values()):
+        cause = unfused if sites.unfused else "layers inside If, Loop and Scan cannot be"
         raise aq.CalibrationError(
-            f"{source} has no layer whose input can be observed, as layers inside If, Loop and "
-            "Scan cannot be; drop --calibration"
+            f"{source} has no layer whose input can be observed, as {cause}; drop --calibration"
         )
     if plan.activations.element.bits > 8 and "float16" in sites.dtypes.values():
         raise aq.SchemeError(
@@ -160,6 +196,15 @@ def _review_static(plan: Plan, model: Model, weights: dict[str, Weight]) -> list
     notices = []
     if sites.nested:
         notices.append(f"{some_of(sites.nested)}: inside a subgraph, so the inputs stay in float.")
+    if sites.unfused:
+        notices.append(
+            f"{some_of(list(dict(sites.unfused)))}: {unfused}, so the inputs stay in float."
+        )
+    if loadable(plan.activations, model, sites) != plan.activations:
+        notices.append(
+            "The activations are stored as uint8, with the same levels, because ONNX Runtime "
+            "cannot load this graph with int8 ones."
+        )
     if may_saturate(plan):
         notices.append(
             "On x86 without VNNI, ONNX Runtime's sums over signed weights can saturate; "

@@ -17,7 +17,7 @@ from anyquant.extend import (
     pack_codes,
     unpack_codes,
 )
-from anyquant_plugins.files.onnx.stored import Stored, numpy_dtype
+from anyquant_plugins.files.onnx.stored import Stored, bits_of, numpy_dtype
 
 FLOAT_TYPES = {"float32": TensorProto.FLOAT, "float16": TensorProto.FLOAT16}
 _SCALE_FORMATS: dict[int, aq.Format] = {
@@ -37,7 +37,8 @@ ELEMENTS = {
     "fp8_e5m2": (TensorProto.FLOAT8E5M2, 19),
     "fp8_e5m2fnuz": (TensorProto.FLOAT8E5M2FNUZ, 19),
 }
-_HALF_SCALES_OPSET, _BLOCKS_OPSET = 19, 21
+FIRST_OPSET, _HALF_SCALES_OPSET, _BLOCKS_OPSET = 13, 19, 21
+_SIGN_BITS = {4: 0x88, 8: 0x80}  # Each mask has the top bit of every code in a byte.
 
 
 class Form(NamedTuple):
@@ -111,6 +112,32 @@ def stored_params(params: aq.Params, scheme: aq.Scheme, grid: Shape, dtype: str)
     codes = np.zeros(grid, code_dtype_name(scheme.element))
     codes[...] = np.reshape(shift, grid if np.size(shift) > 1 else ())
     return [scale, stored_codes(codes, scheme)]
+
+
+def as_bytes(codes: Stored, signed: bool) -> Stored:
+    """Return integer codes as QMoE takes them: unsigned, and packed along the last axis."""
+    bits, data = bits_of(codes.data_type), codes.read()
+    if signed:  # Flipping the sign bit adds half of the range.
+        data ^= _SIGN_BITS[bits]
+    shape = (*codes.shape[:-1], codes.shape[-1] * bits // 8)
+    return Stored(TensorProto.UINT8, shape, data.tobytes())
+
+
+def from_bytes(parts: list[Stored], bits: int) -> list[Stored] | None:
+    """Return QMoE's codes, scale and zero point as DequantizeLinear takes them, or None."""
+    codes, scale, *shift = parts
+    if bits not in _SIGN_BITS or any(
+        part.data_type != TensorProto.UINT8 or not part.shape for part in (codes, *shift)
+    ):
+        return None
+    kind = ELEMENTS[f"uint{bits}"][0]
+    codes, *shift = (
+        dataclasses.replace(p, data_type=kind, shape=(*p.shape[:-1], p.shape[-1] * 8 // bits))
+        for p in (codes, *shift)
+    )
+    middle = Stored(kind, scale.shape, b"")
+    middle = dataclasses.replace(middle, place=bytes([_SIGN_BITS[bits]]) * middle.nbytes)
+    return [codes, scale, *(shift or [middle])]
 
 
 def info_from(name: str, parts: list[Stored], axis: int, block_size: int) -> TensorInfo | None:

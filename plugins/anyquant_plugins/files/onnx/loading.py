@@ -18,7 +18,8 @@ from anyquant_plugins.files.onnx.stored import Stored, locate
 SMALL_BYTES = 1024  # Tensors up to this size stay in the graph, as shape inference reads them.
 _WEIGHT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 _INITIALIZERS_APART = 4  # From this IR version on, an initializer need not be a graph input.
-_TORCH_NODE = re.compile(r"/(.+)/(?:MatMul|Gemm|Conv)")
+_TORCH_NODE = re.compile(r"/(.+)/(MatMul|Gemm|Conv|ConvTranspose|LSTM|GRU|RNN)")
+_RECURRENT = ("LSTM", "GRU", "RNN")
 
 
 @dataclass(frozen=True)
@@ -152,9 +153,13 @@ def _name_anonymous_weights(graph: GraphProto) -> None:
     names, renamed = graphs.Names(graph), {}
     for node in graphs.all_nodes(graph):
         layer = _TORCH_NODE.fullmatch(node.name)
-        if layer and node.input[1:] and node.input[1] in anonymous:
-            anonymous.remove(node.input[1])
-            renamed[node.input[1]] = names.fresh(f"{layer[1].replace('/', '.')}.weight")
+        if layer is None:
+            continue
+        suffixes = ("weight_ih", "weight_hh") if layer[2] in _RECURRENT else ("weight",)
+        for name, suffix in zip(node.input[1:], suffixes, strict=False):
+            if name in anonymous:
+                anonymous.remove(name)
+                renamed[name] = names.fresh(f"{layer[1].replace('/', '.')}.{suffix}")
     graphs.rename(graph, renamed)
 
 

@@ -1,10 +1,12 @@
 """Checks schemes against what ONNX Runtime computes correctly, and substitutes where needed."""
 
 import dataclasses
+from collections import defaultdict
 
 import anyquant as aq
 from anyquant.extend import Plan, Role, some_of
 from anyquant_plugins.files.onnx.forms import check_scheme
+from anyquant_plugins.files.onnx.uses import Use
 
 _INT8, _UINT8 = aq.Int(8), aq.Int(8, signed=False)
 
@@ -20,35 +22,37 @@ def check_static(scheme: aq.Scheme, activations: aq.Scheme) -> None:
             "bits with one calibrated scale, such as int8-asym"
         )
     by_channel = scheme.block in (None, (None,)) and scheme.axis in (None, 0)
-    if _is_byte(scheme) and _is_byte(activations) and not by_channel:
+    if is_byte(scheme) and is_byte(activations) and not by_channel:
         raise aq.SchemeError(
             f"ONNX Runtime cannot run {scheme} with {activations} activations: its integer "
             "kernels take one scale per output channel; use int8-row"
         )
 
 
-def amended(plan: Plan) -> Plan:
+def amended(plan: Plan, uses: dict[str, list[Use]]) -> Plan:
     """Return the plan with schemes that ONNX Runtime can run.
 
     Convolutions get per-channel scales. With asymmetric int8 activations, int8 becomes uint8.
     """
     activations, notices = plan.activations, list(plan.notices)
     unsigned = activations is not None and activations.element == _INT8 and activations.asymmetric
-    tensors, ungrouped = [], []
+    tensors, ungrouped = [], defaultdict(list)
     for info in plan.tensors:
         scheme, role = info.scheme, plan.roles[info.name]
         if scheme is not None and role is Role.CONVOLUTION and scheme.block is not None:
             scheme = _by_channel(scheme, activations)
-            ungrouped.append(info.name)
+            ungrouped[_why_ungrouped(uses[info.name][0])].append(info.name)
+        if scheme is not None and role is Role.CONVOLUTION and scheme.axis == 0:
+            scheme = dataclasses.replace(scheme, axis=uses[info.name][0].channels)
         if scheme is not None and unsigned and role is not Role.EMBEDDING:
-            scheme = _unsigned(scheme)
+            scheme = as_unsigned(scheme)
         tensors.append(dataclasses.replace(info, scheme=scheme))
-    if ungrouped:
+    for cause, names in ungrouped.items():
         notices.append(
-            f"{some_of(ungrouped)}: a convolution has no groups, so it takes 8 bits or more and "
-            "one scale per output channel."
+            f"{some_of(names)}: {cause}, so it takes 8 bits or more and one scale per output "
+            "channel."
         )
-    activations = _unsigned(activations) if activations and unsigned else activations
+    activations = as_unsigned(activations) if activations and unsigned else activations
     return dataclasses.replace(plan, tensors=tensors, activations=activations, notices=notices)
 
 
@@ -58,12 +62,18 @@ def may_saturate(plan: Plan) -> bool:
     x86 without VNNI sums pairs of such products in 16 bits, which can saturate.
     """
     layers = (info.scheme for info in plan.quantized if plan.roles[info.name] is not Role.EMBEDDING)
-    signed = any(scheme and _is_byte(scheme) and scheme.element.min < 0 for scheme in layers)
-    return signed and plan.activations is not None and _is_byte(plan.activations)
+    signed = any(scheme and is_byte(scheme) and scheme.element.min < 0 for scheme in layers)
+    return signed and plan.activations is not None and is_byte(plan.activations)
 
 
-def _is_byte(scheme: aq.Scheme) -> bool:
+def is_byte(scheme: aq.Scheme) -> bool:
     return isinstance(scheme.element, aq.Int) and scheme.element.bits == 8
+
+
+def _why_ungrouped(use: Use) -> str:
+    if use.node and "Conv" in use.node.op_type:
+        return "a convolution has no groups"
+    return "a weight has no groups unless its inputs are one of its last two axes"
 
 
 def _by_channel(scheme: aq.Scheme, activations: aq.Scheme | None) -> aq.Scheme:
@@ -73,11 +83,11 @@ def _by_channel(scheme: aq.Scheme, activations: aq.Scheme | None) -> aq.Scheme:
     """
     if scheme.element.bits < 8:
         scheme = aq.Scheme(_INT8, asymmetric=scheme.asymmetric, scale_dtype=scheme.scale_dtype)
-        scheme = _unsigned(scheme) if activations and activations.asymmetric else scheme
+        scheme = as_unsigned(scheme) if activations and activations.asymmetric else scheme
     return dataclasses.replace(scheme, block=None, axis=0)
 
 
-def _unsigned(scheme: aq.Scheme) -> aq.Scheme:
+def as_unsigned(scheme: aq.Scheme) -> aq.Scheme:
     """Return an int8 scheme as uint8 with the same levels, whose products cannot saturate."""
     if scheme.element != _INT8:
         return scheme

@@ -4,71 +4,100 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
-from anyquant.extend import LARGEST_VALUE, Role, TensorInfo
-from anyquant_plugins.files.onnx import graphs
+from anyquant.extend import LARGEST_VALUE, Role, Shape, TensorInfo
+from anyquant_plugins.files.onnx import graphs, operators, views
+from anyquant_plugins.files.onnx.views import View
 
-_TRANSPOSED = {Role.LINEAR: Role.CONV1D, Role.CONV1D: Role.LINEAR}
 _READS_NO_VALUES = ("Shape", "Size")
+_REARRANGES = (*views.COPIES, *views.RESHAPES, *views.CUTS)
 
 
 class Use(NamedTuple):
+    """A node that computes with a tensor, and the role that this gives the tensor as stored."""
+
     node: NodeProto | None  # This is None if the tensor is a graph's output.
-    role: Role  # This describes the stored tensor, before any Transpose.
+    position: int = 0
+    role: Role = Role.OTHER
+    channels: int = 0  # A convolution has one scale for each index of this axis.
+    whole: bool = True  # Whether the node reads the tensor without a reshape or a cut.
 
 
 class Readers:
     """An index of the nodes that read each value, in the graph and its subgraphs."""
 
     def __init__(self, graph: GraphProto) -> None:
-        self.outputs = {value.name for each in graphs.all_graphs(graph) for value in each.output}
+        every = list(graphs.all_graphs(graph))
+        self.outputs = {value.name for each in every for value in each.output}
+        self._tensors = {tensor.name: tensor for each in every for tensor in each.initializer}
+        self._constants = {"", *self._tensors}
         self._nodes: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
         for node in graphs.all_nodes(graph):
             for position, name in enumerate(node.input):
                 self._nodes[name].append((node, position))
+            if self._is_constant(node):
+                self._constants.update(node.output)
+            if graphs.operator(node) == "Constant":
+                self._tensors[node.output[0]] = graphs.attribute(node, "value", TensorProto())
 
     def of(self, name: str) -> list[tuple[NodeProto, int]]:
         return self._nodes.get(name, [])
 
-    def uses(self, name: str, rank: int) -> Iterator[Use]:
-        """Yield the uses of a value, following it through Identity, Cast and matrix Transpose."""
+    def uses(self, name: str, shape: Shape) -> Iterator[Use]:
+        """Yield the uses of a tensor, following it through the nodes that only rearrange it."""
         # A chain of such nodes may exceed Python's recursion limit, so this uses a stack.
-        waiting, followed = self._reads(name, 0), {name}
+        waiting, followed = self._reads(name, View.of(shape)), {name}
         while waiting:
-            node, position, transposes = waiting.pop()
+            node, position, view = waiting.pop()
             if node is None:
-                yield Use(None, Role.OTHER)
-                continue
-            kind = graphs.operator(node)
-            turns = kind == "Transpose" and graphs.attribute(node, "perm", [1, 0]) == [1, 0]
-            if turns or kind in ("Identity", "Cast"):
-                if node.output[0] not in followed:
-                    followed.add(node.output[0])
-                    waiting += self._reads(node.output[0], transposes + turns)
-            elif kind not in _READS_NO_VALUES:
-                role = _role_in(node, position, rank)
-                for _ in range(transposes):
-                    role = _TRANSPOSED.get(role, Role.OTHER)
-                yield Use(node, role)
+                yield Use(None)
+            elif result := self._rearranged(node, position, view):
+                for output in [each for each in node.output if each and each not in followed]:
+                    followed.add(output)
+                    waiting += self._reads(output, result)
+            elif graphs.operator(node) not in _READS_NO_VALUES:
+                yield self._use(node, position, view, shape)
 
-    def _reads(self, name: str, transposes: int) -> list[tuple[NodeProto | None, int, int]]:
-        """Return (node, input position, ``transposes``) for each reader, in reverse order."""
-        as_output = [(None, 0, transposes)] if name in self.outputs else []
-        return [*((node, at, transposes) for node, at in reversed(self.of(name))), *as_output]
+    def _reads(self, name: str, view: View) -> list[tuple[NodeProto | None, int, View]]:
+        """Return (node, input position, ``view``) for each reader, in reverse order."""
+        as_output = [(None, 0, view)] if name in self.outputs else []
+        return [*((node, at, view) for node, at in reversed(self.of(name))), *as_output]
 
+    def _is_constant(self, node: NodeProto) -> bool:
+        return self._constants.issuperset(node.input) and not graphs.inner_graphs(node)
 
-def _role_in(node: NodeProto, position: int, rank: int) -> Role:
-    match graphs.operator(node), position, rank:
-        case "MatMul", 1, 2:
-            return Role.CONV1D
-        case "Gemm", 1, 2:
-            return Role.LINEAR if graphs.attribute(node, "transB", 0) else Role.CONV1D
-        case "Conv", 1, _ if rank > 2:
-            return Role.CONVOLUTION
-        case "Gather", 0, 2 if graphs.attribute(node, "axis", 0) in (0, -2):
-            return Role.EMBEDDING
-    return Role.OTHER
+    def _integers(self, name: str) -> list[int] | None:
+        tensor = self._tensors.get(name, TensorProto())
+        if tensor.data_type != TensorProto.INT64 or tensor.data_location == TensorProto.EXTERNAL:
+            return None
+        try:
+            return [int(each) for each in numpy_helper.to_array(tensor).flat]
+        except ValueError:  # The values do not fill the shape.
+            return None
+
+    def _rearranged(self, node: NodeProto, position: int, view: View) -> View | None:
+        kind = graphs.operator(node)
+        # A tensor that is joined to activations, such as a class token, is no layer's weight.
+        is_data = self._is_constant(node) if kind == "Concat" else position == 0
+        return views.after(node, view, self._integers) if is_data and kind in _REARRANGES else None
+
+    def _use(self, node: NodeProto, position: int, view: View, shape: Shape) -> Use:
+        other, rank = Use(node, position, whole=view.whole), len(shape)
+        found = operators.operand(node, position, len(view.axes))
+        if found is None or (axis := view.axes[found.axis]) is None or rank < 2:
+            return other
+        if found.role is Role.EMBEDDING:
+            return other._replace(role=found.role) if view.whole and axis == 0 else other
+        if found.role is Role.CONVOLUTION:
+            # A depthwise ConvTranspose has its channels first, and one output for each.
+            return other._replace(role=found.role, channels=axis if shape[axis] > 1 else 0)
+        if position == 0 and self._is_constant(node):  # The other factor is the weight.
+            return other
+        if axis < rank - 2:  # Groups lie along one of the last two axes.
+            return other._replace(role=Role.CONVOLUTION, channels=rank - 1)
+        inputs_first = Role.CONV1D if rank == 2 else Role.TRANSPOSED_EXPERTS
+        return other._replace(role=Role.LINEAR if axis == rank - 1 else inputs_first)
 
 
 def role_of(info: TensorInfo, uses: list[Use]) -> Role:
@@ -80,17 +109,3 @@ def role_of(info: TensorInfo, uses: list[Use]) -> Role:
     if len(info.shape) < 2:
         return Role.VECTOR
     return Role.EMBEDDING if Role.EMBEDDING in roles else next(iter(roles), Role.OTHER)
-
-
-def conflict(role: Role, uses: list[Use]) -> str | None:
-    """Return why the tensor's uses rule out quantizing it, or None if they do not.
-
-    An embedding may also serve as a tied output head, because both are quantized by rows.
-    """
-    fitting = (Role.EMBEDDING, Role.LINEAR) if role is Role.EMBEDDING else (role,)
-    if role is not Role.OTHER and role is not Role.VECTOR:
-        if all(use.role in fitting for use in uses):
-            return None
-        kinds = sorted({use.node.op_type if use.node else "an output" for use in uses})
-        return f"used in more than one way, by {' and '.join(kinds)}"
-    return "not the weight of a MatMul, Gemm, Conv or Gather"

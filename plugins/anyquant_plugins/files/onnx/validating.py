@@ -5,20 +5,30 @@ from typing import Any
 from onnx import AttributeProto, GraphProto
 
 import anyquant as aq
-from anyquant_plugins.files.onnx import graphs
+from anyquant_plugins.files.onnx import graphs, operators
 
 # These fields are only copied to the output, so their encoding does not matter.
 _REMARKS = ("doc_string", "metadata_props", "producer_name", "producer_version")
 # The minimum number of inputs of each operator that the reader or the exporter inspects.
 _INPUTS = {
+    **dict.fromkeys(operators.WEIGHTS, 2),
     **dict.fromkeys(("Identity", "Cast", "Transpose", "Relu", "Clip"), 1),
-    **dict.fromkeys(("MatMul", "Gemm", "Conv", "Gather", "Add", "DequantizeLinear"), 2),
+    **dict.fromkeys(("Flatten", "Squeeze", "Unsqueeze", "Einsum"), 1),
+    operators.EMBED_AND_NORMALIZE: 4,
+    "com.microsoft.QMoE": 4,
+    **dict.fromkeys(("Reshape", "Add", "DequantizeLinear"), 2),
     "Constant": 0,
 }
 _ATTRIBUTES = {
     ("Constant", "value"): AttributeProto.TENSOR,
     ("Transpose", "perm"): AttributeProto.INTS,
     ("Gemm", "transB"): AttributeProto.INT,
+    ("Einsum", "equation"): AttributeProto.STRING,
+    ("Flatten", "axis"): AttributeProto.INT,
+    ("Squeeze", "axes"): AttributeProto.INTS,
+    ("Unsqueeze", "axes"): AttributeProto.INTS,
+    ("com.microsoft.QMoE", "block_size"): AttributeProto.INT,
+    ("com.microsoft.QMoE", "expert_weight_bits"): AttributeProto.INT,
     ("Gather", "axis"): AttributeProto.INT,
     ("DequantizeLinear", "axis"): AttributeProto.INT,
     ("DequantizeLinear", "block_size"): AttributeProto.INT,
@@ -47,7 +57,7 @@ def check_nodes(graph: GraphProto) -> None:
             raise aq.FileFormatError(f"the {kind} node {node.name!r} lacks an input or an output")
         for each in node.attribute:
             expected = _ATTRIBUTES.get((kind, each.name))
-            if expected and (each.type != expected or each.ref_attr_name):
+            if each.ref_attr_name or (expected and each.type != expected):
                 raise aq.FileFormatError(
                     f"the {kind} node {node.name!r} has an invalid attribute {each.name!r}"
                 )
