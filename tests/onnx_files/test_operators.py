@@ -247,3 +247,11 @@ def test_inside_a_branch(tmp_path, name, outer):
     assert len(values) == len(case.weights) * (1 if outer else 2)
     expected = run(with_values(case.build(tmp_path / "flat.onnx"), **values), feed)
     assert_close(run(output, {**feed, "flag": np.array(True)}), expected)
+
+
+@pytest.mark.parametrize("between", ["Identity", "Dropout", "Tanh"])
+def test_signed_activations_load_at_opset_21(tmp_path, between):
+    case = product(f"a = Gemm(x, w) b = {between}(a) y = Transpose(b)", (64, 8), 0, opset=21)
+    source, output, report = calibrated(case, tmp_path, "uint8-row", activations="int8")
+    assert_close(run(output, case.feed()), run(source, case.feed()), 0.1)
+    assert any("stored as uint8" in notice for notice in report.notices) == (between != "Tanh")

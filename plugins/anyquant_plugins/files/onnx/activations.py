@@ -19,8 +19,9 @@ from anyquant_plugins.files.onnx.weights import Weight
 
 _LARGEST_BIAS = 2.0**30  # This is half of int32's range, which leaves room for the products.
 _FUSED = ("MatMul", "Gemm", "Conv", "ConvTranspose")
-# ONNX Runtime copies a QuantizeLinear/DequantizeLinear pair to the other side of these operators.
+# ONNX Runtime repeats a QuantizeLinear/DequantizeLinear pair after each of these operators.
 _COPIED_ACROSS = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
+_OPTIMIZED_AWAY = ("Identity", "Dropout", "Cast")
 _TYPED_COPIES_OPSET = 21
 
 
@@ -112,12 +113,13 @@ def loadable(scheme: aq.Scheme, model: Model, sites: Sites) -> aq.Scheme:
 
     From opset 21, the runtime types its copies of a pair as int8, and then makes them uint8.
     """
-    if opset_of(model.skeleton) >= _TYPED_COPIES_OPSET and any(
-        graphs.operator(node) in _COPIED_ACROSS
-        and (sites.outputs.intersection(node.input) or sites.dtypes.keys() & node.output)
-        for node in model.skeleton.graph.node
-    ):
-        return as_unsigned(scheme)
+    rounded = set(sites.outputs) if opset_of(model.skeleton) >= _TYPED_COPIES_OPSET else set()
+    for node in model.skeleton.graph.node:
+        kind = None if rounded.isdisjoint(node.input) else graphs.operator(node)
+        if kind in _COPIED_ACROSS:
+            return as_unsigned(scheme)
+        if kind in _OPTIMIZED_AWAY:
+            rounded.update(node.output)
     return scheme
 
 
