@@ -123,11 +123,15 @@ def some_of(names: Iterable[str], shown: int = 1) -> str:
 
 @contextmanager
 def naming(subject: str) -> Iterator[None]:
-    """Prefix ``subject`` to the message of any ``AnyquantError`` raised in the block."""
+    """Prefix ``subject`` to the message of any ``AnyquantError`` raised in the block.
+
+    An empty subject, which is the name of a model that is itself a layer, adds nothing.
+    """
     try:
         yield
     except AnyquantError as error:
-        error.args = (f"{subject}: {error}",)
+        if subject:
+            error.args = (f"{subject}: {error}",)
         raise
 
 

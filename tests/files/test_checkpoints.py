@@ -199,7 +199,7 @@ def test_negative_scales_are_for_weight_only_checkpoints(model, out, options, ne
     assert (aq.load(out)[Q_PROJ].scale < 0).any() == negative
 
 
-@pytest.mark.parametrize(("scheme", "warned"), [("int8-asym-g32", True), ("int4-g32", False)])
+@pytest.mark.parametrize(("scheme", "warned"), [("int8-asym", True), ("int4-g32", False)])
 def test_a_scheme_that_vllm_cannot_run_gets_a_notice(model, out, scheme, warned):
     assert (
         any("vLLM" in notice for notice in aq.quantize_checkpoint(model, out, scheme).notices)

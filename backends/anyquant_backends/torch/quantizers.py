@@ -106,7 +106,10 @@ def _buffer_name(stored: str) -> str:
 
 
 class Rounder(Quantizer):
-    """Fake-quantizes activations, with static scales of shape ``grid`` or, if None, dynamically."""
+    """Fake-quantizes activations, with static scales of shape ``grid`` or, if None, dynamically.
+
+    In a scheme such as NVFP4, the static scale is the per-tensor scale of the dynamic block scales.
+    """
 
     scale: Tensor | None
     zero_point: Tensor | None
@@ -137,13 +140,15 @@ class Rounder(Quantizer):
 
     def activation(self) -> Activation:
         params = self.params()
-        if params is not None:  # Round the params to the dtypes that the scheme stores.
+        if params is not None and self.scheme.tensor_scale is None:
+            # Round the params to the dtypes that the scheme stores.
             zero = torch.zeros(1, device=self.header.device)
             params = aq.quantize(zero, self.scheme, params=params, backend="torch").params
         return Activation(self.scheme, params)
 
     def forward(self, x: Tensor) -> Tensor:
-        values: Tensor = aq.fake_quantize(x, self.scheme, params=self.params(), backend="torch")
+        arguments = Activation(self.scheme, self.params()).arguments
+        values: Tensor = aq.fake_quantize(x, **arguments, backend="torch")
         return values
 
 

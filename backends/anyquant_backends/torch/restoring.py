@@ -40,6 +40,7 @@ def blank_quantizers(
             if slot != "weight":
                 if slot == "input" or cache_argument(module):
                     static = scheme.scaled and scheme.per_tensor
+                    static |= scheme.tensor_scale is not None and f"{prefix}.scale" in state
                     found[name, slot] = Rounder(scheme, device_of(module), () if static else None)
                 continue
             if layers[name].obstacle:

@@ -17,6 +17,7 @@ from anyquant.checkpoint.sources.quantized_model import read_model
 from anyquant.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant.errors import CheckpointError, OptionError, some_of, warn_of
 from anyquant.formats.floating import FP32
+from anyquant.models.conventions import fused_siblings
 from anyquant.models.in_memory.adapter import ModelAdapter, Phase, adapter_for
 from anyquant.models.layers import Role, module_name
 from anyquant.models.policy import scale_sharing_groups
@@ -152,8 +153,15 @@ def _without_scale_dtype(scheme: Scheme) -> Scheme:
 
 
 def _unshared_scales(plan: Plan) -> list[str]:
+    """Return a notice if training has let the scales of a fused layer's parts drift apart."""
     read: Any = plan.checkpoint.read
-    for group in scale_sharing_groups({i.name: i.scheme for i in plan.quantized if i.scheme}):
-        if len({float(read(name).parts["scale"].scale) for name in group}) > 1:
+    schemes = {info.name: info.scheme for info in plan.quantized if info.scheme}
+    for group in scale_sharing_groups(schemes, plan.activations):
+        scaled = (q.parts["scale"] if q.scheme.tensor_scale else q for q in map(read, group))
+        if len({float(q.scale) for q in scaled}) > 1:
             return [f"Runtimes fuse {some_of(group, 3)}, whose tensor scales differ."]
+    for siblings in fused_siblings(plan.quantized):
+        names = [f"{module_name(info.name)}.input_scale" for info in siblings]
+        if len({float(read(name)[0]) for name in names if name in plan.checkpoint.tensors}) > 1:
+            return [f"Runtimes use one value for {some_of(names, 3)}, which differ."]
     return []

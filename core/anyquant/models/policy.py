@@ -9,7 +9,7 @@ from anyquant.common.arrays import flatten, namespace, replace
 from anyquant.definition.ranges import Range
 from anyquant.definition.scales import tensor_params
 from anyquant.errors import OptionError, SchemeError, some_of
-from anyquant.formats.floating import FP32
+from anyquant.formats.floating import FP32, Float
 from anyquant.methods.blocks import Blocks
 from anyquant.methods.lookup import method_options
 from anyquant.methods.minmax import convention_of
@@ -18,12 +18,27 @@ from anyquant.models.layers import Site
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
 
+DEFAULT_METHOD = "mse"
 DEFAULT_OBSERVER = "minmax"
 
 
 def is_static(scheme: Scheme) -> bool:
     """Return whether activations in this scheme have one fixed scale, set by calibration."""
     return scheme.scaled and scheme.per_tensor
+
+
+def is_calibrated(scheme: Scheme) -> bool:
+    """Return whether calibration data fixes a scale of activations in this scheme.
+
+    That is their only scale if they are static. In NVFP4 it is the scale of the block scales, which
+    themselves come from each input.
+    """
+    return is_static(scheme) or (scheme.tensor_scale is not None and not scheme.two_sided)
+
+
+def site_scheme(scheme: Scheme, dtype: str) -> Scheme:
+    """Return the scheme of the activations or the KV cache of a layer that is held in ``dtype``."""
+    return with_scale_dtype(scheme, dtype) if is_static(scheme) else scheme
 
 
 def check_plain(scheme: Scheme, user: str) -> None:
@@ -68,18 +83,37 @@ def quantize_arguments(
     scheme: Scheme, method: str | None, options: Mapping[str, Any], activations: Scheme | None
 ) -> dict[str, Any]:
     """Return the keyword arguments of ``aq.quantize`` for one layer."""
-    if method is None or not scheme.scaled:
+    if not scheme.scaled:
         return {}
+    method = method or DEFAULT_METHOD
     return {"method": method, **method_options_for(scheme, method, options, activations)}
 
 
-def scale_sharing_groups(schemes: Mapping[str, Scheme]) -> list[list[str]]:
+def scale_sharing_groups(
+    schemes: Mapping[str, Scheme], activations: Scheme | None
+) -> list[list[str]]:
     """Return the groups of weights that must share a tensor scale, because runtimes fuse them."""
     groups = defaultdict(list)
     for name, scheme in schemes.items():
-        if scheme.tensor_scale is not None and (layer := fused_layer(name)):
+        if _has_one_scale_when_fused(scheme, activations) and (layer := fused_layer(name)):
             groups[layer, scheme].append(name)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def _has_one_scale_when_fused(scheme: Scheme, activations: Scheme | None) -> bool:
+    """A product of two FP8 matrices takes one scale, so runtimes round the parts again to fit it.
+
+    Integer and weight-only kernels take a scale per row, which lets each part keep its own.
+    """
+    if scheme.tensor_scale is not None:
+        return True
+    is_float = isinstance(scheme.element, Float) and not scheme.two_sided
+    return is_float and is_static(scheme) and activations is not None
+
+
+def largest_scale(candidates: Iterable[Params | None]) -> Params:
+    """Return the per-tensor params that cover all the layers, given each layer's own."""
+    return max(filter(None, candidates), key=lambda params: abs(float(params.scale)))
 
 
 def shared_scale(

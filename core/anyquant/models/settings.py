@@ -9,9 +9,15 @@ from anyquant.common.options import check_number
 from anyquant.errors import MissingDataError, OptionError, SchemeError
 from anyquant.methods.lookup import get_method
 from anyquant.models.calibration.layer_method import get_layer_method, search_options
-from anyquant.models.policy import check_plain, is_static, method_options_for
+from anyquant.models.calibration.sites import SiteObserver
+from anyquant.models.policy import (
+    DEFAULT_METHOD,
+    check_plain,
+    is_calibrated,
+    is_static,
+    quantize_arguments,
+)
 from anyquant.models.recipe import Recipe, as_recipe
-from anyquant.observers.observer import Observer
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 
@@ -63,13 +69,13 @@ class Settings:
                 f"{settings.schemes[0]} has no scales, so a method and its options do not apply"
             )
         if observer is not None:
-            if not settings.static_schemes:
+            if not settings.calibrated_schemes:
                 raise OptionError(
                     "an observer chooses static scales, so it needs per-tensor activations, such "
                     "as int8, or a KV cache"
                 )
-            for each in settings.static_schemes:
-                Observer(observer, each)
+            for each in settings.calibrated_schemes:
+                SiteObserver(observer, each)
         return settings
 
     @property
@@ -80,14 +86,31 @@ class Settings:
 
     @property
     def static_schemes(self) -> list[Scheme]:
-        """The activation and KV cache schemes whose scales are fixed by calibration."""
-        return [each for each in (self.activations, self.kv_cache) if each and is_static(each)]
+        """The activation and KV cache schemes that cannot be used without calibration."""
+        return list(filter(is_static, self.calibrated_schemes))
+
+    @property
+    def calibrated_schemes(self) -> list[Scheme]:
+        """The activation and KV cache schemes that have a scale which calibration fixes."""
+        return [each for each in (self.activations, self.kv_cache) if each and is_calibrated(each)]
 
     @property
     def uses_data(self) -> bool:
         """Whether calibration data would change the result."""
         fits = get_layer_method(self.method, self.options) is not None
-        return fits or bool(self.static_schemes) or self.bits is not None
+        return fits or bool(self.calibrated_schemes) or self.bits is not None
+
+    @property
+    def without_data(self) -> "Settings":
+        """The settings for layers that get no data. A calibrated method gives way to ``mse``."""
+        if get_layer_method(self.method, self.options) is None:
+            return self
+        return replace(self, method=DEFAULT_METHOD, options=search_options(self.options))
+
+    def quantize_arguments(self, scheme: Scheme) -> dict[str, Any]:
+        """Return the keywords with which ``aq.quantize`` quantizes a layer without data."""
+        plain = self.without_data
+        return quantize_arguments(scheme, plain.method, plain.options, self.activations)
 
     def check_without_data(self) -> None:
         """Raise if an option needs calibration data."""
@@ -104,16 +127,18 @@ class Settings:
 
     def with_method(self, runs_model: bool, default: str | None = None) -> "Settings":
         """Fill in the default method, and check that the method takes the options."""
-        method = self.method or default or ("compensated" if runs_model else "mse")
+        method = self.method or default or ("compensated" if runs_model else DEFAULT_METHOD)
         fits = get_layer_method(method, self.options) is not None
         if fits and not runs_model:
             raise MissingDataError(f"the method {method} needs calibration data")
-        search, options = ("mse", search_options(self.options)) if fits else (method, self.options)
+        if self.observer is not None and not (runs_model or self.static_schemes):
+            raise MissingDataError(
+                f"an observer of {self.activations} activations needs calibration data"
+            )
         scaled = [scheme for scheme in self.schemes if scheme.scaled]
         for scheme in scaled:
-            get_method(
-                search, method_options_for(scheme, search, options, self.activations), scheme
-            )
+            options = replace(self, method=method).quantize_arguments(scheme)
+            get_method(options.pop("method"), options, scheme)
         return replace(self, method=method if scaled or runs_model else None)
 
 

@@ -1,5 +1,6 @@
 """Fake-quantizes layer inputs and the KV cache, as a runtime does for a quantized checkpoint."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -61,8 +62,8 @@ def cache_through(model: hf.PreTrainedModel, steps: Mapping[int, Sequence[Rounde
 
 
 def _rounder(checkpoint: Checkpoint, stem: str, scheme: aq.Scheme | None) -> Rounder:
-    found = activation_of(checkpoint, stem, scheme)
-    return partial(aq.fake_quantize, scheme=found.scheme, params=found.params, backend="torch")
+    arguments = activation_of(checkpoint, stem, scheme).arguments
+    return partial(aq.fake_quantize, **arguments, backend="torch")
 
 
 def activation_of(checkpoint: Checkpoint, stem: str, scheme: aq.Scheme | None) -> Activation:
@@ -71,13 +72,22 @@ def activation_of(checkpoint: Checkpoint, stem: str, scheme: aq.Scheme | None) -
         raise aq.CheckpointError(
             f"{checkpoint.source.name} quantizes {stem} in a way that anyquant cannot reproduce"
         )
+    if scheme.tensor_scale is not None:
+        name = f"{stem}_global_scale"
+        if not 2.0**-126 <= (reciprocal := _number(checkpoint, name)) < math.inf:
+            raise aq.FileFormatError(
+                f"{checkpoint.source.name}: {name} is {reciprocal}, not a positive number"
+            )
+        return Activation(scheme, aq.Params(1 / reciprocal))
     if not scheme.per_tensor:
         return Activation(scheme)
-    parts = []
-    for name in (f"{stem}_{part}" for part in scheme.parts):
-        if name not in checkpoint.tensors or checkpoint.tensors[name].size != 1:
-            raise aq.FileFormatError(
-                f"{checkpoint.source.name} lacks {name}, which must be a single number"
-            )
-        parts.append(read_tensor(checkpoint, name, "cpu").item())
+    parts = [_number(checkpoint, f"{stem}_{part}") for part in scheme.parts]
     return Activation(scheme, aq.Params(*parts))
+
+
+def _number(checkpoint: Checkpoint, name: str) -> float:
+    if name not in checkpoint.tensors or checkpoint.tensors[name].size != 1:
+        raise aq.FileFormatError(
+            f"{checkpoint.source.name} lacks {name}, which must be a single number"
+        )
+    return read_tensor(checkpoint, name, "cpu").item()

@@ -24,7 +24,6 @@ from anyquant.models.calibration.budget import allocate
 from anyquant.models.calibration.driver import Calibrated, Memory, Rescaled, calibrate
 from anyquant.models.calibration.runner import Group
 from anyquant.models.layers import module_name
-from anyquant.models.policy import is_static, with_scale_dtype
 from anyquant.models.settings import Settings
 from anyquant.ops.transposition import transpose, transposed
 from anyquant.scheme import Scheme
@@ -107,9 +106,6 @@ class _Run(Memory):
     def calibrate(self, settings: Settings, progress: Progress | None) -> None:
         """Quantize every layer into the store, and add to the plan's notices."""
         plan, notices, inputs = self.plan, list[str](), settings.activations
-        if inputs is not None and is_static(inputs):
-            inputs = with_scale_dtype(inputs, plan.quantized[0].dtype)
-        settings = dataclasses.replace(settings, activations=inputs)
         resumed = sum(map(self._store.has, self._tensors.values()))
         for result in calibrate(self._runner, self._schemes(), settings, notices, progress, self):
             self._store.keep_notices(notices)

@@ -18,12 +18,13 @@ from anyquant.checkpoint.sources.pieces import (
 )
 from anyquant.common.arrays import Array, namespace
 from anyquant.dispatch.selection import place
-from anyquant.models.policy import method_options_for
+from anyquant.errors import naming
+from anyquant.models.policy import DEFAULT_METHOD, method_options_for
 from anyquant.ops.conversion import convert
 from anyquant.ops.metrics import ErrorTotals
 from anyquant.ops.quantization import quantize
 from anyquant.ops.transposition import transpose
-from anyquant.scheme import Scheme
+from anyquant.scheme import Params, Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 
@@ -37,8 +38,9 @@ class DataFree:
     def __init__(
         self, plan: Plan, method: str | None, options: dict[str, Any], device: Any
     ) -> None:
-        self._plan, self._method, self._options, self._device = plan, method, options, device
-        self._shared = SharedParams(plan, method)
+        self._plan, self._options, self._device = plan, options, device
+        self._method = method or DEFAULT_METHOD
+        self._shared = SharedParams(plan, self._method)
 
     def __call__(self, info: TensorInfo, multiple: int | None) -> Iterator[Piece]:
         pieces = self._cut(info, multiple)
@@ -102,9 +104,7 @@ class DataFree:
         return scheme is not None and self._chooses_params(info) and spans_rows(scheme, info.shape)
 
     def _layer_options(self, scheme: Scheme) -> dict[str, Any]:
-        return method_options_for(
-            scheme, self._method or "mse", self._options, self._plan.activations
-        )
+        return method_options_for(scheme, self._method, self._options, self._plan.activations)
 
     def _read(self, info: TensorInfo, rows: Rows) -> Array | QuantizedTensor:
         value = read_piece(self._plan.checkpoint, info.name, rows)
@@ -125,11 +125,24 @@ class DataFree:
         if not scheme.scaled:
             return partial(self._quantize, scheme, {})
         options = self._layer_options(scheme)
+        if scheme.tensor_scale is None and self._shared.is_fused(info):
+            own = (self._own_params(each, options) for each in self._shared.fused(info))
+            return partial(self._quantize, scheme, {"params": self._shared.largest(info, own)})
         if in_pieces and self._spans_rows(info):
             return partial(self._quantize, scheme, {"params": self._shared.observed(info, options)})
         if scheme.tensor_scale is not None and (in_pieces or self._shared.is_fused(info)):
             options = {"scale_params": self._shared.scale_of_scales(info, options), **options}
-        return partial(self._quantize, scheme, {"method": self._method or "mse", **options})
+        return partial(self._quantize, scheme, {"method": self._method, **options})
+
+    def _own_params(self, info: TensorInfo, options: dict[str, Any]) -> Params | None:
+        """Return the per-tensor params that a layer would get if it were not fused with others."""
+        assert info.scheme is not None
+        if not self._is_whole(info):
+            return self._shared.observed(info, options)
+        weight: Any = self._read(info, None)  # It is not quantized.
+        with naming(info.name):
+            placed = place(weight, self._device)
+            return quantize(placed, info.scheme, method=self._method, **options).params
 
     def _quantize(
         self, scheme: Scheme, options: dict[str, Any], value: Array

@@ -6,8 +6,8 @@ from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.sources.language_model import LanguageModel, Tokens
 from anyquant.checkpoint.sources.static_scales import scale_infos, scale_tensors
 from anyquant.common.arrays import Array
-from anyquant.models.policy import DEFAULT_OBSERVER, cache_sites, check_cache_used, with_scale_dtype
-from anyquant.observers.observer import Observer
+from anyquant.models.calibration.sites import observe_sites
+from anyquant.models.policy import cache_sites, site_scheme
 from anyquant.scheme import Scheme
 
 
@@ -22,12 +22,10 @@ def observe_cache(
 ) -> dict[str, Array]:
     """Run the quantized model, and return the tensors that hold the scales."""
     assert plan.kv_cache is not None
-    scheme = with_scale_dtype(plan.kv_cache, plan.quantized[0].dtype)
-    sites = cache_sites(model.attention())
-    observers = {site: Observer(observer or DEFAULT_OBSERVER, scheme) for site in sites}
-    model.watch_cache({site: each.update for site, each in observers.items()}, windows)
-    check_cache_used(site for site, each in observers.items() if not each.samples)
+    scheme = site_scheme(plan.kv_cache, plan.quantized[0].dtype)
+    sites = dict.fromkeys(cache_sites(model.attention()), scheme)
+    found = observe_sites(sites, observer, lambda watchers: model.watch_cache(watchers, windows))
     tensors: dict[str, Array] = {}
-    for site, each in observers.items():
-        tensors |= scale_tensors(site, scheme, each.params())
+    for site, params in found.items():
+        tensors |= scale_tensors(site, scheme, params)
     return tensors

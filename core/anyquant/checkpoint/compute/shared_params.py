@@ -1,6 +1,6 @@
 """Scales that depend on more values than are in memory at once, and so need an extra pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from typing import Any
 
@@ -13,7 +13,7 @@ from anyquant.definition.scales import params_from_range
 from anyquant.errors import naming
 from anyquant.methods.blocks import Blocks
 from anyquant.methods.minmax import convention_of
-from anyquant.models.policy import extreme_blocks, scale_sharing_groups, shared_scale
+from anyquant.models.policy import extreme_blocks, largest_scale, scale_sharing_groups, shared_scale
 from anyquant.observers.observer import Observer
 from anyquant.ops.transposition import transpose
 from anyquant.registry.entries import registry
@@ -24,10 +24,10 @@ from anyquant.storage.layout import TensorInfo
 class SharedParams:
     """Finds shared scales from the source alone, so that every process gets the same ones."""
 
-    def __init__(self, plan: Plan, method: str | None) -> None:
+    def __init__(self, plan: Plan, method: str) -> None:
         stored, infos = plan.checkpoint.tensors, {info.name: info for info in plan.tensors}
         schemes = {n: i.scheme for n, i in infos.items() if i.scheme and not stored[n].scheme}
-        groups = scale_sharing_groups(schemes)
+        groups = scale_sharing_groups(schemes, plan.activations)
         self._groups = {name: [infos[n] for n in group] for group in groups for name in group}
         self._checkpoint, self._method = plan.checkpoint, method
         self._transposed = plan.transposed
@@ -36,9 +36,20 @@ class SharedParams:
     def is_fused(self, info: TensorInfo) -> bool:
         return info.name in self._groups
 
+    def fused(self, info: TensorInfo) -> list[TensorInfo]:
+        """Return the layers that share a scale with this one, which is among them."""
+        return self._groups.get(info.name, [info])
+
+    def largest(self, info: TensorInfo, own: Iterable[Params | None]) -> Params:
+        """Return a fused layer's only scale. Its parts' ``own`` are computed for the first call."""
+        first = self.fused(info)[0].name
+        if first not in self._found:
+            self._found[first] = largest_scale(own)
+        return self._found[first]
+
     def scale_of_scales(self, info: TensorInfo, options: dict[str, Any]) -> Params:
         """Return the tensor scale of a layer and those fused with it, in whichever shards."""
-        first, *_ = group = self._groups.get(info.name, [info])
+        first, *_ = group = self.fused(info)
         if first.name not in self._found:
             assert first.scheme is not None
             extremes = [each for layer in group for each in self._ranges(layer, extreme_blocks)]
@@ -63,7 +74,6 @@ class SharedParams:
         """Return the params of a tensor whose blocks span all rows, from a pass over its pieces."""
         scheme = info.scheme
         assert scheme is not None
-        assert self._method is not None
         if self._method == "minmax":
             extent = reduce(_union, self._ranges(info, lambda blocks: blocks.range))
             params = params_from_range(*extent, scheme, convention_of(**options))

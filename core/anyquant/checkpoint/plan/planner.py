@@ -13,7 +13,7 @@ from anyquant.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant.checkpoint.sources.static_scales import scale_infos
 from anyquant.errors import CheckpointError, naming, some_of
 from anyquant.models.layers import INPUTS_FIRST, Role, module_name
-from anyquant.models.policy import is_static, with_scale_dtype
+from anyquant.models.policy import is_calibrated, is_static, with_scale_dtype
 from anyquant.models.problems import Problems
 from anyquant.models.recipe import Recipe
 from anyquant.models.selection import DEFAULT_GROUPS
@@ -54,7 +54,8 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
             role = Role.LINEAR if name in to_transpose else roles[name]
             infos[name] = _quantized(infos[name], schemes[name], role, exporter)
     tensors = list(infos.values())
-    if inputs is not None and is_static(inputs) and samples is None:
+    has_scales = is_calibrated if isinstance(job.calibration, CalibrationRequest) else is_static
+    if inputs is not None and has_scales(inputs) and samples is None:
         tensors += [
             i for name in schemes for i in scale_infos((module_name(name), "input"), inputs)
         ]

@@ -6,7 +6,6 @@ from anyquant.checkpoint.sources.source import Checkpoint, Source
 from anyquant.checkpoint.sources.static_scales import scale_tensors
 from anyquant.common.arrays import Array
 from anyquant.models.in_memory.adapter import ModelAdapter, role_of_kind
-from anyquant.models.policy import is_static
 from anyquant.storage.saving import tensor_info
 from anyquant.tensor import QuantizedTensor
 
@@ -20,7 +19,7 @@ def read_model(adapter: ModelAdapter, name: str, folder: Path) -> tuple[Checkpoi
     values: dict[str, Array | QuantizedTensor] = dict(adapter.float_tensors())
     values |= {f"{tied[0]}.weight": q for tied, q in quantization.weights.items()}
     for site, each in quantization.activations.items():
-        if each.params is not None and is_static(each.scheme):
+        if each.params is not None:
             values |= scale_tensors(site, each.scheme, each.params)
     repeated = {
         f"{module}.weight": adapter.matrix(module)

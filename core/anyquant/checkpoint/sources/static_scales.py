@@ -13,6 +13,8 @@ _OF_CACHES = [f"{x}_{part}" for x in ("q", "k", "v", "kv") for part in ("scale",
 
 def scale_infos(site: Site, scheme: Scheme) -> list[TensorInfo]:
     """Return the descriptions of the tensors that store a site's scale and zero point."""
+    if scheme.tensor_scale is not None:
+        return [TensorInfo(f"{'.'.join(site)}_global_scale", (1,), "float32")]
     dtypes = {"scale": "float32", **({"zero_point": "int8"} if scheme.asymmetric else {})}
     return [TensorInfo(f"{'.'.join(site)}_{part}", (1,), dtype) for part, dtype in dtypes.items()]
 
@@ -20,6 +22,8 @@ def scale_infos(site: Site, scheme: Scheme) -> list[TensorInfo]:
 def scale_tensors(site: Site, scheme: Scheme, params: Params) -> dict[str, Array]:
     """Return a site's scale and zero point as the named tensors that runtimes read."""
     xp, prefix, element = namespace(params.scale), ".".join(site), scheme.element
+    if scheme.tensor_scale is not None:  # Runtimes divide the block scales by this one.
+        return {f"{prefix}_global_scale": 1 / xp.reshape(params.scale, (1,))}
     found = {f"{prefix}_scale": xp.reshape(params.scale, (1,))}
     if params.zero_point is not None and isinstance(element, Int):
         # Runtimes use signed codes. Shifting the codes and the zero point equally changes no value.

@@ -4,31 +4,22 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from anyquant.common.arrays import Array, namespace
 from anyquant.dispatch.selection import beside
 from anyquant.errors import CalibrationError, naming, some_of
-from anyquant.methods.blocks import Blocks
 from anyquant.models.calibration.layer_method import (
     LayerMethod,
     Problem,
     get_layer_method,
-    search_options,
+    solve_as_one,
 )
 from anyquant.models.calibration.runner import Capture, Group, Runner, Stage
+from anyquant.models.calibration.sites import SiteObserver
 from anyquant.models.calibration.statistics import Regression, summarize
-from anyquant.models.policy import (
-    DEFAULT_OBSERVER,
-    extreme_blocks,
-    is_static,
-    method_options_for,
-    quantize_arguments,
-    shared_scale,
-)
+from anyquant.models.data_free import DataFreeLayers
+from anyquant.models.policy import is_calibrated, site_scheme
 from anyquant.models.settings import Settings
-from anyquant.observers.observer import Observer
-from anyquant.ops.quantization import quantize
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
 
@@ -37,7 +28,7 @@ _EQUALIZING_ROWS = 4096
 
 @dataclass(frozen=True)
 class Calibrated:
-    """A layer's quantized weight, and the params of its input if activations are static."""
+    """A layer's quantized weight, and the params that calibration fixes for its input, if any."""
 
     name: str
     weight: QuantizedTensor
@@ -97,11 +88,9 @@ class _Run:
         self.memory = memory
         self.runner, self.schemes, self.notices = runner, schemes, notices
         self.method = get_layer_method(settings.method, settings.options)
-        self.plain = "mse" if self.method else str(settings.method)
-        self.options = search_options(settings.options) if self.method else settings.options
-        self.activations, self.observer = settings.activations, None
-        if self.activations is not None and is_static(self.activations):
-            self.observer = Observer(settings.observer or DEFAULT_OBSERVER, self.activations)
+        self.settings, self.data_free = settings, DataFreeLayers(runner.weight, schemes, settings)
+        inputs = settings.activations
+        self.inputs = inputs if inputs is not None and is_calibrated(inputs) else None
         weighs = self.method is not None and self.method.weighs_tokens
         self.importances = runner.token_importances(schemes) if weighs else {}
 
@@ -145,50 +134,78 @@ class _Run:
         self, stage: Stage, group: Group, originals: list[Capture] | None
     ) -> Iterator[Calibrated]:
         weights = [self.runner.weight(name) for name in group]
+        for name in group:
+            # A scale that is shared with another group is found while the weights are floats.
+            if not set(self.data_free.fused(name)) <= set(group):
+                with naming(name):
+                    self.data_free.tensor_scale(name)
         finished = {name: q for name in group if (q := self.memory.weight(name)) is not None}
         if len(finished) == len(group):
             for name, q in finished.items():
                 yield self._install(name, q._map(partial(beside, like=weights[0])), None)
             return
-        sums = Regression(weights)
-        if self.observer is not None:
-            self.observer.reset()
-        for number, capture in enumerate(
-            stage.capture(group) if self.method or self.observer else ()
-        ):
-            if self.observer is not None:
-                with naming(f"the input of {group[0]}"):
-                    self.observer.update(capture.values)
+        sums, observer = Regression(weights), None
+        if self.inputs is not None:
+            scheme = site_scheme(self.inputs, self.runner.dtype(group[0]))
+            observer = SiteObserver(self.settings.observer, scheme)
+        for number, capture in enumerate(stage.capture(group) if self.method or observer else ()):
+            if observer is not None:
+                with naming(f"the input of {group[0] or 'the model'}"):
+                    observer.update(capture.values)
             if self.method is not None and capture.rows is not None:
                 if originals and not originals[number].aligned:
                     capture = capture._replace(aligned=False)
                 original = originals[number] if originals and capture.aligned else None
                 sums.add(capture, original, self._importance(group, number, capture))
-        if self.observer is not None and not self.observer.samples:
+        if observer is not None and not observer.has_data:
             yield from self.without_data(list(group))
             return
-        inputs = None if self.observer is None else self.observer.params()
+        inputs = None if observer is None else observer.params()
         usable = sums.count > 0 and _finite(sums.hessian)
         if self.method is not None and not usable:
             cause = "are not finite" if sums.count else "give no Hessian"
-            self.notices.append(f"{group[0]}: its inputs {cause}, so it is rounded without them.")
-        shared = self._shared(group, weights)
-        for name, weight, drift in zip(group, weights, sums.drifts(), strict=True):
-            scheme, notices = self.schemes[name], list[str]()
-            with naming(name):
-                if self.method is not None and usable and scheme.scaled:
-                    options = method_options_for(scheme, "mse", self.options, self.activations)
-                    options |= shared
-                    q = self.method.solve(
-                        Problem(weight, scheme, sums.hessian, drift, options, notices)
-                    )
-                else:
-                    q = self._rounded(weight, scheme, shared)
-            self.notices += [f"{name}: {notice}" for notice in notices]
-            yield self._install(name, q, inputs)
+            subject = group[0] or "The model"
+            self.notices.append(f"{subject}: its inputs {cause}, so it is rounded without them.")
+        problems = {
+            name: partial(self._problem, name, weight, sums, drift)
+            for name, weight, drift in zip(group, weights, sums.drifts(), strict=True)
+            if usable and self.schemes[name].scaled
+        }
+        solved: dict[str, QuantizedTensor] = {}
+        for name in group:
+            if name not in solved:
+                solved |= self._solve(name, problems)
+            yield self._install(name, solved.pop(name), inputs)
+
+    def _problem(self, name: str, weight: Array, sums: Regression, drift: Array | None) -> Problem:
+        scheme = self.schemes[name]
+        options = self.settings.quantize_arguments(scheme)
+        del options["method"]
+        if scheme.tensor_scale is not None:
+            options["scale_params"] = self.data_free.tensor_scale(name)
+        return Problem(weight, scheme, sums.hessian, drift, options, [])
+
+    def _solve(
+        self, name: str, problems: Mapping[str, Callable[[], Problem]]
+    ) -> dict[str, QuantizedTensor]:
+        """Quantize a layer, together with any others whose only scale it shares."""
+        if self.method is None or name not in problems:
+            return {name: self.data_free.quantize(name)}
+        names = (name,) if self.schemes[name].tensor_scale else self.data_free.fused(name)
+        if not problems.keys() >= set(names):
+            self.notices.append(
+                f"{name}: it shares its scale with a layer that has another input, "
+                "so it is rounded without the data."
+            )
+            return {name: self.data_free.quantize(name)}
+        with naming(name):
+            parts = [problems[each]() for each in names]
+            found = solve_as_one(self.method, parts)
+        self.notices += [f"{name or 'The model'}: {notice}" for notice in parts[0].notices]
+        return dict(zip(names, found, strict=True))
 
     def without_data(self, names: list[str]) -> Iterator[Calibrated]:
-        if names and self.observer is not None:
+        if names and self.inputs is not None:
             raise CalibrationError(
                 f"{names[0]} saw none of the calibration data, so its input has no range; give "
                 "more varied data, leave the layer out, or use dynamic activations"
@@ -196,13 +213,7 @@ class _Run:
         if names and self.method is not None:
             self.notices.append(f"{some_of(names)}: no calibration data arrived, so mse was used.")
         for name in names:
-            with naming(name):
-                q = self._rounded(self.runner.weight(name), self.schemes[name], {})
-            yield self._install(name, q, None)
-
-    def _rounded(self, weight: Array, scheme: Scheme, shared: dict[str, Any]) -> QuantizedTensor:
-        arguments = quantize_arguments(scheme, self.plain, self.options, self.activations)
-        return quantize(weight, scheme, **arguments, **shared)
+            yield self._install(name, self.data_free.quantize(name), None)
 
     def _install(self, name: str, q: QuantizedTensor, inputs: Params | None) -> Calibrated:
         self.runner.set_weight(name, q.dequantize("float32"))
@@ -211,14 +222,6 @@ class _Run:
     def _importance(self, group: Group, number: int, capture: Capture) -> Array | None:
         found = [self.importances[name][number] for name in group if name in self.importances]
         return sum(found[1:], found[0]) if found and capture.aligned else None
-
-    def _shared(self, group: Group, weights: list[Array]) -> dict[str, Params]:
-        """Return one tensor scale for the layers that share an input, since runtimes fuse them."""
-        scheme = self.schemes[group[0]]
-        if scheme.tensor_scale is None or any(self.schemes[name] != scheme for name in group):
-            return {}
-        extremes = [extreme_blocks(Blocks(weight, scheme)) for weight in weights]
-        return {"scale_params": shared_scale(extremes, scheme, self.plain, self.options)}
 
 
 def _finite(x: Array) -> bool:

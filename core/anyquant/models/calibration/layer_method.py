@@ -1,7 +1,8 @@
 """The interface of a calibrated method, such as GPTQ or AWQ, and the data that it is given."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 from anyquant.common.arrays import Array, namespace
@@ -76,6 +77,21 @@ class LayerMethod:
         importance = namespace(problem.hessian).linalg.diagonal(problem.hessian)
         options: dict[str, Any] = {**problem.options, "importance": importance}
         return quantize(problem.weight, problem.scheme, method="mse", **options)
+
+
+def solve_as_one(method: LayerMethod, problems: Sequence[Problem]) -> list[QuantizedTensor]:
+    """Quantize one layer, or several with the same input as one matrix with a per-tensor scale."""
+    if len(problems) == 1:
+        return [method.solve(problems[0])]
+    first, xp = problems[0], namespace(problems[0].weight)
+    drift = None if first.drift is None else xp.concat([each.drift for each in problems])
+    weight = xp.concat([each.weight for each in problems])
+    q = method.solve(replace(first, weight=weight, drift=drift))
+    codes, ends = q.codes, accumulate((each.weight.shape[0] for each in problems), initial=0)
+    return [
+        QuantizedTensor.from_codes(codes[start:stop, :], q.scheme, q.params, q.dtype)
+        for start, stop in pairwise(ends)
+    ]
 
 
 def search_options(options: Mapping[str, Any]) -> dict[str, Any]:

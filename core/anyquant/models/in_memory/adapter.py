@@ -59,10 +59,19 @@ def role_of_kind(kind: str) -> Role:
 
 @dataclass(frozen=True)
 class Activation:
-    """How a site's values are quantized: with static ``params``, or dynamically without them."""
+    """How a site's values are quantized: with static ``params``, or dynamically without them.
+
+    In a scheme such as NVFP4, ``params`` fix only the per-tensor scale of the dynamic block scales.
+    """
 
     scheme: Scheme
     params: Params | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The keywords with which ``aq.fake_quantize`` rounds the site's values."""
+        fixed = "params" if self.scheme.tensor_scale is None else "scale_params"
+        return {"scheme": self.scheme, fixed: self.params}
 
 
 @dataclass(frozen=True)

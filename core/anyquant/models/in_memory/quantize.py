@@ -3,7 +3,6 @@
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +18,8 @@ from anyquant.errors import (
 from anyquant.models.calibration.budget import allocate
 from anyquant.models.calibration.driver import Calibrated, calibrate
 from anyquant.models.calibration.layer_method import get_layer_method
+from anyquant.models.calibration.sites import observe_sites
+from anyquant.models.data_free import DataFreeLayers
 from anyquant.models.in_memory.adapter import (
     Activation,
     ModelAdapter,
@@ -27,19 +28,11 @@ from anyquant.models.in_memory.adapter import (
     Tied,
     adapter_for,
 )
-from anyquant.models.in_memory.data_free import round_weights
 from anyquant.models.in_memory.selection import ModelSelection, listing, select
 from anyquant.models.layers import Site
-from anyquant.models.policy import (
-    DEFAULT_OBSERVER,
-    cache_sites,
-    check_cache_used,
-    is_static,
-    with_scale_dtype,
-)
+from anyquant.models.policy import cache_sites, check_cache_used, is_calibrated, site_scheme
 from anyquant.models.recipe import Recipe
 from anyquant.models.settings import Settings
-from anyquant.observers.observer import Observer
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
 
@@ -70,7 +63,8 @@ def quantize_model(
         method: the quantization method. The default is ``"mse"``, or ``"compensated"`` with
             calibration data.
         activations: the scheme of each layer's input. Scales per row or group are dynamic. A scale
-            per tensor is static, and needs calibration data.
+            per tensor is static, and needs calibration data. Given data, the per-tensor scale of
+            ``"nvfp4"`` is calibrated too.
         calibration: the batches to run the model on. Each is a tensor, a tuple of arguments or a
             dict of keyword arguments.
         observer: the observer that chooses static scales, ``"minmax"`` by default.
@@ -109,14 +103,13 @@ def quantize_model(
         scheme, method, options, activations, kv_cache, observer, bits, ignore, include
     ).with_method(runs_model=calibration is not None)
     selection = select(adapter, settings)
-    settings = replace(settings, activations=selection.activations)
     sites = selection.inputs | _cache_sites(adapter, selection, settings.kv_cache)
-    static = {site: own for site, own in sites.items() if is_static(own)}
-    batches = []
+    batches, static = [], {}
     if calibration is None:
         settings.check_without_data()
     else:
         batches = _batches(calibration)
+        static = {site: own for site, own in sites.items() if is_calibrated(own)}
         _check_calibration(adapter, selection, settings)
         _check_reached(adapter, static, batches)
 
@@ -124,9 +117,8 @@ def quantize_model(
     if bits is not None:
         found = allocate(adapter.runner(batches), {t[0]: s for t, s in schemes.items()}, bits)
         schemes = {layers[name].tied: own for name, own in found.items()}
-    fitted, data_free = {}, settings
+    fitted = {}
     if get_layer_method(settings.method, options) is not None:
-        data_free = replace(settings, method="mse", options={})
         # Fitting a shared weight to one layer's inputs would spoil it for the other layers.
         fitted = {
             name: own
@@ -147,11 +139,11 @@ def quantize_model(
                 weights[(result.name,)] = result.weight
                 if result.inputs is not None:
                     params[result.name, "input"] = result.inputs
-        weights |= round_weights(adapter, schemes, data_free)
-        name = observer or DEFAULT_OBSERVER
-        if waiting := {site: Observer(name, s) for site, s in static.items() if site not in params}:
-            adapter.watch({site: each.update for site, each in waiting.items()}, batches)
-            params |= {site: each.params() for site, each in waiting.items()}
+        unfitted = {tied[0]: own for tied, own in schemes.items()}
+        data_free = DataFreeLayers(adapter.matrix, unfitted, settings)
+        weights |= {tied: data_free.quantize(tied[0]) for tied in schemes}
+        waiting = {site: own for site, own in static.items() if site not in params}
+        params |= observe_sites(waiting, observer, partial(adapter.watch, batches=batches))
     rounded = {site: Activation(own, params.get(site)) for site, own in sites.items()}
     adapter.install(Quantization(weights, rounded))
     warn_of(notices)
@@ -193,7 +185,7 @@ def _cache_sites(
 ) -> dict[Site, Scheme]:
     if scheme is None:
         return {}
-    scheme = with_scale_dtype(scheme, selection.layers[next(iter(selection.weights))[0]].dtype)
+    scheme = site_scheme(scheme, selection.layers[next(iter(selection.weights))[0]].dtype)
     return dict.fromkeys(cache_sites(adapter.attention()), scheme)
 
 

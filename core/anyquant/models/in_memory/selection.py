@@ -9,7 +9,7 @@ from anyquant.methods.blocks import Blocks
 from anyquant.models.conventions import ask_conventions
 from anyquant.models.in_memory.adapter import LayerInfo, ModelAdapter, Tied, role_of_kind
 from anyquant.models.layers import Role, Site, Weight
-from anyquant.models.policy import is_static, with_scale_dtype
+from anyquant.models.policy import site_scheme, with_scale_dtype
 from anyquant.models.problems import Problems
 from anyquant.models.selection import select_layers
 from anyquant.models.settings import Settings
@@ -25,10 +25,6 @@ class ModelSelection:
     weights: dict[Tied, Scheme]
     inputs: dict[Site, Scheme]
     notices: list[str]
-
-    @property
-    def activations(self) -> Scheme | None:
-        return next(iter(self.inputs.values()), None)
 
 
 def select(adapter: ModelAdapter, settings: Settings) -> ModelSelection:
@@ -94,7 +90,7 @@ def _input_sites(
             "their parent modules use the weights directly."
         )
     return {
-        (name, "input"): with_scale_dtype(scheme, layer.dtype) if is_static(scheme) else scheme
+        (name, "input"): site_scheme(scheme, layer.dtype)
         for name, layer in fed.items()
         if not layer.bypassed
     }

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from anyquant.errors import OptionError, naming, warn_of
 from anyquant.models.in_memory.adapter import Phase, Simulation, adapter_for
 from anyquant.models.in_memory.selection import select
-from anyquant.models.policy import check_plain, is_static, quantize_arguments
+from anyquant.models.policy import check_plain, is_static
 from anyquant.models.recipe import Recipe
 from anyquant.models.settings import Settings
 from anyquant.observers.observer import Observer
@@ -78,7 +78,7 @@ def prepare_qat(
     for tied, own in selection.weights.items():
         if learn_scales:
             check_plain(own, "learn_scales")
-        chosen = quantize_arguments(own, settings.method, options, selection.activations)
+        chosen = settings.quantize_arguments(own)
         # Quantize even if the scales are not needed, so that errors come before the model changes.
         with naming(tied[0]):
             params = quantize(adapter.matrix(tied[0]), own, **chosen).params

@@ -71,21 +71,31 @@ def weight_arguments(scheme: aq.Scheme) -> dict[str, Any]:
 
 
 def activation_arguments(scheme: aq.Scheme, weights: aq.Scheme) -> dict[str, Any]:
+    """Return the ``input_activations`` entry. Raise if it cannot go with these weights."""
     if weights.preset in BLOCK_FLOATS:
-        if scheme != weights or scheme.tensor_scale is not None:
-            remedy = "need calibration data" if weights.tensor_scale else f"can only be {weights}"
-            raise aq.SchemeError(f"with {weights} weights, activations {remedy}")
-        return {**weight_arguments(scheme), "dynamic": True}
+        if scheme != weights:
+            raise aq.SchemeError(f"with {weights} weights, activations can only be {weights}")
+        return _input_arguments(scheme)
     integer = isinstance(weights.element, aq.Int)
     formats = ("int8", "int8-asym") if integer else ("fp8_e4m3",)
     allowed = [f"{name}-row" for name in formats]
+    if not integer and (tile := strategy_of(weights).get("block_structure")):
+        allowed.insert(0, f"fp8_e4m3-g{tile[1]}")
     if not _is_one_of(scheme, [*allowed, *formats]):
         raise aq.SchemeError(
             f"with {weights} weights, activations can be {' or '.join(allowed)}, "
             f"or when calibrated {' or '.join(formats)}, not {scheme}"
         )
-    dynamic = {} if scheme.per_tensor else {"strategy": "token", "dynamic": True}
-    return {**weight_arguments(scheme), **dynamic}
+    return _input_arguments(scheme)
+
+
+def _input_arguments(scheme: aq.Scheme) -> dict[str, Any]:
+    found = weight_arguments(scheme)
+    if scheme.tensor_scale is not None:  # Only the block scales come from each input.
+        return {**found, "dynamic": "local"}
+    if found["strategy"] == "channel":
+        found["strategy"] = "token"
+    return {**found, "dynamic": not scheme.per_tensor}
 
 
 def kv_cache_arguments(scheme: aq.Scheme) -> dict[str, Any]:
@@ -101,9 +111,9 @@ def _is_one_of(scheme: aq.Scheme, names: list[str]) -> bool:
 
 def runtime_scheme_from(arguments: Any) -> aq.Scheme | None:
     """Return the scheme of activations or a KV cache, or None if anyquant cannot reproduce it."""
-    dynamic = ["int8-row", "int8-asym-row", "fp8_e4m3-row", "mxfp4", "mxfp8"]
+    dynamic = ["int8-row", "int8-asym-row", "fp8_e4m3-row", "mxfp4", "mxfp8", "nvfp4"]
     for scheme in map(aq.get_scheme, [*dynamic, "int8", "int8-asym", "fp8_e4m3"]):
-        wanted = activation_arguments(scheme, scheme)
+        wanted = _input_arguments(scheme)
         wanted.pop("scale_dtype", None)
         if isinstance(arguments, dict) and wanted.items() <= arguments.items():
             return scheme

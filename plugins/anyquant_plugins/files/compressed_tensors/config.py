@@ -69,8 +69,17 @@ def _targets(plan: Plan, layers: list[TensorInfo], only_group: bool) -> list[str
     """Return the class names and patterns by which a config group selects its layers."""
     if only_group:
         embeddings = [info.name for info in layers if plan.roles[info.name] is Role.EMBEDDING]
-        return ["Linear", *(_suffix_pattern(module_name(name)) for name in embeddings)]
+        # vLLM's output head is not one of its linear layers, so "Linear" misses it.
+        heads = _named_targets(plan, [i for i in layers if plan.roles[i.name] is Role.HEAD])
+        return ["Linear", *(_suffix_pattern(module_name(name)) for name in embeddings), *heads]
     # No group targets "Linear" here, because a runtime could apply that group to its fused layers.
+    return _named_targets(plan, layers)
+
+
+def _named_targets(plan: Plan, layers: list[TensorInfo]) -> list[str]:
+    """Return patterns for the layers, each by the shortest suffix that no other module has."""
+    if not layers:
+        return []
     own = {info.name for info in layers}
     others = _module_names(plan, (info.name for info in plan.tensors if info.name not in own))
     taken = {suffix for name in others for suffix in _suffixes(name)}

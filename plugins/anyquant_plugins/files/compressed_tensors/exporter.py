@@ -108,6 +108,14 @@ def _check_runtime_scales(plan: Plan) -> None:
         needed += [
             f"{module_name(info.name)}.{suffix}" for info in plan.quantized for suffix in suffixes
         ]
+    if plan.activations is not None and plan.activations.tensor_scale is not None:
+        scales = [f"{module_name(info.name)}.input_global_scale" for info in plan.quantized]
+        if not any(name in shapes for name in scales):
+            raise aq.SchemeError(
+                f"{plan.activations} activations need calibration data, since runtimes read their "
+                "global scale from the checkpoint; pass --calibration (calibration=)"
+            )
+        needed += scales
     if plan.kv_cache is not None:
         arguments.kv_cache_arguments(plan.kv_cache)
         modules = [name[:-8] for name in shapes if name.endswith((".k_scale", ".v_scale"))]
