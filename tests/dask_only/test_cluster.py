@@ -12,6 +12,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import anyquant as aq
+from lora_files import write_adapter
 from samples import contents, model_tensors, weights, write_model
 
 # The shards are so small that q, k and v, which share a scale, lie in different ones.
@@ -44,6 +45,15 @@ def test_the_command_starts_its_own_workers(model, alone, tmp_path):
     result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     assert all(line.startswith(("Quantizing", "Compiling")) for line in result.stderr.splitlines())
+    assert contents(tmp_path / "out") == contents(tmp_path / "alone")
+
+
+def test_workers_merge_the_same_adapter(client, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (write_adapter(tmp_path / "lora", use_dora=True) / "tokenizer.json").write_text("{}")
+    aq.quantize_checkpoint("model", "alone", adapter="lora", **OPTIONS)
+    address = client.scheduler.address
+    aq.quantize_checkpoint("model", "out", adapter="lora", scheduler=address, **OPTIONS)
     assert contents(tmp_path / "out") == contents(tmp_path / "alone")
 
 

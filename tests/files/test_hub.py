@@ -16,6 +16,7 @@ import pytest
 from safetensors.numpy import save
 
 import anyquant as aq
+from lora_files import write_adapter
 from samples import write_sharded_model
 from unwritable import refusing_writes
 
@@ -89,6 +90,7 @@ def hub(tmp_path):
         "old-shards": {"pytorch_model.bin.index.json": index, **dict.fromkeys(SHARDS, b"4")},
         "empty": {"config.json": b"{}"},
         "nested": {"config.json": b"{}", **{f"a/b/{name}": data for name, data in model.items()}},
+        "ggufs": {"README.md": b"", "tiny-Q8_0.gguf": b""},
         "graphs": {"config.json": b"{}", "onnx/model.onnx": b""},
     }
     server.older = {"model.safetensors": save({"old.weight": np.eye(32, dtype=np.float32)})}
@@ -171,6 +173,48 @@ def test_a_dry_run_fetches_no_weights(hub, python, tmp_path):
     assert not any(name.endswith(".safetensors") for name in fetched(tmp_path, "tiny"))
 
 
+def test_only_the_subfolders_that_the_model_needs_are_fetched(hub, anyquant, tmp_path):
+    needed = {
+        "modules.json": b'[{"path": ""}, {"path": "2_Dense"}, {"path": "3_Normalize"}]',
+        "2_Dense/config.json": b"{}",
+        "2_Dense/model.safetensors": save({"linear.weight": np.eye(3, dtype=np.float32)}),
+        "additional_chat_templates/rag.jinja": b"rag",
+    }
+    others = ["2_Dense/pytorch_model.bin", "original/params.json", "extra/a.json", "head.pt"]
+    model = contents(tmp_path / "m")
+    hub.repositories["parts"] = model | needed | dict.fromkeys(others, b"x")
+    dry = json.loads(anyquant("quantize us/parts out --dry-run --json").stdout)
+    assert not any(name.endswith(".safetensors") for name in fetched(tmp_path, "parts"))
+    report = json.loads(anyquant("quantize us/parts out --json").stdout)
+    assert fetched(tmp_path, "parts") == model.keys() | needed
+    assert needed.items() <= contents(tmp_path / "out").items()
+    assert report["notices"] == dry["notices"]
+    assert any("Left out extra/, head.pt of us/parts" in each for each in report["notices"])
+
+
+def test_an_adapter_and_its_base_are_fetched_at_the_adapters_revision(hub, python, tmp_path):
+    options = {"base_model_name_or_path": "us/tiny", "revision": "v1"}
+    adapter = contents(write_adapter(tmp_path / "a", {"old": (32, 32)}, **options))
+    hub.repositories["lora"] = adapter | {"checkpoint-5/adapter_config.json": b"{}"}
+    script = "import anyquant as aq; print(aq.quantize_checkpoint('us/lora', 'out', {}).notices)"
+    assert "us/lora is merged into us/tiny" in python("-c", script.format("dry_run=True")).stdout
+    assert fetched(tmp_path, "lora") == {"adapter_config.json"}
+    assert "us/lora is merged into us/tiny" in python("-c", script.format("'int8-row'")).stdout
+    assert fetched(tmp_path, "lora") == adapter.keys()
+    assert np.abs(aq.load(tmp_path / "out")["old.weight"].dequantize() - np.eye(32)).max() > 0.1
+
+
+def test_a_pipeline_names_its_models_and_a_part_has_one_variant_fetched(hub, anyquant, tmp_path):
+    weights = hub.older["model.safetensors"]
+    names = ["unet/diffusion_pytorch_model", "unet/diffusion_pytorch_model.fp16", "all-in-one"]
+    files = {f"{name}.safetensors": weights for name in names}
+    hub.repositories["sd"] = files | {"model_index.json": b"{}", "scheduler/config.json": b"{}"}
+    assert "several models; name one of them: us/sd/unet\n" in error_of(anyquant("inspect us/sd"))
+    assert hub.sent == []
+    assert "1 tensor" in anyquant("inspect us/sd/unet").stdout
+    assert hub.sent == ["unet/diffusion_pytorch_model.safetensors"]
+
+
 def test_pytorch_files_are_fetched_where_there_are_no_safetensors(hub, python, tmp_path):
     script = "from anyquant.checkpoint.sources.source import find_source as f"
     script += "; f('us/old'); f('us/old-shards')"
@@ -186,6 +230,7 @@ def test_pytorch_files_are_fetched_where_there_are_no_safetensors(hub, python, t
         ("unknown", "us/unknown is neither a local path nor a Hub model"),
         ("empty", "us/empty holds no .safetensors file and no pytorch_model.bin"),
         ("graphs", "name a file or folder that it has, such as us/graphs/onnx/model.onnx"),
+        ("ggufs", "name a file or folder that it has, such as us/ggufs/tiny-Q8_0.gguf"),
         ("nested", "such as us/nested/a/b"),
         ("nested/c", "us/nested has no file or folder c"),
         ("broken", "its download failed"),

@@ -38,6 +38,14 @@ USERS_NAMES = [
 ]
 
 
+SUBFOLDERS = {
+    "modules.json": b'[{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Dense"}]',
+    "1_Pooling/config.json": b"{}",
+    "2_Dense/model.safetensors": b"dense",
+    "2_Dense/inner/config.json": b"{}",
+}
+
+
 @pytest.fixture
 def model(tmp_path):
     return write_model(tmp_path / "model")
@@ -98,6 +106,51 @@ def test_a_file_of_ours_goes_unless_the_user_has_changed_it(model, out, fresh):
     edited = fill(out, {"merges.txt": b"new"})
     aq.quantize_checkpoint(model, out, **WHOLE, force=True)
     assert tree(out) == fresh(WHOLE) | edited
+
+
+def test_force_removes_only_our_files_from_subfolders(model, out, fresh):
+    templates = {f"additional_chat_templates/{name}.jinja": b"old" for name in ("rag", "tools")}
+    fill(model, SUBFOLDERS | templates)
+    aq.quantize_checkpoint(model, out, **WHOLE)
+    (model / "modules.json").unlink()
+    shutil.rmtree(model / "additional_chat_templates")
+    mine = fill(out, {"1_Pooling/notes": b"mine", "additional_chat_templates/rag.jinja": b"new"})
+    (out / "empty").mkdir()
+    report = aq.quantize_checkpoint(model, out, **WHOLE, force=True)
+    assert tree(out) == fresh(WHOLE) | mine
+    folders = {path.name for path in out.iterdir() if path.is_dir()}
+    assert folders == {"1_Pooling", "additional_chat_templates", "empty"}
+    assert "Kept additional_chat_templates/rag.jinja in" in report.notices[-1]
+
+
+def test_a_replaced_subfolder_keeps_its_mode_and_the_users_files(model, out, fresh):
+    fill(model, SUBFOLDERS)
+    aq.quantize_checkpoint(model, out, **SHARDED)
+    mine = fill(out, {"2_Dense/notes": b"mine"})
+    (out / "1_Pooling").chmod(0o700)
+    fill(model, {"2_Dense/model.safetensors": b"newer"})
+    aq.quantize_checkpoint(model, out, **WHOLE, force=True)
+    assert tree(out) == fresh(WHOLE) | mine
+    assert stat.S_IMODE((out / "1_Pooling").stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize("kind", ["file", "link"])
+def test_nothing_is_written_through_what_stands_in_a_subfolders_place(model, out, tmp_path, kind):
+    fill(model, SUBFOLDERS)
+    out.mkdir()
+    mine = fill(tmp_path / "shared", {"config.json": b"mine"})
+    place = out / "1_Pooling"
+    place.touch() if kind == "file" else place.symlink_to(tmp_path / "shared")
+    with pytest.raises(aq.OutputExistsError, match="1_Pooling is in the way"):
+        aq.quantize_checkpoint(model, out, force=True, progress=pytest.fail)
+    assert tree(tmp_path / "shared") == mine
+
+
+def test_a_subfolder_of_the_output_may_not_be_the_source(tmp_path):
+    source = write_model(tmp_path / "1_Pooling")
+    fill(source, SUBFOLDERS)
+    with pytest.raises(aq.OptionError, match="overlaps the source"):
+        aq.quantize_checkpoint(source, tmp_path, force=True)
 
 
 @pytest.mark.parametrize("options", [WHOLE, SHARDED, SHARDED | {"format": "anyquant"}])
@@ -270,6 +323,7 @@ def arbitrary_files(random):
 @pytest.mark.parametrize(
     ("earlier", "options"),
     [
+        ("subfolders", WHOLE),
         (SHARDED, WHOLE),
         (WHOLE, SHARDED),
         ("compressed-tensors-sharded", WHOLE),
@@ -278,8 +332,14 @@ def arbitrary_files(random):
     ],
 )
 def test_a_kill_at_any_step_loses_nothing(model, out, fresh, earlier, options):
+    if earlier == "subfolders":  # One subfolder goes, one changes, and one is new.
+        fill(model, SUBFOLDERS)
+        old = fresh(SHARDED)
+        changes = {"modules.json": b'[{"path": "2_Dense"}]', "2_Dense/model.safetensors": b"new"}
+        fill(model, changes | {"additional_chat_templates/rag.jinja": b"rag"})
+    else:
+        old = fresh(earlier) if isinstance(earlier, dict) else tree(RELEASED / earlier)
     new, force = fresh(options), earlier not in ("empty", "missing")
-    old = fresh(earlier) if isinstance(earlier, dict) else tree(RELEASED / earlier)
 
     def run():
         aq.quantize_checkpoint(model, out, **options, force=force)
@@ -304,6 +364,7 @@ def test_a_kill_at_any_step_loses_nothing(model, out, fresh, earlier, options):
         if force or visible() != new:
             run()
             assert tree(out) == new | mine
+            assert all(any(path.iterdir()) for path in out.rglob("*") if path.is_dir())
             assert sorted(path.name for path in out.parent.iterdir()) == ["model", "out"]
         shutil.rmtree(out)
         shutil.rmtree(out.with_name(".out.partial"), ignore_errors=True)

@@ -166,6 +166,20 @@ def test_special_tokens_padding_and_templates(folder, out):
     assert tokens[found["tokenizer.ggml.eot_token_id"]] == "<think>"
 
 
+@pytest.mark.parametrize("default", ["chat_template.jinja", "chat_template.json"])
+def test_every_chat_template_is_written(folder, out, default):
+    (folder / "chat_template.jinja").unlink()
+    (folder / default).write_text("main" if "jinja" in default else '{"chat_template": "main"}')
+    (folder / "additional_chat_templates").mkdir()
+    for name in ("tool_use", "rag"):
+        (folder / "additional_chat_templates" / f"{name}.jinja").write_text(name * 2)
+    aq.quantize_checkpoint(folder, out, "fp16")
+    found = metadata(out)
+    assert found["tokenizer.chat_template"] == "main"
+    assert found["tokenizer.chat_template.rag"] == "ragrag"
+    assert found["tokenizer.chat_templates"] == ["rag", "tool_use"]
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

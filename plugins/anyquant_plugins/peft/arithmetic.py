@@ -154,7 +154,8 @@ class MergedTensor:
                         squares += np.square(weight, dtype=np.float64).sum(0)
                     else:
                         squares[rows.start : rows.stop] = np.square(weight, dtype=np.float64).sum(1)
-                self._dora_factors[number] = wanted / np.sqrt(squares).astype(np.float32)
+                norms = np.sqrt(squares).astype(np.float32)
+                self._dora_factors[number] = np.divide(wanted, norms)
             return self._dora_factors[number]
 
 

@@ -3,7 +3,6 @@
 import copy
 import re
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from anyquant import CheckpointError
@@ -16,6 +15,7 @@ from anyquant_plugins.peft.tokenizer_files import merged_files
 from anyquant_plugins.transformers.conventions import TransformersConventions
 
 _TASK_HEAD = re.compile(r"(^|\.)(classifier|pre_classifier|score|qa_outputs)\.")
+_POSITIONS = re.compile(r"(^|\.)(wpe|\w*position\w*)\.weight$")
 # This maps a base's tensor to the adapter's name for it, and the change.
 Changes = dict[str, tuple[str, Change]]
 
@@ -36,7 +36,6 @@ def merge(base: Checkpoint, adapter: Checkpoint, lora: LoraConfig) -> Merge:
         assert read_base_rows is not None
         return merged[name].read_rows(rows) if name in merged else read_base_rows(name, rows)
 
-    files: dict[str, Path] = merged_files(base.source, adapter.source)
     checkpoint = replace(
         base,
         tensors=merger.tensors,
@@ -44,7 +43,7 @@ def merge(base: Checkpoint, adapter: Checkpoint, lora: LoraConfig) -> Merge:
         read_rows=None if read_base_rows is None else read_rows,
         notices=(*base.notices, *merger.notices),
     )
-    return Merge(checkpoint, merger.config, files)
+    return Merge(checkpoint, merger.config, merged_files(base.source, adapter.source))
 
 
 class _Merger:
@@ -60,6 +59,8 @@ class _Merger:
         conventions = TransformersConventions()
         self._roles = dict.fromkeys(base.tensors, Role.OTHER)
         self._roles |= conventions.tensor_roles(base.tensors, base.config)
+        # A table of positions may be the largest embedding, but no head is tied to it.
+        self._roles |= dict.fromkeys(filter(_POSITIONS.search, base.tensors), Role.OTHER)
         self._tie = base.config and conventions.tied_head(base.tensors, self._roles, base.config)
         placed = self._placed(changes)
         shared = self._shared_with_embedding(placed)

@@ -5,6 +5,7 @@ import os
 import shutil
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
@@ -127,18 +128,17 @@ def _required_adapter(source: Source) -> _Adapter:
     )
 
 
-def _base_of(adapter: _Adapter, find: Any) -> Source:
+def _base_of(adapter: _Adapter, find: Callable[[str, str | None], Source]) -> Source:
     name, revision = adapter.format.base_of(adapter.config)
     remedy = "give the base model as the source, and this as --adapter"
     if not name:
         raise CheckpointError(f"the adapter {adapter.source.name} names no base model; {remedy}")
     try:
-        base: Source = find(name, None if os.path.lexists(name) else revision)
+        return find(name, None if os.path.lexists(name) else revision)
     except SourceNotFoundError as error:
         raise SourceNotFoundError(
             f"the base model of the adapter {adapter.source.name} is missing: {error}; {remedy}"
         ) from error
-    return base
 
 
 def _read_base(source: Source) -> Checkpoint:

@@ -1,7 +1,6 @@
 """Which files of a model folder are copied to an output, and which are left out."""
 
 import json
-import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
@@ -53,8 +52,8 @@ def local_listing(root: Path) -> Listing:
                 raise FileFormatError(
                     f"{path} is a link, and the model needs that folder; put a copy in its place"
                 )
-            entries = list(os.scandir(path)) if path.is_dir() else []
-            return sorted(entry.name + "/" * os.path.isdir(entry) for entry in entries)  # noqa: PTH112
+            paths = path.iterdir() if path.is_dir() else ()
+            return sorted(f"{each.name}/" if each.is_dir() else each.name for each in paths)
 
     return listing
 
