@@ -41,3 +41,4 @@ def run_command(line):
     brief = ["--samples", "4", "--seq-len", "32"] if ".txt" in line else []
     result = CliRunner().invoke(app, arguments + brief, catch_exceptions=False)
     assert result.exit_code == 0, result.output
+    return result.stdout

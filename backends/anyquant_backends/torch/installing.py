@@ -1,8 +1,8 @@
 """Replaces a model's parameters with the packed tensors of a checkpoint."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from operator import itemgetter
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -52,5 +52,10 @@ def _replace(
         layers.attach(module, "weight", packed)
         del module._parameters["weight"]
     else:
-        whole = value if isinstance(value, Assembled) else Assembled([value], itemgetter(0))
+        shaped = partial(_reshaped, getattr(module, name).shape)
+        whole = value if isinstance(value, Assembled) else Assembled([value], shaped)
         PackedParameter(list(map(held, whole.parts)), whole).attach(module, name, like)
+
+
+def _reshaped(shape: torch.Size, values: Sequence[Tensor]) -> Tensor:
+    return values[0].reshape(shape)

@@ -15,7 +15,6 @@ from anyquant_plugins.peft.tokenizer_files import merged_files
 from anyquant_plugins.transformers.conventions import TransformersConventions
 
 _TASK_HEAD = re.compile(r"(^|\.)(classifier|pre_classifier|score|qa_outputs)\.")
-_POSITIONS = re.compile(r"(^|\.)(wpe|\w*position\w*)\.weight$")
 # This maps a base's tensor to the adapter's name for it, and the change.
 Changes = dict[str, tuple[str, Change]]
 
@@ -59,8 +58,6 @@ class _Merger:
         conventions = TransformersConventions()
         self._roles = dict.fromkeys(base.tensors, Role.OTHER)
         self._roles |= conventions.tensor_roles(base.tensors, base.config)
-        # A table of positions may be the largest embedding, but no head is tied to it.
-        self._roles |= dict.fromkeys(filter(_POSITIONS.search, base.tensors), Role.OTHER)
         self._tie = base.config and conventions.tied_head(base.tensors, self._roles, base.config)
         placed = self._placed(changes)
         shared = self._shared_with_embedding(placed)

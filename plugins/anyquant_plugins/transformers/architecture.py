@@ -38,6 +38,7 @@ class Description:
         classes: Whether each model class has a head that can be tied to the embedding.
         ties_by_default: The value of ``tie_word_embeddings`` when the config has none.
         bypasses_forward: Whether methods such as ``generate`` run layers before ``forward``.
+        misreads_compressed: Whether its converters fail on any model in compressed-tensors.
         replaces_experts: Whether it expects other tensors once a model is in compressed-tensors.
     """
 
@@ -50,6 +51,7 @@ class Description:
     classes: dict[str, bool] = field(default_factory=dict)
     ties_by_default: bool = False
     bypasses_forward: bool = False
+    misreads_compressed: bool = False
     replaces_experts: bool = False
 
 

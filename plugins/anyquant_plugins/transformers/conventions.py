@@ -11,15 +11,22 @@ from anyquant_plugins.transformers.architecture import architecture_of
 
 _HEAD = re.compile(
     r"(^|\.)(\w*_)?heads?(\.|$)|(^|\.)(cls|classifier|score|embed_out|qa_outputs|vocab_projector)"
-    r"(\.|$)|^(output|proj_out|output_projection)$|(^|\.)(output_layer|eh_proj|mtp\.fc)$"
+    r"(\.|$)|^(output|proj_out|output_projection)$|(^|\.)(output_layer|pooler\.dense)$"
+    # vLLM builds these projections, of embeddings and of multi-token prediction, in float.
+    r"|(^|\.)((text|visual|language|embedding)_projection|eh_proj|mtp\.fc|mtp_linear_proj(\.\d+)?"
+    r"|mtp_layers\.\d+\.input_proj)$"
 )
 _EMBEDDING = re.compile(
     r"embed|(^|[._])(embs?|wte|wpe)([._]|$)|(^|\.)shared$|_attention_bias$|codebook"
 )
-_ROUTER = re.compile(r"(^|\.)(gate|\w*_expert_gate|\w*router\w*(\.\w+)?|gate\.wg)$")
-_TOWER = re.compile(r"(^|\.)(vision_\w+|visual|audio_tower|\w*_projector|connector)\.")
+_ROUTER = re.compile(
+    r"(^|\.)(gate|\w*_expert_gate|\w*router\w*(\.\w+)?|gate\.wg|\w*res_proj"
+    r"|indexer\.(wk|weights_proj))$"
+)
+_TOWER = re.compile(r"(^|\.)(vision_\w+|visual|audio_tower|\w*_projector|connector|qformer|mlp1)\.")
 _NORM = re.compile(r"norm|(^|\.)ln(_|\d|$|\.)")
 _CONV1D = re.compile(r"(^|\.)(c_attn|c_fc|c_proj|q_attn)$")
+_POSITIONS = re.compile(r"position|(^|\.)wpe\.")
 _REPEATED = re.compile(r"\.\d+\.")
 # How compressed-tensors, block FP8, GPTQ, AWQ and bitsandbytes name a quantized layer's parts.
 _QUANTIZED_PART = re.compile(r"\.(weight_packed|weight_scale(_inv)?|qweight|SCB|weight\.absmax)$")
@@ -94,6 +101,7 @@ class TransformersConventions(Conventions):
     ) -> tuple[str, str] | None:
         is_tied = architecture_of(tensors, config).ties_head(config)
         embeddings = [tensors[name] for name in roles if roles[name] is Role.EMBEDDING]
+        embeddings = [info for info in embeddings if not _POSITIONS.search(info.name)]
         if is_tied is False or not embeddings:
             return None
         embedding = max(embeddings, key=lambda info: info.size)

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -36,13 +37,13 @@ class Placement:
         first, *others = self.converter.target_patterns
         return [self.target, *(self.target.replace(first, other) for other in others)]
 
-    def convert(self, config: PreTrainedConfig, values: Sequence[Tensor]) -> dict[str, Tensor]:
+    def convert(self, model: PreTrainedModel, values: Sequence[Tensor]) -> dict[str, Tensor]:
         """Return the parameters by name, given one value for each source."""
         assert self.converter is not None
         converter = copy.deepcopy(self.converter)  # It collects its inputs in itself.
         for (name, pattern), value in zip(self.sources.items(), values, strict=True):
             converter.add_tensor(self.target, name, pattern, value)  # type: ignore[arg-type]
-        made = converter.convert(self.target, config=config)
+        made = converter.convert(self.target, model=model, config=model.config)
         return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
 
 
@@ -69,6 +70,19 @@ class Placer:
                 placement = Placement(target, converters[pattern] if pattern else None)
                 found.setdefault(target, placement).sources[name] = pattern or name
         return list(found.values())
+
+    def misreads_compressed(self, placements: Iterable[Placement]) -> bool:
+        """Return whether a converter fails on any compressed-tensors model, even on its floats.
+
+        transformers puts its decoder of experts in front of every converter of ``.weight`` tensors.
+        """
+        used = [each.converter for each in placements]
+        return any(
+            all(source.rstrip("$").endswith(".weight") for source in each.source_patterns)
+            and not isinstance(each.operations[0], MergeModulelist)
+            and (each in used or len(each.target_patterns) > 1)
+            for each in self._converters
+        )
 
     def renames_parts_alike(self, name: str) -> bool:
         """Return whether a weight's packed codes would be renamed as the weight itself is."""

@@ -85,7 +85,7 @@ def load_packed(
     _check_whole(sorted(report["missing_keys"]), checkpoint, is_saved_class=model_class is None)
     weights = {}
     for each in packed:
-        weights |= _packed_weights(model, checkpoint, each)
+        weights |= _packed_weights(empty, checkpoint, each)
     install_packed(model, weights, _activations(checkpoint, placements))
     model.name_or_path = model.config.name_or_path = str(source.path)
     return model.to(device)  # type: ignore[no-any-return]
@@ -137,27 +137,27 @@ def _read(checkpoint: Checkpoint, name: str) -> Tensor | aq.QuantizedTensor:
 
 
 def _packed_weights(
-    model: hf.PreTrainedModel, checkpoint: Checkpoint, placement: Placement
+    empty: hf.PreTrainedModel, checkpoint: Checkpoint, placement: Placement
 ) -> dict[str, Tensor | aq.QuantizedTensor | Assembled]:
     parts = [_read(checkpoint, name) for name in placement.sources]
     if placement.converter is None:
         return {placement.target: parts[0]}
     shapes = [checkpoint.tensors[name].original_shape for name in placement.sources]
     return {
-        target: Assembled(parts, partial(_assemble, model.config, placement, shapes, target))
+        target: Assembled(parts, partial(_assemble, empty, placement, shapes, target))
         for target in placement.targets
     }
 
 
 def _assemble(
-    config: hf.PreTrainedConfig,
+    empty: hf.PreTrainedModel,
     placement: Placement,
     shapes: Sequence[tuple[int, ...]],
     target: str,
     values: Sequence[Tensor],
 ) -> Tensor:
     shaped = [value.reshape(shape) for value, shape in zip(values, shapes, strict=True)]
-    return placement.convert(config, shaped)[target]
+    return placement.convert(empty, shaped)[target]
 
 
 def _activations(checkpoint: Checkpoint, placements: list[Placement]) -> dict[Site, Activation]:

@@ -1,9 +1,12 @@
 """Describing an architecture by building it on the meta device, where it takes no memory."""
 
 import copy
+import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -31,8 +34,10 @@ def parse_config(config: Mapping[str, Any]) -> hf.PreTrainedConfig:
             f"transformers {hf.__version__} does not know the model type {kind!r}, "
             "and anyquant runs no code from a checkpoint"
         )
-    with failing_as("transformers cannot read the model's config"):
-        parsed: hf.PreTrainedConfig = hf.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(dict(config)))
+    # Only the reader of files turns transformers' spelling of infinity back into a number.
+    with failing_as("transformers cannot read the model's config"), TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
+        parsed: hf.PreTrainedConfig = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     return parsed
 
 
@@ -63,7 +68,8 @@ def describe(model: hf.PreTrainedModel, names: Iterable[str]) -> Description:
     def short(name: str) -> str:
         return pattern_of(name).removeprefix(prefix)
 
-    placements = [each for each in placer.placements(names) if state[each.target].ndim > 1]
+    placed = placer.placements(names)
+    placements = [each for each in placed if state[each.target].ndim > 1]
     roles = {each.target: _role(model, each, heads) for each in placements}
     tied = [name for name in ties if isinstance(_owner(model, name), nn.Linear)]
     tied = [name for name in tied if name.endswith(".weight")]
@@ -72,9 +78,12 @@ def describe(model: hf.PreTrainedModel, names: Iterable[str]) -> Description:
         classes={type(model).__name__: any(_is_tied_head(model, *tie) for tie in ties.items())},
         ties_by_default=bool(getattr(model.config, "tie_word_embeddings", False)),
         bypasses_forward=_bypasses_forward(model),
+        misreads_compressed=placer.misreads_compressed(placed),
         replaces_experts=any(map(_is_replaced, model.modules())),
     )
-    read = _read_while_loading(model) | set(map(pattern_of, [*ties, *ties.values()]))
+    # A head that is tied to the embedding is never quantized, but layers tied to each other are.
+    shared = [name for tie in ties.items() if not _is_tied_head(model, *tie) for name in tie]
+    read = _read_while_loading(model) | set(map(pattern_of, shared))
     for placement in placements:
         for stored, name in {short(name): name for name in placement.sources}.items():
             role = roles[placement.target]

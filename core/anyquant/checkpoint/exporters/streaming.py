@@ -44,4 +44,5 @@ class StreamingExporter(Exporter):
         for name, layout in self.lay_out(plan, as_file).items():
             values = (next(tensors) for _ in layout.spans)
             pieces = ((key, self.arrays(plan, infos[key], value)) for key, value in values)
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
             write_file(path / name, layout, pieces)

@@ -12,14 +12,15 @@ from anyquant.checkpoint.sources.runtime import ask_runtimes
 from anyquant.checkpoint.sources.source import Checkpoint
 from anyquant.errors import AnyquantError, OptionError
 from anyquant.models.conventions import ask_conventions
+from anyquant.models.layers import Role
 from anyquant.models.problems import Problems
 from anyquant.models.settings import Settings
 from anyquant.registry.entries import registry
+from anyquant.storage.layout import TensorInfo
 
 OWN_FORMAT = "anyquant"
-# The usual format is given up if it would leave more than this share of the layers' values in
-# floating point. That allows for the few convolutions that start a vision or speech transformer.
-_MOST_LEFT_IN_FLOAT = 0.1
+# Above this share of the weights, the user is told about those that the format leaves as floats.
+_NOTABLE_SHARE = 0.1
 
 
 def named_format(output: Path, format: str | None) -> str | None:
@@ -48,7 +49,8 @@ def check_cache_stored(format: str, has_cache_scales: bool) -> None:
 def default_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[str, list[str]]:
     """Return the format that the model's library loads by itself if that works, or else our own.
 
-    The second result holds a notice that says why the library's format was passed over.
+    The second result holds a notice if the library's format was passed over, or if it leaves many
+    weights as floats. It is passed over if it would leave most of them.
     """
     config = checkpoint.config
     usual = None if config is None else ask_conventions(lambda c: c.default_format(config))
@@ -61,10 +63,19 @@ def default_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[str,
     if isinstance(own, str):
         return usual, []
     plan = _trial(checkpoint, replace(job, format=usual), output)
-    reason = plan if isinstance(plan, str) else _shortfall(plan, own)
-    if reason is None:
+    if isinstance(plan, str):
+        return OWN_FORMAT, [f"The {OWN_FORMAT} format is used instead of {usual}: {plan}."]
+    held = {info.name for info in plan.quantized}
+    left = [info for info in own.quantized if info.name not in held]
+    if (share := _share(left, own)) <= _NOTABLE_SHARE:
         return usual, []
-    return OWN_FORMAT, [f"The {OWN_FORMAT} format is used instead of {usual}: {reason}."]
+    name = max(left, key=lambda info: info.size).name
+    floats = f"{share:.0%} of the weights as floats, such as {name} ({plan.kept[name]})"
+    if _share(_without_stem(left, own), own) > 0.5:
+        return OWN_FORMAT, [
+            f"The {OWN_FORMAT} format is used instead of {usual}, which keeps {floats}."
+        ]
+    return usual, [f"{usual} keeps {floats}. --format {OWN_FORMAT} quantizes them too."]
 
 
 def _trial(checkpoint: Checkpoint, job: Job, output: Path) -> Plan | str:
@@ -82,11 +93,11 @@ def _trial(checkpoint: Checkpoint, job: Job, output: Path) -> Plan | str:
     return exporter.loading_problem(plan) or plan
 
 
-def _shortfall(plan: Plan, own: Plan) -> str | None:
-    held = {info.name for info in plan.quantized}
-    left = [info for info in own.quantized if info.name not in held]
-    share = sum(info.size for info in left) / sum(info.size for info in own.quantized)
-    if share <= _MOST_LEFT_IN_FLOAT:
-        return None
-    name = max(left, key=lambda info: info.size).name
-    return f"{share:.0%} of the weights would stay floats, such as {name} ({plan.kept[name]})"
+def _share(layers: list[TensorInfo], own: Plan) -> float:
+    return sum(info.size for info in layers) / sum(info.size for info in own.quantized)
+
+
+def _without_stem(layers: list[TensorInfo], own: Plan) -> list[TensorInfo]:
+    """The few convolutions that start a vision or speech transformer do not decide its format."""
+    others = [info for info in layers if own.roles[info.name] is not Role.CONVOLUTION]
+    return others if len(layers) - len(others) < len(own.quantized) / 4 else layers

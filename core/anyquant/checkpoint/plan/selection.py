@@ -15,7 +15,7 @@ from anyquant.models.conventions import ask_conventions
 from anyquant.models.layers import INPUTS_FIRST, ORDINARY_LAYERS, Role, Weight
 from anyquant.models.problems import Problems
 from anyquant.models.recipe import matches
-from anyquant.models.selection import Selection, select_layers
+from anyquant.models.selection import DEFAULT_GROUPS, Selection, select_layers
 from anyquant.models.settings import Settings
 from anyquant.storage.layout import TensorInfo
 
@@ -59,7 +59,13 @@ def select_tensors(
             return f"{weight.role}, which calibration does not reach"
         if name == embedding and exporter.shares_tied_weights:
             return "tied to the output head, which runtimes need unquantized"
-        return exporter.obstacle(tensors[name], weight.role, draft)
+        if reason := exporter.obstacle(tensors[name], weight.role, draft):
+            return reason
+        if settings.scheme is None and exporter.whole_groups and weight.width % DEFAULT_GROUPS[-1]:
+            return (
+                f"its width is not a multiple of {DEFAULT_GROUPS[-1]}, as the default groups need"
+            )
+        return None
 
     selection = select_layers(weights, settings, obstacle, problems)
     kept = {name: dropped.get(name, why) for name, why in selection.kept.items() if name in tensors}

@@ -1,4 +1,4 @@
-"""Arranges layers in a grid by depth and by projection, such as ``q_proj``."""
+"""Arranges layers in a grid by depth and by their place in a block."""
 
 import re
 from collections import defaultdict

@@ -59,7 +59,7 @@ def _folder(source: Source) -> Checkpoint | None:
     with file_access("read", source.path):
         names = {p.name.lower(): p.name for p in source.path.iterdir() if p.name[0] != "."}
     if not names.keys() & {_WEIGHTS, _INDEX} or any(
-        name.endswith(".safetensors") for name in names
+        name.endswith(".safetensors") and name != "adapter_model.safetensors" for name in names
     ):
         return None
     if (source.config or {}).get("quantization_config"):

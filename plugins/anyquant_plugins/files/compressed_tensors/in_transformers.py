@@ -9,6 +9,7 @@ from anyquant_plugins.transformers.architecture import Architecture, architectur
 from anyquant_plugins.transformers.runtime import is_sentence_transformer
 
 _EXPERT = re.compile(r"\.experts\.\d+\.")
+_DECODED_TO_BFLOAT16 = [storage for storage, *_ in arguments.BLOCK_FLOATS.values()]
 _CACHED_PROJECTION = re.compile(r"\.(k|v|qkv|kv_b)_proj\.weight$")
 
 
@@ -20,6 +21,8 @@ def obstacle(info: TensorInfo, plan: Plan) -> str | None:
     known = architecture(plan).tensors.get(info.name)
     if known is not None and known.is_rearranged:
         return "transformers splits, joins or renames it while loading, but only as floats"
+    if "weight." in info.name:
+        return "transformers takes the end of its module's name for the tensor's"
     return None
 
 
@@ -33,6 +36,8 @@ def needs_decoding(plan: Plan) -> str | None:
         is_packed, known = "pack" in _storage(info, plan), found.tensors.get(info.name)
         if is_packed and plan.roles[info.name] is Role.EMBEDDING:
             return f"{info.name} is a packed embedding"
+        if _storage(info, plan) in _DECODED_TO_BFLOAT16 and info.dtype != "bfloat16":
+            return f"it would run {info.scheme} layers in bfloat16, and the rest in {info.dtype}"
         if known is not None and known.is_read and (is_packed or plan.activations is None):
             return f"it reads {info.name} while loading"
     if any(part.bypasses_forward for part in found.parts[:1]) and plan.activations is None:
@@ -46,6 +51,8 @@ def problem(plan: Plan, is_mixed: bool) -> str | None:
     """Return why a plain ``from_pretrained`` would fail on this plan, if it would."""
     if any(part.replaces_experts for part in architecture(plan).parts):
         return "transformers expects this model's fused experts as separate layers"
+    if any(part.misreads_compressed for part in architecture(plan).parts[:1]):
+        return "transformers cannot split or join this architecture's tensors in that format"
     if is_mixed and (reason := needs_decoding(plan)):
         return f"transformers cannot load a model of several schemes in which {reason}"
     all_fp8 = all(info.scheme and info.scheme.element.name == "fp8_e4m3" for info in plan.quantized)
