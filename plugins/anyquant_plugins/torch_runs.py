@@ -18,16 +18,15 @@ class Batches(NamedTuple):
     calls: list[dict[str, Tensor]]
 
 
-def float_state(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Return the checkpoint's tensors in the model's shapes, with every float as float32."""
+def float_state(checkpoint: Checkpoint, dtype: str | None = "float32") -> dict[str, Tensor]:
+    """Return the tensors in the model's shapes. Quantized ones decode to ``dtype`` or their own."""
     state, unused = {}, runtime_scales(checkpoint)
     for name, info in checkpoint.tensors.items():
         if name not in unused:
             value = checkpoint.read(name)
-            values = value.dequantize("float32") if isinstance(value, aq.QuantizedTensor) else value
+            values = value.dequantize(dtype) if isinstance(value, aq.QuantizedTensor) else value
             with aq.use_backend("torch"):
-                tensor = place(values).reshape(info.original_shape)
-            state[name] = tensor.float() if tensor.is_floating_point() else tensor
+                state[name] = place(values).reshape(info.original_shape)
     return state
 
 

@@ -13,6 +13,7 @@ from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.cli import compare, summaries, verifying
 from anyquant.cli.failures import ReportingGroup
 from anyquant.cli.flags import (
+    Adapter,
     Backend,
     Device,
     Force,
@@ -63,6 +64,7 @@ def quantize(
     source: Source,
     output: Output,
     revision: Revision = None,
+    adapter: Adapter = None,
     scheme: Annotated[
         str | None,
         named("A scheme such as int8-row; by default int4 in the largest groups that fit."),
@@ -161,6 +163,7 @@ def quantize(
         output,
         scheme if recipe is None else Recipe.load(recipe),
         revision=revision,
+        adapter=adapter,
         method=method,
         activations=activations,
         kv_cache=kv_cache,
@@ -180,8 +183,9 @@ def quantize(
         device=device,
         **options,
     )
+    open_source = partial(open_checkpoint, source, revision=revision, adapter=adapter)
     if verify and not (preview := run(dry_run=True)).problems:
-        check_verifiable(open_checkpoint(source, revision=revision), preview.format)
+        check_verifiable(open_source(), preview.format)
     with progress_display("Quantizing") as progress:
         report = run(dry_run=dry_run, progress=progress, announce=None if json else announce)
     if not json and dry_run:
@@ -190,7 +194,7 @@ def quantize(
         summaries.show_report(report, announced=announced)
     summary, status = dataclasses.asdict(report), 1 if report.problems else 0
     if verify:
-        result = verifying.verified(open_checkpoint(source, revision=revision), report.output)
+        result = verifying.verified(open_source(), report.output)
         summary["verification"] = dataclasses.asdict(result)
         status = verifying.EXIT_STATUS[result.status]
         if not json:
@@ -245,6 +249,7 @@ def evaluate(
         str, file("A text, JSON Lines, CSV or Parquet file that was not used for calibration.")
     ],
     revision: Revision = None,
+    adapter: Adapter = None,
     samples: Annotated[int, typer.Option(help="The number of text windows to evaluate.")] = 16,
     seq_len: Annotated[int, typer.Option(help="The number of tokens per window.")] = 512,
     device: Annotated[
@@ -257,7 +262,7 @@ def evaluate(
     set_num_threads(threads)
     with progress_display("Evaluating") as progress:
         result = evaluate_checkpoint(
-            source, output, text, samples, seq_len, device, progress, revision
+            source, output, text, samples, seq_len, device, progress, revision, adapter
         )
     if json:
         print_json(dataclasses.asdict(result))

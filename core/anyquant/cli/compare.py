@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from anyquant.cli.flags import Json, Revision, Threads, file, named
+from anyquant.cli.flags import Adapter, Json, Revision, Threads, file, named
 from anyquant.cli.summaries import show_remarks
 from anyquant.cli.terminal import print_json, progress_display, say, size, table
 from anyquant.common.text_files import user_path
@@ -27,6 +27,7 @@ def compare(
     source: Annotated[str, typer.Argument(help="The original: a Hub id, a folder or a file.")],
     output: Annotated[str | None, typer.Argument(help="The same model, quantized.")] = None,
     revision: Revision = None,
+    adapter: Adapter = None,
     schemes: Annotated[
         str | None,
         typer.Option(
@@ -53,10 +54,10 @@ def compare(
     write_page = None if html is None else _page_writer(html)
     with progress_display("Comparing") as progress:
         if output is not None:
-            comparison = compare_output(source, output, progress, revision)
+            comparison = compare_output(source, output, progress, revision, adapter)
         else:
             names = (schemes or "").replace(",", " ").split()
-            comparison = compare_schemes(source, names, method, progress, revision)
+            comparison = compare_schemes(source, names, method, progress, revision, adapter)
     if write_page:
         write_page(comparison)
     if json:

@@ -10,6 +10,10 @@ Source = Annotated[
 Revision = Annotated[
     str | None, typer.Option(metavar="NAME", help="The branch, tag or commit of a Hub SOURCE.")
 ]
+Adapter = Annotated[
+    str | None,
+    typer.Option(metavar="FOLDER", help="A LoRA adapter's folder or Hub id, to merge into SOURCE."),
+]
 Output = Annotated[str, typer.Argument(help="A folder, or a .safetensors, .gguf or .onnx file.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

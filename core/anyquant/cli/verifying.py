@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from anyquant.checkpoint.sources.source import Checkpoint, open_checkpoint
-from anyquant.cli.flags import Json, Revision, Source, Threads
+from anyquant.cli.flags import Adapter, Json, Revision, Source, Threads
 from anyquant.cli.terminal import print_json, progress_display, say, table
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.evaluation.verification.verdict import Distance, Verification, verify_output
@@ -26,12 +26,13 @@ def verify(
     source: Source,
     output: Annotated[str, typer.Argument(help="The same model, quantized.")],
     revision: Revision = None,
+    adapter: Adapter = None,
     threads: Threads = None,
     json: Json = False,
 ) -> None:
     """Load an output in its runtime, and check that it is the source, quantized."""
     set_num_threads(threads)
-    result = verified(open_checkpoint(source, revision=revision), output)
+    result = verified(open_checkpoint(source, revision=revision, adapter=adapter), output)
     if json:
         print_json(dataclasses.asdict(result))
     else:

@@ -22,13 +22,18 @@ _UNRELATED_COSINE = 0.5  # Even 2-bit weights have a higher cosine similarity wi
 
 
 def compare_output(
-    source_name: str, output_name: str, progress: Progress, revision: str | None = None
+    source_name: str,
+    output_name: str,
+    progress: Progress,
+    revision: str | None = None,
+    adapter: str | None = None,
 ) -> Comparison:
     """Compare each quantized layer with the source's tensor of the same name.
 
     In an output of plain floats, the layers are the matrices that differ from the source.
     """
-    source, output = open_checkpoint(source_name, revision=revision), open_checkpoint(output_name)
+    source = open_checkpoint(source_name, revision=revision, adapter=adapter)
+    output = open_checkpoint(output_name)
     unmatched = _unmatched(source, output)
     roles, pairs = roles_of(source), partial(pairs_of, source, output)
     infos = [

@@ -42,12 +42,13 @@ def evaluate_checkpoint(
     device: Any,
     progress: Progress,
     revision: str | None = None,
+    adapter: str | None = None,
 ) -> Evaluation:
     """Run both models on ``samples`` windows of ``seq_len`` tokens, and compare predictions."""
     check_sizes(samples, seq_len)
     corpus, original, quantized = (
         read_corpus(text),
-        open_checkpoint(source, revision=revision),
+        open_checkpoint(source, revision=revision, adapter=adapter),
         open_checkpoint(output),
     )
     if quantized.config is None:  # A single file borrows the source's config and tokenizer.

@@ -29,6 +29,7 @@ def compare_schemes(
     method: str | None,
     progress: Progress,
     revision: str | None = None,
+    adapter: str | None = None,
 ) -> Comparison:
     """Quantize the source in each named scheme without data, and measure each layer's error."""
     schemes = list(dict.fromkeys(map(get_scheme, names)))
@@ -38,7 +39,7 @@ def compare_schemes(
         raise OptionError(f"{method} needs calibration; quantize with it, then compare the output")
     every = Recipe(schemes[0], {str(number): each for number, each in enumerate(schemes)})
     method = Settings.parse(every, method).with_method(runs_model=False).method
-    checkpoint = open_checkpoint(source, revision=revision)
+    checkpoint = open_checkpoint(source, revision=revision, adapter=adapter)
     if is_quantized(checkpoint):
         raise CheckpointError(f"{source} is already quantized; try schemes on the original model")
     plans = [_plan(checkpoint, scheme, method) for scheme in schemes]

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from importlib import import_module
+from typing import Any, TypeVar, cast
 
 import torch
 import transformers as hf
@@ -15,16 +16,20 @@ from anyquant_plugins.transformers import skeleton, survey
 from anyquant_plugins.transformers.inputs import candidate_inputs
 from anyquant_plugins.transformers.pretrained import load_packed
 
+Model = TypeVar("Model", bound=torch.nn.Module)
 Loaded = tuple[hf.PreTrainedModel, Mapping[str, Any]]  # A model, and transformers' loading info.
 
-_REPORTING = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+_REPORTING: dict[str, Any] = {"output_loading_info": True, "ignore_mismatched_sizes": True}
 
 
 class Runs:
-    """Runs each model in float32, so that two loaders of the same weights agree closely."""
+    """Loads each model in ``dtype``, or in its saved dtype, and runs it in float32.
 
-    def __init__(self, source: Checkpoint, embeds_sentences: bool) -> None:
-        self._source, self._embeds_sentences = source, embeds_sentences
+    In half precision, the rounding of activations would hide small differences between two models.
+    """
+
+    def __init__(self, source: Checkpoint, dtype: str | None, embeds_sentences: bool) -> None:
+        self._source, self._dtype, self._embeds_sentences = source, dtype, embeds_sentences
         self._class = survey.model_class(source.config or {})
         self._batches: torch_runs.Batches | None = None
         self._lacking: Sequence[str] = ()
@@ -42,22 +47,33 @@ class Runs:
 
     def of_folder(self, output: Checkpoint) -> ModelRun:
         with _quietly():
-            run = self._run(self._class.from_pretrained(output.source.path, **_REPORTING))  # type: ignore[arg-type]
-            return self._with_embeddings(run, output, None)
+            return self._with_embeddings(self._run(self._decompressed(output)), output, None)
+
+    def _decompressed(self, output: Checkpoint) -> Loaded:
+        """Load the folder as a user does, and make the first call, which decodes its weights."""
+        assert self._batches is not None
+        loaded = cast(Loaded, self._class.from_pretrained(output.source.path, **_REPORTING))
+        model, call = loaded[0], self._batches.calls[0]
+        call = {n: x.to(model.dtype) if x.is_floating_point() else x for n, x in call.items()}
+        torch_runs.outputs_of(model, self._batches._replace(calls=[call]))
+        return loaded
 
     def _float_model(self, weights: Checkpoint, cls: type[hf.PreTrainedModel]) -> Loaded:
-        config, state = (
-            survey.parse_config(self._source.config or {}),
-            torch_runs.float_state(weights),
+        loaded = cls.from_pretrained(
+            None,
+            config=survey.parse_config(self._source.config or {}),
+            state_dict=torch_runs.float_state(weights, self._dtype),
+            dtype=self._dtype or "auto",
+            **_REPORTING,
         )
-        return cls.from_pretrained(None, config=config, state_dict=state, **_REPORTING)  # type: ignore[arg-type, return-value]
+        return cast(Loaded, loaded)
 
     def _run(self, loaded: Loaded) -> ModelRun:
         model, info = loaded
         missing = sorted(info.get("missing_keys", ()))
         if self._batches is None:
             self._lacking = missing
-        torch_runs.fill_missing(model, self._lacking)
+        torch_runs.fill_missing(_as_float32(model), self._lacking)
         if self._batches is None:
             with skeleton.tidy_folder(self._source) as folder:
                 candidates = candidate_inputs(model, folder)
@@ -78,18 +94,21 @@ class Runs:
 
     def _embeddings(self, folder: Checkpoint, weights: Checkpoint | None) -> Array:
         """Encode sentences with a folder's modules, on its own weights or on those given."""
-        from sentence_transformers import SentenceTransformer
-
         torch_runs.make_room()
-        path, options = str(folder.source.path), {"dtype": torch.float32}
-        encoder = SentenceTransformer(path, device="cpu", model_kwargs=options)
+        path = str(folder.source.origins[0].path)
+        encoder = import_module("sentence_transformers").SentenceTransformer(path, device="cpu")
         if weights is not None:
             classes = {name: type(module) for name, module in encoder.named_modules()}
             name, cls = next(x for x in classes.items() if issubclass(x[1], hf.PreTrainedModel))
             encoder.set_submodule(name, torch.nn.Identity())
             torch_runs.make_room()
             encoder.set_submodule(name, self._float_model(weights, cls)[0])
-        return encoder.encode(list(SENTENCES), show_progress_bar=False)
+        encoder.encode(SENTENCES[0], show_progress_bar=False)
+        return _as_float32(encoder).encode(list(SENTENCES), show_progress_bar=False)
+
+
+def _as_float32(model: Model) -> Model:
+    return torch.nn.Module.float(model)  # transformers refuses to cast a model that was quantized.
 
 
 @contextmanager

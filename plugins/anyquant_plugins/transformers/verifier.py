@@ -12,6 +12,8 @@ from anyquant_plugins.transformers.runtime import check_installed, is_sentence_t
 if TYPE_CHECKING:
     from anyquant_plugins.transformers.running import Runs
 
+_HALF_TOLERANCE = 0.03  # compressed-tensors rounds more than once while it decodes to 16 bits.
+
 
 class TransformersVerifier(Verifier):
     def __init__(self, source: Checkpoint, format: str) -> None:
@@ -21,6 +23,9 @@ class TransformersVerifier(Verifier):
         self.name = "aq.load_pretrained" if self._is_packed else "transformers"
         if self._embeds_sentences:
             self.name = "Sentence Transformers"
+        dtypes = {info.dtype for info in source.tensors.values()}
+        if not self._is_packed and dtypes & {"float16", "bfloat16"}:
+            self.tolerance = _HALF_TOLERANCE
 
     def check_installed(self) -> None:
         check_installed()
@@ -33,7 +38,7 @@ class TransformersVerifier(Verifier):
     def _runs(self) -> "Runs":
         from anyquant_plugins.transformers.running import Runs
 
-        return Runs(self.source, self._embeds_sentences)
+        return Runs(self.source, "float32" if self._is_packed else None, self._embeds_sentences)
 
     def run_source(self) -> ModelRun:
         return self._runs.of_floats(self.source)

@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 from anyquant.common.arrays import Array, clamp, namespace
 from anyquant.evaluation.verification.layers import StoredLayer
 from anyquant.evaluation.verification.products import Products
+from anyquant.models.layers import module_name
 
 Item = TypeVar("Item")
 Change = tuple[Array, Array]  # A vector's values in the source and in the output.
@@ -46,7 +47,7 @@ def recover_factors(layers: Sequence[StoredLayer], vectors: Mapping[str, Change]
         for shift in () if name.endswith("bias") else _shifts(name):
             norms.add(name, old.shape[0], _ratio(old + shift, new + shift))
 
-    inputs, producers = {}, _ByBlock[tuple[StoredLayer, Products]]()
+    inputs, used, producers = {}, _ByBlock[Array](), _ByBlock[tuple[StoredLayer, Products]]()
     for layer in layers:
         inputs[layer.name] = sums = layer.channels()[0]
         width, ones = sums.shared.shape[0], namespace(sums.shared).ones_like(sums.shared)
@@ -55,28 +56,38 @@ def recover_factors(layers: Sequence[StoredLayer], vectors: Mapping[str, Change]
             [ones, *norms.near(layer.name, width, outwards=True)],
             key=lambda factors: float(sums.scaled(factors).total().cosine),
         )
+        used.add(layer.name, width, layer.input_factors, outwards=True)
         outputs = layer.channels()[1]
         producers.add(layer.name, outputs.shared.shape[0], (layer, outputs))
 
-    used = _ByBlock[tuple[Array, float]]()
+    explained = {
+        name
+        for name, change in vectors.items()
+        for factors in used.near(name, change[0].shape[0])
+        if _is_divided(name, change, factors, _VECTOR_ERROR)
+    }
     for layer in layers:
         sums = inputs[layer.name]
-        width = sums.shared.shape[0]
-        noise = _pair_with_producer(layer, sums, producers.near(layer.name, width))
-        used.add(layer.name, width, (layer.input_factors, _VECTOR_ERROR + noise), outwards=True)
-    return {
-        name
-        for name, (old, new) in vectors.items()
-        for factors, allowed in used.near(name, old.shape[0])
-        for shift in _shifts(name)
-        if _norm((new + shift) * factors - (old + shift)) <= allowed * _norm(old + shift)
-    }
+        if producer := _pair_with_producer(layer, sums, producers.near(layer.name, len(sums[0]))):
+            bias = f"{module_name(producer.name)}.bias"
+            # These factors are estimates, which are as noisy as the layer that they come from.
+            noise = max(1 - float(sums.scaled(layer.input_factors).total().cosine) ** 2, 0) ** 0.5
+            allowed = _VECTOR_ERROR + noise
+            if bias in vectors and _is_divided(bias, vectors[bias], layer.input_factors, allowed):
+                explained.add(bias)
+    return explained
+
+
+def _is_divided(name: str, change: Change, factors: Array, allowed: float) -> bool:
+    """Return whether a vector was divided by the factors, within a relative error."""
+    shifted = ((change[0] + shift, change[1] + shift) for shift in _shifts(name))
+    return any(_norm(new * factors - old) <= allowed * _norm(old) for old, new in shifted)
 
 
 def _pair_with_producer(
     layer: StoredLayer, inputs: Products, producers: Sequence[tuple[StoredLayer, Products]]
-) -> float:
-    """Use an earlier layer's output factors if they fit better. Return the factors' uncertainty."""
+) -> StoredLayer | None:
+    """Find and return the layer whose output factors, if any, fit this one's input better."""
 
     def error(factors: Array) -> float:
         return float(inputs.scaled(factors).total().error)
@@ -88,10 +99,9 @@ def _pair_with_producer(
         if producer is not layer:
             options.append((clamp(own, 1 / high, 1 / low), producer))
     layer.input_factors, chosen = min(options, key=lambda option: error(option[0]))
-    if chosen is None:
-        return 0.0
-    chosen.output_factors = 1 / layer.input_factors
-    return float(clamp(1 - inputs.scaled(layer.input_factors).total().cosine ** 2, 0.0)) ** 0.5
+    if chosen is not None:
+        chosen.output_factors = 1 / layer.input_factors
+    return chosen
 
 
 def _shifts(name: str) -> tuple[int, ...]:

@@ -42,7 +42,7 @@ def check_tensors(source: Checkpoint, output: Checkpoint, progress: Progress) ->
         unexpected=[name for name in stored if name not in wanted and name not in scales],
         misshapen=sorted(shapes.keys() - names),
     )
-    moved, changed = [], []
+    moved, changed = list[StoredLayer](), list[str]()
     done, total = 0, sum(stored[name].size for name in names)
     for name in names:
         progress(name, done, total)
@@ -65,7 +65,7 @@ def check_tensors(source: Checkpoint, output: Checkpoint, progress: Progress) ->
         problem = None if name in explained else "is not quantized, but differs from the source's"
         _note(found, name, problem, found.rescaled)
     for name in sorted(scales & stored.keys()):
-        if name.endswith("scale") and not _is_positive(widen(output.read(name))):
+        if name.endswith("scale") and not _is_positive(output.read(name)):
             found.damaged[name] = "is not a positive, finite scale"
     return found
 
@@ -89,7 +89,7 @@ def _sort_layer(layer: StoredLayer, found: TensorFindings) -> bool:
 
 
 def _is_positive(values: Array) -> bool:
-    xp = namespace(values)
+    xp, values = namespace(values), widen(values)
     return bool(xp.all(xp.isfinite(values) & (values > 0)))
 
 
@@ -97,6 +97,7 @@ def _is_copy(source: Checkpoint, output: Checkpoint, name: str) -> bool:
     """Return whether the output holds the source's values, at most cast to its own dtype."""
     original, dtype = source.tensors[name], output.tensors[name].dtype
     for expected, stored in pairs_of(source, output, name):
+        assert not isinstance(stored, QuantizedTensor)
         xp = namespace(stored)
         if {original.dtype, dtype} <= LARGEST_VALUE.keys():
             expected, stored = widen(xp.astype(expected, stored.dtype)), widen(stored)

@@ -1,0 +1,127 @@
+"""GGUF files, run by llama.cpp and damaged with the gguf package."""
+
+import gguf
+import numpy as np
+import pytest
+
+import anyquant as aq
+from llama import tiny
+from verifying.damage import assert_fails, assert_passes, command, verify
+
+KEYS, OTHER_KEYS = "blk.0.attn_k.weight", "blk.1.attn_k.weight"
+ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ROPE |= {"original_max_position_embeddings": 32, "rope_theta": 500.0}
+FAMILIES = {
+    "llama3": ("llama", "llama3", {"rope_parameters": ROPE, "tie_word_embeddings": True}),
+    "mistral": ("mistral", "sentencepiece", {}),
+    "qwen2": ("qwen2", "qwen2", {}),
+    "gpt2": ("gpt2", "gpt2", {}),
+}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("wide"), hidden_size=256, attention_bias=True)
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.gguf"
+
+
+def tensors_of(path):
+    return {tensor.name: tensor for tensor in gguf.GGUFReader(path, "r+").tensors}
+
+
+def dropped(path):
+    """Copy the file without one tensor."""
+    reader, copy = gguf.GGUFReader(path), path.with_name("copy.gguf")
+    writer = gguf.GGUFWriter(copy, "llama")
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture":
+            writer.add_key_value(key, field.contents(), *field.types[:2])
+    for tensor in reader.tensors:
+        if tensor.name != KEYS:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    copy.replace(path)
+
+
+def swapped(path):
+    first, second = (tensors_of(path)[name].data for name in (KEYS, OTHER_KEYS))
+    first[...], second[...] = second.copy(), first.copy()
+
+
+def doubled(path, count=None):
+    """Each block of q4_0, q8_0 and q4_k starts with its float16 scale."""
+    tensor = tensors_of(path)[KEYS]
+    blocks = tensor.data.reshape(-1, gguf.GGML_QUANT_SIZES[tensor.tensor_type][1])
+    blocks.view(np.float16)[:count, 0] *= 2
+
+
+def doubled_once(path):
+    doubled(path, 1)
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("scheme", ["q4_0", "q5_1", "q8_0", "q4_k", "q6_k", "fp16"])
+def test_each_type_passes(source, out, scheme):
+    aq.quantize_checkpoint(source, out, scheme)
+    report = assert_passes(source, out)
+    assert (report["runtime"], report["tensors"]["moved"]) == ("llama.cpp", 0)
+    assert report["from_decoded"]["logits"]["relative"] < 0.05
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("method", ["mse", "compensated"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_passes(family, method, out, tmp_path):
+    kind, tokenizer, config = FAMILIES[family]
+    source = tiny.write_model(tmp_path / "model", kind, tokenizer, **config)
+    text = {"calibration": tiny.write_text(tmp_path / "text.txt"), "samples": 4, "seq_len": 64}
+    aq.quantize_checkpoint(source, out, "q4_0", **text if method == "compensated" else {})
+    assert assert_passes(source, out)["from_decoded"]["logits"]["relative"] < 0.05
+
+
+@pytest.mark.llama_cpp
+def test_a_gguf_source_is_run_by_llama_cpp_too(source, out, tmp_path):
+    aq.quantize_checkpoint(source, floats := tmp_path / "floats.gguf", "bf16")
+    aq.quantize_checkpoint(floats, out, "q4_k")
+    assert 0.01 < assert_passes(floats, out)["from_source"]["logits"]["relative"] < 0.5
+    swapped(out)
+    assert_fails(floats, out, KEYS, OTHER_KEYS)
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("scheme", ["q4_0", "q8_0", "q4_k"])
+@pytest.mark.parametrize("damage", [dropped, swapped, doubled, doubled_once])
+def test_a_damaged_file_fails(source, out, scheme, damage):
+    aq.quantize_checkpoint(source, out, scheme)
+    damage(out)
+    report = assert_fails(source, out, KEYS)
+    assert any("does not run in llama.cpp" in each for each in report["problems"]) == (
+        damage is dropped
+    )
+
+
+@pytest.mark.llama_cpp
+def test_a_wrong_setting_fails_though_every_tensor_is_right(source, out):
+    aq.quantize_checkpoint(source, out, "q4_0")
+    field = gguf.GGUFReader(out, "r+").fields["llama.rope.freq_base"]
+    field.parts[field.data[0]][0] = 100
+    assert not assert_fails(source, out, "away from what the stored weights give")["damaged"]
+
+
+def test_without_llama_cpp_nothing_passes_and_no_work_starts(source, out, tmp_path, monkeypatch):
+    monkeypatch.delenv("LLAMA_CPP_PREFIX", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    result = command("quantize", source, out, "--verify")
+    assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
+    assert "llama-perplexity is not on PATH" in result.stderr
+    aq.quantize_checkpoint(source, out)
+    assert verify(source, out)["status"] == "not run"
+    swapped(out)
+    assert_fails(source, out, KEYS)
