@@ -94,6 +94,22 @@ def test_one_wrong_scale_is_found_in_the_last_piece_of_a_large_tensor(command):
     assert "in 1 of its 72000 blocks" in result.out
 
 
+@pytest.mark.parametrize("factor", [0, 0.5, 2])
+@pytest.mark.parametrize("part", [np.s_[:20], np.s_[:, 0]], ids=["some rows", "one group a row"])
+def test_wrong_scales_in_part_of_a_layer_do_not_pass_as_calibration(command, bare, part, factor):
+    tensors = {name: aq.quantize(weight, "int4-g8") for name, weight in WEIGHTS.items()}
+    q = tensors["a.weight"]
+    scale, codes = q.scale.copy(), q.codes.copy()
+    if factor:
+        scale[part] *= factor
+    else:
+        codes.reshape(64, 8, 8)[part] = 0
+    tensors["a.weight"] = aq.QuantizedTensor.from_codes(codes, q.scheme, aq.Params(scale))
+    aq.save("out.safetensors", tensors)
+    result = command("verify bare.safetensors out.safetensors --json")
+    assert list(json.loads(result.out)["damaged"]) == ["a.weight"]
+
+
 def test_a_plugin_adds_a_runtime(command, bare, plugin):
     result = command("quantize bare.safetensors out.safetensors --scheme int8-row --verify --json")
     report = json.loads(result.out)["verification"]

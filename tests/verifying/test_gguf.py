@@ -72,7 +72,7 @@ def test_each_type_passes(source, out, scheme):
     aq.quantize_checkpoint(source, out, scheme)
     report = assert_passes(source, out)
     assert (report["runtime"], report["tensors"]["moved"]) == ("llama.cpp", 0)
-    assert report["from_decoded"]["logits"]["relative"] < 0.05
+    assert report["from_decoded"]["logits"]["relative"] < 0.005
 
 
 @pytest.mark.llama_cpp
@@ -83,7 +83,7 @@ def test_each_family_passes(family, method, out, tmp_path):
     source = tiny.write_model(tmp_path / "model", kind, tokenizer, **config)
     text = {"calibration": tiny.write_text(tmp_path / "text.txt"), "samples": 4, "seq_len": 64}
     aq.quantize_checkpoint(source, out, "q4_0", **text if method == "compensated" else {})
-    assert assert_passes(source, out)["from_decoded"]["logits"]["relative"] < 0.05
+    assert assert_passes(source, out)["from_decoded"]["logits"]["relative"] < 0.005
 
 
 @pytest.mark.llama_cpp

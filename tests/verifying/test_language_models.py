@@ -141,6 +141,14 @@ def test_nearly_equal_layers_that_are_swapped_fail_though_the_outputs_stay(sourc
     assert report["from_source"]["logits"]["relative"] < 0.05
 
 
+def test_calibration_may_rescale_a_single_channel_that_dominates_its_layer(source, tmp_path):
+    name, out = f"{FIRST}{DOWN}.weight", tmp_path / "out"
+    aq.quantize_checkpoint(source, out, "int8-row", **OWN)
+    moved = shutil.copytree(source, tmp_path / "moved")
+    edit_arrays(moved, lambda tensors: tensors[name][:, 5].mul_(20))
+    assert assert_passes(moved, out)["tensors"]["moved"] == 1
+
+
 def test_a_config_that_changes_the_computation_fails(source, out):
     tiny.edit_json(out / "config.json", hidden_act="relu")
     assert not assert_fails(source, out, "away from what the stored weights give")["damaged"]

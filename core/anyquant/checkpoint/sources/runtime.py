@@ -24,6 +24,8 @@ class ModelRun:
         misshapen: the tensors whose shapes it refused.
         rounds_activations: whether the model rounded activations with the file's own schemes. Two
             correct implementations of such a model differ by about the rounding error.
+        precise_outputs: for a runtime that rounds activations of its own accord, the outputs with
+            that turned off. They take the place of ``outputs`` against the decoded weights.
     """
 
     outputs: Mapping[str, Array]
@@ -32,6 +34,7 @@ class ModelRun:
     unexpected: Sequence[str] = ()
     misshapen: Sequence[str] = ()
     rounds_activations: bool = False
+    precise_outputs: Mapping[str, Array] | None = None
 
 
 class Verifier(ABC):

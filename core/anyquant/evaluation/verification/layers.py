@@ -2,7 +2,7 @@
 
 Most methods round each weight to the nearest level of its block, which can be checked exactly.
 Calibrated methods move weights further, by an amount that no scheme bounds. But they keep the
-direction and the gain of the layer, its blocks and its columns, and damage does not.
+direction and the gain of the layer, its blocks and most of its channels, and damage does not.
 """
 
 import math
@@ -25,7 +25,9 @@ _SCALE_ROUNDING = 2.0**-10  # An encoder may choose codes before it rounds the s
 _MOST = 0.9
 _SIGNIFICANT = 6.0  # Noise does not reach this many standard deviations in a billion blocks.
 _UNRELATED = 0.5  # This share of the cosine that the scheme gives is far above that of chance.
-_COLUMN_GAIN = 0.15  # The columns' gains may be off by this much, as a root mean square.
+_OFF_GAIN = 0.15
+_OFF_SHARE, _WRONG_SHARE = 0.25, 0.05  # These shares of the input channels may have such gains.
+_RESCALED = "has rescaled input channels, and no other tensor makes up for them"
 
 
 @dataclass
@@ -39,20 +41,31 @@ class StoredLayer:
     output_factors: Array | None = None
 
     @property
+    def is_rescaled(self) -> bool:
+        factors = (self.input_factors, self.output_factors)
+        return any(each is not None and namespace(each).any(each != 1) for each in factors)
+
+    @property
     def _is_transposed(self) -> bool:
         return self.source.roles.get(self.name) is Role.CONV1D
 
-    def pieces(self) -> Iterator[tuple[Array, Array, QuantizedTensor]]:
-        """Yield each piece's expected values, its decoded values and its stored form."""
-        factors = self.output_factors, self.input_factors
-        of_rows, of_columns = factors[::-1] if self._is_transposed else factors
+    def pieces(self, kept: Array | None = None) -> Iterator[tuple[Array, Array, QuantizedTensor]]:
+        """Yield each piece's expected values, its decoded values and its stored form.
+
+        Input channels for which ``kept`` is 0 become zeros.
+        """
         start = 0
         for original, stored in pairs_of(self.source, self.output, self.name):
             assert isinstance(stored, QuantizedTensor)
-            w = widen(original) if of_columns is None else widen(original) * of_columns
-            if of_rows is not None:
-                w, start = w * of_rows[start : start + w.shape[0], None], start + w.shape[0]
-            yield w, stored.dequantize("float32"), stored
+            w = self._times(widen(original), start, self.output_factors, self.input_factors)
+            q = stored.dequantize("float32")
+            yield self._times(w, start, None, kept), self._times(q, start, None, kept), stored
+            start += math.prod(w.shape[:-1])
+
+    def _times(self, x: Array, start: int, outputs: Array | None, inputs: Array | None) -> Array:
+        of_rows, of_columns = (inputs, outputs) if self._is_transposed else (outputs, inputs)
+        x = x if of_columns is None else x * of_columns
+        return x if of_rows is None else x * of_rows[start : start + x.shape[0], None]
 
     def channels(self) -> tuple[Products, Products]:
         """Return the sums of each input channel and of each output channel."""
@@ -67,7 +80,10 @@ class StoredLayer:
 
 
 def check_rounding(layer: StoredLayer) -> tuple[bool, str | None]:
-    """Return whether the weights were rounded to the nearest levels, and any problem with that."""
+    """Return whether the weights were rounded to the nearest levels, and any problem.
+
+    If they were not, the problem stands only for a layer that equalization did not rescale.
+    """
     blocks = nearest = wrong = 0
     totals = []
     for w, q, stored in layer.pieces():
@@ -83,10 +99,10 @@ def check_rounding(layer: StoredLayer) -> tuple[bool, str | None]:
         nearest += int(xp.count_nonzero((sums.original > 0) & (error <= _NEAREST * least)))
         wrong += int(xp.count_nonzero(error > 2 * least))
         totals.append(sums.total())
+    if wrong and 2 * nearest >= blocks:
+        return False, f"has codes that do not fit their scale in {wrong} of its {blocks} blocks"
     if nearest < _MOST * blocks:
         return False, None
-    if wrong:
-        return True, f"has codes that do not fit their scale in {wrong} of its {blocks} blocks"
     total = reduce(Products.plus, totals)
     # Clipping outliers lowers the gain. Codes for a smaller scale would not have been the nearest.
     is_too_large = float(total.gain) > _WRONG_GAIN
@@ -95,19 +111,27 @@ def check_rounding(layer: StoredLayer) -> tuple[bool, str | None]:
 
 def check_moved(layer: StoredLayer) -> str | None:
     """Return what no calibrated method would have done to the layer, or None."""
-    columns, _ = layer.channels()
-    xp, total = namespace(columns.shared), columns.total()
+    inputs, _ = layer.channels()
+    xp, gains = namespace(inputs.shared), inputs.gain
+    off, wrong = (int(xp.count_nonzero(x)) for x in (abs(gains - 1) > _OFF_GAIN, _is_wrong(gains)))
+    if off > _OFF_SHARE * gains.shape[0] or wrong > max(_WRONG_SHARE * gains.shape[0], 1):
+        total = inputs.total()
+        if _is_wrong(total.gain):
+            return _direction_problem(layer, total) or _gain_problem(total)
+        return _direction_problem(layer, total) or _RESCALED
+    # Compensating for earlier layers can multiply a channel with huge activations several times.
+    kept = xp.astype(~_is_wrong(gains), xp.float32)
+    total = Products(*(each * kept for each in inputs)).total()
     if problem := _direction_problem(layer, total):
         return problem
-    if not 1 / _WRONG_GAIN < float(total.gain) < _WRONG_GAIN:
-        return _gain_problem(total)
-    misscaled = float(xp.sum(columns.original * (columns.gain - 1) ** 2))
-    if misscaled > max(_COLUMN_GAIN**2 * float(total.original), float(total.error) / 2):
-        return "has columns that are rescaled, and no other tensor makes up for it"
-    noise = float(total.error) / layer.output.tensors[layer.name].size
-    if count := sum(_misscaled_blocks(*piece, noise) for piece in layer.pieces()):
-        return f"has a wrong scale in {count} of its blocks"
-    return None
+    noise, count = float(total.error) / layer.output.tensors[layer.name].size, 0
+    for w, q, stored in layer.pieces(kept):
+        count += _misscaled_blocks(w, q, stored, noise)
+    return f"has a wrong scale in {count} of its blocks" if count else None
+
+
+def _is_wrong(gain: Array) -> Array:
+    return (gain > _WRONG_GAIN) | (gain < 1 / _WRONG_GAIN)
 
 
 def _blocks(values: Array, stored: QuantizedTensor) -> Array:

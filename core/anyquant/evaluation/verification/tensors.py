@@ -42,7 +42,7 @@ def check_tensors(source: Checkpoint, output: Checkpoint, progress: Progress) ->
         unexpected=[name for name in stored if name not in wanted and name not in scales],
         misshapen=sorted(shapes.keys() - names),
     )
-    moved, changed = list[StoredLayer](), list[str]()
+    moved, changed, problems = list[StoredLayer](), list[str](), dict[str, str | None]()
     done, total = 0, sum(stored[name].size for name in names)
     for name in names:
         progress(name, done, total)
@@ -51,8 +51,12 @@ def check_tensors(source: Checkpoint, output: Checkpoint, progress: Progress) ->
             found.copied.append(name)
         elif stored[name].scheme is None:
             (found.copied if _is_copy(source, output, name) else changed).append(name)
-        elif _sort_layer(layer := StoredLayer(source, output, name), found):
-            moved.append(layer)
+        else:
+            is_rounded, problems[name] = _rounding_of(layer := StoredLayer(source, output, name))
+            if is_rounded:
+                _note(found, name, problems[name], found.rounded)
+            else:
+                moved.append(layer)
 
     found.damaged |= _misplaced(source, output, names, [each.name for each in moved] + changed)
     moved = [layer for layer in moved if layer.name not in found.damaged]
@@ -60,7 +64,8 @@ def check_tensors(source: Checkpoint, output: Checkpoint, progress: Progress) ->
     matrices = [layer for layer in moved if len(shapes[layer.name]) == 2]
     explained = recover_factors(matrices, _vector_changes(source, output, changed))
     for layer in moved:
-        _note(found, layer.name, check_moved(layer), found.moved)
+        problem = None if layer.is_rescaled else problems[layer.name]
+        _note(found, layer.name, problem or check_moved(layer), found.moved)
     for name in changed:
         problem = None if name in explained else "is not quantized, but differs from the source's"
         _note(found, name, problem, found.rescaled)
@@ -77,15 +82,11 @@ def _note(found: TensorFindings, name: str, problem: str | None, passed: list[st
         found.damaged[name] = problem
 
 
-def _sort_layer(layer: StoredLayer, found: TensorFindings) -> bool:
-    """Note the verdict on a rounded layer, or return True if its weights were moved."""
+def _rounding_of(layer: StoredLayer) -> tuple[bool, str | None]:
     try:
-        is_rounded, problem = check_rounding(layer)
+        return check_rounding(layer)
     except (NonFiniteError, ScaleError) as error:
-        is_rounded, problem = True, f"cannot be decoded: {error}"
-    if is_rounded:
-        _note(found, layer.name, problem, found.rounded)
-    return not is_rounded
+        return True, f"cannot be decoded: {error}"
 
 
 def _is_positive(values: Array) -> bool:

@@ -181,6 +181,7 @@ def _compare_with_decoded(
         return
     if decoded is None:
         return
+    actual = replace(actual, outputs=actual.precise_outputs or actual.outputs)
     result.from_decoded = _distances(decoded, actual, result.problems)
     noise = _distances(decoded, reference, []) if decoded.rounds_activations else {}
     for name, distance in result.from_decoded.items():

@@ -1,4 +1,4 @@
-"""Runs a GGUF file in llama.cpp's own ``llama-perplexity``, which saves every prediction."""
+"""Runs and decodes GGUF files with llama.cpp's own programs."""
 
 import os
 import shutil
@@ -14,7 +14,8 @@ import anyquant as aq
 
 PREFIX_VARIABLE = "LLAMA_CPP_PREFIX"
 SAVED_RANGE = 16  # The program saves no log-probability further than this below the largest.
-_PROGRAM, _MAGIC = "llama-perplexity", b"_logits_"
+PERPLEXITY, QUANTIZE = "llama-perplexity", "llama-quantize"
+_MAGIC = b"_logits_"
 
 
 class Predictions(NamedTuple):
@@ -22,20 +23,20 @@ class Predictions(NamedTuple):
     log_probabilities: NDArray[np.float32]  # These follow each token of a window's second half.
 
 
-def find_program() -> str:
+def find_program(name: str) -> str:
     prefix = os.environ.get(PREFIX_VARIABLE)
     folders = os.pathsep.join([str(Path(prefix, "bin")), prefix]) if prefix else None
-    if (found := shutil.which(_PROGRAM, path=folders)) is None:
+    if (found := shutil.which(name, path=folders)) is None:
         place = f"in {prefix}, which {PREFIX_VARIABLE} names" if prefix else "on PATH"
         raise aq.BackendError(
-            f"running a GGUF file needs llama.cpp, and {_PROGRAM} is not {place}; install "
+            f"running a GGUF file needs llama.cpp, and {name} is not {place}; install "
             f"llama.cpp, and put its programs on PATH or set {PREFIX_VARIABLE} to its folder"
         )
     return found
 
 
 def predict(model: Path, text: str, length: int, windows: int) -> Predictions:
-    """Return llama.cpp's predictions on the first windows of the text."""
+    """Return the predictions that llama-perplexity saves for the first windows of the text."""
     with TemporaryDirectory() as folder:
         prompt, saved = Path(folder, "text"), Path(folder, "logits")
         prompt.write_text(text, encoding="utf-8")
@@ -48,14 +49,27 @@ def predict(model: Path, text: str, length: int, windows: int) -> Predictions:
             "--threads": aq.get_num_threads(),
             "--kl-divergence-base": saved,
         }
-        command = [find_program(), *(str(word) for pair in options.items() for word in pair)]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-        data = saved.read_bytes() if saved.exists() else b""
-    if done.returncode or (found := _parsed(data)) is None:
-        lines = done.stderr.decode(errors="replace").strip().splitlines() or ["it printed nothing"]
-        reason = next((line for line in lines if "error" in line.lower()), lines[-1])
-        raise aq.CheckpointError(f"{_PROGRAM} gave no predictions for {model.name}: {reason}")
+        last_words = _run(PERPLEXITY, *(word for pair in options.items() for word in pair))
+        found = _parsed(saved.read_bytes()) if saved.exists() else None
+    if found is None:
+        raise aq.CheckpointError(f"{PERPLEXITY} gave no predictions for {model.name}: {last_words}")
     return found
+
+
+def decode(model: Path, floats: Path) -> None:
+    """Write a float16 copy of the model, which llama.cpp runs without rounding inputs to 8 bits."""
+    _run(QUANTIZE, "--allow-requantize", model.absolute(), floats, "F16", aq.get_num_threads())
+
+
+def _run(program: str, *arguments: object) -> str:
+    """Run a program, and return its first error message or else its last line."""
+    command = [find_program(program), *map(str, arguments)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    lines = done.stderr.decode(errors="replace").strip().splitlines() or ["it printed nothing"]
+    reason = next((line for line in lines if "error" in line.lower()), lines[-1])
+    if done.returncode:
+        raise aq.CheckpointError(f"{program} failed: {reason}")
+    return reason
 
 
 def _parsed(data: bytes) -> Predictions | None:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -28,12 +29,10 @@ class GgufVerifier(Verifier):
     """Runs a GGUF source and its output in llama.cpp."""
 
     name = "llama.cpp"
-    # llama.cpp rounds each layer's input to 8 bits, and its cache to 16.
-    tolerance = 0.15
     _tokens: NDArray[Any] | None = None
 
     def check_installed(self) -> None:
-        llama_cpp.find_program()
+        llama_cpp.find_program(llama_cpp.PERPLEXITY)
 
     def run_source(self) -> ModelRun:
         return self._run_file(self.source.source.path)
@@ -56,8 +55,11 @@ class GgufVerifier(Verifier):
 class ConvertedVerifier(GgufVerifier):
     """Runs a Hugging Face source in transformers, which checks the conversion too."""
 
+    tolerance = 0.03  # llama.cpp rounds a float16 layer's input, and its cache, to 16 bits.
+
     def check_installed(self) -> None:
         super().check_installed()
+        llama_cpp.find_program(llama_cpp.QUANTIZE)
         check_installed()
 
     @cached_property
@@ -117,6 +119,14 @@ class ConvertedVerifier(GgufVerifier):
 
     def run_source(self) -> ModelRun:
         return self._run_floats(self.source)
+
+    def run_output(self, output: Checkpoint) -> ModelRun:
+        run = super().run_output(output)
+        if not any(info.scheme for info in output.tensors.values()):
+            return run
+        with TemporaryDirectory() as folder:
+            llama_cpp.decode(output.source.path, floats := Path(folder, "float16.gguf"))
+            return replace(run, precise_outputs=self._run_file(floats).outputs)
 
     def run_decoded(self, output: Checkpoint) -> ModelRun:
         names = {info.name: name for name, info in self._infos.items()}
