@@ -39,7 +39,9 @@ class Reference:
         loaded = model.state_dict()
         for name, weight in self.model.named_parameters():
             assert name in loaded, f"{name} is absent after the first call"
-            assert not differences({name: loaded[name]}, {name: weight}), f"{name} is wrong"
+            assert loaded[name].shape == weight.shape, f"{name} has another shape"
+            if weight.numel():
+                assert not differences({name: loaded[name]}, {name: weight}), f"{name} is wrong"
 
     def check_generate(self):
         """compressed-tensors decompresses when the root is called, which generate may not do."""

@@ -166,8 +166,9 @@ class TorchAdapter(ModelAdapter):
     def load_checkpoint(self, tensors: Mapping[str, Array | aq.QuantizedTensor]) -> None:
         own = self._model.state_dict()
         packed = {n: q for n, q in tensors.items() if isinstance(q, aq.QuantizedTensor)}
+        floats: dict[str, Array] = {n: each for n, each in tensors.items() if n not in packed}
         with aq.use_backend("torch"):
-            state = {name: place(each) for name, each in tensors.items() if name not in packed}
+            state = {name: place(each) for name, each in floats.items()}
         for name, q in packed.items():
             # The model's own tensor stands in for one that fits, perhaps as a matrix.
             fits = name in own and q.shape in (

@@ -39,6 +39,7 @@ class Description:
         ties_by_default: The value of ``tie_word_embeddings`` when the config has none.
         bypasses_forward: Whether methods such as ``generate`` run layers before ``forward``.
         misreads_compressed: Whether its converters fail on any model in compressed-tensors.
+        has_weight_buffers: Whether a stored buffer's name ends in "weight".
         replaces_experts: Whether it expects other tensors once a model is in compressed-tensors.
     """
 
@@ -52,6 +53,7 @@ class Description:
     ties_by_default: bool = False
     bypasses_forward: bool = False
     misreads_compressed: bool = False
+    has_weight_buffers: bool = False
     replaces_experts: bool = False
 
 

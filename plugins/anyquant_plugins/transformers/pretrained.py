@@ -61,13 +61,14 @@ def load_packed(
         raise aq.OptionError(f"model_class is a class such as BertModel, not {cls.__name__}")
     with aq.use_backend("torch"):
         device = place(torch.zeros(1), device).device
-    parsed, names = survey.parse_config(config), checkpoint.tensors.keys()
-    empty, names = survey.build_empty(cls, parsed), names - runtime_scales(checkpoint)
+    parsed = survey.parse_config(config)
+    empty = survey.build_empty(cls, parsed)
+    names = checkpoint.tensors.keys() - runtime_scales(checkpoint)
     placements = Placer(empty).placements(names)
     packed = _with_quantized_parts(placements, checkpoint, empty.all_tied_weights_keys)
     stand_ins = {name for each in packed for name in each.sources}
     with skeleton.failing_as(f"transformers cannot load {source.name}"):
-        model, report = cls.from_pretrained(  # type: ignore[misc]
+        loaded: Any = cls.from_pretrained(
             None,
             config=parsed,
             state_dict={name: _Unread(checkpoint, name, name in stand_ins) for name in names},
@@ -77,13 +78,14 @@ def load_packed(
             ignore_mismatched_sizes=True,  # They are refused below, by name.
             use_kernels=False,  # The Hub's kernels would be chosen for the meta device.
         )
+    model, report = loaded
     for name, stored, expected in sorted(report["mismatched_keys"]):
         raise aq.CheckpointError(
             f"{source.name}: {name} has shape {tuple(stored)}, but the config implies "
             f"{tuple(expected)}"
         )
     _check_whole(sorted(report["missing_keys"]), checkpoint, is_saved_class=model_class is None)
-    weights = {}
+    weights: dict[str, Tensor | aq.QuantizedTensor | Assembled] = {}
     for each in packed:
         weights |= _packed_weights(empty, checkpoint, each)
     install_packed(model, weights, _activations(checkpoint, placements))

@@ -79,6 +79,9 @@ def describe(model: hf.PreTrainedModel, names: Iterable[str]) -> Description:
         ties_by_default=bool(getattr(model.config, "tie_word_embeddings", False)),
         bypasses_forward=_bypasses_forward(model),
         misreads_compressed=placer.misreads_compressed(placed),
+        has_weight_buffers=any(
+            n.endswith("weight") and n in state for n, _ in model.named_buffers()
+        ),
         replaces_experts=any(map(_is_replaced, model.modules())),
     )
     # A head that is tied to the embedding is never quantized, but layers tied to each other are.

@@ -103,7 +103,7 @@ def _ignored(plan: Plan) -> list[str]:
     kept = [
         name
         for name, info in plan.checkpoint.tensors.items()
-        if name in plan.kept and name.endswith(".weight") and len(info.shape) == 2
+        if name in plan.kept and name.endswith("weight") and len(info.shape) == 2
     ]
     quantized = _module_names(plan, (info.name for info in plan.quantized))
     taken = {suffix for name in quantized for suffix in _suffixes(name)}

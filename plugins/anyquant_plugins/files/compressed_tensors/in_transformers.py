@@ -21,6 +21,9 @@ def obstacle(info: TensorInfo, plan: Plan) -> str | None:
     known = architecture(plan).tensors.get(info.name)
     if known is not None and known.is_rearranged:
         return "transformers splits, joins or renames it while loading, but only as floats"
+    parts = architecture(plan).parts
+    if known is not None and known.is_read and any(part.has_weight_buffers for part in parts):
+        return "transformers reads it while loading, and cannot decode this model that early"
     if "weight." in info.name:
         return "transformers takes the end of its module's name for the tensor's"
     return None
@@ -49,11 +52,14 @@ def needs_decoding(plan: Plan) -> str | None:
 
 def problem(plan: Plan, is_mixed: bool) -> str | None:
     """Return why a plain ``from_pretrained`` would fail on this plan, if it would."""
-    if any(part.replaces_experts for part in architecture(plan).parts):
+    parts, reason = architecture(plan).parts, needs_decoding(plan)
+    if any(part.replaces_experts for part in parts):
         return "transformers expects this model's fused experts as separate layers"
-    if any(part.misreads_compressed for part in architecture(plan).parts[:1]):
+    if any(part.misreads_compressed for part in parts):
         return "transformers cannot split or join this architecture's tensors in that format"
-    if is_mixed and (reason := needs_decoding(plan)):
+    if reason and any(part.has_weight_buffers for part in parts):
+        return f"transformers cannot decode this model while loading it, although {reason}"
+    if reason and is_mixed:
         return f"transformers cannot load a model of several schemes in which {reason}"
     all_fp8 = all(info.scheme and info.scheme.element.name == "fp8_e4m3" for info in plan.quantized)
     if not all_fp8 and any(info.scheme is None for info in _experts(plan)):
