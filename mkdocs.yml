@@ -24,6 +24,9 @@ nav:
       - checkpoints.md
       - options.md
       - limits.md
+      - adapters.md
+      - loading.md
+      - verifying.md
       - compare.md
       - runtimes.md
       - gguf.md

@@ -22,7 +22,6 @@ MODELS = (
     "sentence-transformers/all-MiniLM-L6-v2",
     "sentence-transformers/all-MiniLM-L6-v2 --include word_embeddings",
     "answerdotai/ModernBERT-base",
-    "nomic-ai/nomic-embed-text-v1.5",
 )
 COLUMNS = ("model", "format", "scheme", "source MB", "output MB", "implied MB", "compared output")
 COLUMNS += ("from source", "cosine", "from decoded", "result")

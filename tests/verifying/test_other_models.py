@@ -35,6 +35,7 @@ WHISPER = {
 }
 MODELS = {
     "BertForMaskedLM": (BLOCKS | WORDS, "seeded token ids"),
+    "NomicBertModel": (BLOCKS | WORDS, "seeded token ids"),
     "T5ForConditionalGeneration": (SEQ2SEQ | {"d_ff": 64, "num_layers": 1}, "seeded token ids"),
     "WhisperForConditionalGeneration": (SEQ2SEQ | WHISPER, "seeded audio features"),
     "Wav2Vec2ForCTC": (BLOCKS | {"conv_dim": [32] * 7}, "seeded audio"),
