@@ -6,6 +6,7 @@ import anyquant as aq
 
 # The calls that most users need. Each documents its arguments, result and errors, with an example.
 MAIN_CALLS = [
+    "concat",
     "convert_model",
     "decode",
     "dequantize",

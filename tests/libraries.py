@@ -1,5 +1,7 @@
 """The array libraries that the shared suite runs on."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -17,6 +19,10 @@ class Numpy:
     def __call__(self, values, dtype=None):
         """Lists become float32; NumPy arrays keep their dtype."""
         return self.asarray(np.asarray(values, dtype or getattr(values, "dtype", np.float32)))
+
+    def dtype(self, name):
+        """The library's own dtype object. The test is skipped if it has none."""
+        return np.dtype(getattr(ml_dtypes, name, name))
 
     def numpy(self, x):
         return np.asarray(x)
@@ -42,6 +48,11 @@ class Strict(Numpy):
     def asarray(self, x):
         return self.strict.asarray(x, device=self.strict.Device("device1"))
 
+    def dtype(self, name):
+        if not hasattr(self.strict, name):
+            pytest.skip(f"array-api-strict has no {name}")
+        return getattr(self.strict, name)
+
     def numpy(self, x):
         return np.asarray(x.to_device(self.strict.Device("CPU_DEVICE")))
 
@@ -59,6 +70,9 @@ class Torch(Numpy):
         if x.dtype.name == "bfloat16":
             return self.asarray(x.astype(np.float32)).bfloat16()
         return self.torch.from_numpy(x.copy()).to(self.device)
+
+    def dtype(self, name):
+        return getattr(self.torch, name)
 
     def numpy(self, x):
         if x.dtype == self.torch.bfloat16:
@@ -107,6 +121,7 @@ class Jax(Numpy):
         import jax.numpy
 
         self.asarray = jax.numpy.asarray
+        self.dtype = partial(getattr, jax.numpy)
 
 
 class Dask(Numpy):

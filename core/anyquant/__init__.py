@@ -46,6 +46,7 @@ from anyquant.moved import keep_old_paths
 from anyquant.observers.delayed import DelayedScaling
 from anyquant.observers.observer import Observer, load_observer, observer
 from anyquant.ops.casts import decode, encode
+from anyquant.ops.concatenation import concat
 from anyquant.ops.metrics import ErrorReport, error
 from anyquant.ops.products import matmul
 from anyquant.ops.quantization import dequantize, fake_quantize, quantize, which_kernels
@@ -124,6 +125,7 @@ __all__ = [
     "ShapeError",
     "SourceNotFoundError",
     "TensorQuantizer",
+    "concat",
     "convert_model",
     "decode",
     "dequantize",

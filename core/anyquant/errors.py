@@ -33,6 +33,10 @@ class ShapeError(AnyquantError, ValueError):
     """An array's shape does not fit the scheme, the params or another array."""
 
 
+class IndexingError(AnyquantError, IndexError):
+    """An index into a quantized tensor is out of range, or is not an index."""
+
+
 class DTypeError(AnyquantError, TypeError):
     """An argument is not an array, or has a dtype that the call cannot use."""
 

@@ -4,9 +4,11 @@ import dataclasses
 import re
 from typing import Any, cast
 
+from anyquant.common.array_type import DTypeLike
+from anyquant.common.arrays import is_dtype
 from anyquant.common.options import suggestion
 from anyquant.errors import SchemeError
-from anyquant.formats.lookup import is_format
+from anyquant.formats.lookup import is_format, name_if_dtype
 from anyquant.formats.protocol import Format
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
@@ -18,13 +20,13 @@ _SUFFIX = re.compile(
 )
 
 
-def get_scheme(scheme: str | Scheme | Format, *, scale_dtype: Any = None) -> Scheme:
+def get_scheme(scheme: str | Scheme | Format | DTypeLike, *, scale_dtype: Any = None) -> Scheme:
     """Return the ``Scheme`` that a name stands for.
 
     Args:
         scheme: a preset such as ``"nf4"``, or ``FORMAT[-asym][-row|-chN|-gN|-NxM]``, in any
             letter case. A ``Scheme`` is returned as it is, and a ``Format`` gets one scale per
-            tensor.
+            tensor. A library's dtype, such as ``torch.float8_e4m3fn``, stands for its name.
         scale_dtype: a format, dtype or ``Scheme`` that replaces the format of the scales.
 
     Returns:
@@ -47,7 +49,9 @@ def get_scheme(scheme: str | Scheme | Format, *, scale_dtype: Any = None) -> Sch
     elif isinstance(scheme, Scheme):
         found = scheme
     elif is_format(scheme):
-        found = Scheme(scheme)
+        found = Scheme(cast(Format, scheme))
+    elif is_dtype(scheme):
+        found = get_scheme(name_if_dtype(scheme))
     else:
         raise SchemeError(f"expected a Scheme or a name such as 'int4-g64', got {scheme!r}")
     if scale_dtype is None:

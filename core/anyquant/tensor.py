@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from anyquant.common.array_type import SupportsArrayAPI
+from anyquant.common.array_type import DTypeLike, SupportsArrayAPI
 from anyquant.common.arrays import (
     LARGEST_VALUE,
     Array,
@@ -22,6 +22,8 @@ from anyquant.common.arrays import (
     size_of,
 )
 from anyquant.definition.given import settle_params
+from anyquant.dispatch.devices import destination
+from anyquant.dispatch.native_codes import checked_codes, to_native
 from anyquant.dispatch.selection import (
     beside,
     kernels_for,
@@ -31,10 +33,9 @@ from anyquant.dispatch.selection import (
     use_backend,
     working_on,
 )
-from anyquant.errors import DTypeError, OptionError, ScaleError
+from anyquant.errors import DTypeError, OptionError, ScaleError, ShapeError
 from anyquant.formats.integer import Int
 from anyquant.formats.packing import code_dtype_name
-from anyquant.formats.protocol import Format
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
 
@@ -42,6 +43,10 @@ from anyquant.scheme_names import get_scheme
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
     """The result of ``aq.quantize``. To wrap codes from elsewhere, use ``from_codes``.
+
+    It has ``len``, indexing, ``.T`` and ``@`` as an array does, and ``numpy.asarray`` decodes it.
+    None of these rounds a value again. Indexing gives a quantized tensor where it takes whole
+    blocks, and otherwise the decoded values. A tensor is always true, even if it is empty.
 
     Attributes:
         scheme: how the values are encoded.
@@ -61,6 +66,8 @@ class QuantizedTensor:
         10
         >>> q.dequantize().tolist()
         [[1.0, -7.0], [14.0, 4.0]]
+        >>> q[1].codes.tolist(), (np.float32([1, 2]) @ q.T).tolist()
+        ([7, 2], [-13.0, 22.0])
     """
 
     scheme: Scheme
@@ -69,22 +76,25 @@ class QuantizedTensor:
     data: Array
     parts: Mapping[str, Array | QuantizedTensor]
 
+    # This makes NumPy, CuPy and Dask leave ``array @ q`` to ``__rmatmul__``.
+    __array_priority__ = 1000
+
     @classmethod
     def from_codes(
         cls,
         codes: SupportsArrayAPI,
-        scheme: str | Scheme,
+        scheme: str | Scheme | DTypeLike,
         params: Params | None = None,
         dtype: str | DType = "float32",
     ) -> QuantizedTensor:
-        """Build a tensor from unpacked codes, in the form that the ``codes`` property has.
+        """Build a tensor from unpacked codes, in the form of ``codes`` or ``native_codes``.
 
         ``params`` is required if the scheme has scales. ``dtype`` is what the tensor decodes to.
         """
         scheme, codes = get_scheme(scheme), place(codes)
         shape = tuple(codes.shape)
         with working_on(codes):
-            _check_codes(codes, scheme.element)
+            codes = checked_codes(codes, scheme.element)
             if params is not None:
                 params = settle_params(
                     params_beside(params, codes), scheme, shape, codes, decoding=True
@@ -95,6 +105,11 @@ class QuantizedTensor:
             if size_of(codes):
                 data = kernels_for(codes, scheme).pack(codes, scheme.element)
             return assemble(data, shape, scheme, params, value_dtype_name(dtype))
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
 
     @property
     def size(self) -> int:
@@ -118,6 +133,14 @@ class QuantizedTensor:
             return xp.zeros(self.shape, dtype=dtype, device=self.device)
         codes = kernels_for(self.data, self.scheme).unpack(self.data, element, self.size)
         return xp.reshape(codes, self.shape)
+
+    @property
+    def native_codes(self) -> Array:
+        """The codes in the library's own dtype for the format, such as ``torch.float8_e4m3fn``.
+
+        They are not scaled. ``DTypeError`` is raised if the library has no such dtype.
+        """
+        return to_native(self.codes, self.scheme.element)
 
     @property
     def scale(self) -> Array | None:
@@ -172,9 +195,88 @@ class QuantizedTensor:
             tensor = self if data is self.data else self._map(place)
             return tensor._values(self.dtype if dtype is None else value_dtype_name(dtype))
 
-    def to(self, backend: str | None = None, device: Any = None) -> QuantizedTensor:
-        """Return the tensor on another backend or device, without a copy where possible."""
+    def to(self, backend: Any = None, device: Any = None) -> QuantizedTensor:
+        """Return the tensor on another backend or device, without a copy where possible.
+
+        A device alone, as in ``q.to("cpu")`` or ``q.to("cuda:0")``, keeps the tensor's library.
+        If that library has no CPU arrays, ``"cpu"`` means NumPy.
+        """
+        backend, device = destination(self.data, backend, device)
         return self._map(lambda array: move(array, backend, device))
+
+    @property
+    def T(self) -> QuantizedTensor:
+        """The transposed matrix, with the same values. Its blocks are transposed too.
+
+        The codes are rearranged only when they are read, so ``x @ q.T`` costs nothing extra.
+        """
+        from anyquant.ops.transposition import transposed_with_parts
+
+        if self.ndim > 2:
+            raise ShapeError(f".T is for matrices, not shape {self.shape}; dequantize it first")
+        if self.ndim < 2:
+            return self
+        if self._transpose_of is not None:
+            return self._transpose_of
+        view = object.__new__(QuantizedTensor)
+        scheme, shape = transposed_with_parts(self.scheme), self.shape[::-1]
+        vars(view).update(scheme=scheme, shape=shape, dtype=self.dtype, _transpose_of=self)
+        return view
+
+    if TYPE_CHECKING:  # A type checker that saw __getattr__ would accept any misspelt name.
+
+        @property
+        def _transpose_of(self) -> QuantizedTensor | None: ...
+
+    else:
+        _transpose_of = None
+
+        def __getattr__(self, name):
+            """Make the ``data`` and ``parts`` of a result of ``.T`` when they are first read."""
+            if name not in ("data", "parts") or self._transpose_of is None:
+                return object.__getattribute__(self, name)  # This raises the usual error.
+            from anyquant.ops.transposition import transpose
+
+            made = transpose(self._transpose_of)
+            if not is_lazy(made.data):  # A tracer must not outlive its trace.
+                vars(self).update(data=made.data, parts=made.parts)
+            return getattr(made, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+
+    def __array__(self, dtype: DType = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise OptionError("a quantized tensor must be decoded, so copy=False cannot be met")
+        name = self.dtype if dtype is None else dtype_name(dtype)
+        values = self.to("numpy")._values(name if name in LARGEST_VALUE else self.dtype)
+        return namespace(values).asarray(values, dtype=dtype)
+
+    def __bool__(self) -> bool:
+        return True  # Otherwise ``if q:`` and ``q or default`` would depend on the length.
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("a tensor without axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[QuantizedTensor | Array]:
+        return (self[position] for position in range(len(self)))
+
+    def __getitem__(self, key: Any) -> QuantizedTensor | Array:
+        from anyquant.ops.indexing import index
+
+        return index(self, key)
+
+    def __matmul__(self, other: SupportsArrayAPI | QuantizedTensor) -> Array:
+        from anyquant.ops.matrix_operator import product
+
+        return product(self, other) if hasattr(other, "ndim") else NotImplemented
+
+    def __rmatmul__(self, other: SupportsArrayAPI) -> Array:
+        from anyquant.ops.matrix_operator import product
+
+        return product(other, self) if hasattr(other, "ndim") else NotImplemented
 
     def _values(self, dtype_name: str) -> Array:
         dtype = resolve_dtype(dtype_name, self.data)
@@ -260,18 +362,3 @@ def value_dtype_name(dtype: str | DType) -> str:
     if name not in LARGEST_VALUE:
         raise DTypeError(f"dtype must be one of {', '.join(LARGEST_VALUE)}, not {name}")
     return name
-
-
-def _check_codes(codes: SupportsArrayAPI, element: Format) -> None:
-    xp, name = namespace(codes), dtype_name(codes.dtype)
-    if not name.removeprefix("u").startswith("int"):
-        raise DTypeError(f"codes are integers, not {name}; view a float8 array as uint8")
-    if size_of(codes) == 0 or is_lazy(codes):
-        return
-    lowest, highest = 0, 2**element.bits - 1
-    if isinstance(element, Int):
-        lowest, highest = element.min, element.max
-    wide = xp.astype(codes, xp.int32) if name == "uint16" else codes  # Torch has no uint16 max.
-    for code in (int(xp.min(wide)), int(xp.max(wide))):
-        if not lowest <= code <= highest:
-            raise OptionError(f"{code} is not a code of {element.name} ({lowest} to {highest})")

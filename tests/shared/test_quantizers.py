@@ -246,3 +246,39 @@ def test_estimates_follow_any_axis_and_a_layer_s_own_precision():
     assert quantizer.estimate_memory_savings(8).quantized_size_mb == 2
     quantizer.quantize_tensor(weights((2, 2, 2)), "fc", "int4")
     assert quantizer.estimate_memory_savings(8).quantized_size_mb == 1
+
+
+def test_an_unknown_device_is_an_error_at_once():
+    with pytest.raises(aq.BackendError, match=r"no backend has the device 'bogus'.*numpy has cpu"):
+        aq.ModelQuantizer(None, "bogus")
+
+
+def test_mixed_means_the_layer_s_own_precision(xp):
+    quantizer = aq.ModelQuantizer(Config("mixed", layer_configs={"a": {"precision": "int4"}}))
+    assert str(quantizer.quantize_tensor(xp([1, -7]), "a", "mixed").scheme) == "int4"
+    assert quantizer.estimate_memory_savings(8).quantized_size_mb == 1
+
+
+@pytest.mark.parametrize("typo", ["layres.17.mlp", "layers.17.mpl", "Layers.17.mlp"])
+def test_a_mistyped_layer_gets_its_own_range_and_a_warning(xp, typo):
+    quantizer = calibrated(xp, Config(), **{f"layers.{i}.mlp": [[1]] for i in range(40)})
+    with pytest.warns(aq.AnyquantWarning, match=rf"'{typo}' was not.* is 'layers\.17\.mlp'"):
+        assert xp.list(quantizer.quantize_tensor(xp([254]), typo).scale) == 2
+
+
+@pytest.mark.filterwarnings("error::anyquant.AnyquantWarning")
+def test_no_warning_where_calibration_would_not_count(xp):
+    x = xp([254])
+    for q in (
+        aq.ModelQuantizer().quantize_tensor(x, "b"),
+        calibrated(xp, Config(dynamic=True), a=[[1]]).quantize_tensor(x, "b"),
+        calibrated(xp, Config(), a=[[1]]).quantize_tensor(x, "b", "int8-g32"),
+    ):
+        assert xp.list(q.dequantize()) == [254]
+
+
+def test_the_stateless_quantizer_needs_a_name_for_layer_configs(xp):
+    x, config = xp([1, -7]), Config(layer_configs={"*embed*": {"precision": "int4"}})
+    assert str(aq.Quantizer.quantize_tensor(x, config, layer_name="embed").scheme) == "int4"
+    with pytest.warns(aq.AnyquantWarning, match="layer_configs is ignored"):
+        assert str(aq.Quantizer.quantize_tensor(x, config).scheme) == "int8"

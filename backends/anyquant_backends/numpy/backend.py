@@ -32,7 +32,10 @@ class NumpyBackend(HostBackend):
 
     def adopt(self, x: Array, device: Any = None) -> Array:
         if device is not None and str(device) != "cpu":
-            raise BackendError(f"the numpy backend has only the device 'cpu', not {device!r}")
+            raise BackendError(
+                f"the numpy backend has only the device 'cpu', not {device!r}; "
+                "name a backend that has it as well"
+            )
         if self.owns(x):
             return x
         try:

@@ -1,6 +1,6 @@
-"""The static type of an array: what NumPy, Torch, CuPy, JAX and Dask arrays have in common."""
+"""The static types of arrays and dtypes: what those of every library have in common."""
 
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 
 class SupportsArrayAPI(Protocol):
@@ -27,3 +27,12 @@ class SupportsArrayAPI(Protocol):
     def __sub__(self, other: Any, /) -> Any: ...
     def __mul__(self, other: Any, /) -> Any: ...
     def __truediv__(self, other: Any, /) -> Any: ...
+
+
+class _DTypeObject(Protocol):
+    @property
+    def itemsize(self) -> int: ...
+
+
+DTypeLike: TypeAlias = _DTypeObject | type[Any]
+"""The static type of a dtype that names a format, such as ``torch.int8`` or ``numpy.float16``."""

@@ -1,6 +1,7 @@
 """Small Array API helpers that behave alike on every library."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import array_api_compat
@@ -29,25 +30,40 @@ LARGEST_VALUE = {
 }
 """The dtypes that can be quantized, and the largest value that dequantizing gives in each."""
 
-_namespaces: dict[type, Any] = {}
+NAMESPACES: dict[type, Any] = {}
+"""The namespace of each array type that was seen. The registry clears it when backends change."""
+NAMESPACE_SOURCES: list[Callable[[type], Sequence[Any]]] = []
+"""Functions that return the backends which supply a namespace for a type's library."""
 _dtype_names: dict[tuple[type, Any], str] = {}
 
 
 def namespace(x: Array) -> Any:
     """Return the Array API namespace of ``x``. Raise ``DTypeError`` if it is not an array."""
-    if type(x) not in _namespaces:
-        try:
-            _namespaces[type(x)] = array_api_compat.array_namespace(x)
-        except TypeError:
-            raise DTypeError(
-                f"expected an array, got {type(x).__name__}; convert it with numpy.asarray"
-            ) from None
-    return _namespaces[type(x)]
+    if type(x) not in NAMESPACES:
+        NAMESPACES[type(x)] = _find_namespace(x)
+    return NAMESPACES[type(x)]
+
+
+def _find_namespace(x: Array) -> Any:
+    for source in NAMESPACE_SOURCES:
+        for backend in source(type(x)):
+            if backend.owns(x):
+                return backend.namespace
+    try:
+        return array_api_compat.array_namespace(x)
+    except TypeError:
+        remedy = "its dequantize()" if hasattr(x, "dequantize") else "numpy.asarray"
+        raise DTypeError(
+            f"expected an array, got {type(x).__name__}; convert it with {remedy}"
+        ) from None
 
 
 def device_of(x: SupportsArrayAPI) -> Any:
-    """Return the device that holds ``x``."""
-    return array_api_compat.device(x)
+    """Return the device that holds ``x``, or None if its library's arrays have none."""
+    try:
+        return array_api_compat.device(x)
+    except AttributeError:
+        return None
 
 
 def is_lazy(x: SupportsArrayAPI) -> bool:
@@ -57,6 +73,11 @@ def is_lazy(x: SupportsArrayAPI) -> bool:
     return is_chunked(x) or getattr(x, "is_meta", False) is True
 
 
+def is_traced(x: SupportsArrayAPI) -> bool:
+    """Return whether ``x`` is a JAX tracer, whose values cannot even be computed on demand."""
+    return bool(array_api_compat.is_jax_array(x)) and is_lazy(x)
+
+
 def dtype_name(dtype: DType) -> str:
     """Return the usual name of any library's dtype, such as ``"bfloat16"``."""
     key = (type(dtype), dtype)
@@ -64,6 +85,12 @@ def dtype_name(dtype: DType) -> str:
         name = getattr(dtype, "name", None) or getattr(dtype, "__name__", None) or str(dtype)
         _dtype_names[key] = name.rpartition(".")[2]
     return _dtype_names[key]
+
+
+def is_dtype(value: object) -> bool:
+    """Return whether ``value`` may be a library's dtype, or a scalar type that stands for one."""
+    kinds = type(value).__mro__
+    return isinstance(value, type) or any(kind.__name__.lower() == "dtype" for kind in kinds)
 
 
 def float_dtype_name(dtype: DType) -> str:

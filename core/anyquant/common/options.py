@@ -1,5 +1,6 @@
 """Checks for the names and keyword options that users type."""
 
+import bisect
 import difflib
 import inspect
 import numbers
@@ -16,6 +17,24 @@ def suggestion(name: object, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(names)}"
+
+
+class NameIndex:
+    """Finds the name nearest to a mistyped one, without comparing it with all of them."""
+
+    _NEIGHBOURS = 8
+
+    def __init__(self, names: Collection[str]) -> None:
+        # A typo leaves the start or the end intact, so the name is a neighbour in one order.
+        self._sorted = {step: sorted(name[::step] for name in names) for step in (1, -1)}
+
+    def nearest(self, name: str) -> str:
+        candidates = set()
+        for step, names in self._sorted.items():
+            place = bisect.bisect(names, name[::step])
+            near = names[max(place - self._NEIGHBOURS, 0) : place + self._NEIGHBOURS]
+            candidates.update(each[::step] for each in near)
+        return difflib.get_close_matches(name, candidates, n=1, cutoff=0)[0]
 
 
 def check_choice(option: str, value: object, choices: Collection[str]) -> None:

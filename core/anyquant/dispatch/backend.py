@@ -7,8 +7,17 @@ from typing import Any
 
 import array_api_compat
 
-from anyquant.common.arrays import Array, DType, Shape, device_of, is_chunked, is_lazy, namespace
-from anyquant.errors import BackendError, DTypeError, is_out_of_memory
+from anyquant.common.arrays import (
+    Array,
+    DType,
+    Shape,
+    device_of,
+    dtype_name,
+    is_chunked,
+    is_lazy,
+    namespace,
+)
+from anyquant.errors import BackendError, DTypeError, OptionError, is_out_of_memory
 from anyquant.registry.entries import registry
 from anyquant.scheme import Params
 
@@ -18,6 +27,9 @@ class Backend:
 
     The defaults work for any Array API library, and are the ``"reference"`` backend.
     """
+
+    namespace: Any = None
+    """An Array API namespace for this library's arrays, to use instead of the library's own."""
 
     def owns(self, x: Array) -> bool:
         """Return whether ``x`` is an array of this library, judging only by its type."""
@@ -44,6 +56,10 @@ class Backend:
             raise DTypeError(f"{xp.__name__} has no dtype {name}; pass dtype='float32'")
         return getattr(xp, name)
 
+    def reinterpret(self, x: Array, dtype: DType) -> Array:
+        """View the bits of ``x`` as another dtype of the same width."""
+        return x.view(dtype)
+
     def adopt(self, x: Array, device: Any = None) -> Array:
         """Convert any library's array to this library and ``device``, copying only if needed."""
         if device is None:
@@ -61,6 +77,17 @@ class Backend:
     It receives the array, the params and a dict of the other arguments, and should pass all three
     to ``anyquant.extend.round_trip``.
     """
+
+    def noise_keys(
+        self, seed: Array, derive: Callable[[int], tuple[int, int]]
+    ) -> tuple[Array, Array]:
+        """Return the two keys of stochastic rounding, for a seed that is an array of this library.
+
+        ``derive`` gives the keys of an integer. Override this if seeds can be traced.
+        """
+        if seed.ndim or "int" not in dtype_name(seed.dtype):
+            raise OptionError(f"seed must be an integer, not {seed!r}")
+        return derive(int(seed))
 
     def model_adapter(self, model: Any) -> Any:
         """Return a ``ModelAdapter`` if ``model`` belongs to this library, and otherwise None."""

@@ -10,7 +10,16 @@ from typing import Any, cast
 from array_api_compat import is_writeable_array
 
 from anyquant.common.array_type import SupportsArrayAPI
-from anyquant.common.arrays import Array, DType, device_of, dtype_name, is_lazy, namespace, size_of
+from anyquant.common.arrays import (
+    NAMESPACE_SOURCES,
+    Array,
+    DType,
+    device_of,
+    dtype_name,
+    is_lazy,
+    namespace,
+    size_of,
+)
 from anyquant.dispatch.backend import REFERENCE, Backend, HostBackend
 from anyquant.dispatch.kernels import DEFINITION, Kernels
 from anyquant.dispatch.piecewise import PIECE, PIECEWISE
@@ -91,6 +100,14 @@ def backends_for(kind: type) -> list[Entry]:
         for entry in entries
         if (entry.library or "").partition(".")[0] in libraries and _loaded(entry)
     ]
+
+
+def _supplying_namespaces(kind: type) -> tuple[Backend, ...]:
+    return tuple(entry.value for entry in backends_for(kind) if entry.value.namespace is not None)
+
+
+_supplying_namespaces._dynamo_marked_constant = True  # type: ignore[attr-defined]
+NAMESPACE_SOURCES.append(_supplying_namespaces)
 
 
 def _owner(x: SupportsArrayAPI) -> tuple[Backend, str | None]:

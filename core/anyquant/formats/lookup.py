@@ -1,8 +1,9 @@
 """Looks up formats by name."""
 
-from typing import cast
+from typing import Any, cast
 
-from anyquant.common.arrays import DType, dtype_name
+from anyquant.common.array_type import DTypeLike
+from anyquant.common.arrays import DType, dtype_name, is_dtype
 from anyquant.errors import SchemeError
 from anyquant.formats.codebook import Codebook
 from anyquant.formats.floating import FP32, Float
@@ -11,20 +12,28 @@ from anyquant.formats.power import PowerOfTwo
 from anyquant.formats.protocol import Format
 from anyquant.registry.entries import registry
 
+_NATIVE_PREFIXES = ("float8_", "float16", "bfloat16")
+
 
 def is_format(value: object) -> bool:
     # The concrete classes come first, because checking a protocol is slow.
     return isinstance(value, (Int, Float, Codebook, PowerOfTwo, Format))
 
 
-def get_format(format: str | Format) -> Format:
+def name_if_dtype(value: Any) -> Any:
+    """Return the name of a library's dtype, which also names a format, or else ``value`` itself."""
+    return dtype_name(value) if is_dtype(value) and not is_format(value) else value
+
+
+def get_format(format: str | Format | DTypeLike) -> Format:
     """Return the format with this name or alias, in any letter case, such as ``"fp8_e4m3"``.
 
-    A ``Format`` is returned as it is. An unknown name raises ``SchemeError``.
+    A library's dtype, such as ``torch.float8_e4m3fn``, stands for its name, and a ``Format`` is
+    returned as it is. An unknown name raises ``SchemeError``.
     """
     if not isinstance(format, str) and is_format(format):
-        return format
-    return cast(Format, registry().get("formats", format, SchemeError))
+        return cast(Format, format)
+    return cast(Format, registry().get("formats", name_if_dtype(format), SchemeError))
 
 
 def get_storage_format(format: str | Format | DType) -> Format:
@@ -35,6 +44,12 @@ def get_storage_format(format: str | Format | DType) -> Format:
     if name.lower() in ("fp32", "f32", "float32"):
         return FP32
     return get_format(name)
+
+
+def native_dtype_name(element: Format) -> str | None:
+    """Return the name that array libraries give an 8- or 16-bit float format, if they have one."""
+    names = (name for name in registry().names("formats") if name.startswith(_NATIVE_PREFIXES))
+    return next((name for name in names if get_format(name) == element), None)
 
 
 def holds_nan(element: Format) -> bool:

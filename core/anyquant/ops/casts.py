@@ -1,6 +1,6 @@
 """Casts values to a format and back, without a scale."""
 
-from anyquant.common.array_type import SupportsArrayAPI
+from anyquant.common.array_type import DTypeLike, SupportsArrayAPI
 from anyquant.common.arrays import Array, DType, float_dtype_name, is_lazy, namespace, size_of
 from anyquant.dispatch.selection import kernels_for, place, use_backend, working_on
 from anyquant.formats.lookup import get_format, holds_nan
@@ -13,7 +13,7 @@ from anyquant.tensor import QuantizedTensor, assemble, no_data
 
 def encode(
     x: SupportsArrayAPI,
-    format: str | Format,
+    format: str | Format | DTypeLike,
     *,
     rounding: str = "nearest_even",
     overflow: str = "saturate",
@@ -26,7 +26,7 @@ def encode(
 
     Args:
         x: a float16, bfloat16, float32 or float64 array.
-        format: a ``Format`` or its name, such as ``"fp8_e4m3"``.
+        format: a ``Format``, a library's dtype, or a name such as ``"fp8_e4m3"``.
         rounding: a rounding mode, as in ``quantize``.
         overflow: ``"saturate"`` clamps to the format's range. ``"nonsaturating"`` gives a float
             format's infinity or NaN instead.
@@ -66,7 +66,7 @@ def encode(
 
 def decode(
     codes: SupportsArrayAPI,
-    format: str | Format,
+    format: str | Format | DTypeLike,
     dtype: str | DType = "float32",
     *,
     backend: str | None = None,
@@ -74,8 +74,8 @@ def decode(
     """Return the values of a format's codes. This is the inverse of ``encode``.
 
     Args:
-        codes: an integer array with one code per value.
-        format: a ``Format`` or its name, such as ``"fp8_e4m3"``.
+        codes: one code per value, as integers or in the library's own dtype for the format.
+        format: a ``Format``, a library's dtype, or a name such as ``"fp8_e4m3"``.
         dtype: the result's dtype or its name: float16, bfloat16, float32 or float64.
         backend: the backend to compute on. By default it is that of ``codes``.
 
@@ -84,7 +84,7 @@ def decode(
 
     Raises:
         SchemeError: the format is unknown.
-        DTypeError: ``codes`` is not an integer array, or ``dtype`` is not supported.
+        DTypeError: ``codes`` has any other dtype, or ``dtype`` is not supported.
         OptionError: a code is outside the format's range of codes.
         BackendError: the backend is unknown or unavailable.
 

@@ -2,7 +2,10 @@
 
 import dataclasses
 
-from anyquant.common.arrays import Array
+from anyquant.common.arrays import Array, flatten, namespace
+from anyquant.dispatch.selection import working_on
+from anyquant.ops.packing import pack_codes
+from anyquant.ops.regrouping import with_part_schemes
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 
@@ -14,8 +17,28 @@ def transposed(scheme: Scheme) -> Scheme:
     return dataclasses.replace(scheme, block=scheme.block_shape((1, 1))[::-1], axis=None)
 
 
+def transposed_with_parts(scheme: Scheme) -> Scheme:
+    """Do what ``transposed`` does, also to the blocks of quantized scales and offsets."""
+    if scheme.per_tensor:
+        return scheme
+    nested = {name: transposed_with_parts(own) for name, own in scheme.parts.items() if own}
+    return with_part_schemes(transposed(scheme), nested)
+
+
 def transpose(value: Array | QuantizedTensor) -> Array | QuantizedTensor:
+    """Transpose a matrix, and return anything else as it is. A quantized one keeps its values."""
+    if value.ndim != 2:
+        return value
     if not isinstance(value, QuantizedTensor):
-        return value.T if value.ndim == 2 else value
-    params = value.params and value.params.map(transpose)
-    return QuantizedTensor.from_codes(value.codes.T, transposed(value.scheme), params, value.dtype)
+        return value.T
+    with working_on(value.data):
+        data = pack_codes(value.codes.T, value.scheme.element) if value.size else value.data
+        parts = {name: _transposed_part(part) for name, part in value.parts.items()}
+    scheme = transposed_with_parts(value.scheme)
+    return QuantizedTensor(scheme, value.shape[::-1], value.dtype, data, parts)
+
+
+def _transposed_part(part: Array | QuantizedTensor) -> Array | QuantizedTensor:
+    if isinstance(part, QuantizedTensor) or part.ndim != 2:
+        return transpose(part)
+    return namespace(part).reshape(flatten(part.T), part.shape[::-1])  # Kernels need C order.

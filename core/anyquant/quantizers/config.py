@@ -89,7 +89,7 @@ class QuantizationConfig:
 
     @property
     def _mixed(self) -> bool:
-        return isinstance(self.precision, str) and self.precision.strip().lower() == "mixed"
+        return is_mixed(self.precision)
 
     @property
     def _method(self) -> tuple[str, dict[str, Any]]:
@@ -115,11 +115,17 @@ class QuantizationConfig:
         return [rule for rule in self.layer_configs if set(rule) & set("*?[")]
 
     def _for_layer(self, name: str) -> "QuantizationConfig":
+        if not isinstance(name, str):
+            raise OptionError(f"a layer's name must be a string, not a {type(name).__name__}")
         globs = (glob for glob in self._globs if fnmatch.fnmatchcase(name, glob))
         rule = name if name in self.layer_configs else next(globs, None)
         if rule is None:
             return self
         return dataclasses.replace(self, **self.layer_configs[rule], layer_configs={})
+
+
+def is_mixed(precision: Precision | None) -> bool:
+    return isinstance(precision, str) and precision.strip().lower() == "mixed"
 
 
 def _checked(pattern: object, overrides: Any) -> dict[str, Any]:

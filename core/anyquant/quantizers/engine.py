@@ -5,11 +5,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from anyquant.common.array_type import DTypeLike
 from anyquant.common.arrays import Array, Shape
 from anyquant.common.options import check_flag, is_integer
 from anyquant.errors import OptionError, ShapeError
 from anyquant.formats.integer import Int
-from anyquant.formats.lookup import get_format
+from anyquant.formats.lookup import get_format, name_if_dtype
 from anyquant.formats.protocol import Format
 from anyquant.methods.lookup import Method
 from anyquant.ops.quantization import quantize
@@ -19,7 +20,7 @@ from anyquant.scheme_names import get_scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 
-Precision = str | Format | Scheme
+Precision = str | Format | Scheme | DTypeLike
 
 # Every usual block size divides this shape, and a scale per row or tensor is negligible in it.
 _LARGE_SHAPE = (2**40, 2**40 * 3**4 * 5**3)
@@ -27,7 +28,7 @@ _LARGE_SHAPE = (2**40, 2**40 * 3**4 * 5**3)
 
 def is_whole_scheme(precision: Precision) -> bool:
     """Return whether a precision sets its own blocks and symmetry, as a preset or a cast does."""
-    if isinstance(precision, str):
+    if isinstance(precision := name_if_dtype(precision), str):
         return "-" in precision or registry().find("schemes", precision) is not None
     return isinstance(precision, Scheme)
 

@@ -10,13 +10,22 @@ from typing import Any, Self
 
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, float_dtype_name, size_of
-from anyquant.common.options import check_number
+from anyquant.common.options import NameIndex, check_number
+from anyquant.dispatch.devices import check_some_backend_has
 from anyquant.dispatch.selection import place
-from anyquant.errors import CalibrationError, FileFormatError, OptionError, ShapeError, naming
+from anyquant.errors import (
+    CalibrationError,
+    FileFormatError,
+    OptionError,
+    ShapeError,
+    naming,
+    warn_of,
+)
+from anyquant.formats.lookup import name_if_dtype
 from anyquant.observers.moments import Moments
 from anyquant.observers.observer import Observer
 from anyquant.ops.quantization import quantize
-from anyquant.quantizers.config import QuantizationConfig
+from anyquant.quantizers.config import QuantizationConfig, is_mixed
 from anyquant.quantizers.engine import (
     Precision,
     check_config,
@@ -82,9 +91,12 @@ class ModelQuantizer:
         [10.0, 254.0]
     """
 
+    _names: NameIndex | None = None  # It indexes the calibrated layers, once a name is missed.
+
     def __init__(self, config: QuantizationConfig | None = None, device: Any = None) -> None:
         self._config = QuantizationConfig() if config is None else config
         check_config(self._config, QuantizationConfig)
+        check_some_backend_has(device)
         self._device = device
         self._layers: dict[str, _Layer] = {}
         self._quantized: dict[str, tuple[int, Precision | None]] = {}
@@ -105,7 +117,7 @@ class ModelQuantizer:
         """Clear the statistics, and start accepting batches."""
         if self._calibrating:
             raise CalibrationError("calibration has begun already; call finish_calibration() first")
-        self._layers, self._calibrating = {}, True
+        self._layers, self._names, self._calibrating = {}, None, True
 
     def finish_calibration(self) -> None:
         """Stop accepting batches, so that tensors can be quantized."""
@@ -144,14 +156,19 @@ class ModelQuantizer:
         """Quantize a tensor with the layer's calibrated range, in ``precision`` if that is given.
 
         The tensor's own range is used if the layer was not calibrated, if ``dynamic`` is set, or if
-        the precision has blocks of its own.
+        the precision has blocks of its own. In the first case there is a warning if other layers
+        were calibrated. The precision ``"mixed"`` means the layer's own.
         """
         if self._calibrating:
             raise CalibrationError("calibration is in progress; call finish_calibration() first")
+        precision = None if is_mixed(precision) else precision
         with self._layer(layer_name) as config:
             scheme, tensor = config._scheme(precision), self._placed(tensor)
             observer = self._layers[layer_name].observer if layer_name in self._layers else None
-            if observer is not None and scheme.scaled and scheme.block is None:
+            static = scheme.scaled and scheme.block is None and not config.dynamic
+            if static and self._layers and layer_name not in self._layers:
+                warn_of([self._not_calibrated(layer_name)])
+            if static and observer is not None:
                 params, grid = observer.params(scheme), scheme.scale_shape(tuple(tensor.shape))
                 if size_of(params.scale) != math.prod(grid):
                     raise ShapeError(
@@ -195,7 +212,7 @@ class ModelQuantizer:
             )
         else:
             ratio = compression_of(self._config._scheme())
-        saved, precision = 1 - 1 / ratio, self._config.precision
+        saved, precision = 1 - 1 / ratio, name_if_dtype(self._config.precision)
         name = precision if isinstance(precision, str) else precision.name
         return QuantizationMemoryAnalysis(
             original, original / ratio, original * saved, 100 * saved, ratio, name
@@ -230,7 +247,7 @@ class ModelQuantizer:
                         raise CalibrationError("the layer was saved as dynamic, so it has no range")
                     observer.load_state_dict(own)
             layers[name] = _Layer(observer, moments, batches)
-        self._layers = layers
+        self._layers, self._names = layers, None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the calibration as a safetensors file."""
@@ -244,10 +261,16 @@ class ModelQuantizer:
 
     @contextmanager
     def _layer(self, name: str) -> Iterator[QuantizationConfig]:
-        if not isinstance(name, str):
-            raise OptionError(f"a layer's name must be a string, not a {type(name).__name__}")
+        config = self._config._for_layer(name)
         with naming(f"layer {name!r}"):
-            yield self._config._for_layer(name)
+            yield config
+
+    def _not_calibrated(self, name: str) -> str:
+        self._names = self._names or NameIndex(self._layers)
+        return (
+            f"layer {name!r} was not calibrated, so the tensor's own range is used; "
+            f"the nearest calibrated name is {self._names.nearest(name)!r}"
+        )
 
     def _placed(self, array: Array, floating: bool = True) -> Array:
         array = place(array, self._device)

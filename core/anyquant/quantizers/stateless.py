@@ -2,6 +2,7 @@
 
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, DType, Shape
+from anyquant.errors import warn_of
 from anyquant.ops.metrics import error
 from anyquant.ops.quantization import dequantize
 from anyquant.quantizers.config import QuantizationConfig
@@ -27,9 +28,19 @@ class Quantizer:
         return "Quantizer()"
 
     @staticmethod
-    def quantize_tensor(tensor: SupportsArrayAPI, config: QuantizationConfig) -> QuantizedTensor:
-        """Quantize a tensor using its own range."""
+    def quantize_tensor(
+        tensor: SupportsArrayAPI, config: QuantizationConfig, *, layer_name: str | None = None
+    ) -> QuantizedTensor:
+        """Quantize a tensor using its own range.
+
+        ``layer_name`` chooses among the config's ``layer_configs``. Without it none of them
+        applies, and a config that has some gives a warning.
+        """
         check_config(config, QuantizationConfig)
+        if layer_name is not None:
+            config = config._for_layer(layer_name)
+        elif config.layer_configs:
+            warn_of(["layer_configs is ignored, as the tensor has no name; pass layer_name="])
         return quantize_by(tensor, config._scheme(), *config._method)
 
     @staticmethod

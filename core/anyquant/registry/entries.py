@@ -14,6 +14,7 @@ from typing import Any
 
 import pluggy
 
+from anyquant.common.arrays import NAMESPACES
 from anyquant.common.options import suggestion
 from anyquant.errors import AnyquantError, AnyquantWarning, OptionError, PluginError
 from anyquant.registry import hookspecs
@@ -73,7 +74,7 @@ class Registry:
         except (Exception, SystemExit) as error:
             self.remove(name)
             raise PluginError(f"{type(error).__name__}: {error}") from error
-        self.memo.clear()
+        self._forget_lookups()
 
     def put(self, entry: Entry) -> None:
         """Add one entry. It replaces an entry of the same name from the same plugin."""
@@ -82,14 +83,18 @@ class Registry:
             raise PluginError(f"{entry.name!r} belongs to plugin {earlier.plugin!r}; rename yours")
         names.pop(entry.name, None)  # The replacement must count as the latest entry.
         names[entry.name] = entry
-        self.memo.clear()
+        self._forget_lookups()
 
     def remove(self, name: str) -> None:
         if self._manager.has_plugin(name):
             self._manager.unregister(name=name)
         for kind, names in self._names.items():
             self._names[kind] = {key: e for key, e in names.items() if e.plugin != name}
+        self._forget_lookups()
+
+    def _forget_lookups(self) -> None:
         self.memo.clear()
+        NAMESPACES.clear()
 
     def _register(
         self,

@@ -1,0 +1,198 @@
+"""Indexes a quantized tensor as NumPy indexes an array."""
+
+import math
+import operator
+from contextlib import suppress
+from typing import Any
+
+from anyquant.common.arrays import (
+    Array,
+    Shape,
+    clamp,
+    count_dtype,
+    dtype_name,
+    flatten,
+    is_lazy,
+    namespace,
+    size_of,
+)
+from anyquant.common.options import is_integer
+from anyquant.dispatch.selection import beside, host, resolve_dtype, working_on
+from anyquant.errors import IndexingError, ShapeError
+from anyquant.ops.regrouping import block_size, empty_like, reshaped
+from anyquant.ops.selecting import Pick, length_of, select
+from anyquant.tensor import QuantizedTensor
+
+# After parsing, an entry of an index is None, an int, a range or an integer array.
+Entry = Any
+
+
+def index(q: QuantizedTensor, key: Any) -> QuantizedTensor | Array:
+    """Return ``q[key]``, as a quantized tensor if its blocks allow it and otherwise as floats."""
+    with working_on(q.data):
+        entries, adjacent = _parse(q, key)
+        if sum(map(_is_array, entries)) > 1 or not adjacent:
+            return _by_library(q, entries, adjacent)
+        shape = tuple(length for entry in entries for length in _lengths(entry))
+        if math.prod(shape) == 0:
+            with suppress(ShapeError):  # The shape may lack the scheme's axis.
+                return empty_like(q, shape)
+            return _floats(q, [range(0)], shape)
+        picks = [_pick(entry) for entry in entries if entry is not None]
+        chosen, kept = select(q, picks)
+        if kept and shape:
+            with suppress(ShapeError):  # No scheme may have these blocks in the new shape.
+                result = reshaped(chosen, shape)
+                size = block_size(shape, result.scheme.block_shape(shape))
+                if result.scheme == q.scheme or size > 1:
+                    return result
+        return namespace(q.data).reshape(chosen._values(q.dtype), shape)
+
+
+def _by_library(q: QuantizedTensor, entries: list[Entry], adjacent: bool) -> Array:
+    """Decode the part that holds the indexed values, and let its library pair the index arrays."""
+    picks: list[Pick] = []
+    key: list[Any] = []
+    narrowed = False
+    for entry in entries:
+        if entry is None:
+            key.append(None)
+        elif not _is_array(entry):
+            picks.append(_pick(entry))
+            key.append(slice(None) if isinstance(entry, range) else 0)
+        elif narrowed or size_of(entry) >= q.shape[len(picks)]:
+            picks.append(range(q.shape[len(picks)]))
+            key.append(entry)
+        else:
+            xp, narrowed = namespace(entry), True
+            positions = xp.arange(size_of(entry), dtype=entry.dtype, device=q.device)
+            picks.append(flatten(entry))
+            key.append(xp.reshape(positions, entry.shape))
+    if not adjacent and not _apart(key):
+        raise IndexingError("an ellipsis between index arrays stands for no axis; remove it")
+    values = _floats(q, picks, tuple(map(length_of, picks)))
+    try:
+        return values[tuple(key)]
+    except (IndexError, ValueError) as error:
+        raise IndexingError(str(error)) from error
+
+
+def _floats(q: QuantizedTensor, picks: list[Pick], shape: Shape) -> Array:
+    if math.prod(shape):
+        return select(q, picks)[0]._values(q.dtype)
+    return namespace(q.data).zeros(shape, dtype=resolve_dtype(q.dtype, q.data), device=q.device)
+
+
+def _parse(q: QuantizedTensor, key: Any) -> tuple[list[Entry], bool]:
+    """Return an entry per axis and new axis, and whether an index array's axes stay in place."""
+    given = [_plain(each) for each in (key if isinstance(key, tuple) else (key,))]
+    used = sum(each.ndim if _is_mask(each) else 1 for each in given if not _adds_no_index(each))
+    ellipses = sum(each is ... for each in given)
+    if used > q.ndim:
+        raise IndexingError(f"{used} indices are too many for shape {q.shape}")
+    if ellipses > 1:
+        raise IndexingError("an index can have only one ellipsis")
+    entries: list[Entry] = []
+    axis = 0
+    for each in given if ellipses else (*given, ...):
+        if each is None:
+            entries.append(None)
+            continue
+        if each is ...:
+            new = [range(length) for length in q.shape[axis : axis + q.ndim - used]]
+        elif isinstance(each, slice):
+            new = [_range(each, q.shape[axis])]
+        elif _is_mask(each):
+            if each.shape != q.shape[axis : axis + each.ndim]:
+                raise IndexingError(f"a mask of shape {each.shape} does not fit shape {q.shape}")
+            found = namespace(each).nonzero(each)
+            new = [_checked(q, indices, axis + step) for step, indices in enumerate(found)]
+        else:
+            new = [_checked(q, each, axis)]
+        entries += new
+        axis += len(new)
+    return entries, not (any(map(_is_array, entries)) and _apart(given))
+
+
+def _plain(entry: Any) -> Any:
+    """Convert an entry to an int or a host array, unless it is lazy or is no number at all."""
+    if _adds_no_index(entry) or isinstance(entry, slice):
+        return entry
+    if is_integer(entry):
+        return int(entry)
+    xp = namespace(host().from_buffer(bytearray(), "uint8", (0,)))
+    if isinstance(entry, list | tuple | range):
+        with suppress(ValueError):  # A ragged list is refused below.
+            entry = xp.asarray(entry, dtype=None if len(entry) else xp.int64)
+    name = dtype_name(entry.dtype) if hasattr(entry, "dtype") else ""
+    if name.startswith("bool") and entry.ndim:
+        return host().adopt(entry)
+    if not name.startswith(("int", "uint")):
+        raise IndexingError(
+            "an index is an integer, a slice, None, an ellipsis, or an array of integers or "
+            f"booleans, not {name or type(entry).__name__}"
+        )
+    if is_lazy(entry):
+        return entry
+    return host().adopt(entry) if entry.ndim else int(entry)
+
+
+def _range(entry: slice, length: int) -> range:
+    try:
+        return range(length)[entry]
+    except (TypeError, ValueError) as error:
+        raise IndexingError(f"cannot slice with {entry}: {error}") from error
+
+
+def _checked(q: QuantizedTensor, entry: int | Array, axis: int) -> int | Array:
+    """Check indices against an axis, and count negative ones from its end."""
+    length = q.shape[axis]
+    if isinstance(entry, int):
+        ends = [entry]
+    elif is_lazy(entry) or size_of(entry) == 0:
+        ends = []
+    else:
+        ends = [operator.index(entry.min()), operator.index(entry.max())]
+    for end in ends:
+        if not -length <= end < length:
+            raise IndexingError(f"index {end} is outside axis {axis} of shape {q.shape}")
+    if isinstance(entry, int):
+        return entry % length
+    xp = namespace(q.data)
+    entry = xp.astype(beside(entry, q.data), count_dtype(q.data))
+    # Lazy indices cannot be checked, so they are clamped, as JAX does.
+    return clamp(xp.where(entry < 0, entry + length, entry), 0, length - 1)
+
+
+def _apart(key: list[Any]) -> bool:
+    """Return whether anything stands between the integers and arrays of an index.
+
+    NumPy then moves the arrays' axes to the front of the result.
+    """
+    places = [at for at, each in enumerate(key) if isinstance(each, int) or _is_array(each)]
+    return places[-1] - places[0] >= len(places)
+
+
+def _pick(entry: Entry) -> Pick:
+    if isinstance(entry, int):
+        return range(entry, entry + 1)
+    return entry if isinstance(entry, range) else flatten(entry)
+
+
+def _lengths(entry: Entry) -> Shape:
+    """Return the lengths of the axes that an entry gives the result."""
+    if entry is None:
+        return (1,)
+    return (len(entry),) if isinstance(entry, range) else tuple(getattr(entry, "shape", ()))
+
+
+def _adds_no_index(entry: Any) -> bool:
+    return entry is None or entry is ...
+
+
+def _is_array(entry: Any) -> bool:
+    return hasattr(entry, "dtype")
+
+
+def _is_mask(entry: Any) -> bool:
+    return _is_array(entry) and dtype_name(entry.dtype).startswith("bool")
