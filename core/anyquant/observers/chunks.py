@@ -3,9 +3,9 @@
 from functools import partial, reduce
 
 from anyquant.common.arrays import Array, is_chunked, size_of
-from anyquant.dispatch.selection import computed
 from anyquant.methods.blocks import Blocks
 from anyquant.observers.calibrator import Calibrator, Statistics
+from anyquant.observers.stepping import settled
 from anyquant.scheme import Scheme
 
 _MERGED_AT_ONCE = 4
@@ -15,7 +15,7 @@ def statistics_of(x: Array, calibrator: Calibrator, scheme: Scheme, nonfinite: s
     """Return the statistics of ``x``, computed now so that no graph grows across batches."""
     measure = partial(_measure, calibrator, scheme, nonfinite)
     if x.ndim == 0 or not is_chunked(x):
-        return measure(computed(x))
+        return measure(settled(x))
     from dask import delayed
 
     # Statistics are merged row by row, so each chunk must hold a part of every block.

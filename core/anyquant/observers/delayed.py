@@ -2,15 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from anyquant.common.arrays import (
     FLOAT32_MAX,
     Array,
+    Shape,
     clamp,
-    count_dtype,
-    device_of,
+    filled,
     flatten,
     floats,
     is_lazy,
@@ -23,9 +23,10 @@ from anyquant.common.arrays import (
 from anyquant.common.options import check_choice, check_count, check_number
 from anyquant.definition.counting import Tally
 from anyquant.definition.scales import params_from_range
-from anyquant.dispatch.selection import beside, computed
-from anyquant.errors import OptionError
+from anyquant.dispatch.selection import beside
+from anyquant.errors import OptionError, ShapeError
 from anyquant.methods.blocks import Blocks
+from anyquant.observers.stepping import check_state, either, no_counts, saturating_count, settled
 from anyquant.scheme import Scheme
 
 
@@ -69,7 +70,11 @@ class DelayedScaling:
 
 @dataclass(frozen=True)
 class DelayedState:
-    """Arrays with one entry per scale group. ``history`` has an extra first axis of calls."""
+    """Arrays with one entry per scale group. ``history`` has an extra first axis of calls.
+
+    A quantizer's own history grows up to the window. One that is passed by hand starts at its
+    full length, so that its shape never changes.
+    """
 
     scale: Array
     history: Array
@@ -77,29 +82,54 @@ class DelayedState:
     underflows: Array
 
     @classmethod
-    def start(cls, blocks: Blocks, rule: DelayedScaling) -> "DelayedState":
-        """Return a state without history, scaled by the first tensor, or by 1 where it is zero."""
-        xp, shape = namespace(blocks.values), long_axes(blocks.scale_shape)
-        amax = computed(xp.reshape(xp.maximum(-blocks.range.low, blocks.range.high), shape))
-        xp = namespace(amax)
-        counts = xp.zeros(shape, dtype=count_dtype(amax), device=device_of(amax))
-        scale = _scale(amax, xp.ones_like(amax), rule, blocks.scheme)
-        return cls(scale, amax[None, ...][:0, ...], counts, counts)
+    def blank(cls, grid: Shape, length: int, like: Array) -> "DelayedState":
+        """Return the state before the first call, with room for ``length`` calls."""
+        shape = long_axes(grid)
+        scale, history = filled(shape, 1, like), filled((length, *shape), 0, like)
+        return cls(scale, history, no_counts(shape, like), no_counts(shape, like))
+
+    @classmethod
+    def given(cls, state: Mapping[str, Array], rule: DelayedScaling) -> "DelayedState":
+        """Check the arrays of a state that was passed by hand, and wrap them."""
+        names = [each.name for each in dataclasses.fields(cls)]
+        check_state(state, [*names, "calls"])
+        expected = (rule.history_window, *state["scale"].shape)
+        if tuple(state["history"].shape) != expected:
+            raise ShapeError(
+                f"the state's history has shape {tuple(state['history'].shape)}, but this "
+                f"quantizer's has {expected}; use the state from its own init()"
+            )
+        return cls(*(state[name] for name in names))
+
+    def started(self, blocks: Blocks, rule: DelayedScaling, first: bool | Array) -> "DelayedState":
+        """If this is the ``first`` call, take the scale from its tensor, where that is not zero."""
+        xp, (low, high) = namespace(blocks.values), blocks.range
+        amax = settled(xp.reshape(xp.maximum(-low, high), tuple(self.scale.shape)))
+        state = self.beside(amax)
+        scale = _scale(amax, state.scale, rule, blocks.scheme)
+        return dataclasses.replace(state, scale=either(first, scale, state.scale))
 
     def after(
-        self, tally: Tally, rule: DelayedScaling, scheme: Scheme, calls: int
+        self, tally: Tally, rule: DelayedScaling, scheme: Scheme, calls: int | Array
     ) -> "DelayedState":
         """Return the state after call number ``calls``, whose amax and counts are ``tally``."""
         xp, scale = namespace(self.scale), self.scale
         amax, overflows, underflows = (xp.reshape(part, scale.shape) for part in tally)
         # An infinite amax says nothing about the range, so the history records 0 instead.
         infinite = xp.isinf(amax)
-        history = xp.concat([self.history, replace(amax, infinite, 0)[None, ...]])
+        latest = replace(amax, infinite, 0)[None, ...]
+        # The first amax fills a history of full length, so that no row is without meaning.
+        earlier = either(calls == 1, xp.broadcast_to(latest, self.history.shape), self.history)
+        history = xp.concat([earlier, latest])
         history = history[max(history.shape[0] - rule.history_window, 0) :, ...]
-        if calls % rule.interval == 0:
-            scale = _scale(replace(_reduce(history, rule), infinite, 0), scale, rule, scheme)
+        if (due := calls % rule.interval == 0) is not False:
+            fitted = _scale(replace(_reduce(history, rule), infinite, 0), scale, rule, scheme)
+            scale = either(due, fitted, scale)
         return DelayedState(
-            scale, history, self.overflows + overflows, self.underflows + underflows
+            scale,
+            history,
+            saturating_count(self.overflows, overflows),
+            saturating_count(self.underflows, underflows),
         )
 
     def without_counts(self) -> "DelayedState":

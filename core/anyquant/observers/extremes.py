@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from anyquant.common.arrays import Array, clamp, flatten, namespace
+from anyquant.common.arrays import FLOAT32_MAX, Array, clamp, flatten, namespace
 from anyquant.common.options import check_number
 from anyquant.definition.scales import params_from_range
 from anyquant.methods.blocks import Blocks
@@ -82,5 +82,7 @@ def _blend(first: Statistics, second: Statistics, share: Array | float) -> Stati
     for end in ("low", "high"):
         # Halving the values and clamping the result between them prevents overflow.
         a, b = first[end] * 0.5, second[end] * 0.5
-        blended[end] = clamp(a + (b - a) * share, xp.minimum(a, b), xp.maximum(a, b)) * 2
+        # The inner clamp keeps a compiler from fusing the product and the sum into one rounding.
+        change = clamp((b - a) * share, high=FLOAT32_MAX)
+        blended[end] = clamp(a + change, xp.minimum(a, b), xp.maximum(a, b)) * 2
     return blended

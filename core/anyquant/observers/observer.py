@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, Self
 
 from anyquant.common.arrays import (
@@ -12,25 +13,24 @@ from anyquant.common.arrays import (
     count_dtype,
     float_dtype_name,
     namespace,
-    same_blocks,
     size_of,
 )
-from anyquant.common.options import check_choice, check_keywords, keywords
-from anyquant.dispatch.selection import beside, host, place, working_on
+from anyquant.common.options import check_choice, check_flag, check_keywords, keywords
+from anyquant.dispatch.selection import place, working_on
 from anyquant.errors import (
     CalibrationError,
     FileFormatError,
     PluginError,
     SchemeError,
-    ShapeError,
     naming,
 )
 from anyquant.methods.blocks import Blocks
 from anyquant.observers import runs
-from anyquant.observers.calibrator import Calibrator, Statistics, unflatten
-from anyquant.observers.chunks import statistics_of
+from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.histogram import HistogramCalibrator
+from anyquant.observers.observing import Observing, beside_each, check_countable
 from anyquant.observers.plausible import check_statistics
+from anyquant.observers.stepping import refuse_tracing
 from anyquant.registry.entries import registry
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
@@ -43,7 +43,8 @@ from anyquant.storage.saving import save
 class Observer:
     """Gathers statistics over batches in fixed memory, and chooses params from them.
 
-    Create one with ``aq.observer``. A call that raises leaves the statistics unchanged.
+    Create one with ``aq.observer``. A call that raises leaves the statistics unchanged. To hold
+    the statistics yourself, as ``jax.jit`` requires, use ``init`` and ``step``.
 
     Attributes:
         name: the name that its calibrator is registered under.
@@ -80,6 +81,7 @@ class Observer:
         """
         batch = place(batch)
         float_dtype_name(batch.dtype)
+        refuse_tracing(batch, "Observer.update", "params, state = observer.step(x, state)")
         if size_of(batch) == 0:
             return self
         shape = self.scheme.scale_shape(tuple(batch.shape))
@@ -88,11 +90,36 @@ class Observer:
             if self.samples and self._is_large_histogram(batch):
                 self._update_by_runs(Blocks(batch, self.scheme, self._nonfinite), shape)
                 return self
-            found = statistics_of(batch, self._calibrator, self.scheme, self._nonfinite)
-            if self.samples:
-                found = self._calibrator.update(_beside(self._statistics, found), found)
+            found = self._rule.added(batch, self._statistics, self.samples == 0)
         self._commit(found, shape, size_of(batch))
         return self
+
+    def init(self, like: Array) -> dict[str, Array]:
+        """Return the first state for ``step``: a dict of arrays whose shapes never change.
+
+        Only the shape, library and device of ``like`` are used.
+        """
+        return self._rule.init(like)
+
+    def step(
+        self, batch: Array, state: Mapping[str, Array], *, choose: bool = True
+    ) -> tuple[Any, dict[str, Array]]:
+        """Return the ``Params`` for the data so far, ``batch`` included, and the next state.
+
+        Neither the observer nor ``state`` changes, so this works under ``jax.jit``. With
+        ``choose=False`` the params are None; call ``params(state=state)`` after the last batch.
+
+        Examples:
+            >>> import numpy as np
+            >>> import anyquant as aq
+            >>> observer, x = aq.observer("minmax", "int8"), np.float32([1, -254])
+            >>> params, state = observer.step(x, observer.init(x))
+            >>> params.scale.item()
+            2.0
+        """
+        check_flag("choose", choose)
+        after = self._rule.step(place(batch), state)
+        return self.params(state=after) if choose else None, after
 
     def merge(self, other: "Observer") -> Self:
         """Add the statistics of ``other``, which is not modified. Return this observer.
@@ -108,22 +135,30 @@ class Observer:
         if self.samples and other.samples:
             with working_on(next(iter(self._statistics.values()))) as like:
                 self._check_room(other._shape, other.samples, like)
-                found = self._calibrator.merge(self._statistics, _beside(found, self._statistics))
+                found = self._calibrator.merge(
+                    self._statistics, beside_each(found, self._statistics)
+                )
         if other.samples:
             self._commit(found, other._shape, other.samples)
         return self
 
-    def params(self, scheme: str | Scheme | None = None) -> Params:
-        """Return params for the data so far, optionally for another scheme with the same blocks."""
+    def params(
+        self, scheme: str | Scheme | None = None, *, state: Mapping[str, Array] | None = None
+    ) -> Params:
+        """Return params for the data so far, optionally for another scheme with the same blocks.
+
+        Given a ``state`` from ``step``, use its statistics instead of the observer's own.
+        """
         scheme = self.scheme if scheme is None else _scaled(scheme)
         if _blocks_of(scheme) != _blocks_of(self.scheme):
             raise CalibrationError(f"statistics for {self.scheme} do not fit {scheme}")
+        if state is not None:
+            return self._rule.params_of(state, scheme)
         if not self.samples:
             raise CalibrationError(
                 f"the {self.name} observer has seen no data; call update() with a batch first"
             )
-        with working_on(next(iter(self._statistics.values()))):
-            return unflatten(self._calibrator.choose(self._statistics, scheme), scheme, self._shape)
+        return self._rule.choose(self._statistics, scheme, self._shape)
 
     def __call__(self, blocks: Blocks) -> Params:
         """Act as a ``method=``: use the statistics or, if there are none, the tensor itself."""
@@ -163,18 +198,14 @@ class Observer:
     def _kind(self) -> tuple[Any, ...]:
         return self.name, self.scheme, self.options
 
+    @cached_property
+    def _rule(self) -> Observing:
+        return Observing(self._calibrator, self.scheme, self._nonfinite)
+
     def _check_room(self, shape: Shape, samples: int, like: Array) -> None:
-        if self.samples and not same_blocks(shape, self._shape):
-            raise ShapeError(
-                f"the data has {math.prod(shape)} channels (blocks of shape {shape}), but earlier "
-                f"data had {math.prod(self._shape)} ({self._shape}); check the axis of "
-                f"{self.scheme}, or reset() the observer"
-            )
-        limit = namespace(like).iinfo(count_dtype(like)).max
-        if (self.samples + samples) // math.prod(shape) > limit:
-            raise CalibrationError(
-                f"this library's integers cannot count past {limit:,} values; observe on NumPy"
-            )
+        if self.samples:
+            self._rule.check_blocks(shape, self._shape)
+        check_countable((self.samples + samples) // math.prod(shape), like)
 
     def _is_large_histogram(self, batch: Array) -> bool:
         many = len(runs.runs_of(math.prod(self._shape), batch)) > 1
@@ -192,7 +223,7 @@ class Observer:
 
         def updated(run: slice, part: Blocks) -> tuple[slice, Statistics]:
             found = self._calibrator.measure(part)
-            earlier = _beside(runs.select(self._statistics, run), found)
+            earlier = beside_each(runs.select(self._statistics, run), found)
             found = self._calibrator.update(earlier, found)
             return run, {**found, "counts": xp.astype(found["counts"], narrow)}
 
@@ -279,10 +310,9 @@ def restore_observer(state: Mapping[str, Array]) -> Observer:
             raise FileFormatError("the observer's header is incomplete")
     expected = {}
     if samples:
-        one = host().from_buffer(bytearray(4), "float32", (1,) * len(shape))
         expected = {
             key: (stored.dtype_kind(array), (math.prod(shape), *array.shape[1:]))
-            for key, array in restored._calibrator.measure(Blocks(one, restored.scheme)).items()
+            for key, array in restored._rule.of_one_block(len(shape)).items()
         }
     stored.check_arrays(statistics, expected)
     check_statistics(restored._calibrator, statistics, samples)
@@ -299,10 +329,3 @@ def _scaled(scheme: str | Scheme) -> Scheme:
 
 def _blocks_of(scheme: Scheme) -> tuple[Any, ...]:
     return scheme.block, scheme.axis, scheme.has_offset
-
-
-def _beside(statistics: Statistics, others: Statistics) -> Statistics:
-    return {
-        name: namespace(like).astype(beside(statistics[name], like), like.dtype, copy=False)
-        for name, like in others.items()
-    }

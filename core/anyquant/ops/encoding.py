@@ -1,16 +1,17 @@
 """Encodes an array with params that are given, or that a method chooses."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from anyquant.common.arrays import Array, float_dtype_name, namespace, size_of
-from anyquant.common.options import check_choice
+from anyquant.common.options import check_choice, is_integer
 from anyquant.definition.given import settle_params
-from anyquant.dispatch.selection import kernels_for
+from anyquant.dispatch.selection import backend_of, kernels_for
 from anyquant.errors import OptionError, PluginError
 from anyquant.formats.lookup import holds_nan
 from anyquant.formats.protocol import Format
-from anyquant.formats.rounding import NEAREST, Rounding
+from anyquant.formats.rounding import NEAREST, NoiseKeys, Rounding, keys_of
 from anyquant.methods.blocks import NONFINITE, Blocks, check_finite
 from anyquant.methods.lookup import Method, get_method
 from anyquant.methods.minmax import convention_of, minmax
@@ -23,17 +24,24 @@ Encoded = tuple[Array, Params | None] | QuantizedTensor
 
 
 def rounding_for(
-    element: Format, mode: str, overflow: str, seed: int | None, nonfinite: str
+    element: Format, mode: str, overflow: str, seed: int | Array | None, nonfinite: str
 ) -> Rounding:
     check_choice("nonfinite", nonfinite, NONFINITE)
     propagate = nonfinite == "propagate"
-    if (mode, overflow, seed, propagate) == (NEAREST.mode, NEAREST.overflow, None, False):
+    if seed is None and (mode, overflow, propagate) == (NEAREST.mode, NEAREST.overflow, False):
         return NEAREST
+    if hasattr(seed, "dtype") and not is_integer(seed):
+        seed = keys_from(seed)
     rounding = Rounding(mode, overflow, seed, keep_infinity=propagate)
     if (propagate or overflow != "saturate") and not holds_nan(element):
         option = "nonfinite='propagate'" if propagate else f"overflow={overflow!r}"
         raise OptionError(f"{option} needs an infinity or a NaN, and {element.name} has neither")
     return rounding
+
+
+def keys_from(seed: Array, derive: Callable[[int], NoiseKeys] = keys_of) -> NoiseKeys:
+    """Return the noise keys of a seed that is an array, and may be traced."""
+    return NoiseKeys(*backend_of(seed).noise_keys(seed, derive))
 
 
 @dataclass(slots=True)

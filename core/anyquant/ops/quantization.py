@@ -29,7 +29,7 @@ def quantize(
     scale_dtype: Any = None,
     rounding: str = "nearest_even",
     overflow: str = "saturate",
-    seed: int | None = None,
+    seed: int | SupportsArrayAPI | None = None,
     nonfinite: str = "raise",
     backend: str | None = None,
     **options: Any,
@@ -47,7 +47,8 @@ def quantize(
             ``"down"`` or ``"stochastic"``.
         overflow: ``"saturate"`` clamps to the format's range. ``"nonsaturating"`` gives a float
             format's infinity or NaN instead.
-        seed: an integer that makes stochastic rounding repeatable.
+        seed: an integer, an integer scalar array or a JAX key, which makes stochastic rounding
+            repeatable. Under ``jax.jit`` it is required, and may be traced.
         nonfinite: how to treat NaN and infinity. ``"raise"`` refuses them. ``"saturate"`` clamps
             infinities, and maps NaN to the format's NaN or to zero. ``"propagate"`` keeps both
             non-finite.
@@ -97,25 +98,26 @@ def fake_quantize(
     scale_dtype: Any = None,
     rounding: str = "nearest_even",
     overflow: str = "saturate",
-    seed: int | None = None,
+    seed: int | SupportsArrayAPI | None = None,
     nonfinite: str = "raise",
     backend: str | None = None,
     **options: Any,
 ) -> Array:
     """Compute ``quantize(x, ...).dequantize()``, without storing the codes in between.
 
-    Under Torch the gradient is straight-through, and zero where values were clipped.
+    In Torch and JAX the gradient is straight-through, and zero where values were clipped.
 
     Args:
         x: a float16, bfloat16, float32 or float64 array of any shape. It is not modified.
         scheme: a ``Scheme`` or its name, such as ``"int4-asym-g128"``.
         method: how to choose the scales, as in ``quantize``.
-        params: fixed scales and zero points, to use instead of a method. Under Torch they may
-            require gradients, so that they can be learned.
+        params: fixed scales and zero points, to use instead of a method. In Torch and JAX they
+            have gradients, so that they can be learned.
         scale_dtype: the format that the scales are rounded to.
         rounding: a rounding mode, as in ``quantize``.
         overflow: ``"saturate"`` or ``"nonsaturating"``, as in ``quantize``.
-        seed: an integer that makes stochastic rounding repeatable.
+        seed: an integer, an integer scalar array or a JAX key, which makes stochastic rounding
+            repeatable. Under ``jax.jit`` it is required, and may be traced.
         nonfinite: ``"raise"``, ``"saturate"`` or ``"propagate"``, as in ``quantize``.
         backend: the backend to compute on. By default it is that of ``x``.
         **options: the method's own options, as in ``quantize``.

@@ -12,18 +12,28 @@ from anyquant.common.arrays import (
     DType,
     flatten,
     float_dtype_name,
+    is_traced,
     long_axes,
     namespace,
     size_of,
 )
 from anyquant.common.options import check_choice, is_integer
 from anyquant.definition.counting import Tally
-from anyquant.dispatch.selection import beside, computed, host, kernels_for, place, working_on
+from anyquant.dispatch.selection import beside, host, kernels_for, place, working_on
 from anyquant.errors import CalibrationError, FileFormatError, OptionError, ShapeError
+from anyquant.formats.rounding import keys_of
 from anyquant.methods.blocks import Blocks, raise_nonfinite
 from anyquant.methods.lookup import get_method
 from anyquant.observers.delayed import DelayedScaling, DelayedState
-from anyquant.ops.encoding import rounding_for
+from anyquant.observers.stepping import (
+    check_state,
+    no_counts,
+    refuse_tracing,
+    saturating_count,
+    settled,
+    state_template,
+)
+from anyquant.ops.encoding import keys_from, rounding_for
 from anyquant.ops.quantization import dequantize, quantize
 from anyquant.quantizers.choices import FP8Format, ScalingStrategy
 from anyquant.quantizers.engine import (
@@ -113,11 +123,19 @@ class FP8Config:
             raise OptionError(f"FP8Quantizer needs a signed format with scales, not {self.format}")
         return scheme
 
-    def _rounding(self, calls: int) -> dict[str, Any]:
+    def _seed(self, calls: int | Array) -> Any:
+        """Return the seed of the cast after ``calls`` others, or its keys if that is traced."""
+        if self.seed is None:
+            return None
+        if isinstance(calls, int):
+            return int(self.seed) + (calls << 64)
+        return keys_from(calls, lambda count: keys_of(self._seed(count)))
+
+    def _rounding(self, calls: int | Array, seed: Any = None) -> dict[str, Any]:
         return {
             "rounding": "stochastic" if self.stochastic_rounding else "nearest_even",
             "overflow": "saturate" if self.clip_to_max else "nonsaturating",
-            "seed": None if self.seed is None else int(self.seed) + (calls << 64),
+            "seed": self._seed(calls) if seed is None else seed,
             "nonfinite": self.nonfinite,
         }
 
@@ -126,7 +144,8 @@ class FP8Quantizer:
     """Casts a stream of tensors to FP8, by default with delayed scaling.
 
     Delayed scaling computes the codes, the amax and the overflow and underflow counts in one pass
-    over the data. The history belongs to one stream, so use a quantizer for each.
+    over the data. The history belongs to one stream, so use a quantizer for each, or pass each
+    stream's state by hand, with ``init`` and ``step``.
 
     Examples:
         >>> import numpy as np
@@ -158,35 +177,87 @@ class FP8Quantizer:
 
     def quantize(self, tensor: SupportsArrayAPI) -> QuantizedTensor:
         """Cast a tensor. Under delayed scaling, its amax then enters the history."""
-        x, options = place(tensor), self._config._rounding(self._calls)
-        if self._delay is None or size_of(x) == 0:
-            result = quantize(x, self._scheme, method=self._config.calibration_method, **options)
-        else:
-            with working_on(x):
-                result = self._cast_delayed(x, self._delay, options)
+        x = place(tensor)
+        refuse_tracing(x, "FP8Quantizer.quantize", "q, state = quantizer.step(x, state)")
+        result, self._state = self._cast(x, self._state, self._calls)
         self._calls += size_of(x) > 0
         return result
 
-    def _cast_delayed(
-        self, x: Array, rule: DelayedScaling, options: dict[str, Any]
-    ) -> QuantizedTensor:
-        xp, scheme, dtype, shape = namespace(x), self._scheme, float_dtype_name(x.dtype), x.shape
-        grid, nonfinite = scheme.scale_shape(tuple(shape)), self._config.nonfinite
-        state = self._state or DelayedState.start(Blocks(x, scheme, nonfinite), rule)
-        if long_axes(grid) != tuple(state.scale.shape):
+    def init(self, like: SupportsArrayAPI) -> dict[str, Array]:
+        """Return the first state for ``step``: a dict of arrays whose shapes never change.
+
+        Only the shape, library and device of ``like`` are used. The state counts the ``calls``.
+        Under delayed scaling it also has ``scale``, ``history``, ``overflows`` and ``underflows``.
+        """
+        with working_on(state_template(like)) as template:
+            state = {"calls": no_counts((), template)}
+            if self._delay is not None:
+                grid = self._scheme.scale_shape(tuple(like.shape))
+                state |= vars(DelayedState.blank(grid, self._delay.history_window, template))
+        return state
+
+    def step(
+        self,
+        tensor: SupportsArrayAPI,
+        state: Mapping[str, Array],
+        *,
+        seed: int | SupportsArrayAPI | None = None,
+    ) -> tuple[QuantizedTensor, dict[str, Array]]:
+        """Cast a tensor as ``quantize`` does, and return it with the next state.
+
+        Neither the quantizer nor ``state`` changes, so this works under ``jax.jit``. ``seed``
+        replaces the config's seed for this call, and may be a JAX key.
+
+        Examples:
+            >>> import numpy as np
+            >>> import anyquant as aq
+            >>> fp8, x = aq.FP8Quantizer(), np.float32([1, 896])
+            >>> state = fp8.init(x)
+            >>> q, state = fp8.step(x, state)
+            >>> q.scale.item(), state["calls"].item()
+            (2.0, 1)
+        """
+        x, history = place(tensor), None
+        if self._delay is None:
+            check_state(state, ["calls"])
+        else:
+            history = DelayedState.given(state, self._delay)
+        calls = state["calls"]
+        result, history = self._cast(x, history, calls if is_traced(calls) else int(calls), seed)
+        with working_on(calls if history is None else beside(calls, history.scale)) as calls:
+            calls = saturating_count(calls, int(size_of(x) > 0))
+        return result, {"calls": calls, **({} if history is None else vars(history))}
+
+    def _cast(
+        self, x: Array, state: DelayedState | None, calls: int | Array, seed: Any = None
+    ) -> tuple[QuantizedTensor, DelayedState | None]:
+        """Return the cast that follows ``calls`` others, and the state after it."""
+        scheme, rule, options = self._scheme, self._delay, self._config._rounding(calls, seed)
+        if rule is None or size_of(x) == 0:
+            return quantize(x, scheme, method=self._config.calibration_method, **options), state
+        xp, dtype, shape = namespace(x), float_dtype_name(x.dtype), tuple(x.shape)
+        grid, nonfinite = scheme.scale_shape(shape), self._config.nonfinite
+        if state is not None and long_axes(grid) != tuple(state.scale.shape):
             raise ShapeError(
-                f"a tensor of shape {tuple(shape)} has {math.prod(grid)} scale groups, but the "
+                f"a tensor of shape {shape} has {math.prod(grid)} scale groups, but the "
                 f"history has {size_of(state.scale)} {tuple(state.scale.shape)}; use a quantizer "
                 "per tensor, or reset() this one"
             )
-        params = Params(xp.reshape(xp.astype(beside(state.scale, x), xp.float32, copy=True), grid))
-        rounding = rounding_for(scheme.element, *options.values())
-        data, tally = kernels_for(x, scheme).encode_tallied(x, scheme, params, rounding)
-        tally = Tally(*map(computed, tally))
-        if nonfinite == "raise" and bool(namespace(tally.amax).any(tally.amax == math.inf)):
-            raise_nonfinite(x, "fix the data, or set nonfinite='propagate'")
-        self._state = state.beside(tally.amax).after(tally, rule, scheme, self._calls + 1)
-        return assemble(data, tuple(shape), scheme, params, dtype)
+        with working_on(x):
+            first = state is None or calls == 0
+            state = state or DelayedState.blank(grid, 0, state_template(x))
+            if first is not False:
+                state = state.started(Blocks(x, scheme, nonfinite), rule, first)
+            scale = xp.astype(beside(state.scale, x), xp.float32, copy=True)
+            params = Params(xp.reshape(scale, grid))
+            rounding = rounding_for(scheme.element, *options.values())
+            data, tally = kernels_for(x, scheme).encode_tallied(x, scheme, params, rounding)
+            tally = Tally(*map(settled, tally))
+            strict = nonfinite == "raise" and not is_traced(tally.amax)
+            if strict and bool(namespace(tally.amax).any(tally.amax == math.inf)):
+                raise_nonfinite(x, "fix the data, or set nonfinite='propagate'")
+            state = state.beside(tally.amax).after(tally, rule, scheme, calls + 1)
+            return assemble(data, shape, scheme, params, dtype), state
 
     def dequantize(self, fp8_tensor: QuantizedTensor, dtype: str | DType | None = None) -> Array:
         """Decode a tensor with its own format and scales, as ``aq.dequantize`` does."""

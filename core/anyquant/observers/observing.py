@@ -1,0 +1,136 @@
+"""The pure part of an observer: from a batch and statistics to new statistics, and to params."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from anyquant.common.arrays import (
+    Array,
+    Shape,
+    count_dtype,
+    device_of,
+    dtype_name,
+    flatten,
+    float_dtype_name,
+    is_traced,
+    namespace,
+    same_blocks,
+    size_of,
+)
+from anyquant.dispatch.selection import beside, host, resolve_dtype, use_backend, working_on
+from anyquant.errors import CalibrationError, ShapeError
+from anyquant.methods.blocks import Blocks
+from anyquant.observers.calibrator import Calibrator, Statistics, unflatten
+from anyquant.observers.chunks import statistics_of
+from anyquant.observers.stepping import (
+    check_state,
+    either,
+    no_counts,
+    saturating_count,
+    state_template,
+)
+from anyquant.scheme import Params, Scheme
+
+# A state that is passed by hand holds the statistics and, under this name, the number of values
+# seen per block. That array has the shape of the scales.
+_SEEN = "values_seen"
+
+
+@dataclass(frozen=True)
+class Observing:
+    calibrator: Calibrator
+    scheme: Scheme
+    nonfinite: str
+
+    def added(self, batch: Array, earlier: Statistics, first: bool | Array) -> Statistics:
+        """Return the statistics with those of ``batch`` added. The ``first`` batch starts them."""
+        found = statistics_of(batch, self.calibrator, self.scheme, self.nonfinite)
+        if first is True:
+            return found
+        updated = self.calibrator.update(beside_each(earlier, found), found)
+        return {name: either(first, found[name], updated[name]) for name in found}
+
+    def choose(self, statistics: Statistics, scheme: Scheme, shape: Shape) -> Params:
+        with working_on(next(iter(statistics.values()))):
+            return unflatten(self.calibrator.choose(statistics, scheme), scheme, shape)
+
+    def of_one_block(self, rank: int) -> Statistics:
+        """Return the statistics of a single zero, which show their names, dtypes and shapes."""
+        one = host().from_buffer(bytearray(4), "float32", (1,) * rank)
+        with use_backend("reference"):  # One value is not worth compiling a kernel.
+            return self.calibrator.measure(Blocks(one, self.scheme))
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return list(self.of_one_block(abs(self.scheme.axis or 0) + 1))
+
+    def init(self, like: Array) -> dict[str, Array]:
+        with working_on(state_template(like)) as template:
+            xp, shape = namespace(template), self.scheme.scale_shape(tuple(like.shape))
+            state = {_SEEN: no_counts(shape, template)}
+            for name, row in self.of_one_block(len(shape)).items():
+                counts = dtype_name(row.dtype) == "int64"
+                dtype = count_dtype(template) if counts else resolve_dtype(row.dtype, template)
+                whole = (math.prod(shape), *row.shape[1:])
+                state[name] = xp.zeros(whole, dtype=dtype, device=device_of(template))
+        return state
+
+    def step(self, batch: Array, state: Mapping[str, Array]) -> dict[str, Array]:
+        float_dtype_name(batch.dtype)
+        earlier, seen = self._parts(state)
+        if size_of(batch) == 0:
+            return dict(state)
+        shape = self.scheme.scale_shape(tuple(batch.shape))
+        self.check_blocks(shape, tuple(seen.shape))
+        more, before = -(-size_of(batch) // math.prod(shape)), _count(seen)
+        counting = any("int" in dtype_name(array.dtype) for array in earlier.values())
+        if counting and isinstance(before, int):
+            check_countable(before + more, batch)
+        with working_on(batch):
+            found = self.added(batch, earlier, before == 0)
+            like = next(iter(found.values()))
+            if counting and not isinstance(before, int):
+                # A traced call cannot raise, so it leaves out a batch that would overflow a count.
+                fits = before <= namespace(like).iinfo(count_dtype(like)).max - more
+                found = {name: either(fits, found[name], earlier[name]) for name in found}
+            return {_SEEN: saturating_count(beside(seen, like), more), **found}
+
+    def params_of(self, state: Mapping[str, Array], scheme: Scheme) -> Params:
+        statistics, seen = self._parts(state)
+        if not is_traced(seen) and _count(seen) == 0:
+            raise CalibrationError("the state has seen no data; call step() with a batch first")
+        return self.choose(statistics, scheme, tuple(seen.shape))
+
+    def check_blocks(self, shape: Shape, earlier: Shape) -> None:
+        if not same_blocks(shape, earlier):
+            raise ShapeError(
+                f"the data has {math.prod(shape)} channels (blocks of shape {shape}), but earlier "
+                f"data had {math.prod(earlier)} ({earlier}); check the axis of "
+                f"{self.scheme}, or reset() the observer"
+            )
+
+    def _parts(self, state: Mapping[str, Array]) -> tuple[Statistics, Array]:
+        check_state(state, [_SEEN, *self._names])
+        return {name: state[name] for name in self._names}, state[_SEEN]
+
+
+def check_countable(count: int, like: Array) -> None:
+    limit = namespace(like).iinfo(count_dtype(like)).max
+    if count > limit:
+        raise CalibrationError(
+            f"this library's integers cannot count past {limit:,} values; observe on NumPy"
+        )
+
+
+def beside_each(statistics: Statistics, others: Statistics) -> Statistics:
+    """Move each statistic to the library, device and dtype of its namesake in ``others``."""
+    return {
+        name: namespace(like).astype(beside(statistics[name], like), like.dtype, copy=False)
+        for name, like in others.items()
+    }
+
+
+def _count(seen: Array) -> int | Array:
+    first = flatten(seen)[0]
+    return first if is_traced(first) else int(first)
