@@ -68,6 +68,7 @@ from anyquant.quantizers.model import (
 )
 from anyquant.quantizers.post_training import PostTrainingQuantization, QuantizationParams
 from anyquant.quantizers.stateless import Quantizer
+from anyquant.registry.companions import import_with
 from anyquant.registry.hookspecs import hookimpl
 from anyquant.registry.run_time import register
 from anyquant.scheme import Params, Scheme
@@ -162,6 +163,8 @@ __all__ = [
 __version__: str
 
 keep_old_paths()
+import_with("jax", "anyquant.ops.pytrees")
+import_with("torch", "anyquant_backends.torch.serialization")
 
 if not TYPE_CHECKING:  # A type checker that saw __getattr__ would accept any misspelt name.
 

@@ -71,6 +71,7 @@ from anyquant.ops.packing import pack_codes, unpack_codes
 from anyquant.ops.products import take_rows
 from anyquant.ops.quantization import round_trip
 from anyquant.ops.transposition import transpose
+from anyquant.quantizers.jointly import cast_jointly, update_jointly
 from anyquant.registry.entries import use_plugin
 from anyquant.registry.hookspecs import Register
 from anyquant.storage.json_text import is_too_deep, read_object
@@ -142,6 +143,7 @@ __all__ = [
     "array_specs",
     "arrays_of",
     "backend_of",
+    "cast_jointly",
     "check_count",
     "check_flag",
     "check_number",
@@ -195,6 +197,7 @@ __all__ = [
     "transpose",
     "unclipped",
     "unpack_codes",
+    "update_jointly",
     "use_plugin",
     "use_threads",
     "widen",

@@ -28,8 +28,10 @@ from anyquant_backends.torch.fp8 import FP8Cast
 from anyquant_backends.torch.installing import Stored, replace_parameters
 from anyquant_backends.torch.parameters import check_only_layers
 from anyquant_backends.torch.quantizers import PackedWeight, Quantizer, Rounder, TrainingRounder
+from anyquant_backends.torch.replicas import set_ignored_by_ddp
 from anyquant_backends.torch.restoring import aliases_of, blank_quantizers, completed, device_of
 from anyquant_backends.torch.running import TorchRunner
+from anyquant_backends.torch.stateful import Stateful
 
 _PHASES = {PackedWeight: Phase.QUANTIZED, TrainingRounder: Phase.QAT, FP8Cast: Phase.FP8}
 
@@ -109,16 +111,20 @@ class TorchAdapter(ModelAdapter):
             rounder = TrainingRounder(plan, self.matrix(tied[0]).device, tied[0])
             quantizers.update({(name, "weight"): rounder for name in tied})
         self._attach(quantizers)
+        set_ignored_by_ddp(self._model, self._training_buffers(), True)
         self._finish()
 
     def cast_to_fp8(
         self, names: Sequence[str], forward: aq.FP8Config, backward: aq.FP8Config
     ) -> None:
-        casts = {(name, slot): FP8Cast(forward) for name in names for slot in ("weight", "input")}
-        self._attach(casts | {(name, "gradient"): FP8Cast(backward, True) for name in names})
+        configs = {"weight": forward, "input": forward, "gradient": backward}
+        self._attach(
+            {(n, slot): FP8Cast(configs[slot], n, slot) for n in names for slot in configs}
+        )
         self._finish()
 
     def quantization(self) -> Quantization:
+        self._check_unsharded()
         owners, activations = defaultdict[nn.Module, list[str]](list), {}
         for name, slot, quantizer in self._quantizers():
             if slot == "weight":
@@ -137,6 +143,8 @@ class TorchAdapter(ModelAdapter):
         return Quantization(weights, activations)
 
     def stop_simulating(self) -> None:
+        self._check_unsharded()
+        set_ignored_by_ddp(self._model, self._training_buffers(), False)
         for name, slot, _ in list(self._quantizers()):
             layers.detach(self._module(name), slot)
         layers.stop_auditing(self._model)
@@ -210,6 +218,19 @@ class TorchAdapter(ModelAdapter):
             for slot in layers.SLOTS:
                 if isinstance(found := layers.quantizer_of(module, slot), Quantizer | FP8Cast):
                     yield name, slot, found
+
+    def _training_buffers(self) -> Iterator[str]:
+        for name, module in self._model.named_modules(remove_duplicate=False):
+            if isinstance(module, TrainingRounder):
+                yield from (own for own, _ in module.named_buffers(name))
+
+    def _check_unsharded(self) -> None:
+        modules = self._model.modules()
+        if any(isinstance(each, Stateful) and each.replicas.mesh is not None for each in modules):
+            raise aq.CalibrationError(
+                "cannot convert a sharded model; load its full state dict into a new model that is "
+                "prepared in the same way, and convert that"
+            )
 
     def _attach(self, quantizers: Mapping[Site, nn.Module]) -> None:
         for (name, slot), quantizer in quantizers.items():

@@ -1,10 +1,10 @@
-"""``fake_quantize`` with a straight-through gradient, in eager mode and under ``torch.compile``.
+"""``fake_quantize`` with a straight-through gradient, in eager mode and in recorded graphs.
 
-A compiled graph holds two custom operators, which run the same kernels as an eager call. Their
-non-tensor arguments are kept in the list ``_traced``, and the graph holds an index into it.
+A graph holds two custom operators, which run the same kernels as an eager call. Eager calls bypass
+them, because Torch's dispatcher is slow for operators that are written in Python.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -12,12 +12,12 @@ from torch import Tensor
 
 from anyquant import Params, Scheme, dequantize, get_scheme, quantize, use_backend
 from anyquant.extend import Array, param_gradients, place, round_trip, unclipped
+from anyquant_backends.torch.calls import Arguments, read_call, write_call
+from anyquant_backends.torch.recording import is_exporting, is_recording, refuse_onnx
 
-Arguments = dict[str, Any]
 Parts = Sequence[Tensor | None]  # The scale, zero point and offset, where they are tensors.
 
 _PARTS = ("scale", "zero_point", "offset")
-_traced: list[Arguments] = []
 
 
 def fake_quantize(x: Tensor, params: Params | None, arguments: Arguments) -> Array:
@@ -25,32 +25,50 @@ def fake_quantize(x: Tensor, params: Params | None, arguments: Arguments) -> Arr
         return round_trip(x, params, arguments)[0]  # This raises an error about the type.
     parts = [getattr(params, name, None) for name in _PARTS]
     tensors = [part if isinstance(part, Tensor) else None for part in parts]
-    learning = torch.is_grad_enabled() and any(
-        each is not None and each.requires_grad for each in (x, *tensors)
-    )
     learned_zero = tensors[1] is not None and tensors[1].requires_grad
-    if torch.compiler.is_compiling():
+    seed = seed_for(arguments)
+    if is_recording():
         fixed = [None if isinstance(part, Tensor) else part for part in parts]
         nested = [getattr(params, name, None) for name in ("scale_params", "offset_params")]
-        number = _remember(*fixed, *nested, learned_zero=learned_zero, **arguments)
-        if not learning:
-            return _forward_operator(x, *tensors, number, False)[0]
-        return _StraightThrough.apply(x, *tensors, number)
-    call = {**arguments, "params": params, "learned_zero": learned_zero}
+        arguments = arguments if seed is None else {**arguments, "seed": None}
+        text = write_call(*fixed, *nested, learned_zero=learned_zero, **arguments)
+        return record_fake_quantize(x, tensors, seed, text)
+    call = _seeded({**arguments, "params": params, "learned_zero": learned_zero}, seed)
     with use_backend(arguments["backend"]):
-        if not learning or not isinstance(place(x), Tensor):
+        if not _is_learning(x, tensors) or not isinstance(place(x), Tensor):
             return round_trip(x, *_with_tensors(call, *tensors))[0]
     return _StraightThrough.apply(x, *tensors, call)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _remember(*parts: Any, **arguments: Any) -> int:
-    """Store a traced call's non-tensor arguments, and return their index in ``_traced``."""
-    params = Params(*parts[:3], scale_params=parts[3], offset_params=parts[4])
-    if arguments["nonfinite"] == "raise":  # Traced calls saturate, in every library.
-        arguments["nonfinite"] = "saturate"
-    _traced.append({**arguments, "params": params})
-    return len(_traced) - 1
+def record_fake_quantize(x: Tensor, parts: Parts, seed: Tensor | None, text: str) -> Tensor:
+    """Put a call into the graph that is being recorded. ``text`` comes from ``write_call``."""
+    refuse_onnx()
+    masked = _is_learning(x, parts) and not is_exporting()
+    values: Tensor = _forward_operator(x, *parts, seed, text, masked)[0]
+    return values
+
+
+def seed_for(arguments: Mapping[str, Any]) -> Tensor | None:
+    """Return a call's seed if that is a tensor, or a new one for unseeded stochastic rounding.
+
+    A new seed comes from Torch's generator, which gradient checkpointing rewinds as for dropout.
+    """
+    seed = arguments.get("seed")
+    if seed is None and arguments.get("rounding") == "stochastic":
+        return torch.randint(2**31, (), device="cpu")
+    return seed if isinstance(seed, Tensor) else None
+
+
+def _seeded(arguments: Arguments, seed: Tensor | None) -> Arguments:
+    if seed is None:
+        return arguments
+    return {**arguments, "seed": seed if seed.ndim else seed.item()}
+
+
+def _is_learning(x: Tensor, parts: Parts) -> bool:
+    return torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in (x, *parts)
+    )
 
 
 def _with_tensors(arguments: Arguments, *tensors: Tensor | None) -> tuple[Params | None, Arguments]:
@@ -97,46 +115,15 @@ def _backward(
     return [x.new_empty(0) if part is None else shaped(each, part) for each, part in pairs]
 
 
-@torch.library.custom_op("anyquant::fake_quantize", mutates_args=())
-def _forward_operator(
-    x: Tensor,
-    scale: Tensor | None,
-    zero_point: Tensor | None,
-    offset: Tensor | None,
-    number: int,
-    masked: bool,
-) -> tuple[Tensor, Tensor]:
-    values, inside = _forward(x, (scale, zero_point, offset), _traced[number], masked)
-    return values.contiguous(), inside.contiguous()
-
-
-@_forward_operator.register_fake
-def _(
-    x: Tensor,
-    scale: Tensor | None,
-    zero_point: Tensor | None,
-    offset: Tensor | None,
-    number: int,
-    masked: bool,
-) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(x.shape if masked else 0, dtype=torch.bool)
-
-
-@torch.library.custom_op("anyquant::param_gradients", mutates_args=())
-def _backward_operator(
-    upstream: Tensor, saved: list[Tensor], parts: list[Tensor | None], number: int
-) -> list[Tensor]:
-    return [each.contiguous() for each in _backward(upstream, saved, parts, _traced[number])]
-
-
-@_backward_operator.register_fake
-def _(upstream: Tensor, saved: list[Tensor], parts: Parts, number: int) -> list[Tensor]:
-    return [upstream.new_empty(0) if part is None else part.new_empty(part.shape) for part in parts]
+def _gradients(
+    upstream: Tensor, inside: Tensor, parts: Parts, found: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """Return the gradients of ``x`` and of the three parts, which are ``found`` if any learns."""
+    learned = [found[i] if found and parts[i] is not None else None for i in range(len(_PARTS))]
+    return [torch.where(inside, upstream, 0), *learned]
 
 
 class _StraightThrough(torch.autograd.Function):
-    """``call`` holds the non-tensor arguments or, in a compiled graph, their index."""
-
     apply: ClassVar[Callable[..., Tensor]]
 
     @staticmethod
@@ -146,26 +133,72 @@ class _StraightThrough(torch.autograd.Function):
         scale: Tensor | None,
         zero_point: Tensor | None,
         offset: Tensor | None,
-        call: int | Arguments,
+        call: Arguments,
     ) -> Tensor:
         parts = (scale, zero_point, offset)
-        values: Tensor
-        if isinstance(call, int):
-            values, inside = _forward_operator(x, *parts, call, True)
-        else:
-            values, inside = _forward(x, parts, call, True)
-        context.call, context.learns = call, any(p is not None and p.requires_grad for p in parts)
-        context.save_for_backward(inside, *((x, *parts) if context.learns else ()))
+        values, inside = _forward(x, parts, call, True)
+        learns = any(context.needs_input_grad[1:4])
+        context.call = call
+        context.save_for_backward(inside, *((x, *parts) if learns else (None,)))
         return values
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inside, *rest = context.saved_tensors
-        through = torch.where(inside, upstream, 0)
-        if not context.learns:
-            return through, None, None, None, None
-        x, *parts = rest
-        backward = _backward_operator if isinstance(context.call, int) else _backward
-        found = backward(upstream, [x, inside], parts, context.call)
-        learned = [None if part is None else found[index] for index, part in enumerate(parts)]
-        return through, *learned, None
+        inside, x, *parts = context.saved_tensors
+        found = _backward(upstream, [x, inside], parts, context.call) if parts else []
+        return *_gradients(upstream, inside, parts, found), None
+
+
+@torch.library.custom_op("anyquant::fake_quantize", mutates_args=())
+def _forward_operator(
+    x: Tensor,
+    scale: Tensor | None,
+    zero_point: Tensor | None,
+    offset: Tensor | None,
+    seed: Tensor | None,
+    call: str,
+    masked: bool,
+) -> tuple[Tensor, Tensor]:
+    values, inside = _forward(
+        x, (scale, zero_point, offset), _seeded(read_call(call), seed), masked
+    )
+    return values.contiguous(), inside.contiguous()
+
+
+@_forward_operator.register_fake
+def _(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.shape if rest[-1] else 0, dtype=torch.bool)
+
+
+@torch.library.custom_op("anyquant::param_gradients", mutates_args=())
+def _backward_operator(
+    upstream: Tensor,
+    saved: list[Tensor],
+    parts: list[Tensor | None],
+    seed: Tensor | None,
+    call: str,
+) -> list[Tensor]:
+    found = _backward(upstream, saved, parts, _seeded(read_call(call), seed))
+    return [each.contiguous() for each in found]
+
+
+@_backward_operator.register_fake
+def _(upstream: Tensor, saved: list[Tensor], parts: Parts, *rest: Any) -> list[Tensor]:
+    return [upstream.new_empty(0) if part is None else part.new_empty(part.shape) for part in parts]
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.call, ctx.masked = inputs
+    ctx.save_for_backward(output[1], *tensors)
+
+
+def _differentiate(context: Any, upstream: Tensor, _: Any) -> tuple[Tensor | None, ...]:
+    inside, x, *parts, seed = context.saved_tensors
+    if not context.masked:  # An exported graph leaves the mask out, as it is seldom trained.
+        inside = _forward_operator(x, *parts, seed, context.call, True)[1]
+    learns = any(context.needs_input_grad[1:4])
+    found = _backward_operator(upstream, [x, inside], parts, seed, context.call) if learns else []
+    return *_gradients(upstream, inside, parts, found), None, None, None
+
+
+_forward_operator.register_autograd(_differentiate, setup_context=_save)

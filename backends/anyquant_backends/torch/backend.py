@@ -11,6 +11,7 @@ from anyquant import BackendError, DTypeError
 from anyquant.extend import Array, Backend, ModelAdapter, backend_of, is_out_of_memory, namespace
 from anyquant_backends.numpy.backend import BACKEND as NUMPY
 from anyquant_backends.torch import autograd
+from anyquant_backends.torch.read_only import ReadOnlyWeight, plain
 from anyquant_backends.torch.views import from_numpy, to_numpy
 
 
@@ -38,6 +39,13 @@ class TorchBackend(Backend):
     def prepare(self, x: Tensor) -> Tensor:
         if x.layout != torch.strided or x.is_nested:
             raise DTypeError("only dense tensors can be quantized; call to_dense() first")
+        if type(x) is ReadOnlyWeight:
+            x = plain(x)
+        if torch._C._get_tracing_state() and x.is_floating_point():
+            raise BackendError(
+                "torch.jit.trace would record this call's result as a constant; only "
+                "aq.fake_quantize and quantized layers can be traced"
+            )
         return x.detach().resolve_neg() if x.requires_grad or x.is_neg() else x
 
     def adopt(self, x: Array, device: Any = None) -> Tensor:

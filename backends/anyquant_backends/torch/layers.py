@@ -5,6 +5,7 @@ replaced by a subclass whose ``weight`` is a property, so every reader gets the 
 """
 
 import inspect
+import sys
 import warnings
 from functools import cache
 from typing import Any
@@ -14,6 +15,9 @@ from torch import Tensor, nn
 
 import anyquant as aq
 from anyquant_backends.torch.kinds import as_matrix, channel_axis, kind_of, weight_of
+from anyquant_backends.torch.read_only import CANNOT_BE_SET, read_only
+from anyquant_backends.torch.recording import is_recording
+from anyquant_backends.torch.stateful import Stateful
 
 SLOTS = ("weight", "input", "gradient", "k", "v")
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
@@ -74,21 +78,35 @@ class QuantizedLayer(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        if not self._read:
+        if not torch.compiler.is_compiling() and not self._read:
             self._read = True
-        if "weight" in self._parameters:
-            matrix = _quantize(self, "weight", float_matrix(self))
-        else:
+        if (own := self._parameters.get("weight")) is None:
             matrix = _quantize(self, "weight")
+        elif not hasattr(own, "device_mesh"):
+            matrix = _quantize(self, "weight", float_matrix(self))
+        elif sys._getframe(1).f_code.co_name == "forward":
+            raise aq.BackendError(
+                "a weight that is sharded during the forward pass, as by tensor parallelism, "
+                "cannot be rounded; use DDP or FSDP2"
+            )
+        else:
+            return own  # FSDP2 reads its shard back from here between steps.
         if kind_of(self) == "conv1d":
-            return matrix.T.contiguous()
-        return matrix.reshape(self._weight_shape).contiguous()
+            return read_only(matrix.T.contiguous())
+        return read_only(matrix.reshape(self._weight_shape).contiguous())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight" and (value is None or value is not self._parameters.get(name)):
-            raise aq.OptionError("a quantized layer's weight cannot be set; use the float model")
         if name != "weight":
-            super().__setattr__(name, value)
+            return super().__setattr__(name, value)
+        # Only a layer in training has a float weight, which FSDP2 replaces at every step.
+        fits = isinstance(value, nn.Parameter) and value.shape == self._weight_shape
+        if not fits or name not in self._parameters:
+            raise aq.OptionError(CANNOT_BE_SET)
+        self._parameters[name] = value
+        if hasattr(value, "device_mesh"):
+            for quantizer in self.children():
+                if isinstance(quantizer, Stateful):
+                    quantizer.replicas.mesh = value.device_mesh
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self._float_class,), self.__getstate__()  # type: ignore[no-untyped-call]
@@ -100,8 +118,6 @@ class _RowLookup(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         if "weight" in self._parameters:
             return super().forward(input)
-        if input.numel() and not 0 <= input.min() <= input.max() < self.num_embeddings:
-            raise IndexError(f"an index is outside an embedding of {self.num_embeddings} rows")
         return _quantize(self, "weight", input.flatten()).reshape(*input.shape, self.embedding_dim)
 
 
@@ -121,7 +137,8 @@ def _blank(base: type) -> object:
 
 
 def _round_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
-    if isinstance(module, QuantizedLayer) and not module._called:
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and isinstance(module, QuantizedLayer) and not module._called:
         module._called = True
     first = None if args else next(iter(inspect.signature(module.forward).parameters))
     x = args[0] if first is None else kwargs[first]
@@ -173,8 +190,9 @@ def stop_auditing(model: nn.Module) -> None:
     _unhook(model, _report_bypassed)
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _report_bypassed(model: nn.Module, args: Any, output: Any) -> None:
+    if is_recording():  # A graph cannot warn, so the audit waits for an eager call.
+        return
     stop_auditing(model)
     if bypassed := [
         name

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,9 @@ from torch.nn.utils import parametrize
 
 import anyquant as aq
 from anyquant_backends.torch.quantizers import PackedWeight
+from anyquant_backends.torch.read_only import read_only
+
+_by_key: WeakValueDictionary[int, "PackedParameter"] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -31,9 +35,14 @@ class PackedParameter(nn.Module):
     def __init__(self, parts: Sequence[nn.Module], assembled: Assembled) -> None:
         super().__init__()
         self.parts, self._assemble = nn.ModuleList(parts), assembled.assemble
+        self._key, _by_key[id(self)] = id(self), self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._key, _by_key[id(self)] = id(self), self
 
     def forward(self, empty: Tensor) -> Tensor:
-        return self._assemble([part() for part in self.parts])
+        return read_only(_assemble(self._key, [part() for part in self.parts]))
 
     def right_inverse(self, value: Tensor) -> NoReturn:
         raise NotImplementedError("a quantized parameter cannot be set; use the float model")
@@ -42,6 +51,12 @@ class PackedParameter(nn.Module):
         delattr(module, name)
         module.register_buffer(name, like.new_empty(0))
         parametrize.register_parametrization(module, name, self, unsafe=True)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _assemble(key: int, values: list[Tensor]) -> Tensor:
+    """Dynamo cannot read a model library's converters, but the tracer after it can run them."""
+    return _by_key[key]._assemble(values)
 
 
 class _FloatPart(nn.Module):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 import anyquant as aq
 from anyquant.extend import (
@@ -16,10 +16,15 @@ from anyquant.extend import (
     arrays_of,
     dtype_name,
     read_header,
-    take_rows,
-    tensor_from,
+    update_jointly,
     write_header,
 )
+from anyquant_backends.torch import operators
+from anyquant_backends.torch.autograd import record_fake_quantize
+from anyquant_backends.torch.calls import write_call
+from anyquant_backends.torch.recomputation import decide_once, in_backward
+from anyquant_backends.torch.recording import is_exporting, is_recording, refuse_onnx, untraced
+from anyquant_backends.torch.stateful import Stateful, module_of, new_site
 
 
 class Quantizer(nn.Module):
@@ -35,6 +40,14 @@ class Quantizer(nn.Module):
         self.scheme, self.shape = scheme, shape
         header = list(write_header(scheme, shape))
         self.register_buffer("header", torch.tensor(header, dtype=torch.uint8, device=device))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._describe()
+
+    def _describe(self) -> None:
+        """Prepare the text that this module's operators take, which Dynamo cannot compute."""
+        raise NotImplementedError
 
     def extra_repr(self) -> str:
         return str(self.scheme)
@@ -77,6 +90,11 @@ class PackedWeight(Quantizer):
         for name, spec in array_specs(self._info).items():
             empty = like.new_empty(spec.shape, dtype=getattr(torch, spec.dtype))
             self.register_buffer(_buffer_name(name), empty)
+        self._describe()
+
+    def _describe(self) -> None:
+        self._header = write_header(self.scheme, self.shape).decode()
+        self._arrays = tuple(map(_buffer_name, array_specs(self._info)))
 
     @classmethod
     def holding(cls, q: aq.QuantizedTensor, like: Tensor) -> "PackedWeight":
@@ -89,15 +107,24 @@ class PackedWeight(Quantizer):
     def _info(self) -> TensorInfo:
         return TensorInfo("", self.shape, dtype_name(self.like.dtype), self.scheme)
 
+    def operands(self) -> tuple[list[Tensor], str, torch.dtype]:
+        """Return the arrays, header and dtype by which an operator takes this weight."""
+        return [getattr(self, name) for name in self._arrays], self._header, self.like.dtype
+
     @property
     def tensor(self) -> aq.QuantizedTensor:
-        return tensor_from(self._info, lambda name: self._buffers[_buffer_name(name)])
+        return operators.tensor_of(*self.operands())
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, rows: Tensor | None = None) -> Tensor:
-        with aq.use_backend("torch"):
-            q = self.tensor
-            values: Tensor = q.dequantize() if rows is None else take_rows(q, rows, self.like.dtype)
+        if not is_recording():
+            return operators.decode(self.tensor, rows)
+        values: Tensor
+        if not torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
+            with untraced():  # The older ONNX exporter stores the decoded weight as a constant.
+                values = operators.decode(self.tensor, None)
+            return values if rows is None else values[rows]
+        refuse_onnx()
+        values = operators.dequantize(*self.operands(), rows)
         return values
 
 
@@ -110,12 +137,17 @@ class Rounder(Quantizer):
 
     scale: Tensor | None
     zero_point: Tensor | None
+    options: Mapping[str, Any] = {}  # These are further keywords of ``aq.fake_quantize``.
 
     def __init__(self, scheme: aq.Scheme, device: torch.device, grid: Shape | None) -> None:
         super().__init__(scheme, grid or (), device)
         for name, held in (("scale", True), ("zero_point", scheme.asymmetric)):
             zeros = torch.zeros(grid or (), dtype=torch.float32, device=device)
             self.register_buffer(name, zeros if held and grid is not None else None)
+        self._describe()
+
+    def _describe(self) -> None:
+        self._call = write_call(scheme=self.scheme, **self.options)
 
     @classmethod
     def of(cls, activation: Activation, device: torch.device) -> "Rounder":
@@ -143,11 +175,20 @@ class Rounder(Quantizer):
         return Activation(self.scheme, params)
 
     def forward(self, x: Tensor) -> Tensor:
-        values: Tensor = aq.fake_quantize(x, self.scheme, params=self.params(), backend="torch")
+        return self._round(x, self.scale, self.zero_point)
+
+    def _round(self, x: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> Tensor:
+        if is_recording():
+            parts = (scale, zero_point, None)
+            return record_fake_quantize(x, parts, None, self._call)
+        params = None if scale is None else aq.Params(scale, zero_point)
+        values: Tensor = aq.fake_quantize(
+            x, self.scheme, params=params, backend="torch", **self.options
+        )
         return values
 
 
-class TrainingRounder(Rounder):
+class TrainingRounder(Rounder, Stateful):
     """Fake-quantizes a weight or an input in training. The scale is 0 until data is observed."""
 
     log_gain: nn.Parameter | None
@@ -158,6 +199,8 @@ class TrainingRounder(Rounder):
             plan.scheme, device, tuple(plan.params.scale.shape) if plan.params else grid
         )
         self.options, self.observer, self.name = dict(plan.options), plan.observer, name
+        self._describe()
+        self._register(f"the {'weight' if plan.params else 'input'} of {name or 'the model'}")
         if plan.params is not None:
             self.hold(plan.params)
         # What is learned is the logarithm of a factor on the scale. The scale then keeps its sign,
@@ -165,32 +208,97 @@ class TrainingRounder(Rounder):
         gain = None
         if plan.learned:
             assert self.scale is not None
-            gain = nn.Parameter(torch.zeros_like(self.scale))
+            zeros = torch.zeros_like(self.scale)
+            # FSDP2 cannot shard a parameter without dimensions.
+            is_distributed = distributed.is_available() and distributed.is_initialized()
+            gain = nn.Parameter(torch.atleast_1d(zeros) if is_distributed else zeros)  # type: ignore[no-untyped-call]
         self.register_parameter("log_gain", gain)
 
+    def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *rest: Any) -> None:
+        key, gain = f"{prefix}log_gain", self.log_gain
+        if gain is not None and key in state and state[key].ndim == 0:
+            state = {**state, key: state[key].reshape([1] * gain.ndim)}
+        super()._load_from_state_dict(state, prefix, *rest)
+
     def params(self) -> aq.Params | None:
-        if self.observer is not None and not self.scale:
-            raise aq.CalibrationError(
-                f"the input of {self.name or 'the model'} has no scale yet; "
-                "run a batch through it in training mode first"
-            )
-        if self.log_gain is None or self.scale is None:
-            return super().params()
-        return aq.Params(self.scale * self.log_gain.exp(), self.zero_point)
+        self._check_observed(self.scale)
+        return None if self.scale is None else aq.Params(self._gained(self.scale), self.zero_point)
 
     def quantize(self, matrix: Tensor) -> aq.QuantizedTensor:
         return aq.quantize(matrix, self.scheme, params=self.params(), **self.options)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.numel() == 0:
-            return x
+        scale, zero_point = self.scale, self.zero_point
+        if scale is None:
+            return self._round(x, None, None)
+        if not is_recording():
+            if self.training:
+                scale, zero_point = self.advance(x)
+            if x.numel() == 0:
+                return x
+            self._check_observed(scale)
+        elif self.training and not is_exporting():
+            parts = 1 if zero_point is None else 2
+            found = _advance_operator(x.detach(), self._handle, new_site(), [parts, *self.shape])
+            scale, zero_point = found[0], None if zero_point is None else found[1]
+        elif self.training and self.observer is not None:
+            raise aq.CalibrationError(
+                "cannot export or trace a model whose observers are running; call model.eval()"
+            )
+        return self._round(x, self._gained(scale), zero_point)
+
+    def advance(self, x: Tensor, site: int = 0) -> tuple[Tensor, Tensor | None]:
+        """Observe a training input, and return the scale and the zero point to round it with."""
+        if self.observer is not None and self.log_gain is None:
+            return decide_once(self, site, lambda: self._observe(x))
+        return self._observe(x)  # A learned scale is set once, so a recomputation finds it as is.
+
+    def _observe(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        observer, replicas = self.observer, self.replicas
+        if not in_backward() and replicas.find():
+            self._copy_first_rank()
         if (
-            self.observer is not None
-            and self.training
+            observer is not None
+            and not replicas.bypassed
             and (self.log_gain is None or not self.scale)
         ):
-            self.hold(self.observer.update(x).params())
-        values: Tensor = aq.fake_quantize(
-            x, self.scheme, params=self.params(), backend="torch", **self.options
-        )
-        return values
+            if replicas.groups:
+                update_jointly(observer, x, replicas.gather)
+            else:
+                observer.update(x)
+            if observer.samples:
+                self.hold(observer.params())
+        assert self.scale is not None
+        return self.scale, self.zero_point
+
+    def _copy_first_rank(self) -> None:
+        """Start from the first rank's state, as DDP does for the parameters."""
+        held = [None if each is None else each.cpu() for each in (self.scale, self.zero_point)]
+        observed = {} if self.observer is None else self.observer.state_dict()
+        observed = {name: torch.as_tensor(array).cpu() for name, array in observed.items()}
+        held, observed = self.replicas.gather((held, observed))[0]
+        self.hold(aq.Params(*held))
+        if self.observer is not None:
+            self.observer.load_state_dict(observed)
+
+    def _gained(self, scale: Tensor) -> Tensor:
+        if self.log_gain is None:
+            return scale
+        return scale * self.log_gain.to(scale.dtype).exp().reshape(scale.shape)
+
+    def _check_observed(self, scale: Tensor | None) -> None:
+        if self.observer is not None and not scale:
+            raise aq.CalibrationError(
+                f"the input of {self.name or 'the model'} has no scale yet; "
+                "run a batch through it in training mode first"
+            )
+
+
+@torch.library.custom_op("anyquant::advance", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _advance_operator(x: Tensor, handle: Tensor, site: int, shape: list[int]) -> Tensor:
+    return torch.stack([each for each in module_of(handle).advance(x, site) if each is not None])
+
+
+@_advance_operator.register_fake
+def _(x: Tensor, handle: Tensor, site: int, shape: list[int]) -> Tensor:
+    return x.new_empty(shape, dtype=torch.float32)

@@ -1,6 +1,7 @@
 """Finds a model's layers, their tied weights, and the reasons why some cannot be quantized."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from torch import nn
 
@@ -24,6 +25,7 @@ def find_layers(model: nn.Module) -> dict[str, LayerInfo]:
     modules = dict(model.named_modules())
     kinds = {name: kind for name, module in modules.items() if (kind := kind_of(module))}
     owners, users, heads, bypassed = defaultdict(list), defaultdict(list), set(), set()
+    adapters = {id(each) for module in modules.values() for each in _adapters_of(module)}
     for name, module in modules.items():
         if name in kinds:
             owners[_weight_key(module)].append(name)
@@ -52,6 +54,7 @@ def find_layers(model: nn.Module) -> dict[str, LayerInfo]:
             head=id(module) in heads,
             bypassed=id(module) in bypassed,
             obstacle=obstacles[key],
+            adapter=id(module) in adapters,
         )
     return layers
 
@@ -77,6 +80,13 @@ def find_attention(model: nn.Module) -> list[str]:
     ]
     inside = by_parent(found)
     return [name for name in found if inside[name] == [name]]
+
+
+def _adapters_of(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the modules that peft has added to this one in order to train them."""
+    for name in getattr(type(module), "adapter_layer_names", ()):
+        if isinstance(holder := getattr(module, name, None), nn.Module):
+            yield from holder.modules()
 
 
 def _weight_key(module: nn.Module) -> int:

@@ -29,6 +29,9 @@ from anyquant.methods.blocks import Blocks
 from anyquant.observers.stepping import check_state, either, no_counts, saturating_count, settled
 from anyquant.scheme import Scheme
 
+Join = Callable[[Tally], Tally]
+"""Turns the tally of one process's part of a tensor into that of the whole tensor."""
+
 
 @dataclass(frozen=True)
 class DelayedScaling:
@@ -101,11 +104,15 @@ class DelayedState:
             )
         return cls(*(state[name] for name in names))
 
-    def started(self, blocks: Blocks, rule: DelayedScaling, first: bool | Array) -> "DelayedState":
+    def started(
+        self, blocks: Blocks, rule: DelayedScaling, first: bool | Array, join: Join | None = None
+    ) -> "DelayedState":
         """If this is the ``first`` call, take the scale from its tensor, where that is not zero."""
         xp, (low, high) = namespace(blocks.values), blocks.range
         amax = settled(xp.reshape(xp.maximum(-low, high), tuple(self.scale.shape)))
         state = self.beside(amax)
+        if join is not None:
+            amax = join(Tally(amax, state.overflows, state.underflows)).amax
         scale = _scale(amax, state.scale, rule, blocks.scheme)
         return dataclasses.replace(state, scale=either(first, scale, state.scale))
 

@@ -24,7 +24,7 @@ from anyquant.errors import CalibrationError, FileFormatError, OptionError, Shap
 from anyquant.formats.rounding import keys_of
 from anyquant.methods.blocks import Blocks, raise_nonfinite
 from anyquant.methods.lookup import get_method
-from anyquant.observers.delayed import DelayedScaling, DelayedState
+from anyquant.observers.delayed import DelayedScaling, DelayedState, Join
 from anyquant.observers.stepping import (
     check_state,
     no_counts,
@@ -229,7 +229,12 @@ class FP8Quantizer:
         return result, {"calls": calls, **({} if history is None else vars(history))}
 
     def _cast(
-        self, x: Array, state: DelayedState | None, calls: int | Array, seed: Any = None
+        self,
+        x: Array,
+        state: DelayedState | None,
+        calls: int | Array,
+        seed: Any = None,
+        join: Join | None = None,
     ) -> tuple[QuantizedTensor, DelayedState | None]:
         """Return the cast that follows ``calls`` others, and the state after it."""
         scheme, rule, options = self._scheme, self._delay, self._config._rounding(calls, seed)
@@ -247,12 +252,12 @@ class FP8Quantizer:
             first = state is None or calls == 0
             state = state or DelayedState.blank(grid, 0, state_template(x))
             if first is not False:
-                state = state.started(Blocks(x, scheme, nonfinite), rule, first)
+                state = state.started(Blocks(x, scheme, nonfinite), rule, first, join)
             scale = xp.astype(beside(state.scale, x), xp.float32, copy=True)
             params = Params(xp.reshape(scale, grid))
             rounding = rounding_for(scheme.element, *options.values())
             data, tally = kernels_for(x, scheme).encode_tallied(x, scheme, params, rounding)
-            tally = Tally(*map(settled, tally))
+            tally = Tally(*map(settled, tally if join is None else join(tally)))
             strict = nonfinite == "raise" and not is_traced(tally.amax)
             if strict and bool(namespace(tally.amax).any(tally.amax == math.inf)):
                 raise_nonfinite(x, "fix the data, or set nonfinite='propagate'")

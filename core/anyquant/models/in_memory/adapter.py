@@ -41,6 +41,7 @@ class LayerInfo:
         head: whether the layer computes a language model's logits.
         bypassed: whether the parent module reads the weight directly and never calls the layer.
         obstacle: why the layer cannot be quantized, or None if it can.
+        adapter: whether the layer belongs to a trainable adapter, as LoRA's matrices do.
     """
 
     kind: str
@@ -49,6 +50,7 @@ class LayerInfo:
     head: bool = False
     bypassed: bool = False
     obstacle: str | None = None
+    adapter: bool = False
 
 
 def role_of_kind(kind: str) -> Role:

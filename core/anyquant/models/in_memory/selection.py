@@ -74,6 +74,8 @@ def listing(names: Iterable[str]) -> str:
 
 def _role(name: str, layers: Mapping[str, LayerInfo], config: Mapping[str, Any] | None) -> Role:
     kind, tied = layers[name].kind, [layers[other] for other in layers[name].tied]
+    if layers[name].adapter:
+        return Role.OTHER
     if kind == "embedding":
         return Role.EMBEDDING
     if any(layer.head or layer.kind == "embedding" for layer in tied):

@@ -27,6 +27,8 @@ def prepare_qat(
     activations: str | Scheme | None = None,
     observer: str | None = None,
     learn_scales: bool = False,
+    ignore: str | Sequence[str] = (),
+    include: str | Sequence[str] = (),
     **options: Any,
 ) -> Model:
     """Prepare a model for quantization-aware training, in place.
@@ -46,6 +48,8 @@ def prepare_qat(
         learn_scales: whether the scales become trainable parameters. If so, build the optimizer
             after this call. The observer then supplies only the initial scales of static
             activations.
+        ignore: patterns of layers to leave unchanged. These take precedence over ``include``.
+        include: patterns of further layers to quantize, such as embeddings or the head.
         **options: the options of the method.
 
     Returns:
@@ -55,8 +59,8 @@ def prepare_qat(
         DTypeError: ``model`` is not a model.
         SchemeError: a scheme is unknown, cannot be used for activations, or has scales that cannot
             be learned.
-        OptionError: an option is invalid, the method needs calibration data, or no layer can be
-            quantized.
+        OptionError: an option is invalid, the method needs calibration data, a pattern matches
+            nothing, or no layer can be quantized.
         CalibrationError: the model is already quantized or prepared for training.
         NonFiniteError: a weight holds a NaN or an infinity.
 
@@ -72,7 +76,9 @@ def prepare_qat(
     adapter = adapter_for(model, "prepare", Phase.FLOAT)
     if not isinstance(learn_scales, bool):
         raise OptionError(f"learn_scales is True or False, not {learn_scales!r}")
-    settings = Settings.parse(scheme, method, options, activations, observer=observer)
+    settings = Settings.parse(
+        scheme, method, options, activations, observer=observer, ignore=ignore, include=include
+    )
     settings = settings.with_method(runs_model=False, default="mse" if learn_scales else "minmax")
     selection, weights = select(adapter, settings), {}
     for tied, own in selection.weights.items():

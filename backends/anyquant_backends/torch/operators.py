@@ -1,0 +1,50 @@
+"""The custom operators that decode a packed weight in a compiled, exported or traced graph.
+
+Each takes the weight as ``arrays``, in the order of ``array_specs``, and ``header``, the text of
+``write_header``. A graph therefore describes its own weights, and runs in any process.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+import anyquant as aq
+from anyquant.extend import TensorInfo, array_specs, dtype_name, read_header, take_rows, tensor_from
+
+
+@lru_cache(maxsize=1024)
+def _layout(header: str, dtype: torch.dtype) -> tuple[TensorInfo, list[str]]:
+    scheme, shape = read_header(header.encode())
+    info = TensorInfo("", shape, dtype_name(dtype), scheme)
+    return info, list(array_specs(info))
+
+
+def tensor_of(arrays: Sequence[Tensor], header: str, dtype: torch.dtype) -> aq.QuantizedTensor:
+    """Return the quantized tensor that an operator's arguments stand for."""
+    info, names = _layout(header, dtype)
+    return tensor_from(info, dict(zip(names, arrays, strict=True)).__getitem__)
+
+
+def decode(q: aq.QuantizedTensor, rows: Tensor | None) -> Tensor:
+    """Return the values of ``q``, or those of the given rows."""
+    if rows is not None and rows.numel() and not 0 <= rows.min() <= rows.max() < q.shape[0]:
+        raise IndexError(f"an index is outside an embedding of {q.shape[0]} rows")
+    with aq.use_backend("torch"):
+        values: Tensor
+        values = q.dequantize() if rows is None else take_rows(q, rows, getattr(torch, q.dtype))
+    return values
+
+
+@torch.library.custom_op("anyquant::dequantize", mutates_args=())
+def dequantize(
+    arrays: list[Tensor], header: str, dtype: torch.dtype, rows: Tensor | None = None
+) -> Tensor:
+    return decode(tensor_of(arrays, header, dtype), rows).contiguous()
+
+
+@dequantize.register_fake
+def _(arrays: list[Tensor], header: str, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
+    shape = _layout(header, dtype)[0].shape
+    return arrays[0].new_empty(shape if rows is None else (rows.shape[0], shape[1]), dtype=dtype)

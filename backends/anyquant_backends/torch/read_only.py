@@ -1,0 +1,86 @@
+"""The tensor that a quantized layer gives as its ``weight``, which refuses to be written to."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import anyquant as aq
+from anyquant_backends.torch.recording import is_recording
+
+CANNOT_BE_SET = (
+    "a quantized layer's weight cannot be set or changed in place, because it is computed at each "
+    "read; change the float model, and quantize that. To merge a LoRA adapter, load it onto the "
+    "float model, call merge_and_unload() there, and then aq.quantize_model"
+)
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
+_WRITERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
+_KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
+_PRODUCTS = {torch.nn.functional.linear, torch.conv1d, torch.conv2d, torch.conv3d, torch.addmm}
+_without_override = torch._C.DisableTorchFunctionSubclass
+
+
+class ReadOnlyWeight(Tensor):
+    """Its views are read-only too. Every other result is an ordinary tensor."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if not all(issubclass(cls, each) for each in types):
+            return NotImplemented
+        with _without_override():
+            if func in _PRODUCTS and not kwargs:
+                return func(*args)
+            kwargs = kwargs or {}
+            first = args[0] if args else next(iter(kwargs.values()), None)
+            if _holds_one(first if _writes(func, kwargs) else kwargs.get("out")):
+                raise aq.OptionError(CANNOT_BE_SET)
+            result = func(*args, **kwargs)
+            if not isinstance(first, cls):
+                return result
+            if func is Tensor.numpy or func is Tensor.__array__:
+                result.flags.writeable = False
+            if type(result) in (tuple, list):
+                return type(result)(_guard_view(each, first) for each in result)
+            return _guard_view(result, first)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return plain(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.detach().clone()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(plain(self))
+
+
+def read_only(weight: Tensor) -> Tensor:
+    return weight if is_recording() else weight.as_subclass(ReadOnlyWeight)
+
+
+def plain(weight: Tensor) -> Tensor:
+    return weight.as_subclass(Tensor)
+
+
+def _writes(func: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if name == "__set__":
+        return getattr(func, "__self__", None) is Tensor.data
+    in_place = name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES
+    return in_place or name in _WRITERS or bool(kwargs.get("inplace"))
+
+
+def _holds_one(value: Any) -> bool:
+    values = value if isinstance(value, tuple | list) else (value,)
+    return any(isinstance(each, ReadOnlyWeight) for each in values)
+
+
+def _guard_view(result: Any, weight: Tensor) -> Any:
+    is_view = type(result) is Tensor and torch._C._is_alias_of(result, weight)  # type: ignore[attr-defined]
+    return result.as_subclass(ReadOnlyWeight) if is_view else result

@@ -1,0 +1,43 @@
+"""Tells whether Torch is recording a graph, in which our kernels must appear as operators."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+import anyquant as aq
+
+
+def is_recording() -> bool:
+    """Return whether ``torch.compile``, ``torch.export`` or ``torch.jit.trace`` runs this call."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
+def is_exporting() -> bool:
+    """Return whether the graph that is being recorded may be saved, and run without the model."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """Hide the calls in a block from ``torch.jit.trace``, so that their results are constants."""
+    state = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_for_onnx() -> bool:  # Dynamo would always answer False, so it must not trace this.
+    return torch.onnx.is_in_onnx_export()
+
+
+def refuse_onnx() -> None:
+    """Raise under ``torch.onnx.export``, which cannot translate our operators."""
+    if is_exporting() and _is_for_onnx():
+        raise aq.BackendError(
+            "torch.onnx.export cannot translate anyquant's operators; export the float model, "
+            "and quantize that file with `anyquant quantize model.onnx quantized.onnx`"
+        )

@@ -1,0 +1,12 @@
+"""Lets ``torch.load`` read quantized tensors without ``weights_only=False``.
+
+``import anyquant`` has this module imported as soon as Torch is, so it must stay light.
+"""
+
+import torch
+
+import anyquant as aq
+
+torch.serialization.add_safe_globals(
+    [aq.QuantizedTensor, aq.Params, aq.Scheme, aq.Int, aq.Float, aq.Codebook, aq.PowerOfTwo]
+)
