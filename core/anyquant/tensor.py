@@ -119,7 +119,8 @@ class QuantizedTensor:
     @property
     def device(self) -> Any:
         """The device that holds the codes."""
-        return device_of(self.data)
+        device = device_of(self.data)
+        return getattr(self.data, "device", None) if device is None else device
 
     @property
     def codes(self) -> Array:

@@ -59,11 +59,16 @@ def _find_namespace(x: Array) -> Any:
 
 
 def device_of(x: SupportsArrayAPI) -> Any:
-    """Return the device that holds ``x``, or None if its library's arrays have none."""
+    """Return the device that holds ``x``, or None if ``x`` is not bound to one device."""
     try:
-        return array_api_compat.device(x)
+        device = array_api_compat.device(x)
     except AttributeError:
         return None
+    # JAX moves an array without a device to wherever it is used. Binding one to the device of an
+    # unbound array would make jit compile again, and a scalar cannot be sharded as a matrix is.
+    if device is not None and (sharding := getattr(x, "sharding", None)) is not None:
+        return device if getattr(x, "committed", True) and len(sharding.device_set) == 1 else None
+    return device
 
 
 def is_lazy(x: SupportsArrayAPI) -> bool:

@@ -2,9 +2,7 @@
 
 from anyquant.common.arrays import (
     Array,
-    device_of,
     float_dtype_name,
-    is_lazy,
     namespace,
     size_of,
     widen,
@@ -46,7 +44,7 @@ def _by_panels(left: Part, right: Part, summed: int) -> Array:
     """Add up the products of panels along the summed axis, so that little is decoded at once."""
     a, b = (x.data if isinstance(x, QuantizedTensor) else x for x in (left, right))
     xp, length = namespace(a), left.shape[-1]
-    if namespace(b) is not xp or not (is_lazy(a) or is_lazy(b) or device_of(a) == device_of(b)):
+    if not products.are_together(a, b):
         raise DTypeError("the operands are in different libraries or devices; use q.to()")
     name = left.dtype if isinstance(right, QuantizedTensor) else right.dtype
     dtype = resolve_dtype(name if isinstance(name, str) else float_dtype_name(name), a)

@@ -3,17 +3,20 @@
 import math
 from operator import itemgetter
 
+from array_api_compat import is_jax_array, is_numpy_array
+
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import (
     Array,
     DType,
     device_of,
     float_dtype_name,
+    is_traced,
     namespace,
     size_of,
     widen,
 )
-from anyquant.dispatch.selection import kernels_for, place, use_backend, working_on
+from anyquant.dispatch.selection import kernels_for, move, place, use_backend, working_on
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.packing import packed_size
 from anyquant.scheme import Params
@@ -37,7 +40,7 @@ def matmul(x: SupportsArrayAPI, q: QuantizedTensor, *, backend: str | None = Non
 
     Raises:
         DTypeError: ``x`` is not a floating-point array, ``q`` is not a ``QuantizedTensor``, or
-            they are in different libraries or on different devices.
+            they are in different libraries or on different devices. NumPy goes with JAX.
         ShapeError: ``q`` is not a matrix, or its inputs do not match the last axis of ``x``.
         BackendError: the backend is unknown or unavailable.
 
@@ -51,9 +54,12 @@ def matmul(x: SupportsArrayAPI, q: QuantizedTensor, *, backend: str | None = Non
     if not isinstance(q, QuantizedTensor):
         raise DTypeError(f"expected a QuantizedTensor as the weights, got {type(q).__name__}")
     with use_backend(backend), working_on(_placed(x)) as x:
-        xp, q = namespace(x), q._map(place)
+        q = q._map(lambda part: _placed(part) if is_traced(part) else place(part))
         float_dtype_name(x.dtype)
-        if namespace(q.data) is not xp or q.device != device_of(x):
+        if is_jax_array(x) != is_jax_array(q.data):
+            x, q = _in_jax(x), q._map(_in_jax)
+        xp = namespace(x)
+        if not are_together(x, q.data):
             raise DTypeError("x and q are in different libraries or devices; move q with q.to()")
         if len(q.shape) != 2 or tuple(x.shape[-1:]) != q.shape[1:]:
             raise ShapeError(
@@ -88,8 +94,19 @@ def take_rows(q: QuantizedTensor, rows: SupportsArrayAPI, dtype: DType) -> Array
 def _placed(x: SupportsArrayAPI) -> Array:
     """Place ``x``, and keep its gradient unless it has to move to another library."""
     placed = place(x)
-    keeps = getattr(x, "requires_grad", False) and namespace(placed) is namespace(x)
-    return x if keeps else placed
+    learning = getattr(x, "requires_grad", False) or is_traced(x)
+    return x if learning and namespace(placed) is namespace(x) else placed
+
+
+def _in_jax(x: Array) -> Array:
+    """Convert a NumPy array, as JAX's own functions do with their arguments."""
+    return move(x, "jax") if is_numpy_array(x) else x
+
+
+def are_together(a: Array, b: Array) -> bool:
+    """Return whether two arrays are in one library, and not bound to different devices."""
+    first, second = device_of(a), device_of(b)
+    return namespace(a) is namespace(b) and (first is None or second is None or first == second)
 
 
 def _by_panels(x: SupportsArrayAPI, q: QuantizedTensor, params: Params | None) -> Array:
