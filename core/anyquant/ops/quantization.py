@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from anyquant.common.array_type import SupportsArrayAPI
+from anyquant.common.array_type import DTypeLike, SupportsArrayAPI
 from anyquant.common.arrays import Array, DType, float_dtype_name
 from anyquant.dispatch.selection import (
     WRAPPERS,
@@ -22,7 +22,7 @@ from anyquant.tensor import QuantizedTensor, assemble
 
 def quantize(
     x: SupportsArrayAPI,
-    scheme: str | Scheme,
+    scheme: str | Scheme | DTypeLike,
     *,
     method: str | Method | None = None,
     params: Params | None = None,
@@ -38,7 +38,7 @@ def quantize(
 
     Args:
         x: a float16, bfloat16, float32 or float64 array of any shape. It is not modified.
-        scheme: a ``Scheme`` or its name, such as ``"int4-asym-g128"``.
+        scheme: a ``Scheme``, a name such as ``"int4-asym-g128"``, or a library's dtype.
         method: how to choose the scales: the name of a method or an observer, or a function.
             The default is ``"minmax"``.
         params: fixed scales and zero points, to use instead of a method.
@@ -91,7 +91,7 @@ def quantize(
 
 def fake_quantize(
     x: SupportsArrayAPI,
-    scheme: str | Scheme,
+    scheme: str | Scheme | DTypeLike,
     *,
     method: str | Method | None = None,
     params: Params | None = None,
@@ -109,7 +109,7 @@ def fake_quantize(
 
     Args:
         x: a float16, bfloat16, float32 or float64 array of any shape. It is not modified.
-        scheme: a ``Scheme`` or its name, such as ``"int4-asym-g128"``.
+        scheme: a ``Scheme``, a name such as ``"int4-asym-g128"``, or a library's dtype.
         method: how to choose the scales, as in ``quantize``.
         params: fixed scales and zero points, to use instead of a method. In Torch and JAX they
             have gradients, so that they can be learned.
