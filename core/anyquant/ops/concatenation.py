@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from anyquant.common.arrays import Array, count_dtype, flatten, is_lazy, namespace
+from anyquant.common.arrays import Array, count_dtype, device_of, flatten, is_lazy, namespace
 from anyquant.common.options import is_integer
 from anyquant.dispatch.selection import working_on
 from anyquant.errors import DTypeError, OptionError, SchemeError, ShapeError, naming
 from anyquant.ops.packing import pack_codes
+from anyquant.ops.products import are_together
 from anyquant.ops.regrouping import Part, block_size, empty_like, regrouped, reshaped
 from anyquant.ops.selecting import Pick, select_part
 from anyquant.tensor import QuantizedTensor
@@ -66,10 +67,7 @@ def _check(tensors: Sequence[QuantizedTensor], axis: int) -> None:
             raise SchemeError(f"cannot join {first.scheme} and {q.scheme}; {_REMEDY}")
         if q.dtype != first.dtype:
             raise DTypeError(f"cannot join tensors that decode to {first.dtype} and {q.dtype}")
-        traced = is_lazy(q.data) or is_lazy(first.data)  # A tracer has no device.
-        if namespace(q.data) is not namespace(first.data) or not (
-            traced or q.device == first.device
-        ):
+        if not are_together(q.data, first.data):
             raise DTypeError("the tensors are in different libraries or devices; use q.to()")
         others = [[n for at, n in enumerate(x.shape) if at != axis % x.ndim] for x in (first, q)]
         if others[0] != others[1]:
@@ -114,7 +112,9 @@ def _per_block(q: QuantizedTensor, name: str, axis: int, size: int) -> Part:
     if grid[axis] == count:
         return part
     picks: list[Pick] = [range(length) for length in grid]
-    picks[axis] = namespace(q.data).zeros(count, dtype=count_dtype(q.data), device=q.device)
+    picks[axis] = namespace(q.data).zeros(
+        count, dtype=count_dtype(q.data), device=device_of(q.data)
+    )
     return select_part(part, picks)[0]
 
 

@@ -10,6 +10,7 @@ from anyquant.common.arrays import (
     Shape,
     clamp,
     count_dtype,
+    device_of,
     dtype_name,
     flatten,
     is_lazy,
@@ -65,7 +66,7 @@ def _by_library(q: QuantizedTensor, entries: list[Entry], adjacent: bool) -> Arr
             key.append(entry)
         else:
             xp, narrowed = namespace(entry), True
-            positions = xp.arange(size_of(entry), dtype=entry.dtype, device=q.device)
+            positions = xp.arange(size_of(entry), dtype=entry.dtype, device=device_of(entry))
             picks.append(flatten(entry))
             key.append(xp.reshape(positions, entry.shape))
     if not adjacent and not _apart(key):

@@ -1,5 +1,9 @@
 """The ``@`` operator, with a quantized tensor on either side or on both."""
 
+from collections.abc import Callable
+
+from array_api_compat import is_jax_array
+
 from anyquant.common.arrays import (
     Array,
     float_dtype_name,
@@ -7,7 +11,7 @@ from anyquant.common.arrays import (
     size_of,
     widen,
 )
-from anyquant.dispatch.selection import place, resolve_dtype, working_on
+from anyquant.dispatch.selection import resolve_dtype, working_on
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.ops import products
 from anyquant.ops.regrouping import Part
@@ -29,20 +33,27 @@ def product(left: Part, right: Part) -> Array:
             return products.matmul(left, right._transpose_of)
     elif left.ndim == 2 and not isinstance(right, QuantizedTensor):
         return _swapped(product(_swapped(right), left.T))
-    return _by_panels(_placed(left), _placed(right), summed)
+    left, right = (_mapped(products._placed, x) for x in (left, right))
+    if is_jax_array(_array(left)) != is_jax_array(_array(right)):
+        left, right = (_mapped(products._in_jax, x) for x in (left, right))
+    return _by_panels(left, right, summed)
 
 
 def _swapped(x: Array) -> Array:
     return x if x.ndim == 1 else namespace(x).matrix_transpose(x)
 
 
-def _placed(x: Part) -> Part:
-    return x._map(place) if isinstance(x, QuantizedTensor) else products._placed(x)
+def _mapped(convert: Callable[[Array], Array], x: Part) -> Part:
+    return x._map(convert) if isinstance(x, QuantizedTensor) else convert(x)
+
+
+def _array(x: Part) -> Array:
+    return x.data if isinstance(x, QuantizedTensor) else x
 
 
 def _by_panels(left: Part, right: Part, summed: int) -> Array:
     """Add up the products of panels along the summed axis, so that little is decoded at once."""
-    a, b = (x.data if isinstance(x, QuantizedTensor) else x for x in (left, right))
+    a, b = _array(left), _array(right)
     xp, length = namespace(a), left.shape[-1]
     if not products.are_together(a, b):
         raise DTypeError("the operands are in different libraries or devices; use q.to()")
