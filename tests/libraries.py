@@ -11,6 +11,8 @@ class Numpy:
     backend = None  # chosen for the test
     owner = None  # the backend of these arrays, other than NumPy
     lazy = False
+    assignable = True
+    defers = True  # whether ``array @ other`` is left to an unknown ``other``
     dtypes = ("float16", "bfloat16", "float32", "float64")
 
     def asarray(self, x):
@@ -39,6 +41,7 @@ class Strict(Numpy):
     """On a device other than the default, so that a table made elsewhere is caught."""
 
     dtypes = ("float32", "float64")
+    defers = False
 
     def __init__(self):
         import array_api_strict
@@ -115,6 +118,8 @@ def has_gpu(cupy):
 
 
 class Jax(Numpy):
+    owner = "jax"
+    assignable = False
     dtypes = ("float16", "bfloat16", "float32")
 
     def __init__(self):
@@ -127,6 +132,7 @@ class Jax(Numpy):
 class Dask(Numpy):
     dtypes = ("float16", "float32", "float64")
     lazy = True
+    assignable = False
 
     def __init__(self):
         import dask.array
@@ -139,6 +145,25 @@ class Dask(Numpy):
         return self.dask.from_array(x, (*(max(n * 2 // 3, 1) for n in x.shape[:1]), *x.shape[1:]))
 
 
+class Mlx(Numpy):
+    """It needs the plugin in examples/mlx."""
+
+    owner = "mlx"
+    defers = False
+
+    def __init__(self):
+        import mlx.core
+
+        from anyquant_mlx.backend import BACKEND
+
+        self.mlx, self.asarray, self.numpy = mlx.core, BACKEND.adopt, BACKEND.to_host
+
+    def dtype(self, name):
+        if not hasattr(self.mlx, name):
+            pytest.skip(f"MLX has no {name}")
+        return getattr(self.mlx, name)
+
+
 LIBRARIES = {
     "numpy": Numpy,
     "reference": Reference,
@@ -149,4 +174,5 @@ LIBRARIES = {
     "cupy": Cupy,
     "jax": Jax,
     "dask": Dask,
+    "mlx": Mlx,
 }

@@ -14,11 +14,13 @@ jobs:
       fail-fast: false
       matrix:
         environment:
-          [lint, docs, package, numpy, strict, torch, cupy, jax, dask, oldest, oldest-torch, oldest-extras]
+          [lint, docs, package, numpy, strict, torch, cupy, jax, dask, mlx,
+           slow, oldest, oldest-torch, oldest-extras]
         python: ["3.11"]
         include:
           - {environment: py312, python: "3.12"}
           - {environment: py313, python: "3.13"}
+          - {environment: newest, python: "3.x"}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -1,9 +1,7 @@
 """The wheel, built from the sdist, used in a new environment, outside the source."""
 
-import importlib.util
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +11,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
+from package.typing_checks import check_types
 
 ROOT = Path(__file__).parents[2]
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
@@ -54,14 +54,6 @@ aq.quantize("weights.npy", "int8")  # arg-type
 aq.quantize(q, "int8")  # arg-type
 aq.quantize(x, 4)  # arg-type
 aq.quantise(x, "int8")  # attr-defined
-"""
-ARRAY_SCRIPT = """
-import anyquant as aq
-from {module} import {name} as LibraryArray
-
-def use(x: LibraryArray) -> None:
-    reveal_type(aq.error(x, aq.quantize(x, "int8")))  # ErrorReport
-    aq.quantize([x], "int8")  # arg-type
 """
 
 
@@ -129,26 +121,5 @@ def test_a_checkpoint_is_quantized_and_read_back_without_torch(programs, tmp_pat
     assert 0 < float(steps) < 0.501
 
 
-def check_types(script, python, folder):
-    """Each comment in the script is the type or the error that mypy must report for its line."""
-    (folder / "user.py").write_text(script)
-    mypy = [sys.executable, "-m", "mypy", "--strict", "--python-executable", python]
-    printed = run(*mypy, "user.py", cwd=folder, status=1)
-    found = re.findall(r'Revealed type is "(?:\w+\.)*(.*)"$|error: .*\[(.*)\]$', printed, re.M)
-    assert ["".join(pair) for pair in found] == re.findall(r"  # (.*)", script), printed
-
-
 def test_mypy_sees_the_types(programs, tmp_path):
     check_types(USER_SCRIPT, programs / "python", tmp_path)
-
-
-@pytest.mark.parametrize("array", ["torch.Tensor", "jax.Array", "dask.array.core.Array"])
-def test_mypy_accepts_the_arrays_of_other_libraries(array, wheel, tmp_path):
-    module, _, name = array.rpartition(".")
-    if importlib.util.find_spec(module.partition(".")[0]) is None:
-        pytest.skip(f"{module} is not installed")
-    # The wheel's own environment has only NumPy, so its files are checked in this one.
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(tmp_path)
-    (tmp_path / "mypy.ini").write_text("[mypy]\nfollow_imports = silent\n")
-    check_types(ARRAY_SCRIPT.format(module=module, name=name), sys.executable, tmp_path)

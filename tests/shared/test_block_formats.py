@@ -73,6 +73,7 @@ def test_the_tensor_scale_can_be_fixed(xp, method):
 
 
 @pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.slow_on("jax", "dask")
 def test_the_search_gains_and_harms_no_block(xp, name):
     x = weights((8, 256))
     searched, plain = (
@@ -84,6 +85,7 @@ def test_the_search_gains_and_harms_no_block(xp, name):
 
 
 @pytest.mark.parametrize("scheme", ["int4-g32", "uint3", "int4-ch1", "mxfp4", "nvfp4", "nf4"])
+@pytest.mark.slow_on("jax", "dask")
 def test_importances_lower_the_weighted_error(xp, scheme):
     x, importance = weights((40, 100)), weights(100, seed=1) ** 4
     importance[:9] = 0
@@ -102,6 +104,7 @@ def test_importances_lower_the_weighted_error(xp, scheme):
     [aq.Scheme("uint3", (64,), offset_dtype="fp16"), "uint4-g48", "int3-row", "nf4", "q4_0"],
     ids=str,
 )
+@pytest.mark.slow_on("jax", "dask")
 def test_hqq_lowers_the_lp_error(xp, scheme):
     x = weights((8, 256))
 

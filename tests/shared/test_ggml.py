@@ -64,6 +64,7 @@ def test_spanned_bytes_are_the_same_everywhere(xp, name):
 
 
 @every_preset
+@pytest.mark.slow_on("jax", "dask")
 def test_bytes_round_trip(xp, name):
     (size, length), x = RECORDS[name], weights((2, 1, 512))
     q = aq.quantize(xp(x), name)
@@ -89,6 +90,7 @@ def test_padding_enters_no_range(xp, name):
 
 @every_preset
 @pytest.mark.parametrize("method", ["minmax", "mse"])
+@pytest.mark.slow_on("jax", "dask")
 def test_zero_and_tiny_blocks(xp, name, method):
     x = weights((4, 256))
     x[0], x[1, :32], x[2] = 0, 0, x[2] * 1e-41
@@ -99,6 +101,7 @@ def test_zero_and_tiny_blocks(xp, name, method):
 
 
 @every_preset
+@pytest.mark.slow_on("jax", "dask")
 def test_mse_is_never_worse_than_minmax(xp, name):
     x = weights((4, 256))
     x[0] = xp.numpy(aq.fake_quantize(xp(x), name))[0]  # hard to beat
@@ -108,6 +111,7 @@ def test_mse_is_never_worse_than_minmax(xp, name):
 
 
 @every_preset
+@pytest.mark.slow_on("jax", "dask")
 def test_importance_moves_the_error_to_other_columns(xp, name):
     x, importance = weights((4, 256)), weights(256, seed=1) ** 4
     importance[:40] = 0
@@ -120,6 +124,7 @@ def test_importance_moves_the_error_to_other_columns(xp, name):
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q5_0", "iq4_nl", "q6_k"])
+@pytest.mark.slow_on("jax", "dask")
 def test_negative_scales_can_be_turned_off(xp, name):
     x = weights((4, 256))
     assert xp.numpy(aq.quantize(xp(x), name).scale).min() < 0
@@ -138,6 +143,7 @@ def test_values_that_are_not_finite_are_an_error(xp, name):
 
 
 @every_preset
+@pytest.mark.slow_on("jax", "dask")
 def test_saturating_keeps_them_out_of_the_scales(xp, name):
     x = weights((4, 256))
     x[0, :3], x[1, :32] = (np.inf, -np.inf, np.nan), np.nan

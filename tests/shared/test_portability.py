@@ -35,9 +35,9 @@ def test_params_from_another_library_apply(xp):
 def test_concurrent_calls(xp):
     arrays = [weights((520, 512), seed=seed) for seed in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda x: aq.fake_quantize(xp(x), "int8-row"), arrays))
+        results = list(pool.map(lambda x: xp.numpy(aq.fake_quantize(xp(x), "int8-row")), arrays))
     for x, values in zip(arrays, results, strict=True):
-        assert_same_bits(xp.numpy(values), aq.fake_quantize(x, "int8-row"))
+        assert_same_bits(values, aq.fake_quantize(x, "int8-row"))
 
 
 def test_an_unknown_backend_is_an_error(xp):

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from array_api_compat import device
 
 import anyquant as aq
 from anyquant import QuantizationConfig as Config
+from anyquant.extend import device_of
 from samples import assert_same_tensor, weights
 
 
@@ -120,7 +120,7 @@ def test_a_calibration_saves_and_loads(xp, tmp_path):
 
 def test_a_device_holds_the_results(xp):
     x = xp([1, 2])
-    assert aq.ModelQuantizer(device=device(x)).quantize_tensor(x, "fc").device == device(x)
+    assert aq.ModelQuantizer(device=device_of(x)).quantize_tensor(x, "fc").device == device_of(x)
     with pytest.raises(aq.BackendError, match="nowhere"):
         aq.ModelQuantizer(device="nowhere").quantize_tensor(x, "fc")
 

@@ -12,6 +12,7 @@ def block_errors(xp, x, q, size):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES + UNNAMED_SCHEMES[:5], ids=str)
+@pytest.mark.slow_on("jax", "dask")
 def test_no_block_is_worse_than_with_minmax(xp, scheme):
     x = weights((200, 32))
     x[0], x[1], x[2] = 0, 0.25, np.arange(32) % 15 - 7
@@ -23,6 +24,7 @@ def test_no_block_is_worse_than_with_minmax(xp, scheme):
 
 
 @pytest.mark.parametrize("scheme", [*SCHEMES, "int4", "uint4-ch1", "int3-8x8", "fp4-ch0"])
+@pytest.mark.slow_on("jax", "dask")
 def test_the_error_agrees_with_the_definition(xp, scheme):
     x = weights((30, 70))
     options = {"method": "mse", "scale_dtype": "bf16"}
@@ -34,6 +36,7 @@ def test_the_error_agrees_with_the_definition(xp, scheme):
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize("size", [64, 20_000])
+@pytest.mark.slow_on("jax", "dask")
 def test_the_search_is_near_brute_force(xp, bits, size):
     x, top = weights((20_000 // size, size)), 2 ** (bits - 1)
     scales = (

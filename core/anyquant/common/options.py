@@ -29,7 +29,7 @@ class NameIndex:
         self._sorted = {step: sorted(name[::step] for name in names) for step in (1, -1)}
 
     def nearest(self, name: str) -> str:
-        candidates = set()
+        candidates: set[str] = set()
         for step, names in self._sorted.items():
             place = bisect.bisect(names, name[::step])
             near = names[max(place - self._NEIGHBOURS, 0) : place + self._NEIGHBOURS]
