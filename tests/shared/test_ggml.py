@@ -155,6 +155,7 @@ def test_saturating_keeps_them_out_of_the_scales(xp, name):
 
 @every_preset
 @pytest.mark.parametrize("shift", [0, 8])
+@pytest.mark.slow_on("jax", "dask")
 def test_observers_and_given_params(xp, name, shift):
     x = weights((4, 256))
     x[:, 32:64] += shift  # a block wholly above zero, among others that are not
