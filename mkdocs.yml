@@ -19,6 +19,8 @@ nav:
       - Observers: calibration.md
       - fp8.md
       - backends.md
+      - jax.md
+      - trees.md
       - cuda.md
   - Models:
       - checkpoints.md

@@ -42,6 +42,7 @@ from anyquant.models.in_memory.distillation import distillation_loss
 from anyquant.models.in_memory.quantize import quantize_model
 from anyquant.models.in_memory.training import convert_model, prepare_fp8, prepare_qat
 from anyquant.models.recipe import Recipe
+from anyquant.models.trees import dequantize_tree, quantize_tree
 from anyquant.moved import keep_old_paths
 from anyquant.observers.delayed import DelayedScaling
 from anyquant.observers.observer import Observer, load_observer, observer
@@ -73,6 +74,7 @@ from anyquant.registry.hookspecs import hookimpl
 from anyquant.registry.run_time import register
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
+from anyquant.storage.loading import load_tree
 from anyquant.storage.saving import save
 from anyquant.tensor import QuantizedTensor
 
@@ -131,6 +133,7 @@ __all__ = [
     "decode",
     "dequantize",
     "dequantize_checkpoint",
+    "dequantize_tree",
     "distillation_loss",
     "encode",
     "error",
@@ -144,6 +147,7 @@ __all__ = [
     "load_model",
     "load_observer",
     "load_pretrained",
+    "load_tree",
     "matmul",
     "observer",
     "prepare_fp8",
@@ -151,6 +155,7 @@ __all__ = [
     "quantize",
     "quantize_checkpoint",
     "quantize_model",
+    "quantize_tree",
     "register",
     "save",
     "save_model",

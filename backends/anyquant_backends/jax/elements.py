@@ -62,9 +62,8 @@ def encode(x: Array, element: Format, params: Params | None, rounding: Rounding)
     levels = quotient(x, element, params)
     zero: Any = None if params is None else params.zero_point
     if isinstance(element, Int):
-        shift = 0 if zero is None else zero
-        held = jnp.clip(levels, element.min - shift, element.max - shift)
-        return bits_of(held + _WHOLE) + (jnp.asarray(shift, jnp.int32) - _pattern(_WHOLE))
+        levels = levels if zero is None else jnp.round(levels) + zero
+        return bits_of(jnp.clip(levels, element.min, element.max) + _WHOLE) - _pattern(_WHOLE)
     levels = levels if zero is None else jnp.where(jnp.isnan(levels), levels, levels + zero)
     if isinstance(element, Float):
         return float_codes(x, levels, unbounded_codes(levels, element), element, rounding)

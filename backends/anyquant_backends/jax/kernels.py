@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from anyquant import Codebook, Float, Format, Int, Params, PowerOfTwo, Scheme, ShapeError
@@ -118,14 +119,25 @@ def _check_unstacked(data: Array, element: Format, count: int) -> None:
 
 def _tiled(x: Array, tiling: Tiling, params: Params | None) -> tuple[Array, Params | None]:
     """Reshape values and params so that they broadcast. Whole blocks get axes of their own."""
+    params = params and params.map(_computed_once)
     if any(length % size for length, size in zip(tiling.view, tiling.tile, strict=True)):
         return x.reshape(tiling.view), params and params.map(tiling.spread)
     per_block = [n for count in tiling.grid for n in (count, 1)]
     return x.reshape(_axes(tiling)), params and params.map(lambda part: part.reshape(per_block))
 
 
+def _computed_once(per_block: Array) -> Array:
+    """Divide by one. XLA repeats cheap operations for each value of a block, but no division."""
+    return per_block / jnp.where(jnp.isnan(per_block), 2, jnp.float32(1))
+
+
 def _axes(tiling: Tiling) -> list[int]:
     return [n for pair in zip(tiling.grid, tiling.tile, strict=True) for n in pair]
+
+
+def _is_columnar(tiling: Tiling) -> bool:
+    """Return whether blocks run down the columns, where a joint reduction does not vectorize."""
+    return tiling.tile[2] == 1
 
 
 def _per_block(tiling: Tiling, *reductions: tuple[Array, Callable[..., Array], int]) -> list[Array]:
@@ -143,7 +155,13 @@ def _per_block(tiling: Tiling, *reductions: tuple[Array, Callable[..., Array], i
     def combine(first: list[Array], second: list[Array]) -> list[Array]:
         return [function(a, b) for function, a, b in zip(functions, first, second, strict=True)]
 
-    found = lax.reduce(blocks, [jnp.int32(each) for each in neutrals], combine, (1, 3, 5))
+    starts = [np.int32(each) for each in neutrals]
+    if _is_columnar(tiling):
+        found = [
+            lax.reduce(*each, (1, 3, 5)) for each in zip(blocks, starts, functions, strict=True)
+        ]
+    else:
+        found = lax.reduce(blocks, starts, combine, (1, 3, 5))
     return [each.reshape(-1) for each in found]
 
 
@@ -160,6 +178,8 @@ def _ordered(bits: Array) -> Array:
 @_compiled("scheme")
 def _block_range(x: Array, scheme: Scheme) -> Range:
     tiling, bits = tiling_of(scheme, x.shape), bits_of(widen(x))
+    if _is_columnar(tiling):
+        return _REFERENCE.block_range(x, scheme)[0]
     finite, end = bits & MAGNITUDE < INFINITY, MAGNITUDE if scheme.has_offset else 0
     ends = _per_block(
         tiling,
@@ -245,6 +265,8 @@ def _pack(codes: Array, element: Format) -> Array:
     bits = element.bits
     if bits == 8:
         return codes.astype(jnp.uint8).reshape(-1)
+    if bits == 16:
+        return lax.bitcast_convert_type(codes.astype(jnp.uint16), jnp.uint8).reshape(-1)
     if bits not in (2, 4) or codes.size * bits % 8:
         return _REFERENCE.pack(codes, element)
     # Reading neighbours as one word vectorizes on a CPU, which slicing them apart does not.

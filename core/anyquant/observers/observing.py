@@ -19,7 +19,7 @@ from anyquant.common.arrays import (
     size_of,
 )
 from anyquant.dispatch.selection import beside, host, resolve_dtype, use_backend, working_on
-from anyquant.errors import CalibrationError, ShapeError
+from anyquant.errors import BackendError, CalibrationError, ShapeError
 from anyquant.methods.blocks import Blocks
 from anyquant.observers.calibrator import Calibrator, Statistics, unflatten
 from anyquant.observers.chunks import statistics_of
@@ -53,7 +53,16 @@ class Observing:
 
     def choose(self, statistics: Statistics, scheme: Scheme, shape: Shape) -> Params:
         with working_on(next(iter(statistics.values()))):
-            return unflatten(self.calibrator.choose(statistics, scheme), scheme, shape)
+            try:
+                return unflatten(self.calibrator.choose(statistics, scheme), scheme, shape)
+            except TypeError as error:
+                if type(error).__module__.partition(".")[0] != "jax":
+                    raise
+                raise BackendError(
+                    "this observer reads its statistics to choose params, which it cannot do while "
+                    "they are traced; call step(x, state, choose=False) there, and "
+                    "params(state=state) outside"
+                ) from error
 
     def of_one_block(self, rank: int) -> Statistics:
         """Return the statistics of a single zero, which show their names, dtypes and shapes."""
@@ -98,7 +107,7 @@ class Observing:
 
     def params_of(self, state: Mapping[str, Array], scheme: Scheme) -> Params:
         statistics, seen = self._parts(state)
-        if not is_traced(seen) and _count(seen) == 0:
+        if (_count(seen) == 0) is True:
             raise CalibrationError("the state has seen no data; call step() with a batch first")
         return self.choose(statistics, scheme, tuple(seen.shape))
 

@@ -1,30 +1,32 @@
 """Saves tensors that are in memory."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, dtype_name, namespace
-from anyquant.errors import DTypeError, naming
+from anyquant.errors import DTypeError, ShapeError, naming
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, file_metadata, file_specs
 from anyquant.storage.safetensors import safetensors_layout
 from anyquant.storage.spans import FileLayout, write_file
 from anyquant.storage.staging import staged
+from anyquant.storage.trees import TREE_KEY, leaves_of, node_of, outline_of
 from anyquant.tensor import QuantizedTensor
 
 
-def save(
-    path: str | os.PathLike[str], tensors: Mapping[str, QuantizedTensor | SupportsArrayAPI]
-) -> None:
+def save(path: str | os.PathLike[str], tensors: Any) -> None:
     """Write quantized tensors and plain arrays to one safetensors file, which ``load`` reads.
 
     Args:
         path: the file to write. An existing file is replaced only once the new one is complete.
         tensors: a mapping from names to quantized tensors or arrays, from any library or device.
+            It may also be a tree of them, as in ``quantize_tree``, which ``load_tree`` reads.
 
     Raises:
-        DTypeError: ``tensors`` is not such a mapping, or safetensors cannot hold a dtype.
+        DTypeError: ``tensors`` is not such a mapping or tree, or safetensors cannot hold a dtype.
         OptionError: a name is reserved or invalid, or two tensors would be stored under one name.
         SchemeError: a scheme uses a custom format that is not registered, or nests too deeply.
         FileAccessError: the file cannot be written.
@@ -37,17 +39,20 @@ def save(
         >>> aq.load("layer.safetensors")["weight"].scheme
         <Scheme int4-g32>
     """
-    if not isinstance(tensors, Mapping) or not all(isinstance(name, str) for name in tensors):
+    if node_of(tensors) is None:
         raise DTypeError("save takes a mapping from names to tensors, such as {'weight': q}")
-    infos = [tensor_info(name, value) for name, value in tensors.items()]
-    layout = file_layout(infos)
+    leaves, outline = leaves_of(tensors), outline_of(tensors)
+    infos = [tensor_info(name, value) for name, value in leaves.items()]
+    flat = outline == {"keys": list(leaves), "dict": [True] * len(leaves)}
+    layout = file_layout(infos, {} if flat else {TREE_KEY: json.dumps(outline)})
     with staged(Path(path)) as new:
-        write_file(new, layout, ((i.name, stored_arrays(i, tensors[i.name])) for i in infos))
+        write_file(new, layout, ((i.name, stored_arrays(i, leaves[i.name])) for i in infos))
 
 
-def file_layout(infos: list[TensorInfo]) -> FileLayout:
+def file_layout(infos: list[TensorInfo], more: Mapping[str, str] | None = None) -> FileLayout:
     file_specs(infos)
-    return safetensors_layout({i.name: array_specs(i) for i in infos}, file_metadata(infos))
+    metadata = {**file_metadata(infos), **(more or {})}
+    return safetensors_layout({i.name: array_specs(i) for i in infos}, metadata)
 
 
 def stored_arrays(info: TensorInfo, value: QuantizedTensor | SupportsArrayAPI) -> list[Array]:
@@ -57,6 +62,8 @@ def stored_arrays(info: TensorInfo, value: QuantizedTensor | SupportsArrayAPI) -
 
 def tensor_info(name: str, value: QuantizedTensor | SupportsArrayAPI) -> TensorInfo:
     if isinstance(value, QuantizedTensor):
+        if value.data.ndim != 1:
+            raise ShapeError(f"{name!r} is a stack from jax.vmap or lax.scan; save its members")
         return TensorInfo(name, value.shape, value.dtype, value.scheme)
     with naming(f"tensor {name!r}"):
         namespace(value)

@@ -1,0 +1,76 @@
+"""Reads a tree that ``save`` wrote."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from anyquant.dispatch.selection import place, use_backend
+from anyquant.errors import FileFormatError, ShapeError, naming
+from anyquant.storage.json_text import parse_object
+from anyquant.storage.layout import tensor_from, tensors_in
+from anyquant.storage.safetensors import SafetensorsFile
+from anyquant.storage.trees import TREE_KEY, from_outline, leaves_of, map_leaves
+from anyquant.tensor import QuantizedTensor
+
+
+def load_tree(
+    path: str | os.PathLike[str],
+    like: Any = None,
+    *,
+    backend: str | None = None,
+    device: Any = None,
+) -> Any:
+    """Read a tree that ``save`` wrote. ``load`` reads the same tensors as one dict of paths.
+
+    Args:
+        path: the file.
+        like: a tree with the same paths and shapes, quantized or not, whose containers the result
+            gets. Without it, containers other than dicts, lists and tuples come back as dicts.
+        backend: the backend whose arrays are returned. By default they are NumPy arrays.
+        device: the device to put the arrays on, which is one of that backend's.
+
+    Returns:
+        The tree, whose leaves are quantized tensors and arrays.
+
+    Raises:
+        SourceNotFoundError: the file does not exist.
+        FileFormatError: the file is damaged, or is no safetensors file.
+        ShapeError: ``like`` has other paths or shapes than the file.
+        BackendError: the backend or the device is not available.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> tree = aq.quantize_tree({"layers": [np.ones((8, 64), np.float32)]}, "int4-g32")
+        >>> aq.save("tree.safetensors", tree)
+        >>> aq.load_tree("tree.safetensors")["layers"][0].scheme
+        <Scheme int4-g32>
+    """
+    file = SafetensorsFile(Path(path))
+    infos = {info.name: info for info in tensors_in(file)}
+    with naming(os.fspath(path)):
+        tree = _stored_tree(file, list(infos)) if like is None else like
+        leaves = leaves_of(tree)
+        if odd := sorted(leaves.keys() ^ infos.keys()):
+            error = FileFormatError if like is None else ShapeError
+            raise error(f"only the {'tree' if odd[0] in leaves else 'file'} has {odd[0]!r}")
+        for name, leaf in leaves.items():
+            if (shape := tuple(getattr(leaf, "shape", infos[name].shape))) != infos[name].shape:
+                raise ShapeError(f"{name} has shape {infos[name].shape}, but {shape} in the tree")
+    placed = partial(place, device=device)
+
+    def read(name: str, leaf: Any) -> Any:
+        if leaf is None:
+            return None
+        value = tensor_from(infos[name], file.read)
+        return value._map(placed) if isinstance(value, QuantizedTensor) else placed(value)
+
+    with use_backend(backend):
+        return map_leaves(read, tree)
+
+
+def _stored_tree(file: SafetensorsFile, names: list[str]) -> Any:
+    if TREE_KEY not in file.metadata:
+        return dict.fromkeys(names, True)
+    return from_outline(parse_object(file.metadata[TREE_KEY], "its tree"))
