@@ -54,7 +54,7 @@ class JaxBackend(Backend):
     def noise_keys(
         self, seed: Array, derive: Callable[[int], tuple[int, int]]
     ) -> tuple[Array, Array]:
-        is_key = jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key)
+        is_key = jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
         if (seed.shape == () and is_key) or (seed.shape, seed.dtype) == ((2,), jnp.uint32):
             keys = lax.bitcast_convert_type(jax.random.bits(seed, (2,), jnp.uint32), jnp.int32)
         elif seed.ndim or not jnp.issubdtype(seed.dtype, jnp.integer):
@@ -66,7 +66,7 @@ class JaxBackend(Backend):
         else:  # The host hashes the integer, so that tracing it does not change the noise.
             keys = jax.pure_callback(
                 lambda value: np.array(derive(int(value)), np.int32),
-                jax.ShapeDtypeStruct((2,), jnp.int32),
+                np.empty(2, np.int32),  # This gives the result's shape and dtype.
                 seed,
                 vmap_method="sequential",
             )
