@@ -145,3 +145,14 @@ def test_the_example_recovers_what_rounding_lost():
     lost = found["float"] - found["rounded"]
     assert lost > 0.1
     assert found["trained"] > found["rounded"] + lost / 2
+
+
+def test_qat_chooses_layers_as_quantize_model_does():
+    def chosen(call):
+        model = nn.Sequential(nn.Embedding(8, 32), nn.Linear(32, 32), nn.Linear(32, 4))
+        call(model, "int8-row", include="0", ignore="2")
+        return [hasattr(layer, "weight_quantizer") for layer in model]
+
+    assert chosen(aq.prepare_qat) == chosen(aq.quantize_model) == [True, True, False]
+    with pytest.raises(aq.OptionError, match="matches no tensor"):
+        aq.prepare_qat(network(), "int8", ignore="head")

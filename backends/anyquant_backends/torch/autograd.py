@@ -31,6 +31,10 @@ def fake_quantize(x: Tensor, params: Params | None, arguments: Arguments) -> Arr
         fixed = [None if isinstance(part, Tensor) else part for part in parts]
         nested = [getattr(params, name, None) for name in ("scale_params", "offset_params")]
         arguments = arguments if seed is None else {**arguments, "seed": None}
+        outer = getattr(arguments.get("scale_params"), "scale", None)
+        if params is None and isinstance(outer, Tensor):
+            tensors[0] = outer.detach()
+            arguments = {**arguments, "scale_params": None, "outer_scale": True}
         text = write_call(*fixed, *nested, learned_zero=learned_zero, **arguments)
         return record_fake_quantize(x, tensors, seed, text)
     call = _seeded({**arguments, "params": params, "learned_zero": learned_zero}, seed)
@@ -76,6 +80,8 @@ def _with_tensors(arguments: Arguments, *tensors: Tensor | None) -> tuple[Params
     rest = dict(arguments)
     params = rest.pop("params")
     given = {name: part for name, part in zip(_PARTS, tensors, strict=True) if part is not None}
+    if rest.pop("outer_scale", False):
+        rest["scale_params"] = Params(given.pop("scale"))
     if rest.pop("learned_zero"):  # A learned zero point is a float, so round it to a level.
         level = Scheme(get_scheme(rest["scheme"]).element, scale_dtype=None)
         given["zero_point"] = dequantize(quantize(given["zero_point"], level))

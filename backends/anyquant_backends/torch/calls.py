@@ -21,6 +21,7 @@ _DEFAULTS = {
     "nonfinite": "raise",
     "backend": "torch",
     "learned_zero": False,
+    "outer_scale": False,  # Whether the call's scale tensor is that of ``scale_params``.
 }
 # These calls hold something that JSON cannot, such as a function, so their text is only a key.
 _in_this_process: dict[str, Arguments] = {}

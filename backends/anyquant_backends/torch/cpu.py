@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import distributed
+from torch.utils import dlpack
 
 from anyquant import Params, Scheme
 from anyquant.extend import Kernels, accelerated, kernels_for, use_threads
@@ -31,6 +33,8 @@ def _has_memory(x: torch.Tensor) -> bool:
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+    if distributed.is_available() and distributed.is_initialized():
+        arguments = _convert(arguments, _alias)
     with use_threads(torch.get_num_threads()):
         return _convert(function(*_convert(arguments, _as_numpy)), _as_torch)
 
@@ -55,6 +59,13 @@ def _convert(value: Any, leaf: Callable[[Any], Any]) -> Any:
     if isinstance(value, Params):
         return Params(**{name: _convert(part, leaf) for name, part in vars(value).items()})
     return leaf(value)
+
+
+def _alias(value: Any) -> Any:
+    """Give a tensor's memory a new storage. FSDP2 cannot free a storage that NumPy has viewed."""
+    if isinstance(value, torch.Tensor):
+        return dlpack.from_dlpack(dlpack.to_dlpack(value))  # type: ignore[attr-defined]
+    return value
 
 
 def _as_numpy(value: Any) -> Any:

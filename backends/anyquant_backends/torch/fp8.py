@@ -15,10 +15,18 @@ from anyquant_backends.torch.recording import is_exporting, is_recording
 from anyquant_backends.torch.stateful import Stateful, module_of, new_site
 
 
+def _state_entry(name: str) -> property:
+    return property(lambda cast: cast._state().get(name))
+
+
 class FP8Cast(Stateful):
     """Casts the values that pass through it or, if ``backward``, their gradients."""
 
     is_weight = False  # Every rank holds the same weight, so its amax needs no communication.
+    # torch.distributed.checkpoint looks up each key of the state dict as an attribute.
+    header, scale, history, overflows, underflows = map(
+        _state_entry, ("header", "scale", "history", "overflows", "underflows")
+    )
 
     def __init__(self, config: aq.FP8Config, name: str, slot: str) -> None:
         super().__init__()

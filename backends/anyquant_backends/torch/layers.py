@@ -21,6 +21,8 @@ from anyquant_backends.torch.stateful import Stateful
 
 SLOTS = ("weight", "input", "gradient", "k", "v")
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
+# Torch's own layers never write to their weight, so they are spared the cost of the guard.
+_ONLY_READ = {id(each.forward.__code__) for each in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
 
 # A forward pre-hook returns the positional and the keyword arguments of the call.
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -91,9 +93,10 @@ class QuantizedLayer(nn.Module):
             )
         else:
             return own  # FSDP2 reads its shard back from here between steps.
-        if kind_of(self) == "conv1d":
-            return read_only(matrix.T.contiguous())
-        return read_only(matrix.reshape(self._weight_shape).contiguous())
+        weight = matrix.T if kind_of(self) == "conv1d" else matrix.reshape(self._weight_shape)
+        if is_recording() or id(sys._getframe(1).f_code) in _ONLY_READ:
+            return weight.contiguous()
+        return read_only(weight.contiguous())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":

@@ -24,7 +24,8 @@ def _layout(header: str, dtype: torch.dtype) -> tuple[TensorInfo, list[str]]:
 def tensor_of(arrays: Sequence[Tensor], header: str, dtype: torch.dtype) -> aq.QuantizedTensor:
     """Return the quantized tensor that an operator's arguments stand for."""
     info, names = _layout(header, dtype)
-    return tensor_from(info, dict(zip(names, arrays, strict=True)).__getitem__)
+    q: aq.QuantizedTensor = tensor_from(info, dict(zip(names, arrays, strict=True)).__getitem__)
+    return q
 
 
 def decode(q: aq.QuantizedTensor, rows: Tensor | None) -> Tensor:
@@ -32,8 +33,9 @@ def decode(q: aq.QuantizedTensor, rows: Tensor | None) -> Tensor:
     if rows is not None and rows.numel() and not 0 <= rows.min() <= rows.max() < q.shape[0]:
         raise IndexError(f"an index is outside an embedding of {q.shape[0]} rows")
     with aq.use_backend("torch"):
-        values: Tensor
-        values = q.dequantize() if rows is None else take_rows(q, rows, getattr(torch, q.dtype))
+        values: Tensor = (
+            q.dequantize() if rows is None else take_rows(q, rows, getattr(torch, q.dtype))
+        )
     return values
 
 

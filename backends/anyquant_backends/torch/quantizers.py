@@ -147,7 +147,9 @@ class Rounder(Quantizer):
         self._describe()
 
     def _describe(self) -> None:
-        self._call = write_call(scheme=self.scheme, **self.options)
+        # In a scheme such as NVFP4, a static scale is the per-tensor scale of the block scales.
+        self._is_outer = self.scale is not None and self.scheme.tensor_scale is not None
+        self._call = write_call(scheme=self.scheme, outer_scale=self._is_outer, **self.options)
 
     @classmethod
     def of(cls, activation: Activation, device: torch.device) -> "Rounder":
@@ -182,9 +184,11 @@ class Rounder(Quantizer):
             parts = (scale, zero_point, None)
             return record_fake_quantize(x, parts, None, self._call)
         params = None if scale is None else aq.Params(scale, zero_point)
-        values: Tensor = aq.fake_quantize(
-            x, self.scheme, params=params, backend="torch", **self.options
-        )
+        options: dict[str, Any] = {
+            **self.options,
+            "scale_params" if self._is_outer else "params": params,
+        }
+        values: Tensor = aq.fake_quantize(x, self.scheme, backend="torch", **options)
         return values
 
 
@@ -234,7 +238,7 @@ class TrainingRounder(Rounder, Stateful):
         if not is_recording():
             if self.training:
                 scale, zero_point = self.advance(x)
-            if x.numel() == 0:
+            if x.numel() == 0 and not scale:
                 return x
             self._check_observed(scale)
         elif self.training and not is_exporting():

@@ -17,7 +17,6 @@ CANNOT_BE_SET = (
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
-_PRODUCTS = {torch.nn.functional.linear, torch.conv1d, torch.conv2d, torch.conv3d, torch.addmm}
 _without_override = torch._C.DisableTorchFunctionSubclass
 
 
@@ -35,8 +34,6 @@ class ReadOnlyWeight(Tensor):
         if not all(issubclass(cls, each) for each in types):
             return NotImplemented
         with _without_override():
-            if func in _PRODUCTS and not kwargs:
-                return func(*args)
             kwargs = kwargs or {}
             first = args[0] if args else next(iter(kwargs.values()), None)
             if _holds_one(first if _writes(func, kwargs) else kwargs.get("out")):
@@ -56,7 +53,7 @@ class ReadOnlyWeight(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.detach().clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(plain(self))
 
 

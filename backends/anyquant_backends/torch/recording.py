@@ -13,6 +13,8 @@ def is_recording() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
+# Dynamo must call this rather than trace it, because in Torch 2.10 it would always answer True.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_exporting() -> bool:
     """Return whether the graph that is being recorded may be saved, and run without the model."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
