@@ -6,10 +6,12 @@ import anyquant as aq
 
 # The calls that most users need. Each documents its arguments, result and errors, with an example.
 MAIN_CALLS = [
+    "concat",
     "convert_model",
     "decode",
     "dequantize",
     "dequantize_checkpoint",
+    "dequantize_tree",
     "encode",
     "error",
     "export_model",
@@ -17,6 +19,7 @@ MAIN_CALLS = [
     "get_scheme",
     "load",
     "load_model",
+    "load_tree",
     "matmul",
     "observer",
     "prepare_fp8",
@@ -24,6 +27,7 @@ MAIN_CALLS = [
     "quantize",
     "quantize_checkpoint",
     "quantize_model",
+    "quantize_tree",
     "register",
     "save",
     "save_model",

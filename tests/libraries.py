@@ -1,5 +1,7 @@
 """The array libraries that the shared suite runs on."""
 
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ class Numpy:
     backend = None  # chosen for the test
     owner = None  # the backend of these arrays, other than NumPy
     lazy = False
+    assignable = True
+    defers = True  # whether ``array @ other`` is left to an unknown ``other``
     dtypes = ("float16", "bfloat16", "float32", "float64")
 
     def asarray(self, x):
@@ -17,6 +21,10 @@ class Numpy:
     def __call__(self, values, dtype=None):
         """Lists become float32; NumPy arrays keep their dtype."""
         return self.asarray(np.asarray(values, dtype or getattr(values, "dtype", np.float32)))
+
+    def dtype(self, name):
+        """The library's own dtype object. The test is skipped if it has none."""
+        return np.dtype(getattr(ml_dtypes, name, name))
 
     def numpy(self, x):
         return np.asarray(x)
@@ -33,6 +41,7 @@ class Strict(Numpy):
     """On a device other than the default, so that a table made elsewhere is caught."""
 
     dtypes = ("float32", "float64")
+    defers = False
 
     def __init__(self):
         import array_api_strict
@@ -41,6 +50,11 @@ class Strict(Numpy):
 
     def asarray(self, x):
         return self.strict.asarray(x, device=self.strict.Device("device1"))
+
+    def dtype(self, name):
+        if not hasattr(self.strict, name):
+            pytest.skip(f"array-api-strict has no {name}")
+        return getattr(self.strict, name)
 
     def numpy(self, x):
         return np.asarray(x.to_device(self.strict.Device("CPU_DEVICE")))
@@ -59,6 +73,9 @@ class Torch(Numpy):
         if x.dtype.name == "bfloat16":
             return self.asarray(x.astype(np.float32)).bfloat16()
         return self.torch.from_numpy(x.copy()).to(self.device)
+
+    def dtype(self, name):
+        return getattr(self.torch, name)
 
     def numpy(self, x):
         if x.dtype == self.torch.bfloat16:
@@ -101,17 +118,21 @@ def has_gpu(cupy):
 
 
 class Jax(Numpy):
+    owner = "jax"
+    assignable = False
     dtypes = ("float16", "bfloat16", "float32")
 
     def __init__(self):
         import jax.numpy
 
         self.asarray = jax.numpy.asarray
+        self.dtype = partial(getattr, jax.numpy)
 
 
 class Dask(Numpy):
     dtypes = ("float16", "float32", "float64")
     lazy = True
+    assignable = False
 
     def __init__(self):
         import dask.array
@@ -124,6 +145,25 @@ class Dask(Numpy):
         return self.dask.from_array(x, (*(max(n * 2 // 3, 1) for n in x.shape[:1]), *x.shape[1:]))
 
 
+class Mlx(Numpy):
+    """It needs the plugin in examples/mlx."""
+
+    owner = "mlx"
+    defers = False
+
+    def __init__(self):
+        import mlx.core
+
+        from anyquant_mlx.backend import BACKEND
+
+        self.mlx, self.asarray, self.numpy = mlx.core, BACKEND.adopt, BACKEND.to_host
+
+    def dtype(self, name):
+        if not hasattr(self.mlx, name):
+            pytest.skip(f"MLX has no {name}")
+        return getattr(self.mlx, name)
+
+
 LIBRARIES = {
     "numpy": Numpy,
     "reference": Reference,
@@ -134,4 +174,5 @@ LIBRARIES = {
     "cupy": Cupy,
     "jax": Jax,
     "dask": Dask,
+    "mlx": Mlx,
 }

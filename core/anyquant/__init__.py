@@ -42,10 +42,12 @@ from anyquant.models.in_memory.distillation import distillation_loss
 from anyquant.models.in_memory.quantize import quantize_model
 from anyquant.models.in_memory.training import convert_model, prepare_fp8, prepare_qat
 from anyquant.models.recipe import Recipe
+from anyquant.models.trees import dequantize_tree, quantize_tree
 from anyquant.moved import keep_old_paths
 from anyquant.observers.delayed import DelayedScaling
 from anyquant.observers.observer import Observer, load_observer, observer
 from anyquant.ops.casts import decode, encode
+from anyquant.ops.concatenation import concat
 from anyquant.ops.metrics import ErrorReport, error
 from anyquant.ops.products import matmul
 from anyquant.ops.quantization import dequantize, fake_quantize, quantize, which_kernels
@@ -67,10 +69,12 @@ from anyquant.quantizers.model import (
 )
 from anyquant.quantizers.post_training import PostTrainingQuantization, QuantizationParams
 from anyquant.quantizers.stateless import Quantizer
+from anyquant.registry.companions import import_with
 from anyquant.registry.hookspecs import hookimpl
 from anyquant.registry.run_time import register
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
+from anyquant.storage.loading import load_tree
 from anyquant.storage.saving import save
 from anyquant.tensor import QuantizedTensor
 
@@ -124,10 +128,12 @@ __all__ = [
     "ShapeError",
     "SourceNotFoundError",
     "TensorQuantizer",
+    "concat",
     "convert_model",
     "decode",
     "dequantize",
     "dequantize_checkpoint",
+    "dequantize_tree",
     "distillation_loss",
     "encode",
     "error",
@@ -141,6 +147,7 @@ __all__ = [
     "load_model",
     "load_observer",
     "load_pretrained",
+    "load_tree",
     "matmul",
     "observer",
     "prepare_fp8",
@@ -148,6 +155,7 @@ __all__ = [
     "quantize",
     "quantize_checkpoint",
     "quantize_model",
+    "quantize_tree",
     "register",
     "save",
     "save_model",
@@ -160,6 +168,8 @@ __all__ = [
 __version__: str
 
 keep_old_paths()
+import_with("jax", "anyquant.ops.pytrees")
+import_with("torch", "anyquant_backends.torch.serialization")
 
 if not TYPE_CHECKING:  # A type checker that saw __getattr__ would accept any misspelt name.
 
