@@ -15,7 +15,7 @@ jobs:
       matrix:
         environment:
           [lint, docs, package, numpy, strict, torch, cupy, jax, dask, mlx,
-           slow, oldest, oldest-torch, oldest-extras]
+           slow, sweep, oldest, oldest-torch, oldest-extras]
         python: ["3.11"]
         include:
           - {environment: py312, python: "3.12"}
