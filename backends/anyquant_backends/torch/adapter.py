@@ -175,7 +175,9 @@ class TorchAdapter(ModelAdapter):
         own = self._model.state_dict()
         packed = {n: q for n, q in tensors.items() if isinstance(q, aq.QuantizedTensor)}
         with aq.use_backend("torch"):
-            state = {name: place(each) for name, each in tensors.items() if name not in packed}
+            state = {
+                n: place(a) for n, a in tensors.items() if not isinstance(a, aq.QuantizedTensor)
+            }
         for name, q in packed.items():
             # The model's own tensor stands in for one that fits, perhaps as a matrix.
             fits = name in own and q.shape in (

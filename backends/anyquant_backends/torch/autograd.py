@@ -37,9 +37,12 @@ def fake_quantize(x: Tensor, params: Params | None, arguments: Arguments) -> Arr
             arguments = {**arguments, "scale_params": None, "outer_scale": True}
         text = write_call(*fixed, *nested, learned_zero=learned_zero, **arguments)
         return record_fake_quantize(x, tensors, seed, text)
-    call = _seeded({**arguments, "params": params, "learned_zero": learned_zero}, seed)
+    arguments, learning = _seeded(arguments, seed), _is_learning(x, tensors)
+    if not learning and not learned_zero:
+        return round_trip(x, params, arguments)[0]
+    call = {**arguments, "params": params, "learned_zero": learned_zero}
     with use_backend(arguments["backend"]):
-        if not _is_learning(x, tensors) or not isinstance(place(x), Tensor):
+        if not learning or not isinstance(place(x), Tensor):
             return round_trip(x, *_with_tensors(call, *tensors))[0]
     return _StraightThrough.apply(x, *tensors, call)
 

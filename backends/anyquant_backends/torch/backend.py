@@ -41,7 +41,7 @@ class TorchBackend(Backend):
             raise DTypeError("only dense tensors can be quantized; call to_dense() first")
         if type(x) is ReadOnlyWeight:
             x = plain(x)
-        if torch._C._get_tracing_state() and x.is_floating_point():
+        if torch._C._is_tracing() and x.is_floating_point():
             raise BackendError(
                 "torch.jit.trace would record this call's result as a constant; only "
                 "aq.fake_quantize and quantized layers can be traced"

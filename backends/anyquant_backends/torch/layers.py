@@ -93,7 +93,9 @@ class QuantizedLayer(nn.Module):
             )
         else:
             return own  # FSDP2 reads its shard back from here between steps.
-        weight = matrix.T if kind_of(self) == "conv1d" else matrix.reshape(self._weight_shape)
+        weight = matrix.T if kind_of(self) == "conv1d" else matrix
+        if weight.ndim != 2 or len(self._weight_shape) != 2:
+            weight = weight.reshape(self._weight_shape)
         if is_recording() or id(sys._getframe(1).f_code) in _ONLY_READ:
             return weight.contiguous()
         return read_only(weight.contiguous())

@@ -109,7 +109,8 @@ class PackedWeight(Quantizer):
 
     def operands(self) -> tuple[list[Tensor], str, torch.dtype]:
         """Return the arrays, header and dtype by which an operator takes this weight."""
-        return [getattr(self, name) for name in self._arrays], self._header, self.like.dtype
+        buffers: dict[str, Any] = self._buffers  # This is faster than reading attributes.
+        return [buffers[name] for name in self._arrays], self._header, buffers["like"].dtype
 
     @property
     def tensor(self) -> aq.QuantizedTensor:

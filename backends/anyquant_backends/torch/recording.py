@@ -10,7 +10,7 @@ import anyquant as aq
 
 def is_recording() -> bool:
     """Return whether ``torch.compile``, ``torch.export`` or ``torch.jit.trace`` runs this call."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return torch.compiler.is_compiling() or torch._C._is_tracing()
 
 
 # Dynamo must call this rather than trace it, because in Torch 2.10 it would always answer True.
