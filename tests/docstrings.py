@@ -19,6 +19,7 @@ MAIN_CALLS = [
     "get_scheme",
     "load",
     "load_model",
+    "load_pretrained",
     "load_tree",
     "matmul",
     "observer",

@@ -47,6 +47,7 @@ def test_a_registered_source_gets_the_name_and_the_revision(command):
 
 @pytest.mark.parametrize("line", COMMANDS)
 def test_a_local_path_has_no_revision(refusal, line):
+    Path("text.txt").write_text("Some words.")
     error = refusal(f"{line.format('model')} --revision v1")
     assert "model is a local path, so it has no revision 'v1'" in error
 

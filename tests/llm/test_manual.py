@@ -13,7 +13,7 @@ TEXTS = {
     **{title: TOURS[title] for title in ("A Torch model", "FP8 training")},
     **{
         page: (DOCS / page).read_text(encoding="utf-8")
-        for page in ("backends.md", "models.md", "training.md")
+        for page in ("backends.md", "loading.md", "models.md", "training.md")
     },
 }
 
