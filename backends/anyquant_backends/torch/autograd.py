@@ -55,6 +55,12 @@ def record_fake_quantize(x: Tensor, parts: Parts, seed: Tensor | None, text: str
     return values
 
 
+def unclipped_by(x: Tensor, parts: Parts, text: str) -> Tensor:
+    """Return the mask of the values that the call in ``text`` does not clip."""
+    mask: Tensor = _forward_operator(x, *parts, None, text, True)[1]
+    return mask
+
+
 def seed_for(arguments: Mapping[str, Any]) -> Tensor | None:
     """Return a call's seed if that is a tensor, or a new one for unseeded stochastic rounding.
 

@@ -1,5 +1,6 @@
 """Runs the kernels for NumPy arrays on Torch's CPU tensors, without copying them."""
 
+import ctypes
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -11,20 +12,32 @@ from torch.utils import dlpack
 
 from anyquant import Params, Scheme
 from anyquant.extend import Kernels, accelerated, kernels_for, use_threads
+from anyquant_backends.kernels.products.teams import OpenMPTeam, Team
 from anyquant_backends.torch.views import from_numpy, numpy_dtype, to_numpy
 
-_ANY_ARRAY = np.empty(0, np.float32)
+ANY_ARRAY = np.empty(0, np.float32)
 
 
 class TorchCpuKernels(Kernels):
     def accepts(self, x: torch.Tensor, scheme: Scheme) -> bool:
-        return _has_memory(x) and type(kernels_for(_ANY_ARRAY, scheme)) is not Kernels
+        return _has_memory(x) and type(kernels_for(ANY_ARRAY, scheme)) is not Kernels
 
     def serving(self, x: torch.Tensor, scheme: Scheme) -> Any:
-        return _through_numpy(kernels_for(_ANY_ARRAY, scheme))
+        return _through_numpy(kernels_for(ANY_ARRAY, scheme))
 
     def custom(self, operation: str, x: torch.Tensor, *arguments: Any) -> Any:
+        if operation == "multiply":
+            arguments = (*arguments, team())
         return _call(accelerated, operation, x, *arguments) if _has_memory(x) else None
+
+
+@cache
+def team() -> Team:
+    """Return Torch's own threads or, in a build whose OpenMP cannot be reached, as many of ours."""
+    library = ctypes.CDLL(torch._C.__file__)
+    if torch.backends.openmp.is_available() and hasattr(library, "GOMP_parallel"):  # type: ignore[no-untyped-call]
+        return OpenMPTeam(torch.get_num_threads, library)
+    return Team(torch.get_num_threads)
 
 
 def _has_memory(x: torch.Tensor) -> bool:
@@ -33,8 +46,6 @@ def _has_memory(x: torch.Tensor) -> bool:
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
-    if distributed.is_available() and distributed.is_initialized():
-        arguments = _convert(arguments, _alias)
     with use_threads(torch.get_num_threads()):
         return _convert(function(*_convert(arguments, _as_numpy)), _as_torch)
 
@@ -61,16 +72,16 @@ def _convert(value: Any, leaf: Callable[[Any], Any]) -> Any:
     return leaf(value)
 
 
-def _alias(value: Any) -> Any:
-    """Give a tensor's memory a new storage. FSDP2 cannot free a storage that NumPy has viewed."""
-    if isinstance(value, torch.Tensor):
-        return dlpack.from_dlpack(dlpack.to_dlpack(value))  # type: ignore[attr-defined]
-    return value
+def as_array(x: torch.Tensor) -> np.ndarray:
+    if distributed.is_available() and distributed.is_initialized():
+        # FSDP2 cannot free a storage that NumPy has viewed, so the memory gets a new storage.
+        x = dlpack.from_dlpack(dlpack.to_dlpack(x))  # type: ignore[attr-defined]
+    return to_numpy(x)
 
 
 def _as_numpy(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return to_numpy(value)
+        return as_array(value)
     return numpy_dtype(value) if isinstance(value, torch.dtype) else value
 
 

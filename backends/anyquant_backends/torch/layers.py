@@ -1,13 +1,15 @@
 """Attaches quantizers to a module, and detaches them.
 
-The module stays the same object, with its own ``forward``, hooks and attributes. Its class is
-replaced by a subclass whose ``weight`` is a property, so every reader gets the quantized values.
+The module stays the same object, with its own hooks and attributes. Its class is replaced by a
+subclass whose ``weight`` is a property, so every reader gets the quantized values.
 """
 
 import inspect
 import sys
 import warnings
+from collections.abc import Callable
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,9 +17,12 @@ from torch import Tensor, nn
 
 import anyquant as aq
 from anyquant_backends.torch.kinds import as_matrix, channel_axis, kind_of, weight_of
+from anyquant_backends.torch.linear import linear
+from anyquant_backends.torch.quantizers import PackedWeight, Rounder
 from anyquant_backends.torch.read_only import CANNOT_BE_SET, read_only
 from anyquant_backends.torch.recording import is_recording
 from anyquant_backends.torch.stateful import Stateful
+from anyquant_backends.torch.undecoded import UndecodedMatrix
 
 SLOTS = ("weight", "input", "gradient", "k", "v")
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
@@ -83,6 +88,8 @@ class QuantizedLayer(nn.Module):
         if not torch.compiler.is_compiling() and not self._read:
             self._read = True
         if (own := self._parameters.get("weight")) is None:
+            if not is_recording() and (undecoded := _undecoded(self, sys._getframe(1))) is not None:
+                return undecoded
             matrix = _quantize(self, "weight")
         elif not hasattr(own, "device_mesh"):
             matrix = _quantize(self, "weight", float_matrix(self))
@@ -126,12 +133,58 @@ class _RowLookup(nn.Embedding):
         return _quantize(self, "weight", input.flatten()).reshape(*input.shape, self.embedding_dim)
 
 
+class _PackedLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return _multiply(self, input, super().forward)
+
+
+class _PackedConv1D(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return _multiply(self, x, super().forward)
+
+
+def _multiply(layer: nn.Module, x: Tensor, in_floats: Callable[[Tensor], Tensor]) -> Tensor:
+    weight, rounder = layer._modules["weight_quantizer"], _own_rounder(layer)
+    if type(weight) is PackedWeight and (out := linear(x, weight, layer.bias, rounder)) is not None:
+        return out
+    return in_floats(x if rounder is None else rounder(x))
+
+
+def _own_rounder(layer: nn.Module) -> Rounder | None:
+    """Return the input's quantizer if the layer's product does its work, in place of the hook.
+
+    That is only so if no other code could see the input between the two.
+    """
+    rounder = layer._modules.get("input_quantizer")
+    if type(rounder) is not Rounder or not rounder.gives_bytes:
+        return None
+    is_ours = type(layer).forward in (_PackedLinear.forward, _PackedConv1D.forward)
+    hooks = [each for each in layer._forward_hooks.values() if each is not _report_bypassed]
+    is_alone = len(layer._forward_pre_hooks) == 1 and not hooks and "forward" not in layer.__dict__
+    return rounder if is_ours and is_alone else None
+
+
+def _undecoded(layer: QuantizedLayer, reader: FrameType) -> Tensor | None:
+    """Return the weight still packed, if it is a matrix that a model's own ``forward`` reads."""
+    packed, code = quantizer_of(layer, "weight"), reader.f_code
+    is_matrix = (
+        isinstance(packed, PackedWeight) and len(layer._weight_shape) == len(packed.shape) == 2
+    )
+    if not is_matrix or code.co_name != "forward" or id(code) in _ONLY_READ:
+        return None
+    assert isinstance(packed, PackedWeight)
+    return UndecodedMatrix.joining([packed], kind_of(layer) == "conv1d")
+
+
 @cache
 def _quantized_class(base: type) -> type:
     bases: tuple[type, ...] = (base,)
-    if issubclass(base, nn.Embedding):
-        # A subclass's own forward takes precedence, and reaches _RowLookup's through super().
-        bases = (_RowLookup,) if base is nn.Embedding else (base, _RowLookup)
+    for stock, packed in ((nn.Embedding, _RowLookup), (nn.Linear, _PackedLinear)):
+        if issubclass(base, stock):
+            # A subclass's own forward takes precedence, and reaches ours through super().
+            bases = (packed,) if base is stock else (base, packed)
+    if (base.__module__, base.__name__) == ("transformers.pytorch_utils", "Conv1D"):
+        bases = (_PackedConv1D, base)
     # The class keeps its name, because libraries recognize some layers by name.
     return type(base.__name__, (QuantizedLayer, *bases), {"_float_class": base})
 
@@ -145,6 +198,8 @@ def _round_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     is_eager = not torch.compiler.is_compiling()
     if is_eager and isinstance(module, QuantizedLayer) and not module._called:
         module._called = True
+    if _own_rounder(module) is not None:
+        return args, kwargs
     first = None if args else next(iter(inspect.signature(module.forward).parameters))
     x = args[0] if first is None else kwargs[first]
     # Scales per row or group run along the channels, because a convolution sums over those.

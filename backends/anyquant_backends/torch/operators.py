@@ -15,7 +15,7 @@ from anyquant.extend import TensorInfo, array_specs, dtype_name, read_header, ta
 
 
 @lru_cache(maxsize=1024)
-def _layout(header: str, dtype: torch.dtype) -> tuple[TensorInfo, list[str]]:
+def layout_of(header: str, dtype: torch.dtype) -> tuple[TensorInfo, list[str]]:
     scheme, shape = read_header(header.encode())
     info = TensorInfo("", shape, dtype_name(dtype), scheme)
     return info, list(array_specs(info))
@@ -23,7 +23,7 @@ def _layout(header: str, dtype: torch.dtype) -> tuple[TensorInfo, list[str]]:
 
 def tensor_of(arrays: Sequence[Tensor], header: str, dtype: torch.dtype) -> aq.QuantizedTensor:
     """Return the quantized tensor that an operator's arguments stand for."""
-    info, names = _layout(header, dtype)
+    info, names = layout_of(header, dtype)
     q: aq.QuantizedTensor = tensor_from(info, dict(zip(names, arrays, strict=True)).__getitem__)
     return q
 
@@ -48,5 +48,5 @@ def dequantize(
 
 @dequantize.register_fake
 def _(arrays: list[Tensor], header: str, dtype: torch.dtype, rows: Tensor | None = None) -> Tensor:
-    shape = _layout(header, dtype)[0].shape
+    shape = layout_of(header, dtype)[0].shape
     return arrays[0].new_empty(shape if rows is None else (rows.shape[0], shape[1]), dtype=dtype)

@@ -22,6 +22,7 @@ from anyquant.extend import (
 from anyquant_backends.torch import operators
 from anyquant_backends.torch.autograd import record_fake_quantize
 from anyquant_backends.torch.calls import write_call
+from anyquant_backends.torch.inputs import gives_bytes
 from anyquant_backends.torch.recomputation import decide_once, in_backward
 from anyquant_backends.torch.recording import is_exporting, is_recording, refuse_onnx, untraced
 from anyquant_backends.torch.stateful import Stateful, module_of, new_site
@@ -154,6 +155,11 @@ class Rounder(Quantizer):
         # In a scheme such as NVFP4, a static scale is the per-tensor scale of the block scales.
         self._is_outer = self.scale is not None and self.scheme.tensor_scale is not None
         self._call = write_call(scheme=self.scheme, outer_scale=self._is_outer, **self.options)
+        self.gives_bytes = type(self) is Rounder and gives_bytes(self.scheme)
+
+    def operands(self) -> tuple[str, Tensor | None, Tensor | None]:
+        """Return the text, scale and zero point by which an operator takes this rounding."""
+        return self._call, self._buffers["scale"], self._buffers["zero_point"]
 
     @classmethod
     def of(cls, activation: Activation, device: torch.device) -> "Rounder":

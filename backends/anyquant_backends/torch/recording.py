@@ -32,13 +32,13 @@ def untraced() -> Iterator[None]:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_for_onnx() -> bool:  # Dynamo would always answer False, so it must not trace this.
-    return torch.onnx.is_in_onnx_export()
+def is_for_onnx() -> bool:  # Dynamo would always answer False, so it must not trace this.
+    return is_exporting() and torch.onnx.is_in_onnx_export()
 
 
 def refuse_onnx() -> None:
     """Raise under ``torch.onnx.export``, which cannot translate our operators."""
-    if is_exporting() and _is_for_onnx():
+    if is_for_onnx():
         raise aq.BackendError(
             "torch.onnx.export cannot translate anyquant's operators; export the float model, "
             "and quantize that file with `anyquant quantize model.onnx quantized.onnx`"

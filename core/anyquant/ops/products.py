@@ -16,7 +16,14 @@ from anyquant.common.arrays import (
     size_of,
     widen,
 )
-from anyquant.dispatch.selection import kernels_for, move, place, use_backend, working_on
+from anyquant.dispatch.selection import (
+    accelerated,
+    kernels_for,
+    move,
+    place,
+    use_backend,
+    working_on,
+)
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.packing import packed_size
 from anyquant.scheme import Params
@@ -72,8 +79,10 @@ def matmul(x: SupportsArrayAPI, q: QuantizedTensor, *, backend: str | None = Non
         rows, params = xp.reshape(widen(x), (-1, q.shape[1])), q.params
         product = None
         if not getattr(x, "requires_grad", False):
-            kernels = kernels_for(q.data, q.scheme)
-            product = kernels.multiply(rows, q.data, q.shape, q.scheme, params)
+            operands = rows, q.data, q.shape, q.scheme, params
+            product = kernels_for(q.data, q.scheme).multiply(*operands)
+            if product is None:  # Kernels may multiply by a format that they cannot encode.
+                product = accelerated("multiply", *operands)
         if product is None:
             product = _by_panels(rows, q, params)
         return xp.reshape(xp.astype(product, x.dtype, copy=False), shape)

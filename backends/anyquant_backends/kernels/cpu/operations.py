@@ -4,6 +4,7 @@ import dataclasses
 import math
 import sys
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,6 @@ from anyquant_backends.kernels.cpu import (
     coding,
     packing,
     parallel,
-    products,
     scaling,
     searching,
     views,
@@ -52,6 +52,7 @@ from anyquant_backends.kernels.cpu.statistics import StatisticsKernels
 from anyquant_backends.kernels.cpu.threaded import Totals
 from anyquant_backends.kernels.cpu.vectors import LANES
 from anyquant_backends.kernels.cpu.watchers import Reach
+from anyquant_backends.kernels.products import product
 
 # Blocks that span more values than this leave the cache before they are read again.
 _LONGEST_FUSED = 2**20
@@ -175,10 +176,11 @@ class CpuKernels(StatisticsKernels):
             return None
         return output.result(), _shaped(fitted, tiling, outer), True
 
-    def multiply(
-        self, x: np.ndarray, data: np.ndarray, shape: Shape, scheme: Scheme, params: Params | None
-    ) -> np.ndarray | None:
-        return None if params is None else products.multiply(self, x, data, shape, scheme, params)
+    def custom(self, operation: str, x: np.ndarray, *arguments: Any) -> Any:
+        """Offer the products here, since they also serve the formats that ``accepts`` refuses."""
+        if operation == "multiply":
+            return product.multiply(x, *arguments)
+        return product.plan_product(*arguments) if operation == "plan_product" else None
 
     def squared_errors(
         self,

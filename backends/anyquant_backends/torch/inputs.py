@@ -1,0 +1,91 @@
+"""Rounds a layer's input to integers, so that its product can be one of integers."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import anyquant as aq
+from anyquant.extend import Rounding, kernels_for, use_threads
+from anyquant_backends.torch.calls import read_call
+from anyquant_backends.torch.cpu import ANY_ARRAY, as_array
+
+_NEAREST = Rounding()
+
+
+def gives_bytes(scheme: aq.Scheme) -> bool:
+    """Return whether a scheme has 8-bit integers, with one scale for each row or for all."""
+    by_rows = scheme.per_tensor or scheme.block == (None,)
+    is_byte = type(scheme.element) is aq.Int and scheme.element.bits == 8
+    is_plain = scheme.preset is None and scheme.tensor_scale is None and not scheme.has_offset
+    return is_byte and by_rows and scheme.scaled and is_plain
+
+
+class Codes(NamedTuple):
+    """Rows of int8 levels. The params are columns, with one entry for each row or for all."""
+
+    levels: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+
+
+class InputRounding(NamedTuple):
+    """How an input is rounded, by a scheme for which ``gives_bytes`` holds."""
+
+    call: str  # This comes from ``write_call``.
+    scale: Tensor | None
+    zero_point: Tensor | None
+    nonfinite: str
+
+    @property
+    def scheme(self) -> aq.Scheme:
+        scheme: aq.Scheme = read_call(self.call)["scheme"]
+        return scheme
+
+    def values(self, x: Tensor) -> Tensor:
+        rounded: Tensor = aq.fake_quantize(x.detach(), self.scheme, **self._options())
+        return rounded
+
+    def codes(self, x: Tensor) -> Codes:
+        q = aq.quantize(x.reshape(-1, x.shape[-1]), self.scheme, **self._options())
+        levels, params = q.data.view(torch.int8).reshape(q.shape), q.params
+        assert params is not None and isinstance(element := self.scheme.element, aq.Int)
+        zero_point = None if params.zero_point is None else params.zero_point.reshape(-1, 1).int()
+        if not element.signed:
+            levels = levels ^ -128
+            zero_point = levels.new_tensor(-128).int() if zero_point is None else zero_point - 128
+        return Codes(levels, params.scale.reshape(-1, 1), zero_point)
+
+    def host_codes(self, x: Tensor) -> tuple[np.ndarray, aq.Params] | None:
+        """Return the rows of codes and their params, straight from the kernels for NumPy.
+
+        Return None for an input that is not finite, which ``values`` then raises on or saturates.
+        """
+        scheme, rows = self.scheme, as_array(x.detach().resolve_neg()).reshape(-1, x.shape[-1])
+        kernels = kernels_for(ANY_ARRAY, scheme)
+        with use_threads(1):  # Torch's threads are spinning on the other cores.
+            if self.scale is not None:
+                zero_point = None if self.zero_point is None else self.zero_point.item()
+                params = _settled(scheme, self.scale.item(), zero_point)
+                data, finite = kernels.encode(rows, scheme, params, _NEAREST)
+            elif fused := kernels.minmax(rows, scheme, "amax", _NEAREST, False):
+                data, params, finite = fused
+            else:
+                return None
+        dtype = np.int8 if scheme.element.min < 0 else np.uint8
+        return (data.view(dtype).reshape(rows.shape), params) if finite else None
+
+    def _options(self) -> dict[str, Any]:
+        params = None if self.scale is None else aq.Params(self.scale, self.zero_point)
+        return {"params": params, "nonfinite": self.nonfinite, "backend": "torch"}
+
+
+@lru_cache(maxsize=4096)
+def _settled(scheme: aq.Scheme, scale: float, zero_point: float | None) -> aq.Params:
+    """Return static params as the scheme stores them."""
+    given = aq.Params(scale, zero_point)
+    params = aq.quantize(np.zeros(1, np.float32), scheme, params=given, backend="numpy").params
+    assert params is not None
+    return params

@@ -1,0 +1,113 @@
+"""The tensor that a model's own code gets for a packed weight, which is decoded only if it must be.
+
+Such code mostly asks for the weight's dtype, takes one expert from a stack, or multiplies by it.
+"""
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from anyquant_backends.torch.linear import linear
+from anyquant_backends.torch.quantizers import PackedWeight
+from anyquant_backends.torch.read_only import read_only
+
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "is_meta", "requires_grad")
+_DESCRIBING = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__),
+}
+_TRANSPOSING = {Tensor.T.__get__, Tensor.t, torch.t}  # type: ignore[attr-defined]
+_MULTIPLYING = {Tensor.__matmul__, Tensor.matmul, torch.matmul}
+
+
+class Undecoded(Tensor):
+    """It has no memory. An operation that a subclass does not answer gets the decoded values."""
+
+    _decode: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, shape: Sequence[int], like: Tensor, decode: Callable[[], Tensor]) -> Self:
+        new = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        new._decode = decode
+        return new
+
+    @cached_property
+    def decoded(self) -> Tensor:
+        return read_only(self._decode().contiguous())
+
+    def answer(self, func: Callable[..., Any], args: Sequence[Any]) -> Tensor | None:
+        """Return the result of a call that has this among its ``args``, or None to be decoded."""
+        return None
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func in _DESCRIBING:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
+        own = [each for each in args if isinstance(each, Undecoded)]
+        if len(own) == 1 and not kwargs and (result := own[0].answer(func, args)) is not None:
+            return result
+        return cls.__torch_dispatch__(func, types, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(Undecoded, lambda each: each.decoded, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class UndecodedMatrix(Undecoded):
+    """The rows of several packed matrices, one after another, or the transpose of that."""
+
+    _parts: Sequence[PackedWeight]
+    _is_transposed: bool
+
+    @classmethod
+    def joining(cls, parts: Sequence[PackedWeight], is_transposed: bool = False) -> Self:
+        def decode() -> Tensor:
+            matrix = parts[0]() if len(parts) == 1 else torch.cat([part() for part in parts])
+            return matrix.T if is_transposed else matrix
+
+        shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
+        new = cls.of(shape[::-1] if is_transposed else shape, parts[0].like, decode)
+        new._parts, new._is_transposed = parts, is_transposed
+        return new
+
+    def answer(self, func: Callable[..., Any], args: Sequence[Any]) -> Tensor | None:
+        if func in _TRANSPOSING:
+            return self.joining(self._parts, not self._is_transposed)
+        is_product = func in _MULTIPLYING if self._is_transposed else func is functional.linear
+        if not is_product or args[1] is not self:
+            return None
+        x, _, bias = (*args, None)[:3]
+        if len(self._parts) == 1:
+            return linear(x, self._parts[0], bias)
+        outs = [out for part in self._parts if (out := linear(x, part, None)) is not None]
+        if not outs:
+            return None
+        out = torch.cat(outs, dim=-1)
+        return out if bias is None else out + bias.to(out.dtype)
+
+
+class UndecodedStack(Undecoded):
+    """A stack of experts' weights. Indexing it gives one of them, and leaves the others packed."""
+
+    item: Callable[[int], Tensor]
+
+    def answer(self, func: Callable[..., Any], args: Sequence[Any]) -> Tensor | None:
+        if func is not Tensor.__getitem__ or args[0] is not self:
+            return None
+        index = args[1]
+        is_scalar = isinstance(index, Tensor) and index.ndim == 0 and index.dtype is torch.int64
+        return self.item(operator.index(index)) if is_scalar or type(index) is int else None
