@@ -51,13 +51,18 @@ class Reader(theirs.CalibrationDataReader):
         return next(self.feeds, None)
 
 
-def feeds_of(path, count, tokenizer):
-    """Paragraphs from all over the file, each alone, so that there is no padding."""
+def paragraphs_of(path, count):
+    """Paragraphs from all over the file."""
     lines = path.read_text(encoding="utf-8-sig").splitlines()
     paragraphs = [line for line in lines if len(line.split()) >= 20]
     if len(paragraphs) < count:
         raise SystemExit(f"{path} has {len(paragraphs)} paragraphs, and {count} are wanted")
-    for text in paragraphs[:: len(paragraphs) // count][:count]:
+    return paragraphs[:: len(paragraphs) // count][:count]
+
+
+def feeds_of(path, count, tokenizer):
+    """Each paragraph alone, so that there is no padding."""
+    for text in paragraphs_of(path, count):
         ids = np.array([tokenizer.encode(text).ids])
         yield {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
 

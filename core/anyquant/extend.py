@@ -61,6 +61,7 @@ from anyquant.models.in_memory.adapter import (
     Quantization,
     Simulation,
     Tied,
+    Trace,
 )
 from anyquant.models.layers import Role, Site, convolution_role, module_name
 from anyquant.observers.calibrator import Calibrator, Statistics
@@ -143,6 +144,7 @@ __all__ = [
     "Tensors",
     "Tied",
     "Tiling",
+    "Trace",
     "Verifier",
     "accelerated",
     "array_specs",

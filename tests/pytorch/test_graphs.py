@@ -217,7 +217,7 @@ def test_a_traced_function_is_never_a_constant():
 def test_onnx_export_of_rounded_activations_is_refused(dynamo, tmp_path):
     pytest.importorskip("onnxscript" if dynamo else "onnx")
     error = torch.onnx.OnnxExporterError if dynamo else aq.BackendError
-    with pytest.raises(error, match="export the float model"):
+    with pytest.raises(error, match=r"use aq\.export_model"):
         torch.onnx.export(w8a8(), (X,), tmp_path / "model.onnx", dynamo=dynamo)
     assert not list(tmp_path.iterdir())
 

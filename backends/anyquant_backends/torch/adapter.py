@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,16 @@ from anyquant.extend import (
     Simulation,
     Site,
     Tied,
+    Trace,
+    is_out_of_memory,
     naming,
     place,
 )
 from anyquant_backends.torch import layers, survey
 from anyquant_backends.torch.fp8 import FP8Cast
 from anyquant_backends.torch.installing import Stored, replace_parameters
+from anyquant_backends.torch.kinds import weight_of
+from anyquant_backends.torch.onnx_graph import check_installed, record_graph
 from anyquant_backends.torch.parameters import check_only_layers
 from anyquant_backends.torch.quantizers import PackedWeight, Quantizer, Rounder, TrainingRounder
 from anyquant_backends.torch.replicas import set_ignored_by_ddp
@@ -213,6 +217,30 @@ class TorchAdapter(ModelAdapter):
         config.save_pretrained(folder)
         if (generation := getattr(self._model, "generation_config", None)) is not None:
             generation.to_json_file(folder / "generation_config.json")
+
+    def trace(self, example: Any, path: Path) -> Trace:
+        check_installed()
+        check_only_layers(self._model)
+        quantization = self.quantization()
+        plain = self._decoded_copy(quantization.weights)
+        return record_graph(plain, quantization, example, path)
+
+    def _decoded_copy(self, weights: Iterable[Tied]) -> nn.Module:
+        """Return a copy of the model with plain layers, which hold the decoded weights."""
+        try:
+            plain = copy.deepcopy(self._model)
+        except (TypeError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            raise aq.CheckpointError(
+                f"a graph is recorded from a copy of the model, and copy.deepcopy fails: {error}"
+            ) from error
+        TorchAdapter(plain).stop_simulating()
+        for tied in weights:
+            decoded = nn.Parameter(weight_of(self._module(tied[0])).detach().clone())
+            for name in tied:
+                plain.get_submodule(name).weight = decoded
+        return plain
 
     def _quantizers(self) -> Iterator[tuple[str, str, nn.Module]]:
         for name, module in self._model.named_modules():

@@ -40,6 +40,6 @@ def refuse_onnx() -> None:
     """Raise under ``torch.onnx.export``, which cannot translate our operators."""
     if is_exporting() and _is_for_onnx():
         raise aq.BackendError(
-            "torch.onnx.export cannot translate anyquant's operators; export the float model, "
-            "and quantize that file with `anyquant quantize model.onnx quantized.onnx`"
+            "torch.onnx.export cannot translate anyquant's operators; use "
+            'aq.export_model(model, "model.onnx", example=batch)'
         )

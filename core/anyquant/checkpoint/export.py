@@ -1,4 +1,4 @@
-"""Writing a quantized model in memory as a checkpoint that runtimes load."""
+"""Writing a quantized model in memory as a checkpoint or a graph that runtimes load."""
 
 import os
 from collections.abc import Mapping
@@ -10,11 +10,12 @@ from typing import Any
 from anyquant.checkpoint.exporters.exporter import Exporter
 from anyquant.checkpoint.output.target import Output
 from anyquant.checkpoint.output.workspace import Workspace
-from anyquant.checkpoint.plan.format_choice import check_cache_stored
+from anyquant.checkpoint.plan.format_choice import check_cache_stored, named_format
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.plan.planner import check_widths
 from anyquant.checkpoint.sources.quantized_model import read_model
 from anyquant.checkpoint.sources.source import Checkpoint, roles_of
+from anyquant.common.text_files import user_path
 from anyquant.errors import CheckpointError, OptionError, some_of, warn_of
 from anyquant.formats.floating import FP32
 from anyquant.models.conventions import fused_siblings
@@ -25,6 +26,7 @@ from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 
+_FOLDER_FORMAT = "compressed-tensors"
 _INSTEAD = "aq.save_model can store any model"
 
 
@@ -32,28 +34,35 @@ def export_model(
     model: Any,
     output: str | os.PathLike[str],
     *,
-    format: str = "compressed-tensors",
+    format: str | None = None,
+    example: Any = None,
     force: bool = False,
 ) -> None:
-    """Write a quantized model and its config as a folder that runtimes can load.
+    """Write a quantized model for runtimes: as a folder with its config, or as an ONNX graph.
 
     The tokenizer is not written. Add it with its own ``save_pretrained``.
 
     Args:
-        model: a quantized model that has a config, such as a transformers model after
-            ``quantize_model`` or ``convert_model``.
-        output: the folder to write. It appears only once it is complete.
-        format: the name of the output format. GGUF and ONNX need ``quantize_checkpoint`` instead.
+        model: a model after ``quantize_model`` or ``convert_model``. For a folder it must have a
+            config, as a transformers model does. It is not modified.
+        output: the folder or the ``.onnx`` file to write. It appears only once it is complete.
+        format: the name of the output format. The default is the one that the output's suffix
+            names, or else compressed-tensors. GGUF needs ``quantize_checkpoint`` instead.
+        example: for ONNX, a batch to record the graph with: a tensor, a tuple of arguments or a
+            mapping of keyword arguments. With static activations it also calibrates the results of
+            convolutions, additions and pools, so it should be typical data.
         force: whether to replace an existing output.
 
     Raises:
-        DTypeError: ``model`` is not a model.
+        DTypeError: ``model`` is not a model, or ``example`` holds no tensor.
         CalibrationError: the model is not quantized.
         OptionError: the format is unknown, is written only from a checkpoint, or cannot store the
-            model's quantized activations.
+            model's quantized activations; or ``example`` is missing, is not needed, or does not
+            fit the model.
         SchemeError: the format cannot store one of the model's schemes.
-        CheckpointError: the model has no config, or has layers that runtimes cannot load
-            quantized. ``save_model`` can store any quantized model.
+        CheckpointError: the model has no config, has layers that runtimes cannot load quantized,
+            or cannot be recorded as a graph. ``save_model`` can store any quantized model.
+        BackendError: a library that the format needs is not installed.
         OutputExistsError: the output exists, and ``force`` is not set.
         FileAccessError: the output cannot be written.
 
@@ -72,14 +81,33 @@ def export_model(
         'int4-g32'
     """
     adapter = adapter_for(model, "export", Phase.QUANTIZED)
+    if format is None:
+        format = named_format(user_path(output), None) or _FOLDER_FORMAT
     exporter: Exporter = registry().get("exporters", format)
-    if exporter.suffix is not None:
+    if exporter.suffix is not None and not exporter.traces:
         raise OptionError(f"{format} is written from a checkpoint; use aq.quantize_checkpoint")
-    target = Output.of(output, force)
+    if exporter.traces and example is None:
+        raise OptionError(f"{format} is a graph, which is recorded on a batch; pass example=batch")
+    if example is not None and not exporter.traces:
+        raise OptionError(f"{format} holds no graph, so it takes no example; name an .onnx file")
+    target = Output.of(output, force, exporter.suffix)
     target.check()
+    if exporter.traces:
+        slots = {slot for _, slot in adapter.quantization().activations}
+        check_cache_stored(format, bool(slots - {"input"}))
+        with Workspace(target).entered() as workspace:
+            notices = exporter.write_traced(adapter, example, workspace.new)
+            notices += workspace.publish()
+    else:
+        notices = _write_checkpoint(adapter, type(model).__name__, format, target)
+    warn_of(notices)
+
+
+def _write_checkpoint(adapter: ModelAdapter, name: str, format: str, target: Output) -> list[str]:
+    exporter: Exporter = registry().get("exporters", format)
     _check_model(adapter)
     with TemporaryDirectory() as folder:
-        checkpoint, repeated = read_model(adapter, type(model).__name__, Path(folder))
+        checkpoint, repeated = read_model(adapter, name, Path(folder))
         plan = _plan(checkpoint, repeated)
         check_cache_stored(format, plan.kv_cache is not None)
         _check_plan(plan, exporter, target)
@@ -87,8 +115,7 @@ def export_model(
         with Workspace(target).entered() as workspace:
             tensors = ((info.name, checkpoint.read(info.name)) for info in plan.tensors)
             exporter.write(plan, tensors, workspace.new, target.as_file)
-            notices += workspace.publish()
-    warn_of(notices)
+            return notices + workspace.publish()
 
 
 def _check_model(adapter: ModelAdapter) -> None:

@@ -3,9 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.common.arrays import Array
+from anyquant.errors import PluginError
+from anyquant.models.in_memory.adapter import ModelAdapter
 from anyquant.models.layers import Role
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
@@ -34,6 +37,7 @@ class Exporter(ABC):
         stores_kv_cache: whether the exporter writes the scales of ``plan.kv_cache``.
         shares_tied_weights: whether runtimes reuse the stored embedding as a tied output head, so
             that it must stay unquantized.
+        traces: whether the format holds a graph, so that ``export_model`` calls ``write_traced``.
     """
 
     suffix: str | None = None
@@ -45,6 +49,7 @@ class Exporter(ABC):
     renames_tensors = False
     stores_kv_cache = False
     shares_tied_weights = False
+    traces = False
 
     @abstractmethod
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
@@ -85,3 +90,10 @@ class Exporter(ABC):
         ``as_file`` says that the output's name asks for a single file rather than a folder.
         Files that are made beside ``path`` move with it.
         """
+
+    def write_traced(self, model: ModelAdapter, example: Any, path: Path) -> list[str]:
+        """Create ``path`` from the graph that a quantized model runs on ``example``.
+
+        This returns notices for the user. It is called only if the exporter ``traces``.
+        """
+        raise PluginError(f"{type(self).__name__} sets traces, but does not define write_traced")

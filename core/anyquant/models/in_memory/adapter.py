@@ -9,7 +9,7 @@ from typing import Any
 
 from anyquant.common.arrays import Array
 from anyquant.dispatch.selection import backends_for
-from anyquant.errors import CalibrationError, DTypeError, FileFormatError
+from anyquant.errors import BackendError, CalibrationError, DTypeError, FileFormatError
 from anyquant.models.layers import Role, Site
 from anyquant.observers.observer import Observer
 from anyquant.quantizers.fp8 import FP8Config
@@ -104,6 +104,24 @@ class Simulation:
     learned: bool = False
 
 
+@dataclass(frozen=True)
+class Trace:
+    """Relates a quantized model to the float graph that was recorded from it.
+
+    Attributes:
+        feed: the example, as a NumPy array for each of the graph's inputs.
+        outputs: what the graph should compute from ``feed``, by the names of its outputs.
+        weights: the layers whose decoded weight each of these initializers holds.
+        sites: the site at which the model rounds each of these values. An Identity node computes
+            each of them.
+    """
+
+    feed: Mapping[str, Array]
+    outputs: Mapping[str, Array]
+    weights: Mapping[str, Tied]
+    sites: Mapping[str, Site]
+
+
 class ModelAdapter(ABC):
     """Gives the core access to one model. Layers have dotted names, and keep the model's order."""
 
@@ -194,6 +212,13 @@ class ModelAdapter(ABC):
     @abstractmethod
     def write_config(self, folder: Path) -> None:
         """Write the files from which a runtime builds this model."""
+
+    def trace(self, example: Any, path: Path) -> Trace:
+        """Write the graph that runs on ``example`` as a float32 ONNX file, and keep the model.
+
+        The graph has decoded weights and rounds nothing. Other files may be made beside ``path``.
+        """
+        raise BackendError("this model's backend cannot record a graph")
 
 
 def adapter_for(model: Any, action: str, *phases: Phase) -> ModelAdapter:

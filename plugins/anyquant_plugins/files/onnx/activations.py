@@ -1,6 +1,7 @@
 """Chooses the activations to quantize, and adds QuantizeLinear/DequantizeLinear pairs for them."""
 
 from collections import defaultdict
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from onnx import GraphProto, NodeProto
 
 import anyquant as aq
-from anyquant.extend import Role, Shape
+from anyquant.extend import Activation, Role, Shape
 from anyquant_plugins.files.onnx import forms, graphs, kernels
 from anyquant_plugins.files.onnx.loading import Model, inline
 from anyquant_plugins.files.onnx.opsets import opset_of
@@ -37,17 +38,32 @@ class Sites:
     """The activations to quantize, which are the keys of ``dtypes``.
 
     Only ``layers`` read the quantized value, so a residual connection keeps its precision. A value
-    in ``outputs`` is quantized for every node that reads it.
+    in ``outputs`` is quantized for every node that reads it. A value in ``same_params`` is not
+    calibrated, and takes the scale and zero point of the value that it maps to.
     """
 
     layers: list[Layer] = field(default_factory=list)
     outputs: set[str] = field(default_factory=set)
     dtypes: dict[str, str] = field(default_factory=dict)
+    same_params: dict[str, str] = field(default_factory=dict)
     nested: list[str] = field(default_factory=list)  # The weights of layers inside subgraphs.
     unfused: list[tuple[str, Use]] = field(default_factory=list)  # These have no integer kernel.
 
+    def round_for_all(self, name: str, dtype: str) -> None:
+        self.outputs.add(name)
+        self.dtypes[name] = dtype
 
-def find_sites(model: Model, weights: dict[str, Weight]) -> Sites:
+    def calibrated_as(self, name: str) -> str:
+        """Return the value whose scale and zero point this one has."""
+        while name in self.same_params:
+            name = self.same_params[name]
+        return name
+
+
+def find_sites(
+    model: Model, weights: dict[str, Weight], results: Container[str] | None = None
+) -> Sites:
+    """Return the sites of every layer, or of only the layers that compute these ``results``."""
     graph = model.skeleton.graph
     readers, sites = Readers(graph), Sites()
     outermost = {name for node in graph.node for name in node.output}
@@ -55,13 +71,15 @@ def find_sites(model: Model, weights: dict[str, Weight]) -> Sites:
         for use in readers.uses(name, weight.info.shape):
             if (node := use.node) is None or use.role is Role.EMBEDDING:
                 continue
+            if results is not None and node.output[0] not in results:
+                continue
             if weight.kernel is kernels.LSTM:  # It rounds its inputs itself, on each run.
                 continue
             if weight.kernel is kernels.ATTENTION:
                 sites.layers.append(Layer(name, node.input[0], node.output[0], None))
                 sites.dtypes[node.input[0]] = weight.info.dtype
                 continue
-            if not _fuses(node, use, weight.info.shape):
+            if not has_integer_kernel(node, use, weight.info.shape):
                 sites.unfused.append((name, use))
                 continue
             if node.output[0] not in outermost:
@@ -71,26 +89,21 @@ def find_sites(model: Model, weights: dict[str, Weight]) -> Sites:
                 Layer(name, node.input[0], node.output[0], _bias(node, readers, model))
             )
             sites.dtypes[node.input[0]] = weight.info.dtype
-            if output := _fused_output(node, readers):
-                sites.outputs.add(output)
-                sites.dtypes[output] = weight.info.dtype
+            # ONNX Runtime's integer Conv and Gemm need a quantized output, but its MatMul does not.
+            if node.op_type != "MatMul" and (output := fused_output(node, readers)):
+                sites.round_for_all(output, weight.info.dtype)
     return sites
 
 
-def _fuses(node: NodeProto, use: Use, shape: Shape) -> bool:
+def has_integer_kernel(node: NodeProto, use: Use, shape: Shape) -> bool:
     """Return whether ONNX Runtime makes an integer kernel of the node, given a quantized input."""
     kind = graphs.operator(node)
     is_matrix = kind in ("MatMul", "Gemm") and len(shape) == 2
     return use.position == 1 and use.whole and (is_matrix or (kind == "Conv" and not use.channels))
 
 
-def _fused_output(node: NodeProto, readers: Readers) -> str | None:
-    """Return the value to quantize after the node and any Relu or Clip, or None if there is none.
-
-    ONNX Runtime's integer Conv and Gemm need a quantized output, but its MatMul does not.
-    """
-    if node.op_type == "MatMul":
-        return None
+def fused_output(node: NodeProto, readers: Readers) -> str | None:
+    """Return the value to quantize after the node and any Relu or Clip, if there is one."""
     name = node.output[0]
     match readers.of(name):
         case [(after, 0)] if (
@@ -142,11 +155,7 @@ def keep_unfused(graph: GraphProto, sites: Sites, names: graphs.Names) -> None:
 
 
 def round_activations(
-    graph: GraphProto,
-    sites: Sites,
-    scheme: aq.Scheme,
-    params: dict[str, aq.Params],
-    names: graphs.Names,
+    graph: GraphProto, sites: Sites, rounding: Mapping[str, Activation], names: graphs.Names
 ) -> None:
     """Insert a QuantizeLinear/DequantizeLinear pair for each site, and connect its readers."""
     after = {name: at + 1 for at, node in enumerate(graph.node) for name in node.output}
@@ -154,9 +163,10 @@ def round_activations(
     rounded = {}
     for name, dtype in sites.dtypes.items():
         parts = [names.fresh(f"{name}_{part}") for part in ("scale", "zero_point")]
-        graph.initializer.extend(
-            map(inline, parts, forms.stored_params(params[name], scheme, (), dtype))
-        )
+        own = rounding[sites.calibrated_as(name)]
+        assert own.params is not None
+        stored = forms.stored_params(own.params, own.scheme, (), dtype)
+        graph.initializer.extend(map(inline, parts, stored))
         encode = names.node("QuantizeLinear", [name, *parts], f"{name}_quantized")
         decode = names.node("DequantizeLinear", [*encode.output, *parts], f"{name}_dequantized")
         added.setdefault(after.get(name, 0), []).extend([encode, decode])
@@ -181,7 +191,8 @@ def fitting_bias(
     assert scale is not None
     least = np.abs(bias.astype(np.float32)) / _LARGEST_BIAS / input_scale
     least = least.reshape(scale.shape) if least.size == scale.size else least.max(initial=0)
-    if (scale >= least).all():
+    if (np.abs(scale) >= least).all():
         return q
-    params = aq.Params(np.maximum(scale, least), q.zero_point if q.scheme.asymmetric else None)
+    raised = np.copysign(np.maximum(np.abs(scale), least), scale)
+    params = aq.Params(raised, q.zero_point if q.scheme.asymmetric else None)
     return aq.quantize(q.dequantize(), q.scheme, params=params)

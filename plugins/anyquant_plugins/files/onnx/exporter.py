@@ -3,33 +3,28 @@
 import dataclasses
 import glob
 import re
-from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import anyquant as aq
-from anyquant.extend import Exporter, Plan, Role, TensorInfo, Tensors, naming, some_of
+from anyquant.extend import Exporter, ModelAdapter, Plan, Role, TensorInfo, Tensors, naming, some_of
 from anyquant_plugins.files.onnx import SUFFIX, forms, graphs, kernels, reasons, require, writing
 from anyquant_plugins.files.onnx.activations import (
     Sites,
     find_sites,
-    fitting_bias,
-    keep_unfused,
     loadable,
-    round_activations,
 )
+from anyquant_plugins.files.onnx.fusion import fuse_between_layers
 from anyquant_plugins.files.onnx.loading import Model, load_model
 from anyquant_plugins.files.onnx.opsets import opset_of, upgraded
 from anyquant_plugins.files.onnx.reader import OnnxCheckpoint
+from anyquant_plugins.files.onnx.rewriting import write_quantized
 from anyquant_plugins.files.onnx.samples import Feeds
-from anyquant_plugins.files.onnx.schemes import amended, check_static, may_saturate
-from anyquant_plugins.files.onnx.stored import Stored
+from anyquant_plugins.files.onnx.schemes import amended, check_static, is_byte, may_saturate
 from anyquant_plugins.files.onnx.weights import (
     Weight,
     captured,
-    decode_weights,
     plan_weights,
-    use_kernels,
 )
 
 _QUANTIZED_OPERATORS = re.compile(
@@ -41,6 +36,7 @@ class OnnxExporter(Exporter):
     suffix = SUFFIX
     default_scheme = "int8-row"
     calibrates = True
+    traces = True
 
     def check(self, scheme: aq.Scheme, activations: aq.Scheme | None, output: Path) -> None:
         forms.check_scheme(scheme)
@@ -86,42 +82,33 @@ class OnnxExporter(Exporter):
 
     def write(self, plan: Plan, tensors: Tensors, path: Path, as_file: bool) -> None:
         model, weights, names = _prepared(plan)
-        graph, sites, params = model.skeleton.graph, Sites(), {}
+        sites, rounding = Sites(), {}
         if plan.samples is not None and plan.activations is not None:
             from anyquant_plugins.files.onnx.observing import observe
 
-            sites, feeds = find_sites(model, weights), Feeds(plan.samples, graph)
+            sites = _static_sites(model, weights, plan.activations)
+            feeds = Feeds(plan.samples, model.skeleton.graph)
             activations = loadable(plan.activations, model, sites)
             schemes = {
                 name: aq.get_scheme(activations, scale_dtype=dtype)
                 for name, dtype in sites.dtypes.items()
+                if name not in sites.same_params
             }
-            if schemes:
-                params = observe(model, schemes, feeds, plan.samples.observer, path.parent)
-            round_activations(graph, sites, activations, params, names)
-            keep_unfused(graph, sites, names)
-        decode_weights(graph, weights, names)
-        if any(weight.kernel for weight in weights.values()):
-            use_kernels(graph, weights, names)
-            kernels.import_domain(model.skeleton)
-        biases = defaultdict(list)
-        for layer in sites.layers:
-            if layer.bias:
-                biases[layer.weight].append((model.stored[layer.bias], params[layer.input].scale))
+            rounding = observe(model, schemes, feeds, plan.samples.observer, path.parent)
+        write_quantized(model, weights, tensors, sites, rounding, names, path)
 
-        def quantized() -> Iterator[tuple[str, Stored]]:
-            for name, value in tensors:
-                if not isinstance(value, aq.QuantizedTensor):
-                    yield name, Stored.of(value, model.stored[name].data_type)
-                    continue
-                with aq.use_backend("numpy"), naming(name):
-                    q = value.to("numpy")
-                    for bias, input_scale in biases[name]:
-                        q = fitting_bias(q, bias.array(), input_scale)
-                    parts = list(weights[name].stored(q))
-                yield from parts
+    def write_traced(self, model: ModelAdapter, example: Any, path: Path) -> list[str]:
+        require("onnxruntime", "exporting a model to ONNX")
+        from anyquant_plugins.files.onnx.traced.export import write_traced
 
-        writing.write_model(model, quantized(), path, writing.needs_data_file(model))
+        return write_traced(model, example, path)
+
+
+def _static_sites(model: Model, weights: dict[str, Weight], activations: aq.Scheme) -> Sites:
+    sites = find_sites(model, weights)
+    if is_byte(activations):
+        fuse_between_layers(model.skeleton.graph, sites, weights)
+    return sites
 
 
 def _checkpoint(plan: Plan) -> OnnxCheckpoint:
@@ -180,7 +167,7 @@ def _review_static(plan: Plan, model: Model, weights: dict[str, Weight]) -> list
         return []
     require("onnxruntime", "calibrating an ONNX model")
     Feeds(plan.samples, model.skeleton.graph)  # This checks the file before any work is done.
-    sites, source = find_sites(model, weights), plan.checkpoint.source.name
+    sites, source = _static_sites(model, weights, plan.activations), plan.checkpoint.source.name
     operators = reasons.readers_of(use for _, use in sites.unfused)
     unfused = f"this use of {operators} has no integer kernel"
     if not sites.layers and all(weight.kernel is not kernels.LSTM for weight in weights.values()):

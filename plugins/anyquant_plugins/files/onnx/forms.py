@@ -48,8 +48,8 @@ class Form(NamedTuple):
     attributes: dict[str, int]
 
 
-def check_scheme(scheme: aq.Scheme) -> None:
-    """Raise if ONNX Runtime's DequantizeLinear cannot express the scheme."""
+def check_scheme(scheme: aq.Scheme, shown: aq.Scheme | None = None) -> None:
+    """Raise if DequantizeLinear cannot express the scheme, which the user knows as ``shown``."""
     integer = isinstance(scheme.element, aq.Int)
     if _element_name(scheme) not in ELEMENTS or not scheme.scaled:
         problem = f"its elements are {', '.join(ELEMENTS)}, with scales"
@@ -61,7 +61,7 @@ def check_scheme(scheme: aq.Scheme) -> None:
         problem = "its groups lie along one axis; use -row or -gN"
     else:
         return
-    raise aq.SchemeError(f"ONNX Runtime cannot run {scheme}: {problem}")
+    raise aq.SchemeError(f"ONNX Runtime cannot run {shown or scheme}: {problem}")
 
 
 def _element_name(scheme: aq.Scheme) -> str:

@@ -1,43 +1,38 @@
 """Runs the float model in ONNX Runtime to calibrate activation scales and zero points."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import onnxruntime
 from onnx import helper
 
 import anyquant as aq
-from anyquant.extend import is_out_of_memory, naming
+from anyquant.extend import Activation, is_out_of_memory, naming
 from anyquant_plugins.files.onnx.loading import Model
-from anyquant_plugins.files.onnx.samples import Feeds
+from anyquant_plugins.files.onnx.sessions import Feed, open_session
 from anyquant_plugins.files.onnx.writing import write_model
-
-_FATAL_ONLY = 4
 
 
 def observe(
-    model: Model, schemes: dict[str, aq.Scheme], feeds: Feeds, observer: str, scratch: Path
-) -> dict[str, aq.Params]:
-    """Return calibrated parameters for each value in ``schemes``.
+    model: Model, schemes: dict[str, aq.Scheme], feeds: Iterable[Feed], observer: str, scratch: Path
+) -> dict[str, Activation]:
+    """Return the scheme and calibrated parameters for each value in ``schemes``.
 
     A temporary copy of the model is written under ``scratch``.
     """
+    if not schemes:
+        return {}
     observers = {name: aq.observer(observer, scheme) for name, scheme in schemes.items()}
     model = model.copy()
     graph = model.skeleton.graph
     present = {value.name for value in graph.output}
     graph.output.extend(helper.make_empty_tensor_value_info(n) for n in schemes if n not in present)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = aq.get_num_threads()
-    options.log_severity_level = _FATAL_ONLY
-    options.enable_mem_pattern = False  # It would keep a memory plan for every input shape.
     with TemporaryDirectory(dir=scratch) as folder:
         path = Path(folder, "float.onnx")
         write_model(model, [], path, data_file=True)
         with _running("load the model"):
-            session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            session = open_session(path)
         for number, feed in enumerate(feeds):
             with _running(f"run the model on sample {number}"):
                 values = session.run(list(observers), feed)
@@ -45,11 +40,11 @@ def observe(
                 with naming(f"{name}, on sample {number}"):
                     observers[name].update(value)
         del session  # Windows cannot delete a memory-mapped file.
-    params = {}
+    found = {}
     for name, each in observers.items():
         with naming(name):
-            params[name] = each.params()
-    return params
+            found[name] = Activation(schemes[name], each.params())
+    return found
 
 
 @contextmanager

@@ -15,11 +15,9 @@ from anyquant.extend import Checkpoint, ModelRun, Role, Verifier, is_out_of_memo
 from anyquant_plugins import sample_inputs
 from anyquant_plugins.files.onnx import graphs, require, writing
 from anyquant_plugins.files.onnx.reader import OnnxCheckpoint
+from anyquant_plugins.files.onnx.sessions import Feed, open_session
 from anyquant_plugins.files.onnx.stored import Stored, numpy_dtype
 
-Feed = dict[str, NDArray[Any]]
-
-_FATAL_ONLY = 4
 _HALF_TOLERANCE = 0.03
 # These are tried in turn for the axes of free size: tokens, an image's side, a second of audio.
 _LENGTHS = (16, 224, 16000, 1)
@@ -40,7 +38,7 @@ class OnnxVerifier(Verifier):
         require("onnxruntime", "running an ONNX model")
 
     def run_source(self) -> ModelRun:
-        session, failure = _session(self.source.source.path), None
+        session, failure = open_session(self.source.source.path), None
         for feed in self._candidates():
             try:
                 self._feed = feed
@@ -52,14 +50,14 @@ class OnnxVerifier(Verifier):
         raise aq.CheckpointError(f"no input could be made for the model: {failure}")
 
     def run_output(self, output: Checkpoint) -> ModelRun:
-        return self._run(_session(output.source.path))
+        return self._run(open_session(output.source.path))
 
     def run_decoded(self, output: Checkpoint) -> ModelRun:
         assert isinstance(output, OnnxCheckpoint)
         nodes = graphs.all_nodes(output.model.skeleton.graph)
         if any(node.op_type in ("QuantizeLinear", "DynamicQuantizeLinear") for node in nodes):
             # Only the output's graph says where activations are rounded, so it is run unfused.
-            run = self._run(_session(output.source.path, fuses=False))
+            run = self._run(open_session(output.source.path, fuses=False))
             return replace(run, rounds_activations=True)
         stored = self._model.stored
         values = ((name, output.read(name)) for name, i in output.tensors.items() if i.scheme)
@@ -70,7 +68,7 @@ class OnnxVerifier(Verifier):
         )
         with TemporaryDirectory() as folder:
             writing.write_model(self._model.copy(), decoded, Path(folder, "float.onnx"), True)
-            return self._run(_session(Path(folder, "float.onnx")))
+            return self._run(open_session(Path(folder, "float.onnx")))
 
     def _run(self, session: Any) -> ModelRun:
         names = [each.name for each in session.get_outputs()]
@@ -87,18 +85,6 @@ class OnnxVerifier(Verifier):
             shapes = [_shape(value, length) for value in inputs]
             for limit in (vocabulary, 1) if all(np.prod(s) < _MOST_VALUES for s in shapes) else ():
                 yield {v.name: _values(v, s, limit) for v, s in zip(inputs, shapes, strict=True)}
-
-
-def _session(path: Path, fuses: bool = True) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = aq.get_num_threads(), _FATAL_ONLY
-    # By default the fused kernel rounds its input to 8 bits, which would hide smaller faults.
-    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-    if not fuses:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
 def _shape(value: ValueInfoProto, length: int) -> list[int]:

@@ -38,27 +38,33 @@ class Weight(NamedTuple):
 
 
 def plan_weights(plan: Plan, graph: GraphProto, names: graphs.Names) -> dict[str, Weight]:
-    weights, replaced = {}, dict(kernels.choose(graph, plan))
-    for info in plan.quantized:
-        scheme = info.scheme
-        assert scheme is not None
-        # Gather takes neither 4-bit integers nor FP8.
-        whole_bytes = isinstance(scheme.element, aq.Int) and scheme.element.bits >= 8
-        by_rows = scheme.per_tensor or scheme.block_shape(info.shape)[0] == 1
-        gathers = plan.roles[info.name] is Role.EMBEDDING and whole_bytes and by_rows
-        with naming(info.name):
-            form = forms.form_of(scheme, info.shape, gathers)
-        kernel = replaced.get(info.name)
-        if kernel and "block_size" in form.attributes:  # The kernels have no axis for one group.
-            form = forms.Form(info.shape[:-1] if scheme.block == (None,) else form.grid, {})
-        parts = [info.name, names.fresh(f"{info.name}_scale")]
-        # Some of ONNX Runtime's optimizations need a per-channel zero point even if it is zero.
-        spelled_out = whole_bytes and "block_size" not in form.attributes
-        spelled_out &= kernel is not kernels.EXPERTS
-        if scheme.asymmetric or scheme.zero_point or spelled_out:
-            parts.append(names.fresh(f"{info.name}_zero_point"))
-        weights[info.name] = Weight(info, scheme, form, gathers, parts, kernel)
-    return weights
+    replaced = dict(kernels.choose(graph, plan))
+    return {
+        info.name: plan_weight(info, plan.roles[info.name], replaced.get(info.name), names)
+        for info in plan.quantized
+    }
+
+
+def plan_weight(
+    info: TensorInfo, role: Role, kernel: kernels.Kernel | None, names: graphs.Names
+) -> Weight:
+    scheme = info.scheme
+    assert scheme is not None
+    # Gather takes neither 4-bit integers nor FP8.
+    whole_bytes = isinstance(scheme.element, aq.Int) and scheme.element.bits >= 8
+    by_rows = scheme.per_tensor or scheme.block_shape(info.shape)[0] == 1
+    gathers = role is Role.EMBEDDING and whole_bytes and by_rows
+    with naming(info.name):
+        form = forms.form_of(scheme, info.shape, gathers)
+    if kernel and "block_size" in form.attributes:  # The kernels have no axis for one group.
+        form = forms.Form(info.shape[:-1] if scheme.block == (None,) else form.grid, {})
+    parts = [info.name, names.fresh(f"{info.name}_scale")]
+    # Some of ONNX Runtime's optimizations need a per-channel zero point even if it is zero.
+    spelled_out = whole_bytes and "block_size" not in form.attributes
+    spelled_out &= kernel is not kernels.EXPERTS
+    if scheme.asymmetric or scheme.zero_point or spelled_out:
+        parts.append(names.fresh(f"{info.name}_zero_point"))
+    return Weight(info, scheme, form, gathers, parts, kernel)
 
 
 def decode_weights(graph: GraphProto, weights: dict[str, Weight], names: graphs.Names) -> None:

@@ -1,0 +1,55 @@
+"""Rewrites a float model with its quantized weights and activations, and saves it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import anyquant as aq
+from anyquant.extend import Activation, Tensors, naming
+from anyquant_plugins.files.onnx import graphs, kernels, writing
+from anyquant_plugins.files.onnx.activations import (
+    Sites,
+    fitting_bias,
+    keep_unfused,
+    round_activations,
+)
+from anyquant_plugins.files.onnx.loading import Model
+from anyquant_plugins.files.onnx.stored import Stored
+from anyquant_plugins.files.onnx.weights import Weight, decode_weights, use_kernels
+
+
+def write_quantized(
+    model: Model,
+    weights: dict[str, Weight],
+    tensors: Tensors,
+    sites: Sites,
+    rounding: Mapping[str, Activation],
+    names: graphs.Names,
+    path: Path,
+) -> None:
+    """Edit ``model`` in place and write it. ``tensors`` must hold the values of all ``weights``."""
+    graph = model.skeleton.graph
+    round_activations(graph, sites, rounding, names)
+    keep_unfused(graph, sites, names)
+    decode_weights(graph, weights, names)
+    if any(weight.kernel for weight in weights.values()):
+        use_kernels(graph, weights, names)
+        kernels.import_domain(model.skeleton)
+    biases = defaultdict(list)
+    for layer in sites.layers:
+        if layer.bias and (params := rounding[sites.calibrated_as(layer.input)].params):
+            biases[layer.weight].append((model.stored[layer.bias], params.scale))
+
+    def quantized() -> Iterator[tuple[str, Stored]]:
+        for name, value in tensors:
+            if not isinstance(value, aq.QuantizedTensor):
+                yield name, Stored.of(value, model.stored[name].data_type)
+                continue
+            with aq.use_backend("numpy"), naming(name):
+                q = value.to("numpy")
+                for bias, input_scale in biases[name]:
+                    q = fitting_bias(q, bias.array(), input_scale)
+                parts = list(weights[name].stored(q))
+            yield from parts
+
+    writing.write_model(model, quantized(), path, writing.needs_data_file(model))

@@ -1,0 +1,1 @@
+"""Writes a quantized model in memory as an ONNX graph, with its own codes and scales."""
