@@ -67,8 +67,13 @@ def write_theirs(model, samples, peers, folder):
     source, prepared = folder / "float.onnx", folder / "prepared.onnx"
     example, auto = batches_of(samples, BATCH)[0], torch.export.Dim.AUTO
     free = {name: {0: auto} if x.ndim > 2 else {0: auto, 1: auto} for name, x in example.items()}
-    torch.onnx.export(model, (), source, kwargs=example, dynamic_shapes=free, verbose=False)
-    theirs.quant_pre_process(source, prepared, skip_symbolic_shape=True)
+    program = torch.onnx.export(model, (), kwargs=example, dynamic_shapes=free, verbose=False)
+    program.save(source)
+    try:
+        theirs.quant_pre_process(source, prepared)
+    except Exception as error:  # Its symbolic shape inference does not know every graph.
+        print(f"\nquant_pre_process runs without symbolic shapes, which fail with {error!r}")
+        theirs.quant_pre_process(source, prepared, skip_symbolic_shape=True)
     graph, paths = onnx.load(prepared).graph, {"float32": source}
     weights = {tensor.name for tensor in graph.initializer}
     attention = [n.name for n in graph.node if n.op_type == "MatMul" and n.input[1] not in weights]
