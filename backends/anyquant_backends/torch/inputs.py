@@ -51,9 +51,9 @@ class InputRounding(NamedTuple):
     def codes(self, x: Tensor) -> Codes:
         q = aq.quantize(x.reshape(-1, x.shape[-1]), self.scheme, **self._options())
         levels, params = q.data.view(torch.int8).reshape(q.shape), q.params
-        assert params is not None and isinstance(element := self.scheme.element, aq.Int)
+        assert params is not None
         zero_point = None if params.zero_point is None else params.zero_point.reshape(-1, 1).int()
-        if not element.signed:
+        if self.scheme.element.min == 0:
             levels = levels ^ -128
             zero_point = levels.new_tensor(-128).int() if zero_point is None else zero_point - 128
         return Codes(levels, params.scale.reshape(-1, 1), zero_point)

@@ -11,7 +11,7 @@ import anyquant as aq
 from anyquant.extend import transpose
 from anyquant_backends.torch import layers
 from anyquant_backends.torch.kinds import kind_of
-from anyquant_backends.torch.parameters import Assembled, PackedParameter, holder_of
+from anyquant_backends.torch.parameters import Assembled, PackedParameter, PackedStack, holder_of
 from anyquant_backends.torch.quantizers import PackedWeight
 
 Stored = Tensor | aq.QuantizedTensor | Assembled
@@ -52,9 +52,12 @@ def _replace(
         layers.attach(module, "weight", packed)
         del module._parameters["weight"]
     else:
-        shaped = partial(_reshaped, getattr(module, name).shape)
+        shape = getattr(module, name).shape
+        is_stack = isinstance(value, aq.QuantizedTensor) and value.shape == shape and len(shape) > 2
+        holder = PackedStack if is_stack else PackedParameter
+        shaped = partial(_reshaped, shape)
         whole = value if isinstance(value, Assembled) else Assembled([value], shaped)
-        PackedParameter(list(map(held, whole.parts)), whole).attach(module, name, like)
+        holder(list(map(held, whole.parts)), whole).attach(module, name, like)
 
 
 def _reshaped(shape: torch.Size, values: Sequence[Tensor]) -> Tensor:

@@ -144,10 +144,17 @@ class _PackedConv1D(nn.Module):
 
 
 def _multiply(layer: nn.Module, x: Tensor, in_floats: Callable[[Tensor], Tensor]) -> Tensor:
-    weight, rounder = layer._modules["weight_quantizer"], _own_rounder(layer)
-    if type(weight) is PackedWeight and (out := linear(x, weight, layer.bias, rounder)) is not None:
+    weight, rounder = _packed_matrix(layer), _own_rounder(layer)
+    bias: Any = layer.bias
+    if weight is not None and (out := linear(x, weight, bias, rounder)) is not None:
         return out
     return in_floats(x if rounder is None else rounder(x))
+
+
+def _packed_matrix(layer: Any) -> PackedWeight | None:
+    packed = layer._modules["weight_quantizer"]
+    is_packed = type(packed) is PackedWeight
+    return packed if is_packed and len(layer._weight_shape) == len(packed.shape) == 2 else None
 
 
 def _own_rounder(layer: nn.Module) -> Rounder | None:
@@ -166,13 +173,9 @@ def _own_rounder(layer: nn.Module) -> Rounder | None:
 
 def _undecoded(layer: QuantizedLayer, reader: FrameType) -> Tensor | None:
     """Return the weight still packed, if it is a matrix that a model's own ``forward`` reads."""
-    packed, code = quantizer_of(layer, "weight"), reader.f_code
-    is_matrix = (
-        isinstance(packed, PackedWeight) and len(layer._weight_shape) == len(packed.shape) == 2
-    )
-    if not is_matrix or code.co_name != "forward" or id(code) in _ONLY_READ:
+    packed, code = _packed_matrix(layer), reader.f_code
+    if packed is None or code.co_name != "forward" or id(code) in _ONLY_READ:
         return None
-    assert isinstance(packed, PackedWeight)
     return UndecodedMatrix.joining([packed], kind_of(layer) == "conv1d")
 
 

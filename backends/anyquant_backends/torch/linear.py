@@ -24,12 +24,15 @@ def linear(
 ) -> Tensor | None:
     """Do the work of ``functional.linear``, after rounding ``x`` if there is a ``rounder``.
 
-    Return None if the call needs the weight as a tensor, as under ``torch.vmap``.
+    Return None if the call needs the weight as a tensor, as under ``torch.vmap``, or if it is one
+    that Torch should refuse.
     """
     (arrays, header, dtype), recording = weight.operands(), is_recording()
     if torch._C._are_functorch_transforms_active() or (recording and is_for_onnx()):
         return None
-    if not (recording or _is_plain(x)) or x.is_nested or dtype not in _DTYPES:
+    if not (recording or (_is_plain(x) and x.shape[-1:] == weight.shape[1:])):
+        return None
+    if x.is_nested or dtype not in _DTYPES or 0 in weight.shape:
         return None
     device = "cpu" if x.is_cpu else x.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and x.dtype in _DTYPES:

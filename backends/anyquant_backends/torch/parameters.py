@@ -12,6 +12,8 @@ from torch.nn.utils import parametrize
 import anyquant as aq
 from anyquant_backends.torch.quantizers import PackedWeight
 from anyquant_backends.torch.read_only import read_only
+from anyquant_backends.torch.recording import is_recording
+from anyquant_backends.torch.undecoded import UndecodedStack
 
 _by_key: WeakValueDictionary[int, "PackedParameter"] = WeakValueDictionary()
 
@@ -23,10 +25,13 @@ class Assembled:
     Attributes:
         parts: the stored tensors, which may be quantized.
         assemble: a function from their decoded values to the parameter.
+        experts: if the parameter is a stack of matrices, the positions of the parts whose rows make
+            up each matrix. One expert can then be used without decoding any.
     """
 
     parts: Sequence[Tensor | aq.QuantizedTensor]
     assemble: Callable[[Sequence[Tensor]], Tensor]
+    experts: Sequence[Sequence[int]] = ()
 
 
 class PackedParameter(nn.Module):
@@ -35,6 +40,9 @@ class PackedParameter(nn.Module):
     def __init__(self, parts: Sequence[nn.Module], assembled: Assembled) -> None:
         super().__init__()
         self.parts, self._assemble = nn.ModuleList(parts), assembled.assemble
+        packed = [part for part in parts if isinstance(part, PackedWeight) and len(part.shape) == 2]
+        experts = assembled.experts if len(packed) == len(parts) else ()
+        self._experts = [[packed[position] for position in each] for each in experts]
         self._key, _by_key[id(self)] = id(self), self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -42,7 +50,13 @@ class PackedParameter(nn.Module):
         self._key, _by_key[id(self)] = id(self), self
 
     def forward(self, empty: Tensor) -> Tensor:
-        return read_only(_assemble(self._key, [part() for part in self.parts]))
+        if self._experts and not is_recording():
+            return UndecodedStack.of_matrices(self._experts, self._decode)
+        return read_only(self._decode())
+
+    def _decode(self) -> Tensor:
+        values: Tensor = _assemble(self._key, [part() for part in self.parts])
+        return values
 
     def right_inverse(self, value: Tensor) -> NoReturn:
         raise NotImplementedError("a quantized parameter cannot be set; use the float model")
@@ -51,6 +65,15 @@ class PackedParameter(nn.Module):
         delattr(module, name)
         module.register_buffer(name, like.new_empty(0))
         parametrize.register_parametrization(module, name, self, unsafe=True)
+
+
+class PackedStack(PackedParameter):
+    """A stack of experts that is stored as one tensor, in the parameter's own shape."""
+
+    def forward(self, empty: Tensor) -> Tensor:
+        (packed,) = self.parts
+        assert isinstance(packed, PackedWeight)
+        return packed() if is_recording() else UndecodedStack.of_tensor(packed)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
+import anyquant as aq
 from anyquant_backends.torch.linear import linear
 from anyquant_backends.torch.quantizers import PackedWeight
 from anyquant_backends.torch.read_only import read_only
@@ -103,11 +104,32 @@ class UndecodedMatrix(Undecoded):
 class UndecodedStack(Undecoded):
     """A stack of experts' weights. Indexing it gives one of them, and leaves the others packed."""
 
-    item: Callable[[int], Tensor]
+    _expert: Callable[[int], Tensor]
+
+    @classmethod
+    def of_matrices(
+        cls, experts: Sequence[Sequence[PackedWeight]], decode: Callable[[], Tensor]
+    ) -> Self:
+        first = experts[0]
+        shape = len(experts), sum(part.shape[0] for part in first), first[0].shape[1]
+        new = cls.of(shape, first[0].like, decode)
+        new._expert = lambda index: UndecodedMatrix.joining(experts[index])
+        return new
+
+    @classmethod
+    def of_tensor(cls, packed: PackedWeight) -> Self:
+        def expert(index: int) -> Tensor:
+            with aq.use_backend("torch"):
+                found = packed.tensor[index]
+                return read_only(found if isinstance(found, Tensor) else found.dequantize())
+
+        new = cls.of(packed.shape, packed.like, packed)
+        new._expert = expert
+        return new
 
     def answer(self, func: Callable[..., Any], args: Sequence[Any]) -> Tensor | None:
         if func is not Tensor.__getitem__ or args[0] is not self:
             return None
         index = args[1]
         is_scalar = isinstance(index, Tensor) and index.ndim == 0 and index.dtype is torch.int64
-        return self.item(operator.index(index)) if is_scalar or type(index) is int else None
+        return self._expert(operator.index(index)) if is_scalar or type(index) is int else None

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
     MergeModulelist,
     WeightConverter,
     WeightRenaming,
@@ -36,6 +37,20 @@ class Placement:
             return [self.target]
         first, *others = self.converter.target_patterns
         return [self.target, *(self.target.replace(first, other) for other in others)]
+
+    def experts(self) -> list[tuple[int, ...]]:
+        """If the converter only stacks experts, return the positions of each one's sources."""
+        if self.converter is None:
+            return []
+        steps = [(type(each), getattr(each, "dim", None)) for each in self.converter.operations]
+        if steps not in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):
+            return []
+        matched = list(self.sources.values())
+        columns = (
+            [position for position, each in enumerate(matched) if each == pattern]
+            for pattern in self.converter.source_patterns
+        )
+        return list(zip(*filter(None, columns), strict=True))
 
     def convert(self, model: PreTrainedModel, values: Sequence[Tensor]) -> dict[str, Tensor]:
         """Return the parameters by name, given one value for each source."""

@@ -89,8 +89,17 @@ def load_packed(
     for each in packed:
         weights |= _packed_weights(empty, checkpoint, each)
     install_packed(model, weights, _activations(checkpoint, placements))
+    if any(_is_stack(value) for value in weights.values()):
+        # The other implementations take all the experts as one tensor, which would decode them all.
+        model.set_experts_implementation("eager")
     model.name_or_path = model.config.name_or_path = str(source.path)
     return model.to(device)  # type: ignore[no-any-return]
+
+
+def _is_stack(value: Tensor | aq.QuantizedTensor | Assembled) -> bool:
+    if isinstance(value, Assembled):
+        return bool(value.experts)
+    return isinstance(value, aq.QuantizedTensor) and value.ndim > 2
 
 
 def _with_quantized_parts(
@@ -145,8 +154,9 @@ def _packed_weights(
     if placement.converter is None:
         return {placement.target: parts[0]}
     shapes = [checkpoint.tensors[name].original_shape for name in placement.sources]
+    experts = placement.experts() if all(len(shape) == 2 for shape in shapes) else []
     return {
-        target: Assembled(parts, partial(_assemble, empty, placement, shapes, target))
+        target: Assembled(parts, partial(_assemble, empty, placement, shapes, target), experts)
         for target in placement.targets
     }
 
