@@ -18,13 +18,13 @@ import onnx
 import onnxruntime
 import torch
 import transformers
-from onnx_minilm import LAYERS_ONLY, Reader, paragraphs_of
 from onnxruntime import quantization as theirs
 from PIL import Image
 from sklearn.datasets import load_sample_images
-from timing import medians, processor
 
 import anyquant as aq
+from onnx_minilm import LAYERS_ONLY, Reader, paragraphs_of
+from timing import medians, processor
 
 RESNET, MINILM = "microsoft/resnet-18", "sentence-transformers/all-MiniLM-L6-v2"
 OURS = ("int8-row", "int7-row", "uint8-row")

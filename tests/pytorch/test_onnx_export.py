@@ -16,6 +16,8 @@ pytest.importorskip("onnxscript")
 
 pytestmark = pytest.mark.filterwarnings("error::anyquant.AnyquantWarning")
 
+STATIC = {"method": "mse", "activations": "int8-asym"}
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -96,11 +98,12 @@ def test_inputs_are_rounded_as_in_the_model(path, activations, shape):
 
 def test_a_residual_network_stays_in_integers(path):
     model, images, other = Residual().eval(), torch.randn(16, 3, 16, 16), torch.randn(3, 3, 16, 16)
-    aq.quantize_model(model, "uint8-row", activations="int8-asym", calibration=[images])
+    aq.quantize_model(model, "uint8-row", **STATIC, calibration=[images])
     aq.export_model(model, path, example=images)
     kernels = kernels_of(path)
     assert (kernels["QLinearConv"], kernels["QLinearAdd"], kernels["QuantizeLinear"]) == (3, 1, 1)
-    assert not kernels.keys() & {"Conv", "Add", "Relu", "BatchNormalization", "DequantizeLinear"}
+    assert not kernels.keys() & {"Conv", "Gemm", "Relu", "BatchNormalization", "DequantizeLinear"}
+    assert kernels["Add"] == kernels["QGemm"] == 1  # This adds the head's bias.
     assert aq.error(model(other).detach(), run(path, other)).sqnr_db > 33
 
 
@@ -140,7 +143,7 @@ def test_a_bfloat16_model_in_training_mode_is_exported_for_inference(path):
 
 def test_an_untypical_example_gets_a_warning(path):
     model, images = Residual().eval(), torch.randn(4, 3, 16, 16)
-    aq.quantize_model(model, "uint8-row", activations="int8-asym", calibration=[20 * images])
+    aq.quantize_model(model, "uint8-row", **STATIC, calibration=[20 * images])
     with pytest.warns(aq.AnyquantWarning, match="give a batch of typical inputs"):
         aq.export_model(model, path, example=images)
 

@@ -97,8 +97,8 @@ def test_misfits_raise_as_in_a_float_layer():
 
 def test_a_buffer_of_the_wrong_size_is_never_read():
     layer = packed()
-    layer.weight_quantizer.data = layer.weight_quantizer.data[:100].clone()
-    with pytest.raises((aq.AnyquantError, RuntimeError, ValueError)):
+    layer.weight_quantizer.codes = layer.weight_quantizer.codes[:100].clone()
+    with pytest.raises(aq.ShapeError, match="buffers do not hold"):
         layer(torch.randn(1, 256))
 
 

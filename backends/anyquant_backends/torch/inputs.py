@@ -19,7 +19,7 @@ def gives_bytes(scheme: aq.Scheme) -> bool:
     """Return whether a scheme has 8-bit integers, with one scale for each row or for all."""
     by_rows = scheme.per_tensor or scheme.block == (None,)
     is_byte = type(scheme.element) is aq.Int and scheme.element.bits == 8
-    is_plain = scheme.preset is None and scheme.tensor_scale is None and not scheme.has_offset
+    is_plain = not scheme.preset and scheme.tensor_scale is None and not scheme.has_offset
     return is_byte and by_rows and scheme.scaled and is_plain
 
 

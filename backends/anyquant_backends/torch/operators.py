@@ -4,6 +4,7 @@ Each takes the weight as ``arrays``, in the order of ``array_specs``, and ``head
 ``write_header``. A graph therefore describes its own weights, and runs in any process.
 """
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -15,16 +16,22 @@ from anyquant.extend import TensorInfo, array_specs, dtype_name, read_header, ta
 
 
 @lru_cache(maxsize=1024)
-def layout_of(header: str, dtype: torch.dtype) -> tuple[TensorInfo, list[str]]:
+def layout_of(header: str, dtype: torch.dtype) -> tuple[TensorInfo, dict[str, int]]:
+    """Return what the header describes, and the bytes in each of its arrays."""
     scheme, shape = read_header(header.encode())
     info = TensorInfo("", shape, dtype_name(dtype), scheme)
-    return info, list(array_specs(info))
+    return info, {
+        name: math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize
+        for name, spec in array_specs(info).items()
+    }
 
 
 def tensor_of(arrays: Sequence[Tensor], header: str, dtype: torch.dtype) -> aq.QuantizedTensor:
     """Return the quantized tensor that an operator's arguments stand for."""
-    info, names = layout_of(header, dtype)
-    q: aq.QuantizedTensor = tensor_from(info, dict(zip(names, arrays, strict=True)).__getitem__)
+    info, sizes = layout_of(header, dtype)
+    if [array.nbytes for array in arrays] != list(sizes.values()):
+        raise aq.ShapeError(f"a layer's buffers do not hold {info.scheme} weights of {info.shape}")
+    q: aq.QuantizedTensor = tensor_from(info, dict(zip(sizes, arrays, strict=True)).__getitem__)
     return q
 
 

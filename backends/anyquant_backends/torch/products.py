@@ -1,6 +1,5 @@
 """Multiplies by a packed weight without decoding all of it. Gradients are in ``linear``."""
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import anyquant as aq
-from anyquant.extend import accelerated, array_specs
+from anyquant.extend import accelerated
 from anyquant_backends.torch import operators
 from anyquant_backends.torch.cpu import ANY_ARRAY, team
 from anyquant_backends.torch.inputs import InputRounding
@@ -46,16 +45,15 @@ class _Plan(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _plan(header: str) -> _Plan:
-    info, _ = operators.layout_of(header, torch.float32)
-    scheme, (rows, columns), specs = info.scheme, info.shape, array_specs(info).values()
+    info, sizes = operators.layout_of(header, torch.float32)
+    scheme, (rows, columns) = info.scheme, info.shape
     assert scheme is not None
-    sizes = [math.prod(each.shape) * getattr(torch, each.dtype).itemsize for each in specs]
     with aq.use_backend("numpy"):
         kernels = accelerated("plan_product", ANY_ARRAY, scheme, info.shape)
     is_symmetric = scheme.parts.keys() == {"scale"} and scheme.zero_point is None
     is_int8 = type(scheme.element) is aq.Int and scheme.element.bits == 8 and scheme.element.signed
     by_rows = scheme.block_shape(info.shape) in ((1, None), (None, None))
-    return _Plan(rows, columns, sizes, kernels, is_symmetric and is_int8 and by_rows)
+    return _Plan(rows, columns, [*sizes.values()], kernels, is_symmetric and is_int8 and by_rows)
 
 
 def multiply(
@@ -153,5 +151,6 @@ def _by_torch_integers(x: Tensor, q: aq.QuantizedTensor, rounding: InputRounding
     sums = torch._int_mm(codes.levels, weights.T)
     if codes.zero_point is not None:
         sums -= codes.zero_point * weights.sum(dim=1, dtype=torch.int32)
+    assert q.scale is not None
     out: Tensor = sums * codes.scale * q.scale.reshape(-1)
     return out.reshape(*x.shape[:-1], -1)

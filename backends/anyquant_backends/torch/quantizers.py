@@ -118,7 +118,8 @@ class PackedWeight(Quantizer):
         return operators.tensor_of(*self.operands())
 
     def forward(self, rows: Tensor | None = None) -> Tensor:
-        if not is_recording():
+        # Under torch.func's transforms, only an operator can read a tensor's memory.
+        if not (is_recording() or torch._C._are_functorch_transforms_active()):
             return operators.decode(self.tensor, rows)
         values: Tensor
         if not torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():

@@ -91,7 +91,7 @@ class UndecodedMatrix(Undecoded):
         is_product = func in _MULTIPLYING if self._is_transposed else func is functional.linear
         if not is_product or args[1] is not self:
             return None
-        x, _, bias = (*args, None)[:3]
+        x, bias = args[0], args[2] if len(args) > 2 else None
         if len(self._parts) == 1:
             return linear(x, self._parts[0], bias)
         outs = [out for part in self._parts if (out := linear(x, part, None)) is not None]

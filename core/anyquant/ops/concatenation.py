@@ -128,6 +128,7 @@ def _same(first: Part, other: Part) -> bool:
         return True
     if isinstance(first, QuantizedTensor):
         return _same(first.data, other.data) and _same_parts(first, other)
+    assert not isinstance(other, QuantizedTensor)  # Both parts belong to one scheme.
     return not (is_lazy(first) or is_lazy(other)) and bool(namespace(first).all(first == other))
 
 

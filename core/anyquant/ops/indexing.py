@@ -99,6 +99,7 @@ def _parse(q: QuantizedTensor, key: Any) -> tuple[list[Entry], bool]:
         if each is None:
             entries.append(None)
             continue
+        new: list[Entry]
         if each is ...:
             new = [range(length) for length in q.shape[axis : axis + q.ndim - used]]
         elif isinstance(each, slice):

@@ -185,7 +185,7 @@ class _Bytes:
         bits, words = self._layout.bits, fields.like(0)
         for step in range(4):
             words |= (fields >> bits * step & 2**bits - 1) << 8 * step
-        half, codes = 2 ** (bits - 1), words.view(BYTES)
+        half, codes = 1 << (bits - 1), words.view(BYTES)
         return ((codes if _centre(self._layout) else codes ^ half) - half).view(WORDS)
 
     def _spill(self, words: Value, column: Value, entry: Variable) -> Value:

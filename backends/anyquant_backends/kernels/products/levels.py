@@ -32,7 +32,7 @@ def levels(program: Program, element: Format, fields: Value) -> Value:
         return _from_registers(level_table(element), fields)
     if type(element) is Float:
         return _floats(element, fields)
-    codes = fields & (2**element.bits - 1)
+    codes = fields & ((1 << element.bits) - 1)
     if type(element) is PowerOfTwo:
         return _powers(element, codes)
     table = program.table(level_table(element).astype(np.float32).tobytes())

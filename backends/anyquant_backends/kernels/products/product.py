@@ -135,7 +135,7 @@ class Product:
 
 
 def _address(array: np.ndarray) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
 
 
 @lru_cache(maxsize=1024)
@@ -162,7 +162,7 @@ def multiply(
     if product is None or len(x) > product.most_inputs:
         return None
     parts = (writable(getattr(params, name), np.float32) for name in scheme.parts)
-    arrays, inputs = [np.ascontiguousarray(data), *parts], np.require(x, np.float32, "CA")
+    arrays, inputs = [np.ascontiguousarray(data), *parts], np.require(x, np.float32, ["C", "A"])
     out = np.empty((len(x), shape[0]), np.float32)
     addresses = [each.ctypes.data for each in arrays]
     product.multiply(addresses, inputs.ctypes.data, len(x), _address(out), team or Team())

@@ -15,6 +15,7 @@ from anyquant_plugins.files.onnx.schemes import is_byte
 from anyquant_plugins.files.onnx.sessions import Feed
 from anyquant_plugins.files.onnx.traced import dynamic
 from anyquant_plugins.files.onnx.traced.editing import prune
+from anyquant_plugins.files.onnx.traced.layouts import separate_biases
 from anyquant_plugins.files.onnx.traced.marks import Mark, bypass
 from anyquant_plugins.files.onnx.traced.storable import storable_activation
 from anyquant_plugins.files.onnx.weights import Weight
@@ -36,7 +37,7 @@ def place_marks(
 ) -> tuple[Sites, Rounding]:
     """Return the sites, and the model's own rounding of those that are its layers' inputs."""
     graph, own = model.skeleton.graph, Rounding()
-    products, elsewhere = set(), []
+    products, elsewhere = [], []
     for mark in marks:
         activation, product = mark.activation, mark.product
         if activation.params is None:
@@ -54,9 +55,11 @@ def place_marks(
         if _same(own.get(mark.node.input[0], activation), activation):
             bypass(graph, mark)
         own[product.input[0]] = activation
-        products.add(product.output[0])
+        products.append(product)
+    separate_biases(graph, products, names)
+    results = {node.output[0] for node in products}
     prune(graph)
-    sites = _sites(model, weights, products, own)
+    sites = _sites(model, weights, results, own)
     for name in elsewhere:
         sites.round_for_all(name, _DTYPE)
     return sites, own

@@ -1,6 +1,6 @@
 """Gives weights and pools the forms in which ONNX Runtime has integer kernels for them."""
 
-from onnx import TensorProto
+from onnx import GraphProto, NodeProto, TensorProto
 
 import anyquant as aq
 from anyquant.extend import transpose
@@ -22,7 +22,7 @@ def lay_out_weights(
     The graph already holds the weights in ``inputs_first`` transposed.
     """
     graph = model.skeleton.graph
-    readers, tensors, transposes, reshapes = Readers(graph), {}, {}, []
+    readers, tensors, transposes, reshapes = Readers(graph), {}, dict[str, str](), []
     for name, q in matrices.items():
         shape, nodes = model.stored[name].shape, [node for node, _ in readers.of(name)]
         if name in inputs_first:
@@ -48,6 +48,18 @@ def lay_out_weights(
     for node in graphs.all_nodes(graph):
         node.input[:] = [transposes.get(name, name) for name in node.input]
     return tensors
+
+
+def separate_biases(graph: GraphProto, products: list[NodeProto], names: graphs.Names) -> None:
+    """Move each Gemm's bias to an Add, since an integer Gemm with a float result takes none."""
+    results, added = {node.output[0] for node in products}, {}
+    for at, node in enumerate(graph.node):
+        is_plain = graphs.operator(node) == "Gemm" and graphs.attribute(node, "beta", 1) == 1
+        if is_plain and node.output[0] in results and any(node.input[2:]):
+            result, node.output[0] = node.output[0], names.fresh(f"{node.output[0]}_product")
+            add = names.node("Add", [node.output[0], node.input.pop()], f"{result}_biased")
+            add.output[0], added[at + 1] = result, [add]
+    graphs.insert(graph, added)
 
 
 def restore_global_pools(model: Model) -> None:
