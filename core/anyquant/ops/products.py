@@ -14,6 +14,7 @@ from anyquant.common.arrays import (
     is_traced,
     namespace,
     size_of,
+    value_dtype_name,
     widen,
 )
 from anyquant.dispatch.selection import (
@@ -26,6 +27,7 @@ from anyquant.dispatch.selection import (
 )
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.packing import packed_size
+from anyquant.ops.selecting import select
 from anyquant.scheme import Params
 from anyquant.tensor import QuantizedTensor
 
@@ -89,15 +91,13 @@ def matmul(x: SupportsArrayAPI, q: QuantizedTensor, *, backend: str | None = Non
 
 
 def take_rows(q: QuantizedTensor, rows: SupportsArrayAPI, dtype: DType) -> Array:
-    """Return ``q.dequantize(dtype)[rows]`` for a matrix, decoding only those rows if possible."""
-    xp, (count, columns), scheme = namespace(q.data), q.shape, q.scheme
-    height, params = scheme.block_shape(q.shape)[0], q.params
-    if columns * scheme.element.bits % 8 or height not in (1, None) or size_of(rows) == 0:
+    """Return ``q.dequantize(dtype)[rows]`` for a matrix, decoding only those rows."""
+    xp, (count, columns) = namespace(q.data), q.shape
+    if size_of(rows) == 0 or q.size == 0:
         return xp.take(q.dequantize(dtype), rows, axis=0)
-    data = xp.reshape(xp.take(xp.reshape(q.data, (count, -1)), rows, axis=0), (-1,))
-    if params is not None and height == 1:
-        params = params.map(lambda part: xp.take(part, rows, axis=0))
-    return kernels_for(data, scheme).decode(data, (size_of(rows), columns), scheme, params, dtype)
+    indices: Array = rows
+    chosen, _ = select(q, [xp.where(indices < 0, indices + count, indices), range(columns)])
+    return chosen._values(value_dtype_name(dtype))
 
 
 def _placed(x: SupportsArrayAPI) -> Array:
