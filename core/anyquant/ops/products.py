@@ -14,7 +14,6 @@ from anyquant.common.arrays import (
     is_traced,
     namespace,
     size_of,
-    value_dtype_name,
     widen,
 )
 from anyquant.dispatch.selection import (
@@ -29,7 +28,7 @@ from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.packing import packed_size
 from anyquant.ops.selecting import select
 from anyquant.scheme import Params
-from anyquant.tensor import QuantizedTensor
+from anyquant.tensor import QuantizedTensor, value_dtype_name
 
 _PANEL = 2**21  # This many weights are decoded at a time.
 
