@@ -34,7 +34,7 @@ def export_model(
     model: Any,
     output: str | os.PathLike[str],
     *,
-    format: str | None = None,
+    format: str = _FOLDER_FORMAT,
     example: Any = None,
     force: bool = False,
 ) -> None:
@@ -46,8 +46,8 @@ def export_model(
         model: a model after ``quantize_model`` or ``convert_model``. For a folder it must have a
             config, as a transformers model does. It is not modified.
         output: the folder or the ``.onnx`` file to write. It appears only once it is complete.
-        format: the name of the output format. The default is the one that the output's suffix
-            names, or else compressed-tensors. GGUF needs ``quantize_checkpoint`` instead.
+        format: the name of the output format. An ``.onnx`` output makes the default ONNX. GGUF
+            needs ``quantize_checkpoint`` instead.
         example: for ONNX, a batch to record the graph with: a tensor, a tuple of arguments or a
             mapping of keyword arguments. With static activations it also calibrates the results of
             convolutions, additions and pools, so it should be typical data.
@@ -81,8 +81,8 @@ def export_model(
         'int4-g32'
     """
     adapter = adapter_for(model, "export", Phase.QUANTIZED)
-    if format is None:
-        format = named_format(user_path(output), None) or _FOLDER_FORMAT
+    if format == _FOLDER_FORMAT and (named := named_format(user_path(output), None)):
+        format = named if registry().get("exporters", named).traces else format
     exporter: Exporter = registry().get("exporters", format)
     if exporter.suffix is not None and not exporter.traces:
         raise OptionError(f"{format} is written from a checkpoint; use aq.quantize_checkpoint")
