@@ -141,8 +141,8 @@ def test_a_gguf_is_not_matched_with_other_formats_by_chance(command, monkeypatch
     q = aq.quantize(x, "int8")
     aq.save("q.safetensors", {"output.weight": q, "blk.0.attn_q.weight": q})
 
-    def as_gguf(name, revision=None):
-        found = open_checkpoint(name)
+    def as_gguf(name, *arguments, **options):
+        found = open_checkpoint(name, *arguments, **options)
         return dataclasses.replace(found, format="gguf") if name == "q.safetensors" else found
 
     monkeypatch.setattr("anyquant.evaluation.outputs.open_checkpoint", as_gguf)

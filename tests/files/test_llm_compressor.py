@@ -30,7 +30,7 @@ CASES = {
     "W8A8": ("int8-row (bf16 scale)", "int8-row"),
     "FP8-kv": ("fp8_e4m3 (bf16 scale)", "fp8_e4m3"),
     "FP8_BLOCK": ("fp8_e4m3-32x16 (bf16 scale)", "fp8_e4m3-g16"),
-    "NVFP4": ("nvfp4", None),
+    "NVFP4": ("nvfp4", "nvfp4"),
     "MXFP4": ("mxfp4", "mxfp4"),
     "MXFP6A16": ("mxfp6", None),
 }

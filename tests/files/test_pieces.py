@@ -56,7 +56,9 @@ def steps_of(source, output, scheme, **options):
 )
 def test_pieces_give_the_bytes_of_whole_tensors(tmp_path, small_pieces, format, scheme, method):
     tensors = {f"a.{x}_proj.weight": weights((203, 64), seed=ord(x)) for x in "qko"}
-    tensors |= {"norm.weight": weights((999,)), "a.experts.up": weights((3, 50, 7))}
+    tensors |= {"norm.weight": weights((999,)), "a.table": weights((3, 50, 7))}
+    if scheme != "int8-ch1":  # A stack with a scale for each index of one axis is held whole.
+        tensors["a.experts.up"] = weights((3, 96, 64))
     model, options = write_model(tmp_path / "m", tensors), {"format": format, "method": method}
     whole, _ = steps_of(model, tmp_path / "whole", scheme, **options)
     aq.dequantize_checkpoint(tmp_path / "whole", tmp_path / "whole floats")
