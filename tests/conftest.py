@@ -95,3 +95,12 @@ def xp(request):
 def threads():
     yield aq.set_num_threads
     aq.set_num_threads(None)
+
+
+@pytest.fixture
+def float_products(monkeypatch):
+    """Make packed Torch layers multiply as float ones do, so that outputs can be compared exactly.
+
+    Our own products add in another order. tests/pytorch/test_products.py compares the two.
+    """
+    monkeypatch.setattr("anyquant_backends.torch.layers.linear", lambda *_: None)

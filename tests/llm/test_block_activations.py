@@ -72,7 +72,11 @@ def test_runtimes_round_as_we_do(source, text, tokens, tmp_path, preset, in_memo
         ours = QuantizationArgs(**group[part]).model_dump(exclude=unused)
         assert ours == getattr(theirs, part).model_dump(exclude=unused)
 
-    # transformers decodes NVFP4 weights to bfloat16, whatever the model's dtype.
+    # transformers decodes NVFP4 weights to bfloat16, so a float32 model has it decode them while
+    # loading. It rounds activations only without that.
+    whole = json.loads((out / "config.json").read_text())
+    assert whole["quantization_config"].pop("dequantize", False) == (preset == "NVFP4")
+    (out / "config.json").write_text(json.dumps(whole))
     judge = hf.AutoModelForCausalLM.from_pretrained(out, dtype=torch.bfloat16)
     loaded = aq.load_pretrained(out)
     found = logits(loaded, tokens)

@@ -153,6 +153,7 @@ def test_the_embedding_of_a_model_without_a_head_is_not_tied(tmp_path):
     assert torch.equal(weight, ours.dequantize())
 
 
+@pytest.mark.usefixtures("float_products")
 def test_split_tensors_stay_float_if_compressed_tensors_is_asked_for(tmp_path):
     source = write_language_model(tmp_path / "source", "nomic_bert", hf.AutoModel, pad_token_id=0)
     report = aq.quantize_checkpoint(source, tmp_path / "out", format="compressed-tensors")

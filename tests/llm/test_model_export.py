@@ -56,6 +56,7 @@ def through_transformers(model, folder):
         ),
     ],
 )
+@pytest.mark.usefixtures("float_products")
 def test_weights_only(tmp_path, scheme, dtype, tied):
     model = build(dtype=dtype, tie_word_embeddings=tied)
     loaded = through_transformers(

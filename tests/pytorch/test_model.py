@@ -68,6 +68,7 @@ def unchanged(model, before):
         (lambda: nn.Conv3d(2, 3, 2, bias=False), (1, 2, 3, 3, 3)),
     ],
 )
+@pytest.mark.usefixtures("float_products")
 def test_a_layer_computes_with_its_rounded_weight(build, shape, scheme):
     layer, x = build(), torch.randn(shape)
     expected = copy.deepcopy(layer)
@@ -155,6 +156,7 @@ def test_layers_that_cannot_be_packed_are_named():
 
 
 @pytest.mark.parametrize("scheme", ["int8-row", "fp8_e4m3-g16"])
+@pytest.mark.usefixtures("float_products")
 def test_dynamic_activations_run_along_the_sum(scheme):
     linear, conv, x = nn.Linear(32, 8), nn.Conv1d(32, 8, 1), torch.randn(2, 5, 32)
     conv.weight.data, conv.bias.data = linear.weight.data[..., None].clone(), linear.bias.data
@@ -169,6 +171,7 @@ def test_dynamic_activations_run_along_the_sum(scheme):
 @pytest.mark.parametrize(
     ("scheme", "observer"), [("int8", None), ("int8-asym", "percentile"), ("fp8_e4m3", "mse")]
 )
+@pytest.mark.usefixtures("float_products")
 def test_static_activations_take_the_observer_s_scale(scheme, observer, method):
     layer, batches = nn.Linear(32, 8), [torch.randn(40, 32) + 1 for _ in range(3)]
     expected = aq.observer(observer or "minmax", scheme)
