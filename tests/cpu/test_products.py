@@ -12,6 +12,7 @@ import pytest
 import anyquant as aq
 from anyquant.extend import arrays_of
 from anyquant_backends.kernels.cpu.compiling import has_feature
+from anyquant_backends.kernels.products.inputs import plan_inputs
 from anyquant_backends.kernels.products.product import plan_product
 from anyquant_backends.kernels.products.teams import Team
 from one_bit import Sign
@@ -78,7 +79,20 @@ def test_a_plugin_s_format_needs_no_kernel_of_its_own():
     assert_rounded(out, x, q.dequantize())
 
 
-@pytest.mark.skipif(not has_feature("avx2"), reason="the integer kernels need AVX2")
+needs_avx2 = pytest.mark.skipif(not has_feature("avx2"), reason="the integer kernels need AVX2")
+
+
+def by_bytes(product, addresses, x, scheme, rows):
+    """Return the product, and the inputs as the definition rounds them."""
+    rounded = aq.quantize(x, scheme, backend="reference")
+    planned = plan_inputs(rounded.scheme, rounded.params if rounded.scheme.per_tensor else None)
+    out = np.full((len(x), rows), np.nan, np.float32)
+    operands = x.ctypes.data, len(x), planned, out.ctypes.data, Eager(lambda: 2)
+    assert product.multiply_bytes(addresses, *operands)
+    return out, rounded
+
+
+@needs_avx2
 @pytest.mark.parametrize("inputs", ["int8-row", "int8-asym", "uint8-row"])
 @pytest.mark.parametrize(
     ("scheme", "batches"),
@@ -92,11 +106,30 @@ def test_sums_of_codes_are_exact(scheme, batches, inputs):
     q = aq.quantize(np.clip(weights((37, 333)), -0.5, 0.5), scheme)
     product, (_kept, addresses) = plan_product(q.scheme, q.shape), addresses_of(q)
     for batch in batches:
-        x = aq.quantize(np.clip(weights((batch, 333), seed=1), -0.4, 0.5), inputs)
-        out = np.full((batch, 37), np.nan, np.float32)
-        assert product.takes_codes(batch)
-        product.multiply_codes(addresses, x.codes, x.params, out.ctypes.data, Eager(lambda: 2))
-        assert_rounded(out, x.dequantize(), q.dequantize())
+        x = np.clip(weights((batch, 333), seed=1), -0.4, 0.5)
+        assert product.takes_bytes(batch)
+        out, rounded = by_bytes(product, addresses, x, inputs, 37)
+        assert_rounded(out, rounded.dequantize(), q.dequantize())
+
+
+@needs_avx2
+@pytest.mark.parametrize("inputs", ["int8-row", "int8-asym-row", "uint8-row", "int8", "uint8"])
+@pytest.mark.parametrize("batch", [7, 40])
+def test_inputs_get_the_definition_s_codes_and_scales(inputs, batch):
+    identity = aq.quantize(np.eye(333, dtype=np.float32), "int8", params=aq.Params(1))
+    product, (_kept, addresses) = plan_product(identity.scheme, (333, 333)), addresses_of(identity)
+    x = weights((batch, 333))
+    x[0], x[1], x[2], x[3] = 0, abs(x[1]), -abs(x[2]), np.arange(333) % 255 / 2 - 63.5
+    x[3, 0] = 127  # The scale is then 1, so half of the row's values are ties.
+    if inputs.endswith("row"):
+        x[4], x[5] = x[4] * 1e-40, x[5] * 1e37
+    out, rounded = by_bytes(product, addresses, x, inputs, 333)
+    np.testing.assert_array_equal(out, rounded.dequantize())
+    for value in (np.nan, -np.inf):
+        x[-1, -1] = value
+        planned = plan_inputs(rounded.scheme, rounded.params if rounded.scheme.per_tensor else None)
+        operands = x.ctypes.data, batch, planned, out.ctypes.data, Eager(lambda: 2)
+        assert not product.multiply_bytes(addresses, *operands)
 
 
 @pytest.mark.skipif(not has_feature("avx512bw"), reason="this needs a processor with AVX-512")
@@ -108,7 +141,7 @@ def test_the_kernels_for_older_processors_agree(processor):
         "x86-64": "+sse2",
     }
     target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features[processor]}
-    few = "exact and int8-row or (multiplied and (q4_k or nf4-333 or int3-g32-333 or mxfp8))"
+    few = "exact and int8-row-batches0 or codes_and or (multiplied and (q4_k or 333 or mxfp8))"
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", Path(__file__), "-k", few],
         env=os.environ | target,

@@ -120,7 +120,8 @@ def test_a_calibration_saves_and_loads(xp, tmp_path):
 
 def test_a_device_holds_the_results(xp):
     x = xp([1, 2])
-    assert aq.ModelQuantizer(device=device_of(x)).quantize_tensor(x, "fc").device == device_of(x)
+    device = device_of(x) or getattr(x, "device", None)  # A new JAX array is bound to none.
+    assert aq.ModelQuantizer(device=device).quantize_tensor(x, "fc").device == device
     with pytest.raises(aq.BackendError, match="nowhere"):
         aq.ModelQuantizer(device="nowhere").quantize_tensor(x, "fc")
 

@@ -1,18 +1,19 @@
 """Rounds a layer's input to integers, so that its product can be one of integers."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 import anyquant as aq
-from anyquant.extend import Rounding, kernels_for, use_threads
+from anyquant.extend import accelerated
 from anyquant_backends.torch.calls import read_call
-from anyquant_backends.torch.cpu import ANY_ARRAY, as_array
+from anyquant_backends.torch.cpu import ANY_ARRAY
 
-_NEAREST = Rounding()
+if TYPE_CHECKING:
+    from anyquant_backends.kernels.products.inputs import ByteInputs
 
 
 def gives_bytes(scheme: aq.Scheme) -> bool:
@@ -58,24 +59,12 @@ class InputRounding(NamedTuple):
             zero_point = levels.new_tensor(-128).int() if zero_point is None else zero_point - 128
         return Codes(levels, params.scale.reshape(-1, 1), zero_point)
 
-    def host_codes(self, x: Tensor) -> tuple[np.ndarray, aq.Params] | None:
-        """Return the rows of codes and their params, straight from the kernels for NumPy.
-
-        Return None for an input that is not finite, which ``values`` then raises on or saturates.
-        """
-        scheme, rows = self.scheme, as_array(x.detach().resolve_neg()).reshape(-1, x.shape[-1])
-        kernels = kernels_for(ANY_ARRAY, scheme)
-        with use_threads(1):  # Torch's threads are spinning on the other cores.
-            if self.scale is not None:
-                zero_point = None if self.zero_point is None else self.zero_point.item()
-                params = _settled(scheme, self.scale.item(), zero_point)
-                data, finite = kernels.encode(rows, scheme, params, _NEAREST)
-            elif fused := kernels.minmax(rows, scheme, "amax", _NEAREST, False):
-                data, params, finite = fused
-            else:
-                return None
-        dtype = np.int8 if scheme.element.min < 0 else np.uint8
-        return (data.view(dtype).reshape(rows.shape), params) if finite else None
+    def planned(self) -> "ByteInputs | None":
+        """Return this rounding as the CPU kernels take it, or None if they cannot do it."""
+        scale = None if self.scale is None else self.scale.item()
+        return _planned(
+            self.call, scale, None if self.zero_point is None else self.zero_point.item()
+        )
 
     def _options(self) -> dict[str, Any]:
         params = None if self.scale is None else aq.Params(self.scale, self.zero_point)
@@ -83,9 +72,11 @@ class InputRounding(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def _settled(scheme: aq.Scheme, scale: float, zero_point: float | None) -> aq.Params:
-    """Return static params as the scheme stores them."""
-    given = aq.Params(scale, zero_point)
-    params = aq.quantize(np.zeros(1, np.float32), scheme, params=given, backend="numpy").params
-    assert params is not None
-    return params
+def _planned(call: str, scale: float | None, zero_point: float | None) -> "ByteInputs | None":
+    scheme, params = read_call(call)["scheme"], None
+    with aq.use_backend("numpy"):
+        if scale is not None:  # Quantizing gives the params as the scheme stores them.
+            given = aq.Params(scale, zero_point)
+            params = aq.quantize(np.zeros(1, np.float32), scheme, params=given).params
+        found: ByteInputs | None = accelerated("plan_inputs", ANY_ARRAY, scheme, params)
+    return found

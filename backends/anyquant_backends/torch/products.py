@@ -81,24 +81,25 @@ def multiply(
     kernels, shape = plan.kernels, (*x.shape[:-1], plan.rows)
     assert kernels is not None
     if rounding is not None:
-        if kernels.takes_codes(batch) and (codes := rounding.host_codes(x)):
-            out = x.new_empty(shape, dtype=torch.float32)
-            kernels.multiply_codes(addresses, *codes, out.data_ptr(), team())
-            return _finished(out, bias, dtype)
-        x = rounding.values(x)
+        if kernels.takes_bytes(batch) and (inputs := rounding.planned()):
+            out = (rows := _float_rows(x)).new_empty(shape)
+            if kernels.multiply_bytes(
+                addresses, rows.data_ptr(), batch, inputs, out.data_ptr(), team()
+            ):
+                return _finished(out, bias, dtype)
+        x = rounding.values(x)  # This also raises on, or saturates, what is not finite.
     if batch <= kernels.most_inputs:
-        x = x.to(torch.float32).resolve_neg().contiguous()
-        out = x.new_empty(shape)
-        kernels.multiply(addresses, x.data_ptr(), batch, out.data_ptr(), team())
+        out = (rows := _float_rows(x)).new_empty(shape)
+        kernels.multiply(addresses, rows.data_ptr(), batch, out.data_ptr(), team())
         return _finished(out, bias, dtype)
     x = x.to(_panel_dtype(kernels, dtype)).reshape(batch, -1)
     out = x.new_empty(shape)
-    for rows, panel in _panels(plan, addresses, x):
-        part = out.view(batch, -1)[:, rows]
+    for span, panel in _panels(plan, addresses, x):
+        part = out.view(batch, -1)[:, span]
         if bias is None:
             torch.mm(x, panel.T, out=part)
         else:
-            torch.addmm(bias[rows].to(x.dtype), x, panel.T, out=part)
+            torch.addmm(bias[span].to(x.dtype), x, panel.T, out=part)
     return out.to(dtype)
 
 
@@ -115,6 +116,11 @@ def multiply_back(
     for rows, panel in _panels(plan, addresses, flat):
         out.view(-1, plan.columns).addmm_(flat[:, rows], panel)
     return out.to(dtype)
+
+
+def _float_rows(x: Tensor) -> Tensor:
+    is_ready = x.dtype is torch.float32 and x.is_contiguous() and not x.is_neg()
+    return x if is_ready else x.to(torch.float32).resolve_neg().contiguous()
 
 
 def _finished(out: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:

@@ -52,7 +52,7 @@ from anyquant_backends.kernels.cpu.statistics import StatisticsKernels
 from anyquant_backends.kernels.cpu.threaded import Totals
 from anyquant_backends.kernels.cpu.vectors import LANES
 from anyquant_backends.kernels.cpu.watchers import Reach
-from anyquant_backends.kernels.products import product
+from anyquant_backends.kernels.products import inputs, product
 
 # Blocks that span more values than this leave the cache before they are read again.
 _LONGEST_FUSED = 2**20
@@ -60,6 +60,10 @@ _LONGEST_FUSED = 2**20
 _SEARCH_COST = 16
 # The search kernels do not saturate decoded values, so larger inputs go to the reference.
 _LARGEST_SEARCHED = 2.0**99
+_PLANNERS: dict[str, Any] = {
+    "plan_product": product.plan_product,
+    "plan_inputs": inputs.plan_inputs,
+}
 
 
 class CpuKernels(StatisticsKernels):
@@ -180,7 +184,7 @@ class CpuKernels(StatisticsKernels):
         """Offer the products here, since they also serve the formats that ``accepts`` refuses."""
         if operation == "multiply":
             return product.multiply(x, *arguments)
-        return product.plan_product(*arguments) if operation == "plan_product" else None
+        return _PLANNERS[operation](*arguments) if operation in _PLANNERS else None
 
     def squared_errors(
         self,

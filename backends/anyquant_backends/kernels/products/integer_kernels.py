@@ -11,6 +11,7 @@ from llvmlite import ir
 
 from anyquant import Int
 from anyquant_backends.kernels.cpu.compiling import has_feature
+from anyquant_backends.kernels.products.inputs import InputRule, Inputs
 from anyquant_backends.kernels.products.program import Program, Variable
 from anyquant_backends.kernels.products.rows import Layout, Row, Rows
 from anyquant_backends.kernels.products.teams import Kernel
@@ -21,13 +22,14 @@ from anyquant_backends.kernels.products.values import (
     FLOATS,
     INDEX,
     LANES,
+    RUN,
+    SHORT,
     SHORTS,
     WORD,
     WORDS,
     Value,
 )
 
-RUN = 4 * LANES  # The number of bytes in a vector.
 TILE_ROWS = LANES // 2
 LONGEST_SUM = 2**15  # A longer sum of products of bytes could overflow 32 bits.
 _DOT_ROWS = 4
@@ -52,33 +54,75 @@ def can_multiply(layout: Layout, columns: int) -> bool:
 
 
 @cache
-def dots(layout: Layout) -> Kernel:
-    """Multiply 8-bit rows that have one scale each by a few inputs.
+def dots(layout: Layout, rule: InputRule) -> Kernel:
+    """Round a few inputs, and multiply them by 8-bit rows that have one scale each.
 
-    The arguments are the shape, the inputs, their scales, their sums, their number, the output and
-    the arrays. An input is a row of int16 without its zero point, padded with zeros to whole runs.
+    The arguments are the shape, the output, those of ``Inputs``, and the arrays.
     """
     program = Program()
-    rows, columns, x, scales, x_sums, batch, out = islice(program.arguments, 7)
+    rows, columns, out = islice(program.arguments, 3)
+    x = Inputs(program, rule, columns)
     matrix = Rows(program, layout, rows, columns, _DOT_ROWS)
+    steps, scales, x_sums = (program.scratch(size, x.batch) for size in (x.padded * 2, 4, 4))
+    program.start()
+    for line in program.range(0, x.batch):
+        x.open(line)
+        total = Variable(program.constant(WORDS, 0))
+        for column in program.range(0, x.padded, LANES):
+            total.value += (found := x.steps(column))
+            (steps.at(line) + column * 2).store(found.convert(ir.VectorType(SHORT, LANES)))
+        scales.at(line).store(x.scale)
+        x_sums.at(line).store(total.value.total())
     for first, last in matrix.tiles():
         tile = [matrix.row(slot) for slot in range(_DOT_ROWS)]
-        for line in program.range(0, batch):
+        for line in program.range(0, x.batch):
             sums = [Variable(program.constant(WORDS, 0)) for _ in tile]
-            start = x + line * columns.blocks_of(RUN) * (2 * RUN)
             for column in program.range(0, columns, RUN):
                 matrix.prefetch(first, column, RUN)
                 for half in (column, column + RUN // 2):
-                    given = (start + half * 2).load(SHORTS)
+                    given = (steps.at(line) + half * 2).load(SHORTS)
                     for row, own in zip(tile, sums, strict=True):
                         codes = (row.start + half).load(ir.VectorType(BYTE, RUN // 2))
                         weights = (codes ^ -128 if _centre(layout) else codes).convert(SHORTS)
                         own.value += weights.intrinsic(_MULTIPLY_SHORTS, WORDS, given)
-            x_sum, x_scale = (x_sums + line * 4).load(WORD), (scales + line * 4).load(FLOAT)
+            x_sum, x_scale = x_sums.at(line).load(WORD), scales.at(line).load(FLOAT)
             for slot, (row, own) in enumerate(zip(tile, sums, strict=True)):
                 scale, shift = _params(row, program.constant(INDEX, 0))
                 value = (own.value.total() + x_sum * shift).convert(FLOAT) * scale * x_scale
                 (out + (line * rows + (first + slot).minimum(last)) * 4).store(value)
+    return program.compile()
+
+
+@cache
+def arranging(rule: InputRule, width: int | None, lanes: int) -> Kernel:
+    """Round inputs, and write them as ``tiles`` reads them. Its rows are the padded inputs.
+
+    The arguments are the number of columns, the first four of ``tiles``, and those of ``Inputs``.
+    """
+    program = Program()
+    columns, codes, scales, zero_points, sums = islice(program.arguments, 5)
+    x = Inputs(program, rule, columns)
+    groups = _Groups(columns, width)
+    rounded = program.scratch(x.padded, LANES)
+    program.start()
+    for first, _ in program.tiles(LANES):
+        block, lane = first // lanes, first % lanes
+        for slot in program.range(0, LANES):
+            x.open(first + slot)
+            (scales + (first + slot) * 4).store(x.scale)
+            (zero_points + (first + slot) * 4).store(zero := x.unsigned_zero)
+            for group in program.range(0, groups.count):
+                total = Variable(program.constant(WORDS, 0))
+                for column in program.range(*groups.span(group), LANES):
+                    total.value += (steps := x.steps(column))
+                    narrow = (steps + zero).convert(ir.VectorType(BYTE, LANES))
+                    (rounded.at(slot) + column).store(narrow)
+                place = (block * groups.count + group) * lanes + lane + slot
+                (sums + place * 4).store(total.value.total())
+        for column in program.range(0, x.padded, 4):
+            target = codes + (block * x.padded + column) * lanes + lane * 4
+            for index in range(LANES):
+                (target + 4 * index).store((rounded.at(index) + column).load(WORD))
     return program.compile()
 
 
@@ -93,7 +137,8 @@ def tiles(layout: Layout, vectors: int) -> Kernel:
     program, lanes = Program(), LANES * vectors
     rows, columns, x, scales, zero_points, x_sums, batch, out = islice(program.arguments, 8)
     matrix = Rows(program, layout, rows, columns, TILE_ROWS)
-    weights = _Bytes(program, layout, columns)
+    groups = _Groups(columns, layout.width)
+    weights = _Bytes(program, layout, groups)
     results = program.scratch(4 * lanes, TILE_ROWS)
 
     def vectors_at(address: Value, kind: ir.Type) -> list[Value]:
@@ -108,17 +153,17 @@ def tiles(layout: Layout, vectors: int) -> Kernel:
         for slot in program.range(0, TILE_ROWS):
             weights.fill(matrix.row(slot), slot)
         for block in program.range(0, batch.blocks_of(lanes)):
-            start = x + block * weights.padded * lanes
+            start = x + block * groups.padded * lanes
             zeros = vectors_at(zero_points + block * (4 * lanes), WORDS)
-            for group in program.range(0, weights.groups):
+            for group in program.range(0, groups.count):
                 zero = program.constant(WORDS, 0)
                 sums = [[Variable(zero) for _ in range(vectors)] for _ in range(TILE_ROWS)]
-                for column in program.range(*weights.span(group), 4):
+                for column in program.range(*groups.span(group), 4):
                     inputs = vectors_at(start + column * lanes, WORDS)
                     for index, own in enumerate(sums):
                         add(own, inputs, weights.kept.at(index) + column)
                 group_sums = vectors_at(
-                    x_sums + (block * weights.groups + group) * (4 * lanes), WORDS
+                    x_sums + (block * groups.count + group) * (4 * lanes), WORDS
                 )
                 for index, own in enumerate(sums):
                     for entry in program.range(*weights.spilled_range(index, group), 8):
@@ -139,6 +184,18 @@ def tiles(layout: Layout, vectors: int) -> Kernel:
     return program.compile()
 
 
+class _Groups:
+    """The runs of columns that share a weight's scale, in rows that are padded to whole vectors."""
+
+    def __init__(self, columns: Value, width: int | None) -> None:
+        self.padded = columns.blocks_of(RUN) * RUN
+        self.count = columns.blocks_of(width) if width else columns.like(1)
+        self._width = width or self.padded
+
+    def span(self, group: Value) -> tuple[Value, Value]:
+        return group * self._width, ((group + 1) * self._width).minimum(self.padded)
+
+
 class _Bytes:
     """A tile's weights as signed bytes, with the sum of each group.
 
@@ -147,20 +204,14 @@ class _Bytes:
     list and multiplied separately, so the sums are exact and the inputs keep all 8 bits.
     """
 
-    def __init__(self, program: Program, layout: Layout, columns: Value) -> None:
-        self._program, self._layout = program, layout
+    def __init__(self, program: Program, layout: Layout, groups: _Groups) -> None:
+        self._program, self._layout, self._groups = program, layout, groups
         self._spills = layout.bits == 8 and not _HAS_VNNI
-        self.padded = columns.blocks_of(RUN) * RUN
-        self.groups = columns.blocks_of(layout.width) if layout.width else columns.like(1)
-        self.kept = program.scratch(self.padded, TILE_ROWS)
-        self.sums = program.scratch(self.groups * 4, TILE_ROWS)
+        self.kept = program.scratch(groups.padded, TILE_ROWS)
+        self.sums = program.scratch(groups.count * 4, TILE_ROWS)
         # Each entry has a column, and the four bytes to multiply there.
-        self._spilled = program.scratch(self.padded * 2, TILE_ROWS)
-        self._bounds = program.scratch((self.groups + 1) * 8, TILE_ROWS)
-
-    def span(self, group: Value) -> tuple[Value, Value]:
-        width = self._layout.width or self.padded
-        return group * width, ((group + 1) * width).minimum(self.padded)
+        self._spilled = program.scratch(groups.padded * 2, TILE_ROWS)
+        self._bounds = program.scratch((groups.count + 1) * 8, TILE_ROWS)
 
     def spilled_range(self, slot: int, group: Value) -> tuple[Value, Value]:
         bounds = self._bounds.at(slot) + group * 8
@@ -170,9 +221,9 @@ class _Bytes:
     def fill(self, row: Row, slot: Value) -> None:
         program, entry = self._program, Variable(self._spilled.at(slot))
         self._bounds.at(slot).store(entry.value)
-        for group in program.range(0, self.groups):
+        for group in program.range(0, self._groups.count):
             total = Variable(program.constant(WORDS, 0))
-            for column in program.range(*self.span(group), RUN):
+            for column in program.range(*self._groups.span(group), RUN):
                 (row.start + column * self._layout.bits // 8 + 2048).prefetch()
                 words = self._signed_bytes(row.fields(column, 4))
                 total.value = _add_products(total.value, words.like(0x01010101), words)

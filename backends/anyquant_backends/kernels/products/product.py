@@ -1,9 +1,9 @@
 """``Product``, which plans the products by matrices of one scheme and shape."""
 
-import ctypes
 import sys
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from itertools import accumulate
 
 import numpy as np
 
@@ -12,10 +12,10 @@ from anyquant.extend import Shape
 from anyquant_backends.kernels.cpu.compiling import has_feature
 from anyquant_backends.kernels.cpu.views import writable
 from anyquant_backends.kernels.products import float_kernels, integer_kernels
-from anyquant_backends.kernels.products.integer_kernels import RUN
+from anyquant_backends.kernels.products.inputs import ByteInputs, InputRule
 from anyquant_backends.kernels.products.rows import Layout
-from anyquant_backends.kernels.products.teams import Kernel, Team
-from anyquant_backends.kernels.products.values import LANES
+from anyquant_backends.kernels.products.teams import CACHE_LINE, Kernel, Team, aligned_address
+from anyquant_backends.kernels.products.values import LANES, RUN
 
 _MOST_DOTS = 7
 _VECTORS = 4
@@ -34,6 +34,7 @@ class Product:
 
     def __init__(self, layout: Layout, shape: Shape) -> None:
         self._layout, (self._rows, self._columns) = layout, shape
+        self._all, self._dots = range(self._rows), dict[InputRule, Kernel]()
         self._per_lane = float_kernels.codes_per_lane(layout, self._columns)
         self._has_integers = integer_kernels.can_multiply(layout, self._columns)
         self._has_dots = self._has_integers and layout.bits == 8 and layout.width is None
@@ -43,77 +44,50 @@ class Product:
     def multiply(self, arrays: Sequence[int], x: int, batch: int, out: int, team: Team) -> None:
         """Write ``x @ matrix.T`` to ``out``. Both are the addresses of contiguous float32 rows."""
         kernel = self._by_one if batch <= 2 else self._by_several
-        self._run(kernel, range(self._rows), batch, team, x, batch, out, *arrays)
+        self._run(kernel, self._all, batch, team, x, batch, out, *arrays)
 
     def decode(self, arrays: Sequence[int], rows: range, out: int, size: int, team: Team) -> None:
         """Write the rows to ``out``, as ``decoded_width`` floats each, of ``size`` bytes."""
         kernel, stride = float_kernels.decoding(self._layout, size), size * self.decoded_width
         self._run(kernel, rows, 1, team, out - rows.start * stride, stride, *arrays)
 
-    def takes_codes(self, batch: int) -> bool:
-        """Return whether ``multiply_codes`` can be used. Otherwise memory is the limit anyway."""
+    def takes_bytes(self, batch: int) -> bool:
+        """Return whether ``multiply_bytes`` can be used. Otherwise memory is the limit anyway."""
         return self._has_integers if batch > _MOST_DOTS else self._has_dots
 
-    def multiply_codes(
-        self, arrays: Sequence[int], codes: np.ndarray, params: Params, out: int, team: Team
-    ) -> None:
-        """Multiply by rows of int8 or uint8 codes, with params for each row or for all."""
-        batch = len(codes)
-        scales, zeros = np.empty(batch, np.float32), np.zeros((batch, 1), np.int16)
-        scales[:] = params.scale.reshape(-1)
-        if params.zero_point is not None:
-            zeros[:] = params.zero_point.reshape(-1, 1)
+    def multiply_bytes(
+        self, arrays: Sequence[int], x: int, batch: int, inputs: ByteInputs, out: int, team: Team
+    ) -> bool:
+        """Do the work of ``multiply`` after rounding ``x``. Return False if it is not finite."""
         if batch <= _MOST_DOTS:
-            return self._by_dots(arrays, codes, scales, zeros, out, team)
-        if codes.dtype == np.int8:
-            codes, zeros = codes.view(np.uint8) ^ 128, zeros + 128
+            if (kernel := self._dots.get(inputs.rule)) is None:
+                kernel = self._dots[inputs.rule] = integer_kernels.dots(self._layout, inputs.rule)
+            return self._run(kernel, self._all, batch, team, out, x, batch, *inputs[1:], *arrays)
         step = max(_INPUT_BYTES // (self._columns * 2 * LANES), 1) * 2 * LANES
         for start in range(0, batch, step):
-            part, target = slice(start, start + step), out + 4 * start * self._rows
-            self._by_tiles(arrays, codes[part], scales[part], zeros[part], target, team)
-
-    def _by_dots(
-        self,
-        arrays: Sequence[int],
-        codes: np.ndarray,
-        scales: np.ndarray,
-        zeros: np.ndarray,
-        out: int,
-        team: Team,
-    ) -> None:
-        batch, columns = codes.shape
-        x = np.zeros((batch, columns + -columns % RUN), np.int16)
-        np.subtract(codes, zeros, out=x[:, :columns])
-        sums = np.add.reduce(x, axis=1, dtype=np.int32)
-        inputs = map(_address, (x, scales, sums))
-        self._run(self._dots, range(self._rows), batch, team, *inputs, batch, out, *arrays)
+            source, target = x + 4 * start * self._columns, out + 4 * start * self._rows
+            if not self._by_tiles(arrays, source, min(step, batch - start), inputs, target, team):
+                return False
+        return True
 
     def _by_tiles(
-        self,
-        arrays: Sequence[int],
-        codes: np.ndarray,
-        scales: np.ndarray,
-        zeros: np.ndarray,
-        out: int,
-        team: Team,
-    ) -> None:
-        batch, columns = codes.shape
-        lanes = LANES if batch <= LANES else 2 * LANES
-        lines, padded = batch + -batch % lanes, columns + -columns % RUN
-        zero_points = np.zeros(lines, np.int32)
-        zero_points[:batch] = zeros[:, 0]
-        x = np.zeros((lines, padded), np.uint8)
-        x[:batch, :columns], x[:batch, columns:] = codes, zeros
-        starts = np.arange(0, padded, self._layout.width or padded)
-        sums = np.add.reduceat(x, starts, axis=1, dtype=np.int32)
-        sums -= zero_points[:, None] * np.diff(starts, append=padded).astype(np.int32)
-        x, sums = (
-            np.ascontiguousarray(each.view(np.int32).reshape(lines // lanes, lanes, -1).mT)
-            for each in (x, sums)
+        self, arrays: Sequence[int], x: int, batch: int, inputs: ByteInputs, out: int, team: Team
+    ) -> bool:
+        lanes, width = LANES if batch <= LANES else 2 * LANES, self._layout.width
+        lines, padded = batch + -batch % lanes, self._columns + -self._columns % RUN
+        # These are the sizes of the codes, scales, zero points and sums.
+        sizes = [lines * each for each in (padded, 4, 4, 4 * -(-padded // (width or padded)))]
+        memory = np.empty(sum(sizes) + CACHE_LINE, np.uint8)
+        arranged = list(accumulate(sizes[:-1], initial=aligned_address(memory)))
+        arguments = (self._columns, *arranged, x, batch, *inputs[1:])
+        kernel, threads = (
+            integer_kernels.arranging(inputs.rule, width, lanes),
+            team.threads_for(lines * padded),
         )
+        if not team.run(kernel, range(lines), LANES, threads, arguments):
+            return False
         kernel = integer_kernels.tiles(self._layout, lanes // LANES)
-        inputs = map(_address, (x, scales, zero_points, sums))
-        self._run(kernel, range(self._rows), batch, team, *inputs, batch, out, *arrays)
+        return self._run(kernel, self._all, batch, team, *arranged, batch, out, *arrays)
 
     @cached_property
     def _by_one(self) -> Kernel:
@@ -123,19 +97,11 @@ class Product:
     def _by_several(self) -> Kernel:
         return float_kernels.multiplying(self._layout, self._per_lane, _VECTORS)
 
-    @cached_property
-    def _dots(self) -> Kernel:
-        return integer_kernels.dots(self._layout)
-
-    def _run(self, kernel: Kernel, rows: range, batch: int, team: Team, *arguments: int) -> None:
+    def _run(self, kernel: Kernel, rows: range, batch: int, team: Team, *arguments: int) -> bool:
         threads = team.threads_for(len(rows) * self._columns * batch)
         chunk = min(len(rows) // (4 * threads), self._longest_chunk // batch)
         chunk = max(chunk // _CHUNK_ROWS, 1) * _CHUNK_ROWS
-        team.run(kernel, rows, chunk, threads, (self._rows, self._columns, *arguments))
-
-
-def _address(array: np.ndarray) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+        return team.run(kernel, rows, chunk, threads, (self._rows, self._columns, *arguments))
 
 
 @lru_cache(maxsize=1024)
@@ -165,5 +131,5 @@ def multiply(
     arrays, inputs = [np.ascontiguousarray(data), *parts], np.require(x, np.float32, ["C", "A"])
     out = np.empty((len(x), shape[0]), np.float32)
     addresses = [each.ctypes.data for each in arrays]
-    product.multiply(addresses, inputs.ctypes.data, len(x), _address(out), team or Team())
+    product.multiply(addresses, inputs.ctypes.data, len(x), out.ctypes.data, team or Team())
     return out

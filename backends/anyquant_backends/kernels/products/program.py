@@ -82,6 +82,10 @@ class Program:
         with self.when(self._base.equals(0)):
             self._builder.ret(self._end.raw)
 
+    def fail(self) -> None:
+        self._field("failed").store(self.constant(INDEX, 1))
+        self._builder.ret(INDEX(0))
+
     def tiles(self, height: int) -> Iterator[tuple[Value, Value]]:
         """Loop over this thread's share of the rows. Yield each tile's first row, and the end."""
         stop, chunk = (self._field(name).load(INDEX) for name in ("stop", "chunk"))

@@ -21,9 +21,10 @@ class Header(NamedTuple):
     chunk: int  # How many rows a thread takes at a time.
     scratch: int  # The first scratch memory that no thread has taken yet, or 0 to ask for its size.
     scratch_size: int  # For one thread.
+    failed: int  # A kernel sets this if its input is not one that it can handle.
 
 
-_SCRATCH, _SCRATCH_SIZE = map(Header._fields.index, ("scratch", "scratch_size"))
+_SCRATCH, _SCRATCH_SIZE, _FAILED = map(Header._fields.index, ("scratch", "scratch_size", "failed"))
 
 
 class Kernel(NamedTuple):
@@ -45,8 +46,9 @@ class Team:
 
     def run(
         self, kernel: Kernel, rows: range, chunk: int, threads: int, arguments: Sequence[int]
-    ) -> None:
-        values = (rows.start, rows.stop, chunk, 0, 0, *arguments)
+    ) -> bool:
+        """Run the kernel on these rows, and return whether it succeeded."""
+        values = (rows.start, rows.stop, chunk, 0, 0, 0, *arguments)
         block = (ctypes.c_int64 * len(values))(*values)
         size = kernel.call(block)  # Without scratch memory, it only says how much it needs.
         block[_SCRATCH], block[_SCRATCH_SIZE] = _scratch.at_least(size * threads), size
@@ -54,6 +56,7 @@ class Team:
             kernel.call(block)
         else:
             self._run_together(kernel, block, threads)
+        return not block[_FAILED]
 
     def _run_together(self, kernel: Kernel, block: Any, threads: int) -> None:
         parallel.run(lambda *_: kernel.call(block), [(0, 0)] * threads, threads)
@@ -74,6 +77,12 @@ class OpenMPTeam(Team):
         self._parallel(kernel.address, block, threads, 0)
 
 
+def aligned_address(memory: np.ndarray) -> int:
+    """Return the address of the first whole cache line in an array."""
+    start = memory.ctypes.data
+    return start + -start % CACHE_LINE
+
+
 class _Scratch(threading.local):
     """The scratch memory for the calls that one Python thread makes."""
 
@@ -82,8 +91,7 @@ class _Scratch(threading.local):
     def at_least(self, size: int) -> int:
         if size > self.size:
             self._memory = np.empty(size + CACHE_LINE, np.uint8)
-            start = self._memory.ctypes.data
-            self.size, self.address = size, start + -start % CACHE_LINE
+            self.size, self.address = size, aligned_address(self._memory)
         return self.address
 
 

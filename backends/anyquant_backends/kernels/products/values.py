@@ -9,6 +9,7 @@ from anyquant_backends.kernels.cpu.compiling import has_feature
 from anyquant_backends.kernels.cpu.vectors import call, lane_numbers
 
 LANES = 16 if has_feature("avx512bw") else 8
+RUN = 4 * LANES  # The number of bytes in a vector.
 
 BYTE, SHORT, WORD, INDEX = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 FLOAT = ir.FloatType()
@@ -47,6 +48,7 @@ class Value:
     __add__ = _arithmetic("add", "fadd")
     __sub__ = _arithmetic("sub", "fsub")
     __mul__ = _arithmetic("mul", "fmul")
+    __truediv__ = _arithmetic("", "fdiv")
     __floordiv__ = _arithmetic("udiv")
     __mod__ = _arithmetic("urem")
     __and__ = _arithmetic("and_")
@@ -136,11 +138,19 @@ class Value:
         name = "x86.avx512.permvar.sf.512" if LANES == 16 else "x86.avx2.permps"
         return self.intrinsic(name, FLOATS, indices)
 
+    def nearest(self) -> "Value":
+        """Round floats to the nearest integers, with ties to even."""
+        kind = f"v{LANES}f32" if self.raw.type == FLOATS else "f32"
+        return self.intrinsic(f"rint.{kind}", self.raw.type)
+
     def total(self) -> "Value":
-        """Return the sum of the lanes."""
+        return self.reduce(Value.__add__)
+
+    def reduce(self, combine: _Operator) -> "Value":
+        """Combine all the lanes into one scalar."""
         vector, count = self, self.raw.type.count
         while count := count // 2:
-            vector = vector.shuffle(range(count)) + vector.shuffle(range(count, 2 * count))
+            vector = combine(vector.shuffle(range(count)), vector.shuffle(range(count, 2 * count)))
         return vector.lane(0)
 
     def load(self, kind: Any) -> "Value":
