@@ -66,7 +66,7 @@ def test_a_layer_computes_in_the_model_s_dtype(dtype, shape):
     torch.testing.assert_close(found, expected, rtol=0, atol=step)
 
 
-@pytest.mark.parametrize("batch", [2, 40])
+@pytest.mark.parametrize("batch", [2, 140])
 @pytest.mark.parametrize("activations", [None, "int8-row"])
 def test_inputs_need_not_be_contiguous(batch, activations):
     layer, wide = packed("int8-row", activations=activations), torch.randn(512, batch)
@@ -81,7 +81,7 @@ def test_weight_only_layers_keep_their_inputs_precision():
         torch.testing.assert_close(layer(x), in_doubles(x, decoded(layer), layer.bias))
 
 
-@pytest.mark.parametrize("batch", [1, 40])
+@pytest.mark.parametrize("batch", [1, 140])
 def test_nan_reaches_only_its_own_row(batch):
     layer, x = packed(inputs=100), torch.randn(batch + 1, 100)
     x[0, 99] = torch.nan
@@ -123,7 +123,7 @@ def test_threads_may_share_a_layer_and_their_number_changes_nothing():
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("batch", [1, 6, 40])
+@pytest.mark.parametrize("batch", [1, 6, 140])
 @pytest.mark.parametrize("activations", ["int8-row", "uint8-row", "int8", "int8-asym"])
 @pytest.mark.parametrize("scheme", ["int8-row", "uint8-row", "int4-g64", "nf4"])
 def test_rounded_inputs_give_the_product_of_both_roundings(scheme, activations, batch):
@@ -150,7 +150,7 @@ def test_other_devices_use_torch_s_integer_product(activations, never_decoded, m
     torch.testing.assert_close(layer(x), expected)
 
 
-@pytest.mark.parametrize("batch", [1, 40])
+@pytest.mark.parametrize("batch", [1, 140])
 def test_an_input_that_cannot_be_rounded_raises(batch):
     layer, x = packed("int8-row", activations="int8-row"), torch.randn(batch, 256)
     x[-1, 3] = torch.inf
@@ -188,7 +188,7 @@ def test_a_recording_of_a_layer_s_work_is_consistent():
     assert set(torch.library.opcheck(torch.ops.anyquant.linear, arguments).values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("batch", [1, 40])
+@pytest.mark.parametrize("batch", [1, 140])
 def test_autocast_sets_the_dtype(batch):
     layer, x = packed(), torch.randn(batch, 256, requires_grad=True)
     with torch.autocast("cpu", torch.bfloat16):

@@ -88,11 +88,12 @@ def multiply(
             ):
                 return _finished(out, bias, dtype)
         x = rounding.values(x)  # This also raises on, or saturates, what is not finite.
-    if batch <= kernels.most_inputs:
+    in_bfloat16 = dtype is torch.bfloat16 and kernels.has_bfloat16
+    if batch <= (kernels.most_bfloat16_inputs if in_bfloat16 else kernels.most_inputs):
         out = (rows := _float_rows(x)).new_empty(shape)
         kernels.multiply(addresses, rows.data_ptr(), batch, out.data_ptr(), team())
         return _finished(out, bias, dtype)
-    x = x.to(_panel_dtype(kernels, dtype)).reshape(batch, -1)
+    x = x.to(dtype if in_bfloat16 else torch.float32).reshape(batch, -1)
     out = x.new_empty(shape)
     for span, panel in _panels(plan, addresses, x):
         part = out.view(batch, -1)[:, span]
@@ -127,10 +128,6 @@ def _finished(out: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     if bias is not None:
         out += bias
     return out if dtype is torch.float32 else out.to(dtype)
-
-
-def _panel_dtype(kernels: "Product", dtype: torch.dtype) -> torch.dtype:
-    return dtype if dtype is torch.bfloat16 and kernels.has_bfloat16 else torch.float32
 
 
 def _panels(plan: _Plan, addresses: list[int], like: Tensor) -> Iterator[tuple[slice, Tensor]]:

@@ -29,8 +29,11 @@ class Product:
     Nothing here refers to a matrix, so a plan cannot outlive the memory that it reads.
     """
 
-    most_inputs = 24  # With more inputs than this, decoding for a matrix product is faster.
+    # With more inputs than this, decoding for a matrix product is faster. AVX-512 has registers for
+    # twice the rows, and decodes most formats in one instruction.
+    most_inputs = 128 if LANES == 16 else 32
     has_bfloat16 = has_feature("avx512bf16")  # Whether that product is faster in bfloat16.
+    most_bfloat16_inputs = 24
 
     def __init__(self, layout: Layout, shape: Shape) -> None:
         self._layout, (self._rows, self._columns) = layout, shape
