@@ -86,13 +86,12 @@ def write_theirs(model, samples, peers, folder):
 
 
 def write_ours(model, samples, folder):
-    """Every contender is calibrated on the same samples, by their minimum and maximum."""
+    """Every contender calibrates its activations on the same samples, by their extremes."""
     paths = {}
     for scheme in OURS:
         quantized = aq.quantize_model(
             copy.deepcopy(model),
             scheme,
-            method="mse",
             activations="int8-asym",
             calibration=batches_of(samples, BATCH),
         )
@@ -114,6 +113,8 @@ def first_outputs(session, data):
 def compare(title, model, samples, data, peers, arguments):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = arguments.threads, 3
+    # Otherwise one session's idle threads would slow the next one down.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     with tempfile.TemporaryDirectory() as name:
         paths = write_theirs(model, samples, peers, Path(name))
         paths |= write_ours(model, samples, Path(name))

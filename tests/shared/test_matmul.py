@@ -13,7 +13,7 @@ from samples import weights
         *["int4-g8", "int3-g32", "int8", "int4-ch1", "fp8-24x50", "nvfp4", "nf4", "bf16"],
     ],
 )
-@pytest.mark.parametrize("shape", [(400,), (3, 400), (2, 9, 400), (2, 333), (0, 400)], ids=str)
+@pytest.mark.parametrize("shape", [(400,), (3, 400), (2, 70, 400), (2, 333), (0, 400)], ids=str)
 def test_it_multiplies_by_the_decoded_weights(xp, monkeypatch, scheme, shape):
     monkeypatch.setattr(products, "_PANEL", 8000)
     x, q = weights(shape, seed=1), aq.quantize(xp(weights((53, shape[-1]))), scheme)

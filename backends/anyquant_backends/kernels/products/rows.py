@@ -207,4 +207,5 @@ def _to_bfloat16(values: Value) -> Value:
 
 def _funnel(low: Value, high: Value, shift: Value) -> Value:
     """Return the low words of the 64-bit numbers ``high:low``, shifted right."""
-    return high.intrinsic(f"fshr.v{LANES}i32", WORDS, low, shift)
+    # LLVM 15 compiles its own funnel shift wrongly for some processors with AVX-512.
+    return low >> shift | high << 1 << (shift ^ 31)
