@@ -43,6 +43,9 @@ def _texts(config, accepted, medium):
     if "input_ids" not in accepted:
         yield {}
         return
+    if hasattr(config, "logit_scale_init_value"):
+        # One text would give one cosine, which may be near 0 and so cannot show its own scale.
+        yield {"input_ids": torch.cat([_tokens() for _ in range(4)])}
     kind = "image" if any("pixel" in name for name in medium) else "audio"
     placeholder = _setting(config, [f"{kind}_token_id", f"{kind}_token_index"], None)
     # The model checks that there is one placeholder token for each feature of the medium.

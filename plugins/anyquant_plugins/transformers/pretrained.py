@@ -62,6 +62,9 @@ def load_packed(
     with aq.use_backend("torch"):
         device = place(torch.zeros(1), device).device
     parsed = survey.parse_config(config)
+    if hasattr(parsed, "rescale_every"):
+        # RWKV would halve weights in place. That only keeps float16 in range: its norms undo it.
+        parsed.rescale_every = 0
     empty = survey.build_empty(cls, parsed)
     names = checkpoint.tensors.keys() - runtime_scales(checkpoint)
     placements = Placer(empty).placements(names)
