@@ -136,6 +136,7 @@ def test_tensors_that_do_not_correspond_are_said(command):
 
 
 def test_a_gguf_is_not_matched_with_other_formats_by_chance(command, monkeypatch):
+    pytest.importorskip("gguf")
     x = weights((8, 64))
     save_file({"output.weight": x, Q: x}, "source.safetensors")
     q = aq.quantize(x, "int8")

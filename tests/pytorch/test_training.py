@@ -45,6 +45,7 @@ def train(model, x, steps):
         ("fp8_e4m3", {"activations": "fp8_e4m3", "observer": "minmax", "learn_scales": True}),
     ],
 )
+@pytest.mark.usefixtures("float_products")
 def test_the_converted_model_gives_the_prepared_one_s_outputs(scheme, options, dtype):
     model = aq.prepare_qat(network().to(dtype), scheme, **options)
     x = torch.randn(32, 4, 6, dtype=dtype)
