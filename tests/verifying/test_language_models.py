@@ -124,7 +124,8 @@ def test_the_distance_is_that_of_the_logits(source, out):
 
     before, after = logits(source), logits(out)
     distance = verify(source, out)["from_source"]["logits"]
-    assert distance["relative"] == pytest.approx((after - before).norm() / before.norm(), 1e-4)
+    expected = ((after - before).norm() / before.norm()).item()
+    assert distance["relative"] == pytest.approx(expected, 1e-4)
     assert distance["cosine"] == pytest.approx(torch.cosine_similarity(before, after, 0), 1e-4)
 
 
