@@ -118,7 +118,11 @@ def test_the_distance_is_that_of_the_logits(source, out):
     tokenizer = hf.AutoTokenizer.from_pretrained(source)
 
     def logits(folder):
-        model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        model = hf.AutoModelForCausalLM.from_pretrained(folder)
+        model(
+            torch.tensor([[1]])
+        )  # This decodes the weights, to the dtype that they were saved in.
+        torch.nn.Module.float(model)
         batches = (tokenizer(text, return_tensors="pt").input_ids for text in SENTENCES)
         return torch.cat([model(ids).logits.detach().flatten() for ids in batches])
 
@@ -126,7 +130,9 @@ def test_the_distance_is_that_of_the_logits(source, out):
     distance = verify(source, out)["from_source"]["logits"]
     expected = ((after - before).norm() / before.norm()).item()
     assert distance["relative"] == pytest.approx(expected, 1e-4)
-    assert distance["cosine"] == pytest.approx(torch.cosine_similarity(before, after, 0), 1e-4)
+    assert distance["cosine"] == pytest.approx(
+        torch.cosine_similarity(before, after, 0).item(), 1e-4
+    )
 
 
 def test_nearly_equal_layers_that_are_swapped_fail_though_the_outputs_stay(source, tmp_path):
