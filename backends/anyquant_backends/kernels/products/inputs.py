@@ -72,8 +72,8 @@ class Inputs:
     def open(self, line: Value) -> None:
         """Copy a row, padded with zeros, and set its params. A line past the end is the last."""
         program, zeros = self._program, self._program.constant(FLOATS, 0.0)
-        for column in range(0, RUN, LANES):
-            (self._values + (self.padded - RUN + column) * 4).store(zeros)
+        for offset in range(0, RUN, LANES):
+            (self._values + (self.padded - RUN + offset) * 4).store(zeros)
         size = self._columns * 4
         program.copy(self._values, self._x + line.minimum(self.batch - 1) * size, size)
         low, high, peak = Variable(zeros), Variable(zeros), Variable(zeros.view(WORDS))
