@@ -33,6 +33,12 @@ class Eager(Team):
     grain = 1
 
 
+@pytest.fixture(autouse=True)
+def by_the_definition():
+    with aq.use_backend("reference"):
+        yield
+
+
 def addresses_of(q):
     arrays = [np.ascontiguousarray(array) for _, array in arrays_of("", q)]
     return arrays, [array.ctypes.data for array in arrays]
@@ -70,12 +76,14 @@ def test_every_finite_code_has_its_level(scheme):
     codes = np.arange(2**element.bits)
     codes = codes[np.isfinite(element.decode(codes))].astype(f"uint{max(element.bits, 8)}")
     q = aq.QuantizedTensor.from_codes(codes[:, None], aq.Scheme(element, scale_dtype=None))
-    np.testing.assert_array_equal(aq.matmul(np.ones(1, np.float32), q), q.dequantize()[:, 0])
+    found = aq.matmul(np.ones(1, np.float32), q, backend="numpy")
+    np.testing.assert_array_equal(found, q.dequantize()[:, 0])
 
 
 def test_a_plugin_s_format_needs_no_kernel_of_its_own():
     q, x = aq.quantize(weights((9, 70)), aq.Scheme(Sign(), block=(32,))), weights((3, 70), seed=1)
-    out = aq.extend.accelerated("multiply", x, q.data, q.shape, q.scheme, q.params)
+    with aq.use_backend("numpy"):
+        out = aq.extend.accelerated("multiply", x, q.data, q.shape, q.scheme, q.params)
     assert_rounded(out, x, q.dequantize())
 
 
@@ -84,7 +92,7 @@ needs_avx2 = pytest.mark.skipif(not has_feature("avx2"), reason="the integer ker
 
 def by_bytes(product, addresses, x, scheme, rows):
     """Return the product, and the inputs as the definition rounds them."""
-    rounded = aq.quantize(x, scheme, backend="reference")
+    rounded = aq.quantize(x, scheme)
     planned = plan_inputs(rounded.scheme, rounded.params if rounded.scheme.per_tensor else None)
     out = np.full((len(x), rows), np.nan, np.float32)
     operands = x.ctypes.data, len(x), planned, out.ctypes.data, Eager(lambda: 2)
