@@ -3,7 +3,7 @@ import pytest
 
 import anyquant as aq
 from anyquant.ops import products
-from samples import weights
+from samples import assert_same_bits, weights
 
 
 @pytest.mark.parametrize(
@@ -29,3 +29,14 @@ def test_misfits_are_named(xp):
         aq.matmul(xp(weights((2, 3))), q)
     with pytest.raises(aq.DTypeError, match="QuantizedTensor"):
         aq.matmul(xp(weights(8)), q.dequantize())
+
+
+@pytest.mark.eager
+@pytest.mark.parametrize(("scheme", "columns"), [("int4-g16", 32), ("int3", 5)])
+def test_taken_rows_are_indexed_as_in_an_array(xp, scheme, columns):
+    q = aq.quantize(xp(weights((6, columns))), scheme)
+    found = aq.extend.take_rows(q, xp([5, -6, -1], "int32"), q.dequantize().dtype)
+    assert_same_bits(xp.numpy(found), xp.numpy(q.dequantize())[[5, -6, -1]])
+    for outside in (6, -7):
+        with pytest.raises(IndexError, match=f"index {outside} is outside"):
+            aq.extend.take_rows(q, xp([0, outside], "int32"), found.dtype)

@@ -146,6 +146,11 @@ def _range(entry: slice, length: int) -> range:
         raise IndexingError(f"cannot slice with {entry}: {error}") from error
 
 
+def row_indices(q: QuantizedTensor, rows: Any) -> Array:
+    """Return a vector of indices of the first axis, checked as they are in ``q[rows]``."""
+    return _checked(q, _plain(rows), 0)
+
+
 def _checked(q: QuantizedTensor, entry: int | Array, axis: int) -> int | Array:
     """Check indices against an axis, and count negative ones from its end."""
     length = q.shape[axis]

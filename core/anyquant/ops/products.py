@@ -26,6 +26,7 @@ from anyquant.dispatch.selection import (
 )
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.packing import packed_size
+from anyquant.ops.indexing import row_indices
 from anyquant.ops.selecting import select
 from anyquant.scheme import Params
 from anyquant.tensor import QuantizedTensor, value_dtype_name
@@ -91,11 +92,9 @@ def matmul(x: SupportsArrayAPI, q: QuantizedTensor, *, backend: str | None = Non
 
 def take_rows(q: QuantizedTensor, rows: SupportsArrayAPI, dtype: DType) -> Array:
     """Return ``q.dequantize(dtype)[rows]`` for a matrix, decoding only those rows."""
-    xp, (count, columns) = namespace(q.data), q.shape
     if size_of(rows) == 0 or q.size == 0:
-        return xp.take(q.dequantize(dtype), rows, axis=0)
-    indices: Array = rows
-    chosen, _ = select(q, [xp.where(indices < 0, indices + count, indices), range(columns)])
+        return namespace(q.data).take(q.dequantize(dtype), rows, axis=0)
+    chosen, _ = select(q, [row_indices(q, rows), range(q.shape[1])])
     return chosen._values(value_dtype_name(dtype))
 
 
