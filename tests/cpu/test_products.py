@@ -1,4 +1,4 @@
-"""The kernels that multiply by packed weights, against products in float64 and in int64."""
+"""The kernels that multiply by packed weights, against products in float64."""
 
 import os
 import subprocess

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from anyquant import Params, Scheme
+from anyquant_backends.kernels.cpu.elements import INFINITY
 from anyquant_backends.kernels.cpu.scaling import scale_rule
 from anyquant_backends.kernels.products.program import Program, Variable
 from anyquant_backends.kernels.products.values import FLOAT, FLOATS, LANES, RUN, WORD, WORDS, Value
 
-_MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
+_MAGNITUDE = 0x7FFFFFFF
 
 
 class Fit(NamedTuple):
@@ -81,7 +82,7 @@ class Inputs:
             values = (self._values + column * 4).load(FLOATS)
             low.value, high.value = low.value.minimum(values), high.value.maximum(values)
             peak.value = peak.value.maximum(values.view(WORDS) & _MAGNITUDE)
-        with program.when(peak.value.reduce(Value.maximum) > _INFINITY - 1):
+        with program.when(peak.value.reduce(Value.maximum) > INFINITY - 1):
             program.fail()
         if self._rule.fit is not None:
             below = low.value.reduce(Value.minimum) * -1.0

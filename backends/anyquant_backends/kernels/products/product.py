@@ -37,7 +37,8 @@ class Product:
 
     def __init__(self, layout: Layout, shape: Shape) -> None:
         self._layout, (self._rows, self._columns) = layout, shape
-        self._all, self._dots = range(self._rows), dict[InputRule, Kernel]()
+        self._all = range(self._rows)
+        self._dots: dict[InputRule, Kernel] = {}  # This spares each call from hashing the layout.
         self._per_lane = float_kernels.codes_per_lane(layout, self._columns)
         self._has_integers = integer_kernels.can_multiply(layout, self._columns)
         self._has_dots = self._has_integers and layout.bits == 8 and layout.width is None
@@ -83,11 +84,8 @@ class Product:
         memory = np.empty(sum(sizes) + CACHE_LINE, np.uint8)
         arranged = list(accumulate(sizes[:-1], initial=aligned_address(memory)))
         arguments = (self._columns, *arranged, x, batch, *inputs[1:])
-        kernel, threads = (
-            integer_kernels.arranging(inputs.rule, width, lanes),
-            team.threads_for(lines * padded),
-        )
-        if not team.run(kernel, range(lines), LANES, threads, arguments):
+        kernel = integer_kernels.arranging(inputs.rule, width, lanes)
+        if not team.run(kernel, range(lines), LANES, team.threads_for(lines * padded), arguments):
             return False
         kernel = integer_kernels.tiles(self._layout, lanes // LANES)
         return self._run(kernel, self._all, batch, team, *arranged, batch, out, *arrays)

@@ -9,6 +9,7 @@ from anyquant_plugins.files.onnx import graphs
 from anyquant_plugins.files.onnx.loading import Model
 from anyquant_plugins.files.onnx.schemes import is_byte
 from anyquant_plugins.files.onnx.traced.editing import position_of, store
+from anyquant_plugins.files.onnx.traced.layouts import separate_biases
 from anyquant_plugins.files.onnx.traced.marks import Mark
 
 LEVELS = Activation(aq.get_scheme("int8"), aq.Params(1.0))
@@ -46,14 +47,12 @@ def scale_around(model: Model, mark: Mark, names: graphs.Names) -> None:
     """Divide the product's input by its scales, and multiply the result by them."""
     product, graph = mark.product, model.skeleton.graph
     assert product is not None
+    separate_biases(graph, [product], names)
     before, after = _Nodes(model, names, mark.layer), _Nodes(model, names, mark.layer)
     scale = _symmetric_scale(before, product.input[0], mark.activation.scheme, -1)
     product.input[0] = before.add("Div", product.input[0], scale)
     result, product.output[0] = product.output[0], names.fresh(f"{mark.layer}_unscaled")
-    scaled = after.add("Mul", product.output[0], scale)
-    for bias in filter(None, product.input[2:]):
-        after.add("Add", scaled, bias)
-    del product.input[2:]
+    after.add("Mul", product.output[0], scale)
     after.nodes[-1].output[0] = result
     position = position_of(graph, product)
     graphs.insert(graph, {position: before.nodes, position + 1: after.nodes})
