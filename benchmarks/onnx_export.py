@@ -6,6 +6,7 @@ cropped for images: their left halves to calibrate on, and their right halves to
 """
 
 import argparse
+import contextlib
 import copy
 import logging
 import tempfile
@@ -69,11 +70,12 @@ def write_theirs(model, samples, peers, folder):
     free = {name: {0: auto} if x.ndim > 2 else {0: auto, 1: auto} for name, x in example.items()}
     program = torch.onnx.export(model, (), kwargs=example, dynamic_shapes=free, verbose=False)
     program.save(source)
-    try:
-        theirs.quant_pre_process(source, prepared)
-    except Exception as error:  # Its symbolic shape inference does not know every graph.
-        print(f"\nquant_pre_process runs without symbolic shapes, which fail with {error!r}")
-        theirs.quant_pre_process(source, prepared, skip_symbolic_shape=True)
+    with contextlib.chdir(folder):  # A failure leaves copies of the model in the working folder.
+        try:
+            theirs.quant_pre_process(source, prepared)
+        except Exception as error:  # Its symbolic shape inference does not know every graph.
+            print(f"\nquant_pre_process runs without symbolic shapes, which fail with {error!r}")
+            theirs.quant_pre_process(source, prepared, skip_symbolic_shape=True)
     graph, paths = onnx.load(prepared).graph, {"float32": source}
     weights = {tensor.name for tensor in graph.initializer}
     attention = [n.name for n in graph.node if n.op_type == "MatMul" and n.input[1] not in weights]
