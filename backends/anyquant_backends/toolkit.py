@@ -8,7 +8,14 @@ threads.
 
 from anyquant_backends.kernels.cpu.compiling import kernel
 from anyquant_backends.kernels.cpu.inlining import helper
-from anyquant_backends.kernels.cpu.memory import load, load_ints, prefetch, store, store_ints
+from anyquant_backends.kernels.cpu.memory import (
+    load,
+    load_ints,
+    load_word,
+    prefetch,
+    store,
+    store_ints,
+)
 from anyquant_backends.kernels.cpu.packing import pack
 from anyquant_backends.kernels.cpu.threaded import ThreadedKernels
 from anyquant_backends.kernels.cpu.vectors import (
@@ -18,6 +25,7 @@ from anyquant_backends.kernels.cpu.vectors import (
     bits_of,
     counting_from,
     first_true,
+    float_sum,
     floats,
     from_bits,
     ints,
@@ -25,7 +33,9 @@ from anyquant_backends.kernels.cpu.vectors import (
     largest_lane,
     maximum,
     minimum,
+    multiply_add,
     select,
+    shuffler,
     smallest_lane,
     to_float,
     to_int,
@@ -40,6 +50,7 @@ __all__ = [
     "bits_of",
     "counting_from",
     "first_true",
+    "float_sum",
     "floats",
     "from_bits",
     "helper",
@@ -49,12 +60,15 @@ __all__ = [
     "largest_lane",
     "load",
     "load_ints",
+    "load_word",
     "maximum",
     "minimum",
+    "multiply_add",
     "pack",
     "prefetch",
     "readable",
     "select",
+    "shuffler",
     "smallest_lane",
     "store",
     "store_ints",

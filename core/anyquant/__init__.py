@@ -33,11 +33,13 @@ from anyquant.errors import (
     SourceNotFoundError,
 )
 from anyquant.formats.codebook import Codebook
+from anyquant.formats.codec import Codec
 from anyquant.formats.floating import Float
 from anyquant.formats.integer import Int
 from anyquant.formats.lookup import get_format
 from anyquant.formats.power import PowerOfTwo
 from anyquant.formats.protocol import Format
+from anyquant.formats.transform import Transform
 from anyquant.models.in_memory.distillation import distillation_loss
 from anyquant.models.in_memory.quantize import quantize_model
 from anyquant.models.in_memory.training import convert_model, prepare_fp8, prepare_qat
@@ -87,6 +89,7 @@ __all__ = [
     "CheckpointError",
     "CheckpointReport",
     "Codebook",
+    "Codec",
     "ConformanceError",
     "DTypeError",
     "DelayedScaling",
@@ -128,6 +131,7 @@ __all__ = [
     "ShapeError",
     "SourceNotFoundError",
     "TensorQuantizer",
+    "Transform",
     "concat",
     "convert_model",
     "decode",

@@ -40,17 +40,20 @@ from anyquant.definition.scales import divisors, params_from_range, smallest_sca
 from anyquant.definition.search import SearchPlan, error_weights
 from anyquant.definition.tiling import Tiling, tiling_of
 from anyquant.dispatch.backend import Backend, HostBackend
+from anyquant.dispatch.codecs import decode_blocks, encode_blocks
 from anyquant.dispatch.kernels import Kernels, Sums
 from anyquant.dispatch.piecewise import Piecewise
 from anyquant.dispatch.selection import accelerated, backend_of, kernels_for, place
 from anyquant.dispatch.threads import use_threads
+from anyquant.dispatch.transforms import largest_input, transformed
 from anyquant.errors import file_access, is_out_of_memory, naming, some_of
 from anyquant.formats.floating import FP32
 from anyquant.formats.packing import code_dtype_name, packed_size
 from anyquant.formats.rounding import HASH_MULTIPLIERS, Rounding
 from anyquant.methods.blocks import Blocks
+from anyquant.methods.moments import fit_codec, mean_magnitude
 from anyquant.methods.mse import column_weights
-from anyquant.models.calibration.layer_method import Inputs, LayerMethod, Problem
+from anyquant.models.calibration.layer_method import Inputs, LayerMethod, Problem, weighted_mse
 from anyquant.models.calibration.runner import Capture, Group, Runner, Sensitivity, Stage
 from anyquant.models.conventions import Conventions, fused_siblings
 from anyquant.models.in_memory.adapter import (
@@ -67,7 +70,7 @@ from anyquant.models.layers import Role, Site, convolution_role, module_name
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.histogram import Histogram, HistogramCalibrator
 from anyquant.observers.sample import Sample
-from anyquant.ops.gradients import param_gradients, unclipped
+from anyquant.ops.gradients import param_gradients, straight_through, unclipped
 from anyquant.ops.levels import levels_of
 from anyquant.ops.packing import pack_codes, unpack_codes
 from anyquant.ops.products import take_rows
@@ -159,12 +162,15 @@ __all__ = [
     "code_dtype_name",
     "column_weights",
     "convolution_role",
+    "decode_blocks",
     "device_of",
     "divide",
     "divisors",
     "dtype_name",
+    "encode_blocks",
     "error_weights",
     "file_access",
+    "fit_codec",
     "flatten",
     "floats",
     "folder_layout",
@@ -174,7 +180,9 @@ __all__ = [
     "is_shape",
     "is_too_deep",
     "kernels_for",
+    "largest_input",
     "levels_of",
+    "mean_magnitude",
     "module_name",
     "namespace",
     "naming",
@@ -196,17 +204,20 @@ __all__ = [
     "runtime_scales",
     "smallest_scale",
     "some_of",
+    "straight_through",
     "take_rows",
     "tensor_from",
     "tensor_params",
     "text_chunks",
     "tiling_of",
+    "transformed",
     "transpose",
     "unclipped",
     "unpack_codes",
     "update_jointly",
     "use_plugin",
     "use_threads",
+    "weighted_mse",
     "widen",
     "write_header",
 ]

@@ -5,6 +5,7 @@ A value is ``(decode(code) - zero_point) * scale``, or ``decode(code) * scale + 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from functools import cached_property
@@ -13,10 +14,12 @@ from typing import Any
 from anyquant.common.arrays import Array, Shape, summary
 from anyquant.common.options import is_integer
 from anyquant.errors import SchemeError, ShapeError
+from anyquant.formats.codec import Codec, Coded
 from anyquant.formats.floating import FP32
 from anyquant.formats.integer import Int
-from anyquant.formats.lookup import get_format, get_storage_format
-from anyquant.formats.protocol import Format
+from anyquant.formats.lookup import get_format, get_storage_format, is_codec
+from anyquant.formats.protocol import Format, working_max
+from anyquant.formats.transform import Transform, suffix_of
 
 # Wider formats span float32's range already, and scaling them could overflow.
 _LARGEST_SCALED_VALUE = 2.0**32
@@ -29,7 +32,7 @@ class Scheme:
     Most schemes have a name; see ``get_scheme``. Build one directly for anything else.
 
     Args:
-        element: the format of each value.
+        element: the format of each value, or a codec for blocks of them.
         block: the block size along the last one or two axes, where None means the whole axis.
             ``(None,)`` is a row, ``(64,)`` is a group and ``(128, 128)`` is a tile.
         axis: gives one scale per index of this axis (per channel), instead of ``block``. With
@@ -40,6 +43,10 @@ class Scheme:
         scale_dtype: the format of the scales, a scheme that quantizes the scales in turn (double
             quantization), or None for a cast without scales.
         offset_dtype: the format or scheme of an offset per block, used instead of a zero point.
+        transform: a transform, such as a rotation, that quantizing applies and decoding undoes.
+            The codes and scales are those of the transformed values.
+        run_axis: the axis along which a transform's runs and a codec's blocks lie. It is -1, or -2
+            in a transposed matrix.
 
     Attributes:
         preset: the name that the scheme is registered under, or ``""``. It selects the preset's
@@ -65,20 +72,24 @@ class Scheme:
     zero_point: int | None = None
     scale_dtype: Format | Scheme | None = FP32
     offset_dtype: Format | Scheme | None = None
+    transform: Transform | None = None
+    run_axis: int = -1
     preset: str = field(default="", init=False)
 
     def __post_init__(self) -> None:
-        self._set("element", get_format(self.element))
+        element: Any = self.element
+        self._set("element", Coded(element) if is_codec(element) else get_format(element))
         for name in ("scale_dtype", "offset_dtype"):
             storage = getattr(self, name)
             if isinstance(storage, Scheme) and not storage.scaled:
                 self._set(name, storage.element)
             elif storage is not None and not isinstance(storage, Scheme):
                 self._set(name, get_storage_format(storage))
-        if not 1 <= self.element.bits <= 16:
+        if self.codec is None and not 1 <= self.element.bits <= 16:
             raise SchemeError(f"{self.element.name} cannot be an element, which has 1 to 16 bits")
         self._normalize_blocks()
         self._normalize_zero_point()
+        self._check_runs()
 
     def __hash__(self) -> int:
         return self._hash
@@ -123,6 +134,8 @@ class Scheme:
             if shifts or not self.per_tensor:
                 raise SchemeError("a cast without scales has no blocks, zero points or offsets")
             return
+        if shifts and (self.codec or working_max(element)):
+            raise SchemeError(f"{element.name} is centred on zero; drop the zero point or offset")
         if shifts > 1:
             raise SchemeError("choose one of asymmetric, zero_point and offset_dtype")
         if not 0 < element.max <= _LARGEST_SCALED_VALUE:
@@ -137,6 +150,79 @@ class Scheme:
                     f"and {self.zero_point!r} is not one for {element.name}"
                 )
             self._set("zero_point", int(self.zero_point))
+
+    def _check_runs(self) -> None:
+        if self.transform is not None and not isinstance(self.transform, Transform):
+            raise SchemeError(f"expected a Transform, got {self.transform!r}")
+        if self.run_axis not in ((-1, -2) if self.has_runs else (-1,)):
+            raise SchemeError("run_axis is -1, or with a transform or a codec also -2")
+        for storage in (self.scale_dtype, self.offset_dtype):
+            if isinstance(storage, Coded) or (isinstance(storage, Scheme) and storage.has_runs):
+                raise SchemeError(f"scales and offsets cannot be stored in {storage.name}")
+        group = ((1, *self.block) if self.block else (None, None))[self.run_axis]
+        if self.codec and group and group % self.codec.size:
+            raise SchemeError(
+                f"{self.codec.name} codes blocks of {self.codec.size} values, which must share a "
+                f"scale, so a group cannot have {group}"
+            )
+
+    @property
+    def codec(self) -> Codec | None:
+        """The codec, if the scheme codes whole blocks instead of single values."""
+        return self.element.codec if isinstance(self.element, Coded) else None
+
+    @cached_property
+    def has_runs(self) -> bool:
+        """Whether a transform or a codec ties values together along ``run_axis``."""
+        return self.transform is not None or self.codec is not None
+
+    @cached_property
+    def plain(self) -> Scheme:
+        """The scheme without its transform. It describes the transformed values."""
+        if self.transform is None:
+            return self
+        plain = replace(self, transform=None, run_axis=self.run_axis if self.codec else -1)
+        return plain.as_preset(self.preset.removesuffix(suffix_of(self.transform)))
+
+    def with_transform(self, transform: Transform) -> Scheme:
+        """Return the scheme with this transform in place of its own. A preset keeps its methods."""
+        preset = self.plain.preset and self.plain.preset + suffix_of(transform)
+        return replace(self, transform=transform).as_preset(preset)
+
+    def run_length(self, width: int) -> int:
+        """Return the fewest values of a row of ``width`` that can be decoded without the others."""
+        transformed = (self.transform.size or width or 1) if self.transform else 1
+        return math.lcm(transformed, self.codec.size if self.codec else 1)
+
+    def check_shape(self, shape: Shape) -> None:
+        """Raise ``ShapeError`` unless a tensor of this shape can be quantized to the scheme."""
+        extents = self.block_shape(shape)
+        if not self.has_runs:
+            return
+        if len(shape) < -self.run_axis:
+            raise ShapeError(f"{self} works on runs of values, which shape {tuple(shape)} lacks")
+        width, transform, codec = shape[self.run_axis], self.transform, self.codec
+        if codec and width % codec.size:
+            raise ShapeError(
+                f"{codec.name} codes blocks of {codec.size} values, which do not divide the width "
+                f"{width}; choose another scheme"
+            )
+        if codec and (extents[self.run_axis] or 0) % codec.size:
+            raise ShapeError(f"in shape {tuple(shape)}, {self} has several scales in one block")
+        if transform and width % (transform.size or 1):
+            fitting = math.gcd(width, transform.size or 1)
+            remedy = f"; -{transform.name}{fitting} fits" if fitting > 1 else ""
+            raise ShapeError(
+                f"{self} transforms runs of {transform.size} values, which do not divide the "
+                f"width {width}{remedy}"
+            )
+
+    def code_shape(self, shape: Shape) -> Shape:
+        """Return the shape of a tensor's codes. A codec's are the bytes of its blocks."""
+        lengths = list(shape)
+        if self.codec is not None:
+            lengths[self.run_axis] = shape[self.run_axis] // self.codec.size * self.codec.nbytes
+        return tuple(lengths)
 
     @cached_property
     def scaled(self) -> bool:
@@ -212,6 +298,10 @@ class Scheme:
                 name += "-row" if size is None else f"-g{size}"
             case sizes:
                 name += "-" + "x".join(str(size or "all") for size in sizes)
+        if self.transform is not None:
+            name += suffix_of(self.transform)
+        if self.run_axis != -1:
+            notes.append("runs down columns")
         if self.zero_point is not None:
             notes.append(f"zero point {self.zero_point}")
         if self.scale_dtype is not None and self.scale_dtype != FP32:

@@ -1,4 +1,4 @@
-"""Parses scheme names, which are ``FORMAT[-asym][-row|-chN|-gN|-NxM]`` or the name of a preset."""
+"""Parses scheme names: ``FORMAT[-asym][-row|-chN|-gN|-NxM]`` or a preset, then any transform."""
 
 import dataclasses
 import re
@@ -8,12 +8,14 @@ from anyquant.common.array_type import DTypeLike
 from anyquant.common.arrays import is_dtype
 from anyquant.common.options import suggestion
 from anyquant.errors import SchemeError
-from anyquant.formats.lookup import is_format, name_if_dtype
+from anyquant.formats.lookup import is_codec, is_format, name_if_dtype
 from anyquant.formats.protocol import Format
+from anyquant.formats.transform import get_transform
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 
-_GRAMMAR = "FORMAT[-asym][-row|-chN|-gN|-NxM]"
+_GRAMMAR = "FORMAT[-asym][-row|-chN|-gN|-NxM][-hN]"
+_TRANSFORMED = re.compile(r"(?P<plain>.+)-(?P<name>[a-z]+?)(?P<size>row|[0-9]{1,18})")
 _SUFFIX = re.compile(
     r"(?P<asym>-asym)?(?:-(?:(?P<row>row)|ch(?P<axis>-?[0-9]{1,3})|g(?P<group>[0-9]{1,18})"
     r"|(?P<rows>[0-9]{1,18})x(?P<columns>[0-9]{1,18})))?"
@@ -25,8 +27,9 @@ def get_scheme(scheme: str | Scheme | Format | DTypeLike, *, scale_dtype: Any = 
 
     Args:
         scheme: a preset such as ``"nf4"``, or ``FORMAT[-asym][-row|-chN|-gN|-NxM]``, in any
-            letter case. A ``Scheme`` is returned as it is, and a ``Format`` gets one scale per
-            tensor. A library's dtype, such as ``torch.float8_e4m3fn``, stands for its name.
+            letter case. Either may end in a transform, such as ``-h128``. A ``Scheme`` is returned
+            as it is, and a ``Format`` or a ``Codec`` gets one scale per tensor. A library's dtype,
+            such as ``torch.float8_e4m3fn``, stands for its name.
         scale_dtype: a format, dtype or ``Scheme`` that replaces the format of the scales.
 
     Returns:
@@ -48,7 +51,7 @@ def get_scheme(scheme: str | Scheme | Format | DTypeLike, *, scale_dtype: Any = 
         found = cast(Scheme, memo.get(key) or memo.setdefault(key, _parse(scheme)))
     elif isinstance(scheme, Scheme):
         found = scheme
-    elif is_format(scheme):
+    elif is_format(scheme) or is_codec(scheme):
         found = Scheme(cast(Format, scheme))
     elif is_dtype(scheme):
         found = get_scheme(name_if_dtype(scheme))
@@ -64,14 +67,19 @@ def get_scheme(scheme: str | Scheme | Format | DTypeLike, *, scale_dtype: Any = 
 def _parse(text: str) -> Scheme:
     name = text.strip().lower()
     head = name.partition("-")[0]
-    tail, entry = name[len(head) :], registry().find("formats", head)
+    tail = name[len(head) :]
+    entry = registry().find("formats", head) or registry().find("codecs", head)
     if preset := registry().find("schemes", name):
         scheme: Scheme = preset.value
         return scheme.as_preset(preset.name) if scheme.scaled else scheme
+    if (found := _TRANSFORMED.fullmatch(name)) and registry().find("transforms", found["name"]):
+        return _transformed(text, *found.groups())
     if (preset := registry().find("schemes", head)) and not (entry and preset.value.scaled):
-        raise SchemeError(f"unknown scheme {text!r}: {head} is a preset and takes no suffix")
+        raise SchemeError(
+            f"unknown scheme {text!r}: {head} is a preset and takes no suffix but a transform's"
+        )
     if entry is None:
-        known = {known + tail for known in registry().names("formats")}
+        known = {known + tail for known in registry().names("formats", "codecs")}
         hint = suggestion(name, known | set(registry().names("schemes")))
         remedy = hint if hint.endswith("?") else "`anyquant list` shows the formats and presets"
         raise SchemeError(f"unknown scheme {text!r}; {remedy}")
@@ -87,6 +95,15 @@ def _parse(text: str) -> Scheme:
         block = tuple(map(int, sizes))
     axis = int(suffix["axis"]) if suffix["axis"] else None
     return Scheme(entry.value, block, axis=axis, asymmetric=bool(suffix["asym"]))
+
+
+def _transformed(text: str, plain: str, name: str, size: str) -> Scheme:
+    if _TRANSFORMED.fullmatch(plain) and (scheme := _parse(plain)).transform is not None:
+        raise SchemeError(f"unknown scheme {text!r}: {scheme} has a transform already")
+    if size != "row" and int(size) < 2:
+        raise SchemeError(f"unknown scheme {text!r}: a transform's runs have at least 2 values")
+    transform = get_transform(name, None if size == "row" else int(size))
+    return _parse(plain).with_transform(transform)
 
 
 def _suffix_hint(head: str, tail: str) -> str:

@@ -33,6 +33,7 @@ from anyquant.dispatch.selection import (
     use_backend,
     working_on,
 )
+from anyquant.dispatch.transforms import restore_values
 from anyquant.errors import DTypeError, OptionError, ScaleError, ShapeError
 from anyquant.formats.integer import Int
 from anyquant.formats.packing import code_dtype_name
@@ -92,9 +93,9 @@ class QuantizedTensor:
         ``params`` is required if the scheme has scales. ``dtype`` is what the tensor decodes to.
         """
         scheme, codes = get_scheme(scheme), place(codes)
-        shape = tuple(codes.shape)
+        shape = _shape_of(codes, scheme)
         with working_on(codes):
-            codes = checked_codes(codes, scheme.element)
+            codes = codes if scheme.codec else checked_codes(codes, scheme.element)
             if params is not None:
                 params = settle_params(
                     params_beside(params, codes), scheme, shape, codes, decoding=True
@@ -103,7 +104,7 @@ class QuantizedTensor:
                 raise ScaleError(f"codes of {scheme} need their params")
             data = no_data(codes)
             if size_of(codes):
-                data = kernels_for(codes, scheme).pack(codes, scheme.element)
+                data = kernels_for(codes, scheme.plain).pack(codes, scheme.element)
             return assemble(data, shape, scheme, params, value_dtype_name(dtype))
 
     @property
@@ -127,12 +128,15 @@ class QuantizedTensor:
         """The unpacked codes, in the tensor's shape.
 
         They are the values of an integer format, and otherwise bit patterns as uint8 or uint16.
+        With a codec they are the bytes of its blocks, so the rows have another length.
         """
         xp, element = namespace(self.data), self.scheme.element
+        if self.scheme.codec is not None:
+            return xp.reshape(xp.asarray(self.data, copy=True), self.scheme.code_shape(self.shape))
         if self.size == 0:
             dtype = getattr(xp, code_dtype_name(element))
             return xp.zeros(self.shape, dtype=dtype, device=self.device)
-        codes = kernels_for(self.data, self.scheme).unpack(self.data, element, self.size)
+        codes = kernels_for(self.data, self.scheme.plain).unpack(self.data, element, self.size)
         return xp.reshape(codes, self.shape)
 
     @property
@@ -283,8 +287,14 @@ class QuantizedTensor:
         dtype = resolve_dtype(dtype_name, self.data)
         if self.size == 0:
             return namespace(self.data).zeros(self.shape, dtype=dtype, device=self.device)
+        if self.scheme.transform is not None:
+            return restore_values(self._plain()._values("float32"), self.scheme, dtype)
         kernels = kernels_for(self.data, self.scheme)
         return kernels.decode(self.data, self.shape, self.scheme, self.params, dtype)
+
+    def _plain(self) -> QuantizedTensor:
+        """Return the same codes and scales as a tensor of the transformed values."""
+        return dataclasses.replace(self, scheme=self.scheme.plain)
 
     def _decoded(self, name: str) -> Array | None:
         part = self.parts.get(name)
@@ -308,6 +318,20 @@ class QuantizedTensor:
             f"<QuantizedTensor {self.scheme}, shape {self.shape}, from {self.dtype}, "
             f"{self.nbytes:,} bytes, {self.bits_per_value:.4g} bits per value>"
         )
+
+
+def _shape_of(codes: SupportsArrayAPI, scheme: Scheme) -> Shape:
+    """Return the shape of the tensor that has these codes."""
+    shape, codec = list(codes.shape), scheme.codec
+    if codec is not None and len(shape) >= -scheme.run_axis:
+        if dtype_name(codes.dtype) != "uint8":
+            raise DTypeError(f"the codes of {codec.name} are uint8, not {dtype_name(codes.dtype)}")
+        blocks, extra = divmod(shape[scheme.run_axis], codec.nbytes)
+        if extra:
+            raise ShapeError(f"shape {tuple(shape)} has no whole blocks of {codec.nbytes} bytes")
+        shape[scheme.run_axis] = blocks * codec.size
+    scheme.check_shape(tuple(shape))
+    return tuple(shape)
 
 
 def assemble(

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from anyquant import Params, Scheme, get_scheme
 from anyquant import fake_quantize as rounded_to
-from anyquant.extend import Array, is_lazy, param_gradients, round_trip, unclipped
+from anyquant.extend import Array, is_lazy, param_gradients, round_trip, straight_through, unclipped
 
 _PARTS = ("scale", "zero_point", "offset")
 
@@ -47,7 +47,9 @@ def _tangent(scheme: Scheme, primals: Any, tangents: Any) -> tuple[Array, Array]
     x, learnable, (values, exact, used) = primals
     inside = unclipped(x, scheme, used)
     still = isinstance(tangents[0], SymbolicZero)
-    tangent = jnp.zeros_like(values) if still else jnp.where(inside, tangents[0], 0)
+    tangent = (
+        jnp.zeros_like(values) if still else straight_through(tangents[0], inside, scheme, False)
+    )
     moving = {name: t for name, t in tangents[1].items() if not isinstance(t, SymbolicZero)}
 
     def gradients(upstream: Array) -> dict[str, Array]:

@@ -33,6 +33,7 @@ from anyquant.extend import (
     widen,
 )
 from anyquant_backends.jax import elements
+from anyquant_backends.jax.codecs import encode_on_host
 from anyquant_backends.jax.elements import INFINITY, MAGNITUDE, bits_of, from_bits
 
 _REFERENCE = Kernels()
@@ -42,6 +43,9 @@ class XlaKernels(Kernels):
     def accepts(self, x: Array, scheme: Scheme) -> bool:
         # A plugin's format may read its values, which it cannot do in a compiled call.
         return all(type(each) in (Int, Float, Codebook, PowerOfTwo) for each in _formats(scheme))
+
+    def custom(self, operation: str, x: Array, *arguments: Any) -> Any:
+        return encode_on_host(x, *arguments) if operation == "encode_blocks" else None
 
     def pack(self, values: Array, element: Format) -> Array:
         return _pack(values, element)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from anyquant import Params, Scheme, dequantize, get_scheme, quantize, use_backend
-from anyquant.extend import Array, param_gradients, place, round_trip, unclipped
+from anyquant.extend import Array, param_gradients, place, round_trip, straight_through, unclipped
 from anyquant_backends.torch.calls import Arguments, read_call, write_call
 from anyquant_backends.torch.recording import is_exporting, is_recording, refuse_onnx
 
@@ -131,11 +131,11 @@ def _backward(
 
 
 def _gradients(
-    upstream: Tensor, inside: Tensor, parts: Parts, found: Sequence[Tensor]
+    upstream: Tensor, inside: Tensor, call: Arguments, parts: Parts, found: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """Return the gradients of ``x`` and of the three parts, which are ``found`` if any learns."""
     learned = [found[i] if found and parts[i] is not None else None for i in range(len(_PARTS))]
-    return [torch.where(inside, upstream, 0), *learned]
+    return [straight_through(upstream, inside, get_scheme(call["scheme"]), True), *learned]
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -161,7 +161,7 @@ class _StraightThrough(torch.autograd.Function):
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         inside, x, *parts = context.saved_tensors
         found = _backward(upstream, [x, inside], parts, context.call) if parts else []
-        return *_gradients(upstream, inside, parts, found), None
+        return *_gradients(upstream, inside, context.call, parts, found), None
 
 
 @torch.library.custom_op("anyquant::fake_quantize", mutates_args=())
@@ -213,7 +213,7 @@ def _differentiate(context: Any, upstream: Tensor, _: Any) -> tuple[Tensor | Non
         inside = _forward_operator(x, *parts, seed, context.call, True)[1]
     learns = any(context.needs_input_grad[1:4])
     found = _backward_operator(upstream, [x, inside], parts, seed, context.call) if learns else []
-    return *_gradients(upstream, inside, parts, found), None, None, None
+    return *_gradients(upstream, inside, read_call(context.call), parts, found), None, None, None
 
 
 _forward_operator.register_autograd(_differentiate, setup_context=_save)

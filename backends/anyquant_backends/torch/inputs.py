@@ -21,6 +21,7 @@ def gives_bytes(scheme: aq.Scheme) -> bool:
     by_rows = scheme.per_tensor or scheme.block == (None,)
     is_byte = type(scheme.element) is aq.Int and scheme.element.bits == 8
     is_plain = not scheme.preset and scheme.tensor_scale is None and not scheme.has_offset
+    is_plain = is_plain and not scheme.has_runs
     return is_byte and by_rows and scheme.scaled and is_plain
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import anyquant as aq
-from anyquant.extend import accelerated
+from anyquant.extend import accelerated, transformed
 from anyquant_backends.torch import operators
 from anyquant_backends.torch.cpu import ANY_ARRAY, team
 from anyquant_backends.torch.inputs import InputRounding
@@ -28,6 +28,7 @@ class _Plan(NamedTuple):
     columns: int
     sizes: list[int]  # The bytes in each stored array.
     kernels: "Product | None"
+    scheme: aq.Scheme
     is_plain_int8: bool  # Whether the codes are a matrix that Torch's integer product can take.
 
     def addresses(self, x: Tensor, arrays: Sequence[Tensor]) -> list[int] | None:
@@ -48,12 +49,15 @@ def _plan(header: str) -> _Plan:
     info, sizes = operators.layout_of(header, torch.float32)
     scheme, (rows, columns) = info.scheme, info.shape
     assert scheme is not None
-    with aq.use_backend("numpy"):
-        kernels = accelerated("plan_product", ANY_ARRAY, scheme, info.shape)
+    kernels = None
+    if scheme.codec is None and scheme.run_axis == -1:
+        with aq.use_backend("numpy"):
+            kernels = accelerated("plan_product", ANY_ARRAY, scheme.plain, info.shape)
     is_symmetric = scheme.parts.keys() == {"scale"} and scheme.zero_point is None
     is_int8 = type(scheme.element) is aq.Int and scheme.element.bits == 8 and scheme.element.signed
     by_rows = scheme.block_shape(info.shape) in ((1, None), (None, None))
-    return _Plan(rows, columns, [*sizes.values()], kernels, is_symmetric and is_int8 and by_rows)
+    is_plain_int8 = is_symmetric and is_int8 and by_rows and not scheme.has_runs
+    return _Plan(rows, columns, [*sizes.values()], kernels, scheme, is_plain_int8)
 
 
 def multiply(
@@ -71,6 +75,12 @@ def multiply(
             f"cannot multiply {tuple(x.shape)} by a layer that has {plan.columns} inputs"
         )
     addresses, batch = plan.addresses(x, arrays), x.numel() // plan.columns
+    if plan.scheme.has_runs:
+        x, rounding = x if rounding is None else rounding.values(x), None
+        if addresses is None:
+            q = operators.tensor_of(arrays, header, dtype)
+            return _finished(aq.matmul(x.detach().float(), q, backend="torch"), bias, dtype)
+        x = transformed(x.detach(), plan.scheme, dual=True)
     if addresses is None:
         if rounding is not None and _torch_multiplies_codes(plan, batch, rounding):
             q = operators.tensor_of(arrays, header, dtype)
@@ -116,6 +126,7 @@ def multiply_back(
     out = flat.new_zeros((*upstream.shape[:-1], plan.columns))
     for rows, panel in _panels(plan, addresses, flat):
         out.view(-1, plan.columns).addmm_(flat[:, rows], panel)
+    out = transformed(out, plan.scheme, inverse=True)
     return out.to(dtype)
 
 

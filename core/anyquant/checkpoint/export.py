@@ -10,7 +10,11 @@ from typing import Any
 from anyquant.checkpoint.exporters.exporter import Exporter
 from anyquant.checkpoint.output.target import Output
 from anyquant.checkpoint.output.workspace import Workspace
-from anyquant.checkpoint.plan.format_choice import check_cache_stored, named_format
+from anyquant.checkpoint.plan.format_choice import (
+    check_cache_stored,
+    check_runs_stored,
+    named_format,
+)
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.plan.planner import check_widths
 from anyquant.checkpoint.sources.quantized_model import read_model
@@ -92,8 +96,12 @@ def export_model(
         raise OptionError(f"{format} holds no graph, so it takes no example; name an .onnx file")
     target = Output.of(output, force, exporter.suffix)
     target.check()
+    held = adapter.quantization()
+    check_runs_stored(
+        format, (x.scheme for x in (*held.weights.values(), *held.activations.values()))
+    )
     if exporter.traces:
-        slots = {slot for _, slot in adapter.quantization().activations}
+        slots = {slot for _, slot in held.activations}
         check_cache_stored(format, bool(slots - {"input"}))
         with Workspace(target).entered() as workspace:
             notices = exporter.write_traced(adapter, example, workspace.new)

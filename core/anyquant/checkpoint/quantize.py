@@ -31,6 +31,8 @@ from anyquant.checkpoint.sources.adapters import open_model
 from anyquant.common.options import check_count
 from anyquant.dispatch.selection import check_device, use_backend
 from anyquant.errors import OptionError
+from anyquant.methods.lookup import method_name
+from anyquant.models.calibration.layer_method import AnyMethod, get_layer_method
 from anyquant.models.problems import Problems
 from anyquant.models.recipe import Recipe
 from anyquant.models.settings import Settings
@@ -47,7 +49,7 @@ def quantize_checkpoint(
     *,
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
-    method: str | None = None,
+    method: AnyMethod | None = None,
     activations: str | Scheme | None = None,
     kv_cache: str | Scheme | None = None,
     calibration: str | os.PathLike[str] | None = None,
@@ -81,8 +83,8 @@ def quantize_checkpoint(
             int4 with the largest group size of 128, 64 or 32 that divides every layer's width.
         revision: the branch, tag or commit of a source that is not a local path.
         adapter: the folder or Hub id of a LoRA adapter to merge into the source first.
-        method: the quantization method. The default is ``"mse"``, or ``"compensated"`` with
-            calibration text.
+        method: the name of a method, or a ``LayerMethod`` class or object. The default is
+            ``"mse"``, or ``"compensated"`` with calibration text.
         activations: the scheme that runtimes apply to each layer's input. Scales per token are
             dynamic. A scale per tensor is static, and needs calibration data.
         kv_cache: a per-tensor scheme for attention's keys and values, such as ``"fp8_e4m3"``. It
@@ -153,9 +155,9 @@ def quantize_checkpoint(
     request: CalibrationRequest | Samples | None
     if exporter_calibrates and calibration is not None:
         request = samples_request(calibration, samples, seq_len, settings)
-        if registry().find("layer_methods", method):
+        if get_layer_method(method, options) is not None:
             raise OptionError(
-                f"this format calibrates only activations, so {method} does not apply"
+                f"this format calibrates only activations, so {method_name(method)} does not apply"
             )
     else:
         request = text_request(calibration, samples, seq_len)

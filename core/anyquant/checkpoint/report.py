@@ -9,6 +9,7 @@ from anyquant.checkpoint.plan.format_choice import OWN_FORMAT
 from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.sources.runtime import ask_runtimes
+from anyquant.methods.lookup import method_name
 from anyquant.models.layers import INPUTS_FIRST
 from anyquant.ops.transposition import transposed
 from anyquant.registry.entries import registry
@@ -98,7 +99,7 @@ def report_of(
         output=str(output.path),
         format=job.format,
         scheme=str(plan.scheme),
-        method=job.settings.method if chose_scales else None,
+        method=method_name(job.settings.method) if chose_scales and job.settings.method else None,
         source_bytes=checkpoint.nbytes,
         output_bytes=nbytes,
         bits_per_weight=_bits(sum(i.nbytes for i in quantized), sum(i.size for i in quantized)),

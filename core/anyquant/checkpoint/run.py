@@ -54,7 +54,7 @@ class Run:
             self._plan = reviewed(self._draft, exporter)
         self.loading_notices = self._plan.notices[usual:]
         self._data_free = DataFree(
-            self._plan, job.settings.method, job.settings.options, job.device
+            self._plan, job.settings.data_free_method, job.settings.options, job.device
         )
         if self._request is None:
             self._plan.notices.extend(self._data_free.notices(self._row_multiple))

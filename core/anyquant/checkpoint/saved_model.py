@@ -10,7 +10,7 @@ from anyquant.common.arrays import Array, Shape
 from anyquant.errors import CheckpointError, FileFormatError, naming
 from anyquant.models.in_memory.adapter import Phase, adapter_for
 from anyquant.scheme import Scheme
-from anyquant.storage.descriptions import describe, scheme_from
+from anyquant.storage.descriptions import describe, scheme_from, version_for
 from anyquant.storage.json_text import parse_object
 from anyquant.storage.layout import check_version
 from anyquant.storage.safetensors import is_shape
@@ -18,8 +18,6 @@ from anyquant.storage.saving import save
 from anyquant.tensor import QuantizedTensor
 
 Model = TypeVar("Model")
-
-_VERSION = 1
 
 
 def save_model(model: Any, path: str | os.PathLike[str]) -> None:
@@ -97,14 +95,15 @@ def write_header(scheme: Scheme, shape: Shape) -> bytes:
 
     The header keeps the tensor's codes from being read later with another scheme.
     """
-    record = {"version": _VERSION, "scheme": describe(scheme), "shape": shape}
+    described = describe(scheme)
+    record = {"version": version_for(described), "scheme": described, "shape": shape}
     return json.dumps(record, separators=(",", ":"), sort_keys=True).encode()
 
 
 def read_header(header: bytes) -> tuple[Scheme, Shape]:
     """Return the scheme and the shape that ``write_header`` recorded."""
     record = parse_object(header.decode(errors="replace"), "its header")
-    check_version(record, _VERSION)
+    check_version(record)
     if not is_shape(record.get("shape")):
         raise FileFormatError("its header has no shape")
     return scheme_from(record.get("scheme")), tuple(record["shape"])

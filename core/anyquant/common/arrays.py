@@ -123,6 +123,11 @@ def flatten(x: Array) -> Array:
     return namespace(x).reshape(x, (size_of(x),))
 
 
+def last(x: Array, axis: int) -> Array:
+    """Swap an axis, which is -1 or -2, with the last one. Doing it again undoes it."""
+    return x if axis == -1 else namespace(x).matrix_transpose(x)
+
+
 def floats(values: Any, like: SupportsArrayAPI) -> Array:
     """Convert Python numbers to a float32 array on the device of ``like``."""
     xp = namespace(like)

@@ -39,7 +39,8 @@ def settle_params(
     }
     for part in scheme.parts.keys() - given.keys():
         raise ScaleError(f"{scheme} needs a {part} in its params")
-    own_encoder = bool(scheme.preset and registry().find("methods", f"{scheme.preset}:minmax"))
+    preset = scheme.plain.preset
+    own_encoder = bool(preset and registry().find("methods", f"{preset}:minmax"))
     if not (decoding or own_encoder):
         _require(given["scale"] != 0, "a scale is zero in float32; scales must be nonzero")
 
@@ -62,7 +63,7 @@ def settle_params(
         if part in given:
             nested, nested_params = scheme.parts[part], params.inner(part)
             if nested is not None and nested_params is not None:
-                lenient = nested.as_preset(scheme.preset)  # A preset may allow zero scales.
+                lenient = nested.as_preset(preset)  # A preset may allow zero scales.
                 nested_params = settle_params(nested_params, lenient, grid, like, decoding)
             storage = Storage.fit(nested, given[part], grid, nested_params)
             storage.check(given[part], part)

@@ -27,6 +27,7 @@ from anyquant.definition.tiling import tiling_of
 from anyquant.errors import OptionError, ScaleError
 from anyquant.formats.floating import Float
 from anyquant.formats.power import PowerOfTwo
+from anyquant.formats.protocol import working_max
 from anyquant.scheme import Params, Scheme
 
 CONVENTIONS = ("amax", "half_range", "signed_extreme")
@@ -46,6 +47,8 @@ def divisors(scheme: Scheme, convention: str = "amax") -> tuple[float, float]:
         raise OptionError(f"{convention!r} is for symmetric schemes, not {scheme}")
     centre = scheme.zero_point or 0
     below, above = centre - scheme.element.min, scheme.element.max - centre
+    if (level := working_max(scheme.element)) is not None:
+        below, above = min(below, level), level
     if convention == "amax" or powers:
         return min(below, above), above
     if below < above:

@@ -119,6 +119,15 @@ class Kernels:
         """
         return None
 
+    def transformed_minmax(
+        self, x: Array, scheme: Scheme, convention: str, rounding: Rounding
+    ) -> tuple[Array, Params, Array] | None:
+        """Do the work of ``minmax`` for a scheme with a transform, while the runs are in cache.
+
+        No other method is given such a scheme. Return None to have the caller transform ``x``.
+        """
+        return None
+
     def encode_tallied(
         self, x: Array, scheme: Scheme, params: Params, rounding: Rounding
     ) -> tuple[Array, Tally]:

@@ -23,7 +23,7 @@ from anyquant.common.arrays import (
 from anyquant.dispatch.backend import REFERENCE, Backend, HostBackend
 from anyquant.dispatch.kernels import DEFINITION, Kernels
 from anyquant.dispatch.piecewise import PIECE, PIECEWISE
-from anyquant.errors import AnyquantWarning, BackendError, PluginError
+from anyquant.errors import AnyquantWarning, BackendError, PluginError, SchemeError
 from anyquant.registry.entries import Entry, registry
 from anyquant.scheme import Scheme
 
@@ -202,6 +202,12 @@ def _candidates(x: SupportsArrayAPI) -> list[Entry]:
 
 def select_kernels(x: SupportsArrayAPI, scheme: Scheme) -> tuple[str, Kernels]:
     """Return the name and the kernels for an array that ``place`` has already prepared."""
+    if scheme.has_runs:  # A backend's kernels never see a transform or a codec in a scheme.
+        from anyquant.dispatch.codecs import CODEC_KERNELS
+
+        if scheme.transform is not None:
+            raise SchemeError(f"this call cannot apply the transform of {scheme}")
+        return "codec", CODEC_KERNELS
     for entry in _candidates(x):
         if entry.value.accepts(x, scheme):
             return entry.name, entry.value.serving(x, scheme)

@@ -6,18 +6,24 @@ from anyquant.common.array_type import DTypeLike
 from anyquant.common.arrays import DType, dtype_name, is_dtype
 from anyquant.errors import SchemeError
 from anyquant.formats.codebook import Codebook
+from anyquant.formats.codec import Codec, Coded
 from anyquant.formats.floating import FP32, Float
 from anyquant.formats.integer import Int
 from anyquant.formats.power import PowerOfTwo
 from anyquant.formats.protocol import Format
 from anyquant.registry.entries import registry
 
+BUILT_IN = (Int, Float, Codebook, PowerOfTwo)
 _NATIVE_PREFIXES = ("float8_", "float16", "bfloat16")
 
 
 def is_format(value: object) -> bool:
     # The concrete classes come first, because checking a protocol is slow.
-    return isinstance(value, (Int, Float, Codebook, PowerOfTwo, Format))
+    return isinstance(value, (*BUILT_IN, Coded, Format))
+
+
+def is_codec(value: object) -> bool:
+    return not isinstance(value, (str, *BUILT_IN, Coded)) and isinstance(value, Codec)
 
 
 def name_if_dtype(value: Any) -> Any:
@@ -33,6 +39,8 @@ def get_format(format: str | Format | DTypeLike) -> Format:
     """
     if not isinstance(format, str) and is_format(format):
         return cast(Format, format)
+    if registry().find("codecs", format):
+        raise SchemeError(f"{format} is a codec for blocks of values; use it with aq.quantize")
     return cast(Format, registry().get("formats", name_if_dtype(format), SchemeError))
 
 

@@ -8,7 +8,12 @@ from anyquant.formats.rounding import Rounding
 
 @runtime_checkable
 class Format(Protocol):
-    """A number format: a hashable set of at most 2**16 values, each with its own code."""
+    """A number format: a hashable set of at most 2**16 values, each with its own code.
+
+    ``encode`` and ``decode`` treat each value alone. A format whose precision tapers, such as a
+    posit, can also have a ``working_max``: the level that scales map a block's largest magnitude
+    to, instead of ``max``.
+    """
 
     @property
     def name(self) -> str:
@@ -36,3 +41,7 @@ class Format(Protocol):
 
     def decode(self, codes: Array) -> Array:
         """Convert int32 codes to float32 values of the same shape."""
+
+
+def working_max(element: Format) -> float | None:
+    return getattr(element, "working_max", None)

@@ -7,6 +7,7 @@ from anyquant.definition.counting import Binning
 from anyquant.definition.ranges import Range
 from anyquant.definition.tiling import tiling_of
 from anyquant.dispatch.selection import computed, kernels_for
+from anyquant.dispatch.transforms import transform_values
 from anyquant.errors import NonFiniteError
 from anyquant.scheme import Params, Scheme
 
@@ -17,8 +18,9 @@ class Blocks:
     """A non-empty tensor, divided into a scheme's blocks. Statistics ignore NaN and infinity.
 
     Attributes:
-        values: the tensor as it was given, in its own dtype. Never modify it.
-        scheme: the scheme that the params are for.
+        values: the tensor as it was given, or in float32 after a transform. Never modify it.
+        scheme: the scheme that the params are for. It has no transform.
+        transform: the transform that was applied to the values, if any.
         kernels: the ``Kernels`` that handle this tensor and scheme.
         count: the number of blocks.
         size: the number of values in a full block.
@@ -33,6 +35,9 @@ class Blocks:
         nonfinite: str = "raise",
         scale_params: Params | None = None,
     ) -> None:
+        self.transform = scheme.transform
+        if scheme.transform is not None:
+            values, scheme = transform_checked(values, scheme, nonfinite), scheme.plain
         self.scale_params = scale_params
         self.values = values
         self.scheme = scheme
@@ -86,6 +91,13 @@ class Blocks:
             self._checked = True
         elif not self._checked:
             self._measure()
+
+
+def transform_checked(x: Array, scheme: Scheme, nonfinite: str) -> Array:
+    """Return the transformed values. Raise for NaN and infinity as ``check_finite`` does."""
+    values, finite = transform_values(x, scheme)
+    check_finite(x, finite, nonfinite)
+    return values
 
 
 def check_finite(x: Array, finite: Array, nonfinite: str) -> None:

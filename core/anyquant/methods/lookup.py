@@ -18,7 +18,7 @@ def get_method(
 ) -> "partial[Params | QuantizedTensor]":
     """Look up a method or an observer, check that it accepts ``options``, and bind them."""
     if not options and isinstance(method, str):
-        memo, key = registry().memo, ("method", method, scheme and scheme.preset)
+        memo, key = registry().memo, ("method", method, _owners(scheme))
         found = memo.get(key) or memo.setdefault(key, _bound(method, options, scheme))
         return cast("partial[Params | QuantizedTensor]", found)
     return _bound(method, options, scheme)
@@ -35,16 +35,42 @@ def _bound(
     return partial(source, **options)
 
 
+def method_name(method: object) -> str:
+    """Return the name to show for a method that is given as a name, a class or an object."""
+    return method if isinstance(method, str) else getattr(method, "__name__", type(method).__name__)
+
+
 def method_options(method: str | Method, scheme: Scheme | None = None) -> Collection[str]:
     return keywords(_find_method(method, scheme)) or ()
 
 
+def takes_option(method: str | Method, scheme: Scheme, name: str) -> bool:
+    accepted = keywords(_find_method(method, scheme))
+    return accepted is None or name in accepted
+
+
+def has_own_method(method: str, scheme: Scheme) -> bool:
+    """Return whether the scheme's preset or format replaces this method."""
+    return any(registry().find("methods", f"{owner}:{method}") for owner in _owners(scheme))
+
+
+def _owners(scheme: Scheme | None) -> tuple[str, ...]:
+    """Return the prefixes of the methods that replace the general ones for this scheme."""
+    if scheme is None:
+        return ()
+    by_format = "" if scheme.two_sided else f"{scheme.element.name}-*"
+    return tuple(filter(None, (scheme.plain.preset, by_format)))
+
+
 def _find_method(method: str | Method, scheme: Scheme | None) -> Callable[..., Any]:
+    if hasattr(method, "solve"):
+        raise OptionError(f"the method {method_name(method)} needs a model and calibration data")
     if callable(method):
         return method
     find = registry().find
-    own = find("methods", f"{scheme.preset}:{method}") if scheme and scheme.preset else None
-    entry = own or find("methods", method) or find("observers", method)
+    names = (*(f"{owner}:{method}" for owner in _owners(scheme)), method)
+    entry = next(filter(None, (find("methods", name) for name in names)), None)
+    entry = entry or find("observers", method)
     if entry is None:
         if find("layer_methods", method):
             raise OptionError(f"the method {method} needs a model and calibration data")

@@ -8,6 +8,7 @@ from anyquant.definition.search import plan_search
 from anyquant.dispatch.selection import beside
 from anyquant.errors import OptionError, ShapeError
 from anyquant.methods.blocks import Blocks
+from anyquant.methods.moments import fit_codec
 from anyquant.scheme import Params
 
 
@@ -19,11 +20,14 @@ def mse(
     With ``negative_scales``, symmetric integers under 8 bits may take a negative scale, which
     gives a block's largest value the format's extra negative level. ``importance`` weights each
     column's squared error, for example by the mean square of the input that it multiplies.
+    With a codec there is no search, and the scale is the block's weighted root mean square.
     """
     check_flag("negative_scales", negative_scales)
     scheme, outer = blocks.scheme, blocks.scale_params
-    plan = plan_search(scheme, blocks.size, bool(negative_scales))
     weights = None if importance is None else column_weights(importance, blocks.values)
+    if scheme.codec is not None:
+        return fit_codec(blocks, weights)
+    plan = plan_search(scheme, blocks.size, bool(negative_scales))
     if outer is None and scheme.tensor_scale is not None:
         outer = tensor_params(blocks.range, scheme, headroom=True)
     return blocks.kernels.search(blocks.values, scheme, blocks.range, plan, weights, outer)

@@ -45,7 +45,7 @@ class DataFreeLayers:
                 found = largest_scale(quantize(x, scheme, **arguments).params for x in weights)
             else:
                 extremes = [extreme_blocks(Blocks(x, scheme)) for x in weights]
-                found = shared_scale(extremes, scheme, settings.method, settings.options)
+                found = shared_scale(extremes, scheme, settings.data_free_method, settings.options)
             self._found[group] = found
         return self._found[group]
 

@@ -44,7 +44,7 @@ def site_scheme(scheme: Scheme, dtype: str) -> Scheme:
 def check_plain(scheme: Scheme, user: str) -> None:
     """Raise unless the scheme has plain scales. ``user`` names the feature that needs them."""
     nested = isinstance(scheme.scale_dtype, Scheme)
-    if not scheme.scaled or scheme.preset or scheme.has_offset or nested:
+    if not scheme.scaled or scheme.preset or scheme.codec or scheme.has_offset or nested:
         raise SchemeError(f"{user} needs a plain scale, as in int8 or fp8_e4m3; {scheme} has none")
 
 

@@ -3,12 +3,12 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 from anyquant.common.options import check_number
 from anyquant.errors import MissingDataError, OptionError, SchemeError
-from anyquant.methods.lookup import get_method
-from anyquant.models.calibration.layer_method import get_layer_method, search_options
+from anyquant.methods.lookup import get_method, method_name
+from anyquant.models.calibration.layer_method import AnyMethod, get_layer_method, search_options
 from anyquant.models.calibration.sites import SiteObserver
 from anyquant.models.policy import (
     DEFAULT_METHOD,
@@ -29,7 +29,7 @@ class Settings:
     """The user's choices. ``scheme`` and ``method`` are None until they are given or chosen."""
 
     scheme: Recipe | None = None
-    method: str | None = None
+    method: AnyMethod | None = None
     options: dict[str, Any] = field(default_factory=dict)
     activations: Scheme | None = None
     kv_cache: Scheme | None = None
@@ -42,7 +42,7 @@ class Settings:
     def parse(
         cls,
         scheme: str | os.PathLike[str] | Scheme | Recipe | None,
-        method: str | None = None,
+        method: AnyMethod | None = None,
         options: dict[str, Any] | None = None,
         activations: str | Scheme | None = None,
         kv_cache: str | Scheme | None = None,
@@ -107,10 +107,15 @@ class Settings:
             return self
         return replace(self, method=DEFAULT_METHOD, options=search_options(self.options))
 
+    @property
+    def data_free_method(self) -> str | None:
+        """The method for layers that get no data."""
+        return cast(str | None, self.without_data.method)
+
     def quantize_arguments(self, scheme: Scheme) -> dict[str, Any]:
         """Return the keywords with which ``aq.quantize`` quantizes a layer without data."""
-        plain = self.without_data
-        return quantize_arguments(scheme, plain.method, plain.options, self.activations)
+        options = self.without_data.options
+        return quantize_arguments(scheme, self.data_free_method, options, self.activations)
 
     def check_without_data(self) -> None:
         """Raise if an option needs calibration data."""
@@ -130,7 +135,7 @@ class Settings:
         method = self.method or default or ("compensated" if runs_model else DEFAULT_METHOD)
         fits = get_layer_method(method, self.options) is not None
         if fits and not runs_model:
-            raise MissingDataError(f"the method {method} needs calibration data")
+            raise MissingDataError(f"the method {method_name(method)} needs calibration data")
         if self.observer is not None and not (runs_model or self.static_schemes):
             raise MissingDataError(
                 f"an observer of {self.activations} activations needs calibration data"

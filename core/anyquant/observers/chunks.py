@@ -20,7 +20,8 @@ def statistics_of(x: Array, calibrator: Calibrator, scheme: Scheme, nonfinite: s
 
     # Statistics are merged row by row, so each chunk must hold a part of every block.
     extents = scheme.block_shape(tuple(x.shape))
-    x = x.rechunk({axis: -1 for axis, extent in enumerate(extents) if extent is not None})
+    whole = [axis for axis, extent in enumerate(extents) if extent is not None]
+    x = x.rechunk(dict.fromkeys([*whole, *[x.ndim + scheme.run_axis] * scheme.has_runs], -1))
     chunks = zip(x.to_delayed().ravel(), x.blocks.ravel(), strict=True)
     parts = [delayed(measure)(chunk) for chunk, block in chunks if size_of(block)]
     while len(parts) > 1:

@@ -162,7 +162,10 @@ class Observer:
 
     def __call__(self, blocks: Blocks) -> Params:
         """Act as a ``method=``: use the statistics or, if there are none, the tensor itself."""
-        return self.params(blocks.scheme) if self.samples else self._calibrator.choose_once(blocks)
+        if not self.samples:
+            return self._calibrator.choose_once(blocks)
+        scheme, transform = blocks.scheme, blocks.transform
+        return self.params(scheme if transform is None else scheme.with_transform(transform))
 
     @property
     def nbytes(self) -> int:
@@ -328,4 +331,4 @@ def _scaled(scheme: str | Scheme) -> Scheme:
 
 
 def _blocks_of(scheme: Scheme) -> tuple[Any, ...]:
-    return scheme.block, scheme.axis, scheme.has_offset
+    return scheme.block, scheme.axis, scheme.has_offset, scheme.transform

@@ -54,7 +54,7 @@ class Observing:
     def choose(self, statistics: Statistics, scheme: Scheme, shape: Shape) -> Params:
         with working_on(next(iter(statistics.values()))):
             try:
-                return unflatten(self.calibrator.choose(statistics, scheme), scheme, shape)
+                return unflatten(self.calibrator.choose(statistics, scheme.plain), scheme, shape)
             except TypeError as error:
                 if type(error).__module__.partition(".")[0] != "jax":
                     raise
@@ -68,7 +68,7 @@ class Observing:
         """Return the statistics of a single zero, which show their names, dtypes and shapes."""
         one = host().from_buffer(bytearray(4), "float32", (1,) * rank)
         with use_backend("reference"):  # One value is not worth compiling a kernel.
-            return self.calibrator.measure(Blocks(one, self.scheme))
+            return self.calibrator.measure(Blocks(one, self.scheme.plain))
 
     @cached_property
     def _names(self) -> list[str]:

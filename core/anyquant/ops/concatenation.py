@@ -82,12 +82,16 @@ def _joined_shape(tensors: Sequence[QuantizedTensor], axis: int) -> tuple[int, .
 def _joined(tensors: Sequence[QuantizedTensor], axis: int) -> QuantizedTensor:
     first, shape = tensors[0], _joined_shape(tensors, axis)
     extents, lengths = list(first.scheme.block_shape(first.shape)), [q.shape[axis] for q in tensors]
-    size, parts = extents[axis], first.parts
+    size, parts, scheme = extents[axis], first.parts, first.scheme
+    along_runs = scheme.has_runs and axis == first.ndim + scheme.run_axis and len(tensors) > 1
+    if along_runs and scheme.transform is not None and scheme.transform.size is None:
+        raise ShapeError(f"{scheme} transforms whole rows, so they cannot be lengthened; {_REMEDY}")
     if size is not None or not all(_same_parts(first, q) for q in tensors):
         if size is None:
             # Each index gets its tensor's scale, unless that would mean a scale for every value.
             extents[axis] = 1
-            size = extents[axis] = 1 if block_size(shape, extents) > 1 else lengths[0]
+            is_fine = block_size(shape, extents) > 1 and not (along_runs and scheme.codec)
+            size = extents[axis] = 1 if is_fine else lengths[0]
         if any(length % size for length in lengths[:-1]):
             raise ShapeError(
                 f"along axis {axis}, blocks of {size} in {first.scheme} would span tensors of "
@@ -135,6 +139,8 @@ def _same(first: Part, other: Part) -> bool:
 def _joined_codes(tensors: Sequence[QuantizedTensor], axis: int) -> Array:
     first = tensors[0]
     xp, element, outer = namespace(first.data), first.scheme.element, math.prod(first.shape[:axis])
+    if first.scheme.codec is not None:
+        return flatten(xp.concat([q.codes for q in tensors], axis=axis))
     aligned = [q.size // outer * element.bits % 8 == 0 for q in tensors]
     if outer == 1 and all(aligned[:-1]):
         return xp.concat([q.data for q in tensors])

@@ -23,6 +23,7 @@ def holds(source: Scheme, target: Scheme) -> bool:
     return (
         source.scaled
         and target.scaled
+        and (source.transform, source.run_axis) == (target.transform, target.run_axis)
         and _code_shift(source, target) is not None
         and _refines(source, target, _MATRIX)
         and _stores_params(source, target)
@@ -135,7 +136,7 @@ def _stored_params(exact: Params, q: QuantizedTensor, target: Scheme) -> tuple[P
         differs = rounded != values
         if bool(xp.any(lost := differs & (rounded == 0))):
             # An all-zero block has a tiny scale, and decodes to zeros under any other scale too.
-            low, high = block_range(q.dequantize("float32"), target)
+            low, high = block_range(q._plain().dequantize("float32"), target)
             differs = differs & ~(lost & xp.reshape((low == 0) & (high == 0), values.shape))
             if part == "scale":
                 _refuse_vanishing(replace(values, ~(lost & differs), 0), storage.scheme)

@@ -8,14 +8,16 @@ from anyquant.common.arrays import Array, float_dtype_name, namespace, size_of
 from anyquant.common.options import check_choice, is_integer
 from anyquant.definition.given import settle_params
 from anyquant.dispatch.selection import backend_of, kernels_for
-from anyquant.errors import OptionError, PluginError
+from anyquant.dispatch.transforms import restore_values, transformed_importance
+from anyquant.errors import OptionError
 from anyquant.formats.lookup import holds_nan
 from anyquant.formats.protocol import Format
 from anyquant.formats.rounding import NEAREST, NoiseKeys, Rounding, keys_of
-from anyquant.methods.blocks import NONFINITE, Blocks, check_finite
-from anyquant.methods.lookup import Method, get_method
+from anyquant.methods.blocks import NONFINITE, Blocks, check_finite, transform_checked
+from anyquant.methods.lookup import Method, get_method, method_name
 from anyquant.methods.minmax import convention_of, minmax
-from anyquant.methods.mse import mse
+from anyquant.methods.mse import column_weights, mse
+from anyquant.methods.results import check_elementwise, checked_tensor
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor, no_data, params_beside, unit_params
 
@@ -58,35 +60,67 @@ class Encoding:
         self, method: str | Method | None, options: dict[str, Any], params: Params | None
     ) -> Encoded:
         scheme = self.scheme
+        scheme.check_shape(tuple(self.x.shape))
+        check_elementwise(scheme.element, self.x, encoding=False)
+        if scheme.transform is not None and self.nonfinite == "propagate":
+            raise OptionError(f"{scheme} mixes values, so it cannot propagate a NaN or an infinity")
         if params is None and scheme.scaled:
-            return self._by_method("minmax" if method is None else method, options)
+            default = "rms" if scheme.codec else "minmax"
+            return self._by_method(default if method is None else method, options)
         if method is not None or options:
             reason = "params are given" if scheme.scaled else f"{scheme} has no scales"
             raise OptionError(f"{reason}, so {next(iter(options), 'method')!r} does not apply")
-        return self._with_params(None if params is None else self._settled(params))
+        params = None if params is None else self._settled(params)
+        return self._restored(self._transformed()._with_params(params))
+
+    def _transformed(self) -> "Encoding":
+        """Return the encoding of the transformed values, under the scheme without its transform."""
+        if self.scheme.transform is None:
+            return self
+        values = transform_checked(self.x, self.scheme, self.nonfinite)
+        return replace(self, x=values, scheme=self.scheme.plain)
+
+    def _restored(self, result: Encoded) -> Encoded:
+        """Turn the result for the transformed values into the result for ``x``."""
+        if isinstance(result, QuantizedTensor):
+            return replace(result, scheme=self.scheme, dtype=float_dtype_name(self.x.dtype))
+        if self.scheme.transform is None or not self.decoded:
+            return result
+        return restore_values(result[0], self.scheme, self.x.dtype), result[1]
 
     def _by_method(self, method: str | Method, options: dict[str, Any]) -> Encoded:
         x, scheme = self.x, self.scheme
         outer = self._scale_of_scales(options.pop("scale_params", None))
+        if scheme.transform is not None and options.get("importance") is not None:
+            weights = column_weights(options["importance"], x)
+            options["importance"] = transformed_importance(weights, scheme)
         choose = get_method(method, options, scheme)
         if size_of(x) == 0:
             return self._with_params(unit_params(scheme, tuple(x.shape), x))
-        if choose.func is minmax and outer is None and (fused := self._by_fused_minmax(options)):
+        fusable = choose.func is minmax and outer is None
+        if fusable and (fused := self._by_fused_minmax(options)):
             return fused
-        blocks = Blocks(x, scheme, self.nonfinite, outer)
+        plain = self._transformed()
+        if fusable and plain is not self and (fused := plain._by_fused_minmax(options)):
+            return self._restored(fused)
+        blocks = Blocks(plain.x, plain.scheme, self.nonfinite, outer)
+        blocks.transform = scheme.transform
         chosen = choose(blocks)
         if isinstance(chosen, QuantizedTensor):
-            return self._with_own_codes(chosen, blocks)
-        if choose.func in (minmax, mse):  # The built-in methods return valid params.
-            return self._with_params(chosen)
-        blocks.check()
-        return self._with_params(self._settled(chosen, outer))
+            return self._restored(plain._with_own_codes(chosen, blocks, method))
+        if choose.func not in (minmax, mse):  # The built-in methods return valid params.
+            blocks.check()
+            chosen = plain._settled(chosen, outer)
+        return self._restored(plain._with_params(chosen))
 
     def _by_fused_minmax(self, options: dict[str, Any]) -> Encoded | None:
         """Find the range and encode in one pass over memory, if the kernels can."""
         x, convention = self.x, convention_of(**options) if options else "amax"
-        kernels = kernels_for(x, self.scheme)
-        fused = kernels.minmax(x, self.scheme, convention, self.rounding, self.decoded)
+        kernels, fused = kernels_for(x, self.scheme.plain), None
+        if self.scheme.transform is None:
+            fused = kernels.minmax(x, self.scheme, convention, self.rounding, self.decoded)
+        elif not self.decoded:
+            fused = kernels.transformed_minmax(x, self.scheme, convention, self.rounding)
         if fused is None:
             return None
         result, params, finite = fused
@@ -103,14 +137,15 @@ class Encoding:
         check_finite(x, finite, self.nonfinite)
         return result, params
 
-    def _with_own_codes(self, q: QuantizedTensor, blocks: Blocks) -> QuantizedTensor:
+    def _with_own_codes(
+        self, q: QuantizedTensor, blocks: Blocks, method: object
+    ) -> QuantizedTensor:
         scheme = self.scheme
         if self.rounding != NEAREST:
             raise OptionError(f"this method rounds {scheme} its own way; drop the rounding options")
-        if (q.scheme, q.shape) != (scheme, tuple(self.x.shape)):
-            raise PluginError(f"the method was asked for {scheme}, and returned {q!r}")
+        checked_tensor(q, scheme, tuple(self.x.shape), f"the method {method_name(method)}")
         blocks.check()
-        return replace(q, dtype=float_dtype_name(self.x.dtype))
+        return q
 
     def _settled(self, params: Params, outer: Params | None = None) -> Params:
         """Check params from a user or a plugin, and round them to their stored formats."""

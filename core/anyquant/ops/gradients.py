@@ -5,6 +5,7 @@ from anyquant.common.arrays import FLOAT32_MAX, Array, flatten, namespace, repla
 from anyquant.definition.codes import spread
 from anyquant.definition.given import settle_params
 from anyquant.definition.tiling import tiling_of
+from anyquant.dispatch.transforms import transform_values, transformed
 from anyquant.ops.levels import levels_of
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import params_beside
@@ -15,9 +16,15 @@ _OFFSET_ROUNDING = 2.0**-7
 def unclipped(x: SupportsArrayAPI, scheme: Scheme, params: Params | None) -> Array:
     """Return a mask of the values of ``x`` within half a step of the representable range.
 
-    The straight-through estimator passes the gradient only for these values.
+    The straight-through estimator passes the gradient only for these values. With a transform, the
+    mask is that of the transformed values; see ``straight_through``. A codec clips nothing.
     """
-    xp, levels = namespace(x), levels_of(scheme.element)
+    xp = namespace(x)
+    if scheme.transform is not None:
+        x, scheme = transform_values(x, scheme)[0], scheme.plain
+    if scheme.codec is not None:
+        return xp.isfinite(x)
+    levels = levels_of(scheme.element)
     low, high = 1.5 * levels[0] - 0.5 * levels[1], 1.5 * levels[-1] - 0.5 * levels[-2]
     if params is None or size_of(x) == 0:
         return (widen(x) >= max(low, -FLOAT32_MAX)) & (widen(x) <= min(high, FLOAT32_MAX))
@@ -31,6 +38,20 @@ def unclipped(x: SupportsArrayAPI, scheme: Scheme, params: Params | None) -> Arr
     )
     inside = (view >= low) & (view <= high)
     return xp.reshape(inside, x.shape)
+
+
+def straight_through(
+    change: SupportsArrayAPI, inside: SupportsArrayAPI, scheme: Scheme, backward: bool
+) -> Array:
+    """Pass a gradient ``backward`` through ``fake_quantize``, or else a tangent forward.
+
+    ``inside`` is the mask from ``unclipped``.
+    """
+    if scheme.transform is None:
+        return replace(change, ~inside, 0)  # type: ignore[operator]
+    kept = replace(transformed(change, scheme, dual=backward), ~inside, 0)  # type: ignore[operator]
+    passed = transformed(kept, scheme, inverse=True, dual=backward)
+    return namespace(change).astype(passed, change.dtype)
 
 
 def param_gradients(
@@ -48,6 +69,9 @@ def param_gradients(
     """
     xp, tiling = namespace(x), tiling_of(scheme, tuple(x.shape))
     params = settle_params(params_beside(params, x), scheme, tuple(x.shape), x)
+    if scheme.transform is not None:
+        upstream = transformed(upstream, scheme, dual=True)
+        x, values = (transform_values(each, scheme)[0] for each in (x, values))
     upstream, x, values = (xp.reshape(widen(each), tiling.view) for each in (upstream, x, values))
     inside, offsets = xp.reshape(inside, tiling.view), spread(params, tiling)
     assert offsets is not None

@@ -21,7 +21,7 @@ from anyquant.common.options import is_integer
 from anyquant.dispatch.selection import beside, host, resolve_dtype, working_on
 from anyquant.errors import IndexingError, ShapeError
 from anyquant.ops.regrouping import block_size, empty_like, reshaped
-from anyquant.ops.selecting import Pick, length_of, select
+from anyquant.ops.selecting import Pick, keeps_runs, length_of, select, values_at
 from anyquant.tensor import QuantizedTensor
 
 # After parsing, an entry of an index is None, an int, a range or an integer array.
@@ -40,6 +40,8 @@ def index(q: QuantizedTensor, key: Any) -> QuantizedTensor | Array:
                 return empty_like(q, shape)
             return _floats(q, [range(0)], shape)
         picks = [_pick(entry) for entry in entries if entry is not None]
+        if not keeps_runs(q, picks):
+            return namespace(q.data).reshape(values_at(q, picks, q.dtype), shape)
         chosen, kept = select(q, picks)
         if kept and shape:
             with suppress(ShapeError):  # No scheme may have these blocks in the new shape.
@@ -80,7 +82,7 @@ def _by_library(q: QuantizedTensor, entries: list[Entry], adjacent: bool) -> Arr
 
 def _floats(q: QuantizedTensor, picks: list[Pick], shape: Shape) -> Array:
     if math.prod(shape):
-        return select(q, picks)[0]._values(q.dtype)
+        return values_at(q, picks, q.dtype)
     return namespace(q.data).zeros(shape, dtype=resolve_dtype(q.dtype, q.data), device=q.device)
 
 

@@ -15,7 +15,7 @@ from anyquant.dispatch.selection import resolve_dtype, working_on
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.ops import products
 from anyquant.ops.regrouping import Part
-from anyquant.ops.selecting import select
+from anyquant.ops.selecting import values_at
 from anyquant.tensor import QuantizedTensor
 
 
@@ -78,4 +78,4 @@ def _panel(x: Part, axis: int, run: range) -> Array:
     if size_of(x.data) == 0:
         xp = namespace(x.data)
         return xp.zeros(tuple(map(len, picks)), dtype=xp.float32, device=x.device)
-    return select(x, picks)[0]._values("float32")
+    return values_at(x, picks, "float32")

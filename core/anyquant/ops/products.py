@@ -24,10 +24,11 @@ from anyquant.dispatch.selection import (
     use_backend,
     working_on,
 )
+from anyquant.dispatch.transforms import transformed
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.packing import packed_size
 from anyquant.ops.indexing import row_indices
-from anyquant.ops.selecting import select
+from anyquant.ops.selecting import values_at
 from anyquant.scheme import Params
 from anyquant.tensor import QuantizedTensor, value_dtype_name
 
@@ -80,11 +81,16 @@ def matmul(x: SupportsArrayAPI, q: QuantizedTensor, *, backend: str | None = Non
             return xp.zeros(shape, dtype=x.dtype, device=q.device)
         rows, params = xp.reshape(widen(x), (-1, q.shape[1])), q.params
         product = None
-        if not getattr(x, "requires_grad", False):
+        if q.scheme.run_axis != -1:  # The runs cross the outputs, so no row decodes alone.
+            product = rows @ q._values("float32").T
+        elif q.scheme.transform is not None:
+            rows, q = transformed(rows, q.scheme, dual=True), q._plain()
+        if product is None and not getattr(x, "requires_grad", False):
             operands = rows, q.data, q.shape, q.scheme, params
             product = kernels_for(q.data, q.scheme).multiply(*operands)
             if product is None:  # Kernels may multiply by a format that they cannot encode.
-                product = accelerated("multiply", *operands)
+                name = "multiply_blocks" if q.scheme.codec else "multiply"
+                product = accelerated(name, *operands)
         if product is None:
             product = _by_panels(rows, q, params)
         return xp.reshape(xp.astype(product, x.dtype, copy=False), shape)
@@ -94,8 +100,7 @@ def take_rows(q: QuantizedTensor, rows: SupportsArrayAPI, dtype: DType) -> Array
     """Return ``q.dequantize(dtype)[rows]`` for a matrix, decoding only those rows."""
     if size_of(rows) == 0 or q.size == 0:
         return namespace(q.data).take(q.dequantize(dtype), rows, axis=0)
-    chosen, _ = select(q, [row_indices(q, rows), range(q.shape[1])])
-    return chosen._values(value_dtype_name(dtype))
+    return values_at(q, [row_indices(q, rows), range(q.shape[1])], value_dtype_name(dtype))
 
 
 def _placed(x: SupportsArrayAPI) -> Array:

@@ -40,7 +40,7 @@ def quantize(
         x: a float16, bfloat16, float32 or float64 array of any shape. It is not modified.
         scheme: a ``Scheme``, a name such as ``"int4-asym-g128"``, or a library's dtype.
         method: how to choose the scales: the name of a method or an observer, or a function.
-            The default is ``"minmax"``.
+            The default is ``"minmax"``, or ``"rms"`` for a codec.
         params: fixed scales and zero points, to use instead of a method.
         scale_dtype: the format that the scales are rounded to and stored in.
         rounding: ``"nearest_even"``, ``"nearest_away"``, ``"toward_zero"``, ``"up"``,
@@ -64,7 +64,8 @@ def quantize(
         DTypeError: ``x`` is not an array of one of the dtypes above.
         NonFiniteError: ``x`` holds a NaN or an infinity, and ``nonfinite`` is ``"raise"``.
         OptionError: the method or an option is unknown, invalid or does not apply.
-        ShapeError: ``x`` lacks the scheme's axis, or ``params`` do not match its blocks.
+        ShapeError: ``x`` lacks the scheme's axis, a transform's or a codec's size does not divide
+            its width, or ``params`` do not match its blocks.
         ScaleError: ``params`` are invalid, or a scale does not fit its stored format.
         BackendError: the backend is unknown or unavailable.
 
@@ -213,7 +214,8 @@ def dequantize(
 def which_kernels(x: SupportsArrayAPI, scheme: str | Scheme, *, backend: str | None = None) -> str:
     """Return the name of the kernels that would quantize ``x``, such as ``"numba"``.
 
-    ``"reference"`` means that no faster kernels accept this array and scheme.
+    ``"reference"`` means that no faster kernels accept this array and scheme, and ``"codec"``
+    that the scheme's codec does the work.
     """
     with use_backend(backend):
-        return select_kernels(place(x), get_scheme(scheme))[0]
+        return select_kernels(place(x), get_scheme(scheme).plain)[0]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from anyquant.common.arrays import Array, Shape, namespace
-from anyquant.errors import ShapeError
+from anyquant.errors import SchemeError, ShapeError
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor, assemble, no_data, unit_params
 
@@ -46,6 +46,9 @@ def reshaped(value: Part, shape: Shape) -> Part:
         return value
     if not isinstance(value, QuantizedTensor):
         return namespace(value).reshape(value, shape)
+    axis = value.scheme.run_axis
+    if value.scheme.has_runs and shape[axis:] != value.shape[axis:]:
+        raise ShapeError(f"shape {shape} would move the runs of {value.scheme}")
     old = zip(value.shape, value.scheme.block_shape(value.shape), strict=True)
     waiting = [(length, size) for length, size in old if length != 1]
     extents: list[int | None] = []
@@ -60,6 +63,7 @@ def reshaped(value: Part, shape: Shape) -> Part:
 
 def empty_like(q: QuantizedTensor, shape: Shape) -> QuantizedTensor:
     """Return a tensor without values, in the scheme of ``q``."""
+    q.scheme.check_shape(shape)
     params = unit_params(q.scheme, shape, q.data) if q.scheme.scaled else None
     return assemble(no_data(q.data), shape, q.scheme, params, q.dtype)
 
@@ -74,16 +78,18 @@ def _clipped(shape: Shape, extents: Extents) -> Shape:
 
 
 def _with_blocks(scheme: Scheme, shape: Shape, extents: Extents) -> Scheme:
-    for candidate in _candidates(scheme, extents):
-        with suppress(ShapeError):  # The shape may lack the candidate's axis.
+    for changes in _candidates(extents):
+        # The shape may lack the candidate's axis, and a codec may not allow its blocks.
+        with suppress(ShapeError, SchemeError):
+            candidate = dataclasses.replace(scheme, **changes) if changes else scheme
             if _clipped(shape, candidate.block_shape(shape)) == _clipped(shape, extents):
                 return candidate
     raise ShapeError(f"no scheme has blocks of {_clipped(shape, extents)} in shape {shape}")
 
 
-def _candidates(scheme: Scheme, extents: Extents) -> Iterator[Scheme]:
-    yield scheme
-    yield dataclasses.replace(scheme, block=tuple(extents[-1:]) or None, axis=None)
+def _candidates(extents: Extents) -> Iterator[dict[str, Any]]:
+    yield {}
+    yield {"block": tuple(extents[-1:]) or None, "axis": None}
     for axis in (None, *range(len(extents))):
-        yield dataclasses.replace(scheme, block=None, axis=axis)
-    yield dataclasses.replace(scheme, block=tuple(extents[-2:]), axis=None)
+        yield {"block": None, "axis": axis}
+    yield {"block": tuple(extents[-2:]), "axis": None}

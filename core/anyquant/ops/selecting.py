@@ -28,7 +28,8 @@ def select(q: QuantizedTensor, picks: Sequence[Pick]) -> tuple[QuantizedTensor, 
     """Take at least one index of each axis. Return the result, and whether it kept its blocks.
 
     Along an axis where the indices cut across blocks, each index gets a copy of its block's
-    params. The result then decodes to the right values, but may be larger than they are.
+    params. The result then decodes to the right values, but may be larger than they are. The
+    indices must not cut a run; see ``keeps_runs``.
     """
     shape, extents = tuple(map(length_of, picks)), list(q.scheme.block_shape(q.shape))
     parts, kept = dict(q.parts), True
@@ -46,8 +47,46 @@ def select(q: QuantizedTensor, picks: Sequence[Pick]) -> tuple[QuantizedTensor, 
         for name, part in q.parts.items():
             parts[name], part_kept = select_part(part, blocks)
             kept = kept and part_kept
-    data = _packed(q.data, q.shape, q.scheme.element, picks)
+    if q.scheme.codec is None:
+        data = _packed(q.data, q.shape, q.scheme.element, picks)
+    else:
+        data = _blocks(q, picks)
     return regrouped(q, data, shape, extents, parts), kept
+
+
+def keeps_runs(q: QuantizedTensor, picks: Sequence[Pick]) -> bool:
+    """Return whether the indices take only whole runs of a transform or a codec."""
+    if not q.scheme.has_runs:
+        return True
+    pick, around = picks[q.scheme.run_axis], _runs_around(q, picks)
+    return isinstance(pick, range) and pick == around
+
+
+def values_at(q: QuantizedTensor, picks: Sequence[Pick], dtype: str) -> Array:
+    """Return the values at these indices, and decode as few others as possible."""
+    if keeps_runs(q, picks):
+        return select(q, picks)[0]._values(dtype)
+    axis, around = q.scheme.run_axis, _runs_around(q, picks)
+    wider, within = list(picks), [range(length_of(pick)) for pick in picks]
+    wider[axis], within[axis] = around, _vector(picks[axis], q.data) - around.start
+    return _take(select(q, wider)[0]._values(dtype), within)
+
+
+def _runs_around(q: QuantizedTensor, picks: Sequence[Pick]) -> range:
+    pick, width = picks[q.scheme.run_axis], q.shape[q.scheme.run_axis]
+    if not isinstance(pick, range):
+        return range(width)
+    run, (first, last) = q.scheme.run_length(width), sorted((pick[0], pick[-1]))
+    return range(first - first % run, last - last % run + run)
+
+
+def _blocks(q: QuantizedTensor, picks: Sequence[Pick]) -> Array:
+    """Return the bytes of a codec's blocks at these indices."""
+    codec, axis, picks = q.scheme.codec, q.scheme.run_axis, list(picks)
+    assert codec is not None
+    ends = (picks[axis][0], picks[axis][-1] + 1)
+    picks[axis] = range(*(end // codec.size * codec.nbytes for end in ends))
+    return flatten(_take(namespace(q.data).reshape(q.data, q.scheme.code_shape(q.shape)), picks))
 
 
 def select_part(part: Part, picks: Sequence[Pick]) -> tuple[Part, bool]:

@@ -1,6 +1,7 @@
 """Transposes schemes and quantized matrices, for weights stored as (inputs, outputs)."""
 
 import dataclasses
+from typing import Any
 
 from anyquant.common.arrays import Array, flatten, namespace
 from anyquant.dispatch.selection import working_on
@@ -12,15 +13,16 @@ from anyquant.tensor import QuantizedTensor
 
 def transposed(scheme: Scheme) -> Scheme:
     """Return the scheme that has the same blocks on the transposed matrix."""
-    if scheme.per_tensor:
-        return scheme
-    return dataclasses.replace(scheme, block=scheme.block_shape((1, 1))[::-1], axis=None)
+    changes: dict[str, Any] = {"run_axis": -3 - scheme.run_axis} if scheme.has_runs else {}
+    if not scheme.per_tensor:
+        changes |= {"block": scheme.block_shape((1, 1))[::-1], "axis": None}
+    return dataclasses.replace(scheme, **changes) if changes else scheme
 
 
 def transposed_with_parts(scheme: Scheme) -> Scheme:
     """Do what ``transposed`` does, also to the blocks of quantized scales and offsets."""
     if scheme.per_tensor:
-        return scheme
+        return transposed(scheme)
     nested = {name: transposed_with_parts(own) for name, own in scheme.parts.items() if own}
     return with_part_schemes(transposed(scheme), nested)
 

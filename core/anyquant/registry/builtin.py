@@ -43,6 +43,7 @@ def anyquant_schemes(register: Register) -> None:
 def anyquant_methods(register: Register) -> None:
     register("minmax", "anyquant.methods.minmax:minmax")
     register("mse", "anyquant.methods.mse:mse")
+    register("rms", "anyquant.methods.moments:rms")
 
 
 @hookimpl

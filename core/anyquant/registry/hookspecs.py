@@ -48,6 +48,20 @@ def anyquant_formats(register: Register) -> None:
 
 
 @hookspec
+def anyquant_codecs(register: Register) -> None:
+    """Register a ``Codec``. Its name then works in a scheme name as a format's does."""
+
+
+@hookspec
+def anyquant_transforms(register: Register) -> None:
+    """Register a class or a function that makes a ``Transform`` from its size.
+
+    The name is letters only. With the name ``"h"``, a scheme name can end in ``-h64``, or in
+    ``-hrow`` for a size of None.
+    """
+
+
+@hookspec
 def anyquant_schemes(register: Register) -> None:
     """Register a preset ``Scheme``."""
 
@@ -56,7 +70,8 @@ def anyquant_schemes(register: Register) -> None:
 def anyquant_methods(register: Register) -> None:
     """Register ``method(blocks, **options)``, which returns ``Params`` or a ``QuantizedTensor``.
 
-    Under the name ``"PRESET:METHOD"`` it replaces that method for that preset.
+    Under the name ``"PRESET:METHOD"`` it replaces that method for that preset, and under
+    ``"FORMAT-*:METHOD"`` for every symmetric scheme of that format.
     """
 
 

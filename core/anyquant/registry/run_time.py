@@ -10,7 +10,8 @@ from anyquant.common.options import check_choice
 from anyquant.dispatch.backend import Backend
 from anyquant.dispatch.kernels import Kernels
 from anyquant.errors import OptionError, PluginError
-from anyquant.formats.lookup import is_format
+from anyquant.formats.lookup import is_codec, is_format
+from anyquant.models.calibration.layer_method import LayerMethod
 from anyquant.models.conventions import Conventions
 from anyquant.observers.calibrator import Calibrator
 from anyquant.registry.entries import Entry, put_at_run_time, registry
@@ -20,16 +21,19 @@ from anyquant.scheme import Scheme
 RUN_TIME = "aq.register"
 
 
-def _is_calibrator(value: object) -> bool:
-    return isinstance(value, type) and issubclass(value, Calibrator)
+def _is_subclass_of(base: type) -> Callable[[object], bool]:
+    return lambda value: isinstance(value, type) and issubclass(value, base)
 
 
 # Each kind has a description of its values, for messages, and a function that checks one.
 _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "format": ("a Format object", lambda value: is_format(value) and not isinstance(value, type)),
+    "codec": ("a Codec object", lambda value: is_codec(value) and not isinstance(value, type)),
+    "transform": ("a class or a function that takes a size", callable),
     "scheme": ("an aq.Scheme", lambda value: isinstance(value, Scheme)),
     "method": ("a function", lambda value: callable(value) and not isinstance(value, type)),
-    "observer": ("a Calibrator class", _is_calibrator),
+    "observer": ("a Calibrator class", _is_subclass_of(Calibrator)),
+    "layer_method": ("a LayerMethod class", _is_subclass_of(LayerMethod)),
     "backend": ("a Backend object", lambda value: isinstance(value, Backend)),
     "kernels": ("a Kernels object", lambda value: isinstance(value, Kernels)),
     "source": ("a function", callable),
@@ -40,8 +44,9 @@ _VALUES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "runtime": ("a Runtime object", lambda value: isinstance(value, Runtime)),
     "exporter": ("an Exporter object", lambda value: isinstance(value, Exporter)),
 }
-# One argument searches both kinds of each pair, so a name in one would shadow it in the other.
-_RIVALS = {"format": "schemes", "scheme": "formats", "method": "observers", "observer": "methods"}
+# One argument searches all kinds of each group, so a name in one would shadow it in the others.
+_RIVALS = (("format", "codec", "scheme"), ("method", "observer", "layer_method"))
+_BLOCK_SUFFIXES = ("g", "ch")
 
 
 def register(kind: str, name: str, value: Any, *, library: str | None = None) -> None:
@@ -50,11 +55,12 @@ def register(kind: str, name: str, value: Any, *, library: str | None = None) ->
     Registering the same name again replaces the value.
 
     Args:
-        kind: ``"format"``, ``"scheme"``, ``"method"``, ``"observer"``, ``"backend"``,
-            ``"kernels"``, ``"source"``, ``"reader"``, ``"corpus_reader"``, ``"conventions"``,
-            ``"loader"``, ``"runtime"`` or ``"exporter"``.
+        kind: ``"format"``, ``"codec"``, ``"transform"``, ``"scheme"``, ``"method"``,
+            ``"layer_method"``, ``"observer"``, ``"backend"``, ``"kernels"``, ``"source"``,
+            ``"reader"``, ``"corpus_reader"``, ``"conventions"``, ``"loader"``, ``"runtime"`` or
+            ``"exporter"``.
         name: the name that users select it by, in any letter case.
-        value: the object itself. For an observer, it is the ``Calibrator`` class.
+        value: the object itself. For an observer, a layer method or a transform, it is the class.
         library: for a backend or kernels, the top-level package that defines their array type.
 
     Raises:
@@ -84,10 +90,13 @@ def register(kind: str, name: str, value: Any, *, library: str | None = None) ->
 
 def _check_name(kind: str, name: object) -> None:
     # In a scheme's name, a dash starts a suffix.
-    signs = {"format": "_.", "method": "_.:-"}.get(kind, "_.-")
+    signs = {"format": "_.", "codec": "_.", "method": "_.:*-"}.get(kind, "_.-")
     if not isinstance(name, str) or not re.fullmatch(f"[A-Za-z0-9{signs}]+", name):
         raise OptionError(f"a {kind}'s name has letters, digits and {signs!r}, unlike {name!r}")
+    if kind == "transform" and (not name.isalpha() or name.lower() in _BLOCK_SUFFIXES):
+        raise OptionError(f"a transform's name is letters other than g and ch, unlike {name!r}")
     head = name.partition("-")[0] if kind == "scheme" else name
-    rival = registry().find(_RIVALS[kind], head) if kind in _RIVALS else None
-    if rival is not None and rival.plugin != RUN_TIME:
-        raise PluginError(f"{head!r} belongs to plugin {rival.plugin!r}; rename yours")
+    for other in (each for group in _RIVALS if kind in group for each in group if each != kind):
+        rival = registry().find(f"{other}s", head)
+        if rival is not None and rival.plugin != RUN_TIME:
+            raise PluginError(f"{head!r} belongs to plugin {rival.plugin!r}; rename yours")

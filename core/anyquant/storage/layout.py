@@ -11,12 +11,11 @@ from anyquant.common.options import is_integer
 from anyquant.errors import FileFormatError, OptionError, ShapeError, naming
 from anyquant.formats.packing import packed_size
 from anyquant.scheme import Scheme
-from anyquant.storage.descriptions import describe, scheme_from
+from anyquant.storage.descriptions import NEWEST_VERSION, describe, scheme_from, version_for
 from anyquant.storage.json_text import parse_object
 from anyquant.storage.safetensors import ArraySpec, SafetensorsFile, is_shape
 from anyquant.tensor import QuantizedTensor
 
-VERSION = 1
 METADATA_KEY = "anyquant"
 
 
@@ -124,17 +123,19 @@ def file_metadata(infos: list[TensorInfo]) -> dict[str, str]:
         for info in infos
         if info.scheme is not None
     }
-    record = {"version": VERSION, "schemes": list(map(describe, numbers)), "tensors": tensors}
+    schemes = list(map(describe, numbers))
+    record = {"version": version_for(schemes), "schemes": schemes, "tensors": tensors}
     return {METADATA_KEY: json.dumps(record, separators=(",", ":"))}
 
 
-def check_version(record: Mapping[str, Any], newest: int) -> None:
+def check_version(record: Mapping[str, Any]) -> None:
     version = record.get("version")
     if not is_integer(version) or version < 1:
         raise FileFormatError(f"its layout version is {version!r}, not a positive integer")
-    if version > newest:
+    if version > NEWEST_VERSION:
         raise FileFormatError(
-            f"its layout version is {version}, and this anyquant reads up to {newest}; upgrade it"
+            f"its layout version is {version}, and this anyquant reads up to {NEWEST_VERSION}; "
+            "upgrade it"
         )
 
 
@@ -152,7 +153,7 @@ def tensors_in(file: SafetensorsFile) -> list[TensorInfo]:
 
 
 def _quantized(record: dict[str, Any]) -> list[TensorInfo]:
-    check_version(record, VERSION)
+    check_version(record)
     if not isinstance(record.get("schemes"), list) or not isinstance(record.get("tensors"), dict):
         raise FileFormatError("its metadata lacks the schemes or the tensors")
     schemes = dict(enumerate(map(scheme_from, record["schemes"])))
@@ -167,6 +168,7 @@ def _quantized(record: dict[str, Any]) -> list[TensorInfo]:
             case _:
                 raise FileFormatError(f"tensor {name!r} has no valid scheme, shape and dtype")
         try:
+            schemes[number].check_shape(infos[-1].shape)
             array_specs(infos[-1])
         except ShapeError as error:
             raise FileFormatError(f"tensor {name!r}: {error}") from None

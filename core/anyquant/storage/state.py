@@ -9,11 +9,11 @@ from typing import Any
 from anyquant.common.arrays import Array, Shape, dtype_name, namespace, size_of
 from anyquant.dispatch.selection import beside, host
 from anyquant.errors import FileFormatError, OptionError
+from anyquant.storage.descriptions import version_for
 from anyquant.storage.json_text import parse_object
 from anyquant.storage.layout import check_version
 from anyquant.storage.safetensors import SafetensorsFile
 
-VERSION = 1
 _HEADER = "header"
 
 State = dict[str, Array]
@@ -22,7 +22,7 @@ State = dict[str, Array]
 def pack_state(kind: str, fields: Mapping[str, Any], arrays: Mapping[str, Array]) -> State:
     """Return copies of ``arrays``, with a header array that holds ``fields`` as JSON bytes."""
     try:
-        text = json.dumps({"kind": kind, "version": VERSION, **fields}).encode()
+        text = json.dumps({"kind": kind, "version": version_for(dict(fields)), **fields}).encode()
     except TypeError as error:
         raise OptionError(f"{kind} state cannot be saved, as it is not JSON: {error}") from None
     header = host().from_buffer(bytearray(text), "uint8", (len(text),))
@@ -37,7 +37,7 @@ def unpack_state(kind: str, state: Mapping[str, Array]) -> tuple[dict[str, Any],
     fields = parse_object(bytes(host().to_buffer(host().adopt(header))), "the state's header")
     if fields.get("kind") != kind:
         raise FileFormatError(f"this is {fields.get('kind')} state, not {kind} state")
-    check_version(fields, VERSION)
+    check_version(fields)
     return fields, {name: _copy(array) for name, array in state.items() if name != _HEADER}
 
 

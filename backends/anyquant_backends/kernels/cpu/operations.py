@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import sys
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,7 @@ from anyquant_backends.kernels.cpu.scaling import ScaleRule, scale_rule
 from anyquant_backends.kernels.cpu.source import Source
 from anyquant_backends.kernels.cpu.statistics import StatisticsKernels
 from anyquant_backends.kernels.cpu.threaded import Totals
+from anyquant_backends.kernels.cpu.transformed import sweep_transformed
 from anyquant_backends.kernels.cpu.vectors import LANES
 from anyquant_backends.kernels.cpu.watchers import Reach
 from anyquant_backends.kernels.products import inputs, product
@@ -156,6 +158,25 @@ class CpuKernels(StatisticsKernels):
     def minmax(
         self, x: np.ndarray, scheme: Scheme, convention: str, rounding: Rounding, decoded: bool
     ) -> tuple[np.ndarray, Params, Array] | None:
+        return self._minmax(x, scheme, convention, rounding, decoded, self.sweep)
+
+    def transformed_minmax(
+        self, x: np.ndarray, scheme: Scheme, convention: str, rounding: Rounding
+    ) -> tuple[np.ndarray, Params, Array] | None:
+        if scheme.tensor_scale is not None or scheme.run_axis != -1 or x.size < 2 * parallel.GRAIN:
+            return None
+        sweep = partial(sweep_transformed, self, scheme)
+        return self._minmax(x, scheme.plain, convention, rounding, False, sweep)
+
+    def _minmax(
+        self,
+        x: np.ndarray,
+        scheme: Scheme,
+        convention: str,
+        rounding: Rounding,
+        decoded: bool,
+        sweep: Callable[..., list[bool]],
+    ) -> tuple[np.ndarray, Params, Array] | None:
         if (plan := _plan_minmax(scheme, x.shape, convention, rounding)) is None:
             return None
         tiling, setup, rule, stride, blocks = plan
@@ -176,7 +197,7 @@ class CpuKernels(StatisticsKernels):
                 call_known(scaling.quantize_minmax, kinds, flat, start, stop, *setup, *rest)
             )
 
-        if not all(self.sweep(task, x, stride)):
+        if not all(sweep(task, x, stride)):
             return None
         return output.result(), _shaped(fitted, tiling, outer), True
 

@@ -46,7 +46,7 @@ class Source:
                 _copy(x if x.ndim else x[None], start, piece)
                 if self._finite_only:
                     piece[~np.isfinite(piece)] = 0
-            yield _placed_at(views.readable(piece), start), start, end
+            yield placed_at(views.readable(piece), start), start, end
             start = end
 
 
@@ -79,7 +79,7 @@ def _copy(x: np.ndarray, start: int, out: np.ndarray) -> None:
         _copy(x[first + count], 0, out[count * slab :])
 
 
-def _placed_at(piece: np.ndarray, start: int) -> np.ndarray:
+def placed_at(piece: np.ndarray, start: int) -> np.ndarray:
     """Return a view whose element ``start`` is the piece's first. Earlier ones must not be read."""
     interface = dict(piece.__array_interface__)
     interface["data"] = ((interface["data"][0] - start * piece.itemsize) % 2**64, True)

@@ -193,8 +193,19 @@ smallest_lane = _unary(INTS, types.int32, _reduction("smin"))
 """``smallest_lane(vector)`` returns the smallest of the int32 lanes."""
 lane_sum = _unary(INTS, types.int32, _reduction("add"))
 float_sum = _unary(FLOATS, types.float32, _float_sum)
+"""``float_sum(vector)`` returns the sum of the float32 lanes."""
 first_true = _unary(MASK, types.int32, _first_true)
 """``first_true(mask)`` returns the index of a comparison's first true lane, or 32 if none is."""
+
+
+def shuffler(sources: Iterable[int]) -> Callable[[Vector], Vector]:
+    """Return a function for kernels, whose result has lane ``sources[i]`` of a vector in lane i."""
+    order = lane_numbers(sources)
+
+    def typer(_: Any, vector: Any) -> Any:
+        return vector(vector), lambda _, b, __, values: b.shuffle_vector(*values * 2, order)
+
+    return intrinsic(typer)  # type: ignore[no-any-return]
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -12,6 +12,7 @@ from anyquant.definition.ranges import Range
 from anyquant.definition.scales import params_from_range
 from anyquant.errors import naming
 from anyquant.methods.blocks import Blocks
+from anyquant.methods.lookup import has_own_method
 from anyquant.methods.minmax import convention_of
 from anyquant.models.policy import extreme_blocks, largest_scale, scale_sharing_groups, shared_scale
 from anyquant.observers.observer import Observer
@@ -58,7 +59,9 @@ class SharedParams:
 
     def can_observe(self, scheme: Scheme, options: dict[str, Any]) -> bool:
         """Return whether the method can choose scales piece by piece when blocks span all rows."""
-        if scheme.preset or any(part and part.scaled for part in scheme.parts.values()):
+        if scheme.preset or scheme.codec or has_own_method(self._method, scheme):
+            return False
+        if any(part and part.scaled for part in scheme.parts.values()):
             return False
         if self._method == "minmax":
             return True

@@ -35,6 +35,8 @@ class Exporter(ABC):
         whole_groups: whether the group size must divide each layer's width.
         renames_tensors: whether the format names tensors differently from the source.
         stores_kv_cache: whether the exporter writes the scales of ``plan.kv_cache``.
+        stores_transforms: whether it can be given a scheme that has a transform.
+        stores_codecs: whether it can be given a scheme that has a codec.
         shares_tied_weights: whether runtimes reuse the stored embedding as a tied output head, so
             that it must stay unquantized.
         traces: whether the format holds a graph, so that ``export_model`` calls ``write_traced``.
@@ -48,6 +50,8 @@ class Exporter(ABC):
     whole_groups = False
     renames_tensors = False
     stores_kv_cache = False
+    stores_transforms = False
+    stores_codecs = False
     shares_tied_weights = False
     traces = False
 

@@ -21,7 +21,7 @@ from anyquant.tensor import QuantizedTensor
 class NativeExporter(StreamingExporter):
     """Writes the ``anyquant`` format: safetensors files whose metadata describes the schemes."""
 
-    flattens_convolutions = True
+    flattens_convolutions = stores_transforms = stores_codecs = True
 
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
         describe(scheme)

@@ -122,6 +122,6 @@ def _fill_shard(
             file,
             plan,
             exporter,
-            DataFree(plan, job.settings.method, job.settings.options, job.device),
+            DataFree(plan, job.settings.data_free_method, job.settings.options, job.device),
             lambda *_: None,
         )

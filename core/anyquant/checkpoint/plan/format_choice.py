@@ -1,6 +1,7 @@
 """Choosing the output format when the user names none, and checking a job against its format."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +11,13 @@ from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.plan.planner import make_plan
 from anyquant.checkpoint.sources.runtime import ask_runtimes
 from anyquant.checkpoint.sources.source import Checkpoint
-from anyquant.errors import AnyquantError, OptionError
+from anyquant.errors import AnyquantError, OptionError, SchemeError
 from anyquant.models.conventions import ask_conventions
 from anyquant.models.layers import Role
 from anyquant.models.problems import Problems
 from anyquant.models.settings import Settings
 from anyquant.registry.entries import registry
+from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 
 OWN_FORMAT = "anyquant"
@@ -36,9 +38,22 @@ def named_format(output: Path, format: str | None) -> str | None:
 def check_format(format: str, settings: Settings, output: Path) -> None:
     """Raise if the format cannot hold what the settings ask for, whatever the model."""
     exporter: Exporter = registry().get("exporters", format)
+    check_runs_stored(format, [*settings.schemes, settings.activations, settings.kv_cache])
     for scheme in settings.schemes:
         exporter.check(scheme, settings.activations, output)
     check_cache_stored(format, settings.kv_cache is not None)
+
+
+def check_runs_stored(format: str, schemes: Iterable[Scheme | None]) -> None:
+    """Raise if the format would drop a transform or a codec, and so decode to wrong values."""
+    exporter: Exporter = registry().get("exporters", format)
+    for scheme in filter(None, schemes):
+        lacks_codec = scheme.codec is not None and not exporter.stores_codecs
+        if lacks_codec or (scheme.transform is not None and not exporter.stores_transforms):
+            raise SchemeError(
+                f"the {format} format cannot hold the {'codec' if lacks_codec else 'transform'} "
+                f"of {scheme}; use the {OWN_FORMAT} format"
+            )
 
 
 def check_cache_stored(format: str, has_cache_scales: bool) -> None:
@@ -57,7 +72,11 @@ def default_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[str,
     if usual in (None, OWN_FORMAT):
         return OWN_FORMAT, []
     assert usual is not None
-    if not ask_runtimes(lambda r: r.loading_code(checkpoint, OWN_FORMAT, os.fspath(output))):
+    has_runs = any(scheme.has_runs for scheme in job.settings.schemes)
+    if not (
+        has_runs
+        or ask_runtimes(lambda r: r.loading_code(checkpoint, OWN_FORMAT, os.fspath(output)))
+    ):
         return usual, []
     own = _trial(checkpoint, replace(job, format=OWN_FORMAT), output)
     if isinstance(own, str):

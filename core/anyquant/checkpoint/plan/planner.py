@@ -98,11 +98,14 @@ def check_widths(scheme: Scheme, widths: dict[str, int], listed: int = 4) -> Non
 def _quantized(info: TensorInfo, scheme: Scheme, role: Role, exporter: Exporter) -> TensorInfo:
     """Describe the stored tensor, whose blocks run along the layer's inputs wherever those lie."""
     scheme = with_scale_dtype(scheme, info.dtype)
+    if role is Role.CONVOLUTION and scheme.block == (None,) and not scheme.has_runs:
+        scheme = dataclasses.replace(scheme, block=None, axis=0)  # A row is an output channel.
+    elif role is Role.CONVOLUTION and exporter.flattens_convolutions:
+        if scheme.block or scheme.has_runs:
+            matrix = (info.shape[0], math.prod(info.shape[1:]))
+            info = TensorInfo(info.name, matrix, info.dtype, model_shape=info.shape)
+    elif role in INPUTS_FIRST:
+        scheme = transposed(scheme)
     with naming(info.name):
-        scheme.block_shape(info.shape)
-    if role is Role.CONVOLUTION and scheme.block == (None,):  # A row is an output channel.
-        scheme = dataclasses.replace(scheme, block=None, axis=0)
-    elif role is Role.CONVOLUTION and scheme.block and exporter.flattens_convolutions:
-        matrix = (info.shape[0], math.prod(info.shape[1:]))
-        return TensorInfo(info.name, matrix, info.dtype, scheme, model_shape=info.shape)
-    return dataclasses.replace(info, scheme=transposed(scheme) if role in INPUTS_FIRST else scheme)
+        scheme.check_shape(info.shape)
+    return dataclasses.replace(info, scheme=scheme)

@@ -22,6 +22,8 @@ def row_multiple(info: TensorInfo) -> int | None:
     """
     if info.scheme is None:
         return 1
+    if info.scheme.has_runs and (info.scheme.run_axis != -1 or len(info.shape) < 2):
+        return None
     height = _height(info.scheme, info.shape)
     return height and math.lcm(_WORD, height)
 

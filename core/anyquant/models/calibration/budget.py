@@ -9,6 +9,7 @@ from typing import NamedTuple
 from anyquant.common.arrays import namespace, size_of
 from anyquant.errors import OptionError, naming
 from anyquant.formats.integer import Int
+from anyquant.models.calibration.layer_method import weighted_mse
 from anyquant.models.calibration.runner import Group, Runner, Sensitivity
 from anyquant.ops.quantization import quantize
 from anyquant.scheme import Scheme
@@ -90,9 +91,8 @@ def _choices(
         )
         for index, width in enumerate(_WIDTHS):
             with naming(name):
-                q = quantize(
-                    weight, _with_width(schemes[name], width), method="mse", importance=columns
-                )
+                scheme = _with_width(schemes[name], width)
+                q = quantize(weight, scheme, **weighted_mse(scheme, columns))
             sizes[index] += 8 * q.nbytes
             losses[index] += float(xp.sum(rows * ((q.dequantize() - weight) ** 2 @ columns)))
     return list(map(_Choice, sizes, losses, _WIDTHS)), count

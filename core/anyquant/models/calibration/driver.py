@@ -11,8 +11,10 @@ from anyquant.errors import CalibrationError, naming, some_of
 from anyquant.models.calibration.layer_method import (
     LayerMethod,
     Problem,
+    checked_factors,
     get_layer_method,
     solve_as_one,
+    takes_importance,
 )
 from anyquant.models.calibration.runner import Capture, Group, Runner, Stage
 from anyquant.models.calibration.sites import SiteObserver
@@ -91,6 +93,11 @@ class _Run:
         self.settings, self.data_free = settings, DataFreeLayers(runner.weight, schemes, settings)
         inputs = settings.activations
         self.inputs = inputs if inputs is not None and is_calibrated(inputs) else None
+        for scheme in dict.fromkeys(schemes.values()) if self.method else ():
+            if scheme.scaled and not takes_importance(scheme):
+                notices.append(
+                    f"The mse of {scheme} takes no importance, so its scales ignore the data."
+                )
         weighs = self.method is not None and self.method.weighs_tokens
         self.importances = runner.token_importances(schemes) if weighs else {}
 
@@ -128,7 +135,7 @@ class _Run:
             return None
         weights = [self.runner.weight(name) for name in group]
         with naming(group[0]):
-            return method.factors(weights, [self.schemes[name] for name in group], inputs)
+            return checked_factors(method, weights, [self.schemes[name] for name in group], inputs)
 
     def _quantize(
         self, stage: Stage, group: Group, originals: list[Capture] | None

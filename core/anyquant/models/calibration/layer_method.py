@@ -7,6 +7,10 @@ from typing import Any
 
 from anyquant.common.arrays import Array, namespace
 from anyquant.common.options import check_keywords
+from anyquant.dispatch.transforms import transform_values, transformed
+from anyquant.errors import OptionError, PluginError
+from anyquant.methods.lookup import method_name, takes_option
+from anyquant.methods.results import check_elementwise, checked_tensor
 from anyquant.ops.quantization import quantize
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
@@ -31,6 +35,9 @@ class Inputs:
 @dataclass(frozen=True)
 class Problem:
     """One layer for a calibrated method to quantize.
+
+    If the layer's scheme has a transform, the arrays are already transformed, and ``scheme`` is the
+    one without it.
 
     Attributes:
         weight: the float32 weight, of shape (outputs, inputs).
@@ -75,18 +82,36 @@ class LayerMethod:
     def solve(self, problem: Problem) -> QuantizedTensor:
         """Quantize one layer. The default is ``mse``, weighted by the Hessian's diagonal."""
         importance = namespace(problem.hessian).linalg.diagonal(problem.hessian)
-        options: dict[str, Any] = {**problem.options, "importance": importance}
-        return quantize(problem.weight, problem.scheme, method="mse", **options)
+        options = {**problem.options, **weighted_mse(problem.scheme, importance)}
+        return quantize(problem.weight, problem.scheme, **options)
+
+
+AnyMethod = str | LayerMethod | type[LayerMethod]
+"""A method's name, or a calibrated method itself."""
+
+
+def weighted_mse(scheme: Scheme, importance: Array) -> dict[str, Any]:
+    """Return the keywords for ``aq.quantize`` that choose scales by importance-weighted ``mse``.
+
+    A preset's own ``mse`` may take no importance, and a plain cast takes no method.
+    """
+    if not scheme.scaled:
+        return {}
+    return {"method": "mse", **({"importance": importance} if takes_importance(scheme) else {})}
+
+
+def takes_importance(scheme: Scheme) -> bool:
+    return takes_option("mse", scheme, "importance")
 
 
 def solve_as_one(method: LayerMethod, problems: Sequence[Problem]) -> list[QuantizedTensor]:
     """Quantize one layer, or several with the same input as one matrix with a per-tensor scale."""
     if len(problems) == 1:
-        return [method.solve(problems[0])]
+        return [_solve(method, problems[0])]
     first, xp = problems[0], namespace(problems[0].weight)
     drift = None if first.drift is None else xp.concat([each.drift for each in problems])
     weight = xp.concat([each.weight for each in problems])
-    q = method.solve(replace(first, weight=weight, drift=drift))
+    q = _solve(method, replace(first, weight=weight, drift=drift))
     codes, ends = q.codes, accumulate((each.weight.shape[0] for each in problems), initial=0)
     return [
         QuantizedTensor.from_codes(codes[start:stop, :], q.scheme, q.params, q.dtype)
@@ -94,16 +119,57 @@ def solve_as_one(method: LayerMethod, problems: Sequence[Problem]) -> list[Quant
     ]
 
 
+def _solve(method: LayerMethod, problem: Problem) -> QuantizedTensor:
+    scheme, shape = problem.scheme, tuple(problem.weight.shape)
+    check_elementwise(scheme.element, problem.weight, encoding=True)
+    if scheme.transform is not None:
+        half = transformed(problem.hessian, scheme, dual=True)
+        problem = replace(
+            problem,
+            weight=transform_values(problem.weight, scheme)[0],
+            scheme=scheme.plain,
+            hessian=transformed(half.T, scheme, dual=True),
+            drift=None if problem.drift is None else transformed(problem.drift, scheme, dual=True),
+        )
+    subject = f"the method {method_name(method)}"
+    return replace(
+        checked_tensor(method.solve(problem), scheme.plain, shape, subject), scheme=scheme
+    )
+
+
+def checked_factors(
+    method: LayerMethod, weights: list[Array], schemes: list[Scheme], inputs: Inputs
+) -> Array | None:
+    if (factors := method.factors(weights, schemes, inputs)) is None:
+        return None
+    xp, subject = namespace(factors), f"the method {method_name(method)}"
+    if tuple(factors.shape) != tuple(weights[0].shape[1:]):
+        raise PluginError(
+            f"{subject} gave factors of shape {tuple(factors.shape)}, not one per input"
+        )
+    if not bool(xp.all(xp.isfinite(factors) & (factors > 0))):
+        raise PluginError(f"{subject} gave factors that are not all positive and finite")
+    return factors
+
+
 def search_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options that go to a calibrated method's scale search, not to its class."""
     return {key: value for key, value in options.items() if key == "negative_scales"}
 
 
-def get_layer_method(name: str | None, options: Mapping[str, Any]) -> LayerMethod | None:
-    """Return the calibrated method of this name, or None if there is no such calibrated method."""
-    if (entry := registry().find("layer_methods", name)) is None:
-        return None
+def get_layer_method(method: AnyMethod | None, options: Mapping[str, Any]) -> LayerMethod | None:
+    """Return the calibrated method that ``method`` is or names, or None if it is another kind."""
     own = {key: value for key, value in options.items() if key not in search_options(options)}
-    check_keywords(f"method {name!r}", entry.value, own)
-    method: LayerMethod = entry.value(**own)
-    return method
+    if isinstance(method, LayerMethod):
+        if own:
+            raise OptionError(
+                f"give {next(iter(own))!r} to {method_name(method)} when you create it"
+            )
+        return method
+    entry = registry().find("layer_methods", method)
+    kind: Any = entry.value if entry else method
+    if entry is None and not (isinstance(kind, type) and issubclass(kind, LayerMethod)):
+        return None
+    check_keywords(f"method {method_name(method)!r}", kind, own)
+    made: LayerMethod = kind(**own)
+    return made

@@ -17,7 +17,7 @@ from anyquant.errors import (
 )
 from anyquant.models.calibration.budget import allocate
 from anyquant.models.calibration.driver import Calibrated, calibrate
-from anyquant.models.calibration.layer_method import get_layer_method
+from anyquant.models.calibration.layer_method import AnyMethod, get_layer_method
 from anyquant.models.calibration.sites import observe_sites
 from anyquant.models.data_free import DataFreeLayers
 from anyquant.models.in_memory.adapter import (
@@ -43,7 +43,7 @@ def quantize_model(
     model: Model,
     scheme: str | Scheme | Recipe | os.PathLike[str] | None = None,
     *,
-    method: str | None = None,
+    method: AnyMethod | None = None,
     activations: str | Scheme | None = None,
     calibration: Iterable[Any] | None = None,
     observer: str | None = None,
@@ -60,8 +60,8 @@ def quantize_model(
         scheme: the scheme of the linear and convolution layers, or a ``Recipe`` or its TOML file,
             whose rules can also select embeddings and heads. The default is int4, with the largest
             group size of 128, 64 or 32 that divides every layer's width.
-        method: the quantization method. The default is ``"mse"``, or ``"compensated"`` with
-            calibration data.
+        method: the name of a method, or a ``LayerMethod`` class or object. The default is
+            ``"mse"``, or ``"compensated"`` with calibration data.
         activations: the scheme of each layer's input. Scales per row or group are dynamic. A scale
             per tensor is static, and needs calibration data. Given data, the per-tensor scale of
             ``"nvfp4"`` is calibrated too.

@@ -54,13 +54,17 @@ def select(adapter: ModelAdapter, settings: Settings) -> ModelSelection:
         weights[layers[name].tied] = with_scale_dtype(scheme, layers[name].dtype)
         with naming(name):
             matrix = adapter.matrix(name)
-            scheme.block_shape(tuple(matrix.shape))
+            scheme.check_shape(tuple(matrix.shape))
             Blocks(matrix, get_scheme("int8-row")).check()
     inputs = {}
     if settings.activations is not None:
         inputs = _input_sites(
             {name: layers[name] for name in chosen.schemes}, settings.activations, notices
         )
+    for (name, _), scheme in inputs.items():
+        if layers[name].kind == "linear":
+            with naming(f"the input of {name or 'the model'}"):
+                scheme.check_shape((1, described[name].width))
     return ModelSelection(layers, weights, inputs, [*notices, *chosen.notices])
 
 

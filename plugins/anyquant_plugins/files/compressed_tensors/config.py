@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from anyquant.extend import Plan, Role, TensorInfo, module_name
-from anyquant_plugins.files.compressed_tensors import arguments, in_transformers
+from anyquant_plugins.files.compressed_tensors import arguments, in_transformers, transforms
 from anyquant_plugins.transformers.architecture import pattern_of
 
 # These linear layers may share the embedding's weight, and so be absent from the checkpoint.
@@ -24,6 +24,10 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
         for layers in groups
     ]
     storages = {group["format"] for group in described}
+    rotations = {
+        transforms.group_name(each): transforms.described(each, _named_targets(plan, layers))
+        for each, layers in transforms.layer_groups(plan).items()
+    }
     # With several groups, transformers would decode every layer by the first one's scheme.
     decodes = len(groups) == 1 and in_transformers.needs_decoding(plan)
     return {
@@ -34,6 +38,7 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
         "ignore": _ignored(plan),
         "kv_cache_scheme": plan.kv_cache and arguments.kv_cache_arguments(plan.kv_cache),
         **({"dequantize": True} if decodes else {}),
+        **({"transform_config": {"config_groups": rotations}} if rotations else {}),
     }
 
 
@@ -56,12 +61,13 @@ def layer_groups(plan: Plan) -> list[list[TensorInfo]]:
 
 def _description(plan: Plan, info: TensorInfo) -> dict[str, Any]:
     assert info.scheme is not None
-    inputs = plan.activations and arguments.activation_arguments(plan.activations, info.scheme)
+    scheme = info.scheme.plain
+    inputs = plan.activations and arguments.activation_arguments(plan.activations.plain, scheme)
     return {
-        "weights": arguments.weight_arguments(info.scheme),
+        "weights": arguments.weight_arguments(scheme),
         "input_activations": inputs,
         "output_activations": None,
-        "format": arguments.storage_of(info.scheme, plan.activations),
+        "format": arguments.storage_of(scheme, plan.activations),
     }
 
 

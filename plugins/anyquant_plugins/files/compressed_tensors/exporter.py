@@ -1,5 +1,6 @@
 """Writes a compressed-tensors model folder."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import anyquant as aq
@@ -15,7 +16,12 @@ from anyquant.extend import (
     folder_layout,
     module_name,
 )
-from anyquant_plugins.files.compressed_tensors import arguments, in_transformers, in_vllm
+from anyquant_plugins.files.compressed_tensors import (
+    arguments,
+    in_transformers,
+    in_vllm,
+    transforms,
+)
 from anyquant_plugins.files.compressed_tensors.arrays import layer_arrays, layer_specs
 from anyquant_plugins.files.compressed_tensors.config import (
     is_our_config,
@@ -27,12 +33,13 @@ from anyquant_plugins.files.compressed_tensors.config import (
 class CompressedTensorsExporter(StreamingExporter):
     whole_groups = True
     shares_tied_weights = True
-    stores_kv_cache = True
+    stores_kv_cache = stores_transforms = True
 
     def check(self, scheme: aq.Scheme, activations: aq.Scheme | None, output: Path) -> None:
-        arguments.weight_arguments(scheme)
+        transforms.check(scheme, activations)
+        arguments.weight_arguments(scheme.plain)
         if activations is not None:
-            arguments.activation_arguments(activations, scheme)
+            arguments.activation_arguments(activations.plain, scheme.plain)
         if output.suffix.lower() == ".safetensors":
             raise aq.OptionError(
                 f"compressed-tensors is a folder, not {output.name}; "
@@ -52,11 +59,11 @@ class CompressedTensorsExporter(StreamingExporter):
                 f"compressed-tensors needs a config.json, and {plan.checkpoint.source.name} has "
                 "none; give the model's folder, or use --format anyquant"
             )
-        groups = layer_groups(plan)
         _check_runtime_scales(plan)
-        is_mixed = len(groups) > 1
+        _check_rotated(plan)
+        is_mixed = len(layer_groups(plan)) > 1
         in_transformers.check_experts(plan, is_mixed)
-        return in_transformers.notices(plan, is_mixed) + in_vllm.notices(plan, groups)
+        return in_transformers.notices(plan, is_mixed) + in_vllm.notices(*_unrotated(plan))
 
     def loading_problem(self, plan: Plan) -> str | None:
         return in_transformers.problem(plan, is_mixed=len(layer_groups(plan)) > 1)
@@ -74,8 +81,12 @@ class CompressedTensorsExporter(StreamingExporter):
         def specs_of(info: TensorInfo) -> dict[str, ArraySpec]:
             if info.scheme is None:
                 return {info.name: ArraySpec(info.dtype, info.shape)}
-            specs = layer_specs(info, _storage(info, plan))
-            return {info.name + suffix: spec for suffix, spec in specs.items()}
+            stored = layer_specs(_plain(info), _storage(info, plan))
+            specs = {info.name + suffix: spec for suffix, spec in stored.items()}
+            if (transform := _matrix_held(info, plan)) is not None:
+                shape = transforms.matrix_of(transform).shape
+                specs[transforms.matrix_name(info, transform)] = ArraySpec("float32", shape)
+            return specs
 
         return folder_layout(plan, "model", specs_of, quantization_config=quantization_config(plan))
 
@@ -83,12 +94,13 @@ class CompressedTensorsExporter(StreamingExporter):
         if info.scheme is None:
             return [value]
         storage = _storage(info, plan)
-        arrays = layer_arrays(info, value, storage)
+        arrays = layer_arrays(_plain(info), replace(value, scheme=value.scheme.plain), storage)
         if plan.activations is not None and (arrays["_scale"].astype("f4") < 0).any():
             raise aq.CheckpointError(
                 "it has negative scales, which kernels for quantized activations misread"
             )
-        return [arrays[suffix] for suffix in layer_specs(info, storage)]
+        matrix = [transforms.matrix_of(each)] if (each := _matrix_held(info, plan)) else []
+        return [arrays[suffix] for suffix in layer_specs(_plain(info), storage)] + matrix
 
 
 def _scheme(info: TensorInfo) -> aq.Scheme:
@@ -96,8 +108,37 @@ def _scheme(info: TensorInfo) -> aq.Scheme:
     return info.scheme
 
 
+def _plain(info: TensorInfo) -> TensorInfo:
+    return replace(info, scheme=info.scheme and info.scheme.plain)
+
+
+def _unrotated(plan: Plan) -> tuple[Plan, list[list[TensorInfo]]]:
+    """Return the plan and its groups as a runtime's kernels see them, after the rotations."""
+    inputs = plan.activations and plan.activations.plain
+    plan = replace(plan, tensors=list(map(_plain, plan.tensors)), activations=inputs)
+    return plan, layer_groups(plan)
+
+
+def _matrix_held(info: TensorInfo, plan: Plan) -> aq.Transform | None:
+    """Return the layer's transform, if this is the first layer that has it."""
+    if (transform := _scheme(info).transform) is None:
+        return None
+    first = next(i for i in plan.tensors if i.scheme and i.scheme.transform == transform)
+    return transform if first.name == info.name else None
+
+
+def _check_rotated(plan: Plan) -> None:
+    for layers in transforms.layer_groups(plan).values():
+        for info in layers:
+            if plan.roles[info.name] is Role.EMBEDDING or ".experts." in info.name:
+                raise aq.CheckpointError(
+                    f"runtimes rotate only the inputs of ordinary linear layers, which "
+                    f"{info.name} is not; use --format anyquant"
+                )
+
+
 def _storage(info: TensorInfo, plan: Plan) -> str:
-    return arguments.storage_of(_scheme(info), plan.activations)
+    return arguments.storage_of(_scheme(info).plain, plan.activations)
 
 
 def _check_runtime_scales(plan: Plan) -> None:

@@ -53,6 +53,8 @@ def needs_decoding(plan: Plan) -> str | None:
 def problem(plan: Plan, is_mixed: bool) -> str | None:
     """Return why a plain ``from_pretrained`` would fail on this plan, if it would."""
     parts, reason = architecture(plan).parts, needs_decoding(plan)
+    if any(info.scheme and info.scheme.transform for info in plan.quantized):
+        return "transformers ignores a transform_config, and would compute wrong outputs"
     if any(part.replaces_experts for part in parts):
         return "transformers expects this model's fused experts as separate layers"
     if any(part.misreads_compressed for part in parts):

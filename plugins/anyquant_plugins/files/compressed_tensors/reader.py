@@ -8,6 +8,7 @@ import anyquant as aq
 from anyquant.extend import Array, Checkpoint, Source, module_name, naming
 from anyquant_plugins.files.compressed_tensors import arguments
 from anyquant_plugins.files.compressed_tensors.stored_layer import StoredLayer
+from anyquant_plugins.files.compressed_tensors.transforms import read_transforms
 
 _REGEX_ERRORS = (re.error, ValueError, OverflowError, RecursionError)
 # Matches a target that is a literal suffix of module names. The exporter may write one per layer.
@@ -32,6 +33,14 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
         for stored in layers[name].array_names:
             del tensors[stored]
         tensors[name] = layers[name].info
+    widths = {module_name(name): layer.info.shape[1] for name, layer in layers.items()}
+    transforms, matrices = read_transforms(source, config, widths)
+    for name in matrices:
+        del tensors[name]
+    for name in (name for name in layers if module_name(name) in transforms):
+        with naming(f"{source.name}: {name}"):
+            layers[name].rotate(transforms[module_name(name)])
+        tensors[name] = layers[name].info
 
     def read(name: str, rows: range | None = None) -> Array | aq.QuantizedTensor:
         if name not in layers:
@@ -41,6 +50,9 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
 
     size = sum(shard.size for shard in source.shards)
     activations = {m: arguments.runtime_scheme_from(given) for m, given in inputs.items() if given}
+    for module, scheme in activations.items():
+        if scheme is not None and module in transforms:
+            activations[module] = scheme.with_transform(transforms[module])
     cache = config.get("kv_cache_scheme")
     cached = [name.removesuffix(".k_scale") for name in arrays if name.endswith(".k_scale")]
     kv_cache = {module: arguments.runtime_scheme_from(cache) for module in cached if cache}
@@ -54,10 +66,6 @@ def _check_features(source: Source, config: dict[str, Any]) -> None:
     # The "dense" format stores zeros like any other value, so it needs no decoding.
     if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
         raise aq.FileFormatError(f"{source.name} has a sparsity_config, which anyquant cannot read")
-    if config.get("transform_config"):
-        raise aq.FileFormatError(
-            f"{source.name} has a transform_config, which anyquant cannot read"
-        )
 
 
 def _quantized_names(source: Source) -> list[str]:

@@ -45,7 +45,18 @@ class StoredLayer:
         scheme = dataclasses.replace(self._scheme, block=(1,)) if self._reordered else self._scheme
         self.info = dataclasses.replace(self._stored, scheme=scheme)
 
+    def rotate(self, transform: aq.Transform) -> None:
+        """Record that the stored weights are for an input that has been through ``transform``."""
+        assert self.info.scheme is not None
+        scheme = self.info.scheme.with_transform(transform)
+        scheme.check_shape(self.info.shape)
+        self.info = dataclasses.replace(self.info, scheme=scheme)
+
     def read(self, rows: range | None = None) -> aq.QuantizedTensor:
+        assert self.info.scheme is not None
+        return dataclasses.replace(self._codes(rows), scheme=self.info.scheme)
+
+    def _codes(self, rows: range | None) -> aq.QuantizedTensor:
         if self._unused_zero_point and self._read("_zero_point").astype(np.float32).any():
             raise aq.FileFormatError(
                 "the layer has zero points, but the config says that it is symmetric"

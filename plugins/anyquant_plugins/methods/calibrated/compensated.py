@@ -3,7 +3,17 @@
 from dataclasses import dataclass
 
 import anyquant as aq
-from anyquant.extend import Array, Inputs, LayerMethod, Problem, check_flag, check_number, namespace
+from anyquant.extend import (
+    Array,
+    Inputs,
+    LayerMethod,
+    Problem,
+    check_flag,
+    check_number,
+    namespace,
+    weighted_mse,
+)
+from anyquant_plugins.methods.calibrated.blocks import BlockCodes
 from anyquant_plugins.methods.calibrated.equalizing import best_factors, centred, ratio
 from anyquant_plugins.methods.calibrated.gptq import Gptq, factorize, round_in_turn
 from anyquant_plugins.methods.calibrated.grid import Grid, transposed
@@ -51,14 +61,22 @@ class Compensated(Gptq):
         return best_factors(candidates, weights, schemes, energy)
 
     def solve(self, problem: Problem) -> aq.QuantizedTensor:
-        if (factor := factorize(problem.hessian, self.damping, problem.notices)) is None:
+        by_blocks = problem.scheme.codec is not None
+        if (factor := factorize(problem.hessian, self.damping, problem.notices, by_blocks)) is None:
             return LayerMethod.solve(self, problem)
         xp, weight = namespace(problem.weight), problem.weight
         if problem.drift is not None:
             step = xp.linalg.solve(factor.hessian, problem.drift.T / factor.unit)
             weight = weight + self.correction * step.T
-        options = {**problem.options, "importance": factor.residual}
-        grid = Grid(aq.quantize(weight, problem.scheme, method="mse", **options))
+        if by_blocks:
+            codes = BlockCodes(weight, problem, factor.feedback)
+            for _ in range(int(self.passes)):
+                codes.refit_scales(factor.hessian)
+                codes.descend(factor.hessian)
+            codes.refit_scales(factor.hessian)
+            return codes.tensor()
+        options = {**problem.options, **weighted_mse(problem.scheme, factor.residual)}
+        grid = Grid(aq.quantize(weight, problem.scheme, **options))
         weight = transposed(weight)
         levels = round_in_turn(weight, grid, factor)
         for _ in range(int(self.passes)):

@@ -3,7 +3,16 @@
 from dataclasses import dataclass
 
 import anyquant as aq
-from anyquant.extend import Array, Inputs, LayerMethod, check_count, check_number, clamp, namespace
+from anyquant.extend import (
+    Array,
+    Inputs,
+    LayerMethod,
+    check_count,
+    check_number,
+    clamp,
+    namespace,
+    weighted_mse,
+)
 
 _WIDEST = 2.0**5  # No factor is more than this many times above or below the geometric mean.
 _PROBED_ROWS = 256  # Candidate factors are scored on about this many rows of each layer.
@@ -38,7 +47,7 @@ def best_factors(
     def cost(factors: Array) -> float:
         total, importance = 0.0, energy / factors**2
         for weight, probe, scheme in zip(weights, probes, schemes, strict=True):
-            options = {"method": "mse", "importance": importance} if scheme.scaled else {}
+            options = weighted_mse(scheme, importance)
             error = aq.fake_quantize(probe * factors, scheme, **options) / factors - probe
             weighed = error @ metric if metric.ndim == 2 else error * metric
             total += float(xp.mean(error * weighed)) * weight.shape[0]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import anyquant as aq
 from anyquant.extend import Array, LayerMethod, Problem, check_number, device_of, namespace
+from anyquant_plugins.methods.calibrated.blocks import BlockCodes
 from anyquant_plugins.methods.calibrated.grid import SWEEP, Grid, transposed
 
 _RETRIES = 4
@@ -24,15 +25,19 @@ class Factor(NamedTuple):
     residual: Array  # D's diagonal, in the columns' original order.
 
 
-def factorize(hessian: Array, damping: float, notices: list[str]) -> Factor | None:
+def factorize(
+    hessian: Array, damping: float, notices: list[str], in_place: bool = False
+) -> Factor | None:
     """Factor the Hessian, or return None if it is degenerate.
 
     ``damping`` is relative to the diagonal's median, and grows tenfold each time Cholesky fails.
+    With ``in_place`` the columns keep their order, as the blocks of a codec must.
     """
     xp, count = namespace(hessian), hessian.shape[0]
     energy = xp.linalg.diagonal(hessian)
     order, live = xp.argsort(-energy, stable=True), int(xp.sum(xp.astype(energy > 0, xp.int32)))
     unit = energy[int(order[live // 2])]
+    order = xp.sort(order) if in_place else order
     identity, backwards = xp.eye(count, dtype=xp.float32, device=device_of(hessian)), xp.flip(order)
     for attempt in range(_RETRIES if live else 0):
         damped = hessian / unit + identity * (damping * 10**attempt)
@@ -85,8 +90,10 @@ class Gptq(LayerMethod):
         check_number("damping", self.damping, lambda each: 0 < each < 1e6, "a positive number")
 
     def solve(self, problem: Problem) -> aq.QuantizedTensor:
-        nearest = super().solve(problem)
-        if (factor := factorize(problem.hessian, self.damping, problem.notices)) is None:
-            return nearest
-        grid = Grid(nearest)
+        by_blocks = problem.scheme.codec is not None
+        if (factor := factorize(problem.hessian, self.damping, problem.notices, by_blocks)) is None:
+            return super().solve(problem)
+        if by_blocks:
+            return BlockCodes(problem.weight, problem, factor.feedback).tensor()
+        grid = Grid(super().solve(problem))
         return grid.tensor(round_in_turn(transposed(problem.weight), grid, factor))

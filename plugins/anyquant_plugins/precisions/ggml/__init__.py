@@ -6,6 +6,7 @@ from anyquant import hookimpl
 from anyquant.extend import Register
 from anyquant_plugins.precisions.ggml.layout import from_bytes, to_bytes
 from anyquant_plugins.precisions.ggml.schemes import SCHEMES
+from anyquant_plugins.precisions.lazy_kernels import LazyKernels
 
 __all__ = ["from_bytes", "to_bytes"]
 
@@ -39,4 +40,5 @@ def anyquant_methods(register: Register) -> None:
 
 @hookimpl
 def anyquant_kernels(register: Register) -> None:
-    register("ggml", f"{__name__}.kernels:KERNELS", library="numpy")
+    kernels = partial(LazyKernels, "GGUF", f"{__name__}.cpu.operations", "ggml.")
+    register("ggml", kernels, library="numpy")

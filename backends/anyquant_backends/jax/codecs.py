@@ -1,0 +1,18 @@
+"""Runs a codec's encoder on the host. A traced search would take long to compile, and much memory."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from anyquant import Codec, use_backend
+from anyquant.extend import Array, encode_blocks
+
+
+def encode_on_host(levels: jax.Array, codec: Codec) -> Array:
+    def encode(blocks: Any) -> Array:
+        with use_backend("numpy"):
+            return encode_blocks(np.asarray(blocks), codec, np.ones(len(blocks), np.float32))
+
+    codes = jax.ShapeDtypeStruct((levels.shape[0], codec.nbytes), np.uint8)  # type: ignore[no-untyped-call]
+    return jax.pure_callback(encode, codes, jax.lax.stop_gradient(levels), vmap_method="sequential")

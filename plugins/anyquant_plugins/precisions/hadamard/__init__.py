@@ -1,0 +1,20 @@
+"""Hadamard rotations: ``-hN`` with random signs, and ``-wN`` without."""
+
+from functools import partial
+
+from anyquant import hookimpl
+from anyquant.extend import Register
+from anyquant_plugins.precisions.hadamard.rotation import Hadamard
+from anyquant_plugins.precisions.lazy_kernels import LazyKernels
+
+
+@hookimpl
+def anyquant_transforms(register: Register) -> None:
+    register("h", lambda: Hadamard)
+    register("w", lambda: partial(Hadamard, signed=False))
+
+
+@hookimpl
+def anyquant_kernels(register: Register) -> None:
+    kernels = partial(LazyKernels, "Hadamard", f"{__name__}.cpu", "transform")
+    register("hadamard", kernels, library="numpy")

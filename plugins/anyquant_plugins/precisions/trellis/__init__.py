@@ -1,0 +1,31 @@
+"""Trellis-coded quantization: the codecs and presets ``trellis2``, ``trellis3`` and ``trellis4``."""
+
+from functools import partial
+
+import anyquant as aq
+from anyquant.extend import Register
+from anyquant_plugins.precisions.hadamard.rotation import Hadamard
+from anyquant_plugins.precisions.lazy_kernels import LazyKernels
+from anyquant_plugins.precisions.trellis.code import CODES
+
+
+@aq.hookimpl
+def anyquant_codecs(register: Register) -> None:
+    for name in CODES:
+        register(name, partial(CODES.get, name))
+
+
+@aq.hookimpl
+def anyquant_schemes(register: Register) -> None:
+    # Rotating a whole row makes its values nearly normal, so one scale serves them all.
+    for name, code in CODES.items():
+        register(
+            name, partial(aq.Scheme, code, (None,), scale_dtype="bf16", transform=Hadamard(None))
+        )
+
+
+@aq.hookimpl
+def anyquant_kernels(register: Register) -> None:
+    operations = ("encode_blocks", "decode_blocks", "multiply_blocks")
+    kernels = partial(LazyKernels, "trellis", f"{__name__}.cpu", *operations)
+    register("trellis", kernels, library="numpy")
