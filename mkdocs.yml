@@ -16,6 +16,7 @@ nav:
       - schemes.md
       - block-formats.md
       - gguf-blocks.md
+      - codecs.md
       - Observers: calibration.md
       - fp8.md
       - backends.md

@@ -8,6 +8,7 @@ from anyquant.common.array_type import DTypeLike
 from anyquant.common.arrays import is_dtype
 from anyquant.common.options import suggestion
 from anyquant.errors import SchemeError
+from anyquant.formats.codec import Codec
 from anyquant.formats.lookup import is_codec, is_format, name_if_dtype
 from anyquant.formats.protocol import Format
 from anyquant.formats.transform import get_transform
@@ -22,7 +23,9 @@ _SUFFIX = re.compile(
 )
 
 
-def get_scheme(scheme: str | Scheme | Format | DTypeLike, *, scale_dtype: Any = None) -> Scheme:
+def get_scheme(
+    scheme: str | Scheme | Format | Codec | DTypeLike, *, scale_dtype: Any = None
+) -> Scheme:
     """Return the ``Scheme`` that a name stands for.
 
     Args:

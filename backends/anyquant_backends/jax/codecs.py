@@ -1,4 +1,4 @@
-"""Runs a codec's encoder on the host. A traced search would take long to compile, and much memory."""
+"""Runs a codec's encoder on the host, as a traced search takes much time and memory."""
 
 from typing import Any
 

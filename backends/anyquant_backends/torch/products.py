@@ -126,8 +126,8 @@ def multiply_back(
     out = flat.new_zeros((*upstream.shape[:-1], plan.columns))
     for rows, panel in _panels(plan, addresses, flat):
         out.view(-1, plan.columns).addmm_(flat[:, rows], panel)
-    out = transformed(out, plan.scheme, inverse=True)
-    return out.to(dtype)
+    restored: Tensor = transformed(out, plan.scheme, inverse=True)
+    return restored.to(dtype)
 
 
 def _float_rows(x: Tensor) -> Tensor:

@@ -97,9 +97,8 @@ def export_model(
     target = Output.of(output, force, exporter.suffix)
     target.check()
     held = adapter.quantization()
-    check_runs_stored(
-        format, (x.scheme for x in (*held.weights.values(), *held.activations.values()))
-    )
+    check_runs_stored(format, (q.scheme for q in held.weights.values()))
+    check_runs_stored(format, (each.scheme for each in held.activations.values()))
     if exporter.traces:
         slots = {slot for _, slot in held.activations}
         check_cache_stored(format, bool(slots - {"input"}))

@@ -140,6 +140,7 @@ def show_inventory(summary: dict[str, Any]) -> None:
         say(f"{kind.replace('_', ' ').capitalize()}:")
         table([(item["name"], item["plugin"], _remark(item)) for item in summary[kind]])
     say("A scheme is a preset above, or FORMAT[-asym][-row|-chN|-gN|-NxM].")
+    say("A codec can stand for FORMAT, and a transform can follow, as in int4-g64-h64.")
     for name, reason in summary["broken_plugins"].items():
         say(f"Broken plugin {name}: {reason}")
     for name in summary["disabled_plugins"]:

@@ -6,6 +6,7 @@ from functools import partial
 
 from anyquant.common.arrays import (
     FLOAT32_MAX,
+    FLOAT32_SMALLEST_NORMAL,
     LARGEST_VALUE,
     Array,
     DType,
@@ -74,7 +75,10 @@ class CodecKernels(Kernels):
         xp, codec, largest = namespace(data), scheme.codec, LARGEST_VALUE[dtype_name(dtype)]
         assert codec is not None
         codes = _blocks(xp.reshape(data, scheme.code_shape(shape)), scheme, codec.nbytes)
-        values = decode_blocks(codes, codec, _scales(scheme, params, shape, data))
+        scales = _scales(scheme, params, shape, data)
+        # A codec may have no code for zeros, so the smallest scale stands for them.
+        scales = replace(scales, xp.abs(scales) <= FLOAT32_SMALLEST_NORMAL, 0)
+        values = decode_blocks(codes, codec, scales)
         if largest < FLOAT32_MAX:
             values = clamp(values, -largest, largest)
         return xp.astype(_from_blocks(values, scheme, shape), dtype, copy=False)

@@ -43,7 +43,7 @@ def transform_values(x: SupportsArrayAPI, scheme: Scheme) -> tuple[Array, Array]
     scheme.check_shape(tuple(x.shape))
     if (transform := scheme.transform) is None or size_of(x) == 0:
         return widen(x), True
-    _check_invertible(transform)
+    check_invertible(transform)
     x = last(x, scheme.run_axis)
     xp, size = namespace(x), transform.size or x.shape[-1]
     values, finite = (None, False) if is_lazy(x) else _mapped(x, transform, False, True)
@@ -109,10 +109,9 @@ def _mapped(
         each = partial(_chunk, transform=transform, inverse=inverse, clamped=clamped)
         return _whole_rows(x).map_blocks(each, meta=widen(x)._meta), True
     limit = largest_input(size) if clamped else math.inf
-    if not getattr(x, "requires_grad", False):
-        found: tuple[Array, Array] | None
-        if found := accelerated("transform", x, transform, inverse, limit, overwrite):
-            return found
+    learns = getattr(x, "requires_grad", False)  # Only the definition has gradients.
+    if not learns and (found := accelerated("transform", x, transform, inverse, limit, overwrite)):
+        return found[0], found[1]
     runs, finite = xp.reshape(widen(x), (-1, size)), True
     if clamped:
         runs, finite = clamp(runs, -limit, limit), xp.all(xp.isfinite(runs))
@@ -159,7 +158,7 @@ class _Dual:
 
 
 @lru_cache(maxsize=256)
-def _check_invertible(transform: Transform) -> None:
+def check_invertible(transform: Transform) -> None:
     """Raise if the transform would decode or multiply wrongly. One probe shows a linear map."""
     subject, runs = f"the transform {suffix_of(transform)}", probe((2, transform.size or 64))
     xp = namespace(runs)

@@ -38,7 +38,7 @@ def compare_schemes(
     if registry().find("layer_methods", method):
         raise OptionError(f"{method} needs calibration; quantize with it, then compare the output")
     every = Recipe(schemes[0], {str(number): each for number, each in enumerate(schemes)})
-    method = Settings.parse(every, method).with_method(runs_model=False).method
+    method = Settings.parse(every, method).with_method(runs_model=False).data_free_method
     checkpoint = open_checkpoint(source, revision=revision, adapter=adapter)
     if is_quantized(checkpoint):
         raise CheckpointError(f"{source} is already quantized; try schemes on the original model")

@@ -1,6 +1,6 @@
 """The protocol of a transform, and looking one up by the suffix of a scheme's name."""
 
-from typing import Protocol, cast, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from anyquant.common.arrays import Array
 from anyquant.errors import PluginError, SchemeError
@@ -47,4 +47,4 @@ def get_transform(name: str, size: int | None) -> Transform:
         raise PluginError(
             f"the transform {name!r} was asked for size {size}, and gave {transform!r}"
         )
-    return cast(Transform, transform)
+    return transform

@@ -1,5 +1,7 @@
 """Refuses a plugin's format or result if it would decode to other values than the plugin meant."""
 
+from typing import Any
+
 from anyquant.common.arrays import Array, Shape, is_lazy, namespace
 from anyquant.dispatch.results import checked_array, probe
 from anyquant.dispatch.selection import beside
@@ -49,7 +51,7 @@ def check_elementwise(element: Format, like: Array, encoding: bool) -> None:
     xp = namespace(like)
     levels = beside(probe(_PROBE) * (min(element.max, 2.0**8) / 3), like)
     codes = element.encode(levels, NEAREST)
-    checked = {"decode": (element.decode, codes)}
+    checked: dict[str, tuple[Any, Array]] = {"decode": (element.decode, codes)}
     if encoding:
         checked["encode"] = (lambda values: element.encode(values, NEAREST), levels)
     for name, (function, given) in checked.items():

@@ -3,7 +3,18 @@
 from anyquant.errors import ConformanceError
 from anyquant.testing.backends import check_backend
 from anyquant.testing.formats import check_format
+from anyquant.testing.layer_methods import check_layer_method
 from anyquant.testing.methods import check_method
 from anyquant.testing.observers import check_observer
+from anyquant.testing.runs import check_codec, check_transform
 
-__all__ = ["ConformanceError", "check_backend", "check_format", "check_method", "check_observer"]
+__all__ = [
+    "ConformanceError",
+    "check_backend",
+    "check_codec",
+    "check_format",
+    "check_layer_method",
+    "check_method",
+    "check_observer",
+    "check_transform",
+]

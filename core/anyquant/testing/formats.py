@@ -3,25 +3,20 @@
 import copy
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
-from anyquant.checkpoint.dequantize import load
 from anyquant.common.arrays import FLOAT32_MAX, Array, namespace
 from anyquant.common.options import is_integer
 from anyquant.dispatch.selection import get_backend, host
 from anyquant.errors import OptionError, SchemeError
 from anyquant.formats.lookup import get_format, is_format
-from anyquant.formats.protocol import Format
+from anyquant.formats.protocol import Format, working_max
 from anyquant.formats.rounding import MODES, NEAREST, Rounding
+from anyquant.methods.results import check_elementwise
 from anyquant.ops.casts import encode
-from anyquant.ops.quantization import quantize
-from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
-from anyquant.storage.saving import save
 from anyquant.testing import rules, samples
 from anyquant.testing.rules import precise, require, require_all, require_same, rule
+from anyquant.testing.schemes import check_scheme
 
 # Rounding is tested at these fractions of the gap between each two adjacent levels.
 _SHARES = (0.01, 0.25, 0.49, 0.5, 0.51, 0.75, 0.99)
@@ -69,6 +64,8 @@ def check_format(format: str | Format, *, backend: str = "numpy") -> None:
         levels = xp.sort(xp.unique_values(decoded[xp.isfinite(decoded)]))
         ends = samples.array_of([element.min, element.max])
         require_same(ends + 0, xp.stack([levels[0], levels[-1]]) + 0, "(min, max)")
+    with rule("each value alone", subject):
+        check_elementwise(element, samples.array_of([0]), encoding=True)
     with rule("round trip", subject):
         back = cast(levels, NEAREST)
         require_all(back == levels, "its own value {x} becomes {y}", x=levels, y=back)
@@ -94,6 +91,8 @@ def _check_protocol(element: Format) -> None:
     require(is_integer(element.bits) and 1 <= element.bits <= 16, f"it has {element.bits!r} bits")
     ordered = -FLOAT32_MAX <= element.min < element.max <= FLOAT32_MAX
     require(ordered, f"min and max are {element.min!r} and {element.max!r}")
+    level = working_max(element)
+    require(level is None or 0 < level <= element.max, f"its working_max is {level!r}")
     require(copy.deepcopy(element) in {element}, "a copy is unequal; use a frozen dataclass")
 
 
@@ -146,22 +145,5 @@ def _check_in_a_scheme(element: Format, backend: str, subject: str) -> None:
         scheme = Scheme(element, (16,))
     except SchemeError:  # The format's range is too wide for scales, so it is checked as a cast.
         scheme = Scheme(element, scale_dtype=None)
-    for case, x in samples.hard_cases(samples.width_for(scheme)).items():
-        with rule("finite in, finite out", f"{subject} on {case}"):
-            q = quantize(x, scheme, backend=backend)
-            rules.require_finite(q.dequantize(backend=backend), x)
-        with rule("same bits as the reference", f"{subject} on {case} on {backend}"):
-            expected = quantize(x, scheme, backend="reference")
-            rules.require_same_tensor(q, expected)
-            values = expected.dequantize(backend="reference")
-            require_same(q.dequantize(backend=backend), values, "the decoded array")
-    known = registry().find("formats", element.name) is not None
-    with (
-        rule("save and load", subject),
-        nullcontext() if known else samples.registered("formats", element.name, element),
-        TemporaryDirectory() as folder,
-    ):
-        save(Path(folder, "q.safetensors"), {"q": q})
-        loaded = load(Path(folder, "q.safetensors"), backend="numpy")["q"]
-        require(loaded.scheme == scheme, f"{scheme} was loaded as another {loaded.scheme}")
-        rules.require_same_tensor(loaded, q)
+    with samples.registered_if_unknown("formats", element.name, element):
+        check_scheme(scheme, samples.width_for(scheme), backend, subject)

@@ -79,7 +79,7 @@ def _check_case(run: Run, scheme: Scheme, backend: str, case: str, x: Array, sub
         rules.require_same(given, x, "the input")
     with rule("deterministic", subject):
         rules.require_same_tensor(run(given), q)
-    if case == "zeros":
+    if case == "zeros" and scheme.codec is None:
         with rule("zeros stay zeros", subject):
             levels, y = scheme.element.decode(samples.all_codes(scheme.element)), q.dequantize()
             if xp.any(levels == 0):

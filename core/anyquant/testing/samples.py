@@ -4,7 +4,7 @@ import math
 import random
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +13,7 @@ from anyquant.dispatch.selection import get_backend, host
 from anyquant.errors import OptionError
 from anyquant.formats.integer import Int
 from anyquant.formats.protocol import Format
-from anyquant.registry.entries import use_plugin
+from anyquant.registry.entries import registry, use_plugin
 from anyquant.registry.hookspecs import Register, hookimpl
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
@@ -38,6 +38,8 @@ def copy_on(backend: str, x: Array) -> Array:
 
 def width_for(scheme: Scheme) -> int:
     """Return a row length: whole blocks for a preset, or else one with a short last block."""
+    if scheme.has_runs:
+        return math.lcm(scheme.run_length(1), 256 if scheme.preset else 64)
     return 256 if scheme.preset else 75
 
 
@@ -93,3 +95,7 @@ def registered(kind: str, name: str, value: Any) -> Iterator[None]:
 
     with use_plugin(SimpleNamespace(**{f"anyquant_{kind}": hookimpl(hook)}), "anyquant.testing"):
         yield
+
+
+def registered_if_unknown(kind: str, name: str, value: Any) -> AbstractContextManager[None]:
+    return nullcontext() if registry().find(kind, name) else registered(kind, name, value)

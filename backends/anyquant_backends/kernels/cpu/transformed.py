@@ -11,7 +11,9 @@ from anyquant_backends.kernels.cpu import views
 from anyquant_backends.kernels.cpu.source import placed_at
 from anyquant_backends.kernels.cpu.threaded import ThreadedKernels
 
-_PIECE = 2**17
+_PIECE = (
+    2**19
+)  # Smaller pieces fit a faster cache, but the calls for them cost more than that saves.
 
 
 def sweep_transformed(
@@ -35,7 +37,9 @@ def sweep_transformed(
 
     def piece(start: int, stop: int) -> bool:
         runs = flat[start:stop].reshape(-1, size)
-        values, finite = accelerated("transform", runs, transform, False, limit, False) or (0, 0)
+        if (found := accelerated("transform", runs, transform, False, limit, False)) is None:
+            return False
+        values, finite = found
         return bool(finite) and task(placed_at(views.readable(values), start), start, stop)
 
     def span(start: int, stop: int) -> bool:

@@ -52,7 +52,7 @@ def check_runs_stored(format: str, schemes: Iterable[Scheme | None]) -> None:
         if lacks_codec or (scheme.transform is not None and not exporter.stores_transforms):
             raise SchemeError(
                 f"the {format} format cannot hold the {'codec' if lacks_codec else 'transform'} "
-                f"of {scheme}; use the {OWN_FORMAT} format"
+                f"of {scheme}, which needs the {OWN_FORMAT} format"
             )
 
 
@@ -72,11 +72,8 @@ def default_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[str,
     if usual in (None, OWN_FORMAT):
         return OWN_FORMAT, []
     assert usual is not None
-    has_runs = any(scheme.has_runs for scheme in job.settings.schemes)
-    if not (
-        has_runs
-        or ask_runtimes(lambda r: r.loading_code(checkpoint, OWN_FORMAT, os.fspath(output)))
-    ):
+    code = ask_runtimes(lambda r: r.loading_code(checkpoint, OWN_FORMAT, os.fspath(output)))
+    if not code and not any(scheme.has_runs for scheme in job.settings.schemes):
         return usual, []
     own = _trial(checkpoint, replace(job, format=OWN_FORMAT), output)
     if isinstance(own, str):

@@ -109,7 +109,8 @@ def _targeted(
 ) -> list[str]:
     """Return the modules of one step. A checkpoint records no classes, but lists linear floats."""
     floats = [module_name(name) for name in source.arrays if name.endswith(".weight")]
-    linear = {*widths, *(name for name in config.get("ignore") or () if not name.startswith("re:"))}
+    ignored = set(config.get("ignore") or ()) & {*floats, "lm_head"}  # A tied head is not stored.
+    linear = {*widths, *(name for name in ignored if "embed" not in name)}
     modules = [
         name
         for name in dict.fromkeys([*widths, *floats, *sorted(linear)])

@@ -1,7 +1,7 @@
 """The Hadamard rotation on the Array API, as docs/codecs.md specifies it.
 
-A sign is applied with ``where``. After a multiplication by -1 or 1, a compiler could fuse an earlier
-multiplication with the next addition, which would change the last bit.
+A sign is applied with ``where``. After a multiplication by -1 or 1, a compiler could fuse an
+earlier multiplication with the next addition, which would change the last bit.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""Trellis-coded quantization: the codecs and presets ``trellis2``, ``trellis3`` and ``trellis4``."""
+"""Trellis-coded quantization: the codecs and presets ``trellis2`` to ``trellis6``."""
 
 from functools import partial
 
@@ -17,11 +17,14 @@ def anyquant_codecs(register: Register) -> None:
 
 @aq.hookimpl
 def anyquant_schemes(register: Register) -> None:
-    # Rotating a whole row makes its values nearly normal, so one scale serves them all.
     for name, code in CODES.items():
-        register(
-            name, partial(aq.Scheme, code, (None,), scale_dtype="bf16", transform=Hadamard(None))
-        )
+        register(name, partial(_preset, code))
+
+
+def _preset(code: aq.Codec) -> aq.Scheme:
+    """Rotating a whole row makes its values nearly normal, so one scale serves them all."""
+    element, scales = aq.get_scheme(code).element, aq.get_format("bf16")
+    return aq.Scheme(element, (None,), scale_dtype=scales, transform=Hadamard(None))
 
 
 @aq.hookimpl

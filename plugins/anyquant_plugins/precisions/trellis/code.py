@@ -116,5 +116,11 @@ class Trellis:
 
 
 # The multipliers and spreads gave the least error on normal values. Files depend on them.
-_BEST = (Trellis(2, 10, 263, 1.05), Trellis(3, 10, 123, 1.1), Trellis(4, 12, 249, 1.1))
+_BEST = (
+    Trellis(2, 10, 263, 1.05),
+    Trellis(3, 10, 123, 1.1),
+    Trellis(4, 12, 249, 1.1),
+    Trellis(5, 12, 639, 1.1),
+    Trellis(6, 12, 1693, 1.15),
+)
 CODES = {code.name: code for code in _BEST}

@@ -88,26 +88,26 @@ def _frozen(data: Bytes) -> Bytes:
     return flat
 
 
-def _stepper(bits: int) -> Callable[..., None]:
-    """Return one step of the search. ``bits`` is a constant in it, so its loops are unrolled."""
-    branches = 2**bits
-    repeated = shuffler(lane >> bits for lane in range(LANES))
+def _stepper(fewest_bits: int) -> Callable[..., None]:
+    """Return one step of the search. From 4 bits on, all lanes lead to the same overlap."""
+    repeated = shuffler(lane >> fewest_bits for lane in range(LANES))
 
     @helper
-    def total(value: Vector, levels: Floats, costs: Floats, later: int, state: int) -> Vector:
+    def total(value: Vector, levels: Floats, state: int, costs: Floats, later: int) -> Vector:
         error = value - load(levels, state, LANES)
-        return multiply_add(error, error, repeated(load(costs, later + (state >> bits), LANES)))
+        return multiply_add(error, error, repeated(load(costs, later, LANES)))
 
     @helper
-    def step(value: Vector, levels: Floats, costs: Floats, now: int) -> None:
+    def step(value: Vector, levels: Floats, bits: int, costs: Floats, now: int) -> None:
         overlaps = len(levels) >> bits
+        later = now + overlaps
         for overlap in range(0, overlaps, LANES):
-            even = total(value, levels, costs, now + overlaps, overlap)
-            odd = total(value, levels, costs, now + overlaps, overlap + overlaps)
-            for branch in range(2, branches, 2):
-                state = overlap + branch * overlaps
-                even = minimum(even, total(value, levels, costs, now + overlaps, state))
-                odd = minimum(odd, total(value, levels, costs, now + overlaps, state + overlaps))
+            even = odd = floats(np.inf)
+            for branch in range(0, 1 << bits, 2):
+                first = overlap + branch * overlaps
+                second = first + overlaps
+                even = minimum(total(value, levels, first, costs, later + (first >> bits)), even)
+                odd = minimum(total(value, levels, second, costs, later + (second >> bits)), odd)
             store(costs, now + overlap, LANES, minimum(even, odd))
 
     return step
@@ -123,12 +123,14 @@ def _search(
     """Fill in the costs before each of ``count`` values, from those after the last."""
     for position in range(count - 1, -1, -1):
         value, now = floats(values[first + position]), position * (len(levels) >> bits)
-        if bits == 2:
-            _step_2(value, levels, costs, now)
+        if bits == 2:  # A constant width lets the compiler unroll the step.
+            _step_2(value, levels, 2, costs, now)
         elif bits == 3:
-            _step_3(value, levels, costs, now)
+            _step_3(value, levels, 3, costs, now)
+        elif bits == 4:
+            _step_4(value, levels, 4, costs, now)
         else:
-            _step_4(value, levels, costs, now)
+            _step_4(value, levels, bits, costs, now)
 
 
 @helper
@@ -213,13 +215,15 @@ def _bits_at(data: Bytes, first: int, size: int, at: int) -> int:
 def _decode_any(
     data: Bytes, block: int, levels: Floats, bits: int, scale: np.float32, out: Floats, to: int
 ) -> None:
-    """Each branch has its own copy, in which the shifts are constants."""
+    """The usual widths have their own copies, in which the shifts are constants."""
     if bits == 2:
         _decode_block(data, block, levels, 2, scale, out, to)
     elif bits == 3:
         _decode_block(data, block, levels, 3, scale, out, to)
-    else:
+    elif bits == 4:
         _decode_block(data, block, levels, 4, scale, out, to)
+    else:
+        _decode_block(data, block, levels, bits, scale, out, to)
 
 
 @kernel
