@@ -1,27 +1,24 @@
 """Runs a Torch model on calibration batches, block by block."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec
 
 from anyquant import CalibrationError
 from anyquant.extend import Group, Runner, Sensitivity, Stage, dtype_name
 from anyquant_backends.torch import sensitivity
+from anyquant_backends.torch.chains import Chain, Replay, find_chains
+from anyquant_backends.torch.embeddings import EmbeddingStage
 from anyquant_backends.torch.kinds import kind_of, matrix_of, shaped_like, weight_of
+from anyquant_backends.torch.padding import without_padding
 from anyquant_backends.torch.stages import FoldSite, TorchStage
-from anyquant_backends.torch.tracing import Call, Modules, by_parent, find_chain, replacing, trace
+from anyquant_backends.torch.tracing import Call, Modules, by_parent, tensors_in, trace
 
 Resident = Callable[[nn.Module], AbstractContextManager[Any]]
-
-
-class _LastBlock(BaseException):
-    """Ends a forward pass once the last block's arguments are known."""
 
 
 class TorchRunner(Runner):
@@ -30,10 +27,12 @@ class TorchRunner(Runner):
     Args:
         model: The model. Calibration modifies its weights.
         batches: The calibration data. A mapping is passed to the model as keyword arguments, a
-            tuple or list as positional arguments, and anything else as the only argument.
+            tuple or list as positional arguments, and anything else as the only argument. A batch
+            with an ``attention_mask`` is split into sequences without padding.
         resident: For a model whose weights load on demand, ``resident(module)`` returns a
             context manager that keeps the module's weights in memory.
         dtypes: The stored dtype, by parameter name, where the model computes in another one.
+        fixed: The parameters that equalization must not change, by name.
     """
 
     def __init__(
@@ -42,11 +41,14 @@ class TorchRunner(Runner):
         batches: Iterable[Any],
         resident: Resident | None = None,
         dtypes: Mapping[str, str] | None = None,
+        fixed: Collection[str] = (),
     ) -> None:
         self._model, self._named = model, dict(model.named_modules())
         self._calls = [Call.of(batch) for batch in batches]
         if not self._calls:
             raise CalibrationError("the calibration data has no batches")
+        with self._evaluating():
+            self._calls = without_padding(model, self._calls)
         self._resident = resident or (lambda _: nullcontext())
         self._held: list[nn.Module] = []
         parameters = dict(model.named_parameters(remove_duplicate=False))
@@ -56,8 +58,13 @@ class TorchRunner(Runner):
         self._unshared = {
             name: getattr(torch, self._stored[name])
             for name, each in parameters.items()
-            if uses[id(each)] == 1
+            if uses[id(each)] == 1 and name not in fixed
         }
+        owners = defaultdict(list)
+        for name, module in self._named.items():
+            if kind_of(module):  # A packed or parametrized layer has no such parameter.
+                owners[id(parameters.get(f"{name}.weight".lstrip("."), module))].append(name)
+        self._tied = {name: names for names in owners.values() for name in names}
 
     def weight(self, name: str) -> Tensor:
         with self._holding(self._named[name]):
@@ -68,67 +75,74 @@ class TorchRunner(Runner):
         return self._stored[f"{name}.weight".lstrip(".")]
 
     def set_weight(self, name: str, matrix: Tensor) -> None:
-        module = self._named[name]
-        # A tied weight is not changed, because that would change the other layer too.
-        if f"{name}.weight".lstrip(".") in self._unshared:
+        shaped = shaped_like(matrix, self._named[name])
+        for module in map(self._named.__getitem__, self._tied[name]):
             with self._holding(module):
                 weight = weight_of(module)
-                weight.data = shaped_like(matrix, module).to(weight.dtype).contiguous()
+                weight.data = shaped.to(weight.dtype).contiguous()
 
     def stages(self, names: Collection[str]) -> Iterator[Stage]:
         layers = self._without_embeddings(names)
         with self._evaluating():
-            chain = self._chain(layers)
-            inside = by_parent(layers)
-            chained = {name for block in chain for name in inside.get(block, ())}
-            if outside := [name for name in layers if name not in chained]:
-                with ExitStack() as stack:
-                    for name in outside:
-                        stack.enter_context(self._holding(self._named[name]))
-                    # Folding needs the producer in memory, which is certain only without blocks.
-                    foldable = {} if chain else self._unshared
-                    yield TorchStage(self._model, self._named, outside, None, self._calls, foldable)
-            if chain:
-                yield from self._blocks(chain, inside)
+            chains, inside = find_chains(self._model, self._calls[0], layers), by_parent(layers)
+            blocks = [block for chain in chains for block in chain.layouts]
+            chained = {name for block in blocks for name in inside.get(block, ())}
+            outside = [name for name in names if name not in chained]
+            replays = Replay(self._model, self._calls), Replay(self._model, self._calls)
+            starts = [replays[0].arguments(each, each.segments[0]) for each in chains[:1]] * 2
+            with ExitStack() as stack:
+                for name in (each for own in outside for each in self._tied[own]):
+                    stack.enter_context(self._holding(self._named[name]))
+                yield from self._outside(outside, blocks)
+                if chains and outside:  # The blocks then correct the error of the embedding too.
+                    starts[1] = replays[1].arguments(chains[0], chains[0].segments[0])
+            yield from self._blocks(chains, inside, replays, starts)
+
+    def _outside(self, names: list[str], blocks: list[str]) -> Iterator[Stage]:
+        layers = self._without_embeddings(names)
+        if embeddings := {name: self._tied[name] for name in names if name not in layers}:
+            modules = {name: self._named[name] for name in blocks}
+            yield EmbeddingStage(self._model, self._calls, embeddings, modules)
+        if layers:
+            # Folding needs the producer in memory, which is certain only without blocks.
+            foldable = {} if blocks else self._unshared
+            yield TorchStage(self._model, self._named, layers, None, self._calls, foldable)
 
     def _blocks(
-        self, layouts: dict[str, TreeSpec], layers: dict[str, list[str]]
+        self,
+        chains: list[Chain],
+        layers: dict[str, list[str]],
+        replays: tuple[Replay, Replay],
+        given: list[dict[str, dict[int, Call]]],
     ) -> Iterator[Stage]:
-        chain, given, refused = list(layouts), self._calls_of(layouts), set[FoldSite]()
-        originals = hidden = [call.first for call in given[chain[0]]]
-        modules = by_parent(self._named)
-        for block in chain:
-            module, own = self._named[block], layers.get(block, [])
-            named = {name: self._named[name] for name in modules[block]}
-            first, now = (
-                list(map(Call.with_first, given[block], xs)) for xs in (originals, hidden)
-            )
-            with self._holding(module):
-                stage = TorchStage(module, named, own, first, now, self._unshared, refused)
-                yield stage
-                if block != chain[-1]:
-                    hidden = stage.outputs()
-                    originals = stage.original_outputs or hidden
-
-    @torch.no_grad()
-    def _calls_of(self, layouts: dict[str, TreeSpec]) -> dict[str, list[Call]]:
-        """Return each block's arguments for each batch. The blocks themselves are not run."""
-        chain, blocks = list(layouts), {name: self._named[name] for name in layouts}
-        given = {name: list[Call]() for name in chain}
-
-        def stand_in(name: str, *arguments: Any, **keywords: Any) -> Any:
-            given[name].append(call := Call(arguments, keywords))
-            if name == chain[-1]:
-                raise _LastBlock
-            return layouts[name].unflatten([call.first, *[None] * (layouts[name].num_leaves - 1)])
-
-        with replacing(blocks, lambda name, _: partial(stand_in, name)):
-            for call in self._calls:
-                with suppress(_LastBlock):
-                    call.on(self._model)
-        if any(len(calls) != len(self._calls) for calls in given.values()):
-            raise CalibrationError("the model runs different blocks for different batches")
-        return given
+        """``replays`` and ``given`` each have the original model's, and the quantized one's."""
+        modules, refused = by_parent(self._named), set[FoldSite]()
+        segments = [(chain, segment) for chain in chains for segment in chain.segments]
+        for position, (chain, segment) in enumerate(segments):
+            if position:
+                given = [replay.arguments(chain, segment) for replay in replays]
+            batches, is_last = list(given[0][segment[0]]), position == len(segments) - 1
+            hidden = [[call.first for call in each[segment[0]].values()] for each in given]
+            for block in segment:
+                first, now = (
+                    list(map(Call.with_first, each[block].values(), xs))
+                    for each, xs in zip(given, hidden, strict=True)
+                )
+                for each in given:
+                    each.pop(block, None)  # Its inputs are freed with the stage.
+                module, named = self._named[block], {n: self._named[n] for n in modules[block]}
+                with self._holding(module):
+                    own = layers.get(block, [])
+                    stage = TorchStage(module, named, own, first, now, self._unshared, refused)
+                    yield stage
+                    if is_last and block == segment[-1]:
+                        return
+                    outputs = stage.outputs()
+                results = (stage.original_outputs or outputs, outputs)
+                hidden = [[tensors_in(output)[0] for output in each] for each in results]
+                if not is_last and (chain.is_tapped or block == segment[-1]):
+                    for replay, kept in zip(replays, results, strict=True):
+                        replay.keep(chain, block, dict(zip(batches, kept, strict=True)))
 
     def run_all(self) -> None:
         """Run every batch through the whole model, in evaluation mode and without gradients."""
@@ -143,26 +157,24 @@ class TorchRunner(Runner):
             ).groups
 
     def sensitivities(self, names: Collection[str]) -> Mapping[str, Sensitivity]:
+        """A tied weight's sensitivity is the sum of those of the layers that share it."""
         with self._evaluating():
-            return sensitivity.of_weights(*self._for_gradients(names))
+            users = [each for name in names for each in self._tied[name]]
+            found = sensitivity.of_weights(*self._for_gradients(users))
+        shared = {name: [found[n] for n in self._tied[name] if n in found] for name in names}
+        return {name: sensitivity.summed(own) for name, own in shared.items() if own}
 
     def token_importances(self, names: Collection[str]) -> Mapping[str, list[Tensor]]:
         with self._evaluating():
-            return sensitivity.of_tokens(*self._for_gradients(names))
+            return sensitivity.of_tokens(*self._for_gradients(self._without_embeddings(names)))
 
-    def _for_gradients(
-        self, names: Collection[str]
-    ) -> tuple[nn.Module, list[Call], Modules, Modules]:
-        layers = self._without_embeddings(names)
-        blocks = {name: self._named[name] for name in self._chain(layers)}
-        return self._model, self._calls, {name: self._named[name] for name in layers}, blocks
+    def _for_gradients(self, names: list[str]) -> tuple[nn.Module, list[Call], Modules, Modules]:
+        chains = find_chains(self._model, self._calls[0], self._without_embeddings(names))
+        blocks = {name: self._named[name] for chain in chains for name in chain.layouts}
+        return self._model, self._calls, {name: self._named[name] for name in names}, blocks
 
     def _without_embeddings(self, names: Collection[str]) -> list[str]:
         return [name for name in names if kind_of(self._named[name]) != "embedding"]
-
-    @torch.no_grad()
-    def _chain(self, layers: list[str]) -> dict[str, TreeSpec]:
-        return find_chain(self._model, self._calls[0], layers)
 
     @contextmanager
     def _holding(self, module: nn.Module) -> Iterator[None]:

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from anyquant import CalibrationError
 from anyquant.extend import Sensitivity
-from anyquant_backends.torch.kinds import channel_axis, rows_of
+from anyquant_backends.torch.kinds import channel_axis, kind_of, rows_of, weight_of
 from anyquant_backends.torch.tracing import Call, Forward, Modules, replacing, tensors_in
 
 _ENOUGH_ROWS = 4096  # A sensitivity is an average, so more rows than this add little.
@@ -31,7 +31,11 @@ def of_weights(
     counts = dict.fromkeys(layers, 0)
 
     def note(name: str, x: Tensor, gradient: Tensor) -> None:
-        if (rows := rows_of(x, layers[name])) is not None:
+        if kind_of(layers[name]) == "embedding":  # Any row may be looked up in other data.
+            columns = gradient.float().square().sum(0) + sums.get(name, (0, 0))[1]
+            sums[name] = columns.new_ones(weight_of(layers[name]).shape[0]), columns
+            counts[name] += len(gradient)
+        elif (rows := rows_of(x, layers[name])) is not None:
             inputs, outputs = rows.float().square(), gradient.float().square()
             before = sums.get(name, (0, 0))
             sums[name] = before[0] + inputs.sum(1) @ outputs, before[1] + outputs.sum(1) @ inputs
@@ -46,6 +50,26 @@ def of_weights(
         for name, (rows, columns) in sums.items()
         if 0 < rows.sum() < torch.inf
     }
+
+
+def summed(parts: list[Sensitivity]) -> Sensitivity:
+    """Return the rank-one fit of a sum of sensitivities, each of whose rows add up to 1."""
+    if len(parts) == 1:
+        return parts[0]
+    rows = torch.stack([each.rows * each.columns.sum() for each in parts]).sum(0)
+    return Sensitivity(rows / rows.sum(), torch.stack([each.columns for each in parts]).sum(0))
+
+
+def at_outputs(
+    model: nn.Module, calls: list[Call], layers: Modules, blocks: Modules
+) -> dict[str, list[Tensor]]:
+    """Return the gradients at each layer's output as rows, for the first few batches."""
+    found: dict[str, list[Tensor]] = {name: [] for name in layers}
+    for number, call in enumerate(calls):
+        _backward(model, call, number, layers, blocks, lambda name, _, g: found[name].append(g))
+        if max(sum(map(len, each)) for each in found.values()) >= _ENOUGH_ROWS:
+            break
+    return found
 
 
 def of_tokens(

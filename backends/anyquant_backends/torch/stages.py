@@ -28,6 +28,8 @@ from anyquant_backends.torch.tracing import (
 # A block's class, the positions of the consumer and the producer in it, and the producer's shift.
 FoldSite = tuple[type[nn.Module], int, int, float]
 
+_FEW_EXPERT_GROUPS = 16
+
 
 class _Captured(BaseException):
     """Ends a forward pass early. It is not an ``Exception``, so the model will not catch it."""
@@ -68,32 +70,59 @@ class TorchStage(Stage):
                 else {}
             )
         self.groups, self.chained = list(self._structure.groups), originals is not None
+        self.foldable = bool(dtypes)
         # An expert may get no token of the first batch, and many of the next.
         grouped = {name for group in self.groups for name in group}
         later = [name for name in layers if name not in grouped]
         self.groups += [(name,) for name in later if self.chained]
         self._structure.routed.update(later)
         self._finished: dict[int, dict[str, Any]] = defaultdict(dict)
-        self.original_outputs: list[Tensor] | None = None
+        self._routed: dict[Group, list[Capture]] | None = None
+        self.original_outputs: list[Any] | None = None
 
     def record(self) -> dict[Group, list[Capture]]:
-        runs = [self._run(call, self.groups, whole=True) for call in self._originals]
-        if self.chained:
-            self.original_outputs = [tensors_in(output)[0] for _, output in runs]
-        return {group: [found[group] for found, _ in runs] for group in self.groups}
+        captures, outputs = [], []
+        for call in self._originals:
+            found, output = self._run(call, self.groups, whole=True)
+            captures.append(found)
+            outputs += [output] * self.chained  # A whole model's logits would take gigabytes.
+        self.original_outputs = outputs
+        return {group: [found[group] for found in captures] for group in self.groups}
 
     def capture(self, group: Group) -> Iterator[Capture]:
         whole = group[0] in self._structure.routed  # Such a layer may run twice, or never.
+        if group in self._experts:
+            yield from self._capture_experts(group)
+            return
         for number, call in enumerate(self._calls):
             with self._reusing(self.groups[: self.groups.index(group)], number):
                 captured = self._run(call, [group], whole)[0][group]
             yield captured
 
-    def outputs(self) -> list[Tensor]:
+    @cached_property
+    def _experts(self) -> dict[Group, None]:
+        """The routed groups, if there are so many that a run for each would be too slow."""
+        routed = [
+            group
+            for group in self.groups
+            if group[0] in self._structure.routed and kind_of(self._named[group[0]]) != "conv"
+        ]
+        return dict.fromkeys(routed if len(routed) > _FEW_EXPERT_GROUPS else ())
+
+    def _capture_experts(self, group: Group) -> list[Capture]:
+        if self._routed is None or group not in self._routed:
+            self._routed = {each: [] for each in self._experts}
+            for number, call in enumerate(self._calls):
+                with self._reusing(self.groups[: self.groups.index(group)], number):
+                    for each, found in self._run(call, list(self._experts), True)[0].items():
+                        self._routed[each].append(found)
+        return self._routed.pop(group)
+
+    def outputs(self) -> list[Any]:
         found = []
         for number, call in enumerate(self._calls):
             with self._reusing(self.groups, number):
-                found.append(tensors_in(self._run(call, [], whole=True)[1])[0])
+                found.append(self._run(call, [], whole=True)[1])
             del self._finished[number]
         return found
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -199,43 +198,6 @@ def find_reusable(
     ):
         call.on(module)
     return {name: needs for name, needs in found.items() if len(entered[name]) == 1}
-
-
-def find_chain(model: nn.Module, call: Call, layers: Collection[str]) -> dict[str, pytree.TreeSpec]:
-    """Return the sequence of sibling blocks in which each takes only the previous one's output.
-
-    If there are several, the one with the most layers is chosen. Each block's name maps to the
-    pytree structure of its output.
-    """
-    named, best, most = dict(model.named_modules()), list[str](), 0
-    rows = [
-        [f"{prefix}.{key}".lstrip(".") for key, _ in parent.named_children()]
-        for prefix, parent in named.items()
-        if isinstance(parent, nn.ModuleList | nn.Sequential)
-    ]
-    calls: dict[str, list[Call]] = {}
-    results: dict[str, Any] = {}
-    with watching(
-        {name: named[name] for row in rows for name in row if name in named},
-        lambda name, given: calls.setdefault(name, []).append(given),
-        results.__setitem__,
-    ):
-        call.on(model)
-    outputs = {name: tensors_in(result) for name, result in results.items()}
-    inside = by_parent(layers)
-    for row in rows:
-        if not row or not all(len(calls.get(name, ())) == 1 and outputs[name] for name in row):
-            continue
-        made = {id(tensor) for name in row for tensor in outputs[name]}
-        linked = isinstance(calls[row[0]][0].first, Tensor) and all(
-            calls[name][0].first is outputs[earlier][0]
-            and not any(id(tensor) in made for tensor in tensors_in(tuple(calls[name][0]))[1:])
-            for earlier, name in pairwise(row)
-        )
-        covered = sum(len(inside.get(name, ())) for name in row)
-        if linked and covered > most:
-            best, most = row, covered
-    return {name: pytree.tree_structure(results[name]) for name in best}
 
 
 def by_parent(names: Iterable[str]) -> dict[str, list[str]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from anyquant.checkpoint.budget.choice import check_sizable, sized
 from anyquant.checkpoint.compute.pipeline import Progress
 from anyquant.checkpoint.exporters.exporter import Exporter
 from anyquant.checkpoint.output.cluster import Cluster
@@ -28,7 +29,7 @@ from anyquant.checkpoint.plan.plan import SHARD_BYTES, Samples
 from anyquant.checkpoint.report import CheckpointReport
 from anyquant.checkpoint.run import Run
 from anyquant.checkpoint.sources.adapters import open_model
-from anyquant.common.options import check_count
+from anyquant.common.options import check_count, parse_size
 from anyquant.dispatch.selection import check_device, use_backend
 from anyquant.errors import OptionError
 from anyquant.methods.lookup import method_name
@@ -57,6 +58,7 @@ def quantize_checkpoint(
     seq_len: int | None = None,
     observer: str | None = None,
     bits: float | None = None,
+    size: int | str | None = None,
     format: str | None = None,
     ignore: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
@@ -89,21 +91,24 @@ def quantize_checkpoint(
             dynamic. A scale per tensor is static, and needs calibration data.
         kv_cache: a per-tensor scheme for attention's keys and values, such as ``"fp8_e4m3"``. It
             needs calibration data.
-        calibration: a file of text or records, or ``"self"`` for text that the model generates. For
-            ONNX, it is an ``.npz`` file of the model's inputs.
-        samples: the number of windows of calibration text, 32 by default. For ONNX, it is the
+        calibration: a file of text or records, a folder of images, or ``"self"`` for text that the
+            model generates. For ONNX, it is an ``.npz`` file of the model's inputs.
+        samples: the number of windows of text or of images, 32 by default. For ONNX, it is the
             number of inputs, and the default is all of them.
         seq_len: the number of tokens in each window, 512 by default.
         observer: the observer that chooses static scales, ``"minmax"`` by default.
         bits: the most bits per quantized weight, on average and including scales. Each layer's bit
             width is chosen to fit. It needs calibration data.
+        size: the most bytes in all the output's files, or a text such as ``"80MB"``. Each tensor's
+            scheme is chosen to fit, those of the embedding and the head too. With a ``scheme``,
+            only its integer width is chosen, and a recipe's rules are kept.
         format: the output format. The default is the one that the output's suffix names, else
             ``"compressed-tensors"`` if transformers will load the result, else ``"anyquant"``.
         ignore: patterns of tensors to leave unquantized. These take precedence over ``include``.
         include: patterns of further tensors to quantize, such as embeddings or the head.
         shard_size: the most bytes of tensors in each shard of a folder.
-        dry_run: whether to read only headers and write nothing. Problems with the plan or the
-            output are then listed in the report instead of raised.
+        dry_run: whether to write nothing and, without a ``size``, read only headers. Problems with
+            the plan or the output are then listed in the report instead of raised.
         force: whether to replace an existing output, or an unfinished run with other options.
         backend: the backend to compute with.
         device: the device to compute on, which is one of that backend's.
@@ -143,6 +148,11 @@ def quantize_checkpoint(
         {'fc.bias': 'bias or other vector'}
     """
     check_count("shard_size", shard_size)
+    size = parse_size(size) if isinstance(size, str) else size
+    if size is not None:
+        check_count("size", size)
+        if bits is not None:
+            raise OptionError("size and bits are two budgets; give one of them")
     format = named_format(Path(output), format)
     exporter: Exporter | None = None if format is None else registry().get("exporters", format)
     exporter_calibrates = exporter is not None and exporter.calibrates and calibration is not None
@@ -174,9 +184,12 @@ def quantize_checkpoint(
         raise OptionError(f"{target.path} is one file, so a shard size does not apply")
     with problems.noting():
         target.check()
-    with use_backend(backend), TemporaryDirectory() if dry_run else nullcontext() as outline:
+    only_headers = dry_run and size is None
+    with use_backend(backend), TemporaryDirectory() if only_headers else nullcontext() as outline:
         if not runs_model:
             check_device(device)
+        if format is not None and size is not None:
+            check_sizable(format)
         if format is not None:
             check_format(format, settings, target.path)
         if request is None:
@@ -192,15 +205,18 @@ def quantize_checkpoint(
             device=device,
         )
         notices: list[str] = []
-        if format is None:
+        if size is not None:
+            job, notices = sized(checkpoint, job, size, target.path, format is None, progress)
+            check_format(job.format, job.settings, target.path)
+        elif format is None:
             format, notices = default_format(checkpoint, job, target.path)
             check_format(format, settings, target.path)
             job = replace(job, format=registry().canonical("exporters", format))
         run = Run(checkpoint, job, target, cluster, problems, notices)
         if (method or options) and run.only_converts:
             raise OptionError("the source's codes and scales are kept, so a method does not apply")
-        if dry_run:
-            return run.preview()
-        if announce is not None:
+        if announce is not None and not dry_run:
             announce(run.loading_notices)
-        return run.carry_out(progress)
+        report = run.preview() if dry_run else run.carry_out(progress)
+        chosen = None if size is None else job.settings.scheme
+        return replace(report, recipe=None if chosen is None else chosen.to_toml())

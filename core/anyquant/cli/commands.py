@@ -27,9 +27,11 @@ from anyquant.cli.flags import (
     patterns,
 )
 from anyquant.cli.terminal import print_json, progress_display, say
-from anyquant.cli.values import parse_options, parse_size
+from anyquant.cli.values import parse_options
+from anyquant.common.options import parse_size
+from anyquant.common.text_files import user_path
 from anyquant.dispatch.threads import set_num_threads
-from anyquant.errors import OptionError
+from anyquant.errors import OptionError, OutputExistsError, file_access
 from anyquant.evaluation.predictions import evaluate_checkpoint
 from anyquant.evaluation.verification.verdict import check_verifiable
 from anyquant.models.recipe import Recipe
@@ -72,6 +74,17 @@ def quantize(
     recipe: Annotated[
         str | None, file("A TOML file of per-layer schemes; replaces --scheme.")
     ] = None,
+    size: Annotated[
+        str | None,
+        typer.Option(
+            "--size",
+            metavar="SIZE",
+            help="Choose each tensor's scheme to fit this size, as in 80MB.",
+        ),
+    ] = None,
+    save_recipe: Annotated[
+        str | None, file("Write the schemes that --size chose as a recipe, also in a dry run.")
+    ] = None,
     method: Annotated[
         str | None,
         named("The quantization method: by default mse, or with --calibration the most accurate."),
@@ -90,12 +103,12 @@ def quantize(
     calibration: Annotated[
         str | None,
         file(
-            "Calibration data: a text, JSON Lines, CSV or Parquet file, or 'self' for text that "
-            "the model generates. For ONNX, an .npz file of inputs."
+            "Calibration data: a text, JSON Lines, CSV or Parquet file, a folder of images, or "
+            "'self' for text that the model generates. For ONNX, an .npz file of inputs."
         ),
     ] = None,
     samples: Annotated[
-        int | None, typer.Option(help="The number of calibration windows; 32 by default.")
+        int | None, typer.Option(help="The number of calibration windows or images; 32 by default.")
     ] = None,
     seq_len: Annotated[
         int | None, typer.Option(help="The number of tokens per window; 512 by default.")
@@ -150,6 +163,10 @@ def quantize(
         raise OptionError("a recipe names its own scheme; give --scheme or --recipe")
     if verify and dry_run:
         raise OptionError("--dry-run writes nothing to verify; give --verify or --dry-run")
+    if save_recipe is not None and size is None:
+        raise OptionError("--save-recipe writes the choice that --size makes; give a size")
+    if save_recipe is not None and user_path(save_recipe).exists() and not force:
+        raise OutputExistsError(f"{save_recipe} exists; pass --force to replace it")
     options = parse_options([*(option or ()), *["negative_scales=false"] * no_negative_scales])
     announced: list[str] = []
 
@@ -172,6 +189,7 @@ def quantize(
         seq_len=seq_len,
         observer=observer,
         bits=bits,
+        size=size,
         format=format,
         ignore=ignore or (),
         include=include or (),
@@ -184,10 +202,14 @@ def quantize(
         **options,
     )
     open_source = partial(open_checkpoint, source, revision=revision, adapter=adapter)
-    if verify and not (preview := run(dry_run=True)).problems:
+    # A size takes long to meet, and both formats that it may choose can be verified alike.
+    if verify and not (preview := run(dry_run=True, size=None)).problems:
         check_verifiable(open_source(), preview.format)
     with progress_display("Quantizing") as progress:
         report = run(dry_run=dry_run, progress=progress, announce=None if json else announce)
+    if save_recipe is not None and report.recipe is not None:
+        with file_access("write", user_path(save_recipe)):
+            user_path(save_recipe).write_text(report.recipe, encoding="utf-8")
     if not json and dry_run:
         summaries.show_plan(report)
     elif not json:
@@ -246,11 +268,18 @@ def evaluate(
     source: Source,
     output: Annotated[str, typer.Argument(help="The same model, quantized.")],
     text: Annotated[
-        str, file("A text, JSON Lines, CSV or Parquet file that was not used for calibration.")
+        str,
+        typer.Option(
+            "--text",
+            "--images",
+            metavar="FILE",
+            help="A text, JSON Lines, CSV or Parquet file, or a folder of images, that was not "
+            "used for calibration.",
+        ),
     ],
     revision: Revision = None,
     adapter: Adapter = None,
-    samples: Annotated[int, typer.Option(help="The number of text windows to evaluate.")] = 16,
+    samples: Annotated[int, typer.Option(help="The number of windows or images.")] = 16,
     seq_len: Annotated[int, typer.Option(help="The number of tokens per window.")] = 512,
     device: Annotated[
         str | None, named("The device to run both models on, such as cuda:0.")
@@ -258,7 +287,7 @@ def evaluate(
     threads: Threads = None,
     json: Json = False,
 ) -> None:
-    """Measure perplexity, KL divergence and top-1 agreement against the source."""
+    """Compare with the source: by KL divergence and top-1 agreement, or by cosine."""
     set_num_threads(threads)
     with progress_display("Evaluating") as progress:
         result = evaluate_checkpoint(

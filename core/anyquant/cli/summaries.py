@@ -33,7 +33,7 @@ def show_report(
 ) -> None:
     method = f" by {report.method}" if report.method else ""
     counts = Counter(layer.scheme for layer in report.layers).most_common()
-    layers = ", ".join(f"{count} layers in {scheme}" for scheme, count in counts) + method
+    layers = ", ".join(f"{n} layer{'s' * (n != 1)} in {scheme}" for scheme, n in counts) + method
     say(f"{verb} {report.output} ({report.format}): {layers or 'no layers'}")
     ratio = max(report.source_bytes, 1) / max(report.output_bytes, 1)
     change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
@@ -50,6 +50,8 @@ def show_report(
             right=[0],
         )
     show_remarks(by_reason([report.skipped]), [n for n in report.notices if n not in announced])
+    if report.advice:
+        say(report.advice)
     if report.loading_code and not report.problems:
         say("Load it with:")
         for line in report.loading_code.split("\n"):
@@ -66,14 +68,22 @@ def show_remarks(skipped: dict[str, list[str]], notices: Sequence[str]) -> None:
 
 
 def show_evaluation(result: Evaluation) -> None:
-    say(f"{result.output} against {result.source}, over {result.tokens:,} tokens:")
-    table(
-        [
-            ("Perplexity", f"{result.perplexity:.3f} (source: {result.source_perplexity:.3f})"),
-            ("KL", f"{result.kl:.5f} nats per token"),
+    if result.cosine is not None:
+        unit, rows = (
+            "embedding",
+            [("Cosine", f"{result.cosine:.5f} (worst: {result.worst_cosine:.5f})")],
+        )
+    else:
+        unit = "prediction" if result.perplexity is None else "token"
+        rows = [
+            ("KL", f"{result.kl:.5f} nats per {unit}"),
             ("Top-1 agreement", f"{result.top1:.2%}"),
         ]
-    )
+    if result.perplexity is not None:
+        shown = f"{result.perplexity:.3f} (source: {result.source_perplexity:.3f})"
+        rows.insert(0, ("Perplexity", shown))
+    say(f"{result.output} against {result.source}, over {result.tokens:,} {unit}s:")
+    table(rows)
 
 
 def contents(checkpoint: Checkpoint) -> dict[str, Any]:

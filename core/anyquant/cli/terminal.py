@@ -79,11 +79,12 @@ def progress_display(verb: str) -> Iterator[Callable[[str, int, int], None]]:
     Nothing is shown before the first call.
     """
     if not sys.stderr.isatty():
-        shown = set()
+        shown = None
 
         def log(name: str, done: int, total: int) -> None:
-            if (quarter := 4 * done // max(total, 1)) not in shown:
-                shown.add(quarter)
+            nonlocal shown
+            if (quarter := 4 * done // max(total, 1)) != shown:
+                shown = quarter
                 say(f"{verb}: {25 * quarter}%", sys.stderr)
 
         yield log

@@ -1,7 +1,6 @@
-"""Parses the values of ``--option`` and ``--shard-size``."""
+"""Parses the values of ``--option``."""
 
 import json
-import re
 from collections.abc import Iterable
 from inspect import signature
 from typing import Any
@@ -31,11 +30,3 @@ def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
         except ValueError:
             options[key] = text
     return options
-
-
-def parse_size(text: str) -> int:
-    found = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
-    if not found:
-        raise OptionError(f"a size is written as 500MB, 2.5GB or 1GiB, not {text!r}")
-    number, prefix, binary = found.groups()
-    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

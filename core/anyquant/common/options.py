@@ -4,8 +4,10 @@ import bisect
 import difflib
 import inspect
 import numbers
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any, TypeGuard
 
@@ -88,3 +90,11 @@ def check_keywords(owner: str, function: Callable[..., Any], options: Mapping[st
         if accepted is not None and name not in accepted:
             remedy = suggestion(name, accepted) if accepted else "it takes none"
             raise OptionError(f"{owner} has no option {name!r}; {remedy}")
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    if not found:
+        raise OptionError(f"a size is written as 500MB, 2.5GB or 1GiB, not {text!r}")
+    number, prefix, binary = found.groups()
+    return int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

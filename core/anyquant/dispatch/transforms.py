@@ -65,7 +65,7 @@ def restore_values(values: Array, scheme: Scheme, dtype: DType) -> Array:
     xp, largest = namespace(values), LARGEST_VALUE[dtype_name(dtype)]
     if size_of(values):
         values = last(values, scheme.run_axis)
-        values = _mapped(values, scheme.transform, True, True, overwrite=True)[0]
+        values = _mapped(values, scheme.transform, True, True, out=values)[0]
         values = last(values, scheme.run_axis)
     if largest < largest_input(1):
         values = clamp(values, -largest, largest)
@@ -101,7 +101,7 @@ def transformed_importance(importance: Array, scheme: Scheme) -> Array:
 
 
 def _mapped(
-    x: Array, transform: Transform, inverse: bool, clamped: bool, overwrite: bool = False
+    x: Array, transform: Transform, inverse: bool, clamped: bool, out: Array | None = None
 ) -> tuple[Array, Array]:
     """Map the runs of the last axis. Return the result and, if ``clamped``, ``finite``."""
     xp, size = namespace(x), transform.size or x.shape[-1]
@@ -110,7 +110,7 @@ def _mapped(
         return _whole_rows(x).map_blocks(each, meta=widen(x)._meta), True
     limit = largest_input(size) if clamped else math.inf
     learns = getattr(x, "requires_grad", False)  # Only the definition has gradients.
-    if not learns and (found := accelerated("transform", x, transform, inverse, limit, overwrite)):
+    if not learns and (found := accelerated("transform", x, transform, inverse, limit, out)):
         return found[0], found[1]
     runs, finite = xp.reshape(widen(x), (-1, size)), True
     if clamped:

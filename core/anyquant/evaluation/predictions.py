@@ -1,17 +1,19 @@
-"""Measures how far a quantized language model's predictions are from its source's."""
+"""Measures how far a quantized model's predictions or embeddings are from its source's."""
 
 import dataclasses
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from anyquant.checkpoint.compute.pipeline import Progress
-from anyquant.checkpoint.sources.corpus import check_sizes, read_corpus, windows_of
-from anyquant.checkpoint.sources.language_model import load_model
+from anyquant.checkpoint.sources.corpus import check_sizes, read_corpus, samples_of
+from anyquant.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant.checkpoint.sources.source import open_checkpoint
-from anyquant.common.arrays import device_of, namespace
+from anyquant.common.arrays import Array, device_of, namespace
 from anyquant.errors import CheckpointError
+from anyquant.ops.metrics import error
 
 _ROWS_AT_ONCE = 128  # The logits of a whole window can take gigabytes.
 
@@ -20,17 +22,20 @@ _ROWS_AT_ONCE = 128  # The logits of a whole window can take gigabytes.
 class Evaluation:
     """The result of ``anyquant evaluate``.
 
-    ``kl`` is KL(source || output) in nats per token. ``top1`` is the fraction of positions at which
-    both models predict the same token.
+    ``tokens`` counts the predictions or embeddings that were compared. ``kl`` is the mean
+    KL(source || output) in nats, and ``top1`` is the fraction of predictions in which both models
+    choose the same token or label. A figure that does not suit the model is None.
     """
 
     source: str
     output: str
     tokens: int
-    source_perplexity: float
-    perplexity: float
-    kl: float
-    top1: float
+    source_perplexity: float | None
+    perplexity: float | None
+    kl: float | None
+    top1: float | None
+    cosine: float | None = None
+    worst_cosine: float | None = None
 
 
 def evaluate_checkpoint(
@@ -44,7 +49,7 @@ def evaluate_checkpoint(
     revision: str | None = None,
     adapter: str | None = None,
 ) -> Evaluation:
-    """Run both models on ``samples`` windows of ``seq_len`` tokens, and compare predictions."""
+    """Run both models on ``samples`` images or windows of ``seq_len`` tokens, and compare them."""
     check_sizes(samples, seq_len)
     corpus, original, quantized = (
         read_corpus(text),
@@ -59,8 +64,12 @@ def evaluate_checkpoint(
             )
         quantized = dataclasses.replace(quantized, source=original.source)
     reference = load_model(original, device)
-    windows = windows_of(corpus, reference, samples, seq_len)
+    windows = samples_of(corpus, reference, samples, seq_len)
     model = load_model(quantized, device)
+    if reference.measure != "next token" or not isinstance(windows[0], list):
+        pairs = _outputs(reference, model, windows, progress)
+        compare = _by_cosine if reference.measure == "embeddings" else _by_labels
+        return compare(Evaluation(source, output, 0, None, None, None, None), pairs)
 
     source_loss = loss = kl = agreed = 0.0
     for done, window in enumerate(windows):
@@ -76,13 +85,55 @@ def evaluate_checkpoint(
             targets = xp.arange(len(p), device=place), xp.asarray(following, device=place)
             source_loss -= float(xp.sum(p[targets]))
             loss -= float(xp.sum(q[targets]))
-            kl += float(xp.sum(xp.sum(xp.exp(p) * (p - q), axis=-1)))
-            agreed += int(xp.sum(xp.argmax(p, axis=-1) == xp.argmax(q, axis=-1)))
+            kl, agreed = kl + _divergence(p, q), agreed + _agreements(p, q)
     count = samples * (seq_len - 1)
     source_perplexity, perplexity = _exp(source_loss / count), _exp(loss / count)
     return Evaluation(
         source, output, count, source_perplexity, perplexity, kl / count, agreed / count
     )
+
+
+def _outputs(
+    reference: LanguageModel, model: LanguageModel, samples: list[Any], progress: Progress
+) -> Iterator[tuple[Array, Array]]:
+    for done, sample in enumerate(samples):
+        progress(f"sample {done + 1}", done, len(samples))
+        expected, found = reference.outputs(sample), model.outputs(sample)
+        if expected.shape != found.shape:
+            raise CheckpointError(
+                f"the outputs have the shapes {tuple(expected.shape)} and {tuple(found.shape)}"
+            )
+        yield expected, found
+
+
+def _by_labels(blank: Evaluation, pairs: Iterator[tuple[Array, Array]]) -> Evaluation:
+    count, kl, agreed = 0, 0.0, 0
+    for pair in pairs:
+        p, q = map(_log_softmax, pair)
+        count, kl, agreed = count + len(p), kl + _divergence(p, q), agreed + _agreements(p, q)
+    return dataclasses.replace(blank, tokens=count, kl=kl / count, top1=agreed / count)
+
+
+def _by_cosine(blank: Evaluation, pairs: Iterator[tuple[Array, Array]]) -> Evaluation:
+    cosines = [error(a, b).cosine for pair in pairs for a, b in zip(*pair, strict=True)]
+    mean, worst = sum(cosines) / len(cosines), min(cosines)
+    return dataclasses.replace(blank, tokens=len(cosines), cosine=mean, worst_cosine=worst)
+
+
+def _log_softmax(logits: Array) -> Array:
+    xp = namespace(logits)
+    shifted = logits - xp.max(logits, axis=-1, keepdims=True)
+    return shifted - xp.log(xp.sum(xp.exp(shifted), axis=-1, keepdims=True))
+
+
+def _divergence(p: Array, q: Array) -> float:
+    xp = namespace(p)
+    return float(xp.sum(xp.sum(xp.exp(p) * (p - q), axis=-1)))
+
+
+def _agreements(p: Array, q: Array) -> int:
+    xp = namespace(p)
+    return int(xp.sum(xp.argmax(p, axis=-1) == xp.argmax(q, axis=-1)))
 
 
 def _exp(value: float) -> float:

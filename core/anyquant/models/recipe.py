@@ -1,6 +1,7 @@
 """Recipes, which give each layer of a model its scheme, and the patterns that they match."""
 
 import fnmatch
+import json
 import os
 import re
 import warnings
@@ -9,7 +10,7 @@ from typing import Any
 
 from anyquant.common.options import suggestion
 from anyquant.common.text_files import read_text, user_path
-from anyquant.errors import AnyquantWarning, FileFormatError, OptionError, naming
+from anyquant.errors import AnyquantWarning, FileFormatError, OptionError, SchemeError, naming
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 
@@ -79,6 +80,14 @@ class Recipe:
             rules = {key: _choice(key, value) for key, value in fields.get("rules", {}).items()}
             return cls(fields["scheme"], rules)
 
+    def to_toml(self) -> str:
+        """Return the text of a file that ``load`` reads. Every scheme must have a name."""
+        lines = [f"scheme = {_quoted(self.scheme)}", *["", "[rules]"] * bool(self.rules)]
+        for pattern, scheme in self.rules.items():
+            key = json.dumps(pattern, ensure_ascii=False).replace("\x7f", "\\u007f")
+            lines.append(f"{key} = {_quoted(scheme)}")
+        return "\n".join([*lines, ""])
+
     def assign(
         self, default_names: Iterable[str], optional_names: Iterable[str] = ()
     ) -> dict[str, Scheme]:
@@ -114,6 +123,12 @@ class Recipe:
         return f"Recipe({self.scheme.name!r}{f', {rules}' if rules else ''})"
 
 
+def _quoted(scheme: Scheme | None) -> str:
+    if scheme is not None and get_scheme(scheme.name) != scheme:
+        raise SchemeError(f"the name {scheme} stands for another scheme, so no file can hold it")
+    return json.dumps(_KEEP if scheme is None else scheme.name)
+
+
 def as_recipe(given: str | os.PathLike[str] | Scheme | Recipe) -> Recipe:
     """Return a ``Recipe``, given one, a scheme, or the path of a ``.toml`` file."""
     if isinstance(given, Recipe):
@@ -142,6 +157,11 @@ class NameIndex:
         for name in self.names:
             for part in set(name.split(".")):
                 self._by_part.setdefault(part, []).append(name)
+
+    def pattern_for(self, name: str) -> str:
+        """Return a pattern that matches this name and no other."""
+        is_plain = re.fullmatch(r"[\w./-]+", name) and self.matching(name) == [name]
+        return name if is_plain else f"re:{re.escape(name)}$"
 
     def matching(self, pattern: str) -> list[str]:
         """Return the names that match the pattern, in their original order."""

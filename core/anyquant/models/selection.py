@@ -13,7 +13,8 @@ from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 
 _UNQUANTIZABLE = (Role.NOT_FLOAT, Role.EMPTY)
-_REACHED_BY_RULES = (Role.EMBEDDING, Role.HEAD, Role.TOWER)
+REACHED_BY_RULES = (Role.EMBEDDING, Role.HEAD, Role.TOWER)
+IGNORED, KEPT_BY_RULE = "ignored on request", "kept by the recipe"
 DEFAULT_GROUPS = (128, 64, 32)
 
 
@@ -51,11 +52,11 @@ def select_layers(
     schemes, kept, blocked, notices = {}, {}, [], []
     for name, weight in weights.items():
         if name in ignored:
-            kept[name] = "ignored on request"
+            kept[name] = IGNORED
         elif weight.role in _UNQUANTIZABLE or not (name in usual or name in wanted):
             kept[name] = str(weight.role)
         elif name not in wanted:
-            kept[name] = "kept by the recipe"
+            kept[name] = KEPT_BY_RULE
         elif reason := obstacle(weight):
             kept[name] = reason
             if name in usual:
@@ -88,10 +89,10 @@ def _reached_by_rules(weights: Mapping[str, Weight], index: NameIndex, recipe: R
 
     A router counts only if a rule is meant for it, and not if the rule matches its whole block.
     """
-    reached = [name for name, weight in weights.items() if weight.role in _REACHED_BY_RULES]
+    reached = [name for name, weight in weights.items() if weight.role in REACHED_BY_RULES]
     for pattern in recipe.rules:
         found = index.matching(pattern)
-        if all(weights[name].role not in (*ORDINARY_LAYERS, *_REACHED_BY_RULES) for name in found):
+        if all(weights[name].role not in (*ORDINARY_LAYERS, *REACHED_BY_RULES) for name in found):
             reached += [name for name in found if weights[name].role is Role.ROUTER]
     return reached
 

@@ -23,6 +23,6 @@ def load(checkpoint: Checkpoint, device: Any) -> LanguageModel | None:
     from anyquant_plugins.transformers.runtime import check_installed
 
     check_installed()
-    from anyquant_plugins.transformers.model import TransformersModel
+    from anyquant_plugins.transformers import loader
 
-    return TransformersModel(checkpoint, device)
+    return loader.load(checkpoint, device)

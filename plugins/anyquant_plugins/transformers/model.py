@@ -1,9 +1,9 @@
-"""A causal language model that keeps only the weights in use in memory."""
+"""Any transformers model that takes text or images. Only the weights in use are in memory."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from functools import cached_property, partial
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -12,64 +12,46 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 import anyquant as aq
-from anyquant.extend import Checkpoint, LanguageModel, Layer, Site, module_name, place
+from anyquant.extend import Checkpoint, LanguageModel, Layer, module_name, place
 from anyquant_backends.torch_toolkit import TorchRunner
-from anyquant_plugins.transformers import activations, logits, skeleton, weights
+from anyquant_plugins.transformers import activations, model_inputs, skeleton, weights
+from anyquant_plugins.transformers.stored_names import locate
 
-_WINDOWS_PER_BATCH = 4
-_GENERATION_BATCH = 32
-# Generation reads every weight for every token, so a model up to this size stays in memory.
-_MAX_RESIDENT_PARAMETERS = 500_000_000
 _VOCABULARIES = ("tokenizer.", "vocab.", "spiece.", "sentencepiece.", "tekken.")
+_PRODUCTS = (nn.Linear, Conv1D, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class TransformersModel(LanguageModel):
-    def __init__(self, checkpoint: Checkpoint, device: Any) -> None:
+    def __init__(self, checkpoint: Checkpoint, model: hf.PreTrainedModel, device: Any) -> None:
         with aq.use_backend("torch"):
             self._device = place(torch.zeros(1), device).device
         torch.set_num_threads(min(torch.get_num_threads(), aq.get_num_threads()))
-        self._checkpoint, self._model = checkpoint, skeleton.build(checkpoint)
-        self._config = self._model.config.get_text_config()
-        renamed = "cache" in inspect.signature(self._model.forward).parameters
-        self._cache_keyword = "cache" if renamed else "past_key_values"
+        self._checkpoint, self._model = checkpoint, model
+        self._config = model.config.get_text_config()
         self.context = getattr(self._config, "max_position_embeddings", None)
-        self.tensors = skeleton.stored_names(self._model, checkpoint)
+        has_head = re.search("For[A-Z]|Head|MTModel", type(model).__name__)
+        self.measure = "logits" if has_head else "embeddings"
+        self.tensors, self._derived = locate(model, checkpoint)
         self.layers = self._layers()
-        weights.attach(self._model, checkpoint, self.tensors, self._device)
-        self._check_causal()
+        weights.attach(model, checkpoint, self.tensors, self._derived, self._device)
         modules = {module_name(tensor): layer.module for tensor, layer in self.layers.items()}
-        parents = {a.rpartition(".")[0]: b.rpartition(".")[0] for a, b in modules.items()}
-        self._parents = parents
-        activations.round_inputs(self._model, checkpoint, modules)
-        self._new_cache = activations.cache_maker(self._model, checkpoint, parents)
+        self._parents = {a.rpartition(".")[0]: b.rpartition(".")[0] for a, b in modules.items()}
+        activations.round_inputs(model, checkpoint, modules)
 
     def _layers(self) -> dict[str, Layer]:
+        """A tensor that is both an embedding and the head belongs to the head, which has inputs."""
         layers: dict[str, Layer] = {}
-        for name, module in self._model.named_modules():
-            if isinstance(module, nn.Linear | nn.Embedding | Conv1D):
-                layer = Layer(name, isinstance(module, Conv1D))
-                layers.setdefault(self.tensors[f"{name}.weight"], layer)
+        for kinds in (_PRODUCTS, nn.Embedding):
+            for name, module in self._model.named_modules():
+                if isinstance(module, kinds) and (tensor := self.tensors.get(f"{name}.weight")):
+                    layers.setdefault(tensor, Layer(name, isinstance(module, Conv1D)))
         return layers
-
-    def _check_causal(self) -> None:
-        """Raise if a later token changes earlier logits, or if the logits are not finite.
-
-        transformers has causal LM classes for encoders too, so the class alone proves nothing.
-        """
-        name = self._checkpoint.source.name
-        with skeleton.failing_as(f"transformers cannot run {name}"), torch.no_grad():
-            scores = self._model(self._batch([[3, 4, 5], [3, 4, 6]])).logits[:, :2]
-        if not scores.isfinite().all():
-            raise aq.NonFiniteError(f"{name} predicts NaN or infinity; check its weights")
-        if (scores[0] - scores[1]).abs().max() > 1e-4 * scores.abs().max():
-            raise skeleton.not_causal(self._checkpoint)
-
-    def _batch(self, windows: Sequence[list[int]]) -> Tensor:
-        return torch.tensor(windows, device=self._device)
 
     @cached_property
     def _tokenizer(self) -> hf.PreTrainedTokenizerBase:
         source = self._checkpoint.source
+        if "input_ids" not in model_inputs.arguments_of(self._model):
+            raise model_inputs.wrong_data(self._model, source.name, "text")
         # Without a vocabulary file, transformers would silently build an empty tokenizer.
         if not any(path.name.lower().startswith(_VOCABULARIES) for path in source.side_files):
             raise aq.CheckpointError(f"{source.name} has no tokenizer; put its files in the folder")
@@ -97,84 +79,44 @@ class TransformersModel(LanguageModel):
         return tokens
 
     def generate(self, samples: int, length: int) -> list[list[int]]:
-        token_ids = [getattr(self._config, f"{end}_token_id", None) for end in ("bos", "eos")]
-        token_ids = [each[0] if isinstance(each, list) and each else each for each in token_ids]
-        start = next((each for each in token_ids if each in range(self._config.vocab_size)), None)
-        if start is None:
-            raise aq.CheckpointError(
-                f"{self._checkpoint.source.name} names no token that starts a text, so it cannot "
-                "generate calibration text; give --calibration a file"
-            )
-        small = (
-            sum(parameter.numel() for parameter in self._model.parameters())
-            <= _MAX_RESIDENT_PARAMETERS
+        raise aq.CheckpointError(
+            f"{self._checkpoint.source.name} is not a causal language model, so it cannot generate "
+            "calibration text; give --calibration a file"
         )
-        generator, windows = torch.Generator().manual_seed(0), list[list[int]]()
-        with torch.no_grad(), weights.resident(self._model) if small else nullcontext():
-            while count := min(samples - len(windows), _GENERATION_BATCH):
-                windows += self._sample(self._batch([[start]] * count), length, generator)
-        return windows
-
-    def _sample(self, tokens: Tensor, length: int, generator: torch.Generator) -> list[list[int]]:
-        """Extend each row of ``tokens`` to ``length`` by sampling from the model."""
-        given: dict[str, Any] = {}
-        while tokens.shape[1] < length:
-            output = self._model(tokens[:, -1:] if given else tokens, use_cache=True, **given)
-            cache = output.get("cache", output.get("past_key_values"))
-            # A model that returns no cache is given the whole sequence at every step.
-            given = {} if cache is None else {self._cache_keyword: cache}
-            probabilities = output.logits[:, -1].softmax(-1).cpu()
-            drawn = torch.multinomial(probabilities, 1, generator=generator)
-            tokens = torch.cat([tokens, drawn.to(self._device)], dim=1)
-        return tokens.tolist()
 
     def log_probabilities(self, window: list[int]) -> Tensor:
-        return self._logits(window).float().log_softmax(-1)
+        return self.outputs(window).log_softmax(-1)
 
-    def log_probability_runs(self, window: list[int], rows: int) -> Iterator[Tensor]:
-        runs = logits.in_runs(self._model, partial(self._logits, window), len(window), rows)
-        for _ in range(0, len(window), rows):
-            yield next(runs).float().log_softmax(-1)
+    def image_samples(self, images: Sequence[tuple[Path, str | None]]) -> list[Any]:
+        return model_inputs.of_images(self._model, self._checkpoint, images)
 
-    def _logits(self, window: list[int]) -> Tensor:
-        cache = {self._cache_keyword: self._new_cache()} if self._new_cache else {}
-        with torch.no_grad():
-            scores: Tensor = self._model(self._batch([window]), **cache).logits
-        return scores[0]
+    def outputs(self, sample: Any) -> Tensor:
+        with self._running(), torch.no_grad():
+            found = [self._rows(self._model(**batch)) for batch in self._inputs([sample])]
+        return torch.cat(found).float()
 
-    def attention(self) -> list[str]:
-        return list(self._cache_indices)
+    def _rows(self, output: Any) -> Tensor:
+        if self.measure == "embeddings":
+            return model_inputs.embeddings_in(output)
+        return model_inputs.logits_in(output, self._model)
 
-    def watch_cache(
-        self, watchers: Mapping[Site, Callable[[Tensor], Any]], windows: Sequence[list[int]]
-    ) -> None:
-        def watched(site: Site, values: Tensor) -> Tensor:
-            watchers[site](values)
-            return values
+    def runner(self, windows: Sequence[Any]) -> TorchRunner:
+        stored = self._checkpoint.tensors
+        dtypes = {name: stored[tensor].dtype for name, tensor in self.tensors.items()}
+        batches = self._batches(windows)
+        if isinstance(batches[0], dict):
+            with self._running(), torch.no_grad():
+                self._model(**batches[0])
+        return TorchRunner(self._model, batches, weights.resident, dtypes, fixed=self._derived)
 
-        steps = {
-            index: [partial(watched, (name, part)) for part in "kv"]
-            for name, index in self._cache_indices.items()
-        }
-        with torch.no_grad():
-            for window in windows:
-                cache = {self._cache_keyword: activations.cache_through(self._model, steps)}
-                self._model.base_model(self._batch([window]), **cache)
+    def _batches(self, given: Sequence[Any]) -> list[Any]:
+        return self._inputs(given)
 
-    @cached_property
-    def _cache_indices(self) -> dict[str, int]:
-        """Map the checkpoint's name for each attention module to its index in the KV cache."""
-        modules = {name: self._model.get_submodule(path) for name, path in self._parents.items()}
-        return {
-            name: index
-            for name, module in modules.items()
-            if "attention" in type(module).__name__.lower()
-            and type(index := getattr(module, "layer_idx", None)) is int
-        }
+    def _inputs(self, given: Sequence[Any]) -> list[model_inputs.Arguments]:
+        if isinstance(given[0], list):
+            given = model_inputs.of_windows(self._model, self._tokenizer, given)
+        return model_inputs.batched(given, self._model, self._device)
 
-    def runner(self, windows: Sequence[list[int]]) -> TorchRunner:
-        dtypes = {name: self._checkpoint.tensors[each].dtype for name, each in self.tensors.items()}
-        # The runner repeats the first batch to trace the model, so that batch has one window.
-        rest = range(1, len(windows), _WINDOWS_PER_BATCH)
-        batches = list(self._batch(windows).tensor_split(list(rest)))
-        return TorchRunner(self._model, batches, resident=weights.resident, dtypes=dtypes)
+    def _running(self) -> Any:
+        name = self._checkpoint.source.name
+        return skeleton.failing_as(f"transformers cannot run {name} on this kind of data")

@@ -139,7 +139,7 @@ def _check_whole(missing: list[str], checkpoint: Checkpoint, is_saved_class: boo
     if not missing:
         return
     text = f"{checkpoint.source.name} has no tensor for {some_of(missing, 3)}"
-    if is_saved_class and not all("pooler" in name or "masked_spec" in name for name in missing):
+    if is_saved_class and not all(map(skeleton.is_often_absent, missing)):
         raise aq.CheckpointError(f"{text}; pass model_class= to have them initialized at random")
     warnings.warn(f"{text}, so their values are random.", aq.AnyquantWarning, stacklevel=2)
 

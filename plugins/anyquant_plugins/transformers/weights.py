@@ -9,6 +9,8 @@ from torch import Tensor, nn
 import anyquant as aq
 from anyquant.extend import Checkpoint, place
 
+Derived = Mapping[str, Callable[[], Tensor]]
+
 
 class _ReadOnUse(dict[str, nn.Parameter | None]):
     """A module's parameter dictionary, which reads a meta parameter whenever it is accessed.
@@ -38,20 +40,28 @@ def read_tensor(checkpoint: Checkpoint, name: str, device: torch.device | str) -
             if isinstance(value, aq.QuantizedTensor)
             else place(value, device)
         )
+    tensor = tensor.reshape(checkpoint.tensors[name].original_shape)
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def attach(
-    model: nn.Module, checkpoint: Checkpoint, names: Mapping[str, str], device: torch.device
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    names: Mapping[str, str],
+    derived: Derived,
+    device: torch.device,
 ) -> None:
     """Make the model read its parameters on use, and put its buffers on ``device``.
 
-    ``names`` maps the model's parameters and buffers to the checkpoint's tensors.
+    ``names`` maps the model's parameters and buffers to the checkpoint's tensors, and ``derived``
+    computes those that no one tensor holds.
     """
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
 
         def read(name: str, prefix: str = prefix) -> Tensor:
+            if prefix + name in derived:
+                return derived[prefix + name]().to(device)
             return read_tensor(checkpoint, names[prefix + name], device)
 
         module._parameters = _ReadOnUse(module._parameters, read)

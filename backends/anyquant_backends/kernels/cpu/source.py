@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from anyquant.extend import dtype_name
+from anyquant.extend import DType, dtype_name
 from anyquant_backends.kernels.cpu import views
 from anyquant_backends.kernels.cpu.transposing import transpose
 
@@ -37,8 +37,7 @@ class Source:
         if _is_transposed(x) and _BAND * x.shape[-1] <= 8 * _PIECE:
             size = -(-_PIECE // (_BAND * x.shape[-1])) * _BAND * x.shape[-1]
         size = -(-size // multiple) * multiple
-        scratch = np.empty(min(size, stop - start) + _LINE, x.dtype if self._direct else np.float32)
-        scratch = scratch[-scratch.ctypes.data % _LINE // scratch.itemsize :]
+        scratch = aligned(min(size, stop - start), x.dtype if self._direct else np.float32)
         while start < stop:
             end = min(start - start % size + size, stop)
             piece = scratch[: end - start]
@@ -48,6 +47,12 @@ class Source:
                     piece[~np.isfinite(piece)] = 0
             yield placed_at(views.readable(piece), start), start, end
             start = end
+
+
+def aligned(count: int, dtype: DType) -> np.ndarray:
+    """Return an array of at least ``count`` values that starts a cache line."""
+    array = np.empty(count + _LINE, dtype)
+    return array[-array.ctypes.data % _LINE // array.itemsize :]
 
 
 def _is_transposed(x: np.ndarray) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 from anyquant import Scheme
 from anyquant.extend import accelerated, largest_input, use_threads
 from anyquant_backends.kernels.cpu import views
-from anyquant_backends.kernels.cpu.source import placed_at
+from anyquant_backends.kernels.cpu.source import aligned, placed_at
 from anyquant_backends.kernels.cpu.threaded import ThreadedKernels
 
 _PIECE = (
@@ -35,15 +35,16 @@ def sweep_transformed(
     flat, unit, limit = x.reshape(-1), math.lcm(multiple, size), largest_input(size)
     step = -(-_PIECE // unit) * unit
 
-    def piece(start: int, stop: int) -> bool:
-        runs = flat[start:stop].reshape(-1, size)
-        if (found := accelerated("transform", runs, transform, False, limit, False)) is None:
+    def piece(start: int, stop: int, scratch: np.ndarray) -> bool:
+        runs, out = flat[start:stop].reshape(-1, size), scratch[: stop - start].reshape(-1, size)
+        if (found := accelerated("transform", runs, transform, False, limit, out)) is None:
             return False
         values, finite = found
         return bool(finite) and task(placed_at(views.readable(values), start), start, stop)
 
     def span(start: int, stop: int) -> bool:
+        scratch = aligned(min(step, stop - start), np.float32)
         with use_threads(1):
-            return all(piece(at, min(at + step, stop)) for at in range(start, stop, step))
+            return all(piece(at, min(at + step, stop), scratch) for at in range(start, stop, step))
 
     return kernels.spread(span, x.size, unit)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from anyquant.checkpoint.compute.data_free import DataFree
 from anyquant.checkpoint.compute.kv_cache import observe_cache, with_cache_scales
@@ -14,16 +15,17 @@ from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.plan.planner import reviewed
-from anyquant.checkpoint.sources.corpus import windows_of
-from anyquant.checkpoint.sources.language_model import LanguageModel, Tokens, load_model
+from anyquant.checkpoint.sources.corpus import samples_of
+from anyquant.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant.checkpoint.sources.static_scales import scale_tensors
-from anyquant.common.arrays import Array, namespace
+from anyquant.common.arrays import Array, Shape, namespace
 from anyquant.dispatch.selection import host, resolve_dtype
-from anyquant.errors import CheckpointError, PluginError
+from anyquant.errors import CheckpointError, PluginError, some_of
 from anyquant.models.calibration.budget import allocate
 from anyquant.models.calibration.driver import Calibrated, Memory, Rescaled, calibrate
 from anyquant.models.calibration.runner import Group
 from anyquant.models.layers import module_name
+from anyquant.models.policy import is_calibrated
 from anyquant.models.settings import Settings
 from anyquant.ops.transposition import transpose, transposed
 from anyquant.scheme import Scheme
@@ -45,11 +47,16 @@ def calibrated(
     plan = (
         draft if settings.kv_cache is None else with_cache_scales(draft, model, settings.kv_cache)
     )
-    windows = windows_of(request.corpus, model, request.samples, request.seq_len)
-    run = _Run(plan, model, windows, ResultStore(folder))
+    windows = samples_of(request.corpus, model, request.samples, request.seq_len)
+    run = _Run(plan, model, windows, ResultStore(folder), settings)
     if settings.bits is not None:
         run.meet_budget(settings.bits)
     run.plan = reviewed(run.plan, exporter)
+    if unreached := [info.name for info in plan.quantized if info.name not in model.layers]:
+        run.plan.notices.append(
+            f"{some_of(unreached)}: calibration does not reach these, so "
+            f"{settings.data_free_method} was used."
+        )
     if not settings.uses_data:
         run.plan.notices.append(
             f"The method {settings.method} uses no data, so calibration had no effect."
@@ -70,10 +77,12 @@ def _check_layers(plan: Plan, model: LanguageModel) -> None:
     for info in plan.quantized:
         assert info.scheme is not None
         if info.name not in model.layers:
-            raise CheckpointError(
-                f"{info.name} is not a linear layer or an embedding of the loaded model, so it "
-                "cannot be calibrated; pass it to --ignore"
-            )
+            if plan.activations is not None and is_calibrated(plan.activations):
+                raise CheckpointError(
+                    f"{info.name} is not a layer of the loaded model, so its input cannot be "
+                    "calibrated; pass it to --ignore"
+                )
+            continue
         nested = any(part and not part.per_tensor for part in info.scheme.parts.values())
         if nested and _is_stored_transposed(plan, model, info.name):
             raise CheckpointError(
@@ -86,21 +95,34 @@ class _Run(Memory):
     """Translates between checkpoint tensor names and module names, and stores the results."""
 
     def __init__(
-        self, plan: Plan, model: LanguageModel, windows: list[Tokens], store: ResultStore
+        self,
+        plan: Plan,
+        model: LanguageModel,
+        samples: list[Any],
+        store: ResultStore,
+        settings: Settings,
     ) -> None:
         self._store = store
         self._keys: dict[str, str] = {}  # This gives the store's key for each computed tensor.
-        self.plan, self._model, self._runner = plan, model, model.runner(windows)
-        self._tensors = {model.layers[info.name].module: info.name for info in plan.quantized}
+        self.plan, self._model, self._runner = plan, model, model.runner(samples)
+        self._tensors = {
+            model.layers[info.name].module: info.name
+            for info in plan.quantized
+            if info.name in model.layers
+        }
         self._infos = {info.name: info for info in plan.tensors}
-        self._untouched = DataFree(plan, None, {}, None)
+        self._untouched = DataFree(
+            plan, settings.data_free_method, settings.without_data.options, None
+        )
 
     def meet_budget(self, bits: float) -> None:
         chosen = allocate(self._runner, self._schemes(), bits)
         stored = {
             name: self._oriented(name, chosen[module]) for module, name in self._tensors.items()
         }
-        tensors = [dataclasses.replace(i, scheme=stored.get(i.name)) for i in self.plan.tensors]
+        tensors = [
+            dataclasses.replace(i, scheme=stored.get(i.name, i.scheme)) for i in self.plan.tensors
+        ]
         self.plan = dataclasses.replace(self.plan, tensors=tensors)
 
     def calibrate(self, settings: Settings, progress: Progress | None) -> None:
@@ -139,7 +161,8 @@ class _Run(Memory):
         if info.name in self._keys:
             read = partial(self._stored, info.name)
             return [Piece(info, info.size, info.name, read, lambda value: (value, Outcome()))]
-        if info.scheme is not None or info.name not in self.plan.checkpoint.tensors:
+        is_layer = info.scheme is not None and info.name in self._model.layers
+        if is_layer or info.name not in self.plan.checkpoint.tensors:
             raise PluginError(f"calibration gave no result for {info.name}")
         return self._untouched(info, multiple)
 
@@ -159,13 +182,14 @@ class _Run(Memory):
         if not self._store.has(tensor):
             return None
         q = self._store.read(tensor)[tensor]
+        q = _in_shape(q, (q.shape[0], q.size // q.shape[0]))
         return transpose(q) if _is_stored_transposed(self.plan, self._model, tensor) else q
 
     def _schemes(self) -> dict[str, Scheme]:
         return {
             self._model.layers[info.name].module: self._oriented(info.name, info.scheme)
             for info in self.plan.tensors
-            if info.scheme is not None
+            if info.scheme is not None and info.name in self._model.layers
         }
 
     def _oriented(self, tensor: str, scheme: Scheme) -> Scheme:
@@ -185,9 +209,23 @@ class _Run(Memory):
         return {name: weight, **scale_tensors((module_name(name), "input"), inputs, result.inputs)}
 
 
+def _in_shape(q: QuantizedTensor, shape: Shape) -> QuantizedTensor:
+    """Convert between a convolution's weight, with at most a scale per filter, and its matrix."""
+    if q.shape == shape:
+        return q
+    grid = q.scheme.scale_shape(shape)
+    parts = {
+        name: _in_shape(part, grid)
+        if isinstance(part, QuantizedTensor)
+        else namespace(part).reshape(part, grid)
+        for name, part in q.parts.items()
+    }
+    return dataclasses.replace(q, shape=shape, parts=parts)
+
+
 def _as_planned(values: Array | QuantizedTensor, info: TensorInfo) -> Array | QuantizedTensor:
     if isinstance(values, QuantizedTensor):
-        return dataclasses.replace(values, dtype=info.dtype)
+        return dataclasses.replace(_in_shape(values, info.shape), dtype=info.dtype)
     values = host().adopt(values)
     xp = namespace(values)
     return xp.reshape(xp.astype(values, resolve_dtype(info.dtype, values)), info.shape)

@@ -35,6 +35,8 @@ class Exporter(ABC):
         whole_groups: whether the group size must divide each layer's width.
         renames_tensors: whether the format names tensors differently from the source.
         stores_kv_cache: whether the exporter writes the scales of ``plan.kv_cache``.
+        fuses_layers: whether runtimes fuse layers such as q, k and v, so that a size budget must
+            give them one scheme.
         stores_transforms: whether it can be given a scheme that has a transform.
         stores_codecs: whether it can be given a scheme that has a codec.
         shares_tied_weights: whether runtimes reuse the stored embedding as a tied output head, so
@@ -50,6 +52,7 @@ class Exporter(ABC):
     whole_groups = False
     renames_tensors = False
     stores_kv_cache = False
+    fuses_layers = False
     stores_transforms = False
     stores_codecs = False
     shares_tied_weights = False
@@ -62,6 +65,10 @@ class Exporter(ABC):
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
         """Return why this tensor must stay unquantized, or None. ``plan`` has no tensors yet."""
         return None
+
+    def size_choices(self, role: Role) -> list[Scheme]:
+        """Return the schemes that a size budget may give such a tensor, and runtimes will load."""
+        return []
 
     def amend(self, plan: Plan) -> Plan:
         """Return the plan with the format's changes: other schemes, fewer tensors, a new order."""

@@ -1,5 +1,6 @@
 """Writing anyquant's own layout, and plain safetensors."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from anyquant.checkpoint.exporters.folder_layout import folder_layout
@@ -7,8 +8,10 @@ from anyquant.checkpoint.exporters.streaming import StreamingExporter
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.sources import model_folder
 from anyquant.common.arrays import Array
-from anyquant.errors import OptionError
+from anyquant.errors import OptionError, SchemeError
+from anyquant.models.layers import Role
 from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
 from anyquant.storage import layout
 from anyquant.storage.descriptions import describe
 from anyquant.storage.layout import TensorInfo
@@ -16,6 +19,12 @@ from anyquant.storage.safetensors import SafetensorsFile, safetensors_layout
 from anyquant.storage.saving import file_layout, stored_arrays
 from anyquant.storage.spans import FileLayout
 from anyquant.tensor import QuantizedTensor
+
+# The trellis has the least error. The integers serve other widths, and more bits.
+_SIZE_CHOICES = (
+    *(f"trellis{bits}" for bits in range(2, 7)),
+    *(f"int{bits}-{blocks}" for bits in range(2, 9) for blocks in ("row-hrow", "g64")),
+)
 
 
 class NativeExporter(StreamingExporter):
@@ -27,6 +36,13 @@ class NativeExporter(StreamingExporter):
         describe(scheme)
         if activations is not None:
             raise OptionError("the anyquant format stores only weights; drop the activations")
+
+    def size_choices(self, role: Role) -> list[Scheme]:
+        found = []
+        for name in _SIZE_CHOICES:
+            with suppress(SchemeError):  # Its plugin may be disabled.
+                found.append(get_scheme(name))
+        return found
 
     def review(self, plan: Plan) -> list[str]:
         layout.file_specs(plan.tensors)

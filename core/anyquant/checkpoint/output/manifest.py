@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from anyquant.storage.json_text import read_object
 
 # Hashing every byte of the weights would take longer than quantizing them.
 _SAMPLES, _SAMPLE_BYTES = 64, 2**18
+_DIGITS = 32
 
 
 def files_below(folder: Path) -> list[str]:
@@ -28,13 +30,21 @@ def fingerprint(path: Path) -> str:
         for sample in range(_SAMPLES):
             file.seek(last_start * sample // (_SAMPLES - 1))
             hashed.update(file.read(_SAMPLE_BYTES))
-    return f"{size}:{hashed.hexdigest()[:32]}"
+    return f"{size}:{hashed.hexdigest()[:_DIGITS]}"
 
 
 def write_manifest(path: Path, folder: Path, names: list[str]) -> None:
     """Record the named files of ``folder`` at ``path``."""
-    recorded = {"version": 1, "files": {name: fingerprint(folder / name) for name in names}}
-    path.write_text(json.dumps(recorded, indent=2) + "\n", encoding="utf-8")
+    path.write_bytes(_content({name: fingerprint(folder / name) for name in names}))
+
+
+def manifest_size(sizes: Mapping[str, int]) -> int:
+    """Return the length of the manifest of files that have these sizes."""
+    return len(_content({name: f"{size}:{'0' * _DIGITS}" for name, size in sizes.items()}))
+
+
+def _content(fingerprints: Mapping[str, str]) -> bytes:
+    return json.dumps({"version": 1, "files": fingerprints}, indent=2).encode() + b"\n"
 
 
 def listed_files(manifest: Path) -> dict[str, object]:

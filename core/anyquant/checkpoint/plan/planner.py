@@ -31,7 +31,7 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
     inputs = settings.activations
     draft = Plan(checkpoint, settings.schemes[0], inputs, [], roles, {}, [], samples=samples)
     (scheme, schemes, kept, _, notices), dropped = select_tensors(
-        draft, exporter, settings, isinstance(job.calibration, CalibrationRequest), problems
+        draft, exporter, settings, problems
     )
     if settings is not job.settings:
         notices.append(f"No scheme was given, so {scheme} is used.")
@@ -52,7 +52,7 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
     for name in schemes:
         with problems.noting():
             role = Role.LINEAR if name in to_transpose else roles[name]
-            infos[name] = _quantized(infos[name], schemes[name], role, exporter)
+            infos[name] = stored_as(infos[name], schemes[name], role, exporter)
     tensors = list(infos.values())
     has_scales = is_calibrated if isinstance(job.calibration, CalibrationRequest) else is_static
     if inputs is not None and has_scales(inputs) and samples is None:
@@ -95,7 +95,7 @@ def check_widths(scheme: Scheme, widths: dict[str, int], listed: int = 4) -> Non
     )
 
 
-def _quantized(info: TensorInfo, scheme: Scheme, role: Role, exporter: Exporter) -> TensorInfo:
+def stored_as(info: TensorInfo, scheme: Scheme, role: Role, exporter: Exporter) -> TensorInfo:
     """Describe the stored tensor, whose blocks run along the layer's inputs wherever those lie."""
     scheme = with_scale_dtype(scheme, info.dtype)
     if role is Role.CONVOLUTION and scheme.block == (None,) and not scheme.has_runs:

@@ -12,7 +12,7 @@ from anyquant.checkpoint.sources.static_scales import runtime_scales
 from anyquant.common.arrays import namespace
 from anyquant.errors import SelectionError
 from anyquant.models.conventions import ask_conventions
-from anyquant.models.layers import INPUTS_FIRST, ORDINARY_LAYERS, Role, Weight
+from anyquant.models.layers import INPUTS_FIRST, Role, Weight
 from anyquant.models.problems import Problems
 from anyquant.models.recipe import matches
 from anyquant.models.selection import DEFAULT_GROUPS, Selection, select_layers
@@ -29,7 +29,7 @@ def weight_of(info: TensorInfo, role: Role) -> Weight:
 
 
 def select_tensors(
-    draft: Plan, exporter: Exporter, settings: Settings, runs_model: bool, problems: Problems
+    draft: Plan, exporter: Exporter, settings: Settings, problems: Problems
 ) -> tuple[Selection, set[str]]:
     """Return the selection, and the names of the source's tensors that are not written at all."""
     checkpoint, tensors, roles = draft.checkpoint, draft.checkpoint.tensors, draft.roles
@@ -39,7 +39,7 @@ def select_tensors(
         "a scale of the source's activations, so not stored",
     )
     embedding = None
-    if tied := _tied_head(draft, compare=not problems.dry_run):
+    if tied := tied_head(draft, compare=not problems.dry_run):
         embedding, head = tied
         if head not in tensors:  # List the missing head anyway, so that patterns can name it.
             weights[head] = Weight(head, Role.HEAD, 0)
@@ -55,8 +55,6 @@ def select_tensors(
         stays_float = converting and tensors[name].scheme is None
         if stays_float and not any(matches(pattern, name) for pattern in settings.include):
             return "not quantized in the source"
-        if runs_model and len(tensors[name].shape) > 2 and weight.role in ORDINARY_LAYERS:
-            return f"{weight.role}, which calibration does not reach"
         if name == embedding and exporter.shares_tied_weights:
             return "tied to the output head, which runtimes need unquantized"
         if reason := exporter.obstacle(tensors[name], weight.role, draft):
@@ -76,7 +74,7 @@ def select_tensors(
     return selection._replace(kept=kept), set(dropped)
 
 
-def _tied_head(draft: Plan, compare: bool) -> tuple[str, str] | None:
+def tied_head(draft: Plan, compare: bool) -> tuple[str, str] | None:
     """Return the names of the embedding and its tied head, or None if they are not tied.
 
     With ``compare``, a stored head whose values differ from the embedding's counts as not tied.

@@ -1,7 +1,8 @@
-"""The text that a model is run on, and its division into windows of tokens."""
+"""The text or the images that a model is run on, and their division into samples."""
 
 import os
 from abc import ABC, abstractmethod
+from typing import Any
 
 from anyquant.checkpoint.sources.language_model import LanguageModel, Tokens
 from anyquant.common.options import check_count
@@ -23,6 +24,10 @@ class Corpus(ABC):
     def first_tokens(self, model: LanguageModel, count: int) -> Tokens:
         """Return the first ``count`` tokens of the concatenated documents, or all if fewer."""
 
+    def samples(self, model: LanguageModel, count: int, length: int) -> list[Any]:
+        """Return ``count`` samples for the model. For text, they are windows of tokens."""
+        return windows_of(self, model, count, length)
+
     @abstractmethod
     def fingerprint(self) -> str:
         """Return a value that changes with the text, so that a resumed run can detect a change."""
@@ -42,6 +47,12 @@ def check_sizes(samples: int, length: int) -> None:
     check_count("seq_len", length)
     if length < 2:
         raise OptionError("seq_len must be at least 2: one token, and one to predict")
+
+
+def samples_of(corpus: Corpus | None, model: LanguageModel, count: int, length: int) -> list[Any]:
+    if corpus is None:
+        return windows_of(None, model, count, length)
+    return corpus.samples(model, count, length)
 
 
 def windows_of(

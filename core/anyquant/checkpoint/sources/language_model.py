@@ -1,7 +1,8 @@
-"""The interface of a checkpoint that can be run as a language model. Loaders implement it."""
+"""The interface of a checkpoint that can be run as a model. Loaders implement it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from anyquant.checkpoint.sources.source import Checkpoint
@@ -27,14 +28,19 @@ class Layer(NamedTuple):
 
 
 class LanguageModel(ABC):
-    """A causal language model that reads its weights from a checkpoint as it needs them.
+    """A model that reads its weights from a checkpoint as it needs them.
+
+    A sample is a window of tokens, or a result of ``image_samples``. A model that is not a causal
+    language model sets ``measure``, defines ``outputs``, and raises from ``generate``.
 
     Attributes:
         context: the context length in tokens, or None if there is no known limit.
         layers: the layer that each stored matrix belongs to, by tensor name.
         tensors: the name of the checkpoint's tensor that holds each parameter, by parameter name.
+        measure: what ``evaluate`` compares: ``"next token"``, ``"logits"`` or ``"embeddings"``.
     """
 
+    measure = "next token"
     context: int | None
     layers: Mapping[str, Layer]
     tensors: Mapping[str, str]
@@ -57,6 +63,14 @@ class LanguageModel(ABC):
         for start in range(0, len(window), rows):
             yield whole[start : start + rows]
 
+    def outputs(self, sample: Any) -> Array:
+        """Return a sample's logits or embeddings, as a float32 matrix with one of them per row."""
+        raise NotImplementedError
+
+    def image_samples(self, images: Sequence[tuple[Path, str | None]]) -> list[Any]:
+        """Return a sample for each image file and its caption, if it has one."""
+        raise CheckpointError("this model takes no images; give it text")
+
     def attention(self) -> list[str]:
         """Return the checkpoint's names of the modules that write to a KV cache."""
         return []
@@ -69,7 +83,7 @@ class LanguageModel(ABC):
 
     @abstractmethod
     def runner(self, windows: Sequence[Tokens]) -> Runner:
-        """Return the ``Runner`` with which calibration runs the model on these windows."""
+        """Return the ``Runner`` with which calibration runs the model on these samples."""
 
 
 def load_model(checkpoint: Checkpoint, device: Any) -> LanguageModel:

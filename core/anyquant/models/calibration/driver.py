@@ -104,8 +104,9 @@ class _Run:
     def through(self, stage: Stage) -> Iterator[Calibrated | Rescaled]:
         method = self.method or LayerMethod()
         compensates = method.compensates and stage.chained
-        originals = stage.record() if method.equalizes or compensates else {}
-        if method.equalizes:
+        equalizes = method.equalizes and stage.foldable
+        originals = stage.record() if equalizes or compensates else {}
+        if equalizes:
             yield from self._equalize(stage, method, originals)
         for group in stage.groups:
             yield from self._quantize(
@@ -125,7 +126,10 @@ class _Run:
             if factors is not None:
                 factors = beside(factors, self.runner.weight(group[0]))
             if factors is not None and (folded := stage.fold(group, factors)):
-                originals[group] = [c._replace(rows=c.rows / folded[0]) for c in originals[group]]
+                originals[group] = [
+                    each if each.rows is None else each._replace(rows=each.rows / folded[0])
+                    for each in originals[group]
+                ]
                 changed.update(folded[1])
         return itertools.starmap(Rescaled, changed.items())
 
@@ -152,7 +156,7 @@ class _Run:
                 yield self._install(name, q._map(partial(beside, like=weights[0])), None)
             return
         sums, observer = Regression(weights), None
-        if self.inputs is not None:
+        if self.inputs is not None and stage.has_inputs:
             scheme = site_scheme(self.inputs, self.runner.dtype(group[0]))
             observer = SiteObserver(self.settings.observer, scheme)
         for number, capture in enumerate(stage.capture(group) if self.method or observer else ()):
@@ -172,7 +176,8 @@ class _Run:
         if self.method is not None and not usable:
             cause = "are not finite" if sums.count else "give no Hessian"
             subject = group[0] or "The model"
-            self.notices.append(f"{subject}: its inputs {cause}, so it is rounded without them.")
+            data = "inputs" if stage.has_inputs else "gradients"
+            self.notices.append(f"{subject}: its {data} {cause}, so it is rounded without them.")
         problems = {
             name: partial(self._problem, name, weight, sums, drift)
             for name, weight, drift in zip(group, weights, sums.drifts(), strict=True)

@@ -45,10 +45,15 @@ class Stage(ABC):
         groups: the block's layers in the order they run, grouped by shared input.
         chained: whether its inputs come from earlier stages, and so differ between the original
             model and the quantized one.
+        foldable: whether ``fold`` can succeed, so that factors are worth choosing.
+        has_inputs: whether the captures are the layers' inputs. Those of an embedding are the
+            gradients at its output.
     """
 
     groups: list[Group]
     chained: bool
+    foldable = True
+    has_inputs = True
 
     @abstractmethod
     def record(self) -> dict[Group, list[Capture]]:

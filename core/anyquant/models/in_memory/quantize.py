@@ -22,6 +22,7 @@ from anyquant.models.calibration.sites import observe_sites
 from anyquant.models.data_free import DataFreeLayers
 from anyquant.models.in_memory.adapter import (
     Activation,
+    LayerInfo,
     ModelAdapter,
     Phase,
     Quantization,
@@ -119,13 +120,12 @@ def quantize_model(
         schemes = {layers[name].tied: own for name, own in found.items()}
     fitted = {}
     if get_layer_method(settings.method, options) is not None:
-        # Fitting a shared weight to one layer's inputs would spoil it for the other layers.
         fitted = {
             name: own
-            for (name, *others), own in schemes.items()
-            if not (others or layers[name].bypassed or layers[name].kind == "embedding")
+            for tied, own in schemes.items()
+            if (name := _fitted(tied, layers)) is not None
         }
-        if schemes := {tied: own for tied, own in schemes.items() if tied[0] not in fitted}:
+        if schemes := {tied: own for tied, own in schemes.items() if not fitted.keys() & tied}:
             names = listing(tied[0] for tied in schemes)
             notices.append(f"These layers were quantized by mse, without the data: {names}.")
 
@@ -136,7 +136,7 @@ def quantize_model(
             calibrate(adapter.runner(batches), fitted, settings, notices) if fitted else ()
         ):
             if isinstance(result, Calibrated):
-                weights[(result.name,)] = result.weight
+                weights[layers[result.name].tied] = result.weight
                 if result.inputs is not None:
                     params[result.name, "input"] = result.inputs
         unfitted = {tied[0]: own for tied, own in schemes.items()}
@@ -148,6 +148,17 @@ def quantize_model(
     adapter.install(Quantization(weights, rounded))
     warn_of(notices)
     return model
+
+
+def _fitted(tied: Tied, layers: Mapping[str, LayerInfo]) -> str | None:
+    """Return the layer whose data a weight is fitted to. A head's serves its embedding too.
+
+    Fitting a weight to one of several linear layers would spoil it for the others.
+    """
+    products = [name for name in tied if layers[name].kind != "embedding"]
+    if len(products) > 1 or any(layers[name].bypassed for name in tied):
+        return None
+    return (products or tied)[0]
 
 
 def _check_calibration(

@@ -29,11 +29,13 @@ from anyquant_plugins.files.compressed_tensors.config import (
     quantization_config,
 )
 
+_BLOCKS = ("row", "g128", "g64", "g32")
+
 
 class CompressedTensorsExporter(StreamingExporter):
     whole_groups = True
     shares_tied_weights = True
-    stores_kv_cache = stores_transforms = True
+    stores_kv_cache = stores_transforms = fuses_layers = True
 
     def check(self, scheme: aq.Scheme, activations: aq.Scheme | None, output: Path) -> None:
         transforms.check(scheme, activations)
@@ -52,6 +54,12 @@ class CompressedTensorsExporter(StreamingExporter):
         if role is Role.EMBEDDING and plan.activations is not None:
             return "an embedding has no activations to quantize"
         return in_transformers.obstacle(info, plan)
+
+    def size_choices(self, role: Role) -> list[aq.Scheme]:
+        if role not in (Role.LINEAR, Role.HEAD):  # vLLM loads few quantized embeddings or towers.
+            return []
+        names = (f"int{bits}-{blocks}" for bits in range(2, 9) for blocks in _BLOCKS)
+        return list(map(aq.get_scheme, names))
 
     def review(self, plan: Plan) -> list[str]:
         if plan.checkpoint.config is None:

@@ -1,4 +1,4 @@
-"""Reads calibration and evaluation text from plain text, JSON Lines, CSV and Parquet files."""
+"""Reads calibration and evaluation data: text, JSON Lines, CSV and Parquet files, and images."""
 
 from anyquant import hookimpl
 from anyquant.extend import Register
@@ -7,3 +7,4 @@ from anyquant.extend import Register
 @hookimpl
 def anyquant_corpus_readers(register: Register) -> None:
     register("text-and-records", f"{__name__}.file:read_corpus")
+    register("images", f"{__name__}.images:read_images")

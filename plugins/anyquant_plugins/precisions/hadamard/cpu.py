@@ -54,13 +54,13 @@ def _factors(size: int, signed: bool, inverse: bool) -> _Factors:
 
 
 def transform(
-    x: NDArray[Any], rotation: Transform, inverse: bool, limit: float, overwrite: bool
+    x: NDArray[Any], rotation: Transform, inverse: bool, limit: float, out: Floats | None
 ) -> tuple[Floats, bool] | None:
     size = rotation.size or x.shape[-1]
     if type(rotation) is not Hadamard or size < 2 * LANES:
         return None
-    in_place = overwrite and x.dtype == np.float32 and x.flags.carray
-    out = x if in_place else np.empty(x.shape, np.float32)
+    if out is None or not out.flags.carray:
+        out = np.empty(x.shape, np.float32)
     factors, flat_out = _factors(size, rotation.signed, inverse), out.reshape(-1)
     bound = np.float32(limit)
 
