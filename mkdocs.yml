@@ -26,6 +26,7 @@ nav:
   - Models:
       - checkpoints.md
       - options.md
+      - size.md
       - limits.md
       - adapters.md
       - loading.md

@@ -32,13 +32,14 @@ def main():
     parser.add_argument("source")
     parser.add_argument("output")
     parser.add_argument("--calibration", type=Path, required=True)
+    parser.add_argument("--bits", type=int, default=4)
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.source)
     model = AutoModelForCausalLM.from_pretrained(args.source, dtype=torch.float32)
     ids = tokenizer(args.calibration.read_text(encoding="utf-8"), return_tensors="pt").input_ids
     windows = ids[0, : SAMPLES * WINDOW].view(SAMPLES, WINDOW)
     data = Dataset.from_dict({"input_ids": windows, "attention_mask": torch.ones_like(windows)})
-    weights = QuantizationArgs(num_bits=4, strategy="group", group_size=64, observer="mse")
+    weights = QuantizationArgs(num_bits=args.bits, strategy="group", group_size=64, observer="mse")
     groups = {"all": QuantizationScheme(targets=["Linear"], weights=weights)}
     swapped = list(as_linear(model))
     oneshot(

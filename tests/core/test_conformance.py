@@ -36,7 +36,8 @@ def test_installed_observers_conform(name):
 @pytest.mark.parametrize("name", names("methods"))
 def test_installed_methods_conform(name):
     preset, _, method = name.rpartition(":")
-    check_method(method, preset or ["int4-asym-g16", "uint4-row"])
+    usual = ["trellis2"] if method == "rms" else ["int4-asym-g16", "uint4-row"]
+    check_method(method, preset.replace("*", "g16") or usual)
 
 
 @pytest.mark.parametrize("preset", [n for n in names("schemes") if aq.get_scheme(n).scaled])

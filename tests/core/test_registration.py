@@ -49,7 +49,7 @@ def test_an_installed_name_is_neither_replaced_nor_hidden(kind, name, value, own
 @pytest.mark.parametrize(
     ("arguments", "library", "message"),
     [
-        (("codec", "x", print), None, "choose from format, scheme"),
+        (("cipher", "x", print), None, "choose from format, codec"),
         (("format", "x", "int8"), None, "takes a Format object"),
         (("observer", "x", MinMax()), None, "takes a Calibrator class"),
         (("format", "my-int", aq.Int(9)), None, "letters, digits"),

@@ -43,7 +43,7 @@ def test_a_transform_gives_the_same_bits(xp, scheme, width):
     ids=str,
 )
 def test_a_codec_gives_the_same_bits(xp, scheme, width):
-    assert_like_the_reference(xp, weights((3, width), np.float16), scheme)
+    assert_like_the_reference(xp, weights((3, width)), scheme)
 
 
 @pytest.mark.parametrize("scheme", ["binary-row", "binary", "binary-g16", "binary-ch1"])
@@ -63,7 +63,7 @@ def test_the_largest_values_and_non_finite_ones_stay_finite(xp, scheme):
     x[2, 5], x[2, 70] = np.nan, -np.inf
     y = xp.numpy(aq.fake_quantize(xp(x), scheme, nonfinite="saturate"))
     assert np.isfinite(y).all()
-    assert y[0].min() > 0
+    assert y[0].min() > 1e32
     usable = np.isfinite(x[2])
     assert (
         aq.error(

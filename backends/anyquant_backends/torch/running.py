@@ -164,6 +164,10 @@ class TorchRunner(Runner):
         shared = {name: [found[n] for n in self._tied[name] if n in found] for name in names}
         return {name: sensitivity.summed(own) for name, own in shared.items() if own}
 
+    def output_hessians(self, names: Collection[str]) -> Mapping[str, list[Tensor]]:
+        with self._evaluating():
+            return sensitivity.of_outputs(*self._for_gradients(self._without_embeddings(names)))
+
     def token_importances(self, names: Collection[str]) -> Mapping[str, list[Tensor]]:
         with self._evaluating():
             return sensitivity.of_tokens(*self._for_gradients(self._without_embeddings(names)))

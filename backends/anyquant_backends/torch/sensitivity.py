@@ -21,6 +21,7 @@ from anyquant_backends.torch.tracing import Call, Forward, Modules, replacing, t
 
 _ENOUGH_ROWS = 4096  # A sensitivity is an average, so more rows than this add little.
 _EVEN_SHARE = 0.25
+_OUTPUT_BLOCK = 1024  # Whole matrices could take several times the memory of the weights.
 
 
 def of_weights(
@@ -70,6 +71,26 @@ def at_outputs(
         if max(sum(map(len, each)) for each in found.values()) >= _ENOUGH_ROWS:
             break
     return found
+
+
+def of_outputs(
+    model: nn.Module, calls: list[Call], layers: Modules, blocks: Modules
+) -> dict[str, list[Tensor]]:
+    """Return the diagonal blocks of the sum of ``gradient.T @ gradient`` at each layer's output."""
+    sums: dict[str, list[Tensor]] = {}
+    counts = dict.fromkeys(layers, 0)
+
+    def note(name: str, x: Tensor, gradient: Tensor) -> None:
+        parts = gradient.float().split(_OUTPUT_BLOCK, dim=1)
+        earlier = sums.get(name) or [0] * len(parts)
+        sums[name] = [part.T @ part + total for part, total in zip(parts, earlier, strict=True)]
+        counts[name] += len(gradient)
+
+    for number, call in enumerate(calls):
+        _backward(model, call, number, layers, blocks, note)
+        if max(counts.values(), default=0) >= 2 * _ENOUGH_ROWS:
+            break
+    return {name: own for name, own in sums.items() if all(x.isfinite().all() for x in own)}
 
 
 def of_tokens(

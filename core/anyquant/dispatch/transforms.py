@@ -29,9 +29,12 @@ from anyquant.scheme import Scheme
 _COLUMNS_AT_ONCE = 256
 
 
-def largest_input(size: int) -> float:
-    """Return the magnitude that values are clamped to, so that a run's sum cannot overflow."""
-    return 2.0 ** (126 - size.bit_length())
+def largest_input(size: int, inverse: bool = False) -> float:
+    """Return the magnitude that values are clamped to, so that a run's sum cannot overflow.
+
+    A rotation can gather a run into one value, so the limit of its inverse is higher.
+    """
+    return 2.0 ** (126 - size.bit_length() * (1 if inverse else 2))
 
 
 def transform_values(x: SupportsArrayAPI, scheme: Scheme) -> tuple[Array, Array]:
@@ -67,7 +70,7 @@ def restore_values(values: Array, scheme: Scheme, dtype: DType) -> Array:
         values = last(values, scheme.run_axis)
         values = _mapped(values, scheme.transform, True, True, out=values)[0]
         values = last(values, scheme.run_axis)
-    if largest < largest_input(1):
+    if largest < largest_input(1, inverse=True):
         values = clamp(values, -largest, largest)
     return xp.astype(values, dtype, copy=False)
 
@@ -108,7 +111,7 @@ def _mapped(
     if is_chunked(x):
         each = partial(_chunk, transform=transform, inverse=inverse, clamped=clamped)
         return _whole_rows(x).map_blocks(each, meta=widen(x)._meta), True
-    limit = largest_input(size) if clamped else math.inf
+    limit = largest_input(size, inverse) if clamped else math.inf
     learns = getattr(x, "requires_grad", False)  # Only the definition has gradients.
     if not learns and (found := accelerated("transform", x, transform, inverse, limit, out)):
         return found[0], found[1]

@@ -26,7 +26,19 @@ def mean_magnitude(blocks: Blocks, squared: bool = False, weights: Array | None 
         shares, counted = shares * counted, replace(counted, absent, 0)
     total, count = _folded(replace(shares, absent, 0)), _folded(counted)
     mean = divide(total, clamp(count, low=2.0**-60))
-    return xp.reshape((xp.sqrt(mean) if squared else mean) * peak, blocks.scale_shape)
+    return xp.reshape((_root(mean) if squared else mean) * peak, blocks.scale_shape)
+
+
+def _root(x: Array) -> Array:
+    """Return the square root of values up to 1. A library's own may be off in its last bit."""
+    xp, steps = namespace(x), 2.0**12
+    guess = xp.floor(xp.sqrt(x) * steps)
+    # These squares are exact, so every library starts Newton's method from the same point.
+    guess = xp.where(guess * guess > x * steps**2, guess - 1, guess) + 1
+    root = xp.where(guess * guess <= x * steps**2, guess + 1, guess) * (1 / steps)
+    for _ in range(4):
+        root = (root + divide(x, root)) * 0.5
+    return replace(root, x == 0, 0)
 
 
 def _folded(rows: Array) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from anyquant.common.arrays import Array, namespace
+from anyquant.common.arrays import Array, clamp, namespace
 from anyquant.dispatch.selection import beside
 from anyquant.errors import CalibrationError, naming, some_of
 from anyquant.models.calibration.layer_method import (
@@ -100,6 +100,8 @@ class _Run:
                 )
         weighs = self.method is not None and self.method.weighs_tokens
         self.importances = runner.token_importances(schemes) if weighs else {}
+        by_outputs = self.method is not None and self.method.weighs_outputs
+        self.output_hessians = dict(runner.output_hessians(schemes)) if by_outputs else {}
 
     def through(self, stage: Stage) -> Iterator[Calibrated | Rescaled]:
         method = self.method or LayerMethod()
@@ -125,13 +127,30 @@ class _Run:
             )
             if factors is not None:
                 factors = beside(factors, self.runner.weight(group[0]))
-            if factors is not None and (folded := stage.fold(group, factors)):
+            if factors is not None and (folded := self._fold(stage, group, factors)):
                 originals[group] = [
                     each if each.rows is None else each._replace(rows=each.rows / folded[0])
                     for each in originals[group]
                 ]
                 changed.update(folded[1])
         return itertools.starmap(Rescaled, changed.items())
+
+    def _fold(
+        self, stage: Stage, group: Group, factors: Array
+    ) -> tuple[Array, dict[str, Array]] | None:
+        """Fold the factors. If that scales a layer's rows, its gradients are scaled inversely."""
+        others = [
+            n for each in stage.groups if each != group for n in each if n in self.output_hessians
+        ]
+        before = [_row_norms(self.runner.weight(name)) for name in others]
+        folded = stage.fold(group, factors)
+        for name, norms in zip(others, before, strict=True) if folded else ():
+            ratios, start, scaled = norms / _row_norms(self.runner.weight(name)), 0, []
+            for block in self.output_hessians[name]:
+                own, start = ratios[start : start + block.shape[0]], start + block.shape[0]
+                scaled.append(block * own * own[:, None])
+            self.output_hessians[name] = scaled
+        return folded
 
     def _factors(self, method: LayerMethod, group: Group, seen: list[Capture]) -> Array | None:
         inputs = summarize(seen, _EQUALIZING_ROWS)
@@ -195,7 +214,9 @@ class _Run:
         del options["method"]
         if scheme.tensor_scale is not None:
             options["scale_params"] = self.data_free.tensor_scale(name)
-        return Problem(weight, scheme, sums.hessian, drift, options, [])
+        return Problem(
+            weight, scheme, sums.hessian, drift, options, [], self.output_hessians.pop(name, ())
+        )
 
     def _solve(
         self, name: str, problems: Mapping[str, Callable[[], Problem]]
@@ -234,6 +255,10 @@ class _Run:
     def _importance(self, group: Group, number: int, capture: Capture) -> Array | None:
         found = [self.importances[name][number] for name in group if name in self.importances]
         return sum(found[1:], found[0]) if found and capture.aligned else None
+
+
+def _row_norms(weight: Array) -> Array:
+    return clamp(namespace(weight).linalg.vector_norm(weight, axis=1), low=2.0**-60)
 
 
 def _finite(x: Array) -> bool:

@@ -48,6 +48,8 @@ class Problem:
             the original outputs are known.
         options: the options of the scale search, such as ``negative_scales``.
         notices: a list to append to, to tell the user of a fallback.
+        output_hessians: the diagonal blocks, in order, of the mean of g g^T over the loss's
+            gradients g at the layer's output. It is empty unless the method ``weighs_outputs``.
     """
 
     weight: Array
@@ -56,6 +58,7 @@ class Problem:
     drift: Array | None
     options: dict[str, Any]
     notices: list[str]
+    output_hessians: Sequence[Array] = ()
 
 
 class LayerMethod:
@@ -66,11 +69,13 @@ class LayerMethod:
         compensates: whether the method fits the original model's outputs, using ``Problem.drift``.
         weighs_tokens: whether each token is weighted by its squared gradient, which costs a
             backward pass.
+        weighs_outputs: whether ``Problem.output_hessians`` is given, which costs one too.
     """
 
     equalizes = False
     compensates = False
     weighs_tokens = False
+    weighs_outputs = False
 
     def factors(self, weights: list[Array], schemes: list[Scheme], inputs: Inputs) -> Array | None:
         """Return a positive factor for each input channel of layers that share an input, or None.
@@ -111,7 +116,7 @@ def solve_as_one(method: LayerMethod, problems: Sequence[Problem]) -> list[Quant
     first, xp = problems[0], namespace(problems[0].weight)
     drift = None if first.drift is None else xp.concat([each.drift for each in problems])
     weight = xp.concat([each.weight for each in problems])
-    q = _solve(method, replace(first, weight=weight, drift=drift))
+    q = _solve(method, replace(first, weight=weight, drift=drift, output_hessians=()))
     codes, ends = q.codes, accumulate((each.weight.shape[0] for each in problems), initial=0)
     return [
         QuantizedTensor.from_codes(codes[start:stop, :], q.scheme, q.params, q.dtype)

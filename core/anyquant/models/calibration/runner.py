@@ -103,6 +103,10 @@ class Runner(ABC):
     def sensitivities(self, names: Collection[str]) -> Mapping[str, Sensitivity]:
         """Return each layer's sensitivity, estimated from gradients on a few of the batches."""
 
+    def output_hessians(self, names: Collection[str]) -> Mapping[str, list[Array]]:
+        """Return ``Problem.output_hessians`` for each layer that gets a gradient."""
+        return {}
+
     @abstractmethod
     def token_importances(self, names: Collection[str]) -> Mapping[str, list[Array]]:
         """Return the squared gradient at each layer's output: an array per batch, by row."""

@@ -1,6 +1,7 @@
 """The default calibrated method: equalization, error compensation, GPTQ and refinement."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import anyquant as aq
 from anyquant.extend import (
@@ -15,9 +16,10 @@ from anyquant.extend import (
 )
 from anyquant_plugins.methods.calibrated.blocks import BlockCodes
 from anyquant_plugins.methods.calibrated.equalizing import best_factors, centred, ratio
-from anyquant_plugins.methods.calibrated.gptq import Gptq, factorize, round_in_turn
+from anyquant_plugins.methods.calibrated.gptq import Factor, Gptq, factorize, round_in_turn
 from anyquant_plugins.methods.calibrated.grid import Grid, transposed
 from anyquant_plugins.methods.calibrated.refining import descend, refit_scales
+from anyquant_plugins.methods.calibrated.two_sided import by_row_groups
 
 # Exponents to try for equalization. 0.25 is optimal if all errors in a group have the same size.
 _POWERS = (0.125, 0.25)
@@ -40,6 +42,8 @@ class Compensated(Gptq):
     correction: float = 0.85
     passes: int = 2
     gradients: bool = False
+    row_groups: int = 1
+    output_damping: float = 0.3
     equalizes = compensates = True
 
     def __post_init__(self) -> None:
@@ -48,6 +52,7 @@ class Compensated(Gptq):
         check_number("passes", self.passes, lambda n: n >= 0 and n.is_integer(), "a whole number")
         check_flag("gradients", self.gradients)
         object.__setattr__(self, "weighs_tokens", self.gradients)
+        object.__setattr__(self, "weighs_outputs", self.row_groups > 1)
 
     def factors(
         self, weights: list[Array], schemes: list[aq.Scheme], inputs: Inputs
@@ -68,7 +73,17 @@ class Compensated(Gptq):
         if problem.drift is not None:
             step = xp.linalg.solve(factor.hessian, problem.drift.T / factor.unit)
             weight = weight + self.correction * step.T
-        if by_blocks:
+        round_rows = partial(self._rounded, problem=problem, factor=factor)
+        by_rows = problem.scheme.block_shape((1, 1))[0] == 1
+        if not (problem.output_hessians and by_rows):
+            return round_rows(weight)
+        groups = int(self.row_groups)
+        return by_row_groups(
+            weight, problem.output_hessians, groups, self.output_damping, round_rows
+        )
+
+    def _rounded(self, weight: Array, problem: Problem, factor: Factor) -> aq.QuantizedTensor:
+        if problem.scheme.codec is not None:
             codes = BlockCodes(weight, problem, factor.feedback)
             for _ in range(int(self.passes)):
                 codes.refit_scales(factor.hessian)
