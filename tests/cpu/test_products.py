@@ -19,6 +19,7 @@ from one_bit import Sign
 from samples import weights
 
 WHOLE_BLOCKS = ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "iq4_nl", "q4_k", "q5_k", "q6_k"]
+WHOLE_BLOCKS += ["iq4_xs", "q2_k", "q3_k"]
 ANY_WIDTH = [
     *["int8-row", "uint8-g32", "int4-g128", "int4-asym-g16", "uint4-g48", "int2-g64", "int3-g32"],
     *["int5-asym-row", "int6-g64", "int7-row", "int16", "int4-ch1", "fp8-24x50", "fp8_e5m2-row"],

@@ -20,6 +20,14 @@ pytestmark = pytest.mark.llama_cpp
 ORIGINAL = {"original_max_position_embeddings": 32}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}
+GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 16}
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+}
+LONG = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [*range(1, 7)]}
+LONG |= {"partial_rotary_factor": 0.75}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 MODELS = {
     "llama2": ("llama", "sentencepiece", {"dtype": torch.float16, "num_key_value_heads": 4}),
     "llama3": ("llama", "llama3", {"rope_parameters": LLAMA3 | ORIGINAL | {"rope_theta": 500.0}}),
@@ -34,6 +42,18 @@ MODELS = {
     "qwen2-yarn": ("qwen2", "qwen2", {"rope_parameters": YARN | {"rope_theta": 1e6}}),
     "qwen3": ("qwen3", "qwen2", {"head_dim": 32}),
     "gpt2": ("gpt2", "gpt2", {"n_inner": 96}),
+    "gemma2": ("gemma2", "gemma", GEMMA | {"final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", "gemma", GEMMA | {"num_hidden_layers": 6}),
+    "gemma3-scaled": (
+        "gemma3_text",
+        "gemma",
+        GEMMA | {"num_hidden_layers": 6, "rope_parameters": GEMMA3_ROPE},
+    ),
+    "phi3": ("phi3", "sentencepiece", {"original_max_position_embeddings": 128}),
+    "phi3-long": ("phi3", "gpt2", {"rope_parameters": LONG, **ORIGINAL}),
+    "mixtral": ("mixtral", "sentencepiece", {"num_local_experts": 4}),
+    "qwen2-moe": ("qwen2_moe", "qwen2", EXPERTS | {"shared_expert_intermediate_size": 96}),
+    "qwen3-moe": ("qwen3_moe", "qwen2", EXPERTS | {"norm_topk_prob": True}),
 }
 
 
@@ -54,7 +74,7 @@ def test_each_family_tokenizes_and_scores_as_its_source(name, tmp_path, out, tex
     source = tiny.write_model(tmp_path / name, kind, tokenizer, **config)
     aq.quantize_checkpoint(source, out, "fp16")
     sample = tiny.PLAIN if tokenizer == "tekken" else tiny.VARIED
-    if tokenizer != "sentencepiece":
+    if tokenizer not in ("sentencepiece", "gemma"):
         sample += "<|im_start|>user\n<think> so<|im_end|>\n"
     assert llama_cpp.tokenize(out, sample) == hf.AutoTokenizer.from_pretrained(source).encode(
         sample
@@ -72,6 +92,21 @@ def test_real_models_tokenize_and_score_as_their_sources(name, out, text):
     assert llama_cpp.tokenize(out, sample) == published.encode(sample).ids
     check_scores(name, out, text)
     out.unlink()
+
+
+def test_gemma_3_with_a_vision_tower_gives_its_language_model(tmp_path, out, text):
+    source = tiny.write_model(tmp_path / "model", "gemma3_text", "gemma", **MODELS["gemma3"][2])
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "image_size": 32}
+    vision = sizes | {"num_attention_heads": 2}
+    config = hf.Gemma3Config(
+        text_config=hf.AutoConfig.from_pretrained(source),
+        vision_config=vision,
+        mm_tokens_per_image=4,
+    )
+    tiny.randomized(hf.Gemma3ForConditionalGeneration(config), 64).save_pretrained(source)
+    report = aq.quantize_checkpoint(source, out, "fp16")
+    assert any("only the language model" in why for why in report.skipped.values())
+    assert abs(check_scores(source, out, text)) < 1e-4
 
 
 def test_the_older_spelling_of_rope_gives_the_same_file(tmp_path, out):

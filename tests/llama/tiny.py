@@ -110,23 +110,36 @@ def write_sentence_piece(folder, **options):
         return tokenizer
 
 
+def write_gemma_tokenizer(folder):
+    """Gemma's puts no space before a text, and names its special tokens otherwise."""
+    names = {"bos_piece": "<bos>", "eos_piece": "<eos>", "pad_id": 3}
+    write_sentence_piece(folder, add_dummy_prefix=False, **names)
+    tokenizer = hf.GemmaTokenizer.from_pretrained(folder, add_bos_token=True)
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
 def write_model(folder, kind="llama", tokenizer="smollm", dtype=torch.bfloat16, **config):
-    """Every parameter is random, and large enough for a misplaced one to show."""
     if tokenizer == "sentencepiece":
         words = write_sentence_piece(folder)
+    elif tokenizer == "gemma":
+        words = write_gemma_tokenizer(folder)
     else:
         words = write_byte_level(folder, tokenizer)
     ids = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id}
     sizes = SIZES | ids | {"vocab_size": len(words) + 5} | config
-    torch.manual_seed(0)
     model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **sizes))
+    randomized(model, sizes["hidden_size"]).to(dtype).save_pretrained(folder)
+    return folder
+
+
+def randomized(model, width):
+    """Every parameter is random, and large enough for a misplaced one to show."""
+    torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")
-        parameter.data.normal_(
-            is_gain, 0.3 if parameter.ndim == 1 else sizes["hidden_size"] ** -0.5
-        )
-    model.to(dtype).save_pretrained(folder)
-    return folder
+        parameter.data.normal_(is_gain, 0.3 if parameter.ndim == 1 else width**-0.5)
+    return model
 
 
 def write_text(path):

@@ -13,7 +13,7 @@ from llama.libggml import gguf_type
 from samples import weights
 
 SPANNED = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1"]
-SEARCHED = ["iq4_nl", "q4_k", "q5_k", "q6_k"]
+SEARCHED = ["iq4_nl", "iq4_xs", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,7 @@ from anyquant.checkpoint.plan.format_choice import (
     check_format,
     default_format,
     named_format,
+    named_mixture,
 )
 from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.plan import SHARD_BYTES, Samples
@@ -30,6 +31,7 @@ from anyquant.checkpoint.report import CheckpointReport
 from anyquant.checkpoint.run import Run
 from anyquant.checkpoint.sources.adapters import open_model
 from anyquant.common.options import check_count, parse_size
+from anyquant.common.text_files import user_path
 from anyquant.dispatch.selection import check_device, use_backend
 from anyquant.errors import OptionError
 from anyquant.methods.lookup import method_name
@@ -59,10 +61,11 @@ def quantize_checkpoint(
     observer: str | None = None,
     bits: float | None = None,
     size: int | str | None = None,
+    imatrix: str | os.PathLike[str] | None = None,
     format: str | None = None,
     ignore: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
-    shard_size: int = SHARD_BYTES,
+    shard_size: int | None = None,
     dry_run: bool = False,
     force: bool = False,
     backend: str | None = None,
@@ -81,7 +84,8 @@ def quantize_checkpoint(
             with that adapter merged.
         output: a folder, or a file if it ends in ``.safetensors``, ``.gguf`` or ``.onnx``. It
             appears only once it is complete. Repeating the call resumes an interrupted run.
-        scheme: a scheme, a ``Recipe`` or its TOML file. The default is the format's own, or else
+        scheme: a scheme, a ``Recipe`` or its TOML file, or one of the format's mixtures, such as
+            GGUF's ``"Q4_K_M"``. The default is the format's own, or else
             int4 with the largest group size of 128, 64 or 32 that divides every layer's width.
         revision: the branch, tag or commit of a source that is not a local path.
         adapter: the folder or Hub id of a LoRA adapter to merge into the source first.
@@ -102,11 +106,13 @@ def quantize_checkpoint(
         size: the most bytes in all the output's files, or a text such as ``"80MB"``. Each tensor's
             scheme is chosen to fit, those of the embedding and the head too. With a ``scheme``,
             only its integer width is chosen, and a recipe's rules are kept.
+        imatrix: an importance matrix from llama.cpp, which weights the scale search for GGUF.
         format: the output format. The default is the one that the output's suffix names, else
             ``"compressed-tensors"`` if transformers will load the result, else ``"anyquant"``.
         ignore: patterns of tensors to leave unquantized. These take precedence over ``include``.
         include: patterns of further tensors to quantize, such as embeddings or the head.
-        shard_size: the most bytes of tensors in each shard of a folder.
+        shard_size: the most bytes of tensors in each shard of a folder, 5 GB by default. A
+            GGUF file is split only if this is given.
         dry_run: whether to write nothing and, without a ``size``, read only headers. Problems with
             the plan or the output are then listed in the report instead of raised.
         force: whether to replace an existing output, or an unfinished run with other options.
@@ -147,7 +153,10 @@ def quantize_checkpoint(
         >>> report.skipped
         {'fc.bias': 'bias or other vector'}
     """
-    check_count("shard_size", shard_size)
+    if shard_size is not None:
+        check_count("shard_size", shard_size)
+    if imatrix is not None and calibration is not None:
+        raise OptionError("calibration finds its own importances; give it or an importance matrix")
     size = parse_size(size) if isinstance(size, str) else size
     if size is not None:
         check_count("size", size)
@@ -158,6 +167,9 @@ def quantize_checkpoint(
     exporter_calibrates = exporter is not None and exporter.calibrates and calibration is not None
     if exporter_calibrates and activations is None:
         activations = _STATIC_ACTIVATIONS
+    if mixture := named_mixture(scheme, exporter):
+        assert exporter is not None
+        scheme = exporter.mixtures[mixture]
     named = exporter.default_scheme if exporter and scheme is None else scheme
     settings = Settings.parse(
         named, method, options, activations, kv_cache, observer, bits, ignore, include
@@ -180,7 +192,8 @@ def quantize_checkpoint(
     cluster = None if scheduler is None and workers is None else Cluster(scheduler, workers)
     target = Output.of(output, force, exporter.suffix if exporter else None)
     problems = Problems(dry_run)
-    if shard_size != SHARD_BYTES and target.as_file:
+    splits_file = shard_size is not None and exporter is not None and exporter.splits_files
+    if shard_size not in (None, SHARD_BYTES) and target.as_file and not splits_file:
         raise OptionError(f"{target.path} is one file, so a shard size does not apply")
     with problems.noting():
         target.check()
@@ -200,7 +213,10 @@ def quantize_checkpoint(
             as_file=target.as_file,
             settings=replace(settings, scheme=None) if scheme is None else settings,
             calibration=request,
-            shard_size=shard_size,
+            shard_size=shard_size or SHARD_BYTES,
+            splits_file=splits_file,
+            mixture=mixture,
+            importance_file=None if imatrix is None else user_path(imatrix).absolute(),
             backend=backend,
             device=device,
         )

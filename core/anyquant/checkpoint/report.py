@@ -106,7 +106,7 @@ def report_of(
         source=checkpoint.source.name,
         output=str(output.path),
         format=job.format,
-        scheme=str(plan.scheme),
+        scheme=plan.mixture or str(plan.scheme),
         method=method_name(job.settings.method) if chose_scales and job.settings.method else None,
         source_bytes=checkpoint.nbytes,
         output_bytes=nbytes,

@@ -1,5 +1,6 @@
 """Running one job on one checkpoint, as a dry run or for real."""
 
+from dataclasses import replace
 from functools import partial
 
 from anyquant.checkpoint.compute.data_free import DataFree
@@ -96,7 +97,12 @@ class Run:
             spread = partial(self._cluster.spread, job, self._plan) if self._cluster else None
             records = writer.write(producer, progress, spread)
             self._plan.notices.extend(workspace.publish())
-        return report_of(self._plan, job, workspace.output, writer.nbytes, records, [])
+        report = report_of(self._plan, job, workspace.output, writer.nbytes, records, [])
+        if not job.as_file or len(writer.files) < 2:
+            return report
+        first = workspace.output.file_named(next(iter(writer.files)))
+        notices = (*report.notices, f"It is split into {len(writer.files)} files; open the first.")
+        return replace(report, output=str(first), notices=notices)
 
     def _writer(self) -> Writer:
         writer, notices = Writer(self._plan, self._exporter, self._workspace), self._plan.notices

@@ -69,7 +69,7 @@ def quantize(
     adapter: Adapter = None,
     scheme: Annotated[
         str | None,
-        named("A scheme such as int8-row; by default int4 in the largest groups that fit."),
+        named("A scheme such as int8-row or, for GGUF, Q4_K_M; by default int4 in groups."),
     ] = None,
     recipe: Annotated[
         str | None, file("A TOML file of per-layer schemes; replaces --scheme.")
@@ -107,6 +107,9 @@ def quantize(
             "'self' for text that the model generates. For ONNX, an .npz file of inputs."
         ),
     ] = None,
+    imatrix: Annotated[
+        str | None, file("An importance matrix from llama-imatrix, for a GGUF output.")
+    ] = None,
     samples: Annotated[
         int | None, typer.Option(help="The number of calibration windows or images; 32 by default.")
     ] = None,
@@ -137,8 +140,11 @@ def quantize(
         bool, typer.Option("--no-negative-scales", help="Make mse choose only positive scales.")
     ] = False,
     shard_size: Annotated[
-        str, typer.Option(metavar="SIZE", help="The maximum size of a shard in an output folder.")
-    ] = "5GB",
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="The maximum size of a folder's shard (5GB), or of a GGUF's part."
+        ),
+    ] = None,
     backend: Backend = None,
     device: Device = None,
     threads: Threads = None,
@@ -193,7 +199,8 @@ def quantize(
         format=format,
         ignore=ignore or (),
         include=include or (),
-        shard_size=parse_size(shard_size),
+        imatrix=imatrix,
+        shard_size=None if shard_size is None else parse_size(shard_size),
         scheduler=scheduler,
         workers=workers,
         force=force,

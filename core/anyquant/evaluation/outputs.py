@@ -11,6 +11,7 @@ from anyquant.checkpoint.sources.static_scales import runtime_scales
 from anyquant.common.arrays import LARGEST_VALUE, namespace
 from anyquant.errors import CheckpointError, NonFiniteError, naming, some_of
 from anyquant.evaluation.results import Comparison, Pairs, Result
+from anyquant.evaluation.sources import open_output
 from anyquant.models.layers import ORDINARY_LAYERS
 from anyquant.ops.metrics import ErrorTotals
 from anyquant.registry.entries import registry
@@ -33,7 +34,7 @@ def compare_output(
     In an output of plain floats, the layers are the matrices that differ from the source.
     """
     source = open_checkpoint(source_name, revision=revision, adapter=adapter)
-    output = open_checkpoint(output_name)
+    output = open_output(output_name, source)
     unmatched = _unmatched(source, output)
     roles, pairs = roles_of(source), partial(pairs_of, source, output)
     infos = [

@@ -13,6 +13,7 @@ from anyquant.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.common.arrays import Array, device_of, namespace
 from anyquant.errors import CheckpointError
+from anyquant.evaluation.sources import open_output
 from anyquant.ops.metrics import error
 
 _ROWS_AT_ONCE = 128  # The logits of a whole window can take gigabytes.
@@ -51,11 +52,11 @@ def evaluate_checkpoint(
 ) -> Evaluation:
     """Run both models on ``samples`` images or windows of ``seq_len`` tokens, and compare them."""
     check_sizes(samples, seq_len)
-    corpus, original, quantized = (
+    corpus, original = (
         read_corpus(text),
         open_checkpoint(source, revision=revision, adapter=adapter),
-        open_checkpoint(output),
     )
+    quantized = open_output(output, original)
     if quantized.config is None:  # A single file borrows the source's config and tokenizer.
         if not quantized.tensors.keys() & original.tensors.keys():
             raise CheckpointError(

@@ -56,6 +56,10 @@ def folder_files(address: Address, snapshot: Snapshot) -> list[str]:
     return [prefix + name for name in dict.fromkeys(needed)]
 
 
+def model_card(address: Address, snapshot: Snapshot) -> list[str]:
+    return [name for name in [f"{_prefix(address)}README.md"] if name in snapshot.sizes]
+
+
 def _alternatives(address: Address, snapshot: Snapshot) -> str:
     """Return a hint for an error message that lists other sources in the repository."""
     paths = set()

@@ -11,9 +11,9 @@ from huggingface_hub import errors
 import anyquant as aq
 from anyquant.extend import Source
 from anyquant_plugins.hub.address import WEIGHT_SUFFIXES, Address, parse_address
-from anyquant_plugins.hub.cache import Snapshot, cached_snapshot, current_snapshot
+from anyquant_plugins.hub.cache import OfflineSnapshot, Snapshot, cached_snapshot, current_snapshot
 from anyquant_plugins.hub.outline import write_outline
-from anyquant_plugins.hub.selection import external_data, files_inside, folder_files
+from anyquant_plugins.hub.selection import external_data, files_inside, folder_files, model_card
 from anyquant_plugins.peft import WEIGHT_FILES as ADAPTER_WEIGHTS
 
 _UNWRITABLE = ("ENOSPC", "EDQUOT", "EROFS", "EACCES", "EPERM", "ENOTDIR", "EEXIST")
@@ -94,6 +94,8 @@ def _gather(address: Address, snapshot: Snapshot, outline: Path | None) -> Sourc
     snapshot.require(names)
     if is_file:
         snapshot.require(external_data(address.path, snapshot))
+    elif not isinstance(snapshot, OfflineSnapshot):  # Only some formats use the card, if it exists.
+        snapshot.require(model_card(address, snapshot))
     return Source(str(address), snapshot.folder / address.path, remote)
 
 

@@ -42,11 +42,6 @@ def candidates_of(
     """Return the candidates by tensor name. A tensor that a recipe's rule names has none."""
     roles, recipe, index = roles_of(checkpoint), settings.scheme, NameIndex(checkpoint.tensors)
     widths = recipe and in_each_width(recipe.scheme, "the scheme")
-    offered = {role: exporter.size_choices(role) for role in set(roles.values())}
-    schemes = {
-        role: [each for each in widths or own if own and _is_held(each, exporter, settings, output)]
-        for role, own in offered.items()
-    }
     more = [index.pattern_for(name) for name, role in roles.items() if role in REACHED_BY_RULES]
     widest = replace(settings, scheme=Recipe("int8-row"), include=(*settings.include, *more))
     draft = Plan(checkpoint, widest.schemes[0], settings.activations, [], roles, {}, [])
@@ -55,10 +50,14 @@ def candidates_of(
         name for pattern in (recipe.rules if recipe else ()) for name in index.matching(pattern)
     }
     tied = tied_head(draft, compare=False) or ()
-    found = {}
+    found, schemes = {}, dict[tuple[Role, int], list[Scheme]]()
     for name in (name for name in selected if name not in ruled):
         info, role = checkpoint.tensors[name], roles[name]
-        if sizes := _sizes(info, role, schemes[role], exporter):
+        if (key := (role, weight_of(info, role).width)) not in schemes:
+            offered = exporter.size_choices(*key)
+            wanted = (widths or offered) if offered else []
+            schemes[key] = [each for each in wanted if _is_held(each, exporter, settings, output)]
+        if sizes := _sizes(info, role, schemes[key], exporter):
             found[name] = Candidates(info, Role.HEAD if name in tied else role, sizes)
     return found
 

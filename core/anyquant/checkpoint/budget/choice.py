@@ -22,7 +22,6 @@ from anyquant.checkpoint.report import NOTABLE_FLOATS
 from anyquant.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant.errors import AnyquantError, CheckpointError, OptionError, SelectionError
 from anyquant.models.budget import Choice, least_size, spend
-from anyquant.models.conventions import fused_layer
 from anyquant.models.layers import ORDINARY_LAYERS, Role
 from anyquant.models.problems import Problems
 from anyquant.models.recipe import NameIndex, Recipe
@@ -37,7 +36,7 @@ Schemes = dict[str, Scheme | None]
 
 def check_sizable(format: str) -> None:
     exporter: Exporter = registry().get("exporters", format)
-    if not isinstance(exporter, StreamingExporter) or not exporter.size_choices(Role.LINEAR):
+    if not isinstance(exporter, StreamingExporter) or not exporter.size_choices(Role.LINEAR, 4096):
         raise OptionError(f"the {format} format offers no schemes to meet a size; give --scheme")
 
 
@@ -114,9 +113,11 @@ class _Sizing:
             raise SelectionError(
                 f"{checkpoint.source.name} has no tensor whose scheme can be chosen"
             )
+        sharing = exporter.sharing_a_scheme([each.info for each in candidates.values()])
+        leaders = {info.name: own[0].name for own in sharing for info in own}
         fused = defaultdict(list)
         for name in candidates:
-            fused[(exporter.fuses_layers and fused_layer(name)) or name].append(name)
+            fused[leaders.get(name, name)].append(name)
         groups = {}
         for names in fused.values():
             sizes = [candidates[name].sizes for name in names]

@@ -125,6 +125,8 @@ class DataFree:
         if not scheme.scaled:
             return partial(self._quantize, scheme, {})
         options = self._layer_options(scheme)
+        if info.name in self._plan.importances:
+            options["importance"] = self._plan.importances[info.name]
         if scheme.tensor_scale is None and self._shared.is_fused(info):
             own = (self._own_params(each, options) for each in self._shared.fused(info))
             return partial(self._quantize, scheme, {"params": self._shared.largest(info, own)})

@@ -1,13 +1,15 @@
 """The interface that the exporter of a file format implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from anyquant.checkpoint.plan.plan import Plan
+from anyquant.checkpoint.sources.source import Checkpoint
 from anyquant.common.arrays import Array
-from anyquant.errors import PluginError
+from anyquant.errors import OptionError, PluginError
 from anyquant.models.in_memory.adapter import ModelAdapter
 from anyquant.models.layers import Role
 from anyquant.scheme import Scheme
@@ -35,8 +37,9 @@ class Exporter(ABC):
         whole_groups: whether the group size must divide each layer's width.
         renames_tensors: whether the format names tensors differently from the source.
         stores_kv_cache: whether the exporter writes the scales of ``plan.kv_cache``.
-        fuses_layers: whether runtimes fuse layers such as q, k and v, so that a size budget must
-            give them one scheme.
+        mixtures: the main scheme of each named mixture, by a name in lower case that can be given
+            as the scheme. ``amend`` applies ``plan.mixture``.
+        splits_files: whether a single file can be written in parts, if ``plan.splits_file``.
         stores_transforms: whether it can be given a scheme that has a transform.
         stores_codecs: whether it can be given a scheme that has a codec.
         shares_tied_weights: whether runtimes reuse the stored embedding as a tied output head, so
@@ -52,7 +55,8 @@ class Exporter(ABC):
     whole_groups = False
     renames_tensors = False
     stores_kv_cache = False
-    fuses_layers = False
+    mixtures: Mapping[str, str] = MappingProxyType({})
+    splits_files = False
     stores_transforms = False
     stores_codecs = False
     shares_tied_weights = False
@@ -66,9 +70,24 @@ class Exporter(ABC):
         """Return why this tensor must stay unquantized, or None. ``plan`` has no tensors yet."""
         return None
 
-    def size_choices(self, role: Role) -> list[Scheme]:
+    def size_choices(self, role: Role, width: int) -> list[Scheme]:
         """Return the schemes that a size budget may give such a tensor, and runtimes will load."""
         return []
+
+    def sharing_a_scheme(self, tensors: Sequence[TensorInfo]) -> list[list[TensorInfo]]:
+        """Return the groups of tensors to which a size budget must give one scheme."""
+        return []
+
+    def read_importances(self, plan: Plan) -> Mapping[str, Array]:
+        """Return the importance of each tensor's columns, from ``plan.importance_file``."""
+        raise OptionError("an importance matrix is for GGUF; for this format, give --calibration")
+
+    def as_source(self, output: Checkpoint, source: Checkpoint) -> Checkpoint | None:
+        """Return an output of this format under its source's tensor names, if those differ.
+
+        ``source.roles`` has the role of every tensor.
+        """
+        return None
 
     def amend(self, plan: Plan) -> Plan:
         """Return the plan with the format's changes: other schemes, fewer tensors, a new order."""

@@ -37,7 +37,7 @@ class NativeExporter(StreamingExporter):
         if activations is not None:
             raise OptionError("the anyquant format stores only weights; drop the activations")
 
-    def size_choices(self, role: Role) -> list[Scheme]:
+    def size_choices(self, role: Role, width: int) -> list[Scheme]:
         found = []
         for name in _SIZE_CHOICES:
             with suppress(SchemeError):  # Its plugin may be disabled.

@@ -39,7 +39,9 @@ class Swap:
 
     def check(self, names: Collection[str]) -> None:
         """Raise if existing files that may not be removed conflict with the named new files."""
-        if not self._output.as_file:
+        if self._output.as_file:
+            self._check_places([self._output.file_named(x, self._target).name for x in names], ())
+        else:
             self._check_places(names, self._stale(names))
 
     def commit(self) -> list[str]:

@@ -56,6 +56,14 @@ class Output:
         """A file that exists once a run has begun to move its files into the output."""
         return self.workspace / "swapping"
 
+    def file_named(self, name: str, path: Path | None = None) -> Path:
+        """Return where a file of the exporter's layout goes, for the output at ``path``.
+
+        In a folder, the name is relative to it. The parts of a single file replace its suffix.
+        """
+        path = path or self.path
+        return path.with_name(path.stem + name) if self.as_file and name else path / name
+
     def check(self) -> None:
         """Raise if something at the path may not be replaced, or is of the wrong kind."""
         path = self.path

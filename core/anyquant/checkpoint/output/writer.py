@@ -88,7 +88,7 @@ class Writer:
         if not self._workspace.output.as_file:
             path.mkdir()
         for name, file in self.files.items():
-            file.finish(path / name)
+            file.finish(self._workspace.output.file_named(name, path))
         # The side files come last, because the config makes a folder look like a complete model.
         for name, layout in self._layouts.items():
             if name not in self.files:

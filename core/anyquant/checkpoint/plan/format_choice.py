@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,13 +12,14 @@ from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.plan.planner import make_plan
 from anyquant.checkpoint.sources.runtime import ask_runtimes
 from anyquant.checkpoint.sources.source import Checkpoint
-from anyquant.errors import AnyquantError, OptionError, SchemeError
+from anyquant.errors import AnyquantError, BackendError, OptionError, SchemeError
 from anyquant.models.conventions import ask_conventions
 from anyquant.models.layers import Role
 from anyquant.models.problems import Problems
 from anyquant.models.settings import Settings
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
 from anyquant.storage.layout import TensorInfo
 
 OWN_FORMAT = "anyquant"
@@ -117,3 +119,21 @@ def _without_stem(layers: list[TensorInfo], own: Plan) -> list[TensorInfo]:
     """The few convolutions that start a vision or speech transformer do not decide its format."""
     others = [info for info in layers if own.roles[info.name] is not Role.CONVOLUTION]
     return others if len(layers) - len(others) < len(own.quantized) / 4 else layers
+
+
+def named_mixture(scheme: object, exporter: Exporter | None) -> str | None:
+    """Return the exporter's mixture that the scheme names. Raise if it names another format's."""
+    if not isinstance(scheme, str) or not (name := scheme.strip().lower()).isidentifier():
+        return None
+    if exporter is not None and name in exporter.mixtures:
+        return name
+    with suppress(SchemeError):
+        get_scheme(name)
+        return None
+    for entry in registry().entries("exporters"):
+        with suppress(BackendError):  # The exporter's extra may not be installed.
+            if name in entry.value.mixtures:
+                raise SchemeError(
+                    f"{name} is a mixture of the {entry.name} format; give the output that format"
+                )
+    return None

@@ -28,6 +28,9 @@ class Job:
     shard_size: int = SHARD_BYTES
     backend: str | None = None
     device: Any = None
+    splits_file: bool = False
+    mixture: str | None = None
+    importance_file: Path | None = None
 
     def description(self) -> dict[str, Any]:
         """Return the options as JSON values, so that a later run can tell if they have changed."""
@@ -46,6 +49,9 @@ def _described(value: Any) -> Any:
         case CalibrationRequest():
             text = value.corpus and digest(value.corpus.fingerprint().encode())
             return [text, value.samples, value.seq_len]
+        case Path():
+            with file_access("read", value):
+                return _state(value)
         case dict():
             return {str(key): _described(item) for key, item in value.items()}
         case list() | tuple():

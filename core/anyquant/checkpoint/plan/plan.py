@@ -1,9 +1,11 @@
 """The plan of what a run will write, which exporters are given."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from anyquant.checkpoint.sources.source import Checkpoint
+from anyquant.common.arrays import Array
 from anyquant.models.layers import Role
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
@@ -47,6 +49,10 @@ class Plan:
             source's.
         samples: the calibration inputs, for an exporter that ``calibrates``.
         shard_bytes: the most bytes of tensors in each shard.
+        splits_file: whether a single file is written in parts of ``shard_bytes``.
+        mixture: the name of the exporter's mixture that the user chose, if any.
+        importance_file: the user's importance matrix, if any.
+        importances: what that file gives each tensor: a weight for each column's squared error.
     """
 
     checkpoint: Checkpoint
@@ -60,6 +66,10 @@ class Plan:
     transposed: frozenset[str] = frozenset()
     samples: Samples | None = None
     shard_bytes: int = SHARD_BYTES
+    splits_file: bool = False
+    mixture: str | None = None
+    importance_file: Path | None = None
+    importances: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def quantized(self) -> list[TensorInfo]:

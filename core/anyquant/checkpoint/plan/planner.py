@@ -11,8 +11,9 @@ from anyquant.checkpoint.plan.quantized_source import check_conversions, check_r
 from anyquant.checkpoint.plan.selection import select_tensors, weight_of
 from anyquant.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant.checkpoint.sources.static_scales import scale_infos
-from anyquant.errors import CheckpointError, naming, some_of
-from anyquant.models.layers import INPUTS_FIRST, Role, module_name
+from anyquant.errors import CheckpointError, OptionError, naming, some_of
+from anyquant.methods.lookup import takes_option
+from anyquant.models.layers import INPUTS_FIRST, ORDINARY_LAYERS, Role, module_name
 from anyquant.models.policy import is_calibrated, is_static, with_scale_dtype
 from anyquant.models.problems import Problems
 from anyquant.models.recipe import Recipe
@@ -67,12 +68,30 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
         notices=notices,
         transposed=to_transpose,
         shard_bytes=job.shard_size,
+        splits_file=job.splits_file,
+        mixture=job.mixture,
+        importance_file=job.importance_file,
     )
     with problems.noting():
         plan = exporter.amend(plan)
     with problems.noting():
         plan.notices.extend(check_conversions(plan))
+    if plan.importance_file is not None and not problems.found:
+        with problems.noting():
+            plan = _with_importances(plan, exporter, job)
     return plan
+
+
+def _with_importances(plan: Plan, exporter: Exporter, job: Job) -> Plan:
+    importances, method = exporter.read_importances(plan), job.settings.data_free_method
+    layers = [info for info in plan.quantized if info.scheme and info.scheme.scaled]
+    for scheme in dict.fromkeys(info.scheme for info in layers) or [None]:
+        if scheme is None or method is None or not takes_option(method, scheme, "importance"):
+            raise OptionError(f"{method or plan.scheme} makes no use of an importance matrix")
+    ordinary = (info.name for info in layers if plan.roles[info.name] in ORDINARY_LAYERS)
+    if missing := [name for name in ordinary if name not in importances]:
+        plan.notices.append(f"The importance matrix has no data for {some_of(missing)}.")
+    return dataclasses.replace(plan, importances=importances)
 
 
 def reviewed(plan: Plan, exporter: Exporter) -> Plan:

@@ -1,5 +1,6 @@
 """Writes a compressed-tensors model folder."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from anyquant.extend import (
     StreamingExporter,
     TensorInfo,
     folder_layout,
+    fused_siblings,
     module_name,
 )
 from anyquant_plugins.files.compressed_tensors import (
@@ -35,7 +37,7 @@ _BLOCKS = ("row", "g128", "g64", "g32")
 class CompressedTensorsExporter(StreamingExporter):
     whole_groups = True
     shares_tied_weights = True
-    stores_kv_cache = stores_transforms = fuses_layers = True
+    stores_kv_cache = stores_transforms = True
 
     def check(self, scheme: aq.Scheme, activations: aq.Scheme | None, output: Path) -> None:
         transforms.check(scheme, activations)
@@ -55,11 +57,14 @@ class CompressedTensorsExporter(StreamingExporter):
             return "an embedding has no activations to quantize"
         return in_transformers.obstacle(info, plan)
 
-    def size_choices(self, role: Role) -> list[aq.Scheme]:
+    def size_choices(self, role: Role, width: int) -> list[aq.Scheme]:
         if role not in (Role.LINEAR, Role.HEAD):  # vLLM loads few quantized embeddings or towers.
             return []
         names = (f"int{bits}-{blocks}" for bits in range(2, 9) for blocks in _BLOCKS)
         return list(map(aq.get_scheme, names))
+
+    def sharing_a_scheme(self, tensors: Sequence[TensorInfo]) -> list[list[TensorInfo]]:
+        return list(fused_siblings(tensors))
 
     def review(self, plan: Plan) -> list[str]:
         if plan.checkpoint.config is None:

@@ -1,15 +1,18 @@
 """Writes a GGUF file from a Hugging Face model or from another GGUF file."""
 
 import dataclasses
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import MappingProxyType
 
 import numpy as np
 
 from anyquant import OptionError, QuantizedTensor, Scheme, get_scheme, use_backend
 from anyquant.extend import (
     Array,
+    Checkpoint,
     FileLayout,
     Plan,
     Role,
@@ -18,24 +21,29 @@ from anyquant.extend import (
     place,
     some_of,
 )
-from anyquant_plugins.files.gguf import SUFFIX
-from anyquant_plugins.files.gguf.families import model_of
-from anyquant_plugins.files.gguf.layout import Contents, stored_type
+from anyquant_plugins.files.gguf import SUFFIX, conversion
+from anyquant_plugins.files.gguf.conversion import Conversion, Naming
+from anyquant_plugins.files.gguf.importances import read_importances
+from anyquant_plugins.files.gguf.layout import Contents, needs_float32, stored_type
+from anyquant_plugins.files.gguf.mixtures import MIXTURES, mixed_types
 from anyquant_plugins.files.gguf.reader import FORMAT
-from anyquant_plugins.files.gguf.tensor_names import is_recomputed, is_rotated
+from anyquant_plugins.files.gguf.tensor_names import why_left_out
 from anyquant_plugins.files.gguf.tensor_types import fitting, type_of
 from anyquant_plugins.precisions.ggml import to_bytes
+from anyquant_plugins.precisions.ggml.schemes import SCHEMES
 
 _TABLES = (Role.EMBEDDING, Role.HEAD)
 _MATRICES = (Role.LINEAR, Role.CONV1D, Role.ROUTER, *_TABLES)
+_POSITIONS = "position_embd.weight"
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _NAMED = 4
 
 
 class GgufExporter(StreamingExporter):
     suffix = SUFFIX
     default_scheme = "q4_k"
-    transposes = True
-    renames_tensors = True
+    mixtures = MappingProxyType({name: each.usual for name, each in MIXTURES.items()})
+    transposes = renames_tensors = splits_files = True
 
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
         type_of(scheme)
@@ -43,32 +51,54 @@ class GgufExporter(StreamingExporter):
             raise OptionError("llama.cpp quantizes activations by itself; drop the activations")
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
-        return None if role in _MATRICES else "llama.cpp needs it as floats"
+        if plan.checkpoint.format != FORMAT and (reason := why_left_out(info.name)):
+            return reason
+        is_matrix = role in _MATRICES and not needs_float32(info.name)
+        return None if is_matrix else "llama.cpp needs it as floats"
+
+    def size_choices(self, role: Role, width: int) -> list[Scheme]:
+        return [each for each in map(get_scheme, SCHEMES) if fitting(each, width) == each]
+
+    def sharing_a_scheme(self, tensors: Sequence[TensorInfo]) -> list[list[TensorInfo]]:
+        stacks = defaultdict(list)
+        for info in tensors:
+            stacks[_EXPERT.sub("", info.name)].append(info)
+        return list(stacks.values())
 
     def amend(self, plan: Plan) -> Plan:
         kept, tensors = dict(plan.kept), plan.tensors
         if plan.checkpoint.format != FORMAT:
-            model_of(plan.checkpoint)
-            dropped = [info.name for info in tensors if is_recomputed(info.name)]
-            kept |= dict.fromkeys(dropped, "left out, as llama.cpp computes it")
-            tensors = [info for info in tensors if info.name not in dropped]
-        for_tables = get_scheme("q8_0") if plan.scheme.scaled else plan.scheme
-        amended, fallbacks = [], defaultdict(list)
-        for info in tensors:
-            scheme = info.scheme
-            if scheme is None and _is_default_table(info.name, plan):
-                scheme = for_tables
-                del kept[info.name]
-            if scheme is not None and (fits := fitting(scheme, info.shape[-1])) != scheme:
-                fallbacks[scheme, info.shape[-1], fits].append(info.name)
-                scheme = fits
-            amended.append(dataclasses.replace(info, scheme=scheme))
+            dropped = {info.name: why for info in tensors if (why := why_left_out(info.name))}
+            kept, tensors = kept | dropped, [info for info in tensors if info.name not in dropped]
+        naming = Naming(plan.checkpoint, tensors)
+        schemes, fallbacks = {}, defaultdict(list)
+        for name, wanted in _wanted_schemes(plan, naming).items():
+            names, width = [info.name for info in naming.members[name]], naming.shapes[name][-1:]
+            fits = wanted and fitting(wanted, *width)
+            if fits != wanted:
+                fallbacks[wanted, *width, fits] += names
+            schemes |= dict.fromkeys(names, fits)
         notices = [
             f"Rows of {width} are not whole blocks of {wanted}, so {fits} is used for "
             f"{some_of(names, _NAMED)}."
             for (wanted, width, fits), names in fallbacks.items()
         ]
-        return dataclasses.replace(plan, tensors=amended, kept=kept, notices=plan.notices + notices)
+        return dataclasses.replace(
+            plan,
+            tensors=[dataclasses.replace(info, scheme=schemes[info.name]) for info in tensors],
+            kept={name: why for name, why in kept.items() if not schemes.get(name)},
+            notices=plan.notices + notices,
+        )
+
+    def read_importances(self, plan: Plan) -> Mapping[str, Array]:
+        assert plan.importance_file is not None
+        naming, found = Naming(plan.checkpoint, plan.tensors), {}
+        matrices = read_importances(plan.importance_file, naming.shapes)
+        for name, (theirs, expert) in naming.places.items():
+            if theirs in matrices:
+                own = matrices[theirs].mean(0) if expert is None else matrices[theirs][expert]
+                found |= {name: own} if own.any() else {}
+        return found
 
     def review(self, plan: Plan) -> list[str]:
         if plan.kv_cache is not None:
@@ -79,14 +109,10 @@ class GgufExporter(StreamingExporter):
         return Contents(plan).notices
 
     def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
-        return {"": Contents(plan).lay_out()}
+        return Contents(plan).lay_out()
 
     def row_multiple(self, plan: Plan, info: TensorInfo) -> int:
-        """Return the head size if the tensor's rows are reordered for RoPE, or else 1."""
-        if plan.checkpoint.format == FORMAT or not is_rotated(info.name):
-            return 1
-        model = model_of(plan.checkpoint)
-        return model.head_size if model.family.interleaves else 1
+        return conversion.head_size_to_reorder(plan.checkpoint, info.name)
 
     def arrays(
         self, plan: Plan, info: TensorInfo, value: Array | QuantizedTensor
@@ -99,13 +125,32 @@ class GgufExporter(StreamingExporter):
                 data = place(value)
                 if stored_type(plan, info) == "f32":
                     data = data.astype(np.float32, copy=False)
+                data = data + 1 if conversion.gain_shift(plan.checkpoint, info.name) else data
         if (head := self.row_multiple(plan, info)) > 1:
-            # llama.cpp's RoPE needs each head's halves interleaved. Moving rows keeps blocks whole.
-            data = data.reshape(value.shape[0] // head, 2, head // 2, -1).swapaxes(1, 2)
+            data = conversion.interleaved(data, value.shape[0], head)
         return [data]
 
+    def as_source(self, output: Checkpoint, source: Checkpoint) -> Checkpoint | None:
+        if source.format == FORMAT or source.config is None:
+            return None
+        return Conversion(source, output.tensors).as_source(output)
 
-def _is_default_table(name: str, plan: Plan) -> bool:
-    """Return whether this is the token embedding or the head, and no option decides its scheme."""
-    role = plan.roles.get(name)
-    return role in _TABLES and plan.kept.get(name) == role and not name.endswith("wpe.weight")
+
+def _wanted_schemes(plan: Plan, naming: Naming) -> dict[str, Scheme | None]:
+    """Return the scheme of each GGUF tensor, before any fallback for its width."""
+    has_importances = plan.importance_file is not None
+    mixed = mixed_types(plan.mixture, naming.shapes, has_importances) if plan.mixture else {}
+    for_tables, found = get_scheme("q8_0") if plan.scheme.scaled else plan.scheme, {}
+    for name, members in naming.members.items():
+        if len({info.scheme for info in members}) > 1:
+            raise OptionError(
+                f"GGUF stores {some_of([info.name for info in members], 2)} as one tensor, so they "
+                "need one scheme"
+            )
+        scheme, role = members[0].scheme, plan.roles.get(members[0].name)
+        # No option has decided the scheme of such a table.
+        if role in _TABLES and plan.kept.get(members[0].name) == role:
+            is_added = name == _POSITIONS or needs_float32(members[0].name)
+            scheme = None if is_added else for_tables
+        found[name] = get_scheme(mixed[name]) if scheme and mixed else scheme
+    return found

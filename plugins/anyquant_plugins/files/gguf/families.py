@@ -5,6 +5,7 @@ from typing import Any
 
 from anyquant import CheckpointError
 from anyquant.extend import Checkpoint
+from anyquant_plugins.files.gguf.pooling import pooling_of
 from anyquant_plugins.files.gguf.settings import Settings
 
 
@@ -14,15 +15,39 @@ class Family:
     interleaves: bool = False  # Whether llama.cpp's RoPE pairs neighbours instead of halves.
     # These are the values that transformers uses for keys that the config lacks.
     defaults: dict[str, Any] = field(default_factory=dict)
+    experts_key: str | None = None  # The config's key for the number of experts.
+
+    @property
+    def is_gemma(self) -> bool:
+        return self.architecture.startswith("gemma")
 
 
+_GEMMA = {
+    "tie_word_embeddings": True,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+}
+_CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+_GEMMA3 = _GEMMA | {"rope_theta": 1e6, "vocab_size": 262208, "max_position_embeddings": 131072}
+_MIXTRAL = {"rope_theta": 1e6, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
 _FAMILIES = {
     "llama": Family("llama", True, {"max_position_embeddings": 2048}),
     "mistral": Family("llama", True, {"sliding_window": 4096, "num_key_value_heads": 8}),
+    "mixtral": Family("llama", True, _MIXTRAL, "num_local_experts"),
     "smollm3": Family("smollm3", True, {"rope_theta": 2e6, "tie_word_embeddings": True}),
     "qwen2": Family("qwen2"),
+    "qwen2_moe": Family("qwen2moe", experts_key="num_experts"),
     "qwen3": Family("qwen3", False, {"head_dim": 128}),
+    "qwen3_moe": Family("qwen3moe", experts_key="num_experts"),
+    "gemma2": Family("gemma2", False, _GEMMA | _CAPS),
+    "gemma3": Family("gemma3", False, _GEMMA3),
+    "gemma3_text": Family("gemma3", False, _GEMMA3),
+    "phi3": Family("phi3", False, {"rms_norm_eps": 1e-5}),
     "gpt2": Family("gpt2", False, {"tie_word_embeddings": True, "n_positions": 1024}),
+    "bert": Family("bert", False, {"type_vocab_size": 2}),
 }
 
 
@@ -38,6 +63,8 @@ class Model:
     head_size: int
     context: int
     vocabulary: int
+    experts: int
+    pooling: str | None  # An embedding model has "mean", "cls", "last" or "none".
 
     @property
     def architecture(self) -> str:
@@ -51,14 +78,15 @@ def model_of(checkpoint: Checkpoint) -> Model:
             f"{source.name} has no config.json; GGUF is written from a model's folder, "
             "a Hub id or a GGUF file"
         )
-    kind = values.get("model_type")
+    kind, path = values.get("model_type"), source.path / "config.json"
     if not isinstance(kind, str) or kind not in _FAMILIES:
         raise CheckpointError(
             f"{source.name} is a model of type {kind!r}, and GGUF is written from "
             f"{', '.join(_FAMILIES)}; convert it to a float GGUF with llama.cpp, and quantize that"
         )
     family = _FAMILIES[kind]
-    config = Settings(source.path / "config.json", family.defaults | values)
+    text = Settings(path, values).section("text_config").values if kind == "gemma3" else values
+    config = Settings(path, {**family.defaults, **text})
     if kind == "gpt2":
         layers, width, heads, context = map(
             config.count, ("n_layer", "n_embd", "n_head", "n_positions")
@@ -70,7 +98,9 @@ def model_of(checkpoint: Checkpoint) -> Model:
         key_heads = config.count("num_key_value_heads", heads)
         head_size = config.count("head_dim", width // heads)
         context = config.count("max_position_embeddings")
-    vocabulary = config.count("vocab_size")
-    return Model(
-        family, config, layers, width, inner, heads, key_heads, head_size, context, vocabulary
-    )
+    experts = 0
+    if family.experts_key:  # transformers saves Qwen's number under either name.
+        experts = config.count(family.experts_key, config.get("num_local_experts"))
+    pooling = pooling_of(source.path) or ("none" if kind == "bert" else None)
+    sizes = layers, width, inner, heads, key_heads, head_size, context, config.count("vocab_size")
+    return Model(family, config, *sizes, experts, pooling)

@@ -1,15 +1,16 @@
 """Writes a model's config as GGUF metadata, and refuses settings that llama.cpp would ignore."""
 
-import math
-
-import numpy as np
-from gguf import GGUFWriter, RopeScalingType
-from numpy.typing import NDArray
+from gguf import GGUFWriter, PoolingType
 
 from anyquant_plugins.files.gguf.families import Model
+from anyquant_plugins.files.gguf.rope import add_rope
 from anyquant_plugins.files.gguf.settings import Settings
 
 _UNROTATED_EVERY = 4  # llama.cpp always skips RoPE in every fourth layer of SmolLM3.
+# Every so many layers attend to all tokens. At the given depth, scores are scaled by another rule.
+_GEMMAS = {"gemma2": (2, 46), "gemma3": (6, 62)}
+_APPROXIMATE_GELU = "llama.cpp computes this model's exact GELU by the tanh approximation."
+_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 
 
 def add_hyperparameters(writer: GGUFWriter, model: Model) -> list[str]:
@@ -25,41 +26,78 @@ def add_hyperparameters(writer: GGUFWriter, model: Model) -> list[str]:
     writer.add_embedding_length(model.width)
     writer.add_feed_forward_length(model.inner_width)
     writer.add_head_count(model.heads)
-    if model.architecture == "gpt2":
-        return _add_gpt2(writer, model.config)
+    if model.pooling is not None:
+        writer.add_pooling_type(PoolingType[model.pooling.upper()])
+    if model.architecture in ("gpt2", "bert"):
+        return (_add_gpt2 if model.architecture == "gpt2" else _add_bert)(writer, model.config)
     _add_llama(writer, model)
-    _add_rope(writer, model)
+    add_rope(writer, model)
+    if model.family.is_gemma:
+        _add_gemma(writer, model)
+    if model.experts:
+        _add_experts(writer, model)
     return notices
 
 
-def computed_tensors(model: Model) -> dict[str, NDArray[np.float32]]:
-    """Return the float32 tensors that GGUF stores in place of some settings."""
-    rope = _rope(model.config)
-    if _rope_type(rope) != "llama3":
-        return {}
-    # Llama 3 lowers the RoPE frequencies that complete few turns within the original context.
-    exponents = np.arange(0, model.head_size, 2) / model.head_size
-    frequencies = _rope_base(model.config) ** -exponents
-    turns = frequencies * rope.count("original_max_position_embeddings") / (2 * math.pi)
-    ends = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    speeds = np.interp(turns, ends, (1 / rope.number("factor"), 1))
-    return {"rope_freqs.weight": (1 / speeds).astype("<f4")}
-
-
 def _add_gpt2(writer: GGUFWriter, config: Settings) -> list[str]:
-    config.require("activation_function", "gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu")
+    config.require("activation_function", *_GELUS)
     config.require("scale_attn_weights", True)
     config.require("scale_attn_by_inverse_layer_idx", False)
     writer.add_layer_norm_eps(config.number("layer_norm_epsilon", 1e-5))
-    if config.get("activation_function") == "gelu":
-        return ["llama.cpp computes this model's exact GELU by the tanh approximation."]
-    return []
+    return [_APPROXIMATE_GELU] * (config.get("activation_function") == "gelu")
+
+
+def _add_bert(writer: GGUFWriter, config: Settings) -> list[str]:
+    config.require("hidden_act", *_GELUS)
+    config.require("position_embedding_type", "absolute")
+    config.require("is_decoder", False)
+    writer.add_causal_attention(False)
+    writer.add_layer_norm_eps(config.number("layer_norm_eps", 1e-12))
+    writer.add_token_type_count(config.count("type_vocab_size"))
+    return [_APPROXIMATE_GELU] * (config.get("hidden_act", "gelu") == "gelu")
+
+
+def _add_gemma(writer: GGUFWriter, model: Model) -> None:
+    config, (period, deepest) = model.config, _GEMMAS[model.architecture]
+    config.require("hidden_activation", *_GELUS[:-1])
+    config.require("use_bidirectional_attention", False)
+    scalar = model.width // model.heads if model.layers == deepest else model.head_size
+    config.require("query_pre_attn_scalar", scalar)
+    config.require("sliding_window_pattern", period)
+    kinds = ("sliding" if (layer + 1) % period else "full" for layer in range(model.layers))
+    config.require("layer_types", [f"{kind}_attention" for kind in kinds])
+    writer.add_sliding_window(config.count("sliding_window"))
+    if model.architecture == "gemma2":
+        writer.add_attn_logit_softcapping(config.number("attn_logit_softcapping"))
+    else:
+        config.require("attn_logit_softcapping", None)
+    if model.architecture == "gemma2" or config.get("final_logit_softcapping"):
+        writer.add_final_logit_softcapping(config.number("final_logit_softcapping"))
+
+
+def _add_experts(writer: GGUFWriter, model: Model) -> None:
+    config = model.config
+    writer.add_expert_count(model.experts)
+    writer.add_expert_used_count(config.count("num_experts_per_tok"))
+    if model.architecture == "llama":
+        return
+    if config.flag("norm_topk_prob") != (model.architecture == "qwen3moe"):
+        config.refuse(f"norm_topk_prob = {config.flag('norm_topk_prob')}")
+    config.require("decoder_sparse_step", 1)
+    config.require("mlp_only_layers", [])
+    writer.add_expert_feed_forward_length(config.count("moe_intermediate_size"))
+    if model.architecture == "qwen2moe":
+        shared = config.count("shared_expert_intermediate_size")
+        writer.add_expert_shared_feed_forward_length(shared)
 
 
 def _add_llama(writer: GGUFWriter, model: Model) -> None:
     config = model.config
-    config.require("hidden_act", "silu", "swish")
-    if model.architecture == "qwen2":
+    if not model.family.is_gemma:
+        config.require("hidden_act", "silu", "swish")
+    if model.architecture == "phi3":
+        writer.add_sliding_window(0)
+    if model.architecture in ("qwen2", "qwen2moe", "phi3"):
         config.require("head_dim", model.width // model.heads)
     if model.architecture == "smollm3":
         config.require("no_rope_layer_interval", _UNROTATED_EVERY)
@@ -74,65 +112,9 @@ def _add_llama(writer: GGUFWriter, model: Model) -> None:
 
 def _sliding_window(model: Model) -> int:
     config = model.config
-    slides = config.get("model_type") == "mistral"
+    slides = config.get("model_type") in ("mistral", "mixtral", "phi3")
     if config.flag("use_sliding_window"):
         kinds = config.items("layer_types")
         first = config.get("max_window_layers", 0)
         slides = "sliding_attention" in kinds if kinds else first in range(model.layers)
     return config.count("sliding_window", model.context) if slides else model.context
-
-
-def _rope(config: Settings) -> Settings:
-    """Return the RoPE settings. As in transformers 5, the older ``rope_scaling`` key wins."""
-    return config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-
-
-def _rope_type(rope: Settings) -> object:
-    return rope.get("rope_type", rope.get("type", "default"))
-
-
-def _rope_base(config: Settings) -> float:
-    stated = config.section("rope_parameters").number("rope_theta", config.get("rope_theta", 1e4))
-    return _rope(config).number("rope_theta", stated)
-
-
-def _add_rope(writer: GGUFWriter, model: Model) -> None:
-    rope = _rope(model.config)
-    for settings in (model.config, rope):
-        settings.require("partial_rotary_factor", 1)
-    if model.head_size % 2:
-        model.config.refuse(f"an odd head size, {model.head_size}")
-    writer.add_rope_dimension_count(model.head_size)
-    writer.add_rope_freq_base(_rope_base(model.config))
-    match _rope_type(rope):
-        case "default" | "dynamic":  # Dynamic scaling has no effect within the context length.
-            pass
-        case "llama3" if model.architecture == "llama":
-            pass  # computed_tensors stores this scaling.
-        case "linear":
-            writer.add_rope_scaling_type(RopeScalingType.LINEAR)
-            writer.add_rope_scaling_factor(rope.number("factor"))
-        case "yarn":
-            _add_yarn(writer, rope, model.context)
-        case other:
-            rope.refuse(f"RoPE scaling of type {other!r} in a {model.architecture} model")
-
-
-def _add_yarn(writer: GGUFWriter, rope: Settings, context: int) -> None:
-    for key, usual in (("beta_fast", 32), ("beta_slow", 1), ("truncate", True)):
-        rope.require(key, usual)
-    original = rope.count("original_max_position_embeddings", context)
-    factor = rope.number("factor", context / original)
-    writer.add_rope_scaling_type(RopeScalingType.YARN)
-    writer.add_rope_scaling_factor(factor)
-    writer.add_rope_scaling_orig_ctx_len(original)
-
-    def gain(weight: float = 1) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    wanted = gain()
-    if rope.get("mscale") and rope.get("mscale_all_dim"):
-        wanted = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
-    # llama.cpp applies YaRN's default attention factor itself, so only the remainder is stored.
-    if (rest := rope.number("attention_factor", wanted) / gain()) != 1:
-        writer.add_rope_scaling_attn_factors(rest)

@@ -1,6 +1,8 @@
 """Lays out a GGUF file: the header, which the gguf package writes, and each tensor's offset."""
 
 import io
+import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -16,18 +18,27 @@ from numpy.typing import NDArray
 
 from anyquant import CheckpointError, FileFormatError
 from anyquant.extend import FileLayout, Plan, Span, TensorInfo
+from anyquant_plugins.files.gguf import parts
+from anyquant_plugins.files.gguf.conversion import Naming
 from anyquant_plugins.files.gguf.families import model_of
-from anyquant_plugins.files.gguf.hyperparameters import add_hyperparameters, computed_tensors
-from anyquant_plugins.files.gguf.parsing import Stored, parse_header, read_span
+from anyquant_plugins.files.gguf.hyperparameters import add_hyperparameters
+from anyquant_plugins.files.gguf.model_card import add_model_card
+from anyquant_plugins.files.gguf.parsing import Stored, read_span
 from anyquant_plugins.files.gguf.reader import FORMAT
-from anyquant_plugins.files.gguf.tensor_names import gguf_names
+from anyquant_plugins.files.gguf.rope import computed_tensors
 from anyquant_plugins.files.gguf.tensor_types import DTYPES, type_of
 from anyquant_plugins.files.gguf.tokenizer.metadata import add_tokenizer
 
 _TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
 # A file's type must be one of llama.cpp's mixes, so these schemes take the nearest one.
-_FILE_TYPES = {"q4_k": "q4_k_s", "q5_k": "q5_k_s"}
+_FILE_TYPES = {"q3_k": "q3_k_s", "q4_k": "q4_k_s", "q5_k": "q5_k_s"}
 _ENTRY_COUNT = slice(16, 24)
+# llama.cpp adds the rows of the first of these matrices as vectors, and routes by the others.
+_FLOAT32_MATRICES = re.compile(r"(token_type_embeddings|\.gate|_expert_gate)\.weight$")
+
+
+def needs_float32(name: str) -> bool:
+    return _FLOAT32_MATRICES.search(name) is not None
 
 
 def stored_type(plan: Plan, info: TensorInfo) -> str:
@@ -38,7 +49,8 @@ def stored_type(plan: Plan, info: TensorInfo) -> str:
     if not info.dtype.removeprefix("b").startswith("float") or info.dtype not in _TYPES:
         raise CheckpointError(f"{info.name} is {info.dtype}, and llama.cpp needs floats")
     # llama.cpp adds and multiplies by vectors only in float32.
-    return "f32" if len(info.shape) < 2 or info.dtype == "float64" else _TYPES[info.dtype]
+    is_wide = len(info.shape) < 2 or info.dtype == "float64" or needs_float32(info.name)
+    return "f32" if is_wide else _TYPES[info.dtype]
 
 
 class Contents:
@@ -51,64 +63,102 @@ class Contents:
         self.notices: list[str] = []
         self._copied: list[bytearray] = []
         self._computed: dict[str, NDArray[np.float32]] = {}
-        self._stored = {i.name: Stored(stored_type(plan, i), i.shape) for i in plan.tensors}
-        self._names = {name: name for name in self._stored}
+        self._plan, self._naming = plan, Naming(plan.checkpoint, plan.tensors)
+        self._stored = {
+            name: Stored(stored_type(plan, own[0]), self._naming.shapes[name])
+            for name, own in self._naming.members.items()
+        }
         self._writer = GGUFWriter(None, "")
         if plan.checkpoint.format == FORMAT:
             self._copy_metadata(plan.checkpoint.source.path)
         else:
             self._describe_model(plan)
-        kind = type_of(plan.scheme)
+        kind = plan.mixture or type_of(plan.scheme)
         self._writer.add_file_type(LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(kind, kind).upper()}"])
         self._writer.add_quantization_version(GGML_QUANT_VERSION)
-        self._source = plan.checkpoint.source.name
 
     def _copy_metadata(self, path: Path) -> None:
         """Copy the metadata as bytes, as the writer cannot type an empty or nested array."""
-        header, own = (
-            parse_header(path),
-            (Keys.General.FILE_TYPE, Keys.General.QUANTIZATION_VERSION),
-        )
+        path, header = next(iter(parts.headers_of(path).items()))
+        own = (Keys.General.FILE_TYPE, Keys.General.QUANTIZATION_VERSION, *parts.KEYS)
         self._copied = [read_span(path, at) for key, at in header.entries.items() if key not in own]
         self._writer.data_alignment = header.alignment
 
     def _describe_model(self, plan: Plan) -> None:
-        model, source = model_of(plan.checkpoint), plan.checkpoint.source
-        self._names = gguf_names(plan, model)
+        model, count = model_of(plan.checkpoint), sum(info.size for info in plan.tensors)
         self._writer = writer = GGUFWriter(None, model.architecture)
         writer.add_type("model")
-        writer.add_name(Path(source.name).resolve().name.encode(errors="replace").decode())
         self.notices = add_hyperparameters(writer, model) + add_tokenizer(writer, model)
+        self.notices += add_model_card(writer, plan.checkpoint.source, count)
         self._computed = computed_tensors(model)
 
-    def lay_out(self) -> FileLayout:
-        """Return the file's layout. This uses up the writer, so call it only once."""
-        alignment = self._writer.data_alignment
-        computed = {name: Stored("f32", array.shape) for name, array in self._computed.items()}
-        planned = {self._names[name]: stored for name, stored in self._stored.items()}
-        parts = [self._header(computed | planned), *(a.tobytes() for a in self._computed.values())]
-        head = b"".join(part + bytes(-len(part) % alignment) for part in parts)
-        spans, position = {}, len(head)
-        for name, stored in self._stored.items():
-            spans[name] = [Span(position, stored.nbytes)]
-            position += GGUFWriter.ggml_pad(stored.nbytes, alignment)
-        return FileLayout(head, spans, alignment)
+    def lay_out(self) -> dict[str, FileLayout]:
+        """Return the layout of the file or of its parts. This uses up the writer."""
+        groups, layouts = self._groups(), {}
+        for number, stored in enumerate(groups):
+            writer = GGUFWriter(None, "") if number else self._writer
+            first = (self._copied, self._computed) if number == 0 else ([], {})
+            if len(groups) > 1:
+                count = len(self._stored) + len(self._computed)
+                parts.mark_as_part(writer, number, len(groups), count)
+            name = parts.ending(number, len(groups)) if len(groups) > 1 else ""
+            layouts[name] = self._part(writer, *first, stored)
+        return layouts
 
-    def _header(self, tensors: dict[str, Stored]) -> bytes:
-        writer, buffer = self._writer, io.BytesIO()
+    def _groups(self) -> list[dict[str, Stored]]:
+        groups, filled = [dict[str, Stored]()], 0
+        for name, stored in self._stored.items():
+            if (
+                self._plan.splits_file
+                and filled
+                and filled + stored.nbytes > self._plan.shard_bytes
+            ):
+                groups.append({})
+                filled = 0
+            groups[-1][name], filled = stored, filled + stored.nbytes
+        return groups
+
+    def _part(
+        self,
+        writer: GGUFWriter,
+        copied: list[bytearray],
+        computed: Mapping[str, NDArray[np.float32]],
+        planned: Mapping[str, Stored],
+    ) -> FileLayout:
+        alignment = writer.data_alignment
+        tensors = {name: Stored("f32", array.shape) for name, array in computed.items()}
+        pieces = [self._header(writer, copied, {**tensors, **planned})]
+        pieces += [array.tobytes() for array in computed.values()]
+        head = b"".join(piece + bytes(-len(piece) % alignment) for piece in pieces)
+        spans, position = {}, len(head)
+        for name, stored in planned.items():
+            members = self._naming.members[name]
+            size = stored.nbytes // len(members)
+            spans |= {x.name: [Span(position + at * size, size)] for at, x in enumerate(members)}
+            position += GGUFWriter.ggml_pad(stored.nbytes, alignment)
+        in_order = {
+            info.name: spans[info.name] for info in self._plan.tensors if info.name in spans
+        }
+        return FileLayout(head, in_order, alignment)
+
+    def _header(
+        self, writer: GGUFWriter, copied: list[bytearray], tensors: dict[str, Stored]
+    ) -> bytes:
+        buffer = io.BytesIO()
         for name, stored in tensors.items():
             kind = GGMLQuantizationType[stored.type.upper()]
             writer.add_tensor_info(name, stored.shape, np.dtype("f4"), stored.nbytes, kind)
         writer.fout, writer.state = [buffer], WriterState.EMPTY
         writer.write_header_to_file()
-        buffer.writelines(self._copied)
+        buffer.writelines(copied)
         try:
             writer.write_kv_data_to_file()
         except UnicodeEncodeError as error:  # JSON can hold a lone surrogate.
             raise FileFormatError(
-                f"{self._source}: its tokenizer has text that is not Unicode: {error.object!r:.80}"
+                f"{self._plan.checkpoint.source.name}: its tokenizer has text that is not Unicode: "
+                f"{error.object!r:.80}"
             ) from None
         writer.write_ti_data_to_file()
-        count = len(writer.kv_data[0]) + len(self._copied)
+        count = len(writer.kv_data[0]) + len(copied)
         buffer.getbuffer()[_ENTRY_COUNT] = count.to_bytes(8, "little")
         return buffer.getvalue()

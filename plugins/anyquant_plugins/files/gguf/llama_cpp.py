@@ -1,8 +1,10 @@
 """Runs and decodes GGUF files with llama.cpp's own programs."""
 
+import json
 import os
 import shutil
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -14,8 +16,9 @@ import anyquant as aq
 
 PREFIX_VARIABLE = "LLAMA_CPP_PREFIX"
 SAVED_RANGE = 16  # The program saves no log-probability further than this below the largest.
-PERPLEXITY, QUANTIZE = "llama-perplexity", "llama-quantize"
+PERPLEXITY, QUANTIZE, EMBEDDING = "llama-perplexity", "llama-quantize", "llama-embedding"
 _MAGIC = b"_logits_"
+_BATCH_TOKENS = 512
 
 
 class Predictions(NamedTuple):
@@ -56,20 +59,44 @@ def predict(model: Path, text: str, length: int, windows: int) -> Predictions:
     return found
 
 
+def embed(model: Path, sentences: Sequence[str]) -> NDArray[np.float32]:
+    """Return the mean of each sentence's last hidden states. No sentence may hold a line break."""
+    options = {
+        "--model": model.absolute(),
+        "--prompt": "\n".join(sentences),
+        "--ctx-size": _BATCH_TOKENS,  # The program crashes if a batch exceeds the context.
+        "--batch-size": _BATCH_TOKENS,
+        "--pooling": "mean",
+        "--embd-normalize": -1,
+        "--embd-output-format": "array",
+        "--threads": aq.get_num_threads(),
+    }
+    printed, last_words = _output(EMBEDDING, *(word for pair in options.items() for word in pair))
+    try:
+        return np.array(json.loads(printed), np.float32)
+    except ValueError:
+        problem = f"{EMBEDDING} gave no embeddings for {model.name}: {last_words}"
+        raise aq.CheckpointError(problem) from None
+
+
 def decode(model: Path, floats: Path) -> None:
     """Write a float16 copy of the model, which llama.cpp runs without rounding inputs to 8 bits."""
     _run(QUANTIZE, "--allow-requantize", model.absolute(), floats, "F16", aq.get_num_threads())
 
 
 def _run(program: str, *arguments: object) -> str:
-    """Run a program, and return its first error message or else its last line."""
+    return _output(program, *arguments)[1]
+
+
+def _output(program: str, *arguments: object) -> tuple[bytes, str]:
+    """Run a program. Return what it printed, and its first error message or its last line."""
     command = [find_program(program), *map(str, arguments)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
     lines = done.stderr.decode(errors="replace").strip().splitlines() or ["it printed nothing"]
     reason = next((line for line in lines if "error" in line.lower()), lines[-1])
     if done.returncode:
         raise aq.CheckpointError(f"{program} failed: {reason}")
-    return reason
+    return done.stdout, reason
 
 
 def _parsed(data: bytes) -> Predictions | None:

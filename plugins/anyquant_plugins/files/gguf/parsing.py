@@ -57,6 +57,7 @@ class Header:
     tensors: dict[str, Stored]
     offsets: dict[str, int]  # These count from the start of the file.
     file_size: int
+    numbers: dict[str, Any]  # The values of the numeric entries. Those of the others are None.
 
 
 def parse_header(path: Path) -> Header:
@@ -88,8 +89,6 @@ class _Parser:
                 self._fail(f"has the key {key!r} twice")
             numbers[key] = self._value(self._number(_INT), key)
             entries[key] = Span(start, self._position - start)
-        if (parts := numbers.get(Keys.Split.LLM_KV_SPLIT_COUNT) or 1) > 1:
-            self._fail(f"is one of {parts} parts; join them with `llama-gguf-split --merge`")
         alignment = numbers.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             self._fail("has an alignment that is not a power of two")
@@ -102,7 +101,7 @@ class _Parser:
         start = self._position + -self._position % alignment
         offsets = {name: start + offset for name, offset in offsets.items()}
         self._check_places(tensors, offsets, alignment)
-        return Header(entries, alignment, tensors, offsets, self._size)
+        return Header(entries, alignment, tensors, offsets, self._size, numbers)
 
     def _check_start(self) -> None:
         start = self._file.read(32)

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from anyquant import FileFormatError, Int, QuantizedTensor, Scheme, get_scheme, use_backend
 from anyquant.extend import LARGEST_VALUE, Checkpoint, Role, Source, Span, TensorInfo
-from anyquant_plugins.files.gguf.parsing import Header, Stored, parse_header, read_span
+from anyquant_plugins.files.gguf.parsing import Header, Stored, read_span
+from anyquant_plugins.files.gguf.parts import headers_of
 from anyquant_plugins.files.gguf.tensor_types import DTYPES
 from anyquant_plugins.precisions.ggml import from_bytes
 from anyquant_plugins.precisions.ggml.schemes import SCHEMES
@@ -77,11 +78,21 @@ class _File:
 
 
 def read_checkpoint(source: Source) -> Checkpoint:
-    header = parse_header(source.path)
-    tensors = {name: _info(name, stored) for name, stored in header.tensors.items()}
-    read = _File(source.path, header).read
+    parts = [_File(path, header) for path, header in headers_of(source.path).items()]
+    files = {name: file for file in parts for name in file.header.tensors}
+    tensors = {name: _info(name, file.header.tensors[name]) for name, file in files.items()}
+
+    def read(name: str, rows: range | None = None) -> NDArray[Any] | QuantizedTensor:
+        return files[name].read(name, rows)
+
     roles = {name: _role(info) for name, info in tensors.items()}
-    return Checkpoint(source, FORMAT, tensors, read, header.file_size, read_rows=read, roles=roles)
+    size = sum(file.header.file_size for file in parts)
+    return Checkpoint(source, FORMAT, tensors, read, size, read_rows=read, roles=roles)
+
+
+def is_embedding_model(path: Path) -> bool:
+    first = next(iter(headers_of(path).values()))
+    return any(key.endswith(".pooling_type") for key in first.entries)
 
 
 def _info(name: str, stored: Stored) -> TensorInfo:

@@ -1,27 +1,39 @@
 """Maps a model's tensors to the names and shapes that llama.cpp expects."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from anyquant import CheckpointError
-from anyquant.extend import Plan, Shape
+from anyquant.extend import Shape, TensorInfo
 from anyquant_plugins.files.gguf.families import Model
+from anyquant_plugins.files.gguf.modules import Modules, architecture_of
 
-_PREFIX = re.compile(r"^(model|transformer)\.")
-_RECOMPUTED = re.compile(r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")
+# Whatever comes before one of these is the prefix of the class or the wrapper that saved the model.
+_START = re.compile(
+    r"(^|(?<=\.))(embed_tokens|lm_head|wte|wpe|ln_f|embeddings|encoder\.layer|(layers|h)\.\d+"
+    r"|norm(?=\.weight$))\."
+)
+_OLD_ENDS = {"gamma": "weight", "beta": "bias"}
+_LEFT_OUT = {
+    "llama.cpp computes it": r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq|position_ids)$",
+    "embeddings do not use it": r"(^|\.)(pooler\.dense|cls\.(predictions|seq_relationship))\.",
+    "the file holds only the language model": r"(^|\.)(vision_tower|multi_modal_projector)\.",
+}
 _ROTATED = re.compile(r"\.[qk]_proj\.(weight|bias)$")
+_HEAD = "lm_head.weight"
 
 
-class _Module(NamedTuple):
-    gguf_name: str
-    shape: Shape  # The weight's shape, as (outputs, inputs).
-    biased: bool = False
+class Placed(NamedTuple):
+    """A tensor's name in GGUF and, if it is one of a stack of experts, its position there."""
+
+    name: str
+    expert: int | None = None
 
 
-def is_recomputed(name: str) -> bool:
-    """Return whether the tensor is an attention mask or RoPE table, which llama.cpp recomputes."""
-    return _RECOMPUTED.search(name) is not None
+def why_left_out(name: str) -> str | None:
+    reasons = (why for why, pattern in _LEFT_OUT.items() if re.search(pattern, name))
+    return next((f"left out, as {why}" for why in reasons), None)
 
 
 def is_rotated(name: str) -> bool:
@@ -29,14 +41,21 @@ def is_rotated(name: str) -> bool:
     return _ROTATED.search(name) is not None
 
 
-def gguf_names(plan: Plan, model: Model) -> dict[str, str]:
-    """Map each planned tensor to its GGUF name. Raise if the tensors do not match the config."""
-    source = plan.checkpoint.source.name
-    unplaced = {_PREFIX.sub("", info.name): info for info in plan.tensors}
-    if len(unplaced) < len(plan.tensors):
+def places_of(tensors: Iterable[TensorInfo], model: Model, source: str) -> dict[str, Placed]:
+    """Return the place of each tensor. Raise if the tensors do not match the config."""
+    infos = list(tensors)
+    unplaced = {_usual_name(info.name): info for info in infos}
+    if len(unplaced) < len(infos):
         raise CheckpointError(f"{source} has tensors both with and without the model's prefix")
-    names = {}
-    for hf_name, gguf_name, shape in _tensors(model, "lm_head.weight" in unplaced):
+    architecture, is_tied = architecture_of(model), model.config.flag("tie_word_embeddings")
+    embedding, table = next(iter(architecture.outer.items()))
+    if is_tied and f"{embedding}.weight" not in unplaced and _HEAD in unplaced:
+        unplaced[f"{embedding}.weight"] = unplaced.pop(_HEAD)
+    outer = dict(architecture.outer)
+    if _HEAD in unplaced or not (is_tied or model.pooling):
+        outer["lm_head"] = table._replace(gguf_name="output")
+    places = {}
+    for hf_name, place, shape in _tensors(model, outer, architecture.stack, architecture.block):
         info = unplaced.pop(hf_name, None)
         if info is None:
             raise CheckpointError(
@@ -46,86 +65,39 @@ def gguf_names(plan: Plan, model: Model) -> dict[str, str]:
             raise CheckpointError(
                 f"{source}: {info.name} has shape {info.shape}, but its config calls for {shape}"
             )
-        names[info.name] = gguf_name
+        places[info.name] = place
     for info in unplaced.values():
         raise CheckpointError(
             f"{source} has the tensor {info.name}, for which llama.cpp's {model.architecture} "
             "with this config has no place"
         )
-    return names
+    return places
 
 
-def _tensors(model: Model, has_head: bool) -> Iterator[tuple[str, str, Shape]]:
-    """Yield the Hugging Face name, GGUF name and shape of each tensor that the config implies.
+def _usual_name(name: str) -> str:
+    start = _START.search(name)
+    module, _, end = name[start.start() if start else 0 :].rpartition(".")
+    return f"{module}.{_OLD_ENDS.get(end, end)}"
+
+
+def _tensors(
+    model: Model, outer: Modules, stack: str, block: Modules
+) -> Iterator[tuple[str, Placed, Shape]]:
+    """Yield the Hugging Face name, the place and the shape of each tensor that the config implies.
 
     This is lazy, so a config with an absurd number of layers fails at the first missing one.
     """
-    table = (model.vocabulary, model.width)
-    if model.architecture == "gpt2":
-        stack, block = "h", _gpt2_block(model)
-        outer = {
-            "wte": _Module("token_embd", table),
-            "wpe": _Module("position_embd", (model.context, model.width)),
-            "ln_f": _Module("output_norm", (model.width,), True),
-        }
-    else:
-        stack, block = "layers", _llama_block(model)
-        outer = {
-            "embed_tokens": _Module("token_embd", table),
-            "norm": _Module("output_norm", (model.width,)),
-        }
-    if has_head or not model.config.flag("tie_word_embeddings"):
-        outer["lm_head"] = _Module("output", table)
-    yield from _parameters(outer, "", "")
+    yield from _parameters(outer, "", "", 0)
     for layer in range(model.layers):
-        yield from _parameters(block, f"{stack}.{layer}.", f"blk.{layer}.")
+        yield from _parameters(block, f"{stack}.{layer}.", f"blk.{layer}.", model.experts)
 
 
 def _parameters(
-    modules: dict[str, _Module], hf_prefix: str, gguf_prefix: str
-) -> Iterator[tuple[str, str, Shape]]:
-    for name, module in modules.items():
-        yield f"{hf_prefix}{name}.weight", f"{gguf_prefix}{module.gguf_name}.weight", module.shape
-        if module.biased:
-            yield (
-                f"{hf_prefix}{name}.bias",
-                f"{gguf_prefix}{module.gguf_name}.bias",
-                module.shape[:1],
-            )
-
-
-def _gpt2_block(model: Model) -> dict[str, _Module]:
-    width, inner = model.width, model.inner_width
-    return {
-        "ln_1": _Module("attn_norm", (width,), True),
-        "attn.c_attn": _Module("attn_qkv", (3 * width, width), True),
-        "attn.c_proj": _Module("attn_output", (width, width), True),
-        "ln_2": _Module("ffn_norm", (width,), True),
-        "mlp.c_fc": _Module("ffn_up", (inner, width), True),
-        "mlp.c_proj": _Module("ffn_down", (width, inner), True),
-    }
-
-
-def _llama_block(model: Model) -> dict[str, _Module]:
-    width, inner = model.width, model.inner_width
-    queries, keys = model.heads * model.head_size, model.key_heads * model.head_size
-    attention_bias, mlp_bias = (
-        model.architecture == "llama" and model.config.flag(key)
-        for key in ("attention_bias", "mlp_bias")
-    )
-    input_bias = attention_bias or model.architecture == "qwen2"
-    block = {
-        "input_layernorm": _Module("attn_norm", (width,)),
-        "self_attn.q_proj": _Module("attn_q", (queries, width), input_bias),
-        "self_attn.k_proj": _Module("attn_k", (keys, width), input_bias),
-        "self_attn.v_proj": _Module("attn_v", (keys, width), input_bias),
-        "self_attn.o_proj": _Module("attn_output", (width, queries), attention_bias),
-        "post_attention_layernorm": _Module("ffn_norm", (width,)),
-        "mlp.gate_proj": _Module("ffn_gate", (inner, width), mlp_bias),
-        "mlp.up_proj": _Module("ffn_up", (inner, width), mlp_bias),
-        "mlp.down_proj": _Module("ffn_down", (width, inner), mlp_bias),
-    }
-    if model.architecture == "qwen3":
-        block["self_attn.q_norm"] = _Module("attn_q_norm", (model.head_size,))
-        block["self_attn.k_norm"] = _Module("attn_k_norm", (model.head_size,))
-    return block
+    modules: Modules, hf_prefix: str, gguf_prefix: str, experts: int
+) -> Iterator[tuple[str, Placed, Shape]]:
+    for name, (theirs, shape, biased) in modules.items():
+        for expert in range(experts) if "{}" in name else (None,):
+            ours = hf_prefix + name.format(expert)
+            yield f"{ours}.weight", Placed(f"{gguf_prefix}{theirs}.weight", expert), shape
+            if biased:
+                yield f"{ours}.bias", Placed(f"{gguf_prefix}{theirs}.bias"), shape[:1]

@@ -10,7 +10,14 @@ DTYPES = {
 }
 _CASTS = {"fp16": "f16", "bf16": "bf16"}
 # llama.cpp falls back to these types for rows whose length is not a multiple of 256.
-_NARROWER = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}
+_NARROWER = {
+    "q2_k": "q4_0",
+    "q3_k": "q4_0",
+    "iq4_xs": "iq4_nl",
+    "q4_k": "q5_0",
+    "q5_k": "q5_1",
+    "q6_k": "q8_0",
+}
 
 
 def type_of(scheme: Scheme) -> str:

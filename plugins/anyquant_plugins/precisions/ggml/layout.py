@@ -50,11 +50,11 @@ def _half(source: Source) -> list[Field]:
     return [(Bits(source, 0, 1, shift, 8),) for shift in (0, 8)]
 
 
-def _planes(values: int, run: int, shift: int, width: int) -> list[Field]:
+def _planes(values: int, run: int, shift: int, width: int, source: Source = _CODES) -> list[Field]:
     """Return fields with ``width`` bits of every code, where codes ``run`` apart share a byte."""
     reach = run * 8 // width
     return [
-        tuple(Bits(_CODES, start, run, shift, width) for start in range(first, first + reach, run))
+        tuple(Bits(source, start, run, shift, width) for start in range(first, first + reach, run))
         for first in range(0, values, reach)
     ]
 
@@ -75,6 +75,25 @@ _RECORDS: dict[str, list[Field]] = {
     "q4_1": _half(_SCALE) + _half(_OFFSET) + _NIBBLES,
     "q5_1": _half(_SCALE) + _half(_OFFSET) + _FIFTH_BITS + _NIBBLES,
     "iq4_nl": _half(_SCALE) + _NIBBLES,
+    "iq4_xs": [
+        *_half(_SCALE_UNIT),
+        *_planes(8, 1, 4, 2, _SCALE),
+        *_planes(8, 1, 0, 4, _SCALE),
+        *_planes(256, 16, 0, 4),
+    ],
+    "q2_k": [
+        (Bits(_SCALE, 0, 16, 0, 4), Bits(_OFFSET, 0, 16, 0, 4)),
+        *_planes(256, 32, 0, 2),
+        *_half(_SCALE_UNIT),
+        *_half(_OFFSET_UNIT),
+    ],
+    "q3_k": [
+        *_planes(256, 32, 2, 1),
+        *_planes(256, 32, 0, 2),
+        *_planes(16, 8, 0, 4, _SCALE),
+        *_planes(16, 4, 4, 2, _SCALE),
+        *_half(_SCALE_UNIT),
+    ],
     "q4_k": _SIX_BIT_HEADER + _planes(256, 32, 0, 4),
     "q5_k": _SIX_BIT_HEADER + _planes(256, 32, 4, 1) + _planes(256, 32, 0, 4),
     "q6_k": [

@@ -12,6 +12,7 @@ _NONLINEAR = Codebook(
 )
 # GGUF subtracts dmin * m; here that offset is m under a scale of -dmin.
 _SIX_BITS = Scheme(Int(6, signed=False), (8,), zero_point=0, scale_dtype=FP16)
+_FOUR_BITS = Scheme(Int(4, signed=False), (16,), zero_point=0, scale_dtype=FP16)
 
 SCHEMES = {
     "q8_0": Scheme(Int(8), (32,), scale_dtype=FP16),
@@ -20,6 +21,9 @@ SCHEMES = {
     "q4_1": Scheme(Int(4, signed=False), (32,), scale_dtype=FP16, offset_dtype=FP16),
     "q5_1": Scheme(Int(5, signed=False), (32,), scale_dtype=FP16, offset_dtype=FP16),
     "iq4_nl": Scheme(_NONLINEAR, (32,), scale_dtype=FP16),
+    "iq4_xs": Scheme(_NONLINEAR, (32,), scale_dtype=Scheme(Int(6), (8,), scale_dtype=FP16)),
+    "q2_k": Scheme(Int(2, signed=False), (16,), scale_dtype=_FOUR_BITS, offset_dtype=_FOUR_BITS),
+    "q3_k": Scheme(Int(3), (16,), scale_dtype=Scheme(Int(6), (16,), scale_dtype=FP16)),
     "q4_k": Scheme(Int(4, signed=False), (32,), scale_dtype=_SIX_BITS, offset_dtype=_SIX_BITS),
     "q5_k": Scheme(Int(5, signed=False), (32,), scale_dtype=_SIX_BITS, offset_dtype=_SIX_BITS),
     "q6_k": Scheme(Int(6), (16,), scale_dtype=Scheme(Int(8), (16,), scale_dtype=FP16)),

@@ -14,6 +14,7 @@ from anyquant_plugins.files.gguf.tokenizer.byte_level import read_vocab_and_merg
 from anyquant_plugins.files.gguf.tokenizer.description import read_description
 from anyquant_plugins.files.gguf.tokenizer.sentence_piece import read_model
 from anyquant_plugins.files.gguf.tokenizer.vocabulary import SPACE, Vocabulary
+from anyquant_plugins.files.gguf.tokenizer.word_piece import add_word_piece, read_word_piece
 
 _SPECIAL = ("bos", "eos", "unk", "pad", "sep")
 _SENTENCE_PIECE_NAMES = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
@@ -25,6 +26,12 @@ def add_tokenizer(writer: GGUFWriter, model: Model) -> list[str]:
     settings = _optional(folder / "tokenizer_config.json")
     names = _optional(folder / "special_tokens_map.json").values
     settings = Settings(settings.path, {**names, **settings.values})
+    if model.architecture == "bert":
+        vocabulary = read_word_piece(folder, settings)
+        _fit(vocabulary, model.vocabulary)
+        special = {use: _text(settings.get(f"{use}_token")) for use in (*_SPECIAL, "cls", "mask")}
+        add_word_piece(writer, vocabulary, special, model.vocabulary)
+        return vocabulary.notices
     vocabulary = _read_vocabulary(folder, settings, model)
     _check_merges(vocabulary)
     _fit(vocabulary, model.vocabulary)

@@ -55,6 +55,9 @@ def recognise(vocabulary: Vocabulary, normalizers: list[Any], steps: list[Any]) 
     match steps:
         case [] if normalizers in ([_PREPEND, _REPLACE], [_REPLACE]):
             vocabulary.space_prefix = _PREPEND in normalizers
+        # Gemma splits at spaces, of which its normalizer has left none.
+        case [{"type": "Split", "pattern": {"String": " "}}] if normalizers == [_REPLACE]:
+            vocabulary.space_prefix = False
         case [{"type": "Metaspace", "replacement": "\u2581", "split": False} as step] if (
             not normalizers
         ):
