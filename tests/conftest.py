@@ -1,3 +1,4 @@
+import os
 import random
 from collections import Counter, defaultdict
 
@@ -5,6 +6,9 @@ import pytest
 
 import anyquant as aq
 from libraries import LIBRARIES
+
+# Most tests use small arrays, and must reach the kernels all the same. So must their subprocesses.
+os.environ["ANYQUANT_COMPILE_AFTER"] = "0"
 
 LEFT_OUT = pytest.StashKey[Counter]()
 

@@ -5,12 +5,7 @@ The names for writing plugins are in ``anyquant.extend``.
 
 from typing import TYPE_CHECKING
 
-from anyquant.checkpoint.dequantize import dequantize_checkpoint, load
-from anyquant.checkpoint.export import export_model
-from anyquant.checkpoint.pretrained import load_pretrained
-from anyquant.checkpoint.quantize import quantize_checkpoint
-from anyquant.checkpoint.report import CheckpointReport, LayerReport
-from anyquant.checkpoint.saved_model import load_model, save_model
+from anyquant.common.lazy_names import imported_on_use
 from anyquant.dispatch.selection import use_backend
 from anyquant.dispatch.threads import get_num_threads, set_num_threads
 from anyquant.errors import (
@@ -40,45 +35,53 @@ from anyquant.formats.lookup import get_format
 from anyquant.formats.power import PowerOfTwo
 from anyquant.formats.protocol import Format
 from anyquant.formats.transform import Transform
-from anyquant.models.in_memory.distillation import distillation_loss
-from anyquant.models.in_memory.quantize import quantize_model
-from anyquant.models.in_memory.training import convert_model, prepare_fp8, prepare_qat
-from anyquant.models.recipe import Recipe
-from anyquant.models.trees import dequantize_tree, quantize_tree
 from anyquant.moved import keep_old_paths
-from anyquant.observers.delayed import DelayedScaling
-from anyquant.observers.observer import Observer, load_observer, observer
 from anyquant.ops.casts import decode, encode
-from anyquant.ops.concatenation import concat
 from anyquant.ops.metrics import ErrorReport, error
-from anyquant.ops.products import matmul
 from anyquant.ops.quantization import dequantize, fake_quantize, quantize, which_kernels
-from anyquant.quantizers.choices import (
-    CalibrationMethod,
-    FP8Format,
-    QuantizationMode,
-    QuantizationPrecision,
-    QuantizationScheme,
-    ScalingStrategy,
-)
-from anyquant.quantizers.clipping import QuantizerConfig, QuantizerStats, TensorQuantizer
-from anyquant.quantizers.config import QuantizationConfig
-from anyquant.quantizers.fp8 import FP8Config, FP8Quantizer, select_fp8_format
-from anyquant.quantizers.model import (
-    ModelQuantizer,
-    QuantizationMemoryAnalysis,
-    QuantizationStatsSummary,
-)
-from anyquant.quantizers.post_training import PostTrainingQuantization, QuantizationParams
-from anyquant.quantizers.stateless import Quantizer
 from anyquant.registry.companions import import_with
 from anyquant.registry.hookspecs import hookimpl
-from anyquant.registry.run_time import register
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
-from anyquant.storage.loading import load_tree
-from anyquant.storage.saving import save
 from anyquant.tensor import QuantizedTensor
+
+if TYPE_CHECKING:  # These are imported when they are first used.
+    from anyquant.checkpoint.dequantize import dequantize_checkpoint, load
+    from anyquant.checkpoint.export import export_model
+    from anyquant.checkpoint.pretrained import load_pretrained
+    from anyquant.checkpoint.quantize import quantize_checkpoint
+    from anyquant.checkpoint.report import CheckpointReport, LayerReport
+    from anyquant.checkpoint.saved_model import load_model, save_model
+    from anyquant.models.in_memory.distillation import distillation_loss
+    from anyquant.models.in_memory.quantize import quantize_model
+    from anyquant.models.in_memory.training import convert_model, prepare_fp8, prepare_qat
+    from anyquant.models.recipe import Recipe
+    from anyquant.models.trees import dequantize_tree, quantize_tree
+    from anyquant.observers.delayed import DelayedScaling
+    from anyquant.observers.observer import Observer, load_observer, observer
+    from anyquant.ops.concatenation import concat
+    from anyquant.ops.products import matmul
+    from anyquant.quantizers.choices import (
+        CalibrationMethod,
+        FP8Format,
+        QuantizationMode,
+        QuantizationPrecision,
+        QuantizationScheme,
+        ScalingStrategy,
+    )
+    from anyquant.quantizers.clipping import QuantizerConfig, QuantizerStats, TensorQuantizer
+    from anyquant.quantizers.config import QuantizationConfig
+    from anyquant.quantizers.fp8 import FP8Config, FP8Quantizer, select_fp8_format
+    from anyquant.quantizers.model import (
+        ModelQuantizer,
+        QuantizationMemoryAnalysis,
+        QuantizationStatsSummary,
+    )
+    from anyquant.quantizers.post_training import PostTrainingQuantization, QuantizationParams
+    from anyquant.quantizers.stateless import Quantizer
+    from anyquant.registry.run_time import register
+    from anyquant.storage.loading import load_tree
+    from anyquant.storage.saving import save
 
 __all__ = [
     "AnyquantError",
@@ -176,10 +179,11 @@ import_with("jax", "anyquant.ops.pytrees")
 import_with("torch", "anyquant_backends.torch.serialization")
 
 if not TYPE_CHECKING:  # A type checker that saw __getattr__ would accept any misspelt name.
+    _public_name, __dir__ = imported_on_use()
 
     def __getattr__(name):
         if name != "__version__":
-            raise AttributeError(f"module 'anyquant' has no attribute {name!r}")
+            return _public_name(name)
         from importlib.metadata import version  # It is slow to import.
 
         return version("anyquant")

@@ -1,17 +1,7 @@
 """The public names for writing plugins: methods, backends, kernels, readers and exporters."""
 
-from anyquant.checkpoint.exporters.exporter import Exporter, Tensors
-from anyquant.checkpoint.exporters.folder_layout import folder_layout
-from anyquant.checkpoint.exporters.streaming import StreamingExporter
-from anyquant.checkpoint.plan.plan import Plan, Samples
-from anyquant.checkpoint.saved_model import read_header, write_header
-from anyquant.checkpoint.sources.adapters import AdapterFormat, Merge
-from anyquant.checkpoint.sources.corpus import Corpus
-from anyquant.checkpoint.sources.language_model import LanguageModel, Layer
-from anyquant.checkpoint.sources.model_folder import read_index
-from anyquant.checkpoint.sources.runtime import ModelRun, Runtime, Verifier
-from anyquant.checkpoint.sources.source import Checkpoint, Source, checkpoint_files
-from anyquant.checkpoint.sources.static_scales import runtime_scales
+from typing import TYPE_CHECKING
+
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import (
     LARGEST_VALUE,
@@ -31,8 +21,8 @@ from anyquant.common.arrays import (
     replace,
     widen,
 )
+from anyquant.common.lazy_names import imported_on_use
 from anyquant.common.options import check_count, check_flag, check_number
-from anyquant.common.text_files import read_text, text_chunks
 from anyquant.definition.counting import Binning, Tally
 from anyquant.definition.powers import power_rule
 from anyquant.definition.ranges import Range
@@ -40,7 +30,7 @@ from anyquant.definition.scales import divisors, params_from_range, smallest_sca
 from anyquant.definition.search import SearchPlan, error_weights
 from anyquant.definition.tiling import Tiling, tiling_of
 from anyquant.dispatch.backend import Backend, HostBackend
-from anyquant.dispatch.codecs import decode_blocks, encode_blocks
+from anyquant.dispatch.deferral import Deferral
 from anyquant.dispatch.kernels import Kernels, Sums
 from anyquant.dispatch.piecewise import Piecewise
 from anyquant.dispatch.selection import accelerated, backend_of, kernels_for, place
@@ -53,37 +43,53 @@ from anyquant.formats.rounding import HASH_MULTIPLIERS, Rounding
 from anyquant.methods.blocks import Blocks
 from anyquant.methods.moments import fit_codec, mean_magnitude
 from anyquant.methods.mse import column_weights
-from anyquant.models.calibration.layer_method import Inputs, LayerMethod, Problem, weighted_mse
-from anyquant.models.calibration.runner import Capture, Group, Runner, Sensitivity, Stage
-from anyquant.models.conventions import Conventions, fused_siblings
-from anyquant.models.in_memory.adapter import (
-    Activation,
-    LayerInfo,
-    ModelAdapter,
-    Phase,
-    Quantization,
-    Simulation,
-    Tied,
-    Trace,
-)
-from anyquant.models.layers import Role, Site, convolution_role, module_name
-from anyquant.observers.calibrator import Calibrator, Statistics
-from anyquant.observers.histogram import Histogram, HistogramCalibrator
-from anyquant.observers.sample import Sample
-from anyquant.ops.gradients import param_gradients, straight_through, unclipped
 from anyquant.ops.levels import levels_of
 from anyquant.ops.packing import pack_codes, unpack_codes
-from anyquant.ops.products import take_rows
 from anyquant.ops.quantization import round_trip
 from anyquant.ops.transposition import transpose
-from anyquant.quantizers.jointly import cast_jointly, update_jointly
 from anyquant.registry.entries import use_plugin
 from anyquant.registry.hookspecs import Register
-from anyquant.storage.json_text import is_too_deep, read_object
-from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, tensor_from
-from anyquant.storage.opening import open_regular
-from anyquant.storage.safetensors import ArraySpec, is_shape
-from anyquant.storage.spans import FileLayout, Span
+
+if TYPE_CHECKING:  # These are imported when they are first used.
+    from anyquant.checkpoint.exporters.exporter import Exporter, Tensors
+    from anyquant.checkpoint.exporters.folder_layout import folder_layout
+    from anyquant.checkpoint.exporters.streaming import StreamingExporter
+    from anyquant.checkpoint.plan.plan import Plan, Samples
+    from anyquant.checkpoint.saved_model import read_header, write_header
+    from anyquant.checkpoint.sources.adapters import AdapterFormat, Merge
+    from anyquant.checkpoint.sources.corpus import Corpus
+    from anyquant.checkpoint.sources.language_model import LanguageModel, Layer
+    from anyquant.checkpoint.sources.model_folder import read_index
+    from anyquant.checkpoint.sources.runtime import ModelRun, Runtime, Verifier
+    from anyquant.checkpoint.sources.source import Checkpoint, Source, checkpoint_files
+    from anyquant.checkpoint.sources.static_scales import runtime_scales
+    from anyquant.common.text_files import read_text, text_chunks
+    from anyquant.dispatch.codecs import decode_blocks, encode_blocks
+    from anyquant.models.calibration.layer_method import Inputs, LayerMethod, Problem, weighted_mse
+    from anyquant.models.calibration.runner import Capture, Group, Runner, Sensitivity, Stage
+    from anyquant.models.conventions import Conventions, fused_siblings
+    from anyquant.models.in_memory.adapter import (
+        Activation,
+        LayerInfo,
+        ModelAdapter,
+        Phase,
+        Quantization,
+        Simulation,
+        Tied,
+        Trace,
+    )
+    from anyquant.models.layers import Role, Site, convolution_role, module_name
+    from anyquant.observers.calibrator import Calibrator, Statistics
+    from anyquant.observers.histogram import Histogram, HistogramCalibrator
+    from anyquant.observers.sample import Sample
+    from anyquant.ops.gradients import param_gradients, straight_through, unclipped
+    from anyquant.ops.products import take_rows
+    from anyquant.quantizers.jointly import cast_jointly, update_jointly
+    from anyquant.storage.json_text import is_too_deep, read_object
+    from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, tensor_from
+    from anyquant.storage.opening import open_regular
+    from anyquant.storage.safetensors import ArraySpec, is_shape
+    from anyquant.storage.spans import FileLayout, Span
 
 __all__ = [
     "FP32",
@@ -102,6 +108,7 @@ __all__ = [
     "Conventions",
     "Corpus",
     "DType",
+    "Deferral",
     "Exporter",
     "FileLayout",
     "Group",
@@ -221,3 +228,6 @@ __all__ = [
     "widen",
     "write_header",
 ]
+
+if not TYPE_CHECKING:  # A type checker that saw __getattr__ would accept any misspelt name.
+    __getattr__, __dir__ = imported_on_use()

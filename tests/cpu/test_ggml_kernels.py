@@ -91,8 +91,8 @@ def run_python(code):
 
 def test_numba_is_imported_only_for_an_operation_of_the_plugin():
     result = run_python(
-        "from anyquant_plugins.precisions.ggml.kernels import KERNELS\n"
-        "print(aq.get_scheme('q4_k'), KERNELS.custom('other', np.ones(1)), 'numba' in sys.modules)"
+        "from anyquant.extend import accelerated\n"
+        "print(aq.get_scheme('q4_k'), accelerated('other', np.ones(1)), 'numba' in sys.modules)"
     )
     assert result.stdout.split() == ["q4_k", "None", "False"]
 

@@ -7,9 +7,12 @@ import numpy as np
 
 from anyquant import BackendError, DTypeError
 from anyquant.extend import Array, HostBackend, Shape, backend_of, is_out_of_memory
+from anyquant_backends.numpy.namespace import NAMESPACE
 
 
 class NumpyBackend(HostBackend):
+    namespace = NAMESPACE
+
     def owns(self, x: Array) -> bool:
         return isinstance(x, np.ndarray | np.generic)
 

@@ -15,6 +15,7 @@ from anyquant.dispatch.selection import (
 from anyquant.errors import DTypeError
 from anyquant.methods.lookup import Method
 from anyquant.ops.encoding import Encoding, rounding_for
+from anyquant.ops.repeats import by_earlier_plan, remember_plan
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
 from anyquant.tensor import QuantizedTensor, assemble
@@ -80,14 +81,21 @@ def quantize(
         >>> aq.error(x, searched).mse < aq.error(x, q).mse
         True
     """
-    scheme = get_scheme(scheme, scale_dtype=scale_dtype)
+    is_plain = method is params is scale_dtype is seed is backend is None and not options
+    is_plain = is_plain and (rounding, overflow, nonfinite) == ("nearest_even", "saturate", "raise")
+    if is_plain and (q := by_earlier_plan(x, scheme)) is not None:
+        return q
+    given, scheme = scheme, get_scheme(scheme, scale_dtype=scale_dtype)
     rule = rounding_for(scheme.element, rounding, overflow, seed, nonfinite)
     with use_backend(backend), working_on(place(x)) as x:
         dtype = float_dtype_name(x.dtype)
         result = Encoding(x, scheme, rule, nonfinite, decoded=False).run(method, options, params)
         if isinstance(result, QuantizedTensor):
             return result
-        return assemble(result[0], tuple(x.shape), scheme, result[1], dtype)
+        q = assemble(result[0], tuple(x.shape), scheme, result[1], dtype)
+        if is_plain:
+            remember_plan(x, given, q)
+        return q
 
 
 def fake_quantize(

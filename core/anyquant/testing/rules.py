@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from anyquant.common.arrays import Array, dtype_name, flatten, namespace
+from anyquant.dispatch.deferral import compiling_at_once
 from anyquant.dispatch.selection import host
 from anyquant.errors import ConformanceError, NonFiniteError
 from anyquant.tensor import QuantizedTensor
@@ -22,7 +23,7 @@ class Violation(Exception):
 def rule(name: str, subject: str) -> Iterator[None]:
     """Turn any exception or ``RuntimeWarning`` inside into a ``ConformanceError`` for this rule."""
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), compiling_at_once():
             warnings.simplefilter("error", RuntimeWarning)
             yield
     except ConformanceError:

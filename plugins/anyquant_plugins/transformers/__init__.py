@@ -1,9 +1,12 @@
 """Loads and runs models with transformers."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anyquant import hookimpl
-from anyquant.extend import Checkpoint, LanguageModel, Register
+from anyquant.extend import Checkpoint, Register
+
+if TYPE_CHECKING:
+    from anyquant.extend import LanguageModel
 
 
 @hookimpl
@@ -16,7 +19,7 @@ def anyquant_runtimes(register: Register) -> None:
     register("transformers", "anyquant_plugins.transformers.runtime:RUNTIME")
 
 
-def load(checkpoint: Checkpoint, device: Any) -> LanguageModel | None:
+def load(checkpoint: Checkpoint, device: Any) -> "LanguageModel | None":
     """Return the checkpoint as a model on ``device``, or None if it has no config.json."""
     if checkpoint.config is None:
         return None

@@ -60,8 +60,13 @@ def kernel(function: Function) -> Function:
 def call_known(function: Any, kinds: Hashable, *arguments: Any) -> Any:
     """Call a kernel without Numba's type inference. ``kinds`` must decide the argument types."""
     if (entry := _entries.get((function, kinds))) is None:
-        entry = _entries[function, kinds] = function.compile(tuple(map(numba.typeof, arguments)))
+        entry = _entries[function, kinds] = entry_point(function, arguments)
     return entry(*arguments)
+
+
+def entry_point(function: Any, arguments: tuple[Any, ...]) -> Callable[..., Any]:
+    """Return a kernel's code for arguments like these. It does not check their types again."""
+    return cast(Callable[..., Any], function.compile(tuple(map(numba.typeof, arguments))))
 
 
 _entries: dict[Hashable, Callable[..., Any]] = {}

@@ -2,9 +2,8 @@
 
 import dataclasses
 import math
-import sys
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from anyquant.extend import (
     Rounding,
     SearchPlan,
     Shape,
-    Tiling,
     code_dtype_name,
     error_weights,
     tensor_params,
@@ -29,35 +27,28 @@ from anyquant_backends.kernels.cpu import (
     coding,
     packing,
     parallel,
-    scaling,
     searching,
     views,
 )
-from anyquant_backends.kernels.cpu.coding import CHUNK, BlockParams
-from anyquant_backends.kernels.cpu.compiling import call_known
-from anyquant_backends.kernels.cpu.layout import Layout, Striped, layout_of, period_of
-from anyquant_backends.kernels.cpu.powers import POWERS, is_power_cast
+from anyquant_backends.kernels.cpu.coding import CHUNK
+from anyquant_backends.kernels.cpu.fusing import plan_minmax, small_minmax
+from anyquant_backends.kernels.cpu.layout import Striped, layout_of, period_of
+from anyquant_backends.kernels.cpu.powers import POWERS
 from anyquant_backends.kernels.cpu.records import (
     NEAREST,
     PLAIN,
-    Element,
-    Mode,
     describe_decoding,
     describe_rounding,
     element_of,
-    is_describable,
 )
-from anyquant_backends.kernels.cpu.scaling import ScaleRule, scale_rule
+from anyquant_backends.kernels.cpu.scaling import scale_rule
 from anyquant_backends.kernels.cpu.source import Source
 from anyquant_backends.kernels.cpu.statistics import StatisticsKernels
 from anyquant_backends.kernels.cpu.threaded import Totals
 from anyquant_backends.kernels.cpu.transformed import sweep_transformed
 from anyquant_backends.kernels.cpu.vectors import LANES
-from anyquant_backends.kernels.cpu.watchers import Reach
 from anyquant_backends.kernels.products import inputs, product
 
-# Blocks that span more values than this leave the cache before they are read again.
-_LONGEST_FUSED = 2**20
 # The search does about this many times the work of a cast per value.
 _SEARCH_COST = 16
 # The search kernels do not saturate decoded values, so larger inputs go to the reference.
@@ -69,9 +60,6 @@ _PLANNERS: dict[str, Any] = {
 
 
 class CpuKernels(StatisticsKernels):
-    def accepts(self, x: np.ndarray, scheme: Scheme) -> bool:
-        return _has_kernels(scheme)
-
     def serving(self, x: np.ndarray, scheme: Scheme) -> Kernels:
         if scheme.has_offset:
             return _OFFSETS
@@ -177,32 +165,24 @@ class CpuKernels(StatisticsKernels):
         decoded: bool,
         sweep: Callable[..., list[bool]],
     ) -> tuple[np.ndarray, Params, Array] | None:
-        if (plan := _plan_minmax(scheme, x.shape, convention, rounding)) is None:
+        if (plan := plan_minmax(scheme, x.shape, convention, rounding)) is None:
             return None
-        tiling, setup, rule, stride, blocks = plan
-        outer = None
+        rule, outer = plan.rule, None
         if scheme.tensor_scale is not None:
             extent, finite = self.block_range(x, dataclasses.replace(scheme, block=None, axis=None))
             if not finite:
                 return None
             outer = tensor_params(extent, scheme, convention)
             rule = rule._replace(outer=np.float32(outer.scale))
-        output, fitted = views.Output(x, scheme, decoded), _new_params(scheme, tiling)
-
-        def task(flat: np.ndarray, start: int, stop: int) -> bool:
-            reach = Reach(np.empty(blocks, np.int32), np.empty(blocks, np.int32), 0, 0)
-            kinds = (flat.dtype, decoded, scheme.element.bits == 16, *map(type, setup))
-            rest = (fitted, output.sink(), rule, reach, stride)
-            return bool(
-                call_known(scaling.quantize_minmax, kinds, flat, start, stop, *setup, *rest)
-            )
-
-        if not all(sweep(task, x, stride)):
+        output, fitted = views.Output(x, scheme, decoded), views.new_params(scheme, plan.tiling)
+        if not all(sweep(partial(plan.run, rule, fitted, output), x, plan.stride)):
             return None
-        return output.result(), _shaped(fitted, tiling, outer), True
+        return output.result(), views.shaped_params(fitted, plan.tiling, outer), True
 
     def custom(self, operation: str, x: np.ndarray, *arguments: Any) -> Any:
         """Offer the products here, since they also serve the formats that ``accepts`` refuses."""
+        if operation == "plan_minmax":
+            return small_minmax(x, *arguments)
         if operation == "multiply":
             return product.multiply(x, *arguments)
         return _PLANNERS[operation](*arguments) if operation in _PLANNERS else None
@@ -262,7 +242,7 @@ class CpuKernels(StatisticsKernels):
         )
         ends = (*extent, error_weights(extent, plan))
         low, high, weights = [views.writable(values, np.float32) for values in ends]
-        fitted = _new_params(scheme, tiling)
+        fitted = views.new_params(scheme, tiling)
 
         def task(flat: np.ndarray, start: int, stop: int) -> None:
             searching.search_runs(
@@ -270,53 +250,13 @@ class CpuKernels(StatisticsKernels):
             )
 
         self.sweep(task, x, period, _SEARCH_COST)
-        return _shaped(fitted, tiling, outer)
-
-
-@lru_cache(maxsize=1024)
-def _has_kernels(scheme: Scheme) -> bool:
-    element = scheme.element
-    packable = (element.bits <= 8 or element.bits == 16) and sys.byteorder == "little"
-    return packable and (is_describable(element) or is_power_cast(scheme))
-
-
-@lru_cache(maxsize=1024)
-def _plan_minmax(
-    scheme: Scheme, shape: Shape, convention: str, rounding: Rounding
-) -> tuple[Tiling, tuple[Layout, Element, Mode], ScaleRule, int, int] | None:
-    """Plan the fused min/max kernel, or return None if one pass cannot do the work.
-
-    The last two items are the numbers of values and of blocks in a stride.
-    """
-    rule, element = scale_rule(scheme, convention), element_of(scheme, rounding)
-    mode, tiling = describe_rounding(rounding, element, finite=True), tiling_of(scheme, shape)
-    period, blocks = period_of(tiling)
-    if rule is None or mode is None or period > _LONGEST_FUSED:
-        return None
-    if scheme.asymmetric and scheme.tensor_scale:  # This needs every block's range first.
-        return None
-    # A stride fills whole bytes, and is long enough to amortize the calls made for it.
-    repeats = 8 // math.gcd(period, 8)
-    repeats *= -(-CHUNK // (period * repeats))
-    return tiling, (layout_of(tiling), element, mode), rule, period * repeats, blocks * repeats
+        return views.shaped_params(fitted, tiling, outer)
 
 
 def _emphasis(importance: np.ndarray | None) -> searching.Even | searching.Uneven:
     if importance is None:
         return searching.Even()
     return searching.Uneven(views.writable(importance, np.float32))
-
-
-def _new_params(scheme: Scheme, tiling: Tiling) -> BlockParams:
-    shifted = scheme.asymmetric or scheme.zero_point is not None
-    zero_point = np.empty(tiling.count, np.float32) if shifted else views.NO_FLOATS
-    return BlockParams(np.empty(tiling.count, np.float32), zero_point)
-
-
-def _shaped(params: BlockParams, tiling: Tiling, outer: Params | None) -> Params:
-    (scale, zero_point), shape = params, tiling.scale_shape
-    shifts = zero_point.reshape(shape) if zero_point.size else None
-    return Params(scale.reshape(shape), shifts, scale_params=outer)
 
 
 KERNELS = CpuKernels()

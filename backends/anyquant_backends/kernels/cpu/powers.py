@@ -8,10 +8,6 @@ from anyquant import Params, PowerOfTwo, Scheme
 from anyquant.extend import Array, DType, Piecewise, Shape
 
 
-def is_power_cast(scheme: Scheme) -> bool:
-    return type(scheme.element) is PowerOfTwo and scheme.element.bits == 8 and not scheme.scaled
-
-
 @cache
 def _values(element: PowerOfTwo) -> Array:
     return element.decode(np.arange(256, dtype=np.int32))

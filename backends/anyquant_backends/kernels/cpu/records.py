@@ -97,12 +97,6 @@ def describe_decoding(element: Int | Float | Codebook) -> Element:
     return SmallTable(np.float32(element.min), np.float32(element.max), values, values, 4)
 
 
-def is_describable(element: object) -> bool:
-    if type(element) is Float:
-        return element.bits <= 16 and element.min_exponent <= 100
-    return type(element) is Int or (type(element) is Codebook and element.bits <= 8)
-
-
 @record
 class Nearest(NamedTuple):
     unused: bool = True  # Numba cannot type an empty record.

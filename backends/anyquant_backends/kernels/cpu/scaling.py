@@ -9,6 +9,7 @@ from anyquant import Float, PowerOfTwo, Scheme
 from anyquant.extend import divisors, power_rule, smallest_scale
 from anyquant_backends.kernels.cpu.coding import BlockParams, Codes, Values, encode_span
 from anyquant_backends.kernels.cpu.compiling import kernel, record
+from anyquant_backends.kernels.cpu.coverage import is_describable
 from anyquant_backends.kernels.cpu.elements import INFINITY, nearest_steps, round_scale, with_sign
 from anyquant_backends.kernels.cpu.inlining import helper
 from anyquant_backends.kernels.cpu.layout import Layout, is_striped, run_after, run_at
@@ -18,7 +19,6 @@ from anyquant_backends.kernels.cpu.records import (
     FloatElement,
     Mode,
     describe,
-    is_describable,
 )
 from anyquant_backends.kernels.cpu.vectors import (
     LANES,

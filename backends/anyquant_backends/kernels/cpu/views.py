@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 
 from anyquant import Params, Scheme
-from anyquant.extend import LARGEST_VALUE, Array, DType, dtype_name, packed_size
+from anyquant.extend import LARGEST_VALUE, Array, DType, Tiling, dtype_name, packed_size
 from anyquant_backends.kernels.cpu.coding import CHUNK, BlockParams, Codes, OffsetParams, Values
 from anyquant_backends.kernels.cpu.compiling import has_feature
 
@@ -95,3 +95,15 @@ class Output:
         if self._values is None:
             return self._data
         return finished(self._values, self._dtype).reshape(self._shape)
+
+
+def new_params(scheme: Scheme, tiling: Tiling) -> BlockParams:
+    shifted = scheme.asymmetric or scheme.zero_point is not None
+    zero_point = np.empty(tiling.count, np.float32) if shifted else NO_FLOATS
+    return BlockParams(np.empty(tiling.count, np.float32), zero_point)
+
+
+def shaped_params(params: BlockParams, tiling: Tiling, outer: Params | None) -> Params:
+    (scale, zero_point), shape = params, tiling.scale_shape
+    shifts = zero_point.reshape(shape) if zero_point.size else None
+    return Params(scale.reshape(shape), shifts, scale_params=outer)

@@ -1,9 +1,13 @@
 """Reads and writes GGUF files, the model format of llama.cpp."""
 
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from anyquant import BackendError, hookimpl
-from anyquant.extend import Checkpoint, Exporter, Register, Runtime, Source, Verifier, open_regular
+from anyquant.extend import Checkpoint, Register, Runtime, Source, Verifier, open_regular
+
+if TYPE_CHECKING:  # This module is imported by every program, and Exporter is slow to import.
+    from anyquant.extend import Exporter
 
 MAGIC = b"GGUF"
 SUFFIX = ".gguf"
@@ -33,7 +37,7 @@ class _LlamaCpp(Runtime):
         return GgufVerifier(source) if source.format == format else ConvertedVerifier(source)
 
 
-def _exporter() -> Exporter:
+def _exporter() -> "Exporter":
     _check_extra("writing GGUF")
     from anyquant_plugins.files.gguf.exporter import GgufExporter
 

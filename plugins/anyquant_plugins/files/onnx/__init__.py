@@ -1,9 +1,13 @@
 """Reads ONNX models, and writes quantized ones for ONNX Runtime."""
 
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from anyquant import BackendError, hookimpl
-from anyquant.extend import Checkpoint, Exporter, Register, Runtime, Source, Verifier
+from anyquant.extend import Checkpoint, Register, Runtime, Source, Verifier
+
+if TYPE_CHECKING:  # This module is imported by every program, and Exporter is slow to import.
+    from anyquant.extend import Exporter
 
 SUFFIX = ".onnx"
 
@@ -38,7 +42,7 @@ def require(library: str, purpose: str) -> None:
         raise BackendError(f"{purpose} needs {library}; install anyquant's onnx extra")
 
 
-def _exporter() -> Exporter:
+def _exporter() -> "Exporter":
     require("onnx", "writing ONNX")
     from anyquant_plugins.files.onnx.exporter import OnnxExporter
 

@@ -43,5 +43,5 @@ def anyquant_methods(register: Register) -> None:
 
 @hookimpl
 def anyquant_kernels(register: Register) -> None:
-    kernels = partial(LazyKernels, "GGUF", f"{__name__}.cpu.operations", "ggml.")
+    kernels = partial(LazyKernels, "GGUF", f"{__name__}.cpu.operations", "ggml.", cost=8)
     register("ggml", kernels, library="numpy")

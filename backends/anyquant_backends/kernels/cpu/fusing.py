@@ -1,0 +1,92 @@
+"""Plans and runs min/max quantization in one pass over memory."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from anyquant import Params, Scheme
+from anyquant.extend import Rounding, Shape, Tiling, dtype_name, packed_size, tiling_of
+from anyquant_backends.kernels.cpu import scaling, views
+from anyquant_backends.kernels.cpu.coding import CHUNK, BlockParams
+from anyquant_backends.kernels.cpu.compiling import call_known, entry_point
+from anyquant_backends.kernels.cpu.layout import Layout, layout_of, period_of
+from anyquant_backends.kernels.cpu.records import Element, Mode, describe_rounding, element_of
+from anyquant_backends.kernels.cpu.scaling import ScaleRule, scale_rule
+from anyquant_backends.kernels.cpu.watchers import Reach
+
+# Blocks that span more values than this leave the cache before they are read again.
+_LONGEST_FUSED = 2**20
+
+
+class MinmaxPlan(NamedTuple):
+    tiling: Tiling
+    setup: tuple[Layout, Element, Mode]
+    rule: ScaleRule
+    stride: int  # The number of values whose ranges are found together.
+    blocks: int  # The number of blocks in a stride.
+
+    def new_reach(self) -> Reach:
+        return Reach(np.empty(self.blocks, np.int32), np.empty(self.blocks, np.int32), 0, 0)
+
+    def run(
+        self,
+        rule: ScaleRule,
+        fitted: BlockParams,
+        output: views.Output,
+        flat: np.ndarray,
+        start: int,
+        stop: int,
+    ) -> bool:
+        sink = output.sink()
+        kinds = (flat.dtype, type(sink), sink[0].dtype, *map(type, self.setup))
+        rest = (fitted, sink, rule, self.new_reach(), self.stride)
+        return bool(
+            call_known(scaling.quantize_minmax, kinds, flat, start, stop, *self.setup, *rest)
+        )
+
+
+@lru_cache(maxsize=1024)
+def plan_minmax(
+    scheme: Scheme, shape: Shape, convention: str, rounding: Rounding
+) -> MinmaxPlan | None:
+    """Plan the fused min/max kernel, or return None if one pass cannot do the work."""
+    rule, element = scale_rule(scheme, convention), element_of(scheme, rounding)
+    mode, tiling = describe_rounding(rounding, element, finite=True), tiling_of(scheme, shape)
+    period, blocks = period_of(tiling)
+    if rule is None or mode is None or period > _LONGEST_FUSED:
+        return None
+    if scheme.asymmetric and scheme.tensor_scale:  # This needs every block's range first.
+        return None
+    # A stride fills whole bytes, and is long enough to amortize the calls made for it.
+    repeats = 8 // math.gcd(period, 8)
+    repeats *= -(-CHUNK // (period * repeats))
+    setup = layout_of(tiling), element, mode
+    return MinmaxPlan(tiling, setup, rule, period * repeats, blocks * repeats)
+
+
+def small_minmax(
+    like: np.ndarray, scheme: Scheme
+) -> Callable[[np.ndarray], tuple[np.ndarray, Params] | None] | None:
+    """Return a function that quantizes arrays of this shape and dtype with the fewest steps."""
+    plan = plan_minmax(scheme, like.shape, "amax", Rounding())
+    if plan is None or scheme.tensor_scale or dtype_name(like.dtype) not in views.tags():
+        return None
+    (tiling, setup, rule, stride, _), count, bits = plan, like.size, scheme.element.bits
+    size = packed_size(count, bits)
+
+    def arguments(x: np.ndarray, data: np.ndarray, fitted: BlockParams) -> tuple[object, ...]:
+        sink, reach = views.codes_of(data, bits), plan.new_reach()
+        return views.readable(x), 0, count, *setup, fitted, sink, rule, reach, stride
+
+    outputs = np.empty(size, np.uint8), views.new_params(scheme, tiling)
+    kernel = entry_point(scaling.quantize_minmax, arguments(like, *outputs))
+
+    def quantize(x: np.ndarray) -> tuple[np.ndarray, Params] | None:
+        data, fitted = np.empty(size, np.uint8), views.new_params(scheme, tiling)
+        is_done = kernel(*arguments(x, data, fitted))
+        return (data, views.shaped_params(fitted, tiling, None)) if is_done else None
+
+    return quantize
