@@ -17,6 +17,7 @@ from anyquant_backends.kernels.cpu.memory import (
     store_ints,
 )
 from anyquant_backends.kernels.cpu.packing import pack
+from anyquant_backends.kernels.cpu.short_blocks import block_reach
 from anyquant_backends.kernels.cpu.threaded import ThreadedKernels
 from anyquant_backends.kernels.cpu.vectors import (
     LANES,
@@ -48,6 +49,7 @@ __all__ = [
     "Vector",
     "absolute",
     "bits_of",
+    "block_reach",
     "counting_from",
     "first_true",
     "float_sum",

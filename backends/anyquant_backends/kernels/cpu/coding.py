@@ -157,6 +157,29 @@ def encode_span(
     return state
 
 
+@helper
+def encode_blocks(
+    x: np.ndarray,
+    start: int,
+    stop: int,
+    width: int,
+    element: Element,
+    mode: Mode,
+    params: BlockParams,
+    sink: Codes | Values,
+) -> None:
+    """Encode at most a chunk of whole blocks, whose ``width`` is a multiple of ``LANES``."""
+    (out, origin), block = _window(sink, start), start // width
+    for first in range(start, stop, width):
+        pair = params_at(params, block, 1, False)
+        for index in range(first, first + width, LANES):
+            prefetch(x, index + CHUNK)
+            cast = (mode, element, load(x, index, LANES), pair, index)
+            _put(sink, out, index - origin, LANES, cast)
+        block += 1
+    _flush(sink, start, stop)
+
+
 @kernel
 def encode(
     x: np.ndarray,

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,9 +19,11 @@ from anyquant_backends.kernels.cpu.watchers import Reach
 
 # Blocks that span more values than this leave the cache before they are read again.
 _LONGEST_FUSED = 2**20
+_SHORT_WIDTHS = (16, 32, 64, 128)  # Each of these divides a chunk.
 
 
 class MinmaxPlan(NamedTuple):
+    kernel: Any
     tiling: Tiling
     setup: tuple[Layout, Element, Mode]
     rule: ScaleRule
@@ -43,9 +45,7 @@ class MinmaxPlan(NamedTuple):
         sink = output.sink()
         kinds = (flat.dtype, type(sink), sink[0].dtype, *map(type, self.setup))
         rest = (fitted, sink, rule, self.new_reach(), self.stride)
-        return bool(
-            call_known(scaling.quantize_minmax, kinds, flat, start, stop, *self.setup, *rest)
-        )
+        return bool(call_known(self.kernel, kinds, flat, start, stop, *self.setup, *rest))
 
 
 @lru_cache(maxsize=1024)
@@ -64,7 +64,9 @@ def plan_minmax(
     repeats = 8 // math.gcd(period, 8)
     repeats *= -(-CHUNK // (period * repeats))
     setup = layout_of(tiling), element, mode
-    return MinmaxPlan(tiling, setup, rule, period * repeats, blocks * repeats)
+    is_short = blocks == 1 and period == tiling.tile[2] and period in _SHORT_WIDTHS
+    kernel = scaling.quantize_short_blocks if is_short else scaling.quantize_minmax
+    return MinmaxPlan(kernel, tiling, setup, rule, period * repeats, blocks * repeats)
 
 
 def small_minmax(
@@ -74,7 +76,7 @@ def small_minmax(
     plan = plan_minmax(scheme, like.shape, "amax", Rounding())
     if plan is None or scheme.tensor_scale or dtype_name(like.dtype) not in views.tags():
         return None
-    (tiling, setup, rule, stride, _), count, bits = plan, like.size, scheme.element.bits
+    (_, tiling, setup, rule, stride, _), count, bits = plan, like.size, scheme.element.bits
     size = packed_size(count, bits)
 
     def arguments(x: np.ndarray, data: np.ndarray, fitted: BlockParams) -> tuple[object, ...]:
@@ -82,7 +84,7 @@ def small_minmax(
         return views.readable(x), 0, count, *setup, fitted, sink, rule, reach, stride
 
     outputs = np.empty(size, np.uint8), views.new_params(scheme, tiling)
-    kernel = entry_point(scaling.quantize_minmax, arguments(like, *outputs))
+    kernel = entry_point(plan.kernel, arguments(like, *outputs))
 
     def quantize(x: np.ndarray) -> tuple[np.ndarray, Params] | None:
         data, fitted = np.empty(size, np.uint8), views.new_params(scheme, tiling)

@@ -138,6 +138,21 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
     return types.void(array, types.intp), lower
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def pack_nibbles(_: Any, codes: Any, index: Any, data: Any, position: Any) -> Any:
+    """Pack the low four bits of ``4 * LANES`` bytes. Lanes of 16 bits take half the steps."""
+
+    def lower(context: Any, builder: Any, _: Any, values: Any) -> None:
+        pairs, packed = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 8))
+        source = builder.bitcast(address(context, builder, codes, *values[:2]), pairs.as_pointer())
+        target = builder.bitcast(address(context, builder, data, *values[2:]), packed.as_pointer())
+        both = builder.and_(builder.load(source, align=1), pairs([0x0F0F] * pairs.count))
+        both = builder.or_(both, builder.lshr(both, pairs([4] * pairs.count)))
+        builder.store(builder.trunc(both, packed), target, align=1)
+
+    return types.void(codes, types.intp, data, types.intp), lower
+
+
 def _word_pointer(context: Any, builder: Any, array: Any, values: Any) -> Any:
     pointer = address(context, builder, array, *values[:2])
     return builder.bitcast(pointer, ir.IntType(64).as_pointer())

@@ -8,6 +8,7 @@ from anyquant_backends.kernels.cpu.memory import (
     load_ints,
     load_pairs,
     load_word,
+    pack_nibbles,
     store_ints,
     store_pairs,
     store_word,
@@ -57,7 +58,10 @@ def pack(codes: np.ndarray, count: int, bits: int, data: np.ndarray, position: i
         codes[index] = 0
     start, size = position // 8 * bits, (count * bits + 7) // 8
     if bits == 4:
-        for index in range(0, size, LANES):
+        whole = size & -(2 * LANES)
+        for index in range(0, whole, 2 * LANES):
+            pack_nibbles(codes, 2 * index, data, start + index)
+        for index in range(whole, size, LANES):
             pairs = load_pairs(codes, 2 * index, size - index)
             store_ints(data, start + index, size - index, (pairs & 15) | (pairs >> 4 & 240))
         return

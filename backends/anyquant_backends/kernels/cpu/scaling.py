@@ -7,7 +7,13 @@ import numpy as np
 
 from anyquant import Float, PowerOfTwo, Scheme
 from anyquant.extend import divisors, power_rule, smallest_scale
-from anyquant_backends.kernels.cpu.coding import BlockParams, Codes, Values, encode_span
+from anyquant_backends.kernels.cpu.coding import (
+    BlockParams,
+    Codes,
+    Values,
+    encode_blocks,
+    encode_span,
+)
 from anyquant_backends.kernels.cpu.compiling import kernel, record
 from anyquant_backends.kernels.cpu.coverage import is_describable
 from anyquant_backends.kernels.cpu.elements import INFINITY, nearest_steps, round_scale, with_sign
@@ -20,6 +26,7 @@ from anyquant_backends.kernels.cpu.records import (
     Mode,
     describe,
 )
+from anyquant_backends.kernels.cpu.short_blocks import block_reach
 from anyquant_backends.kernels.cpu.vectors import (
     LANES,
     Vector,
@@ -33,6 +40,8 @@ from anyquant_backends.kernels.cpu.vectors import (
     select,
 )
 from anyquant_backends.kernels.cpu.watchers import Reach, blank, note, see
+
+_BACKWARD_STEP = 2**17
 
 
 @record
@@ -114,8 +123,9 @@ def stored_params(
 
 @kernel
 def find_reach(x: np.ndarray, start: int, stop: int, layout: Layout, reach: Reach) -> None:
-    """Widen ``reach`` by ``x[start:stop]``."""
-    _find_reach(x, start, stop, layout, reach)
+    """Widen ``reach`` by ``x[start:stop]``. Going backwards leaves its start in the cache."""
+    for end in range(stop, start, -_BACKWARD_STEP):
+        _find_reach(x, max(end - _BACKWARD_STEP, start), end, layout, reach)
 
 
 @helper
@@ -192,4 +202,33 @@ def quantize_minmax(
         offset = stride if end + stride <= stop else 0
         ahead = Reach(reach.below, reach.above, first, offset)
         encode_span(x, position, end, layout, element, mode, params, sink, ahead, offset)
+    return True
+
+
+@kernel
+def quantize_short_blocks(
+    x: np.ndarray,
+    start: int,
+    stop: int,
+    layout: Layout,
+    element: Element,
+    mode: Mode,
+    params: BlockParams,
+    sink: Codes | Values,
+    rule: ScaleRule,
+    reach: Reach,
+    stride: int,
+) -> bool:
+    """Do what ``quantize_minmax`` does, for consecutive blocks of a few whole vectors each."""
+    width = layout.width
+    for position in range(start, stop, stride):
+        end, first = min(position + stride, stop), position // width
+        count = (end - position) // width
+        for block in range(0, count, LANES):
+            below, above = block_reach(x, position + block * width, end, width)
+            store_ints(reach.below, block, count - block, below)
+            store_ints(reach.above, block, count - block, above)
+        if not fit_params(reach, count, rule, element, params, first):
+            return False
+        encode_blocks(x, position, end, width, element, mode, params, sink)
     return True

@@ -8,7 +8,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from anyquant_backends.kernels.cpu.compiling import kernel
-from anyquant_backends.kernels.cpu.memory import address
+from anyquant_backends.kernels.cpu.memory import address, prefetch
 from anyquant_backends.kernels.cpu.vectors import lane_numbers
 
 _SIDE = 8
@@ -47,6 +47,9 @@ def transpose(source: np.ndarray, step: int, out: np.ndarray, rows: int, columns
     """Set ``out[row * columns + column] = source[column * step + row]``."""
     whole_rows, whole_columns = rows & -_SIDE, columns & -(2 * _SIDE)
     for column in range(0, whole_columns, 2 * _SIDE):
+        for later in range(column + 2 * _SIDE, column + 4 * _SIDE):
+            for row in range(0, rows + 2 * _SIDE, 2 * _SIDE):
+                prefetch(source, later * step + row)
         for row in range(0, whole_rows, _SIDE):
             at, to = column * step + row, row * columns + column
             _transpose_tile(source, at, step, out, to, columns)

@@ -8,6 +8,7 @@ from anyquant_backends.toolkit import (
     Vector,
     absolute,
     bits_of,
+    block_reach,
     first_true,
     floats,
     from_bits,
@@ -73,6 +74,12 @@ def _find_ends(
 
     With an offset, that is the maximum, and the minimum goes to ``ends[block + LANES]``.
     """
+    if not has_offset:
+        below, above = block_reach(x, first, first + count * BLOCK, BLOCK)
+        is_negative = (below > above) & (bits < 8)
+        store_ints(ends, 0, LANES, select(is_negative, below | _SIGN, maximum(below, above)))
+        if bits == 8 or first_true(below == above) >= count:  # The first of two extremes wins.
+            return
     for block in range(count):
         index, slot = first + block * BLOCK, np.uint64(block)
         a, b = bits_of(load(x, index, LANES)), bits_of(load(x, index + LANES, LANES))
@@ -83,10 +90,8 @@ def _find_ends(
         else:
             a, b = a & _MAGNITUDE, b & _MAGNITUDE
             end = largest_lane(maximum(a, b))
-            if bits < 8:
-                index += min(first_true(a == end), first_true(b == end) + LANES)
-                end = lane(bits_of(load(x, index, 1)), 0)
-            ends[slot] = end
+            index += min(first_true(a == end), first_true(b == end) + LANES)
+            ends[slot] = lane(bits_of(load(x, index, 1)), 0)
 
 
 @kernel
