@@ -32,8 +32,12 @@ OPERATIONS = (
     "mxfp8",
     "nf4",
     "nvfp4",
+    "int8-row, transposed",
     "q4_k",
     "q6_k",
+    "q2_k",
+    "q3_k",
+    "iq4_xs",
     "int4-g64, mse",
     "histogram",
 )
@@ -42,6 +46,7 @@ OPERATIONS = (
 def operation(name, x):
     return {
         "delayed cast": partial(aq.FP8Quantizer().quantize, x),
+        "int8-row, transposed": partial(aq.quantize, x.T, "int8-row"),
         "int4-g64, mse": partial(aq.quantize, x, "int4-g64", method="mse"),
         "histogram": partial(aq.observer("percentile", "int8").update, x),
     }.get(name, partial(aq.quantize, x, name))
@@ -109,7 +114,6 @@ def neighbours(x, args):
         ("bfloat16 input", quantize(brain, "int8-row"), "float32", by_rows),
         ("float16 input", quantize(half, "int8-row"), "float32", by_rows),
         ("a scale per column", quantize(x, "int8-ch1"), "per row", by_rows),
-        ("transposed input", quantize(x.T, "int8-row"), "contiguous", by_rows),
         ("an odd width", quantize(odd, "int4-g128"), "even", by_groups),
         *((f"`int{b}-g128`", quantize(x, f"int{b}-g128"), "4 bits", by_groups) for b in (2, 3, 6)),
     ]
@@ -149,6 +153,28 @@ def tensors(x, args):
         row(f"`{scheme}`", f"{on_torch:.1f}", f"{on_numpy:.1f}", f"{ratio:.2f}")
 
 
+def symmetric_by_hand(x, top):
+    scale = np.abs(x).max(axis=-1, keepdims=True) / np.float32(top)
+    return np.clip(np.rint(x / scale), -top - 1, top).astype(np.int8), scale
+
+
+def int4_by_hand(x):
+    codes, scale = symmetric_by_hand(x.reshape(-1, 64), 7)
+    return codes[:, ::2] & 15 | codes[:, 1::2] << 4, scale
+
+
+def fp8_by_hand(x):
+    scale = np.abs(x).max(axis=-1, keepdims=True) / np.float32(448)
+    return np.clip(x / scale, -448, 448).astype(ml_dtypes.float8_e4m3fn), scale
+
+
+BY_HAND = {
+    "int8-row": partial(symmetric_by_hand, top=127),
+    "int4-g64": int4_by_hand,
+    "fp8_e4m3-row": fp8_by_hand,
+}
+
+
 def overheads(x, args):
     def seconds(setup, statement, **environment):
         code = f"import time\n{setup}\nt = time.time()\n{statement}\nprint(time.time() - t)"
@@ -156,13 +182,14 @@ def overheads(x, args):
             subprocess.check_output([sys.executable, "-c", code], env=os.environ | environment)
         )
 
-    head("cost", "measured")
     small = x.reshape(-1)[:4096].reshape(16, 256)
-    for scheme in ("int8", "fp8_e4m3-row", "int4-g64", "int4-asym-g128", "mxfp4"):
-        best = min(timeit.repeat(partial(aq.quantize, small, scheme), number=500, repeat=9)) / 500
-        row(f"4,096 values in `{scheme}`", f"{best * 1e6:.0f} µs")
-    importing = min(seconds("", "import anyquant") for _ in range(5))
-    row("`import anyquant`", f"{importing:.2f} s")
+    head("4,096 values in", "µs", "written in NumPy, µs", "ratio")
+    for scheme, by_hand in BY_HAND.items():
+        calls = partial(aq.quantize, small, scheme), partial(by_hand, small)
+        assert np.array_equal(calls[0]().data, calls[1]()[0].ravel().view(np.uint8))
+        ours, theirs = (min(timeit.repeat(each, number=500, repeat=9)) * 2e3 for each in calls)
+        row(f"`{scheme}`", f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.1f}")
+    head("cost", "measured")
     setup = (
         "import numpy, anyquant as aq; x = numpy.ones((4, 256), 'f4'); aq.which_kernels(x, 'int8')"
     )

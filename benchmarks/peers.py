@@ -109,7 +109,10 @@ PEERS = {
     "fp8_e4m3-128x128": {"torch.compile": partial(compiled, fp8_tiles)},
     "delayed cast": {"torch.compile": partial(compiled, fp8_delayed)},
     "int4-asym-g128": {"torch.compile": partial(compiled, int4_groups)},
-    **{name: {"ggml": partial(ggml, name)} for name in ("q8_0", "q4_0", "q4_k", "q6_k")},
+    **{
+        name: {"ggml": partial(ggml, name)}
+        for name in ("q8_0", "q4_0", "q4_k", "q6_k", "q2_k", "q3_k", "iq4_xs")
+    },
     "mxfp4": {
         "ggml": partial(ggml, "mxfp4"),
         "torchao": partial(eager, partial(torchao_mx, "float4_e2m1fn_x2")),

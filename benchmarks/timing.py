@@ -8,6 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
+# Otherwise the first calls of a scheme would time the reference.
+os.environ.setdefault("ANYQUANT_COMPILE_AFTER", "0")
+
 
 def medians(contenders, runs, pause=0.02):
     """Milliseconds by name, after one warm-up call each."""

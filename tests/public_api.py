@@ -38,7 +38,9 @@ def commands_of(app):
         arguments, flags = [], []
         for each in command.params:
             default = "" if each.required else f"={_shown(each.default)}"
-            spellings = [spelling + default for spelling in (*each.opts, *each.secondary_opts)]
+            first, *others = *each.opts, *each.secondary_opts
+            # Another spelling of a required option is not required itself.
+            spellings = [first + default, *(other + (default or f"={first}") for other in others)]
             (arguments if each.param_type_name == "argument" else flags).extend(spellings)
         found[f"command {name}"] = f"({', '.join([*arguments, '*', *flags])})"
     return found

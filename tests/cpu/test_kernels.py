@@ -199,3 +199,27 @@ def test_formats_declared_as_data_match_the_definition(scheme):
             aq.quantize(x, scheme, backend=b, **options) for b in ("numpy", "reference")
         )
         assert aq.error(x, ours).mse == pytest.approx(aq.error(x, theirs).mse, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["int8-row", "int4-asym-g32", "mxfp4", "fp8-2x16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "float64", ">f4"])
+def test_a_repeated_call_gives_what_a_first_one_does(name, dtype):
+    first, second, third = np.random.default_rng(0).standard_normal((3, 64, 64)).astype(dtype)
+    results = [aq.quantize(x, name) for x in (first, second, third.T)]
+    for x, q in zip((first, second, third.T), results, strict=True):
+        expected = aq.quantize(x, name, backend="reference")
+        assert (q.dtype, q.data.tobytes()) == (expected.dtype, expected.data.tobytes())
+        np.testing.assert_array_equal(q.scale, expected.scale, strict=True)
+    first[3, 5] = np.nan
+    with pytest.raises(aq.NonFiniteError):
+        aq.quantize(first, name)
+
+
+@pytest.mark.parametrize("width", [16, 32, 64, 128])
+@pytest.mark.parametrize("blocks", [1, 15, 17, 531])
+def test_each_short_block_gets_its_own_range(width, blocks):
+    x = np.random.default_rng(0).standard_t(2, (blocks, width)).astype(np.float32)
+    x[::3], x[::5] = np.abs(x[::3]), -np.abs(x[::5])
+    q, expected = (aq.quantize(x, f"int4-asym-g{width}", backend=b) for b in (None, "reference"))
+    np.testing.assert_array_equal(q.data, expected.data)
+    np.testing.assert_array_equal(q.dequantize(), expected.dequantize())

@@ -5,6 +5,12 @@ import subprocess
 import sys
 import textwrap
 
+import numpy as np
+import pytest
+
+import anyquant as aq
+from anyquant.extend import Deferral
+
 DECODE = "import numpy as np, anyquant as aq; print(aq.decode(np.int8([3]), 'int8'))"
 
 
@@ -123,3 +129,57 @@ def test_cached_code_for_another_signature_is_never_run(tmp_path):
     first, second = tmp_path.rglob("*decode*.nbc")
     first.write_bytes(second.read_bytes())
     assert run(code, NUMBA_CACHE_DIR=str(tmp_path)).stdout == "3.0 1.0\n"
+
+
+SMALL_CALLS = """
+    import hashlib, sys, numpy as np, anyquant as aq
+    x, digest = np.linspace(-2, 3, 4096, dtype="f4").reshape(16, 256) ** 3, hashlib.sha256()
+    for scheme in "int8 int4-asym-g64 fp8-row nf4 mxfp4 nvfp4 q4_0 q4_k int4-g64-h64".split():
+        q = aq.quantize(x, scheme)
+        digest.update(q.data.tobytes() + q.dequantize().tobytes() + repr(aq.error(x, q)).encode())
+    print(digest.hexdigest(), *sys.modules)
+"""
+
+
+def test_small_calls_load_nothing_heavy_and_give_the_kernels_bits():
+    digest, *loaded = run(SMALL_CALLS, ANYQUANT_COMPILE_AFTER="").stdout.split()
+    heavy = {"numba", "ml_dtypes", "huggingface_hub", "anyquant.checkpoint.quantize"}
+    heavy |= set() if np.__version__.startswith("2.0.") else {"array_api_compat.numpy"}
+    assert not heavy & set(loaded)
+    compiled_digest, *loaded = run(SMALL_CALLS).stdout.split()
+    assert (compiled_digest, "numba" in loaded) == (digest, True)
+
+
+@pytest.mark.parametrize(("size", "calls"), [(2**24, 1), (64, 300)])
+def test_a_large_call_or_many_small_ones_load_the_kernels(size, calls):
+    code = f"""
+        import sys, numpy as np, anyquant as aq
+        for _ in range({calls}):
+            aq.quantize(np.ones({size}, "f4"), "int8-g64")
+        print("numba" in sys.modules)
+    """
+    assert run(code, ANYQUANT_COMPILE_AFTER="").stdout == "True\n"
+
+
+def test_a_limit_that_is_no_number_is_refused(monkeypatch):
+    monkeypatch.setenv("ANYQUANT_COMPILE_AFTER", "soon")
+    with pytest.raises(aq.OptionError, match="ANYQUANT_COMPILE_AFTER"):
+        Deferral().is_over(1)
+
+
+def test_cached_kernels_run_before_and_after_another_is_compiled(tmp_path):
+    second = f"{DECODE}; print(aq.fake_quantize(np.float32([1, -7]), 'int4'))\n{DECODE}"
+    run(DECODE, NUMBA_CACHE_DIR=str(tmp_path))
+    assert run(second, NUMBA_CACHE_DIR=str(tmp_path)).stdout == "[3.]\n[ 1. -7.]\n[3.]\n"
+
+
+def test_every_public_name_can_be_the_first_that_is_used():
+    run("""
+        import os, anyquant, anyquant.extend
+        for module in (anyquant, anyquant.extend):
+            assert set(module.__all__) <= set(dir(module))
+            for name in set(module.__all__) - set(vars(module)):
+                if os.fork() == 0:
+                    os._exit(getattr(module, name, None) is None)
+                assert os.wait()[1] == 0, name
+    """)

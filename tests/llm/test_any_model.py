@@ -44,7 +44,7 @@ TEXT_MODELS = {
         {"hidden_dim": 64, "num_labels": 5, "pad_token_id": 1},
     ),
     "roberta": (hf.AutoModelForMaskedLM, {"pad_token_id": 1}),
-    "nomic_bert": (hf.AutoModel, {}),
+    "nomic_bert": (hf.AutoModel, {"pad_token_id": 1}),
     "t5": (hf.AutoModelForSeq2SeqLM, T5),
     "bart": (
         hf.AutoModelForSeq2SeqLM,

@@ -216,10 +216,9 @@ def test_records_end_as_documents_and_chats_use_the_template(source, tmp_path):
         ({"bits": 2.1}, {}, "the least is 2.50"),
         ({"device": "abacus"}, {}, "cannot move to device"),
         ({}, {"model_type": "novel", "auto_map": {"AutoConfig": "a.B"}}, "runs no code"),
-        ({}, {"model_type": "vit"}, "not a causal language model"),
+        ({}, {"model_type": "vit", "architectures": ["ViTModel"]}, "no tensor holds it"),
         ({}, {"intermediate_size": 96}, "the config implies"),
         ({}, {"num_hidden_layers": 3}, "no tensor holds it"),
-        ({}, {"num_hidden_layers": 1}, "cannot be calibrated"),
     ],
 )
 def test_what_cannot_work_is_refused(source, tmp_path, out, text, options, config, message):
@@ -230,10 +229,14 @@ def test_what_cannot_work_is_refused(source, tmp_path, out, text, options, confi
     assert [path.name for path in tmp_path.iterdir()] == ["source"]
 
 
-def test_encoders_and_missing_tokenizers_are_refused(source, tmp_path, out, text):
-    encoder = write_language_model(tmp_path / "bert", "bert", hf.AutoModelForMaskedLM)
-    with pytest.raises(aq.CheckpointError, match="not a causal language model"):
-        calibrated(encoder, out, "int8-row", text)
+def test_layers_that_the_config_lacks_get_a_notice(source, tmp_path, out, text):
+    file = shutil.copytree(source, tmp_path / "source") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"num_hidden_layers": 1}))
+    notices = calibrated(file.parent, out, "int4-g32", text).notices
+    assert any("does not reach" in each and "layers.1." in each for each in notices)
+
+
+def test_a_missing_tokenizer_is_refused(source, tmp_path, out, text):
     bare = shutil.copytree(source, tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
     with pytest.raises(aq.CheckpointError, match="has no tokenizer"):
         calibrated(bare, out, "int8-row", text)

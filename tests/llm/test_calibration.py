@@ -107,6 +107,24 @@ def test_each_method_does_less_damage_on_held_out_tokens(kind):
     assert found[None] != weighed < found["mse"]
 
 
+@pytest.mark.parametrize("scheme", ["int3-g32", "trellis3"])
+def test_row_groups_lower_the_damage(scheme):
+    model = tiny("llama")
+    sizes = layers_of(model, scheme)
+    layers = {name: each for name, each in sizes.items() if "down" not in name}
+    plain, grouped = (
+        damage(model, quantized(model, layers, None, row_groups=count)[0], TOKENS)
+        for count in (1, 4)
+    )
+    assert grouped < plain
+
+
+@pytest.mark.parametrize("options", [{"row_groups": 0}, {"row_groups": 1.5}, {"output_damping": 1}])
+def test_row_groups_are_checked(options):
+    with pytest.raises(aq.OptionError, match=next(iter(options))):
+        quantized(tiny("llama"), "int4-g32", None, **options)
+
+
 def test_fused_layers_share_a_tensor_scale_and_static_inputs_get_a_range():
     model = tiny("llama")
     _, results, _ = quantized(model, "nvfp4", "gptq", activations=aq.get_scheme("fp8"))

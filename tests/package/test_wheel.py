@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -119,6 +120,33 @@ def test_a_checkpoint_is_quantized_and_read_back_without_torch(programs, tmp_pat
     scheme, kernels, steps = run(python, "-c", READ_BACK, cwd=tmp_path).split()
     assert (scheme, kernels) == ("int8-row", "numba")
     assert 0 < float(steps) < 0.501
+
+
+README_EXAMPLES = r"""
+import re, sys
+exec("".join(re.findall(r"^```python\n(.*?)^```", open(sys.argv[1]).read(), re.M | re.S)))
+"""
+
+
+def check_the_readme(programs, folder):
+    run(programs / "python", "-c", README_EXAMPLES, ROOT / "README.md", cwd=folder)
+    (arguments,) = re.findall(r"\.venv/bin/anyquant (.*)", (ROOT / "README.md").read_text("utf-8"))
+    run(programs / "anyquant", *arguments.split(), cwd=folder)
+    assert (folder / "out" / "model.safetensors").stat().st_size < 120e6
+
+
+def test_the_readme_runs_from_the_wheel(programs, tmp_path):
+    check_the_readme(programs, tmp_path)
+
+
+def test_the_readme_runs_from_a_git_url(source, programs, tmp_path):
+    clone = shutil.copytree(source, tmp_path / "clone")
+    author = "-c", "user.name=test", "-c", "user.email=test@example.org"
+    for step in (["init"], ["add", "."], [*author, "commit", "--message", "test"]):
+        run("git", *step, cwd=clone)
+    pip = sys.executable, "-m", "pip", "--python", programs.parent, "install"
+    run(*pip, "--force-reinstall", "--no-deps", f"git+{clone.as_uri()}", cwd=tmp_path)
+    check_the_readme(programs, tmp_path)
 
 
 def test_mypy_sees_the_types(programs, tmp_path):

@@ -108,8 +108,7 @@ def test_tied_weights_are_kept_together_or_packed_once(tmp_path):
 
     model, recipe = Tied(), aq.Recipe("int8-row", {"re:embed|head": "int8-row"})
     expected = rounded(model.head.weight, "int8-row", negative_scales=False)
-    with pytest.warns(aq.AnyquantWarning, match="without the data.*embed"):
-        aq.quantize_model(model, recipe, activations="int8", calibration=[tokens])
+    aq.quantize_model(model, recipe, method="mse", activations="int8", calibration=[tokens])
     assert torch.equal(model.head.weight, expected)
     assert model.head.weight_quantizer is model.embed.weight_quantizer
     assert model.head.input_quantizer.scale > 0

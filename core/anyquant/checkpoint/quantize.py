@@ -45,6 +45,13 @@ from anyquant.scheme import Scheme
 _STATIC_ACTIVATIONS = "int8-asym"
 
 
+class _Default(int):
+    """A default value that can be told from the same number given by the caller."""
+
+
+USUAL_SHARD_SIZE: int = _Default(SHARD_BYTES)
+
+
 def quantize_checkpoint(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str],
@@ -65,7 +72,7 @@ def quantize_checkpoint(
     format: str | None = None,
     ignore: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
-    shard_size: int | None = None,
+    shard_size: int = USUAL_SHARD_SIZE,
     dry_run: bool = False,
     force: bool = False,
     backend: str | None = None,
@@ -153,8 +160,7 @@ def quantize_checkpoint(
         >>> report.skipped
         {'fc.bias': 'bias or other vector'}
     """
-    if shard_size is not None:
-        check_count("shard_size", shard_size)
+    check_count("shard_size", shard_size)
     if imatrix is not None and calibration is not None:
         raise OptionError("calibration finds its own importances; give it or an importance matrix")
     size = parse_size(size) if isinstance(size, str) else size
@@ -192,8 +198,8 @@ def quantize_checkpoint(
     cluster = None if scheduler is None and workers is None else Cluster(scheduler, workers)
     target = Output.of(output, force, exporter.suffix if exporter else None)
     problems = Problems(dry_run)
-    splits_file = shard_size is not None and exporter is not None and exporter.splits_files
-    if shard_size not in (None, SHARD_BYTES) and target.as_file and not splits_file:
+    splits_file = shard_size is not USUAL_SHARD_SIZE and bool(exporter and exporter.splits_files)
+    if shard_size != SHARD_BYTES and target.as_file and not splits_file:
         raise OptionError(f"{target.path} is one file, so a shard size does not apply")
     with problems.noting():
         target.check()
@@ -213,7 +219,7 @@ def quantize_checkpoint(
             as_file=target.as_file,
             settings=replace(settings, scheme=None) if scheme is None else settings,
             calibration=request,
-            shard_size=shard_size or SHARD_BYTES,
+            shard_size=int(shard_size),
             splits_file=splits_file,
             mixture=mixture,
             importance_file=None if imatrix is None else user_path(imatrix).absolute(),

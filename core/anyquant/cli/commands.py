@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from anyquant.checkpoint.dequantize import dequantize_checkpoint
-from anyquant.checkpoint.quantize import quantize_checkpoint
+from anyquant.checkpoint.quantize import USUAL_SHARD_SIZE, quantize_checkpoint
 from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.cli import compare, summaries, verifying
 from anyquant.cli.failures import ReportingGroup
@@ -63,6 +63,7 @@ def _before_any_command(
 
 @app.command(epilog="Example: anyquant quantize HuggingFaceTB/SmolLM2-135M out/ --scheme int4-g64")
 def quantize(
+    context: typer.Context,
     source: Source,
     output: Output,
     revision: Revision = None,
@@ -140,11 +141,11 @@ def quantize(
         bool, typer.Option("--no-negative-scales", help="Make mse choose only positive scales.")
     ] = False,
     shard_size: Annotated[
-        str | None,
+        str,
         typer.Option(
-            metavar="SIZE", help="The maximum size of a folder's shard (5GB), or of a GGUF's part."
+            metavar="SIZE", help="The maximum size of a shard. A GGUF is split only if it is given."
         ),
-    ] = None,
+    ] = "5GB",
     backend: Backend = None,
     device: Device = None,
     threads: Threads = None,
@@ -200,7 +201,7 @@ def quantize(
         ignore=ignore or (),
         include=include or (),
         imatrix=imatrix,
-        shard_size=None if shard_size is None else parse_size(shard_size),
+        shard_size=parse_size(shard_size) if _is_given(context, "shard_size") else USUAL_SHARD_SIZE,
         scheduler=scheduler,
         workers=workers,
         force=force,
@@ -317,3 +318,8 @@ def inspect(source: Source, revision: Revision = None, json: Json = False) -> No
 def list_entries(json: Json = False) -> None:
     """List the installed backends, formats, methods and exporters."""
     (print_json if json else summaries.show_inventory)(summaries.inventory())
+
+
+def _is_given(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"

@@ -13,6 +13,7 @@ from anyquant_backends.kernels.cpu.coverage import has_kernels
 
 _REFERENCE = Piecewise()
 _PRODUCTS = ("multiply", "plan_product", "plan_inputs")
+_ONCE_LOADED = 16  # Once Numba is imported, a further kernel is repaid so many times sooner.
 _SMALLEST_COMPARED = 2**16
 _failures: list[ImportError] = []
 
@@ -31,7 +32,8 @@ def _compiled() -> Kernels:
 
 def _deferred(name: str) -> Callable[..., Any]:
     def operation(self: "_SchemeKernels", x: np.ndarray, *arguments: Any, **options: Any) -> Any:
-        kernels = self.compiled(x) if self.deferral.is_over(x.size) else _REFERENCE
+        work = max(x.size * _ONCE_LOADED, 2**19) if _compiled.cache_info().currsize else x.size
+        kernels = self.compiled(x) if self.deferral.is_over(work) else _REFERENCE
         return getattr(kernels, name)(x, *arguments, **options)
 
     return operation

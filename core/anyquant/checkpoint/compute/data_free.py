@@ -19,6 +19,7 @@ from anyquant.checkpoint.sources.pieces import (
 from anyquant.common.arrays import Array, namespace
 from anyquant.dispatch.selection import place
 from anyquant.errors import naming
+from anyquant.methods.lookup import takes_option
 from anyquant.models.policy import DEFAULT_METHOD, method_options_for
 from anyquant.ops.conversion import convert
 from anyquant.ops.metrics import ErrorTotals
@@ -125,8 +126,8 @@ class DataFree:
         if not scheme.scaled:
             return partial(self._quantize, scheme, {})
         options = self._layer_options(scheme)
-        if info.name in self._plan.importances:
-            options["importance"] = self._plan.importances[info.name]
+        if info.name in self._plan.importances and takes_option(self._method, scheme, "importance"):
+            options.setdefault("importance", self._plan.importances[info.name])
         if scheme.tensor_scale is None and self._shared.is_fused(info):
             own = (self._own_params(each, options) for each in self._shared.fused(info))
             return partial(self._quantize, scheme, {"params": self._shared.largest(info, own)})

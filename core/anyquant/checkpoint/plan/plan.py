@@ -52,7 +52,8 @@ class Plan:
         splits_file: whether a single file is written in parts of ``shard_bytes``.
         mixture: the name of the exporter's mixture that the user chose, if any.
         importance_file: the user's importance matrix, if any.
-        importances: what that file gives each tensor: a weight for each column's squared error.
+        importances: a weight for the squared error of each column of a tensor, from that file or
+            from the exporter's estimate.
     """
 
     checkpoint: Checkpoint

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections import ChainMap
+from typing import Any
 
 from anyquant.checkpoint.exporters.exporter import Exporter
 from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
@@ -91,7 +93,8 @@ def _with_importances(plan: Plan, exporter: Exporter, job: Job) -> Plan:
     ordinary = (info.name for info in layers if plan.roles[info.name] in ORDINARY_LAYERS)
     if missing := [name for name in ordinary if name not in importances]:
         plan.notices.append(f"The importance matrix has no data for {some_of(missing)}.")
-    return dataclasses.replace(plan, importances=importances)
+    estimated: Any = plan.importances  # ChainMap asks for mutable mappings, but is only read.
+    return dataclasses.replace(plan, importances=ChainMap(dict(importances), estimated))
 
 
 def reviewed(plan: Plan, exporter: Exporter) -> Plan:

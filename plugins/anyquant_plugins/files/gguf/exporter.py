@@ -26,6 +26,7 @@ from anyquant_plugins.files.gguf.conversion import Conversion, Naming
 from anyquant_plugins.files.gguf.importances import read_importances
 from anyquant_plugins.files.gguf.layout import Contents, needs_float32, stored_type
 from anyquant_plugins.files.gguf.mixtures import MIXTURES, mixed_types
+from anyquant_plugins.files.gguf.norm_importances import NormImportances
 from anyquant_plugins.files.gguf.reader import FORMAT
 from anyquant_plugins.files.gguf.tensor_names import why_left_out
 from anyquant_plugins.files.gguf.tensor_types import fitting, type_of
@@ -88,6 +89,7 @@ class GgufExporter(StreamingExporter):
             tensors=[dataclasses.replace(info, scheme=schemes[info.name]) for info in tensors],
             kept={name: why for name, why in kept.items() if not schemes.get(name)},
             notices=plan.notices + notices,
+            importances=NormImportances(plan.checkpoint, naming) if plan.mixture else {},
         )
 
     def read_importances(self, plan: Plan) -> Mapping[str, Array]:

@@ -36,6 +36,9 @@ class Compensated(Gptq):
         correction: the fraction of the least-squares step toward the original outputs to take.
         passes: the number of rounds of refitting the scales and re-rounding the columns.
         gradients: weight each token by its gradient, which takes a backward pass.
+        row_groups: the number of groups in which the rows are rounded. Above 1, later rows make up
+            for the error of earlier ones, which takes a backward pass and more time.
+        output_damping: as ``damping``, for the Hessian of the outputs that ``row_groups`` uses.
     """
 
     damping: float = 0.3
@@ -51,6 +54,10 @@ class Compensated(Gptq):
         check_number("correction", self.correction, lambda share: 0 <= share <= 1, "in [0, 1]")
         check_number("passes", self.passes, lambda n: n >= 0 and n.is_integer(), "a whole number")
         check_flag("gradients", self.gradients)
+        check_number("row_groups", self.row_groups, lambda n: n in range(1, 257), "from 1 to 256")
+        check_number("output_damping", self.output_damping, lambda x: 0 < x < 1e6, "positive")
+        if self.row_groups == 1 and self.output_damping != Compensated.output_damping:
+            raise aq.OptionError("output_damping applies only if row_groups is above 1")
         object.__setattr__(self, "weighs_tokens", self.gradients)
         object.__setattr__(self, "weighs_outputs", self.row_groups > 1)
 
@@ -74,7 +81,9 @@ class Compensated(Gptq):
             step = xp.linalg.solve(factor.hessian, problem.drift.T / factor.unit)
             weight = weight + self.correction * step.T
         round_rows = partial(self._rounded, problem=problem, factor=factor)
-        by_rows = problem.scheme.block_shape((1, 1))[0] == 1
+        by_rows = problem.scheme.block_shape((1, 1))[0] == 1 and not problem.scheme.tensor_scale
+        if problem.output_hessians and not by_rows:
+            problem.notices.append("its rows share scales, so they are rounded in one group.")
         if not (problem.output_hessians and by_rows):
             return round_rows(weight)
         groups = int(self.row_groups)

@@ -1,4 +1,4 @@
-"""Error feedback between rows, by the Hessian of the layer's outputs (after YAQA, Tseng et al., 2025).
+"""Error feedback between rows, by the Hessian of the outputs (after YAQA, Tseng et al., 2025).
 
 The rows are rounded in a few groups, the most sensitive first. Each group's error is passed on to
 the later rows, which can cancel the part of it that the rest of the model would notice.
