@@ -195,3 +195,16 @@ def test_bytes_need_whole_blocks_of_a_gguf_type(xp):
         from_bytes(xp(np.zeros(33, np.uint8)), "q8_0", (32,))
     with pytest.raises(aq.DTypeError, match="uint8"):
         from_bytes(xp(np.zeros(34, np.int8)), "q8_0", (32,))
+
+
+@pytest.mark.parametrize("name", ["q5_0", "iq4_xs", "q2_k", "q4_k"])
+@pytest.mark.slow_on("jax", "dask")
+def test_balanced_spares_outliers(xp, name):
+    x = np.random.default_rng(0).standard_t(3, (16, 300)).astype(np.float32)
+    x[0], x[1] = 0, x[1] * 1e-30
+    emphasis = 4 * (x**2).mean(axis=1, keepdims=True) + x**2
+    errors = [
+        (emphasis * (xp.numpy(aq.fake_quantize(xp(x), name, method=method)) - x) ** 2).sum()
+        for method in ("balanced", "minmax")
+    ]
+    assert errors[0] < errors[1]

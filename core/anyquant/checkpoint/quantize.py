@@ -176,6 +176,7 @@ def quantize_checkpoint(
     if mixture := named_mixture(scheme, exporter):
         assert exporter is not None
         scheme = exporter.mixtures[mixture]
+        method = exporter.mixture_method if method is None and calibration is None else method
     named = exporter.default_scheme if exporter and scheme is None else scheme
     settings = Settings.parse(
         named, method, options, activations, kv_cache, observer, bits, ignore, include

@@ -39,6 +39,7 @@ class Exporter(ABC):
         stores_kv_cache: whether the exporter writes the scales of ``plan.kv_cache``.
         mixtures: the main scheme of each named mixture, by a name in lower case that can be given
             as the scheme. ``amend`` applies ``plan.mixture``.
+        mixture_method: the default method for a mixture, without calibration.
         splits_files: whether a single file can be written in parts, if ``plan.splits_file``.
         stores_transforms: whether it can be given a scheme that has a transform.
         stores_codecs: whether it can be given a scheme that has a codec.
@@ -56,6 +57,7 @@ class Exporter(ABC):
     renames_tensors = False
     stores_kv_cache = False
     mixtures: Mapping[str, str] = MappingProxyType({})
+    mixture_method: str | None = None
     splits_files = False
     stores_transforms = False
     stores_codecs = False

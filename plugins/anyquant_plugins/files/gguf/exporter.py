@@ -44,6 +44,7 @@ class GgufExporter(StreamingExporter):
     suffix = SUFFIX
     default_scheme = "q4_k"
     mixtures = MappingProxyType({name: each.usual for name, each in MIXTURES.items()})
+    mixture_method = "balanced"
     transposes = renames_tensors = splits_files = True
 
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:

@@ -36,10 +36,8 @@ class NormImportances(Mapping[str, NDArray[np.float32]]):
             self._naming.members.get(f"{self._norms[name]}.{x}", []) for x in ("weight", "bias")
         )
         squares = sum(self._values(info.name) ** 2 for part in parts for info in part)
-        import os
-
-        # A small gain often belongs to a channel with huge values, so none may count for too little.
-        floor = np.median(squares) * float(os.environ.get("FLOOR", 1))
+        # A small gain often belongs to a channel with huge values, which must still count.
+        floor = np.median(squares) / 4
         return np.asarray(np.nan_to_num(squares + (floor or 1)), np.float32)
 
     def _values(self, name: str) -> NDArray[np.float32]:

@@ -1,4 +1,4 @@
-"""The ``minmax`` and ``mse`` methods of the GGUF presets."""
+"""The ``minmax``, ``mse`` and ``balanced`` methods of the GGUF presets."""
 
 from anyquant import QuantizedTensor
 from anyquant.extend import Array, Blocks, accelerated, check_flag, namespace
@@ -56,6 +56,13 @@ def symmetric_mse(
 def offset_mse(blocks: Blocks, *, importance: Array | None = None) -> QuantizedTensor:
     """Quantize after a thorough search of scales and offsets, never worse than ``minmax``."""
     return symmetric_mse(blocks, importance=importance)
+
+
+def balanced(blocks: Blocks, *, importance: Array | None = None) -> QuantizedTensor:
+    """Quantize after a short search, in which the errors of a row's outliers count for more."""
+    padded = Padded(blocks, importance)
+    padded.favour_outliers()
+    return encoded(padded, search(padded, plan_for(padded.grid, False)))
 
 
 def _default(padded: Padded) -> Choice:

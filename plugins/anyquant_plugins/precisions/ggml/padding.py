@@ -9,6 +9,7 @@ from anyquant.extend import (
     Blocks,
     Shape,
     accelerated,
+    clamp,
     column_weights,
     device_of,
     is_lazy,
@@ -17,7 +18,12 @@ from anyquant.extend import (
     replace,
     widen,
 )
-from anyquant_plugins.precisions.ggml.fitting import as_rows, nearest_codes
+from anyquant_plugins.precisions.ggml.fitting import (
+    LARGEST_VALUE,
+    as_rows,
+    nearest_codes,
+    reciprocal,
+)
 from anyquant_plugins.precisions.ggml.schemes import grid_of, record_size
 from anyquant_plugins.precisions.ggml.shaping import reshaped
 
@@ -61,6 +67,16 @@ class Padded:
             self.values = xp.where(absent, replace(high, xp.isinf(high), 0), rows)
         if not finite:
             self._unbounded = rows
+
+    def favour_outliers(self) -> None:
+        """Weight the errors of large values more, as a model depends most on those weights."""
+        xp = namespace(self.values)
+        rows = reshaped(widen(self.values), (-1, self.shape[-1]))
+        squares = clamp(rows, -LARGEST_VALUE, LARGEST_VALUE) ** 2
+        weights = 1 + squares * reciprocal(4 * xp.mean(squares, axis=1, keepdims=True))
+        if self.weights is not None:
+            weights = weights * reshaped(self.weights, (-1, self.shape[-1]))
+        self.weights = reshaped(weights, (-1,))
 
     def _padded_rows(self, x: Array) -> Array:
         xp = namespace(x)
