@@ -12,6 +12,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import torch
 import transformers as hf
+from safetensors.torch import load_file
 
 import anyquant as aq
 
@@ -53,6 +54,13 @@ def decoded(path, args):
     return load(args.folder / "decoded", dtype=torch.float32)
 
 
+def size_of(path, is_peer):
+    """llm-compressor calibrates and saves in float32. Its floats count as 16 bits, as ours do."""
+    size = sum(each.stat().st_size for each in (path.iterdir() if path.is_dir() else [path]))
+    tensors = load_file(path / "model.safetensors").values() if is_peer else ()
+    return size - sum(2 * each.numel() for each in tensors if each.dtype == torch.float32)
+
+
 def draw(points, path):
     figure, axes = plt.subplots(figsize=(7, 4), layout="constrained")
     for label, own in points.items():
@@ -72,8 +80,8 @@ def main():
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--sizes", nargs="*", default=["80MB", "95MB", "113MB"])
-    parser.add_argument("--calibrated-sizes", nargs="*", default=["60MB", "80MB", "100MB"])
+    parser.add_argument("--sizes", nargs="*", default=["65MB", "85MB", "113MB"])
+    parser.add_argument("--calibrated-sizes", nargs="*", default=["60MB", "80MB"])
     parser.add_argument("--peer", type=Path, action="append", default=[])
     args = parser.parse_args()
     args.folder.mkdir(exist_ok=True)
@@ -90,7 +98,7 @@ def main():
     for label, path in outputs:
         pairs = zip(expected, predictions(decoded(path, args)), strict=True)
         kl = sum(float((p.exp() * (p - q)).sum(-1).mean()) for p, q in pairs) / WINDOWS
-        size = sum(each.stat().st_size for each in (path.iterdir() if path.is_dir() else [path]))
+        size = size_of(path, is_peer=path in args.peer)
         points[label].append((size / 1e6, kl))
         print(f"| {label} | {path.stem} | {size / 1e6:.1f} | {kl:.4f} |", flush=True)
     draw(points, args.folder / "size.png")

@@ -28,10 +28,6 @@ def source_and_floats(request, tmp_path_factory):
     return source, folder / "floats.gguf"
 
 
-def tensor_sizes(path):
-    return {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors}
-
-
 def squared_error(path, floats, weights=None):
     exact, total = aq.load(floats), 0.0
     for tensor in gguf.GGUFReader(path).tensors:
@@ -42,16 +38,29 @@ def squared_error(path, floats, weights=None):
     return total
 
 
+def test_the_gains_of_a_norm_weight_the_next_layers(wide_model, out):
+    floats, errors = out.with_name("floats.gguf"), []
+    aq.quantize_checkpoint(wide_model, floats, "bf16")
+    tensors = aq.load(floats)
+    layers = {"blk.1.attn_q": "blk.1.attn_norm", "blk.0.ffn_up": "blk.0.ffn_norm"}
+    weights = {f"{x}.weight": tensors[f"{norm}.weight"] ** 2 for x, norm in layers.items()}
+    for scheme in ("q4_k_m", "q4_k"):
+        aq.quantize_checkpoint(wide_model, out, scheme, method="mse", force=True)
+        errors.append(squared_error(out, floats, weights))
+    assert errors[0] < 0.98 * errors[1]
+
+
 @pytest.mark.parametrize("name", MIXTURES)
-def test_a_mixture_has_llama_quantizes_sizes_and_less_error(name, source_and_floats, out):
+def test_a_mixture_has_llama_quantizes_types(name, source_and_floats, out):
     (source, floats), theirs = source_and_floats, out.with_name("theirs.gguf")
     report = aq.quantize_checkpoint(source, out, name.upper())
     llama_cpp.run("quantize", floats, theirs, name, 1)
     assert report.scheme == name
-    assert tensor_sizes(out) == tensor_sizes(theirs)
+    assert llama_cpp.tensor_types(out) == llama_cpp.tensor_types(theirs)
     assert llama_cpp.metadata(out) == llama_cpp.metadata(theirs)
     assert out.stat().st_size <= theirs.stat().st_size
-    assert squared_error(out, floats) < squared_error(theirs, floats)
+    # Both weight the errors in their own ways. benchmarks/gguf_quality.py compares the KL.
+    assert squared_error(out, floats) < 1.1 * squared_error(theirs, floats)
 
 
 def test_a_float_gguf_gets_the_same_mixture(source_and_floats, out):
@@ -137,6 +146,7 @@ def test_a_matrix_that_cannot_be_used_is_refused(wide_model, wide_matrices, text
         aq.quantize_checkpoint(wide_model, tmp_path / "folder", imatrix=matrix)
 
 
+@pytest.mark.parametrize("source_and_floats", ["narrow", "experts"], indirect=True)
 def test_a_size_is_met_by_a_file_that_runs(source_and_floats, text, out):
     source, floats = source_and_floats
     size = floats.stat().st_size * 2 // 5

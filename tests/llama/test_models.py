@@ -139,7 +139,7 @@ def test_bf16_scores_as_its_source(wide_model, float_file, text):
 def test_each_block_type_runs_and_has_less_error_than_llama_quantize(
     scheme, wide_model, float_file, float_logs, out, text
 ):
-    aq.quantize_checkpoint(wide_model, out, scheme)
+    aq.quantize_checkpoint(wide_model, out, aq.get_scheme(scheme))  # Two names are mixtures too.
     theirs = out.with_name("theirs.gguf")
     llama_cpp.quantize(float_file, theirs, scheme)
     assert llama_cpp.tensor_types(out) == llama_cpp.tensor_types(theirs)

@@ -81,8 +81,8 @@ def of_outputs(
     counts = dict.fromkeys(layers, 0)
 
     def note(name: str, x: Tensor, gradient: Tensor) -> None:
-        parts = gradient.float().split(_OUTPUT_BLOCK, dim=1)
-        earlier = sums.get(name) or [0] * len(parts)
+        parts = torch.split(gradient.float(), _OUTPUT_BLOCK, dim=1)
+        earlier = sums.get(name) or [parts[0].new_zeros(())] * len(parts)
         sums[name] = [part.T @ part + total for part, total in zip(parts, earlier, strict=True)]
         counts[name] += len(gradient)
 

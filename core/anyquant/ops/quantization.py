@@ -81,7 +81,8 @@ def quantize(
         >>> aq.error(x, searched).mse < aq.error(x, q).mse
         True
     """
-    is_plain = method is params is scale_dtype is seed is backend is None and not options
+    is_plain = method is None and params is None and scale_dtype is None and seed is None
+    is_plain = is_plain and backend is None and not options
     is_plain = is_plain and (rounding, overflow, nonfinite) == ("nearest_even", "saturate", "raise")
     if is_plain and (q := by_earlier_plan(x, scheme)) is not None:
         return q

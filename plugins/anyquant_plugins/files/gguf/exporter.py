@@ -73,7 +73,8 @@ class GgufExporter(StreamingExporter):
             dropped = {info.name: why for info in tensors if (why := why_left_out(info.name))}
             kept, tensors = kept | dropped, [info for info in tensors if info.name not in dropped]
         naming = Naming(plan.checkpoint, tensors)
-        schemes, fallbacks = {}, defaultdict(list)
+        schemes: dict[str, Scheme | None] = {}
+        fallbacks: dict[tuple[object, ...], list[str]] = defaultdict(list)
         for name, wanted in _wanted_schemes(plan, naming).items():
             names, width = [info.name for info in naming.members[name]], naming.shapes[name][-1:]
             fits = wanted and fitting(wanted, *width)
@@ -95,7 +96,7 @@ class GgufExporter(StreamingExporter):
 
     def read_importances(self, plan: Plan) -> Mapping[str, Array]:
         assert plan.importance_file is not None
-        naming, found = Naming(plan.checkpoint, plan.tensors), {}
+        naming, found = Naming(plan.checkpoint, plan.tensors), dict[str, Array]()
         matrices = read_importances(plan.importance_file, naming.shapes)
         for name, (theirs, expert) in naming.places.items():
             if theirs in matrices:

@@ -57,12 +57,12 @@ def _from_gguf(path: Path) -> dict[str, Floats]:
     names = [name.removesuffix(_SUMS) for name in header.tensors if name.endswith(_SUMS)]
     if not names:
         raise FileFormatError(f"{path} is a GGUF file, but not an importance matrix")
-    found = {}
+    found: dict[str, Floats] = {}
     for name in names:
         sums, counts = read(name + _SUMS), read(name + _COUNTS)
         if not counts.size or sums.size % counts.size:
             raise FileFormatError(f"{path} is damaged: the sums and counts of {name} do not match")
-        found[name] = sums.reshape(counts.size, -1) / np.maximum(counts, 1)[:, None]
+        found[name] = np.divide(sums.reshape(counts.size, -1), np.maximum(counts, 1)[:, None])
     return found
 
 

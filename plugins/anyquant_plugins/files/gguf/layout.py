@@ -130,7 +130,7 @@ class Contents:
         pieces = [self._header(writer, copied, {**tensors, **planned})]
         pieces += [array.tobytes() for array in computed.values()]
         head = b"".join(piece + bytes(-len(piece) % alignment) for piece in pieces)
-        spans, position = {}, len(head)
+        spans, position = dict[str, list[Span]](), len(head)
         for name, stored in planned.items():
             members = self._naming.members[name]
             size = stored.nbytes // len(members)

@@ -50,11 +50,11 @@ def add_word_piece(
     """``names`` has the text of each special token that the tokenizer's config gives."""
     numbers = {text: number for number, text in vocabulary.tokens.items()}
     for use, ours in _SPECIAL.items():
-        if (text := names.get(ours) or f"[{ours.upper()}]") in numbers:
-            vocabulary.kinds[numbers[text]] = TokenType.CONTROL
-            getattr(writer, f"add_{use}_token_id")(numbers[text])
+        if (token := names.get(ours) or f"[{ours.upper()}]") in numbers:
+            vocabulary.kinds[numbers[token]] = TokenType.CONTROL
+            getattr(writer, f"add_{use}_token_id")(numbers[token])
         elif use not in ("pad", "mask"):
-            vocabulary.refuse(f"no token {text}")
+            vocabulary.refuse(f"no token {token}")
     texts, kinds = [], []
     for number in range(size):
         text = vocabulary.tokens.get(number)
