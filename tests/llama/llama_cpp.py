@@ -26,6 +26,15 @@ def run(program, *arguments, text=""):
     return output, log
 
 
+def run_until(pattern, program, *arguments):
+    """Repeats a program, which can exit before its logging thread has printed the last lines."""
+    for _ in range(40):
+        printed = "".join(run(program, *arguments))
+        if found := re.search(pattern, printed):
+            return found
+    raise AssertionError(printed[-2000:])
+
+
 def tokenize(model, text):
     output, _ = run("tokenize", "-m", model, "--ids", "--no-escape", "--stdin", text=text)
     return json.loads(output)
@@ -38,19 +47,21 @@ def quantize(source, output, scheme, *arguments, threads=1):
     run("quantize", *tables, *layers, *arguments, source, output, scheme, threads)
 
 
+def _text_options(model, text_file, length, chunks, threads=1):
+    sizes = ("-c", length, "-b", length, "--chunks", chunks, "-t", threads)
+    return "-m", model, "-f", text_file, *sizes, "--no-escape", "--fit", "off"
+
+
 def over_text(program, model, text_file, length, chunks, *arguments, threads=1):
     """What llama-perplexity or llama-imatrix prints."""
-    sizes = ("-c", length, "-b", length, "--chunks", chunks, "-t", threads)
-    options = ("--no-escape", "--fit", "off", *arguments)
-    return "".join(run(program, "-m", model, "-f", text_file, *sizes, *options))
+    options = _text_options(model, text_file, length, chunks, threads)
+    return "".join(run(program, *options, *arguments))
 
 
 def score(model, text_file, length=64, chunks=3):
     saved = model.with_suffix(".logits")
-    for _ in range(8):  # it can exit before its logging thread has printed the last lines
-        log = over_text("perplexity", model, text_file, length, chunks, "--save-all-logits", saved)
-        if estimate := re.search(r"Final estimate: PPL = ([\d.]+)", log):
-            break
+    options = *_text_options(model, text_file, length, chunks), "--save-all-logits", saved
+    estimate = run_until(r"Final estimate: PPL = ([\d.]+)", "perplexity", *options)
     data = saved.read_bytes()
     saved.unlink()
     length, words, chunks = map(int, np.frombuffer(data, np.int32, 3, 8))

@@ -24,8 +24,9 @@ POOLINGS = {
 
 def embeddings(path):
     flags = "--embd-normalize", -1, "--embd-output-format", "array", "-t", 1
-    printed, _ = llama_cpp.run("embedding", "-m", path, "-p", "\n".join(SENTENCES), *flags)
-    return np.array(json.loads(printed))
+    prompt = "-p", "\n".join(SENTENCES)
+    printed = llama_cpp.run_until(r"\[\[.*\]\]", "embedding", "-m", path, *prompt, *flags)
+    return np.array(json.loads(printed[0]))
 
 
 def expected(source, pooling):

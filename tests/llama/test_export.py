@@ -105,7 +105,7 @@ def test_a_sliding_window_limits_the_context(tmp_path, out):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma2"}, "type 'gemma2'.*llama, mistral"),
+        ({"model_type": "olmo"}, "type 'olmo'.*llama, mistral"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8}}, "beta_fast"),

@@ -111,9 +111,9 @@ def test_both_layouts_lower_the_weighted_error(source_and_floats, text, out):
         if name.endswith(".in_sum2")
     }
     llama_cpp.run("quantize", "--imatrix", newer, floats, theirs, "q3_k_m", 1)
-    errors = []
+    errors = []  # The default method gives up some squared error to spare the outliers.
     for matrix in (None, newer, older):
-        aq.quantize_checkpoint(source, out, "q3_k_m", imatrix=matrix, force=True)
+        aq.quantize_checkpoint(source, out, "q3_k_m", method="mse", imatrix=matrix, force=True)
         errors.append(squared_error(out, floats, weights))
     assert errors[1] == pytest.approx(errors[2], rel=1e-3)
     assert errors[1] < min(errors[0], squared_error(theirs, floats, weights))

@@ -153,4 +153,6 @@ def test_evaluate_and_compare_see_a_gguf_as_they_see_our_own_format(kind, tmp_pa
         found.append(json.loads(command("evaluate", source, path, *flags, "--json").stdout)["kl"])
     assert found[0] == pytest.approx(found[1], rel=0.02)
     assert found[0] > 0
-    assert "q4_0" in command("compare", source, out).stdout
+    layers = [command("compare", source, path).stdout for path in (out, tmp_path / "own")]
+    stored_as = [re.findall(r"^  (\S+) +(\S+).* dB", each, re.M) for each in layers]
+    assert sorted(stored_as[0]) == sorted(stored_as[1]) != []

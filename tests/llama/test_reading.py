@@ -53,11 +53,11 @@ def test_every_type_decodes_as_in_the_gguf_package(tmp_path):
 
 
 def test_other_types_are_listed_but_not_decoded(tmp_path, out):
-    path = write(tmp_path / "q2.gguf", {"a.weight": ("q2_k", np.zeros((2, 84), np.uint8)), "b": X})
+    path = write(tmp_path / "q2.gguf", {"a.weight": ("iq2_xs", np.zeros((2, 74), "u1")), "b": X})
     listed = contents(open_checkpoint(path))["tensors"][0]
-    assert (listed["scheme"], listed["shape"], listed["bytes"]) == ("q2_k", [2, 256], 168)
+    assert (listed["scheme"], listed["shape"], listed["bytes"]) == ("iq2_xs", [2, 256], 148)
     for call in (aq.load, lambda path: aq.dequantize_checkpoint(path, tmp_path / "floats")):
-        with pytest.raises(aq.FileFormatError, match=r"q2\.gguf.*a\.weight.*q2_k"):
+        with pytest.raises(aq.FileFormatError, match=r"q2\.gguf.*a\.weight.*iq2_xs"):
             call(path)
     with pytest.raises(aq.AnyquantError, match="already quantized"):
         aq.quantize_checkpoint(path, out)
@@ -144,12 +144,12 @@ def test_no_cut_or_changed_byte_gives_an_untyped_error(out):
     assert refused > len(data) / 2
 
 
-def test_big_endian_and_split_files_are_named(out):
+def test_big_endian_files_are_named_and_split_files_are_read(out):
     with pytest.raises(aq.FileFormatError, match="big-endian"):
         aq.load(write(out, {"a": X}, endianess=gguf.GGUFEndian.BIG))
     write(out, {"a": X, "b": X}, split_max_tensors=1)
-    with pytest.raises(aq.FileFormatError, match=r"one of 2 parts.*--merge"):
-        aq.load(out.with_name("out-00001-of-00002.gguf"))
+    tensors = aq.load(out.with_name("out-00001-of-00002.gguf"))
+    np.testing.assert_array_equal([tensors["a"], tensors["b"]], [X, X])
 
 
 def test_a_missing_extra_is_named(wide_model, out, monkeypatch):

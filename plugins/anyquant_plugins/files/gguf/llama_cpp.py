@@ -18,6 +18,7 @@ PREFIX_VARIABLE = "LLAMA_CPP_PREFIX"
 SAVED_RANGE = 16  # The program saves no log-probability further than this below the largest.
 PERPLEXITY, QUANTIZE, EMBEDDING = "llama-perplexity", "llama-quantize", "llama-embedding"
 _MAGIC = b"_logits_"
+_ATTEMPTS = 20
 _BATCH_TOKENS = 512
 
 
@@ -71,7 +72,12 @@ def embed(model: Path, sentences: Sequence[str]) -> NDArray[np.float32]:
         "--embd-output-format": "array",
         "--threads": aq.get_num_threads(),
     }
-    printed, last_words = _output(EMBEDDING, *(word for pair in options.items() for word in pair))
+    words = [word for pair in options.items() for word in pair]
+    # On a busy machine, the program can exit before its logging thread has printed everything.
+    for _ in range(_ATTEMPTS):
+        printed, last_words = _output(EMBEDDING, *words)
+        if printed.rstrip().endswith(b"]]"):
+            break
     try:
         return np.array(json.loads(printed), np.float32)
     except ValueError:
