@@ -4,7 +4,6 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from array_api_compat import numpy as namespace
 
 import anyquant as aq
 from anyquant_backends.numpy.backend import BACKEND
@@ -46,6 +45,7 @@ def test_arrays_are_made_only_while_the_device_is_current(monkeypatch, call):
     def watched(name, make):
         return lambda *args, **kwargs: made.append((name, bool(entered))) or make(*args, **kwargs)
 
+    namespace = BACKEND.namespace
     monkeypatch.setattr(BACKEND, "working_on", working_on, raising=False)
     for name in MAKERS:
         monkeypatch.setattr(namespace, name, watched(name, getattr(namespace, name)))

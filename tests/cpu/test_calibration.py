@@ -194,7 +194,7 @@ def test_options_are_checked():
 def test_a_damaged_or_foreign_state_is_refused():
     observer = aq.observer("mse", "int8-ch0").update(weights((2, 9)))
     state, before = observer.state_dict(), observer.params().scale
-    newer = np.frombuffer(state["header"].tobytes().replace(b'"version": 1', b'"version": 2'), "u1")
+    newer = np.frombuffer(state["header"].tobytes().replace(b'"version": 1', b'"version": 9'), "u1")
     for change, error, message in [
         ({"counts": state["counts"][:1]}, aq.FileFormatError, "'counts'"),
         ({"header": newer}, aq.FileFormatError, "upgrade"),
