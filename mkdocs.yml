@@ -15,10 +15,8 @@ nav:
   - Arrays:
       - schemes.md
       - block-formats.md
-      - gguf-blocks.md
       - codecs.md
-      - Observers: calibration.md
-      - fp8.md
+      - Observers and FP8: calibration.md
       - backends.md
       - jax.md
       - trees.md
