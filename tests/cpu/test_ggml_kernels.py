@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -41,17 +42,20 @@ def test_scales_round_to_fp16_as_the_definition_does():
     x = np.zeros((scales.size, 32), np.float32)
     x[:, 5] = scales * -8
     np.testing.assert_array_equal(aq.quantize(x, "q4_0").scale[:, 0], scales.astype(np.float16))
+    searched = partial(aq.quantize, x / 2, "q4_0", method="balanced")
+    assert_same_tensor(searched(), searched(backend="reference"))
 
 
 @pytest.mark.parametrize("name", SPANNED[1:] + SEARCHED)
 @pytest.mark.parametrize("importance", [None, weights(600, seed=1) ** 2], ids=["even", "uneven"])
 @pytest.mark.parametrize("columns", [512, 600])
-def test_mse_gives_the_same_bits(name, importance, columns):
+@pytest.mark.parametrize("method", ["mse", "balanced", "thorough"])
+def test_searches_give_the_same_bits(name, importance, columns, method):
     x = weights((9, columns))
     x[0], x[1], x[2], x[3] = 0, np.round(x[1]), np.abs(x[2]), 0.3
     options = {} if importance is None else {"importance": importance[:columns]}
-    expected = aq.quantize(x, name, method="mse", backend="reference", **options)
-    assert_same_tensor(aq.quantize(x, name, method="mse", **options), expected)
+    expected = aq.quantize(x, name, method=method, backend="reference", **options)
+    assert_same_tensor(aq.quantize(x, name, method=method, **options), expected)
 
 
 @pytest.mark.parametrize("name", ["q4_k", "q6_k"])

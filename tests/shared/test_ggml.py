@@ -205,6 +205,6 @@ def test_balanced_spares_outliers(xp, name):
     emphasis = 4 * (x**2).mean(axis=1, keepdims=True) + x**2
     errors = [
         (emphasis * (xp.numpy(aq.fake_quantize(xp(x), name, method=method)) - x) ** 2).sum()
-        for method in ("balanced", "minmax")
+        for method in ("thorough", "balanced", "minmax")
     ]
-    assert errors[0] < errors[1]
+    assert errors[0] < errors[1] < errors[2]

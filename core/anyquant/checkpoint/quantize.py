@@ -176,7 +176,8 @@ def quantize_checkpoint(
     if mixture := named_mixture(scheme, exporter):
         assert exporter is not None
         scheme = exporter.mixtures[mixture]
-        method = exporter.mixture_method if method is None and calibration is None else method
+        if method is None and calibration is None:
+            method = exporter.mixture_method(imatrix is not None)
     named = exporter.default_scheme if exporter and scheme is None else scheme
     settings = Settings.parse(
         named, method, options, activations, kv_cache, observer, bits, ignore, include

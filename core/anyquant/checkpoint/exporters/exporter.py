@@ -39,7 +39,6 @@ class Exporter(ABC):
         stores_kv_cache: whether the exporter writes the scales of ``plan.kv_cache``.
         mixtures: the main scheme of each named mixture, by a name in lower case that can be given
             as the scheme. ``amend`` applies ``plan.mixture``.
-        mixture_method: the default method for a mixture, without calibration.
         splits_files: whether a single file can be written in parts, if ``plan.splits_file``.
         stores_transforms: whether it can be given a scheme that has a transform.
         stores_codecs: whether it can be given a scheme that has a codec.
@@ -57,7 +56,6 @@ class Exporter(ABC):
     renames_tensors = False
     stores_kv_cache = False
     mixtures: Mapping[str, str] = MappingProxyType({})
-    mixture_method: str | None = None
     splits_files = False
     stores_transforms = False
     stores_codecs = False
@@ -70,6 +68,10 @@ class Exporter(ABC):
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
         """Return why this tensor must stay unquantized, or None. ``plan`` has no tensors yet."""
+        return None
+
+    def mixture_method(self, has_importances: bool) -> str | None:
+        """Return the default method for a mixture without calibration, or None for the usual."""
         return None
 
     def size_choices(self, role: Role, width: int) -> list[Scheme]:

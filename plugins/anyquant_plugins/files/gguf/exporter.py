@@ -44,7 +44,6 @@ class GgufExporter(StreamingExporter):
     suffix = SUFFIX
     default_scheme = "q4_k"
     mixtures = MappingProxyType({name: each.usual for name, each in MIXTURES.items()})
-    mixture_method = "balanced"
     transposes = renames_tensors = splits_files = True
 
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
@@ -57,6 +56,9 @@ class GgufExporter(StreamingExporter):
             return reason
         is_matrix = role in _MATRICES and not needs_float32(info.name)
         return None if is_matrix else "llama.cpp needs it as floats"
+
+    def mixture_method(self, has_importances: bool) -> str:
+        return "thorough" if has_importances else "balanced"
 
     def size_choices(self, role: Role, width: int) -> list[Scheme]:
         return [each for each in map(get_scheme, SCHEMES) if fitting(each, width) == each]

@@ -39,11 +39,10 @@ def anyquant_methods(register: Register) -> None:
     for preset, functions in _METHODS.items():
         for method, function in functions.items():
             register(f"{preset}:{method}", f"{__name__}.methods:{function}")
-        # With eight bits, no search clips an outlier by enough to matter.
-        balanced = (
-            "anyquant.methods.mse:mse" if preset == "q8_0" else f"{__name__}.methods:balanced"
-        )
-        register(f"{preset}:balanced", balanced)
+        for method in ("balanced", "thorough"):
+            # With eight bits, no search clips an outlier by enough to matter.
+            own = f"{__name__}.methods:{method}"
+            register(f"{preset}:{method}", "anyquant.methods.mse:mse" if preset == "q8_0" else own)
 
 
 @hookimpl

@@ -1,12 +1,13 @@
 """The reference implementation of the steps of a scale search. Per-block arrays are flat."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from anyquant.extend import (
     Array,
     Rounding,
+    accelerated,
     clamp,
     device_of,
     divide,
@@ -58,6 +59,12 @@ class Multiples(NamedTuple):
         return clamp(self.counts[:, None] + moves, self.least, self.most)
 
 
+def run(step: Callable[..., Any], x: Array, *arguments: Any) -> Any:
+    """Run a reference step, or its kernel if there is one for ``x``."""
+    result = accelerated(f"ggml.{step.__name__}", x, *arguments)
+    return step(x, *arguments) if result is None else result
+
+
 def as_rows(x: Array, grid: Grid) -> Array:
     return clamp(reshaped(widen(x), (-1, grid.size)), -LARGEST_VALUE, LARGEST_VALUE)
 
@@ -67,6 +74,16 @@ def reciprocal(scale: Array) -> Array:
     xp = namespace(scale)
     lost = xp.abs(scale) <= NOT_INVERTIBLE
     return replace(xp.ones_like(scale) / replace(scale, lost, 1), lost, 0)
+
+
+def outlier_weights(x: Array, weights: Array | None, width: int) -> Array:
+    """Return ``weights`` times ``1 + (x / (2 * rms)) ** 2``, for rows of ``width`` values."""
+    xp, rows = namespace(x), clamp(reshaped(widen(x), (-1, width)), -LARGEST_VALUE, LARGEST_VALUE)
+    squares = rows * rows
+    # The kernels keep one running sum in each of 16 lanes.
+    lanes = xp.cumulative_sum(reshaped(squares, (-1, width // 16, 16)), axis=1)[:, -1, :]
+    found = 1 + squares * reciprocal(divide(_total(lanes), width // 4))
+    return reshaped(found if weights is None else found * reshaped(weights, (-1, width)), (-1,))
 
 
 def fit(x: Array, weights: Array | None, grid: Grid, trials: Trials) -> tuple[Array, Array]:

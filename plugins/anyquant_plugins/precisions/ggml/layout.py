@@ -116,14 +116,16 @@ def to_bytes(q: QuantizedTensor) -> Array:
         for name in source:
             part = part.parts[name]
         codes = reshaped(part.codes, (count, length))
-        codes = xp.astype(codes, xp.int32 if part.scheme.element.bits > 8 else xp.int16)
+        codes = xp.astype(codes, xp.int32 if part.scheme.element.bits > 8 else xp.uint8)
         sources[source] = codes ^ _flipped_bit(q.scheme, source)
     columns = []
     for field in fields:
         merged, position = 0, 0
         for source, start, length, shift, width in field:
-            bits = (sources[source][:, start : start + length] >> shift) & (2**width - 1)
-            merged, position = (bits << position) | merged, position + width
+            bits = sources[source][:, start : start + length]
+            bits = bits >> shift if shift else bits
+            bits = bits & (2**width - 1) if width < 8 else bits  # The cast below keeps one byte.
+            merged, position = merged | (bits << position) if position else bits, position + width
         columns.append(xp.astype(merged, xp.uint8))
     row = q.shape[-1] // record_size(q.scheme) * _record_bytes(q.scheme.preset)
     return reshaped(xp.concat(columns, axis=1), (*q.shape[:-1], row))

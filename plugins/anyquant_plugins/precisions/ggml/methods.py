@@ -1,7 +1,8 @@
-"""The ``minmax``, ``mse`` and ``balanced`` methods of the GGUF presets."""
+"""The ``minmax``, ``mse``, ``balanced`` and ``thorough`` methods of the GGUF presets."""
 
 from anyquant import QuantizedTensor
 from anyquant.extend import Array, Blocks, accelerated, check_flag, namespace
+from anyquant_plugins.precisions.ggml.fitting import run
 from anyquant_plugins.precisions.ggml.padding import Padded
 from anyquant_plugins.precisions.ggml.plans import plan_for
 from anyquant_plugins.precisions.ggml.schemes import grid_of
@@ -9,7 +10,6 @@ from anyquant_plugins.precisions.ggml.searching import (
     Choice,
     encoded,
     reweighed,
-    run,
     search,
     store,
 )
@@ -61,8 +61,19 @@ def offset_mse(blocks: Blocks, *, importance: Array | None = None) -> QuantizedT
 def balanced(blocks: Blocks, *, importance: Array | None = None) -> QuantizedTensor:
     """Quantize after a short search, in which the errors of a row's outliers count for more."""
     padded = Padded(blocks, importance)
+    return encoded(padded, _favouring_outliers(padded))
+
+
+def thorough(blocks: Blocks, *, importance: Array | None = None) -> QuantizedTensor:
+    """Improve on ``balanced`` with the longer search of ``mse``."""
+    padded = Padded(blocks, importance)
+    baseline = _favouring_outliers(padded)
+    return encoded(padded, search(padded, plan_for(padded.grid, True), baseline))
+
+
+def _favouring_outliers(padded: Padded) -> Choice:
     padded.favour_outliers()
-    return encoded(padded, search(padded, plan_for(padded.grid, False)))
+    return search(padded, plan_for(padded.grid, False))
 
 
 def _default(padded: Padded) -> Choice:

@@ -9,7 +9,6 @@ from anyquant.extend import (
     Blocks,
     Shape,
     accelerated,
-    clamp,
     column_weights,
     device_of,
     is_lazy,
@@ -19,10 +18,10 @@ from anyquant.extend import (
     widen,
 )
 from anyquant_plugins.precisions.ggml.fitting import (
-    LARGEST_VALUE,
     as_rows,
     nearest_codes,
-    reciprocal,
+    outlier_weights,
+    run,
 )
 from anyquant_plugins.precisions.ggml.schemes import grid_of, record_size
 from anyquant_plugins.precisions.ggml.shaping import reshaped
@@ -70,13 +69,7 @@ class Padded:
 
     def favour_outliers(self) -> None:
         """Weight the errors of large values more, as a model depends most on those weights."""
-        xp = namespace(self.values)
-        rows = reshaped(widen(self.values), (-1, self.shape[-1]))
-        squares = clamp(rows, -LARGEST_VALUE, LARGEST_VALUE) ** 2
-        weights = 1 + squares * reciprocal(4 * xp.mean(squares, axis=1, keepdims=True))
-        if self.weights is not None:
-            weights = weights * reshaped(self.weights, (-1, self.shape[-1]))
-        self.weights = reshaped(weights, (-1,))
+        self.weights = run(outlier_weights, self.values, self.weights, self.shape[-1])
 
     def _padded_rows(self, x: Array) -> Array:
         xp = namespace(x)

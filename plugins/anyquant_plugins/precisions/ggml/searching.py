@@ -1,12 +1,11 @@
 """Runs a scale search, and rounds the fitted scales and offsets to what GGUF can store."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from anyquant import QuantizedTensor, Scheme
-from anyquant.extend import Array, accelerated, clamp, divide, namespace, pack_codes
+from anyquant.extend import Array, clamp, divide, namespace, pack_codes
 from anyquant_plugins.precisions.ggml import fitting
-from anyquant_plugins.precisions.ggml.fitting import Multiples, Pairs
+from anyquant_plugins.precisions.ggml.fitting import Multiples, Pairs, run
 from anyquant_plugins.precisions.ggml.padding import Padded
 from anyquant_plugins.precisions.ggml.plans import Plan
 from anyquant_plugins.precisions.ggml.schemes import group_size
@@ -29,12 +28,6 @@ class Choice(NamedTuple):
     offset_counts: Array
     offset_unit: Array
     errors: Array
-
-
-def run(step: Callable[..., Any], x: Array, *arguments: Any) -> Any:
-    """Run a reference step, or its kernel if there is one for ``x``."""
-    result = accelerated(f"ggml.{step.__name__}", x, *arguments)
-    return step(x, *arguments) if result is None else result
 
 
 def search(padded: Padded, plan: Plan, best: Choice | None = None) -> Choice:

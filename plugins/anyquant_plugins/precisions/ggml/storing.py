@@ -1,7 +1,7 @@
 """Rounds and packs fp16 scales, and assembles tensors from packed codes."""
 
 from anyquant import QuantizedTensor, ScaleError, Scheme
-from anyquant.extend import Array, Rounding, Shape, is_lazy, namespace, pack_codes
+from anyquant.extend import Array, Rounding, Shape, accelerated, is_lazy, namespace, pack_codes
 from anyquant_plugins.precisions.ggml.schemes import FP16
 
 
@@ -16,11 +16,14 @@ def check_half(values: Array, part: str) -> None:
 
 def to_half(values: Array, mode: str = "nearest_even") -> Array:
     """Round to fp16, and return the values as float32."""
+    if mode == "nearest_even" and (rounded := accelerated("ggml.to_half", values)) is not None:
+        return rounded
     return FP16.decode(FP16.encode(values, Rounding(mode)))
 
 
 def pack_halves(values: Array) -> Array:
-    return pack_codes(FP16.encode(values, Rounding()), FP16)
+    packed = accelerated("ggml.pack_halves", values)
+    return pack_codes(FP16.encode(values, Rounding()), FP16) if packed is None else packed
 
 
 def assembled(

@@ -43,9 +43,12 @@ def read_description(path: Path) -> Vocabulary:
 
 
 def _merge(path: Path, merge: Any) -> str:
-    match merge.split(" ") if isinstance(merge, str) else merge:
-        case [str(left), str(right)] if left and right and " " not in left + right:
-            return f"{left} {right}"
+    pair = merge.split(" ") if isinstance(merge, str) else merge
+    # A match statement would take several times as long, and there are many merges.
+    if isinstance(pair, list) and len(pair) == 2 and type(pair[0]) is type(pair[1]) is str:
+        joined = " ".join(pair)
+        if all(pair) and joined.count(" ") == 1:
+            return joined
     raise FileFormatError(f"{path}: the merge {merge!r:.80} is not two tokens without spaces")
 
 

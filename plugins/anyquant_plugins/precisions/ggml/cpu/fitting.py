@@ -72,6 +72,30 @@ def _reciprocal(scale: Vector) -> Vector:
 
 
 @helper
+def _square(x: Values, index: int) -> Vector:
+    values = minimum(maximum(load(x, index, LANES), -LARGEST_VALUE), LARGEST_VALUE)
+    return values * values
+
+
+@kernel
+def outlier_weights(
+    x: Values, weights: Floats, start: int, stop: int, width: int, out: Floats
+) -> None:
+    for first in range(start, stop, width):
+        sums, total = floats(0), floats(0)
+        for index in range(first, first + width, LANES):
+            sums = sums + _square(x, index)
+        for offset in range(LANES):
+            total = total + lane(sums, offset)
+        inverse, given = _reciprocal(total / (width // 4)), first % max(len(weights), 1) - first
+        for index in range(first, first + width, LANES):
+            found = _square(x, index) * inverse + 1
+            if len(weights):
+                found = found * load(weights, given + index, LANES)
+            store(out, index, LANES, found)
+
+
+@helper
 def _nearest(
     exact: Vector, lowest: np.float32, highest: np.float32, table: Floats, midpoints: Floats
 ) -> Vector:

@@ -10,7 +10,7 @@ from anyquant_plugins.precisions.ggml.cpu import fitting, spanning
 from anyquant_plugins.precisions.ggml.cpu.array_types import Bytes, Floats, Values
 from anyquant_plugins.precisions.ggml.cpu.fitting import Levels, Tiles
 from anyquant_plugins.precisions.ggml.fitting import Multiples, Pairs, Trials
-from anyquant_plugins.precisions.ggml.schemes import Grid
+from anyquant_plugins.precisions.ggml.schemes import FP16, Grid
 
 _spread = ThreadedKernels().spread
 _NO_WEIGHTS = readable(np.empty(0, np.float32))
@@ -36,6 +36,25 @@ def span(x: Values, grid: Grid) -> tuple[Bytes, ...] | None:
     if not all(_spread(task, x.size, spanning.BATCH)):
         return None
     return data, *(part.view(np.uint8) for part in halves if part.size)
+
+
+def to_half(values: Floats) -> Floats:
+    return _halves(values).astype(np.float32)
+
+
+def pack_halves(values: Floats) -> Bytes:
+    return _halves(values).ravel().view(np.uint8)
+
+
+def _halves(values: Floats) -> Values:
+    return np.clip(values, -FP16.max, FP16.max).astype("<f2")
+
+
+def outlier_weights(x: Values, weights: Floats | None, width: int) -> Floats:
+    flat, found = readable(x), np.empty(x.size, np.float32)
+    given = _NO_WEIGHTS if weights is None else readable(weights)
+    _spread(lambda *span: fitting.outlier_weights(flat, given, *span, width, found), x.size, width)
+    return found
 
 
 def fit(x: Values, weights: Floats | None, grid: Grid, trials: Trials) -> tuple[Floats, Floats]:
