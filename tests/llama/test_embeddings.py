@@ -89,7 +89,7 @@ def test_the_oldest_kind_of_vocabulary_is_enough(tmp_path, out):
     source = write_encoder(tmp_path / "model", "bert", ["mean_tokens"])
     aq.quantize_checkpoint(source, out, "fp16")
     numbers = hf.AutoTokenizer.from_pretrained(source).get_vocab()
-    (source / "vocab.txt").write_bytes("\r\n".join(sorted(numbers, key=numbers.get)).encode())
+    (source / "vocab.txt").write_bytes(" \r\n".join(sorted(numbers, key=numbers.get)).encode())
     (source / "tokenizer.json").unlink()
     aq.quantize_checkpoint(source, older := tmp_path / "older.gguf", "fp16")
     assert llama_cpp.metadata(older) == llama_cpp.metadata(out)

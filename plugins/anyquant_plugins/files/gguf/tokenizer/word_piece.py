@@ -31,8 +31,8 @@ def read_word_piece(folder: Path, settings: Settings) -> Vocabulary:
         folds = normalizer.flag("lowercase", True), normalizer.flag("strip_accents", True)
     elif (path := folder / "vocab.txt").is_file():
         vocabulary = Vocabulary(path)
-        for number, text in enumerate(read_text(path).rstrip("\r\n").split("\n")):
-            vocabulary.add(number, text.rstrip("\r"))
+        for number, text in enumerate(read_text(path).rstrip(" \t\r\n").split("\n")):
+            vocabulary.add(number, text.rstrip(" \t\r"))
         folds = settings.flag("do_lower_case", True), settings.flag("strip_accents", True)
     else:
         raise CheckpointError(
