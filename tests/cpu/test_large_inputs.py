@@ -71,3 +71,11 @@ def test_a_product_never_holds_the_whole_weights():
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         assert peak < share * 4 * q.size
+
+
+@pytest.mark.parametrize("shape", [(517, 1031), (24, 30001), (4099, 131), (1024, 512)])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_transposed_matrix_gives_the_codes_of_its_copy(shape, dtype):
+    x = np.random.default_rng(0).standard_normal(shape).astype(dtype).T
+    actual, expected = (aq.quantize(each, "int8-row") for each in (x, x.copy()))
+    np.testing.assert_array_equal(actual.data, expected.data)

@@ -8,10 +8,9 @@ import numpy as np
 
 from anyquant.extend import DType, dtype_name
 from anyquant_backends.kernels.cpu import views
-from anyquant_backends.kernels.cpu.transposing import transpose
+from anyquant_backends.kernels.cpu.transposing import BAND, STAGE, transpose
 
 _PIECE = 2**17  # A piece of this many values stays in a core's own cache.
-_BAND = 64  # A transposed matrix is copied this many rows at a time.
 _LINE = 64  # The size of a cache line, in bytes.
 
 Piece = tuple[np.ndarray, int, int]
@@ -34,8 +33,8 @@ class Source:
 
     def _copies(self, start: int, stop: int, multiple: int) -> Iterator[Piece]:
         x, size = self._x, _PIECE
-        if _is_transposed(x) and _BAND * x.shape[-1] <= 8 * _PIECE:
-            size = -(-_PIECE // (_BAND * x.shape[-1])) * _BAND * x.shape[-1]
+        if _is_transposed(x) and BAND * x.shape[-1] <= 8 * _PIECE:
+            size = -(-_PIECE // (BAND * x.shape[-1])) * BAND * x.shape[-1]
         size = -(-size // multiple) * multiple
         scratch = aligned(min(size, stop - start), x.dtype if self._direct else np.float32)
         while start < stop:
@@ -77,7 +76,7 @@ def _copy(x: np.ndarray, start: int, out: np.ndarray) -> None:
         memory = np.lib.stride_tricks.as_strided(
             body.view(bits), extent, (x.itemsize,), writeable=False
         )
-        transpose(memory, step, out.view(bits), count, slab)
+        transpose(memory, step, out.view(bits), count, slab, aligned(STAGE, bits))
     else:
         np.copyto(target, body, casting="same_kind")
     if tail:

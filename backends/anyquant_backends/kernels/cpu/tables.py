@@ -76,6 +76,9 @@ def among_eight(_: Any, array: Any, start: Any, indices: Any) -> Any:
             return _one_by_one(builder, table, builder.and_(indices, lane_numbers([7] * LANES)))
         eight = ir.VectorType(ir.FloatType(), 8)
         entries = builder.load(builder.bitcast(table, eight.as_pointer()), align=1)
+        if has_feature("avx512f"):
+            twice = builder.shuffle_vector(entries, entries, lane_numbers(range(LANES)))
+            return call(builder, "llvm.x86.avx512.permvar.sf.512", FLOATS.ir, twice, indices)
         halves = (
             builder.shuffle_vector(indices, indices, lane_numbers(range(at, at + 8)))
             for at in (0, 8)

@@ -8,10 +8,16 @@ from numba import types
 from numba.extending import intrinsic
 
 from anyquant_backends.kernels.cpu.compiling import kernel
+from anyquant_backends.kernels.cpu.inlining import helper
 from anyquant_backends.kernels.cpu.memory import address, prefetch
 from anyquant_backends.kernels.cpu.vectors import lane_numbers
 
+BAND = 64  # A transposed matrix is copied this many rows at a time.
 _SIDE = 8
+_WIDTH = 256
+_PITCH = _WIDTH + 2 * _SIDE
+_AHEAD = 32  # The source is prefetched this many columns ahead.
+STAGE = BAND * _PITCH
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -42,18 +48,40 @@ def _transpose_tile(_: Any, source: Any, at: Any, step: Any, out: Any, to: Any, 
     return types.void(source, types.intp, types.intp, out, types.intp, types.intp), lower
 
 
-@kernel
-def transpose(source: np.ndarray, step: int, out: np.ndarray, rows: int, columns: int) -> None:
-    """Set ``out[row * columns + column] = source[column * step + row]``."""
+@helper
+def _stage(
+    source: np.ndarray, at: int, step: int, rows: int, columns: int, stage: np.ndarray
+) -> None:
     whole_rows, whole_columns = rows & -_SIDE, columns & -(2 * _SIDE)
     for column in range(0, whole_columns, 2 * _SIDE):
-        for later in range(column + 2 * _SIDE, column + 4 * _SIDE):
-            for row in range(0, rows + 2 * _SIDE, 2 * _SIDE):
-                prefetch(source, later * step + row)
         for row in range(0, whole_rows, _SIDE):
-            at, to = column * step + row, row * columns + column
-            _transpose_tile(source, at, step, out, to, columns)
-            _transpose_tile(source, at + _SIDE * step, step, out, to + _SIDE, columns)
+            first, to = at + column * step + row, row * _PITCH + column
+            for later in range(_AHEAD + (row & _SIDE), _AHEAD + (row & _SIDE) + _SIDE):
+                prefetch(source, first + later * step + _SIDE)
+                if row < 2 * _SIDE:
+                    prefetch(source, first + later * step - row)
+            _transpose_tile(source, first, step, stage, to, _PITCH)
+            _transpose_tile(source, first + _SIDE * step, step, stage, to + _SIDE, _PITCH)
     for row in range(rows):
         for column in range(whole_columns if row < whole_rows else 0, columns):
-            out[row * columns + column] = source[column * step + row]
+            stage[row * _PITCH + column] = source[at + column * step + row]
+
+
+@kernel
+def transpose(
+    source: np.ndarray, step: int, out: np.ndarray, rows: int, columns: int, stage: np.ndarray
+) -> None:
+    """Set ``out[row * columns + column] = source[column * step + row]``.
+
+    Tiles go through ``stage``, which has ``STAGE`` values. Written straight to ``out``, the rows of
+    a tile would compete for one set of the cache whenever the width is a large power of two.
+    """
+    for top in range(0, rows, BAND):
+        height = min(BAND, rows - top)
+        for left in range(0, columns, _WIDTH):
+            width = min(_WIDTH, columns - left)
+            _stage(source, left * step + top, step, height, width, stage)
+            for row in range(height):
+                staged, target = stage[row * _PITCH :], out[(top + row) * columns + left :]
+                for column in range(width):
+                    target[np.uint64(column)] = staged[np.uint64(column)]

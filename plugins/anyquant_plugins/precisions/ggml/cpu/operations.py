@@ -53,7 +53,11 @@ def _halves(values: Floats) -> Values:
 def outlier_weights(x: Values, weights: Floats | None, width: int) -> Floats:
     flat, found = readable(x), np.empty(x.size, np.float32)
     given = _NO_WEIGHTS if weights is None else readable(weights)
-    _spread(lambda *span: fitting.outlier_weights(flat, given, *span, width, found), x.size, width)
+
+    def task(start: int, stop: int) -> None:
+        fitting.outlier_weights(flat, given, start, stop, width, found)
+
+    _spread(task, x.size, width)
     return found
 
 
