@@ -12,6 +12,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import torch
 import transformers as hf
+from matplotlib.ticker import LogLocator
 from safetensors.torch import load_file
 
 import anyquant as aq
@@ -69,7 +70,8 @@ def draw(points, path):
         xlabel="Size of all the files, MB", ylabel="KL divergence, nats per token", yscale="log"
     )
     axes.grid(which="both", alpha=0.3)
-    axes.legend()
+    axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, dpi=110)
 
 

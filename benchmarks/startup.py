@@ -1,4 +1,7 @@
-"""Times whole processes: first calls against importing NumPy, and the command against a copy."""
+"""Times whole processes: first calls against importing NumPy, and the command against a copy.
+
+Set LLAMA_CPP_PREFIX to also time a GGUF mixture against llama-quantize.
+"""
 
 import argparse
 import os
@@ -51,6 +54,18 @@ def commands(source, folder):
     return {"cp and sync": copy, **runs}
 
 
+def mixtures(source, folder):
+    ours = sys.executable, "-m", "anyquant", "quantize", "--force", source
+    run(*ours, folder / "fp16.gguf", "--scheme", "fp16")
+    program = Path(os.environ["LLAMA_CPP_PREFIX"], "bin", "llama-quantize")
+    theirs = program, folder / "fp16.gguf", folder / "theirs.gguf", "Q4_K_M"
+    flags = folder / "ours.gguf", "--scheme", "Q4_K_M"
+    return {
+        "llama-quantize": partial(run, *theirs),
+        "the command, to Q4_K_M": partial(run, *ours, *flags),
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
@@ -59,7 +74,10 @@ def main():
     source = snapshot_download(args.model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
     print(f"{processor()}\n\n| process | seconds | baseline | ratio |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for contenders in (first_calls(), commands(source, Path(folder))):
+        groups = [first_calls(), commands(source, Path(folder))]
+        if "LLAMA_CPP_PREFIX" in os.environ:
+            groups.append(mixtures(source, Path(folder)))
+        for contenders in groups:
             (label, baseline), *others = medians(contenders, args.runs).items()
             for name, ms in others:
                 against = f"`{label}`, {baseline / 1e3:.2f} s"
