@@ -153,12 +153,16 @@ def test_a_preset_whose_mse_takes_no_importance_is_calibrated_with_a_notice(meth
     assert calibrated <= output_error(layer, x, "own")
 
 
-def test_widths_and_formats_are_checked_before_any_work(tmp_path):
+def test_widths_are_checked_before_any_work(tmp_path):
     model = nn.Sequential(nn.Linear(64, 48), nn.Linear(48, 8))
     with pytest.raises(aq.ShapeError, match=r"1: .* width 48"):
         aq.quantize_model(model, "trellis2")
     with pytest.raises(aq.ShapeError, match="the input of 1"):
         aq.quantize_model(model, "int8-row", activations="int8-row-h64")
-    aq.quantize_model(model, "int8-row-h16")
+
+
+def test_onnx_refuses_a_transform(tmp_path):
+    pytest.importorskip("onnx")
+    model = aq.quantize_model(nn.Sequential(nn.Linear(64, 48)), "int8-row-h16")
     with pytest.raises(aq.SchemeError, match="cannot hold the transform"):
         aq.export_model(model, tmp_path / "m.onnx", example=torch.ones(2, 64))
