@@ -23,7 +23,7 @@ _WRONG_GAIN = math.sqrt(2)  # This lies halfway between a right scale and a doub
 _NEAREST = 1.02  # Ties and rounded scales leave a block within this factor of the least error.
 _SCALE_ROUNDING = 2.0**-10  # An encoder may choose codes before it rounds the scale to 16 bits.
 _MOST = 0.9
-_SIGNIFICANT = 6.0  # Noise does not reach this many standard deviations in a billion blocks.
+_FALSE_ALARMS = 1e-6  # Normal noise makes any block of a piece look wrong less often than this.
 _UNRELATED = 0.5  # This share of the cosine that the scheme gives is far above that of chance.
 _OFF_GAIN = 0.15
 _OFF_SHARE, _WRONG_SHARE = 0.25, 0.05  # These shares of the input channels may have such gains.
@@ -158,6 +158,9 @@ def _misscaled_blocks(w: Array, q: Array, stored: QuantizedTensor, noise: float)
     """Count the blocks whose gain is wrong by more than the layer's or their own noise explains."""
     w, q = _blocks(w, stored), _blocks(q, stored)
     xp, sums = namespace(w), Products.of(w, q, axis=1)
-    gain, own_noise = sums.gain, sums.stored * (1 - sums.cosine**2) / max(w.shape[1] - 1, 1)
-    is_significant = (gain - 1) ** 2 * sums.original > _SIGNIFICANT**2 * clamp(own_noise, noise)
+    # A scale that is too large also enlarges the block's noise, which must not excuse it.
+    energy = clamp(sums.stored, high=sums.original)
+    gain, own_noise = sums.gain, energy * (1 - sums.cosine**2) / max(w.shape[1] - 1, 1)
+    limit = 2 * math.log(max(w.shape[0], 1) / _FALSE_ALARMS)  # in squared standard deviations
+    is_significant = (gain - 1) ** 2 * sums.original > limit * clamp(own_noise, noise)
     return int(xp.count_nonzero(is_significant & (gain > _WRONG_GAIN)))
