@@ -119,6 +119,15 @@ def test_both_layouts_lower_the_weighted_error(source_and_floats, text, out):
     assert errors[1] < min(errors[0], squared_error(theirs, floats, weights))
 
 
+def test_a_matrix_makes_the_longer_search_the_default(wide_model, wide_matrices, out):
+    (matrix, _), written = wide_matrices, {}
+    for method in (None, "thorough", "balanced"):
+        options = {"method": method, "imatrix": matrix, "force": True}
+        aq.quantize_checkpoint(wide_model, out, "q3_k_m", **options)
+        written[method] = out.read_bytes()
+    assert written[None] == written["thorough"] != written["balanced"]
+
+
 @pytest.mark.parametrize(
     "change", [{"hidden_size": 512}, {"num_hidden_layers": 1}, {"num_hidden_layers": 3}]
 )

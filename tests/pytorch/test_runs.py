@@ -153,7 +153,7 @@ def test_a_preset_whose_mse_takes_no_importance_is_calibrated_with_a_notice(meth
     assert calibrated <= output_error(layer, x, "own")
 
 
-def test_widths_are_checked_before_any_work(tmp_path):
+def test_widths_are_checked_before_any_work():
     model = nn.Sequential(nn.Linear(64, 48), nn.Linear(48, 8))
     with pytest.raises(aq.ShapeError, match=r"1: .* width 48"):
         aq.quantize_model(model, "trellis2")

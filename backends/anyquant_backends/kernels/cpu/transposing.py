@@ -52,10 +52,12 @@ def _transpose_tile(_: Any, source: Any, at: Any, step: Any, out: Any, to: Any, 
 def _stage(
     source: np.ndarray, at: int, step: int, rows: int, columns: int, stage: np.ndarray
 ) -> None:
+    """Transpose the block that starts at ``source[at]`` into rows of ``_PITCH`` values."""
     whole_rows, whole_columns = rows & -_SIDE, columns & -(2 * _SIDE)
     for column in range(0, whole_columns, 2 * _SIDE):
         for row in range(0, whole_rows, _SIDE):
             first, to = at + column * step + row, row * _PITCH + column
+            # Even and odd tiles each prefetch half of the next cache lines of 16 later columns.
             for later in range(_AHEAD + (row & _SIDE), _AHEAD + (row & _SIDE) + _SIDE):
                 prefetch(source, first + later * step + _SIDE)
                 if row < 2 * _SIDE:

@@ -161,6 +161,7 @@ def _misscaled_blocks(w: Array, q: Array, stored: QuantizedTensor, noise: float)
     # A scale that is too large also enlarges the block's noise, which must not excuse it.
     energy = clamp(sums.stored, high=sums.original)
     gain, own_noise = sums.gain, energy * (1 - sums.cosine**2) / max(w.shape[1] - 1, 1)
-    limit = 2 * math.log(max(w.shape[0], 1) / _FALSE_ALARMS)  # in squared standard deviations
+    # Among more blocks, chance reaches more standard deviations. This is their square.
+    limit = 2 * math.log(max(w.shape[0], 1) / _FALSE_ALARMS)
     is_significant = (gain - 1) ** 2 * sums.original > limit * clamp(own_noise, noise)
     return int(xp.count_nonzero(is_significant & (gain > _WRONG_GAIN)))

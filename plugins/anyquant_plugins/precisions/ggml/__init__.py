@@ -40,8 +40,8 @@ def anyquant_methods(register: Register) -> None:
         for method, function in functions.items():
             register(f"{preset}:{method}", f"{__name__}.methods:{function}")
         for method in ("balanced", "thorough"):
-            # With eight bits, no search clips an outlier by enough to matter.
             own = f"{__name__}.methods:{method}"
+            # With eight bits, no search clips an outlier by enough to matter.
             register(f"{preset}:{method}", "anyquant.methods.mse:mse" if preset == "q8_0" else own)
 
 

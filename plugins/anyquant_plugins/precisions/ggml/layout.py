@@ -5,8 +5,10 @@ of the tensor, its scales or its offsets.
 """
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from anyquant import (
@@ -118,17 +120,24 @@ def to_bytes(q: QuantizedTensor) -> Array:
         codes = reshaped(part.codes, (count, length))
         codes = xp.astype(codes, xp.int32 if part.scheme.element.bits > 8 else xp.uint8)
         sources[source] = codes ^ _flipped_bit(q.scheme, source)
-    columns = []
-    for field in fields:
-        merged, position = 0, 0
-        for source, start, length, shift, width in field:
-            bits = sources[source][:, start : start + length]
-            bits = bits >> shift if shift else bits
-            bits = bits & (2**width - 1) if width < 8 else bits  # The cast below keeps one byte.
-            merged, position = merged | (bits << position) if position else bits, position + width
-        columns.append(xp.astype(merged, xp.uint8))
+    columns = [_merged(field, sources) for field in fields]
     row = q.shape[-1] // record_size(q.scheme) * _record_bytes(q.scheme.preset)
     return reshaped(xp.concat(columns, axis=1), (*q.shape[:-1], row))
+
+
+def _merged(field: Field, sources: dict[Source, Array]) -> Array:
+    """Return a field's bytes. Steps that change nothing are skipped, as each is a pass."""
+    runs, position = [], 0
+    for source, start, length, shift, width in field:
+        bits = sources[source][:, start : start + length]
+        if shift:
+            bits = bits >> shift
+        if width < 8:  # Otherwise the cast to a byte masks it.
+            bits = bits & (2**width - 1)
+        runs.append(bits << position if position else bits)
+        position += width
+    xp = namespace(runs[0])
+    return xp.astype(reduce(operator.or_, runs), xp.uint8)
 
 
 def from_bytes(data: Array, name: str | Scheme, shape: Sequence[int]) -> QuantizedTensor:

@@ -17,12 +17,7 @@ from anyquant.extend import (
     replace,
     widen,
 )
-from anyquant_plugins.precisions.ggml.fitting import (
-    as_rows,
-    nearest_codes,
-    outlier_weights,
-    run,
-)
+from anyquant_plugins.precisions.ggml.fitting import as_rows, nearest_codes, outlier_weights, run
 from anyquant_plugins.precisions.ggml.schemes import grid_of, record_size
 from anyquant_plugins.precisions.ggml.shaping import reshaped
 

@@ -53,14 +53,18 @@ class Tiles(NamedTuple):
     weights: Floats
 
 
+@helper
+def _bounded(x: Values, index: int) -> Vector:
+    return minimum(maximum(load(x, index, LANES), -LARGEST_VALUE), LARGEST_VALUE)
+
+
 @kernel
 def load_tile(x: Values, first: int, count: int, size: int, tile: Floats) -> None:
     """Transpose ``count`` blocks into ``tile``. ``x`` repeats if it is too short."""
     index = first * size % len(x)
     for block in range(count):
         for position in range(0, size, LANES):
-            values = load(x, index + position, LANES)
-            values = minimum(maximum(values, -LARGEST_VALUE), LARGEST_VALUE)
+            values = _bounded(x, index + position)
             for offset in range(LANES):
                 tile[np.uint64((position + offset) * LANES + block)] = lane(values, offset)
         index = index + size if index + size < len(x) else 0
@@ -73,7 +77,7 @@ def _reciprocal(scale: Vector) -> Vector:
 
 @helper
 def _square(x: Values, index: int) -> Vector:
-    values = minimum(maximum(load(x, index, LANES), -LARGEST_VALUE), LARGEST_VALUE)
+    values = _bounded(x, index)
     return values * values
 
 
@@ -87,11 +91,12 @@ def outlier_weights(
             sums = sums + _square(x, index)
         for offset in range(LANES):
             total = total + lane(sums, offset)
-        inverse, given = _reciprocal(total / (width // 4)), first % max(len(weights), 1) - first
+        inverse = _reciprocal(total / (width // 4))
+        given = first % max(len(weights), 1)  # The weights repeat if they are fewer than ``x``.
         for index in range(first, first + width, LANES):
             found = _square(x, index) * inverse + 1
             if len(weights):
-                found = found * load(weights, given + index, LANES)
+                found = found * load(weights, given + index - first, LANES)
             store(out, index, LANES, found)
 
 
