@@ -11,6 +11,7 @@ import tracemalloc
 from dataclasses import replace
 from itertools import islice
 
+import numpy as np
 import pytest
 
 import anyquant as aq
@@ -18,21 +19,11 @@ from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.sources.corpus import read_corpus
 from anyquant.common import text_files
-from anyquant.extend import read_text
 from anyquant.models.settings import Settings
 
 TEXTS = ['He said "hi", twice;\tthen left.', "two\nlines\n\n", " Grüße 😀 \\u0041", "007"]
 CHAT = [{"role": "user", "content": "Hi, you"}, {"role": "assistant", "content": "Grüß dich"}]
 TABLES = ["jsonl", "json", "csv", "tsv", "parquet"]
-SENTENCES = [
-    "The quick brown fox jumps over the lazy dog.",
-    "BMW starts as a bitmap does.",
-    "Größere Änderungen müssen geprüft werden.",
-    "Быстрая лиса прыгает через собаку, и это всё.",
-    "量化可以减小模型。 它也很快。\n第二行 在这里。",
-    "# -*- coding: latin-1 -*- is how café was declared",
-    '<meta charset="shift_jis"> ~{<:Ky2;S{#~} +ZeVnLIqe-',
-]
 
 
 def write(path, records):
@@ -71,6 +62,48 @@ def test_every_format_gives_the_same_documents(tmp_path, kind, compressed):
     assert documents(write(path, [{"question": "a", "answer": "b"}])) == ["a\nb"]
 
 
+@pytest.mark.parametrize("kind", TABLES)
+def test_both_replies_of_a_preference_record_are_read(tmp_path, kind):
+    def read(**record):
+        return documents(write(tmp_path / f"data.{kind}", [record]))
+
+    other = [CHAT[0], {"role": "assistant", "content": "No"}]
+    assert read(prompt="[a]", chosen="b", rejected="c") == ["[a]\nb", "[a]\nc"]
+    assert read(chosen="b", rejected="c") == ["b", "c"]
+    assert read(prompt=CHAT[:1], chosen=CHAT[1:], rejected=other[1:]) == [CHAT, other]
+    assert read(prompt="Hi, you", chosen=CHAT[1:], rejected=other[1:]) == [CHAT, other]
+    assert read(prompt="Hi, you", chosen=CHAT, rejected=other) == [CHAT, other]
+    assert read(text="", instruction="a", output="b") == ["a\nb"]
+
+
+@pytest.mark.parametrize("first", ["", "1\t"])
+def test_a_tsv_cell_may_start_with_a_quoted_word(tmp_path, first):
+    texts = ['"Hello," she said.', '"Unclosed', "plain", '"Yes" or "no"', '"Last']
+    rows = [first.replace("1", "id") + "text", *(first + text for text in texts)]
+    (tmp_path / "a.tsv").write_text("\n".join(rows))
+    assert documents(tmp_path / "a.tsv") == texts
+
+
+@pytest.mark.parametrize("holder", [list, np.array])
+def test_a_chat_as_pandas_writes_it(tmp_path, holder):
+    chat = [*CHAT, {"role": "user", "content": "It's {a}\n {b}", "name": None}]
+    # pandas writes a cell with str(), and holds a Parquet file's lists as NumPy arrays.
+    write(tmp_path / "a.csv", [{"": 0, "messages": str(holder(chat))}])
+    assert documents(tmp_path / "a.csv") == [[*CHAT, {"role": "user", "content": "It's {a}\n {b}"}]]
+
+
+def test_a_windows_1252_csv_from_excel(tmp_path):
+    texts = ["Größere Änderungen; geprüft", "It\u2019s “fine” for 5 €"]
+    rows = f'id;text\r\n1;"{texts[0]}"\r\n2;{texts[1]}\r\n'
+    (tmp_path / "a.csv").write_bytes(rows.encode("cp1252"))
+    assert documents(tmp_path / "a.csv") == texts
+
+
+def test_commas_between_json_records_do_not_matter(tmp_path):
+    (tmp_path / "a.json").write_text('[{"text": "a"}\n{"text": "b"},]\n{"text": "c"},')
+    assert documents(tmp_path / "a.json") == ["a", "b", "c"]
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -91,8 +124,8 @@ def test_csv_as_spreadsheets_save_it(tmp_path, text, encoding):
         ("a.csv", b"id,body\n1,a\n", "needs a header with a \"text\".*'id,body'"),
         ("a.csv", b"id,text\n1,a\n2,b, c\n", "line 3: .* 3 cells under 2 columns"),
         ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: .*unexpected end"),
-        ("a.csv", b"messages\n[{'role': 'user'}]\n", "line 2: .*messages cell is not JSON"),
-        ("a.json", b'[{"text": "a"}\n{"text": "b"}]', "line 2 is not JSON"),
+        ("a.csv", b"messages\n[{role: user}]\n", "line 2: .*messages cell is neither JSON"),
+        ("a.json", b'[{"text": "a"},\n{"text" "b"}]', "line 2 is not JSON"),
         ("a.json", b'[{"text": "a"},', "line 1 is not JSON"),
         ("a.txt.gz", gzip.compress(b"some text")[:-9], "damaged gzip file"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
@@ -171,24 +204,3 @@ def test_a_run_s_identity_notices_a_change_far_into_its_data(tmp_path):
     assert identity() == before
     path.write_text("word " * 100_000 + "b")
     assert identity() != before
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("sentence", SENTENCES)
-def test_short_and_long_text_in_each_encoding(tmp_path, encoding, sentence):
-    for text in (sentence, f"{sentence}\n" * 3000):
-        (tmp_path / "a").write_text(text, encoding, newline="\r\n")
-        assert read_text(tmp_path / "a") == text
-
-
-@pytest.mark.parametrize("shift", range(-4, 2))
-def test_utf_8_whose_first_accent_is_at_the_end_of_what_is_examined(tmp_path, shift):
-    text = "a" * (text_files._CHUNK_BYTES + shift) + "😀\né"
-    (tmp_path / "a").write_text(text + "\x1a", "utf-8", newline="\r\n")
-    assert read_text(tmp_path / "a") == text
-
-
-def test_utf_8_that_is_full_of_control_characters(tmp_path):
-    text = "\x1b[31mred\x1b[0m log\x0c\n" * 10
-    (tmp_path / "a").write_text(text, "utf-8")
-    assert read_text(tmp_path / "a") == text

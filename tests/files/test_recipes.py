@@ -81,6 +81,10 @@ def test_each_layer_is_stored_in_its_rule_s_scheme(tmp_path, format):
         ({"instruction": "a", "input": "b", "output": "c"}, "a\nb\nc"),
         ({"prompt": CHAT[:1], "completion": CHAT[1:]}, CHAT),
         (CHAT, CHAT),
+        ({"text": "", "instruction": "a", "input": "", "output": "c"}, "a\nc"),
+        ({"text": " ", "messages": [], "system": "a", "question": "b", "answer": 0}, "a\nb\n0"),
+        ({"text": float("nan"), "content": "a"}, "a"),
+        ({"prompt": "a", "completion": None}, "a"),
         ({"messages": [{"role": "User", "content": [{"type": "text", "text": "Hi"}]}]}, CHAT[:1]),
         ({"conversations": [{"from": "human", "value": "Hi"}]}, CHAT[:1]),
     ],
@@ -95,10 +99,10 @@ def test_the_usual_records_as_lines_or_an_array(tmp_path, record, document):
     ("data", "message"),
     [
         (b" \r\n", "holds no text"),
-        (b"fine\ncaf\xe9 au lait", "line 2: byte 0xe9"),
         (b"PK\x03\x04\x00\x00\x00\x00", "binary data"),
         (b'{"text": "a"}\n\n{"text": "b', "line 3 is not JSON"),
         (b'{"text": "a"}\n{"body": "b"}', "line 2: .* has the keys body"),
+        (b'{"text": {"en": "a"}}', "line 1: a record needs"),
         (b'{"messages": [{"role": "user"}]}', "line 1: a message needs"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Reads text files in the Unicode encodings that editors and shells write."""
+"""Reads text files in the encodings that editors, shells and spreadsheets write."""
 
 import codecs
 import io
@@ -9,10 +9,12 @@ from pathlib import Path
 from anyquant.errors import FileFormatError, file_access
 
 _CHUNK_BYTES = 1 << 16
-# Code pages are left out, because a wrong guess would silently change the text. ASCII is left out,
-# because a file that starts as ASCII may continue as UTF-8.
+# The code pages of other scripts are listed so that they are not taken for Windows-1252. Other
+# Latin ones are left out, because chardet confuses them with it.
 _ENCODINGS = (
-    "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be",
+    "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le",
+    "utf-32-be", "cp1252", "cp1251", "cp1253", "cp1255", "cp1256", "cp932", "cp949", "gb18030",
+    "big5hkscs",
 )  # fmt: skip
 
 
@@ -22,9 +24,9 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 
 def read_text(path: Path) -> str:
-    """Read a UTF-8, UTF-16 or UTF-32 file, with or without a byte order mark.
+    """Read a text file in the encoding that chardet finds, such as UTF-8, UTF-16 or Windows-1252.
 
-    Line endings become line feeds. Binary data or another encoding raises ``FileFormatError``.
+    Line endings become line feeds. Binary data raises ``FileFormatError``.
     """
     with file_access("read", path), path.open("rb") as file:
         return "".join(text_chunks(file, path))
@@ -39,13 +41,20 @@ def text_chunks(file: io.BufferedIOBase, path: Path) -> Iterator[str]:
 
     data = file.read(_CHUNK_BYTES)
     check_not_pointer(path, data)
-    found = chardet.detect(data, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
-    # chardet names no encoding for text that starts like a binary format, as "BMW" does.
-    encoding = found["encoding"] or "utf-8"
-    decoder = codecs.getincrementaldecoder(encoding)()
     newlines, line = io.IncrementalNewlineDecoder(None, translate=True), 1
+    ascii_so_far = True
     while data:
         following = file.read(_CHUNK_BYTES)
+        if ascii_so_far:  # ASCII may go on in any encoding, so it settles nothing.
+            sample = (data + following).removesuffix(b"\x1a")
+            encoding = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding=None)[
+                "encoding"
+            ]
+            if encoding is None:
+                raise FileFormatError(
+                    f"{path} holds binary data, or text in no known encoding; save it as UTF-8"
+                )
+            decoder = codecs.getincrementaldecoder(encoding)()
         try:
             text = decoder.decode(data, final=not following)
         except UnicodeDecodeError as error:
@@ -56,6 +65,7 @@ def text_chunks(file: io.BufferedIOBase, path: Path) -> Iterator[str]:
             ) from None
         if "\0" in text:
             raise FileFormatError(f"{path} holds binary data, not text; save it as UTF-8")
+        ascii_so_far = ascii_so_far and text.isascii() and len(text) == len(data)
         # Concatenated files keep their byte order marks, and DOS tools end a file with Ctrl-Z.
         text = text.replace("\ufeff", "")
         text = newlines.decode(text if following else text.removesuffix("\x1a"), not following)

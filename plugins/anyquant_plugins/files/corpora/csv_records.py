@@ -1,13 +1,22 @@
 """Reads the rows of a CSV file as records, keyed by the header's column names."""
 
+import ast
 import csv
 import json
+import warnings
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from contextlib import suppress
+from itertools import chain, islice, tee
 from typing import Any
 
 from anyquant import FileFormatError
-from anyquant_plugins.files.corpora.records import CHAT_KEYS, Located, field_name, names_a_document
+from anyquant_plugins.files.corpora.records import (
+    CHAT_KEYS,
+    Located,
+    field_name,
+    is_chat,
+    names_a_document,
+)
 
 # NUL is tried first, so that the unquoted text of a single column may hold any other delimiter.
 _DELIMITERS = ("\0", ",", ";", "\t", "|")
@@ -17,15 +26,24 @@ _LONGEST_CELL = 2**31 - 1
 
 def csv_records(chunks: Iterator[str], name: str) -> Iterator[Located]:
     lines = _lines(chunks)
-    header_line, separator, header = _header(lines, name)
+    line, separator, header = _header(lines, name)
     # Spaces before a cell belong to its text, unless the header has them too.
-    spaced = separator.endswith(" ")
-    reader = csv.reader(lines, delimiter=separator[0], skipinitialspace=spaced, strict=True)
+    dialect = {"delimiter": separator[0], "skipinitialspace": separator.endswith(" ")}
     while True:
-        place = f"line {header_line + reader.line_num + 1}"
+        place = f"line {line + 1}"
+        lines, again = tee(lines)
         try:
-            if (row := _next_row(reader)) is None:
+            try:
+                row, length = _next_row(lines, **dialect, strict=True)
+            except csv.Error:
+                if separator[0] not in "\t\0":
+                    raise
+                # Such files often use no quoting, and then a cell may start with a quoted word.
+                lines = again
+                row, length = _next_row(lines, **dialect, quoting=csv.QUOTE_NONE)
+            if not length:
                 return
+            line += length
             if "".join(row).strip() and row != header:  # Concatenated files repeat the header.
                 yield place, _record(header, row)
         except csv.Error as error:
@@ -38,7 +56,7 @@ def _header(lines: Iterator[str], name: str) -> tuple[int, str, list[str]]:
     for number, line in enumerate(islice(lines, _LINES_SEARCHED), 1):
         first = first or line.strip()
         for delimiter in _DELIMITERS:
-            cells = _next_row(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) or []
+            cells, _ = _next_row([line], delimiter=delimiter, skipinitialspace=True)
             if names_a_document(cells):
                 return number, f"{delimiter} " if f"{delimiter} " in line else delimiter, cells
     raise FileFormatError(
@@ -50,21 +68,35 @@ def _header(lines: Iterator[str], name: str) -> tuple[int, str, list[str]]:
 def _record(header: list[str], row: list[str]) -> dict[str, Any]:
     if "".join(row[len(header) :]).strip():
         raise csv.Error(f"it has {len(row)} cells under {len(header)} columns; put text in quotes")
-    record: dict[str, Any] = dict(zip(header, chain(row, [""] * len(header)), strict=False))
-    for column, cell in record.items():
-        if field_name(column) in CHAT_KEYS and cell.lstrip().startswith("["):
-            try:
-                record[column] = json.loads(cell, strict=False)
-            except (ValueError, RecursionError) as error:
-                raise csv.Error(f"its {column} cell is not JSON: {error}") from None
-    return record
+    cells = zip(header, chain(row, [""] * len(header)), strict=False)
+    return {column: _value(column, cell) for column, cell in cells}
 
 
-def _next_row(reader: Iterator[list[str]]) -> list[str] | None:
-    """Read a row without the csv module's cell size limit, then restore that global limit."""
-    limit = csv.field_size_limit(_LONGEST_CELL)
+def _value(column: str, cell: str) -> Any:
+    """Return the chat that a cell holds, as JSON or as pandas writes it, or else its text."""
+    if field_name(column) == "text" or not cell.lstrip().startswith("["):
+        return cell
+    needs_chat = field_name(column) in CHAT_KEYS
+    for parse in (json.JSONDecoder(strict=False).decode, _python_literal):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if is_chat(value := parse(cell)) or needs_chat:
+                return value
+    if needs_chat:
+        raise csv.Error(f"its {column} cell is neither JSON nor a Python list")
+    return cell
+
+
+def _python_literal(cell: str) -> Any:
+    with warnings.catch_warnings(action="ignore"):  # Prose may look like doubtful Python.
+        # NumPy prints the messages of an array on separate lines, without commas.
+        return ast.literal_eval(cell.strip().replace("}\n {", "}, {"))
+
+
+def _next_row(lines: Iterable[str], **dialect: Any) -> tuple[list[str], int]:
+    """Return a row and its number of lines. The csv module's global size limit is lifted for it."""
+    reader, limit = csv.reader(lines, **dialect), csv.field_size_limit(_LONGEST_CELL)
     try:
-        return next(reader, None)
+        return next(reader, []), reader.line_num
     finally:
         csv.field_size_limit(limit)
 

@@ -14,9 +14,9 @@ from typing import Literal
 from anyquant import FileFormatError
 from anyquant.extend import Corpus, LanguageModel, file_access, naming, open_regular, text_chunks
 from anyquant_plugins.files.corpora.csv_records import csv_records
-from anyquant_plugins.files.corpora.json_records import json_records
+from anyquant_plugins.files.corpora.json_records import at_least, json_records
 from anyquant_plugins.files.corpora.parquet_records import parquet_records
-from anyquant_plugins.files.corpora.records import Document, Located, document_of
+from anyquant_plugins.files.corpora.records import Document, Located, documents_of
 
 Format = Literal["text", "json", "csv", "parquet"]
 
@@ -56,10 +56,11 @@ class CorpusFile(Corpus):
         with self._opened() as file:
             for place, record in self._records(file):
                 with naming(f"{self.name}, {place}"):
-                    document = self._shortened(document_of(record))
-                blank = not (document.strip() if isinstance(document, str) else document)
-                if not blank or self.is_cut(document):
-                    yield document
+                    documents = documents_of(record)
+                for document in map(self._shortened, documents):
+                    blank = not (document.strip() if isinstance(document, str) else document)
+                    if not blank or self.is_cut(document):
+                        yield document
 
     def is_cut(self, document: Document) -> bool:
         """Return whether the file may hold more of the document than was read."""
@@ -114,7 +115,7 @@ class CorpusFile(Corpus):
             return json_records(chunks, self.name, self.longest)
         if self.format == "csv":
             return csv_records(chunks, self.name)
-        return [("line 1", _at_least(self.longest, chunks))]
+        return [("line 1", at_least(self.longest, chunks))]
 
     def _shortened(self, document: Document) -> Document:
         if isinstance(document, str):
@@ -129,7 +130,7 @@ class CorpusFile(Corpus):
             if _FORMATS.get(suffix) == "parquet":
                 with open_regular(self.path):  # This raises a clear error for a Git LFS pointer.
                     return "parquet"
-            if _RECORD_START.match(_at_least(_START, text_chunks(file, self.path))):
+            if _RECORD_START.match(at_least(_START, text_chunks(file, self.path))):
                 return "json"
         return _FORMATS.get(suffix, "text")
 
@@ -157,10 +158,3 @@ def _peek(file: io.BufferedIOBase) -> bytes:
     start = file.read(64)
     file.seek(0)
     return start
-
-
-def _at_least(length: int, chunks: Iterator[str]) -> str:
-    text = io.StringIO()
-    while text.tell() < length and (chunk := next(chunks, None)) is not None:
-        text.write(chunk)
-    return text.getvalue()

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable
-from itertools import chain
 from typing import Any
 
 from anyquant import FileFormatError
@@ -11,43 +10,66 @@ Document = str | list[dict[str, Any]]  # A text, or a chat's messages.
 Located = tuple[str, Any]  # A location in the file, such as "line 3", and the record there.
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
-_EXCHANGES = (
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("question", "answer"),
-)
+# The parts of an exchange, in the order in which they are joined.
+_REQUESTS = ("system", "prompt", "instruction", "question", "input", "context")
+_REPLIES = ("completion", "response", "output", "answer", "chosen")
 _ROLES = {"human": "user", "gpt": "assistant"}
-_OTHER_TEXT_KEYS = ("content", "prompt")
-KEYS_READ = {"text", "input", "context", "role", *CHAT_KEYS, *_OTHER_TEXT_KEYS, *chain(*_EXCHANGES)}
+KEYS_READ = {"text", "content", "role", "rejected", *CHAT_KEYS, *_REQUESTS, *_REPLIES}
 
 
-def document_of(record: Any) -> Document:
+def documents_of(record: Any) -> list[Document]:
+    """Return a record's document. A preference record has two, one for each of its replies."""
     if isinstance(record, str):
-        return _whole_characters(record)
+        return [_whole_characters(record)]
     if isinstance(record, list):
-        return [_message(message) for message in record]
+        return [[_message(message) for message in record]]
     fields = _fields(record)
+    filled = {key: value for key, value in fields.items() if not _is_empty(value)}
     for key in CHAT_KEYS:
-        if isinstance(fields.get(key), list):
-            return document_of(fields[key])
-    if isinstance(fields.get("text"), str):
-        return document_of(fields["text"])
-    for first, last in _EXCHANGES:
-        parts = [fields.get(first), fields.get(last)]
-        if all(isinstance(part, list) for part in parts):
-            return document_of([*fields[first], *fields[last]])
-        if all(isinstance(part, str) for part in parts):
-            parts.insert(1, fields.get("input") or fields.get("context"))
-            return document_of("\n".join(part for part in parts if isinstance(part, str)))
-    for key in _OTHER_TEXT_KEYS:
-        if isinstance(fields.get(key), str) and not is_message(record):
-            return document_of(fields[key])
-    if fields.get("text", "") is None:  # Tables export an empty cell as null.
-        return ""
-    found = f"has the keys {', '.join(fields)}" if fields else f"is {_shown(record)[:40]}"
-    raise FileFormatError(f'a record needs a "text" string or a "messages" list; this one {found}')
+        if isinstance(filled.get(key), list):
+            return documents_of(filled[key])
+    parts = {key: part for key in KEYS_READ & filled.keys() if (part := _part(filled[key]))}
+    if isinstance(text := filled.get("text"), str) and (text.strip() or len(parts) == 1):
+        return documents_of(text)
+    if not is_message(record) and names_a_document(fields):
+        if "content" in parts and parts.keys().isdisjoint(_REPLIES):
+            return documents_of(parts["content"])
+        exchanges = [[*_REQUESTS, "content", *_REPLIES]]
+        exchanges += [[*_REQUESTS, "rejected"]] * ("rejected" in parts)
+        # A record of empty cells is blank, but one whose text has another type is an error.
+        if parts.keys() & exchanges[0] or KEYS_READ.isdisjoint(filled):
+            return [
+                _joined({key: parts[key] for key in keys if key in parts}) for keys in exchanges
+            ]
+    shown = f"has the keys {', '.join(fields)}" if fields else f"is {_shown(record)[:40]}"
+    raise FileFormatError(f'a record needs a "text" string or a "messages" list; this one {shown}')
+
+
+def _is_empty(value: Any) -> bool:
+    """Tables export an empty cell as null or NaN."""
+    return value is None or value != value or value in ("", [])
+
+
+def _part(value: Any) -> Document | None:
+    if is_chat(value):
+        return [_message(message) for message in value]
+    return _whole_characters(str(value)) if type(value) in (str, int, float) else None
+
+
+def _joined(parts: dict[str, Document]) -> Document:
+    texts = [part for part in parts.values() if isinstance(part, str)]
+    if len(texts) == len(parts):
+        return "\n".join(texts)
+    chat: list[dict[str, Any]] = []
+    for key, part in parts.items():
+        if isinstance(part, str):
+            role = "system" if key == "system" else "user" if key in _REQUESTS else "assistant"
+            chat.append({"role": role, "content": part})
+        elif key not in _REQUESTS and any(message["role"] == "user" for message in part):
+            chat = part  # This reply repeats the request.
+        else:
+            chat += part
+    return chat
 
 
 def field_name(key: str) -> str:
@@ -57,8 +79,12 @@ def field_name(key: str) -> str:
 def names_a_document(columns: Iterable[str]) -> bool:
     """Return whether a table with these columns can hold documents."""
     names = set(map(field_name, columns))
-    alone = not names.isdisjoint(("text", *CHAT_KEYS, *_OTHER_TEXT_KEYS))
-    return alone or any(map(names.issuperset, _EXCHANGES))
+    alone = not names.isdisjoint(("text", "content", "prompt", "chosen", *CHAT_KEYS))
+    return alone or not (names.isdisjoint(_REQUESTS) or names.isdisjoint(_REPLIES))
+
+
+def is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(is_message, value))
 
 
 def _shown(record: Any) -> str:
@@ -67,7 +93,7 @@ def _shown(record: Any) -> str:
 
 def _fields(record: Any) -> dict[str, Any]:
     pairs = record.items() if isinstance(record, dict) else ()
-    return {field_name(key): value for key, value in pairs}
+    return {field_name(str(key)): value for key, value in pairs}
 
 
 def is_message(record: Any) -> bool:
