@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from anyquant.common import arrays
-from anyquant.common.arrays import FLOAT32_SMALLEST_NORMAL, Array, flatten, floats, namespace, widen
+from anyquant.common.arrays import FLOAT32_SMALLEST_NORMAL, Array, flatten, floats, namespace
 from anyquant.definition.codes import spread, to_levels
 from anyquant.definition.tiling import tiling_of
+from anyquant.dispatch.transforms import transform_values
 from anyquant.evaluation.results import Pairs
 from anyquant.formats.rounding import NEAREST
 from anyquant.ops.levels import levels_of
@@ -36,10 +37,15 @@ class Distribution:
 
 
 def distribution_of(pairs: Pairs) -> Distribution | None:
-    """Return the histogram of a layer's original values, or None if the layer has no scales."""
+    """Return the histogram of a layer's original values, or None without scales or levels.
+
+    A codec chooses a whole block's codes together, so its values have no levels to fall between.
+    """
     found = None
     for original, stored in pairs:
         if not isinstance(stored, QuantizedTensor) or not stored.scheme.scaled:
+            return None
+        if stored.scheme.codec is not None:
             return None
         found = found or _empty(levels_of(stored.scheme.element))
         found = _with_values(found, _in_scale_units(original, stored))
@@ -62,7 +68,7 @@ def _in_scale_units(original: Array, stored: QuantizedTensor) -> Array:
     scale = arrays.replace(params.scale, params.scale == 0, FLOAT32_SMALLEST_NORMAL)
     # The zero point is added afterwards, since encoding rounds before it adds it.
     unshifted = replace(params, scale=scale, zero_point=None)
-    values = xp.reshape(widen(original), tiling.view)
+    values = xp.reshape(transform_values(original, stored.scheme)[0], tiling.view)
     values, _ = to_levels(values, stored.scheme.element, unshifted, NEAREST)
     return flatten(values if params.zero_point is None else values + params.zero_point)
 
