@@ -1,15 +1,21 @@
 """Reports a command's failure as one line that names the cause."""
 
 import errno
+import textwrap
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
 from anyquant.cli.terminal import complain
-from anyquant.errors import AnyquantError
+from anyquant.errors import AnyquantError, is_out_of_memory
 
 _INTERRUPTED = 130  # Shells give this status to a process that SIGINT has ended.
+_EXPECTED = (AnyquantError, EOFError, OSError)
+_MEMORY_REMEDY = {
+    "quantize": "lower --samples or --seq-len if you calibrate, else --threads or --workers",
+    "evaluate": "lower --seq-len or --samples",
+}
 
 
 class ReportingGroup(TyperGroup):
@@ -21,19 +27,24 @@ class ReportingGroup(TyperGroup):
         except KeyboardInterrupt:
             complain("error", "the command was interrupted")
             raise typer.Exit(_INTERRUPTED) from None
-        except (AnyquantError, EOFError, MemoryError, OSError) as error:
+        except Exception as error:
+            if not (isinstance(error, _EXPECTED) or is_out_of_memory(error)):
+                raise
             if isinstance(error, OSError) and error.errno == errno.EPIPE:
                 raise  # Typer exits quietly on a broken pipe.
-            complain("error", _describe(error))
+            complain("error", _describe(error, ctx.invoked_subcommand))
             raise typer.Exit(1) from error
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: Exception, command: str) -> str:
     if isinstance(error, AnyquantError):
         return str(error)
-    if isinstance(error, MemoryError):
-        cause = "there is not enough memory"
-    elif isinstance(error, EOFError):
+    if is_out_of_memory(error):
+        # Torch goes on for several lines, with advice on its allocator.
+        detail = textwrap.shorten(str(error), 200, placeholder=" ...")
+        cause = "there is not enough memory" + (f" ({detail})" if detail else "")
+        return f"{cause}; {_MEMORY_REMEDY[command]}" if command in _MEMORY_REMEDY else cause
+    if isinstance(error, EOFError):
         cause = "a file or stream ended too early"
     else:
         cause = "the operating system reported a failure"

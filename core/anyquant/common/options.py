@@ -65,10 +65,12 @@ def check_flag(option: str, value: object) -> None:
         raise OptionError(f"{option} must be True or False, not {value!r}")
 
 
-def check_count(option: str, value: object) -> None:
-    """Raise ``OptionError`` unless ``value`` is a positive integer."""
+def check_count(option: str, value: object, most: int | None = None) -> None:
+    """Raise ``OptionError`` unless ``value`` is a positive integer, of at most ``most``."""
     if not is_integer(value) or value < 1:
         raise OptionError(f"{option} must be a positive integer, not {value!r}")
+    if most is not None and value > most:
+        raise OptionError(f"{option} must be at most {most:,}, not {value:,}")
 
 
 @lru_cache(maxsize=256)

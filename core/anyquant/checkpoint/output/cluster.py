@@ -37,7 +37,7 @@ class Cluster:
         if self.scheduler is not None and self.workers is not None:
             raise OptionError("give --scheduler for a running cluster, or --workers to start one")
         if self.workers is not None:
-            check_count("workers", self.workers)
+            check_count("workers", self.workers, most=1024)
         try:
             import distributed  # noqa: F401
         except ImportError as error:

@@ -10,6 +10,8 @@ from anyquant.common.text_files import user_path
 from anyquant.errors import CalibrationError, FileFormatError, OptionError
 from anyquant.registry.entries import registry
 
+_MOST_TOKENS = 10**8  # Their activations alone would take hundreds of gigabytes.
+
 
 class Corpus(ABC):
     """The text of a file for calibration or evaluation, as a corpus reader returns it.
@@ -47,6 +49,11 @@ def check_sizes(samples: int, length: int) -> None:
     check_count("seq_len", length)
     if length < 2:
         raise OptionError("seq_len must be at least 2: one token, and one to predict")
+    if int(samples) * int(length) > _MOST_TOKENS:
+        raise OptionError(
+            f"{samples:,} samples of {length:,} tokens are more than {_MOST_TOKENS:,} tokens; "
+            "lower --samples or --seq-len"
+        )
 
 
 def samples_of(corpus: Corpus | None, model: LanguageModel, count: int, length: int) -> list[Any]:

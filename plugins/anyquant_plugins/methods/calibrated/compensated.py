@@ -52,7 +52,7 @@ class Compensated(Gptq):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("correction", self.correction, lambda share: 0 <= share <= 1, "in [0, 1]")
-        check_number("passes", self.passes, lambda n: n >= 0 and n.is_integer(), "a whole number")
+        check_number("passes", self.passes, lambda n: n in range(101), "a whole number up to 100")
         check_flag("gradients", self.gradients)
         check_number("row_groups", self.row_groups, lambda n: n in range(1, 257), "from 1 to 256")
         check_number("output_damping", self.output_damping, lambda x: 0 < x < 1e6, "positive")

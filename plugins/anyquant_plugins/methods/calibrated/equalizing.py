@@ -66,7 +66,7 @@ class Awq(LayerMethod):
     equalizes = True
 
     def __post_init__(self) -> None:
-        check_count("steps", self.steps)
+        check_count("steps", self.steps, most=1000)
 
     def factors(
         self, weights: list[Array], schemes: list[aq.Scheme], inputs: Inputs
