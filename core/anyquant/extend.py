@@ -55,6 +55,7 @@ if TYPE_CHECKING:  # These are imported when they are first used.
     from anyquant.checkpoint.exporters.folder_layout import folder_layout
     from anyquant.checkpoint.exporters.streaming import StreamingExporter
     from anyquant.checkpoint.plan.plan import Plan, Samples
+    from anyquant.checkpoint.record import record_metadata
     from anyquant.checkpoint.saved_model import read_header, write_header
     from anyquant.checkpoint.sources.adapters import AdapterFormat, Merge
     from anyquant.checkpoint.sources.corpus import Corpus
@@ -206,6 +207,7 @@ __all__ = [
     "read_index",
     "read_object",
     "read_text",
+    "record_metadata",
     "replace",
     "round_trip",
     "runtime_scales",

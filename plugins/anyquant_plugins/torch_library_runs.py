@@ -65,6 +65,8 @@ class LibraryVerifier(Verifier):
             self._batches, outputs = torch_runs.first_that_runs(model, _candidates(model))
         else:
             outputs = torch_runs.outputs_of(model, self._batches)
+        if getattr(model, "num_classes", 0) and "output" in outputs:  # It is a timm classifier.
+            outputs = {"logits": outputs["output"]}
         return ModelRun(outputs, self._batches.description)
 
 

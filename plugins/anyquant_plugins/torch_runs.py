@@ -63,15 +63,21 @@ def first_that_runs(
 
 
 def outputs_of(model: Callable[..., Any], batches: Batches) -> dict[str, Array]:
-    """Return each floating-point output of the calls, joined into one vector."""
+    """Return each floating-point output of the calls, joined into rows if they have one width."""
     found: dict[str, list[Tensor]] = {}
     for call in batches.calls:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # Some models draw masks or noise even in evaluation mode.
             result = model(**{name: value.clone() for name, value in call.items()})
         for name, values in _float_tensors(result, ""):
-            found.setdefault(name or "output", []).append(values.detach().flatten().float())
-    return {name: torch.cat(parts).numpy() for name, parts in found.items()}
+            found.setdefault(name or "output", []).append(values.detach().float())
+    return {name: _joined(parts).numpy() for name, parts in found.items()}
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    widths = {part.shape[-1:] for part in parts}
+    width = tuple(widths.pop()) if len(widths) == 1 else ()
+    return torch.cat([part.reshape(-1, *width) for part in parts])
 
 
 def _float_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:

@@ -6,7 +6,7 @@ import pytest
 from onnx import numpy_helper
 
 from onnx_files.models import build, layer_inputs, layers, normal, quantize
-from verifying.damage import assert_fails, assert_passes, verify
+from verifying.damage import assert_fails, assert_faithful, assert_passes, verify
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def edit(path, change):
 @pytest.mark.parametrize("scheme", ["int8-row", "int8", "int4-g32", "uint4-g32", "fp8_e4m3-row"])
 def test_each_scheme_passes(scheme, dtype, tmp_path):
     source = layers(tmp_path / "source.onnx", dtype)
-    report = assert_passes(source, quantize(source, scheme, include="table")[0])
+    report = assert_faithful(source, quantize(source, scheme, include="table")[0])
     assert (report["runtime"], report["tensors"]["rounded"]) == ("ONNX Runtime", 5)
     assert report["from_decoded"].keys() == set("abcde")
     assert all(1e-3 < each["relative"] < 0.3 for each in report["from_source"].values())
@@ -70,6 +70,23 @@ def test_a_rewired_graph_fails_though_every_tensor_is_right(source):
     output, _ = quantize(source)
     edit(output, without_bias)
     assert not assert_fails(source, output, "b is 0.")["damaged"]
+
+
+def test_a_weight_whose_scale_was_raised_to_fit_its_bias_passes(tmp_path):
+    text = "g (float[N, 8] x) => (float[N, 4] y) { y = Gemm(x, w, b) }"
+    source = build(tmp_path / "source.onnx", text, w=normal(8, 4) * 1e-7, b=normal(4))
+    np.savez(tmp_path / "inputs.npz", x=normal(16, 8))
+    output, _ = quantize(source, calibration=tmp_path / "inputs.npz")
+    assert assert_passes(source, output)["tensors"]["adjusted"] == 1
+
+
+@pytest.mark.parametrize(("seed", "status"), [("", "not run"), ("<seed = 1.0>", "passed")])
+def test_a_random_graph_is_run_only_if_it_is_seeded(seed, status, tmp_path):
+    nodes = f"m = MatMul(x, w) r = RandomNormalLike{seed}(m) y = Add(m, r)"
+    text = f"g (float[N, 8] x) => (float[N, 4] y) {{ {nodes} }}"
+    source = build(tmp_path / "source.onnx", text, w=normal(8, 4))
+    report = verify(source, quantize(source)[0])
+    assert (report["status"], report["problems"]) == (status, [])
 
 
 def test_a_model_that_takes_text_is_not_run(tmp_path):

@@ -6,6 +6,9 @@ from typer.testing import CliRunner
 
 from anyquant.cli.commands import app
 
+EXIT_STATUS = {"passed": 0, "failed": 1, "not run": 3, "ruined": 4}
+ANY_LOSS = ("--max-loss", "inf")  # A tiny random model says nothing about a scheme's quality.
+
 
 def command(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
@@ -16,7 +19,7 @@ def verify(source, output, *flags):
     result = command("verify", source, output, "--json", *flags)
     assert result.stdout, result.stderr
     report = json.loads(result.stdout)
-    assert result.exit_code == {"passed": 0, "failed": 1, "not run": 3}[report["status"]]
+    assert result.exit_code == EXIT_STATUS[report["status"]]
     return report
 
 
@@ -24,6 +27,12 @@ def assert_passes(source, output, *flags):
     report = verify(source, output, *flags)
     assert (report["problems"], report["not_run"], report["status"]) == ([], None, "passed")
     assert report["from_source"]
+    return report
+
+
+def assert_faithful(source, output, *flags):
+    report = assert_passes(source, output, *ANY_LOSS, *flags)
+    assert report["recorded"]
     return report
 
 
@@ -36,7 +45,7 @@ def assert_fails(source, output, *names):
     return report
 
 
-def edit_arrays(folder, change):
+def edit_arrays(folder, change, keeps_record=True):
     """Rewrite a folder's one safetensors file, after ``change(tensors)``."""
     from safetensors import safe_open
     from safetensors.torch import load_file, save_file
@@ -46,6 +55,8 @@ def edit_arrays(folder, change):
         metadata = file.metadata()
     tensors = {name: value.clone() for name, value in load_file(path).items()}
     change(tensors)
+    if not keeps_record:
+        del metadata["anyquant.record"]
     save_file(tensors, path, metadata)
 
 

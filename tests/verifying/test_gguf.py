@@ -1,12 +1,15 @@
 """GGUF files, run by llama.cpp and damaged with the gguf package."""
 
+import subprocess
+
 import gguf
 import numpy as np
 import pytest
 
 import anyquant as aq
+from anyquant_plugins.files.gguf import llama_cpp
 from llama import tiny
-from verifying.damage import assert_fails, assert_passes, command, verify
+from verifying.damage import assert_fails, assert_faithful, command, verify
 
 KEYS, OTHER_KEYS = "blk.0.attn_k.weight", "blk.1.attn_k.weight"
 ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -70,8 +73,8 @@ def doubled_once(path):
 @pytest.mark.parametrize("scheme", ["q4_0", "q5_1", "q8_0", "q4_k", "q6_k", "fp16"])
 def test_each_type_passes(source, out, scheme):
     aq.quantize_checkpoint(source, out, scheme)
-    report = assert_passes(source, out)
-    assert (report["runtime"], report["tensors"]["moved"]) == ("llama.cpp", 0)
+    report = assert_faithful(source, out)
+    assert (report["runtime"], report["tensors"].keys()) == ("llama.cpp", {"copied", "rounded"})
     assert report["from_decoded"]["logits"]["relative"] < 0.005
 
 
@@ -83,14 +86,14 @@ def test_each_family_passes(family, method, out, tmp_path):
     source = tiny.write_model(tmp_path / "model", kind, tokenizer, **config)
     text = {"calibration": tiny.write_text(tmp_path / "text.txt"), "samples": 4, "seq_len": 64}
     aq.quantize_checkpoint(source, out, "q4_0", **text if method == "compensated" else {})
-    assert assert_passes(source, out)["from_decoded"]["logits"]["relative"] < 0.005
+    assert assert_faithful(source, out)["from_decoded"]["logits"]["relative"] < 0.005
 
 
 @pytest.mark.llama_cpp
 def test_a_gguf_source_is_run_by_llama_cpp_too(source, out, tmp_path):
     aq.quantize_checkpoint(source, floats := tmp_path / "floats.gguf", "bf16")
     aq.quantize_checkpoint(floats, out, "q4_k")
-    assert 0.01 < assert_passes(floats, out)["from_source"]["logits"]["relative"] < 0.5
+    assert 0.01 < assert_faithful(floats, out)["from_source"]["logits"]["relative"] < 0.5
     swapped(out)
     assert_fails(floats, out, KEYS, OTHER_KEYS)
 
@@ -113,6 +116,37 @@ def test_a_wrong_setting_fails_though_every_tensor_is_right(source, out):
     field = gguf.GGUFReader(out, "r+").fields["llama.rope.freq_base"]
     field.parts[field.data[0]][0] = 100
     assert not assert_fails(source, out, "away from what the stored weights give")["damaged"]
+
+
+@pytest.mark.parametrize("key", ["eos_token_id", "tokens"])
+@pytest.mark.parametrize("is_converted", [True, False])
+def test_another_tokenizer_fails(source, out, tmp_path, key, is_converted, monkeypatch):
+    monkeypatch.delenv("LLAMA_CPP_PREFIX", raising=False)
+    if not is_converted:
+        aq.quantize_checkpoint(source, source := tmp_path / "floats.gguf", "bf16")
+    aq.quantize_checkpoint(source, out, "q8_0")
+    field = gguf.GGUFReader(out, "r+").fields[f"tokenizer.ggml.{key}"]
+    field.parts[field.data[-1]][0] ^= 1
+    assert not assert_fails(source, out, f"tokenizer.ggml.{key}")["damaged"]
+
+
+@pytest.mark.llama_cpp
+def test_the_record_that_llama_quantize_copies_is_not_believed(source, out, tmp_path):
+    aq.quantize_checkpoint(source, floats := tmp_path / "floats.gguf", "fp16")
+    program = llama_cpp.find_program(llama_cpp.QUANTIZE)
+    subprocess.run([program, floats, out, "Q8_0"], check=True, capture_output=True)
+    assert "anyquant.record" in gguf.GGUFReader(out).fields
+    report = verify(source, out)
+    assert (report["status"], report["recorded"]) == ("passed", False)
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize(("kind", "config"), [("mixtral", {}), ("gemma", {"head_dim": 16})])
+def test_stacked_experts_and_shifted_norms_match_their_record(kind, config, out, tmp_path):
+    source = tiny.write_model(tmp_path / "model", kind, "sentencepiece", **config)
+    text = {"calibration": tiny.write_text(tmp_path / "text.txt"), "samples": 4, "seq_len": 64}
+    aq.quantize_checkpoint(source, out, "q4_0", **text, shard_size="20KB")
+    assert_faithful(source, min(tmp_path.glob("out*.gguf")))
 
 
 def test_without_llama_cpp_nothing_passes_and_no_work_starts(source, out, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ import anyquant as aq
 from llama import tiny
 from verifying.damage import (
     assert_fails,
+    assert_faithful,
     assert_passes,
     command,
     drop,
@@ -90,16 +91,16 @@ def out(quantized, tmp_path):
 
 @pytest.mark.parametrize("name", DAMAGED_OUTPUTS | OTHER_OUTPUTS)
 def test_an_output_that_is_only_quantized_passes(source, quantized, name):
-    report = assert_passes(source, quantized(name))
+    report = assert_faithful(source, quantized(name))
     assert report["inputs"] == "4 sentences"
     assert report["from_decoded"].keys() == {"logits"}
 
 
 def test_the_report_tells_rounded_layers_from_calibrated_ones(source, quantized):
     counts = verify(source, quantized("int4"))["tensors"]
-    assert counts == {"copied": 15, "rounded": 14, "moved": 0, "rescaled": 0}
+    assert counts == {"copied": 15, "rounded": 14}
     counts = verify(source, quantized("int8, smoothquant"))["tensors"]
-    assert counts["moved"] >= 10
+    assert counts["calibrated"] == 14
     assert counts["rescaled"] >= 4
 
 
@@ -144,16 +145,23 @@ def test_nearly_equal_layers_that_are_swapped_fail_though_the_outputs_stay(sourc
     edit_arrays(alike, make_alike)
     aq.quantize_checkpoint(alike, out, "int8-row")
     edit_arrays(out, swap(f"{FIRST}{KEYS}.weight", f"{SECOND}{KEYS}.weight"))
-    report = assert_fails(alike, out, f"holds the values of {SECOND}{KEYS}")
+    report = assert_fails(alike, out, FIRST + KEYS, SECOND + KEYS)
     assert report["from_source"]["logits"]["relative"] < 0.05
 
 
-def test_calibration_may_rescale_a_single_channel_that_dominates_its_layer(source, tmp_path):
-    name, out = f"{FIRST}{DOWN}.weight", tmp_path / "out"
-    aq.quantize_checkpoint(source, out, "int8-row", **OWN)
-    moved = shutil.copytree(source, tmp_path / "moved")
-    edit_arrays(moved, lambda tensors: tensors[name][:, 5].mul_(20))
-    assert assert_passes(moved, out)["tensors"]["moved"] == 1
+@pytest.mark.parametrize("name", ["int8, own format", "int4, compensated, own format"])
+def test_a_source_with_one_other_input_channel_is_not_the_output_s(
+    source, quantized, name, tmp_path
+):
+    other = shutil.copytree(source, tmp_path / "other")
+    edit_arrays(other, lambda tensors: tensors[f"{FIRST}{DOWN}.weight"][:, 5].mul_(1.5))
+    assert list(assert_fails(other, quantized(name))["damaged"]) == [f"{FIRST}{DOWN}.weight"]
+
+
+def test_a_static_scale_is_checked_against_the_record(source, quantized, tmp_path):
+    out = shutil.copytree(quantized("static int8"), tmp_path / "out")
+    edit_arrays(out, lambda tensors: tensors[f"{FIRST}{KEYS}.input_scale"].mul_(1.01))
+    assert list(assert_fails(source, out)["damaged"]) == [f"{FIRST}{KEYS}.input_scale"]
 
 
 def test_a_config_that_changes_the_computation_fails(source, out):
@@ -199,7 +207,7 @@ def test_equalized_conv1d_layers_and_shifted_norms_pass(kind, tmp_path):
     )
     text = {"calibration": tiny.write_text(tmp_path / "text.txt"), "samples": 4, "seq_len": 64}
     aq.quantize_checkpoint(model, tmp_path / "out", "int4-g32", method="smoothquant", **text)
-    assert assert_passes(model, tmp_path / "out")["tensors"]["rescaled"]
+    assert assert_faithful(model, tmp_path / "out")["tensors"]["rescaled"]
 
 
 def test_a_single_file_is_loaded_with_the_source_s_config(source, tmp_path):
@@ -211,7 +219,7 @@ def test_quantize_verifies_after_its_summary(source, tmp_path):
     result = command("quantize", source, tmp_path / "out", "--verify")
     assert result.exit_code == 0
     assert result.stdout.index("Load it with") < result.stdout.index("from decoded weights")
-    assert result.stdout.endswith(f"Verified: {tmp_path / 'out'}\n")
+    assert result.stdout.splitlines()[-1].startswith(f"Verified: {tmp_path / 'out'} is faithful")
     result = command("quantize", source, tmp_path / "again", "--verify", "--json")
     assert json.loads(result.stdout)["verification"]["status"] == "passed"
 
@@ -220,8 +228,8 @@ def test_the_text_names_the_problem(source, out):
     edit_arrays(out, multiply_scales(FIRST + KEYS))
     result = command("verify", source, out)
     assert result.exit_code == 1
-    assert f"Problem: {FIRST}{KEYS}.weight decodes to about 2 times" in result.stdout
-    assert result.stdout.endswith(f"Broken: {out}\n")
+    assert f"Problem: {FIRST}{KEYS}.weight is up to" in result.stdout
+    assert result.stdout.splitlines()[-1].startswith(f"Broken: {out}")
 
 
 def test_every_command_merges_an_adapter_into_its_source(source, tmp_path):

@@ -9,30 +9,31 @@ from anyquant.checkpoint.sources.source import Checkpoint, open_checkpoint
 from anyquant.cli.flags import Adapter, Json, Revision, Source, Threads
 from anyquant.cli.terminal import print_json, progress_display, say, table
 from anyquant.dispatch.threads import set_num_threads
+from anyquant.errors import OptionError
 from anyquant.evaluation.verification.verdict import Distance, Verification, verify_output
 
 EXAMPLES = "Example: anyquant verify HuggingFaceTB/SmolLM2-135M out/"
-EXIT_STATUS = {"passed": 0, "failed": 1, "not run": 3}  # 2 stands for a wrong command line.
+# The status 2 stands for a wrong command line.
+EXIT_STATUS = {"passed": 0, "failed": 1, "not run": 3, "ruined": 4}
 _PROBLEMS_SHOWN = 10
-_PASSED_TENSORS = {
-    "copied": "copied",
-    "rounded": "rounded to the nearest level",
-    "moved": "moved as calibration moves them",
-    "rescaled": "rescaled to match",
-}
 
 
 def verify(
     source: Source,
     output: Annotated[str, typer.Argument(help="The same model, quantized.")],
+    max_loss: Annotated[
+        float | None, typer.Option(help="The largest loss that passes. By default, short of ruin.")
+    ] = None,
     revision: Revision = None,
     adapter: Adapter = None,
     threads: Threads = None,
     json: Json = False,
 ) -> None:
-    """Load an output in its runtime, and check that it is the source, quantized."""
+    """Load an output in its runtime, and check that it is faithful and still works."""
+    if max_loss is not None and not max_loss >= 0:
+        raise OptionError(f"--max-loss is a number of at least 0, not {max_loss}")
     set_num_threads(threads)
-    result = verified(open_checkpoint(source, revision=revision, adapter=adapter), output)
+    result = verified(open_checkpoint(source, revision=revision, adapter=adapter), output, max_loss)
     if json:
         print_json(dataclasses.asdict(result))
     else:
@@ -40,15 +41,16 @@ def verify(
     raise typer.Exit(EXIT_STATUS[result.status])
 
 
-def verified(source: Checkpoint, output: str) -> Verification:
+def verified(source: Checkpoint, output: str, max_loss: float | None = None) -> Verification:
     with progress_display("Verifying") as progress:
-        return verify_output(source, output, progress)
+        return verify_output(source, output, progress, max_loss)
 
 
 def show(result: Verification) -> None:
-    counts = [f"{n} {_PASSED_TENSORS[kind]}" for kind, n in result.tensors.items() if n]
-    if counts:
-        say(f"Tensors that match the source: {', '.join(counts)}")
+    if counts := [f"{count} {treatment}" for treatment, count in result.tensors.items()]:
+        say(f"Tensors: {', '.join(counts)}")
+    if result.format and not result.recorded:
+        say("The output has no record of its errors, so it gets only the simple checks.")
     if result.from_source:
         say(f"Distance of the outputs in {result.runtime}, on {result.inputs}:")
         rows = [
@@ -60,10 +62,26 @@ def show(result: Verification) -> None:
         say(f"Problem: {problem}")
     if unshown := len(result.problems[_PROBLEMS_SHOWN:]):
         say(f"There are {unshown} more problems, which --json lists.")
+    if result.recorded and len(result.damaged) > 1:
+        say("If the output is intact, it was made from another source, revision or adapter.")
     if result.not_run:
         say(f"Not run: {result.not_run}")
-    verdict = {"passed": "Verified", "failed": "Broken", "not run": "Not verified"}[result.status]
-    say(f"{verdict}: {result.output}")
+    say(_verdict(result))
+
+
+def _verdict(result: Verification) -> str:
+    output, loss = result.output, result.loss
+    if result.status == "failed":
+        return f"Broken: {output} is not a faithful copy of {result.source}."
+    file = "is faithful to its source" if result.recorded else "passes the simple checks"
+    if loss is None:
+        return f"Not verified: {output} {file}, but its quality is unknown."
+    figure = f"{loss.measure} of {loss.output}: {loss.value:.2g}"
+    if result.status == "ruined":
+        return f"Ruined: {output} {file}, but loses too much ({figure}; {loss.limit:g} may pass)."
+    if loss.value > loss.good:
+        return f"Verified: {output} {file}, but loses some quality ({figure}; good is {loss.good})."
+    return f"Verified: {output} {file}, and is a good model ({figure})."
 
 
 def _relative(distance: Distance | None) -> str:

@@ -13,6 +13,7 @@ from anyquant.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.common.arrays import Array, device_of, namespace
 from anyquant.errors import CheckpointError
+from anyquant.evaluation.loss import log_softmax, total_divergence
 from anyquant.evaluation.sources import open_output
 from anyquant.ops.metrics import error
 
@@ -86,7 +87,7 @@ def evaluate_checkpoint(
             targets = xp.arange(len(p), device=place), xp.asarray(following, device=place)
             source_loss -= float(xp.sum(p[targets]))
             loss -= float(xp.sum(q[targets]))
-            kl, agreed = kl + _divergence(p, q), agreed + _agreements(p, q)
+            kl, agreed = kl + total_divergence(p, q), agreed + _agreements(p, q)
     count = samples * (seq_len - 1)
     source_perplexity, perplexity = _exp(source_loss / count), _exp(loss / count)
     return Evaluation(
@@ -110,8 +111,9 @@ def _outputs(
 def _by_labels(blank: Evaluation, pairs: Iterator[tuple[Array, Array]]) -> Evaluation:
     count, kl, agreed = 0, 0.0, 0
     for pair in pairs:
-        p, q = map(_log_softmax, pair)
-        count, kl, agreed = count + len(p), kl + _divergence(p, q), agreed + _agreements(p, q)
+        p, q = map(log_softmax, pair)
+        count, kl = count + len(p), kl + total_divergence(p, q)
+        agreed += _agreements(p, q)
     return dataclasses.replace(blank, tokens=count, kl=kl / count, top1=agreed / count)
 
 
@@ -119,17 +121,6 @@ def _by_cosine(blank: Evaluation, pairs: Iterator[tuple[Array, Array]]) -> Evalu
     cosines = [error(a, b).cosine for pair in pairs for a, b in zip(*pair, strict=True)]
     mean, worst = sum(cosines) / len(cosines), min(cosines)
     return dataclasses.replace(blank, tokens=len(cosines), cosine=mean, worst_cosine=worst)
-
-
-def _log_softmax(logits: Array) -> Array:
-    xp = namespace(logits)
-    shifted = logits - xp.max(logits, axis=-1, keepdims=True)
-    return shifted - xp.log(xp.sum(xp.exp(shifted), axis=-1, keepdims=True))
-
-
-def _divergence(p: Array, q: Array) -> float:
-    xp = namespace(p)
-    return float(xp.sum(xp.sum(xp.exp(p) * (p - q), axis=-1)))
 
 
 def _agreements(p: Array, q: Array) -> int:

@@ -60,11 +60,15 @@ def _token_ids(config: Any, count: int) -> Tensor:
     return torch.from_numpy(sample_inputs.integers(size // 2 + 1, 1, count, least=size // 4))
 
 
+def has_vocabulary(folder: Path) -> bool:
+    """Without a vocabulary file, transformers would silently build an empty tokenizer."""
+    return any(path.name.lower().startswith(_VOCABULARIES) for path in folder.iterdir())
+
+
 def _texts(config: Any, folder: Path) -> list[list[Part]]:
     """Return the calls on sentences, if there is a tokenizer, and those on seeded token ids."""
     seeded = [("seeded token ids", {"input_ids": _token_ids(config, _TOKENS)})]
-    # Without a vocabulary file, transformers would silently build an empty tokenizer.
-    if any(path.name.lower().startswith(_VOCABULARIES) for path in folder.iterdir()):
+    if has_vocabulary(folder):
         with suppress(Exception):  # The report says which inputs were used.
             tokenizer = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             ids = [

@@ -15,6 +15,7 @@ from anyquant_plugins.sample_inputs import SENTENCES
 from anyquant_plugins.transformers import skeleton, survey
 from anyquant_plugins.transformers.inputs import candidate_inputs
 from anyquant_plugins.transformers.pretrained import load_packed
+from anyquant_plugins.transformers.tokenizers import tokenizer_problems
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Loaded = tuple[hf.PreTrainedModel, Mapping[str, Any]]  # A model, and transformers' loading info.
@@ -33,6 +34,10 @@ class Runs:
         self._class = survey.model_class(source.config or {})
         self._batches: torch_runs.Batches | None = None
         self._lacking: Sequence[str] = ()
+
+    def tokenizer_problems(self, output: Checkpoint) -> list[str]:
+        with _quietly():
+            return list(tokenizer_problems(self._source, output))
 
     def of_floats(self, weights: Checkpoint) -> ModelRun:
         """Run the source's model on the decoded tensors of the source or of the output."""

@@ -34,6 +34,15 @@ class TransformersVerifier(Verifier):
         if self._embeds_sentences and find_spec("sentence_transformers") is None:
             raise BackendError("running this model needs sentence-transformers; install it")
 
+    def differences(self, output: Checkpoint) -> list[str]:
+        if not output.source.path.is_dir():
+            return []
+        try:
+            check_installed()
+        except BackendError:  # The report then says that the model was not run.
+            return []
+        return self._runs.tokenizer_problems(output)
+
     @cached_property
     def _runs(self) -> "Runs":
         from anyquant_plugins.transformers.running import Runs

@@ -15,6 +15,7 @@ from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.plan.planner import reviewed
+from anyquant.checkpoint.record import Entry
 from anyquant.checkpoint.sources.corpus import samples_of
 from anyquant.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant.checkpoint.sources.static_scales import scale_tensors
@@ -27,6 +28,7 @@ from anyquant.models.calibration.runner import Group
 from anyquant.models.layers import module_name
 from anyquant.models.policy import is_calibrated
 from anyquant.models.settings import Settings
+from anyquant.ops.metrics import pieces
 from anyquant.ops.transposition import transpose, transposed
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
@@ -160,11 +162,27 @@ class _Run(Memory):
     def pieces(self, info: TensorInfo, multiple: int | None) -> Iterable[Piece]:
         if info.name in self._keys:
             read = partial(self._stored, info.name)
-            return [Piece(info, info.size, info.name, read, lambda value: (value, Outcome()))]
+            return [Piece(info, info.size, info.name, read, partial(self._measured, info))]
         is_layer = info.scheme is not None and info.name in self._model.layers
         if is_layer or info.name not in self.plan.checkpoint.tensors:
             raise PluginError(f"calibration gave no result for {info.name}")
         return self._untouched(info, multiple)
+
+    def _measured(self, info: TensorInfo, value: Any) -> tuple[Any, Outcome]:
+        """Measure a result against the source, without kernels, so that the sums never vary."""
+        new = _decoded(value)
+        xp, source = namespace(new), self.plan.checkpoint
+        treatment, old = "added", xp.zeros_like(new)
+        if info.name in source.tensors:
+            treatment = "calibrated" if info.scheme else "rescaled"
+            old = _decoded(source.read(info.name))
+            old = old.T if info.name in self.plan.transposed else old
+        squares = largest = 0.0
+        for before, after in zip(pieces(old), pieces(new), strict=True):
+            distances = abs(after - before)
+            squares += float(xp.sum(distances * distances))
+            largest = max(largest, float(xp.max(distances)))
+        return value, Outcome(entry=Entry.of(treatment, squares / info.size, largest))
 
     def _stored(self, name: str) -> Array | QuantizedTensor:
         return self._store.read(self._keys[name])[name]
@@ -207,6 +225,12 @@ class _Run(Memory):
         if inputs is None or result.inputs is None:
             return {name: weight}
         return {name: weight, **scale_tensors((module_name(name), "input"), inputs, result.inputs)}
+
+
+def _decoded(value: Array | QuantizedTensor) -> Array:
+    if isinstance(value, QuantizedTensor):
+        return value.dequantize("float32")
+    return namespace(value).astype(value, namespace(value).float32)
 
 
 def _in_shape(q: QuantizedTensor, shape: Shape) -> QuantizedTensor:

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from anyquant.checkpoint.record import Entry
 from anyquant.checkpoint.sources.pieces import PIECE
 from anyquant.dispatch.threads import get_num_threads, use_threads
 from anyquant.errors import naming
@@ -24,14 +25,20 @@ class Outcome:
 
     errors: ErrorTotals = field(default_factory=ErrorTotals)
     rounded: bool = False  # This is true if converting to another scheme rounded a scale.
+    entry: Entry | None = None  # Calibration gives this for a whole tensor, in place of errors.
 
     def merge(self, other: "Outcome") -> None:
         self.errors.merge(other.errors)
         self.rounded |= other.rounded
+        self.entry = other.entry
 
     @property
     def record(self) -> "Record":
-        return Record(self.errors.report().sqnr_db if self.errors.count else None, self.rounded)
+        if not self.errors.count:
+            return Record(None, self.rounded, str(self.entry or ""))
+        error = self.errors.report()
+        entry = Entry.of("rounded", error.mse, error.max_error)
+        return Record(error.sqnr_db, self.rounded, str(entry))
 
 
 class Record(NamedTuple):
@@ -39,6 +46,7 @@ class Record(NamedTuple):
 
     sqnr_db: float | None
     rounded: bool
+    entry: str = ""  # This is the tensor's entry in the output's record. A copy has none.
 
 
 class Piece(NamedTuple):

@@ -118,11 +118,12 @@ class Exporter(ABC):
         return []
 
     @abstractmethod
-    def write(self, plan: Plan, tensors: Tensors, path: Path, as_file: bool) -> None:
+    def write(self, plan: Plan, tensors: Tensors, path: Path, as_file: bool) -> list[str] | None:
         """Create ``path`` from the tensors, which arrive one at a time in the plan's order.
 
         ``as_file`` says that the output's name asks for a single file rather than a folder.
-        Files that are made beside ``path`` move with it.
+        Files that are made beside ``path`` move with it. Return the names of any tensors whose
+        values had to be changed, so that the record does not vouch for their errors.
         """
 
     def write_traced(self, model: ModelAdapter, example: Any, path: Path) -> list[str]:

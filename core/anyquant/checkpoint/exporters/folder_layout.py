@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anyquant.checkpoint.plan.plan import Plan
+from anyquant.checkpoint.record import record_metadata
 from anyquant.checkpoint.sources import model_folder
 from anyquant.checkpoint.sources.side_files import side_content
 from anyquant.storage.layout import TensorInfo
@@ -46,7 +47,8 @@ def folder_layout(
     for number, shard in enumerate(shards, 1):
         part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
         name, own = f"{stem}{part}{model_folder.WEIGHTS}", {i.name: specs[i.name] for i in shard}
-        layouts[name] = safetensors_layout(own, metadata_of(shard))
+        record = record_metadata(plan) if number == 1 else {}
+        layouts[name] = safetensors_layout(own, metadata_of(shard) | record)
         places.update({array: name for arrays in own.values() for array in arrays})
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": places}

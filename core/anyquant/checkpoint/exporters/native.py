@@ -6,6 +6,7 @@ from pathlib import Path
 from anyquant.checkpoint.exporters.folder_layout import folder_layout
 from anyquant.checkpoint.exporters.streaming import StreamingExporter
 from anyquant.checkpoint.plan.plan import Plan
+from anyquant.checkpoint.record import record_metadata
 from anyquant.checkpoint.sources import model_folder
 from anyquant.common.arrays import Array
 from anyquant.errors import OptionError, SchemeError
@@ -61,7 +62,7 @@ class NativeExporter(StreamingExporter):
 
     def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
         if as_file:
-            return {"": file_layout(plan.tensors)}
+            return {"": file_layout(plan.tensors, record_metadata(plan))}
         # Model libraries would load a "model" file, and initialize the quantized layers randomly.
         return folder_layout(plan, "anyquant", layout.array_specs, layout.file_metadata)
 

@@ -1,7 +1,10 @@
 """Writing a plan's tensors, piece by piece, to the files in the workspace."""
 
+import math
+import mmap
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -13,6 +16,7 @@ from anyquant.checkpoint.exporters.streaming import StreamingExporter
 from anyquant.checkpoint.output.partial_file import PartialFile
 from anyquant.checkpoint.output.workspace import Workspace
 from anyquant.checkpoint.plan.plan import Plan
+from anyquant.checkpoint.record import RECORD_KEY, Entry, record_metadata, record_text
 from anyquant.errors import PluginError
 from anyquant.storage.spans import FileLayout, SpanWriter, write_file
 
@@ -78,8 +82,18 @@ class Writer:
         records = self._records()
         if missing := [i.name for i in self._plan.tensors if i.name not in records]:
             raise PluginError(f"{missing[0]!r} was planned but never written")
+        blank, filled = self._record_bytes(records)
+        for file in self.files.values():
+            assert isinstance(file.layout.head, bytes)
+            file.layout = replace(file.layout, head=file.layout.head.replace(blank, filled))
         self._assemble(self._workspace.new)
         return records
+
+    def _record_bytes(self, records: dict[str, Record]) -> tuple[bytes, bytes]:
+        """Return the blank that exporters store, and the record that takes its place."""
+        blank = record_metadata(self._plan).get(RECORD_KEY, "")
+        text = record_text(self._plan, {name: record.entry for name, record in records.items()})
+        return blank.encode(), text.ljust(len(blank)).encode() if blank else b""
 
     def _records(self) -> dict[str, Record]:
         return {name: each for file in self.files.values() for name, each in file.done().items()}
@@ -106,11 +120,25 @@ class Writer:
                 yield piece.info.name, value
 
         with closing(results(pieces, lambda _, value: value)) as made:
-            self._exporter.write(self._plan, tensors(made), new, self._workspace.output.as_file)
+            as_file = self._workspace.output.as_file
+            adjusted = self._exporter.write(self._plan, tensors(made), new, as_file)
+        for name in adjusted or ():
+            records[name] = records[name]._replace(entry=str(Entry("adjusted", math.nan, math.nan)))
+        if new.is_file() and new.stat().st_size:
+            _overwrite(new, *self._record_bytes(records))
         sides = {new / name for name in self._plan.checkpoint.source.carried_files}
         written = (path for path in new.parent.rglob("*") if path.is_file() and path not in sides)
         self.nbytes = sum(path.stat().st_size for path in written)
         return records
+
+
+def _overwrite(path: Path, old: bytes, new: bytes) -> None:
+    with path.open("r+b") as file:
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            start = content.rfind(old)
+        if start >= 0:
+            file.seek(start)
+            file.write(new)
 
 
 def fill(

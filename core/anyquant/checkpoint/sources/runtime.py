@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from anyquant.checkpoint.sources.source import Checkpoint
 from anyquant.common.arrays import Array
+from anyquant.errors import AnyquantError
 from anyquant.registry.entries import registry
 
 Answer = TypeVar("Answer")
@@ -17,7 +19,8 @@ class ModelRun:
     """The result of loading one model and running it on a verifier's inputs.
 
     Attributes:
-        outputs: the model's floating-point outputs as NumPy arrays, by name.
+        outputs: the model's floating-point outputs as NumPy arrays, by name. Logits and
+            embeddings have such words in their names, and classes or features on the last axis.
         inputs: a few words that tell the user what the inputs were.
         missing: the tensors that the runtime needed and did not find.
         unexpected: the tensors that it found and had no use for.
@@ -69,6 +72,21 @@ class Verifier(ABC):
         """
         return self.source
 
+    def members(self, name: str) -> Sequence[str]:
+        """Return the names of the source's tensors that make up one of the ``expected`` ones."""
+        return [name]
+
+    def metadata(self, output: Checkpoint, key: str) -> str | None:
+        """Return what the exporter stored under a key of ``record_metadata``, or None."""
+        return safetensors_metadata(output, key)
+
+    def differences(self, output: Checkpoint) -> list[str]:
+        """Return a sentence for each way in which the tokenizer or a setting is not the source's.
+
+        This is called even where the runtime is not installed.
+        """
+        return []
+
     @abstractmethod
     def run_source(self) -> ModelRun:
         """Choose the inputs, and run the source on them.
@@ -86,6 +104,13 @@ class Verifier(ABC):
 
         Return None if the runtime cannot be given weights in that way.
         """
+
+
+def safetensors_metadata(checkpoint: Checkpoint, key: str) -> str | None:
+    with suppress(AnyquantError):  # A plugin's format need not be made of safetensors files.
+        shards = checkpoint.source.shards
+        return next((shard.metadata[key] for shard in shards if key in shard.metadata), None)
+    return None
 
 
 class Runtime:

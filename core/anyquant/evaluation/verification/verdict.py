@@ -1,12 +1,20 @@
 """Runs the checks of ``anyquant verify``, and gathers their findings into one verdict."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
 from anyquant.checkpoint.compute.pipeline import Progress
+from anyquant.checkpoint.record import RECORD_KEY, Entry, parse_record
 from anyquant.checkpoint.sources.pieces import read_pieces
-from anyquant.checkpoint.sources.runtime import ModelRun, Verifier, ask_runtimes
+from anyquant.checkpoint.sources.runtime import (
+    ModelRun,
+    Verifier,
+    ask_runtimes,
+    safetensors_metadata,
+)
 from anyquant.checkpoint.sources.source import Checkpoint, open_checkpoint, roles_of
 from anyquant.checkpoint.sources.static_scales import runtime_scales
 from anyquant.common.arrays import Array, namespace, widen
@@ -18,16 +26,19 @@ from anyquant.errors import (
     is_out_of_memory,
     some_of,
 )
-from anyquant.evaluation.verification.tensors import TensorFindings, check_tensors
+from anyquant.evaluation.loss import MASKED, measure_for
+from anyquant.evaluation.verification.side_files import side_file_problems
+from anyquant.evaluation.verification.tensors import check_tensors
 from anyquant.models.conventions import ask_conventions
 from anyquant.ops.metrics import ErrorTotals
 from anyquant.tensor import QuantizedTensor
 
 Result = TypeVar("Result")
 
-_MASKED = 1e30  # Models mark impossible tokens with infinity or the most negative float.
 _INDEPENDENT_ERRORS = 1.5  # Two independent errors of one size differ by 1.41 times that size.
 _NAMED = 3
+# These outputs are judged only if the model has no others. CLIP's logits are a single similarity.
+_INNER_OUTPUT = re.compile(r"hidden_state|present|past|attentions|logits_per_")
 
 
 @dataclass(frozen=True)
@@ -41,13 +52,26 @@ class Distance:
     cosine: float
 
 
+@dataclass(frozen=True)
+class Loss:
+    """The loss of one output, the most that a good model has, and the most that may pass."""
+
+    output: str
+    measure: str
+    value: float
+    good: float
+    limit: float
+
+
 @dataclass
 class Verification:
     """The result of ``anyquant verify``. The manual's page on verifying describes each field."""
 
     source: str
     output: str
-    status: Literal["passed", "failed", "not run"] = "not run"
+    status: Literal["passed", "ruined", "failed", "not run"] = "not run"
+    loss: Loss | None = None
+    recorded: bool = False
     format: str | None = None
     runtime: str | None = None
     inputs: str | None = None
@@ -73,26 +97,33 @@ def check_verifiable(source: Checkpoint, format: str) -> None:
     verifier.check_installed()
 
 
-def verify_output(source: Checkpoint, output_name: str, progress: Progress) -> Verification:
-    """Check the output's tensors against the source's, and then run both in their runtime."""
+def verify_output(
+    source: Checkpoint, output_name: str, progress: Progress, max_loss: float | None = None
+) -> Verification:
+    """Check the output's files against the source's, and then run both in their runtime."""
     result = Verification(source.source.name, output_name)
     try:
         output = open_checkpoint(output_name)
+        if output.format == "safetensors":
+            raise CheckpointError(
+                f"{output_name} holds no quantized tensors; give it after its source"
+            )
+        result.format, source = output.format, _as_written(source, output)
+        verifier = _verifier(source, output.format)
+        metadata = safetensors_metadata if verifier is None else verifier.metadata
+        record = parse_record(metadata(output, RECORD_KEY))
     except FileFormatError as error:
         return replace(result, status="failed", problems=[str(error)])
-    if output.format == "safetensors":
-        raise CheckpointError(f"{output_name} holds no quantized tensors; give it after its source")
-    result.format, source = output.format, _as_written(source, output)
-    verifier = _verifier(source, output.format)
-    found = check_tensors(source if verifier is None else verifier.expected(), output, progress)
-    if verifier is not None and verifier.adds_tensors:
-        found.unexpected.clear()
-    _note_tensors(result, found)
+    result.recorded = record is not None
+    _check_tensors(result, source, output, record, verifier, progress)
+    if output.source.path.is_dir():
+        result.problems += side_file_problems(source, output, result.recorded)
     if verifier is None:
         result.not_run = _no_runtime(source, output.format)
     else:
         result.runtime = verifier.name
-        _run_models(result, verifier, output)
+        result.problems += verifier.differences(output)
+        _run_models(result, verifier, output, max_loss)
     kinds = {
         "Missing": result.missing,
         "Unexpected": result.unexpected,
@@ -102,7 +133,10 @@ def verify_output(source: Checkpoint, output_name: str, progress: Progress) -> V
         *(f"{kind} tensors: {some_of(names, _NAMED)}" for kind, names in kinds.items() if names),
         *(f"{name} {problem}" for name, problem in result.damaged.items()),
     ]
-    result.status = "failed" if result.problems else "not run" if result.not_run else "passed"
+    if result.problems:
+        result.status = "failed"
+    elif result.loss is not None:
+        result.status = "passed" if result.loss.value <= result.loss.limit else "ruined"
     return result
 
 
@@ -135,14 +169,28 @@ def _decoded(value: Array | QuantizedTensor) -> Array:
     return value.dequantize() if isinstance(value, QuantizedTensor) else value
 
 
-def _note_tensors(result: Verification, found: TensorFindings) -> None:
-    result.missing, result.unexpected = found.missing, found.unexpected
-    result.misshapen, result.damaged = found.misshapen, found.damaged
-    kinds = ("copied", "rounded", "moved", "rescaled")
-    result.tensors = {kind: len(getattr(found, kind)) for kind in kinds}
+def _check_tensors(
+    result: Verification,
+    source: Checkpoint,
+    output: Checkpoint,
+    record: dict[str, Entry] | None,
+    verifier: Verifier | None,
+    progress: Progress,
+) -> None:
+    if verifier is None:
+        findings = check_tensors(source, output, record, lambda name: [name], progress)
+    else:
+        findings = check_tensors(verifier.expected(), output, record, verifier.members, progress)
+    if verifier is None or not verifier.adds_tensors:
+        result.unexpected = findings.unexpected
+    result.missing, result.misshapen = findings.missing, findings.misshapen
+    result.damaged = findings.damaged
+    result.tensors = dict(sorted(Counter(findings.passed.values()).items()))
 
 
-def _run_models(result: Verification, verifier: Verifier, output: Checkpoint) -> None:
+def _run_models(
+    result: Verification, verifier: Verifier, output: Checkpoint, max_loss: float | None
+) -> None:
     try:
         _attempt(verifier.check_installed)
         reference = _attempt(verifier.run_source)
@@ -161,9 +209,28 @@ def _run_models(result: Verification, verifier: Verifier, output: Checkpoint) ->
     result.missing = _added(result.missing, actual.missing, reference.missing)
     result.unexpected = _added(result.unexpected, actual.unexpected, reference.unexpected)
     result.misshapen = _added(result.misshapen, actual.misshapen, reference.misshapen)
-    result.from_source = _distances(reference, actual, result.problems)
-    if not (result.missing or result.misshapen or result.problems):
+    mismatches: list[str] = []
+    result.from_source = _distances(reference, actual, mismatches)
+    if not (result.missing or result.misshapen):
         _compare_with_decoded(result, verifier, output, reference, actual)
+    if not mismatches:
+        result.loss = _worst_loss(reference, actual, max_loss)
+    elif result.from_decoded.keys() >= reference.outputs.keys():
+        result.not_run = "the shapes of the model's outputs depend on its weights, as in speech"
+    else:
+        result.problems += [problem for problem in mismatches if problem not in result.problems]
+
+
+def _worst_loss(reference: ModelRun, actual: ModelRun, max_loss: float | None) -> Loss:
+    """Return the loss of the output that is furthest from good."""
+    names = [name for name, values in reference.outputs.items() if _has_values(values)]
+    losses = []
+    for name in [name for name in names if not _INNER_OUTPUT.search(name)] or names:
+        measure = measure_for(name, expected := reference.outputs[name])
+        value = measure.of(expected, actual.outputs[name])
+        limit = measure.ruined if max_loss is None else max_loss
+        losses.append(Loss(name, measure.name, value, measure.good, limit))
+    return max(losses, key=lambda loss: (not loss.value <= loss.limit, loss.value / loss.good))
 
 
 def _compare_with_decoded(
@@ -209,22 +276,22 @@ def _added(known: list[str], reported: Iterable[str], usual: Iterable[str]) -> l
 
 
 def _has_values(values: Array) -> bool:
-    return bool(namespace(values).any(abs(widen(values)) < _MASKED))
+    return bool(namespace(values).any(abs(widen(values)) < MASKED))
 
 
 def _distances(reference: ModelRun, actual: ModelRun, problems: list[str]) -> dict[str, Distance]:
     """Measure each of the reference's outputs, and add a problem for any that cannot be."""
-    found = {}
+    distances = {}
     for name, expected in reference.outputs.items():
         values, xp = actual.outputs.get(name), namespace(expected)
         if values is None or values.shape != expected.shape:
             problems.append(f"The model's {name} is absent or has another shape")
             continue
-        is_used = abs(widen(expected)) < _MASKED
+        is_used = abs(widen(expected)) < MASKED
         expected, values = widen(expected)[is_used], widen(values)[is_used]
         if not xp.all(xp.isfinite(values)):
             problems.append(f"The model's {name} holds NaN or infinity")
             continue
         error = ErrorTotals().add(expected, values).report()
-        found[name] = Distance(10 ** (-error.sqnr_db / 20), error.cosine)
-    return found
+        distances[name] = Distance(10 ** (-error.sqnr_db / 20), error.cosine)
+    return distances

@@ -75,7 +75,7 @@ class Conversion:
         naming = Naming(source, infos)
         if "output.weight" in naming.members and "output.weight" not in stored:  # It is tied.
             naming = Naming(source, (x for x in infos if x not in naming.members["output.weight"]))
-        self._naming = naming
+        self.naming = naming
 
     def _row_order(self, name: str) -> NDArray[np.intp] | None:
         """Return the source's row that each stored row is, or None if they keep their order."""
@@ -92,7 +92,7 @@ class Conversion:
 
     def as_gguf(self) -> Checkpoint:
         """Return the source as a float32 GGUF file would hold it."""
-        source, naming = self._source, self._naming
+        source, naming = self._source, self.naming
         computed = computed_tensors(model_of(source))
         last: dict[str, NDArray[Any]] = {}
 
@@ -119,8 +119,8 @@ class Conversion:
 
     def as_source(self, output: Checkpoint) -> Checkpoint:
         """Return a GGUF file's tensors under the source's names, in its shapes and row order."""
-        source, places = self._source, self._naming.places
-        for name, shape in self._naming.shapes.items():
+        source, places = self._source, self.naming.places
+        for name, shape in self.naming.shapes.items():
             if name not in output.tensors or output.tensors[name].shape != shape:
                 raise aq.CheckpointError(
                     f"{output.source.name} was not made from {source.source.name}: it has no "

@@ -17,7 +17,7 @@ from gguf import (
 from numpy.typing import NDArray
 
 from anyquant import CheckpointError, FileFormatError
-from anyquant.extend import FileLayout, Plan, Span, TensorInfo
+from anyquant.extend import FileLayout, Plan, Span, TensorInfo, record_metadata
 from anyquant_plugins.files.gguf import parts
 from anyquant_plugins.files.gguf.conversion import Naming
 from anyquant_plugins.files.gguf.families import model_of
@@ -32,6 +32,8 @@ from anyquant_plugins.files.gguf.tokenizer.metadata import add_tokenizer
 _TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
 # A file's type must be one of llama.cpp's mixes, so these schemes take the nearest one.
 _FILE_TYPES = {"q3_k": "q3_k_s", "q4_k": "q4_k_s", "q5_k": "q5_k_s"}
+# llama-quantize copies all metadata, so a record holds only while the file has this type.
+RECORDED_FILE_TYPE = "anyquant.file_type"
 _ENTRY_COUNT = slice(16, 24)
 # llama.cpp adds the rows of the first of these matrices as vectors, and routes by the others.
 _FLOAT32_MATRICES = re.compile(r"(token_type_embeddings|\.gate|_expert_gate)\.weight$")
@@ -74,14 +76,22 @@ class Contents:
         else:
             self._describe_model(plan)
         kind = plan.mixture or type_of(plan.scheme)
-        self._writer.add_file_type(LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(kind, kind).upper()}"])
+        file_type = LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(kind, kind).upper()}"]
+        self._writer.add_file_type(file_type)
         self._writer.add_quantization_version(GGML_QUANT_VERSION)
+        for key, blank in record_metadata(plan).items():
+            self._writer.add_string(key, blank)
+            self._writer.add_uint32(RECORDED_FILE_TYPE, file_type)
 
     def _copy_metadata(self, path: Path) -> None:
         """Copy the metadata as bytes, as the writer cannot type an empty or nested array."""
         path, header = next(iter(parts.headers_of(path).items()))
         own = (Keys.General.FILE_TYPE, Keys.General.QUANTIZATION_VERSION, *parts.KEYS)
-        self._copied = [read_span(path, at) for key, at in header.entries.items() if key not in own]
+        self._copied = [
+            read_span(path, span)
+            for key, span in header.entries.items()
+            if key not in own and not key.startswith("anyquant.")
+        ]
         self._writer.data_alignment = header.alignment
 
     def _describe_model(self, plan: Plan) -> None:

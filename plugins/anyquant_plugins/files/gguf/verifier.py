@@ -1,5 +1,7 @@
 """Verifies a GGUF file in llama.cpp, against a Hugging Face model or another GGUF file."""
 
+import struct
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -7,20 +9,31 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from gguf import GGUFWriter, Keys
 from numpy.typing import NDArray
 
 import anyquant as aq
-from anyquant.extend import Checkpoint, ModelRun, Verifier
+from anyquant.extend import Checkpoint, ModelRun, Verifier, some_of
 from anyquant_plugins import transformers
 from anyquant_plugins.files.gguf import llama_cpp
 from anyquant_plugins.files.gguf.conversion import Conversion, floats_of
+from anyquant_plugins.files.gguf.families import model_of
+from anyquant_plugins.files.gguf.hyperparameters import add_hyperparameters
+from anyquant_plugins.files.gguf.layout import RECORDED_FILE_TYPE
+from anyquant_plugins.files.gguf.parsing import read_span
+from anyquant_plugins.files.gguf.parts import headers_of
 from anyquant_plugins.files.gguf.reader import is_embedding_model
+from anyquant_plugins.files.gguf.tokenizer.metadata import add_tokenizer
 from anyquant_plugins.sample_inputs import SENTENCES
 from anyquant_plugins.transformers.runtime import check_installed
 
 _TEXT = " ".join(SENTENCES * 4)
 _LENGTH, _WINDOWS = 32, 2
 _INPUTS = f"{_WINDOWS} windows of {_LENGTH} tokens"
+_STRING_FRAME = struct.calcsize("<QIQ")  # An entry has its key's length, a type and a length.
+_DESCRIPTIVE = ("general.", "quantize.", "split.", "anyquant.")
+# Other converters have their own opinions on the remaining entries.
+_UNDISPUTED = (Keys.Tokenizer.LIST, Keys.Tokenizer.MERGES, Keys.Tokenizer.EOS_ID)
 
 
 class GgufVerifier(Verifier):
@@ -31,6 +44,26 @@ class GgufVerifier(Verifier):
 
     def check_installed(self) -> None:
         llama_cpp.find_program(llama_cpp.PERPLEXITY)
+
+    def metadata(self, output: Checkpoint, key: str) -> str | None:
+        path, header = next(iter(headers_of(output.source.path).items()))
+        recorded, actual = map(header.numbers.get, (RECORDED_FILE_TYPE, Keys.General.FILE_TYPE))
+        if key not in header.entries or recorded != actual:
+            return None
+        return read_span(path, header.entries[key])[len(key) + _STRING_FRAME :].decode("latin-1")
+
+    def differences(self, output: Checkpoint) -> list[str]:
+        stored = _settings(output.source.path)
+        is_ours = RECORDED_FILE_TYPE in stored
+        changed = [
+            key
+            for key, entry in self._expected_settings(is_ours).items()
+            if stored.get(key) != entry and not key.startswith(_DESCRIPTIVE)
+        ]
+        return [f"The metadata differs from the source's in {some_of(changed)}"] if changed else []
+
+    def _expected_settings(self, is_ours: bool) -> dict[str, bytearray]:
+        return _settings(self.source.source.path)
 
     def run_source(self) -> ModelRun:
         return self._run_file(self.source.source.path)
@@ -69,6 +102,20 @@ class ConvertedVerifier(GgufVerifier):
     def expected(self) -> Checkpoint:
         return self._conversion.as_gguf()
 
+    def members(self, name: str) -> Sequence[str]:
+        return [info.name for info in self._conversion.naming.members.get(name, ())]
+
+    def _expected_settings(self, is_ours: bool) -> dict[str, bytearray]:
+        model = model_of(self.source)
+        with TemporaryDirectory() as folder:
+            writer = GGUFWriter(path := Path(folder, "settings.gguf"), model.architecture)
+            add_hyperparameters(writer, model)
+            add_tokenizer(writer, model)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.close()
+            return {k: v for k, v in _settings(path).items() if is_ours or k in _UNDISPUTED}
+
     def run_source(self) -> ModelRun:
         return self._run_floats(self.source)
 
@@ -101,6 +148,12 @@ class ConvertedVerifier(GgufVerifier):
         framed = ([*start, *window[len(start) :]] for window in self._tokens.tolist())
         logs = [np.asarray(model.log_probabilities(each)[_LENGTH // 2 : -1]) for each in framed]
         return _run_of(np.stack(logs))
+
+
+def _settings(path: Path) -> dict[str, bytearray]:
+    """Return the bytes of each metadata entry."""
+    path, header = next(iter(headers_of(path).items()))
+    return {key: read_span(path, span) for key, span in header.entries.items()}
 
 
 def _embedded(embeddings: NDArray[Any]) -> ModelRun:

@@ -7,7 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import anyquant as aq
-from anyquant.extend import Exporter, ModelAdapter, Plan, Role, TensorInfo, Tensors, naming, some_of
+from anyquant.extend import (
+    Exporter,
+    ModelAdapter,
+    Plan,
+    Role,
+    TensorInfo,
+    Tensors,
+    naming,
+    record_metadata,
+    some_of,
+)
 from anyquant_plugins.files.onnx import SUFFIX, forms, graphs, kernels, reasons, require, writing
 from anyquant_plugins.files.onnx.activations import (
     Sites,
@@ -80,7 +90,7 @@ class OnnxExporter(Exporter):
             return []
         return [file for file in earlier.data_files if writing.is_data_file_of(path, file)]
 
-    def write(self, plan: Plan, tensors: Tensors, path: Path, as_file: bool) -> None:
+    def write(self, plan: Plan, tensors: Tensors, path: Path, as_file: bool) -> list[str]:
         model, weights, names = _prepared(plan)
         sites, rounding = Sites(), {}
         if plan.samples is not None and plan.activations is not None:
@@ -95,7 +105,11 @@ class OnnxExporter(Exporter):
                 if name not in sites.same_params
             }
             rounding = observe(model, schemes, feeds, plan.samples.observer, path.parent)
-        write_quantized(model, weights, tensors, sites, rounding, names, path)
+        for key, blank in record_metadata(plan).items():
+            properties = model.skeleton.metadata_props
+            stale = (entry for entry in properties if entry.key == key)
+            (next(stale, None) or properties.add(key=key)).value = blank
+        return write_quantized(model, weights, tensors, sites, rounding, names, path)
 
     def write_traced(self, model: ModelAdapter, example: Any, path: Path) -> list[str]:
         require("onnxruntime", "exporting a model to ONNX")

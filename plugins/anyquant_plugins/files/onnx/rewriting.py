@@ -26,8 +26,11 @@ def write_quantized(
     rounding: Mapping[str, Activation],
     names: graphs.Names,
     path: Path,
-) -> None:
-    """Edit ``model`` in place and write it. ``tensors`` must hold the values of all ``weights``."""
+) -> list[str]:
+    """Edit ``model`` in place and write it. ``tensors`` must hold the values of all ``weights``.
+
+    Return the names of the weights whose scales were enlarged to fit a bias.
+    """
     graph = model.skeleton.graph
     round_activations(graph, sites, rounding, names)
     keep_unfused(graph, sites, names)
@@ -35,7 +38,7 @@ def write_quantized(
     if any(weight.kernel for weight in weights.values()):
         use_kernels(graph, weights, names)
         kernels.import_domain(model.skeleton)
-    biases = defaultdict(list)
+    biases, adjusted = defaultdict(list), []
     for layer in sites.layers:
         if layer.bias and (params := rounding[sites.calibrated_as(layer.input)].params):
             biases[layer.weight].append((model.stored[layer.bias], params.scale))
@@ -46,10 +49,13 @@ def write_quantized(
                 yield name, Stored.of(value, model.stored[name].data_type)
                 continue
             with aq.use_backend("numpy"), naming(name):
-                q = value.to("numpy")
+                q = given = value.to("numpy")
                 for bias, input_scale in biases[name]:
                     q = fitting_bias(q, bias.array(), input_scale)
+                if q is not given:
+                    adjusted.append(name)
                 parts = list(weights[name].stored(q))
             yield from parts
 
     writing.write_model(model, quantized(), path, writing.needs_data_file(model))
+    return adjusted

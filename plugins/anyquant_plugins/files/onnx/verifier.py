@@ -22,6 +22,7 @@ _HALF_TOLERANCE = 0.03
 # These are tried in turn for the axes of free size: tokens, an image's side, a second of audio.
 _LENGTHS = (16, 224, 16000, 1)
 _MOST_VALUES = 2**24
+_RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")
 
 
 class OnnxVerifier(Verifier):
@@ -37,7 +38,17 @@ class OnnxVerifier(Verifier):
     def check_installed(self) -> None:
         require("onnxruntime", "running an ONNX model")
 
+    def metadata(self, output: Checkpoint, key: str) -> str | None:
+        assert isinstance(output, OnnxCheckpoint)
+        return {entry.key: entry.value for entry in output.model.skeleton.metadata_props}.get(key)
+
     def run_source(self) -> ModelRun:
+        for node in graphs.all_nodes(self._model.skeleton.graph):
+            is_seeded = any(attribute.name == "seed" for attribute in node.attribute)
+            if node.op_type.startswith(_RANDOM_OPERATORS) and not is_seeded:
+                raise aq.CheckpointError(
+                    f"the graph has a {node.op_type} node without a seed, so no two runs agree"
+                )
         session, failure = open_session(self.source.source.path), None
         for feed in self._candidates():
             try:
