@@ -48,9 +48,12 @@ def implied_bytes(source, report):
     layers, total = {layer["name"]: layer for layer in report["layers"]}, 0
     for tensor in anyquant("inspect", source)["tensors"]:
         if layer := layers.get(tensor["name"]):
-            bits, group = map(int, re.match(r"int(\d)-g(\d+)", layer["scheme"]).groups())
-            groups = math.prod(layer["shape"][:-1]) * math.ceil(layer["shape"][-1] / group)
-            total += math.prod(layer["shape"]) * bits / 8 + groups * tensor["bits_per_weight"] / 8
+            bits, group = re.match(r"int(\d)-(?:g(\d+))?", layer["scheme"]).groups()
+            shape, scale_bytes = layer["shape"], tensor["bits_per_weight"] / 8
+            groups = shape[-1 if layer["scheme"].endswith("ch1") else 0]
+            if group:
+                groups = math.prod(shape[:-1]) * math.ceil(shape[-1] / int(group))
+            total += math.prod(shape) * int(bits) / 8 + groups * scale_bytes
         elif not re.search("stored once|not stored", report["skipped"][tensor["name"]]):
             total += tensor["bytes"]
     return total

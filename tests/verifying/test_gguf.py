@@ -145,7 +145,7 @@ def test_the_record_that_llama_quantize_copies_is_not_believed(source, out, tmp_
 def test_stacked_experts_and_shifted_norms_match_their_record(kind, config, out, tmp_path):
     source = tiny.write_model(tmp_path / "model", kind, "sentencepiece", **config)
     text = {"calibration": tiny.write_text(tmp_path / "text.txt"), "samples": 4, "seq_len": 64}
-    aq.quantize_checkpoint(source, out, "q4_0", **text, shard_size="20KB")
+    aq.quantize_checkpoint(source, out, "q4_0", **text, shard_size=20_000)
     assert_faithful(source, min(tmp_path.glob("out*.gguf")))
 
 

@@ -150,9 +150,7 @@ def test_nearly_equal_layers_that_are_swapped_fail_though_the_outputs_stay(sourc
 
 
 @pytest.mark.parametrize("name", ["int8, own format", "int4, compensated, own format"])
-def test_a_source_with_one_other_input_channel_is_not_the_output_s(
-    source, quantized, name, tmp_path
-):
+def test_a_source_with_one_other_channel_fails(source, quantized, name, tmp_path):
     other = shutil.copytree(source, tmp_path / "other")
     edit_arrays(other, lambda tensors: tensors[f"{FIRST}{DOWN}.weight"][:, 5].mul_(1.5))
     assert list(assert_fails(other, quantized(name))["damaged"]) == [f"{FIRST}{DOWN}.weight"]

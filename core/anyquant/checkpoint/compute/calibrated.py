@@ -18,15 +18,17 @@ from anyquant.checkpoint.plan.planner import reviewed
 from anyquant.checkpoint.record import Entry
 from anyquant.checkpoint.sources.corpus import samples_of
 from anyquant.checkpoint.sources.language_model import LanguageModel, load_model
+from anyquant.checkpoint.sources.pieces import read_pieces
 from anyquant.checkpoint.sources.static_scales import scale_tensors
 from anyquant.common.arrays import Array, Shape, namespace
 from anyquant.dispatch.selection import host, resolve_dtype
-from anyquant.errors import CheckpointError, PluginError, some_of
+from anyquant.errors import CheckpointError, PluginError, naming, some_of
 from anyquant.models.calibration.budget import allocate
 from anyquant.models.calibration.driver import Calibrated, Memory, Rescaled, calibrate
 from anyquant.models.calibration.runner import Group
 from anyquant.models.layers import module_name
 from anyquant.models.policy import is_calibrated
+from anyquant.models.representable import check_kept
 from anyquant.models.settings import Settings
 from anyquant.ops.metrics import pieces
 from anyquant.ops.transposition import transpose, transposed
@@ -44,6 +46,7 @@ def calibrated(
     """
     request, settings = job.calibration, job.settings
     assert isinstance(request, CalibrationRequest)
+    _check_source(draft)
     model = load_model(draft.checkpoint, job.device)
     _check_layers(draft, model)
     plan = (
@@ -73,6 +76,20 @@ def calibrated(
 def _is_stored_transposed(plan: Plan, model: LanguageModel, tensor: str) -> bool:
     """Return whether a tensor is planned as (in, out), whereas calibration uses (out, in)."""
     return model.layers[tensor].transposed and tensor not in plan.transposed
+
+
+def _check_source(plan: Plan) -> None:
+    """Name a broken tensor before it spreads to the inputs of later layers."""
+    for info in plan.tensors:
+        if info.scheme is None and info.name in plan.checkpoint.tensors:
+            for piece in read_pieces(plan.checkpoint, info.name):
+                _check_floats(info.name, piece)
+
+
+def _check_floats(name: str, value: Array | QuantizedTensor) -> None:
+    if not isinstance(value, QuantizedTensor):
+        with naming(name):
+            check_kept(name, value)
 
 
 def _check_layers(plan: Plan, model: LanguageModel) -> None:
@@ -149,6 +166,8 @@ class _Run(Memory):
     def keep(self, key: str, values: Values) -> None:
         """Store tensors in their planned shapes and dtypes."""
         planned = {n: _as_planned(v, self._infos[n]) for n, v in values.items() if n in self._infos}
+        for name, value in planned.items():
+            _check_floats(name, value)
         self._store.write(key, planned)
         self._keys |= dict.fromkeys(planned, key)
 

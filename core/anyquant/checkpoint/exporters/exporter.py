@@ -28,7 +28,9 @@ class Exporter(ABC):
 
     Attributes:
         suffix: the file's suffix, if the format is always a single file.
-        default_scheme: the scheme to use when the user names none.
+        default_scheme: the scheme or mixture to use when the user names none, if not the usual.
+        smaller_flags: the flags that the summary offers for an output smaller than the default,
+            if not ``--size``.
         calibrates: whether the exporter calibrates static activations itself, on ``plan.samples``.
         transposes: whether weights that the source stores as (in, out) are given to the exporter as
             (out, in).
@@ -49,6 +51,7 @@ class Exporter(ABC):
 
     suffix: str | None = None
     default_scheme: str | None = None
+    smaller_flags: str | None = None
     calibrates = False
     transposes = False
     flattens_convolutions = False
@@ -69,6 +72,13 @@ class Exporter(ABC):
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
         """Return why this tensor must stay unquantized, or None. ``plan`` has no tensors yet."""
         return None
+
+    def default_obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
+        """Return why a tensor that has no ``obstacle`` is quantized only on request, or None.
+
+        This is asked when the user names no scheme, and the exporter has no ``default_scheme``.
+        """
+        return str(role) if role is Role.EMBEDDING else None
 
     def mixture_method(self, has_importances: bool) -> str | None:
         """Return the default method for a mixture without calibration, or None for the usual."""

@@ -38,6 +38,9 @@ class NativeExporter(StreamingExporter):
         if activations is not None:
             raise OptionError("the anyquant format stores only weights; drop the activations")
 
+    def default_obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
+        return None
+
     def size_choices(self, role: Role, width: int) -> list[Scheme]:
         found = []
         for name in _SIZE_CHOICES:

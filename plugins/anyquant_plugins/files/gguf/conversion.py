@@ -131,7 +131,7 @@ class Conversion:
             stored = output.tensors[places[name].name]
             scheme = stored.scheme
             if scheme is not None and name in self._flipped:
-                scheme = aq.QuantizedTensor(scheme, stored.shape, stored.dtype, None, {}).T.scheme
+                scheme = aq.quantize(np.zeros((0, 0), np.float32), scheme).T.scheme
             return TensorInfo(name, source.tensors[name].shape, stored.dtype, scheme)
 
         def read(name: str) -> Any:

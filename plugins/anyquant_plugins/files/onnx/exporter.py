@@ -44,7 +44,7 @@ _QUANTIZED_OPERATORS = re.compile(
 
 class OnnxExporter(Exporter):
     suffix = SUFFIX
-    default_scheme = "int8-row"
+    smaller_flags = "--scheme int4-g32"
     calibrates = True
     traces = True
 
@@ -55,6 +55,11 @@ class OnnxExporter(Exporter):
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
         return reasons.obstacle(info, role, _checkpoint(plan).uses[info.name])
+
+    def default_obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
+        uses = _checkpoint(plan).uses[info.name]
+        is_head = role is not Role.EMBEDDING and reasons.is_in_head(info, uses)
+        return str(Role.HEAD) if is_head else None
 
     def amend(self, plan: Plan) -> Plan:
         checkpoint = _checkpoint(plan)
