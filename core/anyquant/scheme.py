@@ -102,6 +102,11 @@ class Scheme:
         """Leave cached values out of pickles, because hashes differ between processes."""
         return {each.name: getattr(self, each.name) for each in fields(self)}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Check an unpickled scheme as a new one is checked, because kernels trust it."""
+        vars(self).update((key.name, state[key.name]) for key in fields(self) if key.name in state)
+        self.__post_init__()
+
     def as_preset(self, name: str) -> Scheme:
         """Return a copy of the scheme whose ``preset`` is ``name``."""
         named = replace(self)

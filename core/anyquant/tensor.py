@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from anyquant.common.array_type import DTypeLike, SupportsArrayAPI
@@ -21,6 +22,7 @@ from anyquant.common.arrays import (
     namespace,
     size_of,
 )
+from anyquant.common.options import is_integer
 from anyquant.definition.given import settle_params
 from anyquant.dispatch.devices import destination
 from anyquant.dispatch.native_codes import checked_codes, to_native
@@ -36,9 +38,11 @@ from anyquant.dispatch.selection import (
 from anyquant.dispatch.transforms import restore_values
 from anyquant.errors import DTypeError, OptionError, ScaleError, ShapeError
 from anyquant.formats.integer import Int
-from anyquant.formats.packing import code_dtype_name
+from anyquant.formats.packing import code_dtype_name, packed_size
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
+
+_STACKED = ". A tensor that jax.vmap or lax.scan stacked can only be used under one of them"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,6 +60,10 @@ class QuantizedTensor:
         data: the packed codes as a flat uint8 array, in C order and lowest bits first.
         parts: the scale, zero point and offset as they are stored. Each is a float32 array or,
             in any other format, a ``QuantizedTensor`` itself.
+
+    Raises:
+        ShapeError: when it is built or unpickled, its arrays do not match its scheme and shape.
+        DTypeError: an attribute has the wrong type or dtype.
 
     Examples:
         >>> import numpy as np
@@ -79,6 +87,49 @@ class QuantizedTensor:
 
     # This makes NumPy, CuPy and Dask leave ``array @ q`` to ``__rmatmul__``.
     __array_priority__ = 1000
+    # JAX builds tensors from stacked arrays and placeholders. Those are checked when they are used.
+    _is_checked = True
+
+    def __post_init__(self) -> None:
+        self._check()
+
+    def _check(self) -> None:
+        """Raise unless the arrays are what the scheme and shape need, since kernels trust them."""
+        scheme, parts = self.scheme, self.parts
+        if not (isinstance(scheme, Scheme) and isinstance(self.shape, tuple | list)):
+            raise DTypeError(f"expected a Scheme and a shape, got {scheme!r} and {self.shape!r}")
+        shape, size, grid = _layout(scheme, tuple(self.shape))
+        vars(self)["shape"] = shape
+        if not (isinstance(self.dtype, str) and self.dtype in LARGEST_VALUE):
+            raise DTypeError(f"dtype must be one of {', '.join(LARGEST_VALUE)}, not {self.dtype!r}")
+        self._check_array("packed codes", self.data, "uint8", (size,))
+        if not hasattr(parts, "keys") or parts.keys() != scheme.parts.keys():
+            raise ShapeError(f"{scheme} needs a dict of the parts {[*scheme.parts]}, not {parts!r}")
+        for name, storage in scheme.parts.items():
+            part = parts[name]
+            if storage is None:
+                self._check_array(name, part, "float32", grid)
+            elif not isinstance(part, QuantizedTensor) or not _is_alike(part.scheme, storage):
+                raise DTypeError(f"the {name} of {scheme} must be quantized to {storage}")
+            elif part.shape != grid:
+                raise ShapeError(f"the {name} has shape {part.shape}, but the blocks form {grid}")
+            else:
+                part._check_before_use()
+
+    def _check_array(self, name: str, array: Array, dtype: str, shape: Shape) -> None:
+        held = dtype_name(array.dtype) if hasattr(array, "dtype") else type(array).__name__
+        if held != dtype or isinstance(array, QuantizedTensor):
+            raise DTypeError(f"the {name} of {self.scheme} must be an array of {dtype}, not {held}")
+        if array.shape != shape:
+            is_stack = len(array.shape) > len(shape) and not self._is_checked
+            raise ShapeError(
+                f"the {name} of {self.scheme} in shape {self.shape} must have shape {shape}, not "
+                f"{tuple(array.shape)}{_STACKED if is_stack else ''}"
+            )
+
+    def _check_before_use(self) -> None:
+        if not self._is_checked:
+            self._check()
 
     @classmethod
     def from_codes(
@@ -130,6 +181,7 @@ class QuantizedTensor:
         They are the values of an integer format, and otherwise bit patterns as uint8 or uint16.
         With a codec they are the bytes of its blocks, so the rows have another length.
         """
+        self._check_before_use()
         xp, element = namespace(self.data), self.scheme.element
         if self.scheme.codec is not None:
             return xp.reshape(xp.asarray(self.data, copy=True), self.scheme.code_shape(self.shape))
@@ -169,6 +221,7 @@ class QuantizedTensor:
     @property
     def params(self) -> Params | None:
         """The params, which ``aq.quantize`` can apply to other arrays; None for a plain cast."""
+        self._check_before_use()
         if not self.scheme.scaled:
             return None
         nested = {
@@ -250,6 +303,13 @@ class QuantizedTensor:
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update((field.name, state.get(field.name)) for field in dataclasses.fields(self))
+        if getattr(self.data, "ndim", None) == 1:
+            self._check()
+        else:
+            vars(self)["_is_checked"] = False
+
     def __array__(self, dtype: DType = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise OptionError("a quantized tensor must be decoded, so copy=False cannot be met")
@@ -311,13 +371,38 @@ class QuantizedTensor:
             name: part._map(convert) if isinstance(part, QuantizedTensor) else convert(part)
             for name, part in self.parts.items()
         }
-        return dataclasses.replace(self, data=convert(self.data), parts=parts)
+        build = type(self) if self._is_checked else unchecked
+        return build(self.scheme, self.shape, self.dtype, convert(self.data), parts)
 
     def __repr__(self) -> str:
         return (
             f"<QuantizedTensor {self.scheme}, shape {self.shape}, from {self.dtype}, "
             f"{self.nbytes:,} bytes, {self.bits_per_value:.4g} bits per value>"
         )
+
+
+def unchecked(
+    scheme: Scheme, shape: Shape, dtype: str, data: Any, parts: Mapping[str, Any]
+) -> QuantizedTensor:
+    """Build a tensor from arrays that may be stacked or placeholders, to be checked when used."""
+    q = object.__new__(QuantizedTensor)
+    vars(q).update(scheme=scheme, shape=shape, dtype=dtype, data=data, parts=parts)
+    vars(q)["_is_checked"] = False
+    return q
+
+
+@lru_cache(maxsize=1024)
+def _layout(scheme: Scheme, shape: Shape) -> tuple[Shape, int, Shape]:
+    """Return a valid shape in Python's integers, the bytes of its codes and its scale shape."""
+    shape = tuple(int(length) if is_integer(length) else length for length in shape)
+    if any(isinstance(length, float | str | None) or length < 0 for length in shape):
+        raise ShapeError(f"a shape has integers of at least 0, not {shape}")
+    scheme.check_shape(shape)
+    return shape, packed_size(math.prod(shape), scheme.element.bits), scheme.scale_shape(shape)
+
+
+def _is_alike(first: Scheme, second: Scheme) -> bool:
+    return first is second or first == second or first.as_preset("") == second.as_preset("")
 
 
 def _shape_of(codes: SupportsArrayAPI, scheme: Scheme) -> Shape:

@@ -207,7 +207,6 @@ def test_a_file_names_the_plugin_that_it_needs(kind, name, value, scheme, tmp_pa
         ("trellis3-asym-row", {}, aq.SchemeError, "centred on zero"),
         ("int8-h32-h32", {}, aq.SchemeError, "has a transform already"),
         ("int8-h1", {}, aq.SchemeError, "at least 2"),
-        ("fp8-h32", {"nonfinite": "propagate"}, aq.OptionError, "mixes values"),
         ("int8-h32", {"method": "rms"}, aq.OptionError, "for codecs"),
     ],
 )

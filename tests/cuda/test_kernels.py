@@ -298,6 +298,18 @@ def test_scales_under_a_tensor_scale_match_the_definition(place, seed):
         assert_quantizes_alike(place, x, scheme, nonfinite="saturate", **options)
 
 
+@pytest.mark.parametrize("scheme", ["int8-row", "uint4-g32", "nf4", "mxfp4", "nvfp4"])
+def test_a_scale_carries_nan_through_decoding(place, scheme):
+    x = weights((4, 128))
+    x[1, 3], x[2, 70] = np.nan, -np.inf
+    q = aq.quantize(place.put(x), scheme, nonfinite="propagate")
+    expected = aq.quantize(x, scheme, nonfinite="propagate", backend="reference")
+    assert_same_tensor(q, expected)
+    values = place.get(q.dequantize())
+    assert np.isnan(values[[1, 2], [3, 70]]).all()
+    assert_same_values(values, expected.dequantize(backend="reference"))
+
+
 def test_memory_off_a_16_byte_boundary(place):
     x = weights(257)
     q = aq.quantize(place.put(x)[1:], "int4-g32")

@@ -20,9 +20,13 @@ def test_nothing_is_computed_until_asked(method):
     assert_same_tensor(q, aq.quantize(x, "int4-g16", method=method, backend="reference"))
 
 
-def test_lazy_arrays_saturate_since_they_cannot_raise():
+def test_lazy_arrays_propagate_since_they_cannot_raise():
     x = da.from_array(np.float32([7, np.inf, np.nan, -2.2]), 2)
-    assert aq.fake_quantize(x, "int4").compute().tolist() == [7, 7, 0, -2]
+    with dask.config.set(scheduler=refuse):
+        values, q = aq.fake_quantize(x, "int4"), aq.quantize(x, "int4")
+    np.testing.assert_array_equal(values.compute(), [7, np.inf, np.nan, -2])
+    assert np.isnan(q.dequantize().compute()).all()
+    assert aq.fake_quantize(x, "int4", nonfinite="saturate").compute().tolist() == [7, 7, 0, -2]
 
 
 @pytest.mark.parametrize("name", ["minmax", "moving_average", "percentile"])

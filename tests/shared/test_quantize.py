@@ -232,7 +232,7 @@ def test_given_params_may_be_a_vector_of_channels(xp):
         ("int8", {"conventon": "amax"}, aq.OptionError, "did you mean 'convention'"),
         ("uint8", {"convention": "half_range"}, aq.OptionError, "symmetric"),
         ("int8", {"nonfinite": "ignore"}, aq.OptionError, "raise, saturate"),
-        ("int8", {"nonfinite": "propagate"}, aq.OptionError, "has neither"),
+        ("int8", {"overflow": "nonsaturating"}, aq.OptionError, "has neither"),
         ("int8", {"backend": "nmupy"}, aq.BackendError, "did you mean 'numpy'"),
     ],
 )

@@ -242,11 +242,14 @@ def test_scales_never_land_on_the_wrong_channels(xp):
         calibrated(xp, Config(per_channel=True), fc=[weights((1, 4))]).quantize_tensor(x, "fc")
 
 
-def test_estimates_follow_any_axis_and_a_layer_s_own_precision():
+def test_estimates_follow_any_axis_and_ignore_a_trial_in_another_precision():
     quantizer = aq.ModelQuantizer(Config(per_channel=True, channel_dim=2))
     assert quantizer.estimate_memory_savings(8).quantized_size_mb == 2
-    quantizer.quantize_tensor(weights((2, 2, 2)), "fc", "int4")
-    assert quantizer.estimate_memory_savings(8).quantized_size_mb == 1
+    quantizer.quantize_tensor(weights((2, 2, 2)), "fc", "int2")
+    assert quantizer.estimate_memory_savings(8).quantized_size_mb == 2
+    ruled = aq.ModelQuantizer(Config(layer_configs={"fc": {"precision": "int4"}}))
+    ruled.quantize_tensor(weights((2, 2)), "fc", "int2")
+    assert ruled.estimate_memory_savings(8).quantized_size_mb == 1
 
 
 def test_an_unknown_device_is_an_error_at_once():

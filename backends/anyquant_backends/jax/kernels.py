@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from anyquant import Codebook, Float, Format, Int, Params, PowerOfTwo, Scheme, ShapeError
+from anyquant import Codebook, Float, Format, Int, Params, PowerOfTwo, Scheme
 from anyquant.extend import (
     FP32,
     LARGEST_VALUE,
@@ -26,7 +26,6 @@ from anyquant.extend import (
     code_dtype_name,
     divisors,
     dtype_name,
-    packed_size,
     params_from_range,
     power_rule,
     tiling_of,
@@ -51,7 +50,6 @@ class XlaKernels(Kernels):
         return _pack(values, element)
 
     def unpack(self, data: Array, element: Format, count: int) -> Array:
-        _check_unstacked(data, element, count)
         return _unpack(data, element, count).astype(code_dtype_name(element))
 
     def block_range(self, x: Array, scheme: Scheme) -> tuple[Range, Array]:
@@ -75,7 +73,6 @@ class XlaKernels(Kernels):
     def decode(
         self, data: Array, shape: Shape, scheme: Scheme, params: Params | None, dtype: DType
     ) -> Array:
-        _check_unstacked(data, scheme.element, math.prod(shape))
         return _decode(data, params, shape, scheme, dtype_name(dtype))
 
     def minmax(
@@ -111,14 +108,6 @@ def _split(rounding: Rounding, x: Array) -> tuple[Any, Rounding]:
     if rounding.mode != "stochastic":
         return None, rounding
     return rounding.keys_for(x), replace(rounding, seed=0, drawn=False)
-
-
-def _check_unstacked(data: Array, element: Format, count: int) -> None:
-    if data.ndim != 1 or data.size < packed_size(count, element.bits):
-        raise ShapeError(
-            f"the codes of {count} values have shape {data.shape}. A quantized tensor that "
-            "jax.vmap or lax.scan stacked can only be used under one of them, and no other can"
-        )
 
 
 def _tiled(x: Array, tiling: Tiling, params: Params | None) -> tuple[Array, Params | None]:

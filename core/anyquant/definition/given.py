@@ -1,6 +1,8 @@
 """Checks params from a user or a plugin, and rounds them to the formats that the scheme stores."""
 
+import dataclasses
 import math
+from functools import reduce
 from typing import Any
 
 from anyquant.common.array_type import SupportsArrayAPI
@@ -11,6 +13,7 @@ from anyquant.common.arrays import (
     flatten,
     is_lazy,
     namespace,
+    replace,
     same_blocks,
     size_of,
     widen,
@@ -74,7 +77,24 @@ def settle_params(
     return Params(**shaped, **inner)
 
 
+def finite_params(params: Params, grid: Shape, like: SupportsArrayAPI) -> tuple[Params, Array]:
+    """Replace NaN and infinity in params, and return a flat mask of the blocks that had any."""
+    xp, parts, masks = namespace(like), {}, []
+    for part, neutral in (("scale", 1), ("zero_point", 0), ("offset", 0)):
+        if getattr(params, part) is not None:
+            values = _broadcast(getattr(params, part), part, grid, like)
+            masks.append(~xp.isfinite(values))
+            parts[part] = xp.reshape(replace(values, masks[-1], neutral), grid)
+    return dataclasses.replace(params, **parts), reduce(xp.logical_or, masks)
+
+
 def _per_block(value: Any, part: str, grid: Shape, like: SupportsArrayAPI) -> Array:
+    xp, values = namespace(like), _broadcast(value, part, grid, like)
+    _require(xp.isfinite(values), f"a {part} is NaN or infinite")
+    return xp.astype(values, xp.float32, copy=True)  # The caller may modify the original later.
+
+
+def _broadcast(value: Any, part: str, grid: Shape, like: SupportsArrayAPI) -> Array:
     xp = namespace(like)
     try:
         values = value if hasattr(value, "dtype") else xp.asarray(value, device=device_of(like))
@@ -85,9 +105,7 @@ def _per_block(value: Any, part: str, grid: Shape, like: SupportsArrayAPI) -> Ar
         raise DTypeError(f"the {part} must be a number or an array of them: {error}") from None
     if size_of(values) != 1 and not same_blocks(tuple(values.shape), grid):
         raise ShapeError(f"the {part} has shape {tuple(values.shape)}, but the blocks form {grid}")
-    values = xp.broadcast_to(flatten(values), (math.prod(grid),))
-    _require(xp.isfinite(values), f"a {part} is NaN or infinite")
-    return xp.astype(values, xp.float32, copy=True)  # The caller may modify the original later.
+    return xp.broadcast_to(flatten(values), (math.prod(grid),))
 
 
 def _require(holds: SupportsArrayAPI, problem: str) -> None:

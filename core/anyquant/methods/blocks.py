@@ -26,6 +26,7 @@ class Blocks:
         size: the number of values in a full block.
         scale_shape: the shape of an array with one number per block.
         scale_params: the params of the per-tensor scale, if the caller has fixed it.
+        finite: whether the values have been found to hold no NaN or infinity.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Blocks:
         self.count = self._tiling.count
         self.size = self._tiling.block_size
         self.scale_shape = self._tiling.scale_shape
+        self.finite: Array = False
         self._nonfinite, self._checked = nonfinite, False
         self._measured: tuple[Range, Array] | None = None
 
@@ -77,7 +79,7 @@ class Blocks:
         return self._measured or self._accept(*self.kernels.block_range(self.values, self.scheme))
 
     def _accept(self, extent: Range, finite: Array) -> tuple[Range, Array]:
-        check_finite(self.values, finite, self._nonfinite)
+        self.check(finite)
         self._measured = extent, finite
         return self._measured
 
@@ -88,7 +90,7 @@ class Blocks:
         """
         if finite is not None:
             check_finite(self.values, finite, self._nonfinite)
-            self._checked = True
+            self.finite, self._checked = finite, True
         elif not self._checked:
             self._measure()
 
@@ -107,10 +109,11 @@ def check_finite(x: Array, finite: Array, nonfinite: str) -> None:
     raise_nonfinite(x, "fix the data, or pass nonfinite='saturate'")
 
 
-def raise_nonfinite(x: Array, remedy: str, only_nan: bool = False) -> None:
+def raise_nonfinite(x: Array, remedy: str, mask: Array | None = None) -> None:
+    """Raise for the values in ``mask``, which by default are all that are not finite."""
     x = computed(x)
     xp = namespace(x)
-    bad = xp.isnan(x) if only_nan else ~xp.isfinite(widen(x))
+    bad = ~xp.isfinite(widen(x)) if mask is None else mask
     (positions,) = xp.nonzero(flatten(bad))
     count, position = positions.shape[0], int(positions[0])
     value = float(flatten(x)[position])

@@ -3,12 +3,11 @@
 from typing import Any
 
 from anyquant.common.arrays import Array, Shape, is_lazy, namespace
-from anyquant.dispatch.results import checked_array, probe
+from anyquant.dispatch.results import probe
 from anyquant.dispatch.selection import beside
 from anyquant.errors import PluginError
 from anyquant.formats.codec import Coded
 from anyquant.formats.lookup import BUILT_IN
-from anyquant.formats.packing import packed_size
 from anyquant.formats.protocol import Format
 from anyquant.formats.rounding import NEAREST
 from anyquant.scheme import Scheme
@@ -19,7 +18,7 @@ _elementwise: set[tuple[Format, bool]] = set()
 
 
 def checked_tensor(q: object, scheme: Scheme, shape: Shape, subject: str) -> QuantizedTensor:
-    """Return ``q`` if it is a complete tensor of this scheme and shape. Otherwise raise."""
+    """Return ``q`` if it is a tensor of this scheme and shape. Otherwise raise."""
     if isinstance(q, QuantizedTensor) and type(q) is not QuantizedTensor:
         raise PluginError(
             f"{subject} returned a {type(q).__name__}, a subclass of QuantizedTensor. Files and "
@@ -27,16 +26,9 @@ def checked_tensor(q: object, scheme: Scheme, shape: Shape, subject: str) -> Qua
         )
     if not isinstance(q, QuantizedTensor) or (q.scheme, q.shape) != (scheme, shape):
         raise PluginError(f"{subject} was asked for {scheme}, and returned {q!r}")
-    size = packed_size(q.size, scheme.element.bits)
-    checked_array(q.data, "uint8", (size,), f"for the packed codes, {subject}")
-    if q.parts.keys() != scheme.parts.keys():
-        raise PluginError(f"{subject} returned the parts {[*q.parts]}, not {[*scheme.parts]}")
-    for name, storage in scheme.parts.items():
-        grid, about = scheme.scale_shape(shape), f"for the {name}, {subject}"
-        if storage is None:
-            checked_array(q.parts[name], "float32", grid, about)
-        else:
-            checked_tensor(q.parts[name], storage, grid, about)
+    for name, part in q.parts.items():
+        if isinstance(part, QuantizedTensor):
+            checked_tensor(part, part.scheme, part.shape, f"for the {name}, {subject}")
     return q
 
 

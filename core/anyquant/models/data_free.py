@@ -8,6 +8,7 @@ from anyquant.errors import naming
 from anyquant.methods.blocks import Blocks
 from anyquant.models.layers import module_name
 from anyquant.models.policy import extreme_blocks, largest_scale, scale_sharing_groups, shared_scale
+from anyquant.models.representable import check_cast
 from anyquant.models.settings import Settings
 from anyquant.ops.quantization import quantize
 from anyquant.scheme import Params, Scheme
@@ -57,4 +58,6 @@ class DataFreeLayers:
                 arguments = {"params": self.tensor_scale(name)}
             elif name in self._fused:
                 arguments["scale_params"] = self.tensor_scale(name)
-            return quantize(self._matrix(name), scheme, **arguments)
+            weight = self._matrix(name)
+            check_cast(weight, scheme)
+            return quantize(weight, scheme, **arguments)

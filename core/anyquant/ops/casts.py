@@ -55,9 +55,8 @@ def encode(
     with use_backend(backend), working_on(place(x)) as x:
         xp, dtype = namespace(x), float_dtype_name(x.dtype)
         if not holds_nan(scheme.element) and not is_lazy(x) and bool(xp.any(xp.isnan(x))):
-            raise_nonfinite(
-                x, f"{scheme.element.name} has no NaN, so replace it first", only_nan=True
-            )
+            remedy = f"{scheme.element.name} has no NaN, so replace it first"
+            raise_nonfinite(x, remedy, xp.isnan(x))
         data = no_data(x)
         if size_of(x):
             data, _ = kernels_for(x, scheme).encode(x, scheme, None, rule)

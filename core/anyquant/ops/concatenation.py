@@ -61,6 +61,7 @@ def _check(tensors: Sequence[QuantizedTensor], axis: int) -> None:
     for q in tensors:
         if not isinstance(q, QuantizedTensor):
             raise DTypeError(f"expected a QuantizedTensor, got {type(q).__name__}")
+        q._check_before_use()
         if not is_integer(axis) or not -q.ndim <= axis < q.ndim:
             raise ShapeError(f"shape {q.shape} has no axis {axis!r}")
         if q.scheme != first.scheme and q.scheme.as_preset("") != first.scheme.as_preset(""):

@@ -1,25 +1,34 @@
 """Encodes an array with params that are given, or that a method chooses."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anyquant.common.arrays import Array, float_dtype_name, namespace, size_of
+from anyquant.common.arrays import Array, float_dtype_name, is_lazy, namespace, size_of
 from anyquant.common.options import check_choice, is_integer
-from anyquant.definition.given import settle_params
+from anyquant.definition.given import finite_params, settle_params
 from anyquant.dispatch.selection import backend_of, kernels_for
-from anyquant.dispatch.transforms import restore_values, transformed_importance
-from anyquant.errors import OptionError
+from anyquant.dispatch.transforms import restore_values, transform_values, transformed_importance
+from anyquant.errors import OptionError, ScaleError
 from anyquant.formats.lookup import holds_nan
 from anyquant.formats.protocol import Format
 from anyquant.formats.rounding import NEAREST, NoiseKeys, Rounding, keys_of
-from anyquant.methods.blocks import NONFINITE, Blocks, check_finite, transform_checked
+from anyquant.methods.blocks import NONFINITE, Blocks, check_finite
 from anyquant.methods.lookup import Method, get_method, method_name
 from anyquant.methods.minmax import convention_of, minmax
 from anyquant.methods.mse import column_weights, mse
 from anyquant.methods.results import check_elementwise, checked_tensor
+from anyquant.ops.nonfinite import (
+    check_stores_nan,
+    nonfinite_values,
+    overflowed,
+    spoiled,
+    with_nan,
+    with_nonfinite_of,
+)
 from anyquant.scheme import Params, Scheme
-from anyquant.tensor import QuantizedTensor, no_data, params_beside, unit_params
+from anyquant.tensor import QuantizedTensor, assemble, no_data, params_beside, unit_params
 
 # The result is the packed codes (or their values) with their params, or a method's own tensor.
 Encoded = tuple[Array, Params | None] | QuantizedTensor
@@ -29,15 +38,16 @@ def rounding_for(
     element: Format, mode: str, overflow: str, seed: int | Array | None, nonfinite: str
 ) -> Rounding:
     check_choice("nonfinite", nonfinite, NONFINITE)
-    propagate = nonfinite == "propagate"
+    propagate = nonfinite == "propagate" and holds_nan(element)
     if seed is None and (mode, overflow, propagate) == (NEAREST.mode, NEAREST.overflow, False):
         return NEAREST
     if hasattr(seed, "dtype") and not is_integer(seed):
         seed = keys_from(seed)
     rounding = Rounding(mode, overflow, seed, keep_infinity=propagate)
-    if (propagate or overflow != "saturate") and not holds_nan(element):
-        option = "nonfinite='propagate'" if propagate else f"overflow={overflow!r}"
-        raise OptionError(f"{option} needs an infinity or a NaN, and {element.name} has neither")
+    if overflow != "saturate" and not holds_nan(element):
+        raise OptionError(
+            f"overflow={overflow!r} needs an infinity or a NaN, and {element.name} has neither"
+        )
     return rounding
 
 
@@ -55,29 +65,65 @@ class Encoding:
     rounding: Rounding
     nonfinite: str
     decoded: bool
+    faithful: Array = False  # This is true once the codes are known to hide no NaN or infinity.
 
-    def run(
+    def tensor(
+        self, method: str | Method | None, options: dict[str, Any], params: Params | None
+    ) -> QuantizedTensor:
+        """Return the result of ``quantize``."""
+        x, dtype = self.x, float_dtype_name(self.x.dtype)
+        if self.nonfinite == "propagate" and not getattr(x, "is_meta", False):
+            check_stores_nan(self.scheme)
+        q = self._run(method, options, params)
+        if not isinstance(q, QuantizedTensor):
+            q = assemble(q[0], tuple(x.shape), self.scheme, q[1], dtype)
+        return with_nan(q, nonfinite_values(self.x)) if self._may_hide_nonfinite() else q
+
+    def values(
+        self, method: str | Method | None, options: dict[str, Any], params: Params | None
+    ) -> tuple[Array, Params | None]:
+        """Return the result of ``fake_quantize``, and the params that it used."""
+        float_dtype_name(self.x.dtype)
+        result = self._run(method, options, params)
+        if isinstance(result, QuantizedTensor):
+            result = result.dequantize(), result.params
+        if self._may_hide_nonfinite():
+            return with_nonfinite_of(self.x, result[0]), result[1]
+        return result
+
+    def _may_hide_nonfinite(self) -> bool:
+        # An array is not read here, so that the host does not wait for a device.
+        is_watched = self.nonfinite == "propagate" and not getattr(self.x, "is_meta", False)
+        return is_watched and self.faithful is not True and size_of(self.x) > 0
+
+    def _check(self, finite: Array, by_rounding: bool = True) -> None:
+        """Take note of whether ``x`` was finite, in a pass that may have applied the rounding."""
+        check_finite(self.x, finite, self.nonfinite)
+        self.faithful = (by_rounding and self.rounding.keep_infinity) or finite
+
+    def _run(
         self, method: str | Method | None, options: dict[str, Any], params: Params | None
     ) -> Encoded:
         scheme = self.scheme
         scheme.check_shape(tuple(self.x.shape))
         check_elementwise(scheme.element, self.x, encoding=False)
-        if scheme.transform is not None and self.nonfinite == "propagate":
-            raise OptionError(f"{scheme} mixes values, so it cannot propagate a NaN or an infinity")
         if params is None and scheme.scaled:
+            if self.nonfinite == "propagate" and is_lazy(self.x):
+                self.x = overflowed(self.x, scheme)
             default = "rms" if scheme.codec else "minmax"
             return self._by_method(default if method is None else method, options)
         if method is not None or options:
             reason = "params are given" if scheme.scaled else f"{scheme} has no scales"
             raise OptionError(f"{reason}, so {next(iter(options), 'method')!r} does not apply")
-        params = None if params is None else self._settled(params)
+        params = None if params is None else self._given(params)
         return self._restored(self._transformed()._with_params(params))
 
     def _transformed(self) -> "Encoding":
         """Return the encoding of the transformed values, under the scheme without its transform."""
         if self.scheme.transform is None:
             return self
-        values = transform_checked(self.x, self.scheme, self.nonfinite)
+        values, finite = transform_values(self.x, self.scheme)
+        self._check(finite, by_rounding=False)
         return replace(self, x=values, scheme=self.scheme.plain)
 
     def _restored(self, result: Encoded) -> Encoded:
@@ -124,7 +170,7 @@ class Encoding:
         if fused is None:
             return None
         result, params, finite = fused
-        check_finite(x, finite, self.nonfinite)
+        self._check(finite, by_rounding=self.scheme.transform is None)
         return result, params
 
     def _with_params(self, params: Params | None) -> Encoded:
@@ -134,18 +180,32 @@ class Encoding:
         kernels = kernels_for(x, self.scheme)
         encode = kernels.round_trip if self.decoded else kernels.encode
         result, finite = encode(x, self.scheme, params, self.rounding)
-        check_finite(x, finite, self.nonfinite)
+        self._check(finite)
         return result, params
 
     def _with_own_codes(
         self, q: QuantizedTensor, blocks: Blocks, method: object
     ) -> QuantizedTensor:
         scheme = self.scheme
-        if self.rounding != NEAREST:
+        if replace(self.rounding, keep_infinity=False) != NEAREST:
             raise OptionError(f"this method rounds {scheme} its own way; drop the rounding options")
         checked_tensor(q, scheme, tuple(self.x.shape), f"the method {method_name(method)}")
         blocks.check()
+        self.faithful = blocks.finite
         return q
+
+    def _given(self, params: Params) -> Params:
+        """Settle a user's params. If NaN propagates, one in them counts as a block of NaN."""
+        x, scheme = self.x, self.scheme
+        if self.nonfinite != "propagate" or not scheme.scaled or size_of(x) == 0:
+            return self._settled(params)
+        if not is_lazy(x):
+            with suppress(ScaleError):  # Any other cause is raised again below.
+                return self._settled(params)
+        grid = scheme.scale_shape(tuple(x.shape))
+        params, blocks = finite_params(params_beside(params, x), grid, x)
+        self.x = spoiled(x, scheme, blocks)
+        return self._settled(params)
 
     def _settled(self, params: Params, outer: Params | None = None) -> Params:
         """Check params from a user or a plugin, and round them to their stored formats."""

@@ -3,7 +3,7 @@
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import FLOAT32_MAX, Array, flatten, namespace, replace, size_of, widen
 from anyquant.definition.codes import spread
-from anyquant.definition.given import settle_params
+from anyquant.definition.given import finite_params, settle_params
 from anyquant.definition.tiling import tiling_of
 from anyquant.dispatch.transforms import transform_values, transformed
 from anyquant.ops.levels import levels_of
@@ -68,7 +68,9 @@ def param_gradients(
     ``upstream`` is the gradient of ``values``, and ``inside`` is the mask from ``unclipped``.
     """
     xp, tiling = namespace(x), tiling_of(scheme, tuple(x.shape))
-    params = settle_params(params_beside(params, x), scheme, tuple(x.shape), x)
+    # Where the params are not finite, neither are the values, and so neither are the gradients.
+    params = finite_params(params_beside(params, x), tiling.scale_shape, x)[0]
+    params = settle_params(params, scheme, tuple(x.shape), x)
     if scheme.transform is not None:
         upstream = transformed(upstream, scheme, dual=True)
         x, values = (transform_values(each, scheme)[0] for each in (x, values))

@@ -11,7 +11,7 @@ from typing import Any
 
 from anyquant.common.arrays import Shape
 from anyquant.scheme import Params, Scheme
-from anyquant.tensor import QuantizedTensor
+from anyquant.tensor import QuantizedTensor, unchecked
 
 _Static = tuple[Scheme, Shape, str]
 
@@ -22,7 +22,7 @@ def _flatten(q: QuantizedTensor) -> tuple[list[tuple[Any, Any]], _Static]:
 
 
 def _unflatten(static: _Static, children: Iterable[Any]) -> QuantizedTensor:
-    return QuantizedTensor(*static, *children)
+    return unchecked(*static, *children)
 
 
 if (jax := sys.modules.get("jax")) is not None:

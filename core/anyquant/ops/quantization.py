@@ -3,7 +3,7 @@
 from typing import Any
 
 from anyquant.common.array_type import DTypeLike, SupportsArrayAPI
-from anyquant.common.arrays import Array, DType, float_dtype_name
+from anyquant.common.arrays import Array, DType
 from anyquant.dispatch.selection import (
     WRAPPERS,
     place,
@@ -15,10 +15,11 @@ from anyquant.dispatch.selection import (
 from anyquant.errors import DTypeError
 from anyquant.methods.lookup import Method
 from anyquant.ops.encoding import Encoding, rounding_for
+from anyquant.ops.nonfinite import treatment_of
 from anyquant.ops.repeats import by_earlier_plan, remember_plan
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
-from anyquant.tensor import QuantizedTensor, assemble
+from anyquant.tensor import QuantizedTensor
 
 
 def quantize(
@@ -52,7 +53,8 @@ def quantize(
             repeatable. Under ``jax.jit`` it is required, and may be traced.
         nonfinite: how to treat NaN and infinity. ``"raise"`` refuses them. ``"saturate"`` clamps
             infinities, and maps NaN to the format's NaN or to zero. ``"propagate"`` keeps both
-            non-finite.
+            non-finite: in a format that has no NaN, their block gets a NaN scale. A traced or lazy
+            call cannot raise, so it propagates instead.
         backend: the backend to compute on. By default it is that of ``x``.
         **options: the method's own options. If the block scales share a per-tensor scale, as in
             NVFP4, ``scale_params=aq.Params(scale)`` fixes that scale.
@@ -87,13 +89,10 @@ def quantize(
     if is_plain and (q := by_earlier_plan(x, scheme)) is not None:
         return q
     given, scheme = scheme, get_scheme(scheme, scale_dtype=scale_dtype)
-    rule = rounding_for(scheme.element, rounding, overflow, seed, nonfinite)
     with use_backend(backend), working_on(place(x)) as x:
-        dtype = float_dtype_name(x.dtype)
-        result = Encoding(x, scheme, rule, nonfinite, decoded=False).run(method, options, params)
-        if isinstance(result, QuantizedTensor):
-            return result
-        q = assemble(result[0], tuple(x.shape), scheme, result[1], dtype)
+        nonfinite = treatment_of(x, nonfinite)
+        rule = rounding_for(scheme.element, rounding, overflow, seed, nonfinite)
+        q = Encoding(x, scheme, rule, nonfinite, decoded=False).tensor(method, options, params)
         if is_plain:
             remember_plan(x, given, q)
         return q
@@ -128,7 +127,8 @@ def fake_quantize(
         overflow: ``"saturate"`` or ``"nonsaturating"``, as in ``quantize``.
         seed: an integer, an integer scalar array or a JAX key, which makes stochastic rounding
             repeatable. Under ``jax.jit`` it is required, and may be traced.
-        nonfinite: ``"raise"``, ``"saturate"`` or ``"propagate"``, as in ``quantize``.
+        nonfinite: ``"raise"``, ``"saturate"`` or ``"propagate"``, as in ``quantize``. A NaN or an
+            infinity that propagates stays in its place, and leaves the rest of its block finite.
         backend: the backend to compute on. By default it is that of ``x``.
         **options: the method's own options, as in ``quantize``.
 
@@ -176,18 +176,14 @@ def round_trip(
     """
     options = dict(arguments)
     take = options.pop
-    scheme, nonfinite = (
-        get_scheme(take("scheme"), scale_dtype=take("scale_dtype")),
-        take("nonfinite"),
-    )
-    rule = rounding_for(scheme.element, take("rounding"), take("overflow"), take("seed"), nonfinite)
+    scheme = get_scheme(take("scheme"), scale_dtype=take("scale_dtype"))
+    rounding = take("rounding"), take("overflow"), take("seed")
     with use_backend(take("backend")), working_on(place(x)) as x:
-        float_dtype_name(x.dtype)
+        nonfinite = treatment_of(x, take("nonfinite"))
+        rule = rounding_for(scheme.element, *rounding, nonfinite)
         encoding = Encoding(x, scheme, rule, nonfinite, decoded=True)
-        result = encoding.run(take("method"), options, params)
-        if isinstance(result, QuantizedTensor):
-            result = result.dequantize(), result.params
-    return result[0], scheme, result[1]
+        values, params = encoding.values(take("method"), options, params)
+    return values, scheme, params
 
 
 def dequantize(

@@ -31,6 +31,7 @@ def select(q: QuantizedTensor, picks: Sequence[Pick]) -> tuple[QuantizedTensor, 
     params. The result then decodes to the right values, but may be larger than they are. The
     indices must not cut a run; see ``keeps_runs``.
     """
+    q._check_before_use()
     shape, extents = tuple(map(length_of, picks)), list(q.scheme.block_shape(q.shape))
     parts, kept = dict(q.parts), True
     if not q.scheme.per_tensor:

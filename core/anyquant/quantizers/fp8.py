@@ -34,6 +34,7 @@ from anyquant.observers.stepping import (
     state_template,
 )
 from anyquant.ops.encoding import keys_from, rounding_for
+from anyquant.ops.nonfinite import check_stores_nan, nonfinite_values, with_nan
 from anyquant.ops.quantization import dequantize, quantize
 from anyquant.quantizers.choices import FP8Format, ScalingStrategy
 from anyquant.quantizers.engine import (
@@ -103,6 +104,8 @@ class FP8Config:
         if self.seed is not None and not (is_integer(self.seed) and self.stochastic_rounding):
             raise OptionError("seed must be an integer, and needs stochastic_rounding=True")
         rounding_for(self._scheme().element, *self._rounding(0).values())
+        if self.nonfinite == "propagate":
+            check_stores_nan(self._scheme())
         get_method(self.calibration_method, {}, self._scheme())
         if self.calibration_method != "minmax" and self._delay is not None:
             raise OptionError("a calibration_method needs delayed_scaling=None")
@@ -242,6 +245,8 @@ class FP8Quantizer:
             return quantize(x, scheme, method=self._config.calibration_method, **options), state
         xp, dtype, shape = namespace(x), float_dtype_name(x.dtype), tuple(x.shape)
         grid, nonfinite = scheme.scale_shape(shape), self._config.nonfinite
+        if nonfinite == "raise" and (is_traced(x) or is_traced(calls)):
+            nonfinite = options["nonfinite"] = "propagate"
         if state is not None and long_axes(grid) != tuple(state.scale.shape):
             raise ShapeError(
                 f"a tensor of shape {shape} has {math.prod(grid)} scale groups, but the "
@@ -262,7 +267,10 @@ class FP8Quantizer:
             if strict and bool(namespace(tally.amax).any(tally.amax == math.inf)):
                 raise_nonfinite(x, "fix the data, or set nonfinite='propagate'")
             state = state.beside(tally.amax).after(tally, rule, scheme, calls + 1)
-            return assemble(data, shape, scheme, params, dtype), state
+            q = assemble(data, shape, scheme, params, dtype)
+            if nonfinite == "propagate" and not rounding.keep_infinity:
+                q = with_nan(q, nonfinite_values(x))
+            return q, state
 
     def dequantize(self, fp8_tensor: QuantizedTensor, dtype: str | DType | None = None) -> Array:
         """Decode a tensor with its own format and scales, as ``aq.dequantize`` does."""

@@ -193,18 +193,19 @@ class ModelQuantizer:
     def estimate_memory_savings(self, original_model_size_mb: float) -> QuantizationMemoryAnalysis:
         """Estimate the quantized size of a float32 model of this many megabytes.
 
-        If layers differ in precision, those seen so far are weighted by their number of values.
+        If the config gives layers different precisions, those seen so far are weighted by their
+        number of values. A precision passed to ``quantize_tensor`` counts only where it gives none.
         """
         original = check_number(
             "the model's size", original_model_size_mb, lambda mb: 0 <= mb < 2**80, "at least 0"
         )
         seen = {name: (x.moments.count // x.batches, None) for name, x in self._layers.items()}
         layers = {name: each for name, each in {**seen, **self._quantized}.items() if each[0]}
-        if layers and (self._config.layer_configs or any(own for _, own in layers.values())):
-            stored = sum(
-                size / compression_of(self._config._for_layer(name)._scheme(own))
-                for name, (size, own) in layers.items()
-            )
+        if layers and (self._config.layer_configs or self._config._mixed):
+            stored = 0.0
+            for name, (size, own) in layers.items():
+                config = self._config._for_layer(name)
+                stored += size / compression_of(config._scheme(own if config._mixed else None))
             ratio = sum(size for size, _ in layers.values()) / stored
         elif self._config._mixed:
             raise CalibrationError(

@@ -8,7 +8,7 @@ from typing import Any
 
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, dtype_name, namespace
-from anyquant.errors import DTypeError, ShapeError, naming
+from anyquant.errors import DTypeError, naming
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, file_metadata, file_specs
 from anyquant.storage.safetensors import safetensors_layout
 from anyquant.storage.spans import FileLayout, write_file
@@ -62,8 +62,8 @@ def stored_arrays(info: TensorInfo, value: QuantizedTensor | SupportsArrayAPI) -
 
 def tensor_info(name: str, value: QuantizedTensor | SupportsArrayAPI) -> TensorInfo:
     if isinstance(value, QuantizedTensor):
-        if value.data.ndim != 1:
-            raise ShapeError(f"{name!r} is a stack from jax.vmap or lax.scan; save its members")
+        with naming(f"tensor {name!r}"):
+            value._check_before_use()
         return TensorInfo(name, value.shape, value.dtype, value.scheme)
     with naming(f"tensor {name!r}"):
         namespace(value)

@@ -16,16 +16,18 @@ from anyquant.checkpoint.sources.pieces import (
     row_multiple,
     spans_rows,
 )
-from anyquant.common.arrays import Array, namespace
+from anyquant.common.arrays import LARGEST_VALUE, Array, namespace
 from anyquant.dispatch.selection import place
 from anyquant.errors import naming
 from anyquant.methods.lookup import takes_option
 from anyquant.models.policy import DEFAULT_METHOD, method_options_for
+from anyquant.models.representable import check_cast, check_kept
 from anyquant.ops.conversion import convert
 from anyquant.ops.metrics import ErrorTotals
 from anyquant.ops.quantization import quantize
 from anyquant.ops.transposition import transpose
 from anyquant.scheme import Params, Scheme
+from anyquant.scheme_names import get_scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 
@@ -42,6 +44,7 @@ class DataFree:
         self._plan, self._options, self._device = plan, options, device
         self._method = method or DEFAULT_METHOD
         self._shared = SharedParams(plan, self._method)
+        self._only_decodes = all(info.scheme is None for info in plan.tensors)
 
     def __call__(self, info: TensorInfo, multiple: int | None) -> Iterator[Piece]:
         pieces = self._cut(info, multiple)
@@ -122,7 +125,7 @@ class DataFree:
         if self._plan.checkpoint.tensors[info.name].scheme is not None:
             return partial(self._convert, info)
         if scheme is None:
-            return lambda value: (value, Outcome())
+            return partial(self._copy, info)
         if not scheme.scaled:
             return partial(self._quantize, scheme, {})
         options = self._layer_options(scheme)
@@ -147,16 +150,24 @@ class DataFree:
             placed = place(weight, self._device)
             return quantize(placed, info.scheme, method=self._method, **options).params
 
+    def _copy(self, info: TensorInfo, value: Array) -> tuple[Array, Outcome]:
+        if not self._only_decodes:  # Decoding a broken model is a way to inspect it.
+            check_kept(info.name, value)
+        return value, Outcome()
+
     def _quantize(
         self, scheme: Scheme, options: dict[str, Any], value: Array
     ) -> tuple[QuantizedTensor, Outcome]:
         weight = place(value, self._device)
+        check_cast(weight, scheme)
         q = quantize(weight, scheme, **options)
         return q, Outcome(ErrorTotals().add(weight, q))
 
     def _convert(self, info: TensorInfo, value: QuantizedTensor) -> tuple[Any, Outcome]:
         value = value._map(partial(place, device=self._device))
         if info.scheme is None:
-            return value.dequantize(info.dtype), Outcome()
+            if LARGEST_VALUE[info.dtype] < LARGEST_VALUE[value.dtype]:
+                check_cast(value.dequantize("float32"), get_scheme(info.dtype))
+            return self._copy(info, value.dequantize(info.dtype))
         converted, rounded = convert(value, info.scheme)
         return converted, Outcome(rounded=rounded)

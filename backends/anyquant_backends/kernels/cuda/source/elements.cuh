@@ -109,7 +109,9 @@ DEVICE Rounded round_value(
 
 DEVICE float finite_value(float level, Scaling scaling, float largest) {
     // "No zero point" is -0.0. Adding 0.0 makes it +0.0, which can be subtracted without effect.
-    return clamp((level - (scaling.zero + 0.0f)) * scaling.scale, -largest, largest);
+    float value = (level - (scaling.zero + 0.0f)) * scaling.scale;
+    // `clamp` would turn the NaN of a scale into a number.
+    return fabsf(value) > largest ? with_sign(largest, bits_of(value)) : value;
 }
 
 DEVICE float value_of(u32 code, Scaling scaling, const Element& element, float largest) {

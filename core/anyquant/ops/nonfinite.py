@@ -1,0 +1,87 @@
+"""Carries NaN and infinity into a result whose codes may have no value for them."""
+
+import math
+from dataclasses import replace as changed
+
+from anyquant.common.arrays import FLOAT32_MAX, Array, is_lazy, namespace, replace, widen
+from anyquant.definition.tiling import tiling_of
+from anyquant.dispatch.selection import kernels_for
+from anyquant.errors import OptionError
+from anyquant.formats.lookup import holds_nan
+from anyquant.scheme import Scheme
+from anyquant.tensor import QuantizedTensor
+
+
+def treatment_of(x: Array, nonfinite: str) -> str:
+    """Return how to treat NaN and infinity in ``x``. A call that cannot raise propagates them."""
+    return "propagate" if nonfinite == "raise" and is_lazy(x) else nonfinite
+
+
+def check_stores_nan(scheme: Scheme) -> None:
+    """Raise unless the codes of a scheme, or its scales at some depth, can be NaN."""
+    storage: Scheme | None = scheme
+    while storage is not None and not holds_nan(storage.element):
+        if not storage.scaled:
+            raise OptionError(
+                f"{scheme} cannot propagate a NaN or an infinity, as a traced or lazy call must by "
+                f"default, because {storage.element.name} has neither; pass nonfinite='saturate'"
+            )
+        storage = storage.parts["scale"]
+
+
+def overflowed(x: Array, scheme: Scheme) -> Array:
+    """Return ``x`` with infinity for each value that no storable scale or offset reaches.
+
+    This stands for the ``ScaleError`` that a traced or lazy call cannot raise.
+    """
+    low, high = _reach(scheme)
+    if not scheme.scaled or scheme.transform is not None or min(-low, high) >= 2.0**100:
+        return x
+    wide = widen(x)
+    return replace(replace(x, wide > min(high, FLOAT32_MAX), math.inf), wide < low, -math.inf)
+
+
+def _reach(scheme: Scheme | None) -> tuple[float, float]:
+    """Return bounds on the values of a scheme, where None stands for float32."""
+    if scheme is None:
+        return -FLOAT32_MAX, FLOAT32_MAX
+    lowest, highest = scheme.element.min, scheme.element.max
+    top = highest - lowest if scheme.asymmetric else max(highest, -lowest)
+    scale = _reach(scheme.parts["scale"])[1] if scheme.scaled else 1
+    if not scheme.has_offset:
+        return -top * scale, top * scale
+    offset = _reach(scheme.parts["offset"])[1]
+    return max(lowest * scale - offset, -FLOAT32_MAX), top * scale + offset
+
+
+def nonfinite_values(x: Array) -> Array:
+    """Return a mask of the values that are NaN or infinite in float32."""
+    return ~namespace(x).isfinite(widen(x))
+
+
+def spoiled(x: Array, scheme: Scheme, blocks: Array) -> Array:
+    """Return ``x`` with NaN throughout each block that is true in the flat mask ``blocks``."""
+    xp, tiling = namespace(x), tiling_of(scheme, tuple(x.shape))
+    return xp.reshape(replace(xp.reshape(x, tiling.view), tiling.spread(blocks), math.nan), x.shape)
+
+
+def with_nonfinite_of(x: Array, rounded: Array) -> Array:
+    """Return ``rounded``, with each NaN and infinity of ``x`` back in its place."""
+    xp = namespace(x)
+    return xp.where(nonfinite_values(x), xp.astype(widen(x), x.dtype), rounded)
+
+
+def with_nan(q: QuantizedTensor, mask: Array) -> QuantizedTensor:
+    """Return a tensor that decodes to NaN wherever ``mask`` is true.
+
+    If the format has no NaN, the scale becomes NaN, and so does every value that shares it.
+    """
+    xp, element = namespace(mask), q.scheme.element
+    if holds_nan(element):
+        codes = replace(xp.astype(q.codes, xp.int32), mask, element.nan_code)  # type: ignore[attr-defined]
+        return changed(q, data=kernels_for(codes, q.scheme.plain).pack(codes, element))
+    tiling, scale = tiling_of(q.scheme, q.shape), q.parts["scale"]
+    blocks = xp.reshape(tiling.any(mask), tiling.scale_shape)
+    if isinstance(scale, QuantizedTensor):
+        return changed(q, parts={**q.parts, "scale": with_nan(scale, blocks)})
+    return changed(q, parts={**q.parts, "scale": replace(scale, blocks, math.nan)})
