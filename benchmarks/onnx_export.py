@@ -28,7 +28,7 @@ from onnx_minilm import LAYERS_ONLY, Reader, paragraphs_of
 from timing import medians, processor
 
 RESNET, MINILM = "microsoft/resnet-18", "sentence-transformers/all-MiniLM-L6-v2"
-OURS = ("int8-row", "int7-row", "uint8-row")
+OURS = ("int7-row", "uint8-row")
 UNSIGNED_INPUTS = {"activation_type": theirs.QuantType.QUInt8}
 DEFAULTS = "quantize_static, its defaults"
 PEERS = {DEFAULTS: {}, "quantize_static, per channel": UNSIGNED_INPUTS | {"per_channel": True}}

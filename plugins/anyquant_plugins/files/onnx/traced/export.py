@@ -16,7 +16,6 @@ from anyquant.extend import (
     some_of,
 )
 from anyquant_plugins.files.onnx import graphs
-from anyquant_plugins.files.onnx.activations import Sites
 from anyquant_plugins.files.onnx.loading import Model, load_model
 from anyquant_plugins.files.onnx.rewriting import write_quantized
 from anyquant_plugins.files.onnx.schemes import check_static, is_byte
@@ -24,10 +23,14 @@ from anyquant_plugins.files.onnx.traced.batch_norm import fold_batch_norms
 from anyquant_plugins.files.onnx.traced.checking import check_recorded, run_example
 from anyquant_plugins.files.onnx.traced.dynamic import check_dynamic
 from anyquant_plugins.files.onnx.traced.editing import prune
-from anyquant_plugins.files.onnx.traced.inputs import Rounding, calibrate_results, place_marks
+from anyquant_plugins.files.onnx.traced.inputs import calibrate_results, place_marks
 from anyquant_plugins.files.onnx.traced.layouts import lay_out_weights, restore_global_pools
 from anyquant_plugins.files.onnx.traced.marks import find_marks
-from anyquant_plugins.files.onnx.traced.storable import storable_activation, storable_weight
+from anyquant_plugins.files.onnx.traced.storable import (
+    storable_activation,
+    storable_weight,
+    unsigned_weight,
+)
 from anyquant_plugins.files.onnx.weights import plan_weight
 
 
@@ -62,6 +65,9 @@ def _storable(quantization: Quantization) -> dict[Tied, aq.QuantizedTensor]:
                     check_dynamic(activation.scheme)
                 else:
                     check_static(matrices[tied].scheme, storable_activation(activation).scheme)
+                # On x86 without VNNI, sums of products of bytes saturate if the weight is signed.
+                if is_byte(q.scheme) and is_byte(activation.scheme):
+                    matrices[tied] = unsigned_weight(matrices[tied])
     return matrices
 
 
@@ -99,20 +105,9 @@ def _rewrite(
     marks = find_marks(graph, trace, quantization, tensors)
     sites, own = place_marks(model, marks, tensors, weights, channel_axes, names)
     rounding, doubts = calibrate_results(model, sites, own, dict(trace.feed), path.parent)
-    notices += doubts + _saturation(sites, own, trace, quantization) + _fixed_batch(model)
+    notices += doubts + _fixed_batch(model)
     write_quantized(model, weights, iter(tensors.items()), sites, rounding, names, path)
     return notices
-
-
-def _saturation(sites: Sites, own: Rounding, trace: Trace, quantization: Quantization) -> list[str]:
-    for layer in sites.layers:
-        scheme = quantization.weights[trace.weights[layer.weight]].scheme
-        if is_byte(scheme) and scheme.element.min < 0 and is_byte(own[layer.input].scheme):
-            return [
-                "On x86 without VNNI, ONNX Runtime's sums over int8 weights can saturate; with "
-                "int7-row weights they cannot."
-            ]
-    return []
 
 
 def _fixed_batch(model: Model) -> list[str]:

@@ -28,6 +28,18 @@ def storable_weight(q: aq.QuantizedTensor) -> aq.QuantizedTensor:
     return aq.QuantizedTensor.from_codes(q.codes, stored, plain_params(q))
 
 
+def unsigned_weight(q: aq.QuantizedTensor) -> aq.QuantizedTensor:
+    """Return an int8 matrix as uint8 with the same values, and any other as it is."""
+    stored, params = as_unsigned(q.scheme), plain_params(q)
+    shift = int(stored.element.max - q.scheme.element.max)
+    if not shift:
+        return q
+    if params.zero_point is not None:
+        params = aq.Params(params.scale, params.zero_point.astype(np.float32) + shift)
+    codes = (q.codes.astype(np.int16) + shift).astype(np.uint8)
+    return aq.QuantizedTensor.from_codes(codes, stored, params)
+
+
 def storable_activation(activation: Activation) -> Activation:
     """Return static int8 as uint8 with the same levels, which ONNX Runtime's kernels take."""
     scheme, params = activation.scheme, activation.params
