@@ -70,6 +70,7 @@ def test_both_replies_of_a_preference_record_are_read(tmp_path, kind):
     other = [CHAT[0], {"role": "assistant", "content": "No"}]
     assert read(prompt="[a]", chosen="b", rejected="c") == ["[a]\nb", "[a]\nc"]
     assert read(chosen="b", rejected="c") == ["b", "c"]
+    assert read(chosen="", rejected="c") == ["c"]
     assert read(prompt=CHAT[:1], chosen=CHAT[1:], rejected=other[1:]) == [CHAT, other]
     assert read(prompt="Hi, you", chosen=CHAT[1:], rejected=other[1:]) == [CHAT, other]
     assert read(prompt="Hi, you", chosen=CHAT, rejected=other) == [CHAT, other]

@@ -47,10 +47,8 @@ def text_chunks(file: io.BufferedIOBase, path: Path) -> Iterator[str]:
         following = file.read(_CHUNK_BYTES)
         if ascii_so_far:  # ASCII may go on in any encoding, so it settles nothing.
             sample = (data + following).removesuffix(b"\x1a")
-            encoding = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding=None)[
-                "encoding"
-            ]
-            if encoding is None:
+            result = chardet.detect(sample, include_encodings=_ENCODINGS, no_match_encoding=None)
+            if (encoding := result["encoding"]) is None:
                 raise FileFormatError(
                     f"{path} holds binary data, or text in no known encoding; save it as UTF-8"
                 )
@@ -61,7 +59,7 @@ def text_chunks(file: io.BufferedIOBase, path: Path) -> Iterator[str]:
             line += error.object.count(b"\n", 0, error.start)
             raise FileFormatError(
                 f"{path}, line {line}: byte {error.object[error.start]:#04x} is not "
-                f"{encoding.upper()} text; save the file as UTF-8"
+                f"{str(encoding).upper()} text; save the file as UTF-8"
             ) from None
         if "\0" in text:
             raise FileFormatError(f"{path} holds binary data, not text; save it as UTF-8")

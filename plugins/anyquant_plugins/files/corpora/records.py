@@ -37,10 +37,8 @@ def documents_of(record: Any) -> list[Document]:
         exchanges = [[*_REQUESTS, "content", *_REPLIES]]
         exchanges += [[*_REQUESTS, "rejected"]] * ("rejected" in parts)
         # A record of empty cells is blank, but one whose text has another type is an error.
-        if parts.keys() & exchanges[0] or KEYS_READ.isdisjoint(filled):
-            return [
-                _joined({key: parts[key] for key in keys if key in parts}) for keys in exchanges
-            ]
+        if any(parts.keys() & keys for keys in exchanges) or KEYS_READ.isdisjoint(filled):
+            return [_joined(parts, keys) for keys in exchanges]
     shown = f"has the keys {', '.join(fields)}" if fields else f"is {_shown(record)[:40]}"
     raise FileFormatError(f'a record needs a "text" string or a "messages" list; this one {shown}')
 
@@ -56,7 +54,8 @@ def _part(value: Any) -> Document | None:
     return _whole_characters(str(value)) if type(value) in (str, int, float) else None
 
 
-def _joined(parts: dict[str, Document]) -> Document:
+def _joined(available: dict[str, Document], keys: list[str]) -> Document:
+    parts = {key: available[key] for key in keys if key in available}
     texts = [part for part in parts.values() if isinstance(part, str)]
     if len(texts) == len(parts):
         return "\n".join(texts)
