@@ -111,7 +111,7 @@ def test_the_command_prints_each_notice_once_and_the_lines_that_load(tmp_path, m
 @pytest.mark.parametrize(("kind", "is_needed"), [("llama", False), ("t5", True), ("bert", False)])
 def test_dequantize_is_written_only_where_it_is_needed(tmp_path, kind, is_needed):
     source = write_language_model(tmp_path / "source", kind, hf.AutoModel)
-    aq.quantize_checkpoint(source, tmp_path / "out")
+    aq.quantize_checkpoint(source, tmp_path / "out", "int4-g32")
     config = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
     assert ("dequantize" in config) == is_needed
 
@@ -127,9 +127,10 @@ def test_block_floats_run_in_a_model_of_any_dtype(tmp_path, scheme, dtype):
     assert aq.error(logits(decoded(out)), found).sqnr_db > 30
 
 
-def test_layers_that_the_default_groups_do_not_fit_stay_float(tmp_path):
+def test_layers_that_a_budget_s_groups_do_not_fit_stay_float(tmp_path):
     source = write_language_model(tmp_path / "source", intermediate_size=72)
-    report = aq.quantize_checkpoint(source, tmp_path / "out")
+    data = {"calibration": write_text(tmp_path / "text.txt"), "samples": 4, "seq_len": 16}
+    report = aq.quantize_checkpoint(source, tmp_path / "out", bits=5, **data)
     assert "not a multiple of 32" in report.skipped["model.layers.0.mlp.down_proj.weight"]
     assert any("keeps 21% of the weights as floats" in notice for notice in report.notices)
     assert torch.equal(logits(load_float32(tmp_path / "out")), logits(decoded(tmp_path / "out")))

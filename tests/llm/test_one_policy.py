@@ -34,7 +34,6 @@ def test_every_option_of_a_model_is_one_of_a_checkpoint():
     assert all(in_memory[name].default == on_disk[name].default for name in SHARED.split())
 
 
-@pytest.mark.filterwarnings("ignore:No scheme was given")
 @pytest.mark.parametrize(
     "options",
     [

@@ -132,7 +132,7 @@ def check_the_readme(programs, folder):
     run(programs / "python", "-c", README_EXAMPLES, ROOT / "README.md", cwd=folder)
     (arguments,) = re.findall(r"\.venv/bin/anyquant (.*)", (ROOT / "README.md").read_text("utf-8"))
     run(programs / "anyquant", *arguments.split(), cwd=folder)
-    assert (folder / "out" / "model.safetensors").stat().st_size < 120e6
+    assert (folder / "out" / "model.safetensors").stat().st_size < 0.65 * 269e6
 
 
 def test_the_readme_runs_from_the_wheel(programs, tmp_path):

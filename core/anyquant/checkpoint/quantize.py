@@ -92,8 +92,8 @@ def quantize_checkpoint(
         output: a folder, or a file if it ends in ``.safetensors``, ``.gguf`` or ``.onnx``. It
             appears only once it is complete. Repeating the call resumes an interrupted run.
         scheme: a scheme, a ``Recipe`` or its TOML file, or one of the format's mixtures, such as
-            GGUF's ``"Q4_K_M"``. The default is the format's own, or else
-            int4 with the largest group size of 128, 64 or 32 that divides every layer's width.
+            GGUF's ``"Q4_K_M"``. The default is ``"Q5_K_M"`` for GGUF. Otherwise it is
+            ``"int8-row"``, for large embeddings too where the format's loader takes that.
         revision: the branch, tag or commit of a source that is not a local path.
         adapter: the folder or Hub id of a LoRA adapter to merge into the source first.
         method: the name of a method, or a ``LayerMethod`` class or object. The default is
@@ -120,8 +120,9 @@ def quantize_checkpoint(
         include: patterns of further tensors to quantize, such as embeddings or the head.
         shard_size: the most bytes of tensors in each shard of a folder, 5 GB by default. A
             GGUF file is split only if this is given.
-        dry_run: whether to write nothing and, without a ``size``, read only headers. Problems with
-            the plan or the output are then listed in the report instead of raised.
+        dry_run: whether to change no file, not even in the download cache, and, without a ``size``,
+            read only headers. Problems with the plan or the output are then listed in the report
+            instead of raised.
         force: whether to replace an existing output, or an unfinished run with other options.
         backend: the backend to compute with.
         device: the device to compute on, which is one of that backend's.
@@ -173,12 +174,14 @@ def quantize_checkpoint(
     exporter_calibrates = exporter is not None and exporter.calibrates and calibration is not None
     if exporter_calibrates and activations is None:
         activations = _STATIC_ACTIVATIONS
-    if mixture := named_mixture(scheme, exporter):
-        assert exporter is not None
-        scheme = exporter.mixtures[mixture]
-        if method is None and calibration is None:
-            method = exporter.mixture_method(imatrix is not None)
     named = exporter.default_scheme if exporter and scheme is None else scheme
+    if mixture := named_mixture(named, exporter):
+        assert exporter is not None
+        named = exporter.mixtures[mixture]
+        if scheme is None and size is not None:
+            mixture = None  # The size chooses every tensor's type.
+        elif method is None and calibration is None:
+            method = exporter.mixture_method(imatrix is not None)
     settings = Settings.parse(
         named, method, options, activations, kv_cache, observer, bits, ignore, include
     )
@@ -205,8 +208,7 @@ def quantize_checkpoint(
         raise OptionError(f"{target.path} is one file, so a shard size does not apply")
     with problems.noting():
         target.check()
-    only_headers = dry_run and size is None
-    with use_backend(backend), TemporaryDirectory() if only_headers else nullcontext() as outline:
+    with use_backend(backend), TemporaryDirectory() if dry_run else nullcontext() as scratch:
         if not runs_model:
             check_device(device)
         if format is not None and size is not None:
@@ -215,7 +217,16 @@ def quantize_checkpoint(
             check_format(format, settings, target.path)
         if request is None:
             settings.check_without_data()
-        checkpoint = open_model(source, True, revision, adapter, Path(outline) if outline else None)
+        checkpoint = open_model(
+            source,
+            True,
+            revision,
+            adapter,
+            Path(scratch) if scratch else None,
+            size is not None,
+            getattr(exporter, "check_source", None),
+        )
+        target = target.sparing(checkpoint, scheme, calibration, imatrix)
         job = Job(
             format=registry().canonical("exporters", format or OWN_FORMAT),
             as_file=target.as_file,

@@ -1,24 +1,22 @@
 """The report of what a checkpoint run did, or of what a dry run would do."""
 
-import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from anyquant.checkpoint.advice import advice_for, warning_for
 from anyquant.checkpoint.compute.pipeline import Record
 from anyquant.checkpoint.output.target import Output
 from anyquant.checkpoint.plan.format_choice import OWN_FORMAT
 from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.sources.runtime import ask_runtimes
-from anyquant.common.arrays import LARGEST_VALUE
 from anyquant.methods.lookup import method_name
-from anyquant.models.layers import INPUTS_FIRST, ORDINARY_LAYERS
-from anyquant.models.selection import IGNORED, KEPT_BY_RULE, REACHED_BY_RULES
+from anyquant.models.layers import INPUTS_FIRST
+from anyquant.models.problems import merged
 from anyquant.ops.transposition import transposed
 from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
 
-NOTABLE_FLOATS = 0.25
 _UNMEASURED = Record(None, False)
 
 
@@ -62,7 +60,10 @@ class CheckpointReport:
         problems: the errors that a dry run found, each of which would stop a real run.
         loading_code: the lines of Python that load the output, where a plugin knows them.
         recipe: the schemes that a size budget chose, as the text of a recipe's TOML file.
-        advice: how to make the output smaller, if floats take over a quarter of it.
+        advice: how to make the output smaller, if no scheme was named or floats take much of it.
+        warning: why the chosen schemes are likely to ruin the model, if they are.
+        packed_loading_code: the lines that load the output with its weights still packed, if
+            ``loading_code`` decodes them.
     """
 
     source: str
@@ -81,6 +82,8 @@ class CheckpointReport:
     loading_code: str | None = None
     recipe: str | None = None
     advice: str | None = None
+    warning: str | None = None
+    packed_loading_code: str | None = None
 
 
 def report_of(
@@ -102,6 +105,10 @@ def report_of(
     if rounded := [name for name, record in records.items() if record.rounded]:
         notices.append(f"Scales had to be rounded in {len(rounded)} layers, such as {rounded[0]}.")
     chose_scales = any(not checkpoint.tensors[info.name].scheme for info in quantized)
+    code, packed = (
+        None if output.as_file else _loading_code(plan, format, output)
+        for format in (job.format, OWN_FORMAT)
+    )
     return CheckpointReport(
         source=checkpoint.source.name,
         output=str(output.path),
@@ -123,28 +130,13 @@ def report_of(
             for info in quantized
         ),
         skipped=plan.kept,
-        notices=tuple(notices),
+        notices=tuple(merged(notices)),
         problems=tuple(problems),
-        loading_code=None if output.as_file else _loading_code(plan, job.format, output),
-        advice=_advice(plan, job, nbytes),
+        loading_code=code,
+        advice=advice_for(plan, job, nbytes),
+        warning=warning_for(plan, job) if chose_scales else None,
+        packed_loading_code=packed if code and packed != code else None,
     )
-
-
-def _advice(plan: Plan, job: Job, nbytes: int) -> str | None:
-    floats = [
-        info for info in plan.tensors if info.name in plan.kept and info.dtype in LARGEST_VALUE
-    ]
-    if (total := sum(info.nbytes for info in floats)) <= NOTABLE_FLOATS * nbytes:
-        return None
-    largest = max(floats, key=lambda info: info.nbytes)
-    role, why = plan.roles[largest.name], plan.kept[largest.name]
-    found = f"Floats take {total / nbytes:.0%} of the output, above all {largest.name} ({why})."
-    if why in (IGNORED, KEPT_BY_RULE) or len(largest.shape) < 2:
-        return found
-    if role not in (*REACHED_BY_RULES, *ORDINARY_LAYERS):
-        return f"{found} --include {shlex.quote(largest.name)} quantizes it."
-    format = "" if job.format == OWN_FORMAT else f" --format {OWN_FORMAT}"
-    return f"{found} --size {(nbytes - total / 2) / 1e6:.3g}MB{format} quantizes it too."
 
 
 def _loading_code(plan: Plan, format: str, output: Output) -> str | None:

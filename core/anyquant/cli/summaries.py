@@ -50,12 +50,21 @@ def show_report(
             right=[0],
         )
     show_remarks(by_reason([report.skipped]), [n for n in report.notices if n not in announced])
+    if report.warning:
+        say(f"Warning: {report.warning}")
     if report.advice:
         say(report.advice)
     if report.loading_code and not report.problems:
-        say("Load it with:")
-        for line in report.loading_code.split("\n"):
-            say(f"  {line}")
+        _show_code("Load it with:", report.loading_code)
+        if report.packed_loading_code:
+            title = "That decodes the weights to floats. To save memory too, keep them packed:"
+            _show_code(title, report.packed_loading_code)
+
+
+def _show_code(title: str, code: str) -> None:
+    say(title)
+    for line in code.split("\n"):
+        say(f"  {line}")
 
 
 def show_remarks(skipped: dict[str, list[str]], notices: Sequence[str]) -> None:

@@ -119,6 +119,11 @@ def assign_roles(
     return {name: role(info) for name, info in tensors.items()}
 
 
+def is_head(module: str) -> bool:
+    """Return whether a module's name alone marks it as part of a prediction head."""
+    return any(known.module_role(module, {}) is Role.HEAD for known in all_conventions())
+
+
 def fused_layer(weight: str) -> str | None:
     return ask_conventions(lambda conventions: conventions.fused_layer(weight))
 

@@ -29,7 +29,7 @@ class Role(StrEnum):
 
 INPUTS_FIRST = (Role.CONV1D, Role.TRANSPOSED_EXPERTS)
 ORDINARY_LAYERS = (Role.LINEAR, Role.CONVOLUTION, Role.FUSED_EXPERTS, *INPUTS_FIRST)
-_SMALLEST_FILTER = 32
+SHORTEST_ROW = 32
 
 
 @dataclass(frozen=True)
@@ -42,12 +42,16 @@ class Weight:
         role: what the tensor is for.
         width: the number of input features, along which groups are formed. A scalar has 0.
         tied: the names of the layers that share this weight, and so must get the same scheme.
+        size: the number of values.
+        predicts: whether it is an embedding that also serves as the output head.
     """
 
     name: str
     role: Role
     width: int
     tied: tuple[str, ...] = ()
+    size: int = 0
+    predicts: bool = False
 
 
 def module_name(tensor: str) -> str:
@@ -60,4 +64,4 @@ def convolution_role(shape: tuple[int, ...]) -> Role:
 
     A depthwise filter has so few values that its scale would take most of what rounding saves.
     """
-    return Role.CONVOLUTION if math.prod(shape[1:]) >= _SMALLEST_FILTER else Role.OTHER
+    return Role.CONVOLUTION if math.prod(shape[1:]) >= SHORTEST_ROW else Role.OTHER

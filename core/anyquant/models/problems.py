@@ -1,9 +1,10 @@
 """Collecting the errors that would stop a run."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from anyquant.errors import AnyquantError
+from anyquant.errors import AnyquantError, some_of
 
 
 class Problems:
@@ -26,3 +27,13 @@ class Problems:
             yield
         except AnyquantError as error:
             self.add(error)
+
+
+def merged(notices: Iterable[str]) -> list[str]:
+    """Join the notices of the form "layer: remark" that make one remark, in their first order."""
+    layers = defaultdict(list)
+    for notice in notices:
+        layer, colon, remark = notice.partition(": ")
+        is_about_layer = colon and " " not in layer
+        layers[remark if is_about_layer else notice] += [layer] if is_about_layer else []
+    return [f"{some_of(names)}: {remark}" if names else remark for remark, names in layers.items()]

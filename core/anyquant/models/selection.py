@@ -1,6 +1,7 @@
 """Which layers are quantized and in which scheme, and why the others are not."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from anyquant.errors import OptionError, SelectionError
 from anyquant.models.layers import ORDINARY_LAYERS, Role, Weight
 from anyquant.models.problems import Problems
 from anyquant.models.recipe import NameIndex, Recipe
-from anyquant.models.settings import DEFAULT_SCHEME, Settings
+from anyquant.models.settings import Settings
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 
@@ -16,6 +17,9 @@ _UNQUANTIZABLE = (Role.NOT_FLOAT, Role.EMPTY)
 REACHED_BY_RULES = (Role.EMBEDDING, Role.HEAD, Role.TOWER)
 IGNORED, KEPT_BY_RULE = "ignored on request", "kept by the recipe"
 DEFAULT_GROUPS = (128, 64, 32)
+_SMALL = "small convolution, whose error would cost much and save little"
+_LARGE_TABLE, _SMALL_CONVOLUTIONS = 0.02, 0.015  # These are shares of the model's values.
+_TIED_TABLE = "int8-g64"  # Logits magnify a table's error, so it gets finer scales.
 
 
 class Selection(NamedTuple):
@@ -41,9 +45,14 @@ def select_layers(
     ignored = _matching(settings.ignore, index, "ignore", problems)
     included = _matching(settings.include, index, "include", problems)
     included |= {other for name in included for other in weights[name].tied}
-    recipe = settings.scheme or Recipe(DEFAULT_SCHEME)
+    recipe, tables = settings.recipe, set[str]()
+    small = _small_convolutions(weights) - included if settings.is_default else set()
+    if settings.is_default and settings.activations is None:
+        tables = _large_tables(weights, ignored) - included
     usual = {
-        n: recipe.scheme for n, w in weights.items() if n in included or w.role in ORDINARY_LAYERS
+        name: recipe.scheme
+        for name, weight in weights.items()
+        if name in included or name in tables or weight.role in ORDINARY_LAYERS
     }
     wanted = usual
     with problems.noting():
@@ -57,14 +66,18 @@ def select_layers(
             kept[name] = str(weight.role)
         elif name not in wanted:
             kept[name] = KEPT_BY_RULE
+        elif name in small:
+            kept[name] = _SMALL
         elif reason := obstacle(weight):
             kept[name] = reason
-            if name in usual:
-                blocked.append(name)
-            else:
+            if name not in usual:
                 notices.append(f"{name} stays unquantized, despite its rule: {reason}")
+            elif name not in tables:
+                blocked.append(name)
         else:
             schemes[name] = wanted[name]
+    if any(weights[name].predicts for name in tables & schemes.keys()):
+        schemes |= dict.fromkeys(tables & schemes.keys(), get_scheme(_TIED_TABLE))
 
     for pattern in settings.include:
         found = index.matching(pattern) if included else []
@@ -78,10 +91,35 @@ def select_layers(
             )
     if settings.bits is not None and any(recipe.rules.values()):
         notices.append("The bits budget overrides the bit widths that the recipe's rules give.")
-    if settings.scheme is not None:
+    if settings.scheme is not None or settings.bits is None:
         return Selection(recipe.scheme, schemes, kept, blocked, notices)
-    scheme, notice = _default_scheme([weights[name].width for name in schemes])
-    return Selection(scheme, dict.fromkeys(schemes, scheme), kept, blocked, [*notices, notice])
+    scheme = _budget_scheme([weights[name].width for name in schemes])
+    return Selection(scheme, dict.fromkeys(schemes, scheme), kept, blocked, notices)
+
+
+def _large_tables(weights: Mapping[str, Weight], ignored: set[str]) -> set[str]:
+    """Return the embeddings that the default quantizes, and the layers that share their weights.
+
+    Small tables, such as those of positions, would save little, and their errors reach every token.
+    """
+    tables = [weight for weight in weights.values() if weight.role is Role.EMBEDDING]
+    largest = max((table.size for table in tables), default=0)
+    least = max(largest / 2, _LARGE_TABLE * sum(weight.size for weight in weights.values()))
+    groups = [{table.name, *table.tied} for table in tables if table.size >= least]
+    return {name for group in groups if not group & ignored for name in group}
+
+
+def _small_convolutions(weights: Mapping[str, Weight]) -> set[str]:
+    """Return the smallest convolutions, which the default keeps. Those of one size go together.
+
+    They are a network's first layers, whose errors every later one magnifies.
+    """
+    sizes = {name: w.size for name, w in weights.items() if w.role is Role.CONVOLUTION}
+    room, largest = _SMALL_CONVOLUTIONS * sum(weight.size for weight in weights.values()), -1
+    for size, count in sorted(Counter(sizes.values()).items()):
+        if (room := room - size * count) >= 0:
+            largest = size
+    return {name for name, size in sizes.items() if 0 < size <= largest}
 
 
 def _reached_by_rules(weights: Mapping[str, Weight], index: NameIndex, recipe: Recipe) -> list[str]:
@@ -112,9 +150,7 @@ def _matching(
     return found
 
 
-def _default_scheme(widths: Sequence[int]) -> tuple[Scheme, str]:
-    fitting = [size for size in DEFAULT_GROUPS if math.gcd(*widths) % size == 0]
-    scheme = get_scheme(f"int4-g{fitting[0] if fitting else DEFAULT_GROUPS[-1]}")
-    sizes = "128, 64 and 32"
-    why = f"its group size is the largest of {sizes} that" if fitting else f"none of {sizes}"
-    return scheme, f"No scheme was given, so {scheme} is used: {why} divides every layer's width."
+def _budget_scheme(widths: Sequence[int]) -> Scheme:
+    """Return the scheme whose bit width a budget varies, in the largest groups that fit."""
+    fitting = (size for size in DEFAULT_GROUPS if math.gcd(*widths) % size == 0)
+    return get_scheme(f"int4-g{next(fitting, DEFAULT_GROUPS[-1])}")

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from anyquant.common.options import check_number
 from anyquant.errors import MissingDataError, OptionError, SchemeError
+from anyquant.formats.floating import Float
 from anyquant.methods.lookup import get_method, method_name
 from anyquant.models.calibration.layer_method import AnyMethod, get_layer_method, search_options
 from anyquant.models.calibration.sites import SiteObserver
@@ -21,7 +22,7 @@ from anyquant.models.recipe import Recipe, as_recipe
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 
-DEFAULT_SCHEME = "int4-g128"
+DEFAULT_SCHEME = "int8-row"
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,25 @@ class Settings:
         return settings
 
     @property
+    def is_default(self) -> bool:
+        """Whether the user named neither a scheme nor a budget, and so expects a safe result."""
+        return self.scheme is None and self.bits is None
+
+    @property
+    def recipe(self) -> Recipe:
+        """The user's recipe, or else the default one."""
+        if self.scheme is not None:
+            return self.scheme
+        if self.bits is not None:
+            return Recipe("int4-g128")  # The budget changes the width, and keeps the groups.
+        # Runtimes multiply float activations only by float weights.
+        has_float_inputs = self.activations and isinstance(self.activations.element, Float)
+        return Recipe("fp8_e4m3-row" if has_float_inputs else DEFAULT_SCHEME)
+
+    @property
     def schemes(self) -> list[Scheme]:
         """Every scheme that a weight may get."""
-        recipe = self.scheme or Recipe(DEFAULT_SCHEME)
+        recipe = self.recipe
         return [recipe.scheme, *filter(None, recipe.rules.values())]
 
     @property

@@ -1,13 +1,17 @@
 """Quantizes the arrays in nested containers, such as the parameters of a JAX model."""
 
+import dataclasses
 import os
 from typing import Any
 
 from anyquant.common.arrays import LARGEST_VALUE, DType, dtype_name, size_of
-from anyquant.errors import OptionError, naming
+from anyquant.errors import OptionError, naming, warn_of
+from anyquant.models.layers import SHORTEST_ROW
 from anyquant.models.recipe import NameIndex, Recipe, as_recipe
+from anyquant.models.representable import check_cast
 from anyquant.ops.quantization import quantize
 from anyquant.scheme import Scheme
+from anyquant.storage.layout import TensorInfo
 from anyquant.storage.trees import leaves_of, map_leaves
 from anyquant.tensor import QuantizedTensor
 
@@ -21,7 +25,9 @@ def quantize_tree(
     """Quantize the weights in nested dicts, lists, tuples or JAX pytrees.
 
     A weight is a floating-point array with at least two axes, unless its key is ``bias`` or
-    ``scale``. A rule that matches no weight applies to the other floating-point arrays.
+    ``scale``. A rule that matches no weight applies to the other floating-point arrays. In a
+    ``-row`` scheme, a convolution gets a scale per output. A result that is larger than its source
+    gives a warning.
 
     Args:
         tree: the containers, with arrays of any library. It is not modified.
@@ -49,6 +55,7 @@ def quantize_tree(
         (<Scheme int8-row>, <Scheme int4-g32>, dtype('float32'))
     """
     schemes = _schemes(leaves_of(tree), as_recipe(scheme))
+    before = after = 0
     if not schemes:
         raise OptionError(
             "nothing in the tree would be quantized: it has no floating-point array of two or "
@@ -56,12 +63,21 @@ def quantize_tree(
         )
 
     def converted(path: str, leaf: Any) -> Any:
+        nonlocal before, after
         if leaf is None or path not in schemes:
             return leaf
         with naming(f"leaf {path!r}"):
-            return quantize(leaf, schemes[path], **options)
+            check_cast(leaf, schemes[path])
+            quantized = quantize(leaf, _for_leaf(schemes[path], path, leaf), **options)
+        before += TensorInfo(path, quantized.shape, dtype_name(leaf.dtype)).nbytes
+        after += quantized.nbytes
+        return quantized
 
-    return map_leaves(converted, tree)
+    result = map_leaves(converted, tree)
+    if after > before:
+        grown = f"The weights grew from {before:,} to {after:,} bytes"
+        warn_of([f"{grown}; choose fewer bits, or a scheme with fewer scales."])
+    return result
 
 
 def dequantize_tree(tree: Any, dtype: str | DType | None = None) -> Any:
@@ -110,5 +126,17 @@ def _is_floating(leaf: Any) -> bool:
 
 
 def _is_weight(path: str, leaf: Any) -> bool:
-    key = path.removesuffix(".value").rpartition(".")[2]  # Flax wraps arrays in variables.
-    return leaf.ndim >= 2 and key not in _NOT_WEIGHTS
+    return leaf.ndim >= 2 and _key(path) not in _NOT_WEIGHTS
+
+
+def _key(path: str) -> str:
+    return path.removesuffix(".value").rpartition(".")[2]  # Flax wraps arrays in variables.
+
+
+def _for_leaf(scheme: Scheme, path: str, leaf: Any) -> Scheme:
+    """A convolution's last axis is too short to pay for a scale, so its row is a whole output."""
+    is_convolution = leaf.ndim > 2 and leaf.shape[-1] < SHORTEST_ROW
+    if not is_convolution or scheme.block != (None,) or scheme.has_runs:
+        return scheme
+    outputs = leaf.ndim - 1 if _key(path) == "kernel" else 0  # Flax puts them last.
+    return dataclasses.replace(scheme, block=None, axis=outputs)

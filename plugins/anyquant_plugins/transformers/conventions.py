@@ -10,8 +10,11 @@ from anyquant_plugins.transformers import fused
 from anyquant_plugins.transformers.architecture import architecture_of
 
 _HEAD = re.compile(
-    r"(^|\.)(\w*_)?heads?(\.|$)|(^|\.)(cls|classifier|score|embed_out|qa_outputs|vocab_projector)"
-    r"(\.|$)|^(output|proj_out|output_projection)$|(^|\.)(output_layer|pooler\.dense)$"
+    # Any module on the path may say that it predicts, classifies or regresses.
+    r"(^|[._])(?<!kernel_)(predict(or|ions?)?|pred|classifiers?|regress(or|ion))([._]|$)"
+    r"|(^|[._])(heads?|(bbox|class|mask)_embed(der)?)(\.|$)"
+    r"|(^|\.)(cls|score|embed_out|qa_outputs|vocab_projector)(\.|$)"
+    r"|^(output|proj_out|output_projection)$|(^|\.)(output_layer|pooler\.dense)$"
     # vLLM builds these projections, of embeddings and of multi-token prediction, in float.
     r"|(^|\.)((text|visual|language|embedding)_projection|eh_proj|mtp\.fc|mtp_linear_proj(\.\d+)?"
     r"|mtp_layers\.\d+\.input_proj)$"
@@ -27,6 +30,7 @@ _TOWER = re.compile(r"(^|\.)(vision_\w+|visual|audio_tower|\w*_projector|connect
 _NORM = re.compile(r"norm|(^|\.)ln(_|\d|$|\.)")
 _CONV1D = re.compile(r"(^|\.)(c_attn|c_fc|c_proj|q_attn)$")
 _POSITIONS = re.compile(r"position|(^|\.)wpe\.")
+_OTHER_LIBRARIES = {"_diffusers_version", "pretrained_cfg"}
 _REPEATED = re.compile(r"\.\d+\.")
 # How compressed-tensors, block FP8, GPTQ, AWQ and bitsandbytes name a quantized layer's parts.
 _QUANTIZED_PART = re.compile(r"\.(weight_packed|weight_scale(_inv)?|qweight|SCB|weight\.absmax)$")
@@ -68,7 +72,8 @@ class TransformersConventions(Conventions):
             if len(info.shape) < 2:
                 return Role.NORM if _NORM.search(module) else None
             if len(info.shape) > 2:
-                return Role.FUSED_EXPERTS if re.search("expert|moe", module) else None
+                is_stack = len(info.shape) == 3 and re.search("expert|moe", module)
+                return Role.FUSED_EXPERTS if is_stack else None
             # A model's layer weights end in ".weight". A file without a config may use any names.
             if config is not None and not info.name.endswith(".weight"):
                 return Role.OTHER
@@ -124,7 +129,9 @@ class TransformersConventions(Conventions):
         return _LOADED_FILE.fullmatch(name) is not None
 
     def default_format(self, config: Mapping[str, Any]) -> str | None:
-        return "compressed-tensors"
+        # Another library's config is left to its own conventions, whichever are asked first.
+        is_foreign = "model_type" not in config and config.keys() & _OTHER_LIBRARIES
+        return None if is_foreign else "compressed-tensors"
 
 
 def _is_conv1d(info: TensorInfo) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from anyquant.checkpoint.advice import NOTABLE_FLOATS
 from anyquant.checkpoint.budget.candidates import Candidates, candidates_of
 from anyquant.checkpoint.budget.losses import Losses, losses_of, measure_sensitivities
 from anyquant.checkpoint.compute.pipeline import Progress
@@ -18,7 +19,6 @@ from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.plan.planner import make_plan
 from anyquant.checkpoint.plan.quantized_source import is_quantized
-from anyquant.checkpoint.report import NOTABLE_FLOATS
 from anyquant.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant.errors import AnyquantError, CheckpointError, OptionError, SelectionError
 from anyquant.models.budget import Choice, least_size, spend

@@ -25,6 +25,9 @@ from anyquant.storage.layout import TensorInfo
 OWN_FORMAT = "anyquant"
 # Above this share of the weights, the user is told about those that the format leaves as floats.
 _NOTABLE_SHARE = 0.1
+# The default gives up the usual format if that takes over 65% of the model's size in 16 bits, and
+# ours saves a fifth of it, and enough bytes to matter.
+_MOST_BYTES_PER_VALUE, _LEAST_SAVED_SHARE, _LEAST_SAVED_BYTES = 1.3, 0.2, 10**7
 
 
 def named_format(output: Path, format: str | None) -> str | None:
@@ -67,7 +70,8 @@ def default_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[str,
     """Return the format that the model's library loads by itself if that works, or else our own.
 
     The second result holds a notice if the library's format was passed over, or if it leaves many
-    weights as floats. It is passed over if it would leave most of them.
+    weights as floats. It is passed over if it would leave most of them or, when the user names
+    no scheme, if they would make the output much larger.
     """
     config = checkpoint.config
     usual = None if config is None else ask_conventions(lambda c: c.default_format(config))
@@ -85,15 +89,22 @@ def default_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[str,
         return OWN_FORMAT, [f"The {OWN_FORMAT} format is used instead of {usual}: {plan}."]
     held = {info.name for info in plan.quantized}
     left = [info for info in own.quantized if info.name not in held]
-    if (share := _share(left, own)) <= _NOTABLE_SHARE:
+    is_wasteful = job.settings.is_default and _is_wasteful(plan, own)
+    if (share := _share(left, own)) <= _NOTABLE_SHARE and not is_wasteful:
         return usual, []
     name = max(left, key=lambda info: info.size).name
-    floats = f"{share:.0%} of the weights as floats, such as {name} ({plan.kept[name]})"
-    if _share(_without_stem(left, own), own) > 0.5:
+    floats = f"{share:.0%} of the weights as floats, such as {name} ({own.roles[name]})"
+    if is_wasteful or not held or _share(_without_stem(left, own), own) > 0.5:
         return OWN_FORMAT, [
             f"The {OWN_FORMAT} format is used instead of {usual}, which keeps {floats}."
         ]
     return usual, [f"{usual} keeps {floats}. --format {OWN_FORMAT} quantizes them too."]
+
+
+def _is_wasteful(usual: Plan, own: Plan) -> bool:
+    size, smaller = (sum(info.nbytes for info in plan.tensors) for plan in (usual, own))
+    is_large = size > _MOST_BYTES_PER_VALUE * sum(info.size for info in usual.tensors)
+    return is_large and size - smaller >= max(_LEAST_SAVED_SHARE * size, _LEAST_SAVED_BYTES)
 
 
 def _trial(checkpoint: Checkpoint, job: Job, output: Path) -> Plan | str:
@@ -103,6 +114,8 @@ def _trial(checkpoint: Checkpoint, job: Job, output: Path) -> Plan | str:
     try:
         check_format(job.format, job.settings, output)
         plan = make_plan(checkpoint, exporter, job, problems)
+        if not plan.quantized and job.format != OWN_FORMAT:
+            return plan  # The model has layers to quantize, but this format holds none of them.
         if problems.found:
             return problems.found[0]
         exporter.review(plan)

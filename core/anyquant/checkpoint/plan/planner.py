@@ -29,15 +29,13 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
     roles, settings = roles_of(checkpoint), job.settings
     samples = job.calibration if isinstance(job.calibration, Samples) else None
     check_requantizing(checkpoint, job)
-    if settings.scheme is None and exporter.default_scheme:
-        settings = dataclasses.replace(settings, scheme=Recipe(exporter.default_scheme))
+    if settings.scheme is None and (own := exporter.default_scheme):
+        settings = dataclasses.replace(settings, scheme=Recipe(exporter.mixtures.get(own, own)))
     inputs = settings.activations
     draft = Plan(checkpoint, settings.schemes[0], inputs, [], roles, {}, [], samples=samples)
     (scheme, schemes, kept, _, notices), dropped = select_tensors(
         draft, exporter, settings, problems
     )
-    if settings is not job.settings:
-        notices.append(f"No scheme was given, so {scheme} is used.")
 
     to_transpose = frozenset(n for n in roles if exporter.transposes and roles[n] is Role.CONV1D)
     infos = {

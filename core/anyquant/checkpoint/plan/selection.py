@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 from anyquant.checkpoint.exporters.exporter import Exporter
 from anyquant.checkpoint.plan.plan import Plan
@@ -22,10 +23,10 @@ from anyquant.storage.layout import TensorInfo
 
 def weight_of(info: TensorInfo, role: Role) -> Weight:
     if role is Role.CONVOLUTION:
-        return Weight(info.name, role, math.prod(info.shape[1:]))
-    return Weight(
-        info.name, role, info.shape[-2 if role in INPUTS_FIRST else -1] if info.shape else 0
-    )
+        width = math.prod(info.shape[1:])
+    else:
+        width = info.shape[-2 if role in INPUTS_FIRST else -1] if info.shape else 0
+    return Weight(info.name, role, width, size=info.size)
 
 
 def select_tensors(
@@ -41,6 +42,7 @@ def select_tensors(
     embedding = None
     if tied := tied_head(draft, compare=not problems.dry_run):
         embedding, head = tied
+        weights[embedding] = replace(weights[embedding], predicts=True)
         if head not in tensors:  # List the missing head anyway, so that patterns can name it.
             weights[head] = Weight(head, Role.HEAD, 0)
             dropped[head] = "it is tied to the embedding, and not stored"
@@ -52,17 +54,20 @@ def select_tensors(
         name = weight.name
         if name in dropped:
             return dropped[name]
-        stays_float = converting and tensors[name].scheme is None
-        if stays_float and not any(matches(pattern, name) for pattern in settings.include):
+        is_included = any(matches(pattern, name) for pattern in settings.include)
+        if converting and tensors[name].scheme is None and not is_included:
             return "not quantized in the source"
         if name == embedding and exporter.shares_tied_weights:
             return "tied to the output head, which runtimes need unquantized"
         if reason := exporter.obstacle(tensors[name], weight.role, draft):
             return reason
-        if settings.scheme is None and exporter.whole_groups and weight.width % DEFAULT_GROUPS[-1]:
-            return (
-                f"its width is not a multiple of {DEFAULT_GROUPS[-1]}, as the default groups need"
-            )
+        if settings.is_default and not is_included:
+            if tied and name == embedding and any(matches(p, tied[1]) for p in settings.ignore):
+                return "tied to the output head, which is ignored"
+            return exporter.default_obstacle(tensors[name], weight.role, draft)
+        in_default_groups = settings.scheme is None and settings.bits is not None
+        if in_default_groups and exporter.whole_groups and weight.width % DEFAULT_GROUPS[-1]:
+            return f"its width is not a multiple of {DEFAULT_GROUPS[-1]}, as a budget's groups need"
         return None
 
     selection = select_layers(weights, settings, obstacle, problems)

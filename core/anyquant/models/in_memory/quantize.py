@@ -32,6 +32,7 @@ from anyquant.models.in_memory.adapter import (
 from anyquant.models.in_memory.selection import ModelSelection, listing, select
 from anyquant.models.layers import Site
 from anyquant.models.policy import cache_sites, check_cache_used, is_calibrated, site_scheme
+from anyquant.models.problems import merged
 from anyquant.models.recipe import Recipe
 from anyquant.models.settings import Settings
 from anyquant.scheme import Params, Scheme
@@ -59,8 +60,8 @@ def quantize_model(
     Args:
         model: any ``torch.nn.Module``.
         scheme: the scheme of the linear and convolution layers, or a ``Recipe`` or its TOML file,
-            whose rules can also select embeddings and heads. The default is int4, with the largest
-            group size of 128, 64 or 32 that divides every layer's width.
+            whose rules can also select embeddings and heads. The default is ``"int8-row"``, for
+            large embeddings too. It keeps every prediction head that is not also an embedding.
         method: the name of a method, or a ``LayerMethod`` class or object. The default is
             ``"mse"``, or ``"compensated"`` with calibration data.
         activations: the scheme of each layer's input. Scales per row or group are dynamic. A scale
@@ -146,12 +147,12 @@ def quantize_model(
         params |= observe_sites(waiting, observer, partial(adapter.watch, batches=batches))
     rounded = {site: Activation(own, params.get(site)) for site, own in sites.items()}
     adapter.install(Quantization(weights, rounded))
-    warn_of(notices)
+    warn_of(merged(notices))
     return model
 
 
 def _fitted(tied: Tied, layers: Mapping[str, LayerInfo]) -> str | None:
-    """Return the layer whose data a weight is fitted to. A head's serves its embedding too.
+    """Return the layer whose data a weight is fitted to. A tied embedding follows its head.
 
     Fitting a weight to one of several linear layers would spoil it for the others.
     """

@@ -6,9 +6,9 @@ from typing import Any
 
 from anyquant.errors import OptionError, SelectionError, naming, some_of
 from anyquant.methods.blocks import Blocks
-from anyquant.models.conventions import ask_conventions
+from anyquant.models.conventions import ask_conventions, is_head
 from anyquant.models.in_memory.adapter import LayerInfo, ModelAdapter, Tied, role_of_kind
-from anyquant.models.layers import Role, Site, Weight
+from anyquant.models.layers import ORDINARY_LAYERS, Role, Site, Weight
 from anyquant.models.policy import site_scheme, with_scale_dtype
 from anyquant.models.problems import Problems
 from anyquant.models.selection import select_layers
@@ -30,15 +30,14 @@ class ModelSelection:
 def select(adapter: ModelAdapter, settings: Settings) -> ModelSelection:
     """Choose the layers, and check all that can be checked without running the model."""
     layers, config = adapter.layers(), adapter.config() if adapter.has_config else None
-    described = {
-        name: Weight(
-            name,
-            _role(name, layers, config),
-            0 if layer.obstacle else adapter.matrix(name).shape[1],
-            layer.tied,
-        )
-        for name, layer in layers.items()
-    }
+    roles = {name: _role(name, layers, config) for name in layers}
+    if settings.is_default and config is None:
+        roles |= {tie: Role.HEAD for name in _likely_heads(roles) for tie in layers[name].tied}
+    described = {}
+    for name, layer in layers.items():
+        rows, width = (0, 0) if layer.obstacle else adapter.matrix(name).shape
+        predicts = any(roles[other] is Role.HEAD for other in layer.tied if other != name)
+        described[name] = Weight(name, roles[name], width, layer.tied, rows * width, predicts)
     chosen = select_layers(described, settings, lambda w: layers[w.name].obstacle, Problems())
     notices = [
         f"{name or 'The model'} stays in floating point: {chosen.kept[name]}."
@@ -82,6 +81,15 @@ def _role(name: str, layers: Mapping[str, LayerInfo], config: Mapping[str, Any] 
         return Role.HEAD
     named = None if config is None else ask_conventions(lambda c: c.module_role(name, config))
     return named or role_of_kind(kind)
+
+
+def _likely_heads(roles: Mapping[str, Role]) -> list[str]:
+    """Return the heads of a model without a config, by their names or else by their place."""
+    ordinary = [name for name, role in roles.items() if role in ORDINARY_LAYERS]
+    heads = [name for name in ordinary if is_head(name)]
+    if not heads and Role.HEAD not in roles.values():
+        heads = [name for name in ordinary[-1:] if "." not in name and roles[name] is Role.LINEAR]
+    return heads if len(heads) < len(ordinary) else []
 
 
 def _input_sites(

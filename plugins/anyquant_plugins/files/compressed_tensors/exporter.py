@@ -57,6 +57,11 @@ class CompressedTensorsExporter(StreamingExporter):
             return "an embedding has no activations to quantize"
         return in_transformers.obstacle(info, plan)
 
+    def default_obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
+        if role is Role.EMBEDDING and not in_transformers.takes_embedding(info, plan):
+            return "embedding, which this model's runtimes need as floats"
+        return None
+
     def size_choices(self, role: Role, width: int) -> list[aq.Scheme]:
         if role not in (Role.LINEAR, Role.HEAD):  # vLLM loads few quantized embeddings or towers.
             return []

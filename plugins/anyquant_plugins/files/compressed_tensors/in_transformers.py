@@ -5,10 +5,11 @@ import re
 import anyquant as aq
 from anyquant.extend import Plan, Role, TensorInfo
 from anyquant_plugins.files.compressed_tensors import arguments
-from anyquant_plugins.transformers.architecture import Architecture, architecture_of
+from anyquant_plugins.transformers.architecture import Architecture, architecture_of, class_name
 from anyquant_plugins.transformers.runtime import is_sentence_transformer
 
 _EXPERT = re.compile(r"\.experts\.\d+\.")
+_GENERATES = re.compile(r"CausalLM|Generation|LMHead")
 _DECODED_TO_BFLOAT16 = [storage for storage, *_ in arguments.BLOCK_FLOATS.values()]
 _CACHED_PROJECTION = re.compile(r"\.(k|v|qkv|kv_b)_proj\.weight$")
 
@@ -27,6 +28,20 @@ def obstacle(info: TensorInfo, plan: Plan) -> str | None:
     if "weight." in info.name:
         return "transformers takes the end of its module's name for the tensor's"
     return None
+
+
+def takes_embedding(info: TensorInfo, plan: Plan) -> bool:
+    """Return whether a packed embedding is sure to load wherever this model is run.
+
+    Models that generate are served by vLLM, which loads one in few architectures.
+    """
+    config, known = plan.checkpoint.config or {}, architecture(plan)
+    table, name = known.tensors.get(info.name), class_name(config)
+    if table is None or table.is_read or name is None or _GENERATES.search(name):
+        return False
+    return not config.get("is_encoder_decoder") and not any(
+        part.has_weight_buffers or part.merged for part in known.parts
+    )
 
 
 def needs_decoding(plan: Plan) -> str | None:

@@ -9,6 +9,7 @@ from anyquant.extend import Role, TensorInfo, some_of
 from anyquant_plugins.files.onnx import graphs, operators, views
 from anyquant_plugins.files.onnx.forms import FLOAT_TYPES
 from anyquant_plugins.files.onnx.uses import Use
+from anyquant_plugins.transformers.conventions import TransformersConventions
 
 LARGE = 2**16  # A vector or an attribute with this many values is worth naming.
 _KNOWN_DOMAINS = (*graphs.STANDARD_DOMAINS, "ai.onnx.ml", "com.microsoft")
@@ -31,6 +32,16 @@ def obstacle(info: TensorInfo, role: Role, uses: list[Use]) -> str | None:
     if all(use.role in fitting and use.channels == uses[0].channels for use in uses):
         return None
     return f"used in more than one way, by {readers_of(uses)}"
+
+
+def is_in_head(info: TensorInfo, uses: list[Use]) -> bool:
+    """Return whether the weight is a prediction head's, by its name or by its nodes' names.
+
+    Torch names a node after its module, as in ``/bbox_predictor/layers.0/MatMul``.
+    """
+    paths = (use.node.name.strip("/").rpartition("/")[0] for use in uses if use.node)
+    modules = [info.name.rpartition(".")[0], *(path.replace("/", ".") for path in paths)]
+    return any(TransformersConventions().module_role(name, {}) is Role.HEAD for name in modules)
 
 
 def explained(reason: str, info: TensorInfo, uses: list[Use]) -> str:

@@ -56,9 +56,7 @@ def factorize(
                     f"its inputs are degenerate; damping rose to {damping * 10**attempt:g}."
                 )
             if live < count:
-                notices.append(
-                    f"{count - live} input columns are always zero, and are rounded to nearest."
-                )
+                notices.append("some input columns are always zero, and are rounded to nearest.")
             feedback = xp.flip(lower / xp.linalg.diagonal(lower), axis=(0, 1))
             residual = xp.take(xp.linalg.diagonal(lower) ** 2, xp.argsort(backwards))
             return Factor(damped, unit, order, feedback, residual)
