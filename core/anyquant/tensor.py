@@ -371,8 +371,8 @@ class QuantizedTensor:
             name: part._map(convert) if isinstance(part, QuantizedTensor) else convert(part)
             for name, part in self.parts.items()
         }
-        build = type(self) if self._is_checked else unchecked
-        return build(self.scheme, self.shape, self.dtype, convert(self.data), parts)
+        data = convert(self.data)
+        return unchecked(self.scheme, self.shape, self.dtype, data, parts, self._is_checked)
 
     def __repr__(self) -> str:
         return (
@@ -382,12 +382,13 @@ class QuantizedTensor:
 
 
 def unchecked(
-    scheme: Scheme, shape: Shape, dtype: str, data: Any, parts: Mapping[str, Any]
+    scheme: Scheme, shape: Shape, dtype: str, data: Any, parts: Mapping[str, Any], fits: bool
 ) -> QuantizedTensor:
-    """Build a tensor from arrays that may be stacked or placeholders, to be checked when used."""
+    """Build a tensor without a check. Unless it is known that it ``fits``, each use checks it."""
     q = object.__new__(QuantizedTensor)
-    vars(q).update(scheme=scheme, shape=shape, dtype=dtype, data=data, parts=parts)
-    vars(q)["_is_checked"] = False
+    vars(q).update(
+        scheme=scheme, shape=shape, dtype=dtype, data=data, parts=parts, _is_checked=fits
+    )
     return q
 
 
@@ -422,7 +423,7 @@ def _shape_of(codes: SupportsArrayAPI, scheme: Scheme) -> Shape:
 def assemble(
     data: SupportsArrayAPI, shape: Shape, scheme: Scheme, params: Params | None, dtype: str
 ) -> QuantizedTensor:
-    """Build a tensor from packed codes and params that are already rounded for storage."""
+    """Build a tensor from a kernel's packed codes, and params that are rounded for storage."""
     parts = {}
     for name, storage in scheme.parts.items():
         assert params is not None
@@ -438,7 +439,7 @@ def assemble(
                 )
             values = assemble(packed, tuple(values.shape), storage, inner, "float32")
         parts[name] = values
-    return QuantizedTensor(scheme, shape, dtype, data, parts)
+    return unchecked(scheme, shape, dtype, data, parts, True)
 
 
 def params_beside(params: Params, like: SupportsArrayAPI) -> Params:

@@ -27,6 +27,9 @@ def test_lazy_arrays_propagate_since_they_cannot_raise():
     np.testing.assert_array_equal(values.compute(), [7, np.inf, np.nan, -2])
     assert np.isnan(q.dequantize().compute()).all()
     assert aq.fake_quantize(x, "int4", nonfinite="saturate").compute().tolist() == [7, 7, 0, -2]
+    codes = aq.encode(x, "int4")
+    with pytest.raises(aq.NonFiniteError, match="int4 has no NaN"):
+        codes.compute()
 
 
 @pytest.mark.parametrize("name", ["minmax", "moving_average", "percentile"])

@@ -74,3 +74,9 @@ def test_a_code_past_the_end_of_a_codebook_decodes_to_nan(xp, count):
     q = replace(q, data=xp(np.full(q.data.shape, 255, np.uint8)))
     assert np.isnan(xp.numpy(q.dequantize())).all()
     assert np.isnan(xp.numpy(aq.matmul(xp(X[:1]), q))).all()
+
+
+@pytest.mark.eager
+def test_a_given_code_past_the_end_of_a_codebook_is_refused(xp):
+    with pytest.raises(aq.OptionError, match=r"3 is not a code of codebook \(0 to 2\)"):
+        aq.decode(xp([0, 3], np.uint8), aq.Codebook((-1, 0, 1)))

@@ -53,7 +53,8 @@ class XlaKernels(Kernels):
         return _unpack(data, element, count).astype(code_dtype_name(element))
 
     def block_range(self, x: Array, scheme: Scheme) -> tuple[Range, Array]:
-        return _block_range(x, scheme), _all_finite(x)
+        extent, finite = _block_range(x, scheme)
+        return extent, finite.all()
 
     def encode(
         self, x: Array, scheme: Scheme, params: Params | None, rounding: Rounding
@@ -80,8 +81,8 @@ class XlaKernels(Kernels):
     ) -> tuple[Array, Params, Array] | None:
         if not _has_power_scales(scheme) and (scheme.scale_dtype != FP32 or scheme.has_offset):
             return None  # The caller checks that the scales fit their format.
-        params = _fitted(x, scheme, convention)
-        return _encode(x, params, *_split(rounding, x), scheme, decoded), params, _all_finite(x)
+        params, finite = _fitted(x, scheme, convention)
+        return _encode(x, params, *_split(rounding, x), scheme, decoded), params, finite
 
     def encode_tallied(
         self, x: Array, scheme: Scheme, params: Params, rounding: Rounding
@@ -169,33 +170,36 @@ def _ordered(bits: Array) -> Array:
 
 
 @_compiled("scheme")
-def _block_range(x: Array, scheme: Scheme) -> Range:
+def _block_range(x: Array, scheme: Scheme) -> tuple[Range, Array]:
+    """Return each block's range, and whether all of its values are finite."""
     tiling, bits = tiling_of(scheme, x.shape), bits_of(widen(x))
-    if _is_columnar(tiling):
-        return _REFERENCE.block_range(x, scheme)[0]
     finite, end = bits & MAGNITUDE < INFINITY, MAGNITUDE if scheme.has_offset else 0
-    ends = _per_block(
+    *ends, peak = _per_block(
         tiling,
         (jnp.where(finite, _ordered(bits), end), lax.min, end),
         (jnp.where(finite, _ordered(bits), -end), lax.max, -end),
+        (bits & MAGNITUDE, lax.max, 0),
     )
+    all_finite = peak.reshape(tiling.scale_shape) < INFINITY
+    if _is_columnar(tiling):
+        return _REFERENCE.block_range(x, scheme)[0], all_finite
     low, high = (from_bits(_ordered(each)).reshape(tiling.scale_shape) for each in ends)
     if scheme.has_offset:  # A block without finite values still has the neutral values, two NaNs.
         low, high = (jnp.where(jnp.isnan(each), 0, each) for each in (low, high))
-    return Range(low, high)
+    return Range(low, high), all_finite
 
 
 @_compiled("scheme", "convention")
-def _fitted(x: Array, scheme: Scheme, convention: str) -> Params:
-    low, high = _block_range(x, scheme)
+def _fitted(x: Array, scheme: Scheme, convention: str) -> tuple[Params, Array]:
+    (low, high), finite = _block_range(x, scheme)
     if not isinstance(storage := scheme.scale_dtype, PowerOfTwo):
-        return params_from_range(low, high, scheme, convention)
+        return params_from_range(low, high, scheme, convention), finite
     exponent, limit = power_rule(scheme.element, divisors(scheme, convention)[1], convention)
     amax = bits_of(jnp.maximum(high, -low)) & MAGNITUDE
     mantissa = from_bits(amax & (2**23 - 1) | (127 << 23))
     field = jnp.maximum(amax >> 23, 1) + ((mantissa > limit) & (amax >= 2**23)) - exponent
     field = jnp.clip(field, max(127 - storage.bias, 1), 127 + storage.max_exponent)
-    return Params(from_bits(field << 23))
+    return Params(from_bits(field << 23)), finite
 
 
 @_compiled("element")

@@ -113,9 +113,10 @@ class Kernels:
     ) -> tuple[Array, Params, Array] | None:
         """Find the min/max params and encode ``x`` in one pass.
 
-        Return the packed codes (or their values, if ``decoded``), the params and ``finite``.
-        Return None to have the caller run the steps separately. That is required when a scale
-        does not fit its stored format, so that the caller raises the error.
+        Return the packed codes (or their values, if ``decoded``), the params and ``finite``,
+        which may have a flag for each block, in the shape of the scales. Return None to have the
+        caller run the steps separately. That is required when a scale does not fit its stored
+        format, so that the caller raises the error.
         """
         return None
 

@@ -3,6 +3,7 @@
 from anyquant.common.arrays import Array, dtype_name, is_lazy, namespace, size_of
 from anyquant.dispatch.selection import backend_of, resolve_dtype
 from anyquant.errors import DTypeError, OptionError
+from anyquant.formats.codebook import Codebook
 from anyquant.formats.integer import Int
 from anyquant.formats.lookup import native_dtype_name
 from anyquant.formats.packing import code_dtype_name
@@ -36,6 +37,8 @@ def checked_codes(codes: Array, element: Format) -> Array:
     lowest, highest = 0, 2**element.bits - 1
     if isinstance(element, Int):
         lowest, highest = element.min, element.max
+    elif isinstance(element, Codebook):
+        highest = len(element.values) - 1
     wide = xp.astype(codes, xp.int32) if name == "uint16" else codes  # Torch has no uint16 max.
     for code in (int(xp.min(wide)), int(xp.max(wide))):
         if not lowest <= code <= highest:

@@ -104,9 +104,10 @@ def transform_checked(x: Array, scheme: Scheme, nonfinite: str) -> Array:
 
 def check_finite(x: Array, finite: Array, nonfinite: str) -> None:
     """Raise if ``finite`` is false and ``nonfinite`` is ``"raise"``. Lazy arrays are skipped."""
-    if nonfinite != "raise" or finite is True or is_lazy(x) or bool(finite):
+    if nonfinite != "raise" or finite is True or is_lazy(x):
         return
-    raise_nonfinite(x, "fix the data, or pass nonfinite='saturate'")
+    if not bool(namespace(finite).all(finite) if getattr(finite, "ndim", 0) else finite):
+        raise_nonfinite(x, "fix the data, or pass nonfinite='saturate'")
 
 
 def raise_nonfinite(x: Array, remedy: str, mask: Array | None = None) -> None:

@@ -1,7 +1,17 @@
 """Casts values to a format and back, without a scale."""
 
+from functools import partial
+
 from anyquant.common.array_type import DTypeLike, SupportsArrayAPI
-from anyquant.common.arrays import Array, DType, float_dtype_name, is_lazy, namespace, size_of
+from anyquant.common.arrays import (
+    Array,
+    DType,
+    float_dtype_name,
+    is_chunked,
+    is_lazy,
+    namespace,
+    size_of,
+)
 from anyquant.dispatch.selection import kernels_for, place, use_backend, working_on
 from anyquant.formats.lookup import get_format, holds_nan
 from anyquant.formats.protocol import Format
@@ -22,7 +32,8 @@ def encode(
 ) -> Array:
     """Cast an array to a format, without a scale, and return its codes.
 
-    Infinities count as overflow, and NaN becomes the format's NaN.
+    Infinities count as overflow, and NaN becomes the format's NaN. Under ``jax.jit``, which cannot
+    raise, a format without one encodes it as zero; ``quantize`` would keep it in a scale.
 
     Args:
         x: a float16, bfloat16, float32 or float64 array.
@@ -53,14 +64,22 @@ def encode(
     scheme = Scheme(get_format(format), scale_dtype=None)
     rule = rounding_for(scheme.element, rounding, overflow, seed, "saturate")
     with use_backend(backend), working_on(place(x)) as x:
-        xp, dtype = namespace(x), float_dtype_name(x.dtype)
-        if not holds_nan(scheme.element) and not is_lazy(x) and bool(xp.any(xp.isnan(x))):
-            remedy = f"{scheme.element.name} has no NaN, so replace it first"
-            raise_nonfinite(x, remedy, xp.isnan(x))
+        dtype = float_dtype_name(x.dtype)
+        if not holds_nan(scheme.element):
+            x = _without_nan(x, scheme.element)
         data = no_data(x)
         if size_of(x):
             data, _ = kernels_for(x, scheme).encode(x, scheme, None, rule)
         return assemble(data, tuple(x.shape), scheme, None, dtype).codes
+
+
+def _without_nan(x: Array, element: Format) -> Array:
+    """Return ``x``, or raise if it holds a NaN. A Dask array raises when it is computed."""
+    if is_chunked(x):
+        return x.map_blocks(partial(_without_nan, element=element), meta=x._meta)
+    if not is_lazy(x) and bool(namespace(x).any(nan := namespace(x).isnan(x))):
+        raise_nonfinite(x, f"{element.name} has no NaN, so replace it first", nan)
+    return x
 
 
 def decode(

@@ -21,17 +21,25 @@ from anyquant.methods.mse import column_weights, mse
 from anyquant.methods.results import check_elementwise, checked_tensor
 from anyquant.ops.nonfinite import (
     check_stores_nan,
-    nonfinite_values,
     overflowed,
     spoiled,
-    with_nan,
+    with_nan_for,
     with_nonfinite_of,
 )
 from anyquant.scheme import Params, Scheme
-from anyquant.tensor import QuantizedTensor, assemble, no_data, params_beside, unit_params
+from anyquant.tensor import (
+    QuantizedTensor,
+    assemble,
+    no_data,
+    params_beside,
+    unchecked,
+    unit_params,
+)
 
 # The result is the packed codes (or their values) with their params, or a method's own tensor.
 Encoded = tuple[Array, Params | None] | QuantizedTensor
+
+_PROPAGATING = Rounding(keep_infinity=True)
 
 
 def rounding_for(
@@ -65,7 +73,8 @@ class Encoding:
     rounding: Rounding
     nonfinite: str
     decoded: bool
-    faithful: Array = False  # This is true once the codes are known to hide no NaN or infinity.
+    # Whether the codes are known to hide no NaN or infinity, for the tensor or for each block.
+    faithful: Array = False
 
     def tensor(
         self, method: str | Method | None, options: dict[str, Any], params: Params | None
@@ -77,7 +86,7 @@ class Encoding:
         q = self._run(method, options, params)
         if not isinstance(q, QuantizedTensor):
             q = assemble(q[0], tuple(x.shape), self.scheme, q[1], dtype)
-        return with_nan(q, nonfinite_values(self.x)) if self._may_hide_nonfinite() else q
+        return with_nan_for(self.x, q, self.faithful) if self._may_hide_nonfinite() else q
 
     def values(
         self, method: str | Method | None, options: dict[str, Any], params: Params | None
@@ -129,7 +138,8 @@ class Encoding:
     def _restored(self, result: Encoded) -> Encoded:
         """Turn the result for the transformed values into the result for ``x``."""
         if isinstance(result, QuantizedTensor):
-            return replace(result, scheme=self.scheme, dtype=float_dtype_name(self.x.dtype))
+            shape, dtype = result.shape, float_dtype_name(self.x.dtype)
+            return unchecked(self.scheme, shape, dtype, result.data, result.parts, fits=True)
         if self.scheme.transform is None or not self.decoded:
             return result
         return restore_values(result[0], self.scheme, self.x.dtype), result[1]
@@ -187,7 +197,7 @@ class Encoding:
         self, q: QuantizedTensor, blocks: Blocks, method: object
     ) -> QuantizedTensor:
         scheme = self.scheme
-        if replace(self.rounding, keep_infinity=False) != NEAREST:
+        if self.rounding not in (NEAREST, _PROPAGATING):
             raise OptionError(f"this method rounds {scheme} its own way; drop the rounding options")
         checked_tensor(q, scheme, tuple(self.x.shape), f"the method {method_name(method)}")
         blocks.check()

@@ -54,7 +54,7 @@ def _reach(scheme: Scheme | None) -> tuple[float, float]:
     return max(lowest * scale - offset, -FLOAT32_MAX), top * scale + offset
 
 
-def nonfinite_values(x: Array) -> Array:
+def _nonfinite(x: Array) -> Array:
     """Return a mask of the values that are NaN or infinite in float32."""
     return ~namespace(x).isfinite(widen(x))
 
@@ -68,20 +68,32 @@ def spoiled(x: Array, scheme: Scheme, blocks: Array) -> Array:
 def with_nonfinite_of(x: Array, rounded: Array) -> Array:
     """Return ``rounded``, with each NaN and infinity of ``x`` back in its place."""
     xp = namespace(x)
-    return xp.where(nonfinite_values(x), xp.astype(widen(x), x.dtype), rounded)
+    return xp.where(_nonfinite(x), xp.astype(widen(x), x.dtype), rounded)
 
 
-def with_nan(q: QuantizedTensor, mask: Array) -> QuantizedTensor:
-    """Return a tensor that decodes to NaN wherever ``mask`` is true.
+def with_nan_for(x: Array, q: QuantizedTensor, finite: Array = False) -> QuantizedTensor:
+    """Return a tensor like ``q`` that decodes to NaN wherever ``x`` is NaN or infinite.
 
     If the format has no NaN, the scale becomes NaN, and so does every value that shares it.
+    A kernel's ``finite`` saves a pass over ``x``, if it has a flag for each block.
     """
+    has_flags = getattr(finite, "shape", None) == q.scheme.scale_shape(q.shape)
+    if has_flags and not holds_nan(q.scheme.element):
+        return _with_nan_scales(q, ~finite)
+    return _with_nan(q, _nonfinite(x))
+
+
+def _with_nan(q: QuantizedTensor, mask: Array) -> QuantizedTensor:
     xp, element = namespace(mask), q.scheme.element
-    if holds_nan(element):
-        codes = replace(xp.astype(q.codes, xp.int32), mask, element.nan_code)  # type: ignore[attr-defined]
-        return changed(q, data=kernels_for(codes, q.scheme.plain).pack(codes, element))
-    tiling, scale = tiling_of(q.scheme, q.shape), q.parts["scale"]
-    blocks = xp.reshape(tiling.any(mask), tiling.scale_shape)
+    if not holds_nan(element):
+        return _with_nan_scales(q, tiling_of(q.scheme, q.shape).any(mask))
+    codes = replace(xp.astype(q.codes, xp.int32), mask, element.nan_code)  # type: ignore[attr-defined]
+    return changed(q, data=kernels_for(codes, q.scheme.plain).pack(codes, element))
+
+
+def _with_nan_scales(q: QuantizedTensor, blocks: Array) -> QuantizedTensor:
+    scale = q.parts["scale"]
+    blocks = namespace(blocks).reshape(blocks, scale.shape)
     if isinstance(scale, QuantizedTensor):
-        return changed(q, parts={**q.parts, "scale": with_nan(scale, blocks)})
+        return changed(q, parts={**q.parts, "scale": _with_nan(scale, blocks)})
     return changed(q, parts={**q.parts, "scale": replace(scale, blocks, math.nan)})

@@ -22,7 +22,8 @@ def _flatten(q: QuantizedTensor) -> tuple[list[tuple[Any, Any]], _Static]:
 
 
 def _unflatten(static: _Static, children: Iterable[Any]) -> QuantizedTensor:
-    return unchecked(*static, *children)
+    data, parts = children
+    return unchecked(*static, data, parts, fits=False)
 
 
 if (jax := sys.modules.get("jax")) is not None:

@@ -34,7 +34,7 @@ from anyquant.observers.stepping import (
     state_template,
 )
 from anyquant.ops.encoding import keys_from, rounding_for
-from anyquant.ops.nonfinite import check_stores_nan, nonfinite_values, with_nan
+from anyquant.ops.nonfinite import check_stores_nan, with_nan_for
 from anyquant.ops.quantization import dequantize, quantize
 from anyquant.quantizers.choices import FP8Format, ScalingStrategy
 from anyquant.quantizers.engine import (
@@ -269,7 +269,7 @@ class FP8Quantizer:
             state = state.beside(tally.amax).after(tally, rule, scheme, calls + 1)
             q = assemble(data, shape, scheme, params, dtype)
             if nonfinite == "propagate" and not rounding.keep_infinity:
-                q = with_nan(q, nonfinite_values(x))
+                q = with_nan_for(x, q)
             return q, state
 
     def dequantize(self, fp8_tensor: QuantizedTensor, dtype: str | DType | None = None) -> Array:

@@ -169,5 +169,8 @@ class DataFree:
             if LARGEST_VALUE[info.dtype] < LARGEST_VALUE[value.dtype]:
                 check_cast(value.dequantize("float32"), get_scheme(info.dtype))
             return self._copy(info, value.dequantize(info.dtype))
+        if value.scheme.scaled:
+            with naming("its scales"):
+                check_kept(info.name, value.scale)
         converted, rounded = convert(value, info.scheme)
         return converted, Outcome(rounded=rounded)
