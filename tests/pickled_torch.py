@@ -43,11 +43,23 @@ def outputs(model):
         return model.eval()(TOKENS).flatten().tolist()
 
 
+def released_state(model):
+    """The state dict as release 0.1.0 wrote it. Its digests are recorded from that release."""
+    state = {key: value for key, value in model.state_dict().items() if ".observed." not in key}
+    state |= {key: value.byte() for key, value in state.items() if key.endswith(".header")}
+    for name, module in model.named_modules():
+        if hasattr(module, "quantizer"):
+            state = {key: value for key, value in state.items() if not key.startswith(f"{name}.")}
+            for key, value in module.quantizer.state_dict().items():
+                state[f"{name}.{key}"] = torch.as_tensor(value)
+    return state
+
+
 def model_behaviour(name, model):
     """A model's state and outputs. A model in training then takes a step and is converted."""
     import anyquant as aq
 
-    state = {key: digest(value) for key, value in model.state_dict().items()}
+    state = {key: digest(value) for key, value in released_state(model).items()}
     found = {"state": state, "outputs": outputs(copy.deepcopy(model))}
     if name.startswith(("qat", "fp8")):
         model.train()(TOKENS).square().mean().backward()

@@ -15,7 +15,7 @@ jobs:
       matrix:
         environment:
           [lint, docs, package, numpy, strict, torch, cupy, jax, dask, mlx,
-           slow, sweep, oldest, oldest-torch, oldest-extras]
+           slow, sweep, oldest, oldest-torch, oldest-extras, newest-torch]
         python: ["3.11"]
         include:
           - {environment: py312, python: "3.12"}

@@ -1,6 +1,5 @@
 """Gradient checkpointing and autocast change neither the gradients nor the running scales."""
 
-import gc
 import weakref
 from functools import partial
 
@@ -9,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import anyquant as aq
-from training_runs import PREPARATIONS, assert_equal, batches, prepared, train
+from training_runs import PREPARATIONS, accumulate, assert_equal, batches, prepared, train
 
 BOTH_MODES = pytest.mark.parametrize("reentrant", [False, True])
 
@@ -73,18 +72,25 @@ def test_unseeded_stochastic_rounding_is_repeated_by_a_recomputation(reentrant):
 
 
 @BOTH_MODES
-def test_what_a_checkpoint_recorded_is_freed_with_its_graph(reentrant):
-    model, (first, second) = (
-        prepared("static", partial(checkpoint, use_reentrant=reentrant)),
-        batches(1)[0],
-    )
-    loss = model(first).sum()
-    scale = weakref.ref(model.block.once.input_quantizer.scale)
-    model(second)
-    assert scale() is not None
-    del loss
-    gc.collect()
-    assert scale() is None
+def test_what_a_checkpoint_recorded_is_freed_in_a_long_run(reentrant):
+    model = prepared("static", partial(checkpoint, use_reentrant=reentrant))
+    first, *others = batches(40, 1)
+    accumulate(model, first)
+    fingerprint = weakref.ref(model.block.once.input_quantizer.decisions._repeated[0].fingerprint)
+    for parts in others:
+        accumulate(model, parts)
+    assert fingerprint() is None
+
+
+@BOTH_MODES
+@pytest.mark.parametrize("kind", ["fp8", "static"])
+def test_a_recomputation_may_differ_in_its_last_bits(kind, reentrant):
+    def noisy(block, x):
+        factors = iter([1, 1 + 2e-7])
+        return checkpoint(lambda x: block(x * next(factors)), x, use_reentrant=reentrant)
+
+    found = train(prepared(kind, noisy), batches(2), in_order_of_the_forward_passes)
+    assert_same_run(found, train(prepared(kind), batches(2), in_order_of_the_forward_passes))
 
 
 def test_a_recomputation_without_an_original_is_refused():

@@ -10,7 +10,7 @@ import torch
 import anyquant as aq
 import pickled_torch
 from pickled import assert_agrees, in_fresh_process, recorded
-from pickled_torch import Model, load, outputs, torch_behaviour
+from pickled_torch import TOKENS, Model, load, outputs, released_state, torch_behaviour
 
 EXPECTED = recorded("torch")
 RELEASED = json.loads((Path(__file__).parents[1] / "core" / "released_paths.json").read_bytes())
@@ -40,15 +40,17 @@ def test_released_pickles_load_before_anyquant_is_imported(first):
         assert_as_recorded(name, found[name])
 
 
-SHARED_SCALE = pytest.mark.xfail(
-    raises=aq.CheckpointError,
-    strict=True,
-    reason="Layers with one input share a static scale, which save_model stores only once and "
-    "load_model then misses. Release 0.1.0 has the same fault.",
-)
+@pytest.mark.parametrize("name", ["qat", "qat-learned", "fp8"])
+def test_a_released_state_dict_resumes_training(name):
+    original, resumed = load(name), load(name)
+    for parameter in resumed.parameters():
+        parameter.data *= 3
+    resumed.train()(TOKENS).sum().backward()
+    resumed.load_state_dict(released_state(original))
+    torch.testing.assert_close(resumed(TOKENS), original.train()(TOKENS), rtol=0.02, atol=0.02)
 
 
-@pytest.mark.parametrize("name", ["packed", "dynamic", pytest.param("static", marks=SHARED_SCALE)])
+@pytest.mark.parametrize("name", ["packed", "dynamic", "static"])
 def test_a_released_model_can_be_saved_and_loaded(name, tmp_path):
     aq.save_model(load(name), tmp_path / "model.safetensors")
     model = aq.load_model(Model(), tmp_path / "model.safetensors")

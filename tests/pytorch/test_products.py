@@ -151,11 +151,10 @@ def test_other_devices_use_torch_s_integer_product(activations, never_decoded, m
 
 
 @pytest.mark.parametrize("batch", [1, 140])
-def test_an_input_that_cannot_be_rounded_raises(batch):
+def test_an_infinite_input_reaches_only_its_own_row(batch):
     layer, x = packed("int8-row", activations="int8-row"), torch.randn(batch, 256)
     x[-1, 3] = torch.inf
-    with pytest.raises(aq.NonFiniteError):
-        layer(x)
+    assert layer(x).isfinite().any(1).tolist() == [True] * (batch - 1) + [False]
 
 
 def test_a_hook_still_sees_the_rounded_input():

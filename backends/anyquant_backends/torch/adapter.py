@@ -33,7 +33,14 @@ from anyquant_backends.torch.onnx_graph import check_installed, record_graph
 from anyquant_backends.torch.parameters import check_only_layers
 from anyquant_backends.torch.quantizers import PackedWeight, Quantizer, Rounder, TrainingRounder
 from anyquant_backends.torch.replicas import set_ignored_by_ddp
-from anyquant_backends.torch.restoring import aliases_of, blank_quantizers, completed, device_of
+from anyquant_backends.torch.restoring import (
+    aliases_of,
+    blank_quantizers,
+    completed,
+    device_of,
+    fill,
+    rebuild_unsaved_buffers,
+)
 from anyquant_backends.torch.running import TorchRunner
 from anyquant_backends.torch.stateful import Stateful
 
@@ -42,7 +49,6 @@ _PHASES = {PackedWeight: Phase.QUANTIZED, TrainingRounder: Phase.QAT, FP8Cast: P
 
 class TorchAdapter(ModelAdapter):
     def __init__(self, model: nn.Module) -> None:
-        survey.check_loaded(model)
         self._model, self._module = model, model.get_submodule
 
     @property
@@ -55,6 +61,9 @@ class TorchAdapter(ModelAdapter):
             )
         is_packed = any(isinstance(each, PackedWeight) for each in self._model.modules())
         return found.pop() if found else Phase.QUANTIZED if is_packed else Phase.FLOAT
+
+    def check_loaded(self) -> None:
+        survey.check_loaded(self._model)
 
     @property
     def has_config(self) -> bool:
@@ -123,7 +132,11 @@ class TorchAdapter(ModelAdapter):
     ) -> None:
         configs = {"weight": forward, "input": forward, "gradient": backward}
         self._attach(
-            {(n, slot): FP8Cast(configs[slot], n, slot) for n in names for slot in configs}
+            {
+                (name, slot): FP8Cast(config, name, slot, tuple(self.matrix(name).shape))
+                for name in names
+                for slot, config in configs.items()
+            }
         )
         self._finish()
 
@@ -156,27 +169,34 @@ class TorchAdapter(ModelAdapter):
     def state(self) -> dict[str, Tensor]:
         check_only_layers(self._model)
         state = self._model.state_dict()
+        for name, module in self._model.named_modules():
+            # Layers with one input may share a scale's memory, which a new model's layers do not.
+            if isinstance(module, Rounder):
+                state |= {key: buffer.clone() for key, buffer in module.named_buffers(name)}
         return {first: state[first] for first, *_ in aliases_of(state)}
 
     def load_state(self, state: Mapping[str, Array]) -> None:
         with aq.use_backend("torch"):
             state = {name: place(array) for name, array in state.items()}
+        survey.check_built(self._model)
         quantizers = blank_quantizers(self._model, state)
+        rebuild_unsaved_buffers(self._model)
         modules = [self._module(name) for name, slot in quantizers if slot == "weight"]
         before = [(module, module._parameters.copy()) for module in modules]
         self._attach(quantizers)
         try:
-            state = completed(state, self._model.state_dict())
+            state = completed(state, self._model.state_dict(keep_vars=True))
         except BaseException:
             self.stop_simulating()
             for module, parameters in before:
                 module._parameters = parameters
             raise
-        self._model.load_state_dict(state)
+        fill(self._model, state)
         self._finish()
 
     def load_checkpoint(self, tensors: Mapping[str, Array | aq.QuantizedTensor]) -> None:
-        own = self._model.state_dict()
+        survey.check_built(self._model)
+        own = self._model.state_dict(keep_vars=True)
         packed = {n: q for n, q in tensors.items() if isinstance(q, aq.QuantizedTensor)}
         floats: dict[str, Array] = {n: each for n, each in tensors.items() if n not in packed}
         with aq.use_backend("torch"):
@@ -188,7 +208,9 @@ class TorchAdapter(ModelAdapter):
                 own[name].reshape(*own[name].shape[:1], -1).shape,
             )
             state[name] = own[name] if fits else torch.empty(q.shape, device="meta")
-        self._model.load_state_dict(completed(state, own))
+        state = completed(state, own)
+        rebuild_unsaved_buffers(self._model)
+        fill(self._model, state)
         replace_parameters(self._model, packed)
         self._finish()
 

@@ -11,7 +11,7 @@ from anyquant import BackendError, DTypeError
 from anyquant.extend import Array, Backend, ModelAdapter, backend_of, is_out_of_memory, namespace
 from anyquant_backends.numpy.backend import BACKEND as NUMPY
 from anyquant_backends.torch import autograd
-from anyquant_backends.torch.read_only import ReadOnlyWeight, plain
+from anyquant_backends.torch.read_only import ComputedWeight
 from anyquant_backends.torch.views import from_numpy, to_numpy
 
 
@@ -37,10 +37,10 @@ class TorchBackend(Backend):
         return ["cpu", *(f"{kind}:{index}" for index in range(count)), "meta"]
 
     def prepare(self, x: Tensor) -> Tensor:
+        if isinstance(x, ComputedWeight):
+            x = x.as_plain()
         if x.layout != torch.strided or x.is_nested:
             raise DTypeError("only dense tensors can be quantized; call to_dense() first")
-        if type(x) is ReadOnlyWeight:
-            x = plain(x)
         if torch._C._is_tracing() and x.is_floating_point():
             raise BackendError(
                 "torch.jit.trace would record this call's result as a constant; only "

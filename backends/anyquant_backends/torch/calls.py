@@ -32,8 +32,8 @@ def write_call(*fixed: Any, scheme: Any, scale_dtype: Any = None, **options: Any
     """Return the text of a call. ``fixed`` are the fields of its params, with None for tensors."""
     scheme = aq.get_scheme(scheme, scale_dtype=scale_dtype)
     record = {**_DEFAULTS, **options, "params": list(fixed or [None] * 5)}
-    if record["nonfinite"] == "raise":  # Traced calls saturate, in every library.
-        record["nonfinite"] = "saturate"
+    if record["nonfinite"] == "raise":  # A graph cannot raise, in any library.
+        record["nonfinite"] = "propagate"
     with suppress(TypeError, aq.SchemeError):
         if json.loads(json.dumps(record)) == record:
             return json.dumps({**record, "scheme": write_header(scheme, ()).decode()})

@@ -1,6 +1,7 @@
 """A module that applies an ``FP8Quantizer`` in the forward or the backward pass."""
 
 import copy
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -9,39 +10,51 @@ import torch
 from torch import Tensor
 
 import anyquant as aq
-from anyquant.extend import cast_jointly
-from anyquant_backends.torch.recomputation import decide_once, in_backward
+from anyquant.extend import Shape, cast_jointly
+from anyquant_backends.torch.quantizers import header_bytes
+from anyquant_backends.torch.recomputation import Decisions, in_backward
 from anyquant_backends.torch.recording import is_exporting, is_recording
 from anyquant_backends.torch.stateful import Stateful, module_of, new_site
 
 
 def _state_entry(name: str) -> property:
-    return property(lambda cast: cast._state().get(name))
+    return property(lambda cast: cast._saved_state().get(name))
 
 
 class FP8Cast(Stateful):
     """Casts the values that pass through it or, if ``backward``, their gradients."""
 
     is_weight = False  # Every rank holds the same weight, so its amax needs no communication.
+    is_called = False  # The layer sets this, since a mere read of its weight advances nothing.
+    _has_range = False  # Whether the history is known to hold an amax above zero.
+    _shape: Shape = (1, 1)  # This is a weight's shape. Other tensors have a history per tensor.
     # torch.distributed.checkpoint looks up each key of the state dict as an attribute.
-    header, scale, history, overflows, underflows = map(
-        _state_entry, ("header", "scale", "history", "overflows", "underflows")
+    header, calls, scale, history, overflows, underflows = map(
+        _state_entry, ("header", "calls", "scale", "history", "overflows", "underflows")
     )
 
-    def __init__(self, config: aq.FP8Config, name: str, slot: str) -> None:
+    def __init__(self, config: aq.FP8Config, name: str, slot: str, weight_shape: Shape) -> None:
         super().__init__()
         self.quantizer = aq.FP8Quantizer(config)
         self.backward, self.is_weight = slot == "gradient", slot == "weight"
+        if self.is_weight:
+            self._shape = weight_shape
         self._register(f"the {slot} of {name or 'the model'}")
 
     def _register(self, name: str) -> None:
         super()._register(name)
-        config = self.quantizer.config
+        given = config = self.quantizer.config
+        if config.nonfinite == "raise":  # A loss scaler must see an overflow, to lower its scale.
+            config = replace(config, nonfinite="propagate")
+        if config.scaling != "per_tensor" and not self.is_weight:
+            # The blocks of one batch are not those of the next, so they can have no history.
+            config = replace(config, delayed_scaling=None)
         if config.stochastic_rounding and config.seed is None:
             # With a seed, the noise depends only on the state, so a recomputation repeats it.
-            state, seed = self.quantizer.state_dict(), int(torch.randint(2**31, (), device="cpu"))
-            self.quantizer = aq.FP8Quantizer(replace(config, seed=seed))
-            self.quantizer.load_state_dict(state)
+            config = replace(config, seed=int(torch.randint(2**31, (), device="cpu")))
+        if config is not given:
+            state, self.quantizer = self._state(), aq.FP8Quantizer(config)
+            self._restore(state)
 
     def extra_repr(self) -> str:
         return str(self.quantizer.config.format)
@@ -58,24 +71,28 @@ class FP8Cast(Stateful):
         if self.backward and not x.requires_grad:
             self._find_replicas()
             return x
-        return _Cast.apply(x, self)
+        is_call, self.is_called = self.is_called, False
+        return _Cast.apply(x, self, self.cast_values(x.detach(), is_call))
 
-    def cast_values(self, x: Tensor, site: int = 0) -> Tensor:
+    def cast_values(self, x: Tensor, is_call: bool = True) -> Tensor:
+        self._find_replicas()
         if self.backward:
-            self._find_replicas()
             return x.clone()  # A later operation may modify the result in place.
         if not self.training:
             return self._cast(x, [])
+        is_read = self.is_weight and (self.replicas.bypassed or not is_call)
+        if is_read and not self.decisions.has_seen(x):
+            return _round_trip(copy.copy(self.quantizer), x)
         values = None
 
         def advance() -> tuple[aq.FP8Quantizer, list[Any]]:
             nonlocal values
-            self._find_replicas()
             before, received = copy.copy(self.quantizer), list[Any]()
             values = self._cast(x, received)
             return before, received
 
-        before, received = decide_once(self, site, advance)
+        decide = self.decisions.once_per_value if self.is_weight else self.decisions.once_per_call
+        before, received = decide(x, advance)
         if values is not None:
             return values
         # A recomputation starts from the earlier state, and hears again what the ranks said then.
@@ -88,7 +105,7 @@ class FP8Cast(Stateful):
     def _find_replicas(self) -> None:
         if self.training and not in_backward() and self.replicas.find():
             state = {name: array.cpu() for name, array in self._state().items()}
-            self.quantizer.load_state_dict(self.replicas.gather(state)[0])
+            self._restore(self.replicas.gather(state)[0])
 
     def _cast(self, x: Tensor, received: list[Any]) -> Tensor:
         """Cast ``x``, and append to ``received`` each answer from the other ranks."""
@@ -102,13 +119,41 @@ class FP8Cast(Stateful):
             received.append(replicas.gather(own))
             return received[-1]
 
-        return _round_trip(quantizer, x, gather if replicas.groups and not self.is_weight else None)
+        values = _round_trip(
+            quantizer, x, gather if replicas.groups and not self.is_weight else None
+        )
+        is_new = not self._has_range and quantizer.config.delayed_scaling is not None
+        if is_new and (history := self._state().get("history")) is not None:
+            self._has_range = bool(history.any())
+            if not self._has_range:
+                quantizer.reset()  # A first tensor that overflowed must not set the next scale.
+        return values
 
     def _state(self) -> dict[str, Tensor]:
         return {name: torch.as_tensor(array) for name, array in self.quantizer.state_dict().items()}
 
+    def _restore(self, state: Mapping[str, Tensor]) -> None:
+        is_delayed = self.quantizer.config.delayed_scaling is not None
+        self.quantizer.load_state_dict(state if is_delayed else {"header": state["header"]})
+        self.decisions, self._has_range = Decisions(), False
+
+    def _saved_state(self) -> dict[str, Tensor]:
+        """Return the state in a form that can be averaged, or filled in place.
+
+        Its shapes and its header never change, and the history's unused rows hold -1.
+        """
+        state = self._state()
+        fields = json.loads(header_bytes(state.pop("header")))
+        blank = self.quantizer.init(torch.zeros((), dtype=torch.float32).expand(self._shape))
+        saved = {**blank, **state, "calls": torch.tensor(fields["calls"])}
+        if "history" in blank:
+            used = state.get("history", blank["history"][:0])
+            unused = max(len(blank["history"]) - len(used), 0)
+            saved["history"] = torch.cat([used.new_full((unused, *used.shape[1:]), -1), used])
+        return {"header": _header_for({**fields, "calls": 0}).float(), **saved}
+
     def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        state.update({prefix + name: array for name, array in self._state().items()})
+        state.update({prefix + name: array for name, array in self._saved_state().items()})
 
     def _load_from_state_dict(
         self,
@@ -120,10 +165,28 @@ class FP8Cast(Stateful):
         *rest: Any,
     ) -> None:
         own = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-        if own:
-            self.quantizer.load_state_dict(own)
+        if "header" not in own:
+            missing.extend(prefix + name for name in self._saved_state())
         else:
-            missing.extend(prefix + name for name in self.quantizer.state_dict())
+            self._restore(_quantizer_state(own) if "calls" in own else own)
+
+
+def _header_for(fields: Mapping[str, Any]) -> Tensor:
+    return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8)
+
+
+def _quantizer_state(saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Turn the result of ``_saved_state`` back into an ``FP8Quantizer``'s state dict."""
+    state = dict(saved)
+    try:
+        fields = {**json.loads(header_bytes(state.pop("header"))), "calls": int(state.pop("calls"))}
+    except (ValueError, TypeError) as error:
+        raise aq.FileFormatError(f"the FP8 state's header is damaged: {error}") from None
+    if "history" in state:
+        history = state["history"]
+        state["history"] = history[~(history < 0).reshape(len(history), -1).any(dim=1)]
+        state |= {name: state[name].long() for name in state.keys() & {"overflows", "underflows"}}
+    return {"header": _header_for(fields), **(state if len(state.get("history", ())) else {})}
 
 
 def _round_trip(quantizer: aq.FP8Quantizer, x: Tensor, gather: Any = None) -> Tensor:
@@ -137,13 +200,13 @@ class _Cast(torch.autograd.Function):
     apply: ClassVar[Callable[..., Tensor]]
 
     @staticmethod
-    def forward(context: Any, x: Tensor, step: FP8Cast) -> Tensor:
+    def forward(context: Any, x: Tensor, step: FP8Cast, values: Tensor) -> Tensor:
         context.step = step
-        return step.cast_values(x)
+        return values.detach()  # Autograd forbids in-place changes to an input that is returned.
 
     @staticmethod
-    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return context.step.cast_gradient(upstream), None
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return context.step.cast_gradient(upstream), None, None
 
 
 @torch.library.custom_op("anyquant::fp8_cast", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -151,7 +214,7 @@ def _cast_operator(
     x: Tensor, handle: Tensor, site: int, casts_gradient: bool, is_gradient: bool
 ) -> Tensor:
     step: FP8Cast = module_of(handle)
-    return (step.cast_gradient(x) if is_gradient else step.cast_values(x, site)).contiguous()
+    return (step.cast_gradient(x) if is_gradient else step.cast_values(x)).contiguous()
 
 
 @_cast_operator.register_fake

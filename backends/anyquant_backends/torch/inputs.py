@@ -51,14 +51,19 @@ class InputRounding(NamedTuple):
         return rounded
 
     def codes(self, x: Tensor) -> Codes:
-        q = aq.quantize(x.reshape(-1, x.shape[-1]), self.scheme, **self._options())
+        rows, options = x.reshape(-1, x.shape[-1]), self._options()
+        # One scale for all rows would carry a NaN into each, so the scale is marked by row.
+        q = aq.quantize(rows, self.scheme, **{**options, "nonfinite": "saturate"})
         levels, params = q.data.view(torch.int8).reshape(q.shape), q.params
         assert params is not None
         zero_point = None if params.zero_point is None else params.zero_point.reshape(-1, 1).int()
         if self.scheme.element.min == 0:
             levels = levels ^ -128
             zero_point = levels.new_tensor(-128).int() if zero_point is None else zero_point - 128
-        return Codes(levels, params.scale.reshape(-1, 1), zero_point)
+        scale = params.scale.reshape(-1, 1)
+        if self.nonfinite == "propagate":
+            scale = torch.where(rows.isfinite().all(dim=1, keepdim=True), scale, torch.nan)
+        return Codes(levels, scale, zero_point)
 
     def planned(self) -> "ByteInputs | None":
         """Return this rounding as the CPU kernels take it, or None if they cannot do it."""

@@ -5,17 +5,18 @@ subclass whose ``weight`` is a property, so every reader gets the quantized valu
 """
 
 import inspect
-import sys
 import warnings
 from collections.abc import Callable
 from functools import cache
-from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 import anyquant as aq
+from anyquant_backends.torch.fp8 import FP8Cast
 from anyquant_backends.torch.kinds import as_matrix, channel_axis, kind_of, weight_of
 from anyquant_backends.torch.linear import linear
 from anyquant_backends.torch.quantizers import PackedWeight, Rounder
@@ -26,8 +27,7 @@ from anyquant_backends.torch.undecoded import UndecodedMatrix
 
 SLOTS = ("weight", "input", "gradient", "k", "v")
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "past_key_value", "layer_past")
-# Torch's own layers never write to their weight, so they are spared the cost of the guard.
-_ONLY_READ = {id(each.forward.__code__) for each in (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)}
+_trained_by_peft = WeakSet[nn.Module]()
 
 # A forward pre-hook returns the positional and the keyword arguments of the call.
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -63,6 +63,28 @@ def detach(module: nn.Module, slot: str) -> None:
     _unhook(module, _round_gradient if slot == "gradient" else _PRE_HOOKS.get(slot))
 
 
+def _unpack(module: nn.Module) -> None:
+    """Turn a packed layer back into a float one, which holds the decoded weight."""
+    weight = nn.Parameter(_weight_values(module))
+    for slot in ("weight", "input"):
+        if quantizer_of(module, slot) is not None:
+            detach(module, slot)
+    module.weight = weight
+
+
+def _unpack_for_peft(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Unpack the copies in peft's ``modules_to_save``, which would have no weights to train."""
+    if name == "modules_to_save" and type(child) is nn.ModuleDict:
+        _trained_by_peft.add(child)
+    elif type(parent) is nn.ModuleDict and parent in _trained_by_peft and child is not None:
+        for layer in list(child.modules()):
+            if isinstance(quantizer_of(layer, "weight"), PackedWeight):
+                _unpack(layer)
+
+
+nn.modules.module.register_module_module_registration_hook(_unpack_for_peft)
+
+
 def float_matrix(module: nn.Module) -> Tensor:
     """Return the trainable float weight as an (outputs, inputs) matrix, without detaching it."""
     weight = module._parameters["weight"]
@@ -87,25 +109,12 @@ class QuantizedLayer(nn.Module):
     def weight(self) -> Tensor:
         if not torch.compiler.is_compiling() and not self._read:
             self._read = True
-        if (own := self._parameters.get("weight")) is None:
-            if not is_recording() and (undecoded := _undecoded(self, sys._getframe(1))) is not None:
-                return undecoded
-            matrix = _quantize(self, "weight")
-        elif not hasattr(own, "device_mesh"):
-            matrix = _quantize(self, "weight", float_matrix(self))
-        elif sys._getframe(1).f_code.co_name == "forward":
-            raise aq.BackendError(
-                "a weight that is sharded during the forward pass, as by tensor parallelism, "
-                "cannot be rounded; use DDP or FSDP2"
-            )
-        else:
+        if hasattr(own := self._parameters.get("weight"), "device_mesh"):
+            assert own is not None
             return own  # FSDP2 reads its shard back from here between steps.
-        weight = matrix.T if kind_of(self) == "conv1d" else matrix
-        if weight.ndim != 2 or len(self._weight_shape) != 2:
-            weight = weight.reshape(self._weight_shape)
-        if is_recording() or id(sys._getframe(1).f_code) in _ONLY_READ:
-            return weight.contiguous()
-        return read_only(weight.contiguous())
+        if not is_recording() and (packed := _packed_matrix(self)) is not None:
+            return UndecodedMatrix.joining([packed], kind_of(self) == "conv1d")
+        return read_only(_weight_values(self))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -124,18 +133,40 @@ class QuantizedLayer(nn.Module):
         return _blank, (self._float_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
+def _weight_values(layer: Any) -> Tensor:
+    """Return the decoded or rounded weight, in its own shape."""
+    inputs = (float_matrix(layer),) if "weight" in layer._parameters else ()
+    matrix = _quantize(layer, "weight", *inputs)
+    weight = matrix.T if kind_of(layer) == "conv1d" else matrix
+    if weight.ndim != 2 or len(layer._weight_shape) != 2:
+        weight = weight.reshape(layer._weight_shape)
+    return weight.contiguous()
+
+
+def _check_whole(layer: nn.Module) -> None:
+    """Raise in a layer's call if its weight is still sharded, and so would not be rounded."""
+    if hasattr(layer._parameters.get("weight"), "device_mesh"):
+        raise aq.BackendError(
+            "a weight that is sharded during the forward pass, as by tensor parallelism, "
+            "cannot be rounded; use DDP or FSDP2"
+        )
+
+
 class _RowLookup(nn.Embedding):
     """An embedding that dequantizes only the rows that it looks up."""
 
     def forward(self, input: Tensor) -> Tensor:
         if "weight" in self._parameters:
+            _check_whole(self)
             return super().forward(input)
         return _quantize(self, "weight", input.flatten()).reshape(*input.shape, self.embedding_dim)
 
 
 class _PackedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return _multiply(self, input, super().forward)
+        return _multiply(
+            self, input, lambda x: functional.linear(x, _weight_values(self), self.bias)
+        )
 
 
 class _PackedConv1D(nn.Module):
@@ -148,6 +179,7 @@ def _multiply(layer: nn.Module, x: Tensor, in_floats: Callable[[Tensor], Tensor]
     bias: Any = layer.bias
     if weight is not None and (out := linear(x, weight, bias, rounder)) is not None:
         return out
+    _check_whole(layer)
     return in_floats(x if rounder is None else rounder(x))
 
 
@@ -169,14 +201,6 @@ def _own_rounder(layer: nn.Module) -> Rounder | None:
     hooks = [each for each in layer._forward_hooks.values() if each is not _report_bypassed]
     is_alone = len(layer._forward_pre_hooks) == 1 and not hooks and "forward" not in layer.__dict__
     return rounder if is_ours and is_alone else None
-
-
-def _undecoded(layer: QuantizedLayer, reader: FrameType) -> Tensor | None:
-    """Return the weight still packed, if it is a matrix that a model's own ``forward`` reads."""
-    packed, code = _packed_matrix(layer), reader.f_code
-    if packed is None or code.co_name != "forward" or id(code) in _ONLY_READ:
-        return None
-    return UndecodedMatrix.joining([packed], kind_of(layer) == "conv1d")
 
 
 @cache
@@ -201,6 +225,8 @@ def _round_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     is_eager = not torch.compiler.is_compiling()
     if is_eager and isinstance(module, QuantizedLayer) and not module._called:
         module._called = True
+    if is_eager and isinstance(cast := quantizer_of(module, "weight"), FP8Cast):
+        cast.is_called = True
     if _own_rounder(module) is not None:
         return args, kwargs
     first = None if args else next(iter(inspect.signature(module.forward).parameters))

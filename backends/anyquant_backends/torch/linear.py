@@ -40,7 +40,9 @@ def linear(
     elif x.dtype != dtype:
         return None
     call, scale, zero_point = ("", None, None) if rounder is None else rounder.operands()
-    nonfinite = "saturate" if recording else "raise"
+    if not x.is_meta and (arrays[0].is_meta or (scale is not None and scale.is_meta)):
+        return None  # Offloaded buffers are brought back by a hook, when their module is called.
+    nonfinite = "propagate"
     learns = x.requires_grad or (bias is not None and bias.requires_grad)
     if recording or (learns and torch.is_grad_enabled()):
         out: Tensor = _forward(x, bias, arrays, header, dtype, call, scale, zero_point, nonfinite)
@@ -115,7 +117,7 @@ def _save_weight(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 
 def _differentiate_again(context: Any, upstream: Tensor) -> tuple[Any, ...]:
-    found = _forward(upstream, None, *context.weight, "", None, None, "raise")
+    found = _forward(upstream, None, *context.weight, "", None, None, "propagate")
     return found, [None] * len(context.weight[0]), None, None
 
 

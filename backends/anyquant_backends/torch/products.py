@@ -97,7 +97,7 @@ def multiply(
                 addresses, rows.data_ptr(), batch, inputs, out.data_ptr(), team()
             ):
                 return _finished(out, bias, dtype)
-        x = rounding.values(x)  # This also raises on, or saturates, what is not finite.
+        x = rounding.values(x)  # The integer kernels leave NaN and infinity to this path.
     in_bfloat16 = dtype is torch.bfloat16 and kernels.has_bfloat16
     if batch <= (kernels.most_bfloat16_inputs if in_bfloat16 else kernels.most_inputs):
         out = (rows := _float_rows(x)).new_empty(shape)

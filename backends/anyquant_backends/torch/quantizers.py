@@ -1,6 +1,7 @@
 """The modules that hold a packed weight, or fake-quantize the tensors that pass through them."""
 
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
@@ -23,7 +24,7 @@ from anyquant_backends.torch import operators
 from anyquant_backends.torch.autograd import record_fake_quantize
 from anyquant_backends.torch.calls import write_call
 from anyquant_backends.torch.inputs import gives_bytes
-from anyquant_backends.torch.recomputation import decide_once, in_backward
+from anyquant_backends.torch.recomputation import in_backward
 from anyquant_backends.torch.recording import is_exporting, is_recording, refuse_onnx, untraced
 from anyquant_backends.torch.stateful import Stateful, module_of, new_site
 
@@ -73,10 +74,15 @@ class Quantizer(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
+def header_bytes(header: Tensor) -> bytes:
+    """Return a header's text. In training its bytes are floats, which averaging leaves intact."""
+    if header.ndim != 1 or not (header.dtype == torch.uint8 or header.is_floating_point()):
+        raise aq.FileFormatError("a quantizer's header must be a one-dimensional tensor of bytes")
+    return bytes(header.float().round().to(torch.uint8).tolist())
+
+
 def header_of(header: Tensor) -> tuple[aq.Scheme, Shape]:
-    if header.dtype != torch.uint8 or header.ndim != 1:
-        raise aq.FileFormatError("a quantizer's header must be a one-dimensional uint8 tensor")
-    return read_header(bytes(header.tolist()))
+    return read_header(header_bytes(header))
 
 
 class PackedWeight(Quantizer):
@@ -173,9 +179,8 @@ class Rounder(Quantizer):
         for name in ("scale", "zero_point"):
             if (held := getattr(self, name)) is not None:
                 # The buffer is replaced, because a pending backward pass may need the old values.
-                setattr(
-                    self, name, torch.as_tensor(getattr(params, name)).to(held).reshape(held.shape)
-                )
+                given = torch.as_tensor(getattr(params, name))
+                setattr(self, name, given.to(held, copy=True).reshape(held.shape))
 
     def params(self) -> aq.Params | None:
         return None if self.scale is None else aq.Params(self.scale, self.zero_point)
@@ -198,6 +203,7 @@ class Rounder(Quantizer):
         params = None if scale is None else aq.Params(scale, zero_point)
         options: dict[str, Any] = {
             **self.options,
+            "nonfinite": "propagate",
             "scale_params" if self._is_outer else "params": params,
         }
         values: Tensor = aq.fake_quantize(x, self.scheme, backend="torch", **options)
@@ -230,15 +236,50 @@ class TrainingRounder(Rounder, Stateful):
             gain = nn.Parameter(torch.atleast_1d(zeros) if is_distributed else zeros)  # type: ignore[no-untyped-call]
         self.register_parameter("log_gain", gain)
 
+    def _describe(self) -> None:
+        super()._describe()
+        self.header = self.header.float()
+
+    @property
+    def observed(self) -> SimpleNamespace:
+        """The state of a running observer, in arrays whose shapes never change.
+
+        torch.distributed.checkpoint looks up each key of the state dict as an attribute.
+        """
+        if self.observer is None or self.log_gain is not None:
+            return SimpleNamespace()
+        state = self.observer.init(self.header)
+        own = self.observer.state_dict()
+        state |= {name: torch.as_tensor(own[name]) for name in own if name != "header"}
+        state["values_seen"] += self.observer.samples
+        return SimpleNamespace(**state)
+
+    def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        state.update({f"{prefix}observed.{n}": array for n, array in vars(self.observed).items()})
+
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *rest: Any) -> None:
-        key, gain = f"{prefix}log_gain", self.log_gain
+        state, key, gain = dict(state), f"{prefix}log_gain", self.log_gain
         if gain is not None and key in state and state[key].ndim == 0:
-            state = {**state, key: state[key].reshape([1] * gain.ndim)}
+            state[key] = state[key].reshape([1] * gain.ndim)
+        keys = {name: f"{prefix}observed.{name}" for name in vars(self.observed)}
+        observed = {name: state.pop(key) for name, key in keys.items() if key in state}
         super()._load_from_state_dict(state, prefix, *rest)
+        if self.observer is None or not keys or f"{prefix}scale" not in state:
+            return
+        if observed:
+            self.observer.load_state_dict(observed)
+            return
+        self.observer.reset()
+        if self.scale:  # Release 0.1.0 saved only the scale, whose range is all that is known.
+            ends = torch.tensor([-1.0, 1.0]).to(self.scale) * torch.finfo(torch.float32).max
+            self.observer.update(self._round(ends, self.scale, _whole(self.zero_point)))
 
     def params(self) -> aq.Params | None:
         self._check_observed(self.scale)
-        return None if self.scale is None else aq.Params(self._gained(self.scale), self.zero_point)
+        if self.scale is None:
+            return None
+        return aq.Params(self._gained(self.scale), _whole(self.zero_point))
 
     def quantize(self, matrix: Tensor) -> aq.QuantizedTensor:
         return aq.quantize(matrix, self.scheme, params=self.params(), **self.options)
@@ -250,9 +291,10 @@ class TrainingRounder(Rounder, Stateful):
         if not is_recording():
             if self.training:
                 scale, zero_point = self.advance(x)
-            if x.numel() == 0 and not scale:
+            elif x.numel() == 0 and not scale:
                 return x
-            self._check_observed(scale)
+            else:
+                self._check_observed(scale)
         elif self.training and not is_exporting():
             parts = 1 if zero_point is None else 2
             found = _advance_operator(x.detach(), self._handle, new_site(), [parts, *self.shape])
@@ -261,12 +303,12 @@ class TrainingRounder(Rounder, Stateful):
             raise aq.CalibrationError(
                 "cannot export or trace a model whose observers are running; call model.eval()"
             )
-        return self._round(x, self._gained(scale), zero_point)
+        return self._round(x, self._gained(scale), _whole(zero_point))
 
-    def advance(self, x: Tensor, site: int = 0) -> tuple[Tensor, Tensor | None]:
+    def advance(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """Observe a training input, and return the scale and the zero point to round it with."""
         if self.observer is not None and self.log_gain is None:
-            return decide_once(self, site, lambda: self._observe(x))
+            return self.decisions.once_per_call(x, lambda: self._observe(x))
         return self._observe(x)  # A learned scale is set once, so a recomputation finds it as is.
 
     def _observe(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -278,14 +320,24 @@ class TrainingRounder(Rounder, Stateful):
             and not replicas.bypassed
             and (self.log_gain is None or not self.scale)
         ):
-            if replicas.groups:
-                update_jointly(observer, x, replicas.gather)
-            else:
-                observer.update(x)
+            try:
+                self._update(observer, x)
+            except aq.NonFiniteError:
+                # A batch that overflowed says nothing about the range. Other ranks still wait.
+                self._update(observer, x.new_empty(0))
             if observer.samples:
                 self.hold(observer.params())
         assert self.scale is not None
-        return self.scale, self.zero_point
+        if replicas.bypassed:
+            self._check_observed(self.scale)
+        # Until a finite batch has been seen, a scale of 1 lets the other batches through.
+        return self.scale + (self.scale == 0), self.zero_point
+
+    def _update(self, observer: aq.Observer, x: Tensor) -> None:
+        if self.replicas.groups:
+            update_jointly(observer, x, self.replicas.gather)
+        else:
+            observer.update(x)
 
     def _copy_first_rank(self) -> None:
         """Start from the first rank's state, as DDP does for the parameters."""
@@ -310,9 +362,14 @@ class TrainingRounder(Rounder, Stateful):
             )
 
 
+def _whole(zero_point: Tensor | None) -> Tensor | None:
+    """Round a zero point, which lies between two levels in a moving average of a model."""
+    return None if zero_point is None else zero_point.round()
+
+
 @torch.library.custom_op("anyquant::advance", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _advance_operator(x: Tensor, handle: Tensor, site: int, shape: list[int]) -> Tensor:
-    return torch.stack([each for each in module_of(handle).advance(x, site) if each is not None])
+    return torch.stack([each for each in module_of(handle).advance(x) if each is not None])
 
 
 @_advance_operator.register_fake

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 import anyquant as aq
 from anyquant_backends.torch.recording import is_recording
@@ -20,7 +21,23 @@ _KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
 _without_override = torch._C.DisableTorchFunctionSubclass
 
 
-class ReadOnlyWeight(Tensor):
+class ComputedWeight(Tensor):
+    """A weight that is computed at each read. It is saved, copied and shown as a plain tensor."""
+
+    def as_plain(self) -> Tensor:
+        return self.as_subclass(Tensor)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.as_plain().detach().clone()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.as_plain())
+
+
+class ReadOnlyWeight(ComputedWeight):
     """Its views are read-only too. Every other result is an ordinary tensor."""
 
     @classmethod
@@ -31,13 +48,14 @@ class ReadOnlyWeight(Tensor):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if not all(issubclass(cls, each) for each in types):
-            return NotImplemented
+        kwargs = kwargs or {}
+        first = args[0] if args else next(iter(kwargs.values()), None)
+        if _holds_one(first if _writes(func, kwargs) else kwargs.get("out")):
+            raise aq.OptionError(CANNOT_BE_SET)
+        if not all(issubclass(cls, each) for each in types):  # Another subclass takes the call.
+            args, kwargs = tree_map_only(cls, cls.as_plain, (args, kwargs))
+            return func(*args, **kwargs or {})
         with _without_override():
-            kwargs = kwargs or {}
-            first = args[0] if args else next(iter(kwargs.values()), None)
-            if _holds_one(first if _writes(func, kwargs) else kwargs.get("out")):
-                raise aq.OptionError(CANNOT_BE_SET)
             result = func(*args, **kwargs)
             if not isinstance(first, cls):
                 return result
@@ -47,22 +65,9 @@ class ReadOnlyWeight(Tensor):
                 return type(result)(_guard_view(each, first) for each in result)
             return _guard_view(result, first)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return plain(self).__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.detach().clone()
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(plain(self))
-
 
 def read_only(weight: Tensor) -> Tensor:
     return weight if is_recording() else weight.as_subclass(ReadOnlyWeight)
-
-
-def plain(weight: Tensor) -> Tensor:
-    return weight.as_subclass(Tensor)
 
 
 def _writes(func: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:

@@ -1,95 +1,108 @@
 """Keeps a quantizer's state from advancing again when gradient checkpointing repeats a call.
 
-Torch has no public way to tell which call is being repeated, so the checkpoints in progress are
-found on Python's stack. What a call decided is stored on the object that stands for its checkpoint,
-and is freed with the autograd graph.
+A call during the backward pass is a recomputation. Torch does not say which call it repeats, but
+it has the same input, so each call's decision is kept beside a small fingerprint of its input.
 """
 
-import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from types import FrameType, GeneratorType
-from typing import Any, TypeVar
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.autograd.function import FunctionCtx
-from torch.utils import checkpoint
+from torch import Tensor
+from torch.autograd.graph import disable_saved_tensors_hooks
+from torch.utils.module_tracker import ModuleTracker
 
 import anyquant as aq
 
 Decision = TypeVar("Decision")
 
-_CHECKPOINT_GLOBALS = vars(checkpoint)
+# Nothing tells us when a reentrant checkpoint's graph is freed, so the oldest calls are forgotten.
+_MOST_WAITING = 1024
+_MOST_REPEATED = 64  # Nested checkpoints and retained graphs repeat a call more than once.
+_SAMPLES = 32
+_STRIDE = 2654435761  # This prime spreads the samples over every axis.
+_TRACKER = ModuleTracker()  # type: ignore[no-untyped-call]
 
 
-@dataclass
-class _Tape:
-    """What one quantizer decided at each of its calls within one checkpoint."""
-
-    decisions: list[Any] = field(default_factory=list)
-    backward_pass: int = -1
-    position: int = 0
+class _Call(NamedTuple):
+    fingerprint: Tensor
+    decision: Any
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return bool(_TRACKER.is_bw)
 
 
-def decide_once(owner: object, site: int, decide: Callable[[], Decision]) -> Decision:
-    """Return ``decide()`` or, in a recomputation, what the original call decided.
+class Decisions:
+    """What one quantizer decided at its recent calls."""
 
-    ``site`` identifies the call within a compiled graph, whose backward pass may repeat the calls
-    in any order.
-    """
-    recording, repeated = [], None
-    for region, is_repeating in _checkpoints():
-        compiled = type(region).__name__ == "CompiledFunctionBackward"
-        tapes = vars(region).setdefault("_anyquant_tapes", {})
-        tape = tapes.setdefault((owner, site if compiled else None), _Tape())
-        if is_repeating:
-            repeated = tape
-            break
-        recording.append(tape)
-    is_repeat = repeated is not None or in_backward()
-    decision: Decision = _next_decision(repeated or _Tape()) if is_repeat else decide()
-    for tape in recording:
-        tape.decisions.append(decision)
-    return decision
+    def __init__(self) -> None:
+        self._waiting = deque[_Call](maxlen=_MOST_WAITING)
+        self._repeated = deque[_Call](maxlen=_MOST_REPEATED)
+
+    def once_per_call(self, x: Tensor, decide: Callable[[], Decision]) -> Decision:
+        """Return ``decide()`` or, in a recomputation, what the call with this input decided."""
+        if in_backward():
+            decision: Decision = self._recall(x)
+            return decision
+        decision = decide()
+        if _may_be_checkpointed():
+            self._waiting.appendleft(_Call(_fingerprint(x), decision))
+        return decision
+
+    def once_per_value(self, weight: Tensor, decide: Callable[[], Decision]) -> Decision:
+        """Return ``decide()`` if the weight has changed, and else the last decision again.
+
+        A fingerprint cannot tell the calls with one weight apart, so they all share a decision.
+        """
+        fingerprint = _fingerprint(weight)
+        if not self._is_last(fingerprint):
+            self._waiting = deque([_Call(fingerprint, decide())])
+        decision: Decision = self._waiting[0].decision
+        return decision
+
+    def has_seen(self, weight: Tensor) -> bool:
+        """Return whether ``once_per_value`` would repeat its last decision."""
+        return self._is_last(_fingerprint(weight))
+
+    def _is_last(self, fingerprint: Tensor) -> bool:
+        if not self._waiting:
+            return False
+        last = self._waiting[0].fingerprint
+        return in_backward() or torch.equal(last.to(fingerprint.device), fingerprint)
+
+    def _recall(self, x: Tensor) -> Any:
+        calls = [*self._waiting, *self._repeated]
+        if not (calls := [call for call in calls if call.fingerprint.device == x.device]):
+            raise aq.CalibrationError(
+                "a layer with running scales was called during the backward pass, and no call of "
+                "the forward pass matches; keep the model in one mode until the backward pass ends"
+            )
+        # The nearest is taken, because some kernels do not repeat their results bit for bit.
+        differences = torch.stack([call.fingerprint for call in calls]) - _fingerprint(x)
+        call = calls[int(differences.abs().sum(dim=1).argmin())]
+        for position, waiting in enumerate(self._waiting):
+            if waiting is call:
+                del self._waiting[position]
+                self._repeated.appendleft(call)
+                break
+        return call.decision
 
 
-def _next_decision(tape: _Tape) -> Any:
-    if tape.backward_pass != (current := torch._C._current_graph_task_id()):
-        tape.backward_pass, tape.position = current, 0  # A retained graph is recomputed again.
-    if tape.position == len(tape.decisions):
-        raise aq.CalibrationError(
-            "a layer with running scales was called during the backward pass, and no call of the "
-            "forward pass matches; use torch.utils.checkpoint.checkpoint for gradient "
-            "checkpointing, and keep the model in training mode until the backward pass ends"
-        )
-    tape.position += 1
-    return tape.decisions[tape.position - 1]
+def _may_be_checkpointed() -> bool:
+    """A reentrant checkpoint runs without gradients, and the other kind with saved-tensor hooks."""
+    try:
+        with disable_saved_tensors_hooks("a checkpoint is in progress"):
+            return not torch.is_grad_enabled()
+    except RuntimeError:
+        return True
 
 
-def _checkpoints() -> Iterator[tuple[object, bool]]:
-    """Yield each checkpoint in progress, innermost first, and whether it is being recomputed."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        code = frame.f_code
-        if code.co_name in ("forward", "backward"):
-            # A reentrant checkpoint, from any library, is an autograd function.
-            first = code.co_varnames[0] if code.co_argcount else "self"
-            if first != "self" and isinstance(context := frame.f_locals.get(first), FunctionCtx):
-                yield context, code.co_name == "backward"
-        elif frame.f_globals is _CHECKPOINT_GLOBALS:
-            if code.co_name == "unpack_hook":
-                yield from ((region, True) for region in _regions_in(frame))
-            elif code.co_name == "checkpoint":
-                for value in list(frame.f_locals.values()):
-                    if isinstance(value, GeneratorType) and value.gi_frame is not None:
-                        yield from ((region, False) for region in _regions_in(value.gi_frame))
-        frame = frame.f_back
-
-
-def _regions_in(frame: FrameType) -> list[object]:
-    """Return the state of a non-reentrant checkpoint, if a frame holds it."""
-    return [each for each in frame.f_locals.values() if type(each) is checkpoint._CheckpointFrame]
+def _fingerprint(x: Tensor) -> Tensor:
+    """Return the sum of ``x``, and a few of its values."""
+    if not x.numel():
+        return x.new_zeros(_SAMPLES + 1, dtype=torch.float32)
+    x, steps = x.detach(), torch.arange(1, _SAMPLES + 1, device=x.device)
+    samples = x.take(steps * _STRIDE % x.numel()).float()
+    return torch.cat([x.sum(dtype=torch.float32)[None], samples]).nan_to_num(0, 0, 0)

@@ -16,7 +16,14 @@ from anyquant_backends.torch.embeddings import EmbeddingStage
 from anyquant_backends.torch.kinds import kind_of, matrix_of, shaped_like, weight_of
 from anyquant_backends.torch.padding import without_padding
 from anyquant_backends.torch.stages import FoldSite, TorchStage
-from anyquant_backends.torch.tracing import Call, Modules, by_parent, tensors_in, trace
+from anyquant_backends.torch.tracing import (
+    Call,
+    Modules,
+    by_parent,
+    tensors_in,
+    trace,
+    without_autocast,
+)
 
 Resident = Callable[[nn.Module], AbstractContextManager[Any]]
 
@@ -194,8 +201,9 @@ class TorchRunner(Runner):
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        """Turn off dropout, and also the KV cache, which would grow each time a block is rerun."""
+        """Turn off autocast, dropout and the KV cache, which would grow as a block is rerun."""
         with ExitStack() as stack:
+            stack.enter_context(without_autocast(self._model))
             for module in self._named.values():
                 stack.callback(setattr, module, "training", module.training)
                 module.training = False

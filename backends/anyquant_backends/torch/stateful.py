@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from anyquant_backends.torch.recomputation import Decisions
 from anyquant_backends.torch.replicas import Replicas
 
 _modules = WeakValueDictionary[int, Any]()
@@ -21,15 +22,18 @@ class Stateful(nn.Module):
     """A subclass calls ``_register`` when it is built."""
 
     replicas: Replicas
+    decisions: Decisions
 
     def _register(self, name: str) -> None:
-        _modules[id(self)], self.replicas = self, Replicas(name)
+        _modules[id(self)], self.replicas, self.decisions = self, Replicas(name), Decisions()
         # The handle is a tensor, so that a model's identical blocks can share one compiled graph.
         self._handle = torch.tensor(id(self), device="cpu")
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {name: value for name, value in state.items() if name != "_handle"}
+        return {
+            name: value for name, value in state.items() if name not in ("_handle", "decisions")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -42,5 +46,5 @@ def module_of(handle: Tensor) -> Any:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def new_site() -> int:
-    """Return a number for one call in a graph. It also keeps the compiler from merging calls."""
+    """Return a number for one call in a graph, which keeps the compiler from merging calls."""
     return next(_sites)

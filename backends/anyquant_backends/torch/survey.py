@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
 import anyquant as aq
 from anyquant.extend import LARGEST_VALUE, LayerInfo, dtype_name
@@ -12,13 +12,22 @@ from anyquant_backends.torch.layers import cache_argument, quantizer_of
 from anyquant_backends.torch.tracing import by_parent
 
 
-def check_loaded(model: nn.Module) -> None:
+def check_built(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
-            raise aq.DTypeError(
-                f"{name} has no values; load all of the model's weights, "
-                "and run it once if it has lazy modules"
-            )
+        if nn.parameter.is_lazy(parameter):
+            raise aq.DTypeError(f"{name} has no values; run a model with lazy modules once first")
+
+
+def check_loaded(model: nn.Module) -> None:
+    check_built(model)
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise aq.DTypeError(f"{name} has no values; load all of the model's weights first")
+
+
+def address_of(tensor: Tensor) -> int:
+    """Return what tensors over one memory share. On the meta device, that is their identity."""
+    return id(tensor) if tensor.is_meta else tensor.data_ptr()
 
 
 def find_layers(model: nn.Module) -> dict[str, LayerInfo]:
@@ -31,9 +40,10 @@ def find_layers(model: nn.Module) -> dict[str, LayerInfo]:
             owners[_weight_key(module)].append(name)
         for own, parameter in module.named_parameters(recurse=False):
             if own != "weight" or name not in kinds:
-                users[parameter.data_ptr()].append(f"{name}.{own}".lstrip("."))
-        if hasattr(module, "get_output_embeddings"):
-            heads.add(id(module.get_output_embeddings()))
+                users[address_of(parameter)].append(f"{name}.{own}".lstrip("."))
+        for getter in ("get_output_embeddings", "get_classifier"):  # The second is timm's.
+            if hasattr(module, getter):
+                heads.add(id(getattr(module, getter)()))
         if isinstance(module, nn.MultiheadAttention):
             bypassed.add(id(module.out_proj))
 
@@ -93,7 +103,7 @@ def _weight_key(module: nn.Module) -> int:
     """Return a key that tied layers share, even if they are two parameters over one memory."""
     weight = module._parameters.get("weight")
     if weight is not None and weight.numel():
-        return weight.data_ptr()
+        return address_of(weight)
     packed = quantizer_of(module, "weight")
     return id(module if packed is None else packed)
 

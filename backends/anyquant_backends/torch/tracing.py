@@ -1,7 +1,8 @@
 """Finds a model's blocks, shared inputs and residual additions by running it."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +17,24 @@ Modules = Mapping[str, nn.Module]
 Forward = Callable[..., Any]
 
 _ADDITIONS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__radd__, Tensor.__iadd__)
+_autocast = ContextVar[tuple[str, torch.dtype] | None]("autocast", default=None)
+
+
+@contextmanager
+def without_autocast(model: nn.Module) -> Iterator[None]:
+    """Turn autocast off, because it would compute Hessians in half precision.
+
+    A model with 16-bit weights may be unable to run without it, so its own calls keep it.
+    """
+    is_half = any(parameter.itemsize == 2 for parameter in model.parameters())
+    with ExitStack() as stack:
+        for device in ("cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")):
+            if torch.is_autocast_enabled(device):
+                if is_half:
+                    stack.callback(_autocast.set, _autocast.get())
+                    _autocast.set((device, torch.get_autocast_dtype(device)))
+                stack.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 class Call(NamedTuple):
@@ -31,7 +50,9 @@ class Call(NamedTuple):
         return cls(tuple(batch) if isinstance(batch, tuple | list) else (batch,), {})
 
     def on(self, module: nn.Module) -> Any:
-        return module(*self.arguments, **self.keywords)
+        autocast = _autocast.get()
+        with nullcontext() if autocast is None else torch.autocast(*autocast):
+            return module(*self.arguments, **self.keywords)
 
     @property
     def first(self) -> Any:

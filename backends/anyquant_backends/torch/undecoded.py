@@ -1,6 +1,6 @@
-"""The tensor that a model's own code gets for a packed weight, which is decoded only if it must be.
+"""The tensor that stands for a packed weight, and is decoded only if it must be.
 
-Such code mostly asks for the weight's dtype, takes one expert from a stack, or multiplies by it.
+A model mostly asks for the weight's dtype, takes one expert from a stack, or multiplies by it.
 """
 
 import operator
@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 import anyquant as aq
 from anyquant_backends.torch.linear import linear
 from anyquant_backends.torch.quantizers import PackedWeight
-from anyquant_backends.torch.read_only import read_only
+from anyquant_backends.torch.read_only import ComputedWeight, read_only
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "is_meta", "requires_grad")
 _DESCRIBING = {
@@ -27,7 +27,7 @@ _TRANSPOSING = {Tensor.T.__get__, Tensor.t, torch.t}  # type: ignore[attr-define
 _MULTIPLYING = {Tensor.__matmul__, Tensor.matmul, torch.matmul}
 
 
-class Undecoded(Tensor):
+class Undecoded(ComputedWeight):
     """It has no memory. An operation that a subclass does not answer gets the decoded values."""
 
     _decode: Callable[[], Tensor]
@@ -41,6 +41,9 @@ class Undecoded(Tensor):
     @cached_property
     def decoded(self) -> Tensor:
         return read_only(self._decode().contiguous())
+
+    def as_plain(self) -> Tensor:
+        return self.decoded.as_subclass(Tensor)
 
     def answer(self, func: Callable[..., Any], args: Sequence[Any]) -> Tensor | None:
         """Return the result of a call that has this among its ``args``, or None to be decoded."""
@@ -57,8 +60,13 @@ class Undecoded(Tensor):
         if func in _DESCRIBING:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
+        if func is Tensor.requires_grad_:  # nn.Parameter requires this to return the same tensor.
+            func(args[0].decoded, *args[1:], **kwargs or {})
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs or {})
         own = [each for each in args if isinstance(each, Undecoded)]
-        if len(own) == 1 and not kwargs and (result := own[0].answer(func, args)) is not None:
+        is_simple = len(own) == 1 and not kwargs and not own[0].requires_grad
+        if is_simple and (result := own[0].answer(func, args)) is not None:
             return result
         return cls.__torch_dispatch__(func, types, args, kwargs)
 
@@ -86,6 +94,8 @@ class UndecodedMatrix(Undecoded):
         return new
 
     def answer(self, func: Callable[..., Any], args: Sequence[Any]) -> Tensor | None:
+        if func is Tensor.detach:  # nn.Parameter requires this to keep the tensor's class.
+            return self.joining(self._parts, self._is_transposed)
         if func in _TRANSPOSING:
             return self.joining(self._parts, not self._is_transposed)
         is_product = func in _MULTIPLYING if self._is_transposed else func is functional.linear
@@ -95,7 +105,7 @@ class UndecodedMatrix(Undecoded):
         if len(self._parts) == 1:
             return linear(x, self._parts[0], bias)
         outs = [out for part in self._parts if (out := linear(x, part, None)) is not None]
-        if not outs:
+        if len(outs) < len(self._parts):
             return None
         out = torch.cat(outs, dim=-1)
         return out if bias is None else out + bias.to(out.dtype)
@@ -119,6 +129,8 @@ class UndecodedStack(Undecoded):
     @classmethod
     def of_tensor(cls, packed: PackedWeight) -> Self:
         def expert(index: int) -> Tensor:
+            if packed.header.is_meta:  # Offloaded buffers come back only for a call.
+                return read_only(packed()[index])
             with aq.use_backend("torch"):
                 found = packed.tensor[index]
                 return read_only(found if isinstance(found, Tensor) else found.dequantize())

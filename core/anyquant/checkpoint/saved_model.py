@@ -48,7 +48,8 @@ def load_model(model: Model, source: str | os.PathLike[str] | Mapping[str, Array
     """Load a quantized model's state into a newly built float model, in place.
 
     Args:
-        model: a float model with the same architecture as the saved one.
+        model: a float model with the same architecture as the saved one. If it was built on the
+            meta device, its float weights never take any memory.
         source: a file from ``save_model``, a quantized model's ``state_dict()``, or an output of
             ``quantize_checkpoint`` whose tensors have the model's own names.
 
@@ -73,7 +74,7 @@ def load_model(model: Model, source: str | os.PathLike[str] | Mapping[str, Array
         >>> torch.equal(restored(x), model(x))
         True
     """
-    adapter = adapter_for(model, "load into", Phase.FLOAT)
+    adapter = adapter_for(model, "load into", Phase.FLOAT, loaded=False)
     state = source if isinstance(source, Mapping) else _weights_of(source)
     with naming("the state" if isinstance(source, Mapping) else os.fspath(source)):
         if any(isinstance(value, QuantizedTensor) for value in state.values()):

@@ -11,12 +11,13 @@ from anyquant.common.arrays import (
     Array,
     Shape,
     count_dtype,
+    flatten,
     float_dtype_name,
     namespace,
     size_of,
 )
 from anyquant.common.options import check_choice, check_flag, check_keywords, keywords
-from anyquant.dispatch.selection import place, working_on
+from anyquant.dispatch.selection import host, place, working_on
 from anyquant.errors import (
     CalibrationError,
     FileFormatError,
@@ -28,9 +29,9 @@ from anyquant.methods.blocks import Blocks
 from anyquant.observers import runs
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.histogram import HistogramCalibrator
-from anyquant.observers.observing import Observing, beside_each, check_countable
+from anyquant.observers.observing import SEEN, Observing, beside_each, check_countable
 from anyquant.observers.plausible import check_statistics
-from anyquant.observers.stepping import refuse_tracing
+from anyquant.observers.stepping import check_state, refuse_tracing
 from anyquant.registry.entries import registry
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
@@ -174,19 +175,34 @@ class Observer:
 
     def state_dict(self) -> dict[str, Array]:
         """Return a header and copies of the statistics, as arrays that ``aq.save`` can write."""
+        return self._packed(self._statistics, self.samples, self._shape)
+
+    def _packed(self, statistics: Statistics, samples: int, shape: Shape) -> dict[str, Array]:
         fields = {
             "name": self.name,
             "plugin": self._plugin,
             "scheme": describe(self.scheme),
             "options": self.options,
             "nonfinite": self._nonfinite,
-            "samples": self.samples,
-            "shape": self._shape,
+            "samples": samples,
+            "shape": shape,
         }
-        return stored.pack_state("observer", fields, self._statistics)
+        return stored.pack_state("observer", fields, statistics)
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:
-        """Load the ``state_dict`` of an observer with the same name, scheme and options."""
+        """Load the ``state_dict`` of an observer with the same name, scheme and options.
+
+        A state from ``step`` is accepted too.
+        """
+        if isinstance(state, Mapping) and SEEN in state:
+            seen = state[SEEN]
+            samples = sum(map(int, flatten(host().adopt(seen)).tolist()))
+            statistics = {name: state[name] for name in state if name != SEEN and samples}
+            if samples:
+                blank = self.init(next(iter(statistics.values()), seen))
+                check_state(state, blank)
+                statistics = beside_each(statistics, {name: blank[name] for name in statistics})
+            state = self._packed(statistics, samples, tuple(seen.shape))
         other = restore_observer(state)
         if self._kind != other._kind:
             raise CalibrationError(f"cannot load the state of {other!r} into {self!r}")

@@ -1,5 +1,6 @@
 """The pure part of an observer: from a batch and statistics to new statistics, and to params."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,11 +16,13 @@ from anyquant.common.arrays import (
     float_dtype_name,
     is_traced,
     namespace,
+    replace,
     same_blocks,
     size_of,
+    widen,
 )
 from anyquant.dispatch.selection import beside, host, resolve_dtype, use_backend, working_on
-from anyquant.errors import BackendError, CalibrationError, ShapeError
+from anyquant.errors import BackendError, CalibrationError, NonFiniteError, ShapeError
 from anyquant.methods.blocks import Blocks
 from anyquant.observers.calibrator import Calibrator, Statistics, unflatten
 from anyquant.observers.chunks import statistics_of
@@ -33,8 +36,9 @@ from anyquant.observers.stepping import (
 from anyquant.scheme import Params, Scheme
 
 # A state that is passed by hand holds the statistics and, under this name, the number of values
-# seen per block. That array has the shape of the scales.
-_SEEN = "values_seen"
+# seen per block. That array has the shape of the scales. The count is -1 from the time that a
+# traced step meets a NaN or an infinity.
+SEEN = "values_seen"
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Observing:
     def init(self, like: Array) -> dict[str, Array]:
         with working_on(state_template(like)) as template:
             xp, shape = namespace(template), self.scheme.scale_shape(tuple(like.shape))
-            state = {_SEEN: no_counts(shape, template)}
+            state = {SEEN: no_counts(shape, template)}
             for name, row in self.of_one_block(len(shape)).items():
                 counts = dtype_name(row.dtype) == "int64"
                 dtype = count_dtype(template) if counts else resolve_dtype(row.dtype, template)
@@ -103,13 +107,26 @@ class Observing:
                 # A traced call cannot raise, so it leaves out a batch that would overflow a count.
                 fits = before <= namespace(like).iinfo(count_dtype(like)).max - more
                 found = {name: either(fits, found[name], earlier[name]) for name in found}
-            return {_SEEN: saturating_count(beside(seen, like), more), **found}
+            seen = beside(seen, like)
+            count, spoiled = saturating_count(seen, more), seen < 0
+            if self.nonfinite == "raise" and is_traced(batch):
+                xp = namespace(batch)
+                spoiled = spoiled | ~xp.all(xp.isfinite(widen(batch)))
+            return {SEEN: replace(count, spoiled, -1), **found}
 
     def params_of(self, state: Mapping[str, Array], scheme: Scheme) -> Params:
         statistics, seen = self._parts(state)
         if (_count(seen) == 0) is True:
             raise CalibrationError("the state has seen no data; call step() with a batch first")
-        return self.choose(statistics, scheme, tuple(seen.shape))
+        if (_count(seen) < 0) is True:
+            raise NonFiniteError(
+                "a batch of a traced step() held NaN or infinity; fix the data, or pass "
+                "nonfinite='saturate' to the observer"
+            )
+        params = self.choose(statistics, scheme, tuple(seen.shape))
+        if not is_traced(seen):
+            return params
+        return dataclasses.replace(params, scale=replace(params.scale, seen < 0, math.nan))
 
     def check_blocks(self, shape: Shape, earlier: Shape) -> None:
         if not same_blocks(shape, earlier):
@@ -120,8 +137,8 @@ class Observing:
             )
 
     def _parts(self, state: Mapping[str, Array]) -> tuple[Statistics, Array]:
-        check_state(state, [_SEEN, *self._names])
-        return {name: state[name] for name in self._names}, state[_SEEN]
+        check_state(state, [SEEN, *self._names])
+        return {name: state[name] for name in self._names}, state[SEEN]
 
 
 def check_countable(count: int, like: Array) -> None:

@@ -135,6 +135,9 @@ class ModelAdapter(ABC):
     def has_config(self) -> bool:
         """Whether the model has a config, and so names its layers by its library's conventions."""
 
+    def check_loaded(self) -> None:  # noqa: B027
+        """Raise if a weight has no values. Only such a model's ``load`` methods may be called."""
+
     def config(self) -> Mapping[str, Any]:
         """Return the model's config, if it has one, as its ``config.json`` would hold it."""
         return {}
@@ -221,12 +224,17 @@ class ModelAdapter(ABC):
         raise BackendError("this model's backend cannot record a graph")
 
 
-def adapter_for(model: Any, action: str, *phases: Phase) -> ModelAdapter:
-    """Return the model's adapter. Raise unless the model is in one of the given ``phases``."""
+def adapter_for(model: Any, action: str, *phases: Phase, loaded: bool = True) -> ModelAdapter:
+    """Return the model's adapter. Raise unless the model is in one of the given ``phases``.
+
+    Its weights must have values too, unless ``loaded`` is false.
+    """
     for entry in backends_for(type(model)):
         adapter: ModelAdapter | None = entry.value.model_adapter(model)
         if adapter is None:
             continue
+        if loaded:
+            adapter.check_loaded()
         if (phase := adapter.phase) not in phases:
             remedy = "call aq.convert_model first"
             if phase is Phase.QUANTIZED:
