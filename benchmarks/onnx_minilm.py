@@ -19,8 +19,8 @@ import anyquant as aq
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 WEIGHT_ONLY = {
-    "int8-row": {},
-    "int8-row, with embeddings": {"include": "*_embeddings"},
+    "int8-row": {"scheme": "int8-row"},
+    "int8-row, with embeddings": {"scheme": "int8-row", "include": "*_embeddings"},
     "fp8_e4m3-row": {"scheme": "fp8_e4m3-row"},
     "int4-asym-g32": {"scheme": "int4-asym-g32"},
 }

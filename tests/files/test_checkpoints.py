@@ -63,12 +63,12 @@ def test_dequantizing_restores_a_plain_model(model, out, tmp_path, format):
         aq.dequantize_checkpoint(model, tmp_path / "again")
 
 
-@pytest.mark.parametrize(("width", "group"), [(256, 128), (192, 64), (96, 32)])
-def test_the_default_group_is_the_largest_that_fits(tmp_path, out, width, group):
+@pytest.mark.parametrize("width", [256, 72])
+def test_the_default_is_8_bits_at_any_width(tmp_path, out, width):
     report = aq.quantize_checkpoint(write_model(tmp_path / "m", model_tensors(width)), out)
-    assert (report.scheme, report.method) == (f"int4-g{group}", "mse")
-    assert report.bits_per_weight == 4 + 16 / group
-    assert f"int4-g{group} is used" in report.notices[0]
+    assert (report.scheme, report.method) == ("int8-row", "mse")
+    bits = {layer.name: layer.bits_per_weight for layer in report.layers}
+    assert bits[Q_PROJ] == pytest.approx(8 + 16 / width)
 
 
 def test_a_group_that_does_not_fit_is_known_before_any_work(tmp_path, out):
@@ -83,7 +83,7 @@ def test_a_bare_file_gives_a_file_in_our_format(tmp_path):
     save_file(tensors, tmp_path / "in.safetensors")
     report = aq.quantize_checkpoint(tmp_path / "in.safetensors", tmp_path / "out.safetensors")
     loaded = aq.load(tmp_path / "out.safetensors")
-    assert (report.format, str(loaded["w"].scheme), loaded["steps"]) == ("anyquant", "int4-g32", 3)
+    assert (report.format, str(loaded["w"].scheme), loaded["steps"]) == ("anyquant", "int8-row", 3)
     with pytest.raises(aq.CheckpointError, match=r"needs a config\.json"):
         aq.quantize_checkpoint(
             tmp_path / "in.safetensors", tmp_path / "o", "int8", format="compressed-tensors"
@@ -216,7 +216,7 @@ def test_a_scheme_that_vllm_cannot_run_gets_a_notice(model, out, scheme, warned)
         ({"ignore": "qq_proj"}, "matches no tensor"),
         ({"ignore": "re:("}, "regular expression"),
         ({"include": "model.norm"}, "cannot be quantized: norm"),
-        ({"activations": "fp8-row"}, "activations can be int8-row"),
+        ({"scheme": "int4-g32", "activations": "fp8-row"}, "activations can be int8-row"),
         ({"activations": "int8-row", "negative_scales": True}, "misread"),
         (
             {"activations": "int8-row", "method": "minmax", "convention": "signed_extreme"},

@@ -8,11 +8,11 @@ from samples import weights
 
 
 def test_quantize_inspect_dequantize(command):
-    result = command("quantize model out/")
+    result = command("quantize model out/ --scheme int4-g64")
     assert result.code == 0
     assert "Quantizing: 0%" in result.err
     for text in (
-        "int4-g64 is used",
+        "layers in int4-g64",
         "4.25 in the quantized",
         "x smaller",
         " dB  model.",
@@ -35,7 +35,7 @@ def test_a_dry_run_prints_the_plan_and_fails_with_its_problems(command, tmp_path
 
 
 def test_the_shard_size_takes_units(command, tmp_path):
-    assert command("quantize model out --shard-size 20KiB").code == 0
+    assert command("quantize model out --scheme int4-g64 --shard-size 20KiB").code == 0
     assert len(list(tmp_path.glob("out/*.safetensors"))) == 2
     assert "2.5GB" in command("quantize model other --shard-size large").err
 

@@ -181,9 +181,8 @@ def test_bad_requests_are_refused(refusal, flags, message):
 
 def test_the_summary_points_out_large_floats_with_an_option_that_works(command, tmp_path):
     write_model(tmp_path / "large", tensors(**{EMBEDDING: (1000, 128)}), tie_word_embeddings=True)
-    (line,) = (
-        x for x in command("quantize large a").out.splitlines() if x.startswith("Floats take")
-    )
+    printed = command("quantize large a --scheme int4-g32").out
+    (line,) = (x for x in printed.splitlines() if x.startswith("Floats take"))
     assert EMBEDDING in line
     flags = line.partition(").")[2].removesuffix(" quantizes it too.")
     assert "Floats take" not in command(f"quantize large b {flags}").out

@@ -2,7 +2,6 @@
 
 import copy
 import re
-import shlex
 
 import pytest
 import torch
@@ -56,9 +55,7 @@ def test_a_language_model_keeps_its_predictions(tmp_path, kind, config, format, 
     source, out = write_language_model(tmp_path / "source", kind, **config), tmp_path / "out"
     report, scope = aq.quantize_checkpoint(source, out), {}
     assert (report.format, report.warning) == (format, None)
-    assert {
-        n: s for n, s in schemes_of(report).items() if ".h." not in n and "proj" not in n
-    } == tables
+    assert {n: s for n, s in schemes_of(report).items() if not re.search(r"\.\d", n)} == tables
     exec(report.loading_code, scope)
     model = hf.AutoModelForCausalLM.from_pretrained(source)
     assert divergence(model(TOKENS).logits, scope["model"](TOKENS).logits) < 0.003
@@ -140,10 +137,7 @@ def test_a_detector_keeps_every_prediction_head(tmp_path, scheme):
 @pytest.mark.parametrize(
     ("module", "is_head"),
     [
-        *(
-            (name, True)
-            for name in ("bbox_predictor.layers.0", "model.decoder.bbox_embed.0.layers.1")
-        ),
+        *((name, True) for name in ("bbox_predictor.layers.0", "decoder.bbox_embed.0.layers.1")),
         *((name, True) for name in ("class_embed.3", "pre_classifier", "decoder.decoder_pred")),
         *((name, True) for name in ("discriminator_predictions.dense", "roi_heads.box_head.fc6")),
         *((name, False) for name in ("h.0.multi_head_attention.Wq", "layers.0.multihead_attn.q")),
@@ -167,9 +161,7 @@ def test_a_plain_module_keeps_its_last_layer_and_gives_no_warning(recwarn):
 def test_the_summary_s_way_to_go_smaller_works(tmp_path, kind):
     source = write_language_model(tmp_path / "source", kind, hidden_size=128)
     report = aq.quantize_checkpoint(source, tmp_path / "out")
-    flags = re.search(r"use (--size \S+)\.", report.advice)[1]
-    run_command(f"anyquant quantize {source} {tmp_path / 'smaller'} {flags} --dry-run")
-    size = shlex.split(flags)[1]
+    size = re.search(r"use --size (\S+)\.", report.advice)[1]
     smaller = aq.quantize_checkpoint(source, tmp_path / "smaller", size=size, dry_run=True)
     assert not smaller.problems
     assert smaller.output_bytes < 0.9 * report.output_bytes

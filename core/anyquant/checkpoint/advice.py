@@ -9,6 +9,7 @@ from anyquant.checkpoint.plan.job import Job
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.common.arrays import LARGEST_VALUE
 from anyquant.models.layers import ORDINARY_LAYERS, Role
+from anyquant.models.recipe import NameIndex
 from anyquant.models.selection import IGNORED, KEPT_BY_RULE, REACHED_BY_RULES
 from anyquant.registry.entries import registry
 
@@ -20,18 +21,25 @@ def advice_for(plan: Plan, job: Job, nbytes: int) -> str | None:
     """Return how to make an output of ``nbytes`` smaller, or None."""
     if not job.settings.is_default:
         return _about_floats(plan, job, nbytes)
-    exporter: Exporter = registry().get("exporters", job.format)
-    flags, can_size = exporter.smaller_flags, bool(exporter.size_choices(Role.LINEAR, 4096))
-    if flags is None and can_size:
-        # A size counts every file, and this one leaves the layers about 6 bits.
-        others = (
-            0 if job.as_file else sum(f.stat().st_size for f in plan.checkpoint.source.side_files)
-        )
-        flags = _size_flag(nbytes + others - sum(info.nbytes for info in plan.quantized) / 4)
-    if flags is None or not plan.quantized:
+    if not plan.quantized or (flags := _smaller_flags(plan, job, nbytes)) is None:
         return None
     advice = f"To go smaller, at some cost in accuracy, use {flags}."
     return f"{advice} --calibration FILE lowers that cost." if _can_fit(plan, job) else advice
+
+
+def _smaller_flags(plan: Plan, job: Job, nbytes: int) -> str | None:
+    exporter: Exporter = registry().get("exporters", job.format)
+    if exporter.smaller_flags is None and exporter.size_choices(Role.LINEAR, 4096):
+        # A size counts every file, and this one leaves the layers about 6 bits.
+        others = () if job.as_file else plan.checkpoint.source.side_files
+        total = nbytes + sum(path.stat().st_size for path in others)
+        return _size_flag(total - sum(info.nbytes for info in plan.quantized) / 4)
+    if exporter.smaller_flags is None or plan.activations is not None:
+        return None
+    # A named scheme would leave the embeddings as floats, unless it is a mixture.
+    tables = [info.name for info in plan.quantized if plan.roles[info.name] is Role.EMBEDDING]
+    patterns = () if plan.mixture else map(NameIndex(plan.roles).pattern_for, tables)
+    return " ".join([exporter.smaller_flags, *(f"--include {shlex.quote(p)}" for p in patterns)])
 
 
 def warning_for(plan: Plan, job: Job) -> str | None:
