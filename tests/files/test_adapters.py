@@ -45,7 +45,15 @@ def test_every_way_of_giving_an_adapter_writes_the_merged_model(model, adapter, 
     report = aq.quantize_checkpoint(model, tmp_path / "beside", **OPTIONS)
     assert contents(out) == contents(tmp_path / "as-source") == contents(tmp_path / "beside")
     assert "adapter_config.json" not in contents(out)
-    assert any("merged into" in each and "beside the weights" in each for each in report.notices)
+    assert any("merged into" in each for each in report.notices)
+
+
+def test_weights_that_may_include_the_adapter_beside_them_are_refused(model, out):
+    write_adapter(model, base_model_name_or_path="us/original")
+    with pytest.raises(aq.CheckpointError, match="holds a model and an adapter; if the model's"):
+        aq.quantize_checkpoint(model, out, **OPTIONS)
+    notices = aq.quantize_checkpoint(model, out, adapter=model, **OPTIONS).notices
+    assert any("merged into" in notice for notice in notices)
 
 
 def test_load_reads_a_folders_own_tensors(model, adapter):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -107,24 +108,45 @@ def adapter(base):
         ({"attention_bias": True}, {"bias": "all"}),
         ({"attention_bias": True}, {"bias": "lora_only"}),
         ({"attention_bias": True}, {"lora_bias": True}),
-        (TIED, {"target_modules": ["lm_head"]}),
-        (TIED, {"target_modules": ["embed_tokens"]}),
-        (TIED, {"target_modules": EVERYTHING}),
-        (TIED, {"target_modules": EVERYTHING, "use_dora": True}),
-        (TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
         (TIED, {"modules_to_save": ["lm_head"]}),
         (TIED, {"modules_to_save": ["embed_tokens"]}),
         (TIED, {"modules_to_save": ["embed_tokens", "lm_head"]}),
         (TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
-        (TIED, {"modules_to_save": ["lm_head"], "target_modules": ["embed_tokens"]}),
         (TIED, {"tokens": 70}),
         (TIED, {"tokens": 70, "modules_to_save": ["lm_head"]}),
-        (TIED, {"tokens": 60, "target_modules": EVERYTHING}),
     ],
     ids=str,
 )
 def test_every_option_merges_as_in_peft(tmp_path, config, options):
     assert_merges_as_peft(write_float32(tmp_path / "base", **config), **options)
+
+
+def assert_computes_as_unmerged(base, tokens=None, **options):
+    """peft's merge adds the update of a tied weight to both, so the trained model is the check."""
+    adapter = train(base, base.with_name("adapter"), tokens=tokens, **options)
+    model = hf.AutoModelForCausalLM.from_pretrained(base)
+    if tokens:
+        model.resize_token_embeddings(tokens, mean_resizing=False)
+    trained = peft.PeftModel.from_pretrained(model, adapter)
+    ours = merged_by_us(base, adapter, base.with_name("merged"))
+    torch.testing.assert_close(ours(TOKENS).logits, trained(TOKENS).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": ["lm_head"]},
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": EVERYTHING},
+        {"target_modules": EVERYTHING, "use_dora": True},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+        {"modules_to_save": ["lm_head"], "target_modules": ["embed_tokens"]},
+        {"tokens": 60, "target_modules": EVERYTHING},
+    ],
+    ids=str,
+)
+def test_lora_on_a_tied_weight_gives_the_model_that_was_trained(tmp_path, options):
+    assert_computes_as_unmerged(write_float32(tmp_path / "base", **TIED), **options)
 
 
 @pytest.mark.parametrize("use_dora", [False, True])
@@ -136,7 +158,7 @@ def test_conv1d_layers_merge_with_or_without_the_models_prefix(tmp_path, has_pre
         bare = {name.removeprefix("transformer."): value for name, value in tensors.items()}
         save_file(bare, base / "model.safetensors")
     targets = ["c_attn", "c_proj", "wte", "lm_head"]
-    assert_merges_as_peft(base, target_modules=targets, use_dora=use_dora, bias="all")
+    assert_computes_as_unmerged(base, target_modules=targets, use_dora=use_dora, bias="all")
 
 
 def test_an_adapter_of_the_bare_model_merges_into_one_with_a_head(tmp_path):
@@ -151,7 +173,9 @@ def test_a_classifiers_head_is_replaced(tmp_path):
 def test_an_encoder_decoder_merges(tmp_path):
     auto, sizes = hf.AutoModelForSeq2SeqLM, {"d_ff": 64, "d_kv": 16, "num_decoder_layers": 2}
     base = write_float32(tmp_path / "base", "t5", auto, **sizes)
-    assert_merges_as_peft(base, auto, target_modules=["q", "wi", "lm_head"])
+    assert_merges_as_peft(base, auto, target_modules=["q", "wi"])
+    with pytest.raises(aq.CheckpointError, match=r"it unties .* in an encoder-decoder model"):
+        open_checkpoint(train(base, tmp_path / "tied", auto, target_modules=["lm_head"]))
 
 
 @pytest.mark.parametrize("use_dora", [False, True])
@@ -190,6 +214,45 @@ def test_a_tensor_that_transformers_splits_is_refused(tmp_path):
         open_checkpoint(adapter)
 
 
+class _Labelled:
+    def __init__(self, auto):
+        self.from_pretrained = partial(auto.from_pretrained, num_labels=3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "task"),
+    [
+        ("llama", {}, "SEQ_CLS"),
+        ("llama", TIED, "SEQ_CLS"),
+        ("gpt2", TIED, "SEQ_CLS"),
+        ("llama", {}, "TOKEN_CLS"),
+        ("roberta", {"pad_token_id": 0}, "SEQ_CLS"),
+        ("distilbert", {}, "SEQ_CLS"),
+        ("bert", {}, "TOKEN_CLS"),
+    ],
+)
+def test_a_language_model_gets_the_head_of_a_classifier(tmp_path, kind, config, task):
+    language = hf.AutoModelForMaskedLM if "bert" in kind else hf.AutoModelForCausalLM
+    base = write_float32(tmp_path / "base", kind, language, **config)
+    auto = getattr(hf, f"AutoModelFor{'Sequence' if task == 'SEQ_CLS' else 'Token'}Classification")
+    targets = {"target_modules": ["q_lin"]} if kind == "distilbert" else {}
+    adapter = train(base, tmp_path / "adapter", _Labelled(auto), task_type=task, **targets)
+    ours = merged_by_us(base, adapter, tmp_path / "merged", auto)
+    theirs = merged_by_peft(base, adapter, _Labelled(auto))
+    assert ours.config.architectures == [type(theirs).__name__]
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=1e-5, atol=1e-6)
+    aq.quantize_checkpoint(adapter, tmp_path / "out", "int8-row", method="minmax")
+    logits, expected = aq.load_pretrained(tmp_path / "out")(TOKENS).logits, theirs(TOKENS).logits
+    assert (logits - expected).norm() < 0.05 * expected.norm()
+
+
+def test_a_head_on_a_pooler_that_was_not_saved_is_refused(tmp_path):
+    base = write_float32(tmp_path / "base", "bert", hf.AutoModelForMaskedLM)
+    auto = hf.AutoModelForSequenceClassification
+    with pytest.raises(aq.CheckpointError, match="trained on a random pooler"):
+        open_checkpoint(train(base, tmp_path / "adapter", auto, task_type="SEQ_CLS"))
+
+
 def test_a_bfloat16_base_is_rounded_as_in_peft(base, adapter, tmp_path):
     ours = merged_by_us(base, adapter, tmp_path / "merged").state_dict()
     theirs = merged_by_peft(base, adapter, dtype=torch.bfloat16).state_dict()
@@ -200,7 +263,6 @@ def test_a_bfloat16_base_is_rounded_as_in_peft(base, adapter, tmp_path):
 @pytest.mark.parametrize(
     ("config", "options", "expected"),
     [
-        ({}, {"task_type": "SEQ_CLS"}, "no tensor for its score.weight; a new task's head"),
         ({}, {"layer_replication": [[0, 2], [1, 2]]}, "'layer_replication' is not merged"),
         ({}, {"trainable_token_indices": [3]}, "'trainable_token_indices' is not merged"),
         ({}, {"init_lora_weights": "pissa"}, "'pissa' means that the adapter was trained on"),

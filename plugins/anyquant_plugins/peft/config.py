@@ -47,6 +47,7 @@ class LoraConfig:
     inputs_first: bool
     saved_modules: list[str]
     keeps_ties: bool
+    task: str | None
 
     def rank_of(self, module: str) -> int:
         return _first_match(self.ranks, module, self.rank)
@@ -104,6 +105,7 @@ def read_config(path: Path) -> LoraConfig:
         inputs_first=get("fan_in_fan_out", bool, False),
         saved_modules=list(map(str, saved)),
         keeps_ties=get("ensure_weight_tying", bool, False),
+        task=get("task_type", str),
     )
 
 

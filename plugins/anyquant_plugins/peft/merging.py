@@ -11,6 +11,7 @@ from anyquant_plugins.peft.arithmetic import MergedTensor, Stored, are_equal
 from anyquant_plugins.peft.changes import Change, changes_of, update_of
 from anyquant_plugins.peft.config import LoraConfig
 from anyquant_plugins.peft.names import BaseNames
+from anyquant_plugins.peft.task_head import with_task_head
 from anyquant_plugins.peft.tokenizer_files import merged_files
 from anyquant_plugins.transformers.conventions import TransformersConventions
 
@@ -21,7 +22,9 @@ Changes = dict[str, tuple[str, Change]]
 
 def merge(base: Checkpoint, adapter: Checkpoint, lora: LoraConfig) -> Merge:
     try:
-        merger = _Merger(base, lora, changes_of(adapter, lora))
+        changes = changes_of(adapter, lora)
+        base, config = with_task_head(base, changes, lora.task)
+        merger = _Merger(base, config, lora, changes)
     except CheckpointError as error:
         raise CheckpointError(
             f"cannot merge the adapter {adapter.source.name} into {base.source.name}: {error}"
@@ -48,17 +51,23 @@ def merge(base: Checkpoint, adapter: Checkpoint, lora: LoraConfig) -> Merge:
 class _Merger:
     """Works out every merged tensor from the headers, and raises if the adapter does not fit."""
 
-    def __init__(self, base: Checkpoint, lora: LoraConfig, changes: dict[str, Change]) -> None:
+    def __init__(
+        self,
+        base: Checkpoint,
+        config: dict[str, Any] | None,
+        lora: LoraConfig,
+        changes: dict[str, Change],
+    ) -> None:
         if base.source.path.suffix.lower() in (".gguf", ".onnx") and base.source.path.is_file():
             raise CheckpointError("the base must be the model's folder, not a GGUF or ONNX file")
         self._base, self._lora, self._names = base, lora, BaseNames(base)
-        self.config = copy.deepcopy(base.config)
+        self.config = copy.deepcopy(config)
         self.merged: dict[str, MergedTensor] = {}
         self.notices: list[str] = []
         conventions = TransformersConventions()
         self._roles = dict.fromkeys(base.tensors, Role.OTHER)
-        self._roles |= conventions.tensor_roles(base.tensors, base.config)
-        self._tie = base.config and conventions.tied_head(base.tensors, self._roles, base.config)
+        self._roles |= conventions.tensor_roles(base.tensors, config)
+        self._tie = config and conventions.tied_head(base.tensors, self._roles, config)
         placed = self._placed(changes)
         shared = self._shared_with_embedding(placed)
         self._merge_shared(shared, placed)
@@ -76,7 +85,7 @@ class _Merger:
                 name = parameter
             if name is None:
                 is_head = _TASK_HEAD.search(parameter)
-                why = "; a new task's head is not added to a model" if is_head else ""
+                why = "; only a language model gets a new head, to classify" if is_head else ""
                 raise CheckpointError(f"the base has no tensor for its {parameter}{why}")
             if placed.setdefault(name, (parameter, change))[0] != parameter:
                 raise CheckpointError(f"both {placed[name][0]} and {parameter} would be {name}")
@@ -105,7 +114,7 @@ class _Merger:
         return bool((self._base.config or {}).get("is_encoder_decoder"))
 
     def _merge_shared(self, names: list[str], placed: Changes) -> None:
-        """Apply every change to the one tensor that these names share, as peft's merge does."""
+        """Give each name its own update, as it had in training. peft's merge would mix them."""
         if not names:
             return
         changes = {name: placed[name][1] for name in names if name in placed}
@@ -114,25 +123,23 @@ class _Merger:
         if self._lora.keeps_ties:
             saved, copies = [*saved, *copies.values()], {}
         start = saved[-1] if saved else Stored(self._base, names[0])
-        sharing = [name for name in names if name not in copies]
-        is_untied = bool(copies) and len(names) > 1
+        is_updated = any(change.b for change in changes.values())
+        is_untied = len(names) > 1 and bool(copies or is_updated)
         if is_untied:
-            self._untie(names)
+            self._untie(names, placed)
         for name in names:
-            if name in copies:
-                self._add(name, copies[name], {name: placed[name]}, names[0])
-            elif name in self._base.tensors or is_untied:
-                self._add(name, start, {n: placed[n] for n in sharing if n in placed}, names[0])
-        updated = [name for name in sharing if name in changes and changes[name].b]
-        if updated and len(sharing) > 1:
-            self.notices.append(
-                f"{' and '.join(sharing)} are tied, so the LoRA update of either changes both. "
-                "peft merges likewise, but the result differs from the unmerged adapter's."
-            )
+            if name in self._base.tensors or is_untied:
+                own = {name: placed[name]} if name in placed else {}
+                self._add(name, copies.get(name, start), own, names[0])
 
-    def _untie(self, names: list[str]) -> None:
+    def _untie(self, names: list[str], placed: Changes) -> None:
         if self._has_two_stacks or self.config is None:
             raise CheckpointError(f"it unties {' and '.join(names)} in an encoder-decoder model")
+        # A head that no file names would be written under a name that the model does not load.
+        tied = [name for part in self._names.architecture.parts for name in part.tied]
+        is_named = names[1] in self._base.tensors or names[1] in placed
+        if tied and not is_named and not any(name.endswith("lm_head") for name in tied):
+            raise CheckpointError(f"it unties {names[0]} from {tied[0]}, which no file holds")
         for section in _sections(self.config):
             section["tie_word_embeddings"] = False
         self.notices.append(
