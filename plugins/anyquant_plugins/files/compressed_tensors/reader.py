@@ -119,12 +119,14 @@ class _Groups:
 
     @cached_property
     def _targets(self) -> list[tuple[str, dict[str, Any]]]:
-        groups = self._config["config_groups"].values()
-        return [(target, group) for group in groups for target in group["targets"]]
+        """As in compressed-tensors, the patterns are tried in alphabetical order."""
+        return sorted(self._by_target.items())
 
     @cached_property
     def _by_target(self) -> dict[str, dict[str, Any]]:
-        return dict(reversed(self._targets))  # Reversing lets the first group win.
+        """As in compressed-tensors, the last group that lists a target has it."""
+        groups = self._config["config_groups"].values()
+        return {target: group for group in groups for target in group["targets"]}
 
     @cached_property
     def _expressions(self) -> tuple[dict[str, int], list[tuple[re.Pattern[str], int]]]:
