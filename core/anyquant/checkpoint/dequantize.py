@@ -121,6 +121,7 @@ def dequantize_checkpoint(
         check_device(device)
         checkpoint = open_checkpoint(source, revision=revision)
         target.check_apart_from(checkpoint.source)
+        target = target.sparing(checkpoint)
         decoded = {name: i.scheme for name, i in checkpoint.tensors.items() if i.scheme}
         if not decoded:
             raise CheckpointError(f"{checkpoint.source.name} holds no quantized tensors")

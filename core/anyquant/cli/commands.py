@@ -9,8 +9,10 @@ import typer
 
 from anyquant.checkpoint.dequantize import dequantize_checkpoint
 from anyquant.checkpoint.quantize import USUAL_SHARD_SIZE, quantize_checkpoint
-from anyquant.checkpoint.sources.source import open_checkpoint
+from anyquant.checkpoint.sources.model_folder import is_only_adapter
+from anyquant.checkpoint.sources.source import find_source, open_checkpoint, read_source
 from anyquant.cli import compare, summaries, verifying
+from anyquant.cli.extra_file import checked_path
 from anyquant.cli.failures import ReportingGroup
 from anyquant.cli.flags import (
     Adapter,
@@ -31,10 +33,10 @@ from anyquant.cli.values import parse_options
 from anyquant.common.options import parse_size
 from anyquant.common.text_files import user_path
 from anyquant.dispatch.threads import set_num_threads
-from anyquant.errors import OptionError, OutputExistsError, file_access
+from anyquant.errors import OptionError
 from anyquant.evaluation.predictions import evaluate_checkpoint
 from anyquant.evaluation.verification.verdict import check_verifiable
-from anyquant.models.recipe import Recipe
+from anyquant.storage.staging import staged
 
 app = typer.Typer(
     cls=ReportingGroup,
@@ -61,7 +63,7 @@ def _before_any_command(
     pass
 
 
-@app.command(epilog="Example: anyquant quantize HuggingFaceTB/SmolLM2-135M out/ --scheme int4-g64")
+@app.command(epilog="Example: anyquant quantize HuggingFaceTB/SmolLM2-135M-Instruct out/")
 def quantize(
     context: typer.Context,
     source: Source,
@@ -70,7 +72,7 @@ def quantize(
     adapter: Adapter = None,
     scheme: Annotated[
         str | None,
-        named("A scheme such as int8-row or, for GGUF, Q4_K_M; by default int4 in groups."),
+        named("A scheme such as int4-g64 or, for GGUF, Q4_K_M; by default int8-row or Q5_K_M."),
     ] = None,
     recipe: Annotated[
         str | None, file("A TOML file of per-layer schemes; replaces --scheme.")
@@ -172,8 +174,11 @@ def quantize(
         raise OptionError("--dry-run writes nothing to verify; give --verify or --dry-run")
     if save_recipe is not None and size is None:
         raise OptionError("--save-recipe writes the choice that --size makes; give a size")
-    if save_recipe is not None and user_path(save_recipe).exists() and not force:
-        raise OutputExistsError(f"{save_recipe} exists; pass --force to replace it")
+    if save_recipe is not None:
+        if user_path(save_recipe).resolve() == user_path(output).resolve():
+            raise OptionError(f"{save_recipe} is the output; give --save-recipe another name")
+        inputs = source, adapter, recipe, calibration, imatrix
+        checked_path("--save-recipe", save_recipe, (".toml",), force, *inputs)
     options = parse_options([*(option or ()), *["negative_scales=false"] * no_negative_scales])
     announced: list[str] = []
 
@@ -185,7 +190,7 @@ def quantize(
         quantize_checkpoint,
         source,
         output,
-        scheme if recipe is None else Recipe.load(recipe),
+        scheme if recipe is None else user_path(recipe),
         revision=revision,
         adapter=adapter,
         method=method,
@@ -216,8 +221,8 @@ def quantize(
     with progress_display("Quantizing") as progress:
         report = run(dry_run=dry_run, progress=progress, announce=None if json else announce)
     if save_recipe is not None and report.recipe is not None:
-        with file_access("write", user_path(save_recipe)):
-            user_path(save_recipe).write_text(report.recipe, encoding="utf-8")
+        with staged(user_path(save_recipe)) as new:
+            new.write_text(report.recipe, encoding="utf-8")
     if not json and dry_run:
         summaries.show_plan(report)
     elif not json:
@@ -310,7 +315,9 @@ def evaluate(
 @app.command(epilog="Example: anyquant inspect out/")
 def inspect(source: Source, revision: Revision = None, json: Json = False) -> None:
     """List a checkpoint's tensors with their schemes and sizes."""
-    checkpoint = open_checkpoint(source, revision=revision)
+    files = find_source(source, revision=revision)
+    is_adapter = is_only_adapter(files.names)
+    checkpoint = open_checkpoint(source, revision=revision) if is_adapter else read_source(files)
     (print_json if json else summaries.show_contents)(summaries.contents(checkpoint))
 
 

@@ -8,12 +8,12 @@ from typing import Annotated
 
 import typer
 
-from anyquant.cli.flags import Adapter, Json, Revision, Threads, file, named
+from anyquant.cli.extra_file import checked_path
+from anyquant.cli.flags import Adapter, Force, Json, Revision, Threads, file, named
 from anyquant.cli.summaries import show_remarks
 from anyquant.cli.terminal import print_json, progress_display, say, size, table
-from anyquant.common.text_files import user_path
 from anyquant.dispatch.threads import set_num_threads
-from anyquant.errors import OptionError, OutputExistsError, file_access
+from anyquant.errors import OptionError, file_access
 from anyquant.evaluation.report.depth_map import natural_order
 from anyquant.evaluation.results import Comparison, Result
 
@@ -40,6 +40,7 @@ def compare(
         str | None, file("Also write an HTML report with plots; needs the report extra.")
     ] = None,
     threads: Threads = None,
+    force: Force = False,
     json: Json = False,
 ) -> None:
     """Show each layer's weight error in a quantized output, or under several schemes."""
@@ -51,7 +52,9 @@ def compare(
         raise OptionError("give either a quantized OUTPUT or --schemes A,B, but not both")
     if method is not None and schemes is None:
         raise OptionError("--method goes with --schemes; OUTPUT is already quantized")
-    write_page = None if html is None else _page_writer(html)
+    if force and html is None:
+        raise OptionError("--force replaces the file of --html; give one")
+    write_page = None if html is None else _page_writer(html, force, source, output, adapter)
     with progress_display("Comparing") as progress:
         if output is not None:
             comparison = compare_output(source, output, progress, revision, adapter)
@@ -68,17 +71,12 @@ def compare(
         say(f"Wrote {html}")
 
 
-def _page_writer(name: str) -> Callable[[Comparison], None]:
+def _page_writer(name: str, force: bool, *inputs: str | None) -> Callable[[Comparison], None]:
     """Return a function that writes the report. Raise now, before any work, if it would fail."""
     if not all(map(find_spec, ("jinja2", "matplotlib"))):
         raise OptionError('--html needs the report extra: pip install ".[report]"')
-    path = user_path(name)
+    path = checked_path("--html", name, (".html", ".htm"), force, *inputs)
     with file_access("write", path):
-        if path.exists() and not path.is_file():
-            raise OutputExistsError(f"{path} is not a file; give --html a name such as report.html")
-        # In `--html OUTPUT`, with the report's name forgotten, the report would replace a model.
-        if path.exists() and path.suffix.lower() not in (".html", ".htm"):
-            raise OutputExistsError(f"{path} exists, and --html replaces only .html files")
         TemporaryFile(dir=path.resolve().parent).close()
     from anyquant.evaluation.report.page import write_page
 

@@ -70,7 +70,7 @@ class Journal:
     def __init__(self, file: BinaryIO, lines: BinaryIO) -> None:
         self._file, self._lines = file, lines
         self._pool = ThreadPoolExecutor(1, "anyquant-journal")
-        self._waiting: list[tuple[str, float | None, bool]] = []
+        self._waiting: list[tuple[str, float | None, bool, str]] = []
         self._commit: Future[None] | None = None
         self._due = 0.0
 
@@ -95,7 +95,7 @@ class Journal:
         self._commit = self._pool.submit(self._write, records)
         return self._commit
 
-    def _write(self, records: list[tuple[str, float | None, bool]]) -> None:
+    def _write(self, records: list[tuple[str, float | None, bool, str]]) -> None:
         os.fsync(self._file.fileno())
         if records:
             self._lines.write(b"\n" + json.dumps(records).encode())

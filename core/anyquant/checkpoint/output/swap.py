@@ -1,6 +1,7 @@
 """Exchanging an earlier output's files for the new ones, without touching any other file."""
 
 import os
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -60,7 +61,7 @@ class Swap:
         self._output.swap_marker.touch()
         self.staging.rename(self._committed)
         flush_names(self._committed.parent)
-        return [] if self._output.as_file else self._leftover_notices({*names, *stale})
+        return self._leftover_notices({*names, *stale})
 
     def finish(self) -> None:
         if not self.is_committed:
@@ -109,11 +110,14 @@ class Swap:
         )
 
     def _stale(self, names: Collection[str]) -> list[str]:
-        return sorted(set(earlier_files(self._target, self._folder)) - set(names))
+        earlier = earlier_files(self._target, self._folder) if self._output.may_replace else ()
+        inputs = self._output.inputs
+        return sorted(name for name in {*earlier} - {*names} if self._folder / name not in inputs)
 
     def _check_places(self, names: Collection[str], stale: Collection[str]) -> None:
         for name in names:
             place = self._folder / name
+            self._output.inputs.check_spared(place)
             if place.is_dir() and not place.is_symlink():
                 raise OutputExistsError(f"{place} is a folder, and the output has a file there")
             for parent in (self._folder / each for each in Path(name).parents[:-1]):
@@ -134,6 +138,11 @@ class Swap:
                 )
 
     def _leftover_notices(self, handled: Collection[str]) -> list[str]:
+        if self._output.as_file:
+            stem, suffix = re.escape(self._target.stem), re.escape(self._target.suffix)
+            beside = sorted({path.name for path in self._folder.glob("*")}.difference(handled))
+            kept = [name for name in beside if re.fullmatch(rf"{stem}(-\d+-of-\d+)?{suffix}", name)]
+            return [f"Kept {some_of(kept, 5)}, which this run did not write."] if kept else []
         paths = [*self._folder.glob("*"), *self._folder.glob("*/*")]
         present = sorted(path.relative_to(self._folder).as_posix() for path in paths)
         kept = [

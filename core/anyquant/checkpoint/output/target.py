@@ -3,12 +3,13 @@
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from anyquant.checkpoint.output.inputs import Inputs
 from anyquant.checkpoint.plan.job import digest
 from anyquant.checkpoint.sources import model_folder
-from anyquant.checkpoint.sources.source import Source
+from anyquant.checkpoint.sources.source import Checkpoint, Source
 from anyquant.common.text_files import user_path
 from anyquant.errors import FileAccessError, OptionError, OutputExistsError, file_access
 
@@ -24,6 +25,7 @@ class Output:
     path: Path
     force: bool
     as_file: bool
+    inputs: Inputs = field(default_factory=Inputs)
 
     @classmethod
     def of(cls, path: str | os.PathLike[str], force: bool, suffix: str | None = None) -> "Output":
@@ -34,6 +36,10 @@ class Output:
         if suffix is not None and path.suffix.lower() != suffix:
             raise OptionError(f"this format is one file, so the output {path} must end in {suffix}")
         return cls(path, force, path.suffix.lower() == (suffix or model_folder.WEIGHTS))
+
+    def sparing(self, checkpoint: Checkpoint, *options: object) -> "Output":
+        """Return this output, barred from replacing the checkpoint's files or the options' own."""
+        return replace(self, inputs=Inputs.of(checkpoint, *options))
 
     @property
     def workspace(self) -> Path:
@@ -81,8 +87,12 @@ class Output:
             if path.is_file() or any(each.name not in _NOT_CONTENT for each in path.iterdir()):
                 self.check_may_replace(path)
 
+    @property
+    def may_replace(self) -> bool:
+        return self.force or self.swap_marker.exists()
+
     def check_may_replace(self, path: Path) -> None:
-        if not self.force and not self.swap_marker.exists():
+        if not self.may_replace:
             raise OutputExistsError(f"{path} exists; pass --force (force=True) to replace it")
 
     def check_apart_from(self, source: Source) -> None:

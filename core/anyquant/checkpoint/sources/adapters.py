@@ -19,6 +19,7 @@ from anyquant.checkpoint.sources.source import (
     find_source,
     read_source,
 )
+from anyquant.common.text_files import user_path
 from anyquant.errors import CheckpointError, OptionError, SourceNotFoundError, file_access
 from anyquant.models.conventions import Conventions, all_conventions
 
@@ -74,15 +75,21 @@ def open_model(
     download: bool = True,
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
-    outlines: Path | None = None,
+    scratch: Path | None = None,
+    needs_weights: bool = False,
+    check: Callable[[Source], None] | None = None,
 ) -> Checkpoint:
     """Open a source, and merge the adapter that is named, that it holds, or that it is.
 
-    In a dry run, ``outlines`` is a temporary folder for stand-ins of weights that are not local.
+    In a dry run, ``scratch`` is a temporary folder for whatever is not local yet. Unless the run
+    ``needs_weights``, it gets only stand-ins for them. ``check`` may refuse a remote model from its
+    small files, before its weights are downloaded.
     """
 
     def find(name: str | os.PathLike[str], revision: str | None) -> Source:
-        return find_source(name, download, outlines and Path(mkdtemp(dir=outlines)), revision)
+        own = scratch and Path(mkdtemp(dir=scratch))
+        outline = None if needs_weights else own
+        return find_source(name, download, outline, revision, scratch=own, check=check)
 
     if adapter is not None and not isinstance(adapter, str | os.PathLike):
         raise OptionError(f"an adapter is a folder or a Hub id, not a {type(adapter).__name__}")
@@ -97,8 +104,14 @@ def open_model(
     base, beside = read_source(found), _adapter_in(found)
     if beside is None or _is_quantized(base):
         return _noting_unmerged(base)
-    doubt = "It lies beside the weights; move it away if they include it already."
-    return _merged(base, beside, doubt)
+    # Merged weights are often saved beside their adapter, which must not be added twice.
+    trained_on, _ = beside.format.base_of(beside.config)
+    if not trained_on or user_path(trained_on).resolve() != found.path.resolve():
+        raise CheckpointError(
+            f"{found.name} holds a model and an adapter; if the model's weights lack the adapter, "
+            f"add --adapter {found.name}, and otherwise use a copy without {beside.config.name}"
+        )
+    return _merged(base, beside)
 
 
 def read_origins(origins: tuple[Source, ...]) -> Checkpoint:
@@ -171,7 +184,7 @@ def _noting_unmerged(base: Checkpoint, why: str | None = None) -> Checkpoint:
     return replace(base, notices=(*base.notices, notice))
 
 
-def _merged(base: Checkpoint, adapter: _Adapter, *remarks: str) -> Checkpoint:
+def _merged(base: Checkpoint, adapter: _Adapter) -> Checkpoint:
     source = base.source
     if source.path.resolve() != adapter.source.path.resolve():
         base = _noting_unmerged(base, "another adapter is merged")
@@ -188,9 +201,7 @@ def _merged(base: Checkpoint, adapter: _Adapter, *remarks: str) -> Checkpoint:
             copy_files(merge.files, merged.path)
             if merge.config is not None:
                 (merged.path / model_folder.CONFIG).write_text(json.dumps(merge.config), "utf-8")
-    notice = " ".join(
-        [f"The adapter {adapter.source.name} is merged into {source.name}.", *remarks]
-    )
+    notice = f"The adapter {adapter.source.name} is merged into {source.name}."
     return replace(
         merge.checkpoint,
         source=merged,

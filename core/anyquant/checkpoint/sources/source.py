@@ -1,5 +1,6 @@
 """Finding a checkpoint's files, and the reader that understands them."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from anyquant.checkpoint.sources import model_folder, side_files
+from anyquant.checkpoint.sources.config_sizes import read_config
+from anyquant.checkpoint.sources.local_paths import without_local_paths
 from anyquant.common.arrays import Array
 from anyquant.common.text_files import user_path
 from anyquant.errors import (
@@ -22,7 +25,6 @@ from anyquant.models.conventions import assign_roles
 from anyquant.models.layers import Role
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
-from anyquant.storage.json_text import read_object
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import SafetensorsFile
 from anyquant.storage.spans import FileLayout, write_file
@@ -59,16 +61,15 @@ class Source:
 
     @cached_property
     def config(self) -> dict[str, Any] | None:
-        """The content of the folder's ``config.json``, or None if there is none."""
+        """The folder's ``config.json`` without any local path, or None if there is none."""
         name = model_folder.find(model_folder.CONFIG, self.names)
-        return None if name is None else read_object(self.path / name)
+        return None if name is None else without_local_paths(read_config(self.path / name))
 
-    @property
+    @cached_property
     def side_files(self) -> list[Path]:
         """The top-level files that are copied with the weights, such as config and tokenizer."""
-        usual = dict.fromkeys(
-            map(model_folder.usual_name, filter(side_files.is_side_file, self.names))
-        )
+        needed = side_files.files_at_top(self.names, self.path.joinpath)
+        usual = dict.fromkeys(map(model_folder.usual_name, needed))
         return [self.path / (model_folder.find(name, self.names) or name) for name in usual]
 
     @cached_property
@@ -78,7 +79,7 @@ class Source:
             side_files.local_listing(self.path), self.path.joinpath
         )
         top = {model_folder.usual_name(path.name): path for path in self.side_files}
-        return {name: self.path / name for name in below} | top
+        return {name: self.path / name for name in filter(side_files.is_part, below)} | top
 
     def copy_side_files(self, folder: Path) -> None:
         """Copy ``carried_files`` to ``folder``, in the encoding that runtimes expect."""
@@ -141,7 +142,10 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
 
 def left_out_notices(source: Source) -> list[str]:
     """Return a notice that names what a model's folder holds and its output will lack."""
-    source = source.origins[0]
+    return [notice for origin in dict.fromkeys(source.origins) for notice in _left_out(origin)]
+
+
+def _left_out(source: Source) -> list[str]:
     listing = side_files.local_listing(source.path)
     if source.remote_files:
         listing = side_files.remote_listing(source.remote_files)
@@ -150,9 +154,10 @@ def left_out_notices(source: Source) -> list[str]:
     used += _weight_files(names, source.path.joinpath, source.name)
     used += [name for name in names if model_folder.is_adapter_file(name)]
     left = side_files.left_out(names, used)
-    if not (left := [name for name in left if not model_folder.is_model_file(name.lower())]):
+    below = side_files.files_in_subfolders(listing, source.path.joinpath)
+    if not (left := left + [name for name in below if not side_files.is_part(name)]):
         return []
-    return [f"Left out {some_of(left, 5)} of {source.name}; copy any that the model needs."]
+    return [f"Left out {some_of(left, 10)} of {source.name}; copy any that the model needs."]
 
 
 @dataclass(frozen=True)
@@ -173,6 +178,7 @@ class Checkpoint:
             both 32 and the block height.
         roles: the roles that the files themselves state. The others are inferred from names.
         notices: what the user should know about how the source was read.
+        parts: any files beside a single-file source that hold more of its tensors.
     """
 
     source: Source
@@ -185,6 +191,7 @@ class Checkpoint:
     read_rows: Callable[[str, range], Array | QuantizedTensor] | None = None
     roles: dict[str, Role] = field(default_factory=dict)
     notices: tuple[str, ...] = ()
+    parts: tuple[Path, ...] = ()
 
     @property
     def config(self) -> dict[str, Any] | None:
@@ -211,9 +218,9 @@ def checkpoint_files(names: list[str], fetch: Callable[[str], Path], source: str
     model_folder.check_one_model(listing, source)
     top = listing("")
     return [
-        *filter(side_files.is_side_file, top),
+        *side_files.files_at_top(top, fetch),
         *filter(model_folder.is_adapter_file, model_folder.without_spares(top)),
-        *side_files.files_in_subfolders(listing, fetch),
+        *filter(side_files.is_part, side_files.files_in_subfolders(listing, fetch)),
         *_weight_files(top, fetch, source),
     ]
 
@@ -230,10 +237,12 @@ def find_source(
     download: bool = True,
     outline: Path | None = None,
     revision: str | None = None,
+    **extras: object,
 ) -> Source:
     """Return the source at a local path, or else have a plugin fetch the source of that name.
 
     If ``outline`` is an empty folder, the plugin may fetch only the weights' headers into it.
+    A plugin is given only those ``extras`` that its function has a parameter for.
     """
     if revision is not None and not (isinstance(revision, str) and revision.strip()):
         raise OptionError(f"a revision is a branch, a tag or a commit, not {revision!r}")
@@ -247,7 +256,8 @@ def find_source(
         return Source(name, path)
     if download and name and isinstance(source, str):
         for entry in reversed(registry().entries("sources")):
-            fetched = entry.value(name, revision, outline)
+            taken = extras.keys() & inspect.signature(entry.value).parameters.keys()
+            fetched = entry.value(name, revision, outline, **{key: extras[key] for key in taken})
             if isinstance(fetched, Source):
                 return fetched
             if isinstance(fetched, str | os.PathLike):

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from anyquant.common.printing import printable
+from anyquant.common.text_files import user_path
 from anyquant.evaluation.report import plots
 from anyquant.evaluation.report.depth_map import depth_map, natural_order
 from anyquant.evaluation.report.distribution import Distribution, distribution_of
@@ -34,7 +36,7 @@ def _render(comparison: Comparison) -> str:
     templates = Environment(
         loader=PackageLoader("anyquant.evaluation.report"),
         autoescape=True,
-        finalize=_printable,
+        finalize=partial(_printable, short_names=_short_names(comparison)),
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -62,9 +64,21 @@ def _colours(lowest: float, highest: float) -> Callable[[float], str]:
     return lambda sqnr: plots.colour(min(max((sqnr - lowest) / (highest - lowest or 1), 0), 1))
 
 
-def _printable(value: object) -> object:
+def _short_names(comparison: Comparison) -> dict[str, str]:
+    """Map each local path to its last part, the longest first, since people share the report."""
+    names = [comparison.source, *(result.name for result in comparison.results)]
+    local = [name for name in names if len(Path(name).parts) > 1 and user_path(name).exists()]
+    return {name: user_path(name).absolute().name for name in sorted(local, key=len, reverse=True)}
+
+
+def _printable(value: object, short_names: dict[str, str]) -> object:
     """Escape control characters, since names come from files. The template's markup is kept."""
-    return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
+    if not isinstance(value, str) or hasattr(value, "__html__"):
+        return value
+    text: str = value
+    for path, name in short_names.items():
+        text = text.replace(path, name)
+    return printable(text)
 
 
 def _decibels(sqnr: float) -> str:

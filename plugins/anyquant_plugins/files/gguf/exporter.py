@@ -4,27 +4,37 @@ import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
+from gguf import GGUFWriter, Keys
 
-from anyquant import OptionError, QuantizedTensor, Scheme, get_scheme, use_backend
+from anyquant import AnyquantError, OptionError, QuantizedTensor, Scheme, get_scheme, use_backend
 from anyquant.extend import (
     Array,
     Checkpoint,
     FileLayout,
     Plan,
     Role,
+    Source,
     StreamingExporter,
     TensorInfo,
     place,
     some_of,
 )
-from anyquant_plugins.files.gguf import SUFFIX, conversion
+from anyquant_plugins.files.gguf import SUFFIX, conversion, parts
 from anyquant_plugins.files.gguf.conversion import Conversion, Naming
+from anyquant_plugins.files.gguf.families import model_of
+from anyquant_plugins.files.gguf.hyperparameters import add_hyperparameters
 from anyquant_plugins.files.gguf.importances import read_importances
-from anyquant_plugins.files.gguf.layout import Contents, needs_float32, stored_type
+from anyquant_plugins.files.gguf.layout import (
+    RECORDED_FILE_TYPE,
+    Contents,
+    needs_float32,
+    stored_type,
+)
 from anyquant_plugins.files.gguf.mixtures import MIXTURES, mixed_types
 from anyquant_plugins.files.gguf.norm_importances import NormImportances
 from anyquant_plugins.files.gguf.reader import FORMAT
@@ -42,7 +52,8 @@ _NAMED = 4
 
 class GgufExporter(StreamingExporter):
     suffix = SUFFIX
-    default_scheme = "q4_k"
+    default_scheme = "q5_k_m"
+    smaller_flags = "--scheme Q4_K_M"
     mixtures = MappingProxyType({name: each.usual for name, each in MIXTURES.items()})
     transposes = renames_tensors = splits_files = True
 
@@ -50,6 +61,11 @@ class GgufExporter(StreamingExporter):
         type_of(scheme)
         if activations is not None:
             raise OptionError("llama.cpp quantizes activations by itself; drop the activations")
+
+    def check_source(self, source: Source) -> None:
+        if source.config is not None and "model_type" in source.config:  # Else it is an adapter.
+            model = model_of(Checkpoint(source, "", {}, {}.__getitem__, 0))
+            add_hyperparameters(GGUFWriter(None, model.architecture), model)
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
         if plan.checkpoint.format != FORMAT and (reason := why_left_out(info.name)):
@@ -113,6 +129,16 @@ class GgufExporter(StreamingExporter):
                 "drop the KV cache"
             )
         return Contents(plan).notices
+
+    def earlier_files(self, path: Path) -> list[Path]:
+        ours: list[Path] = []
+        for first in parts.models_at(path):
+            with suppress(AnyquantError):  # A damaged model is not known to be ours.
+                headers = parts.headers_of(first)
+                numbers = next(iter(headers.values())).numbers
+                if numbers.get(RECORDED_FILE_TYPE, -1) == numbers.get(Keys.General.FILE_TYPE):
+                    ours += headers
+        return ours
 
     def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
         return Contents(plan).lay_out()

@@ -8,6 +8,7 @@ import yaml
 from gguf import GGUFWriter, Keys, Metadata, size_label
 
 from anyquant import FileFormatError
+from anyquant.checkpoint.sources.local_paths import has_local_path
 from anyquant.extend import Source, read_text
 
 _LISTS = ("base_model", "datasets", "language", "languages", "license", "tags")
@@ -17,7 +18,8 @@ _PHI3_TOKENS = frozenset(("</s>", "<unk>", "<s>", "<|endoftext|>"))
 def add_model_card(writer: GGUFWriter, source: Source, parameters: int) -> list[str]:
     """Add the name and the card's metadata after the tokenizer, and return notices for the user."""
     card, notices = {}, []
-    for path in (each for each in source.path.iterdir() if each.name.lower() == "readme.md"):
+    folder = source.origins[0].path  # The folder of a merged model holds only its side files.
+    for path in (path for path in folder.iterdir() if path.name.lower() == "readme.md"):
         try:
             card = _header_of(path)
         except FileFormatError as error:
@@ -28,6 +30,13 @@ def add_model_card(writer: GGUFWriter, source: Source, parameters: int) -> list[
     metadata.size_label = metadata.size_label or size_label(parameters, parameters, 0, 0)
     metadata.set_gguf_meta_model(writer)
     return notices
+
+
+def is_private(key: str, entry: bytes | bytearray) -> bool:
+    """Return whether a stored entry tells where its author kept a file, such as an imatrix."""
+    if not key.startswith(("general.", "quantize.")):
+        return False
+    return has_local_path(re.sub(rb"[\0-\x1f]", b" ", entry).decode(errors="replace"))
 
 
 def _loadable(name: str, writer: GGUFWriter) -> str:
@@ -46,11 +55,13 @@ def _header_of(path: Path) -> dict[str, Any]:
         fields = yaml.load(f"\n{rest}".partition("\n---")[0], yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise FileFormatError(f"{path} has no valid YAML: {str(error).splitlines()[0]}") from None
-    return {
-        key: value
-        for key, value in (fields.items() if isinstance(fields, dict) else ())
-        if value and (isinstance(value, str) or (key in _LISTS and _is_texts(value)))
-    }
+    card: dict[str, Any] = {}
+    for key, value in fields.items() if isinstance(fields, dict) else ():
+        if isinstance(value, str) and not has_local_path(value):
+            card[key] = value
+        elif key in _LISTS and _is_texts(value):
+            card[key] = [text for text in value if not has_local_path(text)]
+    return {key: value for key, value in card.items() if value}
 
 
 def _is_texts(value: object) -> bool:

@@ -1,5 +1,6 @@
 """The names and the metadata of the parts of a split GGUF model."""
 
+import glob
 import re
 from pathlib import Path
 
@@ -19,6 +20,12 @@ _NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 
 def ending(number: int, count: int) -> str:
     return f"-{number + 1:05}-of-{count:05}{SUFFIX}"
+
+
+def models_at(path: Path) -> list[Path]:
+    """Return the existing whole file and first parts that an output of this name may have been."""
+    pattern = f"{glob.escape(path.stem)}-00001-of-{'[0-9]' * 5}{SUFFIX}"
+    return [first for first in [path, *sorted(path.parent.glob(pattern))] if first.is_file()]
 
 
 def mark_as_part(writer: GGUFWriter, number: int, count: int, tensors: int) -> None:

@@ -87,7 +87,8 @@ def read_checkpoint(source: Source) -> Checkpoint:
 
     roles = {name: _role(info) for name, info in tensors.items()}
     size = sum(file.header.file_size for file in parts)
-    return Checkpoint(source, FORMAT, tensors, read, size, read_rows=read, roles=roles)
+    paths = tuple(file.path for file in parts)
+    return Checkpoint(source, FORMAT, tensors, read, size, read_rows=read, roles=roles, parts=paths)
 
 
 def is_embedding_model(path: Path) -> bool:

@@ -58,6 +58,7 @@ def read_checkpoint(source: Source) -> OnnxCheckpoint:
         sum(path.stat().st_size for path in {source.path, *model.data_files}),
         read_rows=None if parts else read_rows,
         roles={name: role_of(info, uses[name]) for name, info in tensors.items()},
+        parts=tuple(model.data_files),
         model=model,
         uses=uses,
     )

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
+from google.protobuf.message import Message
 from onnx import TensorProto
 
+from anyquant.checkpoint.sources.local_paths import has_local_path
 from anyquant_plugins.files.onnx import graphs
 from anyquant_plugins.files.onnx.loading import SMALL_BYTES, Model, external, inline
 from anyquant_plugins.files.onnx.stored import Stored
@@ -39,6 +41,7 @@ def write_model(
     The data comes from ``tensors`` as they arrive, and from ``model.stored`` for the rest.
     """
     skeleton, data_path = model.skeleton, path.with_name(path.name + DATA_SUFFIX)
+    _drop_local_paths(skeleton)
     # A source model that was renamed may keep its data under this name, which must survive.
     while data_path.name in {file.name for file in model.data_files}:
         data_path = data_path.with_suffix(f".quantized{DATA_SUFFIX}")
@@ -64,3 +67,15 @@ def write_model(
         ]:
             put(name, model.stored[name])
     path.write_bytes(skeleton.SerializeToString())
+
+
+def _drop_local_paths(message: Message) -> None:
+    """Remove the remarks that name a path, as the stack traces from Torch's exporters do."""
+    for field, value in message.ListFields():
+        if field.name == "doc_string" and has_local_path(str(value)):
+            message.ClearField(field.name)
+        elif field.name == "metadata_props":
+            graphs.remove(value, lambda entry: has_local_path(str(entry.value)))
+        elif field.message_type is not None:
+            for part in [value] if isinstance(value, Message) else value:
+                _drop_local_paths(part)
