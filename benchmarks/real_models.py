@@ -64,7 +64,7 @@ def measure(source, flags, output):
     python("-c", report["loading_code"])
     verified, implied = anyquant("verify", source, output), implied_bytes(source, report)
     if verified["status"] != "passed":
-        raise StepError(verified["not_run"] or verified["problems"][0])
+        raise StepError(verified["not_run"] or [*verified["problems"], verified["status"]][0])
     name, distance = next(iter(verified["from_source"].items()))
     sizes = report["source_bytes"], report["output_bytes"], implied
     return (

@@ -1,5 +1,7 @@
 """A calibrated run goes on from the layers that it had finished."""
 
+from functools import partial
+
 import pytest
 
 import anyquant as aq
@@ -38,3 +40,26 @@ def test_an_interrupted_calibration_gives_the_same_bytes(tmp_path, monkeypatch, 
     assert contents(tmp_path / "out") == contents(tmp_path / "undisturbed")
     assert report.notices[:-1] == expected.notices
     assert "interrupted run had calibrated" in report.notices[-1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "options", "layer"),
+    [
+        ("gpt2", {}, {"include": ["wte", "wpe"]}, 1),
+        ("mixtral", {"num_local_experts": 10, "num_hidden_layers": 1}, {}, 6),
+    ],
+)
+def test_layers_that_are_captured_together_resume_alike(tmp_path, kind, config, options, layer):
+    source = write_language_model(tmp_path / "m", kind, **config)
+    options = options | {"calibration": write_text(tmp_path / "text"), "samples": 8, "seq_len": 16}
+    run = partial(aq.quantize_checkpoint, source, scheme="int4-g16", format="anyquant", **options)
+
+    def stop(name, done, total):
+        if done == layer:
+            raise KeyboardInterrupt
+
+    run(tmp_path / "undisturbed")
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "out", progress=stop)
+    run(tmp_path / "out")
+    assert contents(tmp_path / "out") == contents(tmp_path / "undisturbed")

@@ -79,9 +79,9 @@ class Contents:
         file_type = LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(kind, kind).upper()}"]
         self._writer.add_file_type(file_type)
         self._writer.add_quantization_version(GGML_QUANT_VERSION)
+        self._writer.add_uint32(RECORDED_FILE_TYPE, file_type)
         for key, blank in record_metadata(plan).items():
             self._writer.add_string(key, blank)
-            self._writer.add_uint32(RECORDED_FILE_TYPE, file_type)
 
     def _copy_metadata(self, path: Path) -> None:
         """Copy the metadata as bytes, as the writer cannot type an empty or nested array."""
