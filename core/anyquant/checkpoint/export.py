@@ -17,7 +17,7 @@ from anyquant.checkpoint.plan.format_choice import (
 )
 from anyquant.checkpoint.plan.plan import Plan
 from anyquant.checkpoint.plan.planner import check_widths
-from anyquant.checkpoint.sources.quantized_model import read_model
+from anyquant.checkpoint.sources.quantized_model import packed_weights, read_model
 from anyquant.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant.common.text_files import user_path
 from anyquant.errors import CheckpointError, OptionError, some_of, warn_of
@@ -129,7 +129,11 @@ def _check_model(adapter: ModelAdapter) -> None:
     if not adapter.has_config:
         raise CheckpointError(f"only a model with a config can be exported; {_INSTEAD}")
     layers = adapter.layers()
-    for tied in adapter.quantization().weights:
+    if not (packed := packed_weights(adapter)):
+        raise CheckpointError(
+            f"only a tied embedding is quantized, which runtimes need unquantized; {_INSTEAD}"
+        )
+    for tied in packed:
         if layers[tied[0]].kind not in ("linear", "embedding"):
             raise CheckpointError(
                 f"{tied[0]} is a convolution or a Conv1D layer, which runtimes cannot load "
