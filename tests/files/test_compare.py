@@ -234,7 +234,7 @@ def test_the_page_stands_alone_and_names_stay_text(command, tmp_path, rest):
     save_file(tensors | extremes, "<u>.safetensors")
     aq.quantize_checkpoint("<u>.safetensors", "q.safetensors", "int4-g32")
     (tmp_path / "page.html").write_text("old")
-    result = command(f"compare <u>.safetensors {rest} --html page.html")
+    result = command(f"compare <u>.safetensors {rest} --html page.html --force")
     assert result.code == 0
     assert "\x1b" not in result.out + result.err
     page = Page(tmp_path / "page.html")
@@ -267,7 +267,7 @@ def test_a_page_that_fails_leaves_the_old_one(command, tmp_path, monkeypatch):
 
     (tmp_path / "page.html").write_text("old")
     monkeypatch.setattr(os, "fsync", full)
-    assert "No space left" in command("compare model --schemes fp16 --html page.html").err
+    assert "No space left" in command("compare model --schemes fp16 --html page.html --force").err
     assert (tmp_path / "page.html").read_text() == "old"
     assert not list(tmp_path.glob(".*"))
 

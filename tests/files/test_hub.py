@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.metadata import version
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
@@ -30,10 +31,14 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
+        if self.server.failures.get(path):
+            return self.reply(self.server.failures[path].pop())
+        if self.headers.get("Authorization") == "Bearer stale":
+            return self.reply(401)
         _, repository, *rest = f"{path}/".removeprefix("/api/models")[1:].split("/")
         if (files := self.server.repositories.get(repository)) is None:
             return self.reply(401, error="RepoNotFound")
-        self.commit = REVISIONS.get(rest[1] if rest[0] else "main")
+        self.commit = self.server.revisions.get(rest[1] if rest[0] else "main")
         if self.commit is None:
             return self.reply(404, error="RevisionNotFound")
         if self.commit == OLDER:
@@ -94,7 +99,7 @@ def hub(tmp_path):
         "graphs": {"config.json": b"{}", "onnx/model.onnx": b""},
     }
     server.older = {"model.safetensors": save({"old.weight": np.eye(32, dtype=np.float32)})}
-    server.sent = []
+    server.sent, server.failures, server.revisions = [], {}, dict(REVISIONS)
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
     server.shutdown()
@@ -170,7 +175,56 @@ def test_a_dry_run_fetches_no_weights(hub, python, tmp_path):
     result = python("-m", "anyquant", "quantize", "us/tiny", "out", "--dry-run", "--json")
     local = aq.quantize_checkpoint(tmp_path / "m", tmp_path / "out")
     assert json.loads(result.stdout)["output_bytes"] == local.output_bytes
-    assert not any(name.endswith(".safetensors") for name in fetched(tmp_path, "tiny"))
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize("flags", ["--scheme int8-row", "--size 90kB"])
+def test_a_dry_run_of_a_newer_commit_leaves_the_cache_alone(hub, anyquant, tmp_path, flags):
+    hub.revisions["main"] = OLDER
+    assert "old.weight" in anyquant("inspect us/tiny").stdout
+    hub.revisions["main"], before = COMMIT, contents(tmp_path / "cache")
+    result = anyquant(f"quantize us/tiny out --dry-run --method minmax {flags}")
+    assert "q_proj" in result.stdout, result.stderr
+    assert contents(tmp_path / "cache") == before
+    go_offline(hub)
+    assert "old.weight" in anyquant("inspect us/tiny").stdout
+
+
+def test_a_failed_download_leaves_the_earlier_commit_usable(hub, anyquant):
+    hub.revisions["main"] = OLDER
+    assert anyquant("inspect us/broken").returncode == 0
+    hub.revisions["main"] = COMMIT
+    assert "its download failed" in error_of(anyquant("inspect us/broken"))
+    go_offline(hub)
+    assert "old.weight" in anyquant("inspect us/broken").stdout
+
+
+@pytest.mark.parametrize(
+    ("status", "line"), [(429, "inspect us/tiny"), (503, "quantize us/tiny out --dry-run")]
+)
+def test_a_busy_hub_is_asked_again(hub, anyquant, status, line):
+    shard = min(name for name in hub.repositories["tiny"] if name.startswith("model-"))
+    paths = ["/api/models/us/tiny/revision/main", f"/us/tiny/resolve/{COMMIT}/{shard}"]
+    if not version("huggingface_hub").startswith("1."):  # That client lists the files only once.
+        paths.append(f"/api/models/us/tiny/tree/{COMMIT}")
+    hub.failures = {path: [status] for path in paths}
+    result = anyquant(line)
+    assert result.returncode == 0, result.stderr
+    assert not any(hub.failures.values())
+
+
+def test_a_stale_token_does_not_bar_the_cache(anyquant):
+    stale = "import os; os.environ['HF_TOKEN'] = 'stale'"
+    assert "if your token has expired" in error_of(anyquant("inspect us/tiny", stale))
+    expected = anyquant("inspect us/tiny").stdout
+    assert anyquant("inspect us/tiny", stale).stdout == expected != ""
+
+
+def test_a_model_that_gguf_cannot_hold_is_refused_before_its_weights(hub, anyquant):
+    pytest.importorskip("gguf")
+    hub.repositories["tiny"] |= {"config.json": b'{"model_type": "whisper"}'}
+    assert "a model of type 'whisper'" in error_of(anyquant("quantize us/tiny out.gguf"))
+    assert not any(name.endswith(".safetensors") for name in hub.sent)
 
 
 def test_only_the_subfolders_that_the_model_needs_are_fetched(hub, anyquant, tmp_path):
@@ -184,7 +238,7 @@ def test_only_the_subfolders_that_the_model_needs_are_fetched(hub, anyquant, tmp
     model = contents(tmp_path / "m")
     hub.repositories["parts"] = model | needed | dict.fromkeys(others, b"x")
     dry = json.loads(anyquant("quantize us/parts out --dry-run --json").stdout)
-    assert not any(name.endswith(".safetensors") for name in fetched(tmp_path, "parts"))
+    assert not (tmp_path / "cache").exists()
     report = json.loads(anyquant("quantize us/parts out --json").stdout)
     assert fetched(tmp_path, "parts") == model.keys() | needed
     assert needed.items() <= contents(tmp_path / "out").items()
@@ -198,7 +252,7 @@ def test_an_adapter_and_its_base_are_fetched_at_the_adapters_revision(hub, pytho
     hub.repositories["lora"] = adapter | {"checkpoint-5/adapter_config.json": b"{}"}
     script = "import anyquant as aq; print(aq.quantize_checkpoint('us/lora', 'out', {}).notices)"
     assert "us/lora is merged into us/tiny" in python("-c", script.format("dry_run=True")).stdout
-    assert fetched(tmp_path, "lora") == {"adapter_config.json"}
+    assert not (tmp_path / "cache").exists()
     assert "us/lora is merged into us/tiny" in python("-c", script.format("'int8-row'")).stdout
     assert fetched(tmp_path, "lora") == adapter.keys()
     assert np.abs(aq.load(tmp_path / "out")["old.weight"].dequantize() - np.eye(32)).max() > 0.1
@@ -308,14 +362,15 @@ def test_a_download_that_broke_off_is_refused_offline(hub, anyquant, tmp_path):
     assert anyquant("inspect us/tiny").returncode == 0
     os.truncate(shard := first_shard(tmp_path), 100)
     go_offline(hub)
-    for repository, name in [("broken", "tokenizer.json"), ("tiny", shard.name)]:
-        error = error_of(anyquant(f"quantize us/{repository} out"))
-        assert "missing or cut short" in error
-        assert name in error
+    assert "the Hub cannot be reached" in error_of(anyquant("quantize us/broken out"))
+    assert f"missing or cut short: {shard.name}" in error_of(anyquant("quantize us/tiny out"))
 
 
 def test_another_program_s_download_is_used_offline_with_a_warning(hub, python, anyquant, tmp_path):
-    download = "import huggingface_hub as hub; hub.snapshot_download('us/tiny')"
+    names = [path.name for path in (tmp_path / "m").iterdir()]
+    download = (
+        f"import huggingface_hub as hub; [hub.hf_hub_download('us/tiny', x) for x in {names}]"
+    )
     assert python("-c", download).returncode == 0
     go_offline(hub)
     result = anyquant("inspect us/tiny")

@@ -1,45 +1,33 @@
-"""Writes a stand-in for a model, with its small files and its shards' headers, for a dry run."""
-
-import json
-import shutil
-from pathlib import Path
+"""Writes stand-ins for a model's shards, with only their headers, for a dry run."""
 
 import huggingface_hub as hub
 
 import anyquant as aq
 from anyquant.extend import read_object
 from anyquant_plugins.hub.address import SAFETENSORS, Address
-from anyquant_plugins.hub.cache import Snapshot
+from anyquant_plugins.hub.snapshot import Snapshot, get
+
+_LENGTH_BYTES = 8
+_LARGEST_HEADER = 10**8
 
 
-def write_outline(address: Address, snapshot: Snapshot, names: list[str], folder: Path) -> None:
-    """Copy the small files, and write each shard as a sparse file that has only its header."""
-    shards = [name for name in names if name.lower().endswith(SAFETENSORS)]
-    small = [name for name in names if name not in shards] if shards else []
-    snapshot.require(small)
-    for name in [*small, *shards]:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-    for name in small:
-        shutil.copyfile(snapshot.folder / name, folder / name)
-    config = folder / address.path / "config.json"
-    if not shards or (config.exists() and read_object(config).get("quantization_config")):
+def write_outline(address: Address, snapshot: Snapshot, lacking: list[str]) -> None:
+    """Write each lacking shard as a sparse file. The snapshot must be in a temporary cache."""
+    config = snapshot.folder / address.path / "config.json"
+    is_quantized = config.exists() and read_object(config).get("quantization_config")
+    if is_quantized or not any(name.lower().endswith(SAFETENSORS) for name in lacking):
         raise aq.CheckpointError(
             f"the headers of {address} are not enough to plan by; `anyquant inspect` downloads it"
         )
-    for name in shards:
-        _write_header(snapshot, name, folder / name)
+    for name in lacking:
+        url = hub.hf_hub_url(snapshot.repository, name, revision=snapshot.commit)
+        (path := snapshot.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
+            if name.lower().endswith(SAFETENSORS):
+                length = int.from_bytes(_start(url, _LENGTH_BYTES), "little")
+                file.write(_start(url, _LENGTH_BYTES + min(length, _LARGEST_HEADER)))
+            file.truncate(snapshot.sizes[name])
 
 
-def _write_header(snapshot: Snapshot, name: str, path: Path) -> None:
-    found = hub.parse_safetensors_file_metadata(snapshot.repository, name, revision=snapshot.commit)
-    header: dict[str, object] = {
-        key: {"dtype": each.dtype, "shape": each.shape, "data_offsets": each.data_offsets}
-        for key, each in found.tensors.items()
-    }
-    text = json.dumps({"__metadata__": found.metadata, **header}, separators=(",", ":")).encode()
-    end = max((each.data_offsets[1] for each in found.tensors.values()), default=0)
-    # Padding the header gives the file its true size, which counts if it is copied to the output.
-    text = text.ljust((snapshot.sizes.get(name) or 0) - end - 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(file.tell() + end)
+def _start(url: str, size: int) -> bytes:
+    return bytes(get(url, Range=f"bytes=0-{size - 1}").content[:size])

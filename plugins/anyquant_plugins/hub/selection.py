@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 import anyquant as aq
 from anyquant.extend import checkpoint_files, read_index, some_of
 from anyquant_plugins.hub.address import SAFETENSORS, SINGLE_FILE_SUFFIXES, Address
-from anyquant_plugins.hub.cache import Snapshot
+from anyquant_plugins.hub.snapshot import Snapshot
 from anyquant_plugins.peft import WEIGHT_FILES as ADAPTER_WEIGHTS
 
 _PYTORCH = "pytorch_model.bin"
