@@ -51,7 +51,8 @@ def test_the_parts_of_the_source_are_not_taken_for_stale_ones(folder, out):
 
 def test_the_importance_matrix_is_not_replaced(folder, out):
     sums, counts = np.ones((1, 256), np.float32), np.ones((1, 1), np.float32)
-    tensors = {"blk.0.attn_q.weight.in_sum2": sums, "blk.0.attn_q.weight.counts": counts}
+    parts = {"in_sum2": sums, "counts": counts}
+    tensors = {f"blk.{n}.attn_q.weight.{part}": parts[part] for n in (0, 1) for part in parts}
     before = write_gguf(out, {"general.type": "imatrix"}, tensors).read_bytes()
     with pytest.raises(aq.OptionError, match="is an input"):
         aq.quantize_checkpoint(folder, out, "q4_k", imatrix=out, force=True)

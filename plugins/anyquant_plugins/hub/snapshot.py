@@ -11,8 +11,16 @@ from typing import Any
 from urllib.parse import quote
 
 import huggingface_hub as hub
-from huggingface_hub import constants, errors, utils
+from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    WeakFileLock,
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    tqdm,
+    validate_repo_id,
+)
 
 import anyquant as aq
 from anyquant.extend import some_of
@@ -60,7 +68,7 @@ class Snapshot:
         lock = self.cache / ".locks" / self.folder.parents[1].name / "anyquant.lock"
         lock.parent.mkdir(parents=True, exist_ok=True)
         # A second process would otherwise replace a file that the first has repaired and reads.
-        with utils.WeakFileLock(lock):
+        with WeakFileLock(lock):
             # The client trusts any file that it finds in its cache, unless it is forced.
             for force in (False, True):
                 if lacking := self.lacking(lacking):
@@ -97,29 +105,29 @@ class Snapshot:
         return moved
 
 
-class _Silent(utils.tqdm):
+class _Silent(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"disable": True})
+        super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
 def get(url: str, **headers: str) -> Any:
     """Return the Hub's response. The client repeats the request if the Hub is busy."""
-    response = utils.http_backoff(
+    response = http_backoff(
         "GET",
         url,
         max_retries=_RETRIES,
         retry_on_exceptions=(),  # Without a network, the cache is used at once.
-        headers=utils.build_hf_headers(headers=headers),
+        headers=build_hf_headers(headers=headers),
         timeout=_TIMEOUT_SECONDS,
     )
-    utils.hf_raise_for_status(response)
+    hf_raise_for_status(response)
     return response
 
 
 def current_snapshot(address: Address) -> Snapshot:
     """Ask the Hub for the revision's commit, so that every file comes from the same one."""
     repository, revision = address.repository, quote(address.revision, safe="")
-    utils.validate_repo_id(repository)
+    validate_repo_id(repository)
     # The client's model_info asks the same, but gives up after one failure.
     commit = get(f"{constants.ENDPOINT}/api/models/{repository}/revision/{revision}").json()["sha"]
     if not commit.isalnum():

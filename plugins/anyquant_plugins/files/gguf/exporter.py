@@ -64,7 +64,7 @@ class GgufExporter(StreamingExporter):
 
     def check_source(self, source: Source) -> None:
         if source.config is not None and "model_type" in source.config:  # Else it is an adapter.
-            model = model_of(Checkpoint(source, "", {}, {}.__getitem__, 0))
+            model = model_of(Checkpoint(source, "", {}, dict[str, Array]().__getitem__, 0))
             add_hyperparameters(GGUFWriter(None, model.architecture), model)
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
