@@ -60,6 +60,7 @@ if TYPE_CHECKING:  # These are imported when they are first used.
     from anyquant.checkpoint.sources.adapters import AdapterFormat, Merge
     from anyquant.checkpoint.sources.corpus import Corpus
     from anyquant.checkpoint.sources.language_model import LanguageModel, Layer
+    from anyquant.checkpoint.sources.local_paths import has_local_path
     from anyquant.checkpoint.sources.model_folder import read_index
     from anyquant.checkpoint.sources.runtime import ModelRun, Runtime, Verifier
     from anyquant.checkpoint.sources.source import Checkpoint, Source, checkpoint_files
@@ -183,6 +184,7 @@ __all__ = [
     "floats",
     "folder_layout",
     "fused_siblings",
+    "has_local_path",
     "is_lazy",
     "is_out_of_memory",
     "is_shape",

@@ -77,5 +77,6 @@ def tensor_types(path):
 
 
 def metadata(path):
-    fields = gguf.GGUFReader(path).fields
-    return {key: field.contents() for key, field in fields.items() if not key.startswith("GGUF.")}
+    """Return the entries that describe the model, without the record of its quantization."""
+    fields, others = gguf.GGUFReader(path).fields, ("GGUF.", "anyquant.")
+    return {key: field.contents() for key, field in fields.items() if not key.startswith(others)}

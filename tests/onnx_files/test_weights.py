@@ -83,8 +83,8 @@ def test_schemes_that_have_no_plain_name(tmp_path, scheme):
     assert_close(run(output, X), [X["x"] @ aq.quantize(W, scheme).dequantize().T])
 
 
-def test_the_defaults_leave_tables_and_biases(tmp_path):
-    output, report = quantize(layers(tmp_path / "m.onnx"))
+def test_a_named_scheme_leaves_tables_and_biases(tmp_path):
+    output, report = quantize(layers(tmp_path / "m.onnx"), "int8-row")
     assert report.scheme == "int8-row"
     assert set(report.skipped) == {"bias", "table"}
     assert report.output_bytes == output.stat().st_size < report.source_bytes
@@ -198,7 +198,8 @@ def test_old_operators_keep_their_meaning_at_the_new_opset(tmp_path, scheme, ops
     assert_close(run(output, X), run(with_values(source, **decoded(output)), X))
     assert f"The opset is raised from 11 to {opset}, which the scheme needs." in report.notices
     written = onnx.load(output)
-    assert written.metadata_props == model.metadata_props
+    *kept, record = written.metadata_props
+    assert (kept, record.key) == (list(model.metadata_props), "anyquant.record")
     assert (written.graph.input, written.graph.output) == (model.graph.input, model.graph.output)
 
 

@@ -141,7 +141,9 @@ def test_the_record_that_llama_quantize_copies_is_not_believed(source, out, tmp_
 
 
 @pytest.mark.llama_cpp
-@pytest.mark.parametrize(("kind", "config"), [("mixtral", {}), ("gemma2", {"head_dim": 16})])
+@pytest.mark.parametrize(
+    ("kind", "config"), [("mixtral", {}), ("gemma2", {"head_dim": 16, "query_pre_attn_scalar": 16})]
+)
 def test_stacked_experts_and_shifted_norms_match_their_record(kind, config, out, tmp_path):
     source = tiny.write_model(tmp_path / "model", kind, "sentencepiece", **config)
     text = {"calibration": tiny.write_text(tmp_path / "text.txt"), "samples": 4, "seq_len": 64}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from anyquant.common.arrays import Array, clamp, namespace, widen
+from anyquant.common.arrays import Array, namespace, replace, widen
 from anyquant.ops.metrics import error
 
 MASKED = 1e30  # Models mark impossible tokens with infinity or the most negative float.
@@ -20,7 +20,7 @@ class Measure(NamedTuple):
 
 
 def log_softmax(logits: Array) -> Array:
-    xp, logits = namespace(logits), clamp(widen(logits), -MASKED, MASKED)
+    xp = namespace(logits)
     shifted = logits - xp.max(logits, axis=-1, keepdims=True)
     return shifted - xp.log(xp.sum(xp.exp(shifted), axis=-1, keepdims=True))
 
@@ -32,20 +32,25 @@ def total_divergence(p: Array, q: Array) -> float:
 
 
 def _mean_divergence(expected: Array, actual: Array) -> float:
-    total = total_divergence(log_softmax(expected), log_softmax(actual))
+    total = total_divergence(*map(log_softmax, _unmasked(expected, actual, -MASKED)))
     return max(total / math.prod(expected.shape[:-1]), 0.0)
 
 
 def _cosine_loss(expected: Array, actual: Array) -> float:
     xp = namespace(expected)
-    rows = (xp.reshape(widen(values), (-1, expected.shape[-1])) for values in (expected, actual))
+    rows = (xp.reshape(x, (-1, x.shape[-1])) for x in _unmasked(expected, actual, 0.0))
     cosines = [error(a, b).cosine for a, b in zip(*rows, strict=True)]
     return 1 - sum(cosines) / len(cosines)
 
 
 def _relative_squared_error(expected: Array, actual: Array) -> float:
-    is_used = abs(widen(expected)) < MASKED
-    return 10 ** (-error(widen(expected)[is_used], widen(actual)[is_used]).sqnr_db / 10)
+    return 10 ** (-error(*_unmasked(expected, actual, 0.0)).sqnr_db / 10)
+
+
+def _unmasked(expected: Array, actual: Array, filler: float) -> tuple[Array, Array]:
+    """Put ``filler`` in both arrays wherever the source itself gives a mask or NaN."""
+    is_masked = ~(abs(widen(expected)) < MASKED)
+    return replace(widen(expected), is_masked, filler), replace(widen(actual), is_masked, filler)
 
 
 KL = Measure("KL divergence", _mean_divergence, 0.03, 0.3)

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 from anyquant.checkpoint.plan.plan import Plan
-from anyquant.checkpoint.sources.source import Checkpoint
+from anyquant.checkpoint.sources.source import Checkpoint, Source
 from anyquant.common.arrays import Array
 from anyquant.errors import OptionError, PluginError
 from anyquant.models.in_memory.adapter import ModelAdapter
@@ -68,6 +68,9 @@ class Exporter(ABC):
     @abstractmethod
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
         """Raise if the format cannot store these schemes at ``output``, whatever the model."""
+
+    def check_source(self, source: Source) -> None:  # noqa: B027
+        """Raise if a remote model cannot be written. Its folder has no weights yet."""
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
         """Return why this tensor must stay unquantized, or None. ``plan`` has no tensors yet."""

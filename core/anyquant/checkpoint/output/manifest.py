@@ -74,7 +74,7 @@ def earlier_files(target: Path, folder: Path) -> list[str]:
     if (target / MANIFEST).exists():
         return unchanged_files(target / MANIFEST, folder)
     names: list[str] = []
-    for entry in registry().entries("exporters") if target.exists() else ():
+    for entry in registry().entries("exporters"):
         if target.is_dir() or target.suffix.lower() == f".{entry.name}":
             with suppress(AnyquantError):  # An unreadable file is not known to be ours.
                 paths = entry.value.earlier_files(target)

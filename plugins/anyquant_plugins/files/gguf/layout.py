@@ -22,7 +22,7 @@ from anyquant_plugins.files.gguf import parts
 from anyquant_plugins.files.gguf.conversion import Naming
 from anyquant_plugins.files.gguf.families import model_of
 from anyquant_plugins.files.gguf.hyperparameters import add_hyperparameters
-from anyquant_plugins.files.gguf.model_card import add_model_card
+from anyquant_plugins.files.gguf.model_card import add_model_card, is_private
 from anyquant_plugins.files.gguf.parsing import Stored, read_span
 from anyquant_plugins.files.gguf.reader import FORMAT
 from anyquant_plugins.files.gguf.rope import computed_tensors
@@ -87,10 +87,11 @@ class Contents:
         """Copy the metadata as bytes, as the writer cannot type an empty or nested array."""
         path, header = next(iter(parts.headers_of(path).items()))
         own = (Keys.General.FILE_TYPE, Keys.General.QUANTIZATION_VERSION, *parts.KEYS)
+        entries = ((key, read_span(path, span)) for key, span in header.entries.items())
         self._copied = [
-            read_span(path, span)
-            for key, span in header.entries.items()
-            if key not in own and not key.startswith("anyquant.")
+            data
+            for key, data in entries
+            if not (key in own or key.startswith("anyquant.") or is_private(key, data))
         ]
         self._writer.data_alignment = header.alignment
 
