@@ -52,11 +52,6 @@ class Tiling:
         x = xp.permute_dims(xp.reshape(x, split), (0, 2, 4, 1, 3, 5))
         return xp.reshape(x, (self.count, self.block_size))
 
-    def any(self, mask: SupportsArrayAPI) -> Array:
-        """Return a flat array that says of each block whether ``mask`` is true anywhere in it."""
-        xp = namespace(mask)
-        return xp.any(self.rows(xp.astype(mask, xp.float32)) == 1, axis=1)
-
     def spread(self, per_block: SupportsArrayAPI) -> Array:
         """Expand one number per block to an array that broadcasts against the view."""
         xp = namespace(per_block)

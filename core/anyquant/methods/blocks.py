@@ -26,7 +26,6 @@ class Blocks:
         size: the number of values in a full block.
         scale_shape: the shape of an array with one number per block.
         scale_params: the params of the per-tensor scale, if the caller has fixed it.
-        finite: whether the values have been found to hold no NaN or infinity.
     """
 
     def __init__(
@@ -47,7 +46,7 @@ class Blocks:
         self.count = self._tiling.count
         self.size = self._tiling.block_size
         self.scale_shape = self._tiling.scale_shape
-        self.finite: Array = False
+        self._finite: Array = False
         self._nonfinite, self._checked = nonfinite, False
         self._measured: tuple[Range, Array] | None = None
 
@@ -90,7 +89,7 @@ class Blocks:
         """
         if finite is not None:
             check_finite(self.values, finite, self._nonfinite)
-            self.finite, self._checked = finite, True
+            self._finite, self._checked = finite, True
         elif not self._checked:
             self._measure()
 

@@ -201,7 +201,7 @@ class Encoding:
             raise OptionError(f"this method rounds {scheme} its own way; drop the rounding options")
         checked_tensor(q, scheme, tuple(self.x.shape), f"the method {method_name(method)}")
         blocks.check()
-        self.faithful = blocks.finite
+        self.faithful = blocks._finite
         return q
 
     def _given(self, params: Params) -> Params:

@@ -86,7 +86,8 @@ def with_nan_for(x: Array, q: QuantizedTensor, finite: Array = False) -> Quantiz
 def _with_nan(q: QuantizedTensor, mask: Array) -> QuantizedTensor:
     xp, element = namespace(mask), q.scheme.element
     if not holds_nan(element):
-        return _with_nan_scales(q, tiling_of(q.scheme, q.shape).any(mask))
+        rows = tiling_of(q.scheme, q.shape).rows(xp.astype(mask, xp.float32))
+        return _with_nan_scales(q, xp.any(rows == 1, axis=1))
     codes = replace(xp.astype(q.codes, xp.int32), mask, element.nan_code)  # type: ignore[attr-defined]
     return changed(q, data=kernels_for(codes, q.scheme.plain).pack(codes, element))
 

@@ -245,7 +245,7 @@ class FP8Quantizer:
             return quantize(x, scheme, method=self._config.calibration_method, **options), state
         xp, dtype, shape = namespace(x), float_dtype_name(x.dtype), tuple(x.shape)
         grid, nonfinite = scheme.scale_shape(shape), self._config.nonfinite
-        if nonfinite == "raise" and (is_traced(x) or is_traced(calls)):
+        if nonfinite == "raise" and is_traced(x):
             nonfinite = options["nonfinite"] = "propagate"
         if state is not None and long_axes(grid) != tuple(state.scale.shape):
             raise ShapeError(
