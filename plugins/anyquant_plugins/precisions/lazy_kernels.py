@@ -14,12 +14,15 @@ class LazyKernels(Kernels):
     """Runs each operation whose name starts with a prefix by its namesake in ``module``.
 
     ``cost`` is the reference's time per value, relative to a cast. If it is given, small jobs are
-    left to the reference, so the kernels must give its bits.
+    left to the reference, so the kernels must give its bits. Only NumPy sums in the kernels' order,
+    so the functions of the module ``reference`` run here, even for the tensors of another library.
     """
 
-    def __init__(self, label: str, module: str, *prefixes: str, cost: int | None = None) -> None:
+    def __init__(
+        self, label: str, module: str, *prefixes: str, cost: int | None = None, reference: str = ""
+    ) -> None:
         self._label, self._module, self._prefixes = label, module, prefixes
-        self._cost, self._deferral = cost, Deferral()
+        self._cost, self._deferral, self._reference = cost, Deferral(), reference
 
     def accepts(self, x: Array, scheme: Scheme) -> bool:
         return False
@@ -28,9 +31,11 @@ class LazyKernels(Kernels):
         if not operation.startswith(self._prefixes):
             return None
         is_due = self._cost is None or self._deferral.is_over(x.size * self._cost)
-        if not is_due or self._functions is None:
-            return None
-        return getattr(self._functions, operation.rpartition(".")[2])(x, *arguments)
+        name = operation.rpartition(".")[2]
+        if is_due and self._functions is not None:
+            return getattr(self._functions, name)(x, *arguments)
+        step = self._reference and getattr(importlib.import_module(self._reference), name, None)
+        return step(x, *arguments) if step else None
 
     @cached_property
     def _functions(self) -> ModuleType | None:
