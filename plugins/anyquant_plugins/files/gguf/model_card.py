@@ -8,8 +8,7 @@ import yaml
 from gguf import GGUFWriter, Keys, Metadata, size_label
 
 from anyquant import FileFormatError
-from anyquant.checkpoint.sources.local_paths import has_local_path
-from anyquant.extend import Source, read_text
+from anyquant.extend import Source, has_local_path, read_text
 
 _LISTS = ("base_model", "datasets", "language", "languages", "license", "tags")
 _PHI3_TOKENS = frozenset(("</s>", "<unk>", "<s>", "<|endoftext|>"))

@@ -8,7 +8,7 @@ from pathlib import Path
 from google.protobuf.message import Message
 from onnx import TensorProto
 
-from anyquant.checkpoint.sources.local_paths import has_local_path
+from anyquant.extend import has_local_path
 from anyquant_plugins.files.onnx import graphs
 from anyquant_plugins.files.onnx.loading import SMALL_BYTES, Model, external, inline
 from anyquant_plugins.files.onnx.stored import Stored
