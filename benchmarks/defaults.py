@@ -120,7 +120,9 @@ def damage(expected, actual):
 def measure(name, output, args):
     report = aq.quantize_checkpoint(name, output, args.scheme)
     architectures = hf.AutoConfig.from_pretrained(name).architectures
-    source = getattr(hf, architectures[0]).from_pretrained(name, dtype=torch.float32)
+    source = getattr(hf, architectures[0]).from_pretrained(name, dtype="auto")
+    share = report.output_bytes / (report.source_bytes * 2 / source.dtype.itemsize)
+    source = source.float()
     if report.format == "anyquant":
         quantized = aq.load_pretrained(output, dtype="float32")
     else:
@@ -128,7 +130,6 @@ def measure(name, output, args):
     samples = INPUTS[source.main_input_name](name, source, args)
     batches = [with_decoder_inputs(source, inputs) for inputs in samples]
     cells, is_good = damage(*([model(**b) for b in batches] for model in (source, quantized)))
-    share = report.overall_bits_per_weight / 16
     misses = ["damage"] * (not is_good) + ["size"] * (share > MOST_SIZE)
     goal = f"missed: {', '.join(misses)}" if misses else "met"
     return report.format, f"{report.output_bytes / 1e6:.1f}", f"{share:.1%}", *cells, goal

@@ -18,7 +18,16 @@ _NEEDED_WITH = {
     "language_model/": "alphabet.json",
     "speaker_embeddings/": "speaker_embeddings_path.json",
 }
-_VOCABULARY = re.compile(r"bpe\.codes|\w+\.(tokenizer|vocab)|tokenizer\.model\.v\w+")
+# People keep secrets and training data beside a model, so only these names are copied.
+_SIDE_FILE = re.compile(
+    r"(params|modules|config_sentence_transformers|speaker_embeddings_path)\.json"
+    r"|(\w*generation|\w*processor|\w*tokenizer|feature_extractor|sentence_[\w-]+|scheduler"
+    r"|open_clip|router)_config\.json|chat_template\.(json|jinja)"
+    r"|(tokenizer|tekken|added_tokens|special_tokens_map|normalizer|alphabet|byte_maps|emoji"
+    r"|word_shape|word_pronunciation|(entity_|target_)?vocab|vocab-src|vocab-tgt)\.json"
+    r"|(vocab|merges|dict)\.txt|.*(tokenizer|piece|spm|bpe|tiktoken).*\.model|.+\.(spm|tiktoken)"
+    r"|bpe\.codes|\w+\.(tokenizer|vocab)|tokenizer\.model\.v\w+"
+)
 _SPARE = re.compile(
     r"(onnx|openvino|coreml|original|runs|logs|wandb|__pycache__|checkpoint-\d+|global_step\d+)/"
     r"|(tf_model.*\.h5|flax_model.*\.msgpack|rust_model\.ot|.*\.(tflite|mlmodel))"
@@ -45,7 +54,7 @@ class FolderConventions(Conventions):
         return name == _MODULES or (name.startswith(_TEMPLATES) and name.endswith(".jinja"))
 
     def is_side_file(self, name: str) -> bool:
-        return _VOCABULARY.fullmatch(name) is not None
+        return _SIDE_FILE.fullmatch(name) is not None
 
     def side_folders(self, names: Sequence[str], fetch: Callable[[str], Path]) -> list[str]:
         folders = [

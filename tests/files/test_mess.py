@@ -128,7 +128,7 @@ def test_a_vision_language_mixture_of_experts(command, format):
     tensors = {f"{name}.weight": weights((8, 32)) for name in [*linear, *kept]}
     tensors["model.visual.patch.proj.weight"] = weights((4, 3, 2, 2))
     write_model(Path("vlm"), tensors, vision_config={}, text_config={"vocab_size": 50})
-    report = json.loads(command(f"quantize vlm out --format {format} --json").out)
+    report = json.loads(command(f"quantize vlm out --scheme int4-g32 --format {format} --json").out)
     assert {layer["name"] for layer in report["layers"]} == {f"{name}.weight" for name in linear}
     assert {name: report["skipped"][f"{name}.weight"] for name in kept} == kept
 

@@ -35,8 +35,8 @@ def test_the_command_needs_neither_torch_nor_transformers(wide_model, out):
     assert tensor_types(out)["blk.0.attn_q.weight"] == "q4_k"
 
 
-def test_defaults_and_fallbacks(wide_model, out):
-    report = aq.quantize_checkpoint(wide_model, out)
+def test_the_tables_and_fallbacks_of_a_single_type(wide_model, out):
+    report = aq.quantize_checkpoint(wide_model, out, "q4_k")
     types = tensor_types(out)
     assert types["token_embd.weight"] == types["output.weight"] == "q8_0"
     assert (types["blk.1.ffn_up.weight"], types["blk.1.ffn_down.weight"]) == ("q4_k", "q5_0")
@@ -111,7 +111,8 @@ def test_a_sliding_window_limits_the_context(tmp_path, out):
         ({"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8}}, "beta_fast"),
         ({"rope_scaling": {"type": "linear"}}, "lacks factor"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "lacks original_max"),
-        ({"num_hidden_layers": 10**9}, "lacks the tensor layers.2"),
+        ({"num_hidden_layers": 1000}, "lacks the tensor layers.2"),
+        ({"num_hidden_layers": 10**9}, "must be at most"),
         ({"num_hidden_layers": 1}, "layers.1.*no place"),
         ({"num_key_value_heads": 4}, "k_proj.weight has shape"),
         ({"num_attention_heads": "4"}, "num_attention_heads must be a positive integer"),

@@ -82,7 +82,7 @@ def test_any_architecture_is_a_source_and_keeps_its_metadata(tmp_path, out):
         "blk.0.one_row.weight": (X[:1, :5].astype("f2"), "f16"),
     }
     path = write(tmp_path / "in.gguf", {name: x for name, (x, _) in expected.items()}, prepare)
-    aq.quantize_checkpoint(path, out)
+    aq.quantize_checkpoint(path, out, "q4_k")
     assert tensor_types(out) == {name: kind for name, (_, kind) in expected.items()}
     changed = {"general.file_type": 14, "general.quantization_version": 2}
     assert metadata(out) == metadata(path) | changed

@@ -133,15 +133,22 @@ def test_fused_layers_share_nvfp4_s_tensor_scale():
     assert q == k == v != o
 
 
+def test_a_tied_embedding_is_exported_decoded(tmp_path):
+    model = aq.quantize_model(build(tie_word_embeddings=True))
+    assert model.lm_head.weight_quantizer is model.model.embed_tokens.weight_quantizer
+    loaded = through_transformers(model, tmp_path / "out")
+    assert aq.error(model(TOKENS).logits.detach(), loaded(TOKENS).logits.detach()).sqnr_db > 30
+
+
 @pytest.mark.parametrize(
-    ("recipe", "problem"),
+    ("options", "problem"),
     [
-        ("int4-g64", "whole groups"),
-        (aq.Recipe("int8-row", {"re:.*(embed_tokens|lm_head)": "int8-row"}), "share a weight"),
+        ({"scheme": "int4-g64"}, "whole groups"),
+        ({"scheme": "int8-row", "include": "lm_head", "activations": "int8-row"}, "share a weight"),
     ],
 )
-def test_what_runtimes_cannot_load_is_refused(tmp_path, recipe, problem):
-    model = aq.quantize_model(build(tie_word_embeddings=True), recipe)
+def test_what_runtimes_cannot_load_is_refused(tmp_path, options, problem):
+    model = aq.quantize_model(build(tie_word_embeddings=True), **options)
     with pytest.raises(aq.CheckpointError, match=problem):
         aq.export_model(model, tmp_path / "out")
     assert list(tmp_path.iterdir()) == []

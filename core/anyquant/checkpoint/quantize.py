@@ -224,7 +224,7 @@ def quantize_checkpoint(
             adapter,
             Path(scratch) if scratch else None,
             size is not None,
-            getattr(exporter, "check_source", None),
+            exporter.check_source if exporter else None,
         )
         target = target.sparing(checkpoint, scheme, calibration, imatrix)
         job = Job(

@@ -59,7 +59,7 @@ class Conventions:
         return False
 
     def is_side_file(self, name: str) -> bool:
-        """Return whether a top-level file is copied to outputs, although its suffix is unusual."""
+        """Return whether a top-level file is one that models need, so that outputs get a copy."""
         return False
 
     def is_adapter_file(self, name: str) -> bool:
