@@ -107,4 +107,5 @@ def float_products(monkeypatch):
 
     Our own products add in another order. tests/pytorch/test_products.py compares the two.
     """
-    monkeypatch.setattr("anyquant_backends.torch.layers.linear", lambda *_: None)
+    for module in ("layers", "undecoded"):
+        monkeypatch.setattr(f"anyquant_backends.torch.{module}.linear", lambda *_: None)

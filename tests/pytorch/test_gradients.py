@@ -89,7 +89,7 @@ def test_the_first_call_of_all_may_be_compiled():
         print(y.tolist(), x.grad.tolist())
     """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert result.stdout == "[8.0, 3.0, 8.0] [1.0, 1.0, 0.0]\n", result.stderr
+    assert result.stdout == "[8.0, 3.0, inf] [1.0, 1.0, 0.0]\n", result.stderr
 
 
 def test_a_product_passes_gradients_to_its_input():

@@ -255,7 +255,7 @@ class TrainingRounder(Rounder, Stateful):
         return SimpleNamespace(**state)
 
     def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(state, prefix, keep_vars)
         state.update({f"{prefix}observed.{n}": array for n, array in vars(self.observed).items()})
 
     def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *rest: Any) -> None:

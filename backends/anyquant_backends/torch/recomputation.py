@@ -22,7 +22,7 @@ _MOST_WAITING = 1024
 _MOST_REPEATED = 64  # Nested checkpoints and retained graphs repeat a call more than once.
 _SAMPLES = 32
 _STRIDE = 2654435761  # This prime spreads the samples over every axis.
-_TRACKER = ModuleTracker()  # type: ignore[no-untyped-call]
+_TRACKER = ModuleTracker()
 
 
 class _Call(NamedTuple):

@@ -14,6 +14,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 import anyquant as aq
+from anyquant_backends.torch import operators
 from anyquant_backends.torch.linear import linear
 from anyquant_backends.torch.quantizers import PackedWeight
 from anyquant_backends.torch.read_only import ComputedWeight, read_only
@@ -84,16 +85,25 @@ class UndecodedMatrix(Undecoded):
 
     @classmethod
     def joining(cls, parts: Sequence[PackedWeight], is_transposed: bool = False) -> Self:
+        like, operands = parts[0].like, [part.operands() for part in parts]
+
         def decode() -> Tensor:
-            matrix = parts[0]() if len(parts) == 1 else torch.cat([part() for part in parts])
+            if parts[0].like.dtype == like.dtype and parts[0].like.device == like.device:
+                values = [part() for part in parts]
+            else:  # The model has been cast or moved since its weight was read.
+                values = [operators.dequantize(*own) for own in operands]
+            matrix = values[0] if len(parts) == 1 else torch.cat(values)
             return matrix.T if is_transposed else matrix
 
         shape = sum(part.shape[0] for part in parts), parts[0].shape[1]
-        new = cls.of(shape[::-1] if is_transposed else shape, parts[0].like, decode)
+        new = cls.of(shape[::-1] if is_transposed else shape, like, decode)
         new._parts, new._is_transposed = parts, is_transposed
         return new
 
     def answer(self, func: Callable[..., Any], args: Sequence[Any]) -> Tensor | None:
+        like = self._parts[0].like
+        if like.dtype != self.dtype or like.device != self.device:
+            return None
         if func is Tensor.detach:  # nn.Parameter requires this to keep the tensor's class.
             return self.joining(self._parts, self._is_transposed)
         if func in _TRANSPOSING:
