@@ -1,6 +1,7 @@
 """Quantizing a model's layers in the order they run, each on its inputs in the quantized model."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -171,6 +172,9 @@ class _Run:
                     self.data_free.tensor_scale(name)
         finished = {name: q for name in group if (q := self.memory.weight(name)) is not None}
         if len(finished) == len(group):
+            # A stage may capture its later groups' inputs now, before any of them is quantized.
+            if self.memory.weight(stage.groups[-1][-1]) is None:
+                deque(stage.capture(group), maxlen=0)
             for name, q in finished.items():
                 yield self._install(name, q._map(partial(beside, like=weights[0])), None)
             return
