@@ -48,11 +48,10 @@ def command(*words):
 def test_private_files_are_listed_and_not_copied(model, out, tmp_path, beside):
     fill(model, {"modules.json": [{"path": "1_Pooling"}], "1_Pooling/config.json": {}})
     adapter = write_adapter(tmp_path / "adapter")
-    names = [name for name in PRIVATE if "/" not in beside or name != "wandb_config.json"]
-    fill(tmp_path / beside, dict.fromkeys(names, '"hunter2"'))
+    fill(tmp_path / beside, dict.fromkeys(PRIVATE, '"hunter2"'))
     notices = aq.quantize_checkpoint(model, out, adapter=adapter, **OPTIONS).notices
     assert not any(b"hunter2" in content for content in bytes_below(out).values())
-    assert all(name in " ".join(notices) for name in names)
+    assert all(name in " ".join(notices) for name in PRIVATE)
 
 
 def test_the_files_that_the_config_names_are_copied(tmp_path, out):

@@ -15,18 +15,15 @@ from anyquant.storage.opening import open_regular
 # This returns the names in a subfolder, or in the top folder for "". A folder's name ends in "/".
 Listing = Callable[[str], Sequence[str]]
 
-# People keep secrets and training data beside a model, so only these names are copied.
+# People keep secrets and training data beside a model, so only known names are copied. The
+# conventions add those of each library.
 _SIDE_FILE = re.compile(
-    r"(config|params|modules|config_sentence_transformers|speaker_embeddings_path)\.json"
-    r"|(\w*generation|\w*processor|\w*tokenizer|feature_extractor|sentence_[\w-]+|scheduler"
-    r"|open_clip|router)_config\.json|chat_template\.(json|jinja)"
-    r"|(tokenizer|tekken|added_tokens|special_tokens_map|normalizer|alphabet|byte_maps|emoji"
-    r"|word_shape|word_pronunciation|(entity_|target_)?vocab|vocab-src|vocab-tgt)\.json"
-    r"|(vocab|merges|dict)\.txt|.*(tokenizer|piece|spm|bpe|tiktoken).*\.model|.+\.(spm|tiktoken)"
-    r"|(model_)?(licen[cs]e|notice)(?!.*key)[\w -]*(\.\d+)*(\.(txt|md|rst|pdf|html))?"
+    r"config\.json|(model_)?(licen[cs]e|notice)(?!.*key)[\w -]*(\.\d+)*(\.(txt|md|rst|pdf|html))?"
 )
 # A subfolder may also hold its own weights, settings, chat templates or an n-gram model.
-_PART = re.compile(r"\w+_config\.json|attrs\.json|unigrams\.txt|.+\.(jinja|arpa|binary)")
+_PART = re.compile(
+    r"(wordembedding|cnn|lstm)_config\.json|attrs\.json|unigrams\.txt|.+\.(jinja|arpa|binary)"
+)
 _CONFIG = re.compile(r"(\w+_)?config(_\w+)?\.json|params\.json")
 # These keys of a config name a file or a class of the model, and not its training data.
 _NAMING_KEY = re.compile(
