@@ -26,7 +26,8 @@ def fake_quantize(x: jax.Array, params: Params | None, arguments: dict[str, Any]
     if params is not None and "zero_point" in learnable:
         # A learned zero point is a float, so round it to a level.
         level = Scheme(get_scheme(arguments["scheme"]).element, scale_dtype=None)
-        params = replace(params, zero_point=rounded_to(learnable["zero_point"], level))
+        rounded = rounded_to(learnable["zero_point"], level, nonfinite=arguments["nonfinite"])
+        params = replace(params, zero_point=rounded)
     values, scheme, used = round_trip(x, params, arguments)
     learnable = {name: part for name, part in learnable.items() if is_lazy(part)}
     if not (is_lazy(x) or learnable) or not isinstance(values, jax.Array) or x.size == 0:
