@@ -31,7 +31,7 @@ class Problems:
 
 def merged(notices: Iterable[str]) -> list[str]:
     """Join the notices of the form "layer: remark" that make one remark, in their first order."""
-    layers = defaultdict(list)
+    layers = defaultdict[str, list[str]](list)
     for notice in notices:
         layer, colon, remark = notice.partition(": ")
         is_about_layer = colon and " " not in layer

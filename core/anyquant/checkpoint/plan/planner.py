@@ -29,8 +29,8 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
     roles, settings = roles_of(checkpoint), job.settings
     samples = job.calibration if isinstance(job.calibration, Samples) else None
     check_requantizing(checkpoint, job)
-    if settings.scheme is None and (own := exporter.default_scheme):
-        settings = dataclasses.replace(settings, scheme=Recipe(exporter.mixtures.get(own, own)))
+    if settings.scheme is None and (usual := exporter.default_scheme):
+        settings = dataclasses.replace(settings, scheme=Recipe(exporter.mixtures.get(usual, usual)))
     inputs = settings.activations
     draft = Plan(checkpoint, settings.schemes[0], inputs, [], roles, {}, [], samples=samples)
     (scheme, schemes, kept, _, notices), dropped = select_tensors(
