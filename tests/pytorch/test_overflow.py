@@ -128,6 +128,15 @@ def test_a_loss_scaler_skips_overflows_and_then_trains(kind, runner):
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 
 
+@pytest.mark.parametrize("runner", ["eager", "compiled"])
+def test_a_learned_zero_point_that_diverged_gives_nan(runner):
+    def rounded(x, zero_point):
+        params = aq.Params(torch.tensor(0.1), zero_point)
+        return aq.fake_quantize(x, "int8-asym", params=params, nonfinite="propagate")
+
+    assert RUNNERS[runner](rounded)(X, torch.tensor(torch.nan, requires_grad=True)).isnan().all()
+
+
 @pytest.mark.parametrize("method", ["gptq", "awq", None])
 def test_calibration_is_the_same_inside_autocast(method):
     options = {"method": method, "activations": "int8", "calibration": [X, OTHER]}

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from anyquant import Params, Scheme, dequantize, get_scheme, quantize, use_backend
+from anyquant import Params, Scheme, get_scheme, use_backend
 from anyquant.extend import Array, param_gradients, place, round_trip, straight_through, unclipped
 from anyquant_backends.torch.calls import Arguments, read_call, write_call
 from anyquant_backends.torch.recording import is_exporting, is_recording, refuse_onnx
@@ -93,7 +93,10 @@ def _with_tensors(arguments: Arguments, *tensors: Tensor | None) -> tuple[Params
         rest["scale_params"] = Params(given.pop("scale"))
     if rest.pop("learned_zero"):  # A learned zero point is a float, so round it to a level.
         level = Scheme(get_scheme(rest["scheme"]).element, scale_dtype=None)
-        given["zero_point"] = dequantize(quantize(given["zero_point"], level))
+        nearest = {"rounding": "nearest_even", "overflow": "saturate", "seed": None}
+        plain = {"scheme": level, "method": None, "scale_dtype": None, "backend": None, **nearest}
+        plain["nonfinite"] = rest["nonfinite"]
+        given["zero_point"] = round_trip(given["zero_point"], None, plain)[0]
     if given:
         params = Params(**{**vars(params), **given})
     return None if getattr(params, "scale", True) is None else params, rest

@@ -26,7 +26,7 @@ class FP8Cast(Stateful):
 
     is_weight = False  # Every rank holds the same weight, so its amax needs no communication.
     is_called = False  # The layer sets this, since a mere read of its weight advances nothing.
-    _has_range = False  # Whether the history is known to hold an amax above zero.
+    _has_range = False  # Whether a tensor has been cast whose amax is finite and above zero.
     _shape: Shape = (1, 1)  # This is a weight's shape. Other tensors have a history per tensor.
     # torch.distributed.checkpoint looks up each key of the state dict as an attribute.
     header, calls, scale, history, overflows, underflows = map(
@@ -122,10 +122,10 @@ class FP8Cast(Stateful):
         values = _round_trip(
             quantizer, x, gather if replicas.groups and not self.is_weight else None
         )
-        is_new = not self._has_range and quantizer.config.delayed_scaling is not None
-        if is_new and (history := self._state().get("history")) is not None:
-            self._has_range = bool(history.any())
-            if not self._has_range:
+        if not self._has_range:
+            history = self._state().get("history")  # Current scaling never has one.
+            self._has_range = bool(x.numel() if history is None else history.any())
+            if history is not None and not self._has_range:
                 quantizer.reset()  # A first tensor that overflowed must not set the next scale.
         return values
 
