@@ -47,7 +47,7 @@ nav:
       - anyquant.extend: api/extend.md
       - anyquant.testing: api/testing.md
       - anyquant_backends.toolkit: api/toolkit.md
-      - anyquant_backends.torch_toolkit: api/torch_toolkit.md
+      - anyquant_plugins.models.torch_toolkit: api/torch_toolkit.md
   - Development:
       - architecture.md
       - contributing.md

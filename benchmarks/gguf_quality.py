@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import anyquant as aq
-from anyquant_plugins.files.gguf.mixtures import MIXTURES
+from anyquant_plugins.models.formats.gguf.mixtures import MIXTURES
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from llama import llama_cpp

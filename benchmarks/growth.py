@@ -24,7 +24,7 @@ from onnx import helper, numpy_helper
 from safetensors.numpy import save_file
 
 import anyquant as aq
-from anyquant.cli.commands import app
+from anyquant_plugins.models.cli.commands import app
 from timing import processor
 
 WIDTH = 32

@@ -22,8 +22,8 @@ import transformers as hf
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto import modeling_auto
 
-from anyquant_plugins.transformers import architecture, survey
-from anyquant_plugins.transformers.architecture import Description
+from anyquant_plugins.models.libraries.transformers import architecture, survey
+from anyquant_plugins.models.libraries.transformers.architecture import Description
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from sweep.tiny_configs import tiny_config

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import typer
 
-from anyquant.cli.commands import app
 from anyquant.registry import hookspecs
+from anyquant_plugins.models.cli.commands import app
 
 SNAPSHOT = Path(__file__).parent / "core" / "public_api.txt"
 MODULES = ["anyquant", "anyquant.extend", "anyquant.testing", "anyquant_backends.toolkit"]

@@ -6,8 +6,8 @@ A ``kernel`` is called from Python and cached on disk, and a ``helper`` is inlin
 threads.
 """
 
-from anyquant_backends.kernels.cpu.compiling import kernel
-from anyquant_backends.kernels.cpu.inlining import helper
+from anyquant_backends.kernels.cpu.compiler import kernel
+from anyquant_backends.kernels.cpu.inlined import helper
 from anyquant_backends.kernels.cpu.memory import (
     load,
     load_ints,

@@ -6,7 +6,7 @@ The names for writing plugins are in ``anyquant.extend``.
 from typing import TYPE_CHECKING
 
 from anyquant.common.lazy_names import imported_on_use
-from anyquant.dispatch.selection import use_backend
+from anyquant.dispatch.lookup import use_backend
 from anyquant.dispatch.threads import get_num_threads, set_num_threads
 from anyquant.errors import (
     AnyquantError,
@@ -46,17 +46,6 @@ from anyquant.scheme_names import get_scheme
 from anyquant.tensor import QuantizedTensor
 
 if TYPE_CHECKING:  # These are imported when they are first used.
-    from anyquant.checkpoint.dequantize import dequantize_checkpoint, load
-    from anyquant.checkpoint.export import export_model
-    from anyquant.checkpoint.pretrained import load_pretrained
-    from anyquant.checkpoint.quantize import quantize_checkpoint
-    from anyquant.checkpoint.report import CheckpointReport, LayerReport
-    from anyquant.checkpoint.saved_model import load_model, save_model
-    from anyquant.models.in_memory.distillation import distillation_loss
-    from anyquant.models.in_memory.quantize import quantize_model
-    from anyquant.models.in_memory.training import convert_model, prepare_fp8, prepare_qat
-    from anyquant.models.recipe import Recipe
-    from anyquant.models.trees import dequantize_tree, quantize_tree
     from anyquant.observers.delayed import DelayedScaling
     from anyquant.observers.observer import Observer, load_observer, observer
     from anyquant.ops.concatenation import concat
@@ -82,6 +71,17 @@ if TYPE_CHECKING:  # These are imported when they are first used.
     from anyquant.registry.run_time import register
     from anyquant.storage.loading import load_tree
     from anyquant.storage.saving import save
+    from anyquant.trees.quantization import dequantize_tree, quantize_tree
+    from anyquant.trees.recipe import Recipe
+    from anyquant_plugins.models.checkpoint.dequantize import dequantize_checkpoint, load
+    from anyquant_plugins.models.checkpoint.export import export_model
+    from anyquant_plugins.models.checkpoint.pretrained import load_pretrained
+    from anyquant_plugins.models.checkpoint.quantize import quantize_checkpoint
+    from anyquant_plugins.models.checkpoint.report import CheckpointReport, LayerReport
+    from anyquant_plugins.models.checkpoint.saved_model import load_model, save_model
+    from anyquant_plugins.models.frameworks.distillation import distillation_loss
+    from anyquant_plugins.models.frameworks.quantize import quantize_model
+    from anyquant_plugins.models.frameworks.training import convert_model, prepare_fp8, prepare_qat
 
 __all__ = [
     "AnyquantError",

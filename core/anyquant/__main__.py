@@ -1,3 +1,3 @@
-from anyquant.cli import main
+from anyquant_plugins.models.cli import main
 
 main()

@@ -32,8 +32,8 @@ from anyquant.definition.tiling import Tiling, tiling_of
 from anyquant.dispatch.backend import Backend, HostBackend
 from anyquant.dispatch.deferral import Deferral
 from anyquant.dispatch.kernels import Kernels, Sums
+from anyquant.dispatch.lookup import accelerated, backend_of, kernels_for, place
 from anyquant.dispatch.piecewise import Piecewise
-from anyquant.dispatch.selection import accelerated, backend_of, kernels_for, place
 from anyquant.dispatch.threads import use_threads
 from anyquant.dispatch.transforms import largest_input, transformed
 from anyquant.errors import file_access, is_out_of_memory, naming, some_of
@@ -51,26 +51,51 @@ from anyquant.registry.entries import use_plugin
 from anyquant.registry.hookspecs import Register
 
 if TYPE_CHECKING:  # These are imported when they are first used.
-    from anyquant.checkpoint.exporters.exporter import Exporter, Tensors
-    from anyquant.checkpoint.exporters.folder_layout import folder_layout
-    from anyquant.checkpoint.exporters.streaming import StreamingExporter
-    from anyquant.checkpoint.plan.plan import Plan, Samples
-    from anyquant.checkpoint.record import record_metadata
-    from anyquant.checkpoint.saved_model import read_header, write_header
-    from anyquant.checkpoint.sources.adapters import AdapterFormat, Merge
-    from anyquant.checkpoint.sources.corpus import Corpus
-    from anyquant.checkpoint.sources.language_model import LanguageModel, Layer
-    from anyquant.checkpoint.sources.local_paths import has_local_path
-    from anyquant.checkpoint.sources.model_folder import read_index
-    from anyquant.checkpoint.sources.runtime import ModelRun, Runtime, Verifier
-    from anyquant.checkpoint.sources.source import Checkpoint, Source, checkpoint_files
-    from anyquant.checkpoint.sources.static_scales import runtime_scales
     from anyquant.common.text_files import read_text, text_chunks
     from anyquant.dispatch.codecs import decode_blocks, encode_blocks
-    from anyquant.models.calibration.layer_method import Inputs, LayerMethod, Problem, weighted_mse
-    from anyquant.models.calibration.runner import Capture, Group, Runner, Sensitivity, Stage
-    from anyquant.models.conventions import Conventions, fused_siblings
-    from anyquant.models.in_memory.adapter import (
+    from anyquant.observers.calibrator import Calibrator, Statistics
+    from anyquant.observers.histogram import Histogram, HistogramCalibrator
+    from anyquant.observers.sample import Sample
+    from anyquant.ops.gradients import param_gradients, straight_through, unclipped
+    from anyquant.ops.products import take_rows
+    from anyquant.quantizers.data_parallel import cast_jointly, update_jointly
+    from anyquant.storage.json_text import is_too_deep, read_object
+    from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, tensor_from
+    from anyquant.storage.regular_files import open_regular
+    from anyquant.storage.safetensors import ArraySpec, is_shape
+    from anyquant.storage.spans import FileLayout, Span
+    from anyquant_plugins.models.calibration.layer_method import (
+        Inputs,
+        LayerMethod,
+        Problem,
+        weighted_mse,
+    )
+    from anyquant_plugins.models.calibration.runner import (
+        Capture,
+        Group,
+        Runner,
+        Sensitivity,
+        Stage,
+    )
+    from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter, Tensors
+    from anyquant_plugins.models.checkpoint.exporters.folder_layout import folder_layout
+    from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
+    from anyquant_plugins.models.checkpoint.plan.plan import Plan, Samples
+    from anyquant_plugins.models.checkpoint.record import record_metadata
+    from anyquant_plugins.models.checkpoint.saved_model import read_header, write_header
+    from anyquant_plugins.models.checkpoint.sources.adapters import AdapterFormat, Merge
+    from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, Layer
+    from anyquant_plugins.models.checkpoint.sources.local_paths import has_local_path
+    from anyquant_plugins.models.checkpoint.sources.model_folder import read_index
+    from anyquant_plugins.models.checkpoint.sources.runtime import ModelRun, Runtime, Verifier
+    from anyquant_plugins.models.checkpoint.sources.source import (
+        Checkpoint,
+        Source,
+        checkpoint_files,
+    )
+    from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
+    from anyquant_plugins.models.data.corpus import Corpus
+    from anyquant_plugins.models.frameworks.adapter import (
         Activation,
         LayerInfo,
         ModelAdapter,
@@ -80,18 +105,8 @@ if TYPE_CHECKING:  # These are imported when they are first used.
         Tied,
         Trace,
     )
-    from anyquant.models.layers import Role, Site, convolution_role, module_name
-    from anyquant.observers.calibrator import Calibrator, Statistics
-    from anyquant.observers.histogram import Histogram, HistogramCalibrator
-    from anyquant.observers.sample import Sample
-    from anyquant.ops.gradients import param_gradients, straight_through, unclipped
-    from anyquant.ops.products import take_rows
-    from anyquant.quantizers.jointly import cast_jointly, update_jointly
-    from anyquant.storage.json_text import is_too_deep, read_object
-    from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, tensor_from
-    from anyquant.storage.opening import open_regular
-    from anyquant.storage.safetensors import ArraySpec, is_shape
-    from anyquant.storage.spans import FileLayout, Span
+    from anyquant_plugins.models.policy.conventions import Conventions, fused_siblings
+    from anyquant_plugins.models.policy.layers import Role, Site, convolution_role, module_name
 
 __all__ = [
     "FP32",

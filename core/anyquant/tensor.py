@@ -23,10 +23,9 @@ from anyquant.common.arrays import (
     size_of,
 )
 from anyquant.common.options import is_integer
-from anyquant.definition.given import settle_params
+from anyquant.definition.given_params import settle_params
 from anyquant.dispatch.devices import destination
-from anyquant.dispatch.native_codes import checked_codes, to_native
-from anyquant.dispatch.selection import (
+from anyquant.dispatch.lookup import (
     beside,
     kernels_for,
     move,
@@ -35,6 +34,7 @@ from anyquant.dispatch.selection import (
     use_backend,
     working_on,
 )
+from anyquant.dispatch.native_codes import checked_codes, to_native
 from anyquant.dispatch.transforms import restore_values
 from anyquant.errors import DTypeError, OptionError, ScaleError, ShapeError
 from anyquant.formats.integer import Int

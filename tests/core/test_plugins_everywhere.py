@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.cli import main
+from anyquant_plugins.models.cli import main
 from one_bit import Sign
 from samples import assert_same_tensor
 

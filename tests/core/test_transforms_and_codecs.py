@@ -12,8 +12,8 @@ import pytest
 from safetensors import safe_open
 
 import anyquant as aq
-from anyquant import extend as ax
 from anyquant.common import progress
+from anyquant.dispatch.transforms import transformed
 from run_plugins import Shear, Trits
 from samples import assert_same_bits, assert_same_tensor, weights
 
@@ -57,13 +57,13 @@ def test_the_rotation_is_sylvesters_matrix_after_the_documented_signs(size):
     digest = hashlib.shake_128(b"anyquant hadamard").digest(size)
     signs = np.where(np.frombuffer(digest, np.uint8) >= 128, -1, 1)
     for name, matrix in {"h": signs[:, None] * sylvester, "w": sylvester}.items():
-        found = ax.transformed(np.eye(size, dtype="f4"), aq.get_scheme(f"int8-{name}{size}"))
+        found = transformed(np.eye(size, dtype="f4"), aq.get_scheme(f"int8-{name}{size}"))
         np.testing.assert_allclose(found * size**0.5, matrix, atol=1e-6)
 
 
 @pytest.mark.parametrize("width", [1, 3, 33, 576, 960, 1023])
 def test_a_row_of_any_width_is_rotated_and_no_outlier_survives(width):
-    matrix = ax.transformed(np.eye(width, dtype="f4"), aq.get_scheme("int8-hrow"))
+    matrix = transformed(np.eye(width, dtype="f4"), aq.get_scheme("int8-hrow"))
     np.testing.assert_allclose(matrix @ matrix.T, np.eye(width), atol=1e-5)
     assert np.abs(matrix).max() * width**0.5 < 5
 

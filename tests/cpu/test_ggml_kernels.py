@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant_plugins.precisions.ggml import to_bytes
+from anyquant_plugins.ggml import to_bytes
 from samples import assert_same_tensor, random_array, weights, write_model
 
 SPANNED = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1"]

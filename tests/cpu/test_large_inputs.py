@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.dispatch import piecewise, selection
+from anyquant.dispatch import piecewise
 from samples import UNNAMED_SCHEMES, assert_same_bits, assert_same_tensor, weights
 
 SCHEMES = ["int3", "uint4-g50", "fp6_e2m3-row", "fp8-7x50", "int5-ch-1", "int4-ch1", "nvfp4"]

@@ -98,7 +98,7 @@ def test_a_missing_backend_says_how_to_install_it():
         except aq.BackendError as error:
             print(error)
         sys.argv[1:] = ["list"]
-        from anyquant.cli import main
+        from anyquant_plugins.models.cli import main
         main()
     """)
     error, *listed = result.stdout.splitlines()
@@ -110,7 +110,7 @@ def test_a_missing_backend_says_how_to_install_it():
 def test_the_command_says_when_it_compiles(tmp_path):
     code = f"""
         import sys, numpy as np, anyquant as aq
-        from anyquant.cli import main
+        from anyquant_plugins.models.cli import main
         q = aq.quantize(np.ones(4), "int8", backend="reference")
         aq.save(source := {str(tmp_path / "in.safetensors")!r}, {{"w": q}})
         sys.argv[1:] = ["dequantize", source, source + ".safetensors", "--force"]
@@ -143,7 +143,7 @@ SMALL_CALLS = """
 
 def test_small_calls_load_nothing_heavy_and_give_the_kernels_bits():
     digest, *loaded = run(SMALL_CALLS, ANYQUANT_COMPILE_AFTER="").stdout.split()
-    heavy = {"numba", "ml_dtypes", "huggingface_hub", "anyquant.checkpoint.quantize"}
+    heavy = {"numba", "ml_dtypes", "huggingface_hub", "anyquant_plugins.models.checkpoint.quantize"}
     heavy |= set() if np.__version__.startswith("2.0.") else {"array_api_compat.numpy"}
     assert not heavy & set(loaded)
     compiled_digest, *loaded = run(SMALL_CALLS).stdout.split()

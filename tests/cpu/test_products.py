@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.extend import arrays_of
-from anyquant_backends.kernels.cpu.compiling import has_feature
+from anyquant.storage.layout import arrays_of
+from anyquant_backends.kernels.cpu.compiler import has_feature
 from anyquant_backends.kernels.products.inputs import plan_inputs
 from anyquant_backends.kernels.products.product import plan_product
 from anyquant_backends.kernels.products.teams import Team

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import anyquant as aq
-from anyquant_backends.kernels.cuda import compiling, records
+from anyquant_backends.kernels.cuda import compiler, records
 from anyquant_backends.kernels.cuda.variants import Variant
 
 # An add, sub or mul without a rounding suffix is one that the assembler is free to fuse.
@@ -44,7 +44,7 @@ def variants():
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("variant", list(variants()), ids=str)
 def test_every_variant_compiles_to_exact_arithmetic(variant, architecture):
-    ptx, cubin = compiling.compile_variant(variant, architecture)
+    ptx, cubin = compiler.compile_variant(variant, architecture)
     text = ptx.decode()
     assert cubin.startswith(b"\x7fELF")
     assert f".entry {variant.kernel}(" in text
@@ -57,14 +57,14 @@ def test_every_variant_compiles_to_exact_arithmetic(variant, architecture):
 
 @pytest.mark.parametrize("option", ["--ftz=true", "--fmad=true", "--prec-div=false"])
 def test_the_check_notices_each_inexact_option(monkeypatch, option):
-    kept = [each for each in compiling.OPTIONS if not each.startswith(option.partition("=")[0])]
-    monkeypatch.setattr(compiling, "OPTIONS", (*kept, option))
-    ptx, _ = compiling.compile_variant(Variant("fit_params", family="floating"), "compute_80")
+    kept = [each for each in compiler.OPTIONS if not each.startswith(option.partition("=")[0])]
+    monkeypatch.setattr(compiler, "OPTIONS", (*kept, option))
+    ptx, _ = compiler.compile_variant(Variant("fit_params", family="floating"), "compute_80")
     assert INEXACT.search(ptx.decode())
 
 
 def test_records_have_the_size_that_the_device_expects():
-    ptx, _ = compiling.compile_variant(
+    ptx, _ = compiler.compile_variant(
         Variant("minmax", "float32", "codebook", packs=4), "compute_80"
     )
     sizes = re.findall(r"\.b8 minmax_param_\d+\[(\d+)\]", ptx.decode())
@@ -85,17 +85,17 @@ def cache(tmp_path, monkeypatch):
     ids=["empty", "100 bytes", "one byte short", "zeroed"],
 )
 def test_images_are_cached_and_a_damaged_one_is_replaced(cache, monkeypatch, damage):
-    image = compiling.image_of(SMALL, 90)
+    image = compiler.image_of(SMALL, 90)
     (file,) = cache.iterdir()
     file.write_bytes(damage(file.read_bytes()))
-    assert compiling.image_of(SMALL, 90) == image
-    monkeypatch.delattr(compiling, "compile_variant")
-    assert compiling.image_of(SMALL, 90) == image
+    assert compiler.image_of(SMALL, 90) == image
+    monkeypatch.delattr(compiler, "compile_variant")
+    assert compiler.image_of(SMALL, 90) == image
 
 
 def assert_compiles_with_one_warning(reason):
     with pytest.warns(aq.AnyquantWarning, match=f"{reason}.*set ANYQUANT_CUDA_CACHE") as caught:
-        images = [compiling.image_of(Variant(name), 80) for name in ("to_float64", "from_float64")]
+        images = [compiler.image_of(Variant(name), 80) for name in ("to_float64", "from_float64")]
     assert all(image.startswith(b"\x7fELF") for image in images)
     assert len(caught) == 1
 
@@ -120,18 +120,18 @@ def test_a_read_only_cache_is_still_read(cache, monkeypatch):
     def refuse(path, *_, **__):  # permissions would not stop root
         raise OSError(errno.EROFS, os.strerror(errno.EROFS), str(path))
 
-    image = compiling.image_of(SMALL, 90)
+    image = compiler.image_of(SMALL, 90)
     for name in ("write_bytes", "unlink"):
         monkeypatch.setattr(Path, name, refuse)
     assert_compiles_with_one_warning("Read-only")
-    monkeypatch.delattr(compiling, "compile_variant")
-    assert compiling.image_of(SMALL, 90) == image
+    monkeypatch.delattr(compiler, "compile_variant")
+    assert compiler.image_of(SMALL, 90) == image
 
 
 def test_a_newer_device_gets_ptx_and_an_older_one_an_error(cache):
-    assert b".entry to_float64" in compiling.image_of(SMALL, 990)
+    assert b".entry to_float64" in compiler.image_of(SMALL, 990)
     with pytest.raises(aq.BackendError, match=r"the device has 3\.0"):
-        compiling.image_of(SMALL, 30)
+        compiler.image_of(SMALL, 30)
 
 
 @pytest.mark.parametrize(

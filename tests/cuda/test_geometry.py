@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.extend import tiling_of
+from anyquant.definition.tiling import tiling_of
 from anyquant_backends.kernels.cuda.geometry import divisor, shares_of, walk_of
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from anyquant.cli import main
+from anyquant_plugins.models.cli import main
 from samples import write_model
 
 

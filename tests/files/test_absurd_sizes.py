@@ -53,6 +53,8 @@ def test_more_threads_than_can_start_do_no_harm(command):
 
 
 def test_a_fault_of_the_program_keeps_its_traceback(command, monkeypatch):
-    monkeypatch.setattr("anyquant.cli.commands.open_checkpoint", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(
+        "anyquant_plugins.models.cli.commands.open_checkpoint", lambda *_, **__: 1 / 0
+    )
     with pytest.raises(ZeroDivisionError):
         command("inspect model")

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.checkpoint.sources.source import open_checkpoint
-from anyquant.extend import use_threads
+from anyquant.dispatch.threads import use_threads
+from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
 from lora_files import lora_tensors, write_adapter
 from samples import contents, model_tensors, weights, write_model
 from work import peak_bytes

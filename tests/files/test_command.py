@@ -107,7 +107,7 @@ def test_a_failure_from_elsewhere_is_named_in_one_line(
     def fail(*_, **__):
         raise failure
 
-    monkeypatch.setattr("anyquant.cli.commands.find_source", fail)
+    monkeypatch.setattr("anyquant_plugins.models.cli.commands.find_source", fail)
     result = command("inspect model")
     assert (result.code, result.err.count("\n")) == (code, 1)
     assert result.err.endswith(f"{message}\n")

@@ -13,12 +13,12 @@ import typer
 from safetensors.numpy import save_file
 
 import anyquant as aq
-from anyquant.checkpoint.sources import pieces
-from anyquant.checkpoint.sources.source import open_checkpoint
-from anyquant.cli.commands import app
-from anyquant.evaluation.report.depth_map import depth_map
-from anyquant.evaluation.report.distribution import distribution_of
 from anyquant.storage.safetensors import SafetensorsFile
+from anyquant_plugins.models.checkpoint.sources import pieces
+from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.cli.commands import app
+from anyquant_plugins.models.evaluation.report.depth_map import depth_map
+from anyquant_plugins.models.evaluation.report.distribution import distribution_of
 from samples import model_tensors, weights
 
 Q = "model.layers.0.self_attn.q_proj.weight"
@@ -146,7 +146,7 @@ def test_a_gguf_is_not_matched_with_other_formats_by_chance(command, monkeypatch
         found = open_checkpoint(name, *arguments, **options)
         return dataclasses.replace(found, format="gguf") if name == "q.safetensors" else found
 
-    monkeypatch.setattr("anyquant.evaluation.sources.open_checkpoint", as_gguf)
+    monkeypatch.setattr("anyquant_plugins.models.evaluation.sources.open_checkpoint", as_gguf)
     result = command("compare source.safetensors q.safetensors")
     assert (result.code, result.out) == (1, "")
     assert "float.gguf --scheme fp16" in result.err
@@ -175,7 +175,7 @@ def test_large_tensors_are_read_in_pieces(command, monkeypatch, scheme):
         return array
 
     monkeypatch.setattr(pieces, "PIECE", 4096)
-    monkeypatch.setattr("anyquant.checkpoint.compute.data_free.WHOLE", 4096)
+    monkeypatch.setattr("anyquant_plugins.models.checkpoint.compute.data_free.WHOLE", 4096)
     monkeypatch.setattr(SafetensorsFile, "read", watched)
     for line in ("q.safetensors", f"--schemes {scheme} --method minmax"):
         (result,) = compared(command, f"w.safetensors {line}")["results"]
@@ -297,8 +297,12 @@ def test_mistakes_are_named_before_any_work(command, line, message):
 @pytest.mark.parametrize("library", ["jinja2", "matplotlib"])
 def test_only_the_page_needs_the_extra(command, monkeypatch, library):
     monkeypatch.setitem(sys.modules, library, None)
-    monkeypatch.delitem(sys.modules, "anyquant.evaluation.report.page", raising=False)
-    monkeypatch.delitem(sys.modules, "anyquant.evaluation.report.plots", raising=False)
+    monkeypatch.delitem(
+        sys.modules, "anyquant_plugins.models.evaluation.report.page", raising=False
+    )
+    monkeypatch.delitem(
+        sys.modules, "anyquant_plugins.models.evaluation.report.plots", raising=False
+    )
     assert "int8-row" in command("compare model --schemes int8-row").out
     refused = command("compare model --schemes int8-row --html page.html")
     assert refused.err.startswith("error: --html needs the report extra")

@@ -15,11 +15,11 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.checkpoint.plan.calibration_request import CalibrationRequest
-from anyquant.checkpoint.plan.job import Job
-from anyquant.checkpoint.sources.corpus import read_corpus
 from anyquant.common import text_files
-from anyquant.models.settings import Settings
+from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
+from anyquant_plugins.models.checkpoint.plan.job import Job
+from anyquant_plugins.models.data.corpus import read_corpus
+from anyquant_plugins.models.policy.settings import Settings
 
 TEXTS = ['He said "hi", twice;\tthen left.', "two\nlines\n\n", " Grüße 😀 \\u0041", "007"]
 CHAT = [{"role": "user", "content": "Hi, you"}, {"role": "assistant", "content": "Grüß dich"}]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.observers import runs
+from anyquant.observers import block_batches
 from samples import weights, write_model
 from work import assert_linear, peak_bytes
 
@@ -62,9 +62,9 @@ def test_loading_a_checkpoint_with_a_target_for_each_layer_is_linear(tmp_path):
 )
 def test_a_histogram_of_many_channels_needs_at_most_twice_its_state(monkeypatch, name, scheme):
     if name != "percentile":  # these searches are slow, so runs and channels shrink alike
-        monkeypatch.setattr(runs, "BLOCKS_PER_RUN", runs.BLOCKS_PER_RUN // 8)
-    batch = weights((16, 16 * runs.BLOCKS_PER_RUN))
-    few = batch[:, : 2 * runs.BLOCKS_PER_RUN]
+        monkeypatch.setattr(block_batches, "BLOCKS_PER_RUN", block_batches.BLOCKS_PER_RUN // 8)
+    batch = weights((16, 16 * block_batches.BLOCKS_PER_RUN))
+    few = batch[:, : 2 * block_batches.BLOCKS_PER_RUN]
     aq.observer(name, scheme).update(few).update(few).params()  # compiles the kernels
     observer = aq.observer(name, scheme)
     peak = peak_bytes(lambda: observer.update(batch).update(4 * batch).params())

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.evaluation.report.distribution import distribution_of
+from anyquant_plugins.models.evaluation.report.distribution import distribution_of
 from samples import weights, write_model
 
 

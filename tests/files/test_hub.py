@@ -129,7 +129,9 @@ def anyquant(python):
     """Runs a command line, after the Python statements in ``setup``."""
 
     def run(line, setup=""):
-        return python("-c", f"{setup}\nfrom anyquant.cli import main; main()", *line.split())
+        return python(
+            "-c", f"{setup}\nfrom anyquant_plugins.models.cli import main; main()", *line.split()
+        )
 
     return run
 
@@ -270,7 +272,7 @@ def test_a_pipeline_names_its_models_and_a_part_has_one_variant_fetched(hub, any
 
 
 def test_pytorch_files_are_fetched_where_there_are_no_safetensors(hub, python, tmp_path):
-    script = "from anyquant.checkpoint.sources.source import find_source as f"
+    script = "from anyquant_plugins.models.checkpoint.sources.source import find_source as f"
     script += "; f('us/old'); f('us/old-shards')"
     assert python("-c", script).returncode == 0
     assert fetched(tmp_path, "old") == {"config.json", "pytorch_model.bin"}

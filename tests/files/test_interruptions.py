@@ -20,7 +20,7 @@ OPTIONS = {"scheme": "int4-g32", "method": "minmax", "shard_size": 10_000}
 # The command, which signals itself at a chosen call of some function.
 SIGNALLED = """
 import os, pkgutil, signal, sys
-from anyquant.cli import main
+from anyquant_plugins.models.cli import main
 # A shell starts background jobs with SIGINT ignored, and their children inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 owner, name, calls, number = *sys.argv[1].split("/"), int(sys.argv[2]), int(sys.argv[3])

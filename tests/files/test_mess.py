@@ -167,5 +167,5 @@ def test_a_slip_in_a_recipe_or_pattern_is_named(refusal, flags, recipe, message)
 
 @pytest.mark.parametrize("suffix", ["safetensors", "gguf", "ONNX", "npz", "npy", "bin", "pt"])
 def test_a_mistyped_file_is_not_taken_for_a_hub_id(refusal, monkeypatch, suffix):
-    monkeypatch.delattr("anyquant_plugins.hub.source.current_snapshot")
+    monkeypatch.delattr("anyquant_plugins.models.hub.source.current_snapshot")
     assert refusal(f"inspect models/lama.{suffix}").endswith(f"lama.{suffix} does not exist\n")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
 from pieces import assert_rows_match
 from samples import assert_same_tensor, weights
 
@@ -152,7 +152,7 @@ def test_rows_take_little_memory(tmp_path, save, order):
 def test_pytorch_files_name_their_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     monkeypatch.delitem(
-        sys.modules, "anyquant_plugins.files.array_files.torch_files", raising=False
+        sys.modules, "anyquant_plugins.models.formats.array_files.torch_files", raising=False
     )
     (tmp_path / "a.pt").write_bytes(b"PK\3\4")
     with pytest.raises(aq.BackendError, match=r"a\.pt .* torch extra"):

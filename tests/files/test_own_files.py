@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 import anyquant as aq
-from anyquant.checkpoint.sources.local_paths import has_local_path
-from anyquant.cli.commands import app
+from anyquant_plugins.models.checkpoint.sources.local_paths import has_local_path
+from anyquant_plugins.models.cli.commands import app
 from lora_files import write_adapter
 from samples import write_model
 

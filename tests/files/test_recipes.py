@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import anyquant as aq
-from anyquant.checkpoint.sources.corpus import read_corpus
-from anyquant.models.recipe import as_recipe
+from anyquant.trees.recipe import as_recipe
+from anyquant_plugins.models.data.corpus import read_corpus
 from samples import write_model
 
 TOML = 'Scheme = "INT4-g32"\n\n[Rules]\n"v_proj" = "Keep"\n"self_attn" = "int8-row"\n'

@@ -3,8 +3,7 @@
 import pytest
 
 import anyquant as aq
-from anyquant.common.text_files import _CHUNK_BYTES
-from anyquant.extend import read_text
+from anyquant.common.text_files import _CHUNK_BYTES, read_text
 
 SENTENCES = [
     "The quick brown fox jumps over the lazy dog.",

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import anyquant as aq
-from anyquant.checkpoint.sources.corpus import read_corpus
+from anyquant_plugins.models.data.corpus import read_corpus
 from fuzz.targets import joined, split
 from samples import assert_same_bits, weights, write_model
 

@@ -10,9 +10,9 @@ import re
 import pytest
 
 import anyquant as aq
-from anyquant.checkpoint.compute import data_free
-from anyquant.checkpoint.sources import pieces
-from anyquant_plugins.files.compressed_tensors import arguments, in_vllm
+from anyquant_plugins.models.checkpoint.compute import data_free
+from anyquant_plugins.models.checkpoint.sources import pieces
+from anyquant_plugins.models.formats.compressed_tensors import arguments, in_vllm
 from samples import assert_same_tensor, weights, write_model
 
 LAYER = "model.layers.0"

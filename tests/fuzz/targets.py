@@ -11,11 +11,11 @@ import safetensors
 from safetensors.numpy import save as to_safetensors
 
 import anyquant as aq
-from anyquant.checkpoint.sources.corpus import read_corpus
-from anyquant.checkpoint.sources.source import open_checkpoint, roles_of
-from anyquant.cli.summaries import contents
-from anyquant.extend import read_header, write_header
-from anyquant_plugins.transformers.conventions import TransformersConventions
+from anyquant_plugins.models.checkpoint.saved_model import read_header, write_header
+from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint, roles_of
+from anyquant_plugins.models.cli.summaries import contents
+from anyquant_plugins.models.data.corpus import read_corpus
+from anyquant_plugins.models.libraries.transformers.conventions import TransformersConventions
 from fuzz.choices import TEXTS, Choices
 from fuzz.onnx_models import onnx_model
 from samples import UNNAMED_SCHEMES, assert_same_bits, assert_same_tensor, weights, write_model

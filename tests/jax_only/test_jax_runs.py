@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant import extend as ax
+from anyquant.dispatch.transforms import transformed
 from run_plugins import Shear
 from samples import assert_same_bits, assert_same_tensor, weights
 
@@ -21,7 +21,7 @@ def test_compiling_changes_no_bit(scheme):
 
 def test_the_gradient_is_straight_through_between_the_two_transforms():
     scheme, upstream = aq.Scheme(aq.Int(4), (None,), transform=Shear(8)), weights((4, 192), seed=1)
-    forward = ax.transformed(np.eye(192, dtype="f4"), scheme)
+    forward = transformed(np.eye(192, dtype="f4"), scheme)
 
     def by_hand(x, scale):
         inner = aq.fake_quantize(x @ forward, scheme.plain, params=aq.Params(scale))

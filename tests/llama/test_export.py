@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import anyquant as aq
-from anyquant.checkpoint.sources.source import open_checkpoint
 from anyquant.extend import Plan
-from anyquant_plugins.files.gguf.exporter import GgufExporter
+from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.formats.gguf.exporter import GgufExporter
 from llama import tiny
 from llama.llama_cpp import metadata, tensor_types
 
@@ -27,7 +27,7 @@ def edit_tensors(folder, change):
 def test_the_command_needs_neither_torch_nor_transformers(wide_model, out):
     script = (
         "import sys; sys.modules.update(torch=None, transformers=None, tokenizers=None)\n"
-        "from anyquant.cli import main; main()"
+        "from anyquant_plugins.models.cli import main; main()"
     )
     command = [sys.executable, "-c", script, "quantize", wide_model, out, "--format", "gguf"]
     subprocess.run([*command, "--scheme", "q4_k"], check=True, capture_output=True)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant_plugins.files.gguf.mixtures import MIXTURES
+from anyquant_plugins.models.formats.gguf.mixtures import MIXTURES
 from llama import llama_cpp, tiny
 
 pytestmark = pytest.mark.llama_cpp

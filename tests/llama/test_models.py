@@ -12,7 +12,7 @@ import transformers as hf
 from huggingface_hub import hf_hub_download
 
 import anyquant as aq
-from anyquant_plugins.precisions.ggml.schemes import SCHEMES
+from anyquant_plugins.ggml.schemes import SCHEMES
 from llama import llama_cpp, tiny
 
 pytestmark = pytest.mark.llama_cpp

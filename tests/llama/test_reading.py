@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.checkpoint.sources.source import open_checkpoint
-from anyquant.cli.summaries import contents
-from anyquant_plugins.precisions.ggml.schemes import SCHEMES
+from anyquant_plugins.ggml.schemes import SCHEMES
+from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.cli.summaries import contents
 from llama import libggml
 from llama.llama_cpp import metadata, tensor_types
 
@@ -154,7 +154,7 @@ def test_big_endian_files_are_named_and_split_files_are_read(out):
 
 def test_a_missing_extra_is_named(wide_model, out, monkeypatch):
     write(out, {"a": X})
-    monkeypatch.setattr("anyquant_plugins.files.gguf.find_spec", lambda name: None)
+    monkeypatch.setattr("anyquant_plugins.models.formats.gguf.find_spec", lambda name: None)
     assert "lm_head.weight" in aq.load(wide_model)
     with pytest.raises(aq.BackendError, match="gguf extra"):
         aq.load(out)

@@ -5,7 +5,7 @@ import pytest
 
 import anyquant as aq
 from anyquant.dispatch.deferral import Deferral
-from anyquant.extend import use_threads
+from anyquant.dispatch.threads import use_threads
 from llama import tiny
 
 

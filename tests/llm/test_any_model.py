@@ -10,8 +10,8 @@ import transformers as hf
 from PIL import Image
 
 import anyquant as aq
-from anyquant.evaluation.predictions import evaluate_checkpoint
-from anyquant_plugins.transformers import weights
+from anyquant_plugins.models.evaluation.predictions import evaluate_checkpoint
+from anyquant_plugins.models.libraries.transformers import weights
 from tiny_models import SIZES, WORDS, write_language_model
 
 DATA = {"samples": 24, "seq_len": 48}

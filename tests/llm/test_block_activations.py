@@ -11,7 +11,7 @@ from compressed_tensors.quantization.utils import generate_gparam
 from safetensors.torch import load_file, save_file
 
 import anyquant as aq
-from anyquant.evaluation.predictions import evaluate_checkpoint
+from anyquant_plugins.models.evaluation.predictions import evaluate_checkpoint
 from tiny_models import WORDS, load_float32, write_language_model, write_text
 
 SIZES = {"samples": 8, "seq_len": 32}

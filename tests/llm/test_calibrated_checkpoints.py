@@ -12,18 +12,18 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import anyquant as aq
-from anyquant.checkpoint.plan.job import Job
-from anyquant.checkpoint.plan.planner import make_plan, reviewed
-from anyquant.checkpoint.sources.corpus import read_corpus, windows_of
-from anyquant.checkpoint.sources.language_model import load_model
-from anyquant.checkpoint.sources.source import open_checkpoint
-from anyquant.cli import main
-from anyquant.evaluation.predictions import evaluate_checkpoint
 from anyquant.extend import TensorInfo
-from anyquant.models.problems import Problems
-from anyquant.models.settings import Settings
-from anyquant_plugins.files.compressed_tensors.exporter import EXPORTER
-from anyquant_plugins.transformers import weights
+from anyquant_plugins.models.checkpoint.plan.job import Job
+from anyquant_plugins.models.checkpoint.plan.planner import make_plan, reviewed
+from anyquant_plugins.models.checkpoint.sources.language_model import load_model
+from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.cli import main
+from anyquant_plugins.models.data.corpus import read_corpus, windows_of
+from anyquant_plugins.models.evaluation.predictions import evaluate_checkpoint
+from anyquant_plugins.models.formats.compressed_tensors.exporter import EXPORTER
+from anyquant_plugins.models.libraries.transformers import weights
+from anyquant_plugins.models.policy.problems import Problems
+from anyquant_plugins.models.policy.settings import Settings
 from tiny_models import WORDS, load_float32, write_language_model, write_text
 
 SAMPLES, LENGTH = 8, 32

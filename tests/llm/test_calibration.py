@@ -8,11 +8,11 @@ import transformers as hf
 from torch import nn
 
 import anyquant as aq
-from anyquant.models.calibration.budget import allocate
-from anyquant.models.calibration.driver import Calibrated, Rescaled, calibrate
-from anyquant.models.settings import Settings
-from anyquant_backends.torch.kinds import kind_of, matrix_of, rows_of
-from anyquant_backends.torch.running import TorchRunner
+from anyquant_plugins.models.calibration.budget import allocate
+from anyquant_plugins.models.calibration.driver import Calibrated, Rescaled, calibrate
+from anyquant_plugins.models.frameworks.torch.kinds import kind_of, matrix_of, rows_of
+from anyquant_plugins.models.frameworks.torch.runner import TorchRunner
+from anyquant_plugins.models.policy.settings import Settings
 
 SIZES = {"vocab_size": 100, "hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
 GATED = {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16}

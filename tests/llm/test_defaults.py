@@ -10,10 +10,10 @@ from PIL import Image
 from torch import nn
 
 import anyquant as aq
-from anyquant.models import conventions
-from anyquant.models.layers import Role
 from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
+from anyquant_plugins.models.policy import conventions
+from anyquant_plugins.models.policy.layers import Role
 from manual import run_command
 from tiny_models import write_language_model, write_text
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from anyquant.cli.commands import app
 from anyquant.extend import namespace
+from anyquant_plugins.models.cli.commands import app
 from tiny_models import write_language_model, write_text
 
 

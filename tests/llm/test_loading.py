@@ -11,7 +11,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import anyquant as aq
-from anyquant_plugins.transformers import architecture
+from anyquant_plugins.models.libraries.transformers import architecture
 from manual import run_command
 from tiny_models import load_float32, write_language_model, write_text
 

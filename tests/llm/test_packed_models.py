@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 import anyquant as aq
-from anyquant_backends.torch import operators
+from anyquant_plugins.models.frameworks.torch import operators
 from tiny_models import load_float32, write_language_model
 
 TOKENS = torch.tensor([[3, 14, 15, 9, 26, 5, 35, 8]])

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 
 import anyquant as aq
-from anyquant.models.calibration.statistics import Regression
+from anyquant_plugins.models.calibration.statistics import Regression
 from samples import contents
 from tiny_models import write_language_model, write_text
 

@@ -9,8 +9,8 @@ import pytest
 from onnxruntime.quantization import quantize_dynamic
 
 import anyquant as aq
-from anyquant.checkpoint.sources.source import open_checkpoint
-from anyquant_plugins.files.onnx import writing
+from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.formats.onnx import save
 from onnx_files.models import assert_close, build, layer_inputs, layers, normal, quantize, run
 
 
@@ -53,7 +53,7 @@ def test_rows_are_read_alone(source, external):
 
 def test_a_model_too_large_for_one_file_gets_a_second(source, monkeypatch):
     expected = run(quantize(source, name="small.onnx")[0], layer_inputs())
-    monkeypatch.setattr(writing, "LARGEST_FILE", 5000)
+    monkeypatch.setattr(save, "LARGEST_FILE", 5000)
     output, report = quantize(source)
     data = output.with_name("out.onnx.data")
     assert output.stat().st_size < 5000 < data.stat().st_size
@@ -66,7 +66,7 @@ def test_the_second_file_never_replaces_the_sources_data(external, monkeypatch):
     data = external.with_name("data").rename(external.with_name("out.onnx.data"))
     relocate(external, data.name)
     before = data.read_bytes()
-    monkeypatch.setattr(writing, "LARGEST_FILE", 5000)
+    monkeypatch.setattr(save, "LARGEST_FILE", 5000)
     output, _ = quantize(external, force=True)
     assert data.read_bytes() == before
     assert_close(run(output, layer_inputs()), run(external, layer_inputs()), 2e-2)

@@ -12,8 +12,8 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime
 from typer.testing import CliRunner
 
 import anyquant as aq
-from anyquant.cli.commands import app
-from anyquant_plugins.files.onnx import operators as table
+from anyquant_plugins.models.cli.commands import app
+from anyquant_plugins.models.formats.onnx import operators as table
 from onnx_files.models import assert_close, normal, operators, run, with_values
 from onnx_files.operator_cases import CASES, Case, attention, product
 

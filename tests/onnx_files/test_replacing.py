@@ -3,7 +3,7 @@
 import onnx
 import pytest
 
-from anyquant_plugins.files.onnx import writing
+from anyquant_plugins.models.formats.onnx import save
 from onnx_files.models import layers, quantize
 
 
@@ -18,7 +18,7 @@ def names(folder):
 
 def test_the_earlier_outputs_data_file_goes(source, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(writing, "LARGEST_FILE", 5000)
+        patch.setattr(save, "LARGEST_FILE", 5000)
         quantize(source)
     assert names(tmp_path) == ["m.onnx", "out.onnx", "out.onnx.data"]
     quantize(source, force=True)

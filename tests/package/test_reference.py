@@ -11,7 +11,7 @@ PAGES = {
     "anyquant.extend": "extend",
     "anyquant.testing": "testing",
     "anyquant_backends.toolkit": "toolkit",
-    "anyquant_backends.torch_toolkit": "torch_toolkit",
+    "anyquant_plugins.models.torch_toolkit": "torch_toolkit",
 }
 
 

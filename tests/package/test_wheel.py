@@ -47,7 +47,7 @@ reveal_type(aq.observer("mse", "int8").update(x).params())  # Params
 reveal_type(aq.quantize_checkpoint("model", "out").layers[0])  # LayerReport
 reveal_type(aq.quantize_model(Net(), "int8"))  # Net
 reveal_type(aq.__version__)  # str
-reveal_type(extend.packed_size(8, 4))  # int
+reveal_type(packed_size(8, 4))  # int
 reveal_type(toolkit.LANES)  # int
 aq.quantize(np.float32(1), "int8")
 aq.quantize([1.0, 2.0], "int8")  # arg-type

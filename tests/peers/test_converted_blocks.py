@@ -6,7 +6,7 @@ import pytest
 
 import anyquant as aq
 from anyquant.ops.conversion import convert
-from anyquant_plugins.precisions.ggml import from_bytes, to_bytes
+from anyquant_plugins.ggml import from_bytes, to_bytes
 from llama.libggml import gguf_type
 from samples import weights
 

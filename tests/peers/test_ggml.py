@@ -7,7 +7,7 @@ from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
 import anyquant as aq
-from anyquant_plugins.precisions.ggml import from_bytes, to_bytes
+from anyquant_plugins.ggml import from_bytes, to_bytes
 from llama import libggml
 from llama.libggml import gguf_type
 from samples import weights

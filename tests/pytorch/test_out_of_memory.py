@@ -6,7 +6,7 @@ import torch
 
 import anyquant as aq
 from anyquant.extend import namespace
-from anyquant_plugins.methods.calibrated.gptq import factorize
+from anyquant_plugins.models.calibration.methods.gptq import factorize
 
 
 def on_the_host(*_, **__):
@@ -64,6 +64,6 @@ def test_while_moving_to_a_device(monkeypatch, exhaust):
 
 
 def test_while_widening_given_params(monkeypatch, exhaust):
-    monkeypatch.setattr("anyquant.definition.given.widen", exhaust)
+    monkeypatch.setattr("anyquant.definition.given_params.widen", exhaust)
     with lack_of_memory():
         aq.quantize(torch.ones(2, 2), "int8", params=aq.Params(torch.ones(()).half()))

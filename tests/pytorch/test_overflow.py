@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import anyquant as aq
-from anyquant_backends.torch import products
+from anyquant_plugins.models.frameworks.torch import products
 from training_runs import PREPARATIONS, Network, assert_equal, batches
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

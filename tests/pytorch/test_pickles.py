@@ -58,5 +58,5 @@ def test_a_released_model_can_be_saved_and_loaded(name, tmp_path):
 
 
 def test_the_released_path_of_the_torch_toolkit_leads_to_the_public_object():
-    public = "anyquant_backends.torch_toolkit:TorchRunner"
+    public = "anyquant_plugins.models.torch_toolkit:TorchRunner"
     assert pkgutil.resolve_name(RELEASED["paths"][public]) is pkgutil.resolve_name(public)

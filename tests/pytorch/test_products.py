@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 import anyquant as aq
-from anyquant_backends.torch import operators, products
-from anyquant_backends.torch.inputs import InputRounding
+from anyquant_plugins.models.frameworks.torch import operators, products
+from anyquant_plugins.models.frameworks.torch.inputs import InputRounding
 
 pytestmark = pytest.mark.filterwarnings("error::anyquant.AnyquantWarning")
 

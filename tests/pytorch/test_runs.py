@@ -8,6 +8,7 @@ from torch import nn
 
 import anyquant as aq
 from anyquant import extend as ax
+from anyquant.dispatch.transforms import transformed
 from anyquant.registry.entries import registry
 from run_plugins import Shear
 
@@ -25,7 +26,7 @@ def registered():
 def test_the_gradient_is_straight_through_between_the_two_transforms(name, compiled):
     scheme, upstream = aq.get_scheme(name), torch.randn(4, 96)
     x, scale = torch.randn(4, 96, requires_grad=True), torch.full((4, 1), 0.15, requires_grad=True)
-    forward = ax.transformed(torch.eye(96), scheme)
+    forward = transformed(torch.eye(96), scheme)
     inner = aq.fake_quantize(x @ forward, scheme.plain, params=aq.Params(scale))
     expected = torch.autograd.grad(inner @ forward.inverse(), (x, scale), upstream)
 

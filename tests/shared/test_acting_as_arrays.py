@@ -10,7 +10,7 @@ import pytest
 
 import anyquant as aq
 from anyquant.ops import products
-from anyquant_plugins.precisions.ggml import to_bytes
+from anyquant_plugins.ggml import to_bytes
 from samples import (
     ML_DTYPES,
     PRESETS,

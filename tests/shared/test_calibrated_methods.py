@@ -5,9 +5,9 @@ import pytest
 
 import anyquant as aq
 from anyquant.extend import Inputs, LayerMethod, Problem
-from anyquant_plugins.methods.calibrated.compensated import Compensated
-from anyquant_plugins.methods.calibrated.equalizing import Awq, SmoothQuant
-from anyquant_plugins.methods.calibrated.gptq import Gptq
+from anyquant_plugins.models.calibration.methods.compensated import Compensated
+from anyquant_plugins.models.calibration.methods.equalization import Awq, SmoothQuant
+from anyquant_plugins.models.calibration.methods.gptq import Gptq
 from samples import assert_same_tensor, weights
 
 pytestmark = pytest.mark.in_place

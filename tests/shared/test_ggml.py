@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant_plugins.precisions.ggml import from_bytes, to_bytes
+from anyquant_plugins.ggml import from_bytes, to_bytes
 from samples import FLOAT32_MAX, assert_same_bits, assert_same_tensor, weights
 
 # Values and bytes in one of GGUF's blocks.

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.observers import runs
+from anyquant.observers import block_batches
 from samples import assert_same_bits, weights
 
 X = weights((10, 48)) * np.logspace(-3, 3, 48, dtype=np.float32)
@@ -25,7 +25,7 @@ def observed(xp, name, scheme):
 @pytest.mark.parametrize("name", ["percentile", "mse", "entropy", "cosine"])
 def test_runs_of_blocks_give_the_bits_of_one_pass(xp, monkeypatch, name, scheme):
     expected = observed(xp, name, scheme)
-    monkeypatch.setattr(runs, "BLOCKS_PER_RUN", 19 if scheme != "uint4-ch0" else 4)
+    monkeypatch.setattr(block_batches, "BLOCKS_PER_RUN", 19 if scheme != "uint4-ch0" else 4)
     for ours, theirs in zip(observed(xp, name, scheme), expected, strict=True):
         assert_same_bits(ours, theirs)
 
@@ -34,7 +34,7 @@ def test_runs_of_blocks_give_the_bits_of_one_pass(xp, monkeypatch, name, scheme)
 def test_a_batch_that_fails_in_its_last_run_changes_nothing(xp, monkeypatch):
     batch = weights((10, 48))
     before = aq.observer("percentile", "int8-ch1").update(xp(batch)).state_dict()
-    monkeypatch.setattr(runs, "BLOCKS_PER_RUN", 16)
+    monkeypatch.setattr(block_batches, "BLOCKS_PER_RUN", 16)
     observer = aq.observer("percentile", "int8-ch1").update(xp(batch))
     batch = batch.copy()
     batch[9, 47] = np.inf

@@ -4,7 +4,7 @@ import json
 
 from typer.testing import CliRunner
 
-from anyquant.cli.commands import app
+from anyquant_plugins.models.cli.commands import app
 
 EXIT_STATUS = {"passed": 0, "failed": 1, "not run": 3, "ruined": 4}
 ANY_LOSS = ("--max-loss", "inf")  # A tiny random model says nothing about a scheme's quality.

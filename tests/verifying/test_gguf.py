@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant_plugins.files.gguf import llama_cpp
+from anyquant_plugins.models.formats.gguf import llama_cpp
 from llama import tiny
 from verifying.damage import assert_fails, assert_faithful, command, verify
 

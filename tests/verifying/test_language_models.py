@@ -114,7 +114,7 @@ def test_a_damaged_output_fails(source, quantized, name, damage, tmp_path):
 
 
 def test_the_distance_is_that_of_the_logits(source, out):
-    from anyquant_plugins.sample_inputs import SENTENCES
+    from anyquant_plugins.models.data.sample_inputs import SENTENCES
 
     tokenizer = hf.AutoTokenizer.from_pretrained(source)
 

@@ -9,7 +9,7 @@ import transformers as hf
 from safetensors.torch import save_file
 
 import anyquant as aq
-from anyquant.evaluation.loss import COSINE, KL, SQUARED
+from anyquant_plugins.models.evaluation.loss import COSINE, KL, SQUARED
 from llama import tiny
 from verifying.damage import assert_fails, assert_passes, command, edit_arrays, verify
 from verifying.test_other_models import MODELS, write_model

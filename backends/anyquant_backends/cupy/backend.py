@@ -9,7 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from anyquant import BackendError, DTypeError
-from anyquant.extend import Array, Backend, backend_of, dtype_name, is_out_of_memory
+from anyquant.errors import is_out_of_memory
+from anyquant.extend import Array, Backend, backend_of, dtype_name
 from anyquant_backends.cupy.library import DEVICE_COUNT, cupy
 
 _DLPACK_CUDA = (2, 13)  # DLPack's device types for CUDA memory and CUDA managed memory.

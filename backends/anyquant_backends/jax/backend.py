@@ -9,7 +9,9 @@ import numpy as np
 from jax import lax
 
 from anyquant import BackendError, DTypeError, OptionError
-from anyquant.extend import Array, Backend, DType, is_lazy, is_out_of_memory
+from anyquant.common.arrays import is_lazy
+from anyquant.errors import is_out_of_memory
+from anyquant.extend import Array, Backend, DType
 from anyquant_backends.jax import gradients
 from anyquant_backends.numpy.backend import BACKEND as NUMPY
 

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from anyquant import Codec, use_backend
-from anyquant.extend import Array, encode_blocks
+from anyquant.dispatch.codecs import encode_blocks
+from anyquant.extend import Array
 
 
 def encode_on_host(levels: jax.Array, codec: Codec) -> Array:

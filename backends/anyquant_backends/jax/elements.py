@@ -12,7 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from anyquant import Codebook, Float, Format, Int, Params
-from anyquant.extend import LARGEST_VALUE, Rounding
+from anyquant.common.arrays import LARGEST_VALUE
+from anyquant.extend import Rounding
 
 MAGNITUDE, INFINITY = 0x7FFFFFFF, 0x7F800000
 _LARGEST = LARGEST_VALUE["float32"]

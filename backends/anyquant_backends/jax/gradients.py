@@ -11,7 +11,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from anyquant import Params, Scheme, get_scheme
 from anyquant import fake_quantize as rounded_to
-from anyquant.extend import Array, is_lazy, param_gradients, round_trip, straight_through, unclipped
+from anyquant.common.arrays import is_lazy
+from anyquant.extend import Array, round_trip
+from anyquant.ops.gradients import param_gradients, straight_through, unclipped
 
 _PARTS = ("scale", "zero_point", "offset")
 

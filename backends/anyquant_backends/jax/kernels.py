@@ -12,9 +12,11 @@ import numpy as np
 from jax import lax
 
 from anyquant import Codebook, Float, Format, Int, Params, PowerOfTwo, Scheme
+from anyquant.common.arrays import LARGEST_VALUE, widen
+from anyquant.definition.powers import power_rule
+from anyquant.definition.scales import divisors
+from anyquant.definition.tiling import tiling_of
 from anyquant.extend import (
-    FP32,
-    LARGEST_VALUE,
     Array,
     DType,
     Kernels,
@@ -23,14 +25,11 @@ from anyquant.extend import (
     Shape,
     Tally,
     Tiling,
-    code_dtype_name,
-    divisors,
     dtype_name,
     params_from_range,
-    power_rule,
-    tiling_of,
-    widen,
 )
+from anyquant.formats.floating import FP32
+from anyquant.formats.packing import code_dtype_name
 from anyquant_backends.jax import elements
 from anyquant_backends.jax.codecs import encode_on_host
 from anyquant_backends.jax.elements import INFINITY, MAGNITUDE, bits_of, from_bits

@@ -11,4 +11,4 @@ def anyquant_backends(register: Register) -> None:
 
 @hookimpl
 def anyquant_kernels(register: Register) -> None:
-    register("numba", "anyquant_backends.kernels.cpu.deferring:KERNELS", library="numpy")
+    register("numba", "anyquant_backends.kernels.cpu.deferred:KERNELS", library="numpy")

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from anyquant import BackendError, DTypeError
-from anyquant.extend import Array, HostBackend, Shape, backend_of, is_out_of_memory
+from anyquant.dispatch.backend import HostBackend
+from anyquant.errors import is_out_of_memory
+from anyquant.extend import Array, Shape, backend_of
 from anyquant_backends.numpy.namespace import NAMESPACE
 
 

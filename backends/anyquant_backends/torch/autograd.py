@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from anyquant import Params, Scheme, get_scheme, use_backend
-from anyquant.extend import Array, param_gradients, place, round_trip, straight_through, unclipped
+from anyquant.dispatch.lookup import place
+from anyquant.extend import Array, round_trip
+from anyquant.ops.gradients import param_gradients, straight_through, unclipped
 from anyquant_backends.torch.calls import Arguments, read_call, write_call
 from anyquant_backends.torch.recording import is_exporting, is_recording, refuse_onnx
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from anyquant import BackendError, DTypeError
-from anyquant.extend import Array, Backend, ModelAdapter, backend_of, is_out_of_memory, namespace
+from anyquant.errors import is_out_of_memory
+from anyquant.extend import Array, Backend, ModelAdapter, backend_of, namespace
 from anyquant_backends.numpy.backend import BACKEND as NUMPY
 from anyquant_backends.torch import autograd
 from anyquant_backends.torch.read_only import ComputedWeight
@@ -68,7 +69,7 @@ class TorchBackend(Backend):
             ) from error
 
     def model_adapter(self, model: object) -> ModelAdapter | None:
-        from anyquant_backends.torch.adapter import TorchAdapter
+        from anyquant_plugins.models.frameworks.torch.adapter import TorchAdapter
 
         return TorchAdapter(model) if isinstance(model, torch.nn.Module) else None
 

@@ -11,7 +11,9 @@ from torch import distributed
 from torch.utils import dlpack
 
 from anyquant import Params, Scheme
-from anyquant.extend import Kernels, accelerated, kernels_for, use_threads
+from anyquant.dispatch.lookup import kernels_for
+from anyquant.dispatch.threads import use_threads
+from anyquant.extend import Kernels, accelerated
 from anyquant_backends.kernels.products.teams import OpenMPTeam, Team
 from anyquant_backends.torch.views import from_numpy, numpy_dtype, to_numpy
 

@@ -17,7 +17,7 @@ CANNOT_BE_SET = (
 )
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
-_KEEP_VALUES = {"requires_grad_", "detach_", "share_memory_"}
+_VALUES = {"requires_grad_", "detach_", "share_memory_"}
 _without_override = torch._C.DisableTorchFunctionSubclass
 
 
@@ -74,7 +74,7 @@ def _writes(func: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
     name = getattr(func, "__name__", "").partition(".")[0]
     if name == "__set__":
         return getattr(func, "__self__", None) is Tensor.data
-    in_place = name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES
+    in_place = name.endswith("_") and not name.endswith("__") and name not in _VALUES
     return in_place or name in _WRITERS or bool(kwargs.get("inplace"))
 
 

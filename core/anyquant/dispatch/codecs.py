@@ -27,8 +27,8 @@ from anyquant.common.progress import steps_of
 from anyquant.definition.ranges import Range
 from anyquant.definition.tiling import tiling_of
 from anyquant.dispatch.kernels import Kernels
+from anyquant.dispatch.lookup import accelerated, kernels_for
 from anyquant.dispatch.results import checked_array
-from anyquant.dispatch.selection import accelerated, kernels_for
 from anyquant.errors import OptionError, PluginError
 from anyquant.formats.codec import LARGEST_LEVEL, Codec
 from anyquant.formats.integer import Int

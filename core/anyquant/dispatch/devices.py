@@ -5,7 +5,7 @@ from typing import Any
 
 from anyquant.common.arrays import Array, is_dtype
 from anyquant.common.options import is_integer
-from anyquant.dispatch.selection import backend_of, get_backend, host
+from anyquant.dispatch.lookup import backend_of, get_backend, host
 from anyquant.errors import BackendError, DTypeError
 from anyquant.registry.entries import registry
 

@@ -1,7 +1,7 @@
 """Converts between codes as integers and codes in a library's own dtype, such as its FP8."""
 
 from anyquant.common.arrays import Array, dtype_name, is_lazy, namespace, size_of
-from anyquant.dispatch.selection import backend_of, resolve_dtype
+from anyquant.dispatch.lookup import backend_of, resolve_dtype
 from anyquant.errors import DTypeError, OptionError
 from anyquant.formats.codebook import Codebook
 from anyquant.formats.integer import Int

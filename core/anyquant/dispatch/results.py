@@ -5,7 +5,7 @@ from functools import lru_cache
 from random import Random
 
 from anyquant.common.arrays import Array, Shape, dtype_name, namespace
-from anyquant.dispatch.selection import host
+from anyquant.dispatch.lookup import host
 from anyquant.errors import PluginError
 
 

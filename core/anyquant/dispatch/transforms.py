@@ -20,8 +20,8 @@ from anyquant.common.arrays import (
     size_of,
     widen,
 )
+from anyquant.dispatch.lookup import accelerated
 from anyquant.dispatch.results import checked_array, probe
-from anyquant.dispatch.selection import accelerated
 from anyquant.errors import PluginError
 from anyquant.formats.transform import Transform, suffix_of
 from anyquant.scheme import Scheme

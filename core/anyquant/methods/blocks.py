@@ -6,7 +6,7 @@ from anyquant.common.arrays import Array, dtype_name, flatten, is_lazy, namespac
 from anyquant.definition.counting import Binning
 from anyquant.definition.ranges import Range
 from anyquant.definition.tiling import tiling_of
-from anyquant.dispatch.selection import computed, kernels_for
+from anyquant.dispatch.lookup import computed, kernels_for
 from anyquant.dispatch.transforms import transform_values
 from anyquant.errors import NonFiniteError
 from anyquant.scheme import Params, Scheme

@@ -5,7 +5,7 @@ from anyquant.common.arrays import Array, clamp, floats, is_lazy, namespace, wid
 from anyquant.common.options import check_flag
 from anyquant.definition.scales import tensor_params
 from anyquant.definition.search import plan_search
-from anyquant.dispatch.selection import beside
+from anyquant.dispatch.lookup import beside
 from anyquant.errors import OptionError, ShapeError
 from anyquant.methods.blocks import Blocks
 from anyquant.methods.moments import fit_codec

@@ -3,8 +3,8 @@
 from typing import Any
 
 from anyquant.common.arrays import Array, Shape, is_lazy, namespace
+from anyquant.dispatch.lookup import beside
 from anyquant.dispatch.results import probe
-from anyquant.dispatch.selection import beside
 from anyquant.errors import PluginError
 from anyquant.formats.codec import Coded
 from anyquant.formats.lookup import BUILT_IN

@@ -5,7 +5,7 @@ from functools import partial, reduce
 from anyquant.common.arrays import Array, is_chunked, size_of
 from anyquant.methods.blocks import Blocks
 from anyquant.observers.calibrator import Calibrator, Statistics
-from anyquant.observers.stepping import settled
+from anyquant.observers.traced_state import settled
 from anyquant.scheme import Scheme
 
 _MERGED_AT_ONCE = 4

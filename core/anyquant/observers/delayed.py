@@ -23,10 +23,16 @@ from anyquant.common.arrays import (
 from anyquant.common.options import check_choice, check_count, check_number
 from anyquant.definition.counting import Tally
 from anyquant.definition.scales import params_from_range
-from anyquant.dispatch.selection import beside
+from anyquant.dispatch.lookup import beside
 from anyquant.errors import OptionError, ShapeError
 from anyquant.methods.blocks import Blocks
-from anyquant.observers.stepping import check_state, either, no_counts, saturating_count, settled
+from anyquant.observers.traced_state import (
+    check_state,
+    either,
+    no_counts,
+    saturating_count,
+    settled,
+)
 from anyquant.scheme import Scheme
 
 Join = Callable[[Tally], Tally]

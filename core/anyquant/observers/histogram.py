@@ -25,9 +25,9 @@ from anyquant.common.arrays import (
 from anyquant.definition.counting import OCTAVES, Binning
 from anyquant.definition.ranges import Range
 from anyquant.methods.blocks import Blocks
+from anyquant.observers.block_batches import by_runs, joined, select, split
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.extremes import extremes_of, merge_extremes
-from anyquant.observers.runs import by_runs, joined, select, split
 
 KEPT_OCTAVES = 30
 _TENSOR_BITS, _CHANNEL_BITS = 8, 5

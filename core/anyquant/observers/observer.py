@@ -17,7 +17,7 @@ from anyquant.common.arrays import (
     size_of,
 )
 from anyquant.common.options import check_choice, check_flag, check_keywords, keywords
-from anyquant.dispatch.selection import host, place, working_on
+from anyquant.dispatch.lookup import host, place, working_on
 from anyquant.errors import (
     CalibrationError,
     FileFormatError,
@@ -26,12 +26,12 @@ from anyquant.errors import (
     naming,
 )
 from anyquant.methods.blocks import Blocks
-from anyquant.observers import runs
+from anyquant.observers import block_batches
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.histogram import HistogramCalibrator
 from anyquant.observers.observing import SEEN, Observing, beside_each, check_countable
-from anyquant.observers.plausible import check_statistics
-from anyquant.observers.stepping import check_state, refuse_tracing
+from anyquant.observers.state_checks import check_statistics
+from anyquant.observers.traced_state import check_state, refuse_tracing
 from anyquant.registry.entries import registry
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
@@ -227,7 +227,7 @@ class Observer:
         check_countable((self.samples + samples) // math.prod(shape), like)
 
     def _is_large_histogram(self, batch: Array) -> bool:
-        many = len(runs.runs_of(math.prod(self._shape), batch)) > 1
+        many = len(block_batches.runs_of(math.prod(self._shape), batch)) > 1
         return many and isinstance(self._calibrator, HistogramCalibrator)
 
     def _update_by_runs(self, blocks: Blocks, shape: Shape) -> None:
@@ -242,11 +242,13 @@ class Observer:
 
         def updated(run: slice, part: Blocks) -> tuple[slice, Statistics]:
             found = self._calibrator.measure(part)
-            earlier = beside_each(runs.select(self._statistics, run), found)
+            earlier = beside_each(block_batches.select(self._statistics, run), found)
             found = self._calibrator.update(earlier, found)
             return run, {**found, "counts": xp.astype(found["counts"], narrow)}
 
-        statistics = runs.joined(blocks.count, itertools.starmap(updated, runs.split(blocks)))
+        statistics = block_batches.joined(
+            blocks.count, itertools.starmap(updated, block_batches.split(blocks))
+        )
         self._commit(statistics, shape, samples)
         statistics["counts"] = xp.astype(statistics["counts"], wide, copy=False)
 

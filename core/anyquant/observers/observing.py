@@ -21,12 +21,12 @@ from anyquant.common.arrays import (
     size_of,
     widen,
 )
-from anyquant.dispatch.selection import beside, host, resolve_dtype, use_backend, working_on
+from anyquant.dispatch.lookup import beside, host, resolve_dtype, use_backend, working_on
 from anyquant.errors import BackendError, CalibrationError, NonFiniteError, ShapeError
 from anyquant.methods.blocks import Blocks
 from anyquant.observers.calibrator import Calibrator, Statistics, unflatten
 from anyquant.observers.chunks import statistics_of
-from anyquant.observers.stepping import (
+from anyquant.observers.traced_state import (
     check_state,
     either,
     no_counts,

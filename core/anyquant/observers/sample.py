@@ -13,7 +13,7 @@ from anyquant.definition.search import (
     plan_search,
     search,
 )
-from anyquant.dispatch.selection import kernels_for
+from anyquant.dispatch.lookup import kernels_for
 from anyquant.formats.rounding import NEAREST
 from anyquant.methods.blocks import Blocks
 from anyquant.observers.histogram import Histogram

@@ -12,7 +12,7 @@ from anyquant.common.arrays import (
     namespace,
     size_of,
 )
-from anyquant.dispatch.selection import kernels_for, place, use_backend, working_on
+from anyquant.dispatch.lookup import kernels_for, place, use_backend, working_on
 from anyquant.formats.lookup import get_format, holds_nan
 from anyquant.formats.protocol import Format
 from anyquant.methods.blocks import raise_nonfinite

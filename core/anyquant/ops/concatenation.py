@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from anyquant.common.arrays import Array, count_dtype, device_of, flatten, is_lazy, namespace
 from anyquant.common.options import is_integer
-from anyquant.dispatch.selection import working_on
+from anyquant.dispatch.lookup import working_on
 from anyquant.errors import DTypeError, OptionError, SchemeError, ShapeError, naming
 from anyquant.ops.packing import pack_codes
 from anyquant.ops.products import are_together
-from anyquant.ops.regrouping import Part, block_size, empty_like, regrouped, reshaped
-from anyquant.ops.selecting import Pick, select_part
+from anyquant.ops.reshape import Part, block_size, empty_like, regrouped, reshaped
+from anyquant.ops.take import Pick, select_part
 from anyquant.tensor import QuantizedTensor
 
 _REMEDY = "dequantize the tensors and join the arrays instead"

@@ -7,8 +7,8 @@ from typing import Any
 
 from anyquant.common.arrays import Array, float_dtype_name, is_lazy, namespace, size_of
 from anyquant.common.options import check_choice, is_integer
-from anyquant.definition.given import finite_params, settle_params
-from anyquant.dispatch.selection import backend_of, kernels_for
+from anyquant.definition.given_params import finite_params, settle_params
+from anyquant.dispatch.lookup import backend_of, kernels_for
 from anyquant.dispatch.transforms import restore_values, transform_values, transformed_importance
 from anyquant.errors import OptionError, ScaleError
 from anyquant.formats.lookup import holds_nan

@@ -3,7 +3,7 @@
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import FLOAT32_MAX, Array, flatten, namespace, replace, size_of, widen
 from anyquant.definition.codes import spread
-from anyquant.definition.given import finite_params, settle_params
+from anyquant.definition.given_params import finite_params, settle_params
 from anyquant.definition.tiling import tiling_of
 from anyquant.dispatch.transforms import transform_values, transformed
 from anyquant.ops.levels import levels_of

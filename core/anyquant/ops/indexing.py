@@ -18,10 +18,10 @@ from anyquant.common.arrays import (
     size_of,
 )
 from anyquant.common.options import is_integer
-from anyquant.dispatch.selection import beside, host, resolve_dtype, working_on
+from anyquant.dispatch.lookup import beside, host, resolve_dtype, working_on
 from anyquant.errors import IndexingError, ShapeError
-from anyquant.ops.regrouping import block_size, empty_like, reshaped
-from anyquant.ops.selecting import Pick, keeps_runs, length_of, select, values_at
+from anyquant.ops.reshape import block_size, empty_like, reshaped
+from anyquant.ops.take import Pick, keeps_runs, length_of, select, values_at
 from anyquant.tensor import QuantizedTensor
 
 # After parsing, an entry of an index is None, an int, a range or an integer array.

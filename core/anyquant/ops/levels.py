@@ -4,7 +4,7 @@ import math
 from functools import lru_cache
 
 from anyquant.common.arrays import namespace
-from anyquant.dispatch.selection import host
+from anyquant.dispatch.lookup import host
 from anyquant.formats.integer import Int
 from anyquant.formats.protocol import Format
 

@@ -11,11 +11,11 @@ from anyquant.common.arrays import (
     size_of,
     widen,
 )
-from anyquant.dispatch.selection import resolve_dtype, working_on
+from anyquant.dispatch.lookup import resolve_dtype, working_on
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.ops import products
-from anyquant.ops.regrouping import Part
-from anyquant.ops.selecting import values_at
+from anyquant.ops.reshape import Part
+from anyquant.ops.take import values_at
 from anyquant.tensor import QuantizedTensor
 
 

@@ -9,7 +9,7 @@ from typing import Self
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, flatten, float_dtype_name, namespace, size_of, widen
 from anyquant.dispatch.kernels import Sums
-from anyquant.dispatch.selection import computed, kernels_for, place, working_on
+from anyquant.dispatch.lookup import computed, kernels_for, place, working_on
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.integer import Int
 from anyquant.methods.blocks import raise_nonfinite

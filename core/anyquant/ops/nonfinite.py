@@ -5,7 +5,7 @@ from dataclasses import replace as changed
 
 from anyquant.common.arrays import FLOAT32_MAX, Array, is_lazy, namespace, replace, widen
 from anyquant.definition.tiling import tiling_of
-from anyquant.dispatch.selection import kernels_for
+from anyquant.dispatch.lookup import kernels_for
 from anyquant.errors import OptionError
 from anyquant.formats.lookup import holds_nan
 from anyquant.scheme import Scheme

@@ -2,7 +2,7 @@
 
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array
-from anyquant.dispatch.selection import kernels_for
+from anyquant.dispatch.lookup import kernels_for
 from anyquant.formats.protocol import Format
 from anyquant.scheme import Scheme
 

@@ -16,7 +16,7 @@ from anyquant.common.arrays import (
     size_of,
     widen,
 )
-from anyquant.dispatch.selection import (
+from anyquant.dispatch.lookup import (
     accelerated,
     kernels_for,
     move,
@@ -28,7 +28,7 @@ from anyquant.dispatch.transforms import transformed
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.packing import packed_size
 from anyquant.ops.indexing import row_indices
-from anyquant.ops.selecting import values_at
+from anyquant.ops.take import values_at
 from anyquant.scheme import Params
 from anyquant.tensor import QuantizedTensor, value_dtype_name
 

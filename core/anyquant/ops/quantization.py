@@ -4,7 +4,7 @@ from typing import Any
 
 from anyquant.common.array_type import DTypeLike, SupportsArrayAPI
 from anyquant.common.arrays import Array, DType
-from anyquant.dispatch.selection import (
+from anyquant.dispatch.lookup import (
     WRAPPERS,
     place,
     select_kernels,
@@ -14,9 +14,9 @@ from anyquant.dispatch.selection import (
 )
 from anyquant.errors import DTypeError
 from anyquant.methods.lookup import Method
+from anyquant.ops.call_cache import by_earlier_plan, remember_plan
 from anyquant.ops.encoding import Encoding, rounding_for
 from anyquant.ops.nonfinite import treatment_of
-from anyquant.ops.repeats import by_earlier_plan, remember_plan
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
 from anyquant.tensor import QuantizedTensor

@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any
 
 from anyquant.common.arrays import Array, flatten, namespace
-from anyquant.dispatch.selection import working_on
+from anyquant.dispatch.lookup import working_on
 from anyquant.ops.packing import pack_codes
-from anyquant.ops.regrouping import with_part_schemes
+from anyquant.ops.reshape import with_part_schemes
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 

@@ -19,13 +19,13 @@ from anyquant.common.arrays import (
 )
 from anyquant.common.options import check_choice, is_integer
 from anyquant.definition.counting import Tally
-from anyquant.dispatch.selection import beside, host, kernels_for, place, working_on
+from anyquant.dispatch.lookup import beside, host, kernels_for, place, working_on
 from anyquant.errors import CalibrationError, FileFormatError, OptionError, ShapeError
 from anyquant.formats.rounding import keys_of
 from anyquant.methods.blocks import Blocks, raise_nonfinite
 from anyquant.methods.lookup import get_method
 from anyquant.observers.delayed import DelayedScaling, DelayedState, Join
-from anyquant.observers.stepping import (
+from anyquant.observers.traced_state import (
     check_state,
     no_counts,
     refuse_tracing,

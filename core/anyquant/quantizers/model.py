@@ -12,7 +12,7 @@ from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, float_dtype_name, size_of
 from anyquant.common.options import NameIndex, check_number
 from anyquant.dispatch.devices import check_some_backend_has
-from anyquant.dispatch.selection import place
+from anyquant.dispatch.lookup import place
 from anyquant.errors import (
     CalibrationError,
     FileFormatError,

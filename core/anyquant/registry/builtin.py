@@ -61,9 +61,9 @@ def anyquant_backends(register: Register) -> None:
 
 @hookimpl
 def anyquant_readers(register: Register) -> None:
-    register("anyquant", "anyquant.checkpoint.sources.native:read_native")
+    register("anyquant", "anyquant_plugins.models.checkpoint.sources.native:read_native")
 
 
 @hookimpl
 def anyquant_exporters(register: Register) -> None:
-    register("anyquant", "anyquant.checkpoint.exporters.native:EXPORTER")
+    register("anyquant", "anyquant_plugins.models.checkpoint.exporters.native:EXPORTER")

@@ -4,18 +4,18 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from anyquant.checkpoint.exporters.exporter import Exporter
-from anyquant.checkpoint.sources.runtime import Runtime
 from anyquant.common.options import check_choice
 from anyquant.dispatch.backend import Backend
 from anyquant.dispatch.kernels import Kernels
 from anyquant.errors import OptionError, PluginError
 from anyquant.formats.lookup import is_codec, is_format
-from anyquant.models.calibration.layer_method import LayerMethod
-from anyquant.models.conventions import Conventions
 from anyquant.observers.calibrator import Calibrator
 from anyquant.registry.entries import Entry, put_at_run_time, registry
 from anyquant.scheme import Scheme
+from anyquant_plugins.models.calibration.layer_method import LayerMethod
+from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
+from anyquant_plugins.models.checkpoint.sources.runtime import Runtime
+from anyquant_plugins.models.policy.conventions import Conventions
 
 # Run-time entries are listed under this plugin name, and files that use them record it.
 RUN_TIME = "aq.register"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from anyquant.errors import FileFormatError
-from anyquant.storage.opening import open_regular
+from anyquant.storage.regular_files import open_regular
 
 LARGEST_TEXT = 100_000_000
 _DEEPEST = 64

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from anyquant.dispatch.selection import place, use_backend
+from anyquant.dispatch.lookup import place, use_backend
 from anyquant.errors import FileFormatError, ShapeError, naming
 from anyquant.storage.json_text import parse_object
 from anyquant.storage.layout import tensor_from, tensors_in

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from anyquant.common.arrays import Array, Shape, dtype_name
 from anyquant.common.options import is_integer
-from anyquant.dispatch.selection import host
+from anyquant.dispatch.lookup import host
 from anyquant.errors import DTypeError, FileFormatError, OptionError, file_access
 from anyquant.storage.json_text import LARGEST_TEXT, parse_object
-from anyquant.storage.opening import open_regular
+from anyquant.storage.regular_files import open_regular
 from anyquant.storage.spans import FileLayout, Span
 
 _METADATA = "__metadata__"

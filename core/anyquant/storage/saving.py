@@ -9,10 +9,10 @@ from typing import Any
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, dtype_name, namespace
 from anyquant.errors import DTypeError, naming
+from anyquant.storage.atomic_files import staged
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, file_metadata, file_specs
 from anyquant.storage.safetensors import safetensors_layout
 from anyquant.storage.spans import FileLayout, write_file
-from anyquant.storage.staging import staged
 from anyquant.storage.trees import TREE_KEY, leaves_of, node_of, outline_of
 from anyquant.tensor import QuantizedTensor
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from anyquant.common.arrays import Array
-from anyquant.dispatch.selection import host
+from anyquant.dispatch.lookup import host
 from anyquant.errors import PluginError, file_access
 
 

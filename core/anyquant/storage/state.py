@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from anyquant.common.arrays import Array, Shape, dtype_name, namespace, size_of
-from anyquant.dispatch.selection import beside, host
+from anyquant.dispatch.lookup import beside, host
 from anyquant.errors import FileFormatError, OptionError
 from anyquant.storage.descriptions import version_for
 from anyquant.storage.json_text import parse_object

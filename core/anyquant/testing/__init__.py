@@ -3,10 +3,10 @@
 from anyquant.errors import ConformanceError
 from anyquant.testing.backends import check_backend
 from anyquant.testing.formats import check_format
-from anyquant.testing.layer_methods import check_layer_method
 from anyquant.testing.methods import check_method
 from anyquant.testing.observers import check_observer
-from anyquant.testing.runs import check_codec, check_transform
+from anyquant.testing.transforms_and_codecs import check_codec, check_transform
+from anyquant_plugins.models.calibration.conformance import check_layer_method
 
 __all__ = [
     "ConformanceError",

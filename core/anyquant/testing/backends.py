@@ -6,7 +6,7 @@ from typing import Any
 
 from anyquant.common.arrays import Array, dtype_name, is_lazy, namespace
 from anyquant.dispatch.backend import Backend
-from anyquant.dispatch.selection import backend_of, get_backend, host, use_backend
+from anyquant.dispatch.lookup import backend_of, get_backend, host, use_backend
 from anyquant.dispatch.threads import use_threads
 from anyquant.errors import DTypeError, OptionError, ScaleError
 from anyquant.formats.floating import Float

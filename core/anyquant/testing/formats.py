@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from anyquant.common.arrays import FLOAT32_MAX, Array, namespace
 from anyquant.common.options import is_integer
-from anyquant.dispatch.selection import get_backend, host
+from anyquant.dispatch.lookup import get_backend, host
 from anyquant.errors import OptionError, SchemeError
 from anyquant.formats.lookup import get_format, is_format
 from anyquant.formats.protocol import Format, working_max

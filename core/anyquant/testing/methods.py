@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anyquant.common.arrays import Array, namespace
-from anyquant.dispatch.selection import get_backend, use_backend
+from anyquant.dispatch.lookup import get_backend, use_backend
 from anyquant.errors import ScaleError
 from anyquant.formats.floating import FP32
 from anyquant.methods.lookup import Method, get_method

@@ -9,7 +9,7 @@ from typing import Any
 
 from anyquant.common.arrays import Array, namespace
 from anyquant.common.options import check_keywords
-from anyquant.dispatch.selection import get_backend, host, use_backend
+from anyquant.dispatch.lookup import get_backend, host, use_backend
 from anyquant.methods.blocks import Blocks
 from anyquant.observers.calibrator import Calibrator, Statistics, unflatten
 from anyquant.observers.observer import Observer, load_observer

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from anyquant.common.arrays import Array, dtype_name, flatten, namespace
 from anyquant.dispatch.deferral import compiling_at_once
-from anyquant.dispatch.selection import host
+from anyquant.dispatch.lookup import host
 from anyquant.errors import ConformanceError, NonFiniteError
 from anyquant.tensor import QuantizedTensor
 

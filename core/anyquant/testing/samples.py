@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from anyquant.common.arrays import FLOAT32_MAX, Array, Shape, namespace
-from anyquant.dispatch.selection import get_backend, host
+from anyquant.dispatch.lookup import get_backend, host
 from anyquant.errors import OptionError
 from anyquant.formats.integer import Int
 from anyquant.formats.protocol import Format

@@ -9,11 +9,11 @@ from anyquant.extend import (
     Histogram,
     HistogramCalibrator,
     Register,
-    Sample,
     Statistics,
     clamp,
     namespace,
 )
+from anyquant.observers.sample import Sample
 
 # Cosine similarity ignores length, so this fraction of the squared error is added to break ties.
 _TIE_BREAK = 2.0**-10

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import anyquant as aq
+from anyquant.common.arrays import floats, pick, rank_within
 from anyquant.extend import (
-    FP32,
     Array,
     Blocks,
     Histogram,
@@ -21,13 +21,11 @@ from anyquant.extend import (
     Statistics,
     clamp,
     device_of,
-    floats,
-    levels_of,
     namespace,
     params_from_range,
-    pick,
-    rank_within,
 )
+from anyquant.formats.floating import FP32
+from anyquant.ops.levels import levels_of
 
 _MOST_BITS = 8  # Wider formats have more levels than the histogram resolves, and use min/max.
 _FEWEST_VALUES = 2048  # Blocks with fewer values are not clipped.

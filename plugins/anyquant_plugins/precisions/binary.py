@@ -1,14 +1,10 @@
 """The format ``binary``: each value's sign, and a scale that is fitted to their magnitudes."""
 
 import anyquant as aq
-from anyquant.extend import (
-    Blocks,
-    Register,
-    SupportsArrayAPI,
-    column_weights,
-    mean_magnitude,
-    params_from_range,
-)
+from anyquant.common.array_type import SupportsArrayAPI
+from anyquant.extend import Blocks, Register, params_from_range
+from anyquant.methods.moments import mean_magnitude
+from anyquant.methods.mse import column_weights
 
 BINARY = aq.Codebook((-1.0, 1.0), "binary")
 

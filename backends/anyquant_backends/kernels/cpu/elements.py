@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from anyquant.extend import HASH_MULTIPLIERS
-from anyquant_backends.kernels.cpu.inlining import by_record, helper
+from anyquant.formats.rounding import HASH_MULTIPLIERS
+from anyquant_backends.kernels.cpu.inlined import by_record, helper
 from anyquant_backends.kernels.cpu.records import (
     NEAREST,
     Element,

@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from anyquant.extend import Tiling
-from anyquant_backends.kernels.cpu.compiling import record
-from anyquant_backends.kernels.cpu.inlining import by_record, helper
+from anyquant_backends.kernels.cpu.compiler import record
+from anyquant_backends.kernels.cpu.inlined import by_record, helper
 
 
 @record

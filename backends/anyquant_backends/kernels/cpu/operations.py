@@ -9,29 +9,17 @@ from typing import Any
 import numpy as np
 
 from anyquant import Format, Int, Params, PowerOfTwo, Scheme
-from anyquant.extend import (
-    Array,
-    DType,
-    Kernels,
-    Piecewise,
-    Range,
-    Rounding,
-    SearchPlan,
-    Shape,
-    code_dtype_name,
-    error_weights,
-    tensor_params,
-    tiling_of,
-)
-from anyquant_backends.kernels.cpu import (
-    coding,
-    packing,
-    parallel,
-    searching,
-    views,
-)
-from anyquant_backends.kernels.cpu.coding import CHUNK
-from anyquant_backends.kernels.cpu.fusing import plan_minmax, small_minmax
+from anyquant.definition.scales import tensor_params
+from anyquant.definition.search import error_weights
+from anyquant.definition.tiling import tiling_of
+from anyquant.dispatch.piecewise import Piecewise
+from anyquant.extend import Array, DType, Kernels, Range, Rounding, SearchPlan, Shape
+from anyquant.formats.packing import code_dtype_name
+from anyquant_backends.kernels.cpu import codes as coding
+from anyquant_backends.kernels.cpu import packing, parallel, views
+from anyquant_backends.kernels.cpu import search as searching
+from anyquant_backends.kernels.cpu.codes import CHUNK
+from anyquant_backends.kernels.cpu.fused_minmax import plan_minmax, small_minmax
 from anyquant_backends.kernels.cpu.layout import Striped, layout_of, period_of
 from anyquant_backends.kernels.cpu.powers import POWERS
 from anyquant_backends.kernels.cpu.records import (
@@ -41,7 +29,7 @@ from anyquant_backends.kernels.cpu.records import (
     describe_rounding,
     element_of,
 )
-from anyquant_backends.kernels.cpu.scaling import scale_rule
+from anyquant_backends.kernels.cpu.scales import scale_rule
 from anyquant_backends.kernels.cpu.source import Source
 from anyquant_backends.kernels.cpu.statistics import StatisticsKernels
 from anyquant_backends.kernels.cpu.threaded import Totals

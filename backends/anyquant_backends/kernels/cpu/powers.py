@@ -5,7 +5,8 @@ from functools import cache
 import numpy as np
 
 from anyquant import Params, PowerOfTwo, Scheme
-from anyquant.extend import Array, DType, Piecewise, Shape
+from anyquant.dispatch.piecewise import Piecewise
+from anyquant.extend import Array, DType, Shape
 
 
 @cache

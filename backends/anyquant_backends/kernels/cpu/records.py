@@ -8,7 +8,7 @@ import numpy as np
 
 from anyquant import Codebook, Float, Int, Scheme
 from anyquant.extend import Rounding
-from anyquant_backends.kernels.cpu.compiling import record
+from anyquant_backends.kernels.cpu.compiler import record
 from anyquant_backends.kernels.cpu.tables import SmallTable, Table, describe_table
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numba.extending import intrinsic
 
 from anyquant_backends.kernels.cpu.elements import SIGN
-from anyquant_backends.kernels.cpu.inlining import helper
+from anyquant_backends.kernels.cpu.inlined import helper
 from anyquant_backends.kernels.cpu.memory import load
 from anyquant_backends.kernels.cpu.vectors import (
     INTS,

@@ -8,7 +8,7 @@ import numpy as np
 
 from anyquant.extend import DType, dtype_name
 from anyquant_backends.kernels.cpu import views
-from anyquant_backends.kernels.cpu.transposing import BAND, STAGE, transpose
+from anyquant_backends.kernels.cpu.transpose import BAND, STAGE, transpose
 
 _PIECE = 2**17  # A piece of this many values stays in a core's own cache.
 _LINE = 64  # The size of a cache line, in bytes.

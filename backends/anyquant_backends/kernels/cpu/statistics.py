@@ -6,23 +6,10 @@ from typing import Any
 import numpy as np
 
 from anyquant import Float, Params, Scheme
-from anyquant.extend import (
-    Array,
-    Binning,
-    Range,
-    Rounding,
-    Sums,
-    Tally,
-    Tiling,
-    tiling_of,
-)
-from anyquant_backends.kernels.cpu import (
-    comparing,
-    counting,
-    scaling,
-    selection,
-    views,
-)
+from anyquant.definition.tiling import tiling_of
+from anyquant.extend import Array, Binning, Range, Rounding, Sums, Tally, Tiling
+from anyquant_backends.kernels.cpu import counts as counting
+from anyquant_backends.kernels.cpu import error_sums, order_statistics, scales, views
 from anyquant_backends.kernels.cpu.elements import INFINITY
 from anyquant_backends.kernels.cpu.layout import layout_of
 from anyquant_backends.kernels.cpu.records import (
@@ -105,9 +92,7 @@ class StatisticsKernels(ThreadedKernels):
 
     def _reach(self, source: Source, tiling: Tiling) -> np.ndarray:
         def widen(flat: np.ndarray, start: int, stop: int, reach: np.ndarray) -> None:
-            scaling.find_reach(
-                flat, start, stop, layout_of(tiling), Reach(reach[0], reach[1], 0, 0)
-            )
+            scales.find_reach(flat, start, stop, layout_of(tiling), Reach(reach[0], reach[1], 0, 0))
 
         totals = Totals((2, tiling.count), np.int32, np.maximum.reduce)
         return self.reduce(widen, source, tiling, totals)
@@ -123,7 +108,7 @@ class StatisticsKernels(ThreadedKernels):
         other = views.readable(y)
 
         def add(flat: np.ndarray, start: int, stop: int, totals: np.ndarray) -> None:
-            comparing.add_sums(flat, other, start, stop, totals)
+            error_sums.add_sums(flat, other, start, stop, totals)
 
         def combine(parts: list[np.ndarray]) -> np.ndarray:
             return np.concatenate([np.sum(parts, axis=0)[:4], np.max(parts, axis=0)[4:]])
@@ -139,7 +124,7 @@ class StatisticsKernels(ThreadedKernels):
 
         def of_long_row(row: np.ndarray, rank: int, end: str) -> float:
             def task(start: int, stop: int) -> np.ndarray:
-                return selection.lowest_of(row[start:stop], rank + 1, end)
+                return order_statistics.lowest_of(row[start:stop], rank + 1, end)
 
             lowest = np.concatenate([*self.spread(task, length, 1), np.full(1, np.nan, np.float32)])
             return float(np.partition(lowest, rank)[rank])
@@ -147,9 +132,9 @@ class StatisticsKernels(ThreadedKernels):
         def next_lowest(end: str) -> np.ndarray:
             def task(start: int, stop: int) -> np.ndarray:
                 part = slice(start // length, stop // length)
-                return selection.next_lowest(rows[part], skipped[part], end)
+                return order_statistics.next_lowest(rows[part], skipped[part], end)
 
-            if length > 4 * selection.PIECE:
+            if length > 4 * order_statistics.PIECE:
                 found = [[of_long_row(rows[i], int(skipped[i]), end)] for i in range(count)]
             else:
                 found = self.spread(task, rows.size, length)

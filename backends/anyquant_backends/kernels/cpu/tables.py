@@ -10,8 +10,8 @@ from numba.extending import intrinsic
 
 from anyquant import Codebook
 from anyquant.extend import Array
-from anyquant_backends.kernels.cpu.compiling import has_feature, record
-from anyquant_backends.kernels.cpu.inlining import by_record
+from anyquant_backends.kernels.cpu.compiler import has_feature, record
+from anyquant_backends.kernels.cpu.inlined import by_record
 from anyquant_backends.kernels.cpu.memory import address
 from anyquant_backends.kernels.cpu.vectors import (
     FLOATS,

@@ -8,12 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyquant import get_num_threads
-from anyquant.extend import (
-    DType,
-    Piecewise,
-    Shape,
-    Tiling,
-)
+from anyquant.dispatch.piecewise import Piecewise
+from anyquant.extend import DType, Shape, Tiling
 from anyquant_backends.kernels.cpu import (
     parallel,
     views,

@@ -6,7 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from anyquant import Scheme
-from anyquant.extend import accelerated, largest_input, use_threads
+from anyquant.dispatch.threads import use_threads
+from anyquant.dispatch.transforms import largest_input
+from anyquant.extend import accelerated
 from anyquant_backends.kernels.cpu import views
 from anyquant_backends.kernels.cpu.source import aligned, placed_at
 from anyquant_backends.kernels.cpu.threaded import ThreadedKernels

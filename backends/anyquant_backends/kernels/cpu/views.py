@@ -6,9 +6,11 @@ from functools import cache
 import numpy as np
 
 from anyquant import Params, Scheme
-from anyquant.extend import LARGEST_VALUE, Array, DType, Tiling, dtype_name, packed_size
-from anyquant_backends.kernels.cpu.coding import CHUNK, BlockParams, Codes, OffsetParams, Values
-from anyquant_backends.kernels.cpu.compiling import has_feature
+from anyquant.common.arrays import LARGEST_VALUE
+from anyquant.extend import Array, DType, Tiling, dtype_name
+from anyquant.formats.packing import packed_size
+from anyquant_backends.kernels.cpu.codes import CHUNK, BlockParams, Codes, OffsetParams, Values
+from anyquant_backends.kernels.cpu.compiler import has_feature
 
 NO_FLOATS = np.empty(0, np.float32)
 _UNIT = BlockParams(np.ones(1, np.float32), NO_FLOATS)

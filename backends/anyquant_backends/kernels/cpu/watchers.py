@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyquant.extend import Array
-from anyquant_backends.kernels.cpu.compiling import record
+from anyquant_backends.kernels.cpu.compiler import record
 from anyquant_backends.kernels.cpu.elements import MAGNITUDE, SIGN, to_level
-from anyquant_backends.kernels.cpu.inlining import by_record, helper
+from anyquant_backends.kernels.cpu.inlined import by_record, helper
 from anyquant_backends.kernels.cpu.memory import load, load_ints, store_ints
 from anyquant_backends.kernels.cpu.vectors import (
     Vector,

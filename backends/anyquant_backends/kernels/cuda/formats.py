@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 
 from anyquant import Codebook, Float, Format, Int, PowerOfTwo, Scheme
-from anyquant.extend import FP32, Rounding, divisors, power_rule, smallest_scale
+from anyquant.definition.powers import power_rule
+from anyquant.definition.scales import divisors, smallest_scale
+from anyquant.extend import Rounding
+from anyquant.formats.floating import FP32
 from anyquant_backends.kernels.cuda import records
 from anyquant_backends.kernels.cuda.records import (
     CELLS,

@@ -4,20 +4,10 @@ import math
 from functools import lru_cache
 
 from anyquant import Codebook, Format, Int, Params, Scheme
-from anyquant.extend import (
-    LARGEST_VALUE,
-    Array,
-    DType,
-    Rounding,
-    Shape,
-    Tally,
-    Tiling,
-    code_dtype_name,
-    dtype_name,
-    floats,
-    packed_size,
-    tiling_of,
-)
+from anyquant.common.arrays import LARGEST_VALUE, floats
+from anyquant.definition.tiling import tiling_of
+from anyquant.extend import Array, DType, Rounding, Shape, Tally, Tiling, dtype_name
+from anyquant.formats.packing import code_dtype_name, packed_size
 from anyquant_backends.kernels.cuda.call import Call
 from anyquant_backends.kernels.cuda.formats import (
     element_of,

@@ -3,7 +3,7 @@
 from ctypes import Array, Structure, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from anyquant.extend import HASH_MULTIPLIERS
+from anyquant.formats.rounding import HASH_MULTIPLIERS
 
 THREADS = 256  # The number of threads in a thread block.
 PACK = 8  # A thread takes this many values at once, the fewest whose codes fill whole bytes.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyquant.extend import Array, Shape
-from anyquant_backends.kernels.cuda.compiling import image_of
+from anyquant_backends.kernels.cuda.compiler import image_of
 from anyquant_backends.kernels.cuda.records import THREADS
 from anyquant_backends.kernels.cuda.variants import Variant
 

@@ -3,7 +3,8 @@
 import math
 
 from anyquant import Params, Scheme
-from anyquant.extend import Array, Binning, Kernels, Range, Tiling, namespace, tiling_of
+from anyquant.definition.tiling import tiling_of
+from anyquant.extend import Array, Binning, Kernels, Range, Tiling, namespace
 from anyquant_backends.kernels.cuda.call import Call
 from anyquant_backends.kernels.cuda.formats import (
     element_of,

@@ -6,7 +6,7 @@ import numpy as np
 
 from anyquant import Params, Scheme
 from anyquant_backends.kernels.cpu.elements import INFINITY
-from anyquant_backends.kernels.cpu.scaling import scale_rule
+from anyquant_backends.kernels.cpu.scales import scale_rule
 from anyquant_backends.kernels.products.program import Program, Variable
 from anyquant_backends.kernels.products.values import FLOAT, FLOATS, LANES, RUN, WORD, WORDS, Value
 

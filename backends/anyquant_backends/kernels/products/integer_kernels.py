@@ -10,7 +10,7 @@ from itertools import islice
 from llvmlite import ir
 
 from anyquant import Int
-from anyquant_backends.kernels.cpu.compiling import has_feature
+from anyquant_backends.kernels.cpu.compiler import has_feature
 from anyquant_backends.kernels.products.inputs import InputRule, Inputs
 from anyquant_backends.kernels.products.program import Program, Variable
 from anyquant_backends.kernels.products.rows import Layout, Row, Rows

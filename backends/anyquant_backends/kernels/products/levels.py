@@ -6,8 +6,8 @@ from functools import lru_cache
 import numpy as np
 
 from anyquant import Float, Format, Int, PowerOfTwo
-from anyquant.extend import code_dtype_name
-from anyquant_backends.kernels.cpu.compiling import has_feature
+from anyquant.formats.packing import code_dtype_name
+from anyquant_backends.kernels.cpu.compiler import has_feature
 from anyquant_backends.kernels.products.program import Program
 from anyquant_backends.kernels.products.values import FLOAT, FLOATS, INDEX, LANES, WORDS, Value
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from anyquant import Params, Scheme
 from anyquant.extend import Shape
-from anyquant_backends.kernels.cpu.compiling import has_feature
+from anyquant_backends.kernels.cpu.compiler import has_feature
 from anyquant_backends.kernels.cpu.views import writable
 from anyquant_backends.kernels.products import float_kernels, integer_kernels
 from anyquant_backends.kernels.products.inputs import ByteInputs, InputRule

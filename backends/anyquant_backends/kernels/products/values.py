@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from anyquant_backends.kernels.cpu.compiling import has_feature
+from anyquant_backends.kernels.cpu.compiler import has_feature
 from anyquant_backends.kernels.cpu.vectors import call, lane_numbers
 
 LANES = 16 if has_feature("avx512bw") else 8

@@ -11,18 +11,8 @@ from functools import cached_property
 from statistics import NormalDist
 
 import anyquant as aq
-from anyquant.extend import (
-    Array,
-    clamp,
-    device_of,
-    flatten,
-    floats,
-    namespace,
-    pack_codes,
-    pick,
-    replace,
-    unpack_codes,
-)
+from anyquant.common.arrays import flatten, floats, pick
+from anyquant.extend import Array, clamp, device_of, namespace, pack_codes, replace, unpack_codes
 
 SIZE = 64
 SEAM = 16  # The first search covers this many values on each side of the block's start.

@@ -1,0 +1,119 @@
+"""NumPy versions of the reference steps, which allocate outputs and run kernels on threads."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from anyquant.formats.packing import packed_size
+from anyquant_backends.toolkit import LANES, ThreadedKernels, readable
+from anyquant_plugins.ggml.cpu import fit as fitting
+from anyquant_plugins.ggml.cpu import spans
+from anyquant_plugins.ggml.cpu.array_types import Bytes, Floats, Values
+from anyquant_plugins.ggml.cpu.fit import Levels, Tiles
+from anyquant_plugins.ggml.fit import Multiples, Pairs, Trials
+from anyquant_plugins.ggml.schemes import FP16, Grid
+
+_spread = ThreadedKernels().spread
+_NO_WEIGHTS = readable(np.empty(0, np.float32))
+
+
+def all_finite(x: Values) -> bool:
+    flat = readable(x)
+    return all(_spread(lambda start, stop: spans.all_finite(flat, start, stop), x.size, LANES))
+
+
+def span(x: Values, grid: Grid) -> tuple[Bytes, ...] | None:
+    """Return None on NaN, infinity or a scale beyond fp16, which the reference then handles."""
+    flat, count = readable(x), x.size // grid.size
+    data = np.empty(packed_size(x.size, grid.bits), np.uint8)
+    halves = np.empty(count, np.uint16), np.empty(count * grid.has_offset, np.uint16)
+
+    def task(start: int, stop: int) -> bool:
+        ends, factors = np.empty(2 * LANES, np.int32), np.empty(2 * LANES, np.float32)
+        scratch = ends, factors, np.empty(spans.BATCH, np.uint8)
+        outputs = data, *halves
+        return spans.span(flat, start, stop, grid.bits, grid.has_offset, outputs, scratch)
+
+    if not all(_spread(task, x.size, spans.BATCH)):
+        return None
+    return data, *(part.view(np.uint8) for part in halves if part.size)
+
+
+def to_half(values: Floats) -> Floats:
+    return _halves(values).astype(np.float32)
+
+
+def pack_halves(values: Floats) -> Bytes:
+    return _halves(values).ravel().view(np.uint8)
+
+
+def _halves(values: Floats) -> Values:
+    return np.clip(values, -FP16.max, FP16.max).astype("<f2")
+
+
+def outlier_weights(x: Values, weights: Floats | None, width: int) -> Floats:
+    flat, found = readable(x), np.empty(x.size, np.float32)
+    given = _NO_WEIGHTS if weights is None else readable(weights)
+
+    def task(start: int, stop: int) -> None:
+        fitting.outlier_weights(flat, given, start, stop, width, found)
+
+    _spread(task, x.size, width)
+    return found
+
+
+def fit(x: Values, weights: Floats | None, grid: Grid, trials: Trials) -> tuple[Floats, Floats]:
+    scales, offsets = (np.empty(x.size // grid.size, np.float32) for _ in range(2))
+    plan = np.array(trials.placements, np.float32), trials.polishes, trials.signed
+    _over_tiles(fitting.fit, x, weights, grid, len(trials.placements), plan, scales, offsets)
+    return scales, offsets
+
+
+def choose(
+    x: Values, weights: Floats | None, grid: Grid, scale: Multiples, offset: Multiples, moves: Pairs
+) -> tuple[Floats, ...]:
+    results = tuple(np.empty(x.size // grid.size, np.float32) for _ in range(3))
+    parts = (
+        Multiples(readable(counts), readable(units), float(least), float(most))
+        for counts, units, least, most in (scale, offset)
+    )
+    table = np.array(moves, np.float32)
+    _over_tiles(fitting.choose, x, weights, grid, len(moves), *parts, table, results)
+    return results
+
+
+def encode(x: Values, grid: Grid, scale: Floats, offset: Floats) -> Bytes:
+    flat, levels, params = readable(x), _levels(grid), (readable(scale), readable(offset))
+    data = np.empty(packed_size(x.size, grid.bits), np.uint8)
+
+    def task(start: int, stop: int) -> None:
+        codes = np.empty(LANES * grid.size, np.uint8)
+        fitting.encode(flat, start, stop, levels, grid.bits, params, codes, data)
+
+    _spread(task, x.size // grid.size, LANES, grid.size)
+    return data
+
+
+def _over_tiles(
+    kernel: Callable[..., None],
+    x: Values,
+    weights: Floats | None,
+    grid: Grid,
+    passes: int,
+    *arguments: object,
+) -> None:
+    flat, levels = readable(x), _levels(grid)
+    weights = _NO_WEIGHTS if weights is None else readable(weights)
+
+    def task(start: int, stop: int) -> None:
+        tiles = Tiles(*(np.ones(LANES * grid.size, np.float32) for _ in Tiles._fields))
+        kernel(flat, weights, start, stop, levels, tiles, *arguments)
+
+    _spread(task, x.size // grid.size, LANES, grid.size * passes)
+
+
+def _levels(grid: Grid) -> Levels:
+    table = np.array(grid.table, np.float32)
+    ends = np.float32(grid.lowest), np.float32(grid.highest)
+    midpoints = (table[:-1] + table[1:]) / 2
+    return Levels(grid.size, *ends, table, midpoints, grid.has_offset, grid.nested)

@@ -1,0 +1,269 @@
+"""Quantizing a model's layers in the order they run, each on its inputs in the quantized model."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from anyquant.common.arrays import Array, clamp, namespace
+from anyquant.dispatch.lookup import beside
+from anyquant.errors import CalibrationError, naming, some_of
+from anyquant.scheme import Params, Scheme
+from anyquant.tensor import QuantizedTensor
+from anyquant_plugins.models.calibration.layer_method import (
+    LayerMethod,
+    Problem,
+    checked_factors,
+    get_layer_method,
+    solve_as_one,
+    takes_importance,
+)
+from anyquant_plugins.models.calibration.runner import Capture, Group, Runner, Stage
+from anyquant_plugins.models.calibration.sites import SiteObserver
+from anyquant_plugins.models.calibration.statistics import Regression, summarize
+from anyquant_plugins.models.policy.data_free import DataFreeLayers
+from anyquant_plugins.models.policy.scale_rules import is_calibrated, site_scheme
+from anyquant_plugins.models.policy.settings import Settings
+
+_EQUALIZING_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """A layer's quantized weight, and the params that calibration fixes for its input, if any."""
+
+    name: str
+    weight: QuantizedTensor
+    inputs: Params | None
+
+
+@dataclass(frozen=True)
+class Rescaled:
+    """The new values of a parameter, such as a norm's weight, that absorbed channel scales."""
+
+    name: str
+    values: Array
+
+
+class Memory:
+    """The results of an interrupted run on the same model and data. This base class has none."""
+
+    def factors(self, group: Group, choose: Callable[[], Array | None]) -> Array | None:
+        """Return the group's stored equalization factors, or else those that ``choose`` finds."""
+        return choose()
+
+    def weight(self, name: str) -> QuantizedTensor | None:
+        """Return a layer's stored result, or None. ``calibrate`` yields it without input params."""
+        return None
+
+
+def calibrate(
+    runner: Runner,
+    schemes: Mapping[str, Scheme],
+    settings: Settings,
+    notices: list[str],
+    progress: Callable[[str, int, int], None] | None = None,
+    memory: Memory | None = None,
+) -> Iterator[Calibrated | Rescaled]:
+    """Quantize and yield each layer of ``schemes``, leaving dequantized weights in the model."""
+    run = _Run(runner, schemes, settings, notices, memory or Memory())
+    waiting = dict.fromkeys(schemes)
+    for stage in runner.stages(schemes):
+        for result in run.through(stage):
+            if isinstance(result, Calibrated):
+                if progress:
+                    progress(result.name, len(schemes) - len(waiting), len(schemes))
+                del waiting[result.name]
+            yield result
+    yield from run.without_data(list(waiting))
+
+
+class _Run:
+    def __init__(
+        self,
+        runner: Runner,
+        schemes: Mapping[str, Scheme],
+        settings: Settings,
+        notices: list[str],
+        memory: Memory,
+    ) -> None:
+        self.memory = memory
+        self.runner, self.schemes, self.notices = runner, schemes, notices
+        self.method = get_layer_method(settings.method, settings.options)
+        self.settings, self.data_free = settings, DataFreeLayers(runner.weight, schemes, settings)
+        inputs = settings.activations
+        self.inputs = inputs if inputs is not None and is_calibrated(inputs) else None
+        for scheme in dict.fromkeys(schemes.values()) if self.method else ():
+            if scheme.scaled and not takes_importance(scheme):
+                notices.append(
+                    f"The mse of {scheme} takes no importance, so its scales ignore the data."
+                )
+        weighs = self.method is not None and self.method.weighs_tokens
+        self.importances = runner.token_importances(schemes) if weighs else {}
+        by_outputs = self.method is not None and self.method.weighs_outputs
+        self.output_hessians = dict(runner.output_hessians(schemes)) if by_outputs else {}
+
+    def through(self, stage: Stage) -> Iterator[Calibrated | Rescaled]:
+        method = self.method or LayerMethod()
+        compensates = method.compensates and stage.chained
+        equalizes = method.equalizes and stage.foldable
+        originals = stage.record() if equalizes or compensates else {}
+        if equalizes:
+            yield from self._equalize(stage, method, originals)
+        for group in stage.groups:
+            yield from self._quantize(
+                stage, group, originals.pop(group, None) if compensates else None
+            )
+
+    def _equalize(
+        self, stage: Stage, method: LayerMethod, originals: dict[Group, list[Capture]]
+    ) -> Iterator[Rescaled]:
+        changed: dict[str, Array] = {}
+        # Folding rescales the rows of the layer that produces the input. Going backwards lets
+        # that layer's own factors take the change into account.
+        for group in reversed(stage.groups):
+            factors = self.memory.factors(
+                group, partial(self._factors, method, group, originals[group])
+            )
+            if factors is not None:
+                factors = beside(factors, self.runner.weight(group[0]))
+            if factors is not None and (folded := self._fold(stage, group, factors)):
+                originals[group] = [
+                    each if each.rows is None else each._replace(rows=each.rows / folded[0])
+                    for each in originals[group]
+                ]
+                changed.update(folded[1])
+        return itertools.starmap(Rescaled, changed.items())
+
+    def _fold(
+        self, stage: Stage, group: Group, factors: Array
+    ) -> tuple[Array, dict[str, Array]] | None:
+        """Fold the factors. If that scales a layer's rows, its gradients are scaled inversely."""
+        others = [
+            n for each in stage.groups if each != group for n in each if n in self.output_hessians
+        ]
+        before = [_row_norms(self.runner.weight(name)) for name in others]
+        folded = stage.fold(group, factors)
+        for name, norms in zip(others, before, strict=True) if folded else ():
+            ratios, start, scaled = norms / _row_norms(self.runner.weight(name)), 0, []
+            for block in self.output_hessians[name]:
+                own, start = ratios[start : start + block.shape[0]], start + block.shape[0]
+                scaled.append(block * own * own[:, None])
+            self.output_hessians[name] = scaled
+        return folded
+
+    def _factors(self, method: LayerMethod, group: Group, seen: list[Capture]) -> Array | None:
+        inputs = summarize(seen, _EQUALIZING_ROWS)
+        if inputs is None or not _finite(inputs.hessian):
+            return None
+        weights = [self.runner.weight(name) for name in group]
+        with naming(group[0]):
+            return checked_factors(method, weights, [self.schemes[name] for name in group], inputs)
+
+    def _quantize(
+        self, stage: Stage, group: Group, originals: list[Capture] | None
+    ) -> Iterator[Calibrated]:
+        weights = [self.runner.weight(name) for name in group]
+        for name in group:
+            # A scale that is shared with another group is found while the weights are floats.
+            if not set(self.data_free.fused(name)) <= set(group):
+                with naming(name):
+                    self.data_free.tensor_scale(name)
+        finished = {name: q for name in group if (q := self.memory.weight(name)) is not None}
+        if len(finished) == len(group):
+            # A stage may capture its later groups' inputs now, before any of them is quantized.
+            if self.memory.weight(stage.groups[-1][-1]) is None:
+                deque(stage.capture(group), maxlen=0)
+            for name, q in finished.items():
+                yield self._install(name, q._map(partial(beside, like=weights[0])), None)
+            return
+        sums, observer = Regression(weights), None
+        if self.inputs is not None and stage.has_inputs:
+            scheme = site_scheme(self.inputs, self.runner.dtype(group[0]))
+            observer = SiteObserver(self.settings.observer, scheme)
+        for number, capture in enumerate(stage.capture(group) if self.method or observer else ()):
+            if observer is not None:
+                with naming(f"the input of {group[0] or 'the model'}"):
+                    observer.update(capture.values)
+            if self.method is not None and capture.rows is not None:
+                if originals and not originals[number].aligned:
+                    capture = capture._replace(aligned=False)
+                original = originals[number] if originals and capture.aligned else None
+                sums.add(capture, original, self._importance(group, number, capture))
+        if observer is not None and not observer.has_data:
+            yield from self.without_data(list(group))
+            return
+        inputs = None if observer is None else observer.params()
+        usable = sums.count > 0 and _finite(sums.hessian)
+        if self.method is not None and not usable:
+            cause = "are not finite" if sums.count else "give no Hessian"
+            subject = group[0] or "The model"
+            data = "inputs" if stage.has_inputs else "gradients"
+            self.notices.append(f"{subject}: its {data} {cause}, so it is rounded without them.")
+        problems = {
+            name: partial(self._problem, name, weight, sums, drift)
+            for name, weight, drift in zip(group, weights, sums.drifts(), strict=True)
+            if usable and self.schemes[name].scaled
+        }
+        solved: dict[str, QuantizedTensor] = {}
+        for name in group:
+            if name not in solved:
+                solved |= self._solve(name, problems)
+            yield self._install(name, solved.pop(name), inputs)
+
+    def _problem(self, name: str, weight: Array, sums: Regression, drift: Array | None) -> Problem:
+        scheme = self.schemes[name]
+        options = self.settings.quantize_arguments(scheme)
+        del options["method"]
+        if scheme.tensor_scale is not None:
+            options["scale_params"] = self.data_free.tensor_scale(name)
+        return Problem(
+            weight, scheme, sums.hessian, drift, options, [], self.output_hessians.pop(name, ())
+        )
+
+    def _solve(
+        self, name: str, problems: Mapping[str, Callable[[], Problem]]
+    ) -> dict[str, QuantizedTensor]:
+        """Quantize a layer, together with any others whose only scale it shares."""
+        if self.method is None or name not in problems:
+            return {name: self.data_free.quantize(name)}
+        names = (name,) if self.schemes[name].tensor_scale else self.data_free.fused(name)
+        if not problems.keys() >= set(names):
+            self.notices.append(
+                f"{name}: it shares its scale with a layer that has another input, "
+                "so it is rounded without the data."
+            )
+            return {name: self.data_free.quantize(name)}
+        with naming(name):
+            parts = [problems[each]() for each in names]
+            found = solve_as_one(self.method, parts)
+        self.notices += [f"{name or 'The model'}: {notice}" for notice in parts[0].notices]
+        return dict(zip(names, found, strict=True))
+
+    def without_data(self, names: list[str]) -> Iterator[Calibrated]:
+        if names and self.inputs is not None:
+            raise CalibrationError(
+                f"{names[0]} saw none of the calibration data, so its input has no range; give "
+                "more varied data, leave the layer out, or use dynamic activations"
+            )
+        if names and self.method is not None:
+            self.notices.append(f"{some_of(names)}: no calibration data arrived, so mse was used.")
+        for name in names:
+            yield self._install(name, self.data_free.quantize(name), None)
+
+    def _install(self, name: str, q: QuantizedTensor, inputs: Params | None) -> Calibrated:
+        self.runner.set_weight(name, q.dequantize("float32"))
+        return Calibrated(name, replace(q, dtype=self.runner.dtype(name)), inputs)
+
+    def _importance(self, group: Group, number: int, capture: Capture) -> Array | None:
+        found = [self.importances[name][number] for name in group if name in self.importances]
+        return sum(found[1:], found[0]) if found and capture.aligned else None
+
+
+def _row_norms(weight: Array) -> Array:
+    return clamp(namespace(weight).linalg.vector_norm(weight, axis=1), low=2.0**-60)
+
+
+def _finite(x: Array) -> bool:
+    return bool(namespace(x).all(namespace(x).isfinite(x)))

@@ -1,0 +1,87 @@
+"""What a summary advises: how to go smaller, and when the user has gone too small."""
+
+import shlex
+
+from anyquant.common.arrays import LARGEST_VALUE
+from anyquant.registry.entries import registry
+from anyquant.trees.recipe import NameIndex
+from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
+from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
+from anyquant_plugins.models.checkpoint.plan.format_choice import OWN_FORMAT
+from anyquant_plugins.models.checkpoint.plan.job import Job
+from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS, Role
+from anyquant_plugins.models.policy.selection import IGNORED, KEPT_BY_RULE, REACHED_BY_RULES
+
+NOTABLE_FLOATS = 0.25
+_LARGE_MODEL = 3 * 10**9  # With this many weights, a model usually bears one bit less.
+
+
+def advice_for(plan: Plan, job: Job, nbytes: int) -> str | None:
+    """Return how to make an output of ``nbytes`` smaller, or None."""
+    if not job.settings.is_default:
+        return _about_floats(plan, job, nbytes)
+    if not plan.quantized or (flags := _smaller_flags(plan, job, nbytes)) is None:
+        return None
+    advice = f"To go smaller, at some cost in accuracy, use {flags}."
+    return f"{advice} --calibration FILE lowers that cost." if _can_fit(plan, job) else advice
+
+
+def _smaller_flags(plan: Plan, job: Job, nbytes: int) -> str | None:
+    exporter: Exporter = registry().get("exporters", job.format)
+    if exporter.smaller_flags is None and exporter.size_choices(Role.LINEAR, 4096):
+        # A size counts every file, and this one leaves the layers about 6 bits.
+        others = () if job.as_file else plan.checkpoint.source.side_files
+        total = nbytes + sum(path.stat().st_size for path in others)
+        return _size_flag(total - sum(info.nbytes for info in plan.quantized) / 4)
+    if exporter.smaller_flags is None or plan.activations is not None:
+        return None
+    # A named scheme would leave the embeddings as floats, unless it is a mixture.
+    tables = [info.name for info in plan.quantized if plan.roles[info.name] is Role.EMBEDDING]
+    patterns = () if plan.mixture else map(NameIndex(plan.roles).pattern_for, tables)
+    return " ".join([exporter.smaller_flags, *(f"--include {shlex.quote(p)}" for p in patterns)])
+
+
+def warning_for(plan: Plan, job: Job) -> str | None:
+    """Return why the plan is likely to ruin the model, judging by the width of its codes."""
+    layers = [(info.scheme, info.size) for info in plan.quantized if info.scheme]
+    if job.settings.is_default or not layers:
+        return None
+    bits = sum(scheme.element.bits * size for scheme, size in layers) / sum(n for _, n in layers)
+    is_fitted = isinstance(job.calibration, CalibrationRequest)
+    is_large = sum(info.size for info in plan.tensors) >= _LARGE_MODEL
+    is_coarse = plan.scheme.per_tensor or not plan.scheme.scaled
+    if bits >= 4.5 - is_large + is_coarse - 2 * is_fitted and bits >= 2.5:
+        return None
+    remedy = "more bits, or --calibration FILE" if _can_fit(plan, job) else "more bits"
+    return (
+        f"Codes of {bits:.2g} bits are likely to ruin a model of this size"
+        f"{'' if is_fitted else ' without calibration'}. Measure it before use, or give {remedy}."
+    )
+
+
+def _can_fit(plan: Plan, job: Job) -> bool:
+    """Return whether calibration, which needs a config to run the model, is still to be tried."""
+    return job.calibration is None and "model_type" in (plan.checkpoint.config or {})
+
+
+def _size_flag(nbytes: float) -> str:
+    unit, factor = ("GB", 1e9) if nbytes >= 999e6 else ("MB", 1e6)
+    return f"--size {float(f'{nbytes / factor:.3g}'):g}{unit}"
+
+
+def _about_floats(plan: Plan, job: Job, nbytes: int) -> str | None:
+    floats = [
+        info for info in plan.tensors if info.name in plan.kept and info.dtype in LARGEST_VALUE
+    ]
+    if (total := sum(info.nbytes for info in floats)) <= NOTABLE_FLOATS * nbytes:
+        return None
+    largest = max(floats, key=lambda info: info.nbytes)
+    role, why = plan.roles[largest.name], plan.kept[largest.name]
+    remark = f"Floats take {total / nbytes:.0%} of the output, above all {largest.name} ({why})."
+    if why in (IGNORED, KEPT_BY_RULE) or len(largest.shape) < 2:
+        return remark
+    if role not in (*REACHED_BY_RULES, *ORDINARY_LAYERS):
+        return f"{remark} --include {shlex.quote(largest.name)} quantizes it."
+    format = "" if job.format == OWN_FORMAT else f" --format {OWN_FORMAT}"
+    return f"{remark} {_size_flag(nbytes - total / 2)}{format} quantizes it too."

@@ -1,0 +1,274 @@
+"""Quantizing a checkpoint's layers by running its model, with the results kept on disk."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from anyquant.common.arrays import Array, Shape, namespace
+from anyquant.dispatch.lookup import host, resolve_dtype
+from anyquant.errors import CheckpointError, PluginError, naming, some_of
+from anyquant.ops.metrics import pieces
+from anyquant.ops.representable import check_kept
+from anyquant.ops.transposition import transpose, transposed
+from anyquant.scheme import Scheme
+from anyquant.storage.layout import TensorInfo
+from anyquant.tensor import QuantizedTensor
+from anyquant_plugins.models.calibration.budget import allocate
+from anyquant_plugins.models.calibration.driver import Calibrated, Memory, Rescaled, calibrate
+from anyquant_plugins.models.calibration.runner import Group
+from anyquant_plugins.models.checkpoint.compute.data_free import DataFree
+from anyquant_plugins.models.checkpoint.compute.kv_cache import observe_cache, with_cache_scales
+from anyquant_plugins.models.checkpoint.compute.pipeline import Outcome, Piece, Producer, Progress
+from anyquant_plugins.models.checkpoint.compute.result_store import ResultStore, Values
+from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
+from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
+from anyquant_plugins.models.checkpoint.plan.job import Job
+from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.checkpoint.plan.planner import reviewed
+from anyquant_plugins.models.checkpoint.record import Entry
+from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, load_model
+from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
+from anyquant_plugins.models.checkpoint.sources.static_scales import scale_tensors
+from anyquant_plugins.models.data.corpus import samples_of
+from anyquant_plugins.models.policy.layers import module_name
+from anyquant_plugins.models.policy.scale_rules import is_calibrated
+from anyquant_plugins.models.policy.settings import Settings
+
+
+def calibrated(
+    draft: Plan, exporter: Exporter, job: Job, folder: Path, progress: Progress | None
+) -> tuple[Plan, Producer]:
+    """Calibrate the model, and return the final plan and the producer of its tensors.
+
+    Results are stored in ``folder``, and those that an interrupted run left there are reused.
+    """
+    request, settings = job.calibration, job.settings
+    assert isinstance(request, CalibrationRequest)
+    _check_source(draft)
+    model = load_model(draft.checkpoint, job.device)
+    _check_layers(draft, model)
+    plan = (
+        draft if settings.kv_cache is None else with_cache_scales(draft, model, settings.kv_cache)
+    )
+    windows = samples_of(request.corpus, model, request.samples, request.seq_len)
+    run = _Run(plan, model, windows, ResultStore(folder), settings)
+    if settings.bits is not None:
+        run.meet_budget(settings.bits)
+    run.plan = reviewed(run.plan, exporter)
+    if unreached := [info.name for info in plan.quantized if info.name not in model.layers]:
+        run.plan.notices.append(
+            f"{some_of(unreached)}: calibration does not reach these, so "
+            f"{settings.data_free_method} was used."
+        )
+    if not settings.uses_data:
+        run.plan.notices.append(
+            f"The method {settings.method} uses no data, so calibration had no effect."
+        )
+    run.calibrate(settings, progress)
+    if settings.kv_cache is not None:
+        quantized = load_model(dataclasses.replace(plan.checkpoint, read=run.read), job.device)
+        run.keep("the KV cache", observe_cache(run.plan, quantized, windows, settings.observer))
+    return run.plan, run.pieces
+
+
+def _is_stored_transposed(plan: Plan, model: LanguageModel, tensor: str) -> bool:
+    """Return whether a tensor is planned as (in, out), whereas calibration uses (out, in)."""
+    return model.layers[tensor].transposed and tensor not in plan.transposed
+
+
+def _check_source(plan: Plan) -> None:
+    """Name a broken tensor before it spreads to the inputs of later layers."""
+    for info in plan.tensors:
+        if info.scheme is None and info.name in plan.checkpoint.tensors:
+            for piece in read_pieces(plan.checkpoint, info.name):
+                _check_floats(info.name, piece)
+
+
+def _check_floats(name: str, value: Array | QuantizedTensor) -> None:
+    if not isinstance(value, QuantizedTensor):
+        with naming(name):
+            check_kept(name, value)
+
+
+def _check_layers(plan: Plan, model: LanguageModel) -> None:
+    for info in plan.quantized:
+        assert info.scheme is not None
+        if info.name not in model.layers:
+            if plan.activations is not None and is_calibrated(plan.activations):
+                raise CheckpointError(
+                    f"{info.name} is not a layer of the loaded model, so its input cannot be "
+                    "calibrated; pass it to --ignore"
+                )
+            continue
+        nested = any(part and not part.per_tensor for part in info.scheme.parts.values())
+        if nested and _is_stored_transposed(plan, model, info.name):
+            raise CheckpointError(
+                f"{info.name} is stored transposed, which calibration cannot do with the nested "
+                f"blocks of {info.scheme}; choose a scheme with plain scales"
+            )
+
+
+class _Run(Memory):
+    """Translates between checkpoint tensor names and module names, and stores the results."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        model: LanguageModel,
+        samples: list[Any],
+        store: ResultStore,
+        settings: Settings,
+    ) -> None:
+        self._store = store
+        self._keys: dict[str, str] = {}  # This gives the store's key for each computed tensor.
+        self.plan, self._model, self._runner = plan, model, model.runner(samples)
+        self._tensors = {
+            model.layers[info.name].module: info.name
+            for info in plan.quantized
+            if info.name in model.layers
+        }
+        self._infos = {info.name: info for info in plan.tensors}
+        self._untouched = DataFree(
+            plan, settings.data_free_method, settings.without_data.options, None
+        )
+
+    def meet_budget(self, bits: float) -> None:
+        chosen = allocate(self._runner, self._schemes(), bits)
+        stored = {
+            name: self._oriented(name, chosen[module]) for module, name in self._tensors.items()
+        }
+        tensors = [
+            dataclasses.replace(i, scheme=stored.get(i.name, i.scheme)) for i in self.plan.tensors
+        ]
+        self.plan = dataclasses.replace(self.plan, tensors=tensors)
+
+    def calibrate(self, settings: Settings, progress: Progress | None) -> None:
+        """Quantize every layer into the store, and add to the plan's notices."""
+        plan, notices, inputs = self.plan, list[str](), settings.activations
+        resumed = sum(map(self._store.has, self._tensors.values()))
+        for result in calibrate(self._runner, self._schemes(), settings, notices, progress, self):
+            self._store.keep_notices(notices)
+            if isinstance(result, Rescaled):
+                name = self._model.tensors[result.name]
+                self.keep(name, {name: result.values})
+            elif self._store.has(name := self._tensors[result.name]):
+                self._keys |= dict.fromkeys(self._store.read(name), name)
+            else:
+                self.keep(name, self._layer_values(result, inputs))
+        plan.notices.extend(self._store.keep_notices(notices))
+        if resumed:
+            plan.notices.append(
+                f"An interrupted run had calibrated {resumed} layers, which are kept."
+            )
+
+    def keep(self, key: str, values: Values) -> None:
+        """Store tensors in their planned shapes and dtypes."""
+        planned = {n: _as_planned(v, self._infos[n]) for n, v in values.items() if n in self._infos}
+        for name, value in planned.items():
+            _check_floats(name, value)
+        self._store.write(key, planned)
+        self._keys |= dict.fromkeys(planned, key)
+
+    def read(self, name: str) -> Array | QuantizedTensor:
+        """Return one of the source's tensors, with any change that calibration made to it."""
+        if name not in self._keys:
+            return self.plan.checkpoint.read(name)
+        value = self._stored(name)
+        return transpose(value) if name in self.plan.transposed else value
+
+    def pieces(self, info: TensorInfo, multiple: int | None) -> Iterable[Piece]:
+        if info.name in self._keys:
+            read = partial(self._stored, info.name)
+            return [Piece(info, info.size, info.name, read, partial(self._measured, info))]
+        is_layer = info.scheme is not None and info.name in self._model.layers
+        if is_layer or info.name not in self.plan.checkpoint.tensors:
+            raise PluginError(f"calibration gave no result for {info.name}")
+        return self._untouched(info, multiple)
+
+    def _measured(self, info: TensorInfo, value: Any) -> tuple[Any, Outcome]:
+        """Measure a result against the source, without kernels, so that the sums never vary."""
+        new = _decoded(value)
+        xp, source = namespace(new), self.plan.checkpoint
+        treatment, old = "added", xp.zeros_like(new)
+        if info.name in source.tensors:
+            treatment = "calibrated" if info.scheme else "rescaled"
+            old = _decoded(source.read(info.name))
+            old = old.T if info.name in self.plan.transposed else old
+        squares = largest = 0.0
+        for before, after in zip(pieces(old), pieces(new), strict=True):
+            distances = abs(after - before)
+            squares += float(xp.sum(distances * distances))
+            largest = max(largest, float(xp.max(distances)))
+        return value, Outcome(entry=Entry.of(treatment, squares / info.size, largest))
+
+    def _stored(self, name: str) -> Array | QuantizedTensor:
+        return self._store.read(self._keys[name])[name]
+
+    def factors(self, group: Group, choose: Callable[[], Array | None]) -> Array | None:
+        key = f"factors of {group}"
+        if not self._store.has(key):
+            found = choose()
+            self._store.write(key, {} if found is None else {"factors": found})
+            return found
+        return self._store.read(key).get("factors")
+
+    def weight(self, name: str) -> QuantizedTensor | None:
+        tensor = self._tensors[name]
+        if not self._store.has(tensor):
+            return None
+        q = self._store.read(tensor)[tensor]
+        q = _in_shape(q, (q.shape[0], q.size // q.shape[0]))
+        return transpose(q) if _is_stored_transposed(self.plan, self._model, tensor) else q
+
+    def _schemes(self) -> dict[str, Scheme]:
+        return {
+            self._model.layers[info.name].module: self._oriented(info.name, info.scheme)
+            for info in self.plan.tensors
+            if info.scheme is not None and info.name in self._model.layers
+        }
+
+    def _oriented(self, tensor: str, scheme: Scheme) -> Scheme:
+        return (
+            transposed(scheme) if _is_stored_transposed(self.plan, self._model, tensor) else scheme
+        )
+
+    def _layer_values(self, result: Calibrated, inputs: Scheme | None) -> Values:
+        name = self._tensors[result.name]
+        weight = (
+            transpose(result.weight)
+            if _is_stored_transposed(self.plan, self._model, name)
+            else result.weight
+        )
+        if inputs is None or result.inputs is None:
+            return {name: weight}
+        return {name: weight, **scale_tensors((module_name(name), "input"), inputs, result.inputs)}
+
+
+def _decoded(value: Array | QuantizedTensor) -> Array:
+    if isinstance(value, QuantizedTensor):
+        return value.dequantize("float32")
+    return namespace(value).astype(value, namespace(value).float32)
+
+
+def _in_shape(q: QuantizedTensor, shape: Shape) -> QuantizedTensor:
+    """Convert between a convolution's weight, with at most a scale per filter, and its matrix."""
+    if q.shape == shape:
+        return q
+    grid = q.scheme.scale_shape(shape)
+    parts = {
+        name: _in_shape(part, grid)
+        if isinstance(part, QuantizedTensor)
+        else namespace(part).reshape(part, grid)
+        for name, part in q.parts.items()
+    }
+    return dataclasses.replace(q, shape=shape, parts=parts)
+
+
+def _as_planned(values: Array | QuantizedTensor, info: TensorInfo) -> Array | QuantizedTensor:
+    if isinstance(values, QuantizedTensor):
+        return dataclasses.replace(_in_shape(values, info.shape), dtype=info.dtype)
+    values = host().adopt(values)
+    xp = namespace(values)
+    return xp.reshape(xp.astype(values, resolve_dtype(info.dtype, values)), info.shape)

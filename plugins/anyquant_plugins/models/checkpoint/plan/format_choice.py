@@ -1,0 +1,152 @@
+"""Choosing the output format when the user names none, and checking a job against its format."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from anyquant.errors import AnyquantError, BackendError, OptionError, SchemeError
+from anyquant.registry.entries import registry
+from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
+from anyquant.storage.layout import TensorInfo
+from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
+from anyquant_plugins.models.checkpoint.plan.job import Job
+from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.checkpoint.plan.planner import make_plan
+from anyquant_plugins.models.checkpoint.sources.runtime import ask_runtimes
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.policy.conventions import ask_conventions
+from anyquant_plugins.models.policy.layers import Role
+from anyquant_plugins.models.policy.problems import Problems
+from anyquant_plugins.models.policy.settings import Settings
+
+OWN_FORMAT = "anyquant"
+# Above this share of the weights, the user is told about those that the format leaves as floats.
+_NOTABLE_SHARE = 0.1
+# The default gives up the usual format if that takes over 65% of the model's size in 16 bits, and
+# ours saves a fifth of it, and enough bytes to matter.
+_MOST_BYTES_PER_VALUE, _LEAST_SAVED_SHARE, _LEAST_SAVED_BYTES = 1.3, 0.2, 10**7
+
+
+def named_format(output: Path, format: str | None) -> str | None:
+    """Return the format that ``format`` or the output's suffix names. Raise if they disagree."""
+    entry = registry().find("exporters", output.suffix[1:])
+    if entry is None or entry.value.suffix != output.suffix.lower():
+        return format
+    if format is not None and registry().get("exporters", format) is not entry.value:
+        raise OptionError(f"{output.name} names the format {entry.name}, not {format}; rename it")
+    return entry.name
+
+
+def check_format(format: str, settings: Settings, output: Path) -> None:
+    """Raise if the format cannot hold what the settings ask for, whatever the model."""
+    exporter: Exporter = registry().get("exporters", format)
+    check_runs_stored(format, [*settings.schemes, settings.activations, settings.kv_cache])
+    for scheme in settings.schemes:
+        exporter.check(scheme, settings.activations, output)
+    check_cache_stored(format, settings.kv_cache is not None)
+
+
+def check_runs_stored(format: str, schemes: Iterable[Scheme | None]) -> None:
+    """Raise if the format would drop a transform or a codec, and so decode to wrong values."""
+    exporter: Exporter = registry().get("exporters", format)
+    for scheme in filter(None, schemes):
+        lacks_codec = scheme.codec is not None and not exporter.stores_codecs
+        if lacks_codec or (scheme.transform is not None and not exporter.stores_transforms):
+            raise SchemeError(
+                f"the {format} format cannot hold the {'codec' if lacks_codec else 'transform'} "
+                f"of {scheme}, which needs the {OWN_FORMAT} format"
+            )
+
+
+def check_cache_stored(format: str, has_cache_scales: bool) -> None:
+    if has_cache_scales and not registry().get("exporters", format).stores_kv_cache:
+        raise OptionError(f"the {format} format has no place for the scales of a KV cache")
+
+
+def default_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[str, list[str]]:
+    """Return the format that the model's library loads by itself if that works, or else our own.
+
+    The second result holds a notice if the library's format was passed over, or if it leaves many
+    weights as floats. It is passed over if it would leave most of them or, when the user names
+    no scheme, if they would make the output much larger.
+    """
+    config = checkpoint.config
+    usual = None if config is None else ask_conventions(lambda c: c.default_format(config))
+    if usual in (None, OWN_FORMAT):
+        return OWN_FORMAT, []
+    assert usual is not None
+    code = ask_runtimes(lambda r: r.loading_code(checkpoint, OWN_FORMAT, os.fspath(output)))
+    if not code and not any(scheme.has_runs for scheme in job.settings.schemes):
+        return usual, []
+    own = _trial(checkpoint, replace(job, format=OWN_FORMAT), output)
+    if isinstance(own, str):
+        return usual, []
+    plan = _trial(checkpoint, replace(job, format=usual), output)
+    if isinstance(plan, str):
+        return OWN_FORMAT, [f"The {OWN_FORMAT} format is used instead of {usual}: {plan}."]
+    held = {info.name for info in plan.quantized}
+    left = [info for info in own.quantized if info.name not in held]
+    is_wasteful = job.settings.is_default and _is_wasteful(plan, own)
+    if (share := _share(left, own)) <= _NOTABLE_SHARE and not is_wasteful:
+        return usual, []
+    name = max(left, key=lambda info: info.size).name
+    floats = f"{share:.0%} of the weights as floats, such as {name} ({own.roles[name]})"
+    if is_wasteful or not held or _share(_without_stem(left, own), own) > 0.5:
+        return OWN_FORMAT, [
+            f"The {OWN_FORMAT} format is used instead of {usual}, which keeps {floats}."
+        ]
+    return usual, [f"{usual} keeps {floats}. --format {OWN_FORMAT} quantizes them too."]
+
+
+def _is_wasteful(usual: Plan, own: Plan) -> bool:
+    size, smaller = (sum(info.nbytes for info in plan.tensors) for plan in (usual, own))
+    is_large = size > _MOST_BYTES_PER_VALUE * sum(info.size for info in usual.tensors)
+    return is_large and size - smaller >= max(_LEAST_SAVED_SHARE * size, _LEAST_SAVED_BYTES)
+
+
+def _trial(checkpoint: Checkpoint, job: Job, output: Path) -> Plan | str:
+    """Return the job's plan, or the reason that it could not be written or would not load."""
+    exporter: Exporter = registry().get("exporters", job.format)
+    problems = Problems(dry_run=True)
+    try:
+        check_format(job.format, job.settings, output)
+        plan = make_plan(checkpoint, exporter, job, problems)
+        if not plan.quantized and job.format != OWN_FORMAT:
+            return plan  # The model has layers to quantize, but this format holds none of them.
+        if problems.found:
+            return problems.found[0]
+        exporter.review(plan)
+    except AnyquantError as error:
+        return str(error)
+    return exporter.loading_problem(plan) or plan
+
+
+def _share(layers: list[TensorInfo], own: Plan) -> float:
+    return sum(info.size for info in layers) / sum(info.size for info in own.quantized)
+
+
+def _without_stem(layers: list[TensorInfo], own: Plan) -> list[TensorInfo]:
+    """The few convolutions that start a vision or speech transformer do not decide its format."""
+    others = [info for info in layers if own.roles[info.name] is not Role.CONVOLUTION]
+    return others if len(layers) - len(others) < len(own.quantized) / 4 else layers
+
+
+def named_mixture(scheme: object, exporter: Exporter | None) -> str | None:
+    """Return the exporter's mixture that the scheme names. Raise if it names another format's."""
+    if not isinstance(scheme, str) or not (name := scheme.strip().lower()).isidentifier():
+        return None
+    if exporter is not None and name in exporter.mixtures:
+        return name
+    with suppress(SchemeError):
+        get_scheme(name)
+        return None
+    for entry in registry().entries("exporters"):
+        with suppress(BackendError):  # The exporter's extra may not be installed.
+            if name in entry.value.mixtures:
+                raise SchemeError(
+                    f"{name} is a mixture of the {entry.name} format; give the output that format"
+                )
+    return None

@@ -1,0 +1,134 @@
+"""Making a plan: deciding from the source's headers how each tensor will be stored."""
+
+import dataclasses
+import math
+from collections import ChainMap
+from typing import Any
+
+from anyquant.errors import CheckpointError, OptionError, naming, some_of
+from anyquant.methods.lookup import takes_option
+from anyquant.ops.transposition import transposed
+from anyquant.scheme import Scheme
+from anyquant.storage.layout import TensorInfo
+from anyquant.trees.recipe import Recipe
+from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
+from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
+from anyquant_plugins.models.checkpoint.plan.job import Job
+from anyquant_plugins.models.checkpoint.plan.plan import Plan, Samples
+from anyquant_plugins.models.checkpoint.plan.quantized_source import (
+    check_conversions,
+    check_requantizing,
+)
+from anyquant_plugins.models.checkpoint.plan.tensor_choice import select_tensors, weight_of
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
+from anyquant_plugins.models.checkpoint.sources.static_scales import scale_infos
+from anyquant_plugins.models.policy.layers import INPUTS_FIRST, ORDINARY_LAYERS, Role, module_name
+from anyquant_plugins.models.policy.problems import Problems
+from anyquant_plugins.models.policy.scale_rules import is_calibrated, is_static, with_scale_dtype
+from anyquant_plugins.models.policy.selection import DEFAULT_GROUPS
+
+
+def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Problems) -> Plan:
+    roles, settings = roles_of(checkpoint), job.settings
+    samples = job.calibration if isinstance(job.calibration, Samples) else None
+    check_requantizing(checkpoint, job)
+    if settings.scheme is None and (usual := exporter.default_scheme):
+        settings = dataclasses.replace(settings, scheme=Recipe(exporter.mixtures.get(usual, usual)))
+    inputs = settings.activations
+    draft = Plan(checkpoint, settings.schemes[0], inputs, [], roles, {}, [], samples=samples)
+    (scheme, schemes, kept, _, notices), dropped = select_tensors(
+        draft, exporter, settings, problems
+    )
+
+    to_transpose = frozenset(n for n in roles if exporter.transposes and roles[n] is Role.CONV1D)
+    infos = {
+        name: TensorInfo(
+            name, info.original_shape[:: -1 if name in to_transpose else 1], info.dtype
+        )
+        for name, info in checkpoint.tensors.items()
+        if name not in dropped
+    }
+    widths = {name: weight_of(checkpoint.tensors[name], roles[name]).width for name in schemes}
+    for each in dict.fromkeys(schemes.values()) if exporter.whole_groups else ():
+        with problems.noting():
+            own = {name: widths[name] for name in widths if schemes[name] == each}
+            check_widths(each, own, listed=len(own) if problems.dry_run else 4)
+    for name in schemes:
+        with problems.noting():
+            role = Role.LINEAR if name in to_transpose else roles[name]
+            infos[name] = stored_as(infos[name], schemes[name], role, exporter)
+    tensors = list(infos.values())
+    has_scales = is_calibrated if isinstance(job.calibration, CalibrationRequest) else is_static
+    if inputs is not None and has_scales(inputs) and samples is None:
+        tensors += [
+            i for name in schemes for i in scale_infos((module_name(name), "input"), inputs)
+        ]
+    plan = dataclasses.replace(
+        draft,
+        scheme=scheme,
+        tensors=tensors,
+        kept=kept,
+        notices=notices,
+        transposed=to_transpose,
+        shard_bytes=job.shard_size,
+        splits_file=job.splits_file,
+        mixture=job.mixture,
+        importance_file=job.importance_file,
+    )
+    with problems.noting():
+        plan = exporter.amend(plan)
+    with problems.noting():
+        plan.notices.extend(check_conversions(plan))
+    if plan.importance_file is not None and not problems.found:
+        with problems.noting():
+            plan = _with_importances(plan, exporter, job)
+    return plan
+
+
+def _with_importances(plan: Plan, exporter: Exporter, job: Job) -> Plan:
+    importances, method = exporter.read_importances(plan), job.settings.data_free_method
+    layers = [info for info in plan.quantized if info.scheme and info.scheme.scaled]
+    for scheme in dict.fromkeys(info.scheme for info in layers) or [None]:
+        if scheme is None or method is None or not takes_option(method, scheme, "importance"):
+            raise OptionError(f"{method or plan.scheme} makes no use of an importance matrix")
+    ordinary = (info.name for info in layers if plan.roles[info.name] in ORDINARY_LAYERS)
+    if missing := [name for name in ordinary if name not in importances]:
+        plan.notices.append(f"The importance matrix has no data for {some_of(missing)}.")
+    estimated: Any = plan.importances  # ChainMap asks for mutable mappings, but is only read.
+    return dataclasses.replace(plan, importances=ChainMap(dict(importances), estimated))
+
+
+def reviewed(plan: Plan, exporter: Exporter) -> Plan:
+    """Return the plan with the exporter's notices added. Raise if the exporter cannot write it."""
+    return dataclasses.replace(plan, notices=plan.notices + exporter.review(plan))
+
+
+def check_widths(scheme: Scheme, widths: dict[str, int], listed: int = 4) -> None:
+    """Raise unless the scheme's group size divides every width. Name ``listed`` layers at most."""
+    group = scheme.block[-1] if scheme.block else None
+    misfits = [f"{name} ({width})" for name, width in widths.items() if group and width % group]
+    if not group or not misfits:
+        return
+    common = math.gcd(*widths.values())
+    fitting = [size for size in (*DEFAULT_GROUPS, 16) if common % size == 0]
+    remedy = f"groups of {fitting[0]} fit every layer" if fitting else "use a -row scheme"
+    raise CheckpointError(
+        f"this format needs whole groups, but {group} does not divide the width of "
+        f"{some_of(misfits, listed)}; {remedy}, or ignore those layers"
+    )
+
+
+def stored_as(info: TensorInfo, scheme: Scheme, role: Role, exporter: Exporter) -> TensorInfo:
+    """Describe the stored tensor, whose blocks run along the layer's inputs wherever those lie."""
+    scheme = with_scale_dtype(scheme, info.dtype)
+    if role is Role.CONVOLUTION and scheme.block == (None,) and not scheme.has_runs:
+        scheme = dataclasses.replace(scheme, block=None, axis=0)  # A row is an output channel.
+    elif role is Role.CONVOLUTION and exporter.flattens_convolutions:
+        if scheme.block or scheme.has_runs:
+            matrix = (info.shape[0], math.prod(info.shape[1:]))
+            info = TensorInfo(info.name, matrix, info.dtype, model_shape=info.shape)
+    elif role in INPUTS_FIRST:
+        scheme = transposed(scheme)
+    with naming(info.name):
+        scheme.check_shape(info.shape)
+    return dataclasses.replace(info, scheme=scheme)

@@ -1,0 +1,105 @@
+"""Choosing which of a checkpoint's tensors are quantized, and which are not written at all."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from anyquant.common.arrays import namespace
+from anyquant.errors import SelectionError
+from anyquant.storage.layout import TensorInfo
+from anyquant.trees.recipe import matches
+from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
+from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.checkpoint.plan.quantized_source import is_quantized
+from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
+from anyquant_plugins.models.policy.conventions import ask_conventions
+from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role, Weight
+from anyquant_plugins.models.policy.problems import Problems
+from anyquant_plugins.models.policy.selection import DEFAULT_GROUPS, Selection, select_layers
+from anyquant_plugins.models.policy.settings import Settings
+
+
+def weight_of(info: TensorInfo, role: Role) -> Weight:
+    if role is Role.CONVOLUTION:
+        width = math.prod(info.shape[1:])
+    else:
+        width = info.shape[-2 if role in INPUTS_FIRST else -1] if info.shape else 0
+    return Weight(info.name, role, width, size=info.size)
+
+
+def select_tensors(
+    draft: Plan, exporter: Exporter, settings: Settings, problems: Problems
+) -> tuple[Selection, set[str]]:
+    """Return the selection, and the names of the source's tensors that are not written at all."""
+    checkpoint, tensors, roles = draft.checkpoint, draft.checkpoint.tensors, draft.roles
+    weights = {name: weight_of(info, roles[name]) for name, info in tensors.items()}
+    dropped = dict.fromkeys(
+        runtime_scales(checkpoint) & tensors.keys(),
+        "a scale of the source's activations, so not stored",
+    )
+    embedding = None
+    if tied := tied_head(draft, compare=not problems.dry_run):
+        embedding, head = tied
+        weights[embedding] = replace(weights[embedding], predicts=True)
+        if head not in tensors:  # List the missing head anyway, so that patterns can name it.
+            weights[head] = Weight(head, Role.HEAD, 0)
+            dropped[head] = "it is tied to the embedding, and not stored"
+        elif _are_alike(tensors[head], tensors[embedding]):
+            dropped[head] = "the same as the embedding it is tied to, so stored once"
+    converting = is_quantized(checkpoint)
+
+    def obstacle(weight: Weight) -> str | None:
+        name = weight.name
+        if name in dropped:
+            return dropped[name]
+        is_included = any(matches(pattern, name) for pattern in settings.include)
+        if converting and tensors[name].scheme is None and not is_included:
+            return "not quantized in the source"
+        if name == embedding and exporter.shares_tied_weights:
+            return "tied to the output head, which runtimes need unquantized"
+        if reason := exporter.obstacle(tensors[name], weight.role, draft):
+            return reason
+        if settings.is_default and not is_included:
+            if tied and name == embedding and any(matches(p, tied[1]) for p in settings.ignore):
+                return "tied to the output head, which is ignored"
+            return exporter.default_obstacle(tensors[name], weight.role, draft)
+        in_default_groups = settings.scheme is None and settings.bits is not None
+        if in_default_groups and exporter.whole_groups and weight.width % DEFAULT_GROUPS[-1]:
+            return f"its width is not a multiple of {DEFAULT_GROUPS[-1]}, as a budget's groups need"
+        return None
+
+    selection = select_layers(weights, settings, obstacle, problems)
+    kept = {name: dropped.get(name, why) for name, why in selection.kept.items() if name in tensors}
+    if not selection.schemes:
+        reasons = "; ".join(f"{why} ({n})" for why, n in Counter(kept.values()).most_common())
+        why = f"has nothing to quantize. Its tensors are: {reasons or 'none'}"
+        problems.add(SelectionError(f"{checkpoint.source.name} {why}"))
+    return selection._replace(kept=kept), set(dropped)
+
+
+def tied_head(draft: Plan, compare: bool) -> tuple[str, str] | None:
+    """Return the names of the embedding and its tied head, or None if they are not tied.
+
+    With ``compare``, a stored head whose values differ from the embedding's counts as not tied.
+    """
+    checkpoint = draft.checkpoint
+    tensors, config = checkpoint.tensors, checkpoint.config
+    if config is None:
+        return None
+    tied = ask_conventions(lambda c: c.tied_head(tensors, draft.roles, config))
+    if tied and compare and _are_alike(tensors.get(tied[1]), tensors[tied[0]]):
+        return tied if _same_values(checkpoint, *tied) else None
+    return tied
+
+
+def _are_alike(head: TensorInfo | None, embedding: TensorInfo) -> bool:
+    return head is not None and (head.shape, head.dtype) == (embedding.shape, embedding.dtype)
+
+
+def _same_values(checkpoint: Checkpoint, first: str, second: str) -> bool:
+    if checkpoint.tensors[first].scheme or checkpoint.tensors[second].scheme:
+        return False
+    pairs = zip(read_pieces(checkpoint, first), read_pieces(checkpoint, second), strict=True)
+    return all(bool(namespace(a).all(a == b)) for a, b in pairs)

@@ -1,0 +1,156 @@
+"""The report of what a checkpoint run did, or of what a dry run would do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from anyquant.methods.lookup import method_name
+from anyquant.ops.transposition import transposed
+from anyquant.registry.entries import registry
+from anyquant.storage.layout import TensorInfo
+from anyquant_plugins.models.checkpoint.advice import advice_for, warning_for
+from anyquant_plugins.models.checkpoint.compute.pipeline import Record
+from anyquant_plugins.models.checkpoint.output.target import Output
+from anyquant_plugins.models.checkpoint.plan.format_choice import OWN_FORMAT
+from anyquant_plugins.models.checkpoint.plan.job import Job
+from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.checkpoint.sources.runtime import ask_runtimes
+from anyquant_plugins.models.policy.layers import INPUTS_FIRST
+from anyquant_plugins.models.policy.problems import merged
+
+_UNMEASURED = Record(None, False)
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One quantized layer of a ``CheckpointReport``.
+
+    Attributes:
+        name: the name of the weight tensor.
+        shape: the shape that the weight is stored in.
+        scheme: the name of the layer's scheme.
+        bits_per_weight: the bits stored for each weight, including scales and zero points.
+        sqnr_db: the signal-to-quantization-noise ratio in decibels. It is None in a dry run, for a
+            layer that was already quantized, and after calibration, which moves weights on purpose.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    scheme: str
+    bits_per_weight: float
+    sqnr_db: float | None
+
+
+@dataclass(frozen=True)
+class CheckpointReport:
+    """What ``quantize_checkpoint`` did, or would do if it was a dry run.
+
+    Attributes:
+        source: the source, as the caller named it.
+        output: the path of the output.
+        format: the name of the output format.
+        scheme: the name of the main scheme. Single layers may have others.
+        method: the method that chose the scales, or None if none were chosen.
+        source_bytes: the size of the source's weight files.
+        output_bytes: the size of the output's weight files.
+        bits_per_weight: the mean over the quantized layers, including scales and zero points.
+        overall_bits_per_weight: the bits of ``output_bytes``, divided by the number of all values.
+        layers: a report on each quantized layer.
+        skipped: the reason that each other tensor was not quantized, by name.
+        notices: what the user should know about the result.
+        problems: the errors that a dry run found, each of which would stop a real run.
+        loading_code: the lines of Python that load the output, where a plugin knows them.
+        recipe: the schemes that a size budget chose, as the text of a recipe's TOML file.
+        advice: how to make the output smaller, if no scheme was named or floats take much of it.
+        warning: why the chosen schemes are likely to ruin the model, if they are.
+        packed_loading_code: the lines that load the output with its weights still packed, if
+            ``loading_code`` decodes them.
+    """
+
+    source: str
+    output: str
+    format: str
+    scheme: str
+    method: str | None
+    source_bytes: int
+    output_bytes: int
+    bits_per_weight: float
+    overall_bits_per_weight: float
+    layers: tuple[LayerReport, ...]
+    skipped: dict[str, str]
+    notices: tuple[str, ...]
+    problems: tuple[str, ...] = ()
+    loading_code: str | None = None
+    recipe: str | None = None
+    advice: str | None = None
+    warning: str | None = None
+    packed_loading_code: str | None = None
+
+
+def report_of(
+    plan: Plan,
+    job: Job,
+    output: Output,
+    nbytes: int,
+    records: Mapping[str, Record],
+    problems: list[str],
+) -> CheckpointReport:
+    checkpoint, quantized, notices = plan.checkpoint, plan.quantized, list(plan.notices)
+    if output.path.suffix.lower() == ".safetensors" and checkpoint.source.side_files:
+        notices.append("A single file has no config or tokenizer; give a folder to keep them.")
+    own = registry().find("exporters", checkpoint.format)
+    if own and own.name != job.format and (suffix := own.value.suffix):
+        notices.append(
+            f"Only the tensors are kept; for a model, name an output ending in {suffix}."
+        )
+    if rounded := [name for name, record in records.items() if record.rounded]:
+        notices.append(f"Scales had to be rounded in {len(rounded)} layers, such as {rounded[0]}.")
+    chose_scales = any(not checkpoint.tensors[info.name].scheme for info in quantized)
+    code, packed = (
+        None if output.as_file else _loading_code(plan, format, output)
+        for format in (job.format, OWN_FORMAT)
+    )
+    return CheckpointReport(
+        source=checkpoint.source.name,
+        output=str(output.path),
+        format=job.format,
+        scheme=plan.mixture or str(plan.scheme),
+        method=method_name(job.settings.method) if chose_scales and job.settings.method else None,
+        source_bytes=checkpoint.nbytes,
+        output_bytes=nbytes,
+        bits_per_weight=_bits(sum(i.nbytes for i in quantized), sum(i.size for i in quantized)),
+        overall_bits_per_weight=_bits(nbytes, sum(info.size for info in plan.tensors)),
+        layers=tuple(
+            LayerReport(
+                info.name,
+                info.shape,
+                _scheme_name(plan, info),
+                _bits(info.nbytes, info.size),
+                records.get(info.name, _UNMEASURED).sqnr_db,
+            )
+            for info in quantized
+        ),
+        skipped=plan.kept,
+        notices=tuple(merged(notices)),
+        problems=tuple(problems),
+        loading_code=code,
+        advice=advice_for(plan, job, nbytes),
+        warning=warning_for(plan, job) if chose_scales else None,
+        packed_loading_code=packed if code and packed != code else None,
+    )
+
+
+def _loading_code(plan: Plan, format: str, output: Output) -> str | None:
+    if registry().get("exporters", format).loading_problem(plan):
+        format = OWN_FORMAT  # What loads our own format loads every folder that we can read.
+    return ask_runtimes(lambda each: each.loading_code(plan.checkpoint, format, str(output.path)))
+
+
+def _scheme_name(plan: Plan, info: TensorInfo) -> str:
+    """Return the scheme's name as the user gave it, even if the matrix is stored transposed."""
+    assert info.scheme is not None
+    is_transposed = plan.roles[info.name] in INPUTS_FIRST and info.name not in plan.transposed
+    return str(transposed(info.scheme) if is_transposed else info.scheme)
+
+
+def _bits(nbytes: int, values: int) -> float:
+    return 8 * nbytes / values if values else 0.0

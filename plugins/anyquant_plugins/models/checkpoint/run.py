@@ -1,0 +1,130 @@
+"""Running one job on one checkpoint, as a dry run or for real."""
+
+from dataclasses import replace
+from functools import partial
+
+from anyquant.errors import OptionError
+from anyquant.registry.entries import registry
+from anyquant.storage.layout import TensorInfo
+from anyquant_plugins.models.checkpoint.compute.data_free import DataFree
+from anyquant_plugins.models.checkpoint.compute.pipeline import Producer, Progress
+from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
+from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
+from anyquant_plugins.models.checkpoint.output.cluster import Cluster
+from anyquant_plugins.models.checkpoint.output.target import Output
+from anyquant_plugins.models.checkpoint.output.workspace import Workspace
+from anyquant_plugins.models.checkpoint.output.writer import Writer
+from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
+from anyquant_plugins.models.checkpoint.plan.job import Job
+from anyquant_plugins.models.checkpoint.plan.planner import make_plan, reviewed
+from anyquant_plugins.models.checkpoint.report import CheckpointReport, report_of
+from anyquant_plugins.models.checkpoint.sources.runtime import ask_runtimes
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, left_out_notices
+from anyquant_plugins.models.policy.problems import Problems
+
+
+class Run:
+    """Plans and checks a job. ``preview`` then reports on it, and ``carry_out`` writes it."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        job: Job,
+        output: Output,
+        cluster: Cluster | None,
+        problems: Problems,
+        notices: list[str],
+    ) -> None:
+        exporter: Exporter = registry().get("exporters", job.format)
+        self._exporter, self._job, self._cluster, self._problems = exporter, job, cluster, problems
+        self._request = job.calibration if isinstance(job.calibration, CalibrationRequest) else None
+        if cluster and self._request:
+            raise OptionError("calibration runs block after block, so a cluster cannot share it")
+        if cluster and not isinstance(exporter, StreamingExporter):
+            raise OptionError(f"{job.format} is written by one process; drop the cluster")
+        with problems.noting():
+            output.check_apart_from(checkpoint.source)
+        self._workspace = Workspace(output, checkpoint.source, job.description())
+        self._plan = self._draft = make_plan(checkpoint, exporter, job, problems)
+        usual = len(self._draft.notices)
+        self._draft.notices.extend([*checkpoint.notices, *notices])
+        if not job.as_file:
+            self._draft.notices.extend(left_out_notices(checkpoint.source))
+            self._draft.notices.extend(ask_runtimes(lambda each: each.caveats(checkpoint)) or ())
+        with problems.noting():
+            self._plan = reviewed(self._draft, exporter)
+        self.loading_notices = self._plan.notices[usual:]
+        self._data_free = DataFree(
+            self._plan, job.settings.data_free_method, job.settings.options, job.device
+        )
+        if self._request is None:
+            self._plan.notices.extend(self._data_free.notices(self._row_multiple))
+
+    @property
+    def only_converts(self) -> bool:
+        """Whether every selected layer is quantized in the source, so no scales are chosen."""
+        stored, layers = self._plan.checkpoint.tensors, self._plan.quantized
+        return bool(layers) and all(stored[info.name].scheme for info in layers)
+
+    def preview(self) -> CheckpointReport:
+        plan, problems, output = self._plan, self._problems, self._workspace.output
+        nbytes = sum(info.nbytes for info in plan.tensors)
+        with problems.noting():
+            self._workspace.check()
+        with problems.noting():
+            writer = self._writer()
+            nbytes = writer.nbytes
+            self._check_room(writer)
+        if self._job.settings.bits is not None:
+            plan.notices.append("--bits will change the layers' bit widths in the real run.")
+        return report_of(plan, self._job, output, nbytes, {}, problems.found)
+
+    def carry_out(self, progress: Progress | None) -> CheckpointReport:
+        job, workspace = self._job, self._workspace
+        producer: Producer = self._data_free
+        with workspace.entered():
+            if self._request is not None:
+                from anyquant_plugins.models.checkpoint.compute.calibrated import calibrated
+
+                self._check_room(Writer(self._plan, self._exporter, workspace))
+                self._plan, producer = calibrated(
+                    self._draft, self._exporter, job, workspace.progress, progress
+                )
+                progress = None  # Calibration has already reported all the progress.
+            writer = self._writer()
+            if self._request is None:
+                self._check_room(writer)
+            spread = partial(self._cluster.spread, job, self._plan) if self._cluster else None
+            records = writer.write(producer, progress, spread)
+            self._plan.notices.extend(workspace.publish())
+        report = report_of(self._plan, job, workspace.output, writer.nbytes, records, [])
+        if not job.as_file or len(writer.files) < 2:
+            return report
+        first = workspace.output.file_named(next(iter(writer.files)))
+        notices = (*report.notices, f"It is split into {len(writer.files)} files; open the first.")
+        return replace(report, output=str(first), notices=notices)
+
+    def _writer(self) -> Writer:
+        writer, notices = Writer(self._plan, self._exporter, self._workspace), self._plan.notices
+        if writer.resumed:
+            done = f"{len(writer.resumed)} of {len(self._plan.tensors)} tensors"
+            notices.append(f"An interrupted run had written {done}, which are kept.")
+        if self._cluster and len(writer.files) < (self._cluster.workers or 2):
+            remedy = "" if self._job.as_file else "; a smaller --shard-size gives more"
+            shards = f"this output has {len(writer.files)}"
+            notices.append(f"Each worker takes whole shards, and {shards}{remedy}.")
+        return writer
+
+    def _check_room(self, writer: Writer) -> None:
+        needed = 0
+        if self._request is not None:  # Calibrated layers are kept on disk until the end.
+            waiting = sum(path.stat().st_size for path in self._workspace.progress.glob("*.done"))
+            needed = max(sum(info.nbytes for info in self._plan.quantized) - waiting, 0)
+        writer.check_room(needed)
+
+    def _row_multiple(self, info: TensorInfo) -> int | None:
+        return (
+            self._exporter.row_multiple(self._plan, info)
+            if isinstance(self._exporter, StreamingExporter)
+            else None
+        )

@@ -1,0 +1,98 @@
+"""Estimates what each candidate scheme of a tensor adds to the model's loss, from a few rows."""
+
+import statistics
+from collections.abc import Mapping
+from typing import Any
+
+from anyquant.common.arrays import Array, clamp, last, namespace, widen
+from anyquant.dispatch.lookup import host, use_backend
+from anyquant.errors import naming
+from anyquant.scheme import Scheme
+from anyquant_plugins.models.calibration.runner import Sensitivity
+from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
+from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
+from anyquant_plugins.models.checkpoint.size_budget.candidates import Candidates
+from anyquant_plugins.models.checkpoint.sources.language_model import load_model
+from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.data.corpus import samples_of
+from anyquant_plugins.models.policy.budget import estimated_loss, importances_by_role
+from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role
+from anyquant_plugins.models.policy.scale_rules import with_scale_dtype
+
+Losses = dict[Scheme | None, float]
+
+_SAMPLED_VALUES, _FEWEST_ROWS = 2**15, 8
+_GRADIENT_SAMPLES = 8
+
+
+def measure_sensitivities(
+    checkpoint: Checkpoint, names: list[str], request: CalibrationRequest, device: Any
+) -> dict[str, Sensitivity]:
+    """Return the sensitivity of each of these tensors that gets a gradient, as host arrays."""
+    model = load_model(checkpoint, device)
+    samples = samples_of(
+        request.corpus, model, min(request.samples, _GRADIENT_SAMPLES), request.seq_len
+    )
+    tensors = {model.layers[name].module: name for name in names if name in model.layers}
+    found = model.runner(samples).sensitivities(tensors)
+    return {
+        tensors[module]: Sensitivity(*map(host().adopt, each)) for module, each in found.items()
+    }
+
+
+def losses_of(
+    checkpoint: Checkpoint,
+    candidates: Mapping[str, Candidates],
+    sensitivities: Mapping[str, Sensitivity],
+    progress: Progress | None,
+) -> dict[str, Losses]:
+    """A tensor without a sensitivity is judged by its role, on the scale of those that have one."""
+    importances = importances_by_role({name: each.role for name, each in candidates.items()})
+    losses, units = {}, []
+    for done, (name, own) in enumerate(candidates.items()):
+        if progress:
+            progress(f"Trying schemes on {name}", done, len(candidates))
+        with naming(name), use_backend("numpy"):
+            sample, step = _sampled_rows(checkpoint, own)
+            xp = namespace(sample)
+            energy = max(float(xp.mean(xp.astype(sample, xp.float64) ** 2)), 2.0**-100)
+            if name in sensitivities:
+                rows, columns = sensitivities[name]
+                total = float(xp.sum(rows))
+                units.append(total * float(xp.sum(columns)) * energy / importances[name])
+                rows = clamp(rows[::step], low=total / rows.shape[0] / 4)
+                sensitivity = Sensitivity(rows * (total / xp.sum(rows)), columns)
+            else:
+                share = importances[name] / (energy * sample.size)
+                sensitivity = Sensitivity(xp.full(len(sample), share), xp.ones_like(sample[0]))
+            losses[name] = {scheme: _loss(sample, scheme, own, sensitivity) for scheme in own.sizes}
+    unit = statistics.median(units or [1])
+    return {
+        name: own if name in sensitivities else {key: loss * unit for key, loss in own.items()}
+        for name, own in losses.items()
+    }
+
+
+def _loss(sample: Array, scheme: Scheme | None, own: Candidates, sensitivity: Sensitivity) -> float:
+    if scheme is None:
+        return 0
+    return estimated_loss(sample, with_scale_dtype(scheme, own.info.dtype), sensitivity)[1]
+
+
+def _sampled_rows(checkpoint: Checkpoint, own: Candidates) -> tuple[Array, int]:
+    """Return evenly spaced rows of the tensor as an (outputs, inputs) matrix, and their spacing."""
+    info, found, first, step = own.info, [], 0, 1
+    is_plain = own.role not in (*INPUTS_FIRST, Role.CONVOLUTION) and len(info.shape) > 1
+    for piece in read_pieces(checkpoint, info.name, 1 if is_plain else None):
+        values = host().adopt(piece)
+        values = last(values, -2) if own.role in INPUTS_FIRST else values
+        is_filter = own.role is Role.CONVOLUTION
+        matrix = (
+            values.reshape(len(values), -1) if is_filter else values.reshape(-1, values.shape[-1])
+        )
+        width = matrix.shape[1]
+        step = max(info.size // width // max(_SAMPLED_VALUES // width, _FEWEST_ROWS), 1)
+        found.append(widen(matrix[-first % step :: step]) * 1)
+        first += len(matrix)
+    return namespace(found[0]).concat(found), step

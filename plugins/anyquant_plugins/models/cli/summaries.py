@@ -1,0 +1,174 @@
+"""What the commands report, as data for ``--json`` and as text."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from anyquant.dispatch.lookup import unavailable
+from anyquant.errors import PluginError, some_of
+from anyquant.registry.entries import KINDS, Entry, registry
+from anyquant_plugins.models.checkpoint.report import CheckpointReport
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.cli.terminal import say, size, table
+from anyquant_plugins.models.evaluation.predictions import Evaluation
+from anyquant_plugins.models.evaluation.results import by_reason
+
+_WORST_LAYERS_SHOWN = 5
+
+
+def show_plan(report: CheckpointReport) -> None:
+    rows = [(each.name, _shape(each.shape), each.scheme) for each in report.layers]
+    table([("layer", "shape", "scheme"), *rows])
+    show_report(report, "Would write")
+    for problem in report.problems:
+        say(f"Problem: {problem}")
+
+
+def _shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def show_report(
+    report: CheckpointReport, verb: str = "Wrote", announced: Sequence[str] = ()
+) -> None:
+    method = f" by {report.method}" if report.method else ""
+    counts = Counter(layer.scheme for layer in report.layers).most_common()
+    layers = ", ".join(f"{n} layer{'s' * (n != 1)} in {scheme}" for scheme, n in counts) + method
+    say(f"{verb} {report.output} ({report.format}): {layers or 'no layers'}")
+    ratio = max(report.source_bytes, 1) / max(report.output_bytes, 1)
+    change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
+    say(f"Size: {size(report.source_bytes)} -> {size(report.output_bytes)} ({change})")
+    say(
+        f"Bits per weight: {report.bits_per_weight:.2f} in the quantized layers, "
+        f"{report.overall_bits_per_weight:.2f} overall"
+    )
+    measured = [(each.sqnr_db, each.name) for each in report.layers if each.sqnr_db is not None]
+    if measured:
+        say("Worst layers by SQNR:")
+        table(
+            [(f"{sqnr:.1f} dB", name) for sqnr, name in sorted(measured)[:_WORST_LAYERS_SHOWN]],
+            right=[0],
+        )
+    show_remarks(by_reason([report.skipped]), [n for n in report.notices if n not in announced])
+    if report.warning:
+        say(f"Warning: {report.warning}")
+    if report.advice:
+        say(report.advice)
+    if report.loading_code and not report.problems:
+        _show_code("Load it with:", report.loading_code)
+        if report.packed_loading_code:
+            title = "That decodes the weights to floats. To save memory too, keep them packed:"
+            _show_code(title, report.packed_loading_code)
+
+
+def _show_code(title: str, code: str) -> None:
+    say(title)
+    for line in code.split("\n"):
+        say(f"  {line}")
+
+
+def show_remarks(skipped: dict[str, list[str]], notices: Sequence[str]) -> None:
+    if skipped:
+        say("Skipped:")
+        for reason, names in skipped.items():
+            say(f"  {reason}: {some_of(names)}")
+    for notice in notices:
+        say(f"Note: {notice}")
+
+
+def show_evaluation(result: Evaluation) -> None:
+    if result.cosine is not None:
+        unit, rows = (
+            "embedding",
+            [("Cosine", f"{result.cosine:.5f} (worst: {result.worst_cosine:.5f})")],
+        )
+    else:
+        unit = "prediction" if result.perplexity is None else "token"
+        rows = [
+            ("KL", f"{result.kl:.5f} nats per {unit}"),
+            ("Top-1 agreement", f"{result.top1:.2%}"),
+        ]
+    if result.perplexity is not None:
+        shown = f"{result.perplexity:.3f} (source: {result.source_perplexity:.3f})"
+        rows.insert(0, ("Perplexity", shown))
+    say(f"{result.output} against {result.source}, over {result.tokens:,} {unit}s:")
+    table(rows)
+
+
+def contents(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return what ``anyquant inspect`` reports: the checkpoint's totals and each tensor's size."""
+    values = sum(info.size for info in checkpoint.tensors.values())
+    return {
+        "source": checkpoint.source.name,
+        "format": checkpoint.format,
+        "bytes": checkpoint.nbytes,
+        "values": values,
+        "bits_per_weight": 8 * checkpoint.nbytes / values if values else 0.0,
+        "tensors": [
+            {
+                "name": info.name,
+                "shape": list(info.shape),
+                "dtype": info.dtype,
+                "scheme": info.scheme and str(info.scheme),
+                "bytes": info.nbytes,
+                "bits_per_weight": 8 * info.nbytes / info.size if info.size else 0.0,
+            }
+            for info in checkpoint.tensors.values()
+        ],
+    }
+
+
+def show_contents(summary: dict[str, Any]) -> None:
+    tensors = summary["tensors"]
+    rows = [
+        (
+            tensor["name"],
+            _shape(tensor["shape"]),
+            tensor["scheme"] or tensor["dtype"],
+            f"{tensor['bits_per_weight']:.2f}",
+            size(tensor["bytes"]),
+        )
+        for tensor in tensors
+    ]
+    table([("tensor", "shape", "stored as", "bits", "size"), *rows], right=[3, 4])
+    quantized = sum(tensor["scheme"] is not None for tensor in tensors)
+    say(
+        f"{summary['source']} ({summary['format']}): {len(tensors)} tensors, "
+        f"{quantized} quantized, {size(summary['bytes'])}, "
+        f"{summary['bits_per_weight']:.2f} bits per weight"
+    )
+
+
+def inventory() -> dict[str, Any]:
+    """Return what ``anyquant list`` reports: the registered entries, and plugins not loaded."""
+    listed: dict[str, Any] = {kind: list(map(_item, registry().entries(kind))) for kind in KINDS}
+    return {**listed, "broken_plugins": registry().broken, "disabled_plugins": registry().disabled}
+
+
+def _item(entry: Entry) -> dict[str, Any]:
+    item: dict[str, Any] = {"name": entry.name, "plugin": entry.plugin, "aliases": entry.aliases}
+    try:
+        value = entry.value
+    except PluginError as error:
+        return {**item, "unavailable": unavailable(error)}
+    return {**item, "devices": value.devices()} if entry.kind == "backends" else item
+
+
+def show_inventory(summary: dict[str, Any]) -> None:
+    for kind in KINDS:
+        say(f"{kind.replace('_', ' ').capitalize()}:")
+        table([(item["name"], item["plugin"], _remark(item)) for item in summary[kind]])
+    say("A scheme is a preset above, or FORMAT[-asym][-row|-chN|-gN|-NxM].")
+    say("A codec can stand for FORMAT, and a transform can follow, as in int4-g64-h64.")
+    for name, reason in summary["broken_plugins"].items():
+        say(f"Broken plugin {name}: {reason}")
+    for name in summary["disabled_plugins"]:
+        say(f"Disabled plugin {name}: named in ANYQUANT_DISABLE_PLUGINS")
+
+
+def _remark(item: dict[str, Any]) -> str:
+    if "unavailable" in item:
+        return f"unavailable: {item['unavailable']}"
+    if item.get("devices"):
+        return f"devices: {', '.join(item['devices'])}"
+    return f"also {', '.join(item['aliases'])}" if item["aliases"] else ""

@@ -1,0 +1,184 @@
+"""Writes a compressed-tensors model folder."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import anyquant as aq
+from anyquant.common.arrays import Array
+from anyquant.storage.layout import TensorInfo
+from anyquant.storage.safetensors import ArraySpec
+from anyquant.storage.spans import FileLayout
+from anyquant_plugins.models.checkpoint.exporters.folder_layout import folder_layout
+from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
+from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.checkpoint.sources.source import Source
+from anyquant_plugins.models.formats.compressed_tensors import (
+    arguments,
+    in_transformers,
+    in_vllm,
+    transforms,
+)
+from anyquant_plugins.models.formats.compressed_tensors.arrays import layer_arrays, layer_specs
+from anyquant_plugins.models.formats.compressed_tensors.config import (
+    is_our_config,
+    layer_groups,
+    quantization_config,
+)
+from anyquant_plugins.models.policy.conventions import fused_siblings
+from anyquant_plugins.models.policy.layers import Role, module_name
+
+_BLOCKS = ("row", "g128", "g64", "g32")
+
+
+class CompressedTensorsExporter(StreamingExporter):
+    whole_groups = True
+    shares_tied_weights = True
+    stores_kv_cache = stores_transforms = True
+
+    def check(self, scheme: aq.Scheme, activations: aq.Scheme | None, output: Path) -> None:
+        transforms.check(scheme, activations)
+        arguments.weight_arguments(scheme.plain)
+        if activations is not None:
+            arguments.activation_arguments(activations.plain, scheme.plain)
+        if output.suffix.lower() == ".safetensors":
+            raise aq.OptionError(
+                f"compressed-tensors is a folder, not {output.name}; "
+                "name a folder, or use --format anyquant"
+            )
+
+    def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
+        if role not in (Role.LINEAR, Role.HEAD, Role.TOWER, Role.EMBEDDING):
+            return f"{role}, which compressed-tensors cannot load (--format anyquant holds it)"
+        if role is Role.EMBEDDING and plan.activations is not None:
+            return "an embedding has no activations to quantize"
+        return in_transformers.obstacle(info, plan)
+
+    def default_obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
+        if role is Role.EMBEDDING and not in_transformers.takes_embedding(info, plan):
+            return "embedding, which this model's runtimes need as floats"
+        return None
+
+    def size_choices(self, role: Role, width: int) -> list[aq.Scheme]:
+        if role not in (Role.LINEAR, Role.HEAD):  # vLLM loads few quantized embeddings or towers.
+            return []
+        names = (f"int{bits}-{blocks}" for bits in range(2, 9) for blocks in _BLOCKS)
+        return list(map(aq.get_scheme, names))
+
+    def sharing_a_scheme(self, tensors: Sequence[TensorInfo]) -> list[list[TensorInfo]]:
+        return list(fused_siblings(tensors))
+
+    def review(self, plan: Plan) -> list[str]:
+        if plan.checkpoint.config is None:
+            raise aq.CheckpointError(
+                f"compressed-tensors needs a config.json, and {plan.checkpoint.source.name} has "
+                "none; give the model's folder, or use --format anyquant"
+            )
+        _check_runtime_scales(plan)
+        _check_rotated(plan)
+        is_mixed = len(layer_groups(plan)) > 1
+        in_transformers.check_experts(plan, is_mixed)
+        return in_transformers.notices(plan, is_mixed) + in_vllm.notices(*_unrotated(plan))
+
+    def loading_problem(self, plan: Plan) -> str | None:
+        return in_transformers.problem(plan, is_mixed=len(layer_groups(plan)) > 1)
+
+    def earlier_files(self, path: Path) -> list[Path]:
+        earlier = Source(str(path), path)
+        if not is_our_config((earlier.config or {}).get("quantization_config")):
+            return []
+        index, whole = path / "model.safetensors.index.json", path / "model.safetensors"
+        if index.exists() == whole.exists():  # anyquant writes exactly one of the two.
+            return []
+        return [path / "config.json", index, *(shard.path for shard in earlier.shards)]
+
+    def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
+        def specs_of(info: TensorInfo) -> dict[str, ArraySpec]:
+            if info.scheme is None:
+                return {info.name: ArraySpec(info.dtype, info.shape)}
+            stored = layer_specs(_plain(info), _storage(info, plan))
+            specs = {info.name + suffix: spec for suffix, spec in stored.items()}
+            if (transform := _matrix_held(info, plan)) is not None:
+                shape = transforms.matrix_of(transform).shape
+                specs[transforms.matrix_name(info, transform)] = ArraySpec("float32", shape)
+            return specs
+
+        return folder_layout(plan, "model", specs_of, quantization_config=quantization_config(plan))
+
+    def arrays(self, plan: Plan, info: TensorInfo, value: Array) -> list[Array]:
+        if info.scheme is None:
+            return [value]
+        storage = _storage(info, plan)
+        arrays = layer_arrays(_plain(info), replace(value, scheme=value.scheme.plain), storage)
+        if plan.activations is not None and (arrays["_scale"].astype("f4") < 0).any():
+            raise aq.CheckpointError(
+                "it has negative scales, which kernels for quantized activations misread"
+            )
+        matrix = [transforms.matrix_of(each)] if (each := _matrix_held(info, plan)) else []
+        return [arrays[suffix] for suffix in layer_specs(_plain(info), storage)] + matrix
+
+
+def _scheme(info: TensorInfo) -> aq.Scheme:
+    assert info.scheme is not None
+    return info.scheme
+
+
+def _plain(info: TensorInfo) -> TensorInfo:
+    return replace(info, scheme=info.scheme and info.scheme.plain)
+
+
+def _unrotated(plan: Plan) -> tuple[Plan, list[list[TensorInfo]]]:
+    """Return the plan and its groups as a runtime's kernels see them, after the rotations."""
+    inputs = plan.activations and plan.activations.plain
+    plan = replace(plan, tensors=list(map(_plain, plan.tensors)), activations=inputs)
+    return plan, layer_groups(plan)
+
+
+def _matrix_held(info: TensorInfo, plan: Plan) -> aq.Transform | None:
+    """Return the layer's transform, if this is the first layer that has it."""
+    if (transform := _scheme(info).transform) is None:
+        return None
+    first = next(i for i in plan.tensors if i.scheme and i.scheme.transform == transform)
+    return transform if first.name == info.name else None
+
+
+def _check_rotated(plan: Plan) -> None:
+    for layers in transforms.layer_groups(plan).values():
+        for info in layers:
+            if plan.roles[info.name] is Role.EMBEDDING or ".experts." in info.name:
+                raise aq.CheckpointError(
+                    f"runtimes rotate only the inputs of ordinary linear layers, which "
+                    f"{info.name} is not; use --format anyquant"
+                )
+
+
+def _storage(info: TensorInfo, plan: Plan) -> str:
+    return arguments.storage_of(_scheme(info).plain, plan.activations)
+
+
+def _check_runtime_scales(plan: Plan) -> None:
+    """Raise if an activation or KV-cache scale is missing, as runtimes leave it uninitialized."""
+    shapes, needed = {info.name: info.shape for info in plan.tensors}, []
+    if plan.activations is not None and plan.activations.per_tensor:
+        suffixes = ["input_scale", *["input_zero_point"] * plan.activations.asymmetric]
+        needed += [
+            f"{module_name(info.name)}.{suffix}" for info in plan.quantized for suffix in suffixes
+        ]
+    if plan.activations is not None and plan.activations.tensor_scale is not None:
+        scales = [f"{module_name(info.name)}.input_global_scale" for info in plan.quantized]
+        if not any(name in shapes for name in scales):
+            raise aq.SchemeError(
+                f"{plan.activations} activations need calibration data, since runtimes read their "
+                "global scale from the checkpoint; pass --calibration (calibration=)"
+            )
+        needed += scales
+    if plan.kv_cache is not None:
+        arguments.kv_cache_arguments(plan.kv_cache)
+        modules = [name[:-8] for name in shapes if name.endswith((".k_scale", ".v_scale"))]
+        needed += [f"{m}.{suffix}_scale" for m in modules or ["<attention>"] for suffix in "kv"]
+    for name in needed:
+        if shapes.get(name) != (1,):
+            raise aq.CheckpointError(f"static quantization needs {name}, of shape (1,)")
+
+
+EXPORTER = CompressedTensorsExporter()

@@ -1,0 +1,185 @@
+"""Writes a GGUF file from a Hugging Face model or from another GGUF file."""
+
+import dataclasses
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from types import MappingProxyType
+
+import numpy as np
+from gguf import GGUFWriter, Keys
+
+from anyquant import AnyquantError, OptionError, QuantizedTensor, Scheme, get_scheme, use_backend
+from anyquant.common.arrays import Array
+from anyquant.dispatch.lookup import place
+from anyquant.errors import some_of
+from anyquant.storage.layout import TensorInfo
+from anyquant.storage.spans import FileLayout
+from anyquant_plugins.ggml import to_bytes
+from anyquant_plugins.ggml.schemes import SCHEMES
+from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
+from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
+from anyquant_plugins.models.formats.gguf import SUFFIX, conversion, parts
+from anyquant_plugins.models.formats.gguf.conversion import Conversion, Naming
+from anyquant_plugins.models.formats.gguf.families import model_of
+from anyquant_plugins.models.formats.gguf.hyperparameters import add_hyperparameters
+from anyquant_plugins.models.formats.gguf.importances import read_importances
+from anyquant_plugins.models.formats.gguf.layout import (
+    RECORDED_FILE_TYPE,
+    Contents,
+    needs_float32,
+    stored_type,
+)
+from anyquant_plugins.models.formats.gguf.mixtures import MIXTURES, mixed_types
+from anyquant_plugins.models.formats.gguf.norm_importances import NormImportances
+from anyquant_plugins.models.formats.gguf.reader import FORMAT
+from anyquant_plugins.models.formats.gguf.tensor_names import why_left_out
+from anyquant_plugins.models.formats.gguf.tensor_types import fitting, type_of
+from anyquant_plugins.models.policy.layers import Role
+
+_TABLES = (Role.EMBEDDING, Role.HEAD)
+_MATRICES = (Role.LINEAR, Role.CONV1D, Role.ROUTER, *_TABLES)
+_POSITIONS = "position_embd.weight"
+_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
+_NAMED = 4
+
+
+class GgufExporter(StreamingExporter):
+    suffix = SUFFIX
+    default_scheme = "q5_k_m"
+    smaller_flags = "--scheme Q4_K_M"
+    mixtures = MappingProxyType({name: each.usual for name, each in MIXTURES.items()})
+    transposes = renames_tensors = splits_files = True
+
+    def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
+        type_of(scheme)
+        if activations is not None:
+            raise OptionError("llama.cpp quantizes activations by itself; drop the activations")
+
+    def check_source(self, source: Source) -> None:
+        if source.config is not None and "model_type" in source.config:  # Else it is an adapter.
+            model = model_of(Checkpoint(source, "", {}, dict[str, Array]().__getitem__, 0))
+            add_hyperparameters(GGUFWriter(None, model.architecture), model)
+
+    def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
+        if plan.checkpoint.format != FORMAT and (reason := why_left_out(info.name)):
+            return reason
+        is_matrix = role in _MATRICES and not needs_float32(info.name)
+        return None if is_matrix else "llama.cpp needs it as floats"
+
+    def mixture_method(self, has_importances: bool) -> str:
+        return "thorough" if has_importances else "balanced"
+
+    def size_choices(self, role: Role, width: int) -> list[Scheme]:
+        return [each for each in map(get_scheme, SCHEMES) if fitting(each, width) == each]
+
+    def sharing_a_scheme(self, tensors: Sequence[TensorInfo]) -> list[list[TensorInfo]]:
+        stacks = defaultdict(list)
+        for info in tensors:
+            stacks[_EXPERT.sub("", info.name)].append(info)
+        return list(stacks.values())
+
+    def amend(self, plan: Plan) -> Plan:
+        kept, tensors = dict(plan.kept), plan.tensors
+        if plan.checkpoint.format != FORMAT:
+            dropped = {info.name: why for info in tensors if (why := why_left_out(info.name))}
+            kept, tensors = kept | dropped, [info for info in tensors if info.name not in dropped]
+        naming = Naming(plan.checkpoint, tensors)
+        schemes: dict[str, Scheme | None] = {}
+        fallbacks: dict[tuple[object, ...], list[str]] = defaultdict(list)
+        for name, wanted in _wanted_schemes(plan, naming).items():
+            names, width = [info.name for info in naming.members[name]], naming.shapes[name][-1:]
+            fits = wanted and fitting(wanted, *width)
+            if fits != wanted:
+                fallbacks[wanted, *width, fits] += names
+            schemes |= dict.fromkeys(names, fits)
+        notices = [
+            f"Rows of {width} are not whole blocks of {wanted}, so {fits} is used for "
+            f"{some_of(names, _NAMED)}."
+            for (wanted, width, fits), names in fallbacks.items()
+        ]
+        return dataclasses.replace(
+            plan,
+            tensors=[dataclasses.replace(info, scheme=schemes[info.name]) for info in tensors],
+            kept={name: why for name, why in kept.items() if not schemes.get(name)},
+            notices=plan.notices + notices,
+            importances=NormImportances(plan.checkpoint, naming) if plan.mixture else {},
+        )
+
+    def read_importances(self, plan: Plan) -> Mapping[str, Array]:
+        assert plan.importance_file is not None
+        naming, found = Naming(plan.checkpoint, plan.tensors), dict[str, Array]()
+        matrices = read_importances(plan.importance_file, naming.shapes)
+        for name, (theirs, expert) in naming.places.items():
+            if theirs in matrices:
+                own = matrices[theirs].mean(0) if expert is None else matrices[theirs][expert]
+                found |= {name: own} if own.any() else {}
+        return found
+
+    def review(self, plan: Plan) -> list[str]:
+        if plan.kv_cache is not None:
+            raise OptionError(
+                "llama.cpp chooses its cache's type when it runs (--cache-type-k); "
+                "drop the KV cache"
+            )
+        return Contents(plan).notices
+
+    def earlier_files(self, path: Path) -> list[Path]:
+        ours: list[Path] = []
+        for first in parts.models_at(path):
+            with suppress(AnyquantError):  # A damaged model is not known to be ours.
+                headers = parts.headers_of(first)
+                numbers = next(iter(headers.values())).numbers
+                if numbers.get(RECORDED_FILE_TYPE, -1) == numbers.get(Keys.General.FILE_TYPE):
+                    ours += headers
+        return ours
+
+    def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
+        return Contents(plan).lay_out()
+
+    def row_multiple(self, plan: Plan, info: TensorInfo) -> int:
+        return conversion.head_size_to_reorder(plan.checkpoint, info.name)
+
+    def arrays(
+        self, plan: Plan, info: TensorInfo, value: Array | QuantizedTensor
+    ) -> Sequence[Array]:
+        with use_backend("numpy"):
+            if isinstance(value, QuantizedTensor):
+                value = value.to("numpy")
+                data = to_bytes(value) if value.scheme.scaled else value.data
+            else:
+                data = place(value)
+                if stored_type(plan, info) == "f32":
+                    data = data.astype(np.float32, copy=False)
+                data = data + 1 if conversion.gain_shift(plan.checkpoint, info.name) else data
+        if (head := self.row_multiple(plan, info)) > 1:
+            data = conversion.interleaved(data, value.shape[0], head)
+        return [data]
+
+    def as_source(self, output: Checkpoint, source: Checkpoint) -> Checkpoint | None:
+        if source.format == FORMAT or source.config is None:
+            return None
+        return Conversion(source, output.tensors).as_source(output)
+
+
+def _wanted_schemes(plan: Plan, naming: Naming) -> dict[str, Scheme | None]:
+    """Return the scheme of each GGUF tensor, before any fallback for its width."""
+    has_importances = plan.importance_file is not None
+    mixed = mixed_types(plan.mixture, naming.shapes, has_importances) if plan.mixture else {}
+    for_tables, found = get_scheme("q8_0") if plan.scheme.scaled else plan.scheme, {}
+    for name, members in naming.members.items():
+        if len({info.scheme for info in members}) > 1:
+            raise OptionError(
+                f"GGUF stores {some_of([info.name for info in members], 2)} as one tensor, so they "
+                "need one scheme"
+            )
+        scheme, role = members[0].scheme, plan.roles.get(members[0].name)
+        # No option has decided the scheme of such a table.
+        if role in _TABLES and plan.kept.get(members[0].name) == role:
+            is_added = name == _POSITIONS or needs_float32(members[0].name)
+            scheme = None if is_added else for_tables
+        found[name] = get_scheme(mixed[name]) if scheme and mixed else scheme
+    return found

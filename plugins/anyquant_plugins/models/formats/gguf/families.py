@@ -1,0 +1,106 @@
+"""The Hugging Face model families that can be exported, and a model's sizes from its config."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from anyquant import CheckpointError
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.formats.gguf.config_values import Settings
+from anyquant_plugins.models.formats.gguf.pooling import pooling_of
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str  # This is llama.cpp's name for the family.
+    interleaves: bool = False  # Whether llama.cpp's RoPE pairs neighbours instead of halves.
+    # These are the values that transformers uses for keys that the config lacks.
+    defaults: dict[str, Any] = field(default_factory=dict)
+    experts_key: str | None = None  # The config's key for the number of experts.
+
+    @property
+    def is_gemma(self) -> bool:
+        return self.architecture.startswith("gemma")
+
+
+_GEMMA = {
+    "tie_word_embeddings": True,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+}
+_CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+_GEMMA3 = _GEMMA | {"rope_theta": 1e6, "vocab_size": 262208, "max_position_embeddings": 131072}
+_MIXTRAL = {"rope_theta": 1e6, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
+_FAMILIES = {
+    "llama": Family("llama", True, {"max_position_embeddings": 2048}),
+    "mistral": Family("llama", True, {"sliding_window": 4096, "num_key_value_heads": 8}),
+    "mixtral": Family("llama", True, _MIXTRAL, "num_local_experts"),
+    "smollm3": Family("smollm3", True, {"rope_theta": 2e6, "tie_word_embeddings": True}),
+    "qwen2": Family("qwen2"),
+    "qwen2_moe": Family("qwen2moe", experts_key="num_experts"),
+    "qwen3": Family("qwen3", False, {"head_dim": 128}),
+    "qwen3_moe": Family("qwen3moe", experts_key="num_experts"),
+    "gemma2": Family("gemma2", False, _GEMMA | _CAPS),
+    "gemma3": Family("gemma3", False, _GEMMA3),
+    "gemma3_text": Family("gemma3", False, _GEMMA3),
+    "phi3": Family("phi3", False, {"rms_norm_eps": 1e-5}),
+    "gpt2": Family("gpt2", False, {"tie_word_embeddings": True, "n_positions": 1024}),
+    "bert": Family("bert", False, {"type_vocab_size": 2}),
+}
+
+
+@dataclass(frozen=True)
+class Model:
+    family: Family
+    config: Settings
+    layers: int
+    width: int
+    inner_width: int
+    heads: int
+    key_heads: int
+    head_size: int
+    context: int
+    vocabulary: int
+    experts: int
+    pooling: str | None  # An embedding model has "mean", "cls", "last" or "none".
+
+    @property
+    def architecture(self) -> str:
+        return self.family.architecture
+
+
+def model_of(checkpoint: Checkpoint) -> Model:
+    source, values = checkpoint.source, checkpoint.config
+    if values is None:
+        raise CheckpointError(
+            f"{source.name} has no config.json; GGUF is written from a model's folder, "
+            "a Hub id or a GGUF file"
+        )
+    kind, path = values.get("model_type"), source.path / "config.json"
+    if not isinstance(kind, str) or kind not in _FAMILIES:
+        raise CheckpointError(
+            f"{source.name} is a model of type {kind!r}, and GGUF is written from "
+            f"{', '.join(_FAMILIES)}; convert it to a float GGUF with llama.cpp, and quantize that"
+        )
+    family = _FAMILIES[kind]
+    text = Settings(path, values).section("text_config").values if kind == "gemma3" else values
+    config = Settings(path, {**family.defaults, **text})
+    if kind == "gpt2":
+        layers, width, heads, context = map(
+            config.count, ("n_layer", "n_embd", "n_head", "n_positions")
+        )
+        inner, key_heads, head_size = config.count("n_inner", 4 * width), heads, width // heads
+    else:
+        layers, width = config.count("num_hidden_layers"), config.count("hidden_size")
+        heads, inner = config.count("num_attention_heads"), config.count("intermediate_size")
+        key_heads = config.count("num_key_value_heads", heads)
+        head_size = config.count("head_dim", width // heads)
+        context = config.count("max_position_embeddings")
+    experts = 0
+    if family.experts_key:  # transformers saves Qwen's number under either name.
+        experts = config.count(family.experts_key, config.get("num_local_experts"))
+    pooling = pooling_of(source.path) or ("none" if kind == "bert" else None)
+    sizes = layers, width, inner, heads, key_heads, head_size, context, config.count("vocab_size")
+    return Model(family, config, *sizes, experts, pooling)

@@ -1,0 +1,178 @@
+"""Lays out a GGUF file: the header, which the gguf package writes, and each tensor's offset."""
+
+import io
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from gguf import (
+    GGML_QUANT_VERSION,
+    GGMLQuantizationType,
+    GGUFWriter,
+    Keys,
+    LlamaFileType,
+    WriterState,
+)
+from numpy.typing import NDArray
+
+from anyquant import CheckpointError, FileFormatError
+from anyquant.storage.layout import TensorInfo
+from anyquant.storage.spans import FileLayout, Span
+from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.checkpoint.record import record_metadata
+from anyquant_plugins.models.formats.gguf import parts
+from anyquant_plugins.models.formats.gguf.conversion import Naming
+from anyquant_plugins.models.formats.gguf.families import model_of
+from anyquant_plugins.models.formats.gguf.header import Stored, read_span
+from anyquant_plugins.models.formats.gguf.hyperparameters import add_hyperparameters
+from anyquant_plugins.models.formats.gguf.model_card import add_model_card, is_private
+from anyquant_plugins.models.formats.gguf.reader import FORMAT
+from anyquant_plugins.models.formats.gguf.rope import computed_tensors
+from anyquant_plugins.models.formats.gguf.tensor_types import DTYPES, type_of
+from anyquant_plugins.models.formats.gguf.tokenizer.metadata import add_tokenizer
+
+_TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
+# A file's type must be one of llama.cpp's mixes, so these schemes take the nearest one.
+_FILE_TYPES = {"q3_k": "q3_k_s", "q4_k": "q4_k_s", "q5_k": "q5_k_s"}
+# llama-quantize copies all metadata, so a record holds only while the file has this type.
+RECORDED_FILE_TYPE = "anyquant.file_type"
+_ENTRY_COUNT = slice(16, 24)
+# llama.cpp adds the rows of the first of these matrices as vectors, and routes by the others.
+_FLOAT32_MATRICES = re.compile(r"(token_type_embeddings|\.gate|_expert_gate)\.weight$")
+
+
+def needs_float32(name: str) -> bool:
+    return _FLOAT32_MATRICES.search(name) is not None
+
+
+def stored_type(plan: Plan, info: TensorInfo) -> str:
+    if info.scheme is not None:
+        return type_of(info.scheme)
+    if plan.checkpoint.format == FORMAT:
+        return _TYPES[info.dtype]
+    if not info.dtype.removeprefix("b").startswith("float") or info.dtype not in _TYPES:
+        raise CheckpointError(f"{info.name} is {info.dtype}, and llama.cpp needs floats")
+    # llama.cpp adds and multiplies by vectors only in float32.
+    is_wide = len(info.shape) < 2 or info.dtype == "float64" or needs_float32(info.name)
+    return "f32" if is_wide else _TYPES[info.dtype]
+
+
+class Contents:
+    """Everything in the file except the planned tensors' values.
+
+    The constructor raises if the model or its tokenizer cannot be exported.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.notices: list[str] = []
+        self._copied: list[bytearray] = []
+        self._computed: dict[str, NDArray[np.float32]] = {}
+        self._plan, self._naming = plan, Naming(plan.checkpoint, plan.tensors)
+        self._stored = {
+            name: Stored(stored_type(plan, own[0]), self._naming.shapes[name])
+            for name, own in self._naming.members.items()
+        }
+        self._writer = GGUFWriter(None, "")
+        if plan.checkpoint.format == FORMAT:
+            self._copy_metadata(plan.checkpoint.source.path)
+        else:
+            self._describe_model(plan)
+        kind = plan.mixture or type_of(plan.scheme)
+        file_type = LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(kind, kind).upper()}"]
+        self._writer.add_file_type(file_type)
+        self._writer.add_quantization_version(GGML_QUANT_VERSION)
+        self._writer.add_uint32(RECORDED_FILE_TYPE, file_type)
+        for key, blank in record_metadata(plan).items():
+            self._writer.add_string(key, blank)
+
+    def _copy_metadata(self, path: Path) -> None:
+        """Copy the metadata as bytes, as the writer cannot type an empty or nested array."""
+        path, header = next(iter(parts.headers_of(path).items()))
+        own = (Keys.General.FILE_TYPE, Keys.General.QUANTIZATION_VERSION, *parts.KEYS)
+        entries = ((key, read_span(path, span)) for key, span in header.entries.items())
+        self._copied = [
+            data
+            for key, data in entries
+            if not (key in own or key.startswith("anyquant.") or is_private(key, data))
+        ]
+        self._writer.data_alignment = header.alignment
+
+    def _describe_model(self, plan: Plan) -> None:
+        model, count = model_of(plan.checkpoint), sum(info.size for info in plan.tensors)
+        self._writer = writer = GGUFWriter(None, model.architecture)
+        writer.add_type("model")
+        self.notices = add_hyperparameters(writer, model) + add_tokenizer(writer, model)
+        self.notices += add_model_card(writer, plan.checkpoint.source, count)
+        self._computed = computed_tensors(model)
+
+    def lay_out(self) -> dict[str, FileLayout]:
+        """Return the layout of the file or of its parts. This uses up the writer."""
+        groups, layouts = self._groups(), {}
+        for number, stored in enumerate(groups):
+            writer = GGUFWriter(None, "") if number else self._writer
+            first = (self._copied, self._computed) if number == 0 else ([], {})
+            if len(groups) > 1:
+                count = len(self._stored) + len(self._computed)
+                parts.mark_as_part(writer, number, len(groups), count)
+            name = parts.ending(number, len(groups)) if len(groups) > 1 else ""
+            layouts[name] = self._part(writer, *first, stored)
+        return layouts
+
+    def _groups(self) -> list[dict[str, Stored]]:
+        groups, filled = [dict[str, Stored]()], 0
+        for name, stored in self._stored.items():
+            if (
+                self._plan.splits_file
+                and filled
+                and filled + stored.nbytes > self._plan.shard_bytes
+            ):
+                groups.append({})
+                filled = 0
+            groups[-1][name], filled = stored, filled + stored.nbytes
+        return groups
+
+    def _part(
+        self,
+        writer: GGUFWriter,
+        copied: list[bytearray],
+        computed: Mapping[str, NDArray[np.float32]],
+        planned: Mapping[str, Stored],
+    ) -> FileLayout:
+        alignment = writer.data_alignment
+        tensors = {name: Stored("f32", array.shape) for name, array in computed.items()}
+        pieces = [self._header(writer, copied, {**tensors, **planned})]
+        pieces += [array.tobytes() for array in computed.values()]
+        head = b"".join(piece + bytes(-len(piece) % alignment) for piece in pieces)
+        spans, position = dict[str, list[Span]](), len(head)
+        for name, stored in planned.items():
+            members = self._naming.members[name]
+            size = stored.nbytes // len(members)
+            spans |= {x.name: [Span(position + at * size, size)] for at, x in enumerate(members)}
+            position += GGUFWriter.ggml_pad(stored.nbytes, alignment)
+        in_order = {
+            info.name: spans[info.name] for info in self._plan.tensors if info.name in spans
+        }
+        return FileLayout(head, in_order, alignment)
+
+    def _header(
+        self, writer: GGUFWriter, copied: list[bytearray], tensors: dict[str, Stored]
+    ) -> bytes:
+        buffer = io.BytesIO()
+        for name, stored in tensors.items():
+            kind = GGMLQuantizationType[stored.type.upper()]
+            writer.add_tensor_info(name, stored.shape, np.dtype("f4"), stored.nbytes, kind)
+        writer.fout, writer.state = [buffer], WriterState.EMPTY
+        writer.write_header_to_file()
+        buffer.writelines(copied)
+        try:
+            writer.write_kv_data_to_file()
+        except UnicodeEncodeError as error:  # JSON can hold a lone surrogate.
+            raise FileFormatError(
+                f"{self._plan.checkpoint.source.name}: its tokenizer has text that is not Unicode: "
+                f"{error.object!r:.80}"
+            ) from None
+        writer.write_ti_data_to_file()
+        count = len(writer.kv_data[0]) + len(copied)
+        buffer.getbuffer()[_ENTRY_COUNT] = count.to_bytes(8, "little")
+        return buffer.getvalue()

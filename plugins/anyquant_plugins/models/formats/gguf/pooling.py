@@ -1,0 +1,39 @@
+"""Reads how a sentence-transformers model pools its tokens into one embedding."""
+
+import json
+from pathlib import Path
+
+from anyquant import CheckpointError, FileFormatError
+from anyquant.common.text_files import read_text
+from anyquant.storage.json_text import read_object
+
+_MODES = {
+    "mean": "mean",
+    "mean_tokens": "mean",
+    "cls": "cls",
+    "cls_token": "cls",
+    "lasttoken": "last",
+}
+# llama.cpp normalizes embeddings on request, so that step needs no record.
+_IMPLEMENTED = ("Transformer", "Pooling", "Normalize")
+
+
+def pooling_of(folder: Path) -> str | None:
+    """Return llama.cpp's name for the pooling, or None if the folder has none."""
+    if not (path := folder / "modules.json").is_file():
+        return None
+    try:
+        steps = {x["type"].rpartition(".")[2]: Path(x["path"]) for x in json.loads(read_text(path))}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise FileFormatError(f"{path} is not a list of modules: {error!r}") from None
+    for step in (each for each in steps if each not in _IMPLEMENTED):
+        raise CheckpointError(f"{path} has a {step} module, which the GGUF file would lack")
+    if "Pooling" not in steps:
+        return None
+    settings = read_object(path := folder / steps["Pooling"].name / "config.json")
+    flags = [key.removeprefix("pooling_mode_") for key, value in settings.items() if value is True]
+    stated = settings.get("pooling_mode") or [key for key in flags if key not in settings]
+    modes = [stated] if isinstance(stated, str) else stated
+    if not isinstance(modes, list) or len(modes) != 1 or str(modes[0]) not in _MODES:
+        raise CheckpointError(f"{path} pools by {stated}, which llama.cpp does not implement")
+    return _MODES[modes[0]]

@@ -1,0 +1,122 @@
+"""Writes a model's rotary position embedding as GGUF metadata and tensors."""
+
+import math
+
+import numpy as np
+from gguf import GGUFWriter, RopeScalingType
+from numpy.typing import NDArray
+
+from anyquant_plugins.models.formats.gguf.config_values import Settings
+from anyquant_plugins.models.formats.gguf.families import Model
+
+_LONG = ("longrope", "su")
+
+
+def computed_tensors(model: Model) -> dict[str, NDArray[np.float32]]:
+    """Return the float32 tensors that GGUF stores in place of some settings."""
+    rope = _rope(model.config)
+    if _rope_type(rope) in _LONG:
+        return {
+            f"rope_factors_{x}.weight": _factors(model, f"{x}_factor") for x in ("long", "short")
+        }
+    if _rope_type(rope) != "llama3":
+        return {}
+    # Llama 3 lowers the RoPE frequencies that complete few turns within the original context.
+    exponents = np.arange(0, model.head_size, 2) / model.head_size
+    frequencies = _rope_base(model.config) ** -exponents
+    turns = frequencies * rope.count("original_max_position_embeddings") / (2 * math.pi)
+    ends = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    speeds = np.interp(turns, ends, (1 / rope.number("factor"), 1))
+    return {"rope_freqs.weight": (1 / speeds).astype("<f4")}
+
+
+def _rope(config: Settings) -> Settings:
+    """Return the RoPE settings. As in transformers 5, the older ``rope_scaling`` key wins."""
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    return rope.section("full_attention") if rope.get("full_attention") else rope
+
+
+def _rotated_size(model: Model) -> int:
+    """Return how many values of each head are rotated. Only Phi-3 may leave some as they are."""
+    rope, key = _rope(model.config), "partial_rotary_factor"
+    if model.architecture == "phi3":
+        return int(model.head_size * rope.number(key, model.config.get(key, 1)))
+    for settings in (model.config, rope):
+        settings.require(key, 1)
+    return model.head_size
+
+
+def _factors(model: Model, key: str) -> NDArray[np.float32]:
+    rope = _rope(model.config)
+    factors = [Settings(rope.path, {key: each}).number(key) for each in rope.items(key)]
+    if len(factors) != _rotated_size(model) // 2:
+        rope.refuse(f"a {key} of {len(factors)} values")
+    return np.array(factors, "<f4")
+
+
+def _add_long_rope(writer: GGUFWriter, rope: Settings, model: Model, original: int) -> None:
+    factor = rope.number("factor", model.context / original)
+    usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+    writer.add_rope_scaling_attn_factors(rope.number("attention_factor", usual))
+
+
+def _rope_type(rope: Settings) -> object:
+    return rope.get("rope_type", rope.get("type", "default"))
+
+
+def _rope_base(config: Settings) -> float:
+    stated = config.section("rope_parameters").number("rope_theta", config.get("rope_theta", 1e4))
+    return _rope(config).number("rope_theta", stated)
+
+
+def add_rope(writer: GGUFWriter, model: Model) -> None:
+    rope = _rope(model.config)
+    if (size := _rotated_size(model)) % 2:
+        model.config.refuse(f"an odd head size, {size}")
+    writer.add_rope_dimension_count(size)
+    writer.add_rope_freq_base(_rope_base(model.config))
+    if model.architecture == "gemma3":
+        local = model.config.section("rope_parameters").section("sliding_attention")
+        local.require("rope_type", "default")
+        usual = model.config.get("rope_local_base_freq", 1e4)
+        writer.add_float32("gemma3.rope.freq_base_swa", local.number("rope_theta", usual))
+    if model.architecture == "phi3":
+        key = "original_max_position_embeddings"
+        original = model.config.count(key, rope.get(key, model.context))
+        writer.add_rope_scaling_orig_ctx_len(original)
+    match _rope_type(rope):
+        case kind if kind in _LONG and model.architecture == "phi3":
+            _add_long_rope(writer, rope, model, original)
+        case kind if kind != "default" and model.architecture in ("phi3", "gemma2"):
+            rope.refuse(f"RoPE scaling of type {kind!r} in a {model.architecture} model")
+        case "default" | "dynamic":  # Dynamic scaling has no effect within the context length.
+            pass
+        case "llama3" if model.architecture == "llama":
+            pass  # computed_tensors stores this scaling.
+        case "linear":
+            writer.add_rope_scaling_type(RopeScalingType.LINEAR)
+            writer.add_rope_scaling_factor(rope.number("factor"))
+        case "yarn":
+            _add_yarn(writer, rope, model.context)
+        case other:
+            rope.refuse(f"RoPE scaling of type {other!r} in a {model.architecture} model")
+
+
+def _add_yarn(writer: GGUFWriter, rope: Settings, context: int) -> None:
+    for key, usual in (("beta_fast", 32), ("beta_slow", 1), ("truncate", True)):
+        rope.require(key, usual)
+    original = rope.count("original_max_position_embeddings", context)
+    factor = rope.number("factor", context / original)
+    writer.add_rope_scaling_type(RopeScalingType.YARN)
+    writer.add_rope_scaling_factor(factor)
+    writer.add_rope_scaling_orig_ctx_len(original)
+
+    def gain(weight: float = 1) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    wanted = gain()
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        wanted = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    # llama.cpp applies YaRN's default attention factor itself, so only the remainder is stored.
+    if (rest := rope.number("attention_factor", wanted) / gain()) != 1:
+        writer.add_rope_scaling_attn_factors(rest)

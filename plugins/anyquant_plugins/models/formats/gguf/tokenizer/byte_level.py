@@ -1,0 +1,88 @@
+"""Matches a byte-level BPE tokenizer to one of llama.cpp's pre-tokenizers."""
+
+from pathlib import Path
+from typing import Any
+
+from anyquant import FileFormatError
+from anyquant.common.text_files import read_text
+from anyquant.storage.json_text import read_object
+from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import Vocabulary
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DIGIT = r"\p{N}"
+_LLAMA3 = f"{_WORDS}|{_DIGIT}{{1,3}}|{_REST}"
+_QWEN2 = f"{_WORDS}|{_DIGIT}|{_REST}"
+_TEKKEN = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|{_DIGIT}"
+    + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
+    + _SPACES
+)
+# The key is the sequence of splitting patterns, and the tokenizer's ``ignore_merges`` setting.
+_PRE_TOKENIZERS = {
+    ((_GPT2,), False): "gpt-2",
+    ((_DIGIT, _GPT2), False): "smollm",
+    ((_LLAMA3,), True): "llama-bpe",
+    ((_LLAMA3,), False): "smaug-bpe",
+    ((_QWEN2,), False): "qwen2",
+    ((_TEKKEN,), True): "tekken",
+}
+_NOT_NORMALIZED = "llama.cpp does not normalize text to NFC as this tokenizer does; give it NFC."
+_ASCII_CASE = (
+    "llama.cpp's version of this tokenizer splits differently at combining marks, and at changes "
+    "of case outside ASCII."
+)
+
+
+def recognise(
+    vocabulary: Vocabulary, normalizers: list[Any], steps: list[Any], ignore_merges: bool
+) -> None:
+    """Set the pre-tokenizer from the steps of a ``tokenizer.json``, which end with ByteLevel."""
+    if normalizers == [{"type": "NFC"}]:
+        vocabulary.notices.append(_NOT_NORMALIZED)
+    elif normalizers:
+        vocabulary.refuse(f"the normalizer {normalizers}")
+    patterns = []
+    for step in steps:
+        match step:
+            case {"type": "ByteLevel", "add_prefix_space": False} if step is steps[-1]:
+                patterns += [_GPT2] if step.get("use_regex", True) else []
+            case {"type": "Digits", "individual_digits": True}:
+                patterns.append(_DIGIT)
+            case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
+                patterns.append(pattern)
+            case _:
+                vocabulary.refuse(f"the pre-tokenizer {step}")
+    vocabulary.pre_tokenizer = _PRE_TOKENIZERS.get((tuple(patterns), ignore_merges))
+    if vocabulary.pre_tokenizer is None:
+        vocabulary.refuse(
+            f"an unknown pre-tokenizer, {patterns} with ignore_merges {ignore_merges}"
+        )
+    if vocabulary.pre_tokenizer == "tekken":
+        vocabulary.notices.append(_ASCII_CASE)
+
+
+def read_vocab_and_merges(folder: Path, tokenizer_class: str) -> Vocabulary:
+    """Read vocab.json and merges.txt. Only the tokenizer's class tells their pre-tokenizer."""
+    vocabulary = Vocabulary(folder / "vocab.json")
+    by_class = {"gpt2tokenizer": "gpt-2", "qwen2tokenizer": "qwen2", "qwen3tokenizer": "qwen2"}
+    vocabulary.pre_tokenizer = by_class.get(tokenizer_class.lower().removesuffix("fast"))
+    if vocabulary.pre_tokenizer is None:
+        vocabulary.refuse(f"no tokenizer.json beside it to describe its {tokenizer_class}")
+    if vocabulary.pre_tokenizer == "qwen2":
+        vocabulary.notices.append(_NOT_NORMALIZED)
+    for text, number in read_object(vocabulary.path).items():
+        vocabulary.add(number, text)
+    path = folder / "merges.txt"
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if not line.strip() or line.startswith("#version"):
+            continue
+        if len(pair := line.split()) != 2:
+            raise FileFormatError(f"{path}, line {number}: {line!r:.80} is not a pair of tokens")
+        vocabulary.merges.append(" ".join(pair))
+    return vocabulary

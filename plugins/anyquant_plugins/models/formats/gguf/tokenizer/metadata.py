@@ -1,0 +1,195 @@
+"""Adds a model folder's vocabulary, special tokens and chat templates to a GGUF writer."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+
+from anyquant import CheckpointError, FileFormatError
+from anyquant.common.text_files import read_text
+from anyquant.storage.json_text import read_object
+from anyquant_plugins.models.formats.gguf.config_values import Settings
+from anyquant_plugins.models.formats.gguf.families import Model
+from anyquant_plugins.models.formats.gguf.tokenizer.byte_level import read_vocab_and_merges
+from anyquant_plugins.models.formats.gguf.tokenizer.description import read_description
+from anyquant_plugins.models.formats.gguf.tokenizer.sentence_piece import read_model
+from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import SPACE, Vocabulary
+from anyquant_plugins.models.formats.gguf.tokenizer.word_piece import (
+    add_word_piece,
+    read_word_piece,
+)
+
+_SPECIAL = ("bos", "eos", "unk", "pad", "sep")
+_SENTENCE_PIECE_NAMES = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+
+
+def add_tokenizer(writer: GGUFWriter, model: Model) -> list[str]:
+    """Add the model's tokenizer to the writer, and return notices for the user."""
+    folder = model.config.path.parent
+    settings = _optional(folder / "tokenizer_config.json")
+    names = _optional(folder / "special_tokens_map.json").values
+    settings = Settings(settings.path, {**names, **settings.values})
+    if model.architecture == "bert":
+        vocabulary = read_word_piece(folder, settings)
+        _fit(vocabulary, model.vocabulary)
+        special = {use: _text(settings.get(f"{use}_token")) for use in (*_SPECIAL, "cls", "mask")}
+        add_word_piece(writer, vocabulary, special, model.vocabulary)
+        return vocabulary.notices
+    vocabulary = _read_vocabulary(folder, settings, model)
+    _check_merges(vocabulary)
+    _fit(vocabulary, model.vocabulary)
+    _add_special_tokens(writer, vocabulary, settings, model)
+    _add_tokens(writer, vocabulary, model.vocabulary)
+    _add_chat_template(writer, folder, settings)
+    return vocabulary.notices
+
+
+def _optional(path: Path) -> Settings:
+    return Settings(path, read_object(path) if path.is_file() else {})
+
+
+def _read_vocabulary(folder: Path, settings: Settings, model: Model) -> Vocabulary:
+    if (folder / "tokenizer.json").is_file():
+        vocabulary = read_description(folder / "tokenizer.json")
+    elif (folder / "tokenizer.model").is_file():
+        vocabulary = read_model(folder / "tokenizer.model")
+    elif (folder / "vocab.json").is_file():
+        usual = f"{model.config.get('model_type')}Tokenizer"
+        vocabulary = read_vocab_and_merges(folder, str(settings.get("tokenizer_class", usual)))
+    else:
+        raise CheckpointError(
+            f"{folder} has no tokenizer.json, tokenizer.model or vocab.json, and a GGUF file "
+            "holds its tokenizer; copy the model's tokenizer there"
+        )
+    for text, number in _optional(folder / "added_tokens.json").values.items():
+        vocabulary.add_whole(number, text)
+    for key, token in settings.section("added_tokens_decoder").values.items():
+        vocabulary.add_whole(int(key) if key.isdecimal() else key, token)
+    vocabulary.space_prefix = settings.flag("add_prefix_space", vocabulary.space_prefix)
+    if vocabulary.pre_tokenizer and vocabulary.space_prefix:
+        vocabulary.refuse(f"add_prefix_space in {settings.path.name}")
+    return vocabulary
+
+
+def _check_merges(vocabulary: Vocabulary) -> None:
+    if vocabulary.pre_tokenizer and not vocabulary.merges:
+        raise FileFormatError(f"{vocabulary.path} comes with no merges")
+    known = set(vocabulary.tokens.values())
+    for merge in vocabulary.merges:
+        if merge.replace(" ", "") not in known:
+            raise FileFormatError(f"{vocabulary.path} lacks the token of the merge {merge!r:.80}")
+
+
+def _fit(vocabulary: Vocabulary, size: int) -> None:
+    """Drop added tokens that the embedding has no row for, which the model cannot take anyway."""
+    beyond = sorted(number for number in vocabulary.tokens if number >= size)
+    if any(number not in vocabulary.kinds for number in beyond):
+        raise CheckpointError(
+            f"{vocabulary.path} has ids up to {beyond[-1]}, but the embedding has {size} rows; "
+            "is it another model's tokenizer?"
+        )
+    if dropped := [vocabulary.tokens.pop(number) for number in beyond]:
+        vocabulary.notices.append(
+            f"Added tokens beyond the embedding's {size} rows are left out: {', '.join(dropped)}"
+        )
+
+
+def _add_tokens(writer: GGUFWriter, vocabulary: Vocabulary, size: int) -> None:
+    texts, kinds = [], []
+    for number in range(size):
+        text = vocabulary.tokens.get(number)
+        kind = vocabulary.kinds.get(number, TokenType.NORMAL if text else TokenType.UNUSED)
+        if text and kind == TokenType.USER_DEFINED and not vocabulary.pre_tokenizer:
+            text = text.replace(SPACE, " ")  # llama.cpp matches these tokens in the raw text.
+        texts.append(text or f"[PAD{number}]")
+        kinds.append(int(kind))
+    if (commonest := Counter(texts).most_common(1)[0])[1] > 1:
+        vocabulary.refuse(f"several ids for the token {commonest[0]!r}")
+    writer.add_tokenizer_model("gpt2" if vocabulary.pre_tokenizer else "llama")
+    writer.add_tokenizer_pre(vocabulary.pre_tokenizer or "default")
+    writer.add_token_list(texts)
+    writer.add_token_types(kinds)
+    if vocabulary.pre_tokenizer:
+        writer.add_token_merges(vocabulary.merges)
+    else:
+        writer.add_token_scores([vocabulary.scores.get(text, 0.0) for text in texts])
+        writer.add_add_space_prefix(vocabulary.space_prefix)
+
+
+def _add_special_tokens(
+    writer: GGUFWriter, vocabulary: Vocabulary, settings: Settings, model: Model
+) -> None:
+    """Add the special tokens' ids, and mark those tokens as control tokens in the vocabulary."""
+    numbers = {text: number for number, text in vocabulary.tokens.items()}
+    usual = {} if vocabulary.pre_tokenizer else _SENTENCE_PIECE_NAMES
+    names = {use: _text(settings.get(f"{use}_token", usual.get(use))) for use in _SPECIAL}
+    if vocabulary.frame is None:
+        bare_model = vocabulary.path.suffix == ".model"
+        adds = settings.flag("add_bos_token", bare_model), settings.flag("add_eos_token")
+    else:
+        adds = bool(vocabulary.frame[0]), bool(vocabulary.frame[1])
+        for use, side in zip(("bos", "eos"), vocabulary.frame, strict=True):
+            names[use] = side[0] if side else names[use]
+    ids = {use: numbers[text] for use, text in names.items() if text in numbers}
+    for use in ("bos", "eos"):
+        if use not in ids and (stated := _ids(model.config, use, vocabulary)):
+            ids[use] = stated[0]
+    for number in ids.values():
+        if vocabulary.kinds.get(number) != TokenType.UNKNOWN:
+            vocabulary.kinds[number] = TokenType.CONTROL
+
+    # llama.cpp also stops at the end-of-turn and end-of-message tokens, so extra stops go there.
+    generation = _optional(settings.path.with_name("generation_config.json"))
+    stops = _ids(generation, "eos", vocabulary) + _ids(model.config, "eos", vocabulary)
+    others = [number for number in dict.fromkeys(stops[::-1]) if number != ids.get("eos")]
+    ids |= zip([use for use in ("eos", "eot", "eom") if use not in ids], others, strict=False)
+    if "eos" not in ids:
+        vocabulary.notices.append("No file names an end-of-text token, so llama.cpp will guess.")
+    for use, number in ids.items():
+        getattr(writer, f"add_{use}_token_id")(number)
+    writer.add_add_bos_token(adds[0] and "bos" in ids)
+    writer.add_add_eos_token(adds[1] and "eos" in ids)
+
+
+def _text(token: Any) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
+
+
+def _ids(config: Settings, use: str, vocabulary: Vocabulary) -> list[int]:
+    stated = config.get(f"{use}_token_id")
+    listed = stated if isinstance(stated, list) else [stated]
+    return [number for number in listed if type(number) is int and number in vocabulary.tokens]
+
+
+def _add_chat_template(writer: GGUFWriter, folder: Path, settings: Settings) -> None:
+    """Add every template. The tokenizer's config gives way to files that hold only templates."""
+    if (path := folder / "chat_template.jinja").is_file():
+        named = {"default": read_text(path)}
+    else:
+        named = _templates_in(settings) or _templates_in(_optional(folder / "chat_template.json"))
+    for path in sorted(folder.glob("additional_chat_templates/[!.]*.jinja")):
+        named[path.stem] = read_text(path)
+    # The gguf package would list the names in the order of a set, which varies by run.
+    writer.add_chat_template(named.pop("default", ""))
+    for name, text in named.items():
+        writer.add_string(f"tokenizer.chat_template.{name}", text)
+    writer.add_array("tokenizer.chat_templates", list(named))
+
+
+def _templates_in(settings: Settings) -> dict[str, str]:
+    match template := settings.get("chat_template", ""):
+        case str():
+            return {"default": template} if template else {}
+        case dict() if all(isinstance(text, str) for text in template.values()):
+            return dict(template)
+        case list() if all(map(_is_named_template, template)):
+            return {each["name"]: each["template"] for each in template}
+    raise FileFormatError(f"{settings.path}: chat_template is not a string or a list of templates")
+
+
+def _is_named_template(entry: Any) -> bool:
+    return isinstance(entry, dict) and all(
+        isinstance(entry.get(key), str) for key in ("name", "template")
+    )

@@ -1,0 +1,225 @@
+"""Quantizing a model in place."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+from anyquant.common.arrays import Array, namespace, size_of
+from anyquant.dispatch.lookup import place
+from anyquant.errors import (
+    BackendError,
+    CalibrationError,
+    DTypeError,
+    OptionError,
+    warn_of,
+)
+from anyquant.scheme import Params, Scheme
+from anyquant.tensor import QuantizedTensor
+from anyquant.trees.recipe import Recipe
+from anyquant_plugins.models.calibration.budget import allocate
+from anyquant_plugins.models.calibration.driver import Calibrated, calibrate
+from anyquant_plugins.models.calibration.layer_method import AnyMethod, get_layer_method
+from anyquant_plugins.models.calibration.sites import observe_sites
+from anyquant_plugins.models.frameworks.adapter import (
+    Activation,
+    LayerInfo,
+    ModelAdapter,
+    Phase,
+    Quantization,
+    Tied,
+    adapter_for,
+)
+from anyquant_plugins.models.frameworks.layer_choice import ModelSelection, listing, select
+from anyquant_plugins.models.policy.data_free import DataFreeLayers
+from anyquant_plugins.models.policy.layers import Site
+from anyquant_plugins.models.policy.problems import merged
+from anyquant_plugins.models.policy.scale_rules import (
+    cache_sites,
+    check_cache_used,
+    is_calibrated,
+    site_scheme,
+)
+from anyquant_plugins.models.policy.settings import Settings
+
+Model = TypeVar("Model")
+
+
+def quantize_model(
+    model: Model,
+    scheme: str | Scheme | Recipe | os.PathLike[str] | None = None,
+    *,
+    method: AnyMethod | None = None,
+    activations: str | Scheme | None = None,
+    calibration: Iterable[Any] | None = None,
+    observer: str | None = None,
+    kv_cache: str | Scheme | None = None,
+    bits: float | None = None,
+    ignore: str | Sequence[str] = (),
+    include: str | Sequence[str] = (),
+    **options: Any,
+) -> Model:
+    """Replace a model's float weights with packed, quantized ones, in place.
+
+    Args:
+        model: any ``torch.nn.Module``.
+        scheme: the scheme of the linear and convolution layers, or a ``Recipe`` or its TOML file,
+            whose rules can also select embeddings and heads. The default is ``"int8-row"``, for
+            large embeddings too. It keeps every prediction head that is not also an embedding.
+        method: the name of a method, or a ``LayerMethod`` class or object. The default is
+            ``"mse"``, or ``"compensated"`` with calibration data.
+        activations: the scheme of each layer's input. Scales per row or group are dynamic. A scale
+            per tensor is static, and needs calibration data. Given data, the per-tensor scale of
+            ``"nvfp4"`` is calibrated too.
+        calibration: the batches to run the model on. Each is a tensor, a tuple of arguments or a
+            dict of keyword arguments.
+        observer: the observer that chooses static scales, ``"minmax"`` by default.
+        kv_cache: a per-tensor scheme for attention's keys and values, such as ``"fp8_e4m3"``. It
+            needs calibration data.
+        bits: the most bits per quantized weight, on average and including scales. Each layer's bit
+            width is chosen to fit. It needs calibration data.
+        ignore: patterns of layers to leave unquantized. These take precedence over ``include``.
+        include: patterns of further layers to quantize, such as embeddings or the head.
+        **options: the options of the method.
+
+    Returns:
+        The same model.
+
+    Raises:
+        DTypeError: ``model`` is not a model, or ``calibration`` is not an iterable of batches.
+        SchemeError: a scheme is unknown, or cannot be used for activations or a KV cache.
+        OptionError: an option is invalid or would have no effect, a pattern matches nothing, or no
+            layer can be quantized.
+        CalibrationError: the model is already quantized or prepared for training, an option needs
+            calibration data that was not given, or no batch reaches a static scale.
+        NonFiniteError: a weight holds a NaN or an infinity.
+        BackendError: calibration was asked to run in a backend other than the model's own.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> import torch
+        >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Linear(32, 8))
+        >>> batches = [torch.randn(128, 64) for _ in range(4)]
+        >>> model = aq.quantize_model(model, "int4-g32", method="gptq", calibration=batches)
+        >>> model(batches[0]).shape
+        torch.Size([128, 8])
+    """
+    adapter = adapter_for(model, "quantize", Phase.FLOAT)
+    settings = Settings.parse(
+        scheme, method, options, activations, kv_cache, observer, bits, ignore, include
+    ).with_method(runs_model=calibration is not None)
+    selection = select(adapter, settings)
+    sites = selection.inputs | _cache_sites(adapter, selection, settings.kv_cache)
+    batches, static = [], {}
+    if calibration is None:
+        settings.check_without_data()
+    else:
+        batches = _batches(calibration)
+        static = {site: own for site, own in sites.items() if is_calibrated(own)}
+        _check_calibration(adapter, selection, settings)
+        _check_reached(adapter, static, batches)
+
+    schemes, layers, notices = selection.weights, selection.layers, selection.notices
+    if bits is not None:
+        found = allocate(adapter.runner(batches), {t[0]: s for t, s in schemes.items()}, bits)
+        schemes = {layers[name].tied: own for name, own in found.items()}
+    fitted = {}
+    if get_layer_method(settings.method, options) is not None:
+        fitted = {
+            name: own
+            for tied, own in schemes.items()
+            if (name := _fitted(tied, layers)) is not None
+        }
+        if schemes := {tied: own for tied, own in schemes.items() if not fitted.keys() & tied}:
+            names = listing(tied[0] for tied in schemes)
+            notices.append(f"These layers were quantized by mse, without the data: {names}.")
+
+    weights: dict[Tied, QuantizedTensor] = {}
+    params: dict[Site, Params] = {}
+    with _changing_weights() if fitted else nullcontext():
+        for result in (
+            calibrate(adapter.runner(batches), fitted, settings, notices) if fitted else ()
+        ):
+            if isinstance(result, Calibrated):
+                weights[layers[result.name].tied] = result.weight
+                if result.inputs is not None:
+                    params[result.name, "input"] = result.inputs
+        unfitted = {tied[0]: own for tied, own in schemes.items()}
+        data_free = DataFreeLayers(adapter.matrix, unfitted, settings)
+        weights |= {tied: data_free.quantize(tied[0]) for tied in schemes}
+        waiting = {site: own for site, own in static.items() if site not in params}
+        params |= observe_sites(waiting, observer, partial(adapter.watch, batches=batches))
+    rounded = {site: Activation(own, params.get(site)) for site, own in sites.items()}
+    adapter.install(Quantization(weights, rounded))
+    warn_of(merged(notices))
+    return model
+
+
+def _fitted(tied: Tied, layers: Mapping[str, LayerInfo]) -> str | None:
+    """Return the layer whose data a weight is fitted to. A tied embedding follows its head.
+
+    Fitting a weight to one of several linear layers would spoil it for the others.
+    """
+    products = [name for name in tied if layers[name].kind != "embedding"]
+    if len(products) > 1 or any(layers[name].bypassed for name in tied):
+        return None
+    return (products or tied)[0]
+
+
+def _check_calibration(
+    adapter: ModelAdapter, selection: ModelSelection, settings: Settings
+) -> None:
+    if not settings.uses_data:
+        raise OptionError(f"no option uses the calibration data, and {settings.method} needs none")
+    weight = adapter.matrix(next(iter(selection.weights))[0])
+    if namespace(place(weight[:1])) is not namespace(weight):
+        raise BackendError("calibration runs in the model's own library; choose no other backend")
+
+
+@contextmanager
+def _changing_weights() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        error.add_note("Some of the model's weights may have changed; load it again.")
+        raise
+
+
+def _batches(calibration: Iterable[Any]) -> list[Any]:
+    single = isinstance(calibration, str | bytes | Mapping) or hasattr(calibration, "shape")
+    if single or not isinstance(calibration, Iterable):
+        raise DTypeError(
+            f"calibration is an iterable of batches, not a {type(calibration).__name__}"
+        )
+    if not (batches := list(calibration)):
+        raise CalibrationError("calibration holds no batches")
+    return batches
+
+
+def _cache_sites(
+    adapter: ModelAdapter, selection: ModelSelection, scheme: Scheme | None
+) -> dict[Site, Scheme]:
+    if scheme is None:
+        return {}
+    scheme = site_scheme(scheme, selection.layers[next(iter(selection.weights))[0]].dtype)
+    return dict.fromkeys(cache_sites(adapter.attention()), scheme)
+
+
+def _check_reached(adapter: ModelAdapter, sites: Collection[Site], batches: Sequence[Any]) -> None:
+    """Raise if no batch reaches a statically quantized input."""
+    idle = dict.fromkeys(sites)
+
+    def reached(site: Site, values: Array) -> None:
+        if size_of(values):
+            idle.pop(site, None)
+
+    for batch in batches:
+        if idle:
+            adapter.watch({site: partial(reached, site) for site in sites}, [batch])
+    check_cache_used(idle)
+    if idle:
+        raise CalibrationError(
+            f"no calibration batch calls {listing(name for name, _ in idle)}, so a static scale "
+            "has no data; give more varied data, or leave those layers unquantized"
+        )

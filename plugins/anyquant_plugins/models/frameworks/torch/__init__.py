@@ -1,0 +1,1 @@
+"""Packed layers, calibration and training for ``torch.nn.Module``."""

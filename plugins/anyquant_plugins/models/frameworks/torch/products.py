@@ -1,0 +1,171 @@
+"""Multiplies by a packed weight without decoding all of it. Gradients are in ``linear``."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import anyquant as aq
+from anyquant.dispatch.lookup import accelerated
+from anyquant.dispatch.transforms import transformed
+from anyquant_backends.torch.cpu import ANY_ARRAY, team
+from anyquant_plugins.models.frameworks.torch import operators
+from anyquant_plugins.models.frameworks.torch.inputs import InputRounding
+
+if TYPE_CHECKING:
+    from anyquant_backends.kernels.products.product import Product
+
+_PANEL = 2**20  # This many weights are decoded at a time, so that they stay in the cache.
+_LEAST_PANEL_ROWS = 256
+
+
+class _Plan(NamedTuple):
+    """What is worked out once for all the weights of one scheme and shape."""
+
+    rows: int
+    columns: int
+    sizes: list[int]  # The bytes in each stored array.
+    kernels: "Product | None"
+    scheme: aq.Scheme
+    is_plain_int8: bool  # Whether the codes are a matrix that Torch's integer product can take.
+
+    def addresses(self, x: Tensor, arrays: Sequence[Tensor]) -> list[int] | None:
+        """Return where the arrays are, or None unless the CPU kernels can safely read them."""
+        if self.kernels is None or not x.is_cpu or not x.numel():
+            return None
+        found = []
+        for array, size in zip(arrays, self.sizes, strict=True):
+            is_whole = array.nbytes == size and array.is_contiguous()
+            if type(array) is not Tensor or not array.is_cpu or not is_whole:
+                return None
+            found.append(array.data_ptr())
+        return found
+
+
+@lru_cache(maxsize=1024)
+def _plan(header: str) -> _Plan:
+    info, sizes = operators.layout_of(header, torch.float32)
+    scheme, (rows, columns) = info.scheme, info.shape
+    assert scheme is not None
+    kernels = None
+    if scheme.codec is None and scheme.run_axis == -1:
+        with aq.use_backend("numpy"):
+            kernels = accelerated("plan_product", ANY_ARRAY, scheme.plain, info.shape)
+    is_symmetric = scheme.parts.keys() == {"scale"} and scheme.zero_point is None
+    is_int8 = type(scheme.element) is aq.Int and scheme.element.bits == 8 and scheme.element.signed
+    by_rows = scheme.block_shape(info.shape) in ((1, None), (None, None))
+    is_plain_int8 = is_symmetric and is_int8 and by_rows and not scheme.has_runs
+    return _Plan(rows, columns, [*sizes.values()], kernels, scheme, is_plain_int8)
+
+
+def multiply(
+    x: Tensor,
+    arrays: Sequence[Tensor],
+    header: str,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    rounding: InputRounding | None,
+) -> Tensor:
+    """Return ``x @ weight.T + bias`` as ``dtype``, after rounding ``x`` if that is asked."""
+    plan = _plan(header)
+    if x.shape[-1:] != (plan.columns,):
+        raise aq.ShapeError(
+            f"cannot multiply {tuple(x.shape)} by a layer that has {plan.columns} inputs"
+        )
+    addresses, batch = plan.addresses(x, arrays), x.numel() // plan.columns
+    if plan.scheme.has_runs:
+        x, rounding = x if rounding is None else rounding.values(x), None
+        if addresses is None:
+            q = operators.tensor_of(arrays, header, dtype)
+            return _finished(aq.matmul(x.detach().float(), q, backend="torch"), bias, dtype)
+        x = transformed(x.detach(), plan.scheme, dual=True)
+    if addresses is None:
+        if rounding is not None and _torch_multiplies_codes(plan, batch, rounding):
+            q = operators.tensor_of(arrays, header, dtype)
+            return _finished(_by_torch_integers(x, q, rounding), bias, dtype)
+        x = x if rounding is None else rounding.values(x)
+        weight = operators.decode(operators.tensor_of(arrays, header, dtype), None)
+        return functional.linear(x.to(dtype), weight, None if bias is None else bias.to(dtype))
+    kernels, shape = plan.kernels, (*x.shape[:-1], plan.rows)
+    assert kernels is not None
+    if rounding is not None:
+        if kernels.takes_bytes(batch) and (inputs := rounding.planned()):
+            out = (rows := _float_rows(x)).new_empty(shape)
+            if kernels.multiply_bytes(
+                addresses, rows.data_ptr(), batch, inputs, out.data_ptr(), team()
+            ):
+                return _finished(out, bias, dtype)
+        x = rounding.values(x)  # The integer kernels leave NaN and infinity to this path.
+    in_bfloat16 = dtype is torch.bfloat16 and kernels.has_bfloat16
+    if batch <= (kernels.most_bfloat16_inputs if in_bfloat16 else kernels.most_inputs):
+        out = (rows := _float_rows(x)).new_empty(shape)
+        kernels.multiply(addresses, rows.data_ptr(), batch, out.data_ptr(), team())
+        return _finished(out, bias, dtype)
+    x = x.to(dtype if in_bfloat16 else torch.float32).reshape(batch, -1)
+    out = x.new_empty(shape)
+    for span, panel in _panels(plan, addresses, x):
+        part = out.view(batch, -1)[:, span]
+        if bias is None:
+            torch.mm(x, panel.T, out=part)
+        else:
+            torch.addmm(bias[span].to(x.dtype), x, panel.T, out=part)
+    return out.to(dtype)
+
+
+def multiply_back(
+    upstream: Tensor, arrays: Sequence[Tensor], header: str, dtype: torch.dtype
+) -> Tensor:
+    """Return ``upstream @ weight`` as ``dtype``, which is the gradient of a layer's input."""
+    plan = _plan(header)
+    if (addresses := plan.addresses(upstream, arrays)) is None:
+        weight = operators.decode(operators.tensor_of(arrays, header, upstream.dtype), None)
+        return (upstream @ weight).to(dtype)
+    flat = upstream.to(torch.float32).reshape(-1, plan.rows)
+    out = flat.new_zeros((*upstream.shape[:-1], plan.columns))
+    for rows, panel in _panels(plan, addresses, flat):
+        out.view(-1, plan.columns).addmm_(flat[:, rows], panel)
+    restored: Tensor = transformed(out, plan.scheme, inverse=True)
+    return restored.to(dtype)
+
+
+def _float_rows(x: Tensor) -> Tensor:
+    is_ready = x.dtype is torch.float32 and x.is_contiguous() and not x.is_neg()
+    return x if is_ready else x.to(torch.float32).resolve_neg().contiguous()
+
+
+def _finished(out: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if bias is not None:
+        out += bias
+    return out if dtype is torch.float32 else out.to(dtype)
+
+
+def _panels(plan: _Plan, addresses: list[int], like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield the weight, a few rows at a time, in one buffer of the dtype of ``like``."""
+    kernels = plan.kernels
+    assert kernels is not None
+    height = min(max(_PANEL // (64 * plan.columns) * 64, _LEAST_PANEL_ROWS), plan.rows)
+    buffer = like.new_empty((height, kernels.decoded_width))
+    for start in range(0, plan.rows, height):
+        rows = range(start, min(start + height, plan.rows))
+        kernels.decode(addresses, rows, buffer.data_ptr(), buffer.itemsize, team())
+        yield slice(start, rows.stop), buffer[: len(rows), : plan.columns]
+
+
+def _torch_multiplies_codes(plan: _Plan, batch: int, rounding: InputRounding) -> bool:
+    """Return whether ``torch._int_mm`` can be used. These are its limits on CUDA."""
+    fits = batch > 16 and plan.rows % 8 == plan.columns % 8 == 0 and plan.columns <= 2**15
+    return fits and plan.is_plain_int8 and rounding.scheme.element.bits == 8
+
+
+def _by_torch_integers(x: Tensor, q: aq.QuantizedTensor, rounding: InputRounding) -> Tensor:
+    codes = rounding.codes(x)
+    weights = q.data.view(torch.int8).reshape(q.shape)
+    sums = torch._int_mm(codes.levels, weights.T)
+    if codes.zero_point is not None:
+        sums -= codes.zero_point * weights.sum(dim=1, dtype=torch.int32)
+    assert q.scale is not None
+    out: Tensor = sums * codes.scale * q.scale.reshape(-1)
+    return out.reshape(*x.shape[:-1], -1)

@@ -1,0 +1,370 @@
+"""The modules that hold a packed weight, or fake-quantize the tensors that pass through them."""
+
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, distributed, nn
+
+import anyquant as aq
+from anyquant.common.arrays import Shape, dtype_name
+from anyquant.quantizers.data_parallel import update_jointly
+from anyquant.storage.layout import TensorInfo, array_specs, arrays_of
+from anyquant_backends.torch.autograd import record_fake_quantize
+from anyquant_backends.torch.calls import write_call
+from anyquant_backends.torch.recording import is_exporting, is_recording, refuse_onnx, untraced
+from anyquant_plugins.models.checkpoint.saved_model import read_header, write_header
+from anyquant_plugins.models.frameworks.adapter import Activation, Simulation
+from anyquant_plugins.models.frameworks.torch import operators
+from anyquant_plugins.models.frameworks.torch.inputs import gives_bytes
+from anyquant_plugins.models.frameworks.torch.recomputation import in_backward
+from anyquant_plugins.models.frameworks.torch.stateful import Stateful, module_of, new_site
+
+
+class Quantizer(nn.Module):
+    """The base class. Its ``header`` buffer records the scheme and shape in the state dict.
+
+    Its non-empty tensors keep their dtype when the model is cast, as by ``model.half()``.
+    """
+
+    header: Tensor
+
+    def __init__(self, scheme: aq.Scheme, shape: Shape, device: torch.device) -> None:
+        super().__init__()
+        self.scheme, self.shape = scheme, shape
+        header = list(write_header(scheme, shape))
+        self.register_buffer("header", torch.tensor(header, dtype=torch.uint8, device=device))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._describe()
+
+    def _describe(self) -> None:
+        """Prepare the text that this module's operators take, which Dynamo cannot compute."""
+        raise NotImplementedError
+
+    def extra_repr(self) -> str:
+        return str(self.scheme)
+
+    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keeping_scales(tensor: Tensor) -> Tensor:
+            converted = convert(tensor)
+            changed = converted.dtype != tensor.dtype and tensor.numel()
+            return tensor.to(converted.device) if changed else converted
+
+        super()._apply(keeping_scales, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+    def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *rest: Any) -> None:
+        if f"{prefix}header" in state:
+            scheme, shape = header_of(state[f"{prefix}header"])
+            if (scheme, shape) != (self.scheme, self.shape):
+                raise aq.CheckpointError(
+                    f"{prefix[:-1]} is {self.scheme} {self.shape}, but the state has {scheme} "
+                    f"{shape}; give aq.load_model a float model instead"
+                )
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def header_bytes(header: Tensor) -> bytes:
+    """Return a header's text. In training its bytes are floats, which averaging leaves intact."""
+    if header.ndim != 1 or not (header.dtype == torch.uint8 or header.is_floating_point()):
+        raise aq.FileFormatError("a quantizer's header must be a one-dimensional tensor of bytes")
+    return bytes(header.float().round().to(torch.uint8).tolist())
+
+
+def header_of(header: Tensor) -> tuple[aq.Scheme, Shape]:
+    return read_header(header_bytes(header))
+
+
+class PackedWeight(Quantizer):
+    """A quantized matrix, held as buffers of packed codes and scales. Calling it dequantizes."""
+
+    like: Tensor
+
+    def __init__(self, scheme: aq.Scheme, shape: Shape, like: Tensor) -> None:
+        super().__init__(scheme, shape, like.device)
+        # This buffer is empty, so it is the only one that follows casts of the model's dtype.
+        self.register_buffer("like", like.detach().new_empty(0), persistent=False)
+        for name, spec in array_specs(self._info).items():
+            empty = like.new_empty(spec.shape, dtype=getattr(torch, spec.dtype))
+            self.register_buffer(_buffer_name(name), empty)
+        self._describe()
+
+    def _describe(self) -> None:
+        self._header = write_header(self.scheme, self.shape).decode()
+        self._arrays = tuple(map(_buffer_name, array_specs(self._info)))
+
+    @classmethod
+    def holding(cls, q: aq.QuantizedTensor, like: Tensor) -> "PackedWeight":
+        packed = cls(q.scheme, q.shape, like)
+        for name, array in arrays_of("", q.to("torch")):
+            packed.get_buffer(_buffer_name(name)).copy_(array)
+        return packed
+
+    @property
+    def _info(self) -> TensorInfo:
+        return TensorInfo("", self.shape, dtype_name(self.like.dtype), self.scheme)
+
+    def operands(self) -> tuple[list[Tensor], str, torch.dtype]:
+        """Return the arrays, header and dtype by which an operator takes this weight."""
+        buffers: dict[str, Any] = self._buffers  # This is faster than reading attributes.
+        return [buffers[name] for name in self._arrays], self._header, buffers["like"].dtype
+
+    @property
+    def tensor(self) -> aq.QuantizedTensor:
+        return operators.tensor_of(*self.operands())
+
+    def forward(self, rows: Tensor | None = None) -> Tensor:
+        # Under torch.func's transforms, only an operator can read a tensor's memory.
+        if not (is_recording() or torch._C._are_functorch_transforms_active()):
+            return operators.decode(self.tensor, rows)
+        values: Tensor
+        if not torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
+            with untraced():  # The older ONNX exporter stores the decoded weight as a constant.
+                values = operators.decode(self.tensor, None)
+            return values if rows is None else values[rows]
+        refuse_onnx()
+        values = operators.dequantize(*self.operands(), rows)
+        return values
+
+
+def _buffer_name(stored: str) -> str:
+    return stored.removeprefix(":").replace(":", "_")
+
+
+class Rounder(Quantizer):
+    """Fake-quantizes activations, with static scales of shape ``grid`` or, if None, dynamically.
+
+    In a scheme such as NVFP4, the static scale is the per-tensor scale of the dynamic block scales.
+    """
+
+    scale: Tensor | None
+    zero_point: Tensor | None
+    options: Mapping[str, Any] = {}  # These are further keywords of ``aq.fake_quantize``.
+
+    def __init__(self, scheme: aq.Scheme, device: torch.device, grid: Shape | None) -> None:
+        super().__init__(scheme, grid or (), device)
+        for name, held in (("scale", True), ("zero_point", scheme.asymmetric)):
+            zeros = torch.zeros(grid or (), dtype=torch.float32, device=device)
+            self.register_buffer(name, zeros if held and grid is not None else None)
+        self._describe()
+
+    def _describe(self) -> None:
+        # In a scheme such as NVFP4, a static scale is the per-tensor scale of the block scales.
+        self._is_outer = self.scale is not None and self.scheme.tensor_scale is not None
+        self._call = write_call(scheme=self.scheme, outer_scale=self._is_outer, **self.options)
+        self.gives_bytes = type(self) is Rounder and gives_bytes(self.scheme)
+
+    def operands(self) -> tuple[str, Tensor | None, Tensor | None]:
+        """Return the text, scale and zero point by which an operator takes this rounding."""
+        return self._call, self._buffers["scale"], self._buffers["zero_point"]
+
+    @classmethod
+    def of(cls, activation: Activation, device: torch.device) -> "Rounder":
+        rounder = cls(activation.scheme, device, None if activation.params is None else ())
+        if activation.params is not None:
+            rounder.hold(activation.params)
+        return rounder
+
+    def hold(self, params: aq.Params) -> None:
+        for name in ("scale", "zero_point"):
+            if (held := getattr(self, name)) is not None:
+                # The buffer is replaced, because a pending backward pass may need the old values.
+                given = torch.as_tensor(getattr(params, name))
+                setattr(self, name, given.to(held, copy=True).reshape(held.shape))
+
+    def params(self) -> aq.Params | None:
+        return None if self.scale is None else aq.Params(self.scale, self.zero_point)
+
+    def activation(self) -> Activation:
+        params = self.params()
+        if params is not None and self.scheme.tensor_scale is None:
+            # Round the params to the dtypes that the scheme stores.
+            zero = torch.zeros(1, device=self.header.device)
+            params = aq.quantize(zero, self.scheme, params=params, backend="torch").params
+        return Activation(self.scheme, params)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._round(x, self.scale, self.zero_point)
+
+    def _round(self, x: Tensor, scale: Tensor | None, zero_point: Tensor | None) -> Tensor:
+        if is_recording():
+            parts = (scale, zero_point, None)
+            return record_fake_quantize(x, parts, None, self._call)
+        params = None if scale is None else aq.Params(scale, zero_point)
+        options: dict[str, Any] = {
+            **self.options,
+            "nonfinite": "propagate",
+            "scale_params" if self._is_outer else "params": params,
+        }
+        values: Tensor = aq.fake_quantize(x, self.scheme, backend="torch", **options)
+        return values
+
+
+class TrainingRounder(Rounder, Stateful):
+    """Fake-quantizes a weight or an input in training. The scale is 0 until data is observed."""
+
+    log_gain: nn.Parameter | None
+
+    def __init__(self, plan: Simulation, device: torch.device, name: str) -> None:
+        grid = None if plan.observer is None else ()
+        super().__init__(
+            plan.scheme, device, tuple(plan.params.scale.shape) if plan.params else grid
+        )
+        self.options, self.observer, self.name = dict(plan.options), plan.observer, name
+        self._describe()
+        self._register(f"the {'weight' if plan.params else 'input'} of {name or 'the model'}")
+        if plan.params is not None:
+            self.hold(plan.params)
+        # What is learned is the logarithm of a factor on the scale. The scale then keeps its sign,
+        # and one learning rate suits scales of every size.
+        gain = None
+        if plan.learned:
+            assert self.scale is not None
+            zeros = torch.zeros_like(self.scale)
+            # FSDP2 cannot shard a parameter without dimensions.
+            is_distributed = distributed.is_available() and distributed.is_initialized()
+            gain = nn.Parameter(torch.atleast_1d(zeros) if is_distributed else zeros)  # type: ignore[no-untyped-call]
+        self.register_parameter("log_gain", gain)
+
+    def _describe(self) -> None:
+        super()._describe()
+        self.header = self.header.float()
+
+    @property
+    def observed(self) -> SimpleNamespace:
+        """The state of a running observer, in arrays whose shapes never change.
+
+        torch.distributed.checkpoint looks up each key of the state dict as an attribute.
+        """
+        if self.observer is None or self.log_gain is not None:
+            return SimpleNamespace()
+        state = self.observer.init(self.header)
+        own = self.observer.state_dict()
+        state |= {name: torch.as_tensor(own[name]) for name in own if name != "header"}
+        state["values_seen"] += self.observer.samples
+        return SimpleNamespace(**state)
+
+    def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state.update({f"{prefix}observed.{n}": array for n, array in vars(self.observed).items()})
+
+    def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *rest: Any) -> None:
+        state, key, gain = dict(state), f"{prefix}log_gain", self.log_gain
+        if gain is not None and key in state and state[key].ndim == 0:
+            state[key] = state[key].reshape([1] * gain.ndim)
+        keys = {name: f"{prefix}observed.{name}" for name in vars(self.observed)}
+        observed = {name: state.pop(key) for name, key in keys.items() if key in state}
+        super()._load_from_state_dict(state, prefix, *rest)
+        if self.observer is None or not keys or f"{prefix}scale" not in state:
+            return
+        if observed:
+            self.observer.load_state_dict(observed)
+            return
+        self.observer.reset()
+        if self.scale:  # Release 0.1.0 saved only the scale, whose range is all that is known.
+            ends = torch.tensor([-1.0, 1.0]).to(self.scale) * torch.finfo(torch.float32).max
+            self.observer.update(self._round(ends, self.scale, _whole(self.zero_point)))
+
+    def params(self) -> aq.Params | None:
+        self._check_observed(self.scale)
+        if self.scale is None:
+            return None
+        return aq.Params(self._gained(self.scale), _whole(self.zero_point))
+
+    def quantize(self, matrix: Tensor) -> aq.QuantizedTensor:
+        return aq.quantize(matrix, self.scheme, params=self.params(), **self.options)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scale, zero_point = self.scale, self.zero_point
+        if scale is None:
+            return self._round(x, None, None)
+        if not is_recording():
+            if self.training:
+                scale, zero_point = self.advance(x)
+            elif x.numel() == 0 and not scale:
+                return x
+            else:
+                self._check_observed(scale)
+        elif self.training and not is_exporting():
+            parts = 1 if zero_point is None else 2
+            found = _advance_operator(x.detach(), self._handle, new_site(), [parts, *self.shape])
+            scale, zero_point = found[0], None if zero_point is None else found[1]
+        elif self.training and self.observer is not None:
+            raise aq.CalibrationError(
+                "cannot export or trace a model whose observers are running; call model.eval()"
+            )
+        return self._round(x, self._gained(scale), _whole(zero_point))
+
+    def advance(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Observe a training input, and return the scale and the zero point to round it with."""
+        if self.observer is not None and self.log_gain is None:
+            return self.decisions.once_per_call(x, lambda: self._observe(x))
+        return self._observe(x)  # A learned scale is set once, so a recomputation finds it as is.
+
+    def _observe(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        observer, replicas = self.observer, self.replicas
+        if not in_backward() and replicas.find():
+            self._copy_first_rank()
+        if (
+            observer is not None
+            and not replicas.bypassed
+            and (self.log_gain is None or not self.scale)
+        ):
+            try:
+                self._update(observer, x)
+            except aq.NonFiniteError:
+                # A batch that overflowed says nothing about the range. Other ranks still wait.
+                self._update(observer, x.new_empty(0))
+            if observer.samples:
+                self.hold(observer.params())
+        assert self.scale is not None
+        if replicas.bypassed:
+            self._check_observed(self.scale)
+        # Until a finite batch has been seen, a scale of 1 lets the other batches through.
+        return self.scale + (self.scale == 0), self.zero_point
+
+    def _update(self, observer: aq.Observer, x: Tensor) -> None:
+        if self.replicas.groups:
+            update_jointly(observer, x, self.replicas.gather)
+        else:
+            observer.update(x)
+
+    def _copy_first_rank(self) -> None:
+        """Start from the first rank's state, as DDP does for the parameters."""
+        held = [None if each is None else each.cpu() for each in (self.scale, self.zero_point)]
+        observed = {} if self.observer is None else self.observer.state_dict()
+        observed = {name: torch.as_tensor(array).cpu() for name, array in observed.items()}
+        held, observed = self.replicas.gather((held, observed))[0]
+        self.hold(aq.Params(*held))
+        if self.observer is not None:
+            self.observer.load_state_dict(observed)
+
+    def _gained(self, scale: Tensor) -> Tensor:
+        if self.log_gain is None:
+            return scale
+        return scale * self.log_gain.to(scale.dtype).exp().reshape(scale.shape)
+
+    def _check_observed(self, scale: Tensor | None) -> None:
+        if self.observer is not None and not scale:
+            raise aq.CalibrationError(
+                f"the input of {self.name or 'the model'} has no scale yet; "
+                "run a batch through it in training mode first"
+            )
+
+
+def _whole(zero_point: Tensor | None) -> Tensor | None:
+    """Round a zero point, which lies between two levels in a moving average of a model."""
+    return None if zero_point is None else zero_point.round()
+
+
+@torch.library.custom_op("anyquant::advance", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _advance_operator(x: Tensor, handle: Tensor, site: int, shape: list[int]) -> Tensor:
+    return torch.stack([each for each in module_of(handle).advance(x) if each is not None])
+
+
+@_advance_operator.register_fake
+def _(x: Tensor, handle: Tensor, site: int, shape: list[int]) -> Tensor:
+    return x.new_empty(shape, dtype=torch.float32)

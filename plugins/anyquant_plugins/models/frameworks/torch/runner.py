@@ -1,0 +1,220 @@
+"""Runs a Torch model on calibration batches, block by block."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anyquant import CalibrationError
+from anyquant.common.arrays import dtype_name
+from anyquant_plugins.models.calibration.runner import Group, Runner, Sensitivity, Stage
+from anyquant_plugins.models.frameworks.torch import sensitivity
+from anyquant_plugins.models.frameworks.torch.chains import Chain, Replay, find_chains
+from anyquant_plugins.models.frameworks.torch.embeddings import EmbeddingStage
+from anyquant_plugins.models.frameworks.torch.kinds import (
+    kind_of,
+    matrix_of,
+    shaped_like,
+    weight_of,
+)
+from anyquant_plugins.models.frameworks.torch.padding import without_padding
+from anyquant_plugins.models.frameworks.torch.stages import FoldSite, TorchStage
+from anyquant_plugins.models.frameworks.torch.structure import (
+    Call,
+    Modules,
+    by_parent,
+    tensors_in,
+    trace,
+    without_autocast,
+)
+
+Resident = Callable[[nn.Module], AbstractContextManager[Any]]
+
+
+class TorchRunner(Runner):
+    """The ``Runner`` that calibrates a ``torch.nn.Module``.
+
+    Args:
+        model: The model. Calibration modifies its weights.
+        batches: The calibration data. A mapping is passed to the model as keyword arguments, a
+            tuple or list as positional arguments, and anything else as the only argument. A batch
+            with an ``attention_mask`` is split into sequences without padding.
+        resident: For a model whose weights load on demand, ``resident(module)`` returns a
+            context manager that keeps the module's weights in memory.
+        dtypes: The stored dtype, by parameter name, where the model computes in another one.
+        fixed: The parameters that equalization must not change, by name.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Iterable[Any],
+        resident: Resident | None = None,
+        dtypes: Mapping[str, str] | None = None,
+        fixed: Collection[str] = (),
+    ) -> None:
+        self._model, self._named = model, dict(model.named_modules())
+        self._calls = [Call.of(batch) for batch in batches]
+        if not self._calls:
+            raise CalibrationError("the calibration data has no batches")
+        with self._evaluating():
+            self._calls = without_padding(model, self._calls)
+        self._resident = resident or (lambda _: nullcontext())
+        self._held: list[nn.Module] = []
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        self._stored = {name: dtype_name(each.dtype) for name, each in parameters.items()}
+        self._stored.update(dtypes or {})
+        uses = Counter(map(id, parameters.values()))
+        self._unshared = {
+            name: getattr(torch, self._stored[name])
+            for name, each in parameters.items()
+            if uses[id(each)] == 1 and name not in fixed
+        }
+        owners = defaultdict(list)
+        for name, module in self._named.items():
+            if kind_of(module):  # A packed or parametrized layer has no such parameter.
+                owners[id(parameters.get(f"{name}.weight".lstrip("."), module))].append(name)
+        self._tied = {name: names for names in owners.values() for name in names}
+
+    def weight(self, name: str) -> Tensor:
+        with self._holding(self._named[name]):
+            matrix = matrix_of(self._named[name])
+            return matrix.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+    def dtype(self, name: str) -> str:
+        return self._stored[f"{name}.weight".lstrip(".")]
+
+    def set_weight(self, name: str, matrix: Tensor) -> None:
+        shaped = shaped_like(matrix, self._named[name])
+        for module in map(self._named.__getitem__, self._tied[name]):
+            with self._holding(module):
+                weight = weight_of(module)
+                weight.data = shaped.to(weight.dtype).contiguous()
+
+    def stages(self, names: Collection[str]) -> Iterator[Stage]:
+        layers = self._without_embeddings(names)
+        with self._evaluating():
+            chains, inside = find_chains(self._model, self._calls[0], layers), by_parent(layers)
+            blocks = [block for chain in chains for block in chain.layouts]
+            chained = {name for block in blocks for name in inside.get(block, ())}
+            outside = [name for name in names if name not in chained]
+            replays = Replay(self._model, self._calls), Replay(self._model, self._calls)
+            starts = [replays[0].arguments(each, each.segments[0]) for each in chains[:1]] * 2
+            with ExitStack() as stack:
+                for name in (each for own in outside for each in self._tied[own]):
+                    stack.enter_context(self._holding(self._named[name]))
+                yield from self._outside(outside, blocks)
+                if chains and outside:  # The blocks then correct the error of the embedding too.
+                    starts[1] = replays[1].arguments(chains[0], chains[0].segments[0])
+            yield from self._blocks(chains, inside, replays, starts)
+
+    def _outside(self, names: list[str], blocks: list[str]) -> Iterator[Stage]:
+        layers = self._without_embeddings(names)
+        if embeddings := {name: self._tied[name] for name in names if name not in layers}:
+            modules = {name: self._named[name] for name in blocks}
+            yield EmbeddingStage(self._model, self._calls, embeddings, modules)
+        if layers:
+            # Folding needs the producer in memory, which is certain only without blocks.
+            foldable = {} if blocks else self._unshared
+            yield TorchStage(self._model, self._named, layers, None, self._calls, foldable)
+
+    def _blocks(
+        self,
+        chains: list[Chain],
+        layers: dict[str, list[str]],
+        replays: tuple[Replay, Replay],
+        given: list[dict[str, dict[int, Call]]],
+    ) -> Iterator[Stage]:
+        """``replays`` and ``given`` each have the original model's, and the quantized one's."""
+        modules, refused = by_parent(self._named), set[FoldSite]()
+        segments = [(chain, segment) for chain in chains for segment in chain.segments]
+        for position, (chain, segment) in enumerate(segments):
+            if position:
+                given = [replay.arguments(chain, segment) for replay in replays]
+            batches, is_last = list(given[0][segment[0]]), position == len(segments) - 1
+            hidden = [[call.first for call in each[segment[0]].values()] for each in given]
+            for block in segment:
+                first, now = (
+                    list(map(Call.with_first, each[block].values(), xs))
+                    for each, xs in zip(given, hidden, strict=True)
+                )
+                for each in given:
+                    each.pop(block, None)  # Its inputs are freed with the stage.
+                module, named = self._named[block], {n: self._named[n] for n in modules[block]}
+                with self._holding(module):
+                    own = layers.get(block, [])
+                    stage = TorchStage(module, named, own, first, now, self._unshared, refused)
+                    yield stage
+                    if is_last and block == segment[-1]:
+                        return
+                    outputs = stage.outputs()
+                results = (stage.original_outputs or outputs, outputs)
+                hidden = [[tensors_in(output)[0] for output in each] for each in results]
+                if not is_last and (chain.is_tapped or block == segment[-1]):
+                    for replay, kept in zip(replays, results, strict=True):
+                        replay.keep(chain, block, dict(zip(batches, kept, strict=True)))
+
+    def run_all(self) -> None:
+        """Run every batch through the whole model, in evaluation mode and without gradients."""
+        with self._evaluating(), torch.no_grad():
+            for call in self._calls:
+                call.on(self._model)
+
+    def groups(self, names: Collection[str]) -> list[Group]:
+        with self._evaluating(), torch.no_grad():
+            return trace(
+                self._model, self._calls[0], self._named, self._without_embeddings(names)
+            ).groups
+
+    def sensitivities(self, names: Collection[str]) -> Mapping[str, Sensitivity]:
+        """A tied weight's sensitivity is the sum of those of the layers that share it."""
+        with self._evaluating():
+            users = [each for name in names for each in self._tied[name]]
+            found = sensitivity.of_weights(*self._for_gradients(users))
+        shared = {name: [found[n] for n in self._tied[name] if n in found] for name in names}
+        return {name: sensitivity.summed(own) for name, own in shared.items() if own}
+
+    def output_hessians(self, names: Collection[str]) -> Mapping[str, list[Tensor]]:
+        with self._evaluating():
+            return sensitivity.of_outputs(*self._for_gradients(self._without_embeddings(names)))
+
+    def token_importances(self, names: Collection[str]) -> Mapping[str, list[Tensor]]:
+        with self._evaluating():
+            return sensitivity.of_tokens(*self._for_gradients(self._without_embeddings(names)))
+
+    def _for_gradients(self, names: list[str]) -> tuple[nn.Module, list[Call], Modules, Modules]:
+        chains = find_chains(self._model, self._calls[0], self._without_embeddings(names))
+        blocks = {name: self._named[name] for chain in chains for name in chain.layouts}
+        return self._model, self._calls, {name: self._named[name] for name in names}, blocks
+
+    def _without_embeddings(self, names: Collection[str]) -> list[str]:
+        return [name for name in names if kind_of(self._named[name]) != "embedding"]
+
+    @contextmanager
+    def _holding(self, module: nn.Module) -> Iterator[None]:
+        if any(module in held.modules() for held in self._held):
+            yield
+            return
+        with self._resident(module):
+            self._held.append(module)
+            try:
+                yield
+            finally:
+                self._held.remove(module)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Turn off autocast, dropout and the KV cache, which would grow as a block is rerun."""
+        with ExitStack() as stack:
+            stack.enter_context(without_autocast(self._model))
+            for module in self._named.values():
+                stack.callback(setattr, module, "training", module.training)
+                module.training = False
+                config: Any = getattr(module, "config", None)
+                if getattr(config, "use_cache", False):
+                    stack.callback(setattr, config, "use_cache", True)
+                    config.use_cache = False
+            yield

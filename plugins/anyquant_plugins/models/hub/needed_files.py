@@ -1,0 +1,92 @@
+"""Selects the files of a repository that a source needs."""
+
+import mmap
+import re
+from pathlib import Path, PurePosixPath
+
+import anyquant as aq
+from anyquant.errors import some_of
+from anyquant_plugins.models.checkpoint.sources.model_folder import read_index
+from anyquant_plugins.models.checkpoint.sources.source import checkpoint_files
+from anyquant_plugins.models.hub.address import SAFETENSORS, SINGLE_FILE_SUFFIXES, Address
+from anyquant_plugins.models.hub.snapshot import Snapshot
+from anyquant_plugins.models.libraries.peft import WEIGHT_FILES as ADAPTER_WEIGHTS
+
+_PYTORCH = "pytorch_model.bin"
+_PYTORCH_INDEX = "pytorch_model.bin.index.json"
+# Matches the protobuf bytes before an ONNX external data file's name, and captures its length.
+_ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?)([\x00-\x7f])")
+
+
+def files_inside(address: Address, snapshot: Snapshot) -> list[str]:
+    """Return the relative path of every file in the folder that the address names."""
+    prefix = _prefix(address)
+    return [name.removeprefix(prefix) for name in snapshot.sizes if name.startswith(prefix)]
+
+
+def _prefix(address: Address) -> str:
+    return f"{address.path}/" if address.path else ""
+
+
+def folder_files(address: Address, snapshot: Snapshot) -> list[str]:
+    """Return the folder's side files and weights, preferring safetensors to PyTorch's files."""
+    prefix, inside = _prefix(address), files_inside(address, snapshot)
+    if address.path and not inside:
+        raise aq.SourceNotFoundError(
+            f"{address.repository} has no file or folder {address.path}"
+            + _alternatives(address, snapshot)
+        )
+
+    def fetch(name: str) -> Path:
+        snapshot.require([prefix + name])
+        return snapshot.folder / prefix / name
+
+    needed = checkpoint_files(inside, fetch, str(address))
+    adapters = [name for name in ADAPTER_WEIGHTS if name in needed]
+    needed = [name for name in needed if name not in adapters[1:]]
+    own = [name.lower() for name in needed if "/" not in name and name not in adapters]
+    if not any(name.endswith((SAFETENSORS, f"{SAFETENSORS}.index.json")) for name in own):
+        if _PYTORCH in inside:
+            needed.append(_PYTORCH)
+        elif _PYTORCH_INDEX in inside:
+            needed += [_PYTORCH_INDEX, *read_index(fetch(_PYTORCH_INDEX)).values()]
+        elif not adapters:
+            raise aq.SourceNotFoundError(
+                f"{address} holds no {SAFETENSORS} file and no {_PYTORCH}"
+                + _alternatives(address, snapshot)
+            )
+    return [prefix + name for name in dict.fromkeys(needed)]
+
+
+def model_card(address: Address, snapshot: Snapshot) -> list[str]:
+    return [name for name in [f"{_prefix(address)}README.md"] if name in snapshot.sizes]
+
+
+def _alternatives(address: Address, snapshot: Snapshot) -> str:
+    """Return a hint for an error message that lists other sources in the repository."""
+    paths = set()
+    for name in snapshot.sizes:
+        folder, _, file = name.rpartition("/")
+        if file.lower().endswith(SINGLE_FILE_SUFFIXES):
+            paths.add(name)
+        elif file.lower().endswith(SAFETENSORS) or file in (_PYTORCH, _PYTORCH_INDEX):
+            paths.add(folder)
+    nearest_first = sorted(paths, key=lambda path: (not path.startswith(address.path), path))
+    sources = [f"{address.repository}/{path}".removesuffix("/") for path in nearest_first]
+    return f"; name a file or folder that it has, such as {some_of(sources, 3)}" if paths else ""
+
+
+def external_data(name: str, snapshot: Snapshot) -> list[str]:
+    """Return the repository's files that hold the external data of a downloaded ONNX model."""
+    path = snapshot.folder / name
+    if path.suffix.lower() != ".onnx" or not path.stat().st_size:
+        return []
+    # Searching needs neither the onnx extra nor the memory for a parsed model.
+    locations = set()
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        for entry in _ONNX_LOCATION.finditer(data):
+            low, high = entry.groups()
+            length = (low[0] & 0x7F) + (high[0] << 7) if low else high[0]
+            locations.add(data[entry.end() : entry.end() + length].decode(errors="replace"))
+    beside = {str(PurePosixPath(name).parent / each.replace("\\", "/")) for each in locations}
+    return sorted(beside & snapshot.sizes.keys())

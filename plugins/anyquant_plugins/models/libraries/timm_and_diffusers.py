@@ -1,0 +1,75 @@
+"""Models of timm and diffusers, which ``aq.load_model`` fills once their library has built them."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from anyquant import hookimpl
+from anyquant.registry.hookspecs import Register
+from anyquant.storage.layout import TensorInfo
+from anyquant_plugins.models.checkpoint.sources.runtime import Runtime, Verifier
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.policy.conventions import Conventions
+from anyquant_plugins.models.policy.layers import Role, convolution_role
+
+
+def _building_code(config: Mapping[str, Any] | None, folder: str) -> str | None:
+    """Return the lines that build the model with random weights, if it is one of these."""
+    match config:
+        case {"model_type": _}:
+            return None
+        case {"_class_name": str(name), "_diffusers_version": _} if name.isidentifier():
+            build = f"{name}.from_config({name}.load_config({folder!r}))"
+            return f"from diffusers import {name}\nmodel = {build}"
+        case {"architecture": str(), "pretrained_cfg": _}:
+            return f"import timm\nmodel = timm.create_model({'local-dir:' + folder!r})"
+    return None
+
+
+class _Conventions(Conventions):
+    def tensor_roles(
+        self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any] | None
+    ) -> dict[str, Role]:
+        if _building_code(config, "") is None:
+            return {}
+        roles = {
+            name: convolution_role(info.shape)
+            for name, info in tensors.items()
+            if name.endswith(".weight") and len(info.shape) > 2
+        }
+        match config:
+            case {"pretrained_cfg": {"classifier": str(head)}} if f"{head}.weight" in tensors:
+                roles[f"{head}.weight"] = Role.HEAD
+        return roles
+
+    def default_format(self, config: Mapping[str, Any]) -> str | None:
+        return _building_code(config, "") and "anyquant"
+
+
+class _Runtime(Runtime):
+    def loading_code(self, source: Checkpoint, format: str, folder: str) -> str | None:
+        if format != "anyquant" or not (build := _building_code(source.config, folder)):
+            return None
+        return f"import anyquant as aq\n{build}\nmodel = aq.load_model(model, {folder!r}).eval()"
+
+    def verifier(self, source: Checkpoint, format: str) -> Verifier | None:
+        if self.loading_code(source, format, "") is None:
+            return None
+        from anyquant_plugins.models.libraries.timm_and_diffusers_verifier import LibraryVerifier
+
+        library = "diffusers" if "_diffusers_version" in (source.config or {}) else "timm"
+        build, load = (
+            partial(_building_code, source.config),
+            partial(self.loading_code, source, format),
+        )
+        return LibraryVerifier(source, library, build, load)
+
+
+@hookimpl
+def anyquant_conventions(register: Register) -> None:
+    register("torch-libraries", _Conventions)
+
+
+@hookimpl
+def anyquant_runtimes(register: Register) -> None:
+    register("torch-libraries", _Runtime)

@@ -1,0 +1,89 @@
+"""Reads each weight from the checkpoint when a module uses it, and keeps none afterwards."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+import anyquant as aq
+from anyquant.dispatch.lookup import place
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+
+Derived = Mapping[str, Callable[[], Tensor]]
+
+
+class _ReadOnUse(dict[str, nn.Parameter | None]):
+    """A module's parameter dictionary, which reads a meta parameter whenever it is accessed.
+
+    Unlike a forward hook, this also works when a parent module uses the parameter directly.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, nn.Parameter | None], read: Callable[[str], Tensor]
+    ) -> None:
+        super().__init__(parameters)
+        self._read = read
+
+    def __getitem__(self, name: str) -> nn.Parameter | None:
+        held = super().__getitem__(name)
+        if held is None or not held.is_meta:
+            return held
+        return nn.Parameter(self._read(name), requires_grad=False)
+
+
+def read_tensor(checkpoint: Checkpoint, name: str, device: torch.device | str) -> Tensor:
+    """Read a tensor onto ``device``. Quantized and floating-point tensors become float32."""
+    value = checkpoint.read(name)
+    with aq.use_backend("torch"):
+        tensor: Tensor = (
+            value.to("torch", device).dequantize("float32")
+            if isinstance(value, aq.QuantizedTensor)
+            else place(value, device)
+        )
+    tensor = tensor.reshape(checkpoint.tensors[name].original_shape)
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def attach(
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    names: Mapping[str, str],
+    derived: Derived,
+    device: torch.device,
+) -> None:
+    """Make the model read its parameters on use, and put its buffers on ``device``.
+
+    ``names`` maps the model's parameters and buffers to the checkpoint's tensors, and ``derived``
+    computes those that no one tensor holds.
+    """
+    for path, module in model.named_modules():
+        prefix = f"{path}." if path else ""
+
+        def read(name: str, prefix: str = prefix) -> Tensor:
+            if prefix + name in derived:
+                return derived[prefix + name]().to(device)
+            return read_tensor(checkpoint, names[prefix + name], device)
+
+        module._parameters = _ReadOnUse(module._parameters, read)
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, read(name) if prefix + name in names else buffer.to(device))
+
+
+@contextmanager
+def resident(module: nn.Module) -> Iterator[None]:
+    """Keep the module's weights in memory, with any changes to them, until the context exits."""
+    absent = [
+        (part._parameters, name, empty)
+        for part in module.modules()
+        for name, empty in part._parameters.items()
+        if empty is not None and empty.is_meta
+    ]
+    try:
+        with torch.no_grad():
+            for parameters, name, _ in absent:
+                parameters[name] = parameters[name]  # The lookup reads it from the checkpoint.
+        yield
+    finally:
+        for parameters, name, empty in absent:
+            parameters[name] = empty

@@ -1,0 +1,188 @@
+"""The options that checkpoints and models in memory share, and the checks on them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+from anyquant.common.options import check_number
+from anyquant.errors import MissingDataError, OptionError, SchemeError
+from anyquant.formats.floating import Float
+from anyquant.methods.lookup import get_method, method_name
+from anyquant.scheme import Scheme
+from anyquant.scheme_names import get_scheme
+from anyquant.trees.recipe import Recipe, as_recipe
+from anyquant_plugins.models.calibration.layer_method import (
+    AnyMethod,
+    get_layer_method,
+    search_options,
+)
+from anyquant_plugins.models.calibration.sites import SiteObserver
+from anyquant_plugins.models.policy.scale_rules import (
+    DEFAULT_METHOD,
+    check_plain,
+    is_calibrated,
+    is_static,
+    quantize_arguments,
+)
+
+DEFAULT_SCHEME = "int8-row"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The user's choices. ``scheme`` and ``method`` are None until they are given or chosen."""
+
+    scheme: Recipe | None = None
+    method: AnyMethod | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    activations: Scheme | None = None
+    kv_cache: Scheme | None = None
+    observer: str | None = None
+    bits: float | None = None
+    ignore: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+
+    @classmethod
+    def parse(
+        cls,
+        scheme: str | os.PathLike[str] | Scheme | Recipe | None,
+        method: AnyMethod | None = None,
+        options: dict[str, Any] | None = None,
+        activations: str | Scheme | None = None,
+        kv_cache: str | Scheme | None = None,
+        observer: str | None = None,
+        bits: float | None = None,
+        ignore: str | Sequence[str] = (),
+        include: str | Sequence[str] = (),
+    ) -> "Settings":
+        """Parse the arguments of a public call, and make the checks that need no model or data."""
+        settings = cls(
+            None if scheme is None else as_recipe(scheme),
+            method,
+            options or {},
+            None if activations is None else _activation_scheme(activations),
+            None if kv_cache is None else _cache_scheme(kv_cache),
+            observer,
+            bits,
+            *((each,) if isinstance(each, str) else tuple(each) for each in (ignore, include)),
+        )
+        if bits is not None:
+            check_number("bits", bits, lambda value: 2 <= value <= 16, "from 2 to 16")
+        if (method or options) and not any(each.scaled for each in settings.schemes):
+            raise OptionError(
+                f"{settings.schemes[0]} has no scales, so a method and its options do not apply"
+            )
+        if observer is not None:
+            if not settings.calibrated_schemes:
+                raise OptionError(
+                    "an observer chooses static scales, so it needs per-tensor activations, such "
+                    "as int8, or a KV cache"
+                )
+            for each in settings.calibrated_schemes:
+                SiteObserver(observer, each)
+        return settings
+
+    @property
+    def is_default(self) -> bool:
+        """Whether the user named neither a scheme nor a budget, and so expects a safe result."""
+        return self.scheme is None and self.bits is None
+
+    @property
+    def recipe(self) -> Recipe:
+        """The user's recipe, or else the default one."""
+        if self.scheme is not None:
+            return self.scheme
+        if self.bits is not None:
+            return Recipe("int4-g128")  # The budget changes the width, and keeps the groups.
+        # Runtimes multiply float activations only by float weights.
+        has_float_inputs = self.activations and isinstance(self.activations.element, Float)
+        return Recipe("fp8_e4m3-row" if has_float_inputs else DEFAULT_SCHEME)
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        """Every scheme that a weight may get."""
+        recipe = self.recipe
+        return [recipe.scheme, *filter(None, recipe.rules.values())]
+
+    @property
+    def static_schemes(self) -> list[Scheme]:
+        """The activation and KV cache schemes that cannot be used without calibration."""
+        return list(filter(is_static, self.calibrated_schemes))
+
+    @property
+    def calibrated_schemes(self) -> list[Scheme]:
+        """The activation and KV cache schemes that have a scale which calibration fixes."""
+        return [each for each in (self.activations, self.kv_cache) if each and is_calibrated(each)]
+
+    @property
+    def uses_data(self) -> bool:
+        """Whether calibration data would change the result."""
+        fits = get_layer_method(self.method, self.options) is not None
+        return fits or bool(self.calibrated_schemes) or self.bits is not None
+
+    @property
+    def without_data(self) -> "Settings":
+        """The settings for layers that get no data. A calibrated method gives way to ``mse``."""
+        if get_layer_method(self.method, self.options) is None:
+            return self
+        return replace(self, method=DEFAULT_METHOD, options=search_options(self.options))
+
+    @property
+    def data_free_method(self) -> str | None:
+        """The method for layers that get no data."""
+        return cast(str | None, self.without_data.method)
+
+    def quantize_arguments(self, scheme: Scheme) -> dict[str, Any]:
+        """Return the keywords with which ``aq.quantize`` quantizes a layer without data."""
+        options = self.without_data.options
+        return quantize_arguments(scheme, self.data_free_method, options, self.activations)
+
+    def check_without_data(self) -> None:
+        """Raise if an option needs calibration data."""
+        needs = "calibration data; pass --calibration (calibration=)"
+        if self.bits is not None:
+            raise MissingDataError(f"--bits (bits=) needs {needs}")
+        if self.kv_cache is not None:
+            raise MissingDataError(f"--kv-cache (kv_cache=) needs {needs}")
+        if self.static_schemes:
+            raise MissingDataError(
+                f"{self.activations} activations are static, and need {needs}, or use "
+                f"dynamic {self.activations}-row activations"
+            )
+
+    def with_method(self, runs_model: bool, default: str | None = None) -> "Settings":
+        """Fill in the default method, and check that the method takes the options."""
+        method = self.method or default or ("compensated" if runs_model else DEFAULT_METHOD)
+        fits = get_layer_method(method, self.options) is not None
+        if fits and not runs_model:
+            raise MissingDataError(f"the method {method_name(method)} needs calibration data")
+        if self.observer is not None and not (runs_model or self.static_schemes):
+            raise MissingDataError(
+                f"an observer of {self.activations} activations needs calibration data"
+            )
+        scaled = [scheme for scheme in self.schemes if scheme.scaled]
+        for scheme in scaled:
+            options = replace(self, method=method).quantize_arguments(scheme)
+            get_method(options.pop("method"), options, scheme)
+        return replace(self, method=method if scaled or runs_model else None)
+
+
+def _activation_scheme(activations: str | Scheme) -> Scheme:
+    scheme = get_scheme(activations)
+    if scheme.axis is not None or len(scheme.block or ()) > 1:
+        raise SchemeError(
+            f"activations have a scale per tensor (static), or per row or group (dynamic), "
+            f"and {scheme} has none of these"
+        )
+    if is_static(scheme):
+        check_plain(scheme, "a static activation")
+    return scheme
+
+
+def _cache_scheme(kv_cache: str | Scheme) -> Scheme:
+    scheme = get_scheme(kv_cache)
+    if not is_static(scheme):
+        raise SchemeError(f"a KV cache needs one scale per tensor, as in fp8_e4m3, not {scheme}")
+    check_plain(scheme, "a KV cache")
+    return scheme

@@ -1,8 +1,0 @@
-"""A reshape that also works on Dask arrays."""
-
-from anyquant.extend import Array, Shape, flatten, namespace
-
-
-def reshaped(x: Array, shape: Shape) -> Array:
-    """Reshape by flattening first, because Dask can only merge or split axes."""
-    return x if tuple(x.shape) == shape else namespace(x).reshape(flatten(x), shape)
