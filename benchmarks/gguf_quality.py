@@ -13,8 +13,8 @@ from pathlib import Path
 import anyquant as aq
 from anyquant_plugins.models.formats.gguf.mixtures import MIXTURES
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from llama import llama_cpp
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+import llama_cpp
 
 SAMPLES, LENGTH = 32, 512
 

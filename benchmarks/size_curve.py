@@ -17,8 +17,8 @@ from safetensors.torch import load_file
 
 import anyquant as aq
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from llama import llama_cpp
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
+import llama_cpp
 
 WINDOWS, LENGTH = 16, 512
 MIXTURES = ("Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K")

@@ -25,7 +25,7 @@ from transformers.models.auto import modeling_auto
 from anyquant_plugins.models.libraries.transformers import architecture, survey
 from anyquant_plugins.models.libraries.transformers.architecture import Description
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from sweep.tiny_configs import tiny_config
 
 TABLE = Path(architecture.__file__).with_name("architectures.json")

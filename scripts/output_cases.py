@@ -103,12 +103,12 @@ CASES = {
 
 def build(inputs: Path) -> None:
     """Write the tiny random models and their calibration data."""
-    sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
+    sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "support"))
     import numpy as np
     import torch
 
-    from llama.tiny import write_model, write_text
-    from onnx_files.models import layer_inputs, layers
+    from gguf_models import write_model, write_text
+    from onnx_models import layer_inputs, layers
 
     inputs.mkdir()
     tied, float32 = {"tie_word_embeddings": True}, {"dtype": torch.float32}

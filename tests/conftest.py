@@ -105,7 +105,7 @@ def threads():
 def float_products(monkeypatch):
     """Make packed Torch layers multiply as float ones do, so that outputs can be compared exactly.
 
-    Our own products add in another order. tests/pytorch/test_products.py compares the two.
+    Our own products add in another order. tests/plugins/models/frameworks/torch/test_products.py compares the two.
     """
     for module in ("layers", "undecoded"):
         monkeypatch.setattr(f"anyquant_backends.torch.{module}.linear", lambda *_: None)

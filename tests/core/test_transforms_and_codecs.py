@@ -5,7 +5,6 @@ import hashlib
 import json
 import pickle
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +13,8 @@ from safetensors import safe_open
 import anyquant as aq
 from anyquant.common import progress
 from anyquant.dispatch.transforms import transformed
-from run_plugins import Shear, Trits
+from example_plugins import Shear, Trits
+from paths import FIXTURES
 from samples import assert_same_bits, assert_same_tensor, weights
 
 RNG = np.random.default_rng(0)
@@ -163,7 +163,7 @@ def test_only_a_file_that_needs_it_has_version_2(scheme, tmp_path):
 
 
 def test_a_stored_file_decodes_as_it_did_when_it_was_written():
-    stored = aq.load(Path(__file__).parents[1] / "files/fixtures/version-2.safetensors")
+    stored = aq.load(FIXTURES / "version-2.safetensors")
     for name in (*(f"trellis{bits}" for bits in range(2, 7)), "int4-g32-h64", "int8-row-w32"):
         assert_same_bits(stored[name].dequantize(), stored[f"{name} decoded"])
         assert_same_tensor(aq.quantize(stored["source"], name), stored[name])

@@ -5,7 +5,9 @@ import re
 import pytest
 from packaging.requirements import Requirement
 
-from package.lower_bounds import PROJECT, ROOT, pinned, requirements_of
+from lower_bounds import PROJECT, ROOT, pinned, requirements_of
+
+pytestmark = pytest.mark.package
 
 
 def test_tox_pins_the_requirements_of_every_extra():

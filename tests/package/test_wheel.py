@@ -13,9 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from package.typing_checks import check_types
+from paths import ROOT
+from typing_checks import check_types
 
-ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.package
+
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
 
 WRITE_MODEL = """

@@ -1,0 +1,152 @@
+"""Each kind of model gets fitting inputs, and is run by its own library."""
+
+import json
+
+import pytest
+import torch
+import transformers as hf
+from safetensors.torch import save_file
+
+import anyquant as aq
+from damage import (
+    assert_fails,
+    assert_passes,
+    drop,
+    edit_arrays,
+    multiply_scales,
+    swap,
+    verify,
+)
+from tiny_models import write_language_model
+
+pytestmark = [pytest.mark.needs("torch", "transformers"), pytest.mark.slow]
+
+BLOCKS = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
+WORDS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+IMAGE = BLOCKS | {"image_size": 32, "patch_size": 8}
+SEQ2SEQ = WORDS | {"d_model": 32, "decoder_start_token_id": 0}
+WHISPER = {
+    f"{part}_{name}": size
+    for part in ("encoder", "decoder")
+    for name, size in {"layers": 1, "attention_heads": 2, "ffn_dim": 64}.items()
+}
+MODELS = {
+    "BertForMaskedLM": (BLOCKS | WORDS, "seeded token ids"),
+    "NomicBertModel": (BLOCKS | WORDS, "seeded token ids"),
+    "T5ForConditionalGeneration": (SEQ2SEQ | {"d_ff": 64, "num_layers": 1}, "seeded token ids"),
+    "WhisperForConditionalGeneration": (SEQ2SEQ | WHISPER, "seeded audio features"),
+    "Wav2Vec2ForCTC": (BLOCKS | {"conv_dim": [32] * 7}, "seeded audio"),
+    "ViTMAEModel": (IMAGE, "a seeded image"),
+    "ResNetForImageClassification": (
+        {"embedding_size": 32, "hidden_sizes": [128, 128], "depths": [1, 1]},
+        "a seeded image",
+    ),
+    "CLIPModel": (
+        {"text_config": BLOCKS | WORDS, "vision_config": IMAGE},
+        "a seeded image and seeded token ids",
+    ),
+    "LlavaForConditionalGeneration": (
+        {"text_config": BLOCKS | WORDS, "vision_config": IMAGE, "image_token_index": 63},
+        "a seeded image and seeded token ids",
+    ),
+    "MixtralForCausalLM": (
+        BLOCKS | WORDS | {"num_local_experts": 4, "num_key_value_heads": 2},
+        "seeded token ids",
+    ),
+}
+
+
+def write_model(folder, name, config):
+    torch.manual_seed(0)
+    cls = getattr(hf, name)
+    cls(cls.config_class(**config)).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("format", [None, "anyquant"])
+@pytest.mark.parametrize("name", MODELS)
+def test_each_kind_of_model_runs_on_inputs_that_reach_all_of_it(name, format, tmp_path):
+    config, inputs = MODELS[name]
+    source = write_model(tmp_path / "source", name, config)
+    aq.quantize_checkpoint(source, tmp_path / "out", format=format)
+    report = assert_passes(source, tmp_path / "out")
+    assert report["inputs"] == inputs
+    assert max(each["relative"] for each in report["from_source"].values()) > 1e-3
+
+
+def test_a_model_without_a_known_input_is_not_run_and_does_not_pass(tmp_path):
+    source = write_model(tmp_path / "source", "PatchTSTModel", {"num_hidden_layers": 1})
+    aq.quantize_checkpoint(source, tmp_path / "out")
+    report = verify(source, tmp_path / "out")
+    assert report["status"] == "not run"
+    assert "no input could be made for PatchTSTModel" in report["not_run"]
+    assert report["tensors"]["rounded"]
+
+
+def write_sentence_transformer(folder):
+    write_language_model(folder, "bert", hf.AutoModel)
+    tokenizer = hf.AutoTokenizer.from_pretrained(folder, pad_token="<end>")
+    tokenizer.save_pretrained(folder)
+    parts = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    modules = [
+        {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for n, (path, kind) in enumerate(parts)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    write_pooling(folder, "mean_tokens")
+    return folder
+
+
+def write_pooling(folder, mode):
+    modes = {f"pooling_mode_{each}": each == mode for each in ("mean_tokens", "cls_token")}
+    config = {"word_embedding_dimension": 32, **modes}
+    (folder / "1_Pooling/config.json").write_text(json.dumps(config))
+
+
+def test_a_sentence_transformer_is_loaded_with_its_pooling(tmp_path):
+    source, out = write_sentence_transformer(tmp_path / "source"), tmp_path / "out"
+    aq.quantize_checkpoint(source, out)
+    report = assert_passes(source, out)
+    assert report["runtime"] == "Sentence Transformers"
+    assert report["from_source"]["sentence_embedding"]["relative"] > 1e-3
+    write_pooling(out, "cls_token")
+    assert_fails(source, out, "sentence_embedding")
+    (out / "1_Pooling/config.json").unlink()
+    assert_fails(source, out, "does not run in Sentence Transformers")
+
+
+def write_diffusers(folder):
+    import diffusers
+
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    sizes = {"sample_size": 8, "block_out_channels": [32], "cross_attention_dim": 32}
+    diffusers.UNet2DConditionModel(**blocks, **sizes).save_pretrained(folder)
+    return "down_blocks.0.resnets.0.conv1.weight", "down_blocks.0.resnets.0.conv2.weight"
+
+
+def write_timm(folder):
+    timm = pytest.importorskip("timm", reason="timm needs torchvision, which needs its own Torch")
+    model = timm.create_model("resnet10t")
+    folder.mkdir()
+    save_file(model.state_dict(), folder / "model.safetensors")
+    config = {"architecture": "resnet10t", "pretrained_cfg": model.pretrained_cfg}
+    (folder / "config.json").write_text(json.dumps(config))
+    return "layer1.0.conv1.weight", "layer1.0.conv2.weight"
+
+
+@pytest.mark.parametrize("damage", ["dropped", "swapped", "doubled"])
+@pytest.mark.parametrize("library", ["diffusers", "timm"])
+def test_the_printed_lines_of_other_libraries_are_run(library, damage, tmp_path):
+    source, out = tmp_path / "source", tmp_path / 'it\'s "out"'
+    first, second = {"diffusers": write_diffusers, "timm": write_timm}[library](source)
+    aq.quantize_checkpoint(source, out)
+    assert assert_passes(source, out)["runtime"] == library
+    changes = {"dropped": drop(first), "swapped": swap(first, second)}
+    edit_arrays(out, changes.get(damage) or multiply_scales(first))
+    assert_fails(source, out, first)

@@ -1,0 +1,113 @@
+"""Embedding models, run by llama-embedding beside transformers."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+import anyquant as aq
+import gguf_models
+import llama_cpp
+from damage import assert_passes
+
+pytestmark = [
+    pytest.mark.needs("torch", "gguf", "sentencepiece", "transformers"),
+    pytest.mark.llama_cpp,
+]
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SENTENCES = ["The keeper's lamp wasn't lit.", "Zwölf Boxkämpfer rowed out at 10:45, unhurriedly"]
+POOLINGS = {
+    "mean_tokens": lambda states: states.mean(0),
+    "cls_token": lambda states: states[0],
+    "lasttoken": lambda states: states[-1],
+}
+
+
+def embeddings(path):
+    flags = "--embd-normalize", -1, "--embd-output-format", "array", "-t", 1
+    prompt = "-p", "\n".join(SENTENCES)
+    printed = llama_cpp.run_until(r"\[\[.*\]\]", "embedding", "-m", path, *prompt, *flags)
+    return np.array(json.loads(printed[0]))
+
+
+def expected(source, pooling):
+    model = hf.AutoModel.from_pretrained(source, dtype=torch.float32).eval()
+    tokenizer = hf.AutoTokenizer.from_pretrained(source)
+    with torch.no_grad():
+        states = [model(**tokenizer(each, return_tensors="pt"))[0][0] for each in SENTENCES]
+    return np.stack([POOLINGS[pooling](each) for each in states])
+
+
+def write_encoder(folder, kind, modes, *more_modules):
+    if kind == "bert":
+        words = hf.AutoTokenizer.from_pretrained(MINILM)
+        words.save_pretrained(folder)
+    else:
+        words = gguf_models.write_byte_level(folder, "qwen2")
+    sizes = gguf_models.SIZES | {"vocab_size": len(words), "pad_token_id": 0}
+    model = hf.AutoModel.from_config(hf.AutoConfig.for_model(kind, **sizes))
+    gguf_models.randomized(model, sizes["hidden_size"]).save_pretrained(folder)
+    steps = {"Transformer": "", "Pooling": "1_Pooling"} | dict.fromkeys(more_modules, "2")
+    modules = [{"type": f"sentence_transformers.models.{x}", "path": y} for x, y in steps.items()]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    flags = {f"pooling_mode_{each}": each in modes for each in (*POOLINGS, "max_tokens")}
+    (folder / "1_Pooling/config.json").write_text(json.dumps(flags | {"include_prompt": True}))
+    return folder
+
+
+def relative_error(found, wanted):
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pooling"),
+    [
+        ("bert", "mean_tokens"),
+        ("bert", "cls_token"),
+        ("qwen3", "lasttoken"),
+        ("qwen2", "lasttoken"),
+    ],
+)
+def test_each_kind_embeds_as_its_source(kind, pooling, tmp_path, out):
+    source = write_encoder(tmp_path / "model", kind, [pooling])
+    aq.quantize_checkpoint(source, out, "fp16")
+    assert relative_error(embeddings(out), expected(source, pooling)) < 0.005
+    aq.quantize_checkpoint(source, out, "q4_k_m", force=True)
+    assert_passes(source, out)
+
+
+def test_a_real_model_tokenizes_and_embeds_as_its_source(out):
+    aq.quantize_checkpoint(MINILM, out, "fp16")
+    sample = f"{gguf_models.PROSE} {SENTENCES[1]} 東京 [MASK] ¿señor?"
+    assert llama_cpp.tokenize(out, sample) == hf.AutoTokenizer.from_pretrained(MINILM).encode(
+        sample
+    )
+    assert relative_error(embeddings(out), expected(MINILM, "mean_tokens")) < 0.005
+
+
+def test_the_oldest_kind_of_vocabulary_is_enough(tmp_path, out):
+    source = write_encoder(tmp_path / "model", "bert", ["mean_tokens"])
+    aq.quantize_checkpoint(source, out, "fp16")
+    numbers = hf.AutoTokenizer.from_pretrained(source).get_vocab()
+    (source / "vocab.txt").write_bytes(" \r\n".join(sorted(numbers, key=numbers.get)).encode())
+    (source / "tokenizer.json").unlink()
+    aq.quantize_checkpoint(source, older := tmp_path / "older.gguf", "fp16")
+    assert llama_cpp.metadata(older) == llama_cpp.metadata(out)
+
+
+@pytest.mark.parametrize(
+    ("modes", "modules", "named"),
+    [
+        (["max_tokens"], [], "max_tokens"),
+        (["mean_tokens", "cls_token"], [], "cls_token"),
+        (["mean_tokens"], ["Dense"], "Dense"),
+    ],
+)
+def test_steps_that_llama_cpp_lacks_are_refused(modes, modules, named, tmp_path, out):
+    source = write_encoder(tmp_path / "model", "qwen3", modes, *modules)
+    with pytest.raises(aq.CheckpointError, match=named):
+        aq.quantize_checkpoint(source, out, "fp16")

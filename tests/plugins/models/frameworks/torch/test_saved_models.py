@@ -1,0 +1,29 @@
+"""A file that an earlier release's ``aq.save_model`` wrote."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import anyquant as aq
+from paths import FIXTURES
+
+pytestmark = [pytest.mark.needs("torch"), pytest.mark.versions]
+
+FIXTURE = FIXTURES / "model-v1.safetensors"
+
+
+def test_a_model_of_version_1_opens():
+    model = aq.load_model(nn.Sequential(nn.Linear(4, 2)), FIXTURE)
+    assert model[0].weight.tolist() == [[1, -2, 3, 7], [2, 4, -6, 14]]
+    # Inputs are rounded to whole numbers from -5 to 250, and the biases are 0.5 and -0.5.
+    assert model(torch.tensor([[1.25, 0, -9, 2]])).tolist() == [[0.5, 59.5]]
+
+
+@pytest.mark.parametrize("header", ["0.weight_quantizer.header", "0.input_quantizer.header"])
+def test_a_newer_model_is_refused(tmp_path, header):
+    state = aq.load(FIXTURE)
+    newer = bytes(state[header]).replace(b'"version":1', b'"version":3')
+    aq.save(tmp_path / "newer.safetensors", state | {header: np.frombuffer(newer, np.uint8)})
+    with pytest.raises(aq.FileFormatError, match=r"version is 3, .* reads up to 2; upgrade"):
+        aq.load_model(nn.Sequential(nn.Linear(4, 2)), tmp_path / "newer.safetensors")
