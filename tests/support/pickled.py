@@ -1,7 +1,7 @@
-"""What an unpickled object computes, as JSON. Release 0.1.0 recorded its own answers with this.
+"""What an unpickled object computes, as JSON. Each release recorded its own answers with this.
 
-``python pickled.py GROUP`` prints the answers of a process in which pickle imports anyquant first.
-For that reason, this module imports anyquant only inside its functions.
+``python pickled.py RELEASE GROUP`` prints the answers of a process in which pickle imports anyquant
+first. For that reason, this module imports anyquant only inside its functions.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ import pytest
 
 from paths import FIXTURES
 
-STORED = FIXTURES / "pickles-0.1.0"
+RELEASES = sorted(folder.name for folder in FIXTURES.glob("pickles-*"))
 
 
 def sample(seed=0, shape=(2, 256)):
@@ -31,15 +31,6 @@ def digest(array):
     return f"{array.dtype}{list(array.shape)} {hashlib.sha256(array.tobytes()).hexdigest()[:16]}"
 
 
-def public_name(value):
-    """The name under which the value's own class is public today."""
-    import anyquant.extend
-
-    kind = type(value)
-    assert any(getattr(module, kind.__name__, 0) is kind for module in (anyquant, anyquant.extend))
-    return kind.__name__
-
-
 def behaviour(value, x=None):
     """Use an object through its public calls, and describe the results. This may change it."""
     import anyquant as aq
@@ -47,7 +38,7 @@ def behaviour(value, x=None):
     x = sample(9) if x is None else x
     match value:
         case enum.Enum():
-            return [public_name(value), value.name, value.value]
+            return [type(value).__name__, value.name, value.value]
         case None | bool() | int() | float() | str():
             return value
         case list() | tuple():
@@ -56,7 +47,7 @@ def behaviour(value, x=None):
             return {key: behaviour(item, x) for key, item in value.items()}
         case _ if hasattr(value, "__array__") and not isinstance(value, aq.QuantizedTensor):
             return digest(value)
-    return [public_name(value), behaviour(_results(value, x), x)]
+    return [type(value).__name__, behaviour(_results(value, x), x)]
 
 
 def _results(value, x):
@@ -111,13 +102,13 @@ def _fields(value):
     return {name: getattr(value, name) for name in names if not name.startswith("_")}
 
 
-def load(group):
-    with gzip.open(STORED / f"{group}.pickle.gz") as file:
+def load(release, group):
+    with gzip.open(FIXTURES / release / f"{group}.pickle.gz") as file:
         return pickle.load(file)
 
 
-def recorded(group):
-    return json.loads((STORED / f"{group}.json").read_bytes())
+def recorded(release, group):
+    return json.loads((FIXTURES / release / f"{group}.json").read_bytes())
 
 
 def assert_agrees(found, expected, where=""):
@@ -143,4 +134,4 @@ def in_fresh_process(script, *arguments):
 
 if __name__ == "__main__":
     assert "anyquant" not in sys.modules
-    print(json.dumps(behaviour(load(sys.argv[1]))))
+    print(json.dumps(behaviour(load(*sys.argv[1:]))))

@@ -7,7 +7,8 @@ import sys
 import torch
 from torch import nn
 
-from pickled import FIXTURES, behaviour, digest, sample
+from paths import FIXTURES
+from pickled import behaviour, digest, sample
 
 TOKENS = torch.arange(12).reshape(2, 6)
 
@@ -68,8 +69,8 @@ def model_behaviour(name, model):
     return found
 
 
-def load(name):
-    return torch.load(FIXTURES / f"torch-{name}.pt", weights_only=False)
+def load(release, name):
+    return torch.load(FIXTURES / release / f"torch-{name}.pt", weights_only=False)
 
 
 def torch_behaviour(name, value):
@@ -80,4 +81,5 @@ def torch_behaviour(name, value):
 
 if __name__ == "__main__":
     assert "anyquant" not in sys.modules
-    print(json.dumps({name: torch_behaviour(name, load(name)) for name in sys.argv[1:]}))
+    release, *names = sys.argv[1:]
+    print(json.dumps({name: torch_behaviour(name, load(release, name)) for name in names}))
