@@ -1,3 +1,5 @@
-from anyquant_plugins.models.cli import main
+"""Runs the ``anyquant`` command, for ``python -m anyquant``."""
 
-main()
+from importlib.metadata import entry_points
+
+entry_points(group="console_scripts")["anyquant"].load()()

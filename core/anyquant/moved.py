@@ -1,72 +1,64 @@
-"""Keeps the module paths of version 0.1.0 importable, for pickles and documented imports."""
+"""Keeps the module paths importable that the pickles of earlier releases name."""
 
 import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
-_PLUGIN_GROUPS = {
-    "precisions": "ggml mx nf4 nvfp4",
-    "methods": "calibrated cosine entropy hqq",
-    "files": "array_files block_fp8 compressed_tensors gguf onnx",
+_MODELS = "anyquant_plugins.models"
+# Each row has an old package, the new one, and its modules, as NAME or as OLD=NEW.
+_ROWS = (
+    ("anyquant", "anyquant.ops", "metrics"),
+    ("anyquant", "anyquant.trees", "recipe"),
+    ("anyquant.models", "anyquant.trees", "recipe"),
+    (
+        "anyquant.workflows",
+        "anyquant.quantizers",
+        "choices clipping config fp8 model post_training stateless",
+    ),
+    ("anyquant_plugins", "anyquant_plugins.methods", "cosine entropy"),
+    ("anyquant.checkpoint", f"{_MODELS}.checkpoint", "report"),
+    ("anyquant.checkpoint", f"{_MODELS}.policy", "role=layers"),
+    ("anyquant.models", f"{_MODELS}.policy", "layers"),
+    ("anyquant.in_memory", f"{_MODELS}.frameworks", "adapter"),
+    ("anyquant.models.in_memory", f"{_MODELS}.frameworks", "adapter"),
+    *(
+        (package, f"{_MODELS}.calibration.methods", "compensated equalizing=equalization gptq")
+        for package in ("anyquant_plugins.calibrated", "anyquant_plugins.methods.calibrated")
+    ),
+    ("anyquant_plugins.transformers", f"{_MODELS}.libraries.transformers", "experts"),
+    ("anyquant_backends", _MODELS, "torch_toolkit"),
+    (
+        "anyquant_backends.torch",
+        f"{_MODELS}.frameworks.torch",
+        "fp8 inputs layers parameters quantizers replicas",
+    ),
+)
+_MOVED = {
+    f"{old}.{module.partition('=')[0]}": f"{new}.{module.rpartition('=')[2]}"
+    for old, new, modules in _ROWS
+    for module in modules.split()
 }
-# These modules were renamed. An entry for a package also covers the modules inside it.
-_RENAMED = {
-    "anyquant.metrics": "anyquant.ops.metrics",
-    "anyquant.workflows": "anyquant.quantizers",
-    **{
-        f"anyquant_plugins.{name}": f"anyquant_plugins.{group}.{name}"
-        for group, names in _PLUGIN_GROUPS.items()
-        for name in names.split()
-    },
-}
-# These modules no longer exist. Their old paths give access to the public names only.
-_REMOVED_NAMES = """
-    arrays blocks gradients hookspecs levels names options packed products recipe registration
-    text_files model model.methods model.runner in_memory in_memory.adapter in_memory.distillation
-    in_memory.exporting in_memory.quantizing in_memory.saving in_memory.training
-    checkpoint.exporter checkpoint.files checkpoint.folders checkpoint.language_model
-    checkpoint.quantizing checkpoint.reading checkpoint.role checkpoint.roles checkpoint.source
-    checkpoint.streaming
-"""
-_REMOVED = {f"anyquant.{name}" for name in _REMOVED_NAMES.split()}
-_NOW_PACKAGES = ("anyquant.methods", "anyquant.ops", "anyquant.registry")
-
-
-def _public_name(name: str) -> Any:
-    for module in map(import_module, ("anyquant", "anyquant.extend")):
-        if name in module.__all__:
-            return getattr(module, name)
-    raise AttributeError(f"anyquant has no public name {name!r}")
 
 
 class _OldPaths:
-    """An import finder and loader that resolves the old module paths."""
+    """An import finder and loader for the old modules. Their old packages are empty."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name in _REMOVED or ".".join(name.split(".")[:2]) in _RENAMED:
-            return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
-        return None
+        is_old = any(f"{old}.".startswith(f"{name}.") for old in _MOVED)
+        return ModuleSpec(name, self, is_package=True) if is_old else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        name = module.__name__
-        if name in _REMOVED:
-            vars(module)["__getattr__"] = _public_name
-        else:
-            old = ".".join(name.split(".")[:2])
-            sys.modules[name] = import_module(_RENAMED[old] + name.removeprefix(old))
+        if module.__name__ in _MOVED:
+            sys.modules[module.__name__] = import_module(_MOVED[module.__name__])
 
 
-def keep_old_paths() -> None:
-    """Install the import hook for the old module paths."""
-    # Python's own finder would load a renamed package's modules a second time, so ours goes first.
-    sys.meta_path.insert(0, _OldPaths())
-    for name in _NOW_PACKAGES:
-        vars(import_module(name))["__getattr__"] = _public_name
+def keep_pickled_paths() -> None:
+    """Install the import hook, which is asked only about modules that do not exist."""
+    sys.meta_path.append(_OldPaths())

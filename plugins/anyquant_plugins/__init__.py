@@ -1,3 +1,3 @@
-"""The bundled plugins. They use only anyquant's public API, as third-party plugins do."""
+"""The bundled plugins: precisions and methods for tensors, and the toolkit for models."""
 
-import anyquant  # noqa: F401  (This import keeps the plugins' released module paths working.)
+import anyquant  # noqa: F401  (This import lets the pickles of earlier releases find their modules.)

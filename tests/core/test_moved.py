@@ -34,7 +34,9 @@ def test_released_formats_and_schemes_equal_those_of_today(release, group, looku
 
 
 def test_released_tensors_can_be_saved(release, tmp_path):
-    tensors = {k: q for k, q in load(release, "tensors").items() if isinstance(q, aq.QuantizedTensor)}
+    tensors = {
+        k: q for k, q in load(release, "tensors").items() if isinstance(q, aq.QuantizedTensor)
+    }
     aq.save(tmp_path / "tensors.safetensors", tensors)
     found, expected = (
         behaviour(dict(aq.load(tmp_path / "tensors.safetensors"))),

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from anyquant import Params, Scheme, get_scheme
-from anyquant import fake_quantize as rounded_to
+from anyquant import Params, Scheme, fake_quantize as rounded_to, get_scheme
 from anyquant.common.arrays import is_lazy
 from anyquant.extend import Array, round_trip
 from anyquant.ops.gradients import param_gradients, straight_through, unclipped

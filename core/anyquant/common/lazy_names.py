@@ -1,34 +1,28 @@
-"""Imports a module's public names when they are first used, so that programs start sooner."""
+"""Imports a module's public names when they are first used, so that programs start sooner.
 
-import dis
+The ``lazy_loader`` package does this too, but only for names within one package.
+"""
+
+import ast
 import sys
 from collections.abc import Callable
-from functools import cache
 from importlib import import_module
-from typing import Any
 
 
-def imported_on_use() -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """Return ``__getattr__`` and ``__dir__`` for the calling module.
+def attach_stub(module: str) -> tuple[Callable[[str], object], Callable[[], list[str]], list[str]]:
+    """Return ``__getattr__``, ``__dir__`` and ``__all__`` for the names in a module's stub."""
+    names = vars(sys.modules[module])
+    stub = names["__loader__"].get_data(f"{names['__file__']}i")
+    origins = {
+        alias.name: str(statement.module)
+        for statement in ast.parse(stub).body
+        if isinstance(statement, ast.ImportFrom)
+        for alias in statement.names
+    }
 
-    They serve each name in its ``__all__`` that it imports under ``if TYPE_CHECKING``.
-    """
-    caller = sys._getframe(1)
-    names, code = caller.f_globals, caller.f_code
+    def attribute(name: str) -> object:
+        if name not in origins:
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return names.setdefault(name, getattr(import_module(origins[name]), name))
 
-    @cache
-    def origins() -> dict[str, str]:
-        found, module = {}, ""
-        for step in dis.get_instructions(code):
-            if step.opname == "IMPORT_NAME":
-                module = step.argval
-            elif step.opname == "IMPORT_FROM":
-                found[step.argval] = module
-        return found
-
-    def attribute(name: str) -> Any:
-        if name not in names["__all__"]:
-            raise AttributeError(f"module {names['__name__']!r} has no attribute {name!r}")
-        return names.setdefault(name, getattr(import_module(origins()[name]), name))
-
-    return attribute, lambda: sorted({*names, *names["__all__"]})
+    return attribute, lambda: sorted({*names, *origins}), sorted(origins)

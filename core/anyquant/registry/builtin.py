@@ -60,10 +60,5 @@ def anyquant_backends(register: Register) -> None:
 
 
 @hookimpl
-def anyquant_readers(register: Register) -> None:
-    register("anyquant", "anyquant_plugins.models.checkpoint.sources.native:read_native")
-
-
-@hookimpl
-def anyquant_exporters(register: Register) -> None:
-    register("anyquant", "anyquant_plugins.models.checkpoint.exporters.native:EXPORTER")
+def anyquant_tensor_files(register: Register) -> None:
+    register("safetensors", "anyquant.storage.loading:read_tensors")

@@ -19,7 +19,6 @@ from anyquant.common.options import suggestion
 from anyquant.errors import AnyquantError, AnyquantWarning, OptionError, PluginError
 from anyquant.registry import hookspecs
 
-KINDS = tuple(name.partition("_")[2] for name in vars(hookspecs) if name.startswith("anyquant_"))
 _DISABLE = "ANYQUANT_DISABLE_PLUGINS"
 
 
@@ -54,20 +53,38 @@ class Registry:
         self.busy = False
         # This caches lookups that depend on the entries. It is cleared whenever they change.
         self.memo: dict[Any, Any] = {}
-        self._names: dict[str, dict[str, Entry]] = {kind: {} for kind in KINDS}
+        self.kinds: dict[str, hookspecs.Kind] = {}
+        self._names: dict[str, dict[str, Entry]] = {}
         self._manager = pluggy.PluginManager("anyquant")
-        self._manager.add_hookspecs(hookspecs)
+        self._declare(hookspecs)
+
+    def declare_kinds(self, plugin: object) -> None:
+        """Add the kinds that a plugin declares. They stay when the plugin is removed."""
+        if declare := getattr(plugin, "anyquant_kinds", None):
+            declare(declare=self._declare)
+
+    def _declare(self, specs: object) -> None:
+        kinds = {
+            name.partition("_")[2]: hook.kind
+            for name, hook in vars(specs).items()
+            if name.startswith("anyquant_") and hasattr(hook, "kind")
+        }
+        if not kinds or any(self.kinds.get(name) is not kind for name, kind in kinds.items()):
+            self._manager.add_hookspecs(specs)  # type: ignore[arg-type]
+            self.kinds |= kinds
+            self._names |= {name: {} for name in kinds}
 
     def add(self, plugin: object, name: str) -> None:
         """Register all of a plugin's entries, or none."""
         if self._manager.has_plugin(name):
             raise PluginError(f"a plugin named {name!r} is already registered")
         try:
+            self.declare_kinds(plugin)
             self._manager.register(plugin, name)
             self._manager.check_pending()
             if not self._manager.get_hookcallers(plugin):
                 raise TypeError("it implements no hook; mark each with @anyquant.hookimpl")
-            for kind in KINDS:
+            for kind in self.kinds:
                 for hook in getattr(self._manager.hook, f"anyquant_{kind}").get_hookimpls():
                     if hook.plugin is plugin:
                         hook.function(register=partial(self._register, kind, name))
@@ -123,7 +140,9 @@ class Registry:
         return [name for kind in kinds for name in self._names[kind]]
 
     def find(self, kind: str, name: object) -> Entry | None:
-        return self._names[kind].get(name.strip().lower()) if isinstance(name, str) else None
+        return (
+            self._names.get(kind, {}).get(name.strip().lower()) if isinstance(name, str) else None
+        )
 
     def canonical(self, kind: str, name: str) -> str:
         """Return the registered name for a known name or alias."""
@@ -189,20 +208,32 @@ def _load_waiting(target: Registry) -> bool:
     target.busy = True
     try:
         # Pluggy's own loader would stop at the first failure and hide duplicate names.
-        for point in [point for point in _waiting if not _half_imported(point.module)]:
-            try:
-                target.add(point.load(), point.name)
-            except (Exception, SystemExit) as error:
-                label = "" if isinstance(error, PluginError) else f"{type(error).__name__}: "
-                name = f"{point.name} ({point.value})"
-                target.broken[name] = f"{label}{error}"
-                target.notices.append(f"plugin {name} is not loaded: {label}{error}")
-            _waiting.remove(point)
+        ready = [point for point in _waiting if not _half_imported(point.module)]
+        plugins = []
+        for point in ready:  # Kinds come first, so that the order of plugins does not matter.
+            with _noting_failure(target, point):
+                target.declare_kinds(plugin := point.load())
+                plugins.append((point, plugin))
+        for point, plugin in plugins:
+            with _noting_failure(target, point):
+                target.add(plugin, point.name)
+        _waiting[:] = [point for point in _waiting if point not in ready]
     finally:
         target.busy = False
     while target.notices:
         warnings.warn(target.notices.pop(0), AnyquantWarning, stacklevel=3)
     return not _waiting
+
+
+@contextmanager
+def _noting_failure(target: Registry, point: Any) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        label = "" if isinstance(error, PluginError) else f"{type(error).__name__}: "
+        name = f"{point.name} ({point.value})"
+        target.broken[name] = f"{label}{error}"
+        target.notices.append(f"plugin {name} is not loaded: {label}{error}")
 
 
 def _half_imported(module: str) -> bool:

@@ -1,13 +1,18 @@
 """The hooks that a plugin can implement. Each receives a ``register(name, factory)`` callback."""
 
+import pkgutil
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import pluggy
 
 hookimpl = pluggy.HookimplMarker("anyquant")
 """Marks a function in a plugin's module as one of its hooks."""
 hookspec = pluggy.HookspecMarker("anyquant")
+
+Declare = Callable[[object], None]
+"""The callback of ``anyquant_kinds``. It takes a module or class of ``entry_kind`` functions."""
+Hook = TypeVar("Hook", bound=Callable[..., None])
 
 
 class Register(Protocol):
@@ -32,27 +37,84 @@ class Register(Protocol):
         """
 
 
+class Kind(NamedTuple):
+    """What the entries of one hook are. ``entry_kind`` describes the fields."""
+
+    holds: str
+    fits: Callable[[Any], bool]
+    singular: str
+    argument: str | None
+    per_library: bool
+
+
+def entry_kind(
+    holds: str,
+    fits: Callable[[Any], bool] = callable,
+    *,
+    singular: str | None = None,
+    argument: str | None = None,
+    per_library: bool = False,
+) -> Callable[[Hook], Hook]:
+    """Mark ``anyquant_THINGS(register)`` as the specification of a hook that registers things.
+
+    Args:
+        holds: what an entry is, for messages, such as ``"a function"``.
+        fits: the check of a value that is given to ``aq.register``.
+        singular: the kind's name in ``aq.register``. The default is THINGS without its last letter.
+        argument: an argument that searches several kinds, whose entries may not share a name.
+        per_library: whether each entry needs ``library=``.
+    """
+
+    def mark(hook: Hook) -> Hook:
+        name = singular or hook.__name__.partition("_")[2][:-1]
+        vars(hook)["kind"] = Kind(holds, fits, name, argument, per_library)
+        return hookspec(hook)
+
+    return mark
+
+
+# Classes are named by text, so that declaring a kind imports nothing.
+def instance_of(base: str) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, pkgutil.resolve_name(base))
+
+
+def subclass_of(base: str) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, type) and issubclass(value, pkgutil.resolve_name(base))
+
+
+def _follows(check: str) -> Callable[[Any], bool]:
+    path = f"anyquant.formats.lookup:{check}"
+    return lambda value: not isinstance(value, type) and pkgutil.resolve_name(path)(value)
+
+
 @hookspec
+def anyquant_kinds(declare: Declare) -> None:
+    """Declare further kinds of entry, whose hooks any plugin can then implement."""
+
+
+@entry_kind("a Backend object", instance_of("anyquant.extend:Backend"), per_library=True)
 def anyquant_backends(register: Register) -> None:
     """Register a ``Backend``; ``library=`` is the module whose arrays it owns."""
 
 
-@hookspec
+@entry_kind(
+    "a Kernels object", instance_of("anyquant.extend:Kernels"), singular="kernels", per_library=True
+)
 def anyquant_kernels(register: Register) -> None:
     """Register ``Kernels`` for the arrays of ``library=``. Later plugins are tried first."""
 
 
-@hookspec
+@entry_kind("a Format object", _follows("is_format"), argument="scheme")
 def anyquant_formats(register: Register) -> None:
     """Register a ``Format``. Its name then works with every suffix of a scheme name."""
 
 
-@hookspec
+@entry_kind("a Codec object", _follows("is_codec"), argument="scheme")
 def anyquant_codecs(register: Register) -> None:
     """Register a ``Codec``. Its name then works in a scheme name as a format's does."""
 
 
-@hookspec
+@entry_kind("a class or a function that takes a size")
 def anyquant_transforms(register: Register) -> None:
     """Register a class or a function that makes a ``Transform`` from its size.
 
@@ -61,12 +123,14 @@ def anyquant_transforms(register: Register) -> None:
     """
 
 
-@hookspec
+@entry_kind("an aq.Scheme", instance_of("anyquant:Scheme"), argument="scheme")
 def anyquant_schemes(register: Register) -> None:
     """Register a preset ``Scheme``."""
 
 
-@hookspec
+@entry_kind(
+    "a function", lambda value: callable(value) and not isinstance(value, type), argument="method"
+)
 def anyquant_methods(register: Register) -> None:
     """Register ``method(blocks, **options)``, which returns ``Params`` or a ``QuantizedTensor``.
 
@@ -75,53 +139,11 @@ def anyquant_methods(register: Register) -> None:
     """
 
 
-@hookspec
-def anyquant_layer_methods(register: Register) -> None:
-    """Register a ``LayerMethod`` class: a method that needs a model and calibration data."""
-
-
-@hookspec
+@entry_kind("a Calibrator class", subclass_of("anyquant.extend:Calibrator"), argument="method")
 def anyquant_observers(register: Register) -> None:
     """Register a ``Calibrator`` class. Its name then works as a method too."""
 
 
-@hookspec
-def anyquant_sources(register: Register) -> None:
-    """Register ``fetch(name, revision, outline)``, which downloads a source that is not local.
-
-    It returns the path of a local copy, or None for a name that it does not recognize. In a dry
-    run, ``outline`` is an empty folder that it may fill with weight files that hold only headers.
-    """
-
-
-@hookspec
-def anyquant_readers(register: Register) -> None:
-    """Register ``reader(source)``, which returns a ``Checkpoint``, or None for other formats."""
-
-
-@hookspec
-def anyquant_corpus_readers(register: Register) -> None:
-    """Register ``reader(name, path)``, which returns a ``Corpus``, or None for other formats."""
-
-
-@hookspec
-def anyquant_conventions(register: Register) -> None:
-    """Register ``Conventions``, which describe how a model library names its layers."""
-
-
-@hookspec
-def anyquant_loaders(register: Register) -> None:
-    """Register ``loader(checkpoint, device)``, which returns a ``LanguageModel``.
-
-    It returns None for a checkpoint that it does not recognize.
-    """
-
-
-@hookspec
-def anyquant_runtimes(register: Register) -> None:
-    """Register a ``Runtime``, which knows how one library or engine loads checkpoints."""
-
-
-@hookspec
-def anyquant_exporters(register: Register) -> None:
-    """Register an ``Exporter``."""
+@entry_kind("a function")
+def anyquant_tensor_files(register: Register) -> None:
+    """Register ``read(path)``, which gives ``aq.load`` each name and tensor, or returns None."""

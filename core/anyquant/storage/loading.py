@@ -1,17 +1,64 @@
-"""Reads a tree that ``save`` wrote."""
+"""Reads the tensors of a file, or a tree that ``save`` wrote."""
 
 import os
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from anyquant.common.text_files import user_path
 from anyquant.dispatch.lookup import place, use_backend
 from anyquant.errors import FileFormatError, ShapeError, naming
+from anyquant.registry.entries import registry
 from anyquant.storage.json_text import parse_object
 from anyquant.storage.layout import tensor_from, tensors_in
 from anyquant.storage.safetensors import SafetensorsFile
 from anyquant.storage.trees import TREE_KEY, from_outline, leaves_of, map_leaves
 from anyquant.tensor import QuantizedTensor
+
+
+def load(
+    path: str | os.PathLike[str], *, backend: str | None = None, device: Any = None
+) -> dict[str, Any]:
+    """Read every tensor of a local file or model folder into memory.
+
+    Args:
+        path: a model folder, or a file in a readable format, such as one from ``save``.
+        backend: the backend whose arrays are returned. By default they are NumPy arrays.
+        device: the device to put the arrays on, which is one of that backend's.
+
+    Returns:
+        The tensors by name. Each quantized one is a ``QuantizedTensor``, and the rest are arrays.
+
+    Raises:
+        SourceNotFoundError: the path does not exist, or the folder lacks a weight file.
+        FileFormatError: a file is damaged, or is in a format that cannot be read.
+        FileAccessError: a file cannot be opened.
+        BackendError: the backend or the device is not available.
+
+    Examples:
+        >>> import anyquant as aq
+        >>> import numpy as np
+        >>> q = aq.quantize(np.ones((8, 64), np.float32), "int4-g32")
+        >>> aq.save("weights.safetensors", {"weight": q})
+        >>> weight = aq.load("weights.safetensors")["weight"]
+        >>> str(weight.scheme), weight.dequantize().shape
+        ('int4-g32', (8, 64))
+    """
+    tensors = registry().ask("tensor_files", path)
+    with use_backend(backend):
+        return {name: _placed(value, device) for name, value in tensors}
+
+
+def read_tensors(path: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:
+    """Read a safetensors file. The toolkit for models reads folders and other formats."""
+    file = SafetensorsFile(user_path(path))
+    return ((info.name, tensor_from(info, file.read)) for info in tensors_in(file))
+
+
+def _placed(value: Any, device: Any) -> Any:
+    placed = partial(place, device=device)
+    return value._map(placed) if isinstance(value, QuantizedTensor) else placed(value)
 
 
 def load_tree(
@@ -58,13 +105,9 @@ def load_tree(
         for name, leaf in leaves.items():
             if (shape := tuple(getattr(leaf, "shape", infos[name].shape))) != infos[name].shape:
                 raise ShapeError(f"{name} has shape {infos[name].shape}, but {shape} in the tree")
-    placed = partial(place, device=device)
 
     def read(name: str, leaf: Any) -> Any:
-        if leaf is None:
-            return None
-        value = tensor_from(infos[name], file.read)
-        return value._map(placed) if isinstance(value, QuantizedTensor) else placed(value)
+        return None if leaf is None else _placed(tensor_from(infos[name], file.read), device)
 
     with use_backend(backend):
         return map_leaves(read, tree)

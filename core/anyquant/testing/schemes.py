@@ -5,10 +5,10 @@ from tempfile import TemporaryDirectory
 
 from anyquant.ops.quantization import quantize
 from anyquant.scheme import Scheme
+from anyquant.storage.loading import load
 from anyquant.storage.saving import save
 from anyquant.testing import rules, samples
 from anyquant.testing.rules import require, require_same, rule
-from anyquant_plugins.models.checkpoint.dequantize import load
 
 
 def check_scheme(scheme: Scheme, width: int, backend: str, subject: str) -> None:

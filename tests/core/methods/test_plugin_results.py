@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant import extend as ax
-from anyquant import testing
+from anyquant import extend as ax, testing
 from example_plugins import Posit8, Shear, Trits
 from samples import weights
 

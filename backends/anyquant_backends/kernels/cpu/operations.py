@@ -15,9 +15,13 @@ from anyquant.definition.tiling import tiling_of
 from anyquant.dispatch.piecewise import Piecewise
 from anyquant.extend import Array, DType, Kernels, Range, Rounding, SearchPlan, Shape
 from anyquant.formats.packing import code_dtype_name
-from anyquant_backends.kernels.cpu import codes as coding
-from anyquant_backends.kernels.cpu import packing, parallel, views
-from anyquant_backends.kernels.cpu import search as searching
+from anyquant_backends.kernels.cpu import (
+    codes as coding,
+    packing,
+    parallel,
+    search as searching,
+    views,
+)
 from anyquant_backends.kernels.cpu.codes import CHUNK
 from anyquant_backends.kernels.cpu.fused_minmax import plan_minmax, small_minmax
 from anyquant_backends.kernels.cpu.layout import Striped, layout_of, period_of

@@ -8,8 +8,13 @@ import numpy as np
 from anyquant import Float, Params, Scheme
 from anyquant.definition.tiling import tiling_of
 from anyquant.extend import Array, Binning, Range, Rounding, Sums, Tally, Tiling
-from anyquant_backends.kernels.cpu import counts as counting
-from anyquant_backends.kernels.cpu import error_sums, order_statistics, scales, views
+from anyquant_backends.kernels.cpu import (
+    counts as counting,
+    error_sums,
+    order_statistics,
+    scales,
+    views,
+)
 from anyquant_backends.kernels.cpu.elements import INFINITY
 from anyquant_backends.kernels.cpu.layout import layout_of
 from anyquant_backends.kernels.cpu.records import (

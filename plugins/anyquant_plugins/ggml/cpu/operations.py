@@ -6,8 +6,7 @@ import numpy as np
 
 from anyquant.formats.packing import packed_size
 from anyquant_backends.toolkit import LANES, ThreadedKernels, readable
-from anyquant_plugins.ggml.cpu import fit as fitting
-from anyquant_plugins.ggml.cpu import spans
+from anyquant_plugins.ggml.cpu import fit as fitting, spans
 from anyquant_plugins.ggml.cpu.array_types import Bytes, Floats, Values
 from anyquant_plugins.ggml.cpu.fit import Levels, Tiles
 from anyquant_plugins.ggml.fit import Multiples, Pairs, Trials

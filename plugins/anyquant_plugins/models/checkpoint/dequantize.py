@@ -1,17 +1,17 @@
 """Loading a checkpoint's tensors, and writing a quantized checkpoint back as floats."""
 
 import os
-from functools import partial
 from typing import Any
 
 from anyquant.common.arrays import DType
-from anyquant.dispatch.lookup import check_device, place, use_backend
+from anyquant.dispatch.lookup import check_device, use_backend
 from anyquant.errors import CheckpointError, OptionError, warn_of
 from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
-from anyquant.tensor import QuantizedTensor, value_dtype_name
+from anyquant.tensor import value_dtype_name
 from anyquant_plugins.models.checkpoint.compute.data_free import DataFree
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
+from anyquant_plugins.models.checkpoint.exporters.exporter import Tensors
 from anyquant_plugins.models.checkpoint.exporters.native import FloatExporter
 from anyquant_plugins.models.checkpoint.output.target import Output
 from anyquant_plugins.models.checkpoint.output.workspace import Workspace
@@ -26,42 +26,10 @@ from anyquant_plugins.models.checkpoint.sources.source import (
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
 
 
-def load(
-    path: str | os.PathLike[str], *, backend: str | None = None, device: Any = None
-) -> dict[str, Any]:
-    """Read every tensor of a local file or model folder into memory.
-
-    Args:
-        path: a model folder, or a file in a readable format, such as one from ``save``.
-        backend: the backend whose arrays are returned. By default they are NumPy arrays.
-        device: the device to put the arrays on, which is one of that backend's.
-
-    Returns:
-        The tensors by name. Each quantized one is a ``QuantizedTensor``, and the rest are arrays.
-
-    Raises:
-        SourceNotFoundError: the path does not exist, or the folder lacks a weight file.
-        FileFormatError: a file is damaged, or is in a format that cannot be read.
-        FileAccessError: a file cannot be opened.
-        BackendError: the backend or the device is not available.
-
-    Examples:
-        >>> import anyquant as aq
-        >>> import numpy as np
-        >>> q = aq.quantize(np.ones((8, 64), np.float32), "int4-g32")
-        >>> aq.save("weights.safetensors", {"weight": q})
-        >>> weight = aq.load("weights.safetensors")["weight"]
-        >>> str(weight.scheme), weight.dequantize().shape
-        ('int4-g32', (8, 64))
-    """
+def read_tensors(path: str | os.PathLike[str]) -> Tensors:
+    """Read a local checkpoint of any format, for ``aq.load``."""
     checkpoint = read_source(find_source(path, download=False))
-    placed = partial(place, device=device)
-    with use_backend(backend):
-        values = ((name, checkpoint.read(name)) for name in checkpoint.tensors)
-        return {
-            name: value._map(placed) if isinstance(value, QuantizedTensor) else placed(value)
-            for name, value in values
-        }
+    return ((name, checkpoint.read(name)) for name in checkpoint.tensors)
 
 
 def dequantize_checkpoint(

@@ -20,8 +20,7 @@ from anyquant_plugins.models.checkpoint.sources.source import (
     open_checkpoint,
     read_source,
 )
-from anyquant_plugins.models.cli import compare, summaries
-from anyquant_plugins.models.cli import verify as verifying
+from anyquant_plugins.models.cli import compare, summaries, verify as verifying
 from anyquant_plugins.models.cli.extra_file import checked_path
 from anyquant_plugins.models.cli.failures import ReportingGroup
 from anyquant_plugins.models.cli.flags import (

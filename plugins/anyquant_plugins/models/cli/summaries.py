@@ -6,7 +6,7 @@ from typing import Any
 
 from anyquant.dispatch.lookup import unavailable
 from anyquant.errors import PluginError, some_of
-from anyquant.registry.entries import KINDS, Entry, registry
+from anyquant.registry.entries import Entry, registry
 from anyquant_plugins.models.checkpoint.report import CheckpointReport
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.cli.terminal import say, size, table
@@ -141,7 +141,7 @@ def show_contents(summary: dict[str, Any]) -> None:
 
 def inventory() -> dict[str, Any]:
     """Return what ``anyquant list`` reports: the registered entries, and plugins not loaded."""
-    listed: dict[str, Any] = {kind: list(map(_item, registry().entries(kind))) for kind in KINDS}
+    listed = {kind: list(map(_item, registry().entries(kind))) for kind in registry().kinds}
     return {**listed, "broken_plugins": registry().broken, "disabled_plugins": registry().disabled}
 
 
@@ -155,7 +155,7 @@ def _item(entry: Entry) -> dict[str, Any]:
 
 
 def show_inventory(summary: dict[str, Any]) -> None:
-    for kind in KINDS:
+    for kind in registry().kinds:
         say(f"{kind.replace('_', ' ').capitalize()}:")
         table([(item["name"], item["plugin"], _remark(item)) for item in summary[kind]])
     say("A scheme is a preset above, or FORMAT[-asym][-row|-chN|-gN|-NxM].")

@@ -8,6 +8,7 @@ import pytest
 
 import anyquant as aq
 from anyquant.dispatch import piecewise
+from anyquant_backends.kernels.cpu import order_statistics
 from samples import UNNAMED_SCHEMES, assert_same_bits, assert_same_tensor, weights
 
 SCHEMES = ["int3", "uint4-g50", "fp6_e2m3-row", "fp8-7x50", "int5-ch-1", "int4-ch1", "nvfp4"]
@@ -25,7 +26,7 @@ def test_the_definition_gives_the_same_bits_in_pieces(monkeypatch, scheme, piece
     with aq.use_backend("reference"):
         whole = [aq.quantize(x, scheme, nonfinite="saturate", **options) for options in calls]
         values = whole[0].dequantize()
-        for module in (piecewise, selection):
+        for module in (piecewise, order_statistics):
             monkeypatch.setattr(module, "PIECE", piece)
         for options, expected in zip(calls, whole, strict=True):
             assert_same_tensor(aq.quantize(x, scheme, nonfinite="saturate", **options), expected)

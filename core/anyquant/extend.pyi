@@ -1,0 +1,76 @@
+from anyquant.common.arrays import (
+    Array as Array,
+    DType as DType,
+    Shape as Shape,
+    clamp as clamp,
+    device_of as device_of,
+    divide as divide,
+    dtype_name as dtype_name,
+    namespace as namespace,
+    replace as replace,
+)
+from anyquant.definition.counting import Binning as Binning, Tally as Tally
+from anyquant.definition.ranges import Range as Range
+from anyquant.definition.scales import params_from_range as params_from_range
+from anyquant.definition.search import SearchPlan as SearchPlan
+from anyquant.definition.tiling import Tiling as Tiling
+from anyquant.dispatch.backend import Backend as Backend
+from anyquant.dispatch.deferral import Deferral as Deferral
+from anyquant.dispatch.kernels import Kernels as Kernels, Sums as Sums
+from anyquant.dispatch.lookup import accelerated as accelerated, backend_of as backend_of
+from anyquant.formats.rounding import Rounding as Rounding
+from anyquant.methods.blocks import Blocks as Blocks
+from anyquant.observers.calibrator import Calibrator as Calibrator, Statistics as Statistics
+from anyquant.observers.histogram import (
+    Histogram as Histogram,
+    HistogramCalibrator as HistogramCalibrator,
+)
+from anyquant.ops.packing import pack_codes as pack_codes, unpack_codes as unpack_codes
+from anyquant.ops.quantization import round_trip as round_trip
+from anyquant.registry.entries import use_plugin as use_plugin
+from anyquant.registry.hookspecs import (
+    Declare as Declare,
+    Register as Register,
+    entry_kind as entry_kind,
+)
+from anyquant.storage.layout import TensorInfo as TensorInfo
+from anyquant.storage.spans import FileLayout as FileLayout, Span as Span
+from anyquant_plugins.models.calibration.layer_method import (
+    Inputs as Inputs,
+    LayerMethod as LayerMethod,
+    Problem as Problem,
+    weighted_mse as weighted_mse,
+)
+from anyquant_plugins.models.checkpoint.exporters.exporter import (
+    Exporter as Exporter,
+    Tensors as Tensors,
+)
+from anyquant_plugins.models.checkpoint.exporters.folder_layout import (
+    folder_layout as folder_layout,
+)
+from anyquant_plugins.models.checkpoint.exporters.streaming import (
+    StreamingExporter as StreamingExporter,
+)
+from anyquant_plugins.models.checkpoint.plan.plan import Plan as Plan
+from anyquant_plugins.models.checkpoint.sources.adapters import (
+    AdapterFormat as AdapterFormat,
+    Merge as Merge,
+)
+from anyquant_plugins.models.checkpoint.sources.language_model import (
+    LanguageModel as LanguageModel,
+    Layer as Layer,
+)
+from anyquant_plugins.models.checkpoint.sources.runtime import (
+    ModelRun as ModelRun,
+    Runtime as Runtime,
+    Verifier as Verifier,
+)
+from anyquant_plugins.models.checkpoint.sources.source import (
+    Checkpoint as Checkpoint,
+    Source as Source,
+    checkpoint_files as checkpoint_files,
+)
+from anyquant_plugins.models.data.corpus import Corpus as Corpus
+from anyquant_plugins.models.frameworks.adapter import ModelAdapter as ModelAdapter
+from anyquant_plugins.models.policy.conventions import Conventions as Conventions
+from anyquant_plugins.models.policy.layers import Role as Role

@@ -1,0 +1,10 @@
+from anyquant.errors import ConformanceError as ConformanceError
+from anyquant.testing.backends import check_backend as check_backend
+from anyquant.testing.formats import check_format as check_format
+from anyquant.testing.methods import check_method as check_method
+from anyquant.testing.observers import check_observer as check_observer
+from anyquant.testing.transforms_and_codecs import (
+    check_codec as check_codec,
+    check_transform as check_transform,
+)
+from anyquant_plugins.models.calibration.conformance import check_layer_method as check_layer_method
