@@ -1,14 +1,17 @@
 import os
 import random
+import re
 from collections import Counter, defaultdict
+from datetime import date
+from functools import cache
+from importlib.util import find_spec
 
 import pytest
 
 import anyquant as aq
+from anyquant.registry.entries import registry
+from anyquant.registry.run_time import RUN_TIME
 from libraries import LIBRARIES
-
-# Most tests use small arrays, and must reach the kernels all the same. So must their subprocesses.
-os.environ["ANYQUANT_COMPILE_AFTER"] = "0"
 
 LEFT_OUT = pytest.StashKey[Counter]()
 
@@ -20,14 +23,23 @@ def pytest_addoption(parser):
         help=f"array libraries to test, from {', '.join(LIBRARIES)}; a missing one fails",
     )
     parser.addoption(
-        "--cases",
+        "--cases", type=int, help="run at most this many cases of each test on each library"
+    )
+    parser.addoption(
+        "--seed",
         type=int,
-        help="run at most this many cases of each test on each library, always the same ones",
+        default=int(f"{date.today():%Y%m%d}"),
+        help="which cases --cases takes; the default changes every day",
     )
     parser.addoption(
         "--skip-slow",
         action="store_true",
         help="skip the tests that are marked as slow on their library",
+    )
+    parser.addoption(
+        "--defer-compiling",
+        action="store_true",
+        help="leave small jobs to the reference, as users' programs do",
     )
 
 
@@ -37,6 +49,29 @@ def pytest_configure(config):
             raise pytest.UsageError(f"--xp has no {name!r}; choose from {', '.join(LIBRARIES)}")
     if config.getoption("cases") is not None and config.getoption("cases") < 1:
         raise pytest.UsageError("--cases must be at least 1, so that no test is hidden")
+    # Most tests use small arrays, and must reach the kernels all the same, in subprocesses too.
+    os.environ["ANYQUANT_COMPILE_AFTER"] = "" if config.getoption("defer_compiling") else "0"
+
+
+@cache
+def reason_for_missing(*packages):
+    missing = [name for name in packages if find_spec(name) is None]
+    return f"it needs {missing[0]}, which is not installed" if missing else None
+
+
+class Module(pytest.Module):
+    """A file is not imported if its ``pytestmark`` needs a package that is not installed."""
+
+    def collect(self):
+        source = self.path.read_text(encoding="utf-8")
+        needs = re.search(r"^pytestmark = \[?\s*pytest\.mark\.needs\((.*?)\)", source, re.M | re.S)
+        if needs and (reason := reason_for_missing(*re.findall(r"[\w.]+", needs[1]))):
+            pytest.skip(reason, allow_module_level=True)
+        return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return Module.from_parent(parent, path=module_path)
 
 
 def pytest_generate_tests(metafunc):
@@ -48,17 +83,32 @@ def library_of(item):
     return item.callspec.params.get("xp") if hasattr(item, "callspec") else None
 
 
+def needs_of(item):
+    return [name for marker in item.iter_markers("needs") for name in marker.args]
+
+
+def pytest_itemcollected(item):
+    """Let ``-m`` select tests by each package that they need, and by the ``xp`` fixture."""
+    for name in needs_of(item) + ["shared"] * bool(library_of(item)):
+        declare_marker(item.config, name := name.rpartition(".")[2])
+        item.add_marker(name)
+
+
+@cache
+def declare_marker(config, name):
+    config.addinivalue_line("markers", name)
+
+
 def reason_to_skip(item):
-    name = library_of(item)
-    if name is None:
-        shared = item.path.parent.name == "shared"
-        if shared and "numpy" not in item.config.getoption("xp").split(","):
-            return "it is written for NumPy alone, which --xp does not name"
-    elif item.get_closest_marker("eager") and LIBRARIES[name].lazy:
+    if reason := reason_for_missing(*needs_of(item)):
+        return reason
+    if (name := library_of(item)) is None:
+        return None
+    if item.get_closest_marker("eager") and LIBRARIES[name].lazy:
         return f"it checks values during a call, and {name} computes them later"
-    elif item.get_closest_marker("in_place") and not LIBRARIES[name].assignable:
+    if item.get_closest_marker("in_place") and not LIBRARIES[name].assignable:
         return f"it assigns to parts of arrays, which {name} cannot do"
-    elif item.config.getoption("skip_slow") and any(
+    if item.config.getoption("skip_slow") and any(
         name in marker.args for marker in item.iter_markers("slow_on")
     ):
         return f"it is slow on {name}; leave out --skip-slow to run it"
@@ -72,9 +122,9 @@ def pytest_collection_modifyitems(config, items):
         if reason := reason_to_skip(item):
             item.add_marker(pytest.mark.skip(reason=reason))
         tests[item.path, item.originalname, library_of(item)].append(item)
-    for (path, *_), cases in tests.items():
+    for (path, name, _), cases in tests.items():
         count = min(config.getoption("cases") or len(cases), len(cases))
-        kept.update(random.Random(0).sample(cases, count))
+        kept.update(random.Random(f"{config.getoption('seed')} {name}").sample(cases, count))
         left_out[path.name] += len(cases) - count
     config.stash[LEFT_OUT] = +left_out
     if len(kept) < len(items):
@@ -84,7 +134,8 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_terminal_summary(terminalreporter, config):
     if left_out := config.stash.get(LEFT_OUT, None):
-        terminalreporter.section(f"a sample: {left_out.total()} cases were not run")
+        sample = f"a sample by --seed {config.getoption('seed')}"
+        terminalreporter.section(f"{sample}: {left_out.total()} cases were not run")
         terminalreporter.line(", ".join(f"{count} of {name}" for name, count in left_out.items()))
 
 
@@ -93,6 +144,13 @@ def xp(request):
     library = LIBRARIES[request.param]()
     with aq.use_backend(library.backend):
         yield library
+
+
+@pytest.fixture(autouse=True)
+def forget_run_time_entries():
+    yield
+    if any(entry.plugin == RUN_TIME for k in registry().kinds for entry in registry().entries(k)):
+        registry().remove(RUN_TIME)
 
 
 @pytest.fixture
@@ -105,7 +163,8 @@ def threads():
 def float_products(monkeypatch):
     """Make packed Torch layers multiply as float ones do, so that outputs can be compared exactly.
 
-    Our own products add in another order. tests/plugins/models/frameworks/torch/test_products.py compares the two.
+    Our own products add in another order, and the tests of products compare the two.
     """
     for module in ("layers", "undecoded"):
-        monkeypatch.setattr(f"anyquant_backends.torch.{module}.linear", lambda *_: None)
+        path = f"anyquant_plugins.models.frameworks.torch.{module}.linear"
+        monkeypatch.setattr(path, lambda *_: None)
