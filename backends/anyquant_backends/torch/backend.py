@@ -9,7 +9,7 @@ from torch.utils.dlpack import from_dlpack
 
 from anyquant import BackendError, DTypeError
 from anyquant.errors import is_out_of_memory
-from anyquant.extend import Array, Backend, ModelAdapter, backend_of, namespace
+from anyquant.extend import Array, Backend, backend_of, namespace
 from anyquant_backends.numpy.backend import BACKEND as NUMPY
 from anyquant_backends.torch import autograd
 from anyquant_backends.torch.read_only import ComputedWeight
@@ -67,11 +67,6 @@ class TorchBackend(Backend):
                 f"cannot move to device {device!r}: {reason}. "
                 f"This build of Torch has {', '.join(self.devices())}"
             ) from error
-
-    def model_adapter(self, model: object) -> ModelAdapter | None:
-        from anyquant_plugins.models.frameworks.torch.adapter import TorchAdapter
-
-        return TorchAdapter(model) if isinstance(model, torch.nn.Module) else None
 
     def to_host(self, x: Tensor) -> np.ndarray:
         return to_numpy(self.prepare(x).cpu())

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import anyquant as aq
-from anyquant_plugins.models.checkpoint.saved_model import read_header, write_header
+from anyquant.storage.tensor_header import read_header, write_header
 
 Arguments = dict[str, Any]
 

@@ -89,10 +89,6 @@ class Backend:
             raise OptionError(f"seed must be an integer, not {seed!r}")
         return derive(int(seed))
 
-    def model_adapter(self, model: Any) -> Any:
-        """Return a ``ModelAdapter`` if ``model`` belongs to this library, and otherwise None."""
-        return None
-
     def to_host(self, x: Array) -> Array:
         """Convert one of this library's arrays to something that ``numpy.asarray`` can read."""
         default = device_of(namespace(x).asarray(0))

@@ -13,8 +13,8 @@ from anyquant.storage.layout import TensorInfo
 from anyquant.storage.trees import leaves_of, map_leaves
 from anyquant.tensor import QuantizedTensor
 from anyquant.trees.recipe import NameIndex, Recipe, as_recipe
-from anyquant_plugins.models.policy.layers import SHORTEST_ROW
 
+SHORTEST_ROW = 32  # A row of fewer values does not pay for its scale.
 # Attention biases, and the norms of stacked layers, have several axes but are no weights.
 _NOT_WEIGHTS = ("bias", "scale")
 

@@ -11,7 +11,7 @@ import safetensors
 from safetensors.numpy import save as to_safetensors
 
 import anyquant as aq
-from anyquant_plugins.models.checkpoint.saved_model import read_header, write_header
+from anyquant.storage.tensor_header import read_header, write_header
 from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint, roles_of
 from anyquant_plugins.models.cli.summaries import contents
 from anyquant_plugins.models.data.corpus import read_corpus

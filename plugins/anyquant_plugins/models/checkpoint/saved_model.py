@@ -1,17 +1,11 @@
 """Saving a quantized model's state to one file, and loading it into a newly built model."""
 
-import json
 import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from anyquant.common.arrays import Array, Shape
-from anyquant.errors import CheckpointError, FileFormatError, naming
-from anyquant.scheme import Scheme
-from anyquant.storage.descriptions import describe, scheme_from, version_for
-from anyquant.storage.json_text import parse_object
-from anyquant.storage.layout import check_version
-from anyquant.storage.safetensors import is_shape
+from anyquant.common.arrays import Array
+from anyquant.errors import CheckpointError, naming
 from anyquant.storage.saving import save
 from anyquant.tensor import QuantizedTensor
 from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
@@ -89,22 +83,3 @@ def _weights_of(path: str | os.PathLike[str]) -> dict[str, Any]:
     if checkpoint.activations or checkpoint.kv_cache:
         raise CheckpointError(f"{os.fspath(path)} quantizes activations; use aq.load_pretrained")
     return {name: checkpoint.read(name) for name in checkpoint.tensors}
-
-
-def write_header(scheme: Scheme, shape: Shape) -> bytes:
-    """Return the header that records a quantized tensor's scheme and shape in a model's state.
-
-    The header keeps the tensor's codes from being read later with another scheme.
-    """
-    described = describe(scheme)
-    record = {"version": version_for(described), "scheme": described, "shape": shape}
-    return json.dumps(record, separators=(",", ":"), sort_keys=True).encode()
-
-
-def read_header(header: bytes) -> tuple[Scheme, Shape]:
-    """Return the scheme and the shape that ``write_header`` recorded."""
-    record = parse_object(header.decode(errors="replace"), "its header")
-    check_version(record)
-    if not is_shape(record.get("shape")):
-        raise FileFormatError("its header has no shape")
-    return scheme_from(record.get("scheme")), tuple(record["shape"])

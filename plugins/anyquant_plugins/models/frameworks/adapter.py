@@ -1,11 +1,12 @@
 """The interface through which the core inspects and changes a model. Backends implement it."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from anyquant.common.arrays import Array
 from anyquant.dispatch.lookup import backends_for
@@ -229,19 +230,25 @@ def adapter_for(model: Any, action: str, *phases: Phase, loaded: bool = True) ->
 
     Its weights must have values too, unless ``loaded`` is false.
     """
+    adapter = _new_adapter(model)
+    if (phase := adapter.phase) not in phases:
+        remedy = "call aq.convert_model first"
+        if phase is Phase.QUANTIZED:
+            remedy = "start from the float model"
+        elif phase is Phase.FLOAT:
+            first = "quantize_model" if Phase.QUANTIZED in phases else "prepare_qat"
+            remedy = f"call aq.{first} first"
+        raise CalibrationError(f"cannot {action} a model that is {phase}; {remedy}")
+    return adapter
+
+
+def _new_adapter(model: Any) -> ModelAdapter:
+    """Ask the backends that define ``model_adapter``, and then use the bundled one for Torch."""
     for entry in backends_for(type(model)):
-        adapter: ModelAdapter | None = entry.value.model_adapter(model)
-        if adapter is None:
-            continue
-        if loaded:
-            adapter.check_loaded()
-        if (phase := adapter.phase) not in phases:
-            remedy = "call aq.convert_model first"
-            if phase is Phase.QUANTIZED:
-                remedy = "start from the float model"
-            elif phase is Phase.FLOAT:
-                first = "quantize_model" if Phase.QUANTIZED in phases else "prepare_qat"
-                remedy = f"call aq.{first} first"
-            raise CalibrationError(f"cannot {action} a model that is {phase}; {remedy}")
-        return adapter
+        if hasattr(entry.value, "model_adapter") and (own := entry.value.model_adapter(model)):
+            return cast(ModelAdapter, own)
+    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+        from anyquant_plugins.models.frameworks.torch.adapter import TorchAdapter
+
+        return TorchAdapter(model)
     raise DTypeError(f"expected a model, such as a torch.nn.Module, got {type(model).__name__}")

@@ -5,8 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
-from anyquant import FileFormatError, hookimpl
-from anyquant.registry.hookspecs import Register
+from anyquant import FileFormatError
 from anyquant.storage.regular_files import open_regular
 from anyquant_plugins.models.policy.conventions import Conventions
 
@@ -106,6 +105,4 @@ def _within_folder(name: object, modules: Path) -> PurePosixPath:
     raise FileFormatError(f"{modules} names {name!r:.80}, which is not a subfolder of the model")
 
 
-@hookimpl
-def anyquant_conventions(register: Register) -> None:
-    register("model-folders", FolderConventions)
+CONVENTIONS = FolderConventions()

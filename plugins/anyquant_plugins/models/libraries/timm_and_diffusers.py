@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from anyquant import hookimpl
-from anyquant.registry.hookspecs import Register
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.sources.runtime import Runtime, Verifier
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
@@ -65,11 +63,4 @@ class _Runtime(Runtime):
         return LibraryVerifier(source, library, build, load)
 
 
-@hookimpl
-def anyquant_conventions(register: Register) -> None:
-    register("torch-libraries", _Conventions)
-
-
-@hookimpl
-def anyquant_runtimes(register: Register) -> None:
-    register("torch-libraries", _Runtime)
+CONVENTIONS, RUNTIME = _Conventions(), _Runtime()

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from enum import StrEnum
 
+from anyquant.trees.quantization import SHORTEST_ROW
+
 Site = tuple[str, str]
 """Where activations are quantized: a module's name, and ``"input"``, ``"k"`` or ``"v"``."""
 
@@ -29,7 +31,6 @@ class Role(StrEnum):
 
 INPUTS_FIRST = (Role.CONV1D, Role.TRANSPOSED_EXPERTS)
 ORDINARY_LAYERS = (Role.LINEAR, Role.CONVOLUTION, Role.FUSED_EXPERTS, *INPUTS_FIRST)
-SHORTEST_ROW = 32
 
 
 @dataclass(frozen=True)

@@ -3,32 +3,16 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from anyquant import BackendError, hookimpl
-from anyquant.registry.hookspecs import Register
+from anyquant import BackendError
 from anyquant.storage.regular_files import open_regular
 from anyquant_plugins.models.checkpoint.sources.runtime import Runtime, Verifier
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
 
-if TYPE_CHECKING:  # This module is imported by every program, and Exporter is slow to import.
+if TYPE_CHECKING:
     from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 
 MAGIC = b"GGUF"
 SUFFIX = ".gguf"
-
-
-@hookimpl
-def anyquant_exporters(register: Register) -> None:
-    register("gguf", _exporter)
-
-
-@hookimpl
-def anyquant_readers(register: Register) -> None:
-    register("gguf", lambda: _read)
-
-
-@hookimpl
-def anyquant_runtimes(register: Register) -> None:
-    register("llama.cpp", _LlamaCpp)
 
 
 class _LlamaCpp(Runtime):
@@ -40,14 +24,14 @@ class _LlamaCpp(Runtime):
         return GgufVerifier(source) if source.format == format else ConvertedVerifier(source)
 
 
-def _exporter() -> "Exporter":
+def exporter() -> "Exporter":
     _check_extra("writing GGUF")
     from anyquant_plugins.models.formats.gguf.exporter import GgufExporter
 
     return GgufExporter()
 
 
-def _read(source: Source) -> Checkpoint | None:
+def read(source: Source) -> Checkpoint | None:
     if source.path.is_dir():
         return None
     with open_regular(source.path) as file:
@@ -62,3 +46,6 @@ def _read(source: Source) -> Checkpoint | None:
 def _check_extra(task: str) -> None:
     if find_spec("gguf") is None:
         raise BackendError(f"{task} needs the gguf package; install anyquant's gguf extra")
+
+
+RUNTIME = _LlamaCpp()

@@ -3,30 +3,14 @@
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from anyquant import BackendError, hookimpl
-from anyquant.registry.hookspecs import Register
+from anyquant import BackendError
 from anyquant_plugins.models.checkpoint.sources.runtime import Runtime, Verifier
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
 
-if TYPE_CHECKING:  # This module is imported by every program, and Exporter is slow to import.
+if TYPE_CHECKING:
     from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 
 SUFFIX = ".onnx"
-
-
-@hookimpl
-def anyquant_exporters(register: Register) -> None:
-    register("onnx", _exporter)
-
-
-@hookimpl
-def anyquant_readers(register: Register) -> None:
-    register("onnx", lambda: _read)
-
-
-@hookimpl
-def anyquant_runtimes(register: Register) -> None:
-    register("onnxruntime", _OnnxRuntime)
 
 
 class _OnnxRuntime(Runtime):
@@ -44,17 +28,20 @@ def require(library: str, purpose: str) -> None:
         raise BackendError(f"{purpose} needs {library}; install anyquant's onnx extra")
 
 
-def _exporter() -> "Exporter":
+def exporter() -> "Exporter":
     require("onnx", "writing ONNX")
     from anyquant_plugins.models.formats.onnx.exporter import OnnxExporter
 
     return OnnxExporter()
 
 
-def _read(source: Source) -> Checkpoint | None:
+def read(source: Source) -> Checkpoint | None:
     if source.path.suffix.lower() != SUFFIX or source.path.is_dir():
         return None
     require("onnx", f"reading {source.name}")
     from anyquant_plugins.models.formats.onnx.reader import read_checkpoint
 
     return read_checkpoint(source)
+
+
+RUNTIME = _OnnxRuntime()

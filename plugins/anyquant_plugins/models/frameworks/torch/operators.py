@@ -15,7 +15,7 @@ import anyquant as aq
 from anyquant.common.arrays import dtype_name
 from anyquant.ops.products import take_rows
 from anyquant.storage.layout import TensorInfo, array_specs, tensor_from
-from anyquant_plugins.models.checkpoint.saved_model import read_header
+from anyquant.storage.tensor_header import read_header
 
 
 @lru_cache(maxsize=1024)

@@ -11,10 +11,10 @@ import anyquant as aq
 from anyquant.common.arrays import Shape, dtype_name
 from anyquant.quantizers.data_parallel import update_jointly
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of
+from anyquant.storage.tensor_header import read_header, write_header
 from anyquant_backends.torch.autograd import record_fake_quantize
 from anyquant_backends.torch.calls import write_call
 from anyquant_backends.torch.recording import is_exporting, is_recording, refuse_onnx, untraced
-from anyquant_plugins.models.checkpoint.saved_model import read_header, write_header
 from anyquant_plugins.models.frameworks.adapter import Activation, Simulation
 from anyquant_plugins.models.frameworks.torch import operators
 from anyquant_plugins.models.frameworks.torch.inputs import gives_bytes

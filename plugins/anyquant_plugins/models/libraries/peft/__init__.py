@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from anyquant import hookimpl
-from anyquant.registry.hookspecs import Register
 from anyquant_plugins.models.checkpoint.sources.adapters import AdapterFormat, Merge
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.libraries.peft.config import read_config
@@ -27,6 +25,4 @@ class PeftFormat(AdapterFormat):
         return merge(base, adapter, read_config(config))
 
 
-@hookimpl
-def anyquant_conventions(register: Register) -> None:
-    register("peft", PeftFormat)
+CONVENTIONS = PeftFormat()

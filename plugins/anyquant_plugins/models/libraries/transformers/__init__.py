@@ -2,22 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from anyquant import hookimpl
-from anyquant.registry.hookspecs import Register
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 
 if TYPE_CHECKING:
     from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel
-
-
-@hookimpl
-def anyquant_loaders(register: Register) -> None:
-    register("transformers", lambda: load)
-
-
-@hookimpl
-def anyquant_runtimes(register: Register) -> None:
-    register("transformers", "anyquant_plugins.models.libraries.transformers.runtime:RUNTIME")
 
 
 def load(checkpoint: Checkpoint, device: Any) -> "LanguageModel | None":

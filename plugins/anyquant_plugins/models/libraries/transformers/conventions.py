@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from anyquant import hookimpl
-from anyquant.registry.hookspecs import Register
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.libraries.transformers import fused
 from anyquant_plugins.models.libraries.transformers.architecture import architecture_of
@@ -147,6 +145,4 @@ def _is_conv1d(info: TensorInfo) -> bool:
     return widening and len(info.shape) == 2 and info.shape[1] > info.shape[0]
 
 
-@hookimpl
-def anyquant_conventions(register: Register) -> None:
-    register("transformers", TransformersConventions)
+CONVENTIONS = TransformersConventions()
