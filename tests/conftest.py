@@ -88,8 +88,9 @@ def needs_of(item):
 
 
 def pytest_itemcollected(item):
-    """Let ``-m`` select tests by each package that they need, and by the ``xp`` fixture."""
-    for name in needs_of(item) + ["shared"] * bool(library_of(item)):
+    """Let ``-m`` select tests by each package that they need, and as ``shared`` or ``models``."""
+    implied = {"shared": library_of(item), "models": "models" in item.path.parent.parts[-4:]}
+    for name in needs_of(item) + [name for name, applies in implied.items() if applies]:
         declare_marker(item.config, name := name.rpartition(".")[2])
         item.add_marker(name)
 

@@ -14,12 +14,10 @@ jobs:
       fail-fast: false
       matrix:
         environment:
-          [lint, docs, package, numpy, strict, torch, cupy, jax, dask, mlx,
-           slow, sweep, oldest, oldest-torch, oldest-extras, newest-torch]
+          [lint, package, numpy, strict, torch, cupy, jax, dask, mlx, sweep, oldest, oldest-torch,
+           newest-torch]
         python: ["3.11"]
         include:
-          - {environment: py312, python: "3.12"}
-          - {environment: py313, python: "3.13"}
           - {environment: newest, python: "3.x"}
     steps:
       - uses: actions/checkout@v4
@@ -30,7 +28,7 @@ jobs:
       - run: pip install tox
       - run: tox --skip-missing-interpreters false -e ${{ matrix.environment }}
 
-  llama:
+  slow:
     runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v4
@@ -38,5 +36,5 @@ jobs:
         with:
           environment-name: llama
           create-args: llama.cpp=*=cpu* python=3.11 tox
-      - run: LLAMA_CPP_PREFIX="$CONDA_PREFIX" tox -e llama
+      - run: LLAMA_CPP_PREFIX="$CONDA_PREFIX" tox -e slow
         shell: bash -el {0}

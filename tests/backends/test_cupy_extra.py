@@ -7,8 +7,6 @@ import pytest
 
 pytestmark = [pytest.mark.needs("cupy"), pytest.mark.package, pytest.mark.versions]
 
-pytest.importorskip("cupy")
-
 
 def test_cuda_s_headers_and_nvrtc_are_found_inside_the_environment():
     from backends.kernels.cuda import pathfinder  # CuPy looks for both through this package.

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
 
 import anyquant as aq
 from samples import weights
 
-pytestmark = pytest.mark.needs("jax")
+pytestmark = pytest.mark.needs("jax", "torch")
 
-torch = pytest.importorskip("torch")
 
 STEPS, RATE = 8, 0.02
 LAYERS = [

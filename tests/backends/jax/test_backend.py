@@ -197,8 +197,9 @@ def test_any_pytree_is_a_tree(tmp_path):
     assert_same_bits(back["layers"][0].kernel, aq.fake_quantize(W, "int8-ch1"))
 
 
+@pytest.mark.needs("flax")
 def test_flax_models(tmp_path):
-    flax = pytest.importorskip("flax")
+    import flax
     from flax import nnx
 
     dense, layer = flax.linen.Dense(8), nnx.Linear(32, 8, rngs=nnx.Rngs(0))

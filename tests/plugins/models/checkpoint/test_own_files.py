@@ -97,8 +97,10 @@ def test_no_config_keeps_a_local_path(tmp_path, out, place):
     assert has_local_path(f'File "{place}", line 3')
 
 
+@pytest.mark.needs("onnx")
 def test_an_onnx_output_loses_only_the_remarks_with_paths(tmp_path):
-    onnx = pytest.importorskip("onnx")
+    import onnx
+
     weight = onnx.numpy_helper.from_array(np.eye(64, dtype=np.float32), "w")
     x, y = (onnx.helper.make_tensor_value_info(name, 1, [1, 64]) for name in "xy")
     nodes = [
@@ -117,9 +119,8 @@ def test_an_onnx_output_loses_only_the_remarks_with_paths(tmp_path):
     assert bytes_below(tmp_path) == before
 
 
+@pytest.mark.needs("matplotlib", "jinja2")
 def test_a_report_needs_force_and_names_no_folder(model, out, tmp_path):
-    pytest.importorskip("matplotlib")
-    pytest.importorskip("jinja2")
     aq.quantize_checkpoint(model, out, **OPTIONS)
     (page := tmp_path / "report.html").write_text("mine")
     assert "pass --force" in command("compare", model, out, "--html", page).output

@@ -137,8 +137,8 @@ def test_tensors_that_do_not_correspond_are_said(command):
     assert "no layer has the same name and shape" in command("compare model b.safetensors").err
 
 
+@pytest.mark.needs("gguf")
 def test_a_gguf_is_not_matched_with_other_formats_by_chance(command, monkeypatch):
-    pytest.importorskip("gguf")
     x = weights((8, 64))
     save_file({"output.weight": x, Q: x}, "source.safetensors")
     q = aq.quantize(x, "int8")

@@ -10,9 +10,9 @@ from anyquant_plugins.models.evaluation.report.distribution import distribution_
 from samples import weights, write_model
 
 
+@pytest.mark.needs("matplotlib")
 @pytest.mark.parametrize(("scheme", "histograms"), [("trellis3", 0), ("int4-g32-h32", 1)])
 def test_a_report_is_written(command, scheme, histograms):
-    pytest.importorskip("matplotlib")
     write_model(Path("wide"), {"layers.0.fc.weight": weights((4, 256))})
     aq.quantize_checkpoint("wide", "out", scheme, format="anyquant")
     for number, rest in enumerate(("out", f"--schemes {scheme}")):

@@ -224,8 +224,8 @@ def test_a_stale_token_does_not_bar_the_cache(anyquant):
     assert anyquant("inspect us/tiny", stale).stdout == expected != ""
 
 
+@pytest.mark.needs("gguf")
 def test_a_model_that_gguf_cannot_hold_is_refused_before_its_weights(hub, anyquant):
-    pytest.importorskip("gguf")
     hub.repositories["tiny"] |= {"config.json": b'{"model_type": "whisper"}'}
     assert "a model of type 'whisper'" in error_of(anyquant("quantize us/tiny out.gguf"))
     assert not any(name.endswith(".safetensors") for name in hub.sent)
@@ -327,9 +327,11 @@ def test_a_subfolder_is_a_source(anyquant, tmp_path):
     assert "config.json" not in fetched(tmp_path, "nested")
 
 
+@pytest.mark.needs("onnx")
 @pytest.mark.parametrize("location", ["weights.pb", "w" * 150])
 def test_an_onnx_file_comes_with_its_external_data(hub, anyquant, tmp_path, location):
-    onnx = pytest.importorskip("onnx")
+    import onnx
+
     weight = onnx.numpy_helper.from_array(np.eye(32, dtype=np.float32), "w")
     x, y = (onnx.helper.make_tensor_value_info(name, 1, [1, 32]) for name in "xy")
     node = onnx.helper.make_node("MatMul", ["x", "w"], ["y"])

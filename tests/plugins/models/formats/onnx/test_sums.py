@@ -1,18 +1,16 @@
 """An exported graph multiplies no bytes by signed bytes, whose sums saturate without VNNI."""
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
 
 import anyquant as aq
 
-onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
-pytest.importorskip("onnxscript")
-
 pytestmark = [
-    pytest.mark.needs("torch"),
+    pytest.mark.needs("torch", "onnx", "onnxruntime", "onnxscript"),
     pytest.mark.filterwarnings("error::anyquant.AnyquantWarning"),
 ]
 

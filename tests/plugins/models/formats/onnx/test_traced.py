@@ -4,18 +4,16 @@ import copy
 from collections import Counter
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
 
 import anyquant as aq
 
-onnx = pytest.importorskip("onnx")
-onnxruntime = pytest.importorskip("onnxruntime")
-pytest.importorskip("onnxscript")
-
 pytestmark = [
-    pytest.mark.needs("torch"),
+    pytest.mark.needs("torch", "onnx", "onnxruntime", "onnxscript"),
     pytest.mark.versions,
     pytest.mark.filterwarnings("error::anyquant.AnyquantWarning"),
 ]
@@ -118,9 +116,11 @@ def test_folding_a_batch_norm_changes_no_result(path, scheme):
     torch.testing.assert_close(run(path, images), model(images), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.needs("transformers")
 @pytest.mark.parametrize(("kind", "static"), [("bert", True), ("gpt2", False), ("llama", False)])
 def test_a_transformer_takes_any_batch_and_length(path, kind, static):
-    hf = pytest.importorskip("transformers")
+    import transformers as hf
+
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 50}
     model = hf.AutoModel.from_config(hf.AutoConfig.for_model(kind, **sizes)).eval()
 

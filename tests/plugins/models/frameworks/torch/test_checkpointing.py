@@ -103,10 +103,12 @@ def test_a_recomputation_without_an_original_is_refused():
         loss.backward()
 
 
+@pytest.mark.needs("transformers")
 @BOTH_MODES
 @pytest.mark.parametrize("kind", ["fp8", "static", "learned"])
 def test_transformers_gradient_checkpointing(kind, reentrant):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=2, use_cache=False, **sizes)
 

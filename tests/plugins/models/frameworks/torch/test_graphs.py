@@ -150,9 +150,11 @@ def test_a_plugin_s_format_passes_through_the_operators():
         assert_equal(torch.export.export(model, (X,)).module()(OTHER), model(OTHER))
 
 
+@pytest.mark.needs("transformers")
 @pytest.mark.parametrize("architecture", ["Llama", "Mixtral"])
 def test_a_loaded_checkpoint_is_one_graph(architecture, tmp_path):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     sizes = {"hidden_size": 32, "intermediate_size": 32, "vocab_size": 32, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     experts = {"num_local_experts": 2} if architecture == "Mixtral" else {}

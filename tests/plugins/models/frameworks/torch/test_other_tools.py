@@ -33,10 +33,12 @@ def llama(**options):
     return transformers.LlamaForCausalLM(config).eval()
 
 
+@pytest.mark.needs("peft")
 @pytest.mark.parametrize("activations", [None, "int8-row"])
 @pytest.mark.parametrize("saved", ["dense", "head"])
 def test_peft_s_modules_to_save_train_as_float_layers(saved, activations):
-    peft = pytest.importorskip("peft")
+    import peft
+
     base = aq.quantize_model(mlp(), "int8-row", activations=activations)
     decoded = base.head.dense.weight_quantizer.tensor.dequantize()
     config = peft.LoraConfig(target_modules=["body"], modules_to_save=[saved])
@@ -51,10 +53,12 @@ def test_peft_s_modules_to_save_train_as_float_layers(saved, activations):
     assert torch.equal(fresh(X), model(X))
 
 
+@pytest.mark.needs("accelerate")
 @pytest.mark.parametrize("buffers", [False, True])
 @pytest.mark.parametrize("activations", [None, "int8-asym", "int8-row"])
 def test_an_offloaded_model_gives_the_same_outputs(activations, buffers):
-    accelerate = pytest.importorskip("accelerate")
+    import accelerate
+
     model = aq.quantize_model(mlp(), "int8-row", activations=activations, calibration=[X])
     expected = model(X)
     accelerate.cpu_offload(model, torch.device("cpu"), offload_buffers=buffers)
@@ -62,9 +66,11 @@ def test_an_offloaded_model_gives_the_same_outputs(activations, buffers):
         torch.testing.assert_close(model(X), expected)
 
 
+@pytest.mark.needs("accelerate")
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_language_model_runs_from_disk(tied, tmp_path):
-    accelerate = pytest.importorskip("accelerate")
+    import accelerate
+
     model = aq.quantize_model(llama(tie_word_embeddings=tied), "int4-g32", include="*embed*")
     expected = model(TOKENS).logits
     accelerate.disk_offload(model, tmp_path, torch.device("cpu"), offload_buffers=True)

@@ -164,8 +164,8 @@ def test_widths_are_checked_before_any_work():
         aq.quantize_model(model, "int8-row", activations="int8-row-h64")
 
 
+@pytest.mark.needs("onnx")
 def test_onnx_refuses_a_transform(tmp_path):
-    pytest.importorskip("onnx")
     model = aq.quantize_model(nn.Sequential(nn.Linear(64, 48)), "int8-row-h16")
     with pytest.raises(aq.SchemeError, match="cannot hold the transform"):
         aq.export_model(model, tmp_path / "m.onnx", example=torch.ones(2, 64))

@@ -5,6 +5,7 @@ import shutil
 from functools import partial
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -15,9 +16,8 @@ from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
 from samples import contents
 from tiny_models import WORDS, load_float32, write_language_model, write_text
 
-peft = pytest.importorskip("peft")
 pytestmark = [
-    pytest.mark.needs("torch", "transformers"),
+    pytest.mark.needs("torch", "transformers", "peft"),
     pytest.mark.filterwarnings("ignore::UserWarning:peft"),
 ]
 
@@ -327,8 +327,10 @@ def test_calibration_runs_the_merged_model(tmp_path):
     assert contents(tmp_path / "a") == contents(tmp_path / "b")
 
 
+@pytest.mark.needs("gguf")
 def test_gguf_holds_the_merged_weights_and_the_adapters_tokenizer(base, tmp_path):
-    gguf = pytest.importorskip("gguf")
+    import gguf
+
     adapter = train(base, tmp_path / "adapter", tokens=70, target_modules=EVERYTHING)
     (adapter / "vocab.json").write_text(json.dumps({"a": 0, "b": 1, "ab": 2}))
     (adapter / "merges.txt").write_text("a b\n")

@@ -2,14 +2,13 @@
 
 import numpy as np
 import pytest
+import sentence_transformers as st
 import transformers as hf
 
 import anyquant as aq
 from tiny_models import write_language_model
 
-pytestmark = pytest.mark.needs("torch", "transformers")
-
-st = pytest.importorskip("sentence_transformers")
+pytestmark = pytest.mark.needs("torch", "transformers", "sentence_transformers")
 
 
 @pytest.mark.parametrize("include", [[], ["word_embeddings"]])
