@@ -6,6 +6,7 @@ from anyquant.common.arrays import (
     device_of as device_of,
     divide as divide,
     dtype_name as dtype_name,
+    floats as floats,
     namespace as namespace,
     replace as replace,
 )

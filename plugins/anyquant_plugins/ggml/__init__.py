@@ -48,4 +48,4 @@ def anyquant_methods(register: Register) -> None:
 @hookimpl
 def anyquant_kernels(register: Register) -> None:
     kernels = partial(LazyKernels, "GGUF", f"{__name__}.cpu.operations", "ggml.", cost=8)
-    register("ggml", partial(kernels, reference=f"{__name__}.fitting"), library="numpy")
+    register("ggml", partial(kernels, reference=f"{__name__}.fit"), library="numpy")

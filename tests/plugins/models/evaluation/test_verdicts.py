@@ -6,13 +6,13 @@ import shutil
 import pytest
 import torch
 import transformers as hf
-from plugins.models.evaluation.test_verify_other_models import MODELS, write_model
 from safetensors.torch import save_file
 
 import anyquant as aq
 import gguf_models
 from anyquant_plugins.models.evaluation.loss import COSINE, KL, SQUARED
 from damage import assert_fails, assert_passes, command, edit_arrays, verify
+from model_kinds import MODELS, write_model
 
 pytestmark = [pytest.mark.needs("torch", "sentencepiece", "transformers"), pytest.mark.slow]
 
