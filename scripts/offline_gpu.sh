@@ -28,8 +28,8 @@ run() {
     if (($#)); then
         "$@"
     else
-        OMP_NUM_THREADS=1 "$python" -m pytest -q -n auto tests/shared tests/cuda \
-            --xp cupy,torch-cuda -m "not no_gpu"
+        OMP_NUM_THREADS=1 "$python" -m pytest -q -n auto \
+            --xp cupy,torch-cuda -m "(shared or cupy) and not no_gpu"
         "$python" benchmarks/gpu.py
     fi
 }
