@@ -11,4 +11,4 @@ def anyquant_backends(register: Register) -> None:
 
 @hookimpl
 def anyquant_kernels(register: Register) -> None:
-    register("cuda", "anyquant_backends.cupy.runtime:KERNELS", library="cupy")
+    register("cuda", "anyquant_backends.cupy.launcher:KERNELS", library="cupy")

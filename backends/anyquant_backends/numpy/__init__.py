@@ -2,6 +2,7 @@
 
 from anyquant import hookimpl
 from anyquant.extend import Register
+from anyquant_backends.kernels.loading import has_numba
 
 
 @hookimpl
@@ -11,4 +12,5 @@ def anyquant_backends(register: Register) -> None:
 
 @hookimpl
 def anyquant_kernels(register: Register) -> None:
-    register("numba", "anyquant_backends.kernels.cpu.deferred:KERNELS", library="numpy")
+    if has_numba():
+        register("numba", "anyquant_backends.kernels.cpu.deferred:KERNELS", library="numpy")

@@ -1,6 +1,7 @@
 """The operations that a backend can make faster."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from anyquant.common.arrays import (
@@ -22,6 +23,9 @@ from anyquant.formats import packing
 from anyquant.formats.protocol import Format
 from anyquant.formats.rounding import NEAREST, Rounding
 from anyquant.scheme import Params, Scheme
+
+# Returns the packed codes and the params of an array, or None where ``Kernels.minmax`` would.
+PlannedMinmax = Callable[[Array], tuple[Array, Params] | None]
 
 
 class Sums(NamedTuple):
@@ -120,6 +124,10 @@ class Kernels:
         """
         return None
 
+    def plan_minmax(self, like: Array, scheme: Scheme) -> PlannedMinmax | None:
+        """Return a quicker ``minmax`` with default options, for arrays of this shape and dtype."""
+        return None
+
     def transformed_minmax(
         self, x: Array, scheme: Scheme, convention: str, rounding: Rounding
     ) -> tuple[Array, Params, Array] | None:
@@ -137,8 +145,8 @@ class Kernels:
         view = namespace(x).reshape(widen(x), tiling.view)
         levels, rounding = codes.to_levels(view, element, codes.spread(params, tiling), rounding)
         values = element.encode(levels, rounding)
-        found = counting.tally(view, levels, values, element, rounding, tiling)
-        return packing.pack(values, element), found
+        tally = counting.tally(view, levels, values, element, rounding, tiling)
+        return packing.pack(values, element), tally
 
     def count_bins(self, x: Array, scheme: Scheme, binning: Binning) -> Array:
         """Return each block's histogram, of shape (blocks, 2 signs, depth, bins)."""
@@ -160,6 +168,14 @@ class Kernels:
         Return None to have the caller decode and multiply a few rows of weights at a time.
         """
         return None
+
+    def multiply_any(
+        self, x: Array, data: Array, shape: Shape, scheme: Scheme, params: Params | None
+    ) -> Array | None:
+        """Do the work of ``multiply`` for any scheme, even one that ``accepts`` refuses."""
+        if scheme.codec is None:
+            return None
+        return self.custom("multiply_blocks", x, data, shape, scheme, params)
 
     def trimmed_range(self, rows: Array, skipped: Array, two_sided: bool) -> Range:
         """Return the range of each row of ``Blocks.rows``, without its ``skipped`` outliers.

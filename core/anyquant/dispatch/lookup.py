@@ -14,6 +14,7 @@ from anyquant.common.arrays import (
     NAMESPACE_SOURCES,
     Array,
     DType,
+    Shape,
     device_of,
     dtype_name,
     is_lazy,
@@ -25,7 +26,7 @@ from anyquant.dispatch.kernels import DEFINITION, Kernels
 from anyquant.dispatch.piecewise import PIECE, PIECEWISE
 from anyquant.errors import AnyquantWarning, BackendError, PluginError, SchemeError
 from anyquant.registry.entries import Entry, registry
-from anyquant.scheme import Scheme
+from anyquant.scheme import Params, Scheme
 
 _chosen: ContextVar[str | None] = ContextVar("anyquant_backend", default=None)
 _UNCHANGED = nullcontext()
@@ -114,11 +115,11 @@ def _owner(x: SupportsArrayAPI) -> tuple[Backend, str | None]:
     memo, key = registry().memo, ("owner", type(x))
     if key not in memo:
         namespace(x)
-        found: tuple[Backend, str | None] = (REFERENCE, None)
+        owner: tuple[Backend, str | None] = (REFERENCE, None)
         for entry in backends_for(type(x)):
             if entry.value.owns(x):
-                found = (entry.value, entry.library)
-        memo[key] = found
+                owner = (entry.value, entry.library)
+        memo[key] = owner
     return cast(tuple[Backend, str | None], memo[key])
 
 
@@ -224,6 +225,17 @@ def accelerated(operation: str, x: SupportsArrayAPI, *arguments: Any) -> Any:
     """
     results = (entry.value.custom(operation, x, *arguments) for entry in _candidates(x))
     return next((result for result in results if result is not None), None)
+
+
+def kernel_product(
+    x: Array, data: Array, shape: Shape, scheme: Scheme, params: Params | None
+) -> Array | None:
+    """Return the result of ``Kernels.multiply`` from any kernels that can give it, or None."""
+    others = (entry.value.multiply_any for entry in _candidates(x))
+    for multiply in (kernels_for(data, scheme).multiply, *others):
+        if (product := multiply(x, data, shape, scheme, params)) is not None:
+            return product
+    return None
 
 
 def kernels_for(x: SupportsArrayAPI, scheme: Scheme) -> Kernels:

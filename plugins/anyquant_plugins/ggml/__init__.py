@@ -47,5 +47,5 @@ def anyquant_methods(register: Register) -> None:
 
 @hookimpl
 def anyquant_kernels(register: Register) -> None:
-    kernels = partial(LazyKernels, "GGUF", f"{__name__}.cpu.operations", "ggml.", cost=8)
+    kernels = partial(LazyKernels, f"{__name__}.cpu.operations", "ggml.", cost=8)
     register("ggml", partial(kernels, reference=f"{__name__}.fit"), library="numpy")

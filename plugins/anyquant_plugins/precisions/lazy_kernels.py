@@ -1,13 +1,11 @@
 """Kernels for a plugin's own operations, whose Numba code is imported on first use."""
 
-import importlib
-import warnings
-from functools import cached_property
-from types import ModuleType
+from importlib import import_module
 from typing import Any
 
-from anyquant import AnyquantWarning, Scheme
+from anyquant import Scheme
 from anyquant.extend import Array, Deferral, Kernels
+from anyquant_backends.kernels.loading import load_numba
 
 
 class LazyKernels(Kernels):
@@ -19,9 +17,9 @@ class LazyKernels(Kernels):
     """
 
     def __init__(
-        self, label: str, module: str, *prefixes: str, cost: int | None = None, reference: str = ""
+        self, module: str, *prefixes: str, cost: int | None = None, reference: str = ""
     ) -> None:
-        self._label, self._module, self._prefixes = label, module, prefixes
+        self._module, self._prefixes = module, prefixes
         self._cost, self._deferral, self._reference = cost, Deferral(), reference
 
     def accepts(self, x: Array, scheme: Scheme) -> bool:
@@ -32,16 +30,7 @@ class LazyKernels(Kernels):
             return None
         is_due = self._cost is None or self._deferral.is_over(x.size * self._cost)
         name = operation.rpartition(".")[2]
-        if is_due and self._functions is not None:
-            return getattr(self._functions, name)(x, *arguments)
-        step = self._reference and getattr(importlib.import_module(self._reference), name, None)
+        if is_due and load_numba():
+            return getattr(import_module(self._module), name)(x, *arguments)
+        step = self._reference and getattr(import_module(self._reference), name, None)
         return step(x, *arguments) if step else None
-
-    @cached_property
-    def _functions(self) -> ModuleType | None:
-        try:
-            return importlib.import_module(self._module)
-        except ImportError as error:
-            problem = f"the {self._label} kernels cannot be loaded ({error})"
-            warnings.warn(f"{problem}, so the slower reference runs", AnyquantWarning, stacklevel=2)
-            return None

@@ -101,10 +101,11 @@ def test_numba_is_imported_only_for_an_operation_of_the_plugin():
     assert result.stdout.split() == ["q4_k", "None", "False"]
 
 
-def test_without_numba_the_definition_runs_and_says_so():
+def test_with_a_broken_numba_the_definition_runs_and_says_so(tmp_path):
+    (tmp_path / "numba.py").write_text("raise ImportError('numba needs another NumPy')")
     result = run_python(
-        "sys.modules['numba'] = None\n"
+        f"sys.path.insert(0, {str(tmp_path)!r})\n"
         "print(aq.quantize(np.linspace(-8, 7, 32), 'q4_0').codes.tolist())"
     )
     assert result.stdout.strip() == str(aq.quantize(np.linspace(-8, 7, 32), "q4_0").codes.tolist())
-    assert "GGUF kernels cannot be loaded" in result.stderr
+    assert "CPU kernels cannot be loaded" in result.stderr

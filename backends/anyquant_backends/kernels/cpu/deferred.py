@@ -1,39 +1,40 @@
 """Runs small jobs by the reference, which gives the same bits and does not wait for Numba."""
 
-import warnings
 from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
-from anyquant import AnyquantWarning, Scheme
+from anyquant import Params, Scheme
+from anyquant.dispatch.kernels import PlannedMinmax
 from anyquant.dispatch.piecewise import Piecewise
-from anyquant.extend import Deferral, Kernels, Sums
+from anyquant.extend import Array, Deferral, Kernels, Shape, Sums
 from anyquant_backends.kernels.cpu.coverage import has_kernels
+from anyquant_backends.kernels.loading import load_numba
 
 _REFERENCE = Piecewise()
-_PRODUCTS = ("multiply", "plan_product", "plan_inputs")
-_ONCE_LOADED = 16  # Once Numba is imported, a further kernel is repaid so many times sooner.
+# Once Numba is imported, loading another kernel is cheap, so a call counts as more work.
+_LOADED_WEIGHT, _LEAST_LOADED_WORK = 16, 2**19
 _SMALLEST_COMPARED = 2**16
-_failures: list[ImportError] = []
 
 
 @cache
 def _compiled() -> Kernels:
-    try:
-        from anyquant_backends.kernels.cpu.operations import KERNELS
-    except ImportError as error:
-        _failures.append(error)
-        problem = f"the CPU kernels cannot be loaded ({error})"
-        warnings.warn(f"{problem}, so the slower reference runs", AnyquantWarning, stacklevel=2)
+    if not load_numba():
         return _REFERENCE
+    from anyquant_backends.kernels.cpu.operations import KERNELS
+
     return KERNELS
+
+
+def _was_tried() -> bool:
+    return _compiled.cache_info().currsize > 0
 
 
 def _deferred(name: str) -> Callable[..., Any]:
     def operation(self: "_SchemeKernels", x: np.ndarray, *arguments: Any, **options: Any) -> Any:
-        work = max(x.size * _ONCE_LOADED, 2**19) if _compiled.cache_info().currsize else x.size
+        work = max(x.size * _LOADED_WEIGHT, _LEAST_LOADED_WORK) if _was_tried() else x.size
         kernels = self.compiled(x) if self.deferral.is_over(work) else _REFERENCE
         return getattr(kernels, name)(x, *arguments, **options)
 
@@ -56,9 +57,8 @@ class _SchemeKernels(Piecewise):
     pack, store, unpack = _deferred("pack"), _deferred("store"), _deferred("unpack")
     survey, trimmed_range = _deferred("survey"), _deferred("trimmed_range")
 
-    def custom(self, operation: str, x: np.ndarray, *arguments: Any) -> Any:
-        is_loaded = operation == "plan_minmax" and self.deferral.is_over(0)
-        return self.compiled(x).custom(operation, x, *arguments) if is_loaded else None
+    def plan_minmax(self, like: np.ndarray, scheme: Scheme) -> PlannedMinmax | None:
+        return self.compiled(like).plan_minmax(like, scheme) if self.deferral.is_over(0) else None
 
     def compare(self, x: np.ndarray, y: np.ndarray) -> Sums | None:
         return None if x.size < _SMALLEST_COMPARED else self.compiled(x).compare(x, y)
@@ -77,13 +77,15 @@ def _kernels_of(scheme: Scheme) -> Kernels | None:
 
 class _CpuKernels(Kernels):
     def accepts(self, x: np.ndarray, scheme: Scheme) -> bool:
-        return _kernels_of(scheme) is not None and not _failures
+        return _kernels_of(scheme) is not None and (not _was_tried() or load_numba())
 
     def serving(self, x: np.ndarray, scheme: Scheme) -> Kernels:
         return _kernels_of(scheme) or _REFERENCE
 
-    def custom(self, operation: str, x: np.ndarray, *arguments: Any) -> Any:
-        return _compiled().custom(operation, x, *arguments) if operation in _PRODUCTS else None
+    def multiply_any(
+        self, x: np.ndarray, data: np.ndarray, shape: Shape, scheme: Scheme, params: Params | None
+    ) -> Array | None:
+        return None if scheme.codec else _compiled().multiply_any(x, data, shape, scheme, params)
 
 
 KERNELS = _CpuKernels()

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -12,20 +11,16 @@ from anyquant import Format, Int, Params, PowerOfTwo, Scheme
 from anyquant.definition.scales import tensor_params
 from anyquant.definition.search import error_weights
 from anyquant.definition.tiling import tiling_of
+from anyquant.dispatch.kernels import PlannedMinmax
 from anyquant.dispatch.piecewise import Piecewise
 from anyquant.extend import Array, DType, Kernels, Range, Rounding, SearchPlan, Shape
 from anyquant.formats.packing import code_dtype_name
-from anyquant_backends.kernels.cpu import (
-    codes as coding,
-    packing,
-    parallel,
-    search as searching,
-    views,
-)
+from anyquant_backends.kernels.cpu import codes, packing, parallel, search, views
 from anyquant_backends.kernels.cpu.codes import CHUNK
 from anyquant_backends.kernels.cpu.fused_minmax import plan_minmax, small_minmax
 from anyquant_backends.kernels.cpu.layout import Striped, layout_of, period_of
 from anyquant_backends.kernels.cpu.powers import POWERS
+from anyquant_backends.kernels.cpu.products import product
 from anyquant_backends.kernels.cpu.records import (
     NEAREST,
     PLAIN,
@@ -39,16 +34,11 @@ from anyquant_backends.kernels.cpu.statistics import StatisticsKernels
 from anyquant_backends.kernels.cpu.threaded import Totals
 from anyquant_backends.kernels.cpu.transformed import sweep_transformed
 from anyquant_backends.kernels.cpu.vectors import LANES
-from anyquant_backends.kernels.products import inputs, product
 
 # The search does about this many times the work of a cast per value.
 _SEARCH_COST = 16
 # The search kernels do not saturate decoded values, so larger inputs go to the reference.
 _LARGEST_SEARCHED = 2.0**99
-_PLANNERS: dict[str, Any] = {
-    "plan_product": product.plan_product,
-    "plan_inputs": inputs.plan_inputs,
-}
 
 
 class CpuKernels(StatisticsKernels):
@@ -78,11 +68,11 @@ class CpuKernels(StatisticsKernels):
             return data.copy().view(dtype)
         fields = np.empty(-(-count // 8) * 8, np.uint8)
         packing.unpack_all(views.writable(data, np.uint8), count, bits, fields)
-        codes = fields[:count].view(dtype)
+        unpacked = fields[:count].view(dtype)
         if dtype.kind == "i":
-            codes ^= 1 << (bits - 1)
-            codes -= 1 << (bits - 1)
-        return codes
+            unpacked ^= 1 << (bits - 1)
+            unpacked -= 1 << (bits - 1)
+        return unpacked
 
     def encode(
         self, x: np.ndarray, scheme: Scheme, params: Params | None, rounding: Rounding
@@ -113,9 +103,9 @@ class CpuKernels(StatisticsKernels):
 
         def task(flat: np.ndarray, start: int, stop: int) -> bool:
             span, rest = (flat, start, stop, layout, element), (given, output.sink())
-            finite: bool = coding.encode(*span, mode, *rest)
+            finite: bool = codes.encode(*span, mode, *rest)
             if not finite and mode is PLAIN:
-                coding.encode(*span, NEAREST, *rest)
+                codes.encode(*span, NEAREST, *rest)
             return finite
 
         finite = all(self.sweep(task, x, CHUNK))
@@ -129,8 +119,7 @@ class CpuKernels(StatisticsKernels):
         given, out = views.block_params(params), views.new_values(count, dtype)
 
         def task(start: int, stop: int) -> None:
-            codes = views.codes_of(data, scheme.element.bits)
-            coding.decode(codes, start, stop, *setup, given, out)
+            codes.decode(views.codes_of(data, scheme.element.bits), start, stop, *setup, given, out)
 
         self.spread(task, count, CHUNK)
         return views.finished(out, dtype).reshape(shape)
@@ -171,13 +160,13 @@ class CpuKernels(StatisticsKernels):
             return None
         return output.result(), views.shaped_params(fitted, plan.tiling, outer), True
 
-    def custom(self, operation: str, x: np.ndarray, *arguments: Any) -> Any:
-        """Offer the products here, since they also serve the formats that ``accepts`` refuses."""
-        if operation == "plan_minmax":
-            return small_minmax(x, *arguments)
-        if operation == "multiply":
-            return product.multiply(x, *arguments)
-        return _PLANNERS[operation](*arguments) if operation in _PLANNERS else None
+    def plan_minmax(self, like: np.ndarray, scheme: Scheme) -> PlannedMinmax | None:
+        return small_minmax(like, scheme)
+
+    def multiply_any(
+        self, x: np.ndarray, data: np.ndarray, shape: Shape, scheme: Scheme, params: Params | None
+    ) -> Array | None:
+        return product.multiply(x, data, shape, scheme, params)
 
     def squared_errors(
         self,
@@ -195,7 +184,7 @@ class CpuKernels(StatisticsKernels):
         setup = (layout_of(tiling), element_of(scheme), tried, views.writable(weights, np.float32))
 
         def add(flat: np.ndarray, start: int, stop: int, totals: np.ndarray) -> None:
-            searching.add_errors(flat, start, stop, *setup, _emphasis(importance), totals)
+            search.add_errors(flat, start, stop, *setup, _emphasis(importance), totals)
 
         sums = Totals((tiling.count * LANES,), np.float64, np.add.reduce)
         totals = self.reduce(add, Source(x), tiling, sums, _SEARCH_COST)
@@ -230,14 +219,14 @@ class CpuKernels(StatisticsKernels):
             layout,
             element_of(scheme),
             rule,
-            searching.Plan(below, above, plan.signed, *limits),
+            search.Plan(below, above, plan.signed, *limits),
         )
         ends = (*extent, error_weights(extent, plan))
         low, high, weights = [views.writable(values, np.float32) for values in ends]
         fitted = views.new_params(scheme, tiling)
 
         def task(flat: np.ndarray, start: int, stop: int) -> None:
-            searching.search_runs(
+            search.search_runs(
                 flat, start, stop, *setup, low, high, weights, _emphasis(importance), fitted
             )
 
@@ -245,10 +234,10 @@ class CpuKernels(StatisticsKernels):
         return views.shaped_params(fitted, tiling, outer)
 
 
-def _emphasis(importance: np.ndarray | None) -> searching.Even | searching.Uneven:
+def _emphasis(importance: np.ndarray | None) -> search.Even | search.Uneven:
     if importance is None:
-        return searching.Even()
-    return searching.Uneven(views.writable(importance, np.float32))
+        return search.Even()
+    return search.Uneven(views.writable(importance, np.float32))
 
 
 KERNELS = CpuKernels()

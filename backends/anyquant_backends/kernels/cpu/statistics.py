@@ -8,13 +8,7 @@ import numpy as np
 from anyquant import Float, Params, Scheme
 from anyquant.definition.tiling import tiling_of
 from anyquant.extend import Array, Binning, Range, Rounding, Sums, Tally, Tiling
-from anyquant_backends.kernels.cpu import (
-    counts as counting,
-    error_sums,
-    order_statistics,
-    scales,
-    views,
-)
+from anyquant_backends.kernels.cpu import counts, error_sums, order_statistics, scales, views
 from anyquant_backends.kernels.cpu.elements import INFINITY
 from anyquant_backends.kernels.cpu.layout import layout_of
 from anyquant_backends.kernels.cpu.records import (
@@ -44,7 +38,7 @@ class StatisticsKernels(ThreadedKernels):
         def task(flat: np.ndarray, start: int, stop: int, totals: np.ndarray) -> None:
             counter = Counter(totals[0], totals[1], totals[2], *limits)
             setup: Any = (layout_of(tiling), element, mode, given, output.sink(), counter)
-            counting.encode_counted(flat, start, stop, *setup)
+            counts.encode_counted(flat, start, stop, *setup)
 
         def combine(parts: list[np.ndarray]) -> Array:
             totals: Array = np.sum(parts, axis=0, dtype=np.int64)
@@ -65,17 +59,17 @@ class StatisticsKernels(ThreadedKernels):
         self, x: np.ndarray, scheme: Scheme, binning: Binning
     ) -> tuple[np.ndarray, Range, Array]:
         source, tiling, (bits, slots, depth) = Source(x), tiling_of(scheme, x.shape), binning
-        bins: counting.Dense | counting.Slotted = counting.Dense(bits)
+        bins: counts.Dense | counts.Slotted = counts.Dense(bits)
         if slots is not None:
             stride = slots.shape[1] if len(slots) > 1 else 0
-            bins = counting.Slotted(bits, depth, views.writable(slots, np.int32), stride)
+            bins = counts.Slotted(bits, depth, views.writable(slots, np.int32), stride)
         shape, count = (tiling.count, 2, depth, 2**bits), tiling.count
         size = math.prod(shape)
 
         def task(flat: np.ndarray, start: int, stop: int, totals: np.ndarray) -> None:
             reach = Reach(totals[size:-count], totals[-count:], 0, 0)
-            keys = np.empty(counting.BATCH, np.uint32)
-            counting.count_bins(flat, start, stop, layout_of(tiling), bins, totals, reach, keys)
+            keys = np.empty(counts.BATCH, np.uint32)
+            counts.count_bins(flat, start, stop, layout_of(tiling), bins, totals, reach, keys)
 
         def combine(parts: list[np.ndarray]) -> np.ndarray:
             totals = parts[0] if x.size < 2**31 else parts[0].astype(np.int64)
@@ -85,12 +79,14 @@ class StatisticsKernels(ThreadedKernels):
             return totals
 
         totals = self.reduce(task, source, tiling, Totals((size + 2 * count,), np.int32, combine))
-        counts = totals[:size].astype(np.int64).reshape(shape)
+        histogram = totals[:size].astype(np.int64).reshape(shape)
         if slots is None:
-            zeros = counts[:, 0, 0].sum(axis=1)
-            counts[:, :, [0, -1]] = 0
-            counts[:, 0, 0, 0] = zeros
-        return counts, *self._range_from(totals[size:].astype(np.int32).reshape(2, -1), x, scheme)
+            zeros = histogram[:, 0, 0].sum(axis=1)
+            histogram[:, :, [0, -1]] = 0
+            histogram[:, 0, 0, 0] = zeros
+        return histogram, *self._range_from(
+            totals[size:].astype(np.int32).reshape(2, -1), x, scheme
+        )
 
     def block_range(self, x: np.ndarray, scheme: Scheme) -> tuple[Range, Array]:
         return self._range_from(self._reach(Source(x), tiling_of(scheme, x.shape)), x, scheme)
@@ -140,10 +136,10 @@ class StatisticsKernels(ThreadedKernels):
                 return order_statistics.next_lowest(rows[part], skipped[part], end)
 
             if length > 4 * order_statistics.PIECE:
-                found = [[of_long_row(rows[i], int(skipped[i]), end)] for i in range(count)]
+                parts = [[of_long_row(rows[i], int(skipped[i]), end)] for i in range(count)]
             else:
-                found = self.spread(task, rows.size, length)
-            return np.nan_to_num(np.concatenate(found, dtype=np.float32))
+                parts = self.spread(task, rows.size, length)
+            return np.nan_to_num(np.concatenate(parts, dtype=np.float32))
 
         low = next_lowest("low" if two_sided else "magnitude")
         return Range(low, -(next_lowest("high") if two_sided else low))

@@ -5,8 +5,8 @@ import math
 from anyquant import Params
 from anyquant.extend import Array, Shape, dtype_name, namespace
 from anyquant_backends.kernels.cuda.geometry import ceil_div
+from anyquant_backends.kernels.cuda.launcher import Argument, Launcher
 from anyquant_backends.kernels.cuda.records import THREADS, BlockParams
-from anyquant_backends.kernels.cuda.runtime import Argument, Runtime
 from anyquant_backends.kernels.cuda.variants import Variant
 
 _ALIGNMENT = 16
@@ -19,12 +19,12 @@ class Call:
     the allocator gives freed memory only to later work on the same stream.
     """
 
-    def __init__(self, runtime: Runtime, like: Array) -> None:
-        self._runtime, self._like = runtime, like
+    def __init__(self, launcher: Launcher, like: Array) -> None:
+        self._launcher, self._like = launcher, like
         self._held: list[Array] = []
 
     def new(self, shape: Shape, dtype: str, fill: int | None = None) -> Array:
-        return self._runtime.allocate(shape, dtype, self._like, fill)
+        return self._launcher.allocate(shape, dtype, self._like, fill)
 
     def flag(self) -> Array:
         """Return a boolean on the device that is true until a kernel clears it."""
@@ -32,7 +32,7 @@ class Call:
 
     def output(self, x: Array | None) -> int:
         """Return the address of an array that ``new`` made, or 0 for None."""
-        return 0 if x is None else self._runtime.pointer(x)
+        return 0 if x is None else self._launcher.pointer(x)
 
     def address(self, x: Array | None, dtype: str | None = None, alignment: int = 1) -> int:
         """Return the address of the values of ``x`` in C order, or 0 for None."""
@@ -41,11 +41,11 @@ class Call:
         if dtype is not None and dtype_name(x.dtype) != dtype:
             xp = namespace(x)
             x = xp.astype(x, getattr(xp, dtype))
-        x = self._runtime.contiguous(x)
-        pointer = self._runtime.pointer(x)
+        x = self._launcher.contiguous(x)
+        pointer = self._launcher.pointer(x)
         if pointer % alignment:
-            x = self._runtime.copy(x)
-            pointer = self._runtime.pointer(x)
+            x = self._launcher.copy(x)
+            pointer = self._launcher.pointer(x)
         self._held.append(x)
         return pointer
 
@@ -74,5 +74,5 @@ class Call:
         return BlockParams(*(self.address(part, "float32") for part in parts))
 
     def launch(self, variant: Variant, threads: int, *arguments: Argument) -> None:
-        blocks = min(ceil_div(threads, THREADS), self._runtime.most_thread_blocks)
-        self._runtime.launch(variant, blocks, arguments, self._like)
+        blocks = min(ceil_div(threads, THREADS), self._launcher.most_thread_blocks)
+        self._launcher.launch(variant, blocks, arguments, self._like)

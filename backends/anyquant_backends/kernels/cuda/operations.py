@@ -115,14 +115,14 @@ class Encoding:
 
 class CudaKernels(StatisticsKernels):
     def pack(self, values: Array, element: Format) -> Array:
-        call, count = Call(self.runtime, values), math.prod(values.shape)
+        call, count = Call(self.launcher, values), math.prod(values.shape)
         data = call.new((packed_size(count, element.bits),), "uint8")
         arguments = (call.address(values, "int32"), count, element.bits, call.output(data))
         call.launch(Variant("pack"), stream_threads(count), *arguments)
         return data
 
     def unpack(self, data: Array, element: Format, count: int) -> Array:
-        call, dtype = Call(self.runtime, data), code_dtype_name(element)
+        call, dtype = Call(self.launcher, data), code_dtype_name(element)
         codes = call.new((count,), dtype)
         sign_bit = 0 if dtype.startswith("u") else 1 << (element.bits - 1)
         arguments = (call.aligned(data), count, element.bits, sign_bit, call.output(codes))
@@ -135,7 +135,7 @@ class CudaKernels(StatisticsKernels):
         return self._encode(x, scheme, params, rounding, decoded=False)
 
     def store(self, values: Array, scheme: Scheme, params: Params | None) -> Array:
-        call = Call(self.runtime, values)
+        call = Call(self.launcher, values)
         encoding = Encoding(call, values, scheme, _NEAREST, decoded=False)
         encoding.run(call.params(params), None)
         return encoding.result()
@@ -148,7 +148,7 @@ class CudaKernels(StatisticsKernels):
     def _encode(
         self, x: Array, scheme: Scheme, params: Params | None, rounding: Rounding, decoded: bool
     ) -> tuple[Array, Array]:
-        call = Call(self.runtime, x)
+        call = Call(self.launcher, x)
         encoding, finite = Encoding(call, x, scheme, rounding, decoded), call.flag()
         encoding.run(call.params(params), finite)
         return encoding.result(), finite
@@ -156,7 +156,7 @@ class CudaKernels(StatisticsKernels):
     def decode(
         self, data: Array, shape: Shape, scheme: Scheme, params: Params | None, dtype: DType
     ) -> Array:
-        call, element, wanted = Call(self.runtime, data), scheme.element, dtype_name(dtype)
+        call, element, wanted = Call(self.launcher, data), scheme.element, dtype_name(dtype)
         written = "float32" if wanted == "float64" else wanted
         out, layout = call.new(shape, written), layout_of(tiling_of(scheme, shape))
         cast = Cast.from_buffer_copy(_cast_of(scheme, written, _NEAREST))
@@ -173,7 +173,7 @@ class CudaKernels(StatisticsKernels):
         rule = fit_of(scheme, str(convention))
         if rule is None:
             return None
-        call = Call(self.runtime, x)
+        call = Call(self.launcher, x)
         encoding, finite = Encoding(call, x, scheme, rounding, decoded), call.flag()
         parts = 2 if scheme.asymmetric or scheme.zero_point is not None else 1
         arrays = [call.new(encoding.tiling.scale_shape, "float32") for _ in range(parts)]
@@ -193,7 +193,7 @@ class CudaKernels(StatisticsKernels):
     def encode_tallied(
         self, x: Array, scheme: Scheme, params: Params, rounding: Rounding
     ) -> tuple[Array, Tally]:
-        call = Call(self.runtime, x)
+        call = Call(self.launcher, x)
         encoding = Encoding(call, x, scheme, rounding, decoded=False)
         walk, blocks = walk_of(encoding.tiling), (encoding.tiling.count,)
         if not owns_packs(walk):  # The codes then need a pass of their own.

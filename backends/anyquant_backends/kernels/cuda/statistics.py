@@ -13,8 +13,8 @@ from anyquant_backends.kernels.cuda.formats import (
     table_of,
 )
 from anyquant_backends.kernels.cuda.geometry import divisor, shares_of, team_threads, walk_of
+from anyquant_backends.kernels.cuda.launcher import Launcher
 from anyquant_backends.kernels.cuda.records import Bins
-from anyquant_backends.kernels.cuda.runtime import Runtime
 from anyquant_backends.kernels.cuda.variants import Variant
 
 # Each team takes many values, so a bin in shared memory is hit often before it joins the total.
@@ -31,19 +31,19 @@ def find_range(call: Call, source: int, dtype: str, tiling: Tiling, finite: Arra
 
 
 class StatisticsKernels(Kernels):
-    def __init__(self, runtime: Runtime) -> None:
-        self.runtime = runtime
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher = launcher
 
     def accepts(self, x: Array, scheme: Scheme) -> bool:
-        return is_served(scheme) and self.runtime.serves(x)
+        return is_served(scheme) and self.launcher.serves(x)
 
     def block_range(self, x: Array, scheme: Scheme) -> tuple[Range, Array]:
-        call, tiling = Call(self.runtime, x), tiling_of(scheme, tuple(x.shape))
+        call, tiling = Call(self.launcher, x), tiling_of(scheme, tuple(x.shape))
         finite = call.flag()
         return find_range(call, *call.values(x), tiling, finite), finite
 
     def count_bins(self, x: Array, scheme: Scheme, binning: Binning) -> Array:
-        call, tiling = Call(self.runtime, x), tiling_of(scheme, tuple(x.shape))
+        call, tiling = Call(self.launcher, x), tiling_of(scheme, tuple(x.shape))
         (source, dtype), walk = call.values(x), walk_of(tiling, _HISTOGRAM_TURNS)
         bits, slots, depth = binning
         stride = slots.shape[-1] if slots is not None and math.prod(slots.shape[:-1]) > 1 else 0
@@ -62,7 +62,7 @@ class StatisticsKernels(Kernels):
         importance: Array | None = None,
     ) -> Array:
         element, xp, shape = scheme.element, namespace(x), tuple(x.shape)
-        call, tiling = Call(self.runtime, x), tiling_of(scheme, shape)
+        call, tiling = Call(self.launcher, x), tiling_of(scheme, shape)
         (source, dtype), walk = call.values(x), walk_of(tiling)
         last_axes = () if importance is None else shape[len(shape) - importance.ndim :]
         if importance is not None:

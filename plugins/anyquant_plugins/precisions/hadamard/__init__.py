@@ -16,5 +16,5 @@ def anyquant_transforms(register: Register) -> None:
 
 @hookimpl
 def anyquant_kernels(register: Register) -> None:
-    kernels = partial(LazyKernels, "Hadamard", f"{__name__}.cpu", "transform", cost=4)
+    kernels = partial(LazyKernels, f"{__name__}.cpu", "transform", cost=4)
     register("hadamard", kernels, library="numpy")

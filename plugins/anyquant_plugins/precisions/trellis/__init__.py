@@ -30,5 +30,5 @@ def _preset(code: aq.Codec) -> aq.Scheme:
 @aq.hookimpl
 def anyquant_kernels(register: Register) -> None:
     operations = ("encode_blocks", "decode_blocks", "multiply_blocks")
-    kernels = partial(LazyKernels, "trellis", f"{__name__}.cpu", *operations)
+    kernels = partial(LazyKernels, f"{__name__}.cpu", *operations)
     register("trellis", kernels, library="numpy")

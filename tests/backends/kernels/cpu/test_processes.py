@@ -27,18 +27,29 @@ def test_importing_loads_no_heavy_library():
     assert not {"numpy", "numba", "torch", "cupy", "typer", "rich", "huggingface_hub"} & set(loaded)
 
 
-def test_without_numba_the_reference_runs_with_one_warning():
-    result = run("""
-        import sys, warnings
-        sys.modules["numba"] = None
-        warnings.simplefilter("always")
-        import numpy as np, anyquant as aq
-        x = np.float32([1, -7])
-        print(aq.quantize(x, "int4").codes, aq.fake_quantize(x, "fp8"), aq.which_kernels(x, "int4"))
-    """)
+WITHOUT_KERNELS = """
+    import sys, warnings
+    {setup}
+    warnings.simplefilter("always")
+    import numpy as np, anyquant as aq
+    x = np.float32([1, -7])
+    print(aq.quantize(x, "int4").codes, aq.fake_quantize(x, "fp8"), aq.which_kernels(x, "int4"))
+    for scheme in ("q4_0", "q4_k", "int4-h32", "trellis2"):
+        aq.matmul(np.ones(256, np.float32), aq.quantize(np.ones((1, 256), np.float32), scheme))
+"""
+
+
+def test_without_numba_the_reference_runs_silently():
+    result = run(WITHOUT_KERNELS.format(setup="sys.modules['numba'] = None"))
+    assert (result.stdout, result.stderr) == ("[ 1 -7] [ 1. -7.] reference\n", "")
+
+
+def test_with_a_broken_numba_the_reference_runs_with_one_warning(tmp_path):
+    (tmp_path / "numba.py").write_text("raise ImportError('numba needs another NumPy')")
+    result = run(WITHOUT_KERNELS.format(setup=f"sys.path.insert(0, {str(tmp_path)!r})"))
     assert result.stdout == "[ 1 -7] [ 1. -7.] reference\n"
     assert result.stderr.count("AnyquantWarning") == 1
-    assert "numba" in result.stderr
+    assert "numba needs another NumPy" in result.stderr
 
 
 def test_a_read_only_install_caches_in_the_user_s_folder(tmp_path):

@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 
 import anyquant as aq
+from anyquant.dispatch.lookup import kernel_product
 from anyquant.storage.layout import arrays_of
 from anyquant_backends.kernels.cpu.compiler import has_feature
-from anyquant_backends.kernels.products.inputs import plan_inputs
-from anyquant_backends.kernels.products.product import plan_product
-from anyquant_backends.kernels.products.teams import Team
+from anyquant_backends.kernels.cpu.products.inputs import plan_inputs
+from anyquant_backends.kernels.cpu.products.product import plan_product
+from anyquant_backends.kernels.cpu.products.teams import Team
 from one_bit import Sign
 from samples import weights
 
@@ -86,7 +87,7 @@ def test_every_finite_code_has_its_level(scheme):
 def test_a_plugin_s_format_needs_no_kernel_of_its_own():
     q, x = aq.quantize(weights((9, 70)), aq.Scheme(Sign(), block=(32,))), weights((3, 70), seed=1)
     with aq.use_backend("numpy"):
-        out = aq.extend.accelerated("multiply", x, q.data, q.shape, q.scheme, q.params)
+        out = kernel_product(x, q.data, q.shape, q.scheme, q.params)
     assert_rounded(out, x, q.dequantize())
 
 

@@ -12,9 +12,9 @@ import pytest
 
 import anyquant as aq
 from anyquant.extend import use_plugin
+from anyquant_backends.kernels.cuda.launcher import Launcher
 from anyquant_backends.kernels.cuda.operations import CudaKernels
 from anyquant_backends.kernels.cuda.records import THREADS
-from anyquant_backends.kernels.cuda.runtime import Runtime
 from anyquant_backends.kernels.cuda.variants import source_of
 
 HERE = Path(__file__).parent
@@ -34,7 +34,7 @@ class Argument(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_char_p), ("size", ctypes.c_size_t))
 
 
-class HostRuntime(Runtime):
+class HostLauncher(Launcher):
     most_thread_blocks = 2  # so that small tensors make the kernels loop
 
     def __init__(self, folder):
@@ -96,15 +96,15 @@ class HostPlugin:
 
 
 @pytest.fixture(scope="session")
-def host_runtime(tmp_path_factory):
-    return HostRuntime(tmp_path_factory.mktemp("kernels"))
+def host_launcher(tmp_path_factory):
+    return HostLauncher(tmp_path_factory.mktemp("kernels"))
 
 
 @pytest.fixture
-def host(host_runtime):
+def host(host_launcher):
     """While it lasts, the CUDA kernels serve NumPy arrays."""
-    host_runtime.launched.clear()
-    plugin = HostPlugin(CudaKernels(host_runtime))
+    host_launcher.launched.clear()
+    plugin = HostPlugin(CudaKernels(host_launcher))
     with use_plugin(plugin, "cuda-on-host"):
         yield plugin.kernels
 
@@ -136,6 +136,6 @@ def place(request):
         kernels = request.getfixturevalue("host")
         return SimpleNamespace(name="cuda-on-host", kernels=kernels, put=np.asarray, get=np.asarray)
     cupy = request.getfixturevalue("cupy")
-    from anyquant_backends.cupy.runtime import KERNELS
+    from anyquant_backends.cupy.launcher import KERNELS
 
     return SimpleNamespace(name="cuda", kernels=KERNELS, put=cupy.asarray, get=cupy.asnumpy)

@@ -333,7 +333,7 @@ def test_bad_input_raises_the_definitions_errors(place):
 )
 def test_minmax_is_one_launch_where_the_block_allows(host, name):
     aq.fake_quantize(weights((130, 256)), name)
-    assert [variant.kernel for variant in host.runtime.launched] in (["minmax"], ["minmax_groups"])
+    assert [variant.kernel for variant in host.launcher.launched] in (["minmax"], ["minmax_groups"])
 
 
 def test_schemes_without_a_kernel_are_declined(host):

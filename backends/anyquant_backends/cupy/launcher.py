@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from anyquant.extend import Array, Shape
 from anyquant_backends.cupy.backend import BACKEND
 from anyquant_backends.cupy.library import cupy
+from anyquant_backends.kernels.cuda.launcher import Argument, Launcher, launch_on
 from anyquant_backends.kernels.cuda.operations import CudaKernels
-from anyquant_backends.kernels.cuda.runtime import Argument, Runtime, launch_on
 from anyquant_backends.kernels.cuda.variants import Variant
 
 
-class CupyRuntime(Runtime):
+class CupyLauncher(Launcher):
     def serves(self, x: Array) -> bool:
         return not cupy.cuda.runtime.is_hip
 
@@ -40,4 +40,4 @@ class CupyRuntime(Runtime):
         launch_on(device, stream, variant, thread_blocks, arguments)
 
 
-KERNELS = CudaKernels(CupyRuntime())
+KERNELS = CudaKernels(CupyLauncher())

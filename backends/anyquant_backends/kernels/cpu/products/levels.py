@@ -1,0 +1,75 @@
+"""Turns codes into their levels. A format without arithmetic of its own here uses a table."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from anyquant import Float, Format, Int, PowerOfTwo
+from anyquant.formats.packing import code_dtype_name
+from anyquant_backends.kernels.cpu.compiler import has_feature
+from anyquant_backends.kernels.cpu.products.program import Program
+from anyquant_backends.kernels.cpu.products.values import FLOAT, FLOATS, INDEX, LANES, WORDS, Value
+
+_MANTISSA_BITS, _BIAS = 23, 127  # These are float32's.
+
+
+@lru_cache(maxsize=256)
+def level_table(element: Format) -> np.ndarray:
+    """Return the level of every bit pattern, by the format's own ``decode``."""
+    sign = 1 << (element.bits - 1) if code_dtype_name(element).startswith("int") else 0
+    return np.asarray(element.decode((np.arange(2**element.bits, dtype=np.int32) ^ sign) - sign))
+
+
+def levels(program: Program, element: Format, fields: Value) -> Value:
+    """Return the levels of the codes in the lanes' low bits. The higher bits may hold anything."""
+    registers = 2**element.bits / LANES if has_feature("avx2") else math.inf
+    if type(element) is Int and registers > 1:
+        spare = 32 - element.bits
+        top = fields << spare
+        return (top.signed_shift(spare) if element.signed else top >> spare).convert(FLOATS)
+    if registers <= 4:
+        return _from_registers(level_table(element), fields)
+    if type(element) is Float:
+        return _floats(element, fields)
+    codes = fields & ((1 << element.bits) - 1)
+    if type(element) is PowerOfTwo:
+        return _powers(element, codes)
+    table = program.table(level_table(element).astype(np.float32).tobytes())
+    return codes.gather(lambda code: (table + code.convert(INDEX) * 4).load(FLOAT))
+
+
+def _from_registers(table: np.ndarray, fields: Value) -> Value:
+    if len(table) <= LANES:
+        return fields.of(FLOATS, np.resize(table, LANES).tolist()).permute(fields)
+    low, high = (_from_registers(half, fields) for half in np.split(table, 2))
+    return (fields << (33 - len(table).bit_length()) < 0).select(high, low)
+
+
+def _floats(element: Float, fields: Value) -> Value:
+    dropped = _MANTISSA_BITS - element.mantissa_bits
+    magnitude = (fields << dropped) & ((element.sign_bit - 1) << dropped)
+    value = (magnitude + ((_BIAS - element.bias) << _MANTISSA_BITS)).view(FLOATS)
+    if element.bias != _BIAS:
+        # A subnormal code was read with an implicit one. Only for those is this the smaller value.
+        value = value.multiply_add(2.0, -(2.0**element.min_exponent)).minimum(value)
+    if element.specials in ("ieee", "fn"):
+        value = (magnitude > element.max_code << dropped).select(value.like(math.nan), value)
+    if element.specials == "ieee":
+        is_infinite = magnitude.equals((element.max_code + 1) << dropped)
+        value = is_infinite.select(value.like(math.inf), value)
+    top = fields << (32 - element.bits)
+    value = (value.view(WORDS) | (top & -(2**31))).view(FLOATS)
+    if element.specials == "fnuz":
+        value = top.equals(-(2**31)).select(value.like(math.nan), value)
+    return value
+
+
+def _powers(element: PowerOfTwo, codes: Value) -> Value:
+    # The power may be subnormal in float32, but its two factors are not.
+    exponent = codes - element.bias
+    half = exponent.signed_shift(1)
+    first, second = (
+        ((each + _BIAS) << _MANTISSA_BITS).view(FLOATS) for each in (half, exponent - half)
+    )
+    return codes.differs(element.nan_code).select(first * second, math.nan)

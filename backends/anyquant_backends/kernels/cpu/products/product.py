@@ -1,0 +1,136 @@
+"""``Product``, which plans the products by matrices of one scheme and shape."""
+
+import sys
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from itertools import accumulate
+
+import numpy as np
+
+from anyquant import Params, Scheme
+from anyquant.extend import Shape
+from anyquant_backends.kernels.cpu.compiler import has_feature
+from anyquant_backends.kernels.cpu.products import float_kernels, integer_kernels
+from anyquant_backends.kernels.cpu.products.inputs import ByteInputs, InputRule
+from anyquant_backends.kernels.cpu.products.rows import Layout
+from anyquant_backends.kernels.cpu.products.teams import CACHE_LINE, Kernel, Team, aligned_address
+from anyquant_backends.kernels.cpu.products.values import LANES, RUN
+from anyquant_backends.kernels.cpu.views import writable
+
+_MOST_DOTS = 7
+_VECTORS = 4
+_INPUT_BYTES = 2**19  # The inputs of one integer product must stay in a core's own cache.
+_CHUNK_BYTES, _CHUNK_ROWS = 2**18, 8  # A chunk is whole tiles of every kernel.
+
+
+class Product:
+    """The kernels for one layout. They take a matrix as the addresses of its stored arrays.
+
+    Nothing here refers to a matrix, so a plan cannot outlive the memory that it reads.
+    """
+
+    # With more inputs than this, decoding for a matrix product is faster. AVX-512 has registers for
+    # twice the rows, and decodes most formats in one instruction.
+    most_inputs = 128 if LANES == 16 else 32
+    has_bfloat16 = has_feature("avx512bf16")  # Whether that product is faster in bfloat16.
+    most_bfloat16_inputs = 24
+
+    def __init__(self, layout: Layout, shape: Shape) -> None:
+        self._layout, (self._rows, self._columns) = layout, shape
+        self._all = range(self._rows)
+        self._dots: dict[InputRule, Kernel] = {}  # This spares each call from hashing the layout.
+        self._per_lane = float_kernels.codes_per_lane(layout, self._columns)
+        self._has_integers = integer_kernels.can_multiply(layout, self._columns)
+        self._has_dots = self._has_integers and layout.bits == 8 and layout.width is None
+        self._longest_chunk = 8 * _CHUNK_BYTES // (self._columns * layout.bits)
+        self.decoded_width = float_kernels.decoded_width(self._columns)
+
+    def multiply(self, arrays: Sequence[int], x: int, batch: int, out: int, team: Team) -> None:
+        """Write ``x @ matrix.T`` to ``out``. Both are the addresses of contiguous float32 rows."""
+        kernel = self._by_one if batch <= 2 else self._by_several
+        self._run(kernel, self._all, batch, team, x, batch, out, *arrays)
+
+    def decode(self, arrays: Sequence[int], rows: range, out: int, size: int, team: Team) -> None:
+        """Write the rows to ``out``, as ``decoded_width`` floats each, of ``size`` bytes."""
+        kernel, stride = float_kernels.decoding(self._layout, size), size * self.decoded_width
+        self._run(kernel, rows, 1, team, out - rows.start * stride, stride, *arrays)
+
+    def takes_bytes(self, batch: int) -> bool:
+        """Return whether ``multiply_bytes`` can be used. Otherwise memory is the limit anyway."""
+        return self._has_integers if batch > _MOST_DOTS else self._has_dots
+
+    def multiply_bytes(
+        self, arrays: Sequence[int], x: int, batch: int, inputs: ByteInputs, out: int, team: Team
+    ) -> bool:
+        """Do the work of ``multiply`` after rounding ``x``. Return False if it is not finite."""
+        if batch <= _MOST_DOTS:
+            if (kernel := self._dots.get(inputs.rule)) is None:
+                kernel = self._dots[inputs.rule] = integer_kernels.dots(self._layout, inputs.rule)
+            return self._run(kernel, self._all, batch, team, out, x, batch, *inputs[1:], *arrays)
+        step = max(_INPUT_BYTES // (self._columns * 2 * LANES), 1) * 2 * LANES
+        for start in range(0, batch, step):
+            source, target = x + 4 * start * self._columns, out + 4 * start * self._rows
+            if not self._by_tiles(arrays, source, min(step, batch - start), inputs, target, team):
+                return False
+        return True
+
+    def _by_tiles(
+        self, arrays: Sequence[int], x: int, batch: int, inputs: ByteInputs, out: int, team: Team
+    ) -> bool:
+        lanes, width = LANES if batch <= LANES else 2 * LANES, self._layout.width
+        lines, padded = batch + -batch % lanes, self._columns + -self._columns % RUN
+        # These are the sizes of the codes, scales, zero points and sums.
+        sizes = [lines * each for each in (padded, 4, 4, 4 * -(-padded // (width or padded)))]
+        memory = np.empty(sum(sizes) + CACHE_LINE, np.uint8)
+        arranged = list(accumulate(sizes[:-1], initial=aligned_address(memory)))
+        arguments = (self._columns, *arranged, x, batch, *inputs[1:])
+        kernel = integer_kernels.arranging(inputs.rule, width, lanes)
+        if not team.run(kernel, range(lines), LANES, team.threads_for(lines * padded), arguments):
+            return False
+        kernel = integer_kernels.tiles(self._layout, lanes // LANES)
+        return self._run(kernel, self._all, batch, team, *arranged, batch, out, *arrays)
+
+    @cached_property
+    def _by_one(self) -> Kernel:
+        return float_kernels.multiplying(self._layout, self._per_lane, 1)
+
+    @cached_property
+    def _by_several(self) -> Kernel:
+        return float_kernels.multiplying(self._layout, self._per_lane, _VECTORS)
+
+    def _run(self, kernel: Kernel, rows: range, batch: int, team: Team, *arguments: int) -> bool:
+        threads = team.threads_for(len(rows) * self._columns * batch)
+        chunk = min(len(rows) // (4 * threads), self._longest_chunk // batch)
+        chunk = max(chunk // _CHUNK_ROWS, 1) * _CHUNK_ROWS
+        return team.run(kernel, rows, chunk, threads, (self._rows, self._columns, *arguments))
+
+
+@lru_cache(maxsize=1024)
+def plan_product(scheme: Scheme, shape: Shape, params_decoded: bool = False) -> Product | None:
+    """Plan for matrices as they are stored or, if ``params_decoded``, with float32 params."""
+    if sys.byteorder != "little" or 0 in shape:
+        return None
+    layout = Layout.of(scheme, shape)
+    if params_decoded:
+        layout = layout._replace(parts=tuple((name, Layout()) for name, _ in layout.parts))
+    return Product(layout, shape)
+
+
+def multiply(
+    x: np.ndarray,
+    data: np.ndarray,
+    shape: Shape,
+    scheme: Scheme,
+    params: Params | None,
+    team: Team | None = None,
+) -> np.ndarray | None:
+    """Do the work of ``Kernels.multiply``, for any format."""
+    product = plan_product(scheme, shape, params_decoded=True)
+    if product is None or len(x) > product.most_inputs:
+        return None
+    parts = (writable(getattr(params, name), np.float32) for name in scheme.parts)
+    arrays, inputs = [np.ascontiguousarray(data), *parts], np.require(x, np.float32, ["C", "A"])
+    out = np.empty((len(x), shape[0]), np.float32)
+    addresses = [each.ctypes.data for each in arrays]
+    product.multiply(addresses, inputs.ctypes.data, len(x), out.ctypes.data, team or Team())
+    return out

@@ -1,0 +1,211 @@
+"""Reads the rows of a matrix as it is stored, with its scales and any scales of those."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from anyquant import Format, Scheme
+from anyquant.extend import Shape
+from anyquant_backends.kernels.cpu.products.levels import level_table, levels
+from anyquant_backends.kernels.cpu.products.program import Program, Scratch
+from anyquant_backends.kernels.cpu.products.teams import CACHE_LINE
+from anyquant_backends.kernels.cpu.products.values import (
+    FLOAT,
+    FLOATS,
+    INDEX,
+    LANES,
+    SHORT,
+    WORDS,
+    Value,
+)
+
+# A vector load may end this many bytes after the last code that it is for.
+_OVERREAD = 4 * LANES + 8
+_LEAST_PREFETCH = 4096
+
+
+class Layout(NamedTuple):
+    """What a kernel knows of a stored matrix when it is compiled. The default is plain float32."""
+
+    element: Format | None = None
+    whole_bytes: bool = True  # Whether each row starts at a byte.
+    height: int | None = None  # A block's size, where None means the whole axis.
+    width: int | None = None
+    zero_point: int | None = None
+    parts: tuple[tuple[str, "Layout"], ...] = ()
+
+    @classmethod
+    def of(cls, scheme: Scheme | None, shape: Shape) -> "Layout":
+        if scheme is None:
+            return cls()
+        grid = scheme.scale_shape(shape) or (1, 1)
+        height, width = scheme.block_shape(shape)
+        parts = tuple((name, cls.of(storage, grid)) for name, storage in scheme.parts.items())
+        whole_bytes = shape[1] * scheme.element.bits % 8 == 0
+        return cls(scheme.element, whole_bytes, height, width, scheme.zero_point, parts)
+
+    @property
+    def bits(self) -> int:
+        return 32 if self.element is None else self.element.bits
+
+
+class Rows:
+    """The rows of one matrix, of which ``slots`` can be open at a time.
+
+    It takes the addresses of its arrays from the program's arguments, in their stored order.
+    """
+
+    def __init__(
+        self, program: Program, layout: Layout, rows: Value, columns: Value, slots: int = 1
+    ) -> None:
+        self.program, self.layout, self.columns, self._slots = program, layout, columns, slots
+        self._data, self._size = (
+            next(program.arguments),
+            (rows * columns * layout.bits).blocks_of(8),
+        )
+        self._row_size = (columns * layout.bits).blocks_of(8) + 1
+        self._copies = program.scratch(self._row_size + _OVERREAD, slots)
+        self._starts, self._bands = program.scratch(16, slots), program.scratch(8, slots)
+        grid = [
+            length.blocks_of(size) if size else length.like(1)
+            for length, size in ((rows, layout.height), (columns, layout.width))
+        ]
+        self._parts = {name: Rows(program, part, grid[0], grid[1]) for name, part in layout.parts}
+        self.params: dict[str, Scratch] = {
+            name: program.scratch((grid[1] + 2 * LANES) * 4, slots) for name in self._parts
+        }
+
+    def tiles(self) -> Iterator[tuple[Value, Value]]:
+        """Start the program, and loop over its rows with one of them open in each slot.
+
+        Yield the first row, and the last one that is wanted. Any slots after that one repeat it.
+        """
+        self.program.start()
+        self._forget()
+        for first, end in self.program.tiles(self._slots):
+            for slot in self.program.range(0, self._slots):
+                self._open((first + slot).minimum(end - 1), slot)
+            yield first, end - 1
+
+    def row(self, slot: Value | int) -> "Row":
+        start = self._starts.at(slot)
+        params = {name: each.at(slot) for name, each in self.params.items()}
+        return Row(self, start.load(INDEX), (start + 8).load(INDEX), params)
+
+    def prefetch(self, first: Value, column: Value, count: int) -> None:
+        """Fetch as much of a later tile as ``count`` columns of this one take, in memory order."""
+        bits, slots = self.layout.bits, self._slots
+        ahead = (self._row_size * slots).maximum(_LEAST_PREFETCH)
+        start = self._data + (first * self.columns + column * slots) * bits // 8 + ahead
+        for offset in range(0, slots * count * bits // 8, CACHE_LINE):
+            (start + offset).prefetch()
+
+    def _forget(self) -> None:
+        for slot in range(self._slots):
+            self._bands.at(slot).store(self.columns.like(-1))
+        for part in self._parts.values():
+            part._forget()
+
+    def _open(self, index: Value, slot: Value | int) -> None:
+        program, height = self.program, self.layout.height
+        bit = index * self.columns * self.layout.bits
+        source, left, start = self._data + bit // 8, self._size - bit // 8, self._starts.at(slot)
+        start.store(source)
+        (start + 8).store(bit % 8)
+        with program.when(left < self._row_size + _OVERREAD):  # No load may leave the array.
+            program.copy(self._copies.at(slot), source, left.minimum(self._row_size))
+            start.store(self._copies.at(slot))
+        band = index // height if height else index.like(0)
+        with program.when(band.differs(self._bands.at(slot).load(INDEX))):
+            self._bands.at(slot).store(band)
+            for name, part in self._parts.items():
+                part._open(band, 0)
+                part.row(0).decode(self.params[name].at(slot))
+
+
+class Row(NamedTuple):
+    """An open row. A vector reads a *run* of it, with ``per_lane`` adjacent codes in each lane."""
+
+    matrix: Rows
+    start: Value
+    first_bit: Value
+    params: dict[str, Value]  # The address of each part's decoded values.
+
+    def decode(self, target: Value, size: int = 4) -> None:
+        """Write the row's values, and then at least a vector of zeros.
+
+        They are float32, or bfloat16 if their ``size`` is 2.
+        """
+        program, columns = self.matrix.program, self.matrix.columns
+        narrow = _to_bfloat16 if size == 2 else lambda values: values
+        for column in program.range(0, columns, LANES):
+            (values,) = self.values(column, 1)
+            (target + column * size).store(narrow(self._is_inside(column, 1).select(values, 0.0)))
+        end = target + columns.blocks_of(LANES) * (size * LANES)
+        end.store(narrow(program.constant(FLOATS, 0.0)))
+
+    def values(self, column: Value, per_lane: int) -> Iterator[Value]:
+        """Yield the values of each lane's first code, of its second, and so on.
+
+        Lanes beyond the end of the row are finite, so that a zero input cancels them.
+        """
+        layout, fields = self.matrix.layout, self.fields(column, per_lane)
+        if (element := layout.element) is None:
+            yield fields.view(FLOATS)
+            return
+        params = {name: self._param(name, column, per_lane) for name in self.params}
+        zero_point = params.get("zero_point", layout.zero_point)
+        for step in range(per_lane):
+            values = levels(self.matrix.program, element, fields >> step * element.bits)
+            if zero_point:
+                values -= zero_point
+            if "scale" in params:
+                values *= params["scale"]
+            if "offset" in params:
+                values += params["offset"]
+            if not np.isfinite(level_table(element)).all():
+                values = self._is_inside(column, per_lane).select(values, 0.0)
+            yield values
+
+    def fields(self, column: Value, per_lane: int) -> Value:
+        """Return a run's codes in the low bits of the lanes. The higher bits may hold anything."""
+        layout = self.matrix.layout
+        address, lane_bits = self.start + column // 8 * layout.bits, per_lane * layout.bits
+        if layout.whole_bytes and lane_bits % 8 == 0 and lane_bits != 24:
+            return address.load(ir.VectorType(ir.IntType(lane_bits), LANES)).convert(WORDS, False)
+        words = address.load(WORDS)
+        if not layout.whole_bytes:
+            words = _funnel(words, (address + 4).load(WORDS), words.like(self.first_bit))
+        places = [divmod(lane * lane_bits, 32) for lane in range(LANES)]
+        low, shifts = words.shuffle(word for word, _ in places), [bit for _, bit in places]
+        if max(shifts) + lane_bits <= 32:
+            return low >> shifts
+        high = words.shuffle(min(word + 1, LANES - 1) for word, _ in places)
+        return _funnel(low, high, words.like(shifts))
+
+    def _param(self, name: str, column: Value, per_lane: int) -> Value:
+        width, run = self.matrix.layout.width, LANES * per_lane
+        address = self.params[name] + (column // width * 4 if width else 0)
+        if not width or width % run == 0:
+            return column.of(FLOATS, address.load(FLOAT))
+        starts = list(range(0, run, per_lane))
+        if run % width == 0:
+            return address.load(FLOATS).shuffle(start // width for start in starts)
+        return address.load(FLOATS).permute((column.of(WORDS, starts) + column % width) // width)
+
+    def _is_inside(self, column: Value, per_lane: int) -> Value:
+        starts = column.of(WORDS, list(range(0, LANES * per_lane, per_lane)))
+        return starts < self.matrix.columns - column
+
+
+def _to_bfloat16(values: Value) -> Value:
+    bits = values.view(WORDS)
+    return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).convert(ir.VectorType(SHORT, LANES))
+
+
+def _funnel(low: Value, high: Value, shift: Value) -> Value:
+    """Return the low words of the 64-bit numbers ``high:low``, shifted right."""
+    # LLVM 15 compiles its own funnel shift wrongly for some processors with AVX-512.
+    return low >> shift | high << 1 << (shift ^ 31)
