@@ -43,9 +43,9 @@ class JaxBackend(Backend):
             return x
         if isinstance(device, str):
             known = _devices()
-            if (found := known.get(device) or known.get(f"{device}:0")) is None:
+            if (named := known.get(device) or known.get(f"{device}:0")) is None:
                 raise BackendError(f"JAX has no device {device!r}; it has {', '.join(known)}")
-            device = found
+            device = named
         try:
             return jax.device_put(x, device)
         except (ValueError, TypeError, RuntimeError) as error:
@@ -75,6 +75,9 @@ class JaxBackend(Backend):
         first, second = keys if is_lazy(keys) else keys.tolist()
         return first, second
 
+    def when_computed(self, x: Array, check: Callable[[Array], None]) -> None:
+        jax.debug.callback(check, x)
+
     def to_host(self, x: jax.Array) -> np.ndarray:
         if is_lazy(x):
             raise BackendError(
@@ -86,8 +89,8 @@ class JaxBackend(Backend):
 
 
 def _devices() -> dict[str, Any]:
-    found = [*jax.local_devices(backend="cpu"), *jax.local_devices()]
-    return {f"{device.platform}:{device.id}": device for device in found}
+    devices = [*jax.local_devices(backend="cpu"), *jax.local_devices()]
+    return {f"{device.platform}:{device.id}": device for device in devices}
 
 
 def _from_host(array: np.ndarray) -> jax.Array:

@@ -89,6 +89,9 @@ class Backend:
             raise OptionError(f"seed must be an integer, not {seed!r}")
         return derive(int(seed))
 
+    def when_computed(self, x: Array, check: Callable[[Array], None]) -> None:
+        """Call ``check`` on the values of a traced array, once they are known."""
+
     def to_host(self, x: Array) -> Array:
         """Convert one of this library's arrays to something that ``numpy.asarray`` can read."""
         default = device_of(namespace(x).asarray(0))

@@ -1,4 +1,4 @@
-"""The Hadamard rotation on the Array API, as docs/codecs.md specifies it.
+"""The Hadamard rotation on the Array API, as docs/files.md specifies it.
 
 A sign is applied with ``where``. After a multiplication by -1 or 1, a compiler could fuse an
 earlier multiplication with the next addition, which would change the last bit.

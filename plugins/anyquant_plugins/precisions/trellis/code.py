@@ -1,4 +1,4 @@
-"""A tail-biting shift-register trellis on the Array API, as docs/codecs.md specifies it.
+"""A tail-biting shift-register trellis on the Array API, as docs/files.md specifies it.
 
 It follows Marcellin and Fischer (1990) and QTIP (Tseng et al., 2024). A value's state is a window
 of the block's bits, and the next value's window starts ``bits`` further on. The bits that the two
