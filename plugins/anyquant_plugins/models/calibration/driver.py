@@ -22,9 +22,9 @@ from anyquant_plugins.models.calibration.layer_method import (
 from anyquant_plugins.models.calibration.runner import Capture, Group, Runner, Stage
 from anyquant_plugins.models.calibration.sites import SiteObserver
 from anyquant_plugins.models.calibration.statistics import Regression, summarize
-from anyquant_plugins.models.policy.data_free import DataFreeLayers
 from anyquant_plugins.models.policy.scale_rules import is_calibrated, site_scheme
 from anyquant_plugins.models.policy.settings import Settings
+from anyquant_plugins.models.policy.shared_scales import DataFreeLayers
 
 _EQUALIZING_ROWS = 4096
 
@@ -67,19 +67,19 @@ def calibrate(
     memory: Memory | None = None,
 ) -> Iterator[Calibrated | Rescaled]:
     """Quantize and yield each layer of ``schemes``, leaving dequantized weights in the model."""
-    run = _Run(runner, schemes, settings, notices, memory or Memory())
+    calibrator = _Calibrator(runner, schemes, settings, notices, memory or Memory())
     waiting = dict.fromkeys(schemes)
     for stage in runner.stages(schemes):
-        for result in run.through(stage):
+        for result in calibrator.through(stage):
             if isinstance(result, Calibrated):
                 if progress:
                     progress(result.name, len(schemes) - len(waiting), len(schemes))
                 del waiting[result.name]
             yield result
-    yield from run.without_data(list(waiting))
+    yield from calibrator.without_data(list(waiting))
 
 
-class _Run:
+class _Calibrator:
     def __init__(
         self,
         runner: Runner,

@@ -3,10 +3,7 @@
 import shlex
 
 from anyquant.common.arrays import LARGEST_VALUE
-from anyquant.registry.entries import registry
 from anyquant.trees.recipe import NameIndex
-from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
-from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant_plugins.models.checkpoint.plan.format_choice import OWN_FORMAT
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
@@ -28,7 +25,7 @@ def advice_for(plan: Plan, job: Job, nbytes: int) -> str | None:
 
 
 def _smaller_flags(plan: Plan, job: Job, nbytes: int) -> str | None:
-    exporter: Exporter = registry().get("exporters", job.format)
+    exporter = job.exporter
     if exporter.smaller_flags is None and exporter.size_choices(Role.LINEAR, 4096):
         # A size counts every file, and this one leaves the layers about 6 bits.
         others = () if job.as_file else plan.checkpoint.source.side_files
@@ -48,7 +45,7 @@ def warning_for(plan: Plan, job: Job) -> str | None:
     if job.settings.is_default or not layers:
         return None
     bits = sum(scheme.element.bits * size for scheme, size in layers) / sum(n for _, n in layers)
-    is_fitted = isinstance(job.calibration, CalibrationRequest)
+    is_fitted = job.request is not None
     is_large = sum(info.size for info in plan.tensors) >= _LARGE_MODEL
     is_coarse = plan.scheme.per_tensor or not plan.scheme.scaled
     if bits >= 4.5 - is_large + is_coarse - 2 * is_fitted and bits >= 2.5:

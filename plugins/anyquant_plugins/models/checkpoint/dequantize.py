@@ -17,10 +17,10 @@ from anyquant_plugins.models.checkpoint.output.target import Output
 from anyquant_plugins.models.checkpoint.output.workspace import Workspace
 from anyquant_plugins.models.checkpoint.output.writer import Writer
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.source import (
     find_source,
     left_out_notices,
-    open_checkpoint,
     read_source,
 )
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales

@@ -13,6 +13,7 @@ from anyquant.formats.floating import FP32
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
+from anyquant_plugins.models.checkpoint.exporters.abilities import WritesGraphs
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.output.target import Output
 from anyquant_plugins.models.checkpoint.output.workspace import Workspace
@@ -28,7 +29,7 @@ from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_
 from anyquant_plugins.models.frameworks.adapter import ModelAdapter, Phase, adapter_for
 from anyquant_plugins.models.policy.conventions import fused_siblings
 from anyquant_plugins.models.policy.layers import Role, module_name
-from anyquant_plugins.models.policy.scale_rules import scale_sharing_groups
+from anyquant_plugins.models.policy.shared_scales import scale_sharing_groups
 
 _FOLDER_FORMAT = "compressed-tensors"
 _INSTEAD = "aq.save_model can store any model"
@@ -86,20 +87,20 @@ def export_model(
     """
     adapter = adapter_for(model, "export", Phase.QUANTIZED)
     if format == _FOLDER_FORMAT and (named := named_format(user_path(output), None)):
-        format = named if registry().get("exporters", named).traces else format
+        format = named if isinstance(registry().get("exporters", named), WritesGraphs) else format
     exporter: Exporter = registry().get("exporters", format)
-    if exporter.suffix is not None and not exporter.traces:
+    if exporter.suffix is not None and not isinstance(exporter, WritesGraphs):
         raise OptionError(f"{format} is written from a checkpoint; use aq.quantize_checkpoint")
-    if exporter.traces and example is None:
+    if isinstance(exporter, WritesGraphs) and example is None:
         raise OptionError(f"{format} is a graph, which is recorded on a batch; pass example=batch")
-    if example is not None and not exporter.traces:
+    if example is not None and not isinstance(exporter, WritesGraphs):
         raise OptionError(f"{format} holds no graph, so it takes no example; name an .onnx file")
     target = Output.of(output, force, exporter.suffix)
     target.check()
     held = adapter.quantization()
     check_runs_stored(format, (q.scheme for q in held.weights.values()))
     check_runs_stored(format, (each.scheme for each in held.activations.values()))
-    if exporter.traces:
+    if isinstance(exporter, WritesGraphs):
         slots = {slot for _, slot in held.activations}
         check_cache_stored(format, bool(slots - {"input"}))
         with Workspace(target).entered() as workspace:

@@ -1,4 +1,4 @@
-"""``quantize_checkpoint``, which checks its arguments, builds a job and runs it."""
+"""``quantize_checkpoint``, which parses its options, makes a job of them and runs it."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -8,48 +8,25 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from anyquant.common.options import check_count, parse_size
-from anyquant.common.text_files import user_path
 from anyquant.dispatch.lookup import check_device, use_backend
 from anyquant.errors import OptionError
-from anyquant.methods.lookup import method_name
-from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.trees.recipe import Recipe
-from anyquant_plugins.models.calibration.layer_method import AnyMethod, get_layer_method
+from anyquant_plugins.models.calibration.layer_method import AnyMethod
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
-from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
+from anyquant_plugins.models.checkpoint.destination import USUAL_SHARD_SIZE, Destination
 from anyquant_plugins.models.checkpoint.output.cluster import Cluster
-from anyquant_plugins.models.checkpoint.output.target import Output
-from anyquant_plugins.models.checkpoint.plan.calibration_request import (
-    CalibrationRequest,
-    samples_request,
-    text_request,
-)
-from anyquant_plugins.models.checkpoint.plan.format_choice import (
-    OWN_FORMAT,
-    check_format,
-    default_format,
-    named_format,
-    named_mixture,
-)
+from anyquant_plugins.models.checkpoint.plan.calibration_request import DataOptions
+from anyquant_plugins.models.checkpoint.plan.format_choice import check_format, default_format
 from anyquant_plugins.models.checkpoint.plan.job import Job
-from anyquant_plugins.models.checkpoint.plan.plan import SHARD_BYTES, Samples
+from anyquant_plugins.models.checkpoint.planned_job import PlannedJob
 from anyquant_plugins.models.checkpoint.report import CheckpointReport
-from anyquant_plugins.models.checkpoint.run import Run
-from anyquant_plugins.models.checkpoint.size_budget.choice import check_sizable, sized
-from anyquant_plugins.models.checkpoint.sources.adapters import open_model
+from anyquant_plugins.models.checkpoint.size_budget.choice import sized
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.policy.budget import Budget
 from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.settings import Settings
-
-_STATIC_ACTIVATIONS = "int8-asym"
-
-
-class _Default(int):
-    """A default value that can be told from the same number given by the caller."""
-
-
-USUAL_SHARD_SIZE: int = _Default(SHARD_BYTES)
 
 
 def quantize_checkpoint(
@@ -161,97 +138,48 @@ def quantize_checkpoint(
         >>> report.skipped
         {'fc.bias': 'bias or other vector'}
     """
-    check_count("shard_size", shard_size)
-    if imatrix is not None and calibration is not None:
-        raise OptionError("calibration finds its own importances; give it or an importance matrix")
-    size = parse_size(size) if isinstance(size, str) else size
-    if size is not None:
-        check_count("size", size)
-        if bits is not None:
-            raise OptionError("size and bits are two budgets; give one of them")
-    format = named_format(Path(output), format)
-    exporter: Exporter | None = None if format is None else registry().get("exporters", format)
-    exporter_calibrates = exporter is not None and exporter.calibrates and calibration is not None
-    if exporter_calibrates and activations is None:
-        activations = _STATIC_ACTIVATIONS
-    named = exporter.default_scheme if exporter and scheme is None else scheme
-    if mixture := named_mixture(named, exporter):
-        assert exporter is not None
-        named = exporter.mixtures[mixture]
-        if scheme is None and size is not None:
-            mixture = None  # The size chooses every tensor's type.
-        elif method is None and calibration is None:
-            method = exporter.mixture_method(imatrix is not None)
+    destination = Destination.parse(output, format, shard_size, force)
+    data = DataOptions(calibration, samples, seq_len, imatrix)
+    budget = Budget.parse(bits, size)
+    main, inputs = destination.main_scheme(scheme), destination.activations(activations, data)
     settings = Settings.parse(
-        named, method, options, activations, kv_cache, observer, bits, ignore, include
+        main, method, options, inputs, kv_cache, observer, budget, ignore, include
     )
-    request: CalibrationRequest | Samples | None
-    if exporter_calibrates and calibration is not None:
-        request = samples_request(calibration, samples, seq_len, settings)
-        if get_layer_method(method, options) is not None:
-            raise OptionError(
-                f"this format calibrates only activations, so {method_name(method)} does not apply"
-            )
-    else:
-        request = text_request(calibration, samples, seq_len)
-    runs_model = isinstance(request, CalibrationRequest)
-    settings = settings.with_method(runs_model)
-    if runs_model and backend is not None:
-        raise OptionError(
-            "calibration computes where the model runs; drop --backend, or use --device"
-        )
+    job = destination.job(scheme, settings, data, backend, device)
     cluster = None if scheduler is None and workers is None else Cluster(scheduler, workers)
-    target = Output.of(output, force, exporter.suffix if exporter else None)
     problems = Problems(dry_run)
-    splits_file = shard_size is not USUAL_SHARD_SIZE and bool(exporter and exporter.splits_files)
-    if shard_size != SHARD_BYTES and target.as_file and not splits_file:
-        raise OptionError(f"{target.path} is one file, so a shard size does not apply")
     with problems.noting():
-        target.check()
-    with use_backend(backend), TemporaryDirectory() if dry_run else nullcontext() as scratch:
-        if not runs_model:
+        destination.output.check()
+
+    with use_backend(backend), TemporaryDirectory() if dry_run else nullcontext() as folder:
+        if job.request is None:
             check_device(device)
-        if format is not None and size is not None:
-            check_sizable(format)
-        if format is not None:
-            check_format(format, settings, target.path)
-        if request is None:
-            settings.check_without_data()
-        checkpoint = open_model(
-            source,
-            True,
-            revision,
-            adapter,
-            Path(scratch) if scratch else None,
-            size is not None,
-            exporter.check_source if exporter else None,
+        scratch = Path(folder) if folder else None
+        check = destination.exporter.check_source if destination.exporter else None
+        checkpoint = open_checkpoint(
+            source, True, revision, adapter, scratch, size is not None, check
         )
-        target = target.sparing(checkpoint, scheme, calibration, imatrix)
-        job = Job(
-            format=registry().canonical("exporters", format or OWN_FORMAT),
-            as_file=target.as_file,
-            settings=replace(settings, scheme=None) if scheme is None else settings,
-            calibration=request,
-            shard_size=int(shard_size),
-            splits_file=splits_file,
-            mixture=mixture,
-            importance_file=None if imatrix is None else user_path(imatrix).absolute(),
-            backend=backend,
-            device=device,
-        )
-        notices: list[str] = []
-        if size is not None:
-            job, notices = sized(checkpoint, job, size, target.path, format is None, progress)
-            check_format(job.format, job.settings, target.path)
-        elif format is None:
-            format, notices = default_format(checkpoint, job, target.path)
-            check_format(format, settings, target.path)
-            job = replace(job, format=registry().canonical("exporters", format))
-        run = Run(checkpoint, job, target, cluster, problems, notices)
-        if (method or options) and run.only_converts:
+        target = destination.output.sparing(checkpoint, scheme, calibration, imatrix)
+        job, notices = _fitted(job, checkpoint, destination, progress)
+        planned = PlannedJob(checkpoint, job, target, cluster, problems, notices)
+        if (method or options) and planned.only_converts:
             raise OptionError("the source's codes and scales are kept, so a method does not apply")
         if announce is not None and not dry_run:
-            announce(run.loading_notices)
-        report = run.preview() if dry_run else run.carry_out(progress)
-        chosen = None if size is None else job.settings.scheme
-        return replace(report, recipe=None if chosen is None else chosen.to_toml())
+            announce(planned.loading_notices)
+        return planned.preview() if dry_run else planned.carry_out(progress)
+
+
+def _fitted(
+    job: Job, checkpoint: Checkpoint, destination: Destination, progress: Progress | None
+) -> tuple[Job, list[str]]:
+    """Make the choices that depend on the model, and return the job with them, and notices."""
+    path, chooses_format = destination.output.path, destination.format is None
+    if job.settings.budget.size is not None:
+        job, notices = sized(checkpoint, job, path, chooses_format, progress)
+    elif chooses_format:
+        format, notices = default_format(checkpoint, job, path)
+        job = replace(job, format=format)
+    else:
+        return job, []
+    check_format(job.format, job.settings, path)
+    return job, notices

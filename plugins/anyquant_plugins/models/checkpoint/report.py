@@ -133,6 +133,7 @@ def report_of(
         notices=tuple(merged(notices)),
         problems=tuple(problems),
         loading_code=code,
+        recipe=job.settings.recipe.to_toml() if job.settings.budget.size else None,
         advice=advice_for(plan, job, nbytes),
         warning=warning_for(plan, job) if chose_scales else None,
         packed_loading_code=packed if code and packed != code else None,

@@ -8,7 +8,7 @@ from anyquant.common.arrays import Array
 from anyquant.errors import CheckpointError, naming
 from anyquant.storage.saving import save
 from anyquant.tensor import QuantizedTensor
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.frameworks.adapter import Phase, adapter_for
 
 Model = TypeVar("Model")

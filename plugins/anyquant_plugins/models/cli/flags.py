@@ -34,6 +34,10 @@ def file(help: str) -> typer.models.OptionInfo:
     return typer.Option(metavar="FILE", help=help)  # type: ignore[no-any-return]
 
 
+def byte_count(help: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar="BYTES", help=help)  # type: ignore[no-any-return]
+
+
 def patterns(help: str) -> typer.models.OptionInfo:
     text = f"{help} Takes a glob or re:REGEX, and may be repeated."
     return typer.Option(metavar="PATTERN", help=text)  # type: ignore[no-any-return]

@@ -7,7 +7,8 @@ import typer
 
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.cli.flags import Adapter, Json, Revision, Source, Threads
 from anyquant_plugins.models.cli.terminal import print_json, progress_display, say, table
 from anyquant_plugins.models.evaluation.verification.verdict import (

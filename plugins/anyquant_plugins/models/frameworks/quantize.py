@@ -18,7 +18,6 @@ from anyquant.errors import (
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
 from anyquant.trees.recipe import Recipe
-from anyquant_plugins.models.calibration.budget import allocate
 from anyquant_plugins.models.calibration.driver import Calibrated, calibrate
 from anyquant_plugins.models.calibration.layer_method import AnyMethod, get_layer_method
 from anyquant_plugins.models.calibration.sites import observe_sites
@@ -32,7 +31,7 @@ from anyquant_plugins.models.frameworks.adapter import (
     adapter_for,
 )
 from anyquant_plugins.models.frameworks.layer_choice import ModelSelection, listing, select
-from anyquant_plugins.models.policy.data_free import DataFreeLayers
+from anyquant_plugins.models.policy.budget import Budget, within_bits
 from anyquant_plugins.models.policy.layers import Site
 from anyquant_plugins.models.policy.problems import merged
 from anyquant_plugins.models.policy.scale_rules import (
@@ -42,6 +41,7 @@ from anyquant_plugins.models.policy.scale_rules import (
     site_scheme,
 )
 from anyquant_plugins.models.policy.settings import Settings
+from anyquant_plugins.models.policy.shared_scales import DataFreeLayers
 
 Model = TypeVar("Model")
 
@@ -107,7 +107,15 @@ def quantize_model(
     """
     adapter = adapter_for(model, "quantize", Phase.FLOAT)
     settings = Settings.parse(
-        scheme, method, options, activations, kv_cache, observer, bits, ignore, include
+        scheme,
+        method,
+        options,
+        activations,
+        kv_cache,
+        observer,
+        Budget.parse(bits),
+        ignore,
+        include,
     ).with_method(runs_model=calibration is not None)
     selection = select(adapter, settings)
     sites = selection.inputs | _cache_sites(adapter, selection, settings.kv_cache)
@@ -122,8 +130,8 @@ def quantize_model(
 
     schemes, layers, notices = selection.weights, selection.layers, selection.notices
     if bits is not None:
-        found = allocate(adapter.runner(batches), {t[0]: s for t, s in schemes.items()}, bits)
-        schemes = {layers[name].tied: own for name, own in found.items()}
+        widths = within_bits(adapter.runner(batches), {t[0]: s for t, s in schemes.items()}, bits)
+        schemes = {layers[name].tied: own for name, own in widths.items()}
     fitted = {}
     if get_layer_method(settings.method, options) is not None:
         fitted = {

@@ -12,13 +12,13 @@ class Problems:
 
     def __init__(self, dry_run: bool = False) -> None:
         self.dry_run = dry_run
-        self.found: list[str] = []
+        self.messages: list[str] = []
 
     def add(self, error: AnyquantError) -> None:
         if not self.dry_run:
             raise error
-        if str(error) not in self.found:
-            self.found.append(str(error))
+        if str(error) not in self.messages:
+            self.messages.append(str(error))
 
     @contextmanager
     def noting(self) -> Iterator[None]:

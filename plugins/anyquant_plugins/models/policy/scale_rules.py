@@ -1,21 +1,11 @@
 """The rules about a quantized layer's scales, which every way of quantizing a model follows."""
 
-import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from anyquant.common.arrays import flatten, namespace, replace
-from anyquant.definition.ranges import Range
-from anyquant.definition.scales import tensor_params
 from anyquant.errors import OptionError, SchemeError, some_of
-from anyquant.formats.floating import FP32, Float
-from anyquant.methods.blocks import Blocks
-from anyquant.methods.lookup import method_options
-from anyquant.methods.minmax import convention_of
-from anyquant.scheme import Params, Scheme
+from anyquant.formats.floating import FP32
+from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
-from anyquant_plugins.models.policy.conventions import fused_layer
 from anyquant_plugins.models.policy.layers import Site
 
 DEFAULT_METHOD = "mse"
@@ -66,69 +56,3 @@ def with_scale_dtype(scheme: Scheme, dtype: str) -> Scheme:
     if scheme.scale_dtype == FP32 and not scheme.preset and dtype in ("float16", "bfloat16"):
         return get_scheme(scheme, scale_dtype=dtype)
     return scheme
-
-
-def method_options_for(
-    scheme: Scheme, method: str, options: Mapping[str, Any], activations: Scheme | None
-) -> dict[str, Any]:
-    """Return the method's options for one layer. Quantized activations need positive scales."""
-    if activations is None or "negative_scales" not in method_options(method, scheme):
-        return dict(options)
-    if options.get("negative_scales"):
-        raise OptionError("kernels for quantized activations misread negative scales")
-    return {**options, "negative_scales": False}
-
-
-def quantize_arguments(
-    scheme: Scheme, method: str | None, options: Mapping[str, Any], activations: Scheme | None
-) -> dict[str, Any]:
-    """Return the keyword arguments of ``aq.quantize`` for one layer."""
-    if not scheme.scaled:
-        return {}
-    method = method or DEFAULT_METHOD
-    return {"method": method, **method_options_for(scheme, method, options, activations)}
-
-
-def scale_sharing_groups(
-    schemes: Mapping[str, Scheme], activations: Scheme | None
-) -> list[list[str]]:
-    """Return the groups of weights that must share a tensor scale, because runtimes fuse them."""
-    groups = defaultdict(list)
-    for name, scheme in schemes.items():
-        if _has_one_scale_when_fused(scheme, activations) and (layer := fused_layer(name)):
-            groups[layer, scheme].append(name)
-    return [group for group in groups.values() if len(group) > 1]
-
-
-def _has_one_scale_when_fused(scheme: Scheme, activations: Scheme | None) -> bool:
-    """A product of two FP8 matrices takes one scale, so runtimes round the parts again to fit it.
-
-    Integer and weight-only kernels take a scale per row, which lets each part keep its own.
-    """
-    if scheme.tensor_scale is not None:
-        return True
-    is_float = isinstance(scheme.element, Float) and not scheme.two_sided
-    return is_float and is_static(scheme) and activations is not None
-
-
-def largest_scale(candidates: Iterable[Params | None]) -> Params:
-    """Return the per-tensor params that cover all the layers, given each layer's own."""
-    return max(filter(None, candidates), key=lambda params: abs(float(params.scale)))
-
-
-def shared_scale(
-    extremes: Iterable[Range], scheme: Scheme, method: str | None, options: Mapping[str, Any]
-) -> Params:
-    """Return one tensor scale for several layers or pieces, given each one's ``extreme_blocks``."""
-    extent = Range(*(namespace(end[0]).concat(end) for end in zip(*extremes, strict=True)))
-    convention = convention_of(**options) if method == "minmax" else "amax"
-    return tensor_params(extent, scheme, convention, headroom=method == "mse")
-
-
-def extreme_blocks(blocks: Blocks) -> Range:
-    """Return the ranges of the widest and narrowest nonzero blocks, which set a tensor scale."""
-    low, high = map(flatten, blocks.range)
-    xp = namespace(low)
-    widths = high / 2 - low / 2 if blocks.scheme.two_sided else xp.maximum(-low, high)
-    places = xp.stack([xp.argmax(widths), xp.argmin(replace(widths, widths == 0, math.inf))])
-    return Range(xp.take(low, places), xp.take(high, places))

@@ -89,9 +89,9 @@ def select_layers(
             raise OptionError(
                 f"{' and '.join(tied)} share one weight; give them one scheme, or keep them all"
             )
-    if settings.bits is not None and any(recipe.rules.values()):
+    if settings.budget.bits is not None and any(recipe.rules.values()):
         notices.append("The bits budget overrides the bit widths that the recipe's rules give.")
-    if settings.scheme is not None or settings.bits is None:
+    if settings.scheme is not None or settings.budget.bits is None:
         return Selection(recipe.scheme, schemes, kept, blocked, notices)
     scheme = _budget_scheme([weights[name].width for name in schemes])
     return Selection(scheme, dict.fromkeys(schemes, scheme), kept, blocked, notices)

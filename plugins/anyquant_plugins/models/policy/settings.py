@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
-from anyquant.common.options import check_number
 from anyquant.errors import MissingDataError, OptionError, SchemeError
 from anyquant.formats.floating import Float
-from anyquant.methods.lookup import get_method, method_name
+from anyquant.methods.lookup import get_method, method_name, method_options
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 from anyquant.trees.recipe import Recipe, as_recipe
@@ -18,15 +17,17 @@ from anyquant_plugins.models.calibration.layer_method import (
     search_options,
 )
 from anyquant_plugins.models.calibration.sites import SiteObserver
+from anyquant_plugins.models.policy.budget import Budget
 from anyquant_plugins.models.policy.scale_rules import (
     DEFAULT_METHOD,
     check_plain,
     is_calibrated,
     is_static,
-    quantize_arguments,
 )
 
 DEFAULT_SCHEME = "int8-row"
+
+AnyScheme = str | os.PathLike[str] | Scheme | Recipe
 
 
 @dataclass(frozen=True)
@@ -39,20 +40,20 @@ class Settings:
     activations: Scheme | None = None
     kv_cache: Scheme | None = None
     observer: str | None = None
-    bits: float | None = None
+    budget: Budget = field(default_factory=Budget)
     ignore: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
 
     @classmethod
     def parse(
         cls,
-        scheme: str | os.PathLike[str] | Scheme | Recipe | None,
+        scheme: AnyScheme | None,
         method: AnyMethod | None = None,
         options: dict[str, Any] | None = None,
         activations: str | Scheme | None = None,
         kv_cache: str | Scheme | None = None,
         observer: str | None = None,
-        bits: float | None = None,
+        budget: Budget | None = None,
         ignore: str | Sequence[str] = (),
         include: str | Sequence[str] = (),
     ) -> "Settings":
@@ -64,11 +65,9 @@ class Settings:
             None if activations is None else _activation_scheme(activations),
             None if kv_cache is None else _cache_scheme(kv_cache),
             observer,
-            bits,
+            budget or Budget(),
             *((each,) if isinstance(each, str) else tuple(each) for each in (ignore, include)),
         )
-        if bits is not None:
-            check_number("bits", bits, lambda value: 2 <= value <= 16, "from 2 to 16")
         if (method or options) and not any(each.scaled for each in settings.schemes):
             raise OptionError(
                 f"{settings.schemes[0]} has no scales, so a method and its options do not apply"
@@ -85,15 +84,15 @@ class Settings:
 
     @property
     def is_default(self) -> bool:
-        """Whether the user named neither a scheme nor a budget, and so expects a safe result."""
-        return self.scheme is None and self.bits is None
+        """Whether the user named neither a scheme nor ``bits``, and so expects a safe result."""
+        return self.scheme is None and self.budget.bits is None
 
     @property
     def recipe(self) -> Recipe:
         """The user's recipe, or else the default one."""
         if self.scheme is not None:
             return self.scheme
-        if self.bits is not None:
+        if self.budget.bits is not None:
             return Recipe("int4-g128")  # The budget changes the width, and keeps the groups.
         # Runtimes multiply float activations only by float weights.
         has_float_inputs = self.activations and isinstance(self.activations.element, Float)
@@ -119,7 +118,7 @@ class Settings:
     def uses_data(self) -> bool:
         """Whether calibration data would change the result."""
         fits = get_layer_method(self.method, self.options) is not None
-        return fits or bool(self.calibrated_schemes) or self.bits is not None
+        return fits or bool(self.calibrated_schemes) or self.budget.bits is not None
 
     @property
     def without_data(self) -> "Settings":
@@ -135,13 +134,21 @@ class Settings:
 
     def quantize_arguments(self, scheme: Scheme) -> dict[str, Any]:
         """Return the keywords with which ``aq.quantize`` quantizes a layer without data."""
-        options = self.without_data.options
-        return quantize_arguments(scheme, self.data_free_method, options, self.activations)
+        if not scheme.scaled:
+            return {}
+        settings = self.without_data
+        method = cast(str, settings.method or DEFAULT_METHOD)
+        arguments = {"method": method, **settings.options}
+        if self.activations is not None and "negative_scales" in method_options(method, scheme):
+            if arguments.get("negative_scales"):
+                raise OptionError("kernels for quantized activations misread negative scales")
+            arguments["negative_scales"] = False
+        return arguments
 
     def check_without_data(self) -> None:
         """Raise if an option needs calibration data."""
         needs = "calibration data; pass --calibration (calibration=)"
-        if self.bits is not None:
+        if self.budget.bits is not None:
             raise MissingDataError(f"--bits (bits=) needs {needs}")
         if self.kv_cache is not None:
             raise MissingDataError(f"--kv-cache (kv_cache=) needs {needs}")

@@ -16,7 +16,7 @@ from anyquant.extend import TensorInfo
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.planner import make_plan, reviewed
 from anyquant_plugins.models.checkpoint.sources.language_model import load_model
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.cli import main
 from anyquant_plugins.models.data.corpus import read_corpus, windows_of
 from anyquant_plugins.models.evaluation.predictions import evaluate_checkpoint

@@ -8,10 +8,10 @@ import transformers as hf
 from torch import nn
 
 import anyquant as aq
-from anyquant_plugins.models.calibration.budget import allocate
 from anyquant_plugins.models.calibration.driver import Calibrated, Rescaled, calibrate
 from anyquant_plugins.models.frameworks.torch.kinds import kind_of, matrix_of, rows_of
 from anyquant_plugins.models.frameworks.torch.runner import TorchRunner
+from anyquant_plugins.models.policy.budget import within_bits
 from anyquant_plugins.models.policy.settings import Settings
 
 pytestmark = pytest.mark.needs("torch", "transformers")
@@ -172,7 +172,7 @@ def test_a_budget_is_met_and_spent_where_it_matters():
     model = tiny("llama")
     model.model.layers[1].mlp.down_proj.weight.data *= 0.01
     uniform = layers_of(model, "int4-g32")
-    schemes = allocate(TorchRunner(model, BATCHES), uniform, 5)
+    schemes = within_bits(TorchRunner(model, BATCHES), uniform, 5)
     mixed, results, _ = quantized(model, schemes, "mse")
     tensors = [each.weight for each in results]
     assert 4.9 < 8 * sum(q.nbytes for q in tensors) / sum(q.size for q in tensors) <= 5
@@ -180,7 +180,7 @@ def test_a_budget_is_met_and_spent_where_it_matters():
     assert schemes["model.layers.1.mlp.down_proj"].element.bits == 2
     assert damage(model, mixed) < damage(model, quantized(model, uniform, "mse")[0])
     with pytest.raises(aq.OptionError, match=r"the least is 3\.00"):
-        allocate(TorchRunner(model, BATCHES), uniform, 2.5)
+        within_bits(TorchRunner(model, BATCHES), uniform, 2.5)
 
 
 class Branch(nn.Module):

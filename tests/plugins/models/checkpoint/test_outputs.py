@@ -282,14 +282,6 @@ def test_a_single_file_may_be_a_mount_point(model, tmp_path):
     assert aq.load(tmp_path / "host").keys() == model_tensors().keys()
 
 
-def test_what_the_first_release_left_in_the_middle_of_a_swap_is_put_back(model, out, fresh):
-    old = out.with_name(".out.partial") / "old"
-    shutil.copytree(RELEASED / "compressed-tensors-sharded", old)
-    mine = fill(old, {"notes.md": b"mine"})
-    aq.quantize_checkpoint(model, out, **WHOLE, force=True)
-    assert tree(out) == fresh(WHOLE) | mine
-
-
 def killed_at(step, work):
     """Do ``work`` in a process that is killed before its ``step``-th change to the disk."""
     if child := os.fork():

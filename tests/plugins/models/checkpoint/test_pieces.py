@@ -9,7 +9,7 @@ from safetensors.numpy import save_file
 import anyquant as aq
 from anyquant_plugins.models.checkpoint.compute import data_free, pipeline
 from anyquant_plugins.models.checkpoint.sources import pieces
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from samples import assert_same_bits, assert_same_tensor, contents, weights, write_model
 
 

@@ -10,20 +10,17 @@ from anyquant.common.arrays import Array, Shape, namespace
 from anyquant.dispatch.lookup import host, resolve_dtype
 from anyquant.errors import CheckpointError, PluginError, naming, some_of
 from anyquant.ops.metrics import pieces
-from anyquant.ops.representable import check_kept
 from anyquant.ops.transposition import transpose, transposed
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
-from anyquant_plugins.models.calibration.budget import allocate
 from anyquant_plugins.models.calibration.driver import Calibrated, Memory, Rescaled, calibrate
 from anyquant_plugins.models.calibration.runner import Group
 from anyquant_plugins.models.checkpoint.compute.data_free import DataFree
+from anyquant_plugins.models.checkpoint.compute.kept_values import check_kept
 from anyquant_plugins.models.checkpoint.compute.kv_cache import observe_cache, with_cache_scales
 from anyquant_plugins.models.checkpoint.compute.pipeline import Outcome, Piece, Producer, Progress
 from anyquant_plugins.models.checkpoint.compute.result_store import ResultStore, Values
-from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
-from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import reviewed
@@ -32,20 +29,21 @@ from anyquant_plugins.models.checkpoint.sources.language_model import LanguageMo
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
 from anyquant_plugins.models.checkpoint.sources.static_scales import scale_tensors
 from anyquant_plugins.models.data.corpus import samples_of
+from anyquant_plugins.models.policy.budget import within_bits
 from anyquant_plugins.models.policy.layers import module_name
 from anyquant_plugins.models.policy.scale_rules import is_calibrated
 from anyquant_plugins.models.policy.settings import Settings
 
 
 def calibrated(
-    draft: Plan, exporter: Exporter, job: Job, folder: Path, progress: Progress | None
+    draft: Plan, job: Job, folder: Path, progress: Progress | None
 ) -> tuple[Plan, Producer]:
     """Calibrate the model, and return the final plan and the producer of its tensors.
 
     Results are stored in ``folder``, and those that an interrupted run left there are reused.
     """
-    request, settings = job.calibration, job.settings
-    assert isinstance(request, CalibrationRequest)
+    request, settings = job.request, job.settings
+    assert request is not None
     _check_source(draft)
     model = load_model(draft.checkpoint, job.device)
     _check_layers(draft, model)
@@ -53,10 +51,10 @@ def calibrated(
         draft if settings.kv_cache is None else with_cache_scales(draft, model, settings.kv_cache)
     )
     windows = samples_of(request.corpus, model, request.samples, request.seq_len)
-    run = _Run(plan, model, windows, ResultStore(folder), settings)
-    if settings.bits is not None:
-        run.meet_budget(settings.bits)
-    run.plan = reviewed(run.plan, exporter)
+    run = _StoredCalibration(plan, model, windows, ResultStore(folder), settings)
+    if settings.budget.bits is not None:
+        run.meet_budget(settings.budget.bits)
+    run.plan = reviewed(run.plan, job.exporter)
     if unreached := [info.name for info in plan.quantized if info.name not in model.layers]:
         run.plan.notices.append(
             f"{some_of(unreached)}: calibration does not reach these, so "
@@ -110,7 +108,7 @@ def _check_layers(plan: Plan, model: LanguageModel) -> None:
             )
 
 
-class _Run(Memory):
+class _StoredCalibration(Memory):
     """Translates between checkpoint tensor names and module names, and stores the results."""
 
     def __init__(
@@ -135,7 +133,7 @@ class _Run(Memory):
         )
 
     def meet_budget(self, bits: float) -> None:
-        chosen = allocate(self._runner, self._schemes(), bits)
+        chosen = within_bits(self._runner, self._schemes(), bits)
         stored = {
             name: self._oriented(name, chosen[module]) for module, name in self._tensors.items()
         }

@@ -1,25 +1,32 @@
 """Quantizing each tensor from its own values, without calibration data."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from anyquant.common.arrays import LARGEST_VALUE, Array, namespace
+from anyquant.definition.ranges import Range
 from anyquant.dispatch.lookup import place
 from anyquant.errors import naming
 from anyquant.methods.lookup import takes_option
 from anyquant.ops.conversion import convert
 from anyquant.ops.metrics import ErrorTotals
 from anyquant.ops.quantization import quantize
-from anyquant.ops.representable import check_cast, check_kept
+from anyquant.ops.representable import check_cast
 from anyquant.ops.transposition import transpose
 from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
+from anyquant_plugins.models.checkpoint.compute.kept_values import check_kept
+from anyquant_plugins.models.checkpoint.compute.observed_params import (
+    can_observe,
+    observed_params,
+    piece_ranges,
+)
 from anyquant_plugins.models.checkpoint.compute.pipeline import Outcome, Piece
-from anyquant_plugins.models.checkpoint.compute.shared_params import SharedParams
+from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.pieces import (
     Rows,
@@ -29,22 +36,31 @@ from anyquant_plugins.models.checkpoint.sources.pieces import (
     row_multiple,
     spans_rows,
 )
-from anyquant_plugins.models.policy.scale_rules import DEFAULT_METHOD, method_options_for
+from anyquant_plugins.models.policy.scale_rules import DEFAULT_METHOD
+from anyquant_plugins.models.policy.settings import Settings
+from anyquant_plugins.models.policy.shared_scales import SharedScales, extreme_blocks
 
 # Up to this many values, a tensor whose blocks span its rows is quantized in one piece.
 WHOLE = 2**24
 
 
-class DataFree:
+class DataFree(SharedScales):
     """Produces each planned tensor by quantizing, converting, decoding or copying the source's."""
 
     def __init__(
         self, plan: Plan, method: str | None, options: dict[str, Any], device: Any
     ) -> None:
-        self._plan, self._options, self._device = plan, options, device
-        self._method = method or DEFAULT_METHOD
-        self._shared = SharedParams(plan, self._method)
+        self._plan, self._device, self._method = plan, device, method or DEFAULT_METHOD
+        stored = plan.checkpoint.tensors  # A layer that the source has quantized keeps its scales.
+        self._layers = {i.name: i for i in plan.quantized if not stored[i.name].scheme}
+        schemes = {n: i.scheme for n, i in self._layers.items() if i.scheme and i.scheme.scaled}
+        super().__init__(schemes, Settings(None, self._method, options, plan.activations))
         self._only_decodes = all(info.scheme is None for info in plan.tensors)
+
+    @classmethod
+    def of(cls, plan: Plan, job: Job) -> "DataFree":
+        settings = job.settings
+        return cls(plan, settings.data_free_method, settings.without_data.options, job.device)
 
     def __call__(self, info: TensorInfo, multiple: int | None) -> Iterator[Piece]:
         pieces = self._cut(info, multiple)
@@ -88,27 +104,18 @@ class DataFree:
 
     def _is_whole(self, info: TensorInfo) -> bool:
         """Return whether the tensor must be read whole, because pieces cannot give its scales."""
-        scheme = info.scheme
-        if scheme is None or not self._chooses_params(info):
+        if (scheme := self._schemes.get(info.name)) is None:
             return False
         if self._spans_rows(info):
-            options = self._layer_options(scheme)
-            return info.size <= WHOLE or not self._shared.can_observe(scheme, options)
+            arguments = self._settings.quantize_arguments(scheme)
+            return info.size <= WHOLE or not can_observe(scheme, **arguments)
         grid = scheme.scale_shape(info.shape)
         return scheme.tensor_scale is None and any(
             part is not None and spans_rows(part, grid) for part in scheme.parts.values()
         )
 
-    def _chooses_params(self, info: TensorInfo) -> bool:
-        stored = self._plan.checkpoint.tensors[info.name]
-        return info.scheme is not None and info.scheme.scaled and stored.scheme is None
-
     def _spans_rows(self, info: TensorInfo) -> bool:
-        scheme = info.scheme
-        return scheme is not None and self._chooses_params(info) and spans_rows(scheme, info.shape)
-
-    def _layer_options(self, scheme: Scheme) -> dict[str, Any]:
-        return method_options_for(scheme, self._method, self._options, self._plan.activations)
+        return info.name in self._schemes and spans_rows(self._schemes[info.name], info.shape)
 
     def _read(self, info: TensorInfo, rows: Rows) -> Array | QuantizedTensor:
         value = read_piece(self._plan.checkpoint, info.name, rows)
@@ -128,27 +135,26 @@ class DataFree:
             return partial(self._copy, info)
         if not scheme.scaled:
             return partial(self._quantize, scheme, {})
-        options = self._layer_options(scheme)
-        if info.name in self._plan.importances and takes_option(self._method, scheme, "importance"):
-            options.setdefault("importance", self._plan.importances[info.name])
-        if scheme.tensor_scale is None and self._shared.is_fused(info):
-            own = (self._own_params(each, options) for each in self._shared.fused(info))
-            return partial(self._quantize, scheme, {"params": self._shared.largest(info, own)})
+        arguments, importances = self.arguments(info.name, in_pieces), self._plan.importances
+        if "params" in arguments:
+            return partial(self._quantize, scheme, arguments)
+        if info.name in importances and takes_option(self._method, scheme, "importance"):
+            arguments.setdefault("importance", importances[info.name])
         if in_pieces and self._spans_rows(info):
-            return partial(self._quantize, scheme, {"params": self._shared.observed(info, options)})
-        if scheme.tensor_scale is not None and (in_pieces or self._shared.is_fused(info)):
-            options = {"scale_params": self._shared.scale_of_scales(info, options), **options}
-        return partial(self._quantize, scheme, {"method": self._method, **options})
+            arguments = {"params": observed_params(self._plan, info, **arguments)}
+        return partial(self._quantize, scheme, arguments)
 
-    def _own_params(self, info: TensorInfo, options: dict[str, Any]) -> Params | None:
-        """Return the per-tensor params that a layer would get if it were not fused with others."""
-        assert info.scheme is not None
+    def _own_params(self, name: str) -> Params | None:
+        info, scheme = self._layers[name], self._schemes[name]
+        arguments = self._settings.quantize_arguments(scheme)
         if not self._is_whole(info):
-            return self._shared.observed(info, options)
+            return observed_params(self._plan, info, **arguments)
         weight: Any = self._read(info, None)  # It is not quantized.
-        with naming(info.name):
-            placed = place(weight, self._device)
-            return quantize(placed, info.scheme, method=self._method, **options).params
+        with naming(name):
+            return quantize(place(weight, self._device), scheme, **arguments).params
+
+    def _extremes(self, name: str) -> Iterable[Range]:
+        return piece_ranges(self._plan, self._layers[name], extreme_blocks)
 
     def _copy(self, info: TensorInfo, value: Array) -> tuple[Array, Outcome]:
         if not self._only_decodes:  # Decoding a broken model is a way to inspect it.

@@ -21,7 +21,7 @@ from anyquant_plugins.models.checkpoint.output.writer import Advance, fill
 from anyquant_plugins.models.checkpoint.plan.job import Job, source_state
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import make_plan
-from anyquant_plugins.models.checkpoint.sources.adapters import read_origins
+from anyquant_plugins.models.checkpoint.sources.opening import read_origins
 from anyquant_plugins.models.checkpoint.sources.source import Source
 from anyquant_plugins.models.policy.problems import Problems
 
@@ -118,10 +118,4 @@ def _fill_shard(
         layout = exporter.lay_out(plan, job.as_file).get(name)
         if layout is None or (file := PartialFile(path.parent, layout)).path != path:
             raise BackendError("a worker's plan differs; install the same anyquant on every worker")
-        fill(
-            file,
-            plan,
-            exporter,
-            DataFree(plan, job.settings.data_free_method, job.settings.options, job.device),
-            lambda *_: None,
-        )
+        fill(file, plan, exporter, DataFree.of(plan, job), lambda *_: None)

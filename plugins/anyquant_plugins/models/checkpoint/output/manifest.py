@@ -8,8 +8,8 @@ from pathlib import Path
 
 from anyquant.errors import AnyquantError
 from anyquant.registry.entries import registry
-from anyquant.storage.json_text import read_object
 from anyquant_plugins.models.checkpoint.sources.model_folder import MANIFEST
+from anyquant_plugins.models.json_files import read_object
 
 # Hashing every byte of the weights would take longer than quantizing them.
 _SAMPLES, _SAMPLE_BYTES = 64, 2**18

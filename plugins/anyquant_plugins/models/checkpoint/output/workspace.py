@@ -61,7 +61,6 @@ class Workspace:
         with file_access("write", self.output.path):
             self._folder.mkdir(parents=True, exist_ok=True)
             with self._locked():
-                self._recover_older_swap()
                 self.swap.finish()
                 self._check_same_run()
                 keep, resumes = False, self.progress.exists() and self._has_progress()
@@ -142,17 +141,6 @@ class Workspace:
 
     def _has_progress(self) -> bool:
         return any(path.stat().st_size for path in self._folder.glob("*/*.done"))
-
-    def _recover_older_swap(self) -> None:
-        """Restore the earlier output that an interrupted run of version 0.1.0 moved in here."""
-        old, target = self._folder / "old", self.output.path.resolve()
-        if old.exists() and target.exists():
-            raise OutputExistsError(
-                f"an interrupted run left the earlier {self.output.path} in {old}; "
-                "take what you need from there, and remove it"
-            )
-        if old.exists():
-            old.rename(target)
 
 
 def _is_retryable(error: BaseException) -> bool:

@@ -1,11 +1,16 @@
-"""The calibration data that a run is given, which is checked before any model is opened."""
+"""The data that a run is given, which is checked before any model is opened."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from anyquant.common.options import check_count
 from anyquant.common.text_files import user_path
 from anyquant.errors import OptionError
+from anyquant.methods.lookup import method_name
+from anyquant_plugins.models.calibration.layer_method import get_layer_method
+from anyquant_plugins.models.checkpoint.exporters.abilities import CalibratesActivations
+from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.plan.plan import Samples
 from anyquant_plugins.models.data.corpus import Corpus, check_sizes, read_corpus
 from anyquant_plugins.models.policy.scale_rules import DEFAULT_OBSERVER
@@ -21,31 +26,49 @@ class CalibrationRequest:
     seq_len: int
 
 
-def text_request(
-    calibration: str | os.PathLike[str] | None, samples: int | None, seq_len: int | None
-) -> CalibrationRequest | None:
-    """Return the request for calibration text, or None for a run without calibration."""
-    if calibration is None:
-        for flag, value in {"--samples": samples, "--seq-len": seq_len}.items():
-            if value is not None:
-                raise OptionError(f"{flag} needs --calibration FILE, or --calibration self")
-        return None
-    samples, seq_len = 32 if samples is None else samples, 512 if seq_len is None else seq_len
-    check_sizes(samples, seq_len)
-    corpus = None if calibration == "self" else read_corpus(calibration)
-    return CalibrationRequest(corpus, samples, seq_len)
+@dataclass(frozen=True)
+class DataOptions:
+    """The options that give a run data, as the user wrote them."""
+
+    calibration: str | os.PathLike[str] | None
+    samples: int | None
+    seq_len: int | None
+    imatrix: str | os.PathLike[str] | None
+
+    def request(
+        self, exporter: Exporter | None, settings: Settings
+    ) -> CalibrationRequest | Samples | None:
+        """Return the text or images to calibrate on, or the inputs that the exporter runs."""
+        calibration, samples, seq_len = self.calibration, self.samples, self.seq_len
+        if calibration is None:
+            flags = {"--samples": samples, "--seq-len": seq_len}
+            _refuse(flags, "needs --calibration FILE, or --calibration self")
+            return None
+        if self.imatrix is not None:
+            raise OptionError(
+                "calibration finds its own importances; give it or an importance matrix"
+            )
+        if not isinstance(exporter, CalibratesActivations):
+            samples, seq_len = (
+                32 if samples is None else samples,
+                512 if seq_len is None else seq_len,
+            )
+            check_sizes(samples, seq_len)
+            corpus = None if calibration == "self" else read_corpus(calibration)
+            return CalibrationRequest(corpus, samples, seq_len)
+        unusable = {"--seq-len": seq_len, "--bits": settings.budget.bits}
+        _refuse(unusable, "does not apply when calibrating on a file of model inputs")
+        if samples is not None:
+            check_count("samples", samples)
+        if get_layer_method(settings.method, settings.options) is not None:
+            method = method_name(settings.method)
+            raise OptionError(
+                f"this format calibrates only activations, so {method} does not apply"
+            )
+        return Samples(user_path(calibration), samples, settings.observer or DEFAULT_OBSERVER)
 
 
-def samples_request(
-    calibration: str | os.PathLike[str],
-    samples: int | None,
-    seq_len: int | None,
-    settings: Settings,
-) -> Samples:
-    """Return the calibration inputs for an exporter that runs the model itself."""
-    for flag, value in {"--seq-len": seq_len, "--bits": settings.bits}.items():
+def _refuse(flags: Mapping[str, object], why: str) -> None:
+    for flag, value in flags.items():
         if value is not None:
-            raise OptionError(f"{flag} does not apply when calibrating on a file of model inputs")
-    if samples is not None:
-        check_count("samples", samples)
-    return Samples(user_path(calibration), samples, settings.observer or DEFAULT_OBSERVER)
+            raise OptionError(f"{flag} {why}")

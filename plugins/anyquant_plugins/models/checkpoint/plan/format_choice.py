@@ -11,6 +11,7 @@ from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 from anyquant.storage.layout import TensorInfo
+from anyquant_plugins.models.checkpoint.exporters.abilities import mixtures_of
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
@@ -32,12 +33,18 @@ _MOST_BYTES_PER_VALUE, _LEAST_SAVED_SHARE, _LEAST_SAVED_BYTES = 1.3, 0.2, 10**7
 
 def named_format(output: Path, format: str | None) -> str | None:
     """Return the format that ``format`` or the output's suffix names. Raise if they disagree."""
+    format = None if format is None else _canonical(format)
     entry = registry().find("exporters", output.suffix[1:])
     if entry is None or entry.value.suffix != output.suffix.lower():
         return format
-    if format is not None and registry().get("exporters", format) is not entry.value:
+    if format not in (None, entry.name):
         raise OptionError(f"{output.name} names the format {entry.name}, not {format}; rename it")
     return entry.name
+
+
+def _canonical(format: str) -> str:
+    registry().get("exporters", format)  # This refuses an unknown name.
+    return registry().canonical("exporters", format)
 
 
 def check_format(format: str, settings: Settings, output: Path) -> None:
@@ -75,9 +82,9 @@ def default_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[str,
     """
     config = checkpoint.config
     usual = None if config is None else ask_conventions(lambda c: c.default_format(config))
-    if usual in (None, OWN_FORMAT):
+    if usual is None or usual == OWN_FORMAT:
         return OWN_FORMAT, []
-    assert usual is not None
+    usual = _canonical(usual)
     code = ask_runtimes(lambda r: r.loading_code(checkpoint, OWN_FORMAT, os.fspath(output)))
     if not code and not any(scheme.has_runs for scheme in job.settings.schemes):
         return usual, []
@@ -109,15 +116,14 @@ def _is_wasteful(usual: Plan, own: Plan) -> bool:
 
 def _trial(checkpoint: Checkpoint, job: Job, output: Path) -> Plan | str:
     """Return the job's plan, or the reason that it could not be written or would not load."""
-    exporter: Exporter = registry().get("exporters", job.format)
-    problems = Problems(dry_run=True)
+    exporter, problems = job.exporter, Problems(dry_run=True)
     try:
         check_format(job.format, job.settings, output)
         plan = make_plan(checkpoint, exporter, job, problems)
         if not plan.quantized and job.format != OWN_FORMAT:
             return plan  # The model has layers to quantize, but this format holds none of them.
-        if problems.found:
-            return problems.found[0]
+        if problems.messages:
+            return problems.messages[0]
         exporter.review(plan)
     except AnyquantError as error:
         return str(error)
@@ -138,14 +144,14 @@ def named_mixture(scheme: object, exporter: Exporter | None) -> str | None:
     """Return the exporter's mixture that the scheme names. Raise if it names another format's."""
     if not isinstance(scheme, str) or not (name := scheme.strip().lower()).isidentifier():
         return None
-    if exporter is not None and name in exporter.mixtures:
+    if name in mixtures_of(exporter):
         return name
     with suppress(SchemeError):
         get_scheme(name)
         return None
     for entry in registry().entries("exporters"):
         with suppress(BackendError):  # The exporter's extra may not be installed.
-            if name in entry.value.mixtures:
+            if name in mixtures_of(entry.value):
                 raise SchemeError(
                     f"{name} is a mixture of the {entry.name} format; give the output that format"
                 )

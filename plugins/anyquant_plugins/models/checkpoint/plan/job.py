@@ -3,13 +3,15 @@
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from anyquant.dispatch.lookup import host
 from anyquant.errors import file_access
+from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.storage.descriptions import describe
 from anyquant.trees.recipe import Recipe
+from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant_plugins.models.checkpoint.plan.plan import SHARD_BYTES, Samples
 from anyquant_plugins.models.checkpoint.sources import model_folder, side_files
@@ -32,10 +34,20 @@ class Job:
     mixture: str | None = None
     importance_file: Path | None = None
 
+    @property
+    def exporter(self) -> Exporter:
+        return cast(Exporter, registry().get("exporters", self.format))
+
+    @property
+    def request(self) -> CalibrationRequest | None:
+        """The calibration data, unless it is ``Samples`` that the exporter runs itself."""
+        return self.calibration if isinstance(self.calibration, CalibrationRequest) else None
+
     def description(self) -> dict[str, Any]:
         """Return the options as JSON values, so that a later run can tell if they have changed."""
-        values = {**vars(self.settings), **vars(self)}
-        return {name: _described(value) for name, value in values.items() if name != "settings"}
+        values = {**vars(self.settings), **vars(self.settings.budget), **vars(self)}
+        del values["settings"], values["budget"]
+        return {name: _described(value) for name, value in values.items()}
 
 
 def _described(value: Any) -> Any:

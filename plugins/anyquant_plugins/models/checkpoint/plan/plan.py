@@ -47,7 +47,7 @@ class Plan:
             attention module's ``<module>.k_scale`` and ``<module>.v_scale``.
         transposed: the tensors that are planned, and given to the exporter, as the transpose of the
             source's.
-        samples: the calibration inputs, for an exporter that ``calibrates``.
+        samples: the calibration inputs, for an exporter that calibrates activations itself.
         shard_bytes: the most bytes of tensors in each shard.
         splits_file: whether a single file is written in parts of ``shard_bytes``.
         mixture: the name of the exporter's mixture that the user chose, if any.

@@ -11,8 +11,8 @@ from anyquant.ops.transposition import transposed
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.trees.recipe import Recipe
+from anyquant_plugins.models.checkpoint.exporters.abilities import ReadsImportances, mixtures_of
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
-from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan, Samples
 from anyquant_plugins.models.checkpoint.plan.quantized_source import (
@@ -33,7 +33,9 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
     samples = job.calibration if isinstance(job.calibration, Samples) else None
     check_requantizing(checkpoint, job)
     if settings.scheme is None and (usual := exporter.default_scheme):
-        settings = dataclasses.replace(settings, scheme=Recipe(exporter.mixtures.get(usual, usual)))
+        settings = dataclasses.replace(
+            settings, scheme=Recipe(mixtures_of(exporter).get(usual, usual))
+        )
     inputs = settings.activations
     draft = Plan(checkpoint, settings.schemes[0], inputs, [], roles, {}, [], samples=samples)
     (scheme, schemes, kept, _, notices), dropped = select_tensors(
@@ -58,7 +60,7 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
             role = Role.LINEAR if name in to_transpose else roles[name]
             infos[name] = stored_as(infos[name], schemes[name], role, exporter)
     tensors = list(infos.values())
-    has_scales = is_calibrated if isinstance(job.calibration, CalibrationRequest) else is_static
+    has_scales = is_calibrated if job.request else is_static
     if inputs is not None and has_scales(inputs) and samples is None:
         tensors += [
             i for name in schemes for i in scale_infos((module_name(name), "input"), inputs)
@@ -79,13 +81,15 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
         plan = exporter.amend(plan)
     with problems.noting():
         plan.notices.extend(check_conversions(plan))
-    if plan.importance_file is not None and not problems.found:
+    if plan.importance_file is not None and not problems.messages:
         with problems.noting():
             plan = _with_importances(plan, exporter, job)
     return plan
 
 
 def _with_importances(plan: Plan, exporter: Exporter, job: Job) -> Plan:
+    if not isinstance(exporter, ReadsImportances):
+        raise OptionError("an importance matrix is for GGUF; for this format, give --calibration")
     importances, method = exporter.read_importances(plan), job.settings.data_free_method
     layers = [info for info in plan.quantized if info.scheme and info.scheme.scaled]
     for scheme in dict.fromkeys(info.scheme for info in layers) or [None]:

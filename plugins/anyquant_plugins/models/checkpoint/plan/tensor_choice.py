@@ -65,7 +65,7 @@ def select_tensors(
             if tied and name == embedding and any(matches(p, tied[1]) for p in settings.ignore):
                 return "tied to the output head, which is ignored"
             return exporter.default_obstacle(tensors[name], weight.role, draft)
-        in_default_groups = settings.scheme is None and settings.bits is not None
+        in_default_groups = settings.scheme is None and settings.budget.bits is not None
         if in_default_groups and exporter.whole_groups and weight.width % DEFAULT_GROUPS[-1]:
             return f"its width is not a multiple of {DEFAULT_GROUPS[-1]}, as a budget's groups need"
         return None

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,47 +11,38 @@ from anyquant.scheme import Scheme
 from anyquant.trees.recipe import NameIndex, Recipe
 from anyquant_plugins.models.checkpoint.advice import NOTABLE_FLOATS
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
-from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
 from anyquant_plugins.models.checkpoint.output.manifest import manifest_size
-from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant_plugins.models.checkpoint.plan.format_choice import OWN_FORMAT, default_format
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import make_plan
 from anyquant_plugins.models.checkpoint.plan.quantized_source import is_quantized
 from anyquant_plugins.models.checkpoint.size_budget.candidates import Candidates, candidates_of
-from anyquant_plugins.models.checkpoint.size_budget.losses import (
-    Losses,
-    losses_of,
-    measure_sensitivities,
-)
+from anyquant_plugins.models.checkpoint.size_budget.losses import costs_of, measure_sensitivities
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
-from anyquant_plugins.models.policy.budget import Choice, least_size, spend
+from anyquant_plugins.models.policy.budget import Schemes, within_size
 from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS, Role
 from anyquant_plugins.models.policy.problems import Problems
 
 _FULL = 0.97
 _CACHE_SCALE_BYTES = 256  # This covers a module's two scales, with their entries in the header.
 
-Schemes = dict[str, Scheme | None]
 
-
-def check_sizable(format: str) -> None:
-    exporter: Exporter = registry().get("exporters", format)
+def check_sizable(job: Job) -> None:
+    exporter = job.exporter
     if not isinstance(exporter, StreamingExporter) or not exporter.size_choices(Role.LINEAR, 4096):
-        raise OptionError(f"the {format} format offers no schemes to meet a size; give --scheme")
+        raise OptionError(
+            f"the {job.format} format offers no schemes to meet a size; give --scheme"
+        )
 
 
 def sized(
-    checkpoint: Checkpoint,
-    job: Job,
-    size: int,
-    output: Path,
-    chooses_format: bool,
-    progress: Progress | None,
+    checkpoint: Checkpoint, job: Job, output: Path, chooses_format: bool, progress: Progress | None
 ) -> tuple[Job, list[str]]:
-    """Return the job with the recipe of least estimated loss within ``size``, and notices."""
+    """Return the job with the recipe of least estimated loss within its size, and notices."""
+    size = job.settings.budget.size
+    assert size is not None
     if is_quantized(checkpoint):
         raise CheckpointError(
             f"{checkpoint.source.name} is already quantized; give a size to the original model"
@@ -62,11 +52,9 @@ def sized(
         job, notices = _with_format(checkpoint, job, size, output)
     sizing = _Sizing.of(checkpoint, job, output)
     sizing.check(size)
-    names, request = list(sizing.candidates), job.calibration
-    sensitivities = {}
-    if isinstance(request, CalibrationRequest):
-        sensitivities = measure_sensitivities(checkpoint, names, request, job.device)
-    schemes = sizing.best(losses_of(checkpoint, sizing.candidates, sensitivities, progress), size)
+    sensitivities = measure_sensitivities(checkpoint, list(sizing.candidates), job)
+    costs = costs_of(checkpoint, sizing.candidates, sensitivities, progress)
+    schemes = within_size(sizing.groups, costs, size, sizing.size_of)
     if (used := sizing.size_of(schemes)) < _FULL * size:
         notices.append(
             f"The output takes {used / size:.0%} of the size, as no scheme with less error fits."
@@ -82,9 +70,9 @@ def _with_format(
     usual, notices = default_format(checkpoint, replace(job, settings=probe), output)
     if usual == OWN_FORMAT:
         return job, notices
-    trial = replace(job, format=registry().canonical("exporters", usual))
+    trial = replace(job, format=usual)
     try:
-        check_sizable(usual)
+        check_sizable(trial)
         sizing = _Sizing.of(checkpoint, trial, output)
         sizing.check(size)
         plan = sizing.plan_for(sizing.smallest())
@@ -147,36 +135,6 @@ class _Sizing:
         plan = self.plan_for(self.smallest() | dict.fromkeys(names, schemes[-2:][0]))
         self.exporter.review(plan)
         return self.exporter.loading_problem(plan)
-
-    def best(self, losses: Mapping[str, Losses], size: int) -> Schemes:
-        """Spend what the headers and side files leave. They depend on the choice, so check it."""
-        worthwhile = [self._worthwhile(names, losses) for names in self.groups]
-        choices = [list(own.values()) for own in worthwhile]
-        smallest = self.smallest()
-        budget = least_size(choices) + size - self.size_of(smallest)
-        everything = sum(own[-1].size for own in choices)
-        budget = min(budget, everything - 1)  # Something must be quantized.
-        while budget >= least_size(choices):
-            chosen = zip(self.groups, worthwhile, spend(choices, budget), strict=True)
-            picks = [(names, *list(own.items())[at]) for names, own, at in chosen]
-            schemes = {name: scheme for names, scheme, _ in picks for name in names}
-            if (excess := self.size_of(schemes) - size) <= 0:
-                return schemes
-            budget = sum(choice.size for *_, choice in picks) - excess
-        return smallest
-
-    def _worthwhile(
-        self, names: tuple[str, ...], losses: Mapping[str, Losses]
-    ) -> dict[Scheme | None, Choice]:
-        """Return a group's schemes, without those that a smaller one beats."""
-        found: dict[Scheme | None, Choice] = {}
-        least = math.inf
-        for scheme in self.groups[names]:
-            loss = sum(losses[name][scheme] for name in names)
-            if loss < least or not found:
-                size = sum(self.candidates[name].sizes[scheme] for name in names)
-                found[scheme], least = Choice(size, loss), loss
-        return found
 
     def job_for(self, schemes: Schemes) -> Job:
         """The user's own rules come first, and the commonest scheme is the main one."""

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Mapping
-from typing import Any
 
 from anyquant.common.arrays import Array, clamp, last, namespace, widen
 from anyquant.dispatch.lookup import host, use_backend
@@ -10,27 +9,27 @@ from anyquant.errors import naming
 from anyquant.scheme import Scheme
 from anyquant_plugins.models.calibration.runner import Sensitivity
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
-from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
+from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.size_budget.candidates import Candidates
 from anyquant_plugins.models.checkpoint.sources.language_model import load_model
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.data.corpus import samples_of
-from anyquant_plugins.models.policy.budget import estimated_loss, importances_by_role
+from anyquant_plugins.models.policy.budget import Cost, Costs, cost_of, importances_by_role
 from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role
 from anyquant_plugins.models.policy.scale_rules import with_scale_dtype
-
-Losses = dict[Scheme | None, float]
 
 _SAMPLED_VALUES, _FEWEST_ROWS = 2**15, 8
 _GRADIENT_SAMPLES = 8
 
 
 def measure_sensitivities(
-    checkpoint: Checkpoint, names: list[str], request: CalibrationRequest, device: Any
+    checkpoint: Checkpoint, names: list[str], job: Job
 ) -> dict[str, Sensitivity]:
     """Return the sensitivity of each of these tensors that gets a gradient, as host arrays."""
-    model = load_model(checkpoint, device)
+    if (request := job.request) is None:
+        return {}
+    model = load_model(checkpoint, job.device)
     samples = samples_of(
         request.corpus, model, min(request.samples, _GRADIENT_SAMPLES), request.seq_len
     )
@@ -41,12 +40,12 @@ def measure_sensitivities(
     }
 
 
-def losses_of(
+def costs_of(
     checkpoint: Checkpoint,
     candidates: Mapping[str, Candidates],
     sensitivities: Mapping[str, Sensitivity],
     progress: Progress | None,
-) -> dict[str, Losses]:
+) -> Costs:
     """A tensor without a sensitivity is judged by its role, on the scale of those that have one."""
     importances = importances_by_role({name: each.role for name, each in candidates.items()})
     losses, units = {}, []
@@ -69,15 +68,18 @@ def losses_of(
             losses[name] = {scheme: _loss(sample, scheme, own, sensitivity) for scheme in own.sizes}
     unit = statistics.median(units or [1])
     return {
-        name: own if name in sensitivities else {key: loss * unit for key, loss in own.items()}
-        for name, own in losses.items()
+        name: {
+            scheme: Cost(size, losses[name][scheme] * (1 if name in sensitivities else unit))
+            for scheme, size in own.sizes.items()
+        }
+        for name, own in candidates.items()
     }
 
 
 def _loss(sample: Array, scheme: Scheme | None, own: Candidates, sensitivity: Sensitivity) -> float:
     if scheme is None:
         return 0
-    return estimated_loss(sample, with_scale_dtype(scheme, own.info.dtype), sensitivity)[1]
+    return cost_of(sample, with_scale_dtype(scheme, own.info.dtype), sensitivity).loss
 
 
 def _sampled_rows(checkpoint: Checkpoint, own: Candidates) -> tuple[Array, int]:

@@ -4,17 +4,14 @@ from dataclasses import replace
 from functools import partial
 
 from anyquant.errors import OptionError
-from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.compute.data_free import DataFree
 from anyquant_plugins.models.checkpoint.compute.pipeline import Producer, Progress
-from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
 from anyquant_plugins.models.checkpoint.output.cluster import Cluster
 from anyquant_plugins.models.checkpoint.output.target import Output
 from anyquant_plugins.models.checkpoint.output.workspace import Workspace
 from anyquant_plugins.models.checkpoint.output.writer import Writer
-from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.planner import make_plan, reviewed
 from anyquant_plugins.models.checkpoint.report import CheckpointReport, report_of
@@ -23,7 +20,7 @@ from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, left_o
 from anyquant_plugins.models.policy.problems import Problems
 
 
-class Run:
+class PlannedJob:
     """Plans and checks a job. ``preview`` then reports on it, and ``carry_out`` writes it."""
 
     def __init__(
@@ -35,10 +32,9 @@ class Run:
         problems: Problems,
         notices: list[str],
     ) -> None:
-        exporter: Exporter = registry().get("exporters", job.format)
+        exporter = job.exporter
         self._exporter, self._job, self._cluster, self._problems = exporter, job, cluster, problems
-        self._request = job.calibration if isinstance(job.calibration, CalibrationRequest) else None
-        if cluster and self._request:
+        if cluster and job.request:
             raise OptionError("calibration runs block after block, so a cluster cannot share it")
         if cluster and not isinstance(exporter, StreamingExporter):
             raise OptionError(f"{job.format} is written by one process; drop the cluster")
@@ -50,14 +46,14 @@ class Run:
         self._draft.notices.extend([*checkpoint.notices, *notices])
         if not job.as_file:
             self._draft.notices.extend(left_out_notices(checkpoint.source))
-            self._draft.notices.extend(ask_runtimes(lambda each: each.caveats(checkpoint)) or ())
+            self._draft.notices.extend(
+                ask_runtimes(lambda runtime: runtime.caveats(checkpoint)) or ()
+            )
         with problems.noting():
             self._plan = reviewed(self._draft, exporter)
         self.loading_notices = self._plan.notices[usual:]
-        self._data_free = DataFree(
-            self._plan, job.settings.data_free_method, job.settings.options, job.device
-        )
-        if self._request is None:
+        self._data_free = DataFree.of(self._plan, job)
+        if job.request is None:
             self._plan.notices.extend(self._data_free.notices(self._row_multiple))
 
     @property
@@ -75,24 +71,22 @@ class Run:
             writer = self._writer()
             nbytes = writer.nbytes
             self._check_room(writer)
-        if self._job.settings.bits is not None:
+        if self._job.settings.budget.bits is not None:
             plan.notices.append("--bits will change the layers' bit widths in the real run.")
-        return report_of(plan, self._job, output, nbytes, {}, problems.found)
+        return report_of(plan, self._job, output, nbytes, {}, problems.messages)
 
     def carry_out(self, progress: Progress | None) -> CheckpointReport:
         job, workspace = self._job, self._workspace
         producer: Producer = self._data_free
         with workspace.entered():
-            if self._request is not None:
+            if job.request is not None:
                 from anyquant_plugins.models.checkpoint.compute.calibrated import calibrated
 
                 self._check_room(Writer(self._plan, self._exporter, workspace))
-                self._plan, producer = calibrated(
-                    self._draft, self._exporter, job, workspace.progress, progress
-                )
+                self._plan, producer = calibrated(self._draft, job, workspace.progress, progress)
                 progress = None  # Calibration has already reported all the progress.
             writer = self._writer()
-            if self._request is None:
+            if job.request is None:
                 self._check_room(writer)
             spread = partial(self._cluster.spread, job, self._plan) if self._cluster else None
             records = writer.write(producer, progress, spread)
@@ -117,7 +111,7 @@ class Run:
 
     def _check_room(self, writer: Writer) -> None:
         needed = 0
-        if self._request is not None:  # Calibrated layers are kept on disk until the end.
+        if self._job.request:  # Calibrated layers are kept on disk until the end.
             waiting = sum(path.stat().st_size for path in self._workspace.progress.glob("*.done"))
             needed = max(sum(info.nbytes for info in self._plan.quantized) - waiting, 0)
         writer.check_room(needed)

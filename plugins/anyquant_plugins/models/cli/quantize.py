@@ -1,0 +1,195 @@
+"""The ``quantize`` command."""
+
+import dataclasses
+from collections.abc import Iterable
+from functools import partial
+from inspect import signature
+from json import loads
+from typing import Annotated, Any
+
+import typer
+
+from anyquant.common.text_files import user_path
+from anyquant.dispatch.threads import set_num_threads
+from anyquant.errors import OptionError
+from anyquant.storage.atomic_files import staged
+from anyquant_plugins.models.checkpoint.quantize import quantize_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.cli import flags, summaries, verify as verifying
+from anyquant_plugins.models.cli.extra_file import checked_path
+from anyquant_plugins.models.cli.flags import byte_count, file, named, patterns
+from anyquant_plugins.models.cli.terminal import print_json, progress_display
+from anyquant_plugins.models.evaluation.verification.verdict import check_verifiable
+from anyquant_plugins.models.policy.budget import parse_size
+
+EXAMPLES = "Example: anyquant quantize HuggingFaceTB/SmolLM2-135M-Instruct out/"
+# A flag that has the name of one of these is passed on to it.
+_PARAMETERS = signature(quantize_checkpoint).parameters.keys()
+# These Python spellings are not JSON. They would be read as strings, which all count as true.
+_JSON_SPELLING = {"True": "true", "False": "false", "None": "null"}
+
+
+def quantize(
+    context: typer.Context,
+    source: flags.Source,
+    output: flags.Output,
+    revision: flags.Revision = None,
+    adapter: flags.Adapter = None,
+    scheme: Annotated[
+        str | None,
+        named("A scheme such as int4-g64 or, for GGUF, Q4_K_M; by default int8-row or Q5_K_M."),
+    ] = None,
+    recipe: Annotated[
+        str | None, file("A TOML file of per-layer schemes; replaces --scheme.")
+    ] = None,
+    size: Annotated[
+        str | None, byte_count("Choose each tensor's scheme to fit this size, as in 80MB.")
+    ] = None,
+    save_recipe: Annotated[
+        str | None, file("Write the schemes that --size chose as a recipe, also in a dry run.")
+    ] = None,
+    method: Annotated[
+        str | None,
+        named("The quantization method: by default mse, or with --calibration the most accurate."),
+    ] = None,
+    option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="An option of the method; may be repeated."),
+    ] = None,
+    activations: Annotated[
+        str | None,
+        named("The activation scheme: int8-row or fp8-row (dynamic), or int8 or fp8 (calibrated)."),
+    ] = None,
+    kv_cache: Annotated[
+        str | None, named("Store calibrated KV cache scales for this scheme, such as fp8_e4m3.")
+    ] = None,
+    calibration: Annotated[
+        str | None,
+        file(
+            "Calibration data: a text, JSON Lines, CSV or Parquet file, a folder of images, or "
+            "'self' for text that the model generates. For ONNX, an .npz file of inputs."
+        ),
+    ] = None,
+    imatrix: Annotated[
+        str | None, file("An importance matrix from llama-imatrix, for a GGUF output.")
+    ] = None,
+    samples: Annotated[
+        int | None, typer.Option(help="The number of calibration windows or images; 32 by default.")
+    ] = None,
+    seq_len: Annotated[
+        int | None, typer.Option(help="The number of tokens per window; 512 by default.")
+    ] = None,
+    observer: Annotated[
+        str | None, named("The observer that calibrates activation scales; minmax by default.")
+    ] = None,
+    bits: Annotated[
+        float | None,
+        typer.Option(
+            help="Choose each layer's precision to meet this mean number of bits per weight."
+        ),
+    ] = None,
+    format: Annotated[
+        str | None,
+        named(
+            "The output format: compressed-tensors, anyquant, gguf or onnx. By default it follows "
+            "from OUTPUT's suffix and the source."
+        ),
+    ] = None,
+    ignore: Annotated[list[str] | None, patterns("Leave these tensors unquantized.")] = None,
+    include: Annotated[
+        list[str] | None, patterns("Also quantize these tensors, such as lm_head.")
+    ] = None,
+    no_negative_scales: Annotated[
+        bool, typer.Option("--no-negative-scales", help="Make mse choose only positive scales.")
+    ] = False,
+    shard_size: Annotated[
+        str | None, byte_count("The largest shard; 5GB by default. A GGUF is split only if given.")
+    ] = None,
+    backend: flags.Backend = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Spread shards over this Dask cluster.")
+    ] = None,
+    workers: Annotated[
+        int | None, typer.Option(help="Start a local Dask cluster with this many processes.")
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan and its problems; write nothing.")
+    ] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Then check the output, as `anyquant verify` does.")
+    ] = False,
+    force: flags.Force = False,
+    json: flags.Json = False,
+) -> None:
+    """Quantize a checkpoint's linear layers. After an interruption, run it again to resume."""
+    set_num_threads(threads)
+    if scheme is not None and recipe is not None:
+        raise OptionError("a recipe names its own scheme; give --scheme or --recipe")
+    if verify and dry_run:
+        raise OptionError("--dry-run writes nothing to verify; give --verify or --dry-run")
+    if save_recipe is not None:
+        if size is None:
+            raise OptionError("--save-recipe writes the choice that --size makes; give a size")
+        if user_path(save_recipe).resolve() == user_path(output).resolve():
+            raise OptionError(f"{save_recipe} is the output; give --save-recipe another name")
+        inputs = source, adapter, recipe, calibration, imatrix
+        checked_path("--save-recipe", save_recipe, (".toml",), force, *inputs)
+    options = _parse_options([*(option or ()), *["negative_scales=false"] * no_negative_scales])
+    announced: list[str] = []
+
+    def announce(notices: list[str]) -> None:
+        announced.extend(notices)
+        summaries.show_remarks({}, notices)
+
+    given = {name: value for name, value in context.params.items() if value is not None}
+    arguments = {name: given[name] for name in _PARAMETERS if name in given}
+    if recipe is not None:
+        arguments["scheme"] = user_path(recipe)
+    if shard_size is not None:
+        arguments["shard_size"] = parse_size(shard_size)
+    run = partial(quantize_checkpoint, **arguments, **options)
+    open_source = partial(open_checkpoint, source, revision=revision, adapter=adapter)
+    # A size takes long to meet, and both formats that it may choose can be verified alike.
+    if verify and not (preview := run(dry_run=True, size=None)).problems:
+        check_verifiable(open_source(), preview.format)
+    with progress_display("Quantizing") as progress:
+        report = run(progress=progress, announce=None if json else announce)
+    if save_recipe is not None and report.recipe is not None:
+        with staged(user_path(save_recipe)) as new:
+            new.write_text(report.recipe, encoding="utf-8")
+    if not json and dry_run:
+        summaries.show_plan(report)
+    elif not json:
+        summaries.show_report(report, announced=announced)
+    summary, status = dataclasses.asdict(report), 1 if report.problems else 0
+    if verify:
+        result = verifying.verified(open_source(), report.output)
+        summary["verification"] = dataclasses.asdict(result)
+        status = verifying.EXIT_STATUS[result.status]
+        if not json:
+            verifying.show(result)
+    if json:
+        print_json(summary)
+    raise typer.Exit(status)
+
+
+def _parse_options(pairs: Iterable[str]) -> dict[str, Any]:
+    """Parse ``KEY=VALUE`` pairs into a method's options. A value that is not JSON is a string."""
+    options: dict[str, Any] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals or not key.isidentifier():
+            raise OptionError(f"--option takes KEY=VALUE, such as percentile=99.5, not {pair!r}")
+        if key in options:
+            raise OptionError(f"the option {key} is given twice")
+        if key in _PARAMETERS:
+            raise OptionError(f"{key} is not an option of the method; --help lists the flags")
+        if text in _JSON_SPELLING:
+            raise OptionError(f"--option values are JSON; write {key}={_JSON_SPELLING[text]}")
+        try:
+            options[key] = loads(text)
+        except ValueError:
+            options[key] = text
+    return options
