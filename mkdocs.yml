@@ -9,36 +9,25 @@ theme:
 
 nav:
   - Home: index.md
-  - Start:
-      - tours.md
-      - migrating.md
   - Arrays:
       - schemes.md
       - block-formats.md
-      - codecs.md
       - Observers and FP8: calibration.md
       - backends.md
       - jax.md
-      - trees.md
-      - cuda.md
   - Models:
       - checkpoints.md
-      - options.md
-      - size.md
+      - methods.md
       - limits.md
-      - adapters.md
-      - loading.md
       - verifying.md
-      - compare.md
-      - runtimes.md
+      - loading.md
       - gguf.md
       - onnx.md
-      - reading.md
-      - methods.md
       - models.md
       - training.md
   - Reference:
       - API: api/anyquant.md
+      - migrating.md
       - files.md
       - performance.md
   - Plugins:
@@ -68,7 +57,7 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          paths: [core, backends]
+          paths: [core, backends, plugins]
           options:
             docstring_section_style: list
             filters: ["!^_"]

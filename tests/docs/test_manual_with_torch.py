@@ -5,19 +5,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from manual import DOCS, blocks, run_command, run_examples, sections
+import anyquant as aq
+from manual import DOCS, blocks, run_command, run_examples
 from tiny_models import write_language_model, write_text
 
 pytestmark = pytest.mark.needs("torch", "transformers")
 
-TOURS = sections("tours.md")
-TEXTS = {
-    **{title: TOURS[title] for title in ("A Torch model", "FP8 training")},
-    **{
-        page: (DOCS / page).read_text(encoding="utf-8")
-        for page in ("backends.md", "loading.md", "models.md", "training.md")
-    },
-}
+PAGES = {page.name: page.read_text(encoding="utf-8") for page in sorted(DOCS.glob("*.md"))}
+# The tests of JAX and of the example plugins take the first two, and a test below each other.
+TESTED_APART = {"jax.md", "plugins.md", "checkpoints.md", "onnx.md"}
 
 
 @pytest.fixture(autouse=True)
@@ -26,20 +22,29 @@ def empty_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("title", TEXTS)
-def test_examples(title):
-    examples = blocks(TEXTS[title], "py")
-    assert examples
-    run_examples(examples, title)
+@pytest.mark.needs("peft")
+@pytest.mark.parametrize(
+    "page",
+    [name for name, text in PAGES.items() if blocks(text, "py") and name not in TESTED_APART],
+)
+def test_examples(page):
+    run_examples(blocks(PAGES[page], "py"), page)
 
 
-def test_the_checkpoint_tour(capsys):
+@pytest.mark.needs("onnxruntime", "onnxscript")
+def test_the_export_to_onnx():
+    setup = blocks(PAGES["models.md"], "py")[0] + "model = build()"
+    run_examples([setup, *blocks(PAGES["onnx.md"], "py")], "onnx.md")
+    assert any(isinstance(value, aq.QuantizedTensor) for value in aq.load("model.onnx").values())
+
+
+def test_the_first_commands_on_a_checkpoint(capsys):
     write_language_model("tiny", hidden_size=64, num_hidden_layers=1)
     for name in ("train.txt", "test.txt"):
         write_text(Path(name))
-    tour = TOURS["A checkpoint"].replace("HuggingFaceTB/SmolLM2-135M", "tiny")
-    for line in "".join(blocks(tour, "sh")).splitlines():
+    page = PAGES["checkpoints.md"].replace("HuggingFaceTB/SmolLM2-135M", "tiny")
+    for line in blocks(page, "sh")[0].splitlines():
         run_command(line)
     capsys.readouterr()
-    run_examples(blocks(tour, "py"), "the checkpoint tour")
+    run_examples(blocks(page, "py"), "checkpoints.md")
     assert len(capsys.readouterr().out.split()) > 5  # the words of the prompt
