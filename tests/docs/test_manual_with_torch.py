@@ -12,7 +12,8 @@ from tiny_models import write_language_model, write_text
 pytestmark = pytest.mark.needs("torch", "transformers")
 
 PAGES = {page.name: page.read_text(encoding="utf-8") for page in sorted(DOCS.glob("*.md"))}
-# The tests of JAX and of the example plugins take the first two, and a test below each other.
+WITH_EXAMPLES = {name for name, text in PAGES.items() if blocks(text, "py")}
+# The tests of JAX and of the example plugins cover the first two, and this file the others.
 TESTED_APART = {"jax.md", "plugins.md", "checkpoints.md", "onnx.md"}
 
 
