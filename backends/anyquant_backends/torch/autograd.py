@@ -28,7 +28,7 @@ def fake_quantize(x: Tensor, params: Params | None, arguments: Arguments) -> Arr
     parts = [getattr(params, name, None) for name in _PARTS]
     tensors = [part if isinstance(part, Tensor) else None for part in parts]
     learned_zero = tensors[1] is not None and tensors[1].requires_grad
-    seed = seed_for(arguments)
+    seed = _seed_for(arguments)
     if is_recording():
         fixed = [None if isinstance(part, Tensor) else part for part in parts]
         nested = [getattr(params, name, None) for name in ("scale_params", "offset_params")]
@@ -46,7 +46,7 @@ def fake_quantize(x: Tensor, params: Params | None, arguments: Arguments) -> Arr
     with use_backend(arguments["backend"]):
         if not learning or not isinstance(place(x), Tensor):
             return round_trip(x, *_with_tensors(call, *tensors))[0]
-    return _StraightThrough.apply(x, *tensors, call)
+    return _StraightThrough.apply(call, x, *tensors)
 
 
 def record_fake_quantize(x: Tensor, parts: Parts, seed: Tensor | None, text: str) -> Tensor:
@@ -63,7 +63,7 @@ def unclipped_by(x: Tensor, parts: Parts, text: str) -> Tensor:
     return mask
 
 
-def seed_for(arguments: Mapping[str, Any]) -> Tensor | None:
+def _seed_for(arguments: Mapping[str, Any]) -> Tensor | None:
     """Return a call's seed if that is a tensor, or a new one for unseeded stochastic rounding.
 
     A new seed comes from Torch's generator, which gradient checkpointing rewinds as for dropout.
@@ -82,7 +82,7 @@ def _seeded(arguments: Arguments, seed: Tensor | None) -> Arguments:
 
 def _is_learning(x: Tensor, parts: Parts) -> bool:
     return torch.is_grad_enabled() and any(
-        each is not None and each.requires_grad for each in (x, *parts)
+        part is not None and part.requires_grad for part in (x, *parts)
     )
 
 
@@ -119,45 +119,37 @@ def _backward(
     """Return the gradient of each of ``parts``, or an empty tensor for a part that is None."""
     params, arguments = _with_tensors(arguments, *parts)
     scheme = get_scheme(arguments["scheme"], scale_dtype=arguments["scale_dtype"])
-    x, inside = (each.detach() for each in saved)
+    x, inside = (tensor.detach() for tensor in saved)
     if x.numel() == 0:
         return [x.new_empty(0) if part is None else torch.zeros_like(part) for part in parts]
     assert params is not None
     # The values are recomputed in float32, because 16 bits would distort the quantization errors.
     values = round_trip(x.float(), params, arguments)[0]
-    found = param_gradients(upstream, x, values, inside, scheme, params)
+    gradients = param_gradients(upstream, x, values, inside, scheme, params)
 
     def shaped(gradient: Tensor, part: Tensor) -> Tensor:
         gradient = gradient.sum() if part.numel() == 1 else gradient
         return gradient.reshape(part.shape).to(part.device, part.dtype)
 
-    pairs = zip((getattr(found, name) for name in _PARTS), parts, strict=True)
-    return [x.new_empty(0) if part is None else shaped(each, part) for each, part in pairs]
+    pairs = zip((getattr(gradients, name) for name in _PARTS), parts, strict=True)
+    return [x.new_empty(0) if part is None else shaped(own, part) for own, part in pairs]
 
 
-def _gradients(
-    upstream: Tensor, inside: Tensor, call: Arguments, parts: Parts, found: Sequence[Tensor]
+def _for_inputs(
+    upstream: Tensor, inside: Tensor, call: Arguments, parts: Parts, learned: Sequence[Tensor]
 ) -> list[Tensor | None]:
-    """Return the gradients of ``x`` and of the three parts, which are ``found`` if any learns."""
-    learned = [found[i] if found and parts[i] is not None else None for i in range(len(_PARTS))]
-    return [straight_through(upstream, inside, get_scheme(call["scheme"]), True), *learned]
+    """Return the gradient of ``x``, and those of the three parts if they are ``learned``."""
+    own = [learned[i] if learned and parts[i] is not None else None for i in range(len(_PARTS))]
+    return [straight_through(upstream, inside, get_scheme(call["scheme"]), True), *own]
 
 
 class _StraightThrough(torch.autograd.Function):
     apply: ClassVar[Callable[..., Tensor]]
 
     @staticmethod
-    def forward(
-        context: Any,
-        x: Tensor,
-        scale: Tensor | None,
-        zero_point: Tensor | None,
-        offset: Tensor | None,
-        call: Arguments,
-    ) -> Tensor:
-        parts = (scale, zero_point, offset)
+    def forward(context: Any, call: Arguments, x: Tensor, *parts: Tensor | None) -> Tensor:
         values, inside = _forward(x, parts, call, True)
-        learns = any(context.needs_input_grad[1:4])
+        learns = any(context.needs_input_grad[2:])
         context.call = call
         context.save_for_backward(inside, *((x, *parts) if learns else (None,)))
         return values
@@ -165,8 +157,8 @@ class _StraightThrough(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         inside, x, *parts = context.saved_tensors
-        found = _backward(upstream, [x, inside], parts, context.call) if parts else []
-        return *_gradients(upstream, inside, context.call, parts, found), None
+        gradients = _backward(upstream, [x, inside], parts, context.call) if parts else []
+        return None, *_for_inputs(upstream, inside, context.call, parts, gradients)
 
 
 @torch.library.custom_op("anyquant::fake_quantize", mutates_args=())
@@ -198,8 +190,8 @@ def _backward_operator(
     seed: Tensor | None,
     call: str,
 ) -> list[Tensor]:
-    found = _backward(upstream, saved, parts, _seeded(read_call(call), seed))
-    return [each.contiguous() for each in found]
+    gradients = _backward(upstream, saved, parts, _seeded(read_call(call), seed))
+    return [gradient.contiguous() for gradient in gradients]
 
 
 @_backward_operator.register_fake
@@ -217,8 +209,8 @@ def _differentiate(context: Any, upstream: Tensor, _: Any) -> tuple[Tensor | Non
     if not context.masked:  # An exported graph leaves the mask out, as it is seldom trained.
         inside = _forward_operator(x, *parts, seed, context.call, True)[1]
     learns = any(context.needs_input_grad[1:4])
-    found = _backward_operator(upstream, [x, inside], parts, seed, context.call) if learns else []
-    return *_gradients(upstream, inside, read_call(context.call), parts, found), None, None, None
+    learned = _backward_operator(upstream, [x, inside], parts, seed, context.call) if learns else []
+    return *_for_inputs(upstream, inside, read_call(context.call), parts, learned), None, None, None
 
 
 _forward_operator.register_autograd(_differentiate, setup_context=_save)

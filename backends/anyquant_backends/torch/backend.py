@@ -12,7 +12,6 @@ from anyquant.errors import is_out_of_memory
 from anyquant.extend import Array, Backend, backend_of, namespace
 from anyquant_backends.numpy.backend import BACKEND as NUMPY
 from anyquant_backends.torch import autograd
-from anyquant_backends.torch.read_only import ComputedWeight
 from anyquant_backends.torch.views import from_numpy, to_numpy
 
 
@@ -38,11 +37,11 @@ class TorchBackend(Backend):
         return ["cpu", *(f"{kind}:{index}" for index in range(count)), "meta"]
 
     def prepare(self, x: Tensor) -> Tensor:
-        if isinstance(x, ComputedWeight):
-            x = x.as_plain()
+        if type(x).dequantize is not Tensor.dequantize:  # Such a subclass computes its values.
+            x = x.dequantize()
         if x.layout != torch.strided or x.is_nested:
             raise DTypeError("only dense tensors can be quantized; call to_dense() first")
-        if torch._C._is_tracing() and x.is_floating_point():
+        if torch.jit.is_tracing() and x.is_floating_point():  # type: ignore[attr-defined, no-untyped-call]
             raise BackendError(
                 "torch.jit.trace would record this call's result as a constant; only "
                 "aq.fake_quantize and quantized layers can be traced"

@@ -7,44 +7,54 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 from torch.utils import dlpack
 
 from anyquant import Params, Scheme
+from anyquant.common.arrays import Shape
 from anyquant.dispatch.lookup import kernels_for
 from anyquant.dispatch.threads import use_threads
 from anyquant.extend import Kernels, accelerated
-from anyquant_backends.kernels.products.teams import OpenMPTeam, Team
+from anyquant_backends.kernels.cpu.products.teams import OpenMPTeam, Team
+from anyquant_backends.kernels.loading import load_numba
+from anyquant_backends.torch.internals import EXTENSION_FILE
 from anyquant_backends.torch.views import from_numpy, numpy_dtype, to_numpy
 
-ANY_ARRAY = np.empty(0, np.float32)
+_ANY_ARRAY = np.empty(0, np.float32)
 
 
 class TorchCpuKernels(Kernels):
-    def accepts(self, x: torch.Tensor, scheme: Scheme) -> bool:
-        return _has_memory(x) and type(kernels_for(ANY_ARRAY, scheme)) is not Kernels
+    def accepts(self, x: Tensor, scheme: Scheme) -> bool:
+        return _has_memory(x) and type(kernels_for(_ANY_ARRAY, scheme)) is not Kernels
 
-    def serving(self, x: torch.Tensor, scheme: Scheme) -> Any:
-        return _through_numpy(kernels_for(ANY_ARRAY, scheme))
+    def serving(self, x: Tensor, scheme: Scheme) -> Any:
+        return _through_numpy(kernels_for(_ANY_ARRAY, scheme))
 
-    def custom(self, operation: str, x: torch.Tensor, *arguments: Any) -> Any:
-        if operation == "multiply":
-            arguments = (*arguments, team())
+    def custom(self, operation: str, x: Tensor, *arguments: Any) -> Any:
         return _call(accelerated, operation, x, *arguments) if _has_memory(x) else None
+
+    def multiply_any(
+        self, x: Tensor, data: Tensor, shape: Shape, scheme: Scheme, params: Params | None
+    ) -> Any:
+        if scheme.codec or not _has_memory(x) or not load_numba():
+            return super().multiply_any(x, data, shape, scheme, params)
+        from anyquant_backends.kernels.cpu.products.product import multiply
+
+        return _call(multiply, x, data, shape, scheme, params, team())
 
 
 @cache
 def team() -> Team:
     """Return Torch's own threads or, in a build whose OpenMP cannot be reached, as many of ours."""
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(EXTENSION_FILE)
     if torch.backends.openmp.is_available() and hasattr(library, "GOMP_parallel"):  # type: ignore[no-untyped-call]
         return OpenMPTeam(torch.get_num_threads, library)
     return Team(torch.get_num_threads)
 
 
-def _has_memory(x: torch.Tensor) -> bool:
+def _has_memory(x: Tensor) -> bool:
     """Return whether NumPy can view ``x``. A subclass, like a fake tensor, may have no memory."""
-    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.is_cpu
+    return type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu
 
 
 def _call(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -74,17 +84,13 @@ def _convert(value: Any, leaf: Callable[[Any], Any]) -> Any:
     return leaf(value)
 
 
-def as_array(x: torch.Tensor) -> np.ndarray:
+def _as_numpy(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return numpy_dtype(value) if isinstance(value, torch.dtype) else value
     if distributed.is_available() and distributed.is_initialized():
         # FSDP2 cannot free a storage that NumPy has viewed, so the memory gets a new storage.
-        x = dlpack.from_dlpack(dlpack.to_dlpack(x))  # type: ignore[attr-defined]
-    return to_numpy(x)
-
-
-def _as_numpy(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return as_array(value)
-    return numpy_dtype(value) if isinstance(value, torch.dtype) else value
+        value = dlpack.from_dlpack(dlpack.to_dlpack(value))  # type: ignore[attr-defined]
+    return to_numpy(value)
 
 
 def _as_torch(value: Any) -> Any:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from anyquant import AnyquantWarning
 from anyquant.extend import Shape
+from anyquant_backends.kernels.cuda.launcher import Argument, Launcher, launch_on
 from anyquant_backends.kernels.cuda.operations import CudaKernels
-from anyquant_backends.kernels.cuda.runtime import Argument, Runtime, launch_on
 from anyquant_backends.kernels.cuda.variants import Variant
+from anyquant_backends.torch.internals import cuda_stream
 
 
 @cache
@@ -34,7 +35,7 @@ def _has_cupy() -> bool:
     return True
 
 
-class TorchRuntime(Runtime):
+class TorchLauncher(Launcher):
     def serves(self, x: Tensor) -> bool:
         # A subclass, such as a tracer's fake tensor, may have no memory to point at.
         return type(x) in (Tensor, torch.nn.Parameter) and x.is_cuda and _has_cupy()
@@ -56,9 +57,7 @@ class TorchRuntime(Runtime):
         self, variant: Variant, thread_blocks: int, arguments: Sequence[Argument], like: Tensor
     ) -> None:
         device = like.get_device()
-        # Triton's launcher uses this too. torch.cuda.current_stream builds an object each time.
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        launch_on(device, stream, variant, thread_blocks, arguments)
+        launch_on(device, cuda_stream(device), variant, thread_blocks, arguments)
 
 
-KERNELS = CudaKernels(TorchRuntime())
+KERNELS = CudaKernels(TorchLauncher())

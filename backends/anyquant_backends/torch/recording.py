@@ -1,8 +1,5 @@
 """Tells whether Torch is recording a graph, in which our kernels must appear as operators."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 
 import anyquant as aq
@@ -10,7 +7,7 @@ import anyquant as aq
 
 def is_recording() -> bool:
     """Return whether ``torch.compile``, ``torch.export`` or ``torch.jit.trace`` runs this call."""
-    return torch.compiler.is_compiling() or torch._C._is_tracing()
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 # Dynamo must call this rather than trace it, because in Torch 2.10 it would always answer True.
@@ -18,17 +15,6 @@ def is_recording() -> bool:
 def is_exporting() -> bool:
     """Return whether the graph that is being recorded may be saved, and run without the model."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-
-
-@contextmanager
-def untraced() -> Iterator[None]:
-    """Hide the calls in a block from ``torch.jit.trace``, so that their results are constants."""
-    state = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

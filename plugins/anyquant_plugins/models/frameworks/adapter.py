@@ -1,4 +1,4 @@
-"""The interface through which the core inspects and changes a model. Backends implement it."""
+"""The interface through which the toolkit inspects and changes a model of any framework."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, cast
 
 from anyquant.common.arrays import Array
@@ -19,6 +20,9 @@ from anyquant_plugins.models.policy.layers import Role, Site
 
 Tied = tuple[str, ...]
 """The names of the layers that share one weight. Usually there is only one."""
+
+# Each framework has a class of models and an adapter, which is imported when it is first needed.
+_FRAMEWORKS = {"torch": ("torch.nn:Module", f"{__package__}.torch.adapter:TorchAdapter")}
 
 
 class Phase(StrEnum):
@@ -124,7 +128,7 @@ class Trace:
 
 
 class ModelAdapter(ABC):
-    """Gives the core access to one model. Layers have dotted names, and keep the model's order."""
+    """Gives access to one model. Layers have dotted names, and keep the model's order."""
 
     @property
     @abstractmethod
@@ -222,7 +226,7 @@ class ModelAdapter(ABC):
 
         The graph has decoded weights and rounds nothing. Other files may be made beside ``path``.
         """
-        raise BackendError("this model's backend cannot record a graph")
+        raise BackendError("this model's framework cannot record a graph")
 
 
 def adapter_for(model: Any, action: str, *phases: Phase, loaded: bool = True) -> ModelAdapter:
@@ -231,6 +235,8 @@ def adapter_for(model: Any, action: str, *phases: Phase, loaded: bool = True) ->
     Its weights must have values too, unless ``loaded`` is false.
     """
     adapter = _new_adapter(model)
+    if loaded:
+        adapter.check_loaded()
     if (phase := adapter.phase) not in phases:
         remedy = "call aq.convert_model first"
         if phase is Phase.QUANTIZED:
@@ -243,12 +249,11 @@ def adapter_for(model: Any, action: str, *phases: Phase, loaded: bool = True) ->
 
 
 def _new_adapter(model: Any) -> ModelAdapter:
-    """Ask the backends that define ``model_adapter``, and then use the bundled one for Torch."""
+    """Ask the backends that define ``model_adapter``, and then try the bundled frameworks."""
     for entry in backends_for(type(model)):
         if hasattr(entry.value, "model_adapter") and (own := entry.value.model_adapter(model)):
             return cast(ModelAdapter, own)
-    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        from anyquant_plugins.models.frameworks.torch.adapter import TorchAdapter
-
-        return TorchAdapter(model)
+    for library, (model_class, adapter) in _FRAMEWORKS.items():
+        if library in sys.modules and isinstance(model, resolve_name(model_class)):
+            return cast(ModelAdapter, resolve_name(adapter)(model))
     raise DTypeError(f"expected a model, such as a torch.nn.Module, got {type(model).__name__}")

@@ -1,8 +1,9 @@
-"""The model adapter through which the core inspects and modifies a ``torch.nn.Module``."""
+"""The adapter through which the toolkit inspects and modifies a ``torch.nn.Module``."""
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 import anyquant as aq
 from anyquant.common.arrays import Array
 from anyquant.dispatch.lookup import place
-from anyquant.errors import is_out_of_memory, naming
+from anyquant.errors import naming
+from anyquant_backends.torch.internals import parameters_of
 from anyquant_plugins.models.frameworks.adapter import (
     Activation,
     LayerInfo,
@@ -26,9 +28,12 @@ from anyquant_plugins.models.frameworks.adapter import (
 from anyquant_plugins.models.frameworks.torch import layers, survey
 from anyquant_plugins.models.frameworks.torch.fp8 import FP8Cast
 from anyquant_plugins.models.frameworks.torch.kinds import weight_of
-from anyquant_plugins.models.frameworks.torch.onnx_graph import check_installed, record_graph
-from anyquant_plugins.models.frameworks.torch.packed_parameters import Stored, replace_parameters
-from anyquant_plugins.models.frameworks.torch.parameters import check_only_layers
+from anyquant_plugins.models.frameworks.torch.onnx_graph import failing_as, record_graph
+from anyquant_plugins.models.frameworks.torch.parameters import (
+    Stored,
+    check_only_layers,
+    replace_parameters,
+)
 from anyquant_plugins.models.frameworks.torch.quantizers import (
     PackedWeight,
     Quantizer,
@@ -57,14 +62,14 @@ class TorchAdapter(ModelAdapter):
 
     @property
     def phase(self) -> Phase:
-        found = {_PHASES[type(each)] for _, slot, each in self._quantizers() if slot == "weight"}
-        if len(found) > 1:
+        phases = {_PHASES[type(own)] for _, slot, own in self._quantizers() if slot == "weight"}
+        if len(phases) > 1:
             raise aq.CalibrationError(
-                f"some parts of the model are {' and others are '.join(sorted(found))}; "
+                f"some parts of the model are {' and others are '.join(sorted(phases))}; "
                 "pass each part separately"
             )
-        is_packed = any(isinstance(each, PackedWeight) for each in self._model.modules())
-        return found.pop() if found else Phase.QUANTIZED if is_packed else Phase.FLOAT
+        is_packed = any(isinstance(module, PackedWeight) for module in self._model.modules())
+        return phases.pop() if phases else Phase.QUANTIZED if is_packed else Phase.FLOAT
 
     def check_loaded(self) -> None:
         survey.check_loaded(self._model)
@@ -186,14 +191,15 @@ class TorchAdapter(ModelAdapter):
         quantizers = blank_quantizers(self._model, state)
         rebuild_unsaved_buffers(self._model)
         modules = [self._module(name) for name, slot in quantizers if slot == "weight"]
-        before = [(module, module._parameters.copy()) for module in modules]
+        before = [(module, parameters_of(module).copy()) for module in modules]
         self._attach(quantizers)
         try:
             state = completed(state, self._model.state_dict(keep_vars=True))
         except BaseException:
             self.stop_simulating()
             for module, parameters in before:
-                module._parameters = parameters
+                parameters_of(module).clear()
+                parameters_of(module).update(parameters)
             raise
         fill(self._model, state)
         self._finish()
@@ -202,9 +208,9 @@ class TorchAdapter(ModelAdapter):
         survey.check_built(self._model)
         own = self._model.state_dict(keep_vars=True)
         packed = {n: q for n, q in tensors.items() if isinstance(q, aq.QuantizedTensor)}
-        floats: dict[str, Array] = {n: each for n, each in tensors.items() if n not in packed}
+        floats: dict[str, Array] = {n: x for n, x in tensors.items() if n not in packed}
         with aq.use_backend("torch"):
-            state = {name: place(each) for name, each in floats.items()}
+            state = {name: place(array) for name, array in floats.items()}
         for name, q in packed.items():
             # The model's own tensor stands in for one that fits, perhaps as a matrix.
             fits = name in own and q.shape in (
@@ -223,7 +229,7 @@ class TorchAdapter(ModelAdapter):
         modules = self._model.named_modules(remove_duplicate=False)
         ours = {name for name, module in modules if isinstance(module, Quantizer)}
         state = self._model.state_dict()
-        state = {name: each for name, each in state.items() if name.rpartition(".")[0] not in ours}
+        state = {name: x for name, x in state.items() if name.rpartition(".")[0] not in ours}
         # transformers ties these weights again when it loads the model, so they are not stored.
         retied = getattr(self._model, "all_tied_weights_keys", None) or {}
         for names in aliases_of(state):
@@ -245,34 +251,25 @@ class TorchAdapter(ModelAdapter):
             generation.to_json_file(folder / "generation_config.json")
 
     def trace(self, example: Any, path: Path) -> Trace:
-        check_installed()
+        if find_spec("onnxscript") is None:
+            raise aq.BackendError("Torch needs onnxscript for an ONNX graph; install it with pip")
         check_only_layers(self._model)
         quantization = self.quantization()
-        plain = self._decoded_copy(quantization.weights)
-        return record_graph(plain, quantization, example, path)
-
-    def _decoded_copy(self, weights: Iterable[Tied]) -> nn.Module:
-        """Return a copy of the model with plain layers, which hold the decoded weights."""
-        try:
+        problem = "a graph is recorded from a copy of the model, and copy.deepcopy fails"
+        with failing_as(aq.CheckpointError, problem):
             plain = copy.deepcopy(self._model)
-        except (TypeError, RuntimeError) as error:
-            if is_out_of_memory(error):
-                raise
-            raise aq.CheckpointError(
-                f"a graph is recorded from a copy of the model, and copy.deepcopy fails: {error}"
-            ) from error
         TorchAdapter(plain).stop_simulating()
-        for tied in weights:
+        for tied in quantization.weights:
             decoded = nn.Parameter(weight_of(self._module(tied[0])).detach().clone())
             for name in tied:
                 plain.get_submodule(name).weight = decoded
-        return plain
+        return record_graph(plain, quantization, example, path)
 
     def _quantizers(self) -> Iterator[tuple[str, str, nn.Module]]:
         for name, module in self._model.named_modules():
             for slot in layers.SLOTS:
-                if isinstance(found := layers.quantizer_of(module, slot), Quantizer | FP8Cast):
-                    yield name, slot, found
+                if isinstance(own := layers.quantizer_of(module, slot), Quantizer | FP8Cast):
+                    yield name, slot, own
 
     def _training_buffers(self) -> Iterator[str]:
         for name, module in self._model.named_modules(remove_duplicate=False):
@@ -280,8 +277,8 @@ class TorchAdapter(ModelAdapter):
                 yield from (own for own, _ in module.named_buffers(name))
 
     def _check_unsharded(self) -> None:
-        modules = self._model.modules()
-        if any(isinstance(each, Stateful) and each.replicas.mesh is not None for each in modules):
+        stateful = [module for module in self._model.modules() if isinstance(module, Stateful)]
+        if any(module.replicas.mesh is not None for module in stateful):
             raise aq.CalibrationError(
                 "cannot convert a sharded model; load its full state dict into a new model that is "
                 "prepared in the same way, and convert that"
@@ -290,8 +287,6 @@ class TorchAdapter(ModelAdapter):
     def _attach(self, quantizers: Mapping[Site, nn.Module]) -> None:
         for (name, slot), quantizer in quantizers.items():
             layers.attach(self._module(name), slot, quantizer)
-            if isinstance(quantizer, PackedWeight):
-                del self._module(name)._parameters["weight"]
 
     def _finish(self) -> None:
         if any(slot == "input" for _, slot, _ in self._quantizers()):

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from anyquant import CalibrationError
 from anyquant.errors import is_out_of_memory
+from anyquant_backends.torch.internals import pytree
 from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
+    EndOfPass,
     by_parent,
     copied,
     replacing,
@@ -41,10 +42,6 @@ class Chain:
     segments: list[Segment]
     layouts: dict[str, pytree.TreeSpec]
     is_tapped: bool = False
-
-
-class _LastBlock(BaseException):
-    """Ends a forward pass once the last block's arguments are known."""
 
 
 @torch.no_grad()
@@ -111,12 +108,12 @@ def _gives(
     blocks = {name: model.get_submodule(name) for name in results}
     try:
         with replacing(blocks, lambda name, _: lambda *_, **__: copied(results[name])):
-            found = tensors_in(call.on(model))
+            outputs = tensors_in(call.on(model))
     except Exception as error:  # A result of another shape can fail in any way.
         if is_out_of_memory(error):
             raise
         return False
-    return len(found) == len(expected) and all(map(torch.equal, found, expected))
+    return len(outputs) == len(expected) and all(map(torch.equal, outputs, expected))
 
 
 class Replay:
@@ -141,7 +138,7 @@ class Replay:
                 return copied(self._outputs[name][batch])
             given[name][batch] = call = Call(arguments, keywords)
             if name == segment[-1]:
-                raise _LastBlock
+                raise EndOfPass
             layout = chain.layouts[name]
             return layout.unflatten([call.first, *[None] * (layout.num_leaves - 1)])
 
@@ -149,7 +146,7 @@ class Replay:
         for batch, call in enumerate(self._calls):
             with (
                 replacing(blocks, lambda name, _, batch=batch: partial(stand_in, name, batch)),  # type: ignore[misc]
-                suppress(_LastBlock),
+                suppress(EndOfPass),
             ):
                 call.on(self._model)
         if any(given[name].keys() != given[segment[0]].keys() for name in segment):

@@ -1,7 +1,6 @@
 """Folds per-channel factors of some layers' input into the module that produces that input."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,27 +16,21 @@ _TOLERANCE = {torch.float16: 0.01, torch.bfloat16: 0.05}
 _FLOAT32_TOLERANCE = 1e-3
 
 
-class Producer(NamedTuple):
-    """A module whose output channels scale with ``weight + shift``. Some norms have shift 1."""
-
-    name: str
-    shift: float
-
-
 def candidates(
     earlier: Mapping[str, nn.Module], width: int, layers: Mapping[str, object]
-) -> list[Producer]:
+) -> list[tuple[str, float]]:
     """Return the modules that may produce an input of ``width`` channels, nearest first.
 
+    Each comes with a shift: its outputs scale with ``weight + shift``, and some norms have shift 1.
     A layer that stays unquantized is left out, because its dtype would round the folded weight.
     """
-    found = []
+    producers = list[tuple[str, float]]()
     for name, module in reversed(list(earlier.items())):
         if kind_of(module) is None and weight_of(module).shape == (width,):
-            found += [Producer(name, 0), Producer(name, 1)]
+            producers += [(name, 0), (name, 1)]
         elif name in layers and kind_of(module) != "conv" and len(matrix_of(module)) == width:
-            found.append(Producer(name, 0))
-    return found
+            producers.append((name, 0))
+    return producers
 
 
 def folded(

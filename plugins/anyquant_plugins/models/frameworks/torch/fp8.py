@@ -11,8 +11,8 @@ from torch import Tensor
 
 import anyquant as aq
 from anyquant.common.arrays import Shape
-from anyquant.quantizers.data_parallel import cast_jointly
 from anyquant_backends.torch.recording import is_exporting, is_recording
+from anyquant_plugins.models.data_parallel import cast_jointly
 from anyquant_plugins.models.frameworks.torch.quantizers import header_bytes
 from anyquant_plugins.models.frameworks.torch.recomputation import Decisions, in_backward
 from anyquant_plugins.models.frameworks.torch.stateful import Stateful, module_of, new_site

@@ -5,6 +5,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from anyquant_backends.torch.internals import convolve
+
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
@@ -57,5 +59,5 @@ def rows_of(x: Tensor, module: nn.Module) -> Tensor | None:
     size = module.weight[0, 0].numel()
     hot = torch.eye(size, dtype=x.dtype, device=x.device).reshape(size, 1, *module.kernel_size)
     channels = x.reshape(-1, 1, *x.shape[-len(module.kernel_size) :])
-    patches: Tensor = module._conv_forward(channels, hot, None)
+    patches: Tensor = convolve(module, channels, hot)
     return patches.reshape(-1, module.in_channels * size, patches[0, 0].numel()).mT.flatten(0, 1)

@@ -7,16 +7,17 @@ subclass whose ``weight`` is a property, so every reader gets the quantized valu
 import inspect
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim.swa_utils import AveragedModel
 
 import anyquant as aq
-from anyquant_backends.torch.read_only import CANNOT_BE_SET, read_only
+from anyquant_backends.torch.internals import children_of, hooks_of, parameters_of, remove_hook
 from anyquant_backends.torch.recording import is_recording
 from anyquant_plugins.models.frameworks.torch.fp8 import FP8Cast
 from anyquant_plugins.models.frameworks.torch.kinds import (
@@ -27,6 +28,7 @@ from anyquant_plugins.models.frameworks.torch.kinds import (
 )
 from anyquant_plugins.models.frameworks.torch.linear import linear
 from anyquant_plugins.models.frameworks.torch.quantizers import PackedWeight, Rounder
+from anyquant_plugins.models.frameworks.torch.read_only import CANNOT_BE_SET, read_only
 from anyquant_plugins.models.frameworks.torch.stateful import Stateful
 from anyquant_plugins.models.frameworks.torch.undecoded import UndecodedMatrix
 
@@ -39,7 +41,7 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def quantizer_of(module: nn.Module, slot: str) -> nn.Module | None:
-    return module._modules.get(f"{slot}_quantizer")
+    return children_of(module).get(f"{slot}_quantizer")
 
 
 def _quantize(module: nn.Module, slot: str, *inputs: Tensor) -> Tensor:
@@ -53,6 +55,8 @@ def attach(module: nn.Module, slot: str, quantizer: nn.Module) -> None:
         vars(module)["_weight_shape"] = weight_of(module).shape
         base: type = type(module)
         module.__class__ = _quantized_class(base)
+        if isinstance(quantizer, PackedWeight):
+            del parameters_of(module)["weight"]
     elif slot == "gradient":
         module.register_forward_hook(_round_gradient)
     elif slot in _PRE_HOOKS:
@@ -60,12 +64,12 @@ def attach(module: nn.Module, slot: str, quantizer: nn.Module) -> None:
 
 
 def detach(module: nn.Module, slot: str) -> None:
-    del module._modules[f"{slot}_quantizer"]
+    delattr(module, f"{slot}_quantizer")
     if slot == "weight":
         assert isinstance(module, QuantizedLayer)
         module.__class__ = module._float_class
         del module._weight_shape
-    _unhook(module, _round_gradient if slot == "gradient" else _PRE_HOOKS.get(slot))
+    remove_hook(module, _round_gradient if slot == "gradient" else _PRE_HOOKS.get(slot))
 
 
 def _unpack(module: nn.Module) -> None:
@@ -87,14 +91,30 @@ def _unpack_for_peft(parent: nn.Module, name: str, child: nn.Module | None) -> N
                 _unpack(layer)
 
 
+def _guard_average(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Keep Torch's ``AveragedModel`` from averaging codes, which rounding errors would lower."""
+    if isinstance(parent, AveragedModel) and child is not None and _fixed_buffers(child):
+        vars(parent)["update_parameters"] = partial(_update_average, parent)
+
+
+def _update_average(average: AveragedModel, model: nn.Module) -> None:
+    type(average).update_parameters(average, model)
+    for ours, theirs in zip(_fixed_buffers(average), _fixed_buffers(model), strict=True):
+        ours.copy_(theirs)
+
+
+def _fixed_buffers(model: nn.Module) -> list[Tensor]:
+    fixed = [module for module in model.modules() if type(module) in (PackedWeight, Rounder)]
+    return [buffer for module in fixed for buffer in module.buffers()]
+
+
 nn.modules.module.register_module_module_registration_hook(_unpack_for_peft)
+nn.modules.module.register_module_module_registration_hook(_guard_average)
 
 
 def float_matrix(module: nn.Module) -> Tensor:
     """Return the trainable float weight as an (outputs, inputs) matrix, without detaching it."""
-    weight = module._parameters["weight"]
-    assert weight is not None
-    return as_matrix(weight, module)
+    return as_matrix(parameters_of(module)["weight"], module)
 
 
 def cache_argument(module: nn.Module) -> str | None:
@@ -114,8 +134,8 @@ class QuantizedLayer(nn.Module):
     def weight(self) -> Tensor:
         if not torch.compiler.is_compiling() and not self._read:
             self._read = True
-        if hasattr(own := self._parameters.get("weight"), "device_mesh"):
-            assert own is not None
+        own: Tensor = parameters_of(self).get("weight")  # type: ignore[assignment]
+        if hasattr(own, "device_mesh"):
             return own  # FSDP2 reads its shard back from here between steps.
         if not is_recording() and (packed := _packed_matrix(self)) is not None:
             return UndecodedMatrix.joining([packed], kind_of(self) == "conv1d")
@@ -126,9 +146,9 @@ class QuantizedLayer(nn.Module):
             return super().__setattr__(name, value)
         # Only a layer in training has a float weight, which FSDP2 replaces at every step.
         fits = isinstance(value, nn.Parameter) and value.shape == self._weight_shape
-        if not fits or name not in self._parameters:
+        if not fits or name not in parameters_of(self):
             raise aq.OptionError(CANNOT_BE_SET)
-        self._parameters[name] = value
+        parameters_of(self)[name] = value
         if hasattr(value, "device_mesh"):
             for quantizer in self.children():
                 if isinstance(quantizer, Stateful):
@@ -140,7 +160,7 @@ class QuantizedLayer(nn.Module):
 
 def _weight_values(layer: Any) -> Tensor:
     """Return the decoded or rounded weight, in its own shape."""
-    inputs = (float_matrix(layer),) if "weight" in layer._parameters else ()
+    inputs = (float_matrix(layer),) if "weight" in parameters_of(layer) else ()
     matrix = _quantize(layer, "weight", *inputs)
     weight = matrix.T if kind_of(layer) == "conv1d" else matrix
     if weight.ndim != 2 or len(layer._weight_shape) != 2:
@@ -150,7 +170,7 @@ def _weight_values(layer: Any) -> Tensor:
 
 def _check_whole(layer: nn.Module) -> None:
     """Raise in a layer's call if its weight is still sharded, and so would not be rounded."""
-    if hasattr(layer._parameters.get("weight"), "device_mesh"):
+    if hasattr(parameters_of(layer).get("weight"), "device_mesh"):
         raise aq.BackendError(
             "a weight that is sharded during the forward pass, as by tensor parallelism, "
             "cannot be rounded; use DDP or FSDP2"
@@ -161,7 +181,7 @@ class _RowLookup(nn.Embedding):
     """An embedding that dequantizes only the rows that it looks up."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if "weight" in self._parameters:
+        if "weight" in parameters_of(self):
             _check_whole(self)
             return super().forward(input)
         return _quantize(self, "weight", input.flatten()).reshape(*input.shape, self.embedding_dim)
@@ -189,7 +209,7 @@ def _multiply(layer: nn.Module, x: Tensor, in_floats: Callable[[Tensor], Tensor]
 
 
 def _packed_matrix(layer: Any) -> PackedWeight | None:
-    packed = layer._modules["weight_quantizer"]
+    packed = children_of(layer)["weight_quantizer"]
     is_packed = type(packed) is PackedWeight
     return packed if is_packed and len(layer._weight_shape) == len(packed.shape) == 2 else None
 
@@ -199,12 +219,13 @@ def _own_rounder(layer: nn.Module) -> Rounder | None:
 
     That is only so if no other code could see the input between the two.
     """
-    rounder = layer._modules.get("input_quantizer")
+    rounder = children_of(layer).get("input_quantizer")
     if type(rounder) is not Rounder or not rounder.gives_bytes:
         return None
     is_ours = type(layer).forward in (_PackedLinear.forward, _PackedConv1D.forward)
-    hooks = [each for each in layer._forward_hooks.values() if each is not _report_bypassed]
-    is_alone = len(layer._forward_pre_hooks) == 1 and not hooks and "forward" not in layer.__dict__
+    before, after = hooks_of(layer)
+    hooks = [hook for hook in after.values() if hook is not _report_bypassed]
+    is_alone = len(before) == 1 and not hooks and "forward" not in layer.__dict__
     return rounder if is_ours and is_alone else None
 
 
@@ -276,12 +297,12 @@ def audit_first_call(model: nn.Module) -> None:
 
     Such a layer's input is not quantized, and only running the model can reveal that.
     """
-    if _report_bypassed not in model._forward_hooks.values():
+    if _report_bypassed not in hooks_of(model)[1].values():
         model.register_forward_hook(_report_bypassed)
 
 
 def stop_auditing(model: nn.Module) -> None:
-    _unhook(model, _report_bypassed)
+    remove_hook(model, _report_bypassed)
 
 
 def _report_bypassed(model: nn.Module, args: Any, output: Any) -> None:
@@ -299,10 +320,3 @@ def _report_bypassed(model: nn.Module, args: Any, output: Any) -> None:
             "so their inputs were not quantized."
         )
         warnings.warn(message, aq.AnyquantWarning, stacklevel=2)
-
-
-def _unhook(module: nn.Module, function: object) -> None:
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key in [key for key, hook in hooks.items() if hook is function]:
-            del hooks[key]
-            module._forward_pre_hooks_with_kwargs.pop(key, None)

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from anyquant_backends.torch.autograd import unclipped_by
+from anyquant_backends.torch.internals import is_transformed, is_watched
 from anyquant_backends.torch.recording import is_for_onnx, is_recording
 from anyquant_plugins.models.frameworks.torch import operators, products
-from anyquant_plugins.models.frameworks.torch.inputs import InputRounding
 from anyquant_plugins.models.frameworks.torch.quantizers import PackedWeight, Rounder
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -28,9 +27,10 @@ def linear(
     that Torch should refuse.
     """
     (arrays, header, dtype), recording = weight.operands(), is_recording()
-    if torch._C._are_functorch_transforms_active() or (recording and is_for_onnx()):
+    if is_transformed() or (recording and is_for_onnx()):
         return None
-    if not (recording or (_is_plain(x) and x.shape[-1:] == weight.shape[1:])):
+    is_plain = recording or (type(x) is Tensor and x.layout is torch.strided and not is_watched())
+    if not is_plain or not (recording or x.shape[-1:] == weight.shape[1:]):
         return None
     if x.is_nested or dtype not in _DTYPES or 0 in weight.shape:
         return None
@@ -42,19 +42,11 @@ def linear(
     call, scale, zero_point = ("", None, None) if rounder is None else rounder.operands()
     if not x.is_meta and (arrays[0].is_meta or (scale is not None and scale.is_meta)):
         return None  # Offloaded buffers are brought back by a hook, when their module is called.
-    nonfinite = "propagate"
     learns = x.requires_grad or (bias is not None and bias.requires_grad)
-    if recording or (learns and torch.is_grad_enabled()):
-        out: Tensor = _forward(x, bias, arrays, header, dtype, call, scale, zero_point, nonfinite)
-        return out
-    # Torch's dispatcher would take longer than a small product does.
-    return _multiply(x, bias, arrays, header, dtype, call, scale, zero_point, nonfinite)
-
-
-def _is_plain(x: Tensor) -> bool:
-    """Return whether ``x`` is a dense tensor whose operations nothing is watching."""
-    is_watched = torch._C._len_torch_dispatch_stack() or forward_ad._current_level >= 0
-    return type(x) is Tensor and x.layout is torch.strided and not is_watched
+    # Torch's dispatcher would take longer than a small product does, so it is avoided if it can be.
+    run = _forward if recording or (learns and torch.is_grad_enabled()) else _multiply
+    out: Tensor = run(x, bias, arrays, header, dtype, call, scale, zero_point, "propagate")
+    return out
 
 
 def _multiply(
@@ -66,9 +58,9 @@ def _multiply(
     call: str,
     scale: Tensor | None,
     zero_point: Tensor | None,
-    nonfinite: str,
+    nonfinite: str,  # This is always "propagate", but stored graphs pass it.
 ) -> Tensor:
-    rounding = InputRounding(call, scale, zero_point, nonfinite) if call else None
+    rounding = products.InputRounding(call, scale, zero_point) if call else None
     return products.multiply(x, arrays, header, dtype, bias, rounding)
 
 
@@ -117,8 +109,8 @@ def _save_weight(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 
 def _differentiate_again(context: Any, upstream: Tensor) -> tuple[Any, ...]:
-    found = _forward(upstream, None, *context.weight, "", None, None, "propagate")
-    return found, [None] * len(context.weight[0]), None, None
+    to_upstream = _forward(upstream, None, *context.weight, "", None, None, "propagate")
+    return to_upstream, [None] * len(context.weight[0]), None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -6,17 +6,16 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 import anyquant as aq
 from anyquant.errors import is_out_of_memory
+from anyquant_backends.torch.internals import pytree
 from anyquant_plugins.models.frameworks.adapter import Quantization, Tied, Trace
 from anyquant_plugins.models.frameworks.torch.structure import Call, tensors_in
 from anyquant_plugins.models.policy.layers import Site
@@ -26,25 +25,20 @@ _DOMAIN = "anyquant"
 _IMAGE_RANK = 4
 
 
-def check_installed() -> None:
-    if find_spec("onnxscript") is None:
-        raise aq.BackendError("Torch needs onnxscript to record an ONNX graph; install it with pip")
-
-
 def record_graph(model: nn.Module, quantization: Quantization, example: Any, path: Path) -> Trace:
     """Write the graph of ``model``, a plain copy of the quantized one, which this modifies."""
     for module in model.modules():
         if getattr(getattr(module, "config", None), "use_cache", False):
             module.config.use_cache = False  # type: ignore[union-attr]
     flat = _FlatCall(model, example).to("cpu", torch.float32).eval()
-    with _failing_as(aq.OptionError, "the model cannot run on the example"), torch.no_grad():
+    with failing_as(aq.OptionError, "the model cannot run on the example"), torch.no_grad():
         outputs = _named_tensors(flat.result(*flat.feed.values()), "output")
     if not outputs:
         raise aq.CheckpointError("the model returns no tensor, so its graph would have no output")
     outputs = {f"{name}_output" if name in flat.feed else name: x for name, x in outputs.items()}
     for name, _ in quantization.activations:
         model.get_submodule(name).register_forward_pre_hook(partial(_mark, name), with_kwargs=True)
-    with _failing_as(aq.CheckpointError, "Torch cannot record the model as a graph"), _quietly():
+    with failing_as(aq.CheckpointError, "Torch cannot record the model as a graph"), _quietly():
         program = torch.onnx.export(
             flat,
             tuple(flat.feed.values()),
@@ -61,7 +55,7 @@ def record_graph(model: nn.Module, quantization: Quantization, example: Any, pat
     sites = _replace_marks(program.model)
     _name_axes(program.model.graph)
     program.save(path, external_data=True)
-    feed, expected = ({n: x.numpy() for n, x in each.items()} for each in (flat.feed, outputs))
+    feed, expected = ({n: x.numpy() for n, x in own.items()} for own in (flat.feed, outputs))
     return Trace(feed, expected, weights, sites)
 
 
@@ -78,7 +72,7 @@ class _FlatCall(nn.Module):
             )
         self._leaves, self._structure = pytree.tree_flatten(call)
         parameters = inspect.signature(model.forward).parameters.values()
-        names = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
+        names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
         names += [f"input_{at}" for at in range(len(names), len(call.arguments))]
         given = _named_tensors(dict(zip(names, call.arguments, strict=False)) | call.keywords, "")
         if len(given) != len(tensors_in(call)):
@@ -107,12 +101,12 @@ def _named_tensors(value: Any, name: str, nested: bool = False) -> dict[str, Ten
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):
-        parts = {f"{name}_{key}" if nested else str(key): each for key, each in value.items()}
+        parts = {f"{name}_{key}" if nested else str(key): part for key, part in value.items()}
     elif isinstance(value, tuple | list):
-        parts = {f"{name}_{at}": each for at, each in enumerate(value)}
+        parts = {f"{name}_{at}": part for at, part in enumerate(value)}
     else:
         return {}
-    return {n: x for key, each in parts.items() for n, x in _named_tensors(each, key, True).items()}
+    return {n: x for key, part in parts.items() for n, x in _named_tensors(part, key, True).items()}
 
 
 def _free_axes(x: Tensor) -> dict[int, Any]:
@@ -148,7 +142,7 @@ def _optimize_around_weights(
     program.optimize()
     for value in weights:
         graph.inputs.remove(value)
-    for value in sorted(graph.initializers.values(), key=lambda each: len(each.name)):
+    for value in sorted(graph.initializers.values(), key=lambda value: len(value.name)):
         if (own := value.name.removeprefix("model.")) not in graph.initializers:
             value.name = own
     return {value.name: tied for value, tied in weights.items() if value.uses()}
@@ -177,15 +171,15 @@ def _name_axes(graph: Any) -> None:
             if not isinstance(size, int) and size.value not in names:
                 wanted = "sequence" if axis else "batch"
                 numbered = (f"{wanted}_{n}" if n > 1 else wanted for n in count(1))
-                names[size.value] = next(each for each in numbered if each not in names.values())
-    for value in (*graph.inputs, *(each for node in graph.all_nodes() for each in node.outputs)):
+                names[size.value] = next(name for name in numbered if name not in names.values())
+    for value in (*graph.inputs, *(out for node in graph.all_nodes() for out in node.outputs)):
         if value.shape is not None:
             sizes = (s if isinstance(s, int) else names.get(s.value, s.value) for s in value.shape)
             value.shape = type(value.shape)(sizes)
 
 
 @contextmanager
-def _failing_as(kind: type[aq.AnyquantError], problem: str) -> Iterator[None]:
+def failing_as(kind: type[aq.AnyquantError], problem: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # A model's own code may raise anything.
@@ -199,7 +193,7 @@ def _failing_as(kind: type[aq.AnyquantError], problem: str) -> Iterator[None]:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """Hide the exporter's remarks on its own workings, which the user cannot act on."""
-    loggers = {each: each.level for each in map(logging.getLogger, ("torch.onnx", "onnx_ir"))}
+    loggers = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnx_ir"))}
     try:
         for logger in loggers:
             logger.setLevel(logging.ERROR)

@@ -22,14 +22,14 @@ def without_padding(model: nn.Module, calls: list[Call]) -> list[Call]:
     try:
         split = {id(call): _split(call, has_decoder) for call in padded}
         with torch.no_grad():
-            next(each for own in split.values() for each in own).on(model)
+            next(part for own in split.values() for part in own).on(model)
     except Exception as error:  # The model may take only one length, and can fail in any way.
         if is_out_of_memory(error):
             raise
         message = f"Padded positions count in the calibration, as they cannot be removed: {error!r}"
         warnings.warn(message, AnyquantWarning, stacklevel=2)
         return calls
-    return [each for call in calls for each in split.get(id(call), [call])]
+    return [part for call in calls for part in split.get(id(call), [call])]
 
 
 def _masks(call: Call) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
-"""Packed parameters that are not a layer's own matrix, such as a stack of experts' weights."""
+"""Replaces a model's parameters, such as stacks of experts, with a checkpoint's packed tensors."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
@@ -10,9 +11,12 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 import anyquant as aq
-from anyquant_backends.torch.read_only import read_only
+from anyquant.ops.transposition import transpose
 from anyquant_backends.torch.recording import is_recording
+from anyquant_plugins.models.frameworks.torch import layers
+from anyquant_plugins.models.frameworks.torch.kinds import kind_of
 from anyquant_plugins.models.frameworks.torch.quantizers import PackedWeight
+from anyquant_plugins.models.frameworks.torch.read_only import read_only
 from anyquant_plugins.models.frameworks.torch.undecoded import UndecodedStack
 
 _by_key: WeakValueDictionary[int, "PackedParameter"] = WeakValueDictionary()
@@ -34,6 +38,9 @@ class Assembled:
     experts: Sequence[Sequence[int]] = ()
 
 
+Stored = Tensor | aq.QuantizedTensor | Assembled
+
+
 class PackedParameter(nn.Module):
     """The parametrization that decodes and assembles the parts."""
 
@@ -42,7 +49,7 @@ class PackedParameter(nn.Module):
         self.parts, self._assemble = nn.ModuleList(parts), assembled.assemble
         packed = [part for part in parts if isinstance(part, PackedWeight) and len(part.shape) == 2]
         experts = assembled.experts if len(packed) == len(parts) else ()
-        self._experts = [[packed[position] for position in each] for each in experts]
+        self._experts = [[packed[position] for position in expert] for expert in experts]
         self._key, _by_key[id(self)] = id(self), self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -60,11 +67,6 @@ class PackedParameter(nn.Module):
 
     def right_inverse(self, value: Tensor) -> NoReturn:
         raise NotImplementedError("a quantized parameter cannot be set; use the float model")
-
-    def attach(self, module: nn.Module, name: str, like: Tensor) -> None:
-        delattr(module, name)
-        module.register_buffer(name, like.new_empty(0))
-        parametrize.register_parametrization(module, name, self, unsafe=True)
 
 
 class PackedStack(PackedParameter):
@@ -93,11 +95,53 @@ class _FloatPart(nn.Module):
         return self.values
 
 
-def holder_of(part: Tensor | aq.QuantizedTensor, like: Tensor) -> nn.Module:
-    """Return a module that holds the part, and returns its values in the dtype of ``like``."""
-    if isinstance(part, torch.Tensor):
-        return _FloatPart(part.to(like))
-    return PackedWeight.holding(part, like)
+def replace_parameters(model: nn.Module, values: Mapping[str, Stored]) -> None:
+    """Give each named parameter its value, and those tied to it too unless they have their own."""
+    state, tied = model.state_dict(keep_vars=True), defaultdict(list)
+    for name, parameter in state.items():
+        if name not in values:
+            tied[id(parameter)].append(name)
+    holders: dict[int, nn.Module] = {}  # A stored tensor is held once, however many use it.
+    done = set()  # A module may be reached by several names.
+    for name, value in values.items():
+        old = state[name]
+        like = torch.empty(0, dtype=old.dtype, device="cpu" if old.is_meta else old.device)
+        if isinstance(value, Tensor):
+            value = nn.Parameter(value.to(like), old.requires_grad)
+        for user in (name, *tied.pop(id(old), ())):
+            path, _, own = user.rpartition(".")
+            if (module := model.get_submodule(path), own) not in done:
+                done.add((module, own))
+                _replace(module, own, value, like, holders)
+
+
+def _replace(
+    module: nn.Module, name: str, value: Stored, like: Tensor, holders: dict[int, nn.Module]
+) -> None:
+    def held(part: Tensor | aq.QuantizedTensor) -> nn.Module:
+        if id(part) not in holders:
+            holders[id(part)] = (
+                _FloatPart(part.to(like))
+                if isinstance(part, Tensor)
+                else PackedWeight.holding(part, like)
+            )
+        return holders[id(part)]
+
+    if isinstance(value, Tensor):
+        setattr(module, name, value)
+    elif isinstance(value, aq.QuantizedTensor) and name == "weight" and (kind := kind_of(module)):
+        packed = PackedWeight.holding(transpose(value), like) if kind == "conv1d" else held(value)
+        layers.attach(module, "weight", packed)
+    else:
+        shape = getattr(module, name).shape
+        is_stack = isinstance(value, aq.QuantizedTensor) and value.shape == shape and len(shape) > 2
+        holder = PackedStack if is_stack else PackedParameter
+        if not isinstance(value, Assembled):
+            value = Assembled([value], lambda parts: parts[0].reshape(shape))
+        packed = holder(list(map(held, value.parts)), value)
+        delattr(module, name)
+        module.register_buffer(name, like.new_empty(0))
+        parametrize.register_parametrization(module, name, packed, unsafe=True)
 
 
 def check_only_layers(model: nn.Module) -> None:

@@ -2,24 +2,69 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 import anyquant as aq
-from anyquant.dispatch.lookup import accelerated
 from anyquant.dispatch.transforms import transformed
-from anyquant_backends.torch.cpu import ANY_ARRAY, team
+from anyquant_backends.kernels.loading import load_numba
+from anyquant_backends.torch.calls import read_call
+from anyquant_backends.torch.cpu import team
+from anyquant_backends.torch.internals import multiply_int8
 from anyquant_plugins.models.frameworks.torch import operators
-from anyquant_plugins.models.frameworks.torch.inputs import InputRounding
 
 if TYPE_CHECKING:
-    from anyquant_backends.kernels.products.product import Product
+    from anyquant_backends.kernels.cpu.products.inputs import ByteInputs
+    from anyquant_backends.kernels.cpu.products.product import Product
 
 _PANEL = 2**20  # This many weights are decoded at a time, so that they stay in the cache.
 _LEAST_PANEL_ROWS = 256
+
+
+def gives_bytes(scheme: aq.Scheme) -> bool:
+    """Return whether a scheme has 8-bit integers, with one scale for each row or for all."""
+    by_rows = scheme.per_tensor or scheme.block == (None,)
+    is_byte = type(scheme.element) is aq.Int and scheme.element.bits == 8
+    is_plain = not scheme.preset and scheme.tensor_scale is None and not scheme.has_offset
+    is_plain = is_plain and not scheme.has_runs
+    return is_byte and by_rows and scheme.scaled and is_plain
+
+
+class InputRounding(NamedTuple):
+    """How an input is rounded, by a scheme for which ``gives_bytes`` holds."""
+
+    call: str  # This comes from ``write_call``.
+    scale: Tensor | None
+    zero_point: Tensor | None
+
+    def arguments(self) -> dict[str, Any]:
+        params = None if self.scale is None else aq.Params(self.scale, self.zero_point)
+        return {"scheme": read_call(self.call)["scheme"], "params": params, "backend": "torch"}
+
+    def values(self, x: Tensor) -> Tensor:
+        rounded: Tensor = aq.fake_quantize(x.detach(), nonfinite="propagate", **self.arguments())
+        return rounded
+
+    def planned(self) -> "ByteInputs | None":
+        """Return this rounding as the CPU kernels take it, or None if they cannot do it."""
+        scale = None if self.scale is None else self.scale.item()
+        zero_point = None if self.zero_point is None else self.zero_point.item()
+        return _plan_inputs(self.call, scale, zero_point)
+
+
+@lru_cache(maxsize=4096)
+def _plan_inputs(call: str, scale: float | None, zero_point: float | None) -> "ByteInputs | None":
+    from anyquant_backends.kernels.cpu.products.inputs import plan_inputs
+
+    scheme, params = read_call(call)["scheme"], None
+    if scale is not None:  # Quantizing gives the params as the scheme stores them.
+        given = aq.Params(scale, zero_point)
+        params = aq.quantize(np.zeros(1, np.float32), scheme, params=given, backend="numpy").params
+    return plan_inputs(scheme, params)
 
 
 class _Plan(NamedTuple):
@@ -36,13 +81,13 @@ class _Plan(NamedTuple):
         """Return where the arrays are, or None unless the CPU kernels can safely read them."""
         if self.kernels is None or not x.is_cpu or not x.numel():
             return None
-        found = []
+        addresses = []
         for array, size in zip(arrays, self.sizes, strict=True):
             is_whole = array.nbytes == size and array.is_contiguous()
             if type(array) is not Tensor or not array.is_cpu or not is_whole:
                 return None
-            found.append(array.data_ptr())
-        return found
+            addresses.append(array.data_ptr())
+        return addresses
 
 
 @lru_cache(maxsize=1024)
@@ -51,9 +96,10 @@ def _plan(header: str) -> _Plan:
     scheme, (rows, columns) = info.scheme, info.shape
     assert scheme is not None
     kernels = None
-    if scheme.codec is None and scheme.run_axis == -1:
-        with aq.use_backend("numpy"):
-            kernels = accelerated("plan_product", ANY_ARRAY, scheme.plain, info.shape)
+    if scheme.codec is None and scheme.run_axis == -1 and load_numba():
+        from anyquant_backends.kernels.cpu.products.product import plan_product
+
+        kernels = plan_product(scheme.plain, info.shape)
     is_symmetric = scheme.parts.keys() == {"scale"} and scheme.zero_point is None
     is_int8 = type(scheme.element) is aq.Int and scheme.element.bits == 8 and scheme.element.signed
     by_rows = scheme.block_shape(info.shape) in ((1, None), (None, None))
@@ -83,7 +129,7 @@ def multiply(
             return _finished(aq.matmul(x.detach().float(), q, backend="torch"), bias, dtype)
         x = transformed(x.detach(), plan.scheme, dual=True)
     if addresses is None:
-        if rounding is not None and _torch_multiplies_codes(plan, batch, rounding):
+        if rounding is not None and _torch_multiplies_codes(plan, batch):
             q = operators.tensor_of(arrays, header, dtype)
             return _finished(_by_torch_integers(x, q, rounding), bias, dtype)
         x = x if rounding is None else rounding.values(x)
@@ -154,18 +200,26 @@ def _panels(plan: _Plan, addresses: list[int], like: Tensor) -> Iterator[tuple[s
         yield slice(start, rows.stop), buffer[: len(rows), : plan.columns]
 
 
-def _torch_multiplies_codes(plan: _Plan, batch: int, rounding: InputRounding) -> bool:
-    """Return whether ``torch._int_mm`` can be used. These are its limits on CUDA."""
+def _torch_multiplies_codes(plan: _Plan, batch: int) -> bool:
+    """Return whether Torch's product of int8 matrices can be used. These are its limits on CUDA."""
     fits = batch > 16 and plan.rows % 8 == plan.columns % 8 == 0 and plan.columns <= 2**15
-    return fits and plan.is_plain_int8 and rounding.scheme.element.bits == 8
+    return fits and plan.is_plain_int8
 
 
 def _by_torch_integers(x: Tensor, q: aq.QuantizedTensor, rounding: InputRounding) -> Tensor:
-    codes = rounding.codes(x)
-    weights = q.data.view(torch.int8).reshape(q.shape)
-    sums = torch._int_mm(codes.levels, weights.T)
-    if codes.zero_point is not None:
-        sums -= codes.zero_point * weights.sum(dim=1, dtype=torch.int32)
+    rows, weights = x.reshape(-1, x.shape[-1]), q.data.view(torch.int8).reshape(q.shape)
+    codes = aq.quantize(rows, nonfinite="saturate", **rounding.arguments())
+    assert codes.scale is not None
+    levels = codes.data.view(torch.int8).reshape(rows.shape)
+    zero_point = 0 if codes.zero_point is None else codes.zero_point.reshape(-1, 1).int()
+    if codes.scheme.element.min == 0:
+        levels, zero_point = levels ^ -128, zero_point - 128
+    sums = multiply_int8(levels, weights.T)
+    if isinstance(zero_point, Tensor) or zero_point:
+        sums -= zero_point * weights.sum(dim=1, dtype=torch.int32)
+    # One scale for all rows would carry a NaN into each, so the scale is marked by row.
+    is_finite = rows.isfinite().all(dim=1, keepdim=True)
+    scale = torch.where(is_finite, codes.scale.reshape(-1, 1), torch.nan)
     assert q.scale is not None
-    out: Tensor = sums * codes.scale * q.scale.reshape(-1)
+    out: Tensor = sums * scale * q.scale.reshape(-1)
     return out.reshape(*x.shape[:-1], -1)

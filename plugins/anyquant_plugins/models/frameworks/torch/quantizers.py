@@ -9,15 +9,16 @@ from torch import Tensor, distributed, nn
 
 import anyquant as aq
 from anyquant.common.arrays import Shape, dtype_name
-from anyquant.quantizers.data_parallel import update_jointly
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of
 from anyquant.storage.tensor_header import read_header, write_header
 from anyquant_backends.torch.autograd import record_fake_quantize
 from anyquant_backends.torch.calls import write_call
-from anyquant_backends.torch.recording import is_exporting, is_recording, refuse_onnx, untraced
+from anyquant_backends.torch.internals import buffers_of, is_transformed, untraced
+from anyquant_backends.torch.recording import is_exporting, is_recording, refuse_onnx
+from anyquant_plugins.models.data_parallel import update_jointly
 from anyquant_plugins.models.frameworks.adapter import Activation, Simulation
 from anyquant_plugins.models.frameworks.torch import operators
-from anyquant_plugins.models.frameworks.torch.inputs import gives_bytes
+from anyquant_plugins.models.frameworks.torch.products import gives_bytes
 from anyquant_plugins.models.frameworks.torch.recomputation import in_backward
 from anyquant_plugins.models.frameworks.torch.stateful import Stateful, module_of, new_site
 
@@ -109,7 +110,7 @@ class PackedWeight(Quantizer):
 
     def operands(self) -> tuple[list[Tensor], str, torch.dtype]:
         """Return the arrays, header and dtype by which an operator takes this weight."""
-        buffers: dict[str, Any] = self._buffers  # This is faster than reading attributes.
+        buffers = buffers_of(self)  # This is faster than reading attributes.
         return [buffers[name] for name in self._arrays], self._header, buffers["like"].dtype
 
     @property
@@ -118,7 +119,7 @@ class PackedWeight(Quantizer):
 
     def forward(self, rows: Tensor | None = None) -> Tensor:
         # Under torch.func's transforms, only an operator can read a tensor's memory.
-        if not (is_recording() or torch._C._are_functorch_transforms_active()):
+        if not (is_recording() or is_transformed()):
             return operators.decode(self.tensor, rows)
         values: Tensor
         if not torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
@@ -152,14 +153,14 @@ class Rounder(Quantizer):
         self._describe()
 
     def _describe(self) -> None:
-        # In a scheme such as NVFP4, a static scale is the per-tensor scale of the block scales.
         self._is_outer = self.scale is not None and self.scheme.tensor_scale is not None
         self._call = write_call(scheme=self.scheme, outer_scale=self._is_outer, **self.options)
         self.gives_bytes = type(self) is Rounder and gives_bytes(self.scheme)
 
     def operands(self) -> tuple[str, Tensor | None, Tensor | None]:
         """Return the text, scale and zero point by which an operator takes this rounding."""
-        return self._call, self._buffers["scale"], self._buffers["zero_point"]
+        buffers = buffers_of(self)
+        return self._call, buffers["scale"], buffers["zero_point"]
 
     @classmethod
     def of(cls, activation: Activation, device: torch.device) -> "Rounder":
@@ -290,8 +291,8 @@ class TrainingRounder(Rounder, Stateful):
                 self._check_observed(scale)
         elif self.training and not is_exporting():
             parts = 1 if zero_point is None else 2
-            found = _advance_operator(x.detach(), self._handle, new_site(), [parts, *self.shape])
-            scale, zero_point = found[0], None if zero_point is None else found[1]
+            params = _advance_operator(x.detach(), self._handle, new_site(), [parts, *self.shape])
+            scale, zero_point = params[0], None if zero_point is None else params[1]
         elif self.training and self.observer is not None:
             raise aq.CalibrationError(
                 "cannot export or trace a model whose observers are running; call model.eval()"
@@ -334,7 +335,7 @@ class TrainingRounder(Rounder, Stateful):
 
     def _copy_first_rank(self) -> None:
         """Start from the first rank's state, as DDP does for the parameters."""
-        held = [None if each is None else each.cpu() for each in (self.scale, self.zero_point)]
+        held = [None if part is None else part.cpu() for part in (self.scale, self.zero_point)]
         observed = {} if self.observer is None else self.observer.state_dict()
         observed = {name: torch.as_tensor(array).cpu() for name, array in observed.items()}
         held, observed = self.replicas.gather((held, observed))[0]
@@ -362,7 +363,7 @@ def _whole(zero_point: Tensor | None) -> Tensor | None:
 
 @torch.library.custom_op("anyquant::advance", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _advance_operator(x: Tensor, handle: Tensor, site: int, shape: list[int]) -> Tensor:
-    return torch.stack([each for each in module_of(handle).advance(x) if each is not None])
+    return torch.stack([part for part in module_of(handle).advance(x) if part is not None])
 
 
 @_advance_operator.register_fake

@@ -4,9 +4,11 @@ A call during the backward pass is a recomputation. Torch does not say which cal
 it has the same input, so each call's decision is kept beside a small fingerprint of its input.
 """
 
+import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.utils.module_tracker import ModuleTracker
 
 import anyquant as aq
+from anyquant_backends.torch.internals import next_node_number, running_node, saved_tensor_hooks
 
 Decision = TypeVar("Decision")
 
@@ -25,9 +28,12 @@ _STRIDE = 2654435761  # This prime spreads the samples over every axis.
 _TRACKER = ModuleTracker()
 
 
-class _Call(NamedTuple):
+@dataclass(eq=False)
+class _Call:
     fingerprint: Tensor
     decision: Any
+    node: int = 0  # The number that the next autograd node was to get.
+    region: object = None  # The calls in one non-reentrant checkpoint share this.
 
 
 def in_backward() -> bool:
@@ -48,7 +54,9 @@ class Decisions:
             return decision
         decision = decide()
         if _may_be_checkpointed():
-            self._waiting.appendleft(_Call(_fingerprint(x), decision))
+            hooks = saved_tensor_hooks(False)
+            region = hooks and weakref.ref(hooks[0])
+            self._waiting.appendleft(_Call(_fingerprint(x), decision, next_node_number(), region))
         return decision
 
     def once_per_value(self, weight: Tensor, decide: Callable[[], Decision]) -> Decision:
@@ -81,13 +89,24 @@ class Decisions:
             )
         # The nearest is taken, because some kernels do not repeat their results bit for bit.
         differences = torch.stack([call.fingerprint for call in calls]) - _fingerprint(x)
-        call = calls[int(differences.abs().sum(dim=1).argmin())]
-        for position, waiting in enumerate(self._waiting):
-            if waiting is call:
-                del self._waiting[position]
-                self._repeated.appendleft(call)
-                break
+        distances = differences.abs().sum(dim=1)
+        nearest = [calls[at] for at in (distances == distances.min()).nonzero().flatten().tolist()]
+        call = _being_repeated([call for call in nearest if call in self._waiting] or nearest)
+        if call in self._waiting:
+            self._waiting.remove(call)
+            self._repeated.appendleft(call)
         return call.decision
+
+
+def _being_repeated(calls: list[_Call]) -> _Call:
+    """Choose among calls with one input, given newest first. A checkpoint repeats them in order."""
+    name, node = running_node()
+    if "Checkpoint" in name:  # A reentrant checkpoint's own node is made before its calls.
+        own = [call for call in calls if call.node > node]
+    else:  # The other kind is repeated for the sake of one of its last nodes.
+        earlier = [call for call in calls if call.region and call.node <= node]
+        own = [call for call in earlier if call.region is earlier[0].region]
+    return min(reversed(own), key=lambda call: call.node, default=calls[0])
 
 
 def _may_be_checkpointed() -> bool:

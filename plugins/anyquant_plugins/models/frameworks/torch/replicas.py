@@ -5,11 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import distributed, nn
-from torch.nn.parallel import DistributedDataParallel
 
 import anyquant as aq
-
-_IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
+from anyquant_backends.torch.internals import IGNORED_BY_DDP, active_ddp_module
 
 
 class Replicas:
@@ -34,7 +32,7 @@ class Replicas:
 
     def find(self) -> bool:
         """Set ``groups`` and ``bypassed`` in a forward pass. Return whether copies first meet."""
-        wrapper = DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]
+        wrapper = active_ddp_module()
         groups = [] if self.mesh is None else self.mesh.get_all_groups()
         if wrapper is not None:
             self._wrapper, groups = weakref.ref(wrapper), [*groups, wrapper.process_group]
@@ -46,17 +44,17 @@ class Replicas:
 
     def gather(self, own: Any) -> list[Any]:
         """Return every copy's value, in the same order on each rank."""
-        found = [(self.name, own)]
+        values = [(self.name, own)]
         for group in self.groups:
             lists: list[Any] = [None] * group.size()
-            distributed.all_gather_object(lists, found, group)
-            found = [each for received in lists for each in received]
-        if other := next((name for name, _ in found if name != self.name), None):
+            distributed.all_gather_object(lists, values, group)
+            values = [pair for received in lists for pair in received]
+        if other := next((name for name, _ in values if name != self.name), None):
             raise aq.CalibrationError(
                 f"this rank is at {self.name}, and another is at {other}; every rank must call "
                 "the same layers in training, so pass ignore= for layers that only some call"
             )
-        return [value for _, value in found]
+        return [value for _, value in values]
 
 
 def set_ignored_by_ddp(model: nn.Module, buffers: Iterable[str], ignored: bool) -> None:
@@ -64,7 +62,7 @@ def set_ignored_by_ddp(model: nn.Module, buffers: Iterable[str], ignored: bool) 
 
     DDP broadcasts buffers in evaluation too, which would hang a rank that evaluates alone.
     """
-    before, buffers = set(getattr(model, _IGNORED_BY_DDP, ())), set(buffers)
-    vars(model).pop(_IGNORED_BY_DDP, None)
+    before, buffers = set(getattr(model, IGNORED_BY_DDP, ())), set(buffers)
+    vars(model).pop(IGNORED_BY_DDP, None)
     if names := before | buffers if ignored else before - buffers:
-        vars(model)[_IGNORED_BY_DDP] = sorted(names)
+        vars(model)[IGNORED_BY_DDP] = sorted(names)

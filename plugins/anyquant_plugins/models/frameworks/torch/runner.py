@@ -11,9 +11,7 @@ from torch import Tensor, nn
 from anyquant import CalibrationError
 from anyquant.common.arrays import dtype_name
 from anyquant_plugins.models.calibration.runner import Group, Runner, Sensitivity, Stage
-from anyquant_plugins.models.frameworks.torch import sensitivity
 from anyquant_plugins.models.frameworks.torch.chains import Chain, Replay, find_chains
-from anyquant_plugins.models.frameworks.torch.embeddings import EmbeddingStage
 from anyquant_plugins.models.frameworks.torch.kinds import (
     kind_of,
     matrix_of,
@@ -21,10 +19,10 @@ from anyquant_plugins.models.frameworks.torch.kinds import (
     weight_of,
 )
 from anyquant_plugins.models.frameworks.torch.padding import without_padding
-from anyquant_plugins.models.frameworks.torch.stages import FoldSite, TorchStage
+from anyquant_plugins.models.frameworks.torch.sensitivity import Gradients, summed
+from anyquant_plugins.models.frameworks.torch.stages import EmbeddingStage, FoldSite, TorchStage
 from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
-    Modules,
     by_parent,
     tensors_in,
     trace,
@@ -65,13 +63,13 @@ class TorchRunner(Runner):
         self._resident = resident or (lambda _: nullcontext())
         self._held: list[nn.Module] = []
         parameters = dict(model.named_parameters(remove_duplicate=False))
-        self._stored = {name: dtype_name(each.dtype) for name, each in parameters.items()}
+        self._stored = {name: dtype_name(tensor.dtype) for name, tensor in parameters.items()}
         self._stored.update(dtypes or {})
         uses = Counter(map(id, parameters.values()))
         self._unshared = {
             name: getattr(torch, self._stored[name])
-            for name, each in parameters.items()
-            if uses[id(each)] == 1 and name not in fixed
+            for name, parameter in parameters.items()
+            if uses[id(parameter)] == 1 and name not in fixed
         }
         owners = defaultdict(list)
         for name, module in self._named.items():
@@ -102,9 +100,9 @@ class TorchRunner(Runner):
             chained = {name for block in blocks for name in inside.get(block, ())}
             outside = [name for name in names if name not in chained]
             replays = Replay(self._model, self._calls), Replay(self._model, self._calls)
-            starts = [replays[0].arguments(each, each.segments[0]) for each in chains[:1]] * 2
+            starts = [replays[0].arguments(first, first.segments[0]) for first in chains[:1]] * 2
             with ExitStack() as stack:
-                for name in (each for own in outside for each in self._tied[own]):
+                for name in (user for own in outside for user in self._tied[own]):
                     stack.enter_context(self._holding(self._named[name]))
                 yield from self._outside(outside, blocks)
                 if chains and outside:  # The blocks then correct the error of the embedding too.
@@ -114,8 +112,9 @@ class TorchRunner(Runner):
     def _outside(self, names: list[str], blocks: list[str]) -> Iterator[Stage]:
         layers = self._without_embeddings(names)
         if embeddings := {name: self._tied[name] for name in names if name not in layers}:
-            modules = {name: self._named[name] for name in blocks}
-            yield EmbeddingStage(self._model, self._calls, embeddings, modules)
+            users = [user for tied in embeddings.values() for user in tied]
+            tapped = [user for user in users if kind_of(self._named[user]) == "embedding"]
+            yield EmbeddingStage(embeddings, self._gradients(tapped, blocks))
         if layers:
             # Folding needs the producer in memory, which is certain only without blocks.
             foldable = {} if blocks else self._unshared
@@ -135,14 +134,14 @@ class TorchRunner(Runner):
             if position:
                 given = [replay.arguments(chain, segment) for replay in replays]
             batches, is_last = list(given[0][segment[0]]), position == len(segments) - 1
-            hidden = [[call.first for call in each[segment[0]].values()] for each in given]
+            hidden = [[call.first for call in run[segment[0]].values()] for run in given]
             for block in segment:
                 first, now = (
-                    list(map(Call.with_first, each[block].values(), xs))
-                    for each, xs in zip(given, hidden, strict=True)
+                    list(map(Call.with_first, run[block].values(), xs))
+                    for run, xs in zip(given, hidden, strict=True)
                 )
-                for each in given:
-                    each.pop(block, None)  # Its inputs are freed with the stage.
+                for run in given:
+                    run.pop(block, None)  # Its inputs are freed with the stage.
                 module, named = self._named[block], {n: self._named[n] for n in modules[block]}
                 with self._holding(module):
                     own = layers.get(block, [])
@@ -152,7 +151,7 @@ class TorchRunner(Runner):
                         return
                     outputs = stage.outputs()
                 results = (stage.original_outputs or outputs, outputs)
-                hidden = [[tensors_in(output)[0] for output in each] for each in results]
+                hidden = [[tensors_in(output)[0] for output in run] for run in results]
                 if not is_last and (chain.is_tapped or block == segment[-1]):
                     for replay, kept in zip(replays, results, strict=True):
                         replay.keep(chain, block, dict(zip(batches, kept, strict=True)))
@@ -164,31 +163,32 @@ class TorchRunner(Runner):
                 call.on(self._model)
 
     def groups(self, names: Collection[str]) -> list[Group]:
+        layers = self._without_embeddings(names)
         with self._evaluating(), torch.no_grad():
-            return trace(
-                self._model, self._calls[0], self._named, self._without_embeddings(names)
-            ).groups
+            return trace(self._model, self._calls[0], self._named, layers).groups
 
     def sensitivities(self, names: Collection[str]) -> Mapping[str, Sensitivity]:
         """A tied weight's sensitivity is the sum of those of the layers that share it."""
         with self._evaluating():
-            users = [each for name in names for each in self._tied[name]]
-            found = sensitivity.of_weights(*self._for_gradients(users))
-        shared = {name: [found[n] for n in self._tied[name] if n in found] for name in names}
-        return {name: sensitivity.summed(own) for name, own in shared.items() if own}
+            users = [user for name in names for user in self._tied[name]]
+            measured = self._gradients(users).of_weights()
+        shared = {name: [measured[n] for n in self._tied[name] if n in measured] for name in names}
+        return {name: summed(own) for name, own in shared.items() if own}
 
     def output_hessians(self, names: Collection[str]) -> Mapping[str, list[Tensor]]:
         with self._evaluating():
-            return sensitivity.of_outputs(*self._for_gradients(self._without_embeddings(names)))
+            return self._gradients(self._without_embeddings(names)).of_outputs()
 
     def token_importances(self, names: Collection[str]) -> Mapping[str, list[Tensor]]:
         with self._evaluating():
-            return sensitivity.of_tokens(*self._for_gradients(self._without_embeddings(names)))
+            return self._gradients(self._without_embeddings(names)).of_tokens()
 
-    def _for_gradients(self, names: list[str]) -> tuple[nn.Module, list[Call], Modules, Modules]:
-        chains = find_chains(self._model, self._calls[0], self._without_embeddings(names))
-        blocks = {name: self._named[name] for chain in chains for name in chain.layouts}
-        return self._model, self._calls, {name: self._named[name] for name in names}, blocks
+    def _gradients(self, names: list[str], blocks: list[str] | None = None) -> Gradients:
+        if blocks is None:
+            chains = find_chains(self._model, self._calls[0], self._without_embeddings(names))
+            blocks = [block for chain in chains for block in chain.layouts]
+        layers, modules = ({name: self._named[name] for name in own} for own in (names, blocks))
+        return Gradients(self._model, self._calls, layers, modules)
 
     def _without_embeddings(self, names: Collection[str]) -> list[str]:
         return [name for name in names if kind_of(self._named[name]) != "embedding"]

@@ -1,4 +1,4 @@
-"""Runs one block of a model on its own, to capture its layers' inputs and to fold scales."""
+"""Runs one part of a model on its own, to capture its layers' inputs and to fold scales."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anyquant.errors import CalibrationError, is_out_of_memory
 from anyquant_plugins.models.calibration.runner import Capture, Group, Stage
 from anyquant_plugins.models.frameworks.torch import folding
 from anyquant_plugins.models.frameworks.torch.kinds import kind_of, matrix_of, rows_of
+from anyquant_plugins.models.frameworks.torch.sensitivity import Gradients
 from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
+    EndOfPass,
     Forward,
     Residuals,
     copied,
@@ -29,10 +32,6 @@ from anyquant_plugins.models.frameworks.torch.structure import (
 FoldSite = tuple[type[nn.Module], int, int, float]
 
 _FEW_EXPERT_GROUPS = 16
-
-
-class _Captured(BaseException):
-    """Ends a forward pass early. It is not an ``Exception``, so the model will not catch it."""
 
 
 def _with_copied_input(call: Call) -> Call:
@@ -64,11 +63,9 @@ class TorchStage(Stage):
         self._originals, self._calls = originals or calls, calls
         with torch.no_grad():
             self._structure = trace(module, _with_copied_input(calls[0]), named, layers)
-            self._reusable = (
-                find_reusable(module, _with_copied_input(calls[0]), named, layers)
-                if originals
-                else {}
-            )
+            self._reusable: dict[str, set[str]] = {}
+            if originals:
+                self._reusable = find_reusable(module, _with_copied_input(calls[0]), named, layers)
         self.groups, self.chained = list(self._structure.groups), originals is not None
         self.foldable = bool(dtypes)
         # An expert may get no token of the first batch, and many of the next.
@@ -81,13 +78,14 @@ class TorchStage(Stage):
         self.original_outputs: list[Any] | None = None
 
     def record(self) -> dict[Group, list[Capture]]:
-        captures, outputs = [], []
+        captures, self.original_outputs = {group: list[Capture]() for group in self.groups}, []
         for call in self._originals:
-            found, output = self._run(call, self.groups, whole=True)
-            captures.append(found)
-            outputs += [output] * self.chained  # A whole model's logits would take gigabytes.
-        self.original_outputs = outputs
-        return {group: [found[group] for found in captures] for group in self.groups}
+            captured, output = self._run(call, self.groups, whole=True)
+            for group, capture in captured.items():
+                captures[group].append(capture)
+            if self.chained:  # A whole model's logits would take gigabytes.
+                self.original_outputs.append(output)
+        return captures
 
     def capture(self, group: Group) -> Iterator[Capture]:
         whole = group[0] in self._structure.routed  # Such a layer may run twice, or never.
@@ -111,20 +109,20 @@ class TorchStage(Stage):
 
     def _capture_experts(self, group: Group) -> list[Capture]:
         if self._routed is None or group not in self._routed:
-            self._routed = {each: [] for each in self._experts}
+            self._routed = {expert: [] for expert in self._experts}
             for number, call in enumerate(self._calls):
                 with self._reusing(self.groups[: self.groups.index(group)], number):
-                    for each, found in self._run(call, list(self._experts), True)[0].items():
-                        self._routed[each].append(found)
+                    for expert, capture in self._run(call, list(self._experts), True)[0].items():
+                        self._routed[expert].append(capture)
         return self._routed.pop(group)
 
     def outputs(self) -> list[Any]:
-        found = []
+        outputs = []
         for number, call in enumerate(self._calls):
             with self._reusing(self.groups, number):
-                found.append(self._run(call, [], whole=True)[1])
+                outputs.append(self._run(call, [], whole=True)[1])
             del self._finished[number]
-        return found
+        return outputs
 
     def _reusing(self, done: list[Group], batch: int) -> AbstractContextManager[None]:
         """Cache the outputs of modules that are already quantized, as later runs repeat them."""
@@ -134,7 +132,7 @@ class TorchStage(Stage):
             def once(*arguments: Any, **keywords: Any) -> Any:
                 if name not in kept:
                     kept[name] = forward(*arguments, **keywords)
-                    for inner in [each for each in kept if each != name and within(each, name)]:
+                    for inner in [key for key in kept if key != name and within(key, name)]:
                         del kept[inner]
                 return copied(kept[name])
 
@@ -160,20 +158,20 @@ class TorchStage(Stage):
         def before(name: str, given: Call) -> None:
             inputs[name].append(given.first.to(torch.float32, copy=whole))
             if not whole and name not in joined:
-                raise _Captured
+                raise EndOfPass
 
-        def found(name: str, output: Tensor, residual: Tensor) -> None:
+        def on_addition(name: str, output: Tensor, residual: Tensor) -> None:
             stream = residual.to(torch.float32, copy=True).flatten(0, -2)
             if not whole:
                 added[name] = stream, None
-                raise _Captured
+                raise EndOfPass
             added[name] = stream, (stream + output.flatten(0, -2)).square().mean(1)
 
         skipped = {name: leaders[name] for name in joined if not whole}
-        residuals = Residuals(found)
+        residuals = Residuals(on_addition)
         expecting = watching({name: leaders[name] for name in joined}, after=residuals.expect)
         with (
-            suppress(_Captured),
+            suppress(EndOfPass),
             watching(leaders, before),
             replacing(skipped, lambda name, _: partial(self._zeros, name)),
             expecting,
@@ -203,21 +201,20 @@ class TorchStage(Stage):
             # An expert may get every token of the first batch, and only some of the next.
             aligned = aligned and call.has_rows_of(inputs[0])
             return Capture(inputs[0], rows_of(inputs[0], module), residual, aligned, energy)
-        rows = [each for x in inputs if (each := rows_of(x, module)) is not None]
+        rows = [part for x in inputs if (part := rows_of(x, module)) is not None]
         values = torch.cat([x.flatten() for x in inputs] or [torch.empty(0)])
         return Capture(values, torch.cat(rows) if rows else None, None, False)
 
     @torch.no_grad()
     def fold(self, group: Group, factors: Tensor) -> tuple[Tensor, dict[str, Tensor]] | None:
         consumers, order = [self._named[name] for name in group], self._structure.order
-        if group[0] not in order or any(kind_of(each) == "conv" for each in consumers):
+        if group[0] not in order or any(kind_of(layer) == "conv" for layer in consumers):
             return None
         earlier = {name: self._named[name] for name in order[: order.index(group[0])][-4:]}
         # Scaling by powers of two is exact, so a changed output means that the producer is wrong.
         trial = torch.exp2(torch.arange(len(factors), device=factors.device) % 3 - 1.0)
-        for name, shift in folding.candidates(
-            earlier, matrix_of(consumers[0]).shape[1], self._layers
-        ):
+        width = matrix_of(consumers[0]).shape[1]
+        for name, shift in folding.candidates(earlier, width, self._layers):
             module = self._named[name]
             own = {key: f"{name}.{key}" for key, _ in module.named_parameters(recurse=False)}
             if not all(full in self._dtypes for full in own.values()):
@@ -232,12 +229,9 @@ class TorchStage(Stage):
                 folding.exchange(values)
                 if "bias" in own or shift:  # Rounding to the stored dtype has changed the outputs.
                     del self._probed
-                changed = own.keys() & {"weight", "bias"} - (
-                    {"weight"} if name in self._layers else set()
-                )
-                return factors, {
-                    own[key]: getattr(module, key).to(dtypes[key], copy=True) for key in changed
-                }
+                changed = own.keys() & ({"bias"} if name in self._layers else {"weight", "bias"})
+                stored = {own[k]: getattr(module, k).to(dtypes[k], copy=True) for k in changed}
+                return factors, stored
             self._refused.add(place)
         return None
 
@@ -255,3 +249,38 @@ class TorchStage(Stage):
         with watching(joining, after=lambda _, output: seen.append(output.clone())):
             output = self._run(self._calls[0], [], whole=True)[1]
         return [*seen, *tensors_in(output)]
+
+
+class EmbeddingStage(Stage):
+    """Calibrates embeddings. ``tied`` gives, for each name, the modules that share its weight.
+
+    An error in a row reaches the loss through the embedding's output. The gradients there take the
+    place of the inputs, since their mean outer product is the Hessian across the row's columns.
+    """
+
+    chained = foldable = has_inputs = False
+
+    def __init__(self, tied: Mapping[str, list[str]], gradients: Gradients) -> None:
+        self._tied, self._gradients = tied, gradients
+        self.groups = [(name,) for name in tied]
+
+    def record(self) -> dict[Group, list[Capture]]:
+        return {group: list(self.capture(group)) for group in self.groups}
+
+    def capture(self, group: Group) -> Iterator[Capture]:
+        for name in self._tied[group[0]]:
+            for rows in self._rows.get(name, ()):
+                yield Capture(rows, rows.float(), aligned=False)
+
+    def fold(self, group: Group, factors: Tensor) -> None:
+        return None
+
+    @cached_property
+    def _rows(self) -> dict[str, list[Tensor]]:
+        """This is empty for a model that cannot be differentiated. The driver then says so."""
+        try:
+            return self._gradients.at_outputs()
+        except (CalibrationError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            return {}

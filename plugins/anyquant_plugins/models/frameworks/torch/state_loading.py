@@ -29,12 +29,12 @@ def blank_quantizers(
     model: nn.Module, state: Mapping[str, Tensor]
 ) -> dict[tuple[str, str], nn.Module]:
     """Return empty quantizers that match the state's headers, by module name and slot."""
-    layers, found = find_layers(model), dict[tuple[str, str], nn.Module]()
+    layers, blanks = find_layers(model), dict[tuple[str, str], nn.Module]()
     for name, module in model.named_modules():
         slots = ("weight", "input") if name in layers else ("k", "v")
         for slot in slots:
             prefix = f"{name}.{slot}_quantizer".lstrip(".")
-            if f"{prefix}.header" not in state or (name, slot) in found:
+            if f"{prefix}.header" not in state or (name, slot) in blanks:
                 continue
             with naming(prefix):
                 scheme, shape = header_of(state[f"{prefix}.header"])
@@ -42,7 +42,7 @@ def blank_quantizers(
                 if slot == "input" or cache_argument(module):
                     static = scheme.scaled and scheme.per_tensor
                     static |= scheme.tensor_scale is not None and f"{prefix}.scale" in state
-                    found[name, slot] = Rounder(scheme, device_of(module), () if static else None)
+                    blanks[name, slot] = Rounder(scheme, device_of(module), () if static else None)
                 continue
             if layers[name].obstacle:
                 raise aq.CheckpointError(f"{name} cannot be quantized: {layers[name].obstacle}")
@@ -53,10 +53,10 @@ def blank_quantizers(
                     f"but {tuple(matrix.shape)} in the model"
                 )
             packed = PackedWeight(scheme, shape, matrix)
-            found.update({(other, slot): packed for other in layers[name].tied})
-    if not any(slot == "weight" for _, slot in found):
+            blanks.update({(other, slot): packed for other in layers[name].tied})
+    if not any(slot == "weight" for _, slot in blanks):
         raise aq.CheckpointError("it holds no quantized layer that this model has")
-    return found
+    return blanks
 
 
 def completed(state: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -125,8 +125,8 @@ def rebuild_unsaved_buffers(model: nn.Module) -> None:
         initialize()
     for name, blank in blanks.items():
         if torch.equal(model.get_buffer(name), blank):
-            for each_name, buffer in unsaved.items():
-                put(each_name, buffer)
+            for other, buffer in unsaved.items():
+                put(other, buffer)
             raise aq.CheckpointError(
                 f"{name} is on the meta device, and no saved state holds it; build the model "
                 "inside accelerate.init_empty_weights(), which leaves buffers their values"

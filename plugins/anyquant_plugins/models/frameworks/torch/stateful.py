@@ -31,9 +31,7 @@ class Stateful(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()  # type: ignore[no-untyped-call]
-        return {
-            name: value for name, value in state.items() if name not in ("_handle", "decisions")
-        }
+        return {name: state[name] for name in state if name not in ("_handle", "decisions")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

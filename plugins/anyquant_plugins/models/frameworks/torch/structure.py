@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
+from anyquant_backends.torch.internals import parameters_of, pytree
 from anyquant_plugins.models.calibration.runner import Group
 
 Modules = Mapping[str, nn.Module]
@@ -35,6 +35,10 @@ def without_autocast(model: nn.Module) -> Iterator[None]:
                     _autocast.set((device, torch.get_autocast_dtype(device)))
                 stack.enter_context(torch.autocast(device, enabled=False))
         yield
+
+
+class EndOfPass(BaseException):
+    """Ends a forward pass early. It is not an ``Exception``, so the model will not catch it."""
 
 
 class Call(NamedTuple):
@@ -109,11 +113,11 @@ def replacing(modules: Modules, make: Callable[[str, Forward], Forward]) -> Iter
 
 
 class Residuals(TorchFunctionMode):
-    """Calls ``found(name, output, other)`` when an expected output is added to another tensor."""
+    """Calls ``report(name, output, other)`` when an expected output is added to another tensor."""
 
-    def __init__(self, found: Callable[[str, Tensor, Tensor], None]) -> None:
+    def __init__(self, report: Callable[[str, Tensor, Tensor], None]) -> None:
         super().__init__()
-        self._found, self._outputs = found, dict[str, Tensor]()
+        self._report, self._outputs = report, dict[str, Tensor]()
 
     def expect(self, name: str, output: Any) -> None:
         if isinstance(output, Tensor):
@@ -127,13 +131,13 @@ class Residuals(TorchFunctionMode):
                 for ours, other in (arguments, arguments[::-1]):
                     if _same_memory(ours, output) and other.shape == ours.shape:
                         del self._outputs[name]
-                        self._found(name, output, other.reshape(output.shape))
+                        self._report(name, output, other.reshape(output.shape))
                         break
         result = function(*arguments, **keywords or {})
         # Once an output has been used, a later addend may derive from it, as in GELU's x + x**3.
         for name, output in list(self._outputs.items()):
-            used = any(_shares_memory(each, output) for each in tensors_in(arguments))
-            if used and any(not _shares_memory(each, output) for each in tensors_in(result)):
+            used = any(_shares_memory(x, output) for x in tensors_in(arguments))
+            if used and any(not _shares_memory(x, output) for x in tensors_in(result)):
                 del self._outputs[name]
         return result
 
@@ -162,9 +166,11 @@ class Structure:
 
 
 def trace(module: nn.Module, call: Call, named: Modules, layers: Collection[str]) -> Structure:
-    found, inputs, runs = Structure(), dict[str, Tensor](), dict[str, int]()
-    residuals = Residuals(lambda name, output, _: found.residual.update({name: output.shape[-1]}))
-    owners = {name: each for name, each in named.items() if "weight" in each._parameters}
+    structure, inputs, runs = Structure(), dict[str, Tensor](), dict[str, int]()
+    residuals = Residuals(
+        lambda name, output, _: structure.residual.update({name: output.shape[-1]})
+    )
+    owners = {name: child for name, child in named.items() if "weight" in parameters_of(child)}
     layers = set(layers)
 
     def before(name: str, given: Call) -> None:
@@ -173,7 +179,7 @@ def trace(module: nn.Module, call: Call, named: Modules, layers: Collection[str]
             runs[name] = runs.get(name, 0) + 1
 
     def after(name: str, output: Any) -> None:
-        found.order.append(name)
+        structure.order.append(name)
         if name in layers and not hasattr(named[name], "kernel_size"):
             residuals.expect(name, output)
 
@@ -185,11 +191,11 @@ def trace(module: nn.Module, call: Call, named: Modules, layers: Collection[str]
         alone = runs[name] > 1 or hasattr(named[name], "kernel_size")
         shared.setdefault(name if alone else id(x), []).append(name)
         if runs[name] > 1 or not call.has_rows_of(x):
-            found.routed.add(name)
-    found.groups = [tuple(names) for names in shared.values()]
-    lone = {group[0] for group in found.groups if len(group) == 1} - found.routed
-    found.residual = {name: width for name, width in found.residual.items() if name in lone}
-    return found
+            structure.routed.add(name)
+    structure.groups = [tuple(names) for names in shared.values()]
+    lone = {group[0] for group in structure.groups if len(group) == 1} - structure.routed
+    structure.residual = {name: width for name, width in structure.residual.items() if name in lone}
+    return structure
 
 
 def find_reusable(
@@ -202,8 +208,10 @@ def find_reusable(
     """
     inside = by_parent(layers)
     holding = {layer.rpartition(".")[0] for layer in layers}
-    parents = {name: each for name, each in named.items() if name in holding and each is not module}
-    ran, found, entered = set[str](), dict[str, set[str]](), dict[str, list[Any]]()
+    parents = {
+        name: child for name, child in named.items() if name in holding and child is not module
+    }
+    ran, reusable, entered = set[str](), dict[str, set[str]](), dict[str, list[Any]]()
 
     def before(name: str, given: Call) -> None:
         arguments = tensors_in(tuple(given))
@@ -211,24 +219,24 @@ def find_reusable(
 
     def after(name: str, _: Any) -> None:
         if all(map(torch.equal, *entered[name][0])):
-            found[name] = ran | set(inside[name])
+            reusable[name] = ran | set(inside[name])
 
     with (
         watching({name: named[name] for name in layers}, lambda name, _: ran.add(name)),
         watching(parents, before, after),
     ):
         call.on(module)
-    return {name: needs for name, needs in found.items() if len(entered[name]) == 1}
+    return {name: needs for name, needs in reusable.items() if len(entered[name]) == 1}
 
 
 def by_parent(names: Iterable[str]) -> dict[str, list[str]]:
     """Map each module's name to those of ``names`` that are ``within`` it, in their order."""
-    found: dict[str, list[str]] = {}
+    inside: dict[str, list[str]] = {}
     for name in names:
         parts = name.split(".") if name else []
         for depth in range(len(parts) + 1):
-            found.setdefault(".".join(parts[:depth]), []).append(name)
-    return found
+            inside.setdefault(".".join(parts[:depth]), []).append(name)
+    return inside
 
 
 def within(name: str, parent: str) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 import anyquant as aq
 from anyquant.common.arrays import LARGEST_VALUE, dtype_name
+from anyquant_backends.torch.internals import parameters_of
 from anyquant_plugins.models.frameworks.adapter import LayerInfo
 from anyquant_plugins.models.frameworks.torch.kinds import kind_of
 from anyquant_plugins.models.frameworks.torch.layers import cache_argument, quantizer_of
@@ -35,7 +36,7 @@ def find_layers(model: nn.Module) -> dict[str, LayerInfo]:
     modules = dict(model.named_modules())
     kinds = {name: kind for name, module in modules.items() if (kind := kind_of(module))}
     owners, users, heads, bypassed = defaultdict(list), defaultdict(list), set(), set()
-    adapters = {id(each) for module in modules.values() for each in _adapters_of(module)}
+    adapters = {id(part) for module in modules.values() for part in _adapters_of(module)}
     for name, module in modules.items():
         if name in kinds:
             owners[_weight_key(module)].append(name)
@@ -56,7 +57,7 @@ def find_layers(model: nn.Module) -> dict[str, LayerInfo]:
     layers = {}
     for name, kind in kinds.items():
         module, key = modules[name], _weight_key(modules[name])
-        weight, packed = module._parameters.get("weight"), quantizer_of(module, "weight")
+        weight, packed = parameters_of(module).get("weight"), quantizer_of(module, "weight")
         like = getattr(packed, "like", weight)
         layers[name] = LayerInfo(
             kind,
@@ -84,13 +85,13 @@ def find_attention(model: nn.Module) -> list[str]:
     config = getattr(model, "config", None)
     if any(getattr(config, flag, False) for flag in ("is_encoder_decoder", "add_cross_attention")):
         return []  # Their attention modules unpack a pair of caches, which bypasses our wrapper.
-    found = [
+    names = [
         name
         for name, module in model.named_modules()
         if "attention" in type(module).__name__.lower() and cache_argument(module)
     ]
-    inside = by_parent(found)
-    return [name for name in found if inside[name] == [name]]
+    inside = by_parent(names)
+    return [name for name in names if inside[name] == [name]]
 
 
 def _adapters_of(module: nn.Module) -> Iterator[nn.Module]:
@@ -102,7 +103,7 @@ def _adapters_of(module: nn.Module) -> Iterator[nn.Module]:
 
 def _weight_key(module: nn.Module) -> int:
     """Return a key that tied layers share, even if they are two parameters over one memory."""
-    weight = module._parameters.get("weight")
+    weight = parameters_of(module).get("weight")
     if weight is not None and weight.numel():
         return address_of(weight)
     packed = quantizer_of(module, "weight")
@@ -110,7 +111,7 @@ def _weight_key(module: nn.Module) -> int:
 
 
 def _view(module: nn.Module) -> object:
-    weight = module._parameters.get("weight")
+    weight = parameters_of(module).get("weight")
     return weight is not None and (weight.shape, weight.stride(), kind_of(module) == "conv1d")
 
 
@@ -125,7 +126,7 @@ def _shared_obstacle(tied: list[nn.Module], other_uses: list[str] | None) -> str
 
 
 def _obstacle(module: nn.Module) -> str | None:
-    weight = module._parameters.get("weight")
+    weight = parameters_of(module).get("weight")
     if weight is None:
         return "its weight is computed, for example by a parametrization; remove that first"
     if type(weight) is not nn.Parameter or dtype_name(weight.dtype) not in LARGEST_VALUE:

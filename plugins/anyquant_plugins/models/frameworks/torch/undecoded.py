@@ -11,13 +11,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils._pytree import tree_map_only
 
 import anyquant as aq
-from anyquant_backends.torch.read_only import ComputedWeight, read_only
+from anyquant_backends.torch.internals import pytree, tensor_without_memory
 from anyquant_plugins.models.frameworks.torch import operators
 from anyquant_plugins.models.frameworks.torch.linear import linear
 from anyquant_plugins.models.frameworks.torch.quantizers import PackedWeight
+from anyquant_plugins.models.frameworks.torch.read_only import ComputedWeight, read_only
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "is_cpu", "is_cuda", "is_meta", "requires_grad")
 _DESCRIBING = {
@@ -35,7 +35,7 @@ class Undecoded(ComputedWeight):
 
     @classmethod
     def of(cls, shape: Sequence[int], like: Tensor, decode: Callable[[], Tensor]) -> Self:
-        new = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        new: Self = tensor_without_memory(cls, shape, dtype=like.dtype, device=like.device)
         new._decode = decode
         return new
 
@@ -43,7 +43,7 @@ class Undecoded(ComputedWeight):
     def decoded(self) -> Tensor:
         return read_only(self._decode().contiguous())
 
-    def as_plain(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         return self.decoded.as_subclass(Tensor)
 
     def answer(self, func: Callable[..., Any], args: Sequence[Any]) -> Tensor | None:
@@ -58,14 +58,12 @@ class Undecoded(ComputedWeight):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if func in _DESCRIBING:
-            with torch._C.DisableTorchFunctionSubclass():
-                return func(*args, **kwargs or {})
         if func is Tensor.requires_grad_:  # nn.Parameter requires this to return the same tensor.
             func(args[0].decoded, *args[1:], **kwargs or {})
-            with torch._C.DisableTorchFunctionSubclass():
+        if func in _DESCRIBING or func is Tensor.requires_grad_:
+            with torch.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs or {})
-        own = [each for each in args if isinstance(each, Undecoded)]
+        own = [x for x in args if isinstance(x, Undecoded)]
         is_simple = len(own) == 1 and not kwargs and not own[0].requires_grad
         if is_simple and (result := own[0].answer(func, args)) is not None:
             return result
@@ -73,8 +71,8 @@ class Undecoded(ComputedWeight):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(Undecoded, lambda each: each.decoded, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        args, kwargs = pytree.tree_map_only(Undecoded, lambda x: x.decoded, (args, kwargs))
+        return func(*args, **kwargs or {})
 
 
 class UndecodedMatrix(Undecoded):
@@ -142,8 +140,8 @@ class UndecodedStack(Undecoded):
             if packed.header.is_meta:  # Offloaded buffers come back only for a call.
                 return read_only(packed()[index])
             with aq.use_backend("torch"):
-                found = packed.tensor[index]
-                return read_only(found if isinstance(found, Tensor) else found.dequantize())
+                part = packed.tensor[index]
+                return read_only(part if isinstance(part, Tensor) else part.dequantize())
 
         new = cls.of(packed.shape, packed.like, packed)
         new._expert = expert

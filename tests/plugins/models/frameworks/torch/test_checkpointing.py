@@ -142,3 +142,23 @@ def test_autocast_keeps_float32_weights_and_scales(kind):
     assert aq.error(exact, found[-1]["gradients"]["first.weight"]).sqnr_db > 15
     recomputed = prepared(kind, partial(checkpoint, use_reentrant=False))
     assert_equal(train(recomputed, batches(2, 1), backward), found)
+
+
+@BOTH_MODES
+@pytest.mark.parametrize("kind", ["fp8-stochastic", "static"])
+@pytest.mark.parametrize("order", [list, reversed])
+def test_calls_with_identical_inputs_keep_their_own_scales(order, kind, reentrant):
+    def run(through):
+        torch.manual_seed(0)
+        layer = PREPARATIONS[kind](torch.nn.Linear(16, 16))
+        small, x = batches(1)[0]
+        layer(small / 4)  # The scale then grows at every call.
+        x.requires_grad_()
+        losses = [through(lambda x: (layer(x) + 2 * layer(x)).square().sum(), x) for _ in range(3)]
+        return [
+            (loss.backward(), x.grad.clone(), next(layer.parameters()).grad.clone())
+            for loss in order(losses)
+        ]
+
+    recomputed = run(partial(checkpoint, use_reentrant=reentrant))
+    torch.testing.assert_close(recomputed, run(lambda block, x: block(x)), rtol=1e-5, atol=1e-3)

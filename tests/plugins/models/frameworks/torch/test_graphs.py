@@ -182,7 +182,8 @@ def test_another_process_loads_an_export_after_one_import(tmp_path):
         torch.export.save(torch.export.export(model, (X,)), tmp_path / f"{index}.pt2")
     torch.save([OTHER, [model(OTHER) for model in models]], tmp_path / "expected.pt")
     code = """if True:
-        import torch, anyquant_plugins.models.torch_toolkit
+        import torch, anyquant
+        from anyquant_backends.torch_toolkit import TorchRunner, install_packed
         x, expected = torch.load("expected.pt")
         for index, y in enumerate(expected):
             print(torch.equal(torch.export.load(f"{index}.pt2").module()(x), y))

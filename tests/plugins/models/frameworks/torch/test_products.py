@@ -11,7 +11,6 @@ from torch.nn import functional
 
 import anyquant as aq
 from anyquant_plugins.models.frameworks.torch import operators, products
-from anyquant_plugins.models.frameworks.torch.inputs import InputRounding
 
 pytestmark = [
     pytest.mark.needs("torch"),
@@ -150,7 +149,7 @@ def test_other_devices_use_torch_s_integer_product(activations, never_decoded, m
     )
     expected = layer(x)
     monkeypatch.setattr(products._Plan, "addresses", lambda *_: None)
-    monkeypatch.setattr(InputRounding, "values", None)
+    monkeypatch.setattr(products.InputRounding, "values", None)
     torch.testing.assert_close(layer(x), expected)
 
 

@@ -1,5 +1,7 @@
 """A file that an earlier release's ``aq.save_model`` wrote."""
 
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -27,3 +29,9 @@ def test_a_newer_model_is_refused(tmp_path, header):
     aq.save(tmp_path / "newer.safetensors", state | {header: np.frombuffer(newer, np.uint8)})
     with pytest.raises(aq.FileFormatError, match=r"version is 3, .* reads up to 2; upgrade"):
         aq.load_model(nn.Sequential(nn.Linear(4, 2)), tmp_path / "newer.safetensors")
+
+
+def test_a_released_pickle_of_a_transformers_model_finds_its_save_pretrained():
+    save_pretrained = pickle.loads(b"canyquant_backends.torch.adapter\n_refuse_to_save\n.")
+    with pytest.raises(aq.CheckpointError, match="save_pretrained cannot save"):
+        save_pretrained("folder")

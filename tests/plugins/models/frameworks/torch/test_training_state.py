@@ -135,3 +135,16 @@ def test_fp8_blocks_train_on_batches_of_any_size(options):
     )
     resumed.load_state_dict(model.state_dict())
     assert_equal(resumed(X), model(X))
+
+
+@pytest.mark.parametrize("decay", [0.3, 0.9, 0.999])
+def test_a_moving_average_of_a_packed_model_keeps_its_codes(decay):
+    torch.manual_seed(0)
+    model = aq.quantize_model(nn.Sequential(nn.Linear(64, 64)), "int8-row", activations="int8-row")
+    average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True)
+    average, bias = copy.deepcopy(average), model[0].bias.detach().clone()
+    for _ in range(2):
+        average.update_parameters(model)
+        model[0].bias.data += 1
+    expected = {**model.state_dict(), "0.bias": bias + (1 - decay)}
+    torch.testing.assert_close(average.module.state_dict(), expected)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 import anyquant as aq
+from anyquant_backends.torch.internals import is_alias_of, pytree
 from anyquant_backends.torch.recording import is_recording
 
 CANNOT_BE_SET = (
@@ -18,23 +18,23 @@ CANNOT_BE_SET = (
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 _VALUES = {"requires_grad_", "detach_", "share_memory_"}
-_without_override = torch._C.DisableTorchFunctionSubclass
 
 
 class ComputedWeight(Tensor):
     """A weight that is computed at each read. It is saved, copied and shown as a plain tensor."""
 
-    def as_plain(self) -> Tensor:
+    def dequantize(self) -> Tensor:
+        """Return the values as a plain tensor. The backend unwraps a subclass by this method."""
         return self.as_subclass(Tensor)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.as_plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self.dequantize().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.as_plain().detach().clone()
+        return self.dequantize().detach().clone()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.as_plain())
+        return repr(self.dequantize())
 
 
 class ReadOnlyWeight(ComputedWeight):
@@ -52,17 +52,17 @@ class ReadOnlyWeight(ComputedWeight):
         first = args[0] if args else next(iter(kwargs.values()), None)
         if _holds_one(first if _writes(func, kwargs) else kwargs.get("out")):
             raise aq.OptionError(CANNOT_BE_SET)
-        if not all(issubclass(cls, each) for each in types):  # Another subclass takes the call.
-            args, kwargs = tree_map_only(cls, cls.as_plain, (args, kwargs))
+        if not all(issubclass(cls, kind) for kind in types):  # Another subclass takes the call.
+            args, kwargs = pytree.tree_map_only(cls, cls.dequantize, (args, kwargs))
             return func(*args, **kwargs or {})
-        with _without_override():
+        with torch.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
             if not isinstance(first, cls):
                 return result
             if func is Tensor.numpy or func is Tensor.__array__:
                 result.flags.writeable = False
             if type(result) in (tuple, list):
-                return type(result)(_guard_view(each, first) for each in result)
+                return type(result)(_guard_view(part, first) for part in result)
             return _guard_view(result, first)
 
 
@@ -80,9 +80,9 @@ def _writes(func: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
 
 def _holds_one(value: Any) -> bool:
     values = value if isinstance(value, tuple | list) else (value,)
-    return any(isinstance(each, ReadOnlyWeight) for each in values)
+    return any(isinstance(part, ReadOnlyWeight) for part in values)
 
 
 def _guard_view(result: Any, weight: Tensor) -> Any:
-    is_view = type(result) is Tensor and torch._C._is_alias_of(result, weight)  # type: ignore[attr-defined]
+    is_view = type(result) is Tensor and is_alias_of(result, weight)
     return result.as_subclass(ReadOnlyWeight) if is_view else result
