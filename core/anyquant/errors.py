@@ -102,6 +102,14 @@ class SelectionError(CheckpointError, OptionError):
     """A layer that was asked for cannot be quantized, or no layer can."""
 
 
+def not_installed(user: str, error: ModuleNotFoundError) -> PluginError:
+    """Return the error for a feature that a light installation lacks."""
+    return PluginError(
+        f"{user} needs {error.name}, which is not installed; install anyquant whole, with its "
+        "dependencies"
+    )
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether an error from any library means that memory ran out.
 

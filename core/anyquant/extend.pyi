@@ -28,13 +28,14 @@ from anyquant.observers.histogram import (
 )
 from anyquant.ops.packing import pack_codes as pack_codes, unpack_codes as unpack_codes
 from anyquant.ops.quantization import round_trip as round_trip
-from anyquant.registry.entries import use_plugin as use_plugin
+from anyquant.registry.entries import entries as entries, use_plugin as use_plugin
 from anyquant.registry.hookspecs import (
     Declare as Declare,
     Register as Register,
     entry_kind as entry_kind,
 )
 from anyquant.storage.layout import TensorInfo as TensorInfo
+from anyquant.storage.safetensors import ArraySpec as ArraySpec
 from anyquant.storage.spans import FileLayout as FileLayout, Span as Span
 from anyquant_plugins.models.calibration.layer_method import (
     Inputs as Inputs,
@@ -72,6 +73,9 @@ from anyquant_plugins.models.checkpoint.sources.source import (
     checkpoint_files as checkpoint_files,
 )
 from anyquant_plugins.models.data.corpus import Corpus as Corpus
-from anyquant_plugins.models.frameworks.adapter import ModelAdapter as ModelAdapter
+from anyquant_plugins.models.frameworks.adapter import (
+    LayerInfo as LayerInfo,
+    ModelAdapter as ModelAdapter,
+)
 from anyquant_plugins.models.policy.conventions import Conventions as Conventions
 from anyquant_plugins.models.policy.layers import Role as Role

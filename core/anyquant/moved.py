@@ -27,12 +27,16 @@ _ROWS = (
         (package, f"{_MODELS}.calibration.methods", "compensated equalizing=equalization gptq")
         for package in ("anyquant_plugins.calibrated", "anyquant_plugins.methods.calibrated")
     ),
-    ("anyquant_plugins.transformers", f"{_MODELS}.libraries.transformers", "experts"),
+    (
+        "anyquant_plugins.transformers",
+        f"{_MODELS}.libraries.transformers",
+        "experts placement pretrained",
+    ),
     ("anyquant_backends", _MODELS, "torch_toolkit"),
     (
         "anyquant_backends.torch",
         f"{_MODELS}.frameworks.torch",
-        "fp8 inputs layers parameters quantizers replicas",
+        "adapter fp8 layers parameters quantizers replicas",
     ),
 )
 _MOVED = {

@@ -96,11 +96,11 @@ class Scheme:
 
     @cached_property
     def _hash(self) -> int:
-        return hash(tuple(getattr(self, each.name) for each in fields(self)))
+        return hash(tuple(getattr(self, key.name) for key in fields(self)))
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave cached values out of pickles, because hashes differ between processes."""
-        return {each.name: getattr(self, each.name) for each in fields(self)}
+        return {key.name: getattr(self, key.name) for key in fields(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Check an unpickled scheme as a new one is checked, because kernels trust it."""
@@ -359,17 +359,20 @@ class Params:
     scale_params: Params | None = None
     offset_params: Params | None = None
 
+    def _arrays(self) -> dict[str, Array]:
+        parts = {"scale": self.scale, "zero_point": self.zero_point, "offset": self.offset}
+        return {name: part for name, part in parts.items() if part is not None}
+
     def map(self, convert: Callable[[Array], Array]) -> Params:
         """Apply ``convert`` to the scale, zero point and offset, but not to the nested params."""
-        parts = {name: getattr(self, name) for name in ("scale", "zero_point", "offset")}
-        return replace(self, **{name: convert(v) for name, v in parts.items() if v is not None})
+        return replace(self, **{name: convert(part) for name, part in self._arrays().items()})
 
     def inner(self, part: str) -> Params | None:
         """Return the params that ``"scale"`` or ``"offset"`` is itself quantized with, if any."""
         return {"scale": self.scale_params, "offset": self.offset_params}.get(part)
 
     def __repr__(self) -> str:
-        parts = ((each.name, getattr(self, each.name)) for each in fields(self))
+        parts = ((key.name, getattr(self, key.name)) for key in fields(self))
         shown = (
             f"{name}={part!r}" if isinstance(part, Params) else f"{name}={summary(part)}"
             for name, part in parts

@@ -51,20 +51,20 @@ def get_scheme(
     """
     if isinstance(scheme, str):
         memo, key = registry().memo, ("scheme", scheme)
-        found = cast(Scheme, memo.get(key) or memo.setdefault(key, _parse(scheme)))
+        resolved = cast(Scheme, memo.get(key) or memo.setdefault(key, _parse(scheme)))
     elif isinstance(scheme, Scheme):
-        found = scheme
+        resolved = scheme
     elif is_format(scheme) or is_codec(scheme):
-        found = Scheme(cast(Format, scheme))
+        resolved = Scheme(cast(Format, scheme))
     elif is_dtype(scheme):
-        found = get_scheme(name_if_dtype(scheme))
+        resolved = get_scheme(name_if_dtype(scheme))
     else:
         raise SchemeError(f"expected a Scheme or a name such as 'int4-g64', got {scheme!r}")
     if scale_dtype is None:
-        return found
-    if not found.scaled:
-        raise SchemeError(f"{found} is a cast without scales, so scale_dtype does not apply")
-    return dataclasses.replace(found, scale_dtype=scale_dtype)
+        return resolved
+    if not resolved.scaled:
+        raise SchemeError(f"{resolved} is a cast without scales, so scale_dtype does not apply")
+    return dataclasses.replace(resolved, scale_dtype=scale_dtype)
 
 
 def _parse(text: str) -> Scheme:
@@ -75,8 +75,8 @@ def _parse(text: str) -> Scheme:
     if preset := registry().find("schemes", name):
         scheme: Scheme = preset.value
         return scheme.as_preset(preset.name) if scheme.scaled else scheme
-    if (found := _TRANSFORMED.fullmatch(name)) and registry().find("transforms", found["name"]):
-        return _transformed(text, *found.groups())
+    if (parts := _TRANSFORMED.fullmatch(name)) and registry().find("transforms", parts["name"]):
+        return _transformed(text, *parts.groups())
     if (preset := registry().find("schemes", head)) and not (entry and preset.value.scaled):
         raise SchemeError(
             f"unknown scheme {text!r}: {head} is a preset and takes no suffix but a transform's"

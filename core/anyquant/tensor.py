@@ -248,6 +248,7 @@ class QuantizedTensor:
         """Decode the tensor to an array, by default of the original dtype.
 
         The array is in the library and on the device of the codes, unless a backend is chosen.
+        Finite codes give finite values: those beyond a narrower dtype are clamped to its range.
         """
         with use_backend(backend), working_on(place(self.data)) as data:
             tensor = self if data is self.data else self._map(place)
@@ -301,7 +302,7 @@ class QuantizedTensor:
             return getattr(made, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update((field.name, state.get(field.name)) for field in dataclasses.fields(self))

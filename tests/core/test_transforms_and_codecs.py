@@ -227,6 +227,7 @@ def test_a_codec_refuses_what_is_defined_for_single_values():
 
 
 @pytest.mark.parametrize("terminal", [True, False])
+@pytest.mark.needs("rich")
 def test_long_work_shows_its_progress_on_a_terminal(terminal, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_PATIENCE_SECONDS", -1)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)

@@ -19,6 +19,7 @@ from typing_checks import check_types
 pytestmark = pytest.mark.package
 
 VERSION = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+TEST_TOOLS = ("pytest", "safetensors")
 
 WRITE_MODEL = """
 import json, pathlib, numpy as np, anyquant as aq
@@ -49,7 +50,9 @@ reveal_type(aq.observer("mse", "int8").update(x).params())  # Params
 reveal_type(aq.quantize_checkpoint("model", "out").layers[0])  # LayerReport
 reveal_type(aq.quantize_model(Net(), "int8"))  # Net
 reveal_type(aq.__version__)  # str
-reveal_type(packed_size(8, 4))  # int
+reveal_type(extend.dtype_name(x.dtype))  # str
+reveal_type(extend.Span(0, 4).size)  # int
+reveal_type(extend.Role("linear"))  # Role
 reveal_type(toolkit.LANES)  # int
 aq.quantize(np.float32(1), "int8")
 aq.quantize([1.0, 2.0], "int8")  # arg-type
@@ -81,12 +84,17 @@ def wheel(source):
     return next(dist.glob("*.whl"))
 
 
+def install(home, *arguments):
+    if not (home / "bin").exists():
+        venv.create(home, symlinks=True)
+    pip = sys.executable, "-m", "pip", "--python", home, "install", "--no-compile"
+    run(*pip, *arguments, cwd=home)
+    return home / "bin"
+
+
 @pytest.fixture(scope="module")
 def programs(wheel, tmp_path_factory):
-    home = tmp_path_factory.mktemp("environment")
-    venv.create(home, symlinks=True)
-    run(sys.executable, "-m", "pip", "--python", home, "install", "--no-compile", wheel, cwd=home)
-    return home / "bin"
+    return install(tmp_path_factory.mktemp("environment"), wheel)
 
 
 def test_the_metadata_pass_twine(wheel):
@@ -103,7 +111,7 @@ def test_the_wheel_holds_every_file_of_the_three_packages(source, wheel):
     }
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
-    assert {".py", ".typed", ".cu", ".cuh"} <= {Path(name).suffix for name in expected}
+    assert {".py", ".pyi", ".typed", ".cu", ".cuh"} <= {Path(name).suffix for name in expected}
 
 
 def test_the_version(programs, tmp_path):
@@ -146,9 +154,33 @@ def test_the_readme_runs_from_a_git_url(source, programs, tmp_path):
     author = "-c", "user.name=test", "-c", "user.email=test@example.org"
     for step in (["init"], ["add", "."], [*author, "commit", "--message", "test"]):
         run("git", *step, cwd=clone)
-    pip = sys.executable, "-m", "pip", "--python", programs.parent, "install"
-    run(*pip, "--force-reinstall", "--no-deps", f"git+{clone.as_uri()}", cwd=tmp_path)
+    install(programs.parent, "--force-reinstall", "--no-deps", f"git+{clone.as_uri()}")
     check_the_readme(programs, tmp_path)
+
+
+def check_the_tensor_library(programs, source):
+    """Run a sample of the tensor tests, and the tests of the example plugins for tensors."""
+    examples = [source / "examples" / name for name in ("mean-clip", "sunflower", "ternary")]
+    pytest_there = programs / "python", "-m", "pytest", "-q", "-p", "no:cacheprovider"
+    folders = "tests/core", "tests/plugins/precisions", "tests/plugins/ggml"
+    run(*pytest_there, *folders, "--xp", "numpy", "--cases", "1", "--defer-compiling", cwd=source)
+    install(programs.parent, "--no-deps", *examples)
+    run(*pytest_there, *examples, cwd=source)
+
+
+def test_tensors_need_no_toolkit(source, wheel, tmp_path):
+    programs = install(tmp_path, wheel, *TEST_TOOLS)
+    (toolkit,) = tmp_path.glob("lib/*/site-packages/anyquant_plugins/models")
+    shutil.rmtree(toolkit)
+    check_the_tensor_library(programs, source)
+
+
+def test_tensors_need_only_four_packages(source, wheel, tmp_path):
+    install(tmp_path, "--no-deps", wheel)
+    programs = install(tmp_path, "array-api-compat", "pluggy", "numpy", "ml_dtypes", *TEST_TOOLS)
+    script = "import importlib.util as u; print(*map(u.find_spec, ['numba', 'rich', 'chardet']))"
+    assert run(programs / "python", "-c", script, cwd=tmp_path) == "None None None\n"
+    check_the_tensor_library(programs, source)
 
 
 def test_mypy_sees_the_types(programs, tmp_path):

@@ -155,11 +155,11 @@ def rank_within(rows: Array, values: Array) -> Array:
     xp, length = namespace(rows), rows.shape[1]
     if rows.shape[0] == 1:
         return xp.searchsorted(rows[0, :], values[0, :], side="right")[None, :]
-    found = xp.zeros(values.shape, dtype=count_dtype(rows), device=device_of(rows))
+    ranks = xp.zeros(values.shape, dtype=count_dtype(rows), device=device_of(rows))
     for power in reversed(range(length.bit_length())):
-        tried = clamp(found + 2**power, high=length)
-        found = xp.where(pick(rows, tried - 1) <= values, tried, found)
-    return found
+        tried = clamp(ranks + 2**power, high=length)
+        ranks = xp.where(pick(rows, tried - 1) <= values, tried, ranks)
+    return ranks
 
 
 def long_axes(shape: Shape) -> Shape:

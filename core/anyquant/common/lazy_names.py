@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable
 from importlib import import_module
 
+from anyquant.errors import not_installed
+
 
 def attach_stub(module: str) -> tuple[Callable[[str], object], Callable[[], list[str]], list[str]]:
     """Return ``__getattr__``, ``__dir__`` and ``__all__`` for the names in a module's stub."""
@@ -23,6 +25,9 @@ def attach_stub(module: str) -> tuple[Callable[[str], object], Callable[[], list
     def attribute(name: str) -> object:
         if name not in origins:
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return names.setdefault(name, getattr(import_module(origins[name]), name))
+        try:
+            return names.setdefault(name, getattr(import_module(origins[name]), name))
+        except ModuleNotFoundError as error:
+            raise not_installed(f"{module}.{name}", error) from error
 
     return attribute, lambda: sorted({*names, *origins}), sorted(origins)

@@ -4,10 +4,8 @@ import bisect
 import difflib
 import inspect
 import numbers
-import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
-from decimal import Decimal
 from functools import lru_cache
 from typing import Any, TypeGuard
 
@@ -35,7 +33,7 @@ class NameIndex:
         for step, names in self._sorted.items():
             place = bisect.bisect(names, name[::step])
             near = names[max(place - self._NEIGHBOURS, 0) : place + self._NEIGHBOURS]
-            candidates.update(each[::step] for each in near)
+            candidates.update(neighbour[::step] for neighbour in near)
         return difflib.get_close_matches(name, candidates, n=1, cutoff=0)[0]
 
 
@@ -92,11 +90,3 @@ def check_keywords(owner: str, function: Callable[..., Any], options: Mapping[st
         if accepted is not None and name not in accepted:
             remedy = suggestion(name, accepted) if accepted else "it takes none"
             raise OptionError(f"{owner} has no option {name!r}; {remedy}")
-
-
-def parse_size(text: str) -> int:
-    found = re.fullmatch(r"\s*(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
-    if not found:
-        raise OptionError(f"a size is written as 500MB, 2.5GB or 1GiB, not {text!r}")
-    number, prefix, binary = found.groups()
-    return int(Decimal(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 _PATIENCE_SECONDS = 2.0
 
@@ -10,11 +11,11 @@ def steps_of(count: int, step: int, description: str) -> Iterator[slice]:
     """Yield slices of ``range(count)``, and show the progress once they have taken a while."""
     steps = [slice(start, min(start + step, count)) for start in range(0, count, step)]
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    for done, each in enumerate(steps):
-        if time.monotonic() > deadline:
+    for done, rows in enumerate(steps):
+        if time.monotonic() > deadline and find_spec("rich"):  # A light installation lacks it.
             yield from _with_bar(steps, done, description)
             return
-        yield each
+        yield rows
 
 
 def _with_bar(steps: list[slice], done: int, description: str) -> Iterator[slice]:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from anyquant.errors import FileFormatError, file_access
+from anyquant.errors import FileFormatError, file_access, not_installed
 
 _CHUNK_BYTES = 1 << 16
 # The code pages of other scripts are listed so that they are not taken for Windows-1252. Other
@@ -37,7 +37,10 @@ def text_chunks(file: io.BufferedIOBase, path: Path) -> Iterator[str]:
 
     ``path`` names the file in error messages.
     """
-    import chardet
+    try:
+        import chardet
+    except ModuleNotFoundError as error:
+        raise not_installed(f"reading the text file {path}", error) from error
 
     data = file.read(_CHUNK_BYTES)
     check_not_pointer(path, data)

@@ -90,8 +90,8 @@ def trimmed_range(rows: SupportsArrayAPI, skipped: Array, two_sided: bool) -> Ra
 
     def next_lowest(values: SupportsArrayAPI) -> Array:
         ordered = xp.sort(replace(values, xp.isnan(values), math.inf), axis=1, stable=False)
-        found = pick(ordered, skipped[:, None])[:, 0]
-        return replace(found, xp.isinf(found), 0)
+        chosen = pick(ordered, skipped[:, None])[:, 0]
+        return replace(chosen, xp.isinf(chosen), 0)
 
     low = next_lowest(rows if two_sided else -xp.abs(rows))
     return Range(low, -(next_lowest(-rows) if two_sided else low))

@@ -18,7 +18,7 @@ from anyquant.common.arrays import (
     size_of,
     widen,
 )
-from anyquant.definition.scales import Storage, nearest_zero_point
+from anyquant.definition.scales import Storage, nearest_zero_point, outside
 from anyquant.errors import DTypeError, OptionError, ScaleError, ShapeError
 from anyquant.registry.entries import registry
 from anyquant.scheme import Params, Scheme
@@ -35,11 +35,7 @@ def settle_params(
     if not scheme.scaled:
         raise OptionError(f"{scheme} is a cast without scales, so it takes no params")
     xp, grid = namespace(like), scheme.scale_shape(shape)
-    given = {
-        part: _per_block(getattr(params, part), part, grid, like)
-        for part in ("scale", "zero_point", "offset")
-        if getattr(params, part) is not None
-    }
+    given = {part: _per_block(value, part, grid, like) for part, value in params._arrays().items()}
     for part in scheme.parts.keys() - given.keys():
         raise ScaleError(f"{scheme} needs a {part} in its params")
     preset = scheme.plain.preset
@@ -77,14 +73,21 @@ def settle_params(
     return Params(**shaped, **inner)
 
 
-def finite_params(params: Params, grid: Shape, like: SupportsArrayAPI) -> tuple[Params, Array]:
-    """Replace NaN and infinity in params, and return a flat mask of the blocks that had any."""
-    xp, parts, masks = namespace(like), {}, []
-    for part, neutral in (("scale", 1), ("zero_point", 0), ("offset", 0)):
-        if getattr(params, part) is not None:
-            values = _broadcast(getattr(params, part), part, grid, like)
-            masks.append(~xp.isfinite(values))
-            parts[part] = xp.reshape(replace(values, masks[-1], neutral), grid)
+def finite_params(
+    params: Params, scheme: Scheme, shape: Shape, like: SupportsArrayAPI
+) -> tuple[Params, Array]:
+    """Replace NaN and infinity in params, and return a flat mask of the blocks that had any.
+
+    A lazy part that overflows its stored format counts too, since no error can be raised for it.
+    """
+    xp, grid, parts, masks = namespace(like), scheme.scale_shape(shape), {}, []
+    for part, value in params._arrays().items():
+        values = _broadcast(value, part, grid, like)
+        lost, storage = ~xp.isfinite(values), scheme.parts.get(part)
+        if is_lazy(values) and part != "zero_point" and storage and not storage.scaled:
+            lost = lost | outside(values, storage.element)
+        parts[part] = xp.reshape(replace(values, lost, int(part == "scale")), grid)
+        masks.append(lost)
     return dataclasses.replace(params, **parts), reduce(xp.logical_or, masks)
 
 

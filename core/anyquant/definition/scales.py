@@ -27,7 +27,7 @@ from anyquant.definition.tiling import tiling_of
 from anyquant.errors import OptionError, ScaleError
 from anyquant.formats.floating import Float
 from anyquant.formats.power import PowerOfTwo
-from anyquant.formats.protocol import working_max
+from anyquant.formats.protocol import Format, working_max
 from anyquant.scheme import Params, Scheme
 
 CONVENTIONS = ("amax", "half_range", "signed_extreme")
@@ -131,13 +131,16 @@ class Storage:
         if self.scheme is None or self.scheme.scaled or is_lazy(values):
             return
         xp, element = namespace(values), self.scheme.element
-        outside = (values > element.max) | (values < min(element.min, 0))
-        if bool(xp.any(outside)):
-            worst = float(xp.max(replace(xp.abs(values), ~outside, 0)))
+        if bool(xp.any(lost := outside(values, element))):
+            worst = float(xp.max(replace(xp.abs(values), ~lost, 0)))
             raise ScaleError(
                 f"a block's {part} of magnitude {worst:g} lies outside {element.name} "
                 f"({element.min:g} to {element.max:g}); store the {part} as float32"
             )
+
+
+def outside(values: SupportsArrayAPI, element: Format) -> Array:
+    return (values > element.max) | (values < min(element.min, 0))
 
 
 def _is_one_sided(storage: Scheme | None) -> bool:

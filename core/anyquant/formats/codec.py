@@ -51,7 +51,7 @@ class Coded:
 
     def __post_init__(self) -> None:
         sizes = self.codec.size, self.codec.nbytes
-        if not all(is_integer(each) and each > 0 for each in sizes):
+        if not all(is_integer(size) and size > 0 for size in sizes):
             raise SchemeError(f"a codec's size and nbytes are positive integers, not {sizes}")
 
     @property

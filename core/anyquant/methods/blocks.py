@@ -37,7 +37,9 @@ class Blocks:
     ) -> None:
         self.transform = scheme.transform
         if scheme.transform is not None:
-            values, scheme = transform_checked(values, scheme, nonfinite), scheme.plain
+            given, (values, finite) = values, transform_values(values, scheme)
+            check_finite(given, finite, nonfinite)
+            scheme = scheme.plain
         self.scale_params = scale_params
         self.values = values
         self.scheme = scheme
@@ -92,13 +94,6 @@ class Blocks:
             self._finite, self._checked = finite, True
         elif not self._checked:
             self._measure()
-
-
-def transform_checked(x: Array, scheme: Scheme, nonfinite: str) -> Array:
-    """Return the transformed values. Raise for NaN and infinity as ``check_finite`` does."""
-    values, finite = transform_values(x, scheme)
-    check_finite(x, finite, nonfinite)
-    return values
 
 
 def check_finite(x: Array, finite: Array, nonfinite: str) -> None:

@@ -19,8 +19,8 @@ def get_method(
     """Look up a method or an observer, check that it accepts ``options``, and bind them."""
     if not options and isinstance(method, str):
         memo, key = registry().memo, ("method", method, _owners(scheme))
-        found = memo.get(key) or memo.setdefault(key, _bound(method, options, scheme))
-        return cast("partial[Params | QuantizedTensor]", found)
+        bound = memo.get(key) or memo.setdefault(key, _bound(method, options, scheme))
+        return cast("partial[Params | QuantizedTensor]", bound)
     return _bound(method, options, scheme)
 
 
@@ -63,21 +63,15 @@ def _owners(scheme: Scheme | None) -> tuple[str, ...]:
 
 
 def _find_method(method: str | Method, scheme: Scheme | None) -> Callable[..., Any]:
-    if hasattr(method, "solve"):
-        raise OptionError(f"the method {method_name(method)} needs a model and calibration data")
-    if callable(method):
+    if callable(method) and not hasattr(method, "solve"):
         return method
-    find = registry().find
-    names = (*(f"{owner}:{method}" for owner in _owners(scheme)), method)
+    find, names = registry().find, (*(f"{owner}:{method}" for owner in _owners(scheme)), method)
     entry = next(filter(None, (find("methods", name) for name in names)), None)
-    entry = entry or find("observers", method)
-    if entry is None:
-        if find("layer_methods", method):
-            raise OptionError(f"the method {method} needs a model and calibration data")
-        known = {
-            name
-            for name in registry().names("methods", "observers", "layer_methods")
-            if ":" not in name
-        }
-        raise OptionError(f"unknown method {method!r}; {suggestion(method, known)}")
-    return cast(Callable[..., Any], entry.value)
+    if entry := entry or find("observers", method):
+        return cast(Callable[..., Any], entry.value)
+    # A plugin may declare a further kind of method, which cannot work from a tensor alone.
+    kinds = [name for name, kind in registry().kinds.items() if kind.argument == "method"]
+    if hasattr(method, "solve") or any(find(kind, method) for kind in kinds):
+        raise OptionError(f"the method {method_name(method)} needs a model and calibration data")
+    known = {name for name in registry().names(*kinds) if ":" not in name}
+    raise OptionError(f"unknown method {method!r}; {suggestion(method, known)}")

@@ -27,12 +27,12 @@ def statistics_of(x: Array, calibrator: Calibrator, scheme: Scheme, nonfinite: s
     while len(parts) > 1:
         starts = range(0, len(parts), _MERGED_AT_ONCE)
         parts = [delayed(reduce)(calibrator.join, parts[i : i + _MERGED_AT_ONCE]) for i in starts]
-    found: Statistics = parts[0].compute()
-    return found
+    statistics: Statistics = parts[0].compute()
+    return statistics
 
 
 def _measure(calibrator: Calibrator, scheme: Scheme, nonfinite: str, chunk: Array) -> Statistics:
     blocks = Blocks(chunk, scheme, nonfinite)
-    found = calibrator.measure(blocks)
+    statistics = calibrator.measure(blocks)
     blocks.check()
-    return found
+    return statistics

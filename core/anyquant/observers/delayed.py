@@ -100,7 +100,7 @@ class DelayedState:
     @classmethod
     def given(cls, state: Mapping[str, Array], rule: DelayedScaling) -> "DelayedState":
         """Check the arrays of a state that was passed by hand, and wrap them."""
-        names = [each.name for each in dataclasses.fields(cls)]
+        names = [field.name for field in dataclasses.fields(cls)]
         check_state(state, [*names, "calls"])
         expected = (rule.history_window, *state["scale"].shape)
         if tuple(state["history"].shape) != expected:
@@ -158,16 +158,16 @@ def _reduce(history: Array, rule: DelayedScaling) -> Array:
     xp, shape = namespace(history), tuple(history.shape[1:])
     if not callable(rule.amax):
         return xp.max(history, axis=0) if rule.amax == "max" else history[-1, ...]
-    found = rule.amax(xp.astype(history, xp.float32, copy=True))
-    found = widen(beside(found, history)) if hasattr(found, "dtype") else floats(found, history)
-    if size_of(found) not in (1, math.prod(shape)):
+    amax = rule.amax(xp.astype(history, xp.float32, copy=True))
+    amax = widen(beside(amax, history)) if hasattr(amax, "dtype") else floats(amax, history)
+    if size_of(amax) not in (1, math.prod(shape)):
         raise OptionError(
-            f"the amax function returned shape {tuple(found.shape)} for scale groups of "
+            f"the amax function returned shape {tuple(amax.shape)} for scale groups of "
             f"shape {shape}"
         )
-    if not is_lazy(found) and bool(xp.any(found < 0)):
+    if not is_lazy(amax) and bool(xp.any(amax < 0)):
         raise OptionError("the amax function returned a negative number")
-    return xp.reshape(xp.broadcast_to(flatten(found), (math.prod(shape),)), shape)
+    return xp.reshape(xp.broadcast_to(flatten(amax), (math.prod(shape),)), shape)
 
 
 def _scale(amax: Array, previous: Array, rule: DelayedScaling, scheme: Scheme) -> Array:

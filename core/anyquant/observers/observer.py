@@ -18,13 +18,7 @@ from anyquant.common.arrays import (
 )
 from anyquant.common.options import check_choice, check_flag, check_keywords, keywords
 from anyquant.dispatch.lookup import host, place, working_on
-from anyquant.errors import (
-    CalibrationError,
-    FileFormatError,
-    PluginError,
-    SchemeError,
-    naming,
-)
+from anyquant.errors import CalibrationError, FileFormatError, SchemeError, naming
 from anyquant.methods.blocks import Blocks
 from anyquant.observers import block_batches
 from anyquant.observers.calibrator import Calibrator, Statistics
@@ -91,8 +85,8 @@ class Observer:
             if self.samples and self._is_large_histogram(batch):
                 self._update_by_runs(Blocks(batch, self.scheme, self._nonfinite), shape)
                 return self
-            found = self._rule.added(batch, self._statistics, self.samples == 0)
-        self._commit(found, shape, size_of(batch))
+            statistics = self._rule.added(batch, self._statistics, self.samples == 0)
+        self._commit(statistics, shape, size_of(batch))
         return self
 
     def init(self, like: Array) -> dict[str, Array]:
@@ -132,15 +126,15 @@ class Observer:
                 f"cannot merge {other!r} into {self!r}; both must be observers with the same "
                 "name, scheme and options"
             )
-        found = other._statistics
+        statistics = other._statistics
         if self.samples and other.samples:
             with working_on(next(iter(self._statistics.values()))) as like:
                 self._check_room(other._shape, other.samples, like)
-                found = self._calibrator.merge(
-                    self._statistics, beside_each(found, self._statistics)
+                statistics = self._calibrator.merge(
+                    self._statistics, beside_each(statistics, self._statistics)
                 )
         if other.samples:
-            self._commit(found, other._shape, other.samples)
+            self._commit(statistics, other._shape, other.samples)
         return self
 
     def params(
@@ -241,10 +235,10 @@ class Observer:
         narrow = xp.int32 if self.samples + samples < blocks.count * 2**30 else wide
 
         def updated(run: slice, part: Blocks) -> tuple[slice, Statistics]:
-            found = self._calibrator.measure(part)
-            earlier = beside_each(block_batches.select(self._statistics, run), found)
-            found = self._calibrator.update(earlier, found)
-            return run, {**found, "counts": xp.astype(found["counts"], narrow)}
+            added = self._calibrator.measure(part)
+            earlier = beside_each(block_batches.select(self._statistics, run), added)
+            added = self._calibrator.update(earlier, added)
+            return run, {**added, "counts": xp.astype(added["counts"], narrow)}
 
         statistics = block_batches.joined(
             blocks.count, itertools.starmap(updated, block_batches.split(blocks))
@@ -319,11 +313,8 @@ def restore_observer(state: Mapping[str, Array]) -> Observer:
             and 0 <= samples < 2**63
             and not {"self", "name", "scheme", "nonfinite"} & {*options}
         ):
-            if "plugin" in fields and registry().find("observers", name) is None:
-                raise PluginError(
-                    f"observer {name!r} needs the plugin {fields['plugin']!r}, "
-                    "which is not installed or not loaded"
-                )
+            if "plugin" in fields:
+                registry().needed("observers", name, fields["plugin"])
             restored = Observer(
                 name, scheme_from(fields.get("scheme")), nonfinite=nonfinite, **options
             )

@@ -49,11 +49,11 @@ class Observing:
 
     def added(self, batch: Array, earlier: Statistics, first: bool | Array) -> Statistics:
         """Return the statistics with those of ``batch`` added. The ``first`` batch starts them."""
-        found = statistics_of(batch, self.calibrator, self.scheme, self.nonfinite)
+        measured = statistics_of(batch, self.calibrator, self.scheme, self.nonfinite)
         if first is True:
-            return found
-        updated = self.calibrator.update(beside_each(earlier, found), found)
-        return {name: either(first, found[name], updated[name]) for name in found}
+            return measured
+        updated = self.calibrator.update(beside_each(earlier, measured), measured)
+        return {name: either(first, measured[name], updated[name]) for name in measured}
 
     def choose(self, statistics: Statistics, scheme: Scheme, shape: Shape) -> Params:
         with working_on(next(iter(statistics.values()))):
@@ -101,18 +101,20 @@ class Observing:
         if counting and isinstance(before, int):
             check_countable(before + more, batch)
         with working_on(batch):
-            found = self.added(batch, earlier, before == 0)
-            like = next(iter(found.values()))
+            statistics = self.added(batch, earlier, before == 0)
+            like = next(iter(statistics.values()))
             if counting and not isinstance(before, int):
                 # A traced call cannot raise, so it leaves out a batch that would overflow a count.
                 fits = before <= namespace(like).iinfo(count_dtype(like)).max - more
-                found = {name: either(fits, found[name], earlier[name]) for name in found}
+                statistics = {
+                    name: either(fits, statistics[name], earlier[name]) for name in statistics
+                }
             seen = beside(seen, like)
             count, spoiled = saturating_count(seen, more), seen < 0
             if self.nonfinite == "raise" and is_traced(batch):
                 xp = namespace(batch)
                 spoiled = spoiled | ~xp.all(xp.isfinite(widen(batch)))
-            return {SEEN: replace(count, spoiled, -1), **found}
+            return {SEEN: replace(count, spoiled, -1), **statistics}
 
     def params_of(self, state: Mapping[str, Array], scheme: Scheme) -> Params:
         statistics, seen = self._parts(state)

@@ -95,9 +95,7 @@ class Sample:
         size = max(int(namespace(histogram.low).max(histogram.total)), 1)
 
         def chosen(part: Histogram, _: slice) -> dict[str, Array]:
-            params = rule(dataclasses.replace(cls.of_histogram(part, scheme), size=size))
-            arrays = {name: getattr(params, name) for name in ("scale", "zero_point", "offset")}
-            return {name: array for name, array in arrays.items() if array is not None}
+            return rule(dataclasses.replace(cls.of_histogram(part, scheme), size=size))._arrays()
 
         return Params(**histogram.by_runs(chosen))
 
@@ -126,7 +124,7 @@ class Sample:
                 kernels.round_trip(self.values, self._by_rows, params, NEAREST)[0]
                 for params in each_candidate(tried)
             )
-            return xp.stack([flatten(loss(values, each * unit)) for each in decoded])
+            return xp.stack([flatten(loss(values, candidate * unit)) for candidate in decoded])
 
         return search(self.range, self.scheme, self._plan, score)
 

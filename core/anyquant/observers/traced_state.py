@@ -29,10 +29,10 @@ def refuse_tracing(x: Array, call: str, functional_form: str) -> None:
 
 def check_state(state: object, names: Collection[str]) -> None:
     if not isinstance(state, Mapping) or set(state) != set(names):
-        found = f"has {sorted(state)}" if isinstance(state, Mapping) else "is no dict"
+        problem = f"has {sorted(state)}" if isinstance(state, Mapping) else "is no dict"
         raise CalibrationError(
             f"the state must be the dict of {sorted(names)} that init() or step() returned, "
-            f"but this {type(state).__name__} {found}"
+            f"but this {type(state).__name__} {problem}"
         )
 
 

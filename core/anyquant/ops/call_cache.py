@@ -1,30 +1,29 @@
 """Remembers how a small call with default options ran, so that the next like it skips planning."""
 
-from collections.abc import Callable
 from typing import Any
 
 from anyquant.common.arrays import Array, size_of
 from anyquant.dispatch.backend import HostBackend
+from anyquant.dispatch.kernels import PlannedMinmax
 from anyquant.dispatch.lookup import backend_of, chosen_backend, kernels_for
 from anyquant.methods.lookup import get_method
 from anyquant.methods.minmax import minmax
 from anyquant.registry.entries import registry
-from anyquant.scheme import Params, Scheme
+from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor, assemble
 
 _LARGEST, _MOST_PLANS = 2**16, 1024
-
-Plan = Callable[[Array], tuple[Array, Params] | None]
+_Plans = dict[Any, tuple[PlannedMinmax, Scheme, str]]
 
 
 def by_earlier_plan(x: Array, given: object) -> QuantizedTensor | None:
     """Return the result of ``quantize(x, given)``, or None if the call must take the usual path."""
-    plans: dict[Any, tuple[Plan, Scheme, str]] | None = registry().memo.get(("plans", type(x)))
+    plans: _Plans | None = registry().memo.get(("plans", type(x)))
     if plans is None or not isinstance(given, str) or chosen_backend() is not None:
         return None
-    if (known := plans.get((given, x.dtype, x.shape))) is None or (found := known[0](x)) is None:
+    if (known := plans.get((given, x.dtype, x.shape))) is None or (encoded := known[0](x)) is None:
         return None
-    return assemble(found[0], x.shape, known[1], found[1], known[2])
+    return assemble(encoded[0], x.shape, known[1], encoded[1], known[2])
 
 
 def remember_plan(x: Array, given: object, q: QuantizedTensor) -> None:
@@ -35,7 +34,7 @@ def remember_plan(x: Array, given: object, q: QuantizedTensor) -> None:
     if not isinstance(given, str) or scheme.has_runs or not scheme.scaled or chosen_backend():
         return
     is_minmax = get_method("minmax", {}, scheme).func is minmax
-    if is_minmax and (plan := kernels_for(x, scheme).custom("plan_minmax", x, scheme)):
+    if is_minmax and (plan := kernels_for(x, scheme).plan_minmax(x, scheme)):
         plans = registry().memo.setdefault(("plans", type(x)), {})
         if len(plans) >= _MOST_PLANS:
             plans.clear()

@@ -9,10 +9,12 @@ from anyquant.common.arrays import (
     float_dtype_name,
     is_chunked,
     is_lazy,
+    is_traced,
     namespace,
     size_of,
 )
-from anyquant.dispatch.lookup import kernels_for, place, use_backend, working_on
+from anyquant.dispatch.lookup import backend_of, kernels_for, place, use_backend, working_on
+from anyquant.errors import NonFiniteError
 from anyquant.formats.lookup import get_format, holds_nan
 from anyquant.formats.protocol import Format
 from anyquant.methods.blocks import raise_nonfinite
@@ -32,8 +34,8 @@ def encode(
 ) -> Array:
     """Cast an array to a format, without a scale, and return its codes.
 
-    Infinities count as overflow, and NaN becomes the format's NaN. Under ``jax.jit``, which cannot
-    raise, a format without one encodes it as zero; ``quantize`` would keep it in a scale.
+    Infinities count as overflow, and NaN becomes the format's NaN. If the format has none, a
+    Dask array or a call under ``jax.jit`` raises when it is computed; JAX wraps the error.
 
     Args:
         x: a float16, bfloat16, float32 or float64 array.
@@ -74,11 +76,19 @@ def encode(
 
 
 def _without_nan(x: Array, element: Format) -> Array:
-    """Return ``x``, or raise if it holds a NaN. A Dask array raises when it is computed."""
+    """Return ``x``, or raise if it holds a NaN. A lazy array raises when it is computed."""
     if is_chunked(x):
         return x.map_blocks(partial(_without_nan, element=element), meta=x._meta)
-    if not is_lazy(x) and bool(namespace(x).any(nan := namespace(x).isnan(x))):
-        raise_nonfinite(x, f"{element.name} has no NaN, so replace it first", nan)
+    xp, remedy = namespace(x), f"{element.name} has no NaN, so replace it first"
+
+    def refuse(has_nan: Array) -> None:
+        if has_nan:
+            raise NonFiniteError(f"a value is NaN; {remedy}")
+
+    if is_traced(x):
+        backend_of(x).when_computed(xp.any(xp.isnan(x)), refuse)
+    elif not is_lazy(x) and bool(xp.any(nan := xp.isnan(x))):
+        raise_nonfinite(x, remedy, nan)
     return x
 
 

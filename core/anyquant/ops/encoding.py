@@ -212,8 +212,7 @@ class Encoding:
         if not is_lazy(x):
             with suppress(ScaleError):  # Any other cause is raised again below.
                 return self._settled(params)
-        grid = scheme.scale_shape(tuple(x.shape))
-        params, blocks = finite_params(params_beside(params, x), grid, x)
+        params, blocks = finite_params(params_beside(params, x), scheme, tuple(x.shape), x)
         self.x = spoiled(x, scheme, blocks)
         return self._settled(params)
 

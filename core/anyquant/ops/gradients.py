@@ -69,12 +69,12 @@ def param_gradients(
     """
     xp, tiling = namespace(x), tiling_of(scheme, tuple(x.shape))
     # Where the params are not finite, neither are the values, and so neither are the gradients.
-    params = finite_params(params_beside(params, x), tiling.scale_shape, x)[0]
+    params = finite_params(params_beside(params, x), scheme, tuple(x.shape), x)[0]
     params = settle_params(params, scheme, tuple(x.shape), x)
     if scheme.transform is not None:
         upstream = transformed(upstream, scheme, dual=True)
-        x, values = (transform_values(each, scheme)[0] for each in (x, values))
-    upstream, x, values = (xp.reshape(widen(each), tiling.view) for each in (upstream, x, values))
+        x, values = (transform_values(array, scheme)[0] for array in (x, values))
+    upstream, x, values = (xp.reshape(widen(array), tiling.view) for array in (upstream, x, values))
     inside, offsets = xp.reshape(inside, tiling.view), spread(params, tiling)
     assert offsets is not None
 

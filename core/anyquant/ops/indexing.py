@@ -88,31 +88,31 @@ def _floats(q: QuantizedTensor, picks: list[Pick], shape: Shape) -> Array:
 
 def _parse(q: QuantizedTensor, key: Any) -> tuple[list[Entry], bool]:
     """Return an entry per axis and new axis, and whether an index array's axes stay in place."""
-    given = [_plain(each) for each in (key if isinstance(key, tuple) else (key,))]
-    used = sum(each.ndim if _is_mask(each) else 1 for each in given if not _adds_no_index(each))
-    ellipses = sum(each is ... for each in given)
+    given = [_plain(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    used = sum(entry.ndim if _is_mask(entry) else 1 for entry in given if not _adds_no_index(entry))
+    ellipses = sum(entry is ... for entry in given)
     if used > q.ndim:
         raise IndexingError(f"{used} indices are too many for shape {q.shape}")
     if ellipses > 1:
         raise IndexingError("an index can have only one ellipsis")
     entries: list[Entry] = []
     axis = 0
-    for each in given if ellipses else (*given, ...):
-        if each is None:
+    for entry in given if ellipses else (*given, ...):
+        if entry is None:
             entries.append(None)
             continue
         new: list[Entry]
-        if each is ...:
+        if entry is ...:
             new = [range(length) for length in q.shape[axis : axis + q.ndim - used]]
-        elif isinstance(each, slice):
-            new = [_range(each, q.shape[axis])]
-        elif _is_mask(each):
-            if each.shape != q.shape[axis : axis + each.ndim]:
-                raise IndexingError(f"a mask of shape {each.shape} does not fit shape {q.shape}")
-            found = namespace(each).nonzero(each)
-            new = [_checked(q, indices, axis + step) for step, indices in enumerate(found)]
+        elif isinstance(entry, slice):
+            new = [_range(entry, q.shape[axis])]
+        elif _is_mask(entry):
+            if entry.shape != q.shape[axis : axis + entry.ndim]:
+                raise IndexingError(f"a mask of shape {entry.shape} does not fit shape {q.shape}")
+            positions = namespace(entry).nonzero(entry)
+            new = [_checked(q, indices, axis + step) for step, indices in enumerate(positions)]
         else:
-            new = [_checked(q, each, axis)]
+            new = [_checked(q, entry, axis)]
         entries += new
         axis += len(new)
     return entries, not (any(map(_is_array, entries)) and _apart(given))
@@ -178,7 +178,7 @@ def _apart(key: list[Any]) -> bool:
 
     NumPy then moves the arrays' axes to the front of the result.
     """
-    places = [at for at, each in enumerate(key) if isinstance(each, int) or _is_array(each)]
+    places = [at for at, entry in enumerate(key) if isinstance(entry, int) or _is_array(entry)]
     return places[-1] - places[0] >= len(places)
 
 

@@ -3,9 +3,10 @@
 import math
 from dataclasses import replace as changed
 
-from anyquant.common.arrays import FLOAT32_MAX, Array, is_lazy, namespace, replace, widen
+from anyquant.common.arrays import FLOAT32_MAX, Array, is_lazy, namespace, replace, size_of, widen
 from anyquant.definition.tiling import tiling_of
 from anyquant.dispatch.lookup import kernels_for
+from anyquant.dispatch.transforms import transform_values
 from anyquant.errors import OptionError
 from anyquant.formats.lookup import holds_nan
 from anyquant.scheme import Scheme
@@ -32,12 +33,13 @@ def check_stores_nan(scheme: Scheme) -> None:
 def overflowed(x: Array, scheme: Scheme) -> Array:
     """Return ``x`` with infinity for each value that no storable scale or offset reaches.
 
-    This stands for the ``ScaleError`` that a traced or lazy call cannot raise.
+    This stands for the ``ScaleError`` that a traced or lazy call cannot raise. With a transform,
+    the infinity takes the place of the transformed value that is out of reach.
     """
     low, high = _reach(scheme)
-    if not scheme.scaled or scheme.transform is not None or min(-low, high) >= 2.0**100:
+    if not scheme.scaled or min(-low, high) >= 2.0**100 or size_of(x) == 0:
         return x
-    wide = widen(x)
+    wide = widen(x) if scheme.transform is None else transform_values(x, scheme)[0]
     return replace(replace(x, wide > min(high, FLOAT32_MAX), math.inf), wide < low, -math.inf)
 
 

@@ -17,7 +17,7 @@ from anyquant.common.arrays import (
     widen,
 )
 from anyquant.dispatch.lookup import (
-    accelerated,
+    kernel_product,
     kernels_for,
     move,
     place,
@@ -86,11 +86,7 @@ def matmul(x: SupportsArrayAPI, q: QuantizedTensor, *, backend: str | None = Non
         elif q.scheme.transform is not None:
             rows, q = transformed(rows, q.scheme, dual=True), q._plain()
         if product is None and not getattr(x, "requires_grad", False):
-            operands = rows, q.data, q.shape, q.scheme, params
-            product = kernels_for(q.data, q.scheme).multiply(*operands)
-            if product is None:  # Kernels may multiply by a format that they cannot encode.
-                name = "multiply_blocks" if q.scheme.codec else "multiply"
-                product = accelerated(name, *operands)
+            product = kernel_product(rows, q.data, q.shape, q.scheme, params)
         if product is None:
             product = _by_panels(rows, q, params)
         return xp.reshape(xp.astype(product, x.dtype, copy=False), shape)

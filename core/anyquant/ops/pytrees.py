@@ -28,4 +28,6 @@ def _unflatten(static: _Static, children: Iterable[Any]) -> QuantizedTensor:
 
 if (jax := sys.modules.get("jax")) is not None:
     jax.tree_util.register_pytree_with_keys(QuantizedTensor, _flatten, _unflatten)
-    jax.tree_util.register_dataclass(Params, [each.name for each in dataclasses.fields(Params)], [])
+    jax.tree_util.register_dataclass(
+        Params, [field.name for field in dataclasses.fields(Params)], []
+    )

@@ -129,7 +129,7 @@ def is_mixed(precision: Precision | None) -> bool:
 
 
 def _checked(pattern: object, overrides: Any) -> dict[str, Any]:
-    names = [each.name for each in dataclasses.fields(QuantizationConfig)]
+    names = [setting.name for setting in dataclasses.fields(QuantizationConfig)]
     names.remove("layer_configs")
     if isinstance(overrides, QuantizationConfig):
         overrides = {name: getattr(overrides, name) for name in names}

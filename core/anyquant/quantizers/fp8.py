@@ -55,10 +55,10 @@ _USES = {"weight": FP8Format.E4M3, "activation": FP8Format.E4M3, "gradient": FP8
 
 def select_fp8_format(use_case: str) -> FP8Format:
     """Return E4M3 for ``"weights"`` and ``"activations"``, and E5M2 for ``"gradients"``."""
-    found = _USES.get(str(use_case).strip().lower().removesuffix("s"))
-    if found is None:
+    chosen = _USES.get(str(use_case).strip().lower().removesuffix("s"))
+    if chosen is None:
         raise OptionError(f"{use_case!r} is none of weights, activations and gradients")
-    return found
+    return chosen
 
 
 @dataclass(frozen=True)
@@ -281,7 +281,7 @@ class FP8Quantizer:
         if self._state is None:
             return None
         counts = (self._state.overflows, self._state.underflows)
-        return list(zip(*(flatten(host().adopt(each)).tolist() for each in counts), strict=True))
+        return list(zip(*(flatten(host().adopt(count)).tolist() for count in counts), strict=True))
 
     def reset_stats(self) -> None:
         """Clear the counts, keeping the scales and their history."""

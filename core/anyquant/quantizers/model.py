@@ -200,7 +200,7 @@ class ModelQuantizer:
             "the model's size", original_model_size_mb, lambda mb: 0 <= mb < 2**80, "at least 0"
         )
         seen = {name: (x.moments.count // x.batches, None) for name, x in self._layers.items()}
-        layers = {name: each for name, each in {**seen, **self._quantized}.items() if each[0]}
+        layers = {name: record for name, record in {**seen, **self._quantized}.items() if record[0]}
         if layers and (self._config.layer_configs or self._config._mixed):
             stored = 0.0
             for name, (size, own) in layers.items():

@@ -15,7 +15,7 @@ from typing import Any
 import pluggy
 
 from anyquant.common.arrays import NAMESPACES
-from anyquant.common.options import suggestion
+from anyquant.common.options import check_choice, suggestion
 from anyquant.errors import AnyquantError, AnyquantWarning, OptionError, PluginError
 from anyquant.registry import hookspecs
 
@@ -56,40 +56,59 @@ class Registry:
         self.kinds: dict[str, hookspecs.Kind] = {}
         self._names: dict[str, dict[str, Entry]] = {}
         self._manager = pluggy.PluginManager("anyquant")
-        self._declare(hookspecs)
+        self._declare("core", hookspecs)
 
-    def declare_kinds(self, plugin: object) -> None:
-        """Add the kinds that a plugin declares. They stay when the plugin is removed."""
+    def declare_kinds(self, plugin: object, name: str) -> None:
         if declare := getattr(plugin, "anyquant_kinds", None):
-            declare(declare=self._declare)
+            declare(declare=partial(self._declare, name))
 
-    def _declare(self, specs: object) -> None:
+    def _declare(self, plugin: str, specs: object) -> None:
         kinds = {
-            name.partition("_")[2]: hook.kind
-            for name, hook in vars(specs).items()
-            if name.startswith("anyquant_") and hasattr(hook, "kind")
+            name.removeprefix("anyquant_"): getattr(specs, name).kind._replace(plugin=plugin)
+            for name in vars(specs)
+            if name.startswith("anyquant_") and hasattr(getattr(specs, name), "kind")
         }
-        if not kinds or any(self.kinds.get(name) is not kind for name, kind in kinds.items()):
-            self._manager.add_hookspecs(specs)  # type: ignore[arg-type]
-            self.kinds |= kinds
-            self._names |= {name: {} for name in kinds}
+        if not kinds:
+            raise TypeError(f"{specs!r} has no anyquant_THINGS function marked with @entry_kind")
+        for name, kind in kinds.items():
+            for other, known in self.kinds.items():
+                if known.plugin != plugin and (name == other or kind.singular == known.singular):
+                    raise ValueError(f"the kind {other!r} belongs to plugin {known.plugin!r}")
+        self.kinds |= kinds
+        self._names |= {name: {} for name in kinds.keys() - self._names.keys()}
+
+    def unknown_hooks(self, plugin: object) -> dict[str, bool]:
+        """Return the plugin's hooks whose kinds are not declared, and whether each is optional."""
+        known = {f"anyquant_{kind}" for kind in ("kinds", *self.kinds)}
+        return {
+            name: options["optionalhook"]
+            for name in dir(plugin)
+            if (options := self._manager.parse_hookimpl_opts(plugin, name))
+            and (options["specname"] or name) not in known
+        }
 
     def add(self, plugin: object, name: str) -> None:
         """Register all of a plugin's entries, or none."""
         if self._manager.has_plugin(name):
             raise PluginError(f"a plugin named {name!r} is already registered")
+        # Kinds that were declared beforehand outlast a failure, since other plugins may use them.
+        is_declared = any(kind.plugin == name for kind in self.kinds.values())
         try:
-            self.declare_kinds(plugin)
+            self.declare_kinds(plugin, name)
+            for unknown, is_optional in self.unknown_hooks(plugin).items():
+                if not is_optional:
+                    remedy = suggestion(unknown, (f"anyquant_{kind}" for kind in self.kinds))
+                    raise TypeError(f"no plugin declares the hook {unknown!r}; {remedy}")
             self._manager.register(plugin, name)
-            self._manager.check_pending()
-            if not self._manager.get_hookcallers(plugin):
+            if not (callers := self._manager.get_hookcallers(plugin)):
                 raise TypeError("it implements no hook; mark each with @anyquant.hookimpl")
-            for kind in self.kinds:
-                for hook in getattr(self._manager.hook, f"anyquant_{kind}").get_hookimpls():
-                    if hook.plugin is plugin:
+            for caller in callers:
+                kind = caller.name.removeprefix("anyquant_")
+                for hook in caller.get_hookimpls():
+                    if hook.plugin is plugin and kind in self.kinds:
                         hook.function(register=partial(self._register, kind, name))
         except (Exception, SystemExit) as error:
-            self.remove(name)
+            self.remove(name, with_kinds=not is_declared)
             raise PluginError(f"{type(error).__name__}: {error}") from error
         self._forget_lookups()
 
@@ -102,11 +121,15 @@ class Registry:
         names[entry.name] = entry
         self._forget_lookups()
 
-    def remove(self, name: str) -> None:
+    def remove(self, name: str, with_kinds: bool = False) -> None:
         if self._manager.has_plugin(name):
             self._manager.unregister(name=name)
-        for kind, names in self._names.items():
-            self._names[kind] = {key: e for key, e in names.items() if e.plugin != name}
+        if with_kinds:
+            self.kinds = {key: kind for key, kind in self.kinds.items() if kind.plugin != name}
+        self._names = {
+            kind: {key: entry for key, entry in self._names[kind].items() if entry.plugin != name}
+            for kind in self.kinds
+        }
         self._forget_lookups()
 
     def _forget_lookups(self) -> None:
@@ -137,7 +160,7 @@ class Registry:
 
     def names(self, *kinds: str) -> list[str]:
         """Return every name and alias of these kinds."""
-        return [name for kind in kinds for name in self._names[kind]]
+        return [name for kind in kinds for name in self._names.get(kind, ())]
 
     def find(self, kind: str, name: object) -> Entry | None:
         return (
@@ -157,10 +180,20 @@ class Registry:
         answers = (entry.value(*arguments) for entry in reversed(self.entries(kind)))
         return next((answer for answer in answers if answer is not None), None)
 
+    def needed(self, kind: str, name: str, plugin: object) -> Entry:
+        """Return an entry that a file names, or raise an error that names its plugin."""
+        if (entry := self.find(kind, name)) is None:
+            raise PluginError(
+                f"{self.kinds[kind].singular} {name!r} needs the plugin {plugin!r}, "
+                "which is not installed or not loaded"
+            )
+        return entry
+
     def get(self, kind: str, name: object, error: type[AnyquantError] = OptionError) -> Any:
         entry = self.find(kind, name)
         if entry is None:
-            raise error(f"unknown {kind[:-1]} {name!r}; {suggestion(name, self.names(kind))}")
+            remedy = suggestion(name, self.names(kind))
+            raise error(f"unknown {self.kinds[kind].singular} {name!r}; {remedy}")
         return entry.value
 
 
@@ -209,14 +242,20 @@ def _load_waiting(target: Registry) -> bool:
     try:
         # Pluggy's own loader would stop at the first failure and hide duplicate names.
         ready = [point for point in _waiting if not _half_imported(point.module)]
-        plugins = []
-        for point in ready:  # Kinds come first, so that the order of plugins does not matter.
+        postponed = []
+        for point in ready:
             with _noting_failure(target, point):
-                target.declare_kinds(plugin := point.load())
-                plugins.append((point, plugin))
-        for point, plugin in plugins:
+                target.declare_kinds(plugin := point.load(), point.name)
+                if target.unknown_hooks(plugin):  # A later plugin may declare their kinds.
+                    postponed.append((point, plugin))
+                else:
+                    target.add(plugin, point.name)
+        for point, plugin in postponed:
             with _noting_failure(target, point):
-                target.add(plugin, point.name)
+                if len(ready) < len(_waiting):  # So may one that is still being imported.
+                    ready.remove(point)
+                else:
+                    target.add(plugin, point.name)
         _waiting[:] = [point for point in _waiting if point not in ready]
     finally:
         target.busy = False
@@ -243,6 +282,12 @@ def _half_imported(module: str) -> bool:
     return any(getattr(spec, "_initializing", False) for spec in specs)
 
 
+def entries(kind: str) -> dict[str, Any]:
+    """Load the entries of a kind, such as ``"formats"``. Return them by name, latest last."""
+    check_choice("kind", kind, registry().kinds)
+    return {entry.name: entry.value for entry in registry().entries(kind)}
+
+
 def put_at_run_time(entry: Entry) -> None:
     with _lock:
         registry().put(entry)
@@ -260,4 +305,4 @@ def use_plugin(plugin: object, name: str) -> Iterator[None]:
         yield
     finally:
         with _lock:
-            registry().remove(name)
+            registry().remove(name, with_kinds=True)

@@ -8,7 +8,6 @@ import pluggy
 
 hookimpl = pluggy.HookimplMarker("anyquant")
 """Marks a function in a plugin's module as one of its hooks."""
-hookspec = pluggy.HookspecMarker("anyquant")
 
 Declare = Callable[[object], None]
 """The callback of ``anyquant_kinds``. It takes a module or class of ``entry_kind`` functions."""
@@ -38,13 +37,14 @@ class Register(Protocol):
 
 
 class Kind(NamedTuple):
-    """What the entries of one hook are. ``entry_kind`` describes the fields."""
+    """What the entries of one hook are, as in ``entry_kind``, and which plugin declared it."""
 
     holds: str
     fits: Callable[[Any], bool]
     singular: str
     argument: str | None
     per_library: bool
+    plugin: str = "core"
 
 
 def entry_kind(
@@ -68,7 +68,7 @@ def entry_kind(
     def mark(hook: Hook) -> Hook:
         name = singular or hook.__name__.partition("_")[2][:-1]
         vars(hook)["kind"] = Kind(holds, fits, name, argument, per_library)
-        return hookspec(hook)
+        return hook
 
     return mark
 
@@ -87,9 +87,11 @@ def _follows(check: str) -> Callable[[Any], bool]:
     return lambda value: not isinstance(value, type) and pkgutil.resolve_name(path)(value)
 
 
-@hookspec
 def anyquant_kinds(declare: Declare) -> None:
-    """Declare further kinds of entry, whose hooks any plugin can then implement."""
+    """Declare further kinds of entry, whose hooks any plugin can then implement.
+
+    The plugin that declares a kind reads what was registered with ``entries``.
+    """
 
 
 @entry_kind("a Backend object", instance_of("anyquant.extend:Backend"), per_library=True)

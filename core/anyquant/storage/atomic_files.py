@@ -31,12 +31,12 @@ def copy_access(old: Path, new: Path) -> None:
     """Copy the mode and owner of ``old`` to its replacement, so that it stays as private."""
     if old.is_symlink() or not old.is_file():
         return
-    found = old.stat()
+    status = old.stat()
     # Some file systems have no modes, and only the superuser may change a file's owner.
     with suppress(OSError):
-        new.chmod(stat.S_IMODE(found.st_mode) & 0o777 | stat.S_IWUSR)
+        new.chmod(stat.S_IMODE(status.st_mode) & 0o777 | stat.S_IWUSR)
         if hasattr(os, "chown"):
-            os.chown(new, found.st_uid, found.st_gid)
+            os.chown(new, status.st_uid, status.st_gid)
 
 
 def move_file(path: Path, target: Path) -> None:

@@ -139,12 +139,7 @@ def _build(description: dict[str, Any], level: int) -> Any:
 
 
 def _entry(what: str, description: dict[str, Any]) -> Entry:
-    if (entry := registry().find(f"{what}s", description["name"])) is None:
-        raise PluginError(
-            f"{what} {description['name']!r} needs the plugin {description['plugin']!r}, "
-            "which is not installed or not loaded"
-        )
-    return entry
+    return registry().needed(f"{what}s", description["name"], description.get("plugin"))
 
 
 def _runs_from(description: dict[str, Any]) -> dict[str, Any]:

@@ -2,11 +2,9 @@
 
 import json
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 from anyquant.errors import FileFormatError
-from anyquant.storage.regular_files import open_regular
 
 LARGEST_TEXT = 100_000_000
 _DEEPEST = 64
@@ -44,23 +42,8 @@ def is_too_deep(value: Any) -> bool:
     """
     level = [value]
     for _ in range(_DEEPEST + 1):
-        groups = [each for each in level if isinstance(each, (dict, list))]
+        groups = [node for node in level if isinstance(node, (dict, list))]
         if not groups:
             return False
-        level = [x for each in groups for x in (each.values() if isinstance(each, dict) else each)]
+        level = [x for node in groups for x in (node.values() if isinstance(node, dict) else node)]
     return True
-
-
-def read_json_bytes(path: Path) -> bytes:
-    with open_regular(path) as file:
-        if (size := path.stat().st_size) > LARGEST_TEXT:
-            raise FileFormatError(f"{path} has {size:,} bytes; JSON over 100 MB is refused")
-        return file.read(size)
-
-
-def read_object(path: Path) -> dict[str, Any]:
-    """Read a file that holds one JSON object, such as a config, or raise ``FileFormatError``.
-
-    If a key is repeated, the last value wins, as in ``json.load``.
-    """
-    return parse_object(read_json_bytes(path), path, last_key_wins=True)

@@ -51,7 +51,7 @@ def load(
 
 
 def read_tensors(path: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:
-    """Read a safetensors file. The toolkit for models reads folders and other formats."""
+    """Read a safetensors file. Plugins read folders and other formats."""
     file = SafetensorsFile(user_path(path))
     return ((info.name, tensor_from(info, file.read)) for info in tensors_in(file))
 

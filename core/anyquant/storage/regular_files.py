@@ -1,4 +1,4 @@
-"""Opens the files of a downloaded model, which may not be regular files."""
+"""Opens files that a user names or downloads, which may not be regular files."""
 
 import stat
 from collections.abc import Iterator

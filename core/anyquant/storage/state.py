@@ -48,11 +48,11 @@ def read_state(path: str | os.PathLike[str]) -> State:
 
 def check_arrays(arrays: State, expected: Mapping[str, tuple[str, Shape]]) -> None:
     """Raise unless each array has the ``dtype_kind`` and shape that ``expected`` gives it."""
-    found = {name: (dtype_kind(array), tuple(array.shape)) for name, array in arrays.items()}
-    for name in sorted(found.keys() | expected.keys()):
-        if found.get(name) != expected.get(name):
+    actual = {name: (dtype_kind(array), tuple(array.shape)) for name, array in arrays.items()}
+    for name in sorted(actual.keys() | expected.keys()):
+        if actual.get(name) != expected.get(name):
             raise FileFormatError(
-                f"the state's {name!r} is {found.get(name, 'missing')}, "
+                f"the state's {name!r} is {actual.get(name, 'missing')}, "
                 f"but should be {expected.get(name, 'absent')}"
             )
 

@@ -12,7 +12,7 @@ from anyquant.storage.safetensors import is_shape
 
 
 def write_header(scheme: Scheme, shape: Shape) -> bytes:
-    """Return the header that records a quantized tensor's scheme and shape in a model's state.
+    """Return the header that records a quantized tensor's scheme and shape in a state dict.
 
     The header keeps the tensor's codes from being read later with another scheme.
     """

@@ -25,7 +25,7 @@ def node_of(value: Any) -> Node | None:
     if value is None or isinstance(value, QuantizedTensor):
         return None
     if type(value) in (list, tuple):
-        numbers = value and all(type(each) in (int, float) for each in value)
+        numbers = value and all(type(item) in (int, float) for item in value)
         return None if numbers else Node(list(enumerate(value)), type(value))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return Node(list(zip(value._fields, value, strict=True)), lambda new: type(value)(*new))

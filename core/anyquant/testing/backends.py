@@ -78,8 +78,8 @@ def _check_arrays(owner: Backend, subject: str) -> None:
     with rule("moves data unchanged", subject):
         require_same(owner.prepare(adopted), x, "the array, back on the host,")
     with rule("dtypes and shapes", subject):
-        found = dtype_name(owner.dtype("float32", adopted))
-        require(found == "float32", f"its dtype for 'float32' is {found}")
+        name = dtype_name(owner.dtype("float32", adopted))
+        require(name == "float32", f"its dtype for 'float32' is {name}")
 
 
 def _both(backend: str, compute: Callable[[str], Any]) -> tuple[Any, Any]:
@@ -197,7 +197,7 @@ def _check_delayed_scaling(backend: str, subject: str) -> None:
         ], quantizer.get_stats()
 
     with rule(_SAME_BITS, f"{subject} under delayed scaling"):
-        (found, counts), (expected, wanted) = _both(backend, stream)
-        for ours, theirs in zip(found, expected, strict=True):
+        (actual, counts), (expected, wanted) = _both(backend, stream)
+        for ours, theirs in zip(actual, expected, strict=True):
             rules.require_same_tensor(ours, theirs)
         require(counts == wanted, f"it counts {counts} overflows and underflows, not {wanted}")

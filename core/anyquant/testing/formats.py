@@ -53,11 +53,11 @@ def check_format(format: str | Format, *, backend: str = "numpy") -> None:
         return host().adopt(result)[:, 0]
 
     def cast(values: Array, rounding: Rounding) -> Array:
-        found = call(element.encode, values, "int32", rounding)
+        encoded = call(element.encode, values, "int32", rounding)
         with rule("codes in range", subject):
-            inside = (found >= codes[0]) & (found <= codes[-1])
-            require_all(inside, "{x} has the code {code}", x=values, code=found)
-        return call(element.decode, found, "float32")
+            inside = (encoded >= codes[0]) & (encoded <= codes[-1])
+            require_all(inside, "{x} has the code {code}", x=values, code=encoded)
+        return call(element.decode, encoded, "float32")
 
     with rule("min and max", subject):
         decoded = call(element.decode, codes, "float32")
@@ -79,8 +79,8 @@ def check_format(format: str | Format, *, backend: str = "numpy") -> None:
             if _offers(element, samples.copy_on(backend, levels), rounding):
                 _check_rounding(cast, levels, rounding)
     with rule("same bits as the reference", f"{subject} on {backend}"):
-        found, expected = (encode(probes, element, backend=b) for b in (backend, "reference"))
-        require_same(found, expected, "the array of codes")
+        encoded, expected = (encode(probes, element, backend=b) for b in (backend, "reference"))
+        require_same(encoded, expected, "the array of codes")
     _check_in_a_scheme(element, backend, subject)
 
 

@@ -94,11 +94,11 @@ def _check_non_finite(run: Run, x: Array, value: float, subject: str) -> None:
     with rule("non-finite input", subject):
         with rules.refusing_non_finite():
             run(samples.with_one_value(x, value))
-        found = run(samples.with_one_value(x, value), nonfinite="saturate").dequantize()
+        saturated = run(samples.with_one_value(x, value), nonfinite="saturate").dequantize()
         clean = samples.with_one_value(x, 0)
         ours, usual = (
             squared_error(clean, samples.with_one_value(precise(y), 0))
-            for y in (found, run(clean).dequantize())
+            for y in (saturated, run(clean).dequantize())
         )
         problem = f"the squared error of the finite values rises from {usual:.3g} to {ours:.3g}"
         require(ours <= 2 * usual, problem)

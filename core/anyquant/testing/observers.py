@@ -94,10 +94,10 @@ def _check_under(
         _check_independence(observe, batches, stackable, subject)
     with rule("same error as the reference", f"{subject} on {backend}"):
         x = batches[1]
-        found = fake_quantize(x, scheme, params=observe(*batches).params())
+        actual = fake_quantize(x, scheme, params=observe(*batches).params())
         with use_backend("reference"):
             expected = fake_quantize(x, scheme, params=observe(*batches).params())
-        rules.require_same_error(x, found, expected)
+        rules.require_same_error(x, actual, expected)
     if not scheme.parts["scale"] and not scheme.parts.get("offset"):
         with rule("finite in, finite out", f"{subject} on several batches of huge values"):
             x = samples.hard_cases(width)["huge values"]
@@ -172,9 +172,7 @@ def _check_independence(
 
 
 def _params(observer: Observer) -> Statistics:
-    params = observer.params()
-    parts = {"scale": params.scale, "zero point": params.zero_point, "offset": params.offset}
-    return _snapshot({name: part for name, part in parts.items() if part is not None})
+    return _snapshot(observer.params()._arrays())
 
 
 def _snapshot(arrays: Statistics) -> Statistics:

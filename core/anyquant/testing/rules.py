@@ -28,8 +28,8 @@ def rule(name: str, subject: str) -> Iterator[None]:
             yield
     except ConformanceError:
         raise
-    except Violation as found:
-        raise ConformanceError(f"{subject} breaks the rule {name!r}: {found}", name) from None
+    except Violation as violation:
+        raise ConformanceError(f"{subject} breaks the rule {name!r}: {violation}", name) from None
     except Exception as error:
         problem = f"it raised {type(error).__name__}: {error}"
         raise ConformanceError(f"{subject} breaks the rule {name!r}: {problem}", name) from error
@@ -51,15 +51,15 @@ def require_all(holds: Array, problem: str, /, **shown: Array) -> None:
 
 
 def require_kind(array: Array, dtype: str, shape: tuple[int, ...], what: str) -> None:
-    found = dtype_name(array.dtype), tuple(array.shape)
-    require(found == (dtype, tuple(shape)), f"{what} is {found}, not {(dtype, tuple(shape))}")
+    actual = dtype_name(array.dtype), tuple(array.shape)
+    require(actual == (dtype, tuple(shape)), f"{what} is {actual}, not {(dtype, tuple(shape))}")
 
 
-def require_same(found: Array, expected: Array, what: str, tolerance: float = 0) -> None:
+def require_same(actual: Array, expected: Array, what: str, tolerance: float = 0) -> None:
     """Require the same dtype, shape and values and, without a tolerance, the same sign of zero."""
-    found, expected = host().adopt(found), host().adopt(expected)
-    require_kind(found, dtype_name(expected.dtype), expected.shape, what)
-    xp, a, b = namespace(found), precise(found), precise(expected)
+    actual, expected = host().adopt(actual), host().adopt(expected)
+    require_kind(actual, dtype_name(expected.dtype), expected.shape, what)
+    xp, a, b = namespace(actual), precise(actual), precise(expected)
     same = (a == b) & (xp.signbit(a) == xp.signbit(b)) | (xp.isnan(a) & xp.isnan(b))
     if tolerance:
         same |= xp.abs(a - b) <= tolerance * xp.abs(b)
@@ -67,30 +67,30 @@ def require_same(found: Array, expected: Array, what: str, tolerance: float = 0)
 
 
 def require_same_arrays(
-    found: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float = 0
+    actual: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float = 0
 ) -> None:
-    require(found.keys() == expected.keys(), f"there are {[*found]} instead of {[*expected]}")
+    require(actual.keys() == expected.keys(), f"there are {[*actual]} instead of {[*expected]}")
     for name, array in expected.items():
-        require_same(found[name], array, f"the {name}", tolerance)
+        require_same(actual[name], array, f"the {name}", tolerance)
 
 
-def require_same_tensor(found: QuantizedTensor, expected: QuantizedTensor, what: str = "") -> None:
+def require_same_tensor(actual: QuantizedTensor, expected: QuantizedTensor, what: str = "") -> None:
     for name, part in expected.parts.items():
         if isinstance(part, QuantizedTensor):
-            require_same_tensor(found.parts[name], part, f"{what}{name}'s ")
+            require_same_tensor(actual.parts[name], part, f"{what}{name}'s ")
         else:
-            require_same(found.parts[name], part, f"the {what}{name}")
-    require_same(found.codes, expected.codes, f"the array of {what}codes")
-    require_same(found.data, expected.data, f"the stream of packed {what}codes")
+            require_same(actual.parts[name], part, f"the {what}{name}")
+    require_same(actual.codes, expected.codes, f"the array of {what}codes")
+    require_same(actual.data, expected.data, f"the stream of packed {what}codes")
 
 
-def require_finite(found: Array, given: Array) -> None:
-    found, given = precise(found), precise(given)
-    require_all(namespace(found).isfinite(found), "{x} came back as {y}", x=given, y=found)
+def require_finite(actual: Array, given: Array) -> None:
+    actual, given = precise(actual), precise(given)
+    require_all(namespace(actual).isfinite(actual), "{x} came back as {y}", x=given, y=actual)
 
 
-def require_same_error(x: Array, found: Array, expected: Array) -> None:
-    ours, theirs = squared_error(x, found), squared_error(x, expected)
+def require_same_error(x: Array, actual: Array, expected: Array) -> None:
+    ours, theirs = squared_error(x, actual), squared_error(x, expected)
     close = math.isclose(ours, theirs, rel_tol=SEARCH_TOLERANCE)
     require(close, f"its squared error is {ours:.6g}, and the reference's {theirs:.6g}")
 

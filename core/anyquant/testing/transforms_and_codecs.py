@@ -86,7 +86,7 @@ def check_codec(codec: str | Codec, *, backend: str = "numpy") -> None:
         require(share < 0.99, f"the squared error on normal values is {share:.3g} of the signal")
     with rule("any bytes decode", subject):
         noise = xp.astype(xp.abs(samples.noise((256, made.nbytes))) * 4096, xp.int32)
-        ends = xp.stack([xp.full(made.nbytes, each) for each in (0, 255)])
+        ends = xp.stack([xp.full(made.nbytes, byte) for byte in (0, 255)])
         levels = made.decode(xp.astype(xp.concat([noise, ends]) & 255, xp.uint8))
         require_all(xp.abs(levels) <= LARGEST_LEVEL, "it decodes {level}", level=levels)
     with samples.registered_if_unknown("codecs", made.name, made):
@@ -103,13 +103,13 @@ def _check_call(
     """Check one function of a matrix with a run in each row, and return its result."""
     what, given = f"what {function.__name__} returns", samples.copy_on(backend, x)
     with rule("dtypes and shapes", subject):
-        found = function(given)
-        rules.require_kind(found, dtype, (x.shape[0], width), what)
+        result = function(given)
+        rules.require_kind(result, dtype, (x.shape[0], width), what)
     with rule("input unmodified", subject):
         require_same(given, x, f"the argument of {function.__name__}")
     with rule("same bits as the reference", f"{subject} on {backend}"):
-        require_same(found, function(samples.copy_on("numpy", x)), what)
+        require_same(result, function(samples.copy_on("numpy", x)), what)
     with rule("each run alone", subject):
         alone = function(samples.copy_on(backend, x[-1:, :]))
-        require_same(alone, host().adopt(found)[-1:, :], f"for the last run alone, {what}")
-    return host().adopt(found)
+        require_same(alone, host().adopt(result)[-1:, :], f"for the last run alone, {what}")
+    return host().adopt(result)

@@ -26,6 +26,8 @@ def test_a_bad_multiple_is_refused(multiple):
 
 
 def test_the_command_uses_it(tmp_path):
+    pytest.importorskip("anyquant_plugins.models")
+    pytest.importorskip("typer")
     weight = np.random.default_rng(0).laplace(size=(32, 128)).astype(np.float32)
     aq.save(tmp_path / "in.safetensors", {"fc.weight": weight})
     line = "quantize in.safetensors out.safetensors --scheme int4-row --json"

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import anyquant as aq
 from anyquant.testing import check_codec
@@ -22,6 +23,9 @@ def test_it_beats_the_best_quantizer_of_single_values():
 
 
 def test_the_command_writes_a_file_that_names_the_plugin(tmp_path):
+    pytest.importorskip("anyquant_plugins.models")
+    pytest.importorskip("typer")
+
     def anyquant(line, disabled=""):
         command = [sys.executable, "-m", "anyquant", *line.split()]
         env = {**os.environ, "ANYQUANT_DISABLE_PLUGINS": disabled}

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 import anyquant as aq
 from anyquant.testing import check_format, check_method
@@ -22,10 +23,14 @@ def test_values_take_three_levels():
 
 
 def test_the_tuned_kernels_serve_it():
+    pytest.importorskip("numba")
     assert aq.which_kernels(WEIGHT, "ternary64", backend="numpy") == "numba"
 
 
 def test_the_command_writes_a_file_that_needs_no_plugin(tmp_path):
+    pytest.importorskip("anyquant_plugins.models")
+    pytest.importorskip("typer")
+
     def anyquant(line, disabled=""):
         command = [sys.executable, "-m", "anyquant", *line.split(), "--json"]
         env = {**os.environ, "ANYQUANT_DISABLE_PLUGINS": disabled}

@@ -25,16 +25,18 @@ def update_jointly(observer: Observer, batch: Array, gather: Gather) -> None:
     batch, own, calibrator = place(batch), None, observer._calibrator
     with working_on(batch):
         if size_of(batch):
-            found = statistics_of(batch, calibrator, observer.scheme, observer._nonfinite)
-            own = size_of(batch), {name: host().adopt(each) for name, each in found.items()}
+            statistics = statistics_of(batch, calibrator, observer.scheme, observer._nonfinite)
+            own = size_of(batch), {name: host().adopt(array) for name, array in statistics.items()}
         if not (parts := [part for part in gather(own) if part is not None]):
             return
-        moved = ({name: beside(each, batch) for name, each in part.items()} for _, part in parts)
-        found = reduce(calibrator.join, moved)
+        moved = ({name: beside(array, batch) for name, array in part.items()} for _, part in parts)
+        statistics = reduce(calibrator.join, moved)
         if observer.samples:
-            found = calibrator.update(beside_each(observer._statistics, found), found)
+            statistics = calibrator.update(
+                beside_each(observer._statistics, statistics), statistics
+            )
     shape = observer.scheme.scale_shape(tuple(batch.shape))
-    observer._commit(found, shape, sum(size for size, _ in parts))
+    observer._commit(statistics, shape, sum(size for size, _ in parts))
 
 
 def cast_jointly(quantizer: FP8Quantizer, x: Array, gather: Gather) -> QuantizedTensor:
@@ -48,11 +50,11 @@ def cast_jointly(quantizer: FP8Quantizer, x: Array, gather: Gather) -> Quantized
     xp = namespace(x)
 
     def join(own: Tally) -> Tally:
-        parts = gather([host().adopt(each) for each in own])
+        parts = gather([host().adopt(array) for array in own])
         amax, *counts = (
-            xp.stack([beside(a, x) for a in each]) for each in zip(*parts, strict=True)
+            xp.stack([beside(a, x) for a in array]) for array in zip(*parts, strict=True)
         )
-        return Tally(xp.max(amax, axis=0), *(xp.sum(each, axis=0) for each in counts))
+        return Tally(xp.max(amax, axis=0), *(xp.sum(array, axis=0) for array in counts))
 
     # An empty part must still be gathered. Zeros stand in for it, because they add to no tally.
     part = x if size_of(x) else filled(tuple(max(size, 1) for size in x.shape), 0, x)

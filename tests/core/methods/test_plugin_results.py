@@ -9,7 +9,6 @@ import pytest
 import anyquant as aq
 from anyquant import extend as ax, testing
 from example_plugins import Posit8, Shear, Trits
-from samples import weights
 
 X = np.random.default_rng(0).standard_normal((32, 320), np.float32)
 
@@ -37,6 +36,7 @@ class Rotated(aq.QuantizedTensor):
         (lambda q: dataclasses.replace(q, parts={"scale": q.scale.astype("f2")}), "the scale"),
     ],
 )
+@pytest.mark.needs("anyquant_plugins.models", "filelock")
 def test_a_tensor_that_would_decode_wrongly_is_refused(spoil, message, tmp_path):
     aq.register("method", "own", lambda blocks: spoil(aq.quantize(blocks.values, blocks.scheme)))
     aq.save(tmp_path / "in.safetensors", {"fc.weight": X})
@@ -73,9 +73,13 @@ class Smoothing(Diffusing):
         return (codes + np.roll(codes, 1, axis=-1)).astype(np.float32) / 2 - 1.5
 
 
-def test_a_format_that_codes_blocks_is_pointed_to_codecs():
+@pytest.mark.needs("anyquant_plugins.models")
+def test_a_layer_method_points_a_format_that_codes_blocks_to_codecs():
     with pytest.raises(aq.ConformanceError, match=r"encode of .* must be a codec"):
         testing.check_layer_method("gptq", aq.Scheme(Diffusing(), (None,)))
+
+
+def test_a_format_that_codes_blocks_is_pointed_to_codecs():
     with pytest.raises(aq.PluginError, match=r"decode of .* must be a codec"):
         aq.quantize(X, aq.Scheme(Smoothing(), (None,)))
 
@@ -138,57 +142,3 @@ def test_the_bundled_and_the_sample_plugins_conform():
     for format in ("binary", Posit8()):
         testing.check_format(format)
     testing.check_method("mse", ["binary-row", "binary-g16-h16", "trellis2"])
-
-
-@pytest.mark.parametrize("name", ["gptq", "awq", "smoothquant", "compensated"])
-def test_the_bundled_layer_methods_conform(name):
-    testing.check_layer_method(name)
-    sheared = aq.Scheme(aq.Int(4), (None,), transform=Shear(8))
-    testing.check_layer_method(name, ["trellis2", "binary-row", "nf4-h64", sheared])
-
-
-class Careless(ax.LayerMethod):
-    def solve(self, problem):
-        return aq.quantize(problem.weight * 0.7, problem.scheme)
-
-
-class Overwriting(ax.LayerMethod):
-    def solve(self, problem):
-        problem.hessian[0, 0] += 1
-        return super().solve(problem)
-
-
-class Inverting(ax.LayerMethod):
-    def solve(self, problem):
-        np.linalg.cholesky(problem.hessian)
-        return super().solve(problem)
-
-
-class Vanishing(ax.LayerMethod):
-    equalizes = True
-
-    def factors(self, weights, schemes, inputs):
-        return inputs.amax
-
-
-@pytest.mark.parametrize(
-    ("method", "message"),
-    [
-        (Careless, "keeps the outputs"),
-        (Overwriting(), "input unmodified"),
-        (Inverting, "always zero"),
-        (Vanishing, "not all positive"),
-    ],
-)
-def test_the_kit_finds_a_wrong_layer_method(method, message):
-    with pytest.raises(aq.ConformanceError, match=message):
-        testing.check_layer_method(method)
-
-
-def test_a_layer_method_needs_a_model():
-    aq.register("layer_method", "careless", Careless)
-    for method in ("careless", Careless, Careless()):
-        with pytest.raises(aq.OptionError, match="needs a model and calibration data"):
-            aq.quantize(weights((2, 8)), "int8", method=method)
-    with pytest.raises(aq.PluginError, match="belongs to plugin"):
-        aq.register("layer_method", "mse", Careless)

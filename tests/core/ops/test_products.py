@@ -35,8 +35,8 @@ def test_misfits_are_named(xp):
 @pytest.mark.parametrize(("scheme", "columns"), [("int4-g16", 32), ("int3", 5)])
 def test_taken_rows_are_indexed_as_in_an_array(xp, scheme, columns):
     q = aq.quantize(xp(weights((6, columns))), scheme)
-    found = aq.extend.take_rows(q, xp([5, -6, -1], "int32"), q.dequantize().dtype)
+    found = products.take_rows(q, xp([5, -6, -1], "int32"), q.dequantize().dtype)
     assert_same_bits(xp.numpy(found), xp.numpy(q.dequantize())[[5, -6, -1]])
     for outside in (6, -7):
         with pytest.raises(IndexError, match=f"index {outside} is outside"):
-            aq.extend.take_rows(q, xp([0, outside], "int32"), found.dtype)
+            products.take_rows(q, xp([0, outside], "int32"), found.dtype)

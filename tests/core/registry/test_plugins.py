@@ -43,6 +43,7 @@ def test_a_method_s_bad_params_are_caught():
         aq.quantize(weights(4), "int4", method=lambda blocks: aq.Params(0))
 
 
+@pytest.mark.needs("numba")
 def test_later_kernels_are_asked_first():
     class OnlyInt3(Kernels):
         def accepts(self, x, scheme):
@@ -63,6 +64,7 @@ def test_a_clash_names_both_owners_and_changes_nothing():
     assert aq.get_format("fp8").name == "fp8_e4m3"
 
 
+@pytest.mark.needs("anyquant_plugins.models", "typer")
 def test_a_broken_entry_point_is_reported_and_the_rest_work(tmp_path):
     info = tmp_path / "strangers-1.dist-info"
     info.mkdir()

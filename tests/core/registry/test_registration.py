@@ -1,9 +1,7 @@
 """Entries made at run time, and installed plugins that are disabled, broken or missing."""
 
 import json
-import os
-import subprocess
-import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ from anyquant.extend import Kernels
 from anyquant.observers.extremes import MinMax
 from anyquant.registry.entries import registry
 from anyquant.registry.run_time import RUN_TIME
+from installed_plugins import python_with_plugins
 
 X = np.float32([1, -2, 4])
 
@@ -49,7 +48,7 @@ def test_an_installed_name_is_neither_replaced_nor_hidden(kind, name, value, own
 @pytest.mark.parametrize(
     ("arguments", "library", "message"),
     [
-        (("cipher", "x", print), None, "choose from format, codec"),
+        (("cipher", "x", print), None, "choose from .*format, codec"),
         (("format", "x", "int8"), None, "takes a Format object"),
         (("observer", "x", MinMax()), None, "takes a Calibrator class"),
         (("format", "my-int", aq.Int(9)), None, "letters, digits"),
@@ -66,23 +65,10 @@ def test_a_bad_registration_is_refused(arguments, library, message):
 
 @pytest.fixture
 def python(tmp_path):
-    """Runs Python where these modules are installed as plugins of the same names."""
-
-    def run(*arguments, disabled="", **modules):
-        info = tmp_path / "strangers-1.dist-info"
-        info.mkdir(exist_ok=True)
-        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: strangers\nVersion: 1\n")
-        points = "".join(f"{name} = {name}\n" for name in modules)
-        (info / "entry_points.txt").write_text(f"[anyquant]\n{points}")
-        for name, source in modules.items():
-            (tmp_path / f"{name}.py").write_text(source)
-        env = {**os.environ, "PYTHONPATH": str(tmp_path), "ANYQUANT_DISABLE_PLUGINS": disabled}
-        command = [sys.executable, *arguments]
-        return subprocess.run(command, env=env, cwd=tmp_path, capture_output=True, text=True)
-
-    return run
+    return partial(python_with_plugins, tmp_path)
 
 
+@pytest.mark.needs("anyquant_plugins.models", "typer")
 def test_list_reports_disabled_and_broken_plugins(python, tmp_path):
     result = python(
         *("-m", "anyquant", "list"),

@@ -31,6 +31,16 @@ def test_a_format_that_is_code_opens_once_it_is_registered(request):
     assert values.tolist() == [[3, -3, 3], [-0.5, 0.5, 0.5]]
 
 
+def test_a_tree_opens_with_its_containers():
+    tree = aq.load_tree(FIXTURES / "tree-3baed95.safetensors")
+    (first, second), (steps, nothing) = tree["layers"], tree["state"]
+    assert (type(tree["layers"]), type(tree["state"]), nothing) == (list, tuple, None)
+    assert (str(first["weight"].scheme), str(second["weight"].scheme)) == ("int4-g32", "nf4")
+    for layer in (first, second):
+        assert_same_bits(layer["weight"].dequantize(backend="reference"), layer["decoded"])
+    assert steps[7].tolist() == [1, 2, 3]
+
+
 def test_a_moving_average_of_version_1_goes_on():
     observer = aq.load_observer(FIXTURES / "moving-average-v1.safetensors")
     assert observer.params().scale == 2
