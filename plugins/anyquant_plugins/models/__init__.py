@@ -68,7 +68,7 @@ def anyquant_runtimes(register: Register) -> None:
     register("llama.cpp", f"{__name__}.formats.gguf:RUNTIME")
     register("onnxruntime", f"{__name__}.formats.onnx:RUNTIME")
     register("torch-libraries", f"{__name__}.libraries.timm_and_diffusers:RUNTIME")
-    register("transformers", f"{__name__}.libraries.transformers.runtime:RUNTIME")
+    register("transformers", f"{__name__}.libraries.transformers:RUNTIME")
 
 
 @hookimpl

@@ -78,7 +78,7 @@ def _check_case(
 ) -> None:
     xp = namespace(x)
     arrays = weight, x.T @ x / x.shape[0], xp.max(xp.abs(x), axis=0), xp.mean(xp.abs(x), axis=0)
-    given, hessian, amax, mean = (samples.copy_on(backend, each) for each in arrays)
+    given, hessian, amax, mean = (samples.copy_on(backend, array) for array in arrays)
 
     def solve() -> QuantizedTensor:
         drift = given * 0 if method.compensates else None
@@ -101,5 +101,5 @@ def _check_case(
         rules.require_same_tensor(solve(), q)
     with rule("keeps the outputs", subject):
         rounded = fake_quantize(weight, scheme, backend="numpy")
-        ours, usual = (squared_error(x @ weight.T, x @ each.T) for each in (values, rounded))
+        ours, usual = (squared_error(x @ weight.T, x @ new.T) for new in (values, rounded))
         require(ours <= _WORST * usual, f"its error is {ours / usual:.3g} times that of rounding")

@@ -1,10 +1,10 @@
 """Quantizing a model's layers in the order they run, each on its inputs in the quantized model."""
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, starmap
 
 from anyquant.common.arrays import Array, clamp, namespace
 from anyquant.dispatch.lookup import beside
@@ -130,18 +130,20 @@ class _Calibrator:
                 factors = beside(factors, self.runner.weight(group[0]))
             if factors is not None and (folded := self._fold(stage, group, factors)):
                 originals[group] = [
-                    each if each.rows is None else each._replace(rows=each.rows / folded[0])
-                    for each in originals[group]
+                    seen if seen.rows is None else seen._replace(rows=seen.rows / folded[0])
+                    for seen in originals[group]
                 ]
                 changed.update(folded[1])
-        return itertools.starmap(Rescaled, changed.items())
+        return starmap(Rescaled, changed.items())
 
     def _fold(
         self, stage: Stage, group: Group, factors: Array
     ) -> tuple[Array, dict[str, Array]] | None:
         """Fold the factors. If that scales a layer's rows, its gradients are scaled inversely."""
         others = [
-            n for each in stage.groups if each != group for n in each if n in self.output_hessians
+            name
+            for name in chain(*stage.groups)
+            if name not in group and name in self.output_hessians
         ]
         before = [_row_norms(self.runner.weight(name)) for name in others]
         folded = stage.fold(group, factors)
@@ -236,10 +238,10 @@ class _Calibrator:
             )
             return {name: self.data_free.quantize(name)}
         with naming(name):
-            parts = [problems[each]() for each in names]
-            found = solve_as_one(self.method, parts)
+            parts = [problems[part]() for part in names]
+            solved = solve_as_one(self.method, parts)
         self.notices += [f"{name or 'The model'}: {notice}" for notice in parts[0].notices]
-        return dict(zip(names, found, strict=True))
+        return dict(zip(names, solved, strict=True))
 
     def without_data(self, names: list[str]) -> Iterator[Calibrated]:
         if names and self.inputs is not None:
@@ -257,8 +259,8 @@ class _Calibrator:
         return Calibrated(name, replace(q, dtype=self.runner.dtype(name)), inputs)
 
     def _importance(self, group: Group, number: int, capture: Capture) -> Array | None:
-        found = [self.importances[name][number] for name in group if name in self.importances]
-        return sum(found[1:], found[0]) if found and capture.aligned else None
+        by_layer = [self.importances[name][number] for name in group if name in self.importances]
+        return sum(by_layer[1:], by_layer[0]) if by_layer and capture.aligned else None
 
 
 def _row_norms(weight: Array) -> Array:

@@ -114,10 +114,10 @@ def solve_as_one(method: LayerMethod, problems: Sequence[Problem]) -> list[Quant
     if len(problems) == 1:
         return [_solve(method, problems[0])]
     first, xp = problems[0], namespace(problems[0].weight)
-    drift = None if first.drift is None else xp.concat([each.drift for each in problems])
-    weight = xp.concat([each.weight for each in problems])
+    drift = None if first.drift is None else xp.concat([part.drift for part in problems])
+    weight = xp.concat([part.weight for part in problems])
     q = _solve(method, replace(first, weight=weight, drift=drift, output_hessians=()))
-    codes, ends = q.codes, accumulate((each.weight.shape[0] for each in problems), initial=0)
+    codes, ends = q.codes, accumulate((part.weight.shape[0] for part in problems), initial=0)
     return [
         QuantizedTensor.from_codes(codes[start:stop, :], q.scheme, q.params, q.dtype)
         for start, stop in pairwise(ends)

@@ -42,6 +42,6 @@ def observe_sites(
     """Return each site's params. ``run`` runs the model, and gives each watcher its values."""
     observers = {site: SiteObserver(observer, scheme) for site, scheme in schemes.items()}
     if observers:
-        run({site: each.update for site, each in observers.items()})
-    check_cache_used(site for site, each in observers.items() if not each.has_data)
-    return {site: each.params() for site, each in observers.items()}
+        run({site: seen.update for site, seen in observers.items()})
+    check_cache_used(site for site, seen in observers.items() if not seen.has_data)
+    return {site: seen.params() for site, seen in observers.items()}

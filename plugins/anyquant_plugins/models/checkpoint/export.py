@@ -17,11 +17,7 @@ from anyquant_plugins.models.checkpoint.exporters.abilities import WritesGraphs
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.output.target import Output
 from anyquant_plugins.models.checkpoint.output.workspace import Workspace
-from anyquant_plugins.models.checkpoint.plan.format_choice import (
-    check_cache_stored,
-    check_runs_stored,
-    named_format,
-)
+from anyquant_plugins.models.checkpoint.plan.format_choice import check_stored, named_format
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import check_widths
 from anyquant_plugins.models.checkpoint.sources.quantized_model import packed_weights, read_model
@@ -29,6 +25,7 @@ from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_
 from anyquant_plugins.models.frameworks.adapter import ModelAdapter, Phase, adapter_for
 from anyquant_plugins.models.policy.conventions import fused_siblings
 from anyquant_plugins.models.policy.layers import Role, module_name
+from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.shared_scales import scale_sharing_groups
 
 _FOLDER_FORMAT = "compressed-tensors"
@@ -98,26 +95,27 @@ def export_model(
     target = Output.of(output, force, exporter.suffix)
     target.check()
     held = adapter.quantization()
-    check_runs_stored(format, (q.scheme for q in held.weights.values()))
-    check_runs_stored(format, (each.scheme for each in held.activations.values()))
+    schemes = [
+        *(q.scheme for q in held.weights.values()),
+        *(a.scheme for a in held.activations.values()),
+    ]
+    check_stored(format, schemes, any(slot != "input" for _, slot in held.activations))
     if isinstance(exporter, WritesGraphs):
-        slots = {slot for _, slot in held.activations}
-        check_cache_stored(format, bool(slots - {"input"}))
         with Workspace(target).entered() as workspace:
             notices = exporter.write_traced(adapter, example, workspace.new)
             notices += workspace.publish()
     else:
-        notices = _write_checkpoint(adapter, type(model).__name__, format, target)
+        notices = _write_checkpoint(adapter, type(model).__name__, exporter, target)
     warn_of(notices)
 
 
-def _write_checkpoint(adapter: ModelAdapter, name: str, format: str, target: Output) -> list[str]:
-    exporter: Exporter = registry().get("exporters", format)
+def _write_checkpoint(
+    adapter: ModelAdapter, name: str, exporter: Exporter, target: Output
+) -> list[str]:
     _check_model(adapter)
     with TemporaryDirectory() as folder:
         checkpoint, repeated = read_model(adapter, name, Path(folder))
         plan = _plan(checkpoint, repeated)
-        check_cache_stored(format, plan.kv_cache is not None)
         _check_plan(plan, exporter, target)
         notices = exporter.review(plan) + _unshared_scales(plan)
         with Workspace(target).entered() as workspace:
@@ -164,10 +162,11 @@ def _plan(checkpoint: Checkpoint, repeated: set[str]) -> Plan:
 
 
 def _check_plan(plan: Plan, exporter: Exporter, target: Output) -> None:
-    for scheme in dict.fromkeys(info.scheme for info in plan.quantized if info.scheme):
+    schemes = {info.name: info.scheme for info in plan.quantized if info.scheme}
+    for scheme in dict.fromkeys(schemes.values()):
         exporter.check(scheme, plan.activations, target.path)
-        if exporter.whole_groups:
-            check_widths(scheme, {i.name: i.shape[1] for i in plan.quantized if i.scheme == scheme})
+    if exporter.whole_groups:
+        check_widths(schemes, {info.name: info.shape[1] for info in plan.quantized}, Problems())
     draft = replace(plan, tensors=[])
     for info in plan.quantized:
         if obstacle := exporter.obstacle(info, plan.roles[info.name], draft):
@@ -176,13 +175,13 @@ def _check_plan(plan: Plan, exporter: Exporter, target: Output) -> None:
 
 def _only_scheme(by_module: Mapping[str, Scheme | None]) -> Scheme | None:
     """Return the one scheme that all the modules use, since a checkpoint can record only one."""
-    found = {each and _without_scale_dtype(each): module for module, each in by_module.items()}
-    if len(found) > 1:
+    modules = {own and _without_scale_dtype(own): module for module, own in by_module.items()}
+    if len(modules) > 1:
         raise CheckpointError(
-            f"{some_of(found.values(), 3)} treat their activations differently, "
+            f"{some_of(modules.values(), 3)} treat their activations differently, "
             f"which a checkpoint cannot record; {_INSTEAD}"
         )
-    return next(iter(found), None)
+    return next(iter(modules), None)
 
 
 def _without_scale_dtype(scheme: Scheme) -> Scheme:

@@ -117,8 +117,6 @@ class PlannedJob:
         writer.check_room(needed)
 
     def _row_multiple(self, info: TensorInfo) -> int | None:
-        return (
-            self._exporter.row_multiple(self._plan, info)
-            if isinstance(self._exporter, StreamingExporter)
-            else None
-        )
+        if isinstance(self._exporter, StreamingExporter):
+            return self._exporter.row_multiple(self._plan, info)
+        return None

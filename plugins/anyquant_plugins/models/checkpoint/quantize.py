@@ -154,11 +154,9 @@ def quantize_checkpoint(
     with use_backend(backend), TemporaryDirectory() if dry_run else nullcontext() as folder:
         if job.request is None:
             check_device(device)
-        scratch = Path(folder) if folder else None
+        scratch, needs_weights = Path(folder) if folder else None, size is not None
         check = destination.exporter.check_source if destination.exporter else None
-        checkpoint = open_checkpoint(
-            source, True, revision, adapter, scratch, size is not None, check
-        )
+        checkpoint = open_checkpoint(source, True, revision, adapter, scratch, needs_weights, check)
         target = destination.output.sparing(checkpoint, scheme, calibration, imatrix)
         job, notices = _fitted(job, checkpoint, destination, progress)
         planned = PlannedJob(checkpoint, job, target, cluster, problems, notices)

@@ -105,10 +105,8 @@ def report_of(
     if rounded := [name for name, record in records.items() if record.rounded]:
         notices.append(f"Scales had to be rounded in {len(rounded)} layers, such as {rounded[0]}.")
     chose_scales = any(not checkpoint.tensors[info.name].scheme for info in quantized)
-    code, packed = (
-        None if output.as_file else _loading_code(plan, format, output)
-        for format in (job.format, OWN_FORMAT)
-    )
+    code = None if output.as_file else _loading_code(plan, job.format, str(output.path))
+    packed = code and _loading_code(plan, OWN_FORMAT, str(output.path))
     return CheckpointReport(
         source=checkpoint.source.name,
         output=str(output.path),
@@ -136,14 +134,14 @@ def report_of(
         recipe=job.settings.recipe.to_toml() if job.settings.budget.size else None,
         advice=advice_for(plan, job, nbytes),
         warning=warning_for(plan, job) if chose_scales else None,
-        packed_loading_code=packed if code and packed != code else None,
+        packed_loading_code=None if packed == code else packed,
     )
 
 
-def _loading_code(plan: Plan, format: str, output: Output) -> str | None:
+def _loading_code(plan: Plan, format: str, path: str) -> str | None:
     if registry().get("exporters", format).loading_problem(plan):
         format = OWN_FORMAT  # What loads our own format loads every folder that we can read.
-    return ask_runtimes(lambda each: each.loading_code(plan.checkpoint, format, str(output.path)))
+    return ask_runtimes(lambda runtime: runtime.loading_code(plan.checkpoint, format, path))
 
 
 def _scheme_name(plan: Plan, info: TensorInfo) -> str:

@@ -11,20 +11,9 @@ from anyquant_plugins.models.checkpoint.dequantize import dequantize_checkpoint
 from anyquant_plugins.models.checkpoint.sources.model_folder import is_only_adapter
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.source import find_source, read_source
-from anyquant_plugins.models.cli import compare, quantize, summaries, verify as verifying
+from anyquant_plugins.models.cli import compare, flags, quantize, summaries, verify as verifying
 from anyquant_plugins.models.cli.failures import ReportingGroup
-from anyquant_plugins.models.cli.flags import (
-    Adapter,
-    Backend,
-    Device,
-    Force,
-    Json,
-    Output,
-    Revision,
-    Source,
-    Threads,
-    named,
-)
+from anyquant_plugins.models.cli.flags import named, number
 from anyquant_plugins.models.cli.terminal import print_json, progress_display, say
 from anyquant_plugins.models.evaluation.predictions import evaluate_checkpoint
 
@@ -58,31 +47,23 @@ app.command(epilog=quantize.EXAMPLES)(quantize.quantize)
 
 @app.command(epilog="Example: anyquant dequantize out/ restored/")
 def dequantize(
-    source: Source,
-    output: Output,
-    revision: Revision = None,
+    source: flags.Source,
+    output: flags.Output,
+    revision: flags.Revision = None,
     dtype: Annotated[
         str | None, named("The dtype of the decoded tensors; by default the one they had.")
     ] = None,
-    backend: Backend = None,
-    device: Device = None,
-    threads: Threads = None,
-    force: Force = False,
-    json: Json = False,
+    backend: flags.Backend = None,
+    device: flags.Device = None,
+    threads: flags.Threads = None,
+    force: flags.Force = False,
+    json: flags.Json = False,
 ) -> None:
     """Convert a quantized checkpoint back to plain floats."""
     set_num_threads(threads)
+    options = {"revision": revision, "dtype": dtype, "backend": backend, "device": device}
     with progress_display("Dequantizing") as progress:
-        decoded = dequantize_checkpoint(
-            source,
-            output,
-            revision=revision,
-            dtype=dtype,
-            force=force,
-            backend=backend,
-            device=device,
-            progress=progress,
-        )
+        decoded = dequantize_checkpoint(source, output, force=force, progress=progress, **options)
     if json:
         print_json({"source": source, "output": output, "decoded": decoded})
     else:
@@ -95,8 +76,8 @@ app.command(epilog=compare.EXAMPLES)(compare.compare)
 
 @app.command(epilog="Example: anyquant evaluate HuggingFaceTB/SmolLM2-135M out/ --text notes.txt")
 def evaluate(
-    source: Source,
-    output: Annotated[str, typer.Argument(help="The same model, quantized.")],
+    source: flags.Source,
+    output: flags.Quantized,
     text: Annotated[
         str,
         typer.Option(
@@ -107,15 +88,15 @@ def evaluate(
             "used for calibration.",
         ),
     ],
-    revision: Revision = None,
-    adapter: Adapter = None,
-    samples: Annotated[int, typer.Option(help="The number of windows or images.")] = 16,
-    seq_len: Annotated[int, typer.Option(help="The number of tokens per window.")] = 512,
+    revision: flags.Revision = None,
+    adapter: flags.Adapter = None,
+    samples: Annotated[int, number("The number of windows or images.")] = 16,
+    seq_len: Annotated[int, number("The number of tokens per window.")] = 512,
     device: Annotated[
         str | None, named("The device to run both models on, such as cuda:0.")
     ] = None,
-    threads: Threads = None,
-    json: Json = False,
+    threads: flags.Threads = None,
+    json: flags.Json = False,
 ) -> None:
     """Compare with the source: by KL divergence and top-1 agreement, or by cosine."""
     set_num_threads(threads)
@@ -130,7 +111,9 @@ def evaluate(
 
 
 @app.command(epilog="Example: anyquant inspect out/")
-def inspect(source: Source, revision: Revision = None, json: Json = False) -> None:
+def inspect(
+    source: flags.Source, revision: flags.Revision = None, json: flags.Json = False
+) -> None:
     """List a checkpoint's tensors with their schemes and sizes."""
     files = find_source(source, revision=revision)
     is_adapter = is_only_adapter(files.names)
@@ -139,6 +122,6 @@ def inspect(source: Source, revision: Revision = None, json: Json = False) -> No
 
 
 @app.command("list", epilog="Example: anyquant list --json")
-def list_entries(json: Json = False) -> None:
+def list_entries(json: flags.Json = False) -> None:
     """List the installed backends, formats, methods and exporters."""
     (print_json if json else summaries.show_inventory)(summaries.inventory())

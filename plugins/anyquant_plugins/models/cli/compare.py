@@ -10,8 +10,9 @@ import typer
 
 from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError, file_access
+from anyquant_plugins.models.cli import flags
 from anyquant_plugins.models.cli.extra_file import checked_path
-from anyquant_plugins.models.cli.flags import Adapter, Force, Json, Revision, Threads, file, named
+from anyquant_plugins.models.cli.flags import file, named, valued
 from anyquant_plugins.models.cli.summaries import show_remarks
 from anyquant_plugins.models.cli.terminal import print_json, progress_display, say, size, table
 from anyquant_plugins.models.evaluation.report.depth_map import natural_order
@@ -26,26 +27,23 @@ Examples:
 def compare(
     source: Annotated[str, typer.Argument(help="The original: a Hub id, a folder or a file.")],
     output: Annotated[str | None, typer.Argument(help="The same model, quantized.")] = None,
-    revision: Revision = None,
-    adapter: Adapter = None,
+    revision: flags.Revision = None,
+    adapter: flags.Adapter = None,
     schemes: Annotated[
         str | None,
-        typer.Option(
-            metavar="A,B,...",
-            help="Try these schemes instead of reading OUTPUT; no model is written.",
-        ),
+        valued("A,B,...", "Try these schemes instead of reading OUTPUT; no model is written."),
     ] = None,
     method: Annotated[str | None, named("The method for --schemes; mse by default.")] = None,
     html: Annotated[
         str | None, file("Also write an HTML report with plots; needs the report extra.")
     ] = None,
-    threads: Threads = None,
-    force: Force = False,
-    json: Json = False,
+    threads: flags.Threads = None,
+    force: flags.Force = False,
+    json: flags.Json = False,
 ) -> None:
     """Show each layer's weight error in a quantized output, or under several schemes."""
-    from anyquant_plugins.models.evaluation.outputs import compare_output
     from anyquant_plugins.models.evaluation.trials import compare_schemes
+    from anyquant_plugins.models.evaluation.weight_errors import compare_output
 
     set_num_threads(threads)
     if (output is None) == (schemes is None):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from anyquant.common.text_files import user_path
 from anyquant.errors import OutputExistsError, file_access
-from anyquant_plugins.models.checkpoint.output.inputs import Inputs
+from anyquant_plugins.models.checkpoint.output.inputs import InputFiles
 from anyquant_plugins.models.checkpoint.sources.source import Source
 
 
@@ -22,7 +22,7 @@ def checked_path(
         if path.exists():
             files = [user_path(read) for read in inputs if read]
             files += [file for read in files if read.is_dir() for file in _model_files(read)]
-            Inputs(files).check_spared(path.resolve())
+            InputFiles(files).check_spared(path.resolve())
         if path.exists() and not force:
             raise OutputExistsError(f"{path} exists; pass --force to replace it")
     return path

@@ -1,43 +1,29 @@
 """Arguments and flags that several commands share."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
+
+def valued(metavar: str | None, help: str) -> object:
+    """Describe a flag whose value the help shows as ``metavar``, or else by its type."""
+    return typer.Option(metavar=metavar, help=help)
+
+
+named, file, number = partial(valued, "NAME"), partial(valued, "FILE"), partial(valued, None)
+
 Source = Annotated[
     str, typer.Argument(help="A model folder, a file of tensors, or OWNER/NAME[/PATH] on the Hub.")
 ]
-Revision = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The branch, tag or commit of a Hub SOURCE.")
-]
+Revision = Annotated[str | None, named("The branch, tag or commit of a Hub SOURCE.")]
 Adapter = Annotated[
-    str | None,
-    typer.Option(metavar="FOLDER", help="A LoRA adapter's folder or Hub id, to merge into SOURCE."),
+    str | None, valued("FOLDER", "A LoRA adapter's folder or Hub id, to merge into SOURCE.")
 ]
 Output = Annotated[str, typer.Argument(help="A folder, or a .safetensors, .gguf or .onnx file.")]
+Quantized = Annotated[str, typer.Argument(help="The same model, quantized.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Backend = Annotated[str | None, typer.Option(metavar="NAME", help="The backend to compute on.")]
-Device = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A device of --backend, such as cuda:0.")
-]
-Threads = Annotated[
-    int | None, typer.Option(help="The number of CPU threads; all cores by default.")
-]
-
-
-def named(help: str) -> typer.models.OptionInfo:
-    return typer.Option(metavar="NAME", help=help)  # type: ignore[no-any-return]
-
-
-def file(help: str) -> typer.models.OptionInfo:
-    return typer.Option(metavar="FILE", help=help)  # type: ignore[no-any-return]
-
-
-def byte_count(help: str) -> typer.models.OptionInfo:
-    return typer.Option(metavar="BYTES", help=help)  # type: ignore[no-any-return]
-
-
-def patterns(help: str) -> typer.models.OptionInfo:
-    text = f"{help} Takes a glob or re:REGEX, and may be repeated."
-    return typer.Option(metavar="PATTERN", help=text)  # type: ignore[no-any-return]
+Backend = Annotated[str | None, named("The backend to compute on.")]
+Device = Annotated[str | None, named("A device of --backend, such as cuda:0.")]
+Threads = Annotated[int | None, number("The number of CPU threads; all cores by default.")]

@@ -17,12 +17,13 @@ from anyquant_plugins.models.checkpoint.quantize import quantize_checkpoint
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.cli import flags, summaries, verify as verifying
 from anyquant_plugins.models.cli.extra_file import checked_path
-from anyquant_plugins.models.cli.flags import byte_count, file, named, patterns
+from anyquant_plugins.models.cli.flags import file, named, number, valued
 from anyquant_plugins.models.cli.terminal import print_json, progress_display
 from anyquant_plugins.models.evaluation.verification.verdict import check_verifiable
 from anyquant_plugins.models.policy.budget import parse_size
 
 EXAMPLES = "Example: anyquant quantize HuggingFaceTB/SmolLM2-135M-Instruct out/"
+_PATTERNS = "Takes a glob or re:REGEX, and may be repeated."
 # A flag that has the name of one of these is passed on to it.
 _PARAMETERS = signature(quantize_checkpoint).parameters.keys()
 # These Python spellings are not JSON. They would be read as strings, which all count as true.
@@ -43,7 +44,7 @@ def quantize(
         str | None, file("A TOML file of per-layer schemes; replaces --scheme.")
     ] = None,
     size: Annotated[
-        str | None, byte_count("Choose each tensor's scheme to fit this size, as in 80MB.")
+        str | None, valued("BYTES", "Choose each tensor's scheme to fit this size, as in 80MB.")
     ] = None,
     save_recipe: Annotated[
         str | None, file("Write the schemes that --size chose as a recipe, also in a dry run.")
@@ -53,8 +54,7 @@ def quantize(
         named("The quantization method: by default mse, or with --calibration the most accurate."),
     ] = None,
     option: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="An option of the method; may be repeated."),
+        list[str] | None, valued("KEY=VALUE", "An option of the method; may be repeated.")
     ] = None,
     activations: Annotated[
         str | None,
@@ -74,19 +74,17 @@ def quantize(
         str | None, file("An importance matrix from llama-imatrix, for a GGUF output.")
     ] = None,
     samples: Annotated[
-        int | None, typer.Option(help="The number of calibration windows or images; 32 by default.")
+        int | None, number("The number of calibration windows or images; 32 by default.")
     ] = None,
     seq_len: Annotated[
-        int | None, typer.Option(help="The number of tokens per window; 512 by default.")
+        int | None, number("The number of tokens per window; 512 by default.")
     ] = None,
     observer: Annotated[
         str | None, named("The observer that calibrates activation scales; minmax by default.")
     ] = None,
     bits: Annotated[
         float | None,
-        typer.Option(
-            help="Choose each layer's precision to meet this mean number of bits per weight."
-        ),
+        number("Choose each layer's precision to meet this mean number of bits per weight."),
     ] = None,
     format: Annotated[
         str | None,
@@ -95,24 +93,28 @@ def quantize(
             "from OUTPUT's suffix and the source."
         ),
     ] = None,
-    ignore: Annotated[list[str] | None, patterns("Leave these tensors unquantized.")] = None,
+    ignore: Annotated[
+        list[str] | None, valued("PATTERN", f"Leave these tensors unquantized. {_PATTERNS}")
+    ] = None,
     include: Annotated[
-        list[str] | None, patterns("Also quantize these tensors, such as lm_head.")
+        list[str] | None,
+        valued("PATTERN", f"Also quantize these tensors, such as lm_head. {_PATTERNS}"),
     ] = None,
     no_negative_scales: Annotated[
         bool, typer.Option("--no-negative-scales", help="Make mse choose only positive scales.")
     ] = False,
     shard_size: Annotated[
-        str | None, byte_count("The largest shard; 5GB by default. A GGUF is split only if given.")
+        str | None,
+        valued("BYTES", "The largest shard; 5GB by default. A GGUF is split only if given."),
     ] = None,
     backend: flags.Backend = None,
     device: flags.Device = None,
     threads: flags.Threads = None,
     scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Spread shards over this Dask cluster.")
+        str | None, valued("ADDRESS", "Spread shards over this Dask cluster.")
     ] = None,
     workers: Annotated[
-        int | None, typer.Option(help="Start a local Dask cluster with this many processes.")
+        int | None, number("Start a local Dask cluster with this many processes.")
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the plan and its problems; write nothing.")

@@ -17,7 +17,7 @@ _WORST_LAYERS_SHOWN = 5
 
 
 def show_plan(report: CheckpointReport) -> None:
-    rows = [(each.name, _shape(each.shape), each.scheme) for each in report.layers]
+    rows = [(layer.name, _shape(layer.shape), layer.scheme) for layer in report.layers]
     table([("layer", "shape", "scheme"), *rows])
     show_report(report, "Would write")
     for problem in report.problems:
@@ -42,13 +42,11 @@ def show_report(
         f"Bits per weight: {report.bits_per_weight:.2f} in the quantized layers, "
         f"{report.overall_bits_per_weight:.2f} overall"
     )
-    measured = [(each.sqnr_db, each.name) for each in report.layers if each.sqnr_db is not None]
+    measured = [(layer.sqnr_db, layer.name) for layer in report.layers if layer.sqnr_db is not None]
     if measured:
         say("Worst layers by SQNR:")
-        table(
-            [(f"{sqnr:.1f} dB", name) for sqnr, name in sorted(measured)[:_WORST_LAYERS_SHOWN]],
-            right=[0],
-        )
+        worst = sorted(measured)[:_WORST_LAYERS_SHOWN]
+        table([(f"{sqnr:.1f} dB", name) for sqnr, name in worst], right=[0])
     show_remarks(by_reason([report.skipped]), [n for n in report.notices if n not in announced])
     if report.warning:
         say(f"Warning: {report.warning}")
@@ -78,10 +76,8 @@ def show_remarks(skipped: dict[str, list[str]], notices: Sequence[str]) -> None:
 
 def show_evaluation(result: Evaluation) -> None:
     if result.cosine is not None:
-        unit, rows = (
-            "embedding",
-            [("Cosine", f"{result.cosine:.5f} (worst: {result.worst_cosine:.5f})")],
-        )
+        unit = "embedding"
+        rows = [("Cosine", f"{result.cosine:.5f} (worst: {result.worst_cosine:.5f})")]
     else:
         unit = "prediction" if result.perplexity is None else "token"
         rows = [

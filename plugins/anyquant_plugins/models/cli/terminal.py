@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,11 +14,8 @@ def say(text: str = "", stream: TextIO | None = None) -> None:
     """Print a line, escaping control characters and those that the stream cannot encode."""
     stream = stream or sys.stdout
     encoding = stream.encoding or "utf-8"
-    print(
-        printable(text).encode(encoding, "backslashreplace").decode(encoding),
-        file=stream,
-        flush=True,
-    )
+    encodable = printable(text).encode(encoding, "backslashreplace").decode(encoding)
+    print(encodable, file=stream, flush=True)
 
 
 def complain(kind: str, text: str) -> None:
@@ -52,17 +48,10 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> None:
 
 
 def print_json(value: Any) -> None:
+    # JSON lacks NaN and infinity, which become null. An exact layer's SQNR is infinite.
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
     # Flush now: a broken pipe ends the command quietly here, but prints an error at exit.
-    print(json.dumps(_finite(value), indent=2), flush=True)
-
-
-def _finite(value: Any) -> Any:
-    """Replace NaN and infinity, which JSON lacks, with None. An exact layer's SQNR is infinite."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    print(json.dumps(finite, indent=2), flush=True)
 
 
 def size(count: int) -> str:

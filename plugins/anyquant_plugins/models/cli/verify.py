@@ -9,7 +9,8 @@ from anyquant.dispatch.threads import set_num_threads
 from anyquant.errors import OptionError
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
-from anyquant_plugins.models.cli.flags import Adapter, Json, Revision, Source, Threads
+from anyquant_plugins.models.cli import flags
+from anyquant_plugins.models.cli.flags import number
 from anyquant_plugins.models.cli.terminal import print_json, progress_display, say, table
 from anyquant_plugins.models.evaluation.verification.verdict import (
     Distance,
@@ -24,15 +25,15 @@ _PROBLEMS_SHOWN = 10
 
 
 def verify(
-    source: Source,
-    output: Annotated[str, typer.Argument(help="The same model, quantized.")],
+    source: flags.Source,
+    output: flags.Quantized,
     max_loss: Annotated[
-        float | None, typer.Option(help="The largest loss that passes. By default, short of ruin.")
+        float | None, number("The largest loss that passes. By default, short of ruin.")
     ] = None,
-    revision: Revision = None,
-    adapter: Adapter = None,
-    threads: Threads = None,
-    json: Json = False,
+    revision: flags.Revision = None,
+    adapter: flags.Adapter = None,
+    threads: flags.Threads = None,
+    json: flags.Json = False,
 ) -> None:
     """Load an output in its runtime, and check that it is faithful and still works."""
     if max_loss is not None and not max_loss >= 0:

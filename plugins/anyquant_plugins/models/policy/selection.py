@@ -80,9 +80,9 @@ def select_layers(
         schemes |= dict.fromkeys(tables & schemes.keys(), get_scheme(_TIED_TABLE))
 
     for pattern in settings.include:
-        found = index.matching(pattern) if included else []
-        if found and not any(name in schemes for name in found):
-            why = f"{found[0]} was included but cannot be quantized: {kept[found[0]]}"
+        matched = index.matching(pattern) if included else []
+        if matched and not any(name in schemes for name in matched):
+            why = f"{matched[0]} was included but cannot be quantized: {kept[matched[0]]}"
             problems.add(SelectionError(why))
     for tied in dict.fromkeys(weights[name].tied for name in schemes):
         if len({schemes.get(name) for name in tied}) > 1:
@@ -129,16 +129,16 @@ def _reached_by_rules(weights: Mapping[str, Weight], index: NameIndex, recipe: R
     """
     reached = [name for name, weight in weights.items() if weight.role in REACHED_BY_RULES]
     for pattern in recipe.rules:
-        found = index.matching(pattern)
-        if all(weights[name].role not in (*ORDINARY_LAYERS, *REACHED_BY_RULES) for name in found):
-            reached += [name for name in found if weights[name].role is Role.ROUTER]
+        matched = index.matching(pattern)
+        if all(weights[name].role not in (*ORDINARY_LAYERS, *REACHED_BY_RULES) for name in matched):
+            reached += [name for name in matched if weights[name].role is Role.ROUTER]
     return reached
 
 
 def _matching(
     patterns: Sequence[str], index: NameIndex, option: str, problems: Problems
 ) -> set[str]:
-    found = set()
+    matched = set()
     for pattern in patterns:
         hits = set(index.matching(pattern))
         if not hits:
@@ -146,8 +146,8 @@ def _matching(
             problems.add(
                 OptionError(f"the {option} pattern {pattern!r} matches no tensor{example}")
             )
-        found |= hits
-    return found
+        matched |= hits
+    return matched
 
 
 def _budget_scheme(widths: Sequence[int]) -> Scheme:

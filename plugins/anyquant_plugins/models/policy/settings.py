@@ -66,9 +66,12 @@ class Settings:
             None if kv_cache is None else _cache_scheme(kv_cache),
             observer,
             budget or Budget(),
-            *((each,) if isinstance(each, str) else tuple(each) for each in (ignore, include)),
+            *(
+                (patterns,) if isinstance(patterns, str) else tuple(patterns)
+                for patterns in (ignore, include)
+            ),
         )
-        if (method or options) and not any(each.scaled for each in settings.schemes):
+        if (method or options) and not any(own.scaled for own in settings.schemes):
             raise OptionError(
                 f"{settings.schemes[0]} has no scales, so a method and its options do not apply"
             )
@@ -78,8 +81,8 @@ class Settings:
                     "an observer chooses static scales, so it needs per-tensor activations, such "
                     "as int8, or a KV cache"
                 )
-            for each in settings.calibrated_schemes:
-                SiteObserver(observer, each)
+            for own in settings.calibrated_schemes:
+                SiteObserver(observer, own)
         return settings
 
     @property
@@ -112,7 +115,7 @@ class Settings:
     @property
     def calibrated_schemes(self) -> list[Scheme]:
         """The activation and KV cache schemes that have a scale which calibration fixes."""
-        return [each for each in (self.activations, self.kv_cache) if each and is_calibrated(each)]
+        return list(filter(is_calibrated, filter(None, (self.activations, self.kv_cache))))
 
     @property
     def uses_data(self) -> bool:

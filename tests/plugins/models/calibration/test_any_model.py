@@ -11,7 +11,7 @@ from PIL import Image
 
 import anyquant as aq
 from anyquant_plugins.models.evaluation.predictions import evaluate_checkpoint
-from anyquant_plugins.models.libraries.transformers import weights
+from anyquant_plugins.models.libraries import streamed_weights as weights
 from tiny_models import SIZES, WORDS, write_language_model
 
 pytestmark = pytest.mark.needs("torch", "PIL", "transformers")

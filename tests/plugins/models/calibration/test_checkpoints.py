@@ -21,7 +21,7 @@ from anyquant_plugins.models.cli import main
 from anyquant_plugins.models.data.corpus import read_corpus, windows_of
 from anyquant_plugins.models.evaluation.predictions import evaluate_checkpoint
 from anyquant_plugins.models.formats.compressed_tensors.exporter import EXPORTER
-from anyquant_plugins.models.libraries.transformers import weights
+from anyquant_plugins.models.libraries import streamed_weights as weights
 from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.settings import Settings
 from tiny_models import WORDS, load_float32, write_language_model, write_text

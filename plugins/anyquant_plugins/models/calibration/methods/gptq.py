@@ -87,7 +87,7 @@ class Gptq(LayerMethod):
     damping: float = 0.01
 
     def __post_init__(self) -> None:
-        check_number("damping", self.damping, lambda each: 0 < each < 1e6, "a positive number")
+        check_number("damping", self.damping, lambda share: 0 < share < 1e6, "a positive number")
 
     def solve(self, problem: Problem) -> aq.QuantizedTensor:
         by_blocks = problem.scheme.codec is not None

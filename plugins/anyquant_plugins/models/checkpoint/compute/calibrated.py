@@ -1,7 +1,7 @@
 """Quantizing a checkpoint's layers by running its model, with the results kept on disk."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,9 @@ from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 from anyquant_plugins.models.calibration.driver import Calibrated, Memory, Rescaled, calibrate
 from anyquant_plugins.models.calibration.runner import Group
+from anyquant_plugins.models.calibration.sites import observe_sites
 from anyquant_plugins.models.checkpoint.compute.data_free import DataFree
 from anyquant_plugins.models.checkpoint.compute.kept_values import check_kept
-from anyquant_plugins.models.checkpoint.compute.kv_cache import observe_cache, with_cache_scales
 from anyquant_plugins.models.checkpoint.compute.pipeline import Outcome, Piece, Producer, Progress
 from anyquant_plugins.models.checkpoint.compute.result_store import ResultStore, Values
 from anyquant_plugins.models.checkpoint.plan.job import Job
@@ -27,11 +27,11 @@ from anyquant_plugins.models.checkpoint.plan.planner import reviewed
 from anyquant_plugins.models.checkpoint.record import Entry
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
-from anyquant_plugins.models.checkpoint.sources.static_scales import scale_tensors
+from anyquant_plugins.models.checkpoint.sources.static_scales import scale_infos, scale_tensors
 from anyquant_plugins.models.data.corpus import samples_of
 from anyquant_plugins.models.policy.budget import within_bits
 from anyquant_plugins.models.policy.layers import module_name
-from anyquant_plugins.models.policy.scale_rules import is_calibrated
+from anyquant_plugins.models.policy.scale_rules import cache_sites, is_calibrated, site_scheme
 from anyquant_plugins.models.policy.settings import Settings
 
 
@@ -47,11 +47,13 @@ def calibrated(
     _check_source(draft)
     model = load_model(draft.checkpoint, job.device)
     _check_layers(draft, model)
-    plan = (
-        draft if settings.kv_cache is None else with_cache_scales(draft, model, settings.kv_cache)
-    )
+    plan, cache = draft, settings.kv_cache
+    sites = [] if cache is None else cache_sites(model.attention())
+    if cache is not None:
+        scales = [info for site in sites for info in scale_infos(site, cache)]
+        plan = replace(plan, tensors=[*plan.tensors, *scales], kv_cache=cache)
     windows = samples_of(request.corpus, model, request.samples, request.seq_len)
-    run = _StoredCalibration(plan, model, windows, ResultStore(folder), settings)
+    run = _StoredCalibration(plan, model, windows, job, folder)
     if settings.budget.bits is not None:
         run.meet_budget(settings.budget.bits)
     run.plan = reviewed(run.plan, job.exporter)
@@ -65,15 +67,21 @@ def calibrated(
             f"The method {settings.method} uses no data, so calibration had no effect."
         )
     run.calibrate(settings, progress)
-    if settings.kv_cache is not None:
-        quantized = load_model(dataclasses.replace(plan.checkpoint, read=run.read), job.device)
-        run.keep("the KV cache", observe_cache(run.plan, quantized, windows, settings.observer))
+    if cache is not None:
+        quantized = load_model(replace(plan.checkpoint, read=run.read), job.device)
+        scheme = site_scheme(cache, plan.quantized[0].dtype)
+        schemes = dict.fromkeys(sites, scheme)
+        params = observe_sites(
+            schemes, settings.observer, lambda w: quantized.watch_cache(w, windows)
+        )
+        by_site = (scale_tensors(site, scheme, params[site]) for site in sites)
+        run.keep("the KV cache", {name: own[name] for own in by_site for name in own})
     return run.plan, run.pieces
 
 
-def _is_stored_transposed(plan: Plan, model: LanguageModel, tensor: str) -> bool:
-    """Return whether a tensor is planned as (in, out), whereas calibration uses (out, in)."""
-    return model.layers[tensor].transposed and tensor not in plan.transposed
+def _stored_transposed(plan: Plan, model: LanguageModel) -> set[str]:
+    """Return the layers that are planned as (in, out), whereas calibration uses (out, in)."""
+    return {name for name, layer in model.layers.items() if layer.transposed} - plan.transposed
 
 
 def _check_source(plan: Plan) -> None:
@@ -91,6 +99,7 @@ def _check_floats(name: str, value: Array | QuantizedTensor) -> None:
 
 
 def _check_layers(plan: Plan, model: LanguageModel) -> None:
+    flipped = _stored_transposed(plan, model)
     for info in plan.quantized:
         assert info.scheme is not None
         if info.name not in model.layers:
@@ -101,7 +110,7 @@ def _check_layers(plan: Plan, model: LanguageModel) -> None:
                 )
             continue
         nested = any(part and not part.per_tensor for part in info.scheme.parts.values())
-        if nested and _is_stored_transposed(plan, model, info.name):
+        if nested and info.name in flipped:
             raise CheckpointError(
                 f"{info.name} is stored transposed, which calibration cannot do with the nested "
                 f"blocks of {info.scheme}; choose a scheme with plain scales"
@@ -112,14 +121,9 @@ class _StoredCalibration(Memory):
     """Translates between checkpoint tensor names and module names, and stores the results."""
 
     def __init__(
-        self,
-        plan: Plan,
-        model: LanguageModel,
-        samples: list[Any],
-        store: ResultStore,
-        settings: Settings,
+        self, plan: Plan, model: LanguageModel, samples: list[Any], job: Job, folder: Path
     ) -> None:
-        self._store = store
+        self._store = ResultStore(folder)
         self._keys: dict[str, str] = {}  # This gives the store's key for each computed tensor.
         self.plan, self._model, self._runner = plan, model, model.runner(samples)
         self._tensors = {
@@ -127,20 +131,17 @@ class _StoredCalibration(Memory):
             for info in plan.quantized
             if info.name in model.layers
         }
+        self._flipped = _stored_transposed(plan, model)
         self._infos = {info.name: info for info in plan.tensors}
-        self._untouched = DataFree(
-            plan, settings.data_free_method, settings.without_data.options, None
-        )
+        self._untouched = DataFree.of(plan, replace(job, device=None))
 
     def meet_budget(self, bits: float) -> None:
         chosen = within_bits(self._runner, self._schemes(), bits)
         stored = {
             name: self._oriented(name, chosen[module]) for module, name in self._tensors.items()
         }
-        tensors = [
-            dataclasses.replace(i, scheme=stored.get(i.name, i.scheme)) for i in self.plan.tensors
-        ]
-        self.plan = dataclasses.replace(self.plan, tensors=tensors)
+        tensors = [replace(i, scheme=stored.get(i.name, i.scheme)) for i in self.plan.tensors]
+        self.plan = replace(self.plan, tensors=tensors)
 
     def calibrate(self, settings: Settings, progress: Progress | None) -> None:
         """Quantize every layer into the store, and add to the plan's notices."""
@@ -207,9 +208,9 @@ class _StoredCalibration(Memory):
     def factors(self, group: Group, choose: Callable[[], Array | None]) -> Array | None:
         key = f"factors of {group}"
         if not self._store.has(key):
-            found = choose()
-            self._store.write(key, {} if found is None else {"factors": found})
-            return found
+            factors = choose()
+            self._store.write(key, {} if factors is None else {"factors": factors})
+            return factors
         return self._store.read(key).get("factors")
 
     def weight(self, name: str) -> QuantizedTensor | None:
@@ -218,7 +219,7 @@ class _StoredCalibration(Memory):
             return None
         q = self._store.read(tensor)[tensor]
         q = _in_shape(q, (q.shape[0], q.size // q.shape[0]))
-        return transpose(q) if _is_stored_transposed(self.plan, self._model, tensor) else q
+        return transpose(q) if tensor in self._flipped else q
 
     def _schemes(self) -> dict[str, Scheme]:
         return {
@@ -228,17 +229,11 @@ class _StoredCalibration(Memory):
         }
 
     def _oriented(self, tensor: str, scheme: Scheme) -> Scheme:
-        return (
-            transposed(scheme) if _is_stored_transposed(self.plan, self._model, tensor) else scheme
-        )
+        return transposed(scheme) if tensor in self._flipped else scheme
 
     def _layer_values(self, result: Calibrated, inputs: Scheme | None) -> Values:
         name = self._tensors[result.name]
-        weight = (
-            transpose(result.weight)
-            if _is_stored_transposed(self.plan, self._model, name)
-            else result.weight
-        )
+        weight = transpose(result.weight) if name in self._flipped else result.weight
         if inputs is None or result.inputs is None:
             return {name: weight}
         return {name: weight, **scale_tensors((module_name(name), "input"), inputs, result.inputs)}
@@ -261,12 +256,12 @@ def _in_shape(q: QuantizedTensor, shape: Shape) -> QuantizedTensor:
         else namespace(part).reshape(part, grid)
         for name, part in q.parts.items()
     }
-    return dataclasses.replace(q, shape=shape, parts=parts)
+    return replace(q, shape=shape, parts=parts)
 
 
 def _as_planned(values: Array | QuantizedTensor, info: TensorInfo) -> Array | QuantizedTensor:
     if isinstance(values, QuantizedTensor):
-        return dataclasses.replace(_in_shape(values, info.shape), dtype=info.dtype)
+        return replace(_in_shape(values, info.shape), dtype=info.dtype)
     values = host().adopt(values)
     xp = namespace(values)
     return xp.reshape(xp.astype(values, resolve_dtype(info.dtype, values)), info.shape)

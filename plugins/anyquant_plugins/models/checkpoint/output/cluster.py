@@ -107,7 +107,7 @@ def _fill_shard(
 ) -> None:
     """Fill one shard. The worker makes its own plan, so no tensor or header crosses the network."""
     places = [origin.path for origin in source.origins]
-    if not all(each.exists() for each in [path, *places]) or source_state(source) != state:
+    if not all(place.exists() for place in [path, *places]) or source_state(source) != state:
         raise FileAccessError(
             f"a worker does not see the same {', '.join(map(str, places))} and {path.parents[2]}; "
             "the cluster needs shared storage, under the same paths"

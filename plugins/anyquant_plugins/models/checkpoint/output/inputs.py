@@ -11,14 +11,14 @@ from anyquant_plugins.models.checkpoint.sources import model_folder
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 
 
-class Inputs:
+class InputFiles:
     """A set of files. Naming one through a link, or in another case, does not disguise it."""
 
     def __init__(self, paths: Iterable[Path] = ()) -> None:
         self._entries = {_entry(step) for path in paths for step in _links(path)} - {None}
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, *options: object) -> "Inputs":
+    def of(cls, checkpoint: Checkpoint, *options: object) -> "InputFiles":
         """Collect the checkpoint's files, and those of the options that name a file."""
         named = (user_path(name) for name in options if isinstance(name, str | os.PathLike))
         return cls([*_files_of(checkpoint), *named])

@@ -120,7 +120,7 @@ class Swap:
             self._output.inputs.check_spared(place)
             if place.is_dir() and not place.is_symlink():
                 raise OutputExistsError(f"{place} is a folder, and the output has a file there")
-            for parent in (self._folder / each for each in Path(name).parents[:-1]):
+            for parent in (self._folder / above for above in Path(name).parents[:-1]):
                 if parent.is_symlink() or parent.is_file():
                     raise OutputExistsError(f"{parent} is in the way of the output's {name}")
             is_beside = self._output.as_file or name.startswith("..")

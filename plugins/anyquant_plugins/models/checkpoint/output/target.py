@@ -8,7 +8,7 @@ from pathlib import Path
 
 from anyquant.common.text_files import user_path
 from anyquant.errors import FileAccessError, OptionError, OutputExistsError, file_access
-from anyquant_plugins.models.checkpoint.output.inputs import Inputs
+from anyquant_plugins.models.checkpoint.output.inputs import InputFiles
 from anyquant_plugins.models.checkpoint.plan.job import digest
 from anyquant_plugins.models.checkpoint.sources import model_folder
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
@@ -25,7 +25,7 @@ class Output:
     path: Path
     force: bool
     as_file: bool
-    inputs: Inputs = field(default_factory=Inputs)
+    inputs: InputFiles = field(default_factory=InputFiles)
 
     @classmethod
     def of(cls, path: str | os.PathLike[str], force: bool, suffix: str | None = None) -> "Output":
@@ -39,7 +39,7 @@ class Output:
 
     def sparing(self, checkpoint: Checkpoint, *options: object) -> "Output":
         """Return this output, barred from replacing the checkpoint's files or the options' own."""
-        return replace(self, inputs=Inputs.of(checkpoint, *options))
+        return replace(self, inputs=InputFiles.of(checkpoint, *options))
 
     @property
     def workspace(self) -> Path:
@@ -84,7 +84,7 @@ class Output:
                 raise OutputExistsError(f"{path} is a {there}, and the output is a {wanted}")
             if not (path.is_dir() or path.is_file()):
                 raise OutputExistsError(f"{path} is a device or a pipe; name a file or a folder")
-            if path.is_file() or any(each.name not in _NOT_CONTENT for each in path.iterdir()):
+            if path.is_file() or any(child.name not in _NOT_CONTENT for child in path.iterdir()):
                 self.check_may_replace(path)
 
     @property

@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from anyquant.errors import (
@@ -90,21 +90,15 @@ class Workspace:
         self.swap.finish()
         return notices
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _locked(self) -> AbstractContextManager[object]:
         from filelock import FileLock, Timeout
 
-        lock = FileLock(self._folder / "lock", timeout=0)
         try:
-            lock.acquire()
+            return FileLock(self._folder / "lock", timeout=0).acquire()
         except Timeout:
             raise FileAccessError(
                 f"another run is writing {self.output.path}; wait for it, or name another output"
             ) from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def _check_same_run(self) -> None:
         if self.output.force or self.progress.exists() or not self._has_progress():

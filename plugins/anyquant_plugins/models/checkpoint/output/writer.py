@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +108,7 @@ class Writer:
         return blank.encode(), text.ljust(len(blank)).encode() if blank else b""
 
     def _records(self) -> dict[str, Record]:
-        return {name: each for file in self.files.values() for name, each in file.done().items()}
+        return dict(chain.from_iterable(file.done().items() for file in self.files.values()))
 
     def _assemble(self, path: Path) -> None:
         if not self._workspace.output.as_file:
@@ -163,7 +163,7 @@ def fill(
     """Write each tensor that the file still lacks."""
     spans, done = file.layout.spans, file.done()
     infos = [info for info in plan.tensors if info.name in spans and info.name not in done]
-    pieces = (each for info in infos for each in producer(info, exporter.row_multiple(plan, info)))
+    pieces = chain.from_iterable(producer(i, exporter.row_multiple(plan, i)) for i in infos)
     with (
         file.filling() as (handle, journal),
         closing(results(pieces, partial(exporter.arrays, plan))) as made,

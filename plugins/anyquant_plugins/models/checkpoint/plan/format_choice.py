@@ -49,15 +49,14 @@ def _canonical(format: str) -> str:
 
 def check_format(format: str, settings: Settings, output: Path) -> None:
     """Raise if the format cannot hold what the settings ask for, whatever the model."""
-    exporter: Exporter = registry().get("exporters", format)
-    check_runs_stored(format, [*settings.schemes, settings.activations, settings.kv_cache])
+    schemes = [*settings.schemes, settings.activations, settings.kv_cache]
+    check_stored(format, schemes, has_cache_scales=settings.kv_cache is not None)
     for scheme in settings.schemes:
-        exporter.check(scheme, settings.activations, output)
-    check_cache_stored(format, settings.kv_cache is not None)
+        registry().get("exporters", format).check(scheme, settings.activations, output)
 
 
-def check_runs_stored(format: str, schemes: Iterable[Scheme | None]) -> None:
-    """Raise if the format would drop a transform or a codec, and so decode to wrong values."""
+def check_stored(format: str, schemes: Iterable[Scheme | None], has_cache_scales: bool) -> None:
+    """Raise if the format would drop a transform, a codec or the scales of a KV cache."""
     exporter: Exporter = registry().get("exporters", format)
     for scheme in filter(None, schemes):
         lacks_codec = scheme.codec is not None and not exporter.stores_codecs
@@ -66,10 +65,7 @@ def check_runs_stored(format: str, schemes: Iterable[Scheme | None]) -> None:
                 f"the {format} format cannot hold the {'codec' if lacks_codec else 'transform'} "
                 f"of {scheme}, which needs the {OWN_FORMAT} format"
             )
-
-
-def check_cache_stored(format: str, has_cache_scales: bool) -> None:
-    if has_cache_scales and not registry().get("exporters", format).stores_kv_cache:
+    if has_cache_scales and not exporter.stores_kv_cache:
         raise OptionError(f"the {format} format has no place for the scales of a KV cache")
 
 
@@ -92,8 +88,9 @@ def default_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[str,
     if isinstance(own, str):
         return usual, []
     plan = _trial(checkpoint, replace(job, format=usual), output)
+    instead = f"The {OWN_FORMAT} format is used instead of {usual}"
     if isinstance(plan, str):
-        return OWN_FORMAT, [f"The {OWN_FORMAT} format is used instead of {usual}: {plan}."]
+        return OWN_FORMAT, [f"{instead}: {plan}."]
     held = {info.name for info in plan.quantized}
     left = [info for info in own.quantized if info.name not in held]
     is_wasteful = job.settings.is_default and _is_wasteful(plan, own)
@@ -102,9 +99,7 @@ def default_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[str,
     name = max(left, key=lambda info: info.size).name
     floats = f"{share:.0%} of the weights as floats, such as {name} ({own.roles[name]})"
     if is_wasteful or not held or _share(_without_stem(left, own), own) > 0.5:
-        return OWN_FORMAT, [
-            f"The {OWN_FORMAT} format is used instead of {usual}, which keeps {floats}."
-        ]
+        return OWN_FORMAT, [f"{instead}, which keeps {floats}."]
     return usual, [f"{usual} keeps {floats}. --format {OWN_FORMAT} quantizes them too."]
 
 

@@ -1,8 +1,9 @@
 """Making a plan: deciding from the source's headers how each tensor will be stored."""
 
-import dataclasses
 import math
 from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from anyquant.errors import CheckpointError, OptionError, naming, some_of
@@ -33,9 +34,7 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
     samples = job.calibration if isinstance(job.calibration, Samples) else None
     check_requantizing(checkpoint, job)
     if settings.scheme is None and (usual := exporter.default_scheme):
-        settings = dataclasses.replace(
-            settings, scheme=Recipe(mixtures_of(exporter).get(usual, usual))
-        )
+        settings = replace(settings, scheme=Recipe(mixtures_of(exporter).get(usual, usual)))
     inputs = settings.activations
     draft = Plan(checkpoint, settings.schemes[0], inputs, [], roles, {}, [], samples=samples)
     (scheme, schemes, kept, _, notices), dropped = select_tensors(
@@ -51,10 +50,8 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
         if name not in dropped
     }
     widths = {name: weight_of(checkpoint.tensors[name], roles[name]).width for name in schemes}
-    for each in dict.fromkeys(schemes.values()) if exporter.whole_groups else ():
-        with problems.noting():
-            own = {name: widths[name] for name in widths if schemes[name] == each}
-            check_widths(each, own, listed=len(own) if problems.dry_run else 4)
+    if exporter.whole_groups:
+        check_widths(schemes, widths, problems)
     for name in schemes:
         with problems.noting():
             role = Role.LINEAR if name in to_transpose else roles[name]
@@ -62,10 +59,9 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
     tensors = list(infos.values())
     has_scales = is_calibrated if job.request else is_static
     if inputs is not None and has_scales(inputs) and samples is None:
-        tensors += [
-            i for name in schemes for i in scale_infos((module_name(name), "input"), inputs)
-        ]
-    plan = dataclasses.replace(
+        for name in schemes:
+            tensors += scale_infos((module_name(name), "input"), inputs)
+    plan = replace(
         draft,
         scheme=scheme,
         tensors=tensors,
@@ -99,34 +95,38 @@ def _with_importances(plan: Plan, exporter: Exporter, job: Job) -> Plan:
     if missing := [name for name in ordinary if name not in importances]:
         plan.notices.append(f"The importance matrix has no data for {some_of(missing)}.")
     estimated: Any = plan.importances  # ChainMap asks for mutable mappings, but is only read.
-    return dataclasses.replace(plan, importances=ChainMap(dict(importances), estimated))
+    return replace(plan, importances=ChainMap(dict(importances), estimated))
 
 
 def reviewed(plan: Plan, exporter: Exporter) -> Plan:
     """Return the plan with the exporter's notices added. Raise if the exporter cannot write it."""
-    return dataclasses.replace(plan, notices=plan.notices + exporter.review(plan))
+    return replace(plan, notices=plan.notices + exporter.review(plan))
 
 
-def check_widths(scheme: Scheme, widths: dict[str, int], listed: int = 4) -> None:
-    """Raise unless the scheme's group size divides every width. Name ``listed`` layers at most."""
-    group = scheme.block[-1] if scheme.block else None
-    misfits = [f"{name} ({width})" for name, width in widths.items() if group and width % group]
-    if not group or not misfits:
-        return
-    common = math.gcd(*widths.values())
-    fitting = [size for size in (*DEFAULT_GROUPS, 16) if common % size == 0]
-    remedy = f"groups of {fitting[0]} fit every layer" if fitting else "use a -row scheme"
-    raise CheckpointError(
-        f"this format needs whole groups, but {group} does not divide the width of "
-        f"{some_of(misfits, listed)}; {remedy}, or ignore those layers"
-    )
+def check_widths(
+    schemes: Mapping[str, Scheme], widths: Mapping[str, int], problems: Problems
+) -> None:
+    """Report each scheme whose group size does not divide the width of all its layers."""
+    for scheme in dict.fromkeys(schemes.values()):
+        own = {name: widths[name] for name in schemes if schemes[name] == scheme}
+        group = (scheme.block or (1,))[-1] or 1
+        if misfits := [f"{name} ({width})" for name, width in own.items() if width % group]:
+            fitting = [
+                size for size in (*DEFAULT_GROUPS, 16) if math.gcd(*own.values()) % size == 0
+            ]
+            remedy = f"groups of {fitting[0]} fit every layer" if fitting else "use a -row scheme"
+            listed = some_of(misfits, len(misfits) if problems.dry_run else 4)
+            why = (
+                f"this format needs whole groups, but {group} does not divide the width of {listed}"
+            )
+            problems.add(CheckpointError(f"{why}; {remedy}, or ignore those layers"))
 
 
 def stored_as(info: TensorInfo, scheme: Scheme, role: Role, exporter: Exporter) -> TensorInfo:
     """Describe the stored tensor, whose blocks run along the layer's inputs wherever those lie."""
     scheme = with_scale_dtype(scheme, info.dtype)
     if role is Role.CONVOLUTION and scheme.block == (None,) and not scheme.has_runs:
-        scheme = dataclasses.replace(scheme, block=None, axis=0)  # A row is an output channel.
+        scheme = replace(scheme, block=None, axis=0)  # A row is an output channel.
     elif role is Role.CONVOLUTION and exporter.flattens_convolutions:
         if scheme.block or scheme.has_runs:
             matrix = (info.shape[0], math.prod(info.shape[1:]))
@@ -135,4 +135,4 @@ def stored_as(info: TensorInfo, scheme: Scheme, role: Role, exporter: Exporter) 
         scheme = transposed(scheme)
     with naming(info.name):
         scheme.check_shape(info.shape)
-    return dataclasses.replace(info, scheme=scheme)
+    return replace(info, scheme=scheme)

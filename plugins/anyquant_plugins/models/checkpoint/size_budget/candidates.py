@@ -54,16 +54,16 @@ def candidates_of(
         name for pattern in (recipe.rules if recipe else ()) for name in index.matching(pattern)
     }
     tied = tied_head(draft, compare=False) or ()
-    found, schemes = {}, dict[tuple[Role, int], list[Scheme]]()
+    candidates, schemes = {}, dict[tuple[Role, int], list[Scheme]]()
     for name in (name for name in selected if name not in ruled):
         info, role = checkpoint.tensors[name], roles[name]
         if (key := (role, weight_of(info, role).width)) not in schemes:
             offered = exporter.size_choices(*key)
             wanted = (widths or offered) if offered else []
-            schemes[key] = [each for each in wanted if _is_held(each, exporter, settings, output)]
+            schemes[key] = [own for own in wanted if _is_held(own, exporter, settings, output)]
         if sizes := _sizes(info, role, schemes[key], exporter):
-            found[name] = Candidates(info, Role.HEAD if name in tied else role, sizes)
-    return found
+            candidates[name] = Candidates(info, Role.HEAD if name in tied else role, sizes)
+    return candidates
 
 
 def _is_held(scheme: Scheme, exporter: Exporter, settings: Settings, output: Path) -> bool:

@@ -105,7 +105,7 @@ class _Sizing:
             raise SelectionError(
                 f"{checkpoint.source.name} has no tensor whose scheme can be chosen"
             )
-        sharing = exporter.sharing_a_scheme([each.info for each in candidates.values()])
+        sharing = exporter.sharing_a_scheme([own.info for own in candidates.values()])
         leaders = {info.name: own[0].name for own in sharing for info in own}
         fused = defaultdict(list)
         for name in candidates:
@@ -154,7 +154,7 @@ class _Sizing:
     def size_of(self, schemes: Schemes) -> int:
         """Return the bytes in all the output's files."""
         plan = self.plan_for(schemes)
-        sizes = {n: each.size for n, each in self.exporter.lay_out(plan, self.job.as_file).items()}
+        sizes = {n: file.size for n, file in self.exporter.lay_out(plan, self.job.as_file).items()}
         # The attention modules are known only once the model is loaded. Each has several layers.
         cache = _CACHE_SCALE_BYTES * len(plan.quantized) if self.job.settings.kv_cache else 0
         return sum(sizes.values()) + cache + (0 if self.job.as_file else manifest_size(sizes))

@@ -34,9 +34,9 @@ def measure_sensitivities(
         request.corpus, model, min(request.samples, _GRADIENT_SAMPLES), request.seq_len
     )
     tensors = {model.layers[name].module: name for name in names if name in model.layers}
-    found = model.runner(samples).sensitivities(tensors)
+    measured = model.runner(samples).sensitivities(tensors)
     return {
-        tensors[module]: Sensitivity(*map(host().adopt, each)) for module, each in found.items()
+        tensors[module]: Sensitivity(*map(host().adopt, own)) for module, own in measured.items()
     }
 
 
@@ -47,7 +47,7 @@ def costs_of(
     progress: Progress | None,
 ) -> Costs:
     """A tensor without a sensitivity is judged by its role, on the scale of those that have one."""
-    importances = importances_by_role({name: each.role for name, each in candidates.items()})
+    importances = importances_by_role({name: own.role for name, own in candidates.items()})
     losses, units = {}, []
     for done, (name, own) in enumerate(candidates.items()):
         if progress:
@@ -84,7 +84,7 @@ def _loss(sample: Array, scheme: Scheme | None, own: Candidates, sensitivity: Se
 
 def _sampled_rows(checkpoint: Checkpoint, own: Candidates) -> tuple[Array, int]:
     """Return evenly spaced rows of the tensor as an (outputs, inputs) matrix, and their spacing."""
-    info, found, first, step = own.info, [], 0, 1
+    info, samples, first, step = own.info, [], 0, 1
     is_plain = own.role not in (*INPUTS_FIRST, Role.CONVOLUTION) and len(info.shape) > 1
     for piece in read_pieces(checkpoint, info.name, 1 if is_plain else None):
         values = host().adopt(piece)
@@ -95,6 +95,6 @@ def _sampled_rows(checkpoint: Checkpoint, own: Candidates) -> tuple[Array, int]:
         )
         width = matrix.shape[1]
         step = max(info.size // width // max(_SAMPLED_VALUES // width, _FEWEST_ROWS), 1)
-        found.append(widen(matrix[-first % step :: step]) * 1)
+        samples.append(widen(matrix[-first % step :: step]) * 1)
         first += len(matrix)
-    return namespace(found[0]).concat(found), step
+    return namespace(samples[0]).concat(samples), step
