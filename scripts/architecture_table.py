@@ -23,7 +23,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto import modeling_auto
 
 from anyquant_plugins.models.libraries.transformers import architecture, survey
-from anyquant_plugins.models.libraries.transformers.architecture import Description
+from anyquant_plugins.models.libraries.transformers.description import Description
+from anyquant_plugins.models.libraries.transformers.empty_model import build_empty
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from sweep.tiny_configs import tiny_config
@@ -60,13 +61,13 @@ def default_config(kind: str):
 
 
 def describe(cls, config) -> Description:
-    model = survey.build_empty(cls, config)
+    model = build_empty(cls, config)
     state = model.state_dict()
     saved = revert_weight_conversion(model, dict(state))
     # A file has either the names that save_pretrained gives or the model's own.
     found = survey.describe(model, saved)
     if saved.keys() != state.keys():
-        merge(found, survey.describe(survey.build_empty(cls, config), state))
+        merge(found, survey.describe(build_empty(cls, config), state))
     return found
 
 

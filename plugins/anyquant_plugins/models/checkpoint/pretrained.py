@@ -6,8 +6,8 @@ from typing import Any
 from anyquant.common.arrays import DType
 from anyquant.errors import CheckpointError
 from anyquant.tensor import value_dtype_name
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.runtime import ask_runtimes
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
 
 
 def load_pretrained(

@@ -12,10 +12,10 @@ from anyquant.errors import CheckpointError
 from anyquant.ops.metrics import error
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, load_model
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.data.corpus import check_sizes, read_corpus, samples_of
 from anyquant_plugins.models.evaluation.loss import log_softmax, total_divergence
-from anyquant_plugins.models.evaluation.sources import open_output
+from anyquant_plugins.models.evaluation.tensor_pairs import open_output
 
 _ROWS_AT_ONCE = 128  # The logits of a whole window can take gigabytes.
 
@@ -53,10 +53,8 @@ def evaluate_checkpoint(
 ) -> Evaluation:
     """Run both models on ``samples`` images or windows of ``seq_len`` tokens, and compare them."""
     check_sizes(samples, seq_len)
-    corpus, original = (
-        read_corpus(text),
-        open_checkpoint(source, revision=revision, adapter=adapter),
-    )
+    corpus = read_corpus(text)
+    original = open_checkpoint(source, revision=revision, adapter=adapter)
     quantized = open_output(output, original)
     if quantized.config is None:  # A single file borrows the source's config and tokenizer.
         if not quantized.tensors.keys() & original.tensors.keys():
@@ -100,12 +98,12 @@ def _outputs(
 ) -> Iterator[tuple[Array, Array]]:
     for done, sample in enumerate(samples):
         progress(f"sample {done + 1}", done, len(samples))
-        expected, found = reference.outputs(sample), model.outputs(sample)
-        if expected.shape != found.shape:
+        expected, actual = reference.outputs(sample), model.outputs(sample)
+        if expected.shape != actual.shape:
             raise CheckpointError(
-                f"the outputs have the shapes {tuple(expected.shape)} and {tuple(found.shape)}"
+                f"the outputs have the shapes {tuple(expected.shape)} and {tuple(actual.shape)}"
             )
-        yield expected, found
+        yield expected, actual
 
 
 def _by_labels(blank: Evaluation, pairs: Iterator[tuple[Array, Array]]) -> Evaluation:

@@ -17,7 +17,8 @@ from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import make_plan
 from anyquant_plugins.models.checkpoint.plan.quantized_source import is_quantized
 from anyquant_plugins.models.checkpoint.plan.tensor_choice import weight_of
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.evaluation.results import Comparison, Pairs, Result
 from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.settings import Settings
@@ -37,13 +38,13 @@ def compare_schemes(
         raise OptionError("--schemes takes names between commas, such as int4-g64,nf4")
     if registry().find("layer_methods", method):
         raise OptionError(f"{method} needs calibration; quantize with it, then compare the output")
-    every = Recipe(schemes[0], {str(number): each for number, each in enumerate(schemes)})
+    every = Recipe(schemes[0], {str(number): scheme for number, scheme in enumerate(schemes)})
     method = Settings.parse(every, method).with_method(runs_model=False).data_free_method
     checkpoint = open_checkpoint(source, revision=revision, adapter=adapter)
     if is_quantized(checkpoint):
         raise CheckpointError(f"{source} is already quantized; try schemes on the original model")
     plans = [_plan(checkpoint, scheme, method) for scheme in schemes]
-    found, notices = [], []
+    tried, notices = [], []
     for number, plan in enumerate(plans):
 
         def overall(name: str, done: int, total: int, number: int = number) -> None:
@@ -51,8 +52,8 @@ def compare_schemes(
 
         notices += _width_notices(plan)
         with naming(str(plan.scheme)):
-            found.append(_try_plan(plan, method, overall, notices))
-    return Comparison(source, checkpoint.nbytes, False, found, notices)
+            tried.append(_try_plan(plan, method, overall, notices))
+    return Comparison(source, checkpoint.nbytes, False, tried, notices)
 
 
 def _plan(checkpoint: Checkpoint, scheme: Scheme, method: str | None) -> Plan:

@@ -1,18 +1,20 @@
-"""What the verifiers of Torch models share: decoding weights, trying inputs, taking outputs."""
+"""The base of the verifiers of Torch models, which tries inputs and collects outputs."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import anyquant as aq
 from anyquant.common.arrays import Array
-from anyquant.dispatch.lookup import place
 from anyquant.errors import is_out_of_memory
+from anyquant_plugins.models.checkpoint.sources.runtime import ModelRun, Verifier
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
-from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
+from anyquant_plugins.models.data import sample_inputs
+from anyquant_plugins.models.libraries.streamed_weights import limit_threads
 
 
 class Batches(NamedTuple):
@@ -22,39 +24,56 @@ class Batches(NamedTuple):
     calls: list[dict[str, Tensor]]
 
 
-def float_state(checkpoint: Checkpoint, dtype: str | None = "float32") -> dict[str, Tensor]:
-    """Return the tensors in the model's shapes. Quantized ones decode to ``dtype`` or their own."""
-    state, unused = {}, runtime_scales(checkpoint)
-    for name, info in checkpoint.tensors.items():
-        if name not in unused:
-            value = checkpoint.read(name)
-            values = value.dequantize(dtype) if isinstance(value, aq.QuantizedTensor) else value
-            with aq.use_backend("torch"):
-                state[name] = place(values).reshape(info.original_shape)
-    return state
+class TorchVerifier(Verifier):
+    """Runs the source on the first of ``candidates`` that it accepts, and the others likewise."""
+
+    batches: Batches | None = None
+    _lacking: Sequence[str] = ()
+
+    @abstractmethod
+    def candidates(self, model: Any) -> Iterable[Batches]:
+        """Yield inputs that may fit the model, starting with those that reach the most of it."""
+
+    def run_source(self) -> ModelRun:
+        return self.run_decoded(self.source)
+
+    @abstractmethod
+    def run_decoded(self, output: Checkpoint) -> ModelRun:
+        """Run the source's model on the decoded tensors of the source or of the output."""
+
+    def run(self, model: nn.Module, missing: Sequence[str] = (), **info: Any) -> ModelRun:
+        """Run a loaded model. ``missing`` and ``info`` are the fields of ``ModelRun``."""
+        if self.batches is None:
+            self._lacking = missing
+        # The parameters that the source itself lacks get the same values in every model.
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        for name in sorted(parameters.keys() & set(self._lacking)):
+            parameters[name].data.normal_(0, 0.02, generator=torch.Generator().manual_seed(0))
+        if self.batches is None:
+            self.batches, outputs = _first_that_runs(model, self.candidates(model))
+        else:
+            outputs = outputs_of(model, self.batches.calls)
+        return ModelRun(outputs, self.batches.description, missing, **info)
+
+
+def noise(*shape: int) -> Tensor:
+    return torch.from_numpy(sample_inputs.noise(*shape))
 
 
 def make_room() -> None:
     """Free the previous model, which hooks keep alive in cycles, and apply the thread limit."""
     gc.collect()
-    torch.set_num_threads(min(torch.get_num_threads(), aq.get_num_threads()))
+    limit_threads()
 
 
-def fill_missing(model: torch.nn.Module, names: Iterable[str]) -> None:
-    """Give the parameters that the source itself lacks the same values in every model."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    for name in sorted(parameters.keys() & set(names)):
-        parameters[name].data.normal_(0, 0.02, generator=torch.Generator().manual_seed(0))
-
-
-def first_that_runs(
-    model: Callable[..., Any], candidates: Iterable[Batches]
+def _first_that_runs(
+    model: nn.Module, candidates: Iterable[Batches]
 ) -> tuple[Batches, dict[str, Array]]:
     """Return the first inputs that the model accepts, and its outputs on them."""
     first_failure = None
     for batches in candidates:
         try:
-            if outputs := outputs_of(model, batches):
+            if outputs := outputs_of(model, batches.calls):
                 return batches, outputs
         except Exception as error:  # A model refuses an input with an error of any type.
             if is_out_of_memory(error):
@@ -66,16 +85,16 @@ def first_that_runs(
     )
 
 
-def outputs_of(model: Callable[..., Any], batches: Batches) -> dict[str, Array]:
+def outputs_of(model: nn.Module, calls: list[dict[str, Tensor]]) -> dict[str, Array]:
     """Return each floating-point output of the calls, joined into rows if they have one width."""
-    found: dict[str, list[Tensor]] = {}
-    for call in batches.calls:
+    outputs: dict[str, list[Tensor]] = {}
+    for call in calls:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)  # Some models draw masks or noise even in evaluation mode.
             result = model(**{name: value.clone() for name, value in call.items()})
         for name, values in _float_tensors(result, ""):
-            found.setdefault(name or "output", []).append(values.detach().float())
-    return {name: _joined(parts).numpy() for name, parts in found.items()}
+            outputs.setdefault(name or "output", []).append(values.detach().float())
+    return {name: _joined(parts).numpy() for name, parts in outputs.items()}
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from anyquant.common.arrays import Array
-from anyquant.errors import AnyquantError
+from anyquant.errors import AnyquantError, BackendError
 from anyquant.registry.entries import registry
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 
@@ -61,9 +61,9 @@ class Verifier(ABC):
     def __init__(self, source: Checkpoint) -> None:
         self.source = source
 
-    @abstractmethod
     def check_installed(self) -> None:
         """Raise ``BackendError`` if a library or program that the runs need is missing."""
+        return
 
     def expected(self) -> Checkpoint:
         """Return the source's tensors with the names and layout that the output stores them in.
@@ -140,7 +140,8 @@ class Runtime:
     def verifier(self, source: Checkpoint, format: str) -> Verifier | None:
         """Return what runs ``source`` and its output in a format, for ``anyquant verify``.
 
-        ``source.roles`` has the role of every tensor. Do not import the runtime yet.
+        ``source.roles`` has the role of every tensor. Raise ``BackendError`` if a missing library
+        leaves nothing to verify with; the output's tensors are then still checked.
         """
         return None
 
@@ -149,3 +150,13 @@ def ask_runtimes(question: Callable[[Runtime], Answer]) -> Answer | None:
     """Ask each plugin's runtime, the latest first, and return the first answer that it has."""
     answers = (question(entry.value) for entry in reversed(registry().entries("runtimes")))
     return next((answer for answer in answers if answer not in (None, [])), None)
+
+
+def verifier_of(source: Checkpoint, format: str) -> Verifier:
+    """Return the verifier of a source's output in a format, or raise ``BackendError``."""
+    if verifier := ask_runtimes(lambda runtime: runtime.verifier(source, format)):
+        return verifier
+    cause = ", as it has no config.json" if source.config is None else ""
+    raise BackendError(
+        f"no plugin knows what runs {source.source.name} in the {format} format{cause}"
+    )

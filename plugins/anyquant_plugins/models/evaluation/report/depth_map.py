@@ -26,8 +26,8 @@ def depth_map(layers: list[Layer]) -> DepthMap | None:
     """Return the grid, or None if no layer has a depth: the first numeric part of its name."""
     places: dict[tuple[str, str], dict[int, Layer]] = defaultdict(dict)
     for layer in sorted(layers, key=lambda layer: layer.error.sqnr_db):
-        if found := _NUMBERED.fullmatch(module_name(layer.name)):
-            stack, depth, projection = found.groups("")
+        if match := _NUMBERED.fullmatch(module_name(layer.name)):
+            stack, depth, projection = match.groups("")
             places[stack, _NUMBER.sub("*", projection)].setdefault(int(depth), layer)
     if not places:
         return None

@@ -41,15 +41,15 @@ def distribution_of(pairs: Pairs) -> Distribution | None:
 
     A codec chooses a whole block's codes together, so its values have no levels to fall between.
     """
-    found = None
+    histogram = None
     for original, stored in pairs:
         if not isinstance(stored, QuantizedTensor) or not stored.scheme.scaled:
             return None
         if stored.scheme.codec is not None:
             return None
-        found = found or _empty(levels_of(stored.scheme.element))
-        found = _with_values(found, _in_scale_units(original, stored))
-    return found
+        histogram = histogram or _empty(levels_of(stored.scheme.element))
+        histogram = _with_values(histogram, _in_scale_units(original, stored))
+    return histogram
 
 
 def _empty(levels: tuple[float, ...]) -> Distribution:
@@ -73,10 +73,12 @@ def _in_scale_units(original: Array, stored: QuantizedTensor) -> Array:
     return flatten(values if params.zero_point is None else values + params.zero_point)
 
 
-def _with_values(found: Distribution, values: Array) -> Distribution:
-    xp, (low, high) = namespace(values), found.kept
-    below = xp.searchsorted(xp.sort(values, stable=False), floats(found.edges[1:-1], values))
+def _with_values(histogram: Distribution, values: Array) -> Distribution:
+    xp, (low, high) = namespace(values), histogram.kept
+    below = xp.searchsorted(xp.sort(values, stable=False), floats(histogram.edges[1:-1], values))
     ranks = pairwise([0, *map(int, below), values.shape[0]])
-    counts = [count + end - start for count, (start, end) in zip(found.counts, ranks, strict=True)]
+    counts = [
+        count + end - start for count, (start, end) in zip(histogram.counts, ranks, strict=True)
+    ]
     clipped = int(xp.count_nonzero((values < low) | (values > high)))
-    return replace(found, counts=counts, clipped=found.clipped + clipped)
+    return replace(histogram, counts=counts, clipped=histogram.clipped + clipped)

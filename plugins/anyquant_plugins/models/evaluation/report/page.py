@@ -46,18 +46,18 @@ def _render(comparison: Comparison) -> str:
         comparison=comparison,
         results=results,
         rows=[(name, [layers.get(name) for layers in by_name]) for name in names],
-        maps=[(result, found) for result in results if (found := depth_map(result.layers))],
+        maps=[(result, grid) for result in results if (grid := depth_map(result.layers))],
         lowest=min(finite),
         highest=max(finite),
         ramp=[plots.colour(step / 8) for step in range(9)],
-        histograms=[(each, drawn) for each in results if (drawn := _histograms(each, count))],
+        histograms=[(one, drawn) for one in results if (drawn := _histograms(one, count))],
         tradeoff=None if comparison.written else plots.size_against_error(results),
     )
 
 
 def _histograms(result: Result, count: int) -> list[tuple[Layer, Distribution, str]]:
     worst = ((x, distribution_of(result.pairs(x.name))) for x in result.worst_first[:count])
-    return [(layer, found, plots.histogram(found)) for layer, found in worst if found]
+    return [(layer, values, plots.histogram(values)) for layer, values in worst if values]
 
 
 def _colours(lowest: float, highest: float) -> Callable[[float], str]:

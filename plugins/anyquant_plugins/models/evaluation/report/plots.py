@@ -44,15 +44,15 @@ def colour(share: float) -> str:
     return to_hex(colormaps["YlOrRd"](0.95 - 0.85 * share))
 
 
-def histogram(found: Distribution) -> str:
-    (low, high), edges, levels = found.kept, found.edges, found.levels
+def histogram(distribution: Distribution) -> str:
+    (low, high), edges, levels = distribution.kept, distribution.edges, distribution.levels
     with _plot(3.7, 2.1) as (figure, axes):
         clipped = [
             count * (not low < (start + end) / 2 < high)
-            for count, start, end in zip(found.counts, edges, edges[1:], strict=False)
+            for count, start, end in zip(distribution.counts, edges, edges[1:], strict=False)
         ]
-        kept = [count - lost for count, lost in zip(found.counts, clipped, strict=True)]
-        axes.set(xlim=(edges[0], edges[-1]), ylim=(0.5, 3 * max(found.counts)), yscale="log")
+        kept = [count - lost for count, lost in zip(distribution.counts, clipped, strict=True)]
+        axes.set(xlim=(edges[0], edges[-1]), ylim=(0.5, 3 * max(distribution.counts)), yscale="log")
         for span in ((edges[0], low), (high, edges[-1])):
             axes.axvspan(*span, color=_DANGER, alpha=0.1, linewidth=0)
         for counts, shade in ((kept, _ACCENT), (clipped, _DANGER)):

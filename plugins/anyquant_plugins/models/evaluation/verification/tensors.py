@@ -1,18 +1,20 @@
 """Checks every stored tensor against the source's and the record, without running a model."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from anyquant.common.arrays import LARGEST_VALUE, Array, namespace, widen
 from anyquant.errors import NonFiniteError, ScaleError
-from anyquant.ops.metrics import ErrorReport, ErrorTotals, error
+from anyquant.ops.metrics import ErrorReport, error
 from anyquant.tensor import QuantizedTensor
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
 from anyquant_plugins.models.checkpoint.record import Entry
+from anyquant_plugins.models.checkpoint.sources.runtime import Verifier
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
-from anyquant_plugins.models.evaluation.outputs import pairs_of
+from anyquant_plugins.models.evaluation.tensor_pairs import errors_of, pairs_of
 
 _SAME_ERROR = 1e-4  # Formats that store the reciprocal of a scale decode a little differently.
 _CONVERTED_DB = 40  # Converting a quantized tensor at most rounds its scales to bfloat16.
@@ -20,13 +22,13 @@ _CONVERTED_DB = 40  # Converting a quantized tensor at most rounds its scales to
 
 @dataclass
 class TensorFindings:
-    """What comparing the tensors found. ``passed`` has the treatment of each one that passed."""
+    """The fields of ``Verification`` that the comparison of the tensors fills."""
 
     missing: list[str]
     unexpected: list[str]
     misshapen: list[str]
-    damaged: dict[str, str] = field(default_factory=dict)
-    passed: dict[str, str] = field(default_factory=dict)
+    damaged: dict[str, str]
+    tensors: dict[str, int]
 
 
 class _DamageError(Exception):
@@ -37,22 +39,16 @@ def check_tensors(
     source: Checkpoint,
     output: Checkpoint,
     record: Mapping[str, Entry] | None,
-    members: Callable[[str], Sequence[str]],
+    verifier: Verifier | None,
     progress: Progress,
 ) -> TensorFindings:
-    """Compare the output with a source that has the same names and layout.
-
-    ``members`` gives the names under which the record lists a stored tensor or its parts.
-    """
+    """Compare the output with the source, in the names and layout that the verifier expects."""
+    source = source if verifier is None else verifier.expected()
     wanted, stored, scales = source.tensors, output.tensors, runtime_scales(output)
     added = {name: entry for name, entry in (record or {}).items() if entry.treatment == "added"}
     shapes = {name: info.original_shape for name, info in wanted.items() if name in stored}
     names = [name for name, shape in shapes.items() if stored[name].original_shape == shape]
-    findings = TensorFindings(
-        missing=[name for name in (*wanted, *added) if name not in stored],
-        unexpected=[name for name in stored if name not in wanted and name not in scales],
-        misshapen=sorted(shapes.keys() - names),
-    )
+    misshapen, damaged, passed = sorted(shapes.keys() - names), {}, Counter[str]()
     names += sorted((scales | added.keys()) & stored.keys() - wanted.keys())
     done, total = 0, sum(stored[name].size for name in names)
     for name in names:
@@ -64,14 +60,18 @@ def check_tensors(
             elif record is None:
                 treatment = _check_unrecorded(source, output, name)
             else:
-                entries = [record[member] for member in members(name) if member in record]
+                members = [name] if verifier is None else verifier.members(name)
+                entries = [record[member] for member in members if member in record]
                 treatment = _check_recorded(source, output, name, entries)
-            findings.passed[name] = treatment
+            passed[treatment] += 1
         except _DamageError as damage:
-            findings.damaged[name] = str(damage)
+            damaged[name] = str(damage)
         except (NonFiniteError, ScaleError) as failure:
-            findings.damaged[name] = f"does not decode to finite values: {failure}"
-    return findings
+            damaged[name] = f"does not decode to finite values: {failure}"
+    missing = [name for name in (*wanted, *added) if name not in stored]
+    may_add = verifier is not None and verifier.adds_tensors
+    unexpected = [name for name in stored if not (may_add or name in wanted or name in scales)]
+    return TensorFindings(missing, unexpected, misshapen, damaged, dict(sorted(passed.items())))
 
 
 def _check_recorded(source: Checkpoint, output: Checkpoint, name: str, entries: list[Entry]) -> str:
@@ -106,7 +106,7 @@ def _check_scale(name: str, values: Array, entry: Entry | None) -> str:
 
 
 def _check_error(measured: ErrorReport, entries: list[Entry]) -> None:
-    """The mean error of a stack of tensors lies between those of its members."""
+    """Raise unless the error is as recorded. That of a stack lies between those of its members."""
     if any(entry.treatment == "adjusted" for entry in entries):
         return
     largest = max(entry.max_error for entry in entries)
@@ -126,10 +126,7 @@ def _check_error(measured: ErrorReport, entries: list[Entry]) -> None:
 
 
 def _error_of(source: Checkpoint, output: Checkpoint, name: str) -> ErrorReport:
-    totals = ErrorTotals()
-    for original, stored in pairs_of(source, output, name):
-        totals.add(original, stored)
-    return totals.report()
+    return errors_of(pairs_of(source, output, name)).report()
 
 
 def _is_copy(source: Checkpoint, output: Checkpoint, name: str) -> bool:

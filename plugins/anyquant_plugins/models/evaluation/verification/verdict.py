@@ -1,7 +1,6 @@
 """Runs the checks of ``anyquant verify``, and gathers their findings into one verdict."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
@@ -13,27 +12,29 @@ from anyquant.errors import (
     CheckpointError,
     FileFormatError,
     is_out_of_memory,
+    naming,
     some_of,
 )
 from anyquant.ops.metrics import ErrorTotals
-from anyquant.tensor import QuantizedTensor
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
-from anyquant_plugins.models.checkpoint.record import RECORD_KEY, Entry, parse_record
+from anyquant_plugins.models.checkpoint.record import RECORD_KEY, parse_record
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
 from anyquant_plugins.models.checkpoint.sources.runtime import (
     ModelRun,
     Verifier,
-    ask_runtimes,
     safetensors_metadata,
+    verifier_of,
 )
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, open_checkpoint, roles_of
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
 from anyquant_plugins.models.evaluation.loss import MASKED, measure_for
+from anyquant_plugins.models.evaluation.tensor_pairs import decoded
 from anyquant_plugins.models.evaluation.verification.side_files import side_file_problems
 from anyquant_plugins.models.evaluation.verification.tensors import check_tensors
 from anyquant_plugins.models.policy.conventions import ask_conventions
 
-Result = TypeVar("Result")
+Answer = TypeVar("Answer")
 
 _INDEPENDENT_ERRORS = 1.5  # Two independent errors of one size differ by 1.41 times that size.
 _NAMED = 3
@@ -92,9 +93,8 @@ class _RunError(Exception):
 
 def check_verifiable(source: Checkpoint, format: str) -> None:
     """Raise unless an installed runtime can run this source's output in this format."""
-    if (verifier := _verifier(replace(source, roles=roles_of(source)), format)) is None:
-        raise BackendError(f"cannot verify: {_no_runtime(source, format)}")
-    verifier.check_installed()
+    with naming("cannot verify"):
+        verifier_of(replace(source, roles=roles_of(source)), format).check_installed()
 
 
 def verify_output(
@@ -109,18 +109,19 @@ def verify_output(
                 f"{output_name} holds no quantized tensors; give it after its source"
             )
         result.format, source = output.format, _as_written(source, output)
-        verifier = _verifier(source, output.format)
+        try:
+            verifier = verifier_of(source, output.format)
+        except BackendError as error:
+            verifier, result.not_run = None, str(error)
         metadata = safetensors_metadata if verifier is None else verifier.metadata
         record = parse_record(metadata(output, RECORD_KEY))
     except FileFormatError as error:
         return replace(result, status="failed", problems=[str(error)])
     result.recorded = record is not None
-    _check_tensors(result, source, output, record, verifier, progress)
+    result = replace(result, **vars(check_tensors(source, output, record, verifier, progress)))
     if output.source.path.is_dir():
         result.problems += side_file_problems(source, output, result.recorded)
-    if verifier is None:
-        result.not_run = _no_runtime(source, output.format)
-    else:
+    if verifier is not None:
         result.runtime = verifier.name
         result.problems += verifier.differences(output)
         _run_models(result, verifier, output, max_loss)
@@ -140,15 +141,6 @@ def verify_output(
     return result
 
 
-def _verifier(source: Checkpoint, format: str) -> Verifier | None:
-    return ask_runtimes(lambda runtime: runtime.verifier(source, format))
-
-
-def _no_runtime(source: Checkpoint, format: str) -> str:
-    cause = ", as it has no config.json" if source.config is None else ""
-    return f"no plugin knows what runs {source.source.name} in the {format} format{cause}"
-
-
 def _as_written(source: Checkpoint, output: Checkpoint) -> Checkpoint:
     """Return the source with its roles, and without the tensors that no output stores."""
     roles, config, dropped = roles_of(source), source.config, runtime_scales(source)
@@ -161,31 +153,8 @@ def _as_written(source: Checkpoint, output: Checkpoint) -> Checkpoint:
 
 def _are_equal(source: Checkpoint, *names: str) -> bool:
     first, second = (replace(source.tensors[name], name="") for name in names)
-    pairs = zip(*(map(_decoded, read_pieces(source, name)) for name in names), strict=True)
+    pairs = zip(*(map(decoded, read_pieces(source, name)) for name in names), strict=True)
     return first == second and all(bool(namespace(a).all(a == b)) for a, b in pairs)
-
-
-def _decoded(value: Array | QuantizedTensor) -> Array:
-    return value.dequantize() if isinstance(value, QuantizedTensor) else value
-
-
-def _check_tensors(
-    result: Verification,
-    source: Checkpoint,
-    output: Checkpoint,
-    record: dict[str, Entry] | None,
-    verifier: Verifier | None,
-    progress: Progress,
-) -> None:
-    if verifier is None:
-        findings = check_tensors(source, output, record, lambda name: [name], progress)
-    else:
-        findings = check_tensors(verifier.expected(), output, record, verifier.members, progress)
-    if verifier is None or not verifier.adds_tensors:
-        result.unexpected = findings.unexpected
-    result.missing, result.misshapen = findings.missing, findings.misshapen
-    result.damaged = findings.damaged
-    result.tensors = dict(sorted(Counter(findings.passed.values()).items()))
 
 
 def _run_models(
@@ -242,15 +211,15 @@ def _compare_with_decoded(
 ) -> None:
     """Check that the runtime computes what the file's weights imply, however coarse they are."""
     try:
-        decoded = _attempt(lambda: verifier.run_decoded(output))
+        implied = _attempt(lambda: verifier.run_decoded(output))
     except _RunError as error:
         result.problems.append(f"The weights that anyquant decodes do not run: {error}")
         return
-    if decoded is None:
+    if implied is None:
         return
     actual = replace(actual, outputs=actual.precise_outputs or actual.outputs)
-    result.from_decoded = _distances(decoded, actual, result.problems)
-    noise = _distances(decoded, reference, []) if decoded.rounds_activations else {}
+    result.from_decoded = _distances(implied, actual, result.problems)
+    noise = _distances(implied, reference, []) if implied.rounds_activations else {}
     for name, distance in result.from_decoded.items():
         rounding = _INDEPENDENT_ERRORS * noise[name].relative if name in noise else 0.0
         if distance.relative > (allowed := verifier.tolerance + rounding):
@@ -260,7 +229,7 @@ def _compare_with_decoded(
             )
 
 
-def _attempt(step: Callable[[], Result]) -> Result:
+def _attempt(step: Callable[[], Answer]) -> Answer:
     try:
         return step()
     except Exception as error:  # A runtime may raise any type, with a message that is pages long.

@@ -26,8 +26,7 @@ from anyquant_plugins.models.formats.gguf.layout import RECORDED_FILE_TYPE
 from anyquant_plugins.models.formats.gguf.parts import headers_of
 from anyquant_plugins.models.formats.gguf.reader import is_embedding_model
 from anyquant_plugins.models.formats.gguf.tokenizer.metadata import add_tokenizer
-from anyquant_plugins.models.libraries import transformers
-from anyquant_plugins.models.libraries.transformers.runtime import check_installed
+from anyquant_plugins.models.libraries import require, transformers
 
 _TEXT = " ".join(SENTENCES * 4)
 _LENGTH, _WINDOWS = 32, 2
@@ -95,7 +94,7 @@ class ConvertedVerifier(GgufVerifier):
     def check_installed(self) -> None:
         super().check_installed()
         llama_cpp.find_program(llama_cpp.QUANTIZE)
-        check_installed()
+        require("torch", "transformers")
 
     @cached_property
     def _conversion(self) -> Conversion:

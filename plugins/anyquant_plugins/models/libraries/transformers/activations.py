@@ -1,73 +1,40 @@
-"""Fake-quantizes layer inputs and the KV cache, as a runtime does for a quantized checkpoint."""
+"""Reads how a checkpoint rounds its layers' inputs and its KV cache."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
-
-import transformers as hf
-from torch import Tensor, nn
+from collections.abc import Mapping, Sequence
 
 import anyquant as aq
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.frameworks.adapter import Activation
-from anyquant_plugins.models.libraries.transformers.weights import read_tensor
+from anyquant_plugins.models.libraries.streamed_weights import read_tensor
+from anyquant_plugins.models.policy.layers import Site
 
-Rounder = Callable[[Tensor], Tensor]
-
-
-def round_inputs(model: nn.Module, checkpoint: Checkpoint, modules: Mapping[str, str]) -> None:
-    """Add hooks that fake-quantize the layer inputs that the checkpoint marks as quantized.
-
-    ``modules`` maps the checkpoint's module names to the model's.
-    """
-    for name, scheme in checkpoint.activations.items():
-        if name in modules:
-            rounder = _rounder(checkpoint, f"{name}.input", scheme)
-            model.get_submodule(modules[name]).register_forward_pre_hook(
-                lambda _, inputs, rounder=rounder: (rounder(inputs[0]), *inputs[1:])
-            )
+Modules = Mapping[str, Sequence[str]]  # The model's layers that each stored layer is loaded into.
 
 
-def cache_maker(
-    model: hf.PreTrainedModel, checkpoint: Checkpoint, modules: Mapping[str, str]
-) -> Callable[[], hf.Cache] | None:
-    """Return a factory of KV caches that fake-quantize, or None if the checkpoint needs none."""
-    rounders = {}
+def parents_of(modules: Modules) -> dict[str, str]:
+    """Map the checkpoint's name for each layer's parent, such as an attention, to the model's."""
+    return {
+        name.rpartition(".")[0]: own[0].rpartition(".")[0] for name, own in modules.items() if own
+    }
+
+
+def activations_of(checkpoint: Checkpoint, modules: Modules) -> dict[Site, Activation]:
+    sites = {
+        (module, "input"): _activation(checkpoint, f"{name}.input", scheme)
+        for name, scheme in checkpoint.activations.items()
+        for module in modules.get(name, ())
+    }
+    parents = parents_of(modules)
     for name, scheme in checkpoint.kv_cache.items():
-        index = name in modules and getattr(model.get_submodule(modules[name]), "layer_idx", None)
-        if type(index) is not int:
+        if name not in parents:
             raise aq.CheckpointError(f"{name} has KV-cache scales, but is not an attention module")
-        rounders[index] = [_rounder(checkpoint, f"{name}.{part}", scheme) for part in "kv"]
-
-    return partial(cache_through, model, rounders) if rounders else None
-
-
-def cache_through(model: hf.PreTrainedModel, steps: Mapping[int, Sequence[Rounder]]) -> hf.Cache:
-    """Return an empty KV cache that transforms keys and values before it stores them.
-
-    ``steps`` maps a layer's index to two functions: one for its keys and one for its values.
-    """
-    cache = hf.DynamicCache(config=model.config)
-    store = cache.update
-
-    def update(
-        keys: Tensor, values: Tensor, index: int, *more: Any, **named: Any
-    ) -> tuple[Tensor, Tensor]:
-        if index in steps:
-            keys, values = steps[index][0](keys), steps[index][1](values)
-        return store(keys, values, index, *more, **named)
-
-    vars(cache)["update"] = update
-    return cache
+        for slot in "kv":
+            sites[parents[name], slot] = _activation(checkpoint, f"{name}.{slot}", scheme)
+    return sites
 
 
-def _rounder(checkpoint: Checkpoint, stem: str, scheme: aq.Scheme | None) -> Rounder:
-    arguments = activation_of(checkpoint, stem, scheme).arguments
-    return partial(aq.fake_quantize, **arguments, backend="torch")
-
-
-def activation_of(checkpoint: Checkpoint, stem: str, scheme: aq.Scheme | None) -> Activation:
+def _activation(checkpoint: Checkpoint, stem: str, scheme: aq.Scheme | None) -> Activation:
     """Return how a site is rounded. ``stem`` starts the names of its static scales."""
     if scheme is None:
         raise aq.CheckpointError(

@@ -5,9 +5,8 @@ tensors that the table lacks, transformers itself is asked, if it is installed.
 """
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 from importlib.util import find_spec
@@ -15,47 +14,14 @@ from typing import Any
 
 import anyquant as aq
 from anyquant.storage.layout import TensorInfo
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.libraries.transformers.description import (
+    Description,
+    class_name,
+    pattern_of,
+    with_indices,
+)
 from anyquant_plugins.models.policy.layers import Role, module_name
-
-_INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
-
-
-def pattern_of(tensor: str) -> str:
-    """Return a tensor's module name with ``*`` for each index, so that repeated blocks agree."""
-    return _INDEX.sub("*", module_name(tensor))
-
-
-@dataclass
-class Description:
-    """One model type, as the table stores it. Names are patterns without the base model's prefix.
-
-    Attributes:
-        roles: The name of each stored matrix's ``Role``.
-        modules: The modules that a stored name is loaded into, where their names differ from it.
-        merged: The weights of single experts, which transformers stacks while it loads them.
-        rearranged: The weights that it splits, joins or renames only if they are floats.
-        read: The weights that it reads or ties while loading, so that they must be decoded by then.
-        tied: The linear modules that may share another module's weight, and so be in no file.
-        classes: Whether each model class has a head that can be tied to the embedding.
-        ties_by_default: The value of ``tie_word_embeddings`` when the config has none.
-        bypasses_forward: Whether methods such as ``generate`` run layers before ``forward``.
-        misreads_compressed: Whether its converters fail on any model in compressed-tensors.
-        has_weight_buffers: Whether a stored buffer's name ends in "weight".
-        replaces_experts: Whether it expects other tensors once a model is in compressed-tensors.
-    """
-
-    roles: dict[str, str] = field(default_factory=dict)
-    modules: dict[str, list[str]] = field(default_factory=dict)
-    merged: list[str] = field(default_factory=list)
-    rearranged: list[str] = field(default_factory=list)
-    read: list[str] = field(default_factory=list)
-    tied: list[str] = field(default_factory=list)
-    classes: dict[str, bool] = field(default_factory=dict)
-    ties_by_default: bool = False
-    bypasses_forward: bool = False
-    misreads_compressed: bool = False
-    has_weight_buffers: bool = False
-    replaces_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,28 +59,20 @@ class Architecture:
         return (self.parts[0].ties_by_default or None) if stated is None else stated
 
 
-def class_name(config: Mapping[str, Any]) -> str | None:
-    """Return the name of the class that saved the model."""
-    match config.get("architectures"):
-        case [str(name), *_] if name.isidentifier():
-            return name
-    return None
-
-
 _latest: list[tuple[object, object, Architecture]] = []
 
 
 def architecture_of(
     tensors: Mapping[str, TensorInfo], config: Mapping[str, Any] | None
 ) -> Architecture:
-    """The latest answer is kept, since a plan asks again for each of the checkpoint's layers."""
-    for held_tensors, held_config, found in _latest[:]:
+    """Describe a checkpoint. The latest answer is kept, as a plan asks again for every layer."""
+    for held_tensors, held_config, architecture in _latest[:]:
         if held_tensors is tensors and held_config == config:
-            return found
+            return architecture
     matrices = [name for name, info in tensors.items() if len(info.shape) > 1]
-    found = _architecture(config or {}, matrices)
-    _latest[:] = [(tensors, config, found)]
-    return found
+    architecture = _architecture(config or {}, matrices)
+    _latest[:] = [(tensors, config, architecture)]
+    return architecture
 
 
 def _architecture(config: Mapping[str, Any], matrices: list[str]) -> Architecture:
@@ -122,7 +80,7 @@ def _architecture(config: Mapping[str, Any], matrices: list[str]) -> Architectur
     if not isinstance(kind, str):
         return Architecture([], {})
     table = _table() if kind in _table() else {}
-    parts = [Description(**table[each]) for each in _model_types(config) if each in table]
+    parts = [Description(**table[name]) for name in _model_types(config) if name in table]
     known = _look_up(parts, matrices)
     unknown = [name for name in matrices if name not in known and name.endswith(".weight")]
     if parts and not unknown:
@@ -157,7 +115,7 @@ def _model_types(config: Mapping[str, Any]) -> Iterator[str]:
 
 def _look_up(parts: list[Description], names: Iterable[str]) -> dict[str, KnownTensor]:
     """Match each name by its longest known ending, since a model may be nested in another."""
-    found = {}
+    known = {}
     for name in names:
         steps = module_name(name).split(".")
         endings = (".".join(steps[start:]) for start in range(len(steps)))
@@ -165,18 +123,15 @@ def _look_up(parts: list[Description], names: Iterable[str]) -> dict[str, KnownT
         if hit := next(hits, None):
             ending, part = hit
             pattern = pattern_of(ending)
-            found[name] = KnownTensor(
+            known[name] = KnownTensor(
                 Role[part.roles[pattern]],
-                [_with_indices(each, ending) for each in part.modules.get(pattern, ())],
+                [with_indices(module, ending) for module in part.modules.get(pattern, ())],
                 pattern in part.merged,
                 pattern in part.rearranged,
                 pattern in part.read,
             )
-    return found
+    return known
 
 
-def _with_indices(pattern: str, name: str) -> str:
-    indices = _INDEX.findall(name)
-    if pattern.count("*") != len(indices):
-        return pattern
-    return pattern.replace("*", "{}").format(*indices)
+def is_sentence_transformer(checkpoint: Checkpoint) -> bool:
+    return any(path.name == "modules.json" for path in checkpoint.source.side_files)

@@ -1,9 +1,9 @@
-"""A causal language model, which can also generate text and has a KV cache."""
+"""Runs a causal language model, which can also generate text and has a KV cache."""
 
-import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
-from functools import cached_property, partial
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +12,14 @@ from torch import Tensor
 
 import anyquant as aq
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
-from anyquant_plugins.models.libraries.transformers import activations, logits, skeleton, weights
-from anyquant_plugins.models.libraries.transformers.model import TransformersModel
+from anyquant_plugins.models.frameworks.torch.adapter import TorchAdapter
+from anyquant_plugins.models.libraries.streamed_weights import resident
+from anyquant_plugins.models.libraries.transformers import empty_model, logits
+from anyquant_plugins.models.libraries.transformers.activations import parents_of
+from anyquant_plugins.models.libraries.transformers.architecture import is_sentence_transformer
+from anyquant_plugins.models.libraries.transformers.description import class_name
+from anyquant_plugins.models.libraries.transformers.stored_names import REMEDY
+from anyquant_plugins.models.libraries.transformers.streamed import StreamedModel
 from anyquant_plugins.models.policy.layers import Site
 
 _WINDOWS_PER_BATCH = 4
@@ -22,13 +28,34 @@ _GENERATION_BATCH = 32
 _MAX_RESIDENT_PARAMETERS = 500_000_000
 
 
-class CausalModel(TransformersModel):
+def load_streamed(checkpoint: Checkpoint, device: Any) -> StreamedModel:
+    """Run a language model as a causal one, even if it was saved without its tied head."""
+    stored = checkpoint.config or {}
+    config = empty_model.parse_config(stored, REMEDY)
+    saved, kind = class_name(stored) or "", type(config)
+    generates = saved.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration"))
+    if not config.is_encoder_decoder and (generates or _may_be_decoder(checkpoint, kind, saved)):
+        make: Any = partial(hf.AutoModelForCausalLM.from_config, trust_remote_code=False)
+        if kind not in hf.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "vision_config"):
+            make = empty_model.model_class(stored)
+        with suppress(*() if generates or not saved else (aq.CheckpointError,)):
+            model = CausalModel(checkpoint, empty_model.build_empty(make, config), device)
+            if model.is_causal():
+                return model
+    empty = empty_model.build_empty(empty_model.model_class(stored), config)
+    return StreamedModel(checkpoint, empty, device)
+
+
+def _may_be_decoder(checkpoint: Checkpoint, kind: type, saved: str) -> bool:
+    is_bare = not re.search("For[A-Z]", saved) and not is_sentence_transformer(checkpoint)
+    is_encoder = kind in hf.MODEL_FOR_MASKED_LM_MAPPING
+    return is_bare and kind in hf.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
+
+
+class CausalModel(StreamedModel):
     def __init__(self, checkpoint: Checkpoint, model: hf.PreTrainedModel, device: Any) -> None:
         super().__init__(checkpoint, model, device)
         self.measure = "next token"
-        renamed = "cache" in inspect.signature(self._model.forward).parameters
-        self._cache_keyword = "cache" if renamed else "past_key_values"
-        self._new_cache = activations.cache_maker(self._model, checkpoint, self._parents)
 
     def is_causal(self) -> bool:
         """Return whether earlier logits ignore a later token. Raise if they are not finite.
@@ -36,7 +63,7 @@ class CausalModel(TransformersModel):
         transformers has causal LM classes for encoders too, so the class alone proves nothing.
         """
         name = self._checkpoint.source.name
-        with skeleton.failing_as(f"transformers cannot run {name}"), torch.no_grad():
+        with empty_model.failing_as(f"transformers cannot run {name}"), torch.no_grad():
             scores = self._model(self._batch([[3, 4, 5], [3, 4, 6]])).logits[:, :2]
         if not scores.isfinite().all():
             raise aq.NonFiniteError(f"{name} predicts NaN or infinity; check its weights")
@@ -47,8 +74,10 @@ class CausalModel(TransformersModel):
 
     def generate(self, samples: int, length: int) -> list[list[int]]:
         token_ids = [getattr(self._config, f"{end}_token_id", None) for end in ("bos", "eos")]
-        token_ids = [each[0] if isinstance(each, list) and each else each for each in token_ids]
-        start = next((each for each in token_ids if each in range(self._config.vocab_size)), None)
+        token_ids = [ids[0] if isinstance(ids, list) and ids else ids for ids in token_ids]
+        start = next(
+            (token for token in token_ids if token in range(self._config.vocab_size)), None
+        )
         if start is None:
             raise aq.CheckpointError(
                 f"{self._checkpoint.source.name} names no token that starts a text, so it cannot "
@@ -59,7 +88,7 @@ class CausalModel(TransformersModel):
             <= _MAX_RESIDENT_PARAMETERS
         )
         generator, windows = torch.Generator().manual_seed(0), list[list[int]]()
-        with torch.no_grad(), weights.resident(self._model) if small else nullcontext():
+        with torch.no_grad(), resident(self._model) if small else nullcontext():
             while count := min(samples - len(windows), _GENERATION_BATCH):
                 windows += self._sample(self._batch([[start]] * count), length, generator)
         return windows
@@ -67,11 +96,12 @@ class CausalModel(TransformersModel):
     def _sample(self, tokens: Tensor, length: int, generator: torch.Generator) -> list[list[int]]:
         """Extend each row of ``tokens`` to ``length`` by sampling from the model."""
         given: dict[str, Any] = {}
+        keyword = "cache" if "cache" in self._preprocessor.accepted else "past_key_values"
         while tokens.shape[1] < length:
             output = self._model(tokens[:, -1:] if given else tokens, use_cache=True, **given)
             cache = output.get("cache", output.get("past_key_values"))
             # A model that returns no cache is given the whole sequence at every step.
-            given = {} if cache is None else {self._cache_keyword: cache}
+            given = {} if cache is None else {keyword: cache}
             probabilities = output.logits[:, -1].softmax(-1).cpu()
             drawn = torch.multinomial(probabilities, 1, generator=generator)
             tokens = torch.cat([tokens, drawn.to(self._device)], dim=1)
@@ -86,39 +116,28 @@ class CausalModel(TransformersModel):
             yield next(runs).float().log_softmax(-1)
 
     def _logits(self, window: list[int]) -> Tensor:
-        cache = {self._cache_keyword: self._new_cache()} if self._new_cache else {}
         with torch.no_grad():
-            scores: Tensor = self._model(self._batch([window]), **cache).logits
+            scores: Tensor = self._model(self._batch([window])).logits
         return scores[0]
 
     def attention(self) -> list[str]:
-        return list(self._cache_indices)
+        return list(self._attention_paths())
 
     def watch_cache(
         self, watchers: Mapping[Site, Callable[[Tensor], Any]], windows: Sequence[list[int]]
     ) -> None:
-        def watched(site: Site, values: Tensor) -> Tensor:
-            watchers[site](values)
-            return values
+        paths = self._attention_paths()
+        sites = {(paths[name], slot): watcher for (name, slot), watcher in watchers.items()}
+        TorchAdapter(self._model.base_model).watch(sites, self._batch(windows).split(1))
 
-        steps = {
-            index: [partial(watched, (name, part)) for part in "kv"]
-            for name, index in self._cache_indices.items()
-        }
-        with torch.no_grad():
-            for window in windows:
-                cache = {self._cache_keyword: activations.cache_through(self._model, steps)}
-                self._model.base_model(self._batch([window]), **cache)
-
-    @cached_property
-    def _cache_indices(self) -> dict[str, int]:
-        """Map the checkpoint's name for each attention module to its index in the KV cache."""
-        modules = {name: self._model.get_submodule(path) for name, path in self._parents.items()}
+    def _attention_paths(self) -> dict[str, str]:
+        """Map the checkpoint's name for each attention module to its name in the base model."""
+        base = self._model.base_model
+        paths = {base.get_submodule(path): path for path in TorchAdapter(base).attention()}
         return {
-            name: index
-            for name, module in modules.items()
-            if "attention" in type(module).__name__.lower()
-            and type(index := getattr(module, "layer_idx", None)) is int
+            name: paths[module]
+            for name, path in parents_of(self._modules).items()
+            if (module := self._model.get_submodule(path)) in paths
         }
 
     def _batches(self, samples: Sequence[Any]) -> list[Any]:

@@ -89,7 +89,7 @@ class TransformersConventions(Conventions):
                 return Role.EMBEDDING
             return named or (Role.CONV1D if has_conv1d and _CONV1D.search(module) else None)
 
-        return {name: found for name, info in tensors.items() if (found := role(info))}
+        return {name: inferred for name, info in tensors.items() if (inferred := role(info))}
 
     def _refined(self, role: Role, info: TensorInfo, config: Mapping[str, Any]) -> Role:
         """A module's class does not say whether it is a head, a router or part of a tower."""

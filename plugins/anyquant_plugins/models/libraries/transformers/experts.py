@@ -36,7 +36,7 @@ def unstack(
 ) -> dict[str, str]:
     """Replace a stacked parameter with layers. Return the stored tensor of each new parameter."""
     path, _, attribute = placement.target.rpartition(".")
-    owner, sources, found, experts = model.get_submodule(path), list(placement.sources), {}, []
+    owner, sources, tensors, experts = model.get_submodule(path), list(placement.sources), {}, []
     for positions in placement.experts():
         layers = []
         for tensor in (sources[position] for position in positions):
@@ -48,9 +48,9 @@ def unstack(
                 nn.Linear(inputs, outputs, bias=False, device="meta").requires_grad_(False)
             )
             owner.get_submodule(index).add_module(leaf, layers[-1])
-            found[f"{path}.{index}.{leaf}.weight"] = tensor
+            tensors[f"{path}.{index}.{leaf}.weight"] = tensor
         experts.append(_Expert(layers))
     delattr(owner, attribute)
     vars(owner)[attribute] = experts
     model.set_experts_implementation("eager")
-    return found
+    return tensors

@@ -51,8 +51,8 @@ def fused_layer(weight: str) -> str | None:
     """Return a key shared by the weights that some architecture joins, or None."""
     parent, name = _split(weight)
     for pattern, partner in _BY_PARENT:
-        if found := pattern.fullmatch(f"{parent}.{name}"):
-            return f"{found[1]} {partner}"
+        if match := pattern.fullmatch(f"{parent}.{name}"):
+            return f"{match[1]} {partner}"
     first = _FIRST.get(name, name)
     return f"{parent} {_JOINS.get(first, first)}" if name in _FIRST or name in _JOINS else None
 

@@ -1,7 +1,7 @@
 """Computes a window's logits a few rows at a time, with one pass through the decoder."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -19,46 +19,25 @@ def in_runs(
     """
     head: nn.Module | None = model.get_output_embeddings()  # type: ignore[no-untyped-call]
     decoder: nn.Module = model.get_decoder()  # type: ignore[no-untyped-call]
-    outputs: list[object] = []
-    for start in range(0, length, rows):
-        run = slice(start, start + rows)
-        with _cached_decoder(decoder, head, outputs), _sliced_head(head, run):
-            found = [forward()]
-        if len(found[0]) == length:  # There is one slice, or the model does not call its head.
-            yield from torch.split(found.pop(), rows)
+    decode, decoded = decoder.forward, list[object]()
+
+    def decode_once(*args: Any, **named: Any) -> object:
+        if not decoded:
+            decoded.append(decode(*args, **named))
+        return decoded[0]
+
+    def sliced(head: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return inputs[0][..., start : start + rows, :], *inputs[1:]
+
+    for start in range(0, length, rows):  # noqa: B007
+        with ExitStack() as undo:
+            if head is not None:
+                undo.enter_context(head.register_forward_pre_hook(sliced))
+            if head not in decoder.modules():  # Otherwise its output differs for each slice.
+                vars(decoder)["forward"] = decode_once
+                undo.callback(vars(decoder).pop, "forward")
+            logits = [forward()]
+        if len(logits[0]) == length:  # There is one slice, or the model does not call its head.
+            yield from torch.split(logits.pop(), rows)
             return
-        yield found.pop()  # Popping lets the caller free the logits.
-
-
-@contextmanager
-def _cached_decoder(
-    decoder: nn.Module, head: nn.Module | None, outputs: list[object]
-) -> Iterator[None]:
-    """Make the decoder run once and then return its output from ``outputs``.
-
-    A decoder that contains the head is left alone, because its output differs for each slice.
-    """
-    if any(module is head for module in decoder.modules()):
-        yield
-        return
-    forward = decoder.forward
-
-    def once(*args: Any, **named: Any) -> object:
-        if not outputs:
-            outputs.append(forward(*args, **named))
-        return outputs[0]
-
-    vars(decoder)["forward"] = once
-    try:
-        yield
-    finally:
-        del vars(decoder)["forward"]
-
-
-@contextmanager
-def _sliced_head(head: nn.Module | None, run: slice) -> Iterator[None]:
-    if head is None:
-        yield
-        return
-    with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][..., run, :], *inputs[1:])):
-        yield
+        yield logits.pop()  # Popping lets the caller free the logits.

@@ -1,4 +1,4 @@
-"""Where transformers puts each stored tensor, found by its own renamings and converters."""
+"""Where transformers puts each stored tensor, according to its own renamings and converters."""
 
 import copy
 from collections.abc import Iterable, Sequence
@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
+
+from anyquant_plugins.models.libraries.transformers.internals import (
     Concatenate,
     MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
+    get_model_conversion_mapping,
     rename_source_key,
 )
 
@@ -38,16 +39,21 @@ class Placement:
         first, *others = self.converter.target_patterns
         return [self.target, *(self.target.replace(first, other) for other in others)]
 
+    @property
+    def merges_experts(self) -> bool:
+        stacks = self.converter and isinstance(self.converter.operations[0], MergeModulelist)
+        return bool(stacks) and all(name.endswith(".weight") for name in self.sources)
+
     def experts(self) -> list[tuple[int, ...]]:
         """If the converter only stacks experts, return the positions of each one's sources."""
         if self.converter is None:
             return []
-        steps = [(type(each), getattr(each, "dim", None)) for each in self.converter.operations]
+        steps = [(type(step), getattr(step, "dim", None)) for step in self.converter.operations]
         if steps not in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)]):
             return []
         matched = list(self.sources.values())
         columns = (
-            [position for position, each in enumerate(matched) if each == pattern]
+            [position for position, match in enumerate(matched) if match == pattern]
             for pattern in self.converter.source_patterns
         )
         return list(zip(*filter(None, columns), strict=True))
@@ -59,7 +65,7 @@ class Placement:
         for (name, pattern), value in zip(self.sources.items(), values, strict=True):
             converter.add_tensor(self.target, name, pattern, value)  # type: ignore[arg-type]
         made = converter.convert(self.target, model=model, config=model.config)
-        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+        return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
 
 
 class Placer:
@@ -67,14 +73,14 @@ class Placer:
 
     def __init__(self, model: PreTrainedModel) -> None:
         mapping = get_model_conversion_mapping(model)
-        self._renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
-        self._converters = [each for each in mapping if isinstance(each, WeightConverter)]
+        self._renamings = [rule for rule in mapping if isinstance(rule, WeightRenaming)]
+        self._converters = [rule for rule in mapping if isinstance(rule, WeightConverter)]
         self._prefix, self._state = model.base_model_prefix, model.state_dict()
 
     def placements(self, names: Iterable[str]) -> list[Placement]:
         """Group the names by their target, and leave out those that the model has no place for."""
-        converters = {key: each for each in self._converters for key in each.source_patterns}
-        found: dict[str, Placement] = {}
+        converters = {key: rule for rule in self._converters for key in rule.source_patterns}
+        by_target: dict[str, Placement] = {}
         for name in sorted(names, key=dot_natural_key):
             target, pattern = rename_source_key(
                 name, self._renamings, self._converters, self._prefix, self._state
@@ -83,20 +89,20 @@ class Placer:
                 target, pattern = name, None
             if target in self._state:
                 placement = Placement(target, converters[pattern] if pattern else None)
-                found.setdefault(target, placement).sources[name] = pattern or name
-        return list(found.values())
+                by_target.setdefault(target, placement).sources[name] = pattern or name
+        return list(by_target.values())
 
     def misreads_compressed(self, placements: Iterable[Placement]) -> bool:
         """Return whether a converter fails on any compressed-tensors model, even on its floats.
 
         transformers puts its decoder of experts in front of every converter of ``.weight`` tensors.
         """
-        used = [each.converter for each in placements]
+        used = [placement.converter for placement in placements]
         return any(
-            all(source.rstrip("$").endswith(".weight") for source in each.source_patterns)
-            and not isinstance(each.operations[0], MergeModulelist)
-            and (each in used or len(each.target_patterns) > 1)
-            for each in self._converters
+            all(source.rstrip("$").endswith(".weight") for source in rule.source_patterns)
+            and not isinstance(rule.operations[0], MergeModulelist)
+            and (rule in used or len(rule.target_patterns) > 1)
+            for rule in self._converters
         )
 
     def renames_parts_alike(self, name: str) -> bool:

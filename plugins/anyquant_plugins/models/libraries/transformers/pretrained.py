@@ -1,12 +1,12 @@
-"""Loading a checkpoint as a transformers model whose quantized weights stay packed.
+"""Gives a checkpoint's tensors to transformers' own loader, decoded or packed.
 
-transformers' own loader builds the model and loads the floats. It is given an empty stand-in for
-each quantized tensor, which the packed tensor then replaces.
+For a packed model, the loader gets an empty stand-in for each quantized tensor, which the packed
+tensor then replaces.
 """
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,17 +17,21 @@ from torch import Tensor
 
 import anyquant as aq
 from anyquant.common.arrays import LARGEST_VALUE
-from anyquant.dispatch.lookup import place
 from anyquant.errors import some_of
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
-from anyquant_plugins.models.frameworks.adapter import Activation
 from anyquant_plugins.models.frameworks.torch.adapter import install_packed
 from anyquant_plugins.models.frameworks.torch.parameters import Assembled
-from anyquant_plugins.models.libraries.transformers import skeleton, survey
-from anyquant_plugins.models.libraries.transformers.activations import activation_of
+from anyquant_plugins.models.libraries.streamed_weights import read_decoded, torch_device
+from anyquant_plugins.models.libraries.transformers import empty_model
+from anyquant_plugins.models.libraries.transformers.activations import activations_of
 from anyquant_plugins.models.libraries.transformers.placement import Placement, Placer
-from anyquant_plugins.models.policy.layers import Site, module_name
+from anyquant_plugins.models.policy.layers import module_name
+
+Loaded = tuple[hf.PreTrainedModel, Mapping[str, Any]]  # A model, and transformers' loading info.
+
+# With these options, transformers reports the tensors that do not fit instead of raising.
+REPORTING: dict[str, Any] = {"output_loading_info": True, "ignore_mismatched_sizes": True}
 
 
 @dataclass
@@ -45,41 +49,50 @@ class _Unread:
         if self.is_stand_in:
             shape = self.checkpoint.tensors[self.name].original_shape
             return torch.empty(shape, dtype=dtype, device="meta")
-        tensor = _read(self.checkpoint, self.name)
-        assert isinstance(tensor, Tensor)
-        return tensor.to(device, dtype)
+        return read_decoded(self.checkpoint, self.name, "cpu").to(device, dtype)
+
+
+def load_decoded(
+    cls: type[hf.PreTrainedModel],
+    config: hf.PreTrainedConfig,
+    checkpoint: Checkpoint,
+    dtype: str | None,
+    stand_ins: Collection[str] = (),
+    **options: Any,
+) -> Loaded:
+    """Load a model in ``dtype``, or in its saved one. The ``stand_ins`` stay on the meta device."""
+    names = checkpoint.tensors.keys() - runtime_scales(checkpoint)
+    with empty_model.failing_as(f"transformers cannot load {checkpoint.source.name}"):
+        return cls.from_pretrained(  # type: ignore[return-value]
+            None,
+            config=config,
+            state_dict={name: _Unread(checkpoint, name, name in stand_ins) for name in names},
+            dtype=getattr(torch, dtype or _saved_dtype(checkpoint)),
+            use_kernels=False,  # The Hub's kernels would be chosen for the meta device.
+            **REPORTING,
+            **options,
+        )
 
 
 def load_packed(
     checkpoint: Checkpoint, model_class: type | None, dtype: str | None, device: Any
 ) -> hf.PreTrainedModel:
     config, source = checkpoint.config or {}, checkpoint.source
-    cls = model_class or survey.model_class(config)
+    cls = model_class or empty_model.model_class(config)
     if not issubclass(cls, hf.PreTrainedModel):
         raise aq.OptionError(f"model_class is a class such as BertModel, not {cls.__name__}")
-    with aq.use_backend("torch"):
-        device = place(torch.zeros(1), device).device
-    parsed = survey.parse_config(config)
+    device, parsed = torch_device(device), empty_model.parse_config(config)
     if hasattr(parsed, "rescale_every"):
         # RWKV would halve weights in place. That only keeps float16 in range: its norms undo it.
         parsed.rescale_every = 0
-    empty = survey.build_empty(cls, parsed)
-    names = checkpoint.tensors.keys() - runtime_scales(checkpoint)
-    placements = Placer(empty).placements(names)
+    empty = empty_model.build_empty(cls, parsed)
+    placements = Placer(empty).placements(checkpoint.tensors.keys() - runtime_scales(checkpoint))
     packed = _with_quantized_parts(placements, checkpoint, empty.all_tied_weights_keys)
-    stand_ins = {name for each in packed for name in each.sources}
-    with skeleton.failing_as(f"transformers cannot load {source.name}"):
-        loaded: Any = cls.from_pretrained(
-            None,
-            config=parsed,
-            state_dict={name: _Unread(checkpoint, name, name in stand_ins) for name in names},
-            dtype=getattr(torch, dtype or _saved_dtype(checkpoint)),
-            generation_config=_generation_config(checkpoint),
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # They are refused below, by name.
-            use_kernels=False,  # The Hub's kernels would be chosen for the meta device.
-        )
-    model, report = loaded
+    stand_ins = {name for placement in packed for name in placement.sources}
+    generation = _generation_config(checkpoint)
+    model, report = load_decoded(
+        cls, parsed, checkpoint, dtype, stand_ins, generation_config=generation
+    )
     for name, stored, expected in sorted(report["mismatched_keys"]):
         raise aq.CheckpointError(
             f"{source.name}: {name} has shape {tuple(stored)}, but the config implies "
@@ -87,9 +100,14 @@ def load_packed(
         )
     _check_whole(sorted(report["missing_keys"]), checkpoint, is_saved_class=model_class is None)
     weights: dict[str, Tensor | aq.QuantizedTensor | Assembled] = {}
-    for each in packed:
-        weights |= _packed_weights(empty, checkpoint, each)
-    install_packed(model, weights, _activations(checkpoint, placements))
+    for placement in packed:
+        weights |= _packed_weights(empty, checkpoint, placement)
+    modules = {  # Fused experts have no input of their own.
+        module_name(name): [module_name(t) for t in placement.targets if t.endswith(".weight")]
+        for placement in placements
+        for name in placement.sources
+    }
+    install_packed(model, weights, activations_of(checkpoint, modules))
     if any(_is_stack(value) for value in weights.values()):
         # The other implementations take all the experts as one tensor, which would decode them all.
         model.set_experts_implementation("eager")
@@ -106,15 +124,15 @@ def _is_stack(value: Tensor | aq.QuantizedTensor | Assembled) -> bool:
 def _with_quantized_parts(
     placements: list[Placement], checkpoint: Checkpoint, ties: dict[str, str]
 ) -> list[Placement]:
-    """Add the floats that are tied to a quantized tensor, which transformers would compare."""
+    """Return the placements with a quantized tensor, and those that are tied to one of them."""
     groups = defaultdict(list)
-    for each in placements:
-        groups[ties.get(each.target, each.target)].append(each)
+    for placement in placements:
+        groups[ties.get(placement.target, placement.target)].append(placement)
     return [
-        each
+        placement
         for group in groups.values()
         if any(checkpoint.tensors[name].scheme for member in group for name in member.sources)
-        for each in group
+        for placement in group
     ]
 
 
@@ -128,24 +146,25 @@ def _saved_dtype(checkpoint: Checkpoint) -> str:
 def _generation_config(checkpoint: Checkpoint) -> hf.GenerationConfig | None:
     if not any(p.name.lower() == "generation_config.json" for p in checkpoint.source.side_files):
         return None
-    with skeleton.tidy_folder(checkpoint) as folder:
+    with empty_model.tidy_folder(checkpoint) as folder:
         return hf.GenerationConfig.from_pretrained(folder)
 
 
 def _check_whole(missing: list[str], checkpoint: Checkpoint, is_saved_class: bool) -> None:
-    """A class that the user chose may have a new head. Pooler and mask weights are often absent."""
+    """Raise for missing tensors, or warn if they are often absent or the user chose the class."""
     if not missing:
         return
     text = f"{checkpoint.source.name} has no tensor for {some_of(missing, 3)}"
-    if is_saved_class and not all(map(skeleton.is_often_absent, missing)):
+    if is_saved_class and not all(map(empty_model.is_often_absent, missing)):
         raise aq.CheckpointError(f"{text}; pass model_class= to have them initialized at random")
     warnings.warn(f"{text}, so their values are random.", aq.AnyquantWarning, stacklevel=2)
 
 
 def _read(checkpoint: Checkpoint, name: str) -> Tensor | aq.QuantizedTensor:
-    value = checkpoint.read(name)
-    with aq.use_backend("torch"):
-        return value.to("torch") if isinstance(value, aq.QuantizedTensor) else place(value)
+    value = checkpoint.read(name) if checkpoint.tensors[name].scheme else None
+    if isinstance(value, aq.QuantizedTensor):
+        return value.to("torch")
+    return read_decoded(checkpoint, name, "cpu")
 
 
 def _packed_weights(
@@ -171,29 +190,3 @@ def _assemble(
 ) -> Tensor:
     shaped = [value.reshape(shape) for value, shape in zip(values, shapes, strict=True)]
     return placement.convert(empty, shaped)[target]
-
-
-def _activations(checkpoint: Checkpoint, placements: list[Placement]) -> dict[Site, Activation]:
-    """Return how each input and cache is rounded. Fused experts have no input of their own."""
-    modules = {
-        module_name(name): [module_name(t) for t in each.targets if t.endswith(".weight")]
-        for each in placements
-        for name in each.sources
-    }
-    parents = {
-        name.rpartition(".")[0]: each[0].rpartition(".")[0]
-        for name, each in modules.items()
-        if each
-    }
-    found = {
-        (module, "input"): activation_of(checkpoint, f"{name}.input", scheme)
-        for name, scheme in checkpoint.activations.items()
-        for module in modules.get(name, ())
-    }
-    for name, scheme in checkpoint.kv_cache.items():
-        if name not in parents:
-            raise aq.CheckpointError(f"{name} has KV-cache scales, but is not an attention module")
-        found |= {
-            (parents[name], x): activation_of(checkpoint, f"{name}.{x}", scheme) for x in "kv"
-        }
-    return found

@@ -1,61 +1,28 @@
-"""Describing an architecture by building it on the meta device, where it takes no memory."""
+"""Describes an architecture by building it on the meta device, where it takes no memory."""
 
-import copy
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import transformers as hf
 from torch import nn
-from transformers.core_model_loading import MergeModulelist
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-import anyquant as aq
-from anyquant_plugins.models.libraries.transformers.architecture import (
-    Description,
-    class_name,
-    pattern_of,
+from anyquant_plugins.models.libraries.transformers import internals
+from anyquant_plugins.models.libraries.transformers.description import Description, pattern_of
+from anyquant_plugins.models.libraries.transformers.empty_model import (
+    build_empty,
+    failing_as,
+    model_class,
+    parse_config,
 )
 from anyquant_plugins.models.libraries.transformers.placement import Placement, Placer
-from anyquant_plugins.models.libraries.transformers.skeleton import failing_as
 from anyquant_plugins.models.policy.layers import Role
 
 _ROUTER_CLASS = re.compile(r"Router|Gating$|MoE?Gate$", re.IGNORECASE)
 _SIDE_ENTRANCE = re.compile(r"get_\w+_features|encode|decode")
-
-
-def parse_config(config: Mapping[str, Any]) -> hf.PreTrainedConfig:
-    """Return the content of a ``config.json`` as transformers' object."""
-    kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in hf.CONFIG_MAPPING:
-        raise aq.CheckpointError(
-            f"transformers {hf.__version__} does not know the model type {kind!r}, "
-            "and anyquant runs no code from a checkpoint"
-        )
-    # Only the reader of files turns transformers' spelling of infinity back into a number.
-    with failing_as("transformers cannot read the model's config"), TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
-        parsed: hf.PreTrainedConfig = hf.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    return parsed
-
-
-def model_class(config: Mapping[str, Any]) -> type[hf.PreTrainedModel]:
-    """Return the class that saved the model, or else the base model of its type."""
-    name, parsed = class_name(config), parse_config(config)
-    with failing_as(f"transformers has no model for the type {config['model_type']!r}"):
-        found = getattr(hf, name or "", None) or hf.MODEL_MAPPING[type(parsed)]
-    return found[0] if isinstance(found, tuple) else found  # type: ignore[no-any-return]
-
-
-def build_empty(cls: type[hf.PreTrainedModel], config: hf.PreTrainedConfig) -> hf.PreTrainedModel:
-    with failing_as(f"transformers cannot build {cls.__name__}"), torch.device("meta"):
-        return cls(copy.deepcopy(config))
 
 
 def describe_config(config: Mapping[str, Any], names: Iterable[str]) -> Description:
@@ -73,11 +40,11 @@ def describe(model: hf.PreTrainedModel, names: Iterable[str]) -> Description:
         return pattern_of(name).removeprefix(prefix)
 
     placed = placer.placements(names)
-    placements = [each for each in placed if state[each.target].ndim > 1]
-    roles = {each.target: _role(model, each, heads) for each in placements}
+    placements = [placement for placement in placed if state[placement.target].ndim > 1]
+    roles = {placement.target: _role(model, placement, heads) for placement in placements}
     tied = [name for name in ties if isinstance(_owner(model, name), nn.Linear)]
     tied = [name for name in tied if name.endswith(".weight")]
-    found = Description(
+    description = Description(
         tied=sorted(set(map(short, tied))),
         classes={type(model).__name__: any(_is_tied_head(model, *tie) for tie in ties.items())},
         ties_by_default=bool(getattr(model.config, "tie_word_embeddings", False)),
@@ -86,7 +53,7 @@ def describe(model: hf.PreTrainedModel, names: Iterable[str]) -> Description:
         has_weight_buffers=any(
             n.endswith("weight") and n in state for n, _ in model.named_buffers()
         ),
-        replaces_experts=any(map(_is_replaced, model.modules())),
+        replaces_experts=any(map(internals.is_replaced_when_compressed, model.modules())),
     )
     # A head that is tied to the embedding is never quantized, but layers tied to each other are.
     shared = [name for tie in ties.items() if not _is_tied_head(model, *tie) for name in tie]
@@ -94,19 +61,19 @@ def describe(model: hf.PreTrainedModel, names: Iterable[str]) -> Description:
     for placement in placements:
         for stored, name in {short(name): name for name in placement.sources}.items():
             role = roles[placement.target]
-            found.roles[stored] = role.name
+            description.roles[stored] = role.name
             if role is Role.OTHER:
                 continue
-            if _merges_experts(placement):
-                found.merged.append(stored)
+            if placement.merges_experts:
+                description.merged.append(stored)
                 continue
             if placement.converter is not None or not placer.renames_parts_alike(name):
-                found.rearranged.append(stored)
+                description.rearranged.append(stored)
             if (modules := list(map(short, placement.targets))) != [stored]:
-                found.modules[stored] = modules
+                description.modules[stored] = modules
             if pattern_of(placement.target) in read:
-                found.read.append(stored)
-    return found
+                description.read.append(stored)
+    return description
 
 
 def _owner(model: nn.Module, parameter: str) -> nn.Module:
@@ -126,9 +93,9 @@ def _heads(model: hf.PreTrainedModel) -> list[nn.Module]:
 def _role(model: hf.PreTrainedModel, placement: Placement, heads: list[nn.Module]) -> Role:
     path, _, own = placement.target.rpartition(".")
     module, parent = model.get_submodule(path), _owner(model, path)
-    if _merges_experts(placement):
+    if placement.merges_experts:
         return Role.LINEAR
-    if any(_ROUTER_CLASS.search(type(each).__name__) for each in (module, parent)):
+    if any(_ROUTER_CLASS.search(type(owner).__name__) for owner in (module, parent)):
         return Role.ROUTER if own == "weight" and module.weight.ndim == 2 else Role.OTHER
     if getattr(module, own).ndim == 3 and "Experts" in type(module).__name__:
         # Without that attribute, Llama 4's experts multiply by the weight as it is stored.
@@ -148,12 +115,6 @@ def _role(model: hf.PreTrainedModel, placement: Placement, heads: list[nn.Module
     return Role.CONV1D if isinstance(module, Conv1D) else Role.OTHER
 
 
-def _merges_experts(placement: Placement) -> bool:
-    operations = placement.converter.operations if placement.converter else []
-    stacks = any(isinstance(each, MergeModulelist) for each in operations[:1])
-    return stacks and all(name.endswith(".weight") for name in placement.sources)
-
-
 def _bypasses_forward(model: hf.PreTrainedModel) -> bool:
     """compressed-tensors decodes the weights in a hook on the outermost ``forward``."""
     cls = type(model)
@@ -162,24 +123,19 @@ def _bypasses_forward(model: hf.PreTrainedModel) -> bool:
     return bool(generates_itself or encodes_first or any(map(_SIDE_ENTRANCE.fullmatch, dir(cls))))
 
 
-def _is_replaced(module: nn.Module) -> bool:
-    patch: Mapping[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__, {})
-    return "compressed-tensors" in patch.get("quantization_methods", ())
-
-
 def _read_while_loading(model: hf.PreTrainedModel) -> set[str]:
     """Return the linear layers whose ``weight`` must exist when the model is initialized.
 
-    A packed layer has none. So all are taken away, and those that are missed are put back.
+    A packed layer has no such parameter. This removes every layer's weight, and restores those
+    whose absence makes the initialization fail.
     """
     patterns, removed = {}, defaultdict(list)
-    for parameter in model.parameters():
-        vars(parameter)["_is_hf_initialized"] = True  # This is how loading leaves them.
+    internals.mark_as_loaded(model)
     for name, module in model.named_modules():
-        vars(module).pop("_is_hf_initialized", None)
-        if isinstance(module, nn.Linear) and "weight" in module._parameters:
+        if isinstance(module, nn.Linear) and "weight" in dict(module.named_parameters()):
             patterns[id(module)] = pattern_of(name)
-            removed[pattern_of(name)].append((module, module._parameters.pop("weight")))
+            removed[pattern_of(name)].append((module, module.weight))
+            del module.weight
     while True:
         try:
             with torch.device("meta"):
@@ -188,6 +144,6 @@ def _read_while_loading(model: hf.PreTrainedModel) -> set[str]:
             if patterns.get(id(error.obj)) not in removed:
                 raise
             for module, weight in removed.pop(patterns[id(error.obj)]):
-                module._parameters["weight"] = weight
+                module.weight = weight
         else:
             return set(patterns.values()) - removed.keys()

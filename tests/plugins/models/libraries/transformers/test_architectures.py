@@ -133,6 +133,6 @@ def test_most_types_are_built(counts, capsys):
     assert counts.total() >= 330
 
 
-@pytest.mark.xfail(strict=True, reason="docs/loading.md lists the types that need our own format")
+@pytest.mark.xfail(strict=True, reason="outcomes.txt lists the types that need our own format")
 def test_most_types_load_by_a_plain_from_pretrained(counts):
     assert counts[PLAIN] >= 0.85 * counts.total()

@@ -7,6 +7,7 @@ from typing import Any
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.sources.runtime import Runtime, Verifier
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.libraries import require
 from anyquant_plugins.models.policy.conventions import Conventions
 from anyquant_plugins.models.policy.layers import Role, convolution_role
 
@@ -53,14 +54,12 @@ class _Runtime(Runtime):
     def verifier(self, source: Checkpoint, format: str) -> Verifier | None:
         if self.loading_code(source, format, "") is None:
             return None
-        from anyquant_plugins.models.libraries.timm_and_diffusers_verifier import LibraryVerifier
-
         library = "diffusers" if "_diffusers_version" in (source.config or {}) else "timm"
-        build, load = (
-            partial(_building_code, source.config),
-            partial(self.loading_code, source, format),
-        )
-        return LibraryVerifier(source, library, build, load)
+        require("torch", library, remedy="install it")
+        from anyquant_plugins.models.libraries.timm_and_diffusers.verifier import LibraryVerifier
+
+        build = _building_code(source.config, str(source.source.path))
+        return LibraryVerifier(source, library, build, partial(self.loading_code, source, format))
 
 
 CONVENTIONS, RUNTIME = _Conventions(), _Runtime()

@@ -1,21 +1,28 @@
 """Measures the weight error of a quantized checkpoint against its source."""
 
 import math
-from functools import partial
+from contextlib import suppress
+from dataclasses import replace
 
-from anyquant.common.arrays import LARGEST_VALUE, namespace
-from anyquant.errors import CheckpointError, NonFiniteError, naming, some_of
-from anyquant.ops.metrics import ErrorTotals
+from anyquant.common.arrays import LARGEST_VALUE
+from anyquant.errors import BackendError, CheckpointError, NonFiniteError, naming, some_of
 from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
-from anyquant.tensor import QuantizedTensor
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
+from anyquant_plugins.models.checkpoint.exporters.abilities import RenamesTensors
 from anyquant_plugins.models.checkpoint.plan.quantized_source import is_quantized
-from anyquant_plugins.models.checkpoint.sources.pieces import cut, read_piece, row_multiple
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, open_checkpoint, roles_of
+from anyquant_plugins.models.checkpoint.record import RECORD_KEY, parse_record
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.runtime import safetensors_metadata, verifier_of
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
 from anyquant_plugins.models.evaluation.results import Comparison, Pairs, Result
-from anyquant_plugins.models.evaluation.sources import open_output
+from anyquant_plugins.models.evaluation.tensor_pairs import (
+    equalized_pairs_of,
+    errors_of,
+    open_output,
+    pairs_of,
+)
 from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS
 
 _CAST_DB = 48  # Rounding to bfloat16, the coarsest plain dtype, leaves at least this SQNR.
@@ -36,7 +43,11 @@ def compare_output(
     source = open_checkpoint(source_name, revision=revision, adapter=adapter)
     output = open_output(output_name, source)
     unmatched = _unmatched(source, output)
-    roles, pairs = roles_of(source), partial(pairs_of, source, output)
+    roles, (rescaled, equalized) = roles_of(source), _equalized_layers(source, output)
+
+    def pairs(name: str) -> Pairs:
+        return (equalized_pairs_of if name in equalized else pairs_of)(source, output, name)
+
     infos = [
         info for name, info in output.tensors.items() if name in roles and name not in unmatched
     ]
@@ -51,7 +62,8 @@ def compare_output(
         if not info.size or not {info.dtype, original.dtype} <= LARGEST_VALUE.keys():
             continue
         try:
-            errors = _errors(info.name, pairs(info.name))
+            with naming(info.name):
+                errors = errors_of(pairs(info.name))
         except NonFiniteError:  # An attention mask may hold infinity.
             skipped[info.name] = "holds NaN or infinity"
             nonfinite.append(info.name)
@@ -60,6 +72,8 @@ def compare_output(
         if info.scheme or (plain and len(info.shape) > 1 and sqnr < math.inf):
             layers[info.name] = errors
             del skipped[info.name]
+        elif info.name in rescaled:
+            skipped[info.name] += ", rescaled"
         elif sqnr < (math.inf if _same_precision(original, info) else _CAST_DB):
             skipped[info.name] += ", but changed"
             changed.append(info.name)
@@ -72,6 +86,8 @@ def compare_output(
     lost = [name for name in unmatched if name in output.tensors]
     unrelated = [x.name for x in result.worst_first if x.error.cosine < _UNRELATED_COSINE]
     remarks = {
+        "Calibration moved scale factors between the layers and other tensors ({}), so each layer "
+        "is compared with the source's under the same factors.": sorted(rescaled),
         "Unquantized tensors differ from the source ({}). Methods such as AWQ and SmoothQuant move "
         "scale factors between norms and layers on purpose, and weight error then overstates the "
         "loss; `anyquant evaluate` measures the error in the model's outputs.": changed,
@@ -93,22 +109,22 @@ def _unmatched(source: Checkpoint, output: Checkpoint) -> dict[str, str]:
     Raise if no layer matches, or if layers are unmatched because one format renames tensors.
     """
     originals, stored, scales = source.tensors, output.tensors, runtime_scales(output)
-    found = {name: "not in the output" for name in originals if name not in stored}
+    reasons = {name: "not in the output" for name in originals if name not in stored}
     for name, info in stored.items():
         if name in originals and originals[name].original_shape != info.original_shape:
-            found[name] = "has another shape in the source"
+            reasons[name] = "has another shape in the source"
         elif name not in originals and name not in scales:
-            found[name] = "not in the source"
+            reasons[name] = "not in the source"
     wanted = [name for name in stored if stored[name].scheme] or list(stored)
-    lost = [name for name in wanted if name in found]
+    lost = [name for name in wanted if name in reasons]
     both = f"{output.source.name} with {source.source.name}"
     for format in {source.format} ^ {output.format} if lost else ():
         entry = registry().find("exporters", format)
-        if entry is not None and entry.value.renames_tensors:
+        if entry is not None and isinstance(entry.value, RenamesTensors):
             cast = (
                 "bf16" if any(info.dtype == "bfloat16" for info in originals.values()) else "fp16"
             )
-            name, suffix = format.upper(), entry.value.suffix or "/"
+            name, suffix = format.upper(), getattr(entry.value, "suffix", None) or "/"
             raise CheckpointError(
                 f"cannot compare {both}: {name} renames tensors and reorders their rows. Compare "
                 f"a {name} with a float {name}, as made by "
@@ -117,31 +133,23 @@ def _unmatched(source: Checkpoint, output: Checkpoint) -> dict[str, str]:
     if lost and lost == wanted:
         raise CheckpointError(
             f"cannot compare {both}: no layer has the same name and shape in both "
-            f"({lost[0]}: {found[lost[0]]})"
+            f"({lost[0]}: {reasons[lost[0]]})"
         )
-    return found
+    return reasons
 
 
-def pairs_of(source: Checkpoint, output: Checkpoint, name: str) -> Pairs:
-    """Yield a tensor's pieces as the source's decoded values and the output's stored ones."""
-    multiple = row_multiple(source.tensors[name]) if source.read_rows else None
-    shape = output.tensors[name].shape
-    is_flattened = shape != source.tensors[name].shape
-    for rows in cut(output, name, None if is_flattened else multiple and math.lcm(multiple, 32)):
-        original = read_piece(source, name, rows)
-        if isinstance(original, QuantizedTensor):
-            original = original.dequantize("float32")
-        if is_flattened:
-            original = namespace(original).reshape(original, shape)
-        yield original, read_piece(output, name, rows)
-
-
-def _errors(name: str, pairs: Pairs) -> ErrorTotals:
-    totals = ErrorTotals()
-    with naming(name):
-        for original, stored in pairs:
-            totals.add(original, stored)
-    return totals
+def _equalized_layers(source: Checkpoint, output: Checkpoint) -> tuple[set[str], set[str]]:
+    """Return the floats that the record says absorbed factors, and the layers that may have any."""
+    # The verifier of a folder would import Torch, which its safetensors files do not need.
+    is_safetensors = output.source.path.is_dir() or output.source.path.suffix == ".safetensors"
+    described = replace(source, roles=roles_of(source))
+    verifier = None
+    with suppress(BackendError):
+        verifier = None if is_safetensors else verifier_of(described, output.format)
+    metadata = safetensors_metadata if verifier is None else verifier.metadata
+    record = parse_record(metadata(output, RECORD_KEY)) or {}
+    floats = {name for name, entry in record.items() if entry.treatment == "rescaled"}
+    return floats, {name for name in record if floats and record[name].treatment == "calibrated"}
 
 
 def _same_precision(original: TensorInfo, stored: TensorInfo) -> bool:

@@ -1,7 +1,8 @@
-"""Reads each weight from the checkpoint when a module uses it, and keeps none afterwards."""
+"""Makes any Torch model read each weight from a checkpoint on use, and keep none afterwards."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,8 +33,8 @@ class _ReadOnUse(dict[str, nn.Parameter | None]):
         return nn.Parameter(self._read(name), requires_grad=False)
 
 
-def read_tensor(checkpoint: Checkpoint, name: str, device: torch.device | str) -> Tensor:
-    """Read a tensor onto ``device``. Quantized and floating-point tensors become float32."""
+def read_decoded(checkpoint: Checkpoint, name: str, device: torch.device | str) -> Tensor:
+    """Read a tensor onto ``device``, in the model's shape. A quantized one becomes float32."""
     value = checkpoint.read(name)
     with aq.use_backend("torch"):
         tensor: Tensor = (
@@ -41,8 +42,22 @@ def read_tensor(checkpoint: Checkpoint, name: str, device: torch.device | str) -
             if isinstance(value, aq.QuantizedTensor)
             else place(value, device)
         )
-    tensor = tensor.reshape(checkpoint.tensors[name].original_shape)
+    return tensor.reshape(checkpoint.tensors[name].original_shape)
+
+
+def read_tensor(checkpoint: Checkpoint, name: str, device: torch.device | str) -> Tensor:
+    """Read a tensor as ``read_decoded`` does, but with any floats as float32."""
+    tensor = read_decoded(checkpoint, name, device)
     return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def torch_device(device: Any) -> torch.device:
+    with aq.use_backend("torch"):
+        return torch.device(place(torch.zeros(1), device).device)
+
+
+def limit_threads() -> None:
+    torch.set_num_threads(min(torch.get_num_threads(), aq.get_num_threads()))
 
 
 def attach(

@@ -1,10 +1,8 @@
-"""Proposes inputs for any transformers model, from its processor, its config and its signature."""
+"""Makes up inputs on which ``verify`` can run any transformers model."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,30 +11,27 @@ import transformers as hf
 from torch import Tensor
 
 from anyquant_plugins.models.data import sample_inputs
-from anyquant_plugins.models.libraries.torch_verifier import Batches
+from anyquant_plugins.models.libraries.torch_verifier import Batches, noise
+from anyquant_plugins.models.libraries.transformers.preprocessor import Preprocessor
 
 Part = tuple[str, dict[str, Tensor]]  # The words for some of a model's arguments, and their values.
 
 _NOTHING: Part = ("", {})
 _TOKENS, _DECODER_TOKENS, _AUDIO_SAMPLES, _IMAGE_SIDE = 24, 8, 16000, 224
-_VOCABULARIES = ("tokenizer.", "vocab.", "spiece.", "sentencepiece.")
 _VISION, _AUDIO = ("vision_config", "backbone_config", "encoder"), ("audio_config", "encoder")
 
 
-def candidate_inputs(model: hf.PreTrainedModel, folder: Path) -> Iterator[Batches]:
-    """Yield inputs that may fit the model, starting with those that reach the most of it.
-
-    ``folder`` holds the model's tokenizer and processor, if it has them.
-    """
-    config, accepted = model.config, set(inspect.signature(model.forward).parameters)
-    texts = _texts(config, folder) if "input_ids" in accepted else [[_NOTHING]]
-    decoders = [_NOTHING]
+def candidate_inputs(model: hf.PreTrainedModel, preprocessor: Preprocessor) -> Iterator[Batches]:
+    """Yield inputs that may fit the model, starting with those that reach the most of it."""
+    config, accepted = model.config, preprocessor.accepted
+    texts = _texts(config, preprocessor) if "input_ids" in accepted else [[_NOTHING]]
+    decoders: list[dict[str, Tensor]] = [{}]
     if "decoder_input_ids" in accepted:
-        decoders.insert(0, ("", {"decoder_input_ids": _token_ids(config, _DECODER_TOKENS)}))
-    for (words, values), (_, decoder) in product(_processed(folder, accepted), decoders):
-        yield Batches(words, [values | decoder])
+        decoders.insert(0, {"decoder_input_ids": _token_ids(config, _DECODER_TOKENS)})
+    if {"input_ids", "pixel_values"} <= accepted and (values := _processed(preprocessor)):
+        yield from (Batches("a seeded image and a sentence", [values | more]) for more in decoders)
     media = [*_images(config, accepted), *_sounds(config, accepted), _NOTHING]
-    for medium, (_, decoder), calls in product(media, decoders, texts):
+    for medium, decoder, calls in product(media, decoders, texts):
         if not (words := " and ".join(filter(None, (medium[0], calls[0][0])))):
             continue
         for placeholders in _placeholders(model, medium[1]):
@@ -50,45 +45,29 @@ def _setting(config: Any, names: tuple[str, ...], default: Any, parts: tuple[str
     return next(filter(None, (getattr(h, n, None) for h in holders for n in names)), default)
 
 
-def _noise(*shape: int) -> Tensor:
-    return torch.from_numpy(sample_inputs.noise(*shape))
-
-
 def _token_ids(config: Any, count: int) -> Tensor:
     """Return ids from the middle of the vocabulary, as special tokens lie at its ends."""
     size = _setting(config, ("vocab_size",), 32, ("text_config", "decoder"))
     return torch.from_numpy(sample_inputs.integers(size // 2 + 1, 1, count, least=size // 4))
 
 
-def has_vocabulary(folder: Path) -> bool:
-    """Without a vocabulary file, transformers would silently build an empty tokenizer."""
-    return any(path.name.lower().startswith(_VOCABULARIES) for path in folder.iterdir())
-
-
-def _texts(config: Any, folder: Path) -> list[list[Part]]:
+def _texts(config: Any, preprocessor: Preprocessor) -> list[list[Part]]:
     """Return the calls on sentences, if there is a tokenizer, and those on seeded token ids."""
     seeded = [("seeded token ids", {"input_ids": _token_ids(config, _TOKENS)})]
-    if has_vocabulary(folder):
-        with suppress(Exception):  # The report says which inputs were used.
-            tokenizer = hf.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            ids = [
-                tokenizer(text, return_tensors="pt").input_ids for text in sample_inputs.SENTENCES
-            ]
-            return [[(f"{len(ids)} sentences", {"input_ids": each}) for each in ids], seeded]
+    with suppress(Exception):  # The report says which inputs were used.
+        rows = preprocessor.tokenizer(list(sample_inputs.SENTENCES)).input_ids
+        words = f"{len(rows)} sentences"
+        return [[(words, {"input_ids": torch.tensor([row])}) for row in rows], seeded]
     return [seeded]
 
 
-def _processed(folder: Path, accepted: set[str]) -> list[Part]:
+def _processed(preprocessor: Preprocessor) -> dict[str, Tensor] | None:
     """Return what a vision-language model's own processor makes of an image and a sentence."""
-    if {"input_ids", "pixel_values"} <= accepted:
-        with suppress(Exception):  # There is no processor, or it needs a library that is absent.
-            processor = hf.AutoProcessor.from_pretrained(folder, trust_remote_code=False)  # type: ignore[no-untyped-call]
-            image = sample_inputs.integers(256, _IMAGE_SIDE, _IMAGE_SIDE, 3).astype(np.uint8)
-            text = f"{getattr(processor, 'image_token', '')}{sample_inputs.SENTENCES[0]}"
-            values = dict(processor(images=[image], text=[text], return_tensors="pt"))
-            if "pixel_values" in values:
-                return [("a seeded image and a sentence", values)]
-    return []
+    image = sample_inputs.integers(256, _IMAGE_SIDE, _IMAGE_SIDE, 3).astype(np.uint8)
+    with suppress(Exception):  # There is no processor, or it needs a library that is absent.
+        values = preprocessor.of_image(image, sample_inputs.SENTENCES[0])
+        return values if "pixel_values" in values else None
+    return None
 
 
 def _images(config: Any, accepted: set[str]) -> Iterator[Part]:
@@ -99,7 +78,7 @@ def _images(config: Any, accepted: set[str]) -> Iterator[Part]:
     channels = _setting(config, ("num_channels", "in_channels"), 3, _VISION)
     if "image_grid_thw" in accepted:  # These models take a list of flattened patches.
         frames = _setting(config, ("temporal_patch_size",), 1, _VISION)
-        patches = _noise(16, channels * frames * size("patch_size", 14)[0] ** 2)
+        patches = noise(16, channels * frames * size("patch_size", 14)[0] ** 2)
         grid = torch.tensor([[1, 4, 4]])
         yield "a seeded image", {"pixel_values": patches, "image_grid_thw": grid}
     elif "pixel_values" in accepted:
@@ -107,7 +86,7 @@ def _images(config: Any, accepted: set[str]) -> Iterator[Part]:
         frames = _setting(config, ("num_frames", "frames_per_clip"), 2, _VISION)
         sizes = [{"image_sizes": torch.tensor([image[1:]])}] * ("image_sizes" in accepted)
         for shape, extra in product((image, (frames, *image)), [{}, *sizes]):
-            yield "a seeded image", {"pixel_values": _noise(1, *shape), **extra}
+            yield "a seeded image", {"pixel_values": noise(1, *shape), **extra}
 
 
 def _sounds(config: Any, accepted: set[str]) -> Iterator[Part]:
@@ -117,12 +96,12 @@ def _sounds(config: Any, accepted: set[str]) -> Iterator[Part]:
     if "input_features" in accepted:
         masks = accepted & {"input_features_mask", "feature_attention_mask"}
         mask = dict.fromkeys(masks, torch.ones(1, frames, dtype=torch.long))
-        for spectrogram in (_noise(1, bins, frames), _noise(1, frames, bins)):
+        for spectrogram in (noise(1, bins, frames), noise(1, frames, bins)):
             yield "seeded audio features", {"input_features": spectrogram, **mask}
     if "input_values" in accepted:
         length = _setting(config, ("max_length",), frames)
         for shape in ((_AUDIO_SAMPLES,), (1, _AUDIO_SAMPLES), (length, bins)):
-            yield "seeded audio", {"input_values": _noise(1, *shape)}
+            yield "seeded audio", {"input_values": noise(1, *shape)}
 
 
 def _placeholders(model: hf.PreTrainedModel, medium: dict[str, Tensor]) -> list[list[int]]:
@@ -134,7 +113,7 @@ def _placeholders(model: hf.PreTrainedModel, medium: dict[str, Tensor]) -> list[
     with suppress(Exception), torch.no_grad():  # The model has no such method, or refuses.
         features = getattr(model, f"get_{kind}_features")(**medium)
         features = getattr(features, "pooler_output", features)
-        return [[token] * sum(each.numel() // each.shape[-1] for each in features)]
+        return [[token] * sum(part.numel() // part.shape[-1] for part in features)]
     return []
 
 
