@@ -3,7 +3,7 @@
 import numpy as np
 
 import anyquant as aq
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 
 
 def assert_rows_match(path, step=32):

@@ -12,7 +12,8 @@ from safetensors.numpy import save as to_safetensors
 
 import anyquant as aq
 from anyquant.storage.tensor_header import read_header, write_header
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint, roles_of
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.source import roles_of
 from anyquant_plugins.models.cli.summaries import contents
 from anyquant_plugins.models.data.corpus import read_corpus
 from anyquant_plugins.models.libraries.transformers.conventions import TransformersConventions

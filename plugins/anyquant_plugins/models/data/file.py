@@ -97,8 +97,8 @@ class CorpusFile(Corpus):
         if self.piped is not None:
             return hashlib.sha256(self.piped).hexdigest()
         with self._opened() as file:
-            found, start = self.path.stat(), hashlib.sha256(file.read(_START)).hexdigest()
-        return f"{self.format} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns} {start}"
+            stat, start = self.path.stat(), hashlib.sha256(file.read(_START)).hexdigest()
+        return f"{self.format} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {start}"
 
     @contextmanager
     def _opened(self) -> Iterator[io.BufferedIOBase]:
@@ -124,7 +124,7 @@ class CorpusFile(Corpus):
     def _shortened(self, document: Document) -> Document:
         if isinstance(document, str):
             return document[: self.longest]
-        return [{**each, "content": each["content"][: self.longest]} for each in document]
+        return [{**message, "content": message["content"][: self.longest]} for message in document]
 
     def _detected_format(self) -> Format:
         suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
@@ -155,7 +155,7 @@ def read_corpus(name: str, path: Path) -> CorpusFile:
 
 
 def _texts(document: Document) -> list[str]:
-    return [document] if isinstance(document, str) else [each["content"] for each in document]
+    return [document] if isinstance(document, str) else [message["content"] for message in document]
 
 
 def _peek(file: io.BufferedIOBase) -> bytes:

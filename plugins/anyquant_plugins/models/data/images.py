@@ -31,9 +31,9 @@ class ImageFolder(Corpus):
         return model.image_samples([(path, _caption(path)) for path in chosen])
 
     def fingerprint(self) -> str:
-        paths = (each for path in self.images for each in (path, path.with_suffix(".txt")))
-        found = ((path, path.stat()) for path in paths if path.exists())
-        return repr([(path.name, each.st_size, each.st_mtime_ns) for path, each in found])
+        paths = (file for path in self.images for file in (path, path.with_suffix(".txt")))
+        stats = ((path, path.stat()) for path in paths if path.exists())
+        return repr([(path.name, stat.st_size, stat.st_mtime_ns) for path, stat in stats])
 
 
 def _caption(image: Path) -> str | None:
@@ -46,10 +46,10 @@ def read_images(name: str, path: Path) -> ImageFolder | None:
         return None
     with file_access("read", path):
         images = sorted(
-            each
-            for each in path.rglob("*")
-            if each.suffix.lower() in _SUFFIXES and each.is_file()
+            file
+            for file in path.rglob("*")
+            if file.suffix.lower() in _SUFFIXES and file.is_file()
             # macOS and notebooks leave hidden files and folders with the same suffixes.
-            if not any(part.startswith(".") for part in each.relative_to(path).parts)
+            if not any(part.startswith(".") for part in file.relative_to(path).parts)
         )
     return ImageFolder(name, tuple(images)) if images else None

@@ -18,6 +18,11 @@ class Address:
     path: str
     revision: str
 
+    @property
+    def prefix(self) -> str:
+        """What the paths of the folder's files start with."""
+        return f"{self.path}/" if self.path else ""
+
     def __str__(self) -> str:
         return f"{self.repository}/{self.path}" if self.path else self.repository
 

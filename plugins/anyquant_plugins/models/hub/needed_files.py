@@ -6,31 +6,29 @@ from pathlib import Path, PurePosixPath
 
 import anyquant as aq
 from anyquant.errors import some_of
-from anyquant_plugins.models.checkpoint.sources.model_folder import read_index
+from anyquant_plugins.models.checkpoint.sources.model_folder import (
+    PYTORCH,
+    PYTORCH_INDEX,
+    read_index,
+)
 from anyquant_plugins.models.checkpoint.sources.source import checkpoint_files
 from anyquant_plugins.models.hub.address import SAFETENSORS, SINGLE_FILE_SUFFIXES, Address
 from anyquant_plugins.models.hub.snapshot import Snapshot
 from anyquant_plugins.models.libraries.peft import WEIGHT_FILES as ADAPTER_WEIGHTS
 
-_PYTORCH = "pytorch_model.bin"
-_PYTORCH_INDEX = "pytorch_model.bin.index.json"
 # Matches the protobuf bytes before an ONNX external data file's name, and captures its length.
 _ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?)([\x00-\x7f])")
 
 
 def files_inside(address: Address, snapshot: Snapshot) -> list[str]:
     """Return the relative path of every file in the folder that the address names."""
-    prefix = _prefix(address)
+    prefix = address.prefix
     return [name.removeprefix(prefix) for name in snapshot.sizes if name.startswith(prefix)]
-
-
-def _prefix(address: Address) -> str:
-    return f"{address.path}/" if address.path else ""
 
 
 def folder_files(address: Address, snapshot: Snapshot) -> list[str]:
     """Return the folder's side files and weights, preferring safetensors to PyTorch's files."""
-    prefix, inside = _prefix(address), files_inside(address, snapshot)
+    prefix, inside = address.prefix, files_inside(address, snapshot)
     if address.path and not inside:
         raise aq.SourceNotFoundError(
             f"{address.repository} has no file or folder {address.path}"
@@ -46,20 +44,16 @@ def folder_files(address: Address, snapshot: Snapshot) -> list[str]:
     needed = [name for name in needed if name not in adapters[1:]]
     own = [name.lower() for name in needed if "/" not in name and name not in adapters]
     if not any(name.endswith((SAFETENSORS, f"{SAFETENSORS}.index.json")) for name in own):
-        if _PYTORCH in inside:
-            needed.append(_PYTORCH)
-        elif _PYTORCH_INDEX in inside:
-            needed += [_PYTORCH_INDEX, *read_index(fetch(_PYTORCH_INDEX)).values()]
+        if PYTORCH in inside:
+            needed.append(PYTORCH)
+        elif PYTORCH_INDEX in inside:
+            needed += [PYTORCH_INDEX, *read_index(fetch(PYTORCH_INDEX)).values()]
         elif not adapters:
             raise aq.SourceNotFoundError(
-                f"{address} holds no {SAFETENSORS} file and no {_PYTORCH}"
+                f"{address} holds no {SAFETENSORS} file and no {PYTORCH}"
                 + _alternatives(address, snapshot)
             )
     return [prefix + name for name in dict.fromkeys(needed)]
-
-
-def model_card(address: Address, snapshot: Snapshot) -> list[str]:
-    return [name for name in [f"{_prefix(address)}README.md"] if name in snapshot.sizes]
 
 
 def _alternatives(address: Address, snapshot: Snapshot) -> str:
@@ -69,7 +63,7 @@ def _alternatives(address: Address, snapshot: Snapshot) -> str:
         folder, _, file = name.rpartition("/")
         if file.lower().endswith(SINGLE_FILE_SUFFIXES):
             paths.add(name)
-        elif file.lower().endswith(SAFETENSORS) or file in (_PYTORCH, _PYTORCH_INDEX):
+        elif file.lower().endswith(SAFETENSORS) or file in (PYTORCH, PYTORCH_INDEX):
             paths.add(folder)
     nearest_first = sorted(paths, key=lambda path: (not path.startswith(address.path), path))
     sources = [f"{address.repository}/{path}".removesuffix("/") for path in nearest_first]
@@ -88,5 +82,5 @@ def external_data(name: str, snapshot: Snapshot) -> list[str]:
             low, high = entry.groups()
             length = (low[0] & 0x7F) + (high[0] << 7) if low else high[0]
             locations.add(data[entry.end() : entry.end() + length].decode(errors="replace"))
-    beside = {str(PurePosixPath(name).parent / each.replace("\\", "/")) for each in locations}
+    beside = {str(PurePosixPath(name).parent / place.replace("\\", "/")) for place in locations}
     return sorted(beside & snapshot.sizes.keys())

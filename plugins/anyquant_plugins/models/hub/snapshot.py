@@ -24,10 +24,12 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 import anyquant as aq
 from anyquant.errors import some_of
-from anyquant_plugins.models.hub.address import Address
+from anyquant.storage.json_text import LARGEST_TEXT
+from anyquant_plugins.models.hub.address import SAFETENSORS, Address
 
 _TIMEOUT_SECONDS = 30
 _RETRIES = 3
+_LENGTH_BYTES = 8
 _BYTES_WORTH_A_BAR = 2**24
 
 
@@ -95,6 +97,20 @@ class Snapshot:
                 tqdm_class=None if has_bar else _Silent,
             )
 
+    def write_stand_in(self, name: str) -> None:
+        """Write a sparse file that holds only a shard's header. The cache must be temporary."""
+        url = hub.hf_hub_url(self.repository, name, revision=self.commit)
+
+        def start(size: int) -> bytes:
+            return bytes(_get(url, Range=f"bytes=0-{size - 1}").content[:size])
+
+        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
+            if name.lower().endswith(SAFETENSORS):
+                length = int.from_bytes(start(_LENGTH_BYTES), "little")
+                file.write(start(_LENGTH_BYTES + min(length, LARGEST_TEXT)))
+            file.truncate(self.sizes[name])
+
     def in_cache(self, cache: Path, keep: Iterable[str]) -> "Snapshot":
         """Return this commit in another cache, with links to the files of ``keep`` in this one."""
         moved = replace(self, cache=cache)
@@ -110,7 +126,7 @@ class _Silent(tqdm):
         super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
 
-def get(url: str, **headers: str) -> Any:
+def _get(url: str, **headers: str) -> Any:
     """Return the Hub's response. The client repeats the request if the Hub is busy."""
     response = http_backoff(
         "GET",
@@ -129,7 +145,7 @@ def current_snapshot(address: Address) -> Snapshot:
     repository, revision = address.repository, quote(address.revision, safe="")
     validate_repo_id(repository)
     # The client's model_info asks the same, but gives up after one failure.
-    commit = get(f"{constants.ENDPOINT}/api/models/{repository}/revision/{revision}").json()["sha"]
+    commit = _get(f"{constants.ENDPOINT}/api/models/{repository}/revision/{revision}").json()["sha"]
     if not commit.isalnum():
         raise ValueError(f"the Hub names the commit {commit!r:.80}")
     tree = hub.list_repo_tree(repository, revision=commit, recursive=True)

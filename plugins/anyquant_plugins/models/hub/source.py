@@ -15,14 +15,8 @@ from huggingface_hub import errors
 
 import anyquant as aq
 from anyquant_plugins.models.checkpoint.sources.source import Source
-from anyquant_plugins.models.hub.address import WEIGHT_SUFFIXES, Address, parse_address
-from anyquant_plugins.models.hub.needed_files import (
-    external_data,
-    files_inside,
-    folder_files,
-    model_card,
-)
-from anyquant_plugins.models.hub.outline import write_outline
+from anyquant_plugins.models.hub.address import SAFETENSORS, WEIGHT_SUFFIXES, Address, parse_address
+from anyquant_plugins.models.hub.needed_files import external_data, files_inside, folder_files
 from anyquant_plugins.models.hub.snapshot import Snapshot, cached_snapshot, current_snapshot
 from anyquant_plugins.models.libraries.peft import WEIGHT_FILES as ADAPTER_WEIGHTS
 
@@ -130,13 +124,22 @@ def _gather(
     source = Source(str(address), snapshot.folder / address.path, remote)
     weights = snapshot.lacking(filter(_holds_weights, names))
     # Only some formats use the card, so an offline run does without it.
-    card = [] if is_file or snapshot.is_offline else model_card(address, snapshot)
+    card = (
+        [] if snapshot.is_offline or "README.md" not in remote else [f"{address.prefix}README.md"]
+    )
     small = [name for name in [*names, *card] if name not in weights]
     snapshot.require(names if snapshot.is_offline else small)
     if weights and check and not is_file:
         check(replace(source))  # A source remembers its listing, which will grow.
     if weights and only_headers:
-        write_outline(address, snapshot, weights)
+        has_headers = any(name.lower().endswith(SAFETENSORS) for name in weights)
+        if not has_headers or replace(source).quantization:
+            raise aq.CheckpointError(
+                f"the headers of {address} are not enough to plan by; "
+                "`anyquant inspect` downloads it"
+            )
+        for name in weights:
+            snapshot.write_stand_in(name)
         return source
     snapshot.require(weights)
     if is_file:

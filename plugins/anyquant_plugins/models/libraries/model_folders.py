@@ -4,9 +4,11 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from anyquant import FileFormatError
 from anyquant.storage.regular_files import open_regular
+from anyquant_plugins.models.checkpoint.sources.model_folder import within_folder
 from anyquant_plugins.models.policy.conventions import Conventions
 
 _MODULES = "modules.json"
@@ -65,44 +67,44 @@ class FolderConventions(Conventions):
             or _PROCESSOR_PART.fullmatch(name)
             or _NEEDED_WITH.get(name) in names
         ]
-        lists = [name for name in names if name.lower() == _MODULES]
-        return folders + [folder for name in lists for folder in _module_folders(fetch(name))]
+        lists = (read_modules(fetch(name)) for name in names if name.lower() == _MODULES)
+        return folders + [str(folder) for modules in lists for _, folder in modules if folder.parts]
 
     def spare_files(self, names: Sequence[str]) -> list[str]:
-        weights = [found for name in names if (found := _WEIGHTS.fullmatch(name.lower()))]
-        variants = {each[0] for each in weights if each["before"] or each["after"] or each["index"]}
-        plain = {each["stem"] for each in weights if each[0] not in variants}
-        spare = {each[0] for each in weights if each[0] in variants and each["stem"] in plain}
+        weights = [match for name in names if (match := _WEIGHTS.fullmatch(name.lower()))]
+        variants = {file[0] for file in weights if file["before"] or file["after"] or file["index"]}
+        plain = {file["stem"] for file in weights if file[0] not in variants}
+        spare = {file[0] for file in weights if file[0] in variants and file["stem"] in plain}
         patterns = [_SPARE, _SPARE_BESIDE_SAFETENSORS] if weights else [_SPARE]
         return [
             name
             for name in names
-            if name.lower() in spare or any(each.fullmatch(name.lower()) for each in patterns)
+            if name.lower() in spare or any(rule.fullmatch(name.lower()) for rule in patterns)
         ]
 
     def is_pipeline(self, names: Sequence[str]) -> bool:
         return "model_index.json" in names
 
 
-def _module_folders(path: Path) -> list[str]:
-    """Return the subfolders that sentence-transformers' list of modules names."""
+def read_modules(path: Path) -> list[tuple[Any, PurePosixPath]]:
+    """Return the type and the folder of each module in sentence-transformers' list of them."""
     with open_regular(path) as file:
         try:
             modules = json.loads(file.read(_LARGEST_MODULE_LIST))
         except (ValueError, RecursionError) as error:
             raise FileFormatError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(modules, list) or not all(isinstance(each, dict) for each in modules):
+    if not isinstance(modules, list) or not all(isinstance(module, dict) for module in modules):
         raise FileFormatError(f"{path} is not a list of modules")
-    folders = [_within_folder(module.get("path"), path) for module in modules]
-    return [str(folder) for folder in folders if folder.parts]
+    return [(module.get("type"), _subfolder(module.get("path"), path)) for module in modules]
 
 
-def _within_folder(name: object, modules: Path) -> PurePosixPath:
-    if isinstance(name, str) and ":" not in name:
-        folder = PurePosixPath(name.replace("\\", "/"))
-        if not folder.root and not any(step.startswith(".") for step in folder.parts):
-            return folder
-    raise FileFormatError(f"{modules} names {name!r:.80}, which is not a subfolder of the model")
+def _subfolder(name: object, modules: Path) -> PurePosixPath:
+    folder = within_folder(name)
+    if folder is None or any(step.startswith(".") for step in folder.parts):
+        raise FileFormatError(
+            f"{modules} names {name!r:.80}, which is not a subfolder of the model"
+        )
+    return folder
 
 
 CONVENTIONS = FolderConventions()

@@ -10,7 +10,7 @@ import torch
 
 import anyquant as aq
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, load_model
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.data.corpus import read_corpus, windows_of
 from anyquant_plugins.models.evaluation import predictions as evaluating
 from tiny_models import load_float32, write_language_model, write_text

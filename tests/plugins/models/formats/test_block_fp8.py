@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from pieces import assert_rows_match
 
 FP8 = ml_dtypes.float8_e4m3fn

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from pieces import assert_rows_match
 from samples import assert_same_tensor, weights
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import anyquant as aq
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.formats.array_files import torch_files
 from pieces import assert_rows_match
 from samples import write_model

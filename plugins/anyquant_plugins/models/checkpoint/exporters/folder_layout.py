@@ -1,8 +1,8 @@
 """The layout of a model folder: safetensors shards, their index, and the side files."""
 
 import json
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import ArraySpec, safetensors_layout
@@ -11,6 +11,8 @@ from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.record import record_metadata
 from anyquant_plugins.models.checkpoint.sources import model_folder
 from anyquant_plugins.models.checkpoint.sources.side_files import side_content
+
+_T = TypeVar("_T")
 
 
 def folder_layout(
@@ -33,15 +35,8 @@ def folder_layout(
         **config_changes: the keys to set in the source's config, if it has one.
     """
     specs = {info.name: specs_of(info) for info in plan.tensors}
-    shards: list[list[TensorInfo]] = [[]]
-    total = filled = 0
-    for info in plan.tensors:
-        size = sum(spec.nbytes for spec in specs[info.name].values())
-        if shards[-1] and filled + size > plan.shard_bytes:
-            shards.append([])
-            filled = 0
-        shards[-1].append(info)
-        total, filled = total + size, filled + size
+    sizes = {name: sum(spec.nbytes for spec in own.values()) for name, own in specs.items()}
+    shards = shards_of(plan.tensors, lambda info: sizes[info.name], plan.shard_bytes)
 
     layouts, places = {}, dict[str, str]()
     for number, shard in enumerate(shards, 1):
@@ -51,7 +46,7 @@ def folder_layout(
         layouts[name] = safetensors_layout(own, metadata_of(shard) | record)
         places.update({array: name for arrays in own.values() for array in arrays})
     if len(shards) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": places}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
         layouts[f"{stem}{model_folder.INDEX}"] = _json_file(index)
     for name, path in plan.checkpoint.source.carried_files.items():
         if name != model_folder.CONFIG:
@@ -59,6 +54,18 @@ def folder_layout(
     if plan.checkpoint.config is not None:
         layouts[model_folder.CONFIG] = _json_file({**plan.checkpoint.config, **config_changes})
     return layouts
+
+
+def shards_of(tensors: Iterable[_T], size_of: Callable[[_T], int], most: float) -> list[list[_T]]:
+    """Divide the tensors, in order, into shards of ``most`` bytes or else of a single tensor."""
+    shards, filled = [list[_T]()], 0
+    for tensor in tensors:
+        if shards[-1] and filled + size_of(tensor) > most:
+            shards.append([])
+            filled = 0
+        shards[-1].append(tensor)
+        filled += size_of(tensor)
+    return shards
 
 
 def _json_file(value: dict[str, Any]) -> FileLayout:

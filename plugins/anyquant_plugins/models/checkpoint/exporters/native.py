@@ -42,25 +42,23 @@ class NativeExporter(StreamingExporter):
         return None
 
     def size_choices(self, role: Role, width: int) -> list[Scheme]:
-        found = []
+        schemes = []
         for name in _SIZE_CHOICES:
             with suppress(SchemeError):  # Its plugin may be disabled.
-                found.append(get_scheme(name))
-        return found
+                schemes.append(get_scheme(name))
+        return schemes
 
     def review(self, plan: Plan) -> list[str]:
         layout.file_specs(plan.tensors)
         return []
 
     def earlier_files(self, path: Path) -> list[Path]:
-        found, index = (
-            [path / f"anyquant{model_folder.WEIGHTS}"],
-            path / f"anyquant{model_folder.INDEX}",
-        )
+        index = path / f"anyquant{model_folder.INDEX}"
+        shards = [path / f"anyquant{model_folder.WEIGHTS}"]
         if index.is_file():
-            found = [path / name for name in sorted(set(model_folder.read_index(index).values()))]
-        present = [each for each in found if each.is_file()]
-        is_ours = all(layout.METADATA_KEY in SafetensorsFile(each).metadata for each in present)
+            shards = [path / name for name in sorted(set(model_folder.read_index(index).values()))]
+        present = [shard for shard in shards if shard.is_file()]
+        is_ours = all(layout.METADATA_KEY in SafetensorsFile(shard).metadata for shard in present)
         return [*present, index] if present and is_ours else []
 
     def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:

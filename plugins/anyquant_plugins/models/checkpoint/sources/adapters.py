@@ -1,27 +1,14 @@
-"""Opening a model together with a fine-tuning adapter, which a plugin merges into its tensors."""
+"""The interface through which a plugin merges a fine-tuning adapter into a model."""
 
-import json
-import os
-import shutil
-import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any
 
-from anyquant.common.text_files import user_path
-from anyquant.errors import CheckpointError, OptionError, SourceNotFoundError, file_access
-from anyquant_plugins.models.checkpoint.sources import model_folder
 from anyquant_plugins.models.checkpoint.sources.source import (
     Checkpoint,
-    Source,
-    copy_files,
-    find_source,
-    read_source,
 )
-from anyquant_plugins.models.policy.conventions import Conventions, all_conventions
+from anyquant_plugins.models.policy.conventions import Conventions
 
 
 @dataclass(frozen=True)
@@ -60,151 +47,3 @@ class AdapterFormat(Conventions, ABC):
     @abstractmethod
     def merge(self, base: Checkpoint, adapter: Checkpoint, config: Path) -> Merge:
         """Return the merged model, whose tensors are computed only when they are read."""
-
-
-@dataclass(frozen=True)
-class _Adapter:
-    source: Source
-    format: AdapterFormat
-    config: Path
-    weights: Path
-
-
-def open_model(
-    source: str | os.PathLike[str],
-    download: bool = True,
-    revision: str | None = None,
-    adapter: str | os.PathLike[str] | None = None,
-    scratch: Path | None = None,
-    needs_weights: bool = False,
-    check: Callable[[Source], None] | None = None,
-) -> Checkpoint:
-    """Open a source, and merge the adapter that is named, that it holds, or that it is.
-
-    In a dry run, ``scratch`` is a temporary folder for whatever is not local yet. Unless the run
-    ``needs_weights``, it gets only stand-ins for them. ``check`` may refuse a remote model from its
-    small files, before its weights are downloaded.
-    """
-
-    def find(name: str | os.PathLike[str], revision: str | None) -> Source:
-        own = scratch and Path(mkdtemp(dir=scratch))
-        outline = None if needs_weights else own
-        return find_source(name, download, outline, revision, scratch=own, check=check)
-
-    if adapter is not None and not isinstance(adapter, str | os.PathLike):
-        raise OptionError(f"an adapter is a folder or a Hub id, not a {type(adapter).__name__}")
-    found = find(source, revision)
-    if adapter is not None:
-        named = _required_adapter(find(adapter, None))
-        named.format.base_of(named.config)
-        return _merged(_read_base(found), named)
-    if model_folder.is_only_adapter(found.names):
-        own = _required_adapter(found)
-        return _merged(_read_base(_base_of(own, find)), own)
-    base, beside = read_source(found), _adapter_in(found)
-    if beside is None or _is_quantized(base):
-        return _noting_unmerged(base)
-    # Merged weights are often saved beside their adapter, which must not be added twice.
-    trained_on, _ = beside.format.base_of(beside.config)
-    if not trained_on or user_path(trained_on).resolve() != found.path.resolve():
-        raise CheckpointError(
-            f"{found.name} holds a model and an adapter; if the model's weights lack the adapter, "
-            f"add --adapter {found.name}, and otherwise use a copy without {beside.config.name}"
-        )
-    return _merged(base, beside)
-
-
-def read_origins(origins: tuple[Source, ...]) -> Checkpoint:
-    """Read a checkpoint again from its source's ``origins``, without fetching anything."""
-    base = read_source(origins[0])
-    return _merged(base, _required_adapter(origins[1])) if origins[1:] else base
-
-
-def _adapter_in(source: Source) -> _Adapter | None:
-    for format in all_conventions():
-        if isinstance(format, AdapterFormat):
-            wanted = (format.config_file, *format.weight_files)
-            config, *choices = (model_folder.find(name, source.names) for name in wanted)
-            if config and (weights := next(filter(None, choices), None)):
-                return _Adapter(source, format, source.path / config, source.path / weights)
-    return None
-
-
-def _required_adapter(source: Source) -> _Adapter:
-    if adapter := _adapter_in(source):
-        return adapter
-    formats = [each for each in all_conventions() if isinstance(each, AdapterFormat)]
-    needs = [f"{each.config_file} and {' or '.join(each.weight_files)}" for each in formats]
-    raise SourceNotFoundError(
-        f"{source.name} is not an adapter's folder, which holds "
-        + (", or ".join(needs) or "files that no installed plugin knows")
-    )
-
-
-def _base_of(adapter: _Adapter, find: Callable[[str, str | None], Source]) -> Source:
-    name, revision = adapter.format.base_of(adapter.config)
-    remedy = "give the base model as the source, and this as --adapter"
-    if not name:
-        raise CheckpointError(f"the adapter {adapter.source.name} names no base model; {remedy}")
-    try:
-        return find(name, None if os.path.lexists(name) else revision)
-    except SourceNotFoundError as error:
-        raise SourceNotFoundError(
-            f"the base model of the adapter {adapter.source.name} is missing: {error}; {remedy}"
-        ) from error
-
-
-def _read_base(source: Source) -> Checkpoint:
-    if model_folder.is_only_adapter(source.names):
-        raise CheckpointError(f"{source.name} is itself an adapter, and only one can be merged")
-    base = read_source(source)
-    if _is_quantized(base):
-        raise CheckpointError(
-            f"{source.name} is already quantized, so an adapter cannot be merged into it; "
-            "use the original model, or run `anyquant dequantize` first"
-        )
-    return base
-
-
-def _is_quantized(checkpoint: Checkpoint) -> bool:
-    return any(info.scheme for info in checkpoint.tensors.values())
-
-
-def _noting_unmerged(base: Checkpoint, why: str | None = None) -> Checkpoint:
-    """Add a notice if the base's folder holds files of an adapter that is not merged."""
-    source = base.source
-    if not (files := [name for name in source.names if model_folder.is_adapter_file(name)]):
-        return base
-    if why is None:
-        is_whole = _adapter_in(source) is not None
-        why = (
-            "the model is already quantized" if is_whole else "the rest of that adapter is missing"
-        )
-    notice = f"Left out {', '.join(files)} of {source.name} without merging, since {why}."
-    return replace(base, notices=(*base.notices, notice))
-
-
-def _merged(base: Checkpoint, adapter: _Adapter) -> Checkpoint:
-    source = base.source
-    if source.path.resolve() != adapter.source.path.resolve():
-        base = _noting_unmerged(base, "another adapter is merged")
-    weights = replace(
-        read_source(Source(adapter.source.name, adapter.weights)), source=adapter.source
-    )
-    merge = adapter.format.merge(base, weights, adapter.config)
-    merged = replace(source, merged_from=(source, adapter.source))
-    if source.path.is_dir() and (merge.config, merge.files) != (base.config, source.carried_files):
-        # Exporters and loaders read the config and the tokenizer from the source's folder.
-        with file_access("write", "a temporary folder"):
-            merged = replace(merged, path=Path(mkdtemp(prefix="anyquant-merged-")))
-            weakref.finalize(merged, shutil.rmtree, merged.path, ignore_errors=True)
-            copy_files(merge.files, merged.path)
-            if merge.config is not None:
-                (merged.path / model_folder.CONFIG).write_text(json.dumps(merge.config), "utf-8")
-    notice = f"The adapter {adapter.source.name} is merged into {source.name}."
-    return replace(
-        merge.checkpoint,
-        source=merged,
-        nbytes=base.nbytes + weights.nbytes,
-        notices=(notice, *merge.checkpoint.notices),
-    )

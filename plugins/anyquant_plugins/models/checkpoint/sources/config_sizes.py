@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from anyquant.errors import FileFormatError
-from anyquant.storage.json_text import read_object
+from anyquant_plugins.models.json_files import read_object
 
 # The largest value of each kind of setting is far above that of any published model.
 _LARGEST = {

@@ -7,6 +7,7 @@ from typing import Any
 _START = r"(file://)?/[\w.@-]+/[\w.@-]|~[/\\]|\.\.[/\\]|[A-Za-z]:(\\|/(?!/))|\\\\\w"
 _PATH, _PATH_IN_TEXT = re.compile(_START), re.compile(rf"(?<![^\s\"'(=:,])({_START})")
 _HUB_NAME = re.compile(r"((\w[\w.-]*/)?\w[\w.-]*)?")
+_PATH_KEY = re.compile(r"(^|_)(path|dir|directory|folder|file)s?$")
 # Tokens, prompts and labels such as "/m/0bt9lr" may look like paths.
 _TEXT_KEY = re.compile(r"label|(^|_)tokens?(_decoder)?$|template$|prompts?$|prefix$|suffix$")
 
@@ -31,6 +32,18 @@ def without_local_paths(value: Any, key: str = "") -> Any:
         return [without_local_paths(item, key) for item in value]
     # A Windows path is split at both kinds of slash.
     return PureWindowsPath(value).name if isinstance(value, str) and _PATH.match(value) else value
+
+
+def without_path_entries(value: Any) -> Any:
+    """Shorten only the paths under keys that name one, since other texts may be tokens."""
+    if isinstance(value, list):
+        return list(map(without_path_entries, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: without_local_paths(item) if _PATH_KEY.search(key) else without_path_entries(item)
+        for key, item in value.items()
+    }
 
 
 def _is_origin(key: str, value: Any) -> bool:

@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
 from anyquant.errors import FileFormatError, SourceNotFoundError, some_of
-from anyquant.storage.json_text import parse_object, read_json_bytes
+from anyquant.storage.json_text import parse_object
+from anyquant_plugins.models.json_files import read_json_bytes
 from anyquant_plugins.models.policy.conventions import all_conventions, ask_conventions
 
 CONFIG = "config.json"
 MANIFEST = ".anyquant-files.json"
 WEIGHTS = ".safetensors"
 INDEX = ".safetensors.index.json"
+PYTORCH = "pytorch_model.bin"
+PYTORCH_INDEX = f"{PYTORCH}.index.json"
 # A folder's weights are found from the first of these that it has.
 ENTRY_FILES = tuple(stem + end for stem in ("model", "anyquant") for end in (WEIGHTS, INDEX))
 
@@ -76,10 +79,10 @@ def find(wanted: str, names: Sequence[str]) -> str | None:
     """Return ``wanted`` if it is in ``names``, else the name that differs only in case, or None."""
     if wanted in names:
         return wanted
-    found = [name for name in names if name.lower() == wanted.lower()]
-    if len(found) > 1:
-        raise FileFormatError(f"both {found[0]} and {found[1]} could be {wanted}; remove one")
-    return found[0] if found else None
+    alike = [name for name in names if name.lower() == wanted.lower()]
+    if len(alike) > 1:
+        raise FileFormatError(f"both {alike[0]} and {alike[1]} could be {wanted}; remove one")
+    return alike[0] if alike else None
 
 
 def index_among(names: Sequence[str]) -> str | None:
@@ -101,34 +104,40 @@ def read_index(path: Path) -> dict[str, str]:
     places = parse_object(read_json_bytes(path), path).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise FileFormatError(f"{path} has no weight_map")
-    return {tensor: _within_folder(file, path) for tensor, file in places.items()}
+    return {tensor: _shard_name(file, path) for tensor, file in places.items()}
 
 
-def _within_folder(file: object, index: Path) -> str:
-    if isinstance(file, str) and not re.search("[:\0\ud800-\udfff]", file):
-        relative = PurePosixPath(file.replace("\\", "/"))
-        if relative.parts and not relative.root and ".." not in relative.parts:
-            return str(relative)
-    raise FileFormatError(f"{index} names {file!r}, which is not a file within its folder")
+def _shard_name(file: object, index: Path) -> str:
+    if (relative := within_folder(file)) is None or not relative.parts:
+        raise FileFormatError(f"{index} names {file!r}, which is not a file within its folder")
+    return str(relative)
+
+
+def within_folder(name: object) -> PurePosixPath | None:
+    """Return a path that a model's file names, or None if it leads out of that file's folder."""
+    if not isinstance(name, str) or re.search("[:\0\ud800-\udfff]", name):
+        return None
+    relative = PurePosixPath(name.replace("\\", "/"))
+    return None if relative.root or ".." in relative.parts else relative
 
 
 def weights_among(names: Sequence[str], where: object) -> list[str]:
     """Return the weight files of a folder that has no index. Raise if a shard is missing."""
     if whole := _entry_file(names):
         return [whole]
-    found = sorted(ending_in(WEIGHTS, names))
-    if not found:
+    files = sorted(ending_in(WEIGHTS, names))
+    if not files:
         raise SourceNotFoundError(f"{where} holds no {WEIGHTS} file")
-    present = {name.lower() for name in found}
+    present = {name.lower() for name in files}
     shards = filter(None, map(_SHARD.fullmatch, present))
-    for stem, digits, total in sorted({(each[1], len(each[2]), each[3]) for each in shards}):
+    for stem, digits, total in sorted({(shard[1], len(shard[2]), shard[3]) for shard in shards}):
         for number in range(1, int(total) + 1):  # The first gap ends this, even if total is huge.
             if (name := f"{stem}-{number:0{digits}}-of-{total}{WEIGHTS}") not in present:
                 raise SourceNotFoundError(f"{where} lacks the shard {name}")
-    return found
+    return files
 
 
 def ending_in(suffix: str, names: Sequence[str]) -> list[str]:
     """Return the names with this suffix. An adapter's count only in a folder without a model."""
-    found = [name for name in without_spares(names) if name.lower().endswith(suffix)]
-    return found if is_only_adapter(names) else [n for n in found if not is_adapter_file(n)]
+    files = [name for name in without_spares(names) if name.lower().endswith(suffix)]
+    return files if is_only_adapter(names) else [n for n in files if not is_adapter_file(n)]

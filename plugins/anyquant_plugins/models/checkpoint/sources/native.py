@@ -12,7 +12,7 @@ from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
 
 
 def read_native(source: Source) -> Checkpoint | None:
-    if (source.config or {}).get("quantization_config"):
+    if source.quantization:
         return None
     arrays = source.arrays
     tensors = {info.name: info for shard in source.shards for info in layout.tensors_in(shard)}
@@ -33,8 +33,8 @@ def read_native(source: Source) -> Checkpoint | None:
 def _rows_of(info: TensorInfo, rows: range, arrays: dict[str, SafetensorsFile]) -> QuantizedTensor:
     """Read some rows of a quantized tensor. An array that all rows share is read whole."""
     whole, before, own = (
-        layout.array_specs(each)
-        for each in (info, info.first_rows(rows.start), info.first_rows(len(rows)))
+        layout.array_specs(piece)
+        for piece in (info, info.first_rows(rows.start), info.first_rows(len(rows)))
     )
 
     def read(name: str) -> Array:
@@ -43,7 +43,7 @@ def _rows_of(info: TensorInfo, rows: range, arrays: dict[str, SafetensorsFile]) 
             values = arrays[name].read(name)
         else:
             start, count = (
-                stored.rows * each[name].nbytes // stored.nbytes for each in (before, own)
+                stored.rows * specs[name].nbytes // stored.nbytes for specs in (before, own)
             )
             values = arrays[name].read(name, range(start, start + count))
         return namespace(values).reshape(values, own[name].shape)

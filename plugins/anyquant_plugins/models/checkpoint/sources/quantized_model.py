@@ -34,9 +34,9 @@ def read_model(adapter: ModelAdapter, name: str, folder: Path) -> tuple[Checkpoi
     packed = packed_weights(adapter)
     for tied, q in quantization.weights.items():
         values[f"{tied[0]}.weight"] = q if tied in packed else q.dequantize(layers[tied[0]].dtype)
-    for site, each in quantization.activations.items():
-        if each.params is not None:
-            values |= scale_tensors(site, each.scheme, each.params)
+    for site, activation in quantization.activations.items():
+        if activation.params is not None:
+            values |= scale_tensors(site, activation.scheme, activation.params)
     repeated = {
         f"{module}.weight": (
             values[f"{layer.tied[0]}.weight"]
@@ -56,8 +56,8 @@ def read_model(adapter: ModelAdapter, name: str, folder: Path) -> tuple[Checkpoi
         tensors,
         values.__getitem__,
         nbytes=sum(info.nbytes for key, info in tensors.items() if key not in repeated),
-        activations={module: each.scheme for (module, slot), each in sites if slot == "input"},
-        kv_cache={module: each.scheme for (module, slot), each in sites if slot != "input"},
+        activations={module: own.scheme for (module, slot), own in sites if slot == "input"},
+        kv_cache={module: own.scheme for (module, slot), own in sites if slot != "input"},
         roles={f"{module}.weight": role_of_kind(layers[module].kind) for module, *_ in packed},
     )
     return checkpoint, set(repeated)

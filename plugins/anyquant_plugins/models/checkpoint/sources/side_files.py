@@ -6,10 +6,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from anyquant.errors import FileFormatError, file_access
-from anyquant.storage.json_text import parse_object, read_json_bytes
+from anyquant.storage.json_text import parse_object
 from anyquant.storage.regular_files import open_regular
 from anyquant_plugins.models.checkpoint.sources import model_folder
-from anyquant_plugins.models.checkpoint.sources.local_paths import without_local_paths
+from anyquant_plugins.models.checkpoint.sources.local_paths import (
+    without_local_paths,
+    without_path_entries,
+)
+from anyquant_plugins.models.json_files import read_json_bytes
 from anyquant_plugins.models.policy.conventions import all_conventions, ask_conventions
 
 # This returns the names in a subfolder, or in the top folder for "". A folder's name ends in "/".
@@ -24,7 +28,7 @@ _SIDE_FILE = re.compile(
 _PART = re.compile(
     r"(wordembedding|cnn|lstm)_config\.json|attrs\.json|unigrams\.txt|.+\.(jinja|arpa|binary)"
 )
-_CONFIG = re.compile(r"(\w+_)?config(_\w+)?\.json|params\.json")
+_CONFIG = re.compile(r"([\w-]+_)?config(_\w+)?\.json|params\.json")
 # These keys of a config name a file or a class of the model, and not its training data.
 _NAMING_KEY = re.compile(
     r"(?!.*(train|eval|valid|test|data|calib|token_))\w*_files?|auto_map|custom_pipelines|type"
@@ -34,6 +38,7 @@ _QUOTED = re.compile(r"""["']([\w.-]+)(?=["'])""")
 _OTHER_WEIGHTS = re.compile(
     r"(model|anyquant|pytorch_model)([-\dof]*|.*\.index)\.(safetensors|bin|json)"
 )
+_LARGEST_SETTINGS = 2**20  # A larger JSON file is a vocabulary, which is slow to parse.
 _MODULES = "modules.json"
 _WEIGHTS = (model_folder.WEIGHTS, ".bin", ".gguf")
 _DOCUMENTS = (".md", ".pdf", ".html", ".ipynb", ".log", ".png", ".jpg", ".jpeg", ".gif", ".svg")
@@ -115,12 +120,13 @@ def _as_utf8(content: bytes) -> bytes:
 def side_content(path: Path) -> Path | bytes:
     """Return a side file's path, or its bytes if it needs UTF-8 or must lose a local path."""
     name = path.name.lower()
-    if _CONFIG.fullmatch(name):
-        config = _parsed(read_json_bytes(path))
-        if (public := without_local_paths(config)) != config:
-            return json.dumps(public, indent=2).encode() + b"\n"
     with open_regular(path) as file:
-        encoding = json.detect_encoding(file.peek())
+        encoding, size = json.detect_encoding(file.peek()), path.stat().st_size
+    scrub = without_local_paths if _CONFIG.fullmatch(name) else without_path_entries
+    if _CONFIG.fullmatch(name) or (name.endswith(".json") and size <= _LARGEST_SETTINGS):
+        settings = _parsed(read_json_bytes(path))
+        if (public := scrub(settings)) != settings:
+            return json.dumps(public, indent=2).encode() + b"\n"
     if encoding == "utf-8" or not (name.endswith(".json") and model_folder.is_model_file(name)):
         return path
     try:
@@ -140,7 +146,7 @@ def local_listing(root: Path) -> Listing:
                     f"{path} is a link, and the model needs that folder; put a copy in its place"
                 )
             paths = path.iterdir() if path.is_dir() else ()
-            return sorted(f"{each.name}/" if each.is_dir() else each.name for each in paths)
+            return sorted(f"{entry.name}/" if entry.is_dir() else entry.name for entry in paths)
 
     return listing
 
@@ -157,12 +163,12 @@ def remote_listing(paths: Collection[str]) -> Listing:
 
 def files_in_subfolders(listing: Listing, fetch: Callable[[str], Path]) -> list[str]:
     """Return the relative paths of the files in the subfolders that the model needs."""
-    names, found = listing(""), set[str]()
+    names, files = listing(""), set[str]()
     for conventions in all_conventions():
         for folder in conventions.side_folders(names, fetch):
             if _is_present(listing, folder):
-                found.update(_files_below(listing, folder))
-    return sorted(found)
+                files.update(_files_below(listing, folder))
+    return sorted(files)
 
 
 def _is_present(listing: Listing, folder: str) -> bool:

@@ -65,6 +65,11 @@ class Source:
         name = model_folder.find(model_folder.CONFIG, self.names)
         return None if name is None else without_local_paths(read_config(self.path / name))
 
+    @property
+    def quantization(self) -> Any:
+        """The config's ``quantization_config``, or None if it has none."""
+        return (self.config or {}).get("quantization_config")
+
     @cached_property
     def side_files(self) -> list[Path]:
         """The top-level files that are copied with the weights, such as config and tokenizer."""
@@ -109,14 +114,14 @@ class Source:
     @cached_property
     def arrays(self) -> dict[str, SafetensorsFile]:
         """The shard that holds each stored array, by the array's name."""
-        found: dict[str, SafetensorsFile] = {}
+        holders: dict[str, SafetensorsFile] = {}
         for shard in self.shards:
             for name in shard.specs:
-                if (first := found.setdefault(name, shard)) is not shard:
+                if (first := holders.setdefault(name, shard)) is not shard:
                     raise FileFormatError(
                         f"{name!r} is in both {first.path} and {shard.path}; name one file"
                     )
-        return found
+        return holders
 
     def stored(self, name: str) -> TensorInfo:
         """Return the shape and dtype of one of the ``arrays``. Raise if it is missing."""
@@ -267,27 +272,13 @@ def find_source(
     raise SourceNotFoundError(f"{name or 'an empty path'} does not exist")
 
 
-def open_checkpoint(
-    source: str | os.PathLike[str],
-    download: bool = True,
-    revision: str | None = None,
-    adapter: str | os.PathLike[str] | None = None,
-) -> Checkpoint:
-    """Open a source, and merge the adapter that is named, that it holds, or that it is."""
-    from anyquant_plugins.models.checkpoint.sources.adapters import (
-        open_model,  # That module builds on this one.
-    )
-
-    return open_model(source, download, revision, adapter)
-
-
-def read_source(found: Source) -> Checkpoint:
-    checkpoint: Checkpoint | None = registry().ask("readers", found)
+def read_source(source: Source) -> Checkpoint:
+    checkpoint: Checkpoint | None = registry().ask("readers", source)
     if checkpoint is not None:
         return checkpoint
-    described = (found.config or {}).get("quantization_config")
+    described = source.quantization
     method = described.get("quant_method") if isinstance(described, dict) else described
     raise FileFormatError(
-        f"{found.name} is already quantized, by {method!r}, which anyquant cannot read; "
+        f"{source.name} is already quantized, by {method!r}, which anyquant cannot read; "
         "use the original model"
     )

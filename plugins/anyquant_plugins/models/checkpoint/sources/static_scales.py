@@ -24,12 +24,12 @@ def scale_tensors(site: Site, scheme: Scheme, params: Params) -> dict[str, Array
     xp, prefix, element = namespace(params.scale), ".".join(site), scheme.element
     if scheme.tensor_scale is not None:  # Runtimes divide the block scales by this one.
         return {f"{prefix}_global_scale": 1 / xp.reshape(params.scale, (1,))}
-    found = {f"{prefix}_scale": xp.reshape(params.scale, (1,))}
+    tensors = {f"{prefix}_scale": xp.reshape(params.scale, (1,))}
     if params.zero_point is not None and isinstance(element, Int):
         # Runtimes use signed codes. Shifting the codes and the zero point equally changes no value.
         signed = params.zero_point - (0 if element.signed else 2 ** (element.bits - 1))
-        found[f"{prefix}_zero_point"] = xp.astype(xp.reshape(signed, (1,)), xp.int8)
-    return found
+        tensors[f"{prefix}_zero_point"] = xp.astype(xp.reshape(signed, (1,)), xp.int8)
+    return tensors
 
 
 def runtime_scales(checkpoint: Checkpoint) -> set[str]:

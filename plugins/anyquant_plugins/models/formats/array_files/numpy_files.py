@@ -1,7 +1,6 @@
-"""Reads .npy and .npz files, whole or by rows. NumPy itself parses only their headers."""
+"""Reads .npy and .npz files, whole or by rows, after checking their headers."""
 
 import io
-import math
 import struct
 import threading
 import zipfile
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 import anyquant as aq
@@ -21,20 +21,14 @@ from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import ArraySpec, is_shape
 
 _LONGEST_HEADER = 16384
-_HEADER_READERS = {
-    1: np.lib.format.read_array_header_1_0,
-    2: np.lib.format.read_array_header_2_0,
-    # Version 3 differs only in how it encodes the field names of structured dtypes.
-    3: np.lib.format.read_array_header_2_0,
-}
 _MAX_COMPRESSION_RATIO = {zipfile.ZIP_STORED: 1, zipfile.ZIP_DEFLATED: 1032}
 # A zip member's local header ends with the lengths of the name and extra field that follow it.
 _LOCAL_HEADER = struct.Struct("<26xHH")
-_STEP = 1 << 22
+_COLUMNS_PER_MAP = 256
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _NpyArray:
     """The layout of one array in the .npy format."""
 
     info: TensorInfo
@@ -43,10 +37,13 @@ class _Stored:
     start: int  # The offset of the data from the start of the header.
 
     @classmethod
-    def parse(cls, name: str, file: IO[bytes], length: int) -> "_Stored":
+    def parse(cls, name: str, file: IO[bytes], length: int) -> "_NpyArray":
         header = io.BytesIO(file.read(_LONGEST_HEADER))
         try:
-            shape, fortran, dtype = _HEADER_READERS[np.lib.format.read_magic(header)[0]](header)
+            # Version 3 differs from 2 only in how it encodes the field names of structured dtypes.
+            is_first = npy.read_magic(header)[0] == 1
+            read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            shape, fortran, dtype = read(header)
         except Exception as error:  # Parsing the header's literal can raise almost any error.
             raise aq.FileFormatError(f"the .npy header is truncated or invalid: {error}") from None
         if not is_shape(list(shape)):
@@ -68,38 +65,42 @@ class _Stored:
         reordered = fortran and sum(size > 1 for size in shape) > 1
         return cls(TensorInfo(name, shape, dtype.name), dtype, reordered, header.tell())
 
-    def read(self, file: IO[bytes], rows: range | None, base: int = 0) -> NDArray[Any]:
-        """Read the array, or some of its rows, from a file whose .npy header is at ``base``."""
-        shape = self.info.shape
-        row = shape[1:][-1:]
+    def whole(self, file: IO[bytes]) -> NDArray[Any]:
+        return np.asarray(npy.read_array(file), self.info.dtype, order="C")
 
-        def values(first: int, count: int) -> NDArray[Any]:
-            file.seek(base + self.start + first * self.dtype.itemsize)
-            return _read_values(file, self.dtype, count)
+    def streamed(self, file: IO[bytes], rows: range) -> NDArray[Any]:
+        """Read some rows of an array in C order from a zip member."""
+        row = self.info.first_rows(1).nbytes
+        file.seek(self.start + rows.start * row)
+        values = np.frombuffer(file.read(len(rows) * row), self.dtype)
+        return values.astype(self.info.dtype).reshape(self.info.first_rows(len(rows)).shape)
 
-        if rows is None:
-            whole = values(0, self.info.size).reshape(shape, order="F" if self.fortran else "C")
-            return np.asarray(whole, order="C")
-        width = math.prod(row)
-        if not self.fortran or not len(rows) * width:
-            return values(rows.start * width, len(rows) * width).reshape(len(rows), *row)
-        indices = np.unravel_index(np.arange(rows.start, rows.stop), shape[:-1])
-        places = np.ravel_multi_index(indices, shape[:-1], order="F")
-        first, last, height = int(places.min()), int(places.max()), self.info.rows
-        columns = np.empty((width, len(rows)), self.info.dtype)
-        for column in range(width):
-            columns[column] = values(column * height + first, last + 1 - first)[places - first]
-        return np.ascontiguousarray(columns.T)
+    def mapped(self, path: Path, rows: range, base: int = 0) -> NDArray[Any]:
+        """Read some rows from a file whose .npy header is at ``base``."""
+        values = np.empty(self.info.first_rows(len(rows)).shape, self.info.dtype)
+        offset = base + self.start
+        if values.size and not self.fortran:
+            offset += self.info.first_rows(rows.start).nbytes
+            values[...] = np.memmap(path, self.dtype, "r", offset, values.shape)
+        elif values.size:
+            index = np.unravel_index(np.arange(rows.start, rows.stop), self.info.shape[:-1])
+            # Each column touches pages of its own, which stay resident as long as they are mapped.
+            for first in range(0, values.shape[1], _COLUMNS_PER_MAP):
+                array = np.memmap(path, self.dtype, "r", offset, self.info.shape, "F")
+                columns = slice(first, first + _COLUMNS_PER_MAP)
+                values[:, columns] = array[(*index, columns)]
+        return values
 
 
-def _read_values(file: IO[bytes], dtype: np.dtype[Any], count: int) -> NDArray[Any]:
-    data = np.empty(count * dtype.itemsize, np.uint8)
-    for start in range(0, len(data), _STEP):  # Small steps bound the copy that zipfile makes.
-        piece = data[start : start + _STEP]
-        if file.readinto(piece.data) != len(piece):  # type: ignore[attr-defined]
-            raise aq.FileFormatError("the file ends before the array's data does")
-    values = data.view(dtype)
-    return values if dtype.isnative else values.byteswap(inplace=True).view(dtype.newbyteorder())
+@contextmanager
+def _reading(path: Path, subject: str = "") -> Iterator[None]:
+    with file_access("read", path), naming(str(path)), naming(subject):
+        try:
+            yield
+        except aq.AnyquantError:
+            raise
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+            raise aq.FileFormatError(f"the file is truncated or damaged: {error}") from None
 
 
 class NpyFile:
@@ -107,31 +108,26 @@ class NpyFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with self._opened() as file:
-            self._stored = _Stored.parse(path.stem, file, path.stat().st_size)
-        self.tensors = {path.stem: self._stored.info}
-
-    @contextmanager
-    def _opened(self) -> Iterator[IO[bytes]]:
-        with file_access("read", self.path), naming(str(self.path)), self.path.open("rb") as file:
-            yield file
+        with _reading(path), path.open("rb") as file:
+            self._array = _NpyArray.parse(path.stem, file, path.stat().st_size)
+        self.tensors = {path.stem: self._array.info}
 
     def read(self, name: str, rows: range | None = None) -> NDArray[Any]:
-        with self._opened() as file:
-            return self._stored.read(file, rows)
+        with _reading(self.path), self.path.open("rb") as file:
+            return self._array.whole(file) if rows is None else self._array.mapped(self.path, rows)
 
 
 class NpzFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._members: dict[str, tuple[zipfile.ZipInfo, _Stored]] = {}
+        self._members: dict[str, tuple[zipfile.ZipInfo, _NpyArray]] = {}
         self._lock = threading.Lock()
         self._current: tuple[str, IO[bytes] | NDArray[Any]] | None = None
-        with self._reading(str(path)):
+        with _reading(path):
             self._archive = zipfile.ZipFile(path)
         for member in self._archive.infolist():
             if not member.is_dir():
-                with self._reading(f"{path}: {member.filename!r}"):
+                with _reading(path, member.filename.removesuffix(".npy")):
                     self._add(member)
         self.tensors = {name: stored.info for name, (_, stored) in self._members.items()}
 
@@ -146,28 +142,18 @@ class NpzFile:
         if member.file_size > room * ratio:
             raise aq.FileFormatError(f"{member.file_size:,} bytes cannot come from {room:,}")
         with self._archive.open(member) as file:
-            self._members[name] = member, _Stored.parse(name, file, member.file_size)
-
-    @contextmanager
-    def _reading(self, subject: str) -> Iterator[None]:
-        with file_access("read", self.path), naming(subject):
-            try:
-                yield
-            except aq.AnyquantError:
-                raise
-            except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
-                raise aq.FileFormatError(f"the archive is truncated or damaged: {error}") from None
+            self._members[name] = member, _NpyArray.parse(name, file, member.file_size)
 
     def read(self, name: str, rows: range | None = None) -> NDArray[Any]:
         member, stored = self._members[name]
-        with self._lock, self._reading(f"{self.path}: {member.filename!r}"):
+        with self._lock, _reading(self.path, name):
             if rows is None:
                 return self._whole(name)
             if member.compress_type == zipfile.ZIP_STORED:
                 with self.path.open("rb") as file:
                     file.seek(member.header_offset)
                     skipped = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
-                    return stored.read(file, rows, file.tell() + skipped)
+                    return stored.mapped(self.path, rows, file.tell() + skipped)
             # A compressed stream is only fast to read forward, so it stays open for the next rows.
             if self._current is None or self._current[0] != name:
                 self._current = None
@@ -176,9 +162,23 @@ class NpzFile:
             held = self._current[1]
             if isinstance(held, np.ndarray):
                 return held.reshape(stored.info.rows, held.shape[-1])[rows.start : rows.stop].copy()
-            return stored.read(held, rows)
+            return stored.streamed(held, rows)
+
+    def batches(self, name: str, count: int) -> Iterator[NDArray[Any]]:
+        """Yield an array as ``count`` equal runs of rows. One in Fortran order is held whole."""
+        member, stored = self._members[name]
+        step = stored.info.rows // count
+        with _reading(self.path, name), self._archive.open(member) as file:
+            if stored.fortran:
+                yield from np.split(stored.whole(file), count)
+                return
+            for number in range(count):
+                yield stored.streamed(file, range(number * step, (number + 1) * step))
+
+    def close(self) -> None:
+        self._archive.close()
 
     def _whole(self, name: str) -> NDArray[Any]:
         member, stored = self._members[name]
         with self._archive.open(member) as file:
-            return stored.read(file, None)
+            return stored.whole(file)

@@ -9,13 +9,16 @@ from anyquant.common.arrays import LARGEST_VALUE, Array
 from anyquant.errors import file_access
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.regular_files import open_regular
-from anyquant_plugins.models.checkpoint.sources.model_folder import read_index
+from anyquant_plugins.models.checkpoint.sources.model_folder import (
+    PYTORCH,
+    PYTORCH_INDEX,
+    read_index,
+)
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
+from anyquant_plugins.models.formats.detection import GGUF_MAGIC
 from anyquant_plugins.models.policy.layers import Role
 
-_NUMPY, _PYTORCH = (".npy", ".npz"), (".bin", ".pt", ".pth")
-_WEIGHTS = "pytorch_model.bin"
-_INDEX = f"{_WEIGHTS}.index.json"
+_NUMPY, _TORCH = (".npy", ".npz"), (".bin", ".pt", ".pth")
 _NPY, _ZIP, _PICKLE = b"\x93NUMPY", b"PK", b"\x80"
 
 
@@ -31,15 +34,14 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
     if path.is_dir():
         return _folder(source)
     suffix = path.suffix.lower()
-    if suffix not in _NUMPY + _PYTORCH:
+    if suffix not in _NUMPY + _TORCH:
         return None
     start = _start(path)
-    if start.startswith(b"GGUF") or (start[5:9] == b"\0\0\0{" and not start.startswith(_ZIP)):
+    if start.startswith(GGUF_MAGIC) or (start[5:9] == b"\0\0\0{" and not start.startswith(_ZIP)):
         return None  # The file is GGUF or safetensors despite its suffix, so another reader has it.
-    if suffix in _PYTORCH:
+    if suffix in _TORCH:
         return _checkpoint(source, "pytorch", _pytorch_files([path]))
     _check_start(path, (_NPY, _ZIP), "NumPy")
-
     from anyquant_plugins.models.formats.array_files.numpy_files import NpyFile, NpzFile
 
     if start.startswith(_ZIP):
@@ -54,18 +56,20 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
 def _folder(source: Source) -> Checkpoint | None:
     with file_access("read", source.path):
         names = {p.name.lower(): p.name for p in source.path.iterdir() if p.name[0] != "."}
-    if not names.keys() & {_WEIGHTS, _INDEX} or any(
+    if not names.keys() & {PYTORCH, PYTORCH_INDEX} or any(
         name.endswith(".safetensors") and name != "adapter_model.safetensors" for name in names
     ):
         return None
-    if (source.config or {}).get("quantization_config"):
+    if source.quantization:
         return None
-    places = {} if _WEIGHTS in names else read_index(source.path / names[_INDEX])
-    shards = sorted(set(places.values())) or [names[_WEIGHTS]]
+    places = {} if PYTORCH in names else read_index(source.path / names[PYTORCH_INDEX])
+    shards = sorted(set(places.values())) or [names[PYTORCH]]
     files = dict(zip(shards, _pytorch_files([source.path / name for name in shards]), strict=True))
     for tensor, shard in places.items():
         if tensor not in files[shard].tensors:
-            raise aq.FileFormatError(f"{files[shard].path} lacks {tensor!r}, which {_INDEX} lists")
+            raise aq.FileFormatError(
+                f"{files[shard].path} lacks {tensor!r}, which {PYTORCH_INDEX} lists"
+            )
     return _checkpoint(source, "pytorch", list(files.values()))
 
 

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 import anyquant as aq
 from anyquant.common.arrays import dtype_name
-from anyquant.errors import file_access, is_out_of_memory, naming
+from anyquant.errors import file_access, is_out_of_memory, naming, some_of
 from anyquant.storage.layout import TensorInfo
-from anyquant.storage.safetensors import ArraySpec, is_shape
+from anyquant.storage.safetensors import is_shape
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "module")
 _DEEPEST = 32
@@ -57,14 +57,13 @@ class TorchFile:
         if not self.tensors:
             raise aq.FileFormatError(f"{path} holds no tensors")
         if others := contents.others:
-            listed = ", ".join(map(repr, others[:4])) + (" and more" if len(others) > 4 else "")
-            message = f"{path}: only its weights are read, not {listed}"
+            message = f"{path}: only its weights are read, not {some_of(map(repr, others), 4)}"
             warnings.warn(message, aq.AnyquantWarning, stacklevel=1)
 
     def read(self, name: str, rows: range | None = None) -> NDArray[Any]:
         info = self.tensors[name]
-        shape = info.shape if rows is None else (len(rows), *info.shape[1:][-1:])
-        size = ArraySpec(info.dtype, shape).nbytes
+        piece = info if rows is None else info.first_rows(len(rows))
+        shape, size = piece.shape, piece.nbytes
         with self._loader.lock:
             contents = self._loader.contents(self.path, size)
         tensor = contents.tensors.get(name)
@@ -112,9 +111,9 @@ def _load(path: Path, mapped: bool) -> object:
             error.add_note(f"This was while reading {path}, which is too large or damaged.")
             raise
         refused = isinstance(error, pickle.UnpicklingError)
-        if found := refused and re.search(r"GLOBAL ([\w.]+)", str(error)):
+        if pickled := refused and re.search(r"GLOBAL ([\w.]+)", str(error)):
             raise aq.FileFormatError(
-                f"the file holds a pickled {found[1]}, and pickled code is never run; "
+                f"the file holds a pickled {pickled[1]}, and pickled code is never run; "
                 "unless the file is truncated, save the model's state_dict() alone"
             ) from None
         # Torch's message is not shown, because it advises turning weights_only off.

@@ -18,7 +18,7 @@ _USUAL_TILE = [128, 128]
 
 
 def read_checkpoint(source: Source) -> Checkpoint | None:
-    config = (source.config or {}).get("quantization_config")
+    config = source.quantization
     if not isinstance(config, dict) or config.get("quant_method") != "fp8":
         return None
     arrays, tile = source.arrays, _tile(source, config)
@@ -69,18 +69,18 @@ def _scale_names(source: Source) -> dict[str, str]:
 
     Every scale multiplies the codes, even one whose name ends in ``_inv``.
     """
-    found = {}
+    scales = {}
     for name in source.arrays:
         spellings = [f"{name}_scale_inv", f"{name}_scale", f"{module_name(name)}.scale"]
-        scale = next((each for each in spellings if each in source.arrays), None)
+        scale = next((spelling for spelling in spellings if spelling in source.arrays), None)
         dtype = source.stored(name).dtype
         if scale and (dtype in _ELEMENTS or dtype.endswith("int8") or scale == spellings[0]):
-            found[name] = scale
+            scales[name] = scale
         elif dtype in _ELEMENTS:
             raise aq.FileFormatError(f"{source.name}: {name} is FP8, but {spellings[0]} is missing")
         elif name.endswith("_scale_inv") and name.removesuffix("_scale_inv") not in source.arrays:
             raise aq.FileFormatError(f"{source.name}: {name} is the scale of a missing weight")
-    return {name: scale for name, scale in found.items() if name not in found.values()}
+    return {name: scale for name, scale in scales.items() if name not in scales.values()}
 
 
 def _scheme(weight: TensorInfo, scale: TensorInfo, tile: tuple[int, int]) -> aq.Scheme:

@@ -3,6 +3,8 @@
 from typing import Any
 
 import anyquant as aq
+from anyquant.storage.layout import TensorInfo
+from anyquant_plugins.models.checkpoint.plan.plan import Plan
 
 PACKED, INTEGER, FLOAT = "pack-quantized", "int-quantized", "float-quantized"
 
@@ -18,6 +20,15 @@ READABLE_BLOCK_FLOATS = {
     **BLOCK_FLOATS,
     "mxfp6": ("mxfp6-pack-quantized", 6, 32, "group", "uint8"),
 }
+
+
+def scheme_of(info: TensorInfo) -> aq.Scheme:
+    assert info.scheme is not None
+    return info.scheme
+
+
+def is_by_rows(scheme: aq.Scheme) -> bool:
+    return strategy_of(scheme)["strategy"] in ("channel", "group")
 
 
 def strategy_of(scheme: aq.Scheme) -> dict[str, Any]:
@@ -51,12 +62,8 @@ def weight_arguments(scheme: aq.Scheme) -> dict[str, Any]:
     fp8 = element == aq.get_format("fp8_e4m3") and not scheme.asymmetric
     scale = scheme.scale_dtype
     plain_scale = isinstance(scale, aq.Float) and scale.name in ("fp32", "fp16", "bf16")
-    if (
-        not (integer or fp8)
-        or not plain_scale
-        or scheme.has_offset
-        or scheme.zero_point is not None
-    ):
+    is_shifted = scheme.has_offset or scheme.zero_point is not None
+    if not (integer or fp8) or not plain_scale or is_shifted:
         raise aq.SchemeError(
             f"compressed-tensors holds integers of up to 8 bits, symmetric fp8_e4m3, "
             f"{', '.join(BLOCK_FLOATS)}, not {scheme}; {_ELSEWHERE}"
@@ -90,12 +97,12 @@ def activation_arguments(scheme: aq.Scheme, weights: aq.Scheme) -> dict[str, Any
 
 
 def _input_arguments(scheme: aq.Scheme) -> dict[str, Any]:
-    found = weight_arguments(scheme)
+    fields = weight_arguments(scheme)
     if scheme.tensor_scale is not None:  # Only the block scales come from each input.
-        return {**found, "dynamic": "local"}
-    if found["strategy"] == "channel":
-        found["strategy"] = "token"
-    return {**found, "dynamic": not scheme.per_tensor}
+        return {**fields, "dynamic": "local"}
+    if fields["strategy"] == "channel":
+        fields["strategy"] = "token"
+    return {**fields, "dynamic": not scheme.per_tensor}
 
 
 def kv_cache_arguments(scheme: aq.Scheme) -> dict[str, Any]:
@@ -137,8 +144,12 @@ def storage_of(scheme: aq.Scheme, activations: aq.Scheme | None) -> str:
     if not isinstance(scheme.element, aq.Int):
         return FLOAT
     # vLLM wants int8 packed when only the weights are quantized, per channel or per group.
-    by_rows = strategy_of(scheme)["strategy"] in ("channel", "group")
-    return PACKED if scheme.element.bits < 8 or (by_rows and activations is None) else INTEGER
+    is_packed = scheme.element.bits < 8 or (is_by_rows(scheme) and activations is None)
+    return PACKED if is_packed else INTEGER
+
+
+def layer_storage(info: TensorInfo, plan: Plan) -> str:
+    return storage_of(scheme_of(info).plain, plan.activations)
 
 
 def scheme_from(arguments: Any, scale_dtype: str) -> aq.Scheme:

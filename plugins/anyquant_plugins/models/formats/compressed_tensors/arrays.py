@@ -11,10 +11,11 @@ import anyquant as aq
 from anyquant.ops.packing import pack_codes, unpack_codes
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import ArraySpec
-from anyquant_plugins.models.formats.compressed_tensors import block_floats
 from anyquant_plugins.models.formats.compressed_tensors.arguments import (
-    BLOCK_FLOATS,
     PACKED,
+    READABLE_BLOCK_FLOATS,
+    is_by_rows,
+    scheme_of,
     strategy_of,
 )
 
@@ -24,11 +25,10 @@ _WORD = 32
 
 def layer_specs(info: TensorInfo, storage: str) -> dict[str, ArraySpec]:
     """Return the dtype and shape of each stored array, keyed by its suffix to the weight's name."""
-    scheme = info.scheme
-    assert scheme is not None
+    scheme = scheme_of(info)
     assert scheme.scale_dtype is not None
-    if scheme.preset in BLOCK_FLOATS:
-        return block_floats.layer_specs(info)
+    if scheme.preset in READABLE_BLOCK_FLOATS:
+        return _block_float_specs(info)
     (rows, columns), bits = info.shape, scheme.element.bits
     grid = (1,) if strategy_of(scheme)["strategy"] == "tensor" else scheme.scale_shape(info.shape)
     specs = {"_scale": ArraySpec(_SCALE_DTYPES[scheme.scale_dtype.name], grid)}
@@ -48,8 +48,8 @@ def layer_specs(info: TensorInfo, storage: str) -> dict[str, ArraySpec]:
 def layer_arrays(info: TensorInfo, q: aq.QuantizedTensor, storage: str) -> dict[str, NDArray[Any]]:
     """Return the stored arrays for ``q``, which may hold only some of the layer's rows."""
     q, rows = q.to("numpy"), info.first_rows(q.shape[0])
-    if q.scheme.preset in BLOCK_FLOATS:
-        return block_floats.layer_arrays(rows, q)
+    if q.scheme.preset in READABLE_BLOCK_FLOATS:
+        return _block_float_arrays(rows, q)
     specs = layer_specs(rows, storage)
     element, (scale_dtype, grid) = q.scheme.element, specs["_scale"]
     assert q.scale is not None
@@ -74,10 +74,9 @@ def layer_from(
     info: TensorInfo, storage: str, read: Callable[[str], NDArray[Any]]
 ) -> aq.QuantizedTensor:
     """Build a quantized tensor from the stored arrays, which ``read`` returns by suffix."""
-    scheme = info.scheme
-    assert scheme is not None
-    if scheme.preset in BLOCK_FLOATS:
-        return block_floats.layer_from(info, read)
+    scheme = scheme_of(info)
+    if scheme.preset in READABLE_BLOCK_FLOATS:
+        return _block_float_layer(info, read)
     (rows, columns), bits = info.shape, scheme.element.bits
     if storage == PACKED:
         codes = _unpack_rows(read("_packed"), bits, columns)
@@ -91,8 +90,7 @@ def layer_from(
 
 
 def _packs_zero_points(scheme: aq.Scheme, storage: str) -> bool:
-    by_rows = strategy_of(scheme)["strategy"] in ("channel", "group")
-    return scheme.asymmetric and storage == PACKED and by_rows
+    return scheme.asymmetric and storage == PACKED and is_by_rows(scheme)
 
 
 def _words(count: int, bits: int) -> int:
@@ -135,3 +133,39 @@ def _unpack_rows(words: NDArray[Any], bits: int, columns: int) -> NDArray[Any]:
         whole.reshape(-1).view(np.uint8), aq.Int(bits, signed=False), rows * padded
     )
     return (fields.reshape(rows, padded)[:, :columns] - np.uint8(1 << (bits - 1))).view(np.int8)
+
+
+def _block_float_specs(info: TensorInfo) -> dict[str, ArraySpec]:
+    """The codes and scales of MX and NVFP4 have the same bytes in both libraries."""
+    scheme, (rows, columns) = scheme_of(info), info.shape
+    _, bits, _, _, scale_dtype = READABLE_BLOCK_FLOATS[scheme.preset]
+    codes = {"_packed": ArraySpec("uint8", (rows, columns * bits // 8))}
+    specs = codes if bits < 8 else {"": ArraySpec("float8_e4m3fn", info.shape)}
+    specs["_scale"] = ArraySpec(scale_dtype, scheme.scale_shape(info.shape))
+    if scheme.tensor_scale is not None:
+        specs["_global_scale"] = ArraySpec("float32", (1,))
+    return specs
+
+
+def _block_float_arrays(info: TensorInfo, q: aq.QuantizedTensor) -> dict[str, NDArray[Any]]:
+    scales = q.parts["scale"]
+    streams = {"": q.data, "_packed": q.data, "_scale": scales.data}
+    if scales.scale is not None:
+        streams["_global_scale"] = 1 / scales.scale.reshape(1)
+    return {
+        suffix: streams[suffix].view(getattr(ml_dtypes, dtype, dtype)).reshape(shape)
+        for suffix, (dtype, shape) in _block_float_specs(info).items()
+    }
+
+
+def _block_float_layer(info: TensorInfo, read: Callable[[str], NDArray[Any]]) -> aq.QuantizedTensor:
+    scheme, arrays = scheme_of(info), {suffix: read(suffix) for suffix in _block_float_specs(info)}
+    storage, outer = scheme.parts["scale"], None
+    assert storage is not None
+    if "_global_scale" in arrays:
+        if not 2.0**-126 <= (reciprocal := arrays["_global_scale"].reshape(())) < np.inf:
+            raise aq.FileFormatError(f"its global scale is {reciprocal}, not a positive number")
+        outer = aq.Params(1 / reciprocal)
+    scales = aq.QuantizedTensor.from_codes(arrays["_scale"].view(np.uint8), storage, outer)
+    data = arrays["_packed" if "_packed" in arrays else ""].view(np.uint8).reshape(-1)
+    return aq.QuantizedTensor(scheme, info.shape, info.dtype, data, {"scale": scales})

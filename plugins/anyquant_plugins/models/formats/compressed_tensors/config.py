@@ -12,7 +12,7 @@ from anyquant_plugins.models.formats.compressed_tensors import (
     in_transformers,
     transforms,
 )
-from anyquant_plugins.models.libraries.transformers.architecture import pattern_of
+from anyquant_plugins.models.libraries.transformers.description import pattern_of
 from anyquant_plugins.models.policy.layers import Role, module_name
 
 # These linear layers may share the embedding's weight, and so be absent from the checkpoint.
@@ -31,8 +31,10 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
     ]
     storages = {group["format"] for group in described}
     rotations = {
-        transforms.group_name(each): transforms.described(each, _named_targets(plan, layers))
-        for each, layers in transforms.layer_groups(plan).items()
+        transforms.group_name(transform): transforms.described(
+            transform, _named_targets(plan, layers)
+        )
+        for transform, layers in transforms.layer_groups(plan).items()
     }
     # With several groups, transformers would decode every layer by the first one's scheme.
     decodes = len(groups) == 1 and in_transformers.needs_decoding(plan)
@@ -66,8 +68,7 @@ def layer_groups(plan: Plan) -> list[list[TensorInfo]]:
 
 
 def _description(plan: Plan, info: TensorInfo) -> dict[str, Any]:
-    assert info.scheme is not None
-    scheme = info.scheme.plain
+    scheme = arguments.scheme_of(info).plain
     inputs = plan.activations and arguments.activation_arguments(plan.activations.plain, scheme)
     return {
         "weights": arguments.weight_arguments(scheme),

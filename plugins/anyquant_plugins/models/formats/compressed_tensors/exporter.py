@@ -13,12 +13,14 @@ from anyquant_plugins.models.checkpoint.exporters.folder_layout import folder_la
 from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.source import Source
+from anyquant_plugins.models.checkpoint.sources.static_scales import scale_infos
 from anyquant_plugins.models.formats.compressed_tensors import (
     arguments,
     in_transformers,
     in_vllm,
     transforms,
 )
+from anyquant_plugins.models.formats.compressed_tensors.arguments import scheme_of
 from anyquant_plugins.models.formats.compressed_tensors.arrays import layer_arrays, layer_specs
 from anyquant_plugins.models.formats.compressed_tensors.config import (
     is_our_config,
@@ -85,7 +87,7 @@ class CompressedTensorsExporter(StreamingExporter):
 
     def earlier_files(self, path: Path) -> list[Path]:
         earlier = Source(str(path), path)
-        if not is_our_config((earlier.config or {}).get("quantization_config")):
+        if not is_our_config(earlier.quantization):
             return []
         index, whole = path / "model.safetensors.index.json", path / "model.safetensors"
         if index.exists() == whole.exists():  # anyquant writes exactly one of the two.
@@ -96,7 +98,7 @@ class CompressedTensorsExporter(StreamingExporter):
         def specs_of(info: TensorInfo) -> dict[str, ArraySpec]:
             if info.scheme is None:
                 return {info.name: ArraySpec(info.dtype, info.shape)}
-            stored = layer_specs(_plain(info), _storage(info, plan))
+            stored = layer_specs(_plain(info), arguments.layer_storage(info, plan))
             specs = {info.name + suffix: spec for suffix, spec in stored.items()}
             if (transform := _matrix_held(info, plan)) is not None:
                 shape = transforms.matrix_of(transform).shape
@@ -108,19 +110,14 @@ class CompressedTensorsExporter(StreamingExporter):
     def arrays(self, plan: Plan, info: TensorInfo, value: Array) -> list[Array]:
         if info.scheme is None:
             return [value]
-        storage = _storage(info, plan)
+        storage = arguments.layer_storage(info, plan)
         arrays = layer_arrays(_plain(info), replace(value, scheme=value.scheme.plain), storage)
         if plan.activations is not None and (arrays["_scale"].astype("f4") < 0).any():
             raise aq.CheckpointError(
                 "it has negative scales, which kernels for quantized activations misread"
             )
-        matrix = [transforms.matrix_of(each)] if (each := _matrix_held(info, plan)) else []
+        matrix = [transforms.matrix_of(held)] if (held := _matrix_held(info, plan)) else []
         return [arrays[suffix] for suffix in layer_specs(_plain(info), storage)] + matrix
-
-
-def _scheme(info: TensorInfo) -> aq.Scheme:
-    assert info.scheme is not None
-    return info.scheme
 
 
 def _plain(info: TensorInfo) -> TensorInfo:
@@ -136,7 +133,7 @@ def _unrotated(plan: Plan) -> tuple[Plan, list[list[TensorInfo]]]:
 
 def _matrix_held(info: TensorInfo, plan: Plan) -> aq.Transform | None:
     """Return the layer's transform, if this is the first layer that has it."""
-    if (transform := _scheme(info).transform) is None:
+    if (transform := scheme_of(info).transform) is None:
         return None
     first = next(i for i in plan.tensors if i.scheme and i.scheme.transform == transform)
     return transform if first.name == info.name else None
@@ -152,26 +149,17 @@ def _check_rotated(plan: Plan) -> None:
                 )
 
 
-def _storage(info: TensorInfo, plan: Plan) -> str:
-    return arguments.storage_of(_scheme(info).plain, plan.activations)
-
-
 def _check_runtime_scales(plan: Plan) -> None:
     """Raise if an activation or KV-cache scale is missing, as runtimes leave it uninitialized."""
     shapes, needed = {info.name: info.shape for info in plan.tensors}, []
-    if plan.activations is not None and plan.activations.per_tensor:
-        suffixes = ["input_scale", *["input_zero_point"] * plan.activations.asymmetric]
-        needed += [
-            f"{module_name(info.name)}.{suffix}" for info in plan.quantized for suffix in suffixes
-        ]
-    if plan.activations is not None and plan.activations.tensor_scale is not None:
-        scales = [f"{module_name(info.name)}.input_global_scale" for info in plan.quantized]
-        if not any(name in shapes for name in scales):
+    if (inputs := plan.activations) and (inputs.per_tensor or inputs.tensor_scale):
+        sites = ((module_name(info.name), "input") for info in plan.quantized)
+        needed += [scale.name for site in sites for scale in scale_infos(site, inputs)]
+        if inputs.tensor_scale is not None and shapes.keys().isdisjoint(needed):
             raise aq.SchemeError(
-                f"{plan.activations} activations need calibration data, since runtimes read their "
+                f"{inputs} activations need calibration data, since runtimes read their "
                 "global scale from the checkpoint; pass --calibration (calibration=)"
             )
-        needed += scales
     if plan.kv_cache is not None:
         arguments.kv_cache_arguments(plan.kv_cache)
         modules = [name[:-8] for name in shapes if name.endswith((".k_scale", ".v_scale"))]

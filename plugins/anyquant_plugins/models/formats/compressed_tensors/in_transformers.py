@@ -9,12 +9,12 @@ from anyquant_plugins.models.formats.compressed_tensors import arguments
 from anyquant_plugins.models.libraries.transformers.architecture import (
     Architecture,
     architecture_of,
-    class_name,
+    is_sentence_transformer,
 )
-from anyquant_plugins.models.libraries.transformers.runtime import is_sentence_transformer
+from anyquant_plugins.models.libraries.transformers.description import class_name
 from anyquant_plugins.models.policy.layers import Role
 
-_EXPERT = re.compile(r"\.experts\.\d+\.")
+EXPERT = re.compile(r"\.experts\.\d+\.")
 _GENERATES = re.compile(r"CausalLM|Generation|LMHead")
 _DECODED_TO_BFLOAT16 = [storage for storage, *_ in arguments.BLOCK_FLOATS.values()]
 _CACHED_PROJECTION = re.compile(r"\.(k|v|qkv|kv_b)_proj\.weight$")
@@ -55,16 +55,17 @@ def needs_decoding(plan: Plan) -> str | None:
 
     Otherwise it keeps the layers packed, without a ``weight``, until the first call of the model.
     """
-    found = architecture(plan)
+    model = architecture(plan)
     for info in plan.quantized:
-        is_packed, known = "pack" in _storage(info, plan), found.tensors.get(info.name)
+        storage, known = arguments.layer_storage(info, plan), model.tensors.get(info.name)
+        is_packed = "pack" in storage
         if is_packed and plan.roles[info.name] is Role.EMBEDDING:
             return f"{info.name} is a packed embedding"
-        if _storage(info, plan) in _DECODED_TO_BFLOAT16 and info.dtype != "bfloat16":
+        if storage in _DECODED_TO_BFLOAT16 and info.dtype != "bfloat16":
             return f"it would run {info.scheme} layers in bfloat16, and the rest in {info.dtype}"
         if known is not None and known.is_read and (is_packed or plan.activations is None):
             return f"it reads {info.name} while loading"
-    if any(part.bypasses_forward for part in found.parts[:1]) and plan.activations is None:
+    if any(part.bypasses_forward for part in model.parts[:1]) and plan.activations is None:
         return "some of the model's methods run its layers directly"
     if is_sentence_transformer(plan.checkpoint):
         return "sentence-transformers runs the model's layers directly"
@@ -99,7 +100,7 @@ def check_experts(plan: Plan, is_mixed: bool) -> None:
             raise aq.CheckpointError(
                 "transformers would load experts wrongly in a model of several schemes; use one"
             )
-        storage, name = _storage(info, plan), arguments.plain_name(info.scheme)
+        storage, name = arguments.layer_storage(info, plan), arguments.plain_name(info.scheme)
         if storage == arguments.INTEGER and plan.activations is not None:
             raise aq.CheckpointError(
                 f"with activations, {name} is stored unpacked, and transformers decodes only "
@@ -113,20 +114,20 @@ def check_experts(plan: Plan, is_mixed: bool) -> None:
 
 
 def notices(plan: Plan, is_mixed: bool) -> list[str]:
-    found = []
+    messages = []
     if reason := problem(plan, is_mixed):
-        found.append(f"{reason}; load it with aq.load_pretrained.")
+        messages.append(f"{reason}; load it with aq.load_pretrained.")
     elif is_mixed:
-        found.append(
+        messages.append(
             "Do not load this model with CompressedTensorsConfig(dequantize=True): transformers "
             "then decodes every layer by the first of its schemes."
         )
     elif (plan.activations or plan.kv_cache) and (reason := needs_decoding(plan)):
-        found.append(
+        messages.append(
             f"transformers will not round this model's activations, since {reason}; "
             "aq.load_pretrained does."
         )
-    return found + _cache_notices(plan)
+    return messages + _cache_notices(plan)
 
 
 def _experts(plan: Plan) -> list[TensorInfo]:
@@ -136,13 +137,8 @@ def _experts(plan: Plan) -> list[TensorInfo]:
         info
         for info in plan.tensors
         if len(info.shape) == 2
-        if (known[info.name].is_merged if info.name in known else _EXPERT.search(info.name))
+        if (known[info.name].is_merged if info.name in known else EXPERT.search(info.name))
     ]
-
-
-def _storage(info: TensorInfo, plan: Plan) -> str:
-    assert info.scheme is not None
-    return arguments.storage_of(info.scheme, plan.activations)
 
 
 def _loads_as_expert(scheme: aq.Scheme, storage: str) -> bool:

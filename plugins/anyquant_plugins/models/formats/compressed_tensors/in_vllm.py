@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import re
 from collections import defaultdict
 
 import anyquant as aq
@@ -11,24 +10,24 @@ from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.formats.compressed_tensors.arguments import (
     BLOCK_FLOATS,
     plain_name,
+    scheme_of,
     strategy_of,
 )
+from anyquant_plugins.models.formats.compressed_tensors.in_transformers import EXPERT
 from anyquant_plugins.models.libraries.transformers.fused import always_fused_layer
 from anyquant_plugins.models.policy.layers import Role, module_name
-
-_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 def notices(plan: Plan, groups: list[list[TensorInfo]]) -> list[str]:
     """Return what vLLM would refuse or change. Each of ``groups`` has one scheme."""
-    found: list[str] = []
+    messages: list[str] = []
     for layers in groups:
         embeddings = [info for info in layers if plan.roles[info.name] is Role.EMBEDDING]
-        found += map(_embedding_notice, embeddings[:1])
+        messages += map(_embedding_notice, embeddings[:1])
         if len(embeddings) < len(layers):
-            has_experts = any(_EXPERT.search(info.name) for info in layers)
-            found += _scheme_notices(_scheme(layers[0]), plan.activations, has_experts)
-    return found + _fused_notices(plan, groups)
+            has_experts = any(EXPERT.search(info.name) for info in layers)
+            messages += _scheme_notices(scheme_of(layers[0]), plan.activations, has_experts)
+    return messages + _fused_notices(plan, groups)
 
 
 def loads(weights: aq.Scheme, inputs: aq.Scheme | None, has_experts: bool) -> bool:
@@ -105,12 +104,12 @@ def _described(weights: aq.Scheme, inputs: aq.Scheme | None) -> str:
 
 
 def _embedding_notice(info: TensorInfo) -> str:
-    scheme, name = _scheme(info), module_name(info.name)
+    scheme, name = scheme_of(info), module_name(info.name)
     is_integer = isinstance(scheme.element, aq.Int) and scheme.element.bits in (2, 4, 8)
     if is_integer and not scheme.asymmetric and loads(scheme, None, has_experts=False):
         return (
-            "vLLM loads a quantized embedding in only some architectures, such as Qwen3 and "
-            f"Gemma 3 but not Llama; for the others, leave {name} unquantized."
+            "vLLM loads a quantized embedding in only some architectures, such as Llama (from "
+            f"vLLM 0.36), Qwen3 and Gemma 3; for the others, leave {name} unquantized."
         )
     return (
         f"vLLM cannot load an embedding in {plain_name(scheme)}; leave {name} unquantized, or use "
@@ -143,8 +142,3 @@ def _fusing_fault(parts: list[TensorInfo], groups: dict[str, int]) -> str | None
     if tile and sum(info.shape[0] % tile[0] != 0 for info in parts) > 1:
         return f"their heights are not multiples of {tile[0]}; ignore them, or use fp8_e4m3-row"
     return None
-
-
-def _scheme(info: TensorInfo) -> aq.Scheme:
-    assert info.scheme is not None
-    return info.scheme

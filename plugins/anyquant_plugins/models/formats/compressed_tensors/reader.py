@@ -20,12 +20,14 @@ _SUFFIX_TARGET = re.compile(r"re:\(\.\*\\\.\)\?((?:\w|\\[.-])+)\$")
 
 def read_checkpoint(source: Source) -> Checkpoint | None:
     """Open the source, or return None if its config does not name compressed-tensors."""
-    config = (source.config or {}).get("quantization_config")
+    config = source.quantization
     if not isinstance(config, dict) or config.get("quant_method") != "compressed-tensors":
         return None
-    _check_features(source, config)
-    arrays, layers, groups = source.arrays, {}, _Groups(config)
-    inputs = {}
+    sparsity = config.get("sparsity_config")
+    # The "dense" format stores zeros like any other value, so it needs no decoding.
+    if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
+        raise aq.FileFormatError(f"{source.name} has a sparsity_config, which anyquant cannot read")
+    arrays, layers, inputs, groups = source.arrays, {}, {}, _Groups(config)
     tensors = {name: source.stored(name) for name in arrays}
     for name in _quantized_names(source):
         with naming(f"{source.name}: {name}"):
@@ -64,13 +66,6 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
     )
 
 
-def _check_features(source: Source, config: dict[str, Any]) -> None:
-    sparsity = config.get("sparsity_config")
-    # The "dense" format stores zeros like any other value, so it needs no decoding.
-    if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
-        raise aq.FileFormatError(f"{source.name} has a sparsity_config, which anyquant cannot read")
-
-
 def _quantized_names(source: Source) -> list[str]:
     """Return the quantized weights' names. Codes count too, so that missing scales are noticed."""
     names = []
@@ -91,14 +86,14 @@ class _Groups:
     def of(self, module: str) -> dict[str, Any]:
         """Return the group that targets the module by name, or else by class."""
         try:
-            found = self._find(module)
+            group = self._find(module)
         except (AttributeError, KeyError, TypeError, *_REGEX_ERRORS) as error:
             raise aq.FileFormatError(
                 f"the config's config_groups are malformed: {error!r}"
             ) from None
-        if found is None:
+        if group is None:
             raise aq.FileFormatError("the layer has scales, but no config group targets it")
-        return found
+        return group
 
     def _find(self, module: str) -> dict[str, Any] | None:
         named = self._by_target

@@ -12,7 +12,8 @@ from anyquant.dispatch.lookup import place
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import ArraySpec
 from anyquant_plugins.models.checkpoint.sources.source import Source
-from anyquant_plugins.models.formats.compressed_tensors import arguments, arrays, block_floats
+from anyquant_plugins.models.formats.compressed_tensors import arguments, arrays
+from anyquant_plugins.models.formats.compressed_tensors.arguments import scheme_of
 
 _STORAGES = (arguments.PACKED, arguments.INTEGER, arguments.FLOAT, "naive-quantized")
 _FLOATS = ("float16", "bfloat16", "float32")
@@ -33,14 +34,12 @@ class StoredLayer:
         self._source, self._name, self._storage = source, name, storage
         if storage in _PRESETS:
             self._stored = self._block_float_info(aq.get_scheme(_PRESETS[storage]))
-            self._specs = block_floats.layer_specs(self._stored)
         else:
             self._stored = self._float_scaled_info(weights)
-            self._specs = arrays.layer_specs(self._stored, storage)
+        self._specs = arrays.layer_specs(self._stored, storage)
         for suffix, spec in self._specs.items():
             self._check(suffix, spec)
-        assert self._stored.scheme is not None
-        self._scheme = self._stored.scheme
+        self._scheme = scheme_of(self._stored)
         self._unused_zero_point = self._has("_zero_point") and "_zero_point" not in self._specs
         suffixes = dict.fromkeys([*self._specs, "_zero_point", "_g_idx"])
         self.array_names = [name + suffix for suffix in suffixes if self._has(suffix)]
@@ -51,37 +50,30 @@ class StoredLayer:
 
     def rotate(self, transform: aq.Transform) -> None:
         """Record that the stored weights are for an input that has been through ``transform``."""
-        assert self.info.scheme is not None
-        scheme = self.info.scheme.with_transform(transform)
+        scheme = scheme_of(self.info).with_transform(transform)
         scheme.check_shape(self.info.shape)
         self.info = dataclasses.replace(self.info, scheme=scheme)
 
     def read(self, rows: range | None = None) -> aq.QuantizedTensor:
-        assert self.info.scheme is not None
-        return dataclasses.replace(self._codes(rows), scheme=self.info.scheme)
+        return dataclasses.replace(self._codes(rows), scheme=scheme_of(self.info))
 
     def _codes(self, rows: range | None) -> aq.QuantizedTensor:
         if self._unused_zero_point and self._read("_zero_point").astype(np.float32).any():
             raise aq.FileFormatError(
                 "the layer has zero points, but the config says that it is symmetric"
             )
-        piece = self._stored
-        if rows is not None:
-            piece = dataclasses.replace(piece, shape=(len(rows), piece.shape[1]))
+        piece = self._stored if rows is None else self._stored.first_rows(len(rows))
 
         def read(suffix: str) -> NDArray[Any]:
             return self._read(suffix, None if rows is None else self._rows_in(suffix, rows))
 
-        if self._storage in _PRESETS:
-            return block_floats.layer_from(piece, read)
         q = arrays.layer_from(piece, self._storage, read)
         if not self._reordered:
             return q
         assert q.params is not None
-        assert self.info.scheme is not None
         xp, groups = namespace(q.data), place(self._read("_g_idx").astype(np.int64))
         params = q.params.map(lambda part: xp.take(part, groups, axis=1))
-        return aq.QuantizedTensor.from_codes(q.codes, self.info.scheme, params, q.dtype)
+        return aq.QuantizedTensor.from_codes(q.codes, scheme_of(self.info), params, q.dtype)
 
     def _rows_in(self, suffix: str, rows: range) -> range | None:
         """Return the rows of a stored array that the layer's ``rows`` need, or None for all."""
@@ -99,7 +91,7 @@ class StoredLayer:
     def _has(self, suffix: str) -> bool:
         return self._name + suffix in self._source.arrays
 
-    def _found(self, suffix: str) -> TensorInfo:
+    def _info_of(self, suffix: str) -> TensorInfo:
         return self._source.stored(self._name + suffix)
 
     def _read(self, suffix: str, rows: range | None = None) -> NDArray[Any]:
@@ -108,11 +100,11 @@ class StoredLayer:
         return array
 
     def _check(self, suffix: str, spec: ArraySpec) -> None:
-        found = self._found(suffix)
-        any_integer = suffix in ("_shape", "_g_idx") and found.dtype.startswith("int")
-        if (found.shape or (1,)) != spec.shape or not (found.dtype == spec.dtype or any_integer):
+        stored = self._info_of(suffix)
+        any_integer = suffix in ("_shape", "_g_idx") and stored.dtype.startswith("int")
+        if (stored.shape or (1,)) != spec.shape or not (stored.dtype == spec.dtype or any_integer):
             raise aq.FileFormatError(
-                f"{found.name} is {found.dtype} {found.shape}, "
+                f"{stored.name} is {stored.dtype} {stored.shape}, "
                 f"but the config implies {spec.dtype} {spec.shape}"
             )
 
@@ -131,12 +123,12 @@ class StoredLayer:
 
     def _float_scaled_info(self, weights: Any) -> TensorInfo:
         if self._storage == arguments.PACKED:
-            stored = self._found("_shape")
+            stored = self._info_of("_shape")
             fits = stored.shape == (2,) and stored.dtype.startswith("int")
             shape = tuple(self._read("_shape").tolist()) if fits else ()
         else:
-            shape = self._found("").shape
-        dtype = self._found("_scale").dtype
+            shape = self._info_of("").shape
+        dtype = self._info_of("_scale").dtype
         if len(shape) != 2 or min(shape) < 1 or dtype not in _FLOATS:
             raise aq.FileFormatError(
                 f"expected a matrix with float scales, not {shape} with {dtype}"
@@ -144,7 +136,7 @@ class StoredLayer:
         return TensorInfo(self._name, shape, dtype, arguments.scheme_from(weights, dtype))
 
     def _block_float_info(self, scheme: aq.Scheme) -> TensorInfo:
-        grid = self._found("_scale").shape
+        grid = self._info_of("_scale").shape
         if len(grid) != 2 or min(grid) < 1:
             raise aq.FileFormatError(f"expected a matrix of scales, not shape {grid}")
         shape = grid[0], grid[1] * arguments.READABLE_BLOCK_FLOATS[scheme.preset][2]

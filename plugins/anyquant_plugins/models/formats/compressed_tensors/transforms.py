@@ -82,29 +82,29 @@ def read_transforms(
 
     ``widths`` has the number of inputs of each quantized module.
     """
-    found: dict[str, aq.Transform] = {}
+    by_module: dict[str, aq.Transform] = {}
     matrices: list[str] = []
     try:
         for name, group in (config.get("transform_config") or {}).get("config_groups", {}).items():
-            stored = [each for each in source.arrays if f".{name}_input." in each]
+            stored = [array for array in source.arrays if f".{name}_input." in array]
             matrices += stored
-            for step in (each for each in group["apply"] if each["location"] not in _OFFLINE):
+            for step in (entry for entry in group["apply"] if entry["location"] not in _OFFLINE):
                 if step["location"] != "input":
                     raise aq.FileFormatError(f"it transforms the {step['location']} of layers")
                 transforms: dict[int, aq.Transform] = {}
                 for module in _targeted(source, config, step, widths):
-                    if module in found:
+                    if module in by_module:
                         raise aq.FileFormatError(f"it transforms the input of {module} twice")
                     if (size := group.get("head_dim") or widths[module]) not in transforms:
                         transforms[size] = _transform(source, group, step, stored, size)
-                    found[module] = transforms[size]
+                    by_module[module] = transforms[size]
     except aq.FileFormatError as error:
         problem = f"anyquant cannot read the transform_config of {source.name}: {error}"
         raise aq.FileFormatError(problem) from None
     except (AttributeError, KeyError, TypeError, re.error) as error:
         problem = f"the transform_config of {source.name} is malformed: {error!r}"
         raise aq.FileFormatError(problem) from None
-    return found, matrices
+    return by_module, matrices
 
 
 def _targeted(
@@ -120,7 +120,7 @@ def _targeted(
         if _matches(name, step["targets"]) or ("Linear" in step["targets"] and name in linear)
         if not _matches(name, step.get("ignore") or ())
     ]
-    for module in (each for each in modules if each not in widths):
+    for module in (name for name in modules if name not in widths):
         raise aq.FileFormatError(f"it transforms the input of {module}, which is not quantized")
     return modules
 

@@ -1,18 +1,10 @@
 """Reads and writes GGUF files, the model format of llama.cpp."""
 
-from importlib.util import find_spec
-from typing import TYPE_CHECKING
-
-from anyquant import BackendError
 from anyquant.storage.regular_files import open_regular
+from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.sources.runtime import Runtime, Verifier
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
-
-if TYPE_CHECKING:
-    from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
-
-MAGIC = b"GGUF"
-SUFFIX = ".gguf"
+from anyquant_plugins.models.formats.detection import GGUF_MAGIC, GGUF_SUFFIX, require
 
 
 class _LlamaCpp(Runtime):
@@ -24,8 +16,8 @@ class _LlamaCpp(Runtime):
         return GgufVerifier(source) if source.format == format else ConvertedVerifier(source)
 
 
-def exporter() -> "Exporter":
-    _check_extra("writing GGUF")
+def exporter() -> Exporter:
+    require("gguf", "writing GGUF")
     from anyquant_plugins.models.formats.gguf.exporter import GgufExporter
 
     return GgufExporter()
@@ -35,17 +27,12 @@ def read(source: Source) -> Checkpoint | None:
     if source.path.is_dir():
         return None
     with open_regular(source.path) as file:
-        if file.read(len(MAGIC)) != MAGIC and source.path.suffix.lower() != SUFFIX:
+        if file.read(len(GGUF_MAGIC)) != GGUF_MAGIC and source.path.suffix.lower() != GGUF_SUFFIX:
             return None
-    _check_extra(f"reading {source.name}")
+    require("gguf", f"reading {source.name}")
     from anyquant_plugins.models.formats.gguf.reader import read_checkpoint
 
     return read_checkpoint(source)
-
-
-def _check_extra(task: str) -> None:
-    if find_spec("gguf") is None:
-        raise BackendError(f"{task} needs the gguf package; install anyquant's gguf extra")
 
 
 RUNTIME = _LlamaCpp()

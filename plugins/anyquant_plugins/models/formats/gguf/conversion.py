@@ -1,6 +1,5 @@
 """How a model's tensors become GGUF's, and how a GGUF file's become the model's again."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 import anyquant as aq
 from anyquant.common.arrays import Shape
-from anyquant.ops.transposition import transpose
+from anyquant.ops.transposition import transpose, transposed_with_parts
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.formats.gguf.families import model_of
@@ -39,16 +38,12 @@ class Naming:
         self.places = {name: Placed(name) for name in infos}
         if source.format != FORMAT:
             self.places = places_of(infos.values(), model_of(source), source.source.name)
-        stacks = defaultdict(list)
-        for name, place in self.places.items():
-            stacks[place.name].append(infos[name])
-        self.members = {self.places[name].name: stacks[self.places[name].name] for name in infos}
-        self.shapes: dict[str, Shape] = {
-            name: own[0].shape
-            if self.places[own[0].name].expert is None
-            else (len(own), *own[0].shape)
-            for name, own in self.members.items()
-        }
+        self.members: dict[str, list[TensorInfo]] = {self.places[name].name: [] for name in infos}
+        self.shapes: dict[str, Shape] = dict.fromkeys(self.members, ())
+        for name, (theirs, expert) in self.places.items():
+            self.members[theirs].append(infos[name])
+            stack = () if expert is None else (len(self.members[theirs]),)
+            self.shapes[theirs] = (*stack, *infos[name].shape)
 
 
 def head_size_to_reorder(source: Checkpoint, name: str) -> int:
@@ -122,7 +117,7 @@ class Conversion:
                 last[name] = read(name).reshape(-1, *naming.shapes[name][1:][-1:])
             return last[name][rows.start : rows.stop]
 
-        shapes = naming.shapes | {name: each.shape for name, each in computed.items()}
+        shapes = naming.shapes | {name: array.shape for name, array in computed.items()}
         tensors = {name: TensorInfo(name, shape, "float32") for name, shape in shapes.items()}
         return Checkpoint(source.source, FORMAT, tensors, read, source.nbytes, read_rows=read_rows)
 
@@ -140,7 +135,7 @@ class Conversion:
             stored = output.tensors[places[name].name]
             scheme = stored.scheme
             if scheme is not None and name in self._flipped:
-                scheme = aq.quantize(np.zeros((0, 0), np.float32), scheme).T.scheme
+                scheme = transposed_with_parts(scheme)
             return TensorInfo(name, source.tensors[name].shape, stored.dtype, scheme)
 
         def read(name: str) -> Any:

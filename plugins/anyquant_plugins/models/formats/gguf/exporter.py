@@ -22,7 +22,8 @@ from anyquant_plugins.ggml.schemes import SCHEMES
 from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
-from anyquant_plugins.models.formats.gguf import SUFFIX, conversion, parts
+from anyquant_plugins.models.formats.detection import GGUF_SUFFIX
+from anyquant_plugins.models.formats.gguf import conversion, parts
 from anyquant_plugins.models.formats.gguf.conversion import Conversion, Naming
 from anyquant_plugins.models.formats.gguf.families import model_of
 from anyquant_plugins.models.formats.gguf.hyperparameters import add_hyperparameters
@@ -48,11 +49,11 @@ _NAMED = 4
 
 
 class GgufExporter(StreamingExporter):
-    suffix = SUFFIX
+    suffix = GGUF_SUFFIX
     default_scheme = "q5_k_m"
     smaller_flags = "--scheme Q4_K_M"
-    mixtures = MappingProxyType({name: each.usual for name, each in MIXTURES.items()})
-    transposes = renames_tensors = splits_files = True
+    mixtures = MappingProxyType({name: mixture.usual for name, mixture in MIXTURES.items()})
+    transposes = splits_files = True
 
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
         type_of(scheme)
@@ -74,7 +75,7 @@ class GgufExporter(StreamingExporter):
         return "thorough" if has_importances else "balanced"
 
     def size_choices(self, role: Role, width: int) -> list[Scheme]:
-        return [each for each in map(get_scheme, SCHEMES) if fitting(each, width) == each]
+        return [scheme for scheme in map(get_scheme, SCHEMES) if fitting(scheme, width) == scheme]
 
     def sharing_a_scheme(self, tensors: Sequence[TensorInfo]) -> list[list[TensorInfo]]:
         stacks = defaultdict(list)
@@ -111,13 +112,13 @@ class GgufExporter(StreamingExporter):
 
     def read_importances(self, plan: Plan) -> Mapping[str, Array]:
         assert plan.importance_file is not None
-        naming, found = Naming(plan.checkpoint, plan.tensors), dict[str, Array]()
+        naming, importances = Naming(plan.checkpoint, plan.tensors), dict[str, Array]()
         matrices = read_importances(plan.importance_file, naming.shapes)
         for name, (theirs, expert) in naming.places.items():
             if theirs in matrices:
                 own = matrices[theirs].mean(0) if expert is None else matrices[theirs][expert]
-                found |= {name: own} if own.any() else {}
-        return found
+                importances |= {name: own} if own.any() else {}
+        return importances
 
     def review(self, plan: Plan) -> list[str]:
         if plan.kv_cache is not None:
@@ -169,7 +170,7 @@ def _wanted_schemes(plan: Plan, naming: Naming) -> dict[str, Scheme | None]:
     """Return the scheme of each GGUF tensor, before any fallback for its width."""
     has_importances = plan.importance_file is not None
     mixed = mixed_types(plan.mixture, naming.shapes, has_importances) if plan.mixture else {}
-    for_tables, found = get_scheme("q8_0") if plan.scheme.scaled else plan.scheme, {}
+    for_tables, wanted = get_scheme("q8_0") if plan.scheme.scaled else plan.scheme, {}
     for name, members in naming.members.items():
         if len({info.scheme for info in members}) > 1:
             raise OptionError(
@@ -181,5 +182,5 @@ def _wanted_schemes(plan: Plan, naming: Naming) -> dict[str, Scheme | None]:
         if role in _TABLES and plan.kept.get(members[0].name) == role:
             is_added = name == _POSITIONS or needs_float32(members[0].name)
             scheme = None if is_added else for_tables
-        found[name] = get_scheme(mixed[name]) if scheme and mixed else scheme
-    return found
+        wanted[name] = get_scheme(mixed[name]) if scheme and mixed else scheme
+    return wanted

@@ -16,7 +16,7 @@ from anyquant import FileFormatError
 from anyquant.common.arrays import Shape
 from anyquant.errors import file_access
 from anyquant.storage.spans import Span
-from anyquant_plugins.models.formats.gguf import MAGIC
+from anyquant_plugins.models.formats.detection import GGUF_MAGIC
 
 _VERSIONS = (2, 3)
 _MOST_AXES = 4
@@ -107,9 +107,9 @@ class _Parser:
 
     def _check_start(self) -> None:
         start = self._file.read(32)
-        if not start.startswith(MAGIC):
+        if not start.startswith(GGUF_MAGIC):
             self._fail("is not a GGUF file" if start else "is empty")
-        self._position = self._file.seek(len(MAGIC))
+        self._position = self._file.seek(len(GGUF_MAGIC))
         version = self._take(4)
         if int.from_bytes(version, "big") in _VERSIONS:
             self._fail("is big-endian; convert it with `gguf-convert-endian FILE little`")

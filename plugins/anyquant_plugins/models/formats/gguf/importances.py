@@ -12,7 +12,7 @@ from anyquant.common.arrays import Shape
 from anyquant.errors import file_access
 from anyquant.storage.regular_files import open_regular
 from anyquant.storage.spans import Span
-from anyquant_plugins.models.formats.gguf import MAGIC
+from anyquant_plugins.models.formats.detection import GGUF_MAGIC
 from anyquant_plugins.models.formats.gguf.header import parse_header, read_span
 
 Floats = NDArray[np.float32]
@@ -26,11 +26,13 @@ def read_importances(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Float
     ``shapes`` has the model's tensors by GGUF name. Raise if the file was made for other ones.
     """
     with file_access("read", path), open_regular(path) as file:
-        start = file.read(len(MAGIC))
-        entries = _from_gguf(path) if start == MAGIC else _from_records(path, start + file.read())
-    if not all(np.isfinite(each).all() and (each >= 0).all() for each in entries.values()):
+        start = file.read(len(GGUF_MAGIC))
+        entries = (
+            _from_gguf(path) if start == GGUF_MAGIC else _from_records(path, start + file.read())
+        )
+    if not all(np.isfinite(values).all() and (values >= 0).all() for values in entries.values()):
         raise FileFormatError(f"{path} is damaged: an importance is negative or not finite")
-    found, other = {}, f"{path} is the importance matrix of another model"
+    matrices, other = {}, f"{path} is the importance matrix of another model"
     for name, values in entries.items():
         if name not in shapes and name == "output.weight":
             continue  # The head is tied to the embedding.
@@ -39,10 +41,10 @@ def read_importances(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Float
         experts, _, width = (1, 1, *shapes[name])[-3:]
         if values.size != experts * width:
             raise CheckpointError(f"{other}: its {name} has {values.size} inputs, not {width}")
-        found[name] = values.reshape(-1, width)
-    if (covered := _layers(found)) != (needed := _layers(shapes)):
+        matrices[name] = values.reshape(-1, width)
+    if (covered := _layers(matrices)) != (needed := _layers(shapes)):
         raise CheckpointError(f"{other}: it has {covered} layers, not {needed}")
-    return found
+    return matrices
 
 
 def _layers(names: Mapping[str, object]) -> int:
@@ -60,27 +62,27 @@ def _from_gguf(path: Path) -> dict[str, Floats]:
     names = [name.removesuffix(_SUMS) for name in header.tensors if name.endswith(_SUMS)]
     if not names:
         raise FileFormatError(f"{path} is a GGUF file, but not an importance matrix")
-    found: dict[str, Floats] = {}
+    means: dict[str, Floats] = {}
     for name in names:
         sums, counts = read(name + _SUMS), read(name + _COUNTS)
         if not counts.size or sums.size % counts.size:
             raise FileFormatError(f"{path} is damaged: the sums and counts of {name} do not match")
-        found[name] = np.divide(sums.reshape(counts.size, -1), np.maximum(counts, 1)[:, None])
-    return found
+        means[name] = np.divide(sums.reshape(counts.size, -1), np.maximum(counts, 1)[:, None])
+    return means
 
 
 def _from_records(path: Path, data: bytes) -> dict[str, Floats]:
     """Read the older layout: a count, and then each name, number of calls and vector."""
-    found, position = {}, 4
+    entries, position = {}, 4
     try:
         for _ in range(struct.unpack_from("<I", data)[0]):
             (length,) = struct.unpack_from("<I", data, position)
             name, _, count = struct.unpack_from(f"<{length}sII", data, position + 4)
             position += 12 + length
-            found[name.decode()] = np.frombuffer(data, "<f4", count, position)
+            entries[name.decode()] = np.frombuffer(data, "<f4", count, position)
             position += 4 * count
     except (struct.error, ValueError):
-        found = {}
-    if not found:
+        entries = {}
+    if not entries:
         raise FileFormatError(f"{path} is truncated, or is not an importance matrix of llama.cpp")
-    return found
+    return entries

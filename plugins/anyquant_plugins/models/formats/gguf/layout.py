@@ -1,9 +1,12 @@
 """Lays out a GGUF file: the header, which the gguf package writes, and each tensor's offset."""
 
 import io
+import math
 import re
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gguf import (
@@ -19,8 +22,10 @@ from numpy.typing import NDArray
 from anyquant import CheckpointError, FileFormatError
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.spans import FileLayout, Span
+from anyquant_plugins.models.checkpoint.exporters.folder_layout import shards_of
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.record import record_metadata
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.formats.gguf import parts
 from anyquant_plugins.models.formats.gguf.conversion import Naming
 from anyquant_plugins.models.formats.gguf.families import model_of
@@ -40,6 +45,7 @@ RECORDED_FILE_TYPE = "anyquant.file_type"
 _ENTRY_COUNT = slice(16, 24)
 # llama.cpp adds the rows of the first of these matrices as vectors, and routes by the others.
 _FLOAT32_MATRICES = re.compile(r"(token_type_embeddings|\.gate|_expert_gate)\.weight$")
+_DESCRIBED: dict[int, tuple[dict[str, Any], list[str]]] = {}
 
 
 def needs_float32(name: str) -> bool:
@@ -58,6 +64,22 @@ def stored_type(plan: Plan, info: TensorInfo) -> str:
     return "f32" if is_wide else _TYPES[info.dtype]
 
 
+def _described(checkpoint: Checkpoint) -> tuple[dict[str, Any], list[str]]:
+    """Return a model's hyperparameters and tokenizer as GGUF entries, and notices for the user.
+
+    This raises if they cannot be exported. A tokenizer is slow to convert, so the result is kept
+    for as long as the checkpoint lives.
+    """
+    if (key := id(checkpoint)) not in _DESCRIBED:
+        model = model_of(checkpoint)
+        writer = GGUFWriter(None, model.architecture)
+        writer.add_type("model")
+        notices = add_hyperparameters(writer, model) + add_tokenizer(writer, model)
+        _DESCRIBED[key] = writer.kv_data[0], notices
+        weakref.finalize(checkpoint, _DESCRIBED.pop, key, None)
+    return _DESCRIBED[key]
+
+
 class Contents:
     """Everything in the file except the planned tensors' values.
 
@@ -73,18 +95,24 @@ class Contents:
             name: Stored(stored_type(plan, own[0]), self._naming.shapes[name])
             for name, own in self._naming.members.items()
         }
-        self._writer = GGUFWriter(None, "")
+        self._writer = writer = GGUFWriter(None, "")
+        source = plan.checkpoint.source
         if plan.checkpoint.format == FORMAT:
-            self._copy_metadata(plan.checkpoint.source.path)
+            self._copy_metadata(source.path)
         else:
-            self._describe_model(plan)
+            entries, notices = _described(plan.checkpoint)
+            writer.kv_data[0].update(entries)
+            self.notices = notices + add_model_card(
+                writer, source, sum(x.size for x in plan.tensors)
+            )
+            self._computed = computed_tensors(model_of(plan.checkpoint))
         kind = plan.mixture or type_of(plan.scheme)
         file_type = LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(kind, kind).upper()}"]
-        self._writer.add_file_type(file_type)
-        self._writer.add_quantization_version(GGML_QUANT_VERSION)
-        self._writer.add_uint32(RECORDED_FILE_TYPE, file_type)
+        writer.add_file_type(file_type)
+        writer.add_quantization_version(GGML_QUANT_VERSION)
+        writer.add_uint32(RECORDED_FILE_TYPE, file_type)
         for key, blank in record_metadata(plan).items():
-            self._writer.add_string(key, blank)
+            writer.add_string(key, blank)
 
     def _copy_metadata(self, path: Path) -> None:
         """Copy the metadata as bytes, as the writer cannot type an empty or nested array."""
@@ -98,17 +126,11 @@ class Contents:
         ]
         self._writer.data_alignment = header.alignment
 
-    def _describe_model(self, plan: Plan) -> None:
-        model, count = model_of(plan.checkpoint), sum(info.size for info in plan.tensors)
-        self._writer = writer = GGUFWriter(None, model.architecture)
-        writer.add_type("model")
-        self.notices = add_hyperparameters(writer, model) + add_tokenizer(writer, model)
-        self.notices += add_model_card(writer, plan.checkpoint.source, count)
-        self._computed = computed_tensors(model)
-
     def lay_out(self) -> dict[str, FileLayout]:
         """Return the layout of the file or of its parts. This uses up the writer."""
-        groups, layouts = self._groups(), {}
+        most = self._plan.shard_bytes if self._plan.splits_file else math.inf
+        names = shards_of(self._stored, lambda name: self._stored[name].nbytes, most)
+        groups, layouts = [{name: self._stored[name] for name in group} for group in names], {}
         for number, stored in enumerate(groups):
             writer = GGUFWriter(None, "") if number else self._writer
             first = (self._copied, self._computed) if number == 0 else ([], {})
@@ -118,19 +140,6 @@ class Contents:
             name = parts.ending(number, len(groups)) if len(groups) > 1 else ""
             layouts[name] = self._part(writer, *first, stored)
         return layouts
-
-    def _groups(self) -> list[dict[str, Stored]]:
-        groups, filled = [dict[str, Stored]()], 0
-        for name, stored in self._stored.items():
-            if (
-                self._plan.splits_file
-                and filled
-                and filled + stored.nbytes > self._plan.shard_bytes
-            ):
-                groups.append({})
-                filled = 0
-            groups[-1][name], filled = stored, filled + stored.nbytes
-        return groups
 
     def _part(
         self,
@@ -150,9 +159,7 @@ class Contents:
             size = stored.nbytes // len(members)
             spans |= {x.name: [Span(position + at * size, size)] for at, x in enumerate(members)}
             position += GGUFWriter.ggml_pad(stored.nbytes, alignment)
-        in_order = {
-            info.name: spans[info.name] for info in self._plan.tensors if info.name in spans
-        }
+        in_order = {x.name: spans[x.name] for x in self._plan.tensors if x.name in spans}
         return FileLayout(head, in_order, alignment)
 
     def _header(

@@ -71,13 +71,13 @@ MIXTURES = {
 def mixed_types(name: str, shapes: Mapping[str, Shape], has_importances: bool) -> dict[str, str]:
     """Return each tensor's block type, by GGUF name, before any fallback for its width."""
     mixture = MIXTURES[name]
-    found = {tensor: _LAYER.match(tensor) for tensor in shapes}
-    layers = 1 + max((int(match[1]) for match in found.values() if match), default=0)
+    matches = {tensor: _LAYER.match(tensor) for tensor in shapes}
+    layers = 1 + max((int(match[1]) for match in matches.values() if match), default=0)
     experts = max((shape[0] for shape in shapes.values() if len(shape) == 3), default=0)
     around = layers, _queries_per_key(shapes), experts, has_importances
     types = {
         tensor: _type(mixture, match[2], Place(int(match[1]), *around)) if match else mixture.usual
-        for tensor, match in found.items()
+        for tensor, match in matches.items()
     }
     types["output.weight" if "output.weight" in shapes else "token_embd.weight"] = "q6_k"
     return types
@@ -86,7 +86,7 @@ def mixed_types(name: str, shapes: Mapping[str, Shape], has_importances: bool) -
 def _type(mixture: Mixture, kind: str, place: Place) -> str:
     rules = {"ffn_down": mixture.down, "attn_output": mixture.attention_output}
     rule = mixture.values if kind in _VALUES else rules.get(kind, "")
-    found = str((rule if isinstance(rule, str) else rule(place)) or mixture.usual)
+    chosen = str((rule if isinstance(rule, str) else rule(place)) or mixture.usual)
     if place.experts == 8:  # Attention is a small part of such a model.
         if kind in (*_VALUES, "attn_k"):
             return "q8_0"
@@ -94,7 +94,7 @@ def _type(mixture: Mixture, kind: str, place: Place) -> str:
             is_raised = mixture is not MIXTURES["q3_k_l"] and mixture.usual != "q5_k"
             return "q5_k" if is_raised else mixture.usual
     is_70b = place.layers == 80 and place.queries_per_key > 1
-    return "q5_k" if is_70b and kind in _VALUES and found in ("q3_k", "q4_k") else found
+    return "q5_k" if is_70b and kind in _VALUES and chosen in ("q3_k", "q4_k") else chosen
 
 
 def _queries_per_key(shapes: Mapping[str, Shape]) -> int:

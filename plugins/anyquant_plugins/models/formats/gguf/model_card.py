@@ -66,4 +66,4 @@ def _header_of(path: Path) -> dict[str, Any]:
 
 
 def _is_texts(value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(each, str) and each for each in value)
+    return isinstance(value, list) and all(isinstance(text, str) and text for text in value)

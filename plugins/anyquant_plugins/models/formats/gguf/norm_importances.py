@@ -24,10 +24,13 @@ class NormImportances(Mapping[str, NDArray[np.float32]]):
         for name, (theirs, _) in naming.places.items():
             is_tied_head = theirs == "token_embd.weight" and "output.weight" not in naming.shapes
             for layer, replacement in _NORMS.items():
-                norm, found = re.subn(
+                norm, follows_norm = re.subn(
                     layer, replacement, "output.weight" if is_tied_head else theirs
                 )
-                if found and naming.shapes.get(f"{norm}.weight") == naming.shapes[theirs][-1:]:
+                if (
+                    follows_norm
+                    and naming.shapes.get(f"{norm}.weight") == naming.shapes[theirs][-1:]
+                ):
                     self._norms[name] = norm
 
     def __getitem__(self, name: str) -> NDArray[np.float32]:

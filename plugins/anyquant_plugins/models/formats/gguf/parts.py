@@ -7,7 +7,7 @@ from pathlib import Path
 from gguf import GGUFWriter, Keys
 
 from anyquant import FileFormatError, SourceNotFoundError
-from anyquant_plugins.models.formats.gguf import SUFFIX
+from anyquant_plugins.models.formats.detection import GGUF_SUFFIX
 from anyquant_plugins.models.formats.gguf.header import Header, parse_header
 
 KEYS = _NUMBER, _COUNT, _TENSORS = (
@@ -19,12 +19,12 @@ _NAME = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
 
 
 def ending(number: int, count: int) -> str:
-    return f"-{number + 1:05}-of-{count:05}{SUFFIX}"
+    return f"-{number + 1:05}-of-{count:05}{GGUF_SUFFIX}"
 
 
 def models_at(path: Path) -> list[Path]:
     """Return the existing whole file and first parts that an output of this name may have been."""
-    pattern = f"{glob.escape(path.stem)}-00001-of-{'[0-9]' * 5}{SUFFIX}"
+    pattern = f"{glob.escape(path.stem)}-00001-of-{'[0-9]' * 5}{GGUF_SUFFIX}"
     return [first for first in [path, *sorted(path.parent.glob(pattern))] if first.is_file()]
 
 
@@ -43,20 +43,17 @@ def headers_of(path: Path) -> dict[Path, Header]:
         raise FileFormatError(
             f"{path} is one of {count} parts, whose names must end as in {ending(0, 2)}"
         )
-    found = {}
+    headers = {}
     for number in range(count):
         if not (part := path.with_name(named[1] + ending(number, count))).is_file():
             raise SourceNotFoundError(f"{path} is one of {count} parts, and {part.name} is missing")
-        found[part] = parse_header(part)
-        if [found[part].numbers.get(key) for key in KEYS] != [
-            number,
-            count,
-            header.numbers.get(_TENSORS),
-        ]:
+        headers[part] = parse_header(part)
+        stated = [headers[part].numbers.get(key) for key in KEYS]
+        if stated != [number, count, header.numbers.get(_TENSORS)]:
             raise FileFormatError(
                 f"{part} is not part {number + 1} of the same model as {path.name}"
             )
-    names = [name for each in found.values() for name in each.tensors]
+    names = [name for own in headers.values() for name in own.tensors]
     if not len(names) == len(set(names)) == header.numbers.get(_TENSORS):
         raise FileFormatError(f"the parts of {path} do not hold each of its tensors once")
-    return found
+    return headers

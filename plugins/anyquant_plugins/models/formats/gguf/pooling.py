@@ -1,11 +1,10 @@
 """Reads how a sentence-transformers model pools its tokens into one embedding."""
 
-import json
 from pathlib import Path
 
-from anyquant import CheckpointError, FileFormatError
-from anyquant.common.text_files import read_text
-from anyquant.storage.json_text import read_object
+from anyquant import CheckpointError
+from anyquant_plugins.models.json_files import read_object
+from anyquant_plugins.models.libraries.model_folders import read_modules
 
 _MODES = {
     "mean": "mean",
@@ -22,15 +21,12 @@ def pooling_of(folder: Path) -> str | None:
     """Return llama.cpp's name for the pooling, or None if the folder has none."""
     if not (path := folder / "modules.json").is_file():
         return None
-    try:
-        steps = {x["type"].rpartition(".")[2]: Path(x["path"]) for x in json.loads(read_text(path))}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise FileFormatError(f"{path} is not a list of modules: {error!r}") from None
-    for step in (each for each in steps if each not in _IMPLEMENTED):
+    steps = {str(kind).rpartition(".")[2]: place for kind, place in read_modules(path)}
+    for step in (kind for kind in steps if kind not in _IMPLEMENTED):
         raise CheckpointError(f"{path} has a {step} module, which the GGUF file would lack")
     if "Pooling" not in steps:
         return None
-    settings = read_object(path := folder / steps["Pooling"].name / "config.json")
+    settings = read_object(path := folder / steps["Pooling"] / "config.json")
     flags = [key.removeprefix("pooling_mode_") for key, value in settings.items() if value is True]
     stated = settings.get("pooling_mode") or [key for key in flags if key not in settings]
     modes = [stated] if isinstance(stated, str) else stated

@@ -48,7 +48,7 @@ def _rotated_size(model: Model) -> int:
 
 def _factors(model: Model, key: str) -> NDArray[np.float32]:
     rope = _rope(model.config)
-    factors = [Settings(rope.path, {key: each}).number(key) for each in rope.items(key)]
+    factors = [Settings(rope.path, {key: value}).number(key) for value in rope.items(key)]
     if len(factors) != _rotated_size(model) // 2:
         rope.refuse(f"a {key} of {len(factors)} values")
     return np.array(factors, "<f4")

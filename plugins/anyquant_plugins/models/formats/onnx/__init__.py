@@ -1,16 +1,9 @@
 """Reads ONNX models, and writes quantized ones for ONNX Runtime."""
 
-from importlib.util import find_spec
-from typing import TYPE_CHECKING
-
-from anyquant import BackendError
+from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.sources.runtime import Runtime, Verifier
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
-
-if TYPE_CHECKING:
-    from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
-
-SUFFIX = ".onnx"
+from anyquant_plugins.models.formats.detection import ONNX_SUFFIX, require
 
 
 class _OnnxRuntime(Runtime):
@@ -23,12 +16,7 @@ class _OnnxRuntime(Runtime):
         return OnnxVerifier(source) if isinstance(source, OnnxCheckpoint) else None
 
 
-def require(library: str, purpose: str) -> None:
-    if find_spec(library) is None:
-        raise BackendError(f"{purpose} needs {library}; install anyquant's onnx extra")
-
-
-def exporter() -> "Exporter":
+def exporter() -> Exporter:
     require("onnx", "writing ONNX")
     from anyquant_plugins.models.formats.onnx.exporter import OnnxExporter
 
@@ -36,7 +24,7 @@ def exporter() -> "Exporter":
 
 
 def read(source: Source) -> Checkpoint | None:
-    if source.path.suffix.lower() != SUFFIX or source.path.is_dir():
+    if source.path.suffix.lower() != ONNX_SUFFIX or source.path.is_dir():
         return None
     require("onnx", f"reading {source.name}")
     from anyquant_plugins.models.formats.onnx.reader import read_checkpoint

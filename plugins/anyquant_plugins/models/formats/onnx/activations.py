@@ -87,9 +87,8 @@ def find_sites(
             if node.output[0] not in outermost:
                 sites.nested.append(name)
                 continue
-            sites.layers.append(
-                Layer(name, node.input[0], node.output[0], _bias(node, readers, model))
-            )
+            bias = _bias(node, readers, model)
+            sites.layers.append(Layer(name, node.input[0], node.output[0], bias))
             sites.dtypes[node.input[0]] = weight.info.dtype
             # ONNX Runtime's integer Conv and Gemm need a quantized output, but its MatMul does not.
             if node.op_type != "MatMul" and (output := fused_output(node, readers)):

@@ -12,20 +12,9 @@ from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter, Tensors
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.record import record_metadata
-from anyquant_plugins.models.formats.onnx import (
-    SUFFIX,
-    forms,
-    graphs,
-    kernels,
-    reasons,
-    require,
-    save,
-)
-from anyquant_plugins.models.formats.onnx.activations import (
-    Sites,
-    find_sites,
-    loadable,
-)
+from anyquant_plugins.models.formats.detection import ONNX_SUFFIX, require
+from anyquant_plugins.models.formats.onnx import forms, graphs, kernels, reasons, save
+from anyquant_plugins.models.formats.onnx.activations import Sites, find_sites, loadable
 from anyquant_plugins.models.formats.onnx.fusion import fuse_between_layers
 from anyquant_plugins.models.formats.onnx.load import Model, load_model
 from anyquant_plugins.models.formats.onnx.opsets import opset_of, upgraded
@@ -38,11 +27,9 @@ from anyquant_plugins.models.formats.onnx.schemes import (
     is_byte,
     may_saturate,
 )
-from anyquant_plugins.models.formats.onnx.weights import (
-    Weight,
-    captured,
-    plan_weights,
-)
+from anyquant_plugins.models.formats.onnx.sessions import observe
+from anyquant_plugins.models.formats.onnx.traced.export import write_traced
+from anyquant_plugins.models.formats.onnx.weights import Weight, captured, plan_weights
 from anyquant_plugins.models.frameworks.adapter import ModelAdapter
 from anyquant_plugins.models.policy.layers import Role
 
@@ -52,10 +39,9 @@ _QUANTIZED_OPERATORS = re.compile(
 
 
 class OnnxExporter(Exporter):
-    suffix = SUFFIX
+    suffix = ONNX_SUFFIX
     smaller_flags = "--scheme int4-g32"
-    calibrates = True
-    traces = True
+    default_activations = "int8-asym"
 
     def check(self, scheme: aq.Scheme, activations: aq.Scheme | None, output: Path) -> None:
         forms.check_scheme(scheme)
@@ -108,8 +94,6 @@ class OnnxExporter(Exporter):
         model, weights, names = _prepared(plan)
         sites, rounding = Sites(), {}
         if plan.samples is not None and plan.activations is not None:
-            from anyquant_plugins.models.formats.onnx.calibration import observe
-
             sites = _static_sites(model, weights, plan.activations)
             feeds = Feeds(plan.samples, model.skeleton.graph)
             activations = loadable(plan.activations, model, sites)
@@ -127,8 +111,6 @@ class OnnxExporter(Exporter):
 
     def write_traced(self, model: ModelAdapter, example: Any, path: Path) -> list[str]:
         require("onnxruntime", "exporting a model to ONNX")
-        from anyquant_plugins.models.formats.onnx.traced.export import write_traced
-
         return write_traced(model, example, path)
 
 

@@ -97,18 +97,14 @@ def form_of(scheme: aq.Scheme, shape: Shape, by_rows: bool = False) -> Form:
     return Form(scheme.scale_shape(shape), {"axis": axis, "block_size": block[axis] or shape[axis]})
 
 
-def stored_codes(codes: NDArray[Any], scheme: aq.Scheme) -> Stored:
-    data = pack_codes(np.ascontiguousarray(codes).reshape(-1), scheme.element)
-    return Stored(element_type(scheme), codes.shape, np.asarray(data).tobytes())
-
-
 def stored_params(params: aq.Params, scheme: aq.Scheme, grid: Shape, dtype: str) -> list[Stored]:
     """Return the scale and zero point. Even a zero is needed, as it sets QuantizeLinear's type."""
     scale = Stored.of(np.reshape(params.scale, grid), FLOAT_TYPES[dtype])
     shift = (scheme.zero_point or 0) if params.zero_point is None else params.zero_point
     codes = np.zeros(grid, code_dtype_name(scheme.element))
     codes[...] = np.reshape(shift, grid if np.size(shift) > 1 else ())
-    return [scale, stored_codes(codes, scheme)]
+    data = np.asarray(pack_codes(codes.reshape(-1), scheme.element)).tobytes()
+    return [scale, Stored(element_type(scheme), grid, data)]
 
 
 def as_bytes(codes: Stored, signed: bool) -> Stored:
@@ -158,17 +154,14 @@ def info_from(name: str, parts: list[Stored], axis: int, block_size: int) -> Ten
     if block_size and axis >= rank - 2:
         size = None if block_size == shape[axis] else block_size
         scheme = dataclasses.replace(scheme, block=(size,) if axis == rank - 1 else (size, 1))
+    elif math.prod(scale.shape) > 1 and (rank, axis) == (2, 0):
+        scheme = dataclasses.replace(scheme, block=(None,))
     elif math.prod(scale.shape) > 1:
-        row = rank == 2 and axis == 0
-        scheme = dataclasses.replace(
-            scheme, block=(None,) if row else None, axis=None if row else axis
-        )
+        scheme = dataclasses.replace(scheme, axis=axis)
     blocks = math.prod(scheme.scale_shape(shape))
-    if any(math.prod(part.shape) != blocks for part in parts[1:]) or (
-        block_size and axis < rank - 2
-    ):
-        return None
-    if any(part.data_type != codes.data_type for part in shift):
+    fits = all(math.prod(part.shape) == blocks for part in parts[1:])
+    fits = fits and all(part.data_type == codes.data_type for part in shift)
+    if not fits or (block_size and axis < rank - 2):
         return None
     return TensorInfo(name, shape, numpy_dtype(scale.data_type).name, scheme)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequen
 from itertools import chain, count
 from typing import Any, TypeVar
 
-from onnx import GraphProto, NodeProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 _Item = TypeVar("_Item")
@@ -34,22 +34,38 @@ def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
-    return (node for each in all_graphs(graph) for node in each.node)
+    return (node for scope in all_graphs(graph) for node in scope.node)
+
+
+def all_initializers(graph: GraphProto) -> Iterator[TensorProto]:
+    return (tensor for scope in all_graphs(graph) for tensor in scope.initializer)
+
+
+def read_inside(node: NodeProto) -> set[str]:
+    """Return the names that the node's subgraphs read."""
+    nodes = chain.from_iterable(map(all_nodes, inner_graphs(node)))
+    return {name for inner in nodes for name in inner.input}
+
+
+def reconnect(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Make every reader of a key of ``names`` read its value instead."""
+    for node in all_nodes(graph):
+        node.input[:] = [names.get(name, name) for name in node.input]
 
 
 def defined_in(graph: GraphProto) -> list[str]:
     """Return the names of the values that the graph itself defines, without its subgraphs."""
     stored = chain(graph.input, graph.initializer, (s.values for s in graph.sparse_initializer))
     outputs = (name for node in graph.node for name in node.output if name)
-    return list(dict.fromkeys(chain((each.name for each in stored), outputs)))
+    return list(dict.fromkeys(chain((value.name for value in stored), outputs)))
 
 
 def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
-    for each in all_graphs(graph):
-        sparse = (tensor.values for tensor in each.sparse_initializer)
-        for value in chain(each.input, each.output, each.value_info, each.initializer, sparse):
+    for scope in all_graphs(graph):
+        sparse = (tensor.values for tensor in scope.sparse_initializer)
+        for value in chain(scope.input, scope.output, scope.value_info, scope.initializer, sparse):
             value.name = names.get(value.name, value.name)
-        for node in each.node:
+        for node in scope.node:
             for ends in (node.input, node.output):
                 ends[:] = [names.get(name, name) for name in ends]
 
@@ -68,11 +84,26 @@ def insert(graph: GraphProto, nodes: Mapping[int, Sequence[NodeProto]]) -> None:
             graph.node.insert(position, node)
 
 
+def position_of(graph: GraphProto, node: NodeProto) -> int:
+    return next(at for at, other in enumerate(graph.node) if other.output == node.output)
+
+
+def prune(graph: GraphProto) -> None:
+    """Remove the nodes, initializers and declared shapes that no output depends on."""
+    needed = {value.name for value in graph.output}
+    for node in reversed(graph.node):
+        if not needed.isdisjoint(node.output):
+            needed.update(filter(None, (*node.input, *read_inside(node))))
+    remove(graph.node, lambda node: needed.isdisjoint(node.output))
+    for values in (graph.initializer, graph.value_info):
+        remove(values, lambda value: value.name not in needed)
+
+
 class Names:
     """Generates names that no value or node of the model uses."""
 
     def __init__(self, graph: GraphProto) -> None:
-        self._taken = {name for each in all_graphs(graph) for name in defined_in(each)}
+        self._taken = {name for scope in all_graphs(graph) for name in defined_in(scope)}
         self._taken.update(node.name for node in all_nodes(graph))
         self._numbers: dict[str, Iterator[int]] = defaultdict(lambda: count(2))
 
@@ -92,7 +123,7 @@ class Names:
 def make_names_unique(graph: GraphProto) -> None:
     """Rename values so that each name is unique in the model. Sibling subgraphs may share names."""
     names, seen = Names(graph), set[str]()
-    for each in all_graphs(graph):
-        if clashes := [name for name in defined_in(each) if name in seen]:
-            rename(each, {name: names.fresh(name) for name in clashes})
-        seen.update(defined_in(each))
+    for scope in all_graphs(graph):
+        if clashes := [name for name in defined_in(scope) if name in seen]:
+            rename(scope, {name: names.fresh(name) for name in clashes})
+        seen.update(defined_in(scope))

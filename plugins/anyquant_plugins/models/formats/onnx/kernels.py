@@ -124,9 +124,9 @@ def choose(graph: GraphProto, plan: Plan) -> Iterator[tuple[str, Kernel]]:
 def _has_counterpart(node: NodeProto, kernel: Kernel) -> bool:
     """Return whether the kernel has every input and attribute that the node uses."""
     given = {at for at, name in enumerate(node.input) if name}
-    others = (each for each in node.attribute if each.name not in kernel.attributes)
+    others = (attribute for attribute in node.attribute if attribute.name not in kernel.attributes)
     # A flag that is 0, and qkv_hidden_sizes that are all equal, say what the kernel assumes.
-    plain = all(not each.i and not each.f and len(set(each.ints)) < 2 for each in others)
+    plain = all(not other.i and not other.f and len(set(other.ints)) < 2 for other in others)
     return plain and kernel.weights.keys() <= given <= {*kernel.inputs, *kernel.weights}
 
 
@@ -151,7 +151,7 @@ def replace(
             inputs[positions[0]] = before[-1].output[0]
     if kernel is ATTENTION:
         inputs.update(zip(_INPUT_PARTS, parts[node.input[0]], strict=True))
-    graphs.remove(node.attribute, lambda each: each.name not in kernel.attributes)
+    graphs.remove(node.attribute, lambda attribute: attribute.name not in kernel.attributes)
     if kernel is EXPERTS:
         node.attribute.append(helper.make_attribute("expert_weight_bits", scheme.element.bits))
         if scheme.block and scheme.block[0]:
@@ -162,5 +162,5 @@ def replace(
 
 
 def import_domain(model: ModelProto) -> None:
-    if all(each.domain != DOMAIN for each in model.opset_import):
+    if all(opset.domain != DOMAIN for opset in model.opset_import):
         model.opset_import.append(helper.make_opsetid(DOMAIN, 1))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import onnx.inliner
 from google.protobuf.message import DecodeError
+from numpy.typing import ArrayLike
 from onnx import GraphProto, ModelProto, TensorProto
 
 import anyquant as aq
@@ -36,10 +37,20 @@ class Model:
 
     @property
     def data_files(self) -> set[Path]:
-        return {each.place for each in self.stored.values() if isinstance(each.place, Path)}
+        return {data.place for data in self.stored.values() if isinstance(data.place, Path)}
 
     def copy(self) -> "Model":
         return Model(_copied(self.skeleton), dict(self.stored))
+
+    def store(self, name: str, values: ArrayLike, data_type: int = TensorProto.FLOAT) -> str:
+        """Add or replace an initializer of the outermost graph, and return its name."""
+        graph = self.skeleton.graph
+        if name in self.stored:
+            graphs.remove(graph.initializer, lambda tensor: tensor.name == name)
+            graphs.remove(graph.value_info, lambda value: value.name == name)
+        self.stored[name] = Stored.of(values, data_type)
+        graph.initializer.append(_initializer(name, self.stored[name]))
+        return name
 
 
 def load_model(path: Path) -> Model:
@@ -48,23 +59,22 @@ def load_model(path: Path) -> Model:
         model = _inlined(model)
     graph = model.graph
     validation.check_nodes(graph)
-    if model.ir_version < _INITIALIZERS_APART:
-        model.ir_version = _INITIALIZERS_APART
-        for each in graphs.all_graphs(graph):
-            drop_inputs(each, {tensor.name for tensor in each.initializer})
-    for each in graphs.all_graphs(graph):
-        _lift_constants(each)
+    for scope in graphs.all_graphs(graph):
+        if model.ir_version < _INITIALIZERS_APART:
+            drop_inputs(scope, {tensor.name for tensor in scope.initializer})
+        _lift_constants(scope)
+    model.ir_version = max(model.ir_version, _INITIALIZERS_APART)
     graphs.make_names_unique(graph)
     _name_anonymous_weights(graph)
 
     stored = {}
-    for each in graphs.all_graphs(graph):
-        for tensor in each.initializer:
+    for scope in graphs.all_graphs(graph):
+        for tensor in scope.initializer:
             if tensor.data_type != TensorProto.STRING:
                 with naming(tensor.name):
                     stored[tensor.name] = locate(tensor, path)
-                tensor.CopyFrom(initializer(tensor.name, stored[tensor.name]))
-        for tensor in _other_tensors(each):
+                tensor.CopyFrom(_initializer(tensor.name, stored[tensor.name]))
+        for tensor in _other_tensors(scope):
             if tensor.data_location == TensorProto.EXTERNAL:
                 with naming(tensor.name):
                     tensor.CopyFrom(inline(tensor.name, locate(tensor, path)))
@@ -72,7 +82,7 @@ def load_model(path: Path) -> Model:
     return Model(_copied(model), stored)
 
 
-def initializer(name: str, stored: Stored) -> TensorProto:
+def _initializer(name: str, stored: Stored) -> TensorProto:
     """Return the initializer for a skeleton: the data if it is small, or else a placeholder."""
     if stored.nbytes <= SMALL_BYTES:
         return inline(name, stored)
@@ -167,7 +177,7 @@ def _name_anonymous_weights(graph: GraphProto) -> None:
 def _other_tensors(graph: GraphProto) -> Iterator[TensorProto]:
     """Yield the graph's tensors that are in attributes or sparse initializers."""
     sparse = list(graph.sparse_initializer)
-    for attribute in (each for node in graph.node for each in node.attribute):
+    for attribute in (field for node in graph.node for field in node.attribute):
         yield from (attribute.t, *attribute.tensors)
         sparse += [attribute.sparse_tensor, *attribute.sparse_tensors]
     for tensor in sparse:

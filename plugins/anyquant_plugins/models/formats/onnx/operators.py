@@ -80,10 +80,10 @@ _EINSUM_LABELS = re.compile(r"\.\.\.|[a-zA-Z]")
 def operand(node: NodeProto, position: int, rank: int) -> Operand | None:
     """Return how the node reads this input as a weight, with its axis counted from 0, or None."""
     kind = graphs.operator(node)
-    found = _einsum(node, position) if kind == "Einsum" else WEIGHTS.get(kind, {}).get(position)
-    if found is None or rank < (3 if found.role is Role.CONVOLUTION else 2):
+    weight = _einsum(node, position) if kind == "Einsum" else WEIGHTS.get(kind, {}).get(position)
+    if weight is None or rank < (3 if weight.role is Role.CONVOLUTION else 2):
         return None
-    role, axis, flag = found
+    role, axis, flag = weight
     if flag and graphs.attribute(node, flag, 0):
         axis = -3 - axis
     # FusedMatMul's transBatchA and transBatchB move the first axis next to the last.

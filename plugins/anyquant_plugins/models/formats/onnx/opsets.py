@@ -15,14 +15,14 @@ _RUNTIMES_OWN = {"LayerNormalization": 17, "SimplifiedLayerNormalization": math.
 
 
 def opset_of(model: ModelProto) -> int:
-    own = (each.version for each in model.opset_import if each.domain in graphs.STANDARD_DOMAINS)
+    own = (entry.version for entry in model.opset_import if entry.domain in graphs.STANDARD_DOMAINS)
     return int(max(own, default=0))
 
 
 def upgraded(model: Model, opset: int) -> Model:
     """Return a copy of the model with at least this opset, and an IR version that supports it."""
     model = model.copy()
-    if all(each.domain not in graphs.STANDARD_DOMAINS for each in model.skeleton.opset_import):
+    if all(entry.domain not in graphs.STANDARD_DOMAINS for entry in model.skeleton.opset_import):
         model.skeleton.opset_import.append(helper.make_opsetid("", opset))
     if (present := opset_of(model.skeleton)) < opset:
         try:
@@ -48,7 +48,7 @@ def _converted(model: ModelProto, opset: int) -> ModelProto:
             node.domain = _ASIDE  # The converter leaves the nodes of other domains as they are.
     model.opset_import.append(helper.make_opsetid(_ASIDE, 1))
     converted = version_converter.convert_version(model, opset)
-    graphs.remove(converted.opset_import, lambda each: each.domain == _ASIDE)
+    graphs.remove(converted.opset_import, lambda entry: entry.domain == _ASIDE)
     for node in graphs.all_nodes(converted.graph):
         if node.domain == _ASIDE:
             node.ClearField("domain")

@@ -31,9 +31,9 @@ def read_checkpoint(source: Source) -> OnnxCheckpoint:
         model = load_model(source.path)
     stored = model.stored
     tensors = {
-        name: TensorInfo(name, each.shape, numpy_dtype(each.data_type).name)
-        for name, each in stored.items()
-        if bits_of(each.data_type) in (8, 16, 32, 64)
+        name: TensorInfo(name, tensor.shape, numpy_dtype(tensor.data_type).name)
+        for name, tensor in stored.items()
+        if bits_of(tensor.data_type) in (8, 16, 32, 64)
     }
     parts: dict[str, list[Stored]] = {}
     for info, names, data in _quantized(model):
@@ -48,9 +48,6 @@ def read_checkpoint(source: Source) -> OnnxCheckpoint:
         with naming(f"{source.name}: {name}"):
             return forms.tensor_from(tensors[name], parts[name])
 
-    def read_rows(name: str, rows: range) -> Array | aq.QuantizedTensor:
-        return stored[name].rows(rows)
-
     readers = Readers(model.skeleton.graph)
     uses = {name: list(readers.uses(name, info.shape)) for name, info in tensors.items()}
     return OnnxCheckpoint(
@@ -59,7 +56,7 @@ def read_checkpoint(source: Source) -> OnnxCheckpoint:
         tensors,
         read,
         sum(path.stat().st_size for path in {source.path, *model.data_files}),
-        read_rows=None if parts else read_rows,
+        read_rows=None if parts else lambda name, rows: stored[name].rows(rows),
         roles={name: role_of(info, uses[name]) for name, info in tensors.items()},
         parts=tuple(model.data_files),
         model=model,
@@ -92,8 +89,8 @@ def _quantized(model: Model) -> Iterator[tuple[TensorInfo, list[str], list[Store
 
 
 def _parts(model: Model, names: list[str]) -> list[Stored] | None:
-    found = [model.stored[name] for name in names if name in model.stored]
-    return found if len(found) == len(names) > 1 else None
+    parts = [model.stored[name] for name in names if name in model.stored]
+    return parts if len(parts) == len(names) > 1 else None
 
 
 def _in_kernel(
@@ -120,5 +117,5 @@ def _in_kernel(
 def _expert_bits(node: NodeProto) -> int:
     """Return the width of QMoE's codes, or 0 unless they are plain integers of one width."""
     known = (*kernels.EXPERTS.attributes, "block_size", "expert_weight_bits", "accuracy_level")
-    plain = all(each.name in known for each in node.attribute)
+    plain = all(attribute.name in known for attribute in node.attribute)
     return int(graphs.attribute(node, "expert_weight_bits", 4)) if plain else 0

@@ -63,7 +63,7 @@ def _not_a_weight(info: TensorInfo, uses: list[Use]) -> str:
     by_cause: dict[str, list[Use]] = {}
     for use in uses:
         by_cause.setdefault(_cause(use), []).append(use)
-    return "; ".join(cause.format(readers_of(each)) for cause, each in sorted(by_cause.items()))
+    return "; ".join(cause.format(readers_of(own)) for cause, own in sorted(by_cause.items()))
 
 
 def _cause(use: Use) -> str:
@@ -93,11 +93,11 @@ def outside_initializers(graph: GraphProto) -> list[str]:
     """Return notices about the large float tensors in attributes and sparse initializers."""
     floats, nodes = FLOAT_TYPES.values(), []
     for node in graphs.all_nodes(graph):
-        tensors = (t for each in node.attribute for t in (each.t, each.sparse_tensor.values))
+        tensors = (t for field in node.attribute for t in (field.t, field.sparse_tensor.values))
         size = sum(math.prod(t.dims) for t in tensors if t.data_type in floats)
-        if size + sum(len(each.floats) for each in node.attribute) >= LARGE:
+        if size + sum(len(field.floats) for field in node.attribute) >= LARGE:
             nodes.append(f"{node.name or ', '.join(node.output)} ({node.op_type})")
-    stored = (t.values for each in graphs.all_graphs(graph) for t in each.sparse_initializer)
+    stored = (t.values for scope in graphs.all_graphs(graph) for t in scope.sparse_initializer)
     sparse = [t.name for t in stored if t.data_type in floats and math.prod(t.dims) >= LARGE]
     causes = {
         "these nodes hold values in their attributes, which stay in float": nodes,

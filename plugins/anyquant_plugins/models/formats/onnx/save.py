@@ -21,7 +21,7 @@ _PAGE, _MAPPED_BYTES, _CACHE_LINE = 2**16, 2**20, 64
 
 
 def needs_data_file(model: Model) -> bool:
-    tensors = (t for graph in graphs.all_graphs(model.skeleton.graph) for t in graph.initializer)
+    tensors = graphs.all_initializers(model.skeleton.graph)
     apart = (t for t in tensors if t.data_location == TensorProto.EXTERNAL)
     size = sum(Stored(t.data_type, tuple(t.dims), b"").nbytes for t in apart)
     return bool(model.skeleton.ByteSize() + size > LARGEST_FILE)
@@ -45,7 +45,7 @@ def write_model(
     # A source model that was renamed may keep its data under this name, which must survive.
     while data_path.name in {file.name for file in model.data_files}:
         data_path = data_path.with_suffix(f".quantized{DATA_SUFFIX}")
-    waiting = {t.name: t for graph in graphs.all_graphs(skeleton.graph) for t in graph.initializer}
+    waiting = {tensor.name: tensor for tensor in graphs.all_initializers(skeleton.graph)}
     with ExitStack() as stack:
         file = stack.enter_context(data_path.open("wb")) if data_file else None
 
@@ -53,19 +53,17 @@ def write_model(
             if file is None or stored.nbytes <= SMALL_BYTES:
                 waiting.pop(name).CopyFrom(inline(name, stored))
                 return
-            file.write(
-                bytes(-file.tell() % (_PAGE if stored.nbytes > _MAPPED_BYTES else _CACHE_LINE))
-            )
+            alignment = _PAGE if stored.nbytes > _MAPPED_BYTES else _CACHE_LINE
+            file.write(bytes(-file.tell() % alignment))
             place = {"location": data_path.name, "offset": file.tell(), "length": stored.nbytes}
             waiting.pop(name).CopyFrom(external(name, stored, **place))
             file.write(stored.read().data)
 
         for name, stored in tensors:
             put(name, stored)
-        for name in [
-            name for name, t in waiting.items() if t.data_location == TensorProto.EXTERNAL
-        ]:
-            put(name, model.stored[name])
+        for name, tensor in list(waiting.items()):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                put(name, model.stored[name])
     path.write_bytes(skeleton.SerializeToString())
 
 

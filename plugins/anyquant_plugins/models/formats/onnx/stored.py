@@ -3,10 +3,9 @@
 import math
 import re
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from onnx import TensorProto, helper, numpy_helper
@@ -15,27 +14,19 @@ import anyquant as aq
 from anyquant.common.arrays import Shape
 from anyquant.errors import file_access
 from anyquant.formats.packing import packed_size
+from anyquant_plugins.models.checkpoint.sources.model_folder import within_folder
 
 # Types are matched by name, since older releases of onnx lack some of them.
 _NARROW = re.compile(r"(?:U?INT|FLOAT)([246])(?:E\dM\d)?")
-_SMALL_FLOATS = re.compile(r"BFLOAT16|FLOAT8.*")
-
-
-def type_name(data_type: int) -> str:
-    return str(TensorProto.DataType.Name(data_type))
 
 
 def numpy_dtype(data_type: int) -> np.dtype[np.generic]:
-    name = type_name(data_type)
-    spelled = name.lower().replace("float8", "float8_").replace("e8m0", "e8m0fnu")
-    small = _SMALL_FLOATS.fullmatch(name)
-    kind = getattr(ml_dtypes, spelled) if small else helper.tensor_dtype_to_np_dtype(data_type)
-    dtype: np.dtype[np.generic] = np.dtype(kind)
-    return dtype if small else dtype.newbyteorder("<")
+    dtype: np.dtype[np.generic] = helper.tensor_dtype_to_np_dtype(data_type)
+    return dtype
 
 
 def bits_of(data_type: int) -> int:
-    narrow = _NARROW.fullmatch(type_name(data_type))
+    narrow = _NARROW.fullmatch(TensorProto.DataType.Name(data_type))
     return int(narrow[1]) if narrow else 8 * numpy_dtype(data_type).itemsize
 
 
@@ -86,32 +77,30 @@ def locate(tensor: TensorProto, model: Path) -> Stored:
     if tensor.data_location == TensorProto.EXTERNAL:
         return _external(tensor, model)
     try:
-        raw = tensor if tensor.HasField("raw_data") else _with_raw_data(tensor)
+        is_raw = tensor.HasField("raw_data")
+        raw = tensor if is_raw else numpy_helper.from_array(numpy_helper.to_array(tensor))
     except ValueError as error:
         raise aq.FileFormatError(f"the tensor's values do not fill the shape {shape}") from error
     stored = Stored(tensor.data_type, shape, data := raw.raw_data)
-    if len(data) != stored.nbytes:
-        raise aq.FileFormatError(
-            f"the tensor has {len(data)} bytes, and its shape needs {stored.nbytes}"
-        )
+    _check_length(stored, str(len(data)))
     return stored
 
 
-def _with_raw_data(tensor: TensorProto) -> TensorProto:
-    return numpy_helper.from_array(numpy_helper.to_array(tensor))
-
-
-def _external(tensor: TensorProto, model: Path) -> Stored:
-    entries = {entry.key: entry.value for entry in tensor.external_data}
-    path = _within_folder(entries.get("location", ""), model)
-    offset, length = entries.get("offset") or "0", entries.get("length")
-    if not re.fullmatch("[0-9]{1,20}", offset):
-        raise aq.FileFormatError(f"the tensor's offset in {path} is {offset[:40]!r}")
-    stored = Stored(tensor.data_type, tuple(tensor.dims), path, int(offset))
+def _check_length(stored: Stored, length: str | None) -> None:
     if length and length != str(stored.nbytes):
         raise aq.FileFormatError(
             f"the tensor has {length} bytes, and its shape needs {stored.nbytes}"
         )
+
+
+def _external(tensor: TensorProto, model: Path) -> Stored:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    path = _data_file(entries.get("location", ""), model)
+    offset, length = entries.get("offset") or "0", entries.get("length")
+    if not re.fullmatch("[0-9]{1,20}", offset):
+        raise aq.FileFormatError(f"the tensor's offset in {path} is {offset[:40]!r}")
+    stored = Stored(tensor.data_type, tuple(tensor.dims), path, int(offset))
+    _check_length(stored, length)
     with file_access("read", path):
         size, end = path.stat().st_size, stored.offset + stored.nbytes
     if size < end:
@@ -119,19 +108,12 @@ def _external(tensor: TensorProto, model: Path) -> Stored:
     return stored
 
 
-def _within_folder(location: str, model: Path) -> Path:
+def _data_file(location: str, model: Path) -> Path:
     """Return the path of an external data file, and raise if it is outside the model's folder."""
-    relative = PurePosixPath(location.replace("\\", "/"))
-    parts, path = relative.parts, model.parent / relative
-    plain = parts and not relative.is_absolute() and ".." not in parts
     # In the Hub's cache, the model and its data are both symlinks into one other folder.
     folders = model.parent.resolve(), model.resolve().parent
-    if (
-        not plain
-        or re.search("[:\0]", location)
-        or not any(map(path.resolve().is_relative_to, folders))
-    ):
-        raise aq.FileFormatError(
-            f"the tensor's data is in {location!r}, outside the model's folder"
-        )
-    return path
+    if (relative := within_folder(location)) and relative.parts:
+        path = model.parent / relative
+        if any(map(path.resolve().is_relative_to, folders)):
+            return path
+    raise aq.FileFormatError(f"the tensor's data is in {location!r}, outside the model's folder")

@@ -30,9 +30,8 @@ class Readers:
     """An index of the nodes that read each value, in the graph and its subgraphs."""
 
     def __init__(self, graph: GraphProto) -> None:
-        every = list(graphs.all_graphs(graph))
-        self.outputs = {value.name for each in every for value in each.output}
-        self._tensors = {tensor.name: tensor for each in every for tensor in each.initializer}
+        self.outputs = {value.name for scope in graphs.all_graphs(graph) for value in scope.output}
+        self._tensors = {tensor.name: tensor for tensor in graphs.all_initializers(graph)}
         self._constants = {"", *self._tensors}
         self._nodes: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
         for node in graphs.all_nodes(graph):
@@ -55,7 +54,7 @@ class Readers:
             if node is None:
                 yield Use(None)
             elif result := self._rearranged(node, position, view):
-                for output in [each for each in node.output if each and each not in followed]:
+                for output in [value for value in node.output if value and value not in followed]:
                     followed.add(output)
                     waiting += self._reads(output, result)
             elif graphs.operator(node) not in _READS_NO_VALUES:
@@ -74,7 +73,7 @@ class Readers:
         if tensor.data_type != TensorProto.INT64 or tensor.data_location == TensorProto.EXTERNAL:
             return None
         try:
-            return [int(each) for each in numpy_helper.to_array(tensor).flat]
+            return [int(number) for number in numpy_helper.to_array(tensor).flat]
         except ValueError:  # The values do not fill the shape.
             return None
 
@@ -86,14 +85,14 @@ class Readers:
 
     def _use(self, node: NodeProto, position: int, view: View, shape: Shape) -> Use:
         other, rank = Use(node, position, whole=view.whole), len(shape)
-        found = operators.operand(node, position, len(view.axes))
-        if found is None or (axis := view.axes[found.axis]) is None or rank < 2:
+        operand = operators.operand(node, position, len(view.axes))
+        if operand is None or (axis := view.axes[operand.axis]) is None or rank < 2:
             return other
-        if found.role is Role.EMBEDDING:
-            return other._replace(role=found.role) if view.whole and axis == 0 else other
-        if found.role is Role.CONVOLUTION:
+        if operand.role is Role.EMBEDDING:
+            return other._replace(role=operand.role) if view.whole and axis == 0 else other
+        if operand.role is Role.CONVOLUTION:
             # A depthwise ConvTranspose has its channels first, and one output for each.
-            return other._replace(role=found.role, channels=axis if shape[axis] > 1 else 0)
+            return other._replace(role=operand.role, channels=axis if shape[axis] > 1 else 0)
         if position == 0 and self._is_constant(node):  # The other factor is the weight.
             return other
         if axis < rank - 2:  # Groups lie along one of the last two axes.

@@ -41,11 +41,11 @@ def check_text(message: Any) -> None:
         if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE) or field.name in _REMARKS:
             continue
         single = isinstance(value, str | bytes) or hasattr(value, "ListFields")
-        for each in [value] if single else value:
-            if isinstance(each, bytes):
-                raise aq.FileFormatError(f"the {field.full_name} {each[:80]!r} is not UTF-8")
-            if not isinstance(each, str):
-                check_text(each)
+        for item in [value] if single else value:
+            if isinstance(item, bytes):
+                raise aq.FileFormatError(f"the {field.full_name} {item[:80]!r} is not UTF-8")
+            if not isinstance(item, str):
+                check_text(item)
 
 
 def check_nodes(graph: GraphProto) -> None:
@@ -55,9 +55,9 @@ def check_nodes(graph: GraphProto) -> None:
             continue
         if len(node.input) < _INPUTS[kind] or not node.output:
             raise aq.FileFormatError(f"the {kind} node {node.name!r} lacks an input or an output")
-        for each in node.attribute:
-            expected = _ATTRIBUTES.get((kind, each.name))
-            if each.ref_attr_name or (expected and each.type != expected):
+        for attribute in node.attribute:
+            expected = _ATTRIBUTES.get((kind, attribute.name))
+            if attribute.ref_attr_name or (expected and attribute.type != expected):
                 raise aq.FileFormatError(
-                    f"the {kind} node {node.name!r} has an invalid attribute {each.name!r}"
+                    f"the {kind} node {node.name!r} has an invalid attribute {attribute.name!r}"
                 )

@@ -15,7 +15,8 @@ from anyquant.errors import is_out_of_memory
 from anyquant_plugins.models.checkpoint.sources.runtime import ModelRun, Verifier
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.data import sample_inputs
-from anyquant_plugins.models.formats.onnx import graphs, require, save
+from anyquant_plugins.models.formats.detection import require
+from anyquant_plugins.models.formats.onnx import graphs, save
 from anyquant_plugins.models.formats.onnx.reader import OnnxCheckpoint
 from anyquant_plugins.models.formats.onnx.sessions import Feed, open_session
 from anyquant_plugins.models.formats.onnx.stored import Stored, numpy_dtype

@@ -72,16 +72,16 @@ def plan_weight(
 
 def decode_weights(graph: GraphProto, weights: dict[str, Weight], names: graphs.Names) -> None:
     """Give each reader of a weight its own DequantizeLinear, so that a runtime can fuse them."""
-    for each in graphs.all_graphs(graph):
-        drop_inputs(each, weights)
-        graphs.remove(each.value_info, lambda value: value.name in weights)
-        own = _owned(each, weights)
-        _declare(each, weights)
+    for scope in graphs.all_graphs(graph):
+        drop_inputs(scope, weights)
+        graphs.remove(scope.value_info, lambda value: value.name in weights)
+        own = _owned(scope, weights)
+        _declare(scope, weights)
         added: dict[int, list[NodeProto]] = {}
-        for position, node in enumerate(each.node):
+        for position, node in enumerate(scope.node):
             before, after = added.setdefault(position, []), added.setdefault(position + 1, [])
             # ONNX Runtime fails to fuse a weight from an outer graph, so that graph decodes it.
-            for name in _read_inside(node, own):
+            for name in sorted(own & graphs.read_inside(node)):
                 before.append(_decoder(weights[name], weights[name].parts, names))
                 for inner in graphs.inner_graphs(node):
                     graphs.rename(inner, {name: before[-1].output[0]})
@@ -95,7 +95,7 @@ def decode_weights(graph: GraphProto, weights: dict[str, Weight], names: graphs.
                 if name in weights and not weights[name].kernel:
                     before.append(_decoder(weights[name], weights[name].parts, names))
                     node.input[index] = before[-1].output[0]
-        graphs.insert(each, added)
+        graphs.insert(scope, added)
 
 
 def use_kernels(graph: GraphProto, weights: dict[str, Weight], names: graphs.Names) -> None:
@@ -116,20 +116,15 @@ def use_kernels(graph: GraphProto, weights: dict[str, Weight], names: graphs.Nam
 
 def captured(graph: GraphProto, weights: dict[str, Weight]) -> list[str]:
     """Return the weights that a subgraph reads from an enclosing graph."""
-    found = []
-    for each in graphs.all_graphs(graph):
-        own = _owned(each, weights)
-        found += [name for node in each.node for name in _read_inside(node, own)]
-    return list(dict.fromkeys(found))
+    outer = []
+    for scope in graphs.all_graphs(graph):
+        own = _owned(scope, weights)
+        outer += [name for node in scope.node for name in sorted(own & graphs.read_inside(node))]
+    return list(dict.fromkeys(outer))
 
 
 def _owned(graph: GraphProto, weights: dict[str, Weight]) -> set[str]:
     return {tensor.name for tensor in graph.initializer if tensor.name in weights}
-
-
-def _read_inside(node: NodeProto, names: set[str]) -> list[str]:
-    nodes = (each for inner in graphs.inner_graphs(node) for each in graphs.all_nodes(inner))
-    return sorted(names.intersection(name for each in nodes for name in each.input))
 
 
 def _declare(graph: GraphProto, weights: dict[str, Weight]) -> None:

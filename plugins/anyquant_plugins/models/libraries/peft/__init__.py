@@ -18,9 +18,7 @@ class PeftFormat(AdapterFormat):
         return lora.base, lora.revision
 
     def merge(self, base: Checkpoint, adapter: Checkpoint, config: Path) -> Merge:
-        from anyquant_plugins.models.libraries.peft.merge import (
-            merge,  # This imports NumPy and Numba.
-        )
+        from anyquant_plugins.models.libraries.peft.merge import merge  # This imports Numba.
 
         return merge(base, adapter, read_config(config))
 

@@ -5,6 +5,7 @@ import threading
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -37,8 +38,8 @@ class Stored:
             values = np.asarray(self.checkpoint.read(self.name)).reshape(height, -1)
             values = values if rows is None else values[rows.start : rows.stop]
         else:
-            each = info.rows // height
-            values = np.asarray(read_rows(self.name, range(rows.start * each, rows.stop * each)))
+            inner = info.rows // height
+            values = np.asarray(read_rows(self.name, range(rows.start * inner, rows.stop * inner)))
             values = values.reshape(len(rows), -1)
         return np.array(values, np.float32, order="C")
 
@@ -94,18 +95,16 @@ def _add_product(left: Floats, right: Floats, total: Floats) -> None:
 
 @dataclass
 class MergedTensor:
-    """A stored tensor with updates applied in turn, in float32, and rounded once to ``info``."""
+    """A stored tensor with any update applied in float32, and rounded once to ``info``."""
 
     info: TensorInfo
     start: Stored
-    updates: list[Update]
-    _dora_factors: dict[int, Floats] = field(default_factory=dict)
-    _lock: threading.RLock = field(default_factory=threading.RLock)
+    update: Update | None
+    _dora_factors: Floats | None = None
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @cached_property
     def _dtype(self) -> np.dtype[np.generic]:
-        import ml_dtypes
-
         return np.dtype(getattr(ml_dtypes, self.info.dtype, self.info.dtype))
 
     def read(self) -> Array:
@@ -118,14 +117,18 @@ class MergedTensor:
 
     def read_rows(self, rows: range) -> Array:
         """Read rows as ``TensorInfo.rows`` counts them. A convolution has several per output."""
-        each = self.info.rows // self.info.shape[0]
-        outer = range(rows.start // each, math.ceil(rows.stop / each))
+        inner = self.info.rows // self.info.shape[0]
+        outer = range(rows.start // inner, math.ceil(rows.stop / inner))
         values = self._rounded(outer).reshape(-1, *self.info.shape[1:][-1:])
-        return values[rows.start - outer.start * each :][: len(rows)]
+        return values[rows.start - outer.start * inner :][: len(rows)]
 
     def _rounded(self, rows: range) -> Array:
         with np.errstate(all="ignore"):
-            values = self._updated(rows, len(self.updates)).astype(self._dtype)
+            weight = self._updated(rows)
+            if (update := self.update) and update.magnitudes:
+                factors = self._factors(update.magnitudes, update.is_transposed)
+                weight *= factors if update.is_transposed else factors[rows.start : rows.stop, None]
+            values = weight.astype(self._dtype)
         if not np.isfinite(values).all():
             raise NonFiniteError(
                 f"{self.info.name} is NaN or infinite in {self.info.dtype} once the adapter is "
@@ -133,32 +136,26 @@ class MergedTensor:
             )
         return values
 
-    def _updated(self, rows: range, count: int) -> Floats:
-        """Return these rows after the first ``count`` updates."""
+    def _updated(self, rows: range) -> Floats:
         weight = self.start.matrix(rows)
-        for number, update in enumerate(self.updates[:count]):
-            update.add_to(weight, rows)
-            if update.magnitudes is not None:
-                factors = self._factors(number, update.magnitudes)
-                weight *= factors if update.is_transposed else factors[rows.start : rows.stop, None]
+        if self.update:
+            self.update.add_to(weight, rows)
         return weight
 
-    def _factors(self, number: int, magnitudes: Stored) -> Floats:
+    def _factors(self, magnitudes: Stored, is_transposed: bool) -> Floats:
         """Return DoRA's factor for each output. The norms take one more pass over the tensor."""
         with self._lock:
-            if number not in self._dora_factors:
-                update, wanted = self.updates[number], magnitudes.matrix().reshape(-1)
-                squares = np.zeros(len(wanted))
+            if self._dora_factors is None:
+                wanted = magnitudes.matrix().reshape(-1)
+                sums = np.zeros(len(wanted))
                 for rows in self.start.steps():
-                    weight = self._updated(rows, number)
-                    update.add_to(weight, rows)
-                    if update.is_transposed:
-                        squares += np.square(weight, dtype=np.float64).sum(0)
+                    squares = np.square(self._updated(rows), dtype=np.float64)
+                    if is_transposed:
+                        sums += squares.sum(0)
                     else:
-                        squares[rows.start : rows.stop] = np.square(weight, dtype=np.float64).sum(1)
-                norms = np.sqrt(squares).astype(np.float32)
-                self._dora_factors[number] = np.divide(wanted, norms)
-            return self._dora_factors[number]
+                        sums[rows.start : rows.stop] = squares.sum(1)
+                self._dora_factors = np.divide(wanted, np.sqrt(sums).astype(np.float32))
+            return self._dora_factors
 
 
 def are_equal(first: Stored, second: Stored) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from anyquant import CheckpointError, FileFormatError
-from anyquant.storage.json_text import read_object
+from anyquant_plugins.models.json_files import read_object
 
 Value = TypeVar("Value")
 Patterns = list[tuple[re.Pattern[str], Any]]

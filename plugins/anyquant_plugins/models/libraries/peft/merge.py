@@ -75,10 +75,11 @@ class _Merger:
         placed = self._placed(changes)
         shared = self._shared_with_embedding(placed)
         self._merge_shared(shared, placed)
-        for name in placed:
+        for name, (_, change) in placed.items():
             if name not in shared:
-                self._merge_alone(name, placed)
-        self.tensors = base.tensors | {name: each.info for name, each in self.merged.items()}
+                start = change.own_copy or change.saved or Stored(base, name)
+                self._add(name, start, placed, name)
+        self.tensors = base.tensors | {name: new.info for name, new in self.merged.items()}
         self._resize_vocabulary()
 
     def _placed(self, changes: dict[str, Change]) -> Changes:
@@ -122,8 +123,8 @@ class _Merger:
         if not names:
             return
         changes = {name: placed[name][1] for name in names if name in placed}
-        copies = {name: each.own_copy for name, each in changes.items() if each.own_copy}
-        saved = [each.saved for each in changes.values() if each.saved]
+        copies = {name: change.own_copy for name, change in changes.items() if change.own_copy}
+        saved = [change.saved for change in changes.values() if change.saved]
         if self._lora.keeps_ties:
             saved, copies = [*saved, *copies.values()], {}
         start = saved[-1] if saved else Stored(self._base, names[0])
@@ -133,8 +134,7 @@ class _Merger:
             self._untie(names, placed)
         for name in names:
             if name in self._base.tensors or is_untied:
-                own = {name: placed[name]} if name in placed else {}
-                self._add(name, copies.get(name, start), own, names[0])
+                self._add(name, copies.get(name, start), placed, names[0])
 
     def _untie(self, names: list[str], placed: Changes) -> None:
         if self._has_two_stacks or self.config is None:
@@ -150,21 +150,15 @@ class _Merger:
             f"The adapter trained {' and '.join(names)} apart, so they are no longer tied."
         )
 
-    def _merge_alone(self, name: str, placed: Changes) -> None:
-        change = placed[name][1]
-        start = change.own_copy or change.saved or Stored(self._base, name)
-        self._add(name, start, {name: placed[name]}, name)
-
-    def _add(self, name: str, start: Stored, changes: Changes, like: str) -> None:
+    def _add(self, name: str, start: Stored, placed: Changes, like: str) -> None:
         """Add a merged tensor, with the dtype that the base gives to the tensor ``like``."""
         info = TensorInfo(name, start.info.shape, self._base.tensors[like].dtype)
-        updates = [
-            update_of(parameter, change, self._lora, info.shape, self._inputs_first(tensor))
-            for tensor, (parameter, change) in changes.items()
-        ]
-        if any(updates) and "float" not in info.dtype:
+        update = None
+        if name in placed:
+            update = update_of(*placed[name], self._lora, info.shape, self._inputs_first(name))
+        if update and "float" not in info.dtype:
             raise CheckpointError(f"the base's {name} is {info.dtype}, so it is already quantized")
-        self.merged[name] = MergedTensor(info, start, [each for each in updates if each])
+        self.merged[name] = MergedTensor(info, start, update)
 
     def _inputs_first(self, name: str) -> bool | None:
         """peft corrects ``fan_in_fan_out`` for each layer, so a known layer's class decides."""
@@ -174,7 +168,7 @@ class _Merger:
 
     def _resize_vocabulary(self) -> None:
         """Give the config the size of resized embeddings. Raise for any other change of shape."""
-        sections = [each for each in _sections(self.config or {}) if "vocab_size" in each]
+        sections = [part for part in _sections(self.config or {}) if "vocab_size" in part]
         old = sections[-1]["vocab_size"] if sections else None
         sizes = {}
         for name, info in self._base.tensors.items():
@@ -198,4 +192,4 @@ class _Merger:
 
 def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the config, and the part of a multimodal config that describes the language model."""
-    return [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
+    return [part for part in (config, config.get("text_config")) if isinstance(part, dict)]

@@ -59,10 +59,10 @@ class BaseNames:
     def find(self, parameter: str) -> str | None:
         """Return the stored tensor that is loaded into this parameter, or None."""
         rest = parameter.partition(".")[2]
-        found = self._whole.get(parameter) or self._without_prefix.get(parameter)
-        if not (found := found or (self._whole.get(rest) if "." in rest else None)):
+        matches = self._whole.get(parameter) or self._without_prefix.get(parameter)
+        if not (matches := matches or (self._whole.get(rest) if "." in rest else None)):
             return None
-        tensor, *others = sorted(found)
+        tensor, *others = sorted(matches)
         if others:
             raise CheckpointError(f"{parameter} could be {tensor} or {others[0]} of the base")
         known = self.architecture.tensors.get(f"{tensor.rpartition('.')[0]}.weight")

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from anyquant.storage.json_text import read_object
 from anyquant_plugins.models.checkpoint.sources.source import Source
+from anyquant_plugins.models.json_files import read_object
 
 _VOCABULARY = re.compile(
     r"tokenizer\.(json|model.*)|vocab\.\w+|merges\.txt|tekken\.json|.*\.(model|tiktoken|spm)"

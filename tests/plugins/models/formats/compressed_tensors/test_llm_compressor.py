@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant_plugins.models.checkpoint.sources.source import Source, open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.source import Source
 from paths import FIXTURES
 from pieces import assert_rows_match
 from samples import write_model

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import anyquant as aq
 import gguf_models
 from anyquant.extend import Plan
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.formats.gguf.exporter import GgufExporter
 from llama_cpp import metadata, tensor_types
 

@@ -9,7 +9,7 @@ import pytest
 import anyquant as aq
 import libggml
 from anyquant_plugins.ggml.schemes import SCHEMES
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.cli.summaries import contents
 from llama_cpp import metadata, tensor_types
 
@@ -156,7 +156,7 @@ def test_big_endian_files_are_named_and_split_files_are_read(out):
 
 def test_a_missing_extra_is_named(wide_model, out, monkeypatch):
     write(out, {"a": X})
-    monkeypatch.setattr("anyquant_plugins.models.formats.gguf.find_spec", lambda name: None)
+    monkeypatch.setattr("anyquant_plugins.models.formats.detection.find_spec", lambda name: None)
     assert "lm_head.weight" in aq.load(wide_model)
     with pytest.raises(aq.BackendError, match="gguf extra"):
         aq.load(out)

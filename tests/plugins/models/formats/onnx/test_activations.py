@@ -178,8 +178,7 @@ def test_layers_inside_a_branch_keep_float_inputs(tmp_path):
         ),
         ({"x": normal(5, 72)}, "differ in their numbers of samples: x has 5, image has 4"),
         ({"ids": normal(4, 3)}, "ids: the array is float32, and the model takes int64"),
-        ({"x": np.full((4, 72), None)}, "x: the array is object"),
-        ({"x": normal(72, 4).T}, "x: the array is in Fortran order"),
+        ({"x": np.full((4, 72), None)}, "x: the array holds Python objects"),
         ({"x": np.full((4, 72), 1e300)}, "x has values that float32 cannot hold"),
         ({"x": np.full((4, 72), np.nan)}, "x, on sample 0: .*NaN"),
     ],
@@ -191,12 +190,22 @@ def test_inputs_that_do_not_fit_the_graph(tmp_path, changes, message):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["inputs.npz", "m.onnx"]
 
 
+def test_inputs_in_fortran_order_or_big_endian_give_the_same_scale(matmul, tmp_path):
+    x = normal(6, 64)
+    scales = []
+    for array in (x, np.asfortranarray(x), x.astype(">f4")):
+        inputs = saved(tmp_path, {"x": array})
+        output, _ = quantize(matmul, calibration=inputs, samples=3, force=True)
+        scales.append(float(aq.load(output)["x_scale"]))
+    assert scales == [pytest.approx(np.ptp(x[:3]) / 255)] * 3
+
+
 def test_too_few_samples_and_a_damaged_file(matmul, tmp_path):
     inputs = saved(tmp_path, {"x": normal(4, 64)})
     with pytest.raises(aq.CalibrationError, match="holds 4 samples, but 5 are needed"):
         quantize(matmul, calibration=inputs, samples=5)
     inputs.write_bytes(inputs.read_bytes()[:-40])
-    with pytest.raises(aq.FileFormatError, match=r"inputs\.npz is damaged, or is not an \.npz"):
+    with pytest.raises(aq.FileFormatError, match=r"inputs\.npz: the file is truncated or damaged"):
         quantize(matmul, calibration=inputs)
 
 

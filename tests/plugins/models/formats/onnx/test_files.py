@@ -9,7 +9,7 @@ import pytest
 from onnxruntime.quantization import quantize_dynamic
 
 import anyquant as aq
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.formats.onnx import save
 from onnx_models import assert_close, build, layer_inputs, layers, normal, quantize, run
 

@@ -9,7 +9,7 @@ import pytest
 
 import anyquant as aq
 from anyquant.dispatch.threads import use_threads
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from lora_files import lora_tensors, write_adapter
 from samples import contents, model_tensors, weights, write_model
 from work import peak_bytes

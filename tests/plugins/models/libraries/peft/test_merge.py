@@ -12,7 +12,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import anyquant as aq
-from anyquant_plugins.models.checkpoint.sources.source import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from samples import contents
 from tiny_models import WORDS, load_float32, write_language_model, write_text
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from anyquant import FileFormatError
 from anyquant.common.text_files import read_text
-from anyquant.storage.json_text import read_object
 from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import Vocabulary
+from anyquant_plugins.models.json_files import read_object
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"

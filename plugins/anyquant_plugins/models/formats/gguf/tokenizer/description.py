@@ -6,10 +6,10 @@ from typing import Any
 from gguf import TokenType
 
 from anyquant import FileFormatError
-from anyquant.storage.json_text import read_object
 from anyquant_plugins.models.formats.gguf.config_values import Settings
 from anyquant_plugins.models.formats.gguf.tokenizer import byte_level, sentence_piece
 from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import Vocabulary
+from anyquant_plugins.models.json_files import read_object
 
 
 def read_description(path: Path) -> Vocabulary:

@@ -8,7 +8,6 @@ from gguf import GGUFWriter, TokenType
 
 from anyquant import CheckpointError, FileFormatError
 from anyquant.common.text_files import read_text
-from anyquant.storage.json_text import read_object
 from anyquant_plugins.models.formats.gguf.config_values import Settings
 from anyquant_plugins.models.formats.gguf.families import Model
 from anyquant_plugins.models.formats.gguf.tokenizer.byte_level import read_vocab_and_merges
@@ -19,6 +18,7 @@ from anyquant_plugins.models.formats.gguf.tokenizer.word_piece import (
     add_word_piece,
     read_word_piece,
 )
+from anyquant_plugins.models.json_files import read_object
 
 _SPECIAL = ("bos", "eos", "unk", "pad", "sep")
 _SENTENCE_PIECE_NAMES = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
@@ -97,13 +97,11 @@ def _fit(vocabulary: Vocabulary, size: int) -> None:
 
 def _add_tokens(writer: GGUFWriter, vocabulary: Vocabulary, size: int) -> None:
     texts, kinds = [], []
-    for number in range(size):
-        text = vocabulary.tokens.get(number)
-        kind = vocabulary.kinds.get(number, TokenType.NORMAL if text else TokenType.UNUSED)
-        if text and kind == TokenType.USER_DEFINED and not vocabulary.pre_tokenizer:
-            text = text.replace(SPACE, " ")  # llama.cpp matches these tokens in the raw text.
-        texts.append(text or f"[PAD{number}]")
-        kinds.append(int(kind))
+    for text, kind in vocabulary.listed(size):
+        # llama.cpp matches these tokens in the raw text.
+        is_raw = kind == TokenType.USER_DEFINED and not vocabulary.pre_tokenizer
+        texts.append(text.replace(SPACE, " ") if is_raw else text)
+        kinds.append(kind)
     if (commonest := Counter(texts).most_common(1)[0])[1] > 1:
         vocabulary.refuse(f"several ids for the token {commonest[0]!r}")
     writer.add_tokenizer_model("gpt2" if vocabulary.pre_tokenizer else "llama")
@@ -184,12 +182,8 @@ def _templates_in(settings: Settings) -> dict[str, str]:
             return {"default": template} if template else {}
         case dict() if all(isinstance(text, str) for text in template.values()):
             return dict(template)
-        case list() if all(map(_is_named_template, template)):
-            return {each["name"]: each["template"] for each in template}
+        case list() if all(isinstance(entry, dict) for entry in template):
+            pairs = [(entry.get("name"), entry.get("template")) for entry in template]
+            if all(isinstance(text, str) for pair in pairs for text in pair):
+                return dict(pairs)
     raise FileFormatError(f"{settings.path}: chat_template is not a string or a list of templates")
-
-
-def _is_named_template(entry: Any) -> bool:
-    return isinstance(entry, dict) and all(
-        isinstance(entry.get(key), str) for key in ("name", "template")
-    )

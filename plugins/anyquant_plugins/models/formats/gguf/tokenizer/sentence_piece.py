@@ -65,10 +65,10 @@ def recognise(vocabulary: Vocabulary, normalizers: list[Any], steps: list[Any]) 
             vocabulary.notices += [_MORE_SPACES] if vocabulary.space_prefix else []
         case _:
             vocabulary.refuse(f"the normalizer {normalizers} and the pre-tokenizer {steps}")
-    found = {number for number, text in vocabulary.tokens.items() if text in BYTES}
-    if len(found) < len(BYTES):
+    byte_ids = {number for number, text in vocabulary.tokens.items() if text in BYTES}
+    if len(byte_ids) < len(BYTES):
         vocabulary.refuse("no token for some bytes")
-    vocabulary.kinds |= dict.fromkeys(found, TokenType.BYTE)
+    vocabulary.kinds |= dict.fromkeys(byte_ids, TokenType.BYTE)
     vocabulary.scores = _own_scores(vocabulary) or _scores_of_merges(vocabulary)
 
 

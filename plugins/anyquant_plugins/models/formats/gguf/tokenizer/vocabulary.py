@@ -1,5 +1,6 @@
 """The vocabulary that every tokenizer file format is read into."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
@@ -23,9 +24,7 @@ class Vocabulary:
     path: Path
     pre_tokenizer: str | None = None
     tokens: dict[int, str] = field(default_factory=dict)
-    kinds: dict[int, int] = field(
-        default_factory=dict
-    )  # The type of each token that is not normal.
+    kinds: dict[int, int] = field(default_factory=dict)  # Normal tokens have no entry.
     merges: list[str] = field(default_factory=list)
     scores: dict[str, float] = field(default_factory=dict)
     space_prefix: bool = False
@@ -51,6 +50,13 @@ class Vocabulary:
         notice = "llama.cpp ignores the lstrip, rstrip and single_word of added tokens."
         if any(map(details.get, ("lstrip", "rstrip", "single_word"))):
             self.notices += [] if notice in self.notices else [notice]
+
+    def listed(self, size: int) -> Iterator[tuple[str, int]]:
+        """Yield the text and the type of each row of the embedding, padding the unused ones."""
+        for number in range(size):
+            text = self.tokens.get(number)
+            kind = self.kinds.get(number, TokenType.NORMAL if text else TokenType.UNUSED)
+            yield text or f"[PAD{number}]", int(kind)
 
     def refuse(self, what: str) -> NoReturn:
         raise CheckpointError(f"{self.path} has {what}, so llama.cpp would tokenize differently")

@@ -6,9 +6,9 @@ from gguf import GGUFWriter, TokenType
 
 from anyquant import CheckpointError
 from anyquant.common.text_files import read_text
-from anyquant.storage.json_text import read_object
 from anyquant_plugins.models.formats.gguf.config_values import Settings
 from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import SPACE, Vocabulary
+from anyquant_plugins.models.json_files import read_object
 
 # GGUF's first and last tokens of a text are BERT's class and separator tokens.
 _SPECIAL = {"bos": "cls", "eos": "sep", "sep": "sep", "unk": "unk", "pad": "pad", "mask": "mask"}
@@ -18,11 +18,8 @@ def read_word_piece(folder: Path, settings: Settings) -> Vocabulary:
     if (path := folder / "tokenizer.json").is_file():
         file, vocabulary = Settings(path, read_object(path)), Vocabulary(path)
         model, normalizer = file.section("model"), file.section("normalizer")
-        kinds = (
-            model.get("type", "WordPiece"),
-            normalizer.get("type"),
-            file.section("pre_tokenizer").get("type"),
-        )
+        splitter = file.section("pre_tokenizer")
+        kinds = model.get("type", "WordPiece"), normalizer.get("type"), splitter.get("type")
         if kinds != ("WordPiece", "BertNormalizer", "BertPreTokenizer"):
             vocabulary.refuse(f"the model, normalizer and pre-tokenizer {kinds}")
         for text, number in model.section("vocab").values.items():
@@ -57,14 +54,11 @@ def add_word_piece(
         elif use not in ("pad", "mask"):
             vocabulary.refuse(f"no token {token}")
     texts, kinds = [], []
-    for number in range(size):
-        text = vocabulary.tokens.get(number)
-        kinds.append(
-            int(vocabulary.kinds.get(number, TokenType.NORMAL if text else TokenType.UNUSED))
-        )
-        if text and kinds[-1] == TokenType.NORMAL:  # llama.cpp marks the start of a word instead.
+    for text, kind in vocabulary.listed(size):
+        if kind == TokenType.NORMAL:  # llama.cpp marks the start of a word instead.
             text = text[2:] if text.startswith("##") and text[2:] else SPACE + text
-        texts.append(text or f"[PAD{number}]")
+        texts.append(text)
+        kinds.append(kind)
     writer.add_tokenizer_model("bert")
     writer.add_tokenizer_pre("default")
     writer.add_token_list(texts)

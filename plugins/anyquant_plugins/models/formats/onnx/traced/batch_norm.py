@@ -8,7 +8,6 @@ import anyquant as aq
 from anyquant.errors import some_of
 from anyquant_plugins.models.formats.onnx import graphs
 from anyquant_plugins.models.formats.onnx.load import Model
-from anyquant_plugins.models.formats.onnx.traced.graph_edits import store
 from anyquant_plugins.models.formats.onnx.traced.storable import by_rows, plain_params
 from anyquant_plugins.models.formats.onnx.uses import Readers
 
@@ -37,7 +36,7 @@ def fold_batch_norms(
         factor = gain / np.sqrt(variance + graphs.attribute(norm, "epsilon", _DEFAULT_EPSILON))
         matrices[weight] = _times(by_rows(matrices[weight]), factor)
         name = names.fresh(f"{weight.removesuffix('weight')}folded_bias")
-        layer.input[2:] = [store(model, name, (sum(bias) - mean) * factor + shift)]
+        layer.input[2:] = [model.store(name, (sum(bias) - mean) * factor + shift)]
         layer.output[0] = norm.output[0]
         folded.add(result)
     graphs.remove(graph.node, lambda node: not folded.isdisjoint(node.input[:1]))

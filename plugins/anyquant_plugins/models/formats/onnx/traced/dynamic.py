@@ -9,7 +9,6 @@ from anyquant.formats.floating import FP32
 from anyquant_plugins.models.formats.onnx import graphs
 from anyquant_plugins.models.formats.onnx.load import Model
 from anyquant_plugins.models.formats.onnx.schemes import is_byte
-from anyquant_plugins.models.formats.onnx.traced.graph_edits import position_of, store
 from anyquant_plugins.models.formats.onnx.traced.layouts import separate_biases
 from anyquant_plugins.models.formats.onnx.traced.marks import Mark
 from anyquant_plugins.models.frameworks.adapter import Activation
@@ -56,7 +55,7 @@ def scale_around(model: Model, mark: Mark, names: graphs.Names) -> None:
     result, product.output[0] = product.output[0], names.fresh(f"{mark.layer}_unscaled")
     after.add("Mul", product.output[0], scale)
     after.nodes[-1].output[0] = result
-    position = position_of(graph, product)
+    position = graphs.position_of(graph, product)
     graphs.insert(graph, {position: before.nodes, position + 1: after.nodes})
 
 
@@ -77,7 +76,7 @@ def round_in_float(model: Model, mark: Mark, axis: int, names: graphs.Names) -> 
         levels = add("Round", add("Div", x, scale))
     mark.node.input[0] = add("Mul", levels, scale)
     graph = model.skeleton.graph
-    graphs.insert(graph, {position_of(graph, mark.node): nodes.nodes})
+    graphs.insert(graph, {graphs.position_of(graph, mark.node): nodes.nodes})
 
 
 class _Nodes:
@@ -88,12 +87,12 @@ class _Nodes:
         self._model, self._names, self._layer = model, names, layer
 
     def add(self, kind: str, *inputs: str | float | np.float32) -> str:
-        given = [x if isinstance(x, str) else store(self._model, self._fresh(), x) for x in inputs]
+        given = [x if isinstance(x, str) else self._model.store(self._fresh(), x) for x in inputs]
         self.nodes.append(self._names.node(kind, given, f"{self._layer}_{kind.lower()}"))
         return str(self.nodes[-1].output[0])
 
     def reduce(self, kind: str, x: str, axis: int) -> str:
-        return self.add(kind, x, store(self._model, self._fresh(), [axis], TensorProto.INT64))
+        return self.add(kind, x, self._model.store(self._fresh(), [axis], TensorProto.INT64))
 
     def _fresh(self) -> str:
         return self._names.fresh(f"{self._layer}_constant")

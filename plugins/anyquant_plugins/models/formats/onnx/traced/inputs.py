@@ -7,15 +7,13 @@ from pathlib import Path
 import anyquant as aq
 from anyquant_plugins.models.formats.onnx import graphs
 from anyquant_plugins.models.formats.onnx.activations import Sites, find_sites
-from anyquant_plugins.models.formats.onnx.calibration import observe
 from anyquant_plugins.models.formats.onnx.fusion import fuse_between_layers
 from anyquant_plugins.models.formats.onnx.load import Model
 from anyquant_plugins.models.formats.onnx.schemes import is_byte
-from anyquant_plugins.models.formats.onnx.sessions import Feed
+from anyquant_plugins.models.formats.onnx.sessions import Feed, observe
 from anyquant_plugins.models.formats.onnx.traced import dynamic
-from anyquant_plugins.models.formats.onnx.traced.graph_edits import prune
 from anyquant_plugins.models.formats.onnx.traced.layouts import separate_biases
-from anyquant_plugins.models.formats.onnx.traced.marks import Mark, bypass
+from anyquant_plugins.models.formats.onnx.traced.marks import Mark
 from anyquant_plugins.models.formats.onnx.traced.storable import storable_activation
 from anyquant_plugins.models.formats.onnx.weights import Weight
 from anyquant_plugins.models.frameworks.adapter import Activation
@@ -53,12 +51,12 @@ def place_marks(
             continue
         # Layers that read one value share its codes, unless their scales differ.
         if _same(own.get(mark.node.input[0], activation), activation):
-            bypass(graph, mark)
+            graphs.reconnect(graph, {mark.node.output[0]: mark.node.input[0]})
         own[product.input[0]] = activation
         products.append(product)
     separate_biases(graph, products, names)
     results = {node.output[0] for node in products}
-    prune(graph)
+    graphs.prune(graph)
     sites = _sites(model, weights, results, own)
     for name in elsewhere:
         sites.round_for_all(name, _DTYPE)
@@ -66,8 +64,8 @@ def place_marks(
 
 
 def _same(first: Activation, second: Activation) -> bool:
-    params = (each.params for each in (first, second))
-    levels = {(float(each.scale), each.zero_point) for each in params if each}
+    params = (activation.params for activation in (first, second))
+    levels = {(float(own.scale), own.zero_point) for own in params if own}
     return first.scheme == second.scheme and len(levels) == 1
 
 
@@ -96,12 +94,12 @@ def calibrate_results(
     lacking = [name for name in sites.dtypes if name not in own and name not in sites.same_params]
     if not lacking:
         return own, []
-    schemes = dict.fromkeys(lacking, _RESULTS) | {name: each.scheme for name, each in own.items()}
-    found = observe(model, schemes, [feed], "minmax", scratch)
-    ratio = statistics.median(_scale(found[name]) / _scale(each) for name, each in own.items())
+    schemes = dict.fromkeys(lacking, _RESULTS) | {name: known.scheme for name, known in own.items()}
+    observed = observe(model, schemes, [feed], "minmax", scratch)
+    ratio = statistics.median(_scale(observed[name]) / _scale(known) for name, known in own.items())
     if ratio >= _NARROW_EXAMPLE:
-        return found | own, []
-    return found | own, [
+        return observed | own, []
+    return observed | own, [
         f"The example's activations span about {ratio:.0%} of the ranges that the model was "
         "calibrated for, so the graph may clip real data; give a batch of typical inputs."
     ]

@@ -6,7 +6,6 @@ import anyquant as aq
 from anyquant.ops.transposition import transpose
 from anyquant_plugins.models.formats.onnx import graphs
 from anyquant_plugins.models.formats.onnx.load import Model
-from anyquant_plugins.models.formats.onnx.traced.graph_edits import store
 from anyquant_plugins.models.formats.onnx.traced.storable import as_filter
 from anyquant_plugins.models.formats.onnx.uses import Readers
 
@@ -30,7 +29,7 @@ def lay_out_weights(
         elif len(shape) > 2 and (shaped := as_filter(q, shape)) is not None:
             q = shaped
         elif len(shape) > 2:  # Groups run along a whole row, so the filter is stored as a matrix.
-            sizes = store(model, names.fresh(f"{name}_shape"), shape, TensorProto.INT64)
+            sizes = model.store(names.fresh(f"{name}_shape"), shape, TensorProto.INT64)
             reshapes.append(names.node("Reshape", [name, sizes], f"{name}_filter"))
             for node, position in readers.of(name):
                 node.input[position] = reshapes[-1].output[0]
@@ -43,10 +42,9 @@ def lay_out_weights(
             q = transpose(q)
             transposes |= {node.output[0]: name for node in nodes}
         tensors[name] = q
-        store(model, name, q.dequantize())
+        model.store(name, q.dequantize())
     graphs.insert(graph, {0: reshapes})
-    for node in graphs.all_nodes(graph):
-        node.input[:] = [transposes.get(name, name) for name in node.input]
+    graphs.reconnect(graph, transposes)
     return tensors
 
 

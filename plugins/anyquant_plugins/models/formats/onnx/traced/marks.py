@@ -34,7 +34,7 @@ def find_marks(
         for use in readers.uses(name, q.shape)
         if use.node and has_integer_kernel(use.node, use, q.shape)
     }
-    inner = (node for each in list(graphs.all_graphs(graph))[1:] for node in each.node)
+    inner = (node for scope in list(graphs.all_graphs(graph))[1:] for node in scope.node)
     if nested := [trace.sites[n][0] for node in inner for n in node.output if n in trace.sites]:
         raise aq.CheckpointError(
             f"{some_of(nested)} is inside a branch or a loop, where an input cannot be rounded; "
@@ -50,7 +50,7 @@ def find_marks(
 def _product(node: NodeProto, readers: Readers, products: set[str]) -> NodeProto | None:
     """Follow a mark through reshapes and padding, which give the same before or after rounding."""
     while node.output[0] not in readers.outputs:
-        following = [each for each in readers.of(node.output[0]) if each[0].op_type != "Shape"]
+        following = [read for read in readers.of(node.output[0]) if read[0].op_type != "Shape"]
         if len(following) != 1 or following[0][1] != 0:
             return None
         node = following[0][0]
@@ -60,11 +60,3 @@ def _product(node: NodeProto, readers: Readers, products: set[str]) -> NodeProto
         if not pads and graphs.operator(node) != "Reshape":
             return None
     return None
-
-
-def bypass(graph: GraphProto, mark: Mark) -> None:
-    """Make the readers of a mark read its input instead."""
-    for node in graphs.all_nodes(graph):
-        for position, name in enumerate(node.input):
-            if name == mark.node.output[0]:
-                node.input[position] = mark.node.input[0]
