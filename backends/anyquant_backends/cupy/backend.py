@@ -74,11 +74,11 @@ class CupyBackend(Backend):
             device = device.id
         if str(device) == "cuda":
             return int(cupy.cuda.runtime.getDevice())
-        found = re.fullmatch(r"(?:cuda:)?([0-9]+)", str(device))
-        if found is None or int(found[1]) >= DEVICE_COUNT:
+        match = re.fullmatch(r"(?:cuda:)?([0-9]+)", str(device))
+        if match is None or int(match[1]) >= DEVICE_COUNT:
             known = ", ".join(self.devices())
             raise BackendError(f"the cupy backend has no device {device!r}; it has {known}")
-        return int(found[1])
+        return int(match[1])
 
 
 BACKEND = CupyBackend()

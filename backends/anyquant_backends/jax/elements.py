@@ -33,6 +33,12 @@ def _pattern(value: float) -> int:
     return int(np.float32(value).view(np.int32))
 
 
+def _clamp(values: Array, low: float, high: float) -> Array:
+    """Do what ``jnp.clip`` does, which on a CPU spends more instructions on keeping a NaN."""
+    values = jnp.where(values < low, low, values)
+    return jnp.where(values > high, high, values)
+
+
 def has_fast_codes(element: Format) -> bool:
     if type(element) is Float:  # Its subnormals are rounded by adding a power of two.
         return element.min_exponent - element.mantissa_bits + 23 <= 127
@@ -64,7 +70,7 @@ def encode(x: Array, element: Format, params: Params | None, rounding: Rounding)
     zero: Any = None if params is None else params.zero_point
     if isinstance(element, Int):
         levels = levels if zero is None else jnp.round(levels) + zero
-        return bits_of(jnp.clip(levels, element.min, element.max) + _WHOLE) - _pattern(_WHOLE)
+        return bits_of(_clamp(levels, element.min, element.max) + _WHOLE) - _pattern(_WHOLE)
     levels = levels if zero is None else jnp.where(jnp.isnan(levels), levels, levels + zero)
     if isinstance(element, Float):
         return float_codes(x, levels, unbounded_codes(levels, element), element, rounding)
@@ -107,7 +113,7 @@ def decode(codes: Array, element: Format, params: Params | None, largest: float)
         values = values * params.scale
         if params.offset is not None:  # Clipping also keeps XLA from fusing the multiply and add.
             values = jnp.clip(values, -_LARGEST, _LARGEST) + params.offset
-    values = jnp.clip(values, -largest, largest)
+    values = _clamp(values, -largest, largest)
     if isinstance(element, Int) or (isinstance(element, Float) and element.nan_code is None):
         return values
     signed = levels if params is None else jnp.where(params.scale < 0, -levels, levels)

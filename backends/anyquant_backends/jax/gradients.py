@@ -40,8 +40,8 @@ def fake_quantize(x: jax.Array, params: Params | None, arguments: dict[str, Any]
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _straight_through(scheme: Scheme, x: Array, learnable: dict[str, Array], found: Any) -> Array:
-    return found[0]
+def _straight_through(scheme: Scheme, x: Array, learnable: dict[str, Array], results: Any) -> Array:
+    return results[0]
 
 
 @partial(_straight_through.defjvp, symbolic_zeros=True)

@@ -40,7 +40,9 @@ _REFERENCE = Kernels()
 class XlaKernels(Kernels):
     def accepts(self, x: Array, scheme: Scheme) -> bool:
         # A plugin's format may read its values, which it cannot do in a compiled call.
-        return all(type(each) in (Int, Float, Codebook, PowerOfTwo) for each in _formats(scheme))
+        return all(
+            type(element) in (Int, Float, Codebook, PowerOfTwo) for element in _formats(scheme)
+        )
 
     def custom(self, operation: str, x: Array, *arguments: Any) -> Any:
         return encode_on_host(x, *arguments) if operation == "encode_blocks" else None
@@ -148,14 +150,15 @@ def _per_block(tiling: Tiling, *reductions: tuple[Array, Callable[..., Array], i
     def combine(first: list[Array], second: list[Array]) -> list[Array]:
         return [function(a, b) for function, a, b in zip(functions, first, second, strict=True)]
 
-    starts = [np.int32(each) for each in neutrals]
+    starts = [np.int32(neutral) for neutral in neutrals]
     if _is_columnar(tiling):
-        found = [
-            lax.reduce(*each, (1, 3, 5)) for each in zip(blocks, starts, functions, strict=True)
+        totals = [
+            lax.reduce(*operands, (1, 3, 5))
+            for operands in zip(blocks, starts, functions, strict=True)
         ]
     else:
-        found = lax.reduce(blocks, starts, combine, (1, 3, 5))
-    return [each.reshape(-1) for each in found]
+        totals = lax.reduce(blocks, starts, combine, (1, 3, 5))
+    return [total.reshape(-1) for total in totals]
 
 
 @_compiled()
@@ -182,9 +185,9 @@ def _block_range(x: Array, scheme: Scheme) -> tuple[Range, Array]:
     all_finite = peak.reshape(tiling.scale_shape) < INFINITY
     if _is_columnar(tiling):
         return _REFERENCE.block_range(x, scheme)[0], all_finite
-    low, high = (from_bits(_ordered(each)).reshape(tiling.scale_shape) for each in ends)
+    low, high = (from_bits(_ordered(bound)).reshape(tiling.scale_shape) for bound in ends)
     if scheme.has_offset:  # A block without finite values still has the neutral values, two NaNs.
-        low, high = (jnp.where(jnp.isnan(each), 0, each) for each in (low, high))
+        low, high = (jnp.where(jnp.isnan(bound), 0, bound) for bound in (low, high))
     return Range(low, high), all_finite
 
 

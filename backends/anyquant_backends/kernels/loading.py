@@ -19,7 +19,7 @@ def load_numba() -> bool:
     if not has_numba():
         return False
     try:
-        import_module("anyquant_backends.toolkit")
+        import_module("anyquant_backends.kernels.cpu.vectors")
     except ImportError as error:
         problem = f"the CPU kernels cannot be loaded ({error})"
         warnings.warn(f"{problem}, so the slower reference runs", AnyquantWarning, stacklevel=2)

@@ -23,12 +23,12 @@ class _Namespace:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and not name.startswith("__array_"):
             raise AttributeError(name)
-        found = vars(np).get(name)
-        is_dtype = isinstance(found, type) and issubclass(found, np.generic)
-        if not (is_dtype or isinstance(found, np.ufunc) or name in _STANDARD.split()):
-            found = getattr(import_module("array_api_compat.numpy"), name)
-        setattr(self, name, found)
-        return found
+        member = vars(np).get(name)
+        is_dtype = isinstance(member, type) and issubclass(member, np.generic)
+        if not (is_dtype or isinstance(member, np.ufunc) or name in _STANDARD.split()):
+            member = getattr(import_module("array_api_compat.numpy"), name)
+        setattr(self, name, member)
+        return member
 
 
 NAMESPACE = None if np.__version__.startswith("2.0.") else _Namespace()

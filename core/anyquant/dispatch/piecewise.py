@@ -59,9 +59,9 @@ class Piecewise(Kernels):
         waiting, done = xp.empty(0, dtype=xp.int32, device=device_of(x)), 0
         for piece, values in _pieces(x, scheme):
             own = dataclasses.replace(rounding, position=piece.start)
-            found = codes.encode(values, element, _spread(params, piece), own)
+            encoded = codes.encode(values, element, _spread(params, piece), own)
             # A multiple of eight codes always ends on a byte boundary.
-            waiting = xp.concat([waiting, flatten(found)])
+            waiting = xp.concat([waiting, flatten(encoded)])
             ready = size_of(waiting) - (piece.stop % 8 if piece.stop < count else 0)
             packed, waiting = packing.pack(waiting[:ready], element), waiting[ready:]
             data[done : done + size_of(packed)] = packed
@@ -73,19 +73,15 @@ class Piecewise(Kernels):
     ) -> Array:
         xp, tiling, element = namespace(data), tiling_of(scheme, shape), scheme.element
         out = xp.empty(tiling.view, dtype=dtype, device=device_of(data))
+        largest = LARGEST_VALUE[dtype_name(dtype)]
         for piece in pieces_of(tiling, piece_size(data)):
             skipped = piece.start % 8
-            span = (
-                packing.packed_size(at, element.bits) for at in (piece.start - skipped, piece.stop)
-            )
-            found = packing.unpack(data[slice(*span)], element, piece.stop - piece.start + skipped)
-            view, largest = (
-                xp.reshape(found[skipped:], piece.tiling.view),
-                LARGEST_VALUE[dtype_name(dtype)],
-            )
-            out[piece.box] = xp.astype(
-                codes.decode(view, element, _spread(params, piece), largest), dtype
-            )
+            first = packing.packed_size(piece.start - skipped, element.bits)
+            own = data[first : packing.packed_size(piece.stop, element.bits)]
+            unpacked = packing.unpack(own, element, piece.stop - piece.start + skipped)
+            view = xp.reshape(unpacked[skipped:], piece.tiling.view)
+            values = codes.decode(view, element, _spread(params, piece), largest)
+            out[piece.box] = xp.astype(values, dtype)
         return xp.reshape(out, shape)
 
     def squared_errors(
@@ -104,10 +100,10 @@ class Piecewise(Kernels):
             where = (slice(None), *piece.blocks)
             own = grids.map(itemgetter(where)).map(lambda part: xp.reshape(part, (count, -1)))
             rows, emphasis = piece.tiling.rows(values), _importance(importance, piece)
-            found = search.squared_errors(
+            errors = search.squared_errors(
                 rows, scheme.element, own, flatten(piece.share(weights)), emphasis
             )
-            totals[where] = totals[where] + xp.reshape(found, (count, *piece.tiling.grid))
+            totals[where] = totals[where] + xp.reshape(errors, (count, *piece.tiling.grid))
         return xp.reshape(totals, (count, -1))
 
     def search(
@@ -126,7 +122,7 @@ class Piecewise(Kernels):
             nested and not (outer and scheme.tensor_scale)
         ):
             return super().search(x, scheme, extent, plan, importance, outer)
-        found: Params | None = None
+        fitted: Params | None = None
         for piece, values in _pieces(x, scheme):
             own = Range(*map(piece.share, extent))
             score = partial(
@@ -137,12 +133,12 @@ class Piecewise(Kernels):
                 importance=_importance(importance, piece),
             )
             best = search.search(own, scheme, plan, score, outer)
-            found = found or best.map(lambda _: filled(tiling.grid, 0, x))
+            fitted = fitted or best.map(lambda _: filled(tiling.grid, 0, x))
             for part in ("scale", "zero_point", "offset"):
                 if getattr(best, part) is not None:
-                    getattr(found, part)[piece.blocks] = getattr(best, part)
-        assert found is not None
-        return found.map(lambda part: xp.reshape(part, tiling.scale_shape))
+                    getattr(fitted, part)[piece.blocks] = getattr(best, part)
+        assert fitted is not None
+        return fitted.map(lambda part: xp.reshape(part, tiling.scale_shape))
 
 
 def _pieces(x: Array, scheme: Scheme) -> Iterator[tuple[Piece, Array]]:

@@ -9,12 +9,16 @@ from anyquant.dispatch.lookup import host
 from anyquant.errors import PluginError
 
 
-def checked_array(found: Array, dtype: str, shape: Shape, subject: str) -> Array:
-    """Return ``found`` if it has this dtype and shape. Otherwise raise ``PluginError``."""
-    kind = (dtype_name(found.dtype), tuple(found.shape)) if hasattr(found, "dtype") else type(found)
+def checked_array(result: Array, dtype: str, shape: Shape, subject: str) -> Array:
+    """Return ``result`` if it has this dtype and shape. Otherwise raise ``PluginError``."""
+    kind = (
+        (dtype_name(result.dtype), tuple(result.shape))
+        if hasattr(result, "dtype")
+        else type(result)
+    )
     if kind != (dtype, tuple(shape)):
         raise PluginError(f"{subject} returned {kind}, instead of {(dtype, tuple(shape))}")
-    return found
+    return result
 
 
 def probe(shape: Shape) -> Array:

@@ -54,11 +54,8 @@ def transform_values(x: SupportsArrayAPI, scheme: Scheme) -> tuple[Array, Array]
         runs = xp.reshape(widen(_whole_rows(x)), (*x.shape[:-1], -1, size))
         usable = xp.isfinite(runs)
         peaks = xp.max(replace(xp.abs(runs), ~usable, 0), axis=-1, keepdims=True)
-        runs = clamp(replace(runs, xp.isnan(runs), 0), -peaks, peaks)
-        values, finite = (
-            _mapped(xp.reshape(runs, x.shape), transform, False, True)[0],
-            xp.all(usable),
-        )
+        runs = xp.reshape(clamp(replace(runs, xp.isnan(runs), 0), -peaks, peaks), x.shape)
+        values, finite = _mapped(runs, transform, False, True)[0], xp.all(usable)
     return last(values, scheme.run_axis), finite
 
 
@@ -95,12 +92,12 @@ def transformed_importance(importance: Array, scheme: Scheme) -> Array:
     if (transform := scheme.transform) is None or scheme.run_axis != -1:
         return importance
     xp, size = namespace(importance), transform.size or importance.shape[0]
-    runs, found = xp.reshape(importance, (-1, size)), []
+    runs, columns = xp.reshape(importance, (-1, size)), []
     for start in range(0, size, _COLUMNS_AT_ONCE):
         count = min(_COLUMNS_AT_ONCE, size - start)
         units = xp.eye(count, size, k=start, dtype=xp.float32, device=device_of(importance))
-        found.append(runs @ (_mapped(units, transform, True, False)[0] ** 2).T)
-    return xp.reshape(xp.concat(found, axis=1), importance.shape)
+        columns.append(runs @ (_mapped(units, transform, True, False)[0] ** 2).T)
+    return xp.reshape(xp.concat(columns, axis=1), importance.shape)
 
 
 def _mapped(
@@ -109,20 +106,19 @@ def _mapped(
     """Map the runs of the last axis. Return the result and, if ``clamped``, ``finite``."""
     xp, size = namespace(x), transform.size or x.shape[-1]
     if is_chunked(x):
-        each = partial(_chunk, transform=transform, inverse=inverse, clamped=clamped)
-        return _whole_rows(x).map_blocks(each, meta=widen(x)._meta), True
+        map_chunk = partial(_chunk, transform=transform, inverse=inverse, clamped=clamped)
+        return _whole_rows(x).map_blocks(map_chunk, meta=widen(x)._meta), True
     limit = largest_input(size, inverse) if clamped else math.inf
     learns = getattr(x, "requires_grad", False)  # Only the definition has gradients.
-    if not learns and (found := accelerated("transform", x, transform, inverse, limit, out)):
-        return found[0], found[1]
+    if not learns and (mapped := accelerated("transform", x, transform, inverse, limit, out)):
+        return mapped[0], mapped[1]
     runs, finite = xp.reshape(widen(x), (-1, size)), True
     if clamped:
         runs, finite = clamp(runs, -limit, limit), xp.all(xp.isfinite(runs))
     function = transform.inverse if inverse else transform.forward
     subject = f"the transform {suffix_of(transform)}"
-    return xp.reshape(
-        checked_array(function(runs), "float32", runs.shape, subject), x.shape
-    ), finite
+    runs = checked_array(function(runs), "float32", runs.shape, subject)
+    return xp.reshape(runs, x.shape), finite
 
 
 def _chunk(x: Array, transform: Transform, inverse: bool, clamped: bool) -> Array:

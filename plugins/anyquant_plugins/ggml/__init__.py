@@ -4,9 +4,9 @@ from functools import partial
 
 from anyquant import hookimpl
 from anyquant.extend import Register
+from anyquant_backends.lazy_kernels import LazyKernels
 from anyquant_plugins.ggml.layout import from_bytes, to_bytes
 from anyquant_plugins.ggml.schemes import SCHEMES
-from anyquant_plugins.precisions.lazy_kernels import LazyKernels
 
 __all__ = ["from_bytes", "to_bytes"]
 

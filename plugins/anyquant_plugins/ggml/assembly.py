@@ -2,8 +2,12 @@
 
 from anyquant import QuantizedTensor, ScaleError, Scheme
 from anyquant.common.arrays import is_lazy
-from anyquant.extend import Array, Rounding, Shape, accelerated, namespace, pack_codes
+from anyquant.dispatch.lookup import kernels_for
+from anyquant.extend import Array, Rounding, Shape, namespace
+from anyquant.tensor import unchecked
 from anyquant_plugins.ggml.schemes import FP16
+
+_HALVES, _NEAREST = Scheme(FP16, scale_dtype=None), Rounding()
 
 
 def check_half(values: Array, part: str) -> None:
@@ -15,16 +19,13 @@ def check_half(values: Array, part: str) -> None:
         )
 
 
-def to_half(values: Array, mode: str = "nearest_even") -> Array:
-    """Round to fp16, and return the values as float32."""
-    if mode == "nearest_even" and (rounded := accelerated("ggml.to_half", values)) is not None:
-        return rounded
-    return FP16.decode(FP16.encode(values, Rounding(mode)))
+def to_half(values: Array) -> Array:
+    """Round to the nearest fp16 values, and return them as float32."""
+    return kernels_for(values, _HALVES).round_trip(values, _HALVES, None, _NEAREST)[0]
 
 
 def pack_halves(values: Array) -> Array:
-    packed = accelerated("ggml.pack_halves", values)
-    return pack_codes(FP16.encode(values, Rounding()), FP16) if packed is None else packed
+    return kernels_for(values, _HALVES).encode(values, _HALVES, None, _NEAREST)[0]
 
 
 def assembled(
@@ -39,4 +40,4 @@ def assembled(
         assert storage is not None
         inner = [(halves,) for halves in rest]
         stored[name] = assembled(storage, scheme.scale_shape(shape), first, *inner)
-    return QuantizedTensor(scheme, shape, "float32", data, stored)
+    return unchecked(scheme, shape, "float32", data, stored, fits=True)

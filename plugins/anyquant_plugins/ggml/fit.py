@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from anyquant.common.arrays import floats, is_lazy, widen
+from anyquant.common.arrays import flatten, floats, is_lazy, widen
 from anyquant.extend import (
     Array,
     Rounding,
@@ -80,8 +80,8 @@ def outlier_weights(x: Array, weights: Array | None, width: int) -> Array:
     squares = rows * rows
     # The kernels keep one running sum in each of 16 lanes.
     lanes = xp.cumulative_sum(reshaped(squares, (-1, width // 16, 16)), axis=1)[:, -1, :]
-    found = 1 + squares * reciprocal(divide(_total(lanes), width // 4))
-    return reshaped(found if weights is None else found * reshaped(weights, (-1, width)), (-1,))
+    emphasis = 1 + squares * reciprocal(divide(_total(lanes), width // 4))
+    return flatten(emphasis if weights is None else emphasis * reshaped(weights, (-1, width)))
 
 
 def fit(x: Array, weights: Array | None, grid: Grid, trials: Trials) -> tuple[Array, Array]:

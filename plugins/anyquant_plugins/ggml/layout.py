@@ -29,13 +29,13 @@ from anyquant_plugins.ggml.schemes import SCHEMES, record_size
 from anyquant_plugins.ggml.shapes import reshaped
 
 # A source is a path of names through a tensor's parts. The empty path means the tensor's own codes.
-Source = tuple[str, ...]
+PartPath = tuple[str, ...]
 
 
 class Bits(NamedTuple):
     """Bits ``shift`` to ``shift + width - 1`` of ``length`` codes from ``start``, one per byte."""
 
-    source: Source
+    source: PartPath
     start: int
     length: int
     shift: int
@@ -50,11 +50,13 @@ _SCALE_UNIT, _OFFSET_UNIT = ("scale", "scale"), ("offset", "scale")
 _HALF_SIGN = 0x8000
 
 
-def _half(source: Source) -> list[Field]:
+def _half(source: PartPath) -> list[Field]:
     return [(Bits(source, 0, 1, shift, 8),) for shift in (0, 8)]
 
 
-def _planes(values: int, run: int, shift: int, width: int, source: Source = _CODES) -> list[Field]:
+def _planes(
+    values: int, run: int, shift: int, width: int, source: PartPath = _CODES
+) -> list[Field]:
     """Return fields with ``width`` bits of every code, where codes ``run`` apart share a byte."""
     reach = run * 8 // width
     return [
@@ -127,7 +129,7 @@ def to_bytes(q: QuantizedTensor) -> Array:
     return reshaped(xp.concat(columns, axis=1), (*q.shape[:-1], row))
 
 
-def _merged(field: Field, sources: dict[Source, Array]) -> Array:
+def _merged(field: Field, sources: dict[PartPath, Array]) -> Array:
     """Return a field's bytes. Steps that change nothing are skipped, as each is a pass."""
     runs, position = [], 0
     for source, start, length, shift, width in field:
@@ -151,19 +153,19 @@ def from_bytes(data: Array, name: str | Scheme, shape: Sequence[int]) -> Quantiz
     xp, count = namespace(data), _record_count(scheme, shape)
     if dtype_name(data.dtype) != "uint8":
         raise DTypeError(f"GGUF's bytes are uint8, not {dtype_name(data.dtype)}")
-    size, found = _record_bytes(scheme.preset), math.prod(data.shape)
-    if found != count * size:
-        raise ShapeError(f"{scheme} of shape {shape} takes {count * size} bytes, not {found}")
+    size, given = _record_bytes(scheme.preset), math.prod(data.shape)
+    if given != count * size:
+        raise ShapeError(f"{scheme} of shape {shape} takes {count * size} bytes, not {given}")
 
     records, first = reshaped(data, (count, size)), 0
-    planes: dict[tuple[Source, int], dict[int, Array]] = defaultdict(dict)
+    planes: dict[tuple[PartPath, int], dict[int, Array]] = defaultdict(dict)
     for field in _RECORDS[scheme.preset]:
         column, position = records[:, first : first + field[0].length], 0
         for source, start, _, shift, width in field:
             planes[source, shift][start] = (column >> position) & (2**width - 1)
             position += width
         first += field[0].length
-    codes: dict[Source, Array] = {}
+    codes: dict[PartPath, Array] = {}
     for (source, shift), runs in planes.items():
         plane = xp.concat([runs[start] for start in sorted(runs)], axis=1)
         if min(runs):  # The earlier codes keep these bits in another plane.
@@ -171,7 +173,7 @@ def from_bytes(data: Array, name: str | Scheme, shape: Sequence[int]) -> Quantiz
         plane = xp.astype(plane, xp.int32 if _element(scheme, source).bits > 8 else xp.uint8)
         codes[source] = (plane << shift) ^ codes.get(source, _flipped_bit(scheme, source))
 
-    def packed(source: Source) -> Array:
+    def packed(source: PartPath) -> Array:
         if count == 0:
             return flatten(data)
         return pack_codes(codes[source], _element(scheme, source))
@@ -199,13 +201,13 @@ def _record_bytes(preset: str) -> int:
     return sum(field[0].length for field in _RECORDS[preset])
 
 
-def _lengths(preset: str) -> dict[Source, int]:
+def _lengths(preset: str) -> dict[PartPath, int]:
     """Return how many codes of each source a record holds."""
     runs = sorted(bits for field in _RECORDS[preset] for bits in field)
     return {bits.source: bits.start + bits.length for bits in runs}
 
 
-def _element(scheme: Scheme, source: Source) -> Format:
+def _element(scheme: Scheme, source: PartPath) -> Format:
     for name in source:
         storage = scheme.parts[name]
         assert storage is not None
@@ -213,7 +215,7 @@ def _element(scheme: Scheme, source: Source) -> Format:
     return scheme.element
 
 
-def _flipped_bit(scheme: Scheme, source: Source) -> int:
+def _flipped_bit(scheme: Scheme, source: PartPath) -> int:
     """Return the bit to flip between our codes and GGUF's, or 0.
 
     GGUF stores signed codes of under 8 bits with a bias, and a K type's offset scale negated.

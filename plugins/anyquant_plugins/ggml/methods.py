@@ -8,13 +8,7 @@ from anyquant_plugins.ggml.fit import run
 from anyquant_plugins.ggml.padding import Padded
 from anyquant_plugins.ggml.plans import plan_for
 from anyquant_plugins.ggml.schemes import grid_of
-from anyquant_plugins.ggml.search import (
-    Choice,
-    encoded,
-    reweighed,
-    search,
-    store,
-)
+from anyquant_plugins.ggml.search import Choice, encoded, reweighed, search, store
 from anyquant_plugins.ggml.spans import block_scales, span
 
 

@@ -8,23 +8,23 @@ from anyquant_plugins.ggml.fit import Pairs, Trials
 from anyquant_plugins.ggml.schemes import Grid
 
 
-class Plan(NamedTuple):
+class ScaleSearch(NamedTuple):
     trials: Trials
     moves: Pairs  # Steps away from the nearest scale and offset counts. The first wins a tie.
     spares: tuple[int, ...]  # How far below the top count to put a group's largest scale.
 
 
 @cache
-def plan_for(grid: Grid, thorough: bool, signed: bool = True) -> Plan:
+def plan_for(grid: Grid, thorough: bool, signed: bool = True) -> ScaleSearch:
     if grid.has_offset:
         trials = Trials(_both_ends(grid, thorough), 2, signed=False)
     else:
         trials = Trials(_extremes(grid, thorough, signed), 1, signed)
     if not grid.nested:
-        return Plan(trials, ((0, 0),), (0,))
+        return ScaleSearch(trials, ((0, 0),), (0,))
     steps = (0, -1, 1, -2, 2) if thorough else (0, -1, 1)
     moves = tuple((a, b) for a in steps for b in (steps if grid.has_offset else (0,)))
-    return Plan(trials, moves, (0, 1, 2, 3) if thorough else (0,))
+    return ScaleSearch(trials, moves, (0, 1, 2, 3) if thorough else (0,))
 
 
 def _spaced(first: float, last: float, count: int) -> list[float]:

@@ -3,18 +3,17 @@
 from typing import NamedTuple
 
 from anyquant import QuantizedTensor, Scheme
-from anyquant.extend import Array, clamp, divide, namespace, pack_codes
+from anyquant.extend import Array, Rounding, clamp, divide, namespace, pack_codes
 from anyquant_plugins.ggml import fit
 from anyquant_plugins.ggml.assembly import assembled, check_half, pack_halves, to_half
 from anyquant_plugins.ggml.fit import Multiples, Pairs, run
 from anyquant_plugins.ggml.padding import Padded
-from anyquant_plugins.ggml.plans import Plan
-from anyquant_plugins.ggml.schemes import group_size
+from anyquant_plugins.ggml.plans import ScaleSearch
+from anyquant_plugins.ggml.schemes import FP16, group_size
 from anyquant_plugins.ggml.shapes import reshaped
 
 # A new choice must beat the best so far by more than the rounding error of a float32 sum.
 _MARGIN = 1 - 2.0**-14
-_SMALLEST_HALF = 2.0**-24
 
 
 class Choice(NamedTuple):
@@ -30,7 +29,7 @@ class Choice(NamedTuple):
     errors: Array
 
 
-def search(padded: Padded, plan: Plan, best: Choice | None = None) -> Choice:
+def search(padded: Padded, plan: ScaleSearch, best: Choice | None = None) -> Choice:
     """Return the plan's best choice for each group, keeping ``best`` unless it is beaten."""
     scale, offset = run(fit.fit, padded.values, padded.weights, padded.grid, plan.trials)
     for spare in plan.spares:
@@ -67,15 +66,16 @@ def store(
     units, multiples = [], []
     for values, ideal in zip((scale, offset), ideals, strict=True):
         if padded.grid.nested:  # The unit is rounded away from zero, so that no count overflows.
-            unit = xp.copysign(to_half(clamp(xp.abs(ideal), low=_SMALLEST_HALF), "up"), ideal)
+            codes = FP16.encode(clamp(xp.abs(ideal), low=FP16.smallest), Rounding("up"))
+            unit = xp.copysign(FP16.decode(codes), ideal)
             counts = xp.round(divide(values, unit))
         else:
             unit, counts = to_half(ideal), xp.ones_like(ideal)
         units.append(unit)
         flat = (reshaped(part, (-1,)) for part in (counts, xp.broadcast_to(unit, counts.shape)))
         multiples.append(Multiples(next(flat), next(flat), *bounds))
-    found = run(fit.choose, padded.values, padded.weights, padded.grid, *multiples, moves)
-    scale_counts, offset_counts, errors = (reshaped(part, shape) for part in found)
+    chosen = run(fit.choose, padded.values, padded.weights, padded.grid, *multiples, moves)
+    scale_counts, offset_counts, errors = (reshaped(part, shape) for part in chosen)
     return Choice(scale_counts, units[0], offset_counts, units[1], errors)
 
 
@@ -125,6 +125,6 @@ def _decoded(choice: Choice) -> list[Array]:
 
 def _better(best: Choice, choice: Choice) -> Choice:
     xp = namespace(choice.errors)
-    old, new = (xp.sum(each.errors, axis=1, keepdims=True) for each in (best, choice))
+    old, new = (xp.sum(one.errors, axis=1, keepdims=True) for one in (best, choice))
     wins = new < old * _MARGIN
     return Choice(*(xp.where(wins, a, b) for a, b in zip(choice, best, strict=True)))

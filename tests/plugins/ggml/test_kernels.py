@@ -81,6 +81,7 @@ def test_saved_tensors_keep_their_bytes(name, tmp_path):
     np.testing.assert_array_equal(to_bytes(loaded), to_bytes(q))
 
 
+@pytest.mark.needs("anyquant_plugins.models", "filelock")
 def test_a_scale_beyond_fp16_names_the_tensor(tmp_path):
     name = "model.layers.0.mlp.down_proj.weight"
     source = write_model(tmp_path / "model", {name: np.full((32, 32), 1e7, np.float32)})

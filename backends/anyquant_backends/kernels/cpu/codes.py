@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyquant.extend import Array
-from anyquant_backends.kernels.cpu.compiler import kernel, record
+from anyquant_backends.kernels.cpu.compiler import by_record, helper, kernel, record
 from anyquant_backends.kernels.cpu.elements import (
     FLOAT32_MAX,
     INFINITY,
@@ -16,7 +16,6 @@ from anyquant_backends.kernels.cpu.elements import (
     to_value,
     value_for,
 )
-from anyquant_backends.kernels.cpu.inlined import by_record, helper
 from anyquant_backends.kernels.cpu.layout import Layout, is_striped, run_after, run_at
 from anyquant_backends.kernels.cpu.memory import AHEAD, load, load_ints, prefetch, store, store_ints
 from anyquant_backends.kernels.cpu.packing import pack, unpack

@@ -1,4 +1,4 @@
-"""The decorators that compile kernels with Numba, and that declare their argument records."""
+"""The decorators that declare kernels, the functions that they call, and their records."""
 
 import hashlib
 import logging
@@ -8,17 +8,18 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event
-from numba.core.registry import cpu_target
+from numba.core import event  # Numba documents this module as its Event API.
 
 from anyquant.extend import Array
-from anyquant_backends.kernels.cpu.disk_cache import cache_for
+from anyquant_backends.kernels.cpu.numba_internals import (
+    cached_dispatcher,
+    compile_for_inlining,
+    declare,
+    give_type,
+)
 
 Record = TypeVar("Record")
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-# Kernels allocate nothing, so they do without Numba's reference counting.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 def record(kind: type[Record]) -> type[Record]:
@@ -38,7 +39,7 @@ def record(kind: type[Record]) -> type[Record]:
             )
         return known[key]
 
-    kind._numba_type_ = property(numba_type)  # type: ignore[attr-defined]
+    give_type(kind, numba_type)
     return kind
 
 
@@ -52,9 +53,38 @@ def kernel(function: Function) -> Function:
     # A hash of all the sources in that name therefore makes any edit invalidate the cache.
     function.__qualname__ += f"_{_fingerprint(Path(function.__code__.co_filename).parent)}"
     _kernels.add(function)
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
-    dispatcher._cache = cache_for(function)
-    return cast(Function, dispatcher)
+    return cast(Function, cached_dispatcher(function))
+
+
+def helper(function: Function) -> Function:
+    """Declare a function that is inlined into kernels. They must pass its arguments by position."""
+    return _inlined(function, lambda _: function)
+
+
+def by_record(**variants: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a helper that picks the variant named after its first argument's class or a base."""
+
+    def variant(kind: type) -> Callable[..., Any]:
+        return next(variants[base.__name__] for base in kind.__mro__ if base.__name__ in variants)
+
+    def dispatch(*arguments: Any) -> Any:
+        return variant(type(arguments[0]))(*arguments)
+
+    return _inlined(dispatch, lambda kinds: variant(kinds[0].instance_class))
+
+
+def _inlined(name: Function, body_for: Callable[[Any], Callable[..., Any]]) -> Function:
+    def compiled_for(kinds: Any) -> Any:
+        kinds = tuple(map(numba.types.unliteral, kinds))
+        return compile_for_inlining(body_for(kinds), kinds)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        compiled = compiled_for(signature.args)
+        context.add_linking_libs([compiled.library])
+        return context.call_internal(builder, compiled.fndesc, signature, values)
+
+    declare(name, lambda kinds: compiled_for(kinds).signature, lower)
+    return name
 
 
 def call_known(function: Any, kinds: Hashable, *arguments: Any) -> Any:
@@ -93,8 +123,3 @@ def _fingerprint(folder: Path) -> str:
     paths = sorted({*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")})
     sources = b"".join(path.read_bytes() for path in paths)
     return hashlib.sha256(sources).hexdigest()[:12]
-
-
-def has_feature(name: str) -> bool:
-    """Return whether the processor that kernels are compiled for has this x86 extension."""
-    return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")

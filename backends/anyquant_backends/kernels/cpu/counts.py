@@ -6,9 +6,8 @@ import numpy as np
 
 from anyquant.extend import Array
 from anyquant_backends.kernels.cpu.codes import BlockParams, Codes, encode_span
-from anyquant_backends.kernels.cpu.compiler import kernel, record
+from anyquant_backends.kernels.cpu.compiler import by_record, helper, kernel, record
 from anyquant_backends.kernels.cpu.elements import INFINITY
-from anyquant_backends.kernels.cpu.inlined import by_record, helper
 from anyquant_backends.kernels.cpu.layout import Layout, is_striped, run_after, run_at
 from anyquant_backends.kernels.cpu.memory import AHEAD, load, prefetch, store_ints
 from anyquant_backends.kernels.cpu.records import Element, Mode

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from anyquant import Float
 from anyquant.formats.rounding import HASH_MULTIPLIERS
-from anyquant_backends.kernels.cpu.inlined import by_record, helper
+from anyquant_backends.kernels.cpu.compiler import by_record, helper
 from anyquant_backends.kernels.cpu.records import (
     NEAREST,
     Element,
@@ -16,6 +17,7 @@ from anyquant_backends.kernels.cpu.records import (
     Nearest,
     Plain,
     Stochastic,
+    describe,
 )
 from anyquant_backends.kernels.cpu.tables import Table, entry_value, nearest_entry
 from anyquant_backends.kernels.cpu.vectors import (
@@ -40,6 +42,7 @@ QUIET_NAN = 0x7FC00000
 # Adding and subtracting this rounds any magnitude under 2**22 to the nearest even integer.
 _ROUNDER = 1.5 * 2**23
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = HASH_MULTIPLIERS
+_FP16 = describe(Float(5, 10, 15, "ieee"))
 
 
 @helper
@@ -279,6 +282,12 @@ def _full_code(
 
 # Returns the code of each value. The bits above the format's width are arbitrary.
 code_for = by_record(Plain=_plain_code, Nearest=_full_code, Stochastic=_full_code)
+
+
+@helper
+def half_bits(values: Vector) -> Vector:
+    """Return the fp16 bits of finite values in the low half of each lane, on any processor."""
+    return _nearest_code(_FP16, values, floats(-0.0))
 
 
 def _plain_value(

@@ -5,8 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from anyquant.extend import Tiling
-from anyquant_backends.kernels.cpu.compiler import record
-from anyquant_backends.kernels.cpu.inlined import by_record, helper
+from anyquant_backends.kernels.cpu.compiler import by_record, helper, record
 
 
 @record
@@ -37,7 +36,7 @@ def _always(layout: Layout) -> bool:
 is_striped = by_record(Layout=_never, Striped=_always)
 
 
-class Run(NamedTuple):
+class RunBounds(NamedTuple):
     stop: int
     row_stop: int
     block: int  # The block of the run's first value.
@@ -69,20 +68,20 @@ def period_of(tiling: Tiling) -> tuple[int, int]:
 
 
 @helper
-def run_at(layout: Layout, position: int) -> Run:
+def run_at(layout: Layout, position: int) -> RunBounds:
     """Return the rest of the run that ``position`` lies in."""
     row, column = divmod(position, layout.columns)
     batch, row = divmod(row, layout.rows)
     block = batch * layout.batch_blocks + row // layout.height * layout.band_blocks
     row_stop = position - column + layout.columns
     if is_striped(layout):
-        return Run(row_stop, row_stop, block + column)
+        return RunBounds(row_stop, row_stop, block + column)
     index, offset = divmod(column, layout.width)
-    return Run(min(position - offset + layout.width, row_stop), row_stop, block + index)
+    return RunBounds(min(position - offset + layout.width, row_stop), row_stop, block + index)
 
 
 @helper
-def run_after(layout: Layout, run: Run) -> Run:
+def run_after(layout: Layout, run: RunBounds) -> RunBounds:
     if run.stop == run.row_stop:
         return run_at(layout, run.stop)
-    return Run(min(run.stop + layout.width, run.row_stop), run.row_stop, run.block + 1)
+    return RunBounds(min(run.stop + layout.width, run.row_stop), run.row_stop, run.block + 1)

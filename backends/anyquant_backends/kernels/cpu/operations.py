@@ -29,7 +29,7 @@ from anyquant_backends.kernels.cpu.records import (
     element_of,
 )
 from anyquant_backends.kernels.cpu.scales import scale_rule
-from anyquant_backends.kernels.cpu.source import Source
+from anyquant_backends.kernels.cpu.source import PieceReader
 from anyquant_backends.kernels.cpu.statistics import StatisticsKernels
 from anyquant_backends.kernels.cpu.threaded import Totals
 from anyquant_backends.kernels.cpu.transformed import sweep_transformed
@@ -187,7 +187,7 @@ class CpuKernels(StatisticsKernels):
             search.add_errors(flat, start, stop, *setup, _emphasis(importance), totals)
 
         sums = Totals((tiling.count * LANES,), np.float64, np.add.reduce)
-        totals = self.reduce(add, Source(x), tiling, sums, _SEARCH_COST)
+        totals = self.reduce(add, PieceReader(x), tiling, sums, _SEARCH_COST)
         return totals.reshape(-1, LANES).T.astype(np.float32)
 
     def search(
@@ -219,7 +219,7 @@ class CpuKernels(StatisticsKernels):
             layout,
             element_of(scheme),
             rule,
-            search.Plan(below, above, plan.signed, *limits),
+            search.Rounds(below, above, plan.signed, *limits),
         )
         ends = (*extent, error_weights(extent, plan))
         low, high, weights = [views.writable(values, np.float32) for values in ends]

@@ -12,15 +12,15 @@ def next_lowest(rows: np.ndarray, skipped: np.ndarray, end: str) -> np.ndarray:
 
     NaN sorts last.
     """
-    found, step = np.empty(len(rows), np.float32), max(PIECE // rows.shape[1], 1)
+    lowest, step = np.empty(len(rows), np.float32), max(PIECE // rows.shape[1], 1)
     for start in range(0, len(rows), step):
         piece, ranks = _facing(rows[start : start + step], end), skipped[start : start + step]
         if ranks.min() == ranks.max():
             piece.partition(ranks[0], axis=1)
         else:
             piece.sort(axis=1)
-        found[start : start + step] = piece[np.arange(len(piece)), ranks]
-    return found
+        lowest[start : start + step] = piece[np.arange(len(piece)), ranks]
+    return lowest
 
 
 def lowest_of(values: np.ndarray, count: int, end: str) -> np.ndarray:

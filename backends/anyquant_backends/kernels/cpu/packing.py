@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from anyquant_backends.kernels.cpu.compiler import kernel
-from anyquant_backends.kernels.cpu.inlined import helper
+from anyquant_backends.kernels.cpu.compiler import helper, kernel
 from anyquant_backends.kernels.cpu.memory import (
     load_ints,
     load_pairs,

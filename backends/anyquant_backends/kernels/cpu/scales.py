@@ -15,10 +15,9 @@ from anyquant_backends.kernels.cpu.codes import (
     encode_blocks,
     encode_span,
 )
-from anyquant_backends.kernels.cpu.compiler import kernel, record
+from anyquant_backends.kernels.cpu.compiler import helper, kernel, record
 from anyquant_backends.kernels.cpu.coverage import is_describable
 from anyquant_backends.kernels.cpu.elements import INFINITY, nearest_steps, round_scale, with_sign
-from anyquant_backends.kernels.cpu.inlined import helper
 from anyquant_backends.kernels.cpu.layout import Layout, is_striped, run_after, run_at
 from anyquant_backends.kernels.cpu.memory import AHEAD, load_ints, prefetch, store, store_ints
 from anyquant_backends.kernels.cpu.records import (

@@ -7,9 +7,8 @@ import numpy as np
 
 from anyquant.extend import Array
 from anyquant_backends.kernels.cpu.codes import BlockParams, params_at
-from anyquant_backends.kernels.cpu.compiler import kernel, record
+from anyquant_backends.kernels.cpu.compiler import by_record, helper, kernel, record
 from anyquant_backends.kernels.cpu.elements import FLOAT32_MAX, INFINITY, clamp, nearest_steps
-from anyquant_backends.kernels.cpu.inlined import by_record, helper
 from anyquant_backends.kernels.cpu.layout import Layout, is_striped, run_after, run_at
 from anyquant_backends.kernels.cpu.memory import load, store
 from anyquant_backends.kernels.cpu.records import Element
@@ -35,7 +34,7 @@ _SPAN = 256
 
 
 @record
-class Plan(NamedTuple):
+class Rounds(NamedTuple):
     below: Array  # The factors that scale a block's range, LANES for each round.
     above: Array
     signed: bool
@@ -147,7 +146,7 @@ def search_runs(
     layout: Layout,
     element: Element,
     rule: ScaleRule,
-    plan: Plan,
+    plan: Rounds,
     low: np.ndarray,
     high: np.ndarray,
     weights: np.ndarray,

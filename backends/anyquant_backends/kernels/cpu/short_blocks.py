@@ -1,36 +1,23 @@
 """Finds the ranges of ``LANES`` short blocks at once, which shares the steps across lanes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numba.extending import intrinsic
 
+from anyquant_backends.kernels.cpu.compiler import helper
 from anyquant_backends.kernels.cpu.elements import SIGN
-from anyquant_backends.kernels.cpu.inlined import helper
 from anyquant_backends.kernels.cpu.memory import load
-from anyquant_backends.kernels.cpu.vectors import (
-    INTS,
-    LANES,
-    Vector,
-    bits_of,
-    lane_numbers,
-    maximum,
-)
+from anyquant_backends.kernels.cpu.vectors import INTS, LANES, Vector, bits_of, maximum, operation
 
 Ends = tuple[Vector, Vector]
 
 
 def _merger(first: list[int], gap: int) -> Callable[[Vector, Vector], Vector]:
     """Return a function of two vectors, whose lane i is the larger of two of their 32 lanes."""
-
-    def lower(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        a, b = (
-            builder.shuffle_vector(*values, lane_numbers(i + at for i in first)) for at in (0, gap)
-        )
-        return builder.select(builder.icmp_signed(">", a, b), a, b)
-
-    return intrinsic(lambda _, a, b: (INTS(INTS, INTS), lower))  # type: ignore[no-any-return]
+    second = [number + gap for number in first]
+    return operation(INTS, INTS, INTS)(
+        lambda a, b: a.shuffle(first, b).maximum(a.shuffle(second, b))
+    )
 
 
 def _in_turn(run: int, step: int, picked: tuple[int, ...]) -> list[int]:

@@ -16,7 +16,7 @@ _LINE = 64  # The size of a cache line, in bytes.
 Piece = tuple[np.ndarray, int, int]
 
 
-class Source:
+class PieceReader:
     """An array that kernels read in pieces. With ``finite_only``, NaN and infinity read as zero."""
 
     def __init__(self, x: np.ndarray, finite_only: bool = False) -> None:

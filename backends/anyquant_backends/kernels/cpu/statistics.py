@@ -18,7 +18,7 @@ from anyquant_backends.kernels.cpu.records import (
     element_of,
     rounding_limits,
 )
-from anyquant_backends.kernels.cpu.source import Source
+from anyquant_backends.kernels.cpu.source import PieceReader
 from anyquant_backends.kernels.cpu.threaded import ThreadedKernels, Totals
 from anyquant_backends.kernels.cpu.watchers import Counter, Reach
 
@@ -31,7 +31,7 @@ class StatisticsKernels(ThreadedKernels):
         mode = describe_rounding(rounding, element, finite=True)
         if mode is None or not isinstance(scheme.element, Float):
             return super().encode_tallied(x, scheme, params, rounding)
-        source, tiling = Source(x), tiling_of(scheme, x.shape)
+        source, tiling = PieceReader(x), tiling_of(scheme, x.shape)
         given, output = views.block_params(params), views.Output(x, scheme, False)
         limits = rounding_limits(scheme.element)
 
@@ -58,7 +58,7 @@ class StatisticsKernels(ThreadedKernels):
     def survey(
         self, x: np.ndarray, scheme: Scheme, binning: Binning
     ) -> tuple[np.ndarray, Range, Array]:
-        source, tiling, (bits, slots, depth) = Source(x), tiling_of(scheme, x.shape), binning
+        source, tiling, (bits, slots, depth) = PieceReader(x), tiling_of(scheme, x.shape), binning
         bins: counts.Dense | counts.Slotted = counts.Dense(bits)
         if slots is not None:
             stride = slots.shape[1] if len(slots) > 1 else 0
@@ -89,9 +89,9 @@ class StatisticsKernels(ThreadedKernels):
         )
 
     def block_range(self, x: np.ndarray, scheme: Scheme) -> tuple[Range, Array]:
-        return self._range_from(self._reach(Source(x), tiling_of(scheme, x.shape)), x, scheme)
+        return self._range_from(self._reach(PieceReader(x), tiling_of(scheme, x.shape)), x, scheme)
 
-    def _reach(self, source: Source, tiling: Tiling) -> np.ndarray:
+    def _reach(self, source: PieceReader, tiling: Tiling) -> np.ndarray:
         def widen(flat: np.ndarray, start: int, stop: int, reach: np.ndarray) -> None:
             scales.find_reach(flat, start, stop, layout_of(tiling), Reach(reach[0], reach[1], 0, 0))
 
@@ -100,7 +100,7 @@ class StatisticsKernels(ThreadedKernels):
 
     def _range_from(self, reach: np.ndarray, x: np.ndarray, scheme: Scheme) -> tuple[Range, Array]:
         if not (finite := bool(reach.max() < INFINITY)):
-            reach = self._reach(Source(x, finite_only=True), tiling_of(scheme, x.shape))
+            reach = self._reach(PieceReader(x, finite_only=True), tiling_of(scheme, x.shape))
         below, above = reach.view(np.float32)
         shape = scheme.scale_shape(x.shape)
         return Range(np.subtract(0, below, out=below).reshape(shape), above.reshape(shape)), finite
@@ -115,7 +115,9 @@ class StatisticsKernels(ThreadedKernels):
             return np.concatenate([np.sum(parts, axis=0)[:4], np.max(parts, axis=0)[4:]])
 
         whole = Tiling(x.shape, (), (1, 1, x.size), (1, 1, x.size))
-        *sums, peak = self.reduce(add, Source(x), whole, Totals((6,), np.float64, combine)).tolist()
+        *sums, peak = self.reduce(
+            add, PieceReader(x), whole, Totals((6,), np.float64, combine)
+        ).tolist()
         # Beyond these bounds, float32 squares overflow or underflow. NaN also fails the check.
         usual = peak < 2.0**40 and math.isfinite(sum(sums)) and min(peak, sums[-1] or 1) > 2.0**-40
         return Sums(*sums) if usual else None

@@ -1,28 +1,27 @@
 """Encodes and decodes codebooks. Encoding is a binary search among the midpoints of the values."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
 from anyquant import Codebook
 from anyquant.extend import Array
-from anyquant_backends.kernels.cpu.compiler import has_feature, record
-from anyquant_backends.kernels.cpu.inlined import by_record
-from anyquant_backends.kernels.cpu.memory import address
+from anyquant_backends.kernels.cpu.compiler import by_record, record
+from anyquant_backends.kernels.cpu.numba_internals import has_feature
+from anyquant_backends.kernels.cpu.values import FLOAT, INDEX
 from anyquant_backends.kernels.cpu.vectors import (
     FLOATS,
-    I32,
+    GIVEN,
     INTS,
     LANES,
+    Scalar,
     Vector,
-    call,
     floats,
     ints,
-    lane_numbers,
+    operation,
     select,
 )
 
@@ -50,43 +49,21 @@ def describe_table(element: Codebook) -> Table:
     return (SmallTable if depth == 4 else Table)(*ends, tree, values, depth)
 
 
-def _one_by_one(builder: Any, table: Any, indices: Any) -> Any:
-    found = ir.Constant(FLOATS.ir, ir.Undefined)
-    for lane in map(I32, range(LANES)):
-        entry = builder.load(builder.gep(table, [builder.extract_element(indices, lane)]))
-        found = builder.insert_element(found, entry, lane)
-    return found
+@operation(FLOATS, GIVEN, INTS)
+def _gather(array: Array, indices: Vector) -> Vector:
+    return indices.gather(lambda index: array.at(index).load(FLOAT))
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _gather(_: Any, array: Any, indices: Any) -> Any:
-    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        return _one_by_one(builder, address(context, builder, array, values[0], I32(0)), values[1])
-
-    return FLOATS(array, INTS), lower
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def among_eight(_: Any, array: Any, start: Any, indices: Any) -> Any:
+@operation(FLOATS, GIVEN, types.intp, INTS)
+def among_eight(array: Array, start: Scalar, indices: Vector) -> Vector:
     """Return ``array[start + indices % 8]``."""
-
-    def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        table, indices = address(context, builder, array, *values[:2]), values[2]
-        if not has_feature("avx2"):
-            return _one_by_one(builder, table, builder.and_(indices, lane_numbers([7] * LANES)))
-        eight = ir.VectorType(ir.FloatType(), 8)
-        entries = builder.load(builder.bitcast(table, eight.as_pointer()), align=1)
-        if has_feature("avx512f"):
-            twice = builder.shuffle_vector(entries, entries, lane_numbers(range(LANES)))
-            return call(builder, "llvm.x86.avx512.permvar.sf.512", FLOATS.ir, twice, indices)
-        halves = (
-            builder.shuffle_vector(indices, indices, lane_numbers(range(at, at + 8)))
-            for at in (0, 8)
-        )
-        low, high = (call(builder, "llvm.x86.avx2.permps", eight, entries, half) for half in halves)
-        return builder.shuffle_vector(low, high, lane_numbers(range(LANES)))
-
-    return FLOATS(array, types.intp, INTS), lower
+    if not has_feature("avx2"):
+        return (indices & 7).gather(lambda i: array.at(start + i.convert(INDEX)).load(FLOAT))
+    entries = array.at(start).load(ir.VectorType(FLOAT, 8))
+    if has_feature("avx512f"):
+        return entries.shuffle(range(LANES)).permute(indices)
+    low, high = (entries.permute(indices.shuffle(range(at, at + 8))) for at in (0, 8))
+    return low.shuffle(range(LANES), high)
 
 
 def _search_small(element: SmallTable, level: Vector) -> Vector:

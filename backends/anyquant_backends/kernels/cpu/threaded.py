@@ -10,12 +10,9 @@ import numpy as np
 from anyquant import get_num_threads
 from anyquant.dispatch.piecewise import Piecewise
 from anyquant.extend import DType, Shape, Tiling
-from anyquant_backends.kernels.cpu import (
-    parallel,
-    views,
-)
+from anyquant_backends.kernels.cpu import parallel, views
 from anyquant_backends.kernels.cpu.layout import period_of
-from anyquant_backends.kernels.cpu.source import Source
+from anyquant_backends.kernels.cpu.source import PieceReader
 from anyquant_backends.kernels.cpu.vectors import LANES
 
 # Float sums are split into at most this many parts, whatever the number of threads.
@@ -62,7 +59,7 @@ class ThreadedKernels(Piecewise):
         """
         if x.size * cost < 2 * parallel.GRAIN:
             return [task(views.readable(x), 0, x.size)]
-        source = Source(x)
+        source = PieceReader(x)
 
         def span(start: int, stop: int) -> list[Any]:
             return [task(*piece) for piece in source.pieces(start, stop, multiple)]
@@ -72,7 +69,7 @@ class ThreadedKernels(Piecewise):
     def reduce(
         self,
         task: Callable[[np.ndarray, int, int, np.ndarray], None],
-        source: Source,
+        source: PieceReader,
         tiling: Tiling,
         totals: Totals,
         cost: int = 1,
@@ -81,11 +78,8 @@ class ThreadedKernels(Piecewise):
 
         Each task accumulates per-block totals into ``array``, which starts as zeros.
         """
-        size, (period, _), (shape, dtype, combine) = (
-            math.prod(tiling.view),
-            period_of(tiling),
-            totals,
-        )
+        size, period = math.prod(tiling.view), period_of(tiling)[0]
+        shape, dtype, combine = totals
 
         def gather(start: int, stop: int, array: np.ndarray | None = None) -> np.ndarray:
             array = np.zeros(shape, dtype) if array is None else array

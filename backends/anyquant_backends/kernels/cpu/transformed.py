@@ -13,9 +13,8 @@ from anyquant_backends.kernels.cpu import views
 from anyquant_backends.kernels.cpu.source import aligned, placed_at
 from anyquant_backends.kernels.cpu.threaded import ThreadedKernels
 
-_PIECE = (
-    2**19
-)  # Smaller pieces fit a faster cache, but the calls for them cost more than that saves.
+# Smaller pieces fit a faster cache, but the calls for them cost more than that saves.
+_PIECE = 2**19
 
 
 def sweep_transformed(
@@ -39,9 +38,9 @@ def sweep_transformed(
 
     def piece(start: int, stop: int, scratch: np.ndarray) -> bool:
         runs, out = flat[start:stop].reshape(-1, size), scratch[: stop - start].reshape(-1, size)
-        if (found := accelerated("transform", runs, transform, False, limit, out)) is None:
+        if (mapped := accelerated("transform", runs, transform, False, limit, out)) is None:
             return False
-        values, finite = found
+        values, finite = mapped
         return bool(finite) and task(placed_at(views.readable(values), start), start, stop)
 
     def span(start: int, stop: int) -> bool:

@@ -1,16 +1,13 @@
 """Copies a transposed matrix into C order, in tiles of 8 by 8 values."""
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 
-from anyquant_backends.kernels.cpu.compiler import kernel
-from anyquant_backends.kernels.cpu.inlined import helper
-from anyquant_backends.kernels.cpu.memory import address, prefetch
-from anyquant_backends.kernels.cpu.vectors import lane_numbers
+from anyquant.extend import Array
+from anyquant_backends.kernels.cpu.compiler import helper, kernel
+from anyquant_backends.kernels.cpu.memory import prefetch
+from anyquant_backends.kernels.cpu.vectors import GIVEN, Scalar, operation
 
 BAND = 64  # A transposed matrix is copied this many rows at a time.
 _SIDE = 8
@@ -20,32 +17,20 @@ _AHEAD = 32  # The source is prefetched this many columns ahead.
 STAGE = BAND * _PITCH
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _transpose_tile(_: Any, source: Any, at: Any, step: Any, out: Any, to: Any, width: Any) -> Any:
-    def lower(context: Any, builder: Any, _: Any, values: Any) -> None:
-        vector = ir.VectorType(context.get_data_type(out.dtype), _SIDE)
-
-        def line(kind: Any, place: Any, number: int) -> Any:
-            array, start, stride = place
-            index = builder.add(start, builder.mul(stride, stride.type(number)))
-            return builder.bitcast(
-                address(context, builder, kind, array, index), vector.as_pointer()
-            )
-
-        lines = [builder.load(line(source, values[:3], i), align=1) for i in range(_SIDE)]
-        for gap in (1, 2, 4):  # Swap the off-diagonal quarters of ever larger squares.
-            low = [_SIDE + j - gap if j & gap else j for j in range(_SIDE)]
-            for i in (i for i in range(_SIDE) if not i & gap):
-                lines[i], lines[i + gap] = (
-                    builder.shuffle_vector(
-                        lines[i], lines[i + gap], lane_numbers(j + shift for j in low)
-                    )
-                    for shift in (0, gap)
-                )
-        for number, each in enumerate(lines):
-            builder.store(each, line(out, values[3:], number), align=1)
-
-    return types.void(source, types.intp, types.intp, out, types.intp, types.intp), lower
+@operation(types.void, GIVEN, types.intp, types.intp, GIVEN, types.intp, types.intp)
+def _transpose_tile(
+    source: Array, at: Scalar, step: Scalar, out: Array, to: Scalar, width: Scalar
+) -> None:
+    kind = ir.VectorType(out.element, _SIDE)
+    lines = [source.at(at + step * i).load(kind) for i in range(_SIDE)]
+    for gap in (1, 2, 4):  # Swap the off-diagonal quarters of ever larger squares.
+        low = [_SIDE + j - gap if j & gap else j for j in range(_SIDE)]
+        for i in (i for i in range(_SIDE) if not i & gap):
+            first, second = lines[i], lines[i + gap]
+            lines[i] = first.shuffle(low, second)
+            lines[i + gap] = first.shuffle((j + gap for j in low), second)
+    for i, line in enumerate(lines):
+        out.at(to + width * i).store(line)
 
 
 @helper

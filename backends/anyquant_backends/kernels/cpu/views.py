@@ -10,7 +10,7 @@ from anyquant.common.arrays import LARGEST_VALUE
 from anyquant.extend import Array, DType, Tiling, dtype_name
 from anyquant.formats.packing import packed_size
 from anyquant_backends.kernels.cpu.codes import CHUNK, BlockParams, Codes, OffsetParams, Values
-from anyquant_backends.kernels.cpu.compiler import has_feature
+from anyquant_backends.kernels.cpu.numba_internals import has_feature
 
 NO_FLOATS = np.empty(0, np.float32)
 _UNIT = BlockParams(np.ones(1, np.float32), NO_FLOATS)

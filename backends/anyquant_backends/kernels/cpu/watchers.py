@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyquant.extend import Array
-from anyquant_backends.kernels.cpu.compiler import record
+from anyquant_backends.kernels.cpu.compiler import by_record, helper, record
 from anyquant_backends.kernels.cpu.elements import MAGNITUDE, SIGN, to_level
-from anyquant_backends.kernels.cpu.inlined import by_record, helper
 from anyquant_backends.kernels.cpu.memory import load, load_ints, store_ints
 from anyquant_backends.kernels.cpu.vectors import (
     Vector,
@@ -103,11 +102,11 @@ see = by_record(Peak=_see_peak, Reach=_see_reach, Counter=_see_counter)
 
 
 @helper
-def _raise_to(peaks: np.ndarray, slot: int, count: int, striped: bool, found: Vector) -> None:
+def _raise_to(peaks: np.ndarray, slot: int, count: int, striped: bool, lanes: Vector) -> None:
     if striped:
-        store_ints(peaks, slot, count, maximum(load_ints(peaks, slot, count), found))
+        store_ints(peaks, slot, count, maximum(load_ints(peaks, slot, count), lanes))
     else:
-        peaks[np.uint64(slot)] = max(peaks[np.uint64(slot)], largest_lane(found))
+        peaks[np.uint64(slot)] = max(peaks[np.uint64(slot)], largest_lane(lanes))
 
 
 def _note_peak(watcher: Peak, state: State, block: int, count: int, striped: bool) -> State:
@@ -129,11 +128,11 @@ def _note_reach(watcher: Reach, state: State, block: int, count: int, striped: b
 
 
 @helper
-def _add_to(totals: np.ndarray, slot: int, count: int, striped: bool, found: Vector) -> None:
+def _add_to(totals: np.ndarray, slot: int, count: int, striped: bool, lanes: Vector) -> None:
     if striped:
-        store_ints(totals, slot, count, load_ints(totals, slot, count) + found)
+        store_ints(totals, slot, count, load_ints(totals, slot, count) + lanes)
     else:
-        totals[np.uint64(slot)] += lane_sum(found)
+        totals[np.uint64(slot)] += lane_sum(lanes)
 
 
 def _note_counter(watcher: Counter, state: State, block: int, count: int, striped: bool) -> State:

@@ -5,17 +5,15 @@ CuPy's own compile path appends ``-ftz=true``, so NVRTC is called directly.
 
 import hashlib
 import os
-import uuid
-import warnings
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from anyquant import AnyquantWarning, BackendError
+from anyquant import BackendError
 from anyquant_backends.kernels.cuda.variants import Variant, source_of
+from anyquant_backends.kernels.disk_cache import read_checked, warn_uncached, write_checked
 
 OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true")
-_DIGEST_SIZE = hashlib.sha256().digest_size
+_FOLDER_VARIABLE = "ANYQUANT_CUDA_CACHE"
 
 
 class Compiled(NamedTuple):
@@ -66,51 +64,24 @@ def image_of(variant: Variant, capability: int) -> bytes:
     architecture = architecture_for(capability)
     key = repr((source_of(variant), OPTIONS, nvrtc.getVersion()))
     name = f"{variant}-{architecture}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
-    image = _read(name)
-    if image is None:
+    if (image := _read(name)) is None:
         compiled = compile_variant(variant, architecture)
         image = compiled.cubin or compiled.ptx
-        _write(name, image)
+        try:
+            write_checked(_cache_folder() / name, image)
+        except (OSError, RuntimeError) as error:
+            warn_uncached(str(error), _FOLDER_VARIABLE)
     return image
 
 
+def _read(name: str) -> bytes | None:
+    try:
+        return read_checked(_cache_folder() / name)
+    except RuntimeError:  # Path.home raises this if there is no home.
+        return None
+
+
 def _cache_folder() -> Path:
-    if chosen := os.environ.get("ANYQUANT_CUDA_CACHE"):
+    if chosen := os.environ.get(_FOLDER_VARIABLE):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "anyquant" / "cuda"
-
-
-def _read(name: str) -> bytes | None:
-    """Return a cached image, or None if its file is missing, unreadable, truncated or damaged."""
-    try:
-        stored = (_cache_folder() / name).read_bytes()
-    except (OSError, RuntimeError):  # Path.home raises RuntimeError if there is no home.
-        return None
-    digest, image = stored[:_DIGEST_SIZE], stored[_DIGEST_SIZE:]
-    return image if hashlib.sha256(image).digest() == digest else None
-
-
-def _write(name: str, image: bytes) -> None:
-    try:
-        folder = _cache_folder()
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = folder / f"{name}.{uuid.uuid4().hex}"
-        try:
-            draft.write_bytes(hashlib.sha256(image).digest() + image)
-            draft.replace(folder / name)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        _warn_uncached(f"{folder}: {error.strerror}")
-    except RuntimeError as error:
-        _warn_uncached(str(error))
-
-
-@cache
-def _warn_uncached(reason: str) -> None:
-    """Warn once per reason. The cache on this function suppresses repeats."""
-    message = (
-        f"compiled CUDA kernels cannot be saved ({reason}), so the next run will compile them "
-        "again; set ANYQUANT_CUDA_CACHE to a writable folder"
-    )
-    warnings.warn(message, AnyquantWarning, stacklevel=2)

@@ -59,7 +59,7 @@ def launch_on(
     """Launch a kernel through CuPy, on a stream of ``device``."""
     import cupy
 
-    passed = tuple([each if type(each) is int else _by_value(each) for each in arguments])
+    passed = tuple([item if type(item) is int else _by_value(item) for item in arguments])
     with cupy.cuda.Device(device):
         _function(variant, device)((thread_blocks,), (THREADS,), passed, stream=_Stream(stream))
 

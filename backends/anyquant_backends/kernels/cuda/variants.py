@@ -43,4 +43,4 @@ def _expanded(name: str | None, seen: set[str]) -> str:
         return ""
     seen.add(name)
     text = (files(__package__) / "source" / name).read_text(encoding="utf-8")
-    return _INCLUDE.sub(lambda found: _expanded(found[1], seen), text)
+    return _INCLUDE.sub(lambda match: _expanded(match[1], seen), text)

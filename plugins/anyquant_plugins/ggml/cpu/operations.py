@@ -6,11 +6,11 @@ import numpy as np
 
 from anyquant.formats.packing import packed_size
 from anyquant_backends.toolkit import LANES, ThreadedKernels, readable
-from anyquant_plugins.ggml.cpu import fit as fitting, spans
+from anyquant_plugins.ggml.cpu import search, spans
 from anyquant_plugins.ggml.cpu.array_types import Bytes, Floats, Values
-from anyquant_plugins.ggml.cpu.fit import Levels, Tiles
+from anyquant_plugins.ggml.cpu.search import Levels, Tiles
 from anyquant_plugins.ggml.fit import Multiples, Pairs, Trials
-from anyquant_plugins.ggml.schemes import FP16, Grid
+from anyquant_plugins.ggml.schemes import Grid
 
 _spread = ThreadedKernels().spread
 _NO_WEIGHTS = readable(np.empty(0, np.float32))
@@ -38,33 +38,21 @@ def span(x: Values, grid: Grid) -> tuple[Bytes, ...] | None:
     return data, *(part.view(np.uint8) for part in halves if part.size)
 
 
-def to_half(values: Floats) -> Floats:
-    return _halves(values).astype(np.float32)
-
-
-def pack_halves(values: Floats) -> Bytes:
-    return _halves(values).ravel().view(np.uint8)
-
-
-def _halves(values: Floats) -> Values:
-    return np.clip(values, -FP16.max, FP16.max).astype("<f2")
-
-
 def outlier_weights(x: Values, weights: Floats | None, width: int) -> Floats:
-    flat, found = readable(x), np.empty(x.size, np.float32)
+    flat, out = readable(x), np.empty(x.size, np.float32)
     given = _NO_WEIGHTS if weights is None else readable(weights)
 
     def task(start: int, stop: int) -> None:
-        fitting.outlier_weights(flat, given, start, stop, width, found)
+        search.outlier_weights(flat, given, start, stop, width, out)
 
     _spread(task, x.size, width)
-    return found
+    return out
 
 
 def fit(x: Values, weights: Floats | None, grid: Grid, trials: Trials) -> tuple[Floats, Floats]:
     scales, offsets = (np.empty(x.size // grid.size, np.float32) for _ in range(2))
     plan = np.array(trials.placements, np.float32), trials.polishes, trials.signed
-    _over_tiles(fitting.fit, x, weights, grid, len(trials.placements), plan, scales, offsets)
+    _over_tiles(search.fit, x, weights, grid, len(trials.placements), plan, scales, offsets)
     return scales, offsets
 
 
@@ -77,7 +65,7 @@ def choose(
         for counts, units, least, most in (scale, offset)
     )
     table = np.array(moves, np.float32)
-    _over_tiles(fitting.choose, x, weights, grid, len(moves), *parts, table, results)
+    _over_tiles(search.choose, x, weights, grid, len(moves), *parts, table, results)
     return results
 
 
@@ -87,7 +75,7 @@ def encode(x: Values, grid: Grid, scale: Floats, offset: Floats) -> Bytes:
 
     def task(start: int, stop: int) -> None:
         codes = np.empty(LANES * grid.size, np.uint8)
-        fitting.encode(flat, start, stop, levels, grid.bits, params, codes, data)
+        search.encode(flat, start, stop, levels, grid.bits, params, codes, data)
 
     _spread(task, x.size // grid.size, LANES, grid.size)
     return data

@@ -12,6 +12,7 @@ from anyquant_backends.toolkit import (
     first_true,
     floats,
     from_bits,
+    half_bits,
     helper,
     ints,
     kernel,
@@ -31,6 +32,7 @@ from anyquant_backends.toolkit import (
 )
 from anyquant_plugins.ggml.cpu.array_types import Bytes, Floats, Values
 from anyquant_plugins.ggml.fit import NOT_INVERTIBLE
+from anyquant_plugins.ggml.schemes import FP16
 from anyquant_plugins.ggml.spans import ALMOST_HALF
 
 BLOCK = 2 * LANES
@@ -39,7 +41,7 @@ BATCH = LANES * BLOCK
 _MAGNITUDE = 0x7FFFFFFF
 _SIGN = -0x80000000
 _INFINITY = 0x7F800000
-_LARGEST_HALF = int(np.float32(65504).view(np.int32))
+_LARGEST_HALF = int(np.float32(FP16.max).view(np.int32))
 
 
 @kernel
@@ -54,16 +56,6 @@ def all_finite(x: Values, start: int, stop: int) -> bool:
 def _ordered(bits: Vector) -> Vector:
     """Map float bits to integers that sort as the floats do. The map is its own inverse."""
     return select(bits < 0, bits ^ _MAGNITUDE, bits)
-
-
-@helper
-def _half_bits(values: Vector) -> Vector:
-    """Return fp16 bits, rounded to nearest even. Not every CPU has an instruction for this."""
-    size = absolute(values)
-    bits = bits_of(size)
-    normal = (bits + ((bits >> 13) & 1) + (0xFFF - (112 << 23))) >> 13
-    subnormal = bits_of(size + 0.5) - 0x3F000000  # One ulp of 0.5 is fp16's smallest step.
-    return select(size < 2.0**-14, subnormal, normal) | ((bits_of(values) >> 16) & 0x8000)
 
 
 @helper
@@ -116,11 +108,11 @@ def span(
         if has_offset:
             low = from_bits(_ordered(load_ints(ends, LANES, count)))
             high = absolute(from_bits(_ordered(bits_of(high))) - low)
-            store_ints(offsets, first // BLOCK, count, _half_bits(low))
+            store_ints(offsets, first // BLOCK, count, half_bits(low))
         scale = high / divisor
         if largest_lane(maximum(bits_of(absolute(scale)), bits_of(absolute(low)))) > _LARGEST_HALF:
             return False
-        store_ints(scales, first // BLOCK, count, _half_bits(scale))
+        store_ints(scales, first // BLOCK, count, half_bits(scale))
         store(factors, 0, LANES, select(absolute(scale) > NOT_INVERTIBLE, 1 / scale, 0))
         store(factors, LANES, LANES, low)
 

@@ -4,8 +4,8 @@ from functools import partial
 
 import anyquant as aq
 from anyquant.extend import Register
+from anyquant_backends.lazy_kernels import LazyKernels
 from anyquant_plugins.precisions.hadamard.rotation import Hadamard
-from anyquant_plugins.precisions.lazy_kernels import LazyKernels
 from anyquant_plugins.precisions.trellis.code import CODES
 
 

@@ -12,7 +12,7 @@ import pytest
 import anyquant as aq
 from anyquant.dispatch.lookup import kernel_product
 from anyquant.storage.layout import arrays_of
-from anyquant_backends.kernels.cpu.compiler import has_feature
+from anyquant_backends.kernels.cpu.numba_internals import has_feature
 from anyquant_backends.kernels.cpu.products.inputs import plan_inputs
 from anyquant_backends.kernels.cpu.products.product import plan_product
 from anyquant_backends.kernels.cpu.products.teams import Team

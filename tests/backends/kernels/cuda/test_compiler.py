@@ -77,6 +77,7 @@ def test_records_have_the_size_that_the_device_expects():
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ANYQUANT_CUDA_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("anyquant_backends.kernels.disk_cache._warned", set())
     return tmp_path / "cache"
 
 

@@ -4,16 +4,17 @@ import math
 from functools import cache
 from itertools import islice
 
-from anyquant_backends.kernels.cpu.products.program import Program, Scratch, Variable
-from anyquant_backends.kernels.cpu.products.rows import Layout, Rows
+from anyquant_backends.kernels.cpu.products.program import Program, Scratch
+from anyquant_backends.kernels.cpu.products.registers import FLOATS, LANES
+from anyquant_backends.kernels.cpu.products.rows import MatrixLayout, Rows
 from anyquant_backends.kernels.cpu.products.teams import Kernel
-from anyquant_backends.kernels.cpu.products.values import FLOAT, FLOATS, LANES, Value
+from anyquant_backends.kernels.cpu.values import FLOAT, Value, Variable
 
 # Rows that are multiplied together share each load of an input. Their sums stay in registers.
 TILE_ROWS = LANES // 4
 
 
-def codes_per_lane(layout: Layout, columns: int) -> int:
+def codes_per_lane(layout: MatrixLayout, columns: int) -> int:
     """Return how many adjacent codes a lane can hold, all of them in one block."""
     fitting = min(8, 2 ** int(math.log2(32 // layout.bits)))
     return math.gcd(fitting, layout.width or columns, columns)
@@ -25,7 +26,7 @@ def decoded_width(columns: int) -> int:
 
 
 @cache
-def decoding(layout: Layout, size: int) -> Kernel:
+def decoding(layout: MatrixLayout, size: int) -> Kernel:
     """Decode rows. The arguments are the shape, the address of row 0, its stride and the arrays."""
     program = Program()
     rows, columns, out, stride = islice(program.arguments, 4)
@@ -36,7 +37,7 @@ def decoding(layout: Layout, size: int) -> Kernel:
 
 
 @cache
-def multiplying(layout: Layout, per_lane: int, vectors: int) -> Kernel:
+def multiplying(layout: MatrixLayout, per_lane: int, vectors: int) -> Kernel:
     """Multiply by ``vectors`` inputs at a time, and decode the weights only into registers.
 
     The arguments are the shape, the inputs, their number, the output and the arrays.
@@ -62,10 +63,10 @@ def multiplying(layout: Layout, per_lane: int, vectors: int) -> Kernel:
                         for weight, own in zip(weights, sums, strict=True):
                             own[vector].value = weight.multiply_add(given, own[vector].value)
             for slot, own in enumerate(sums):
-                for vector, each in enumerate(own):
+                for vector, total in enumerate(own):
                     line = (block * vectors + vector).minimum(batch - 1)
                     place = line * rows + (first + slot).minimum(last)
-                    (out + place * 4).store(each.value.total())
+                    (out + place * 4).store(total.value.total())
     return program.compile()
 
 

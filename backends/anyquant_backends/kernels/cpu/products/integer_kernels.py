@@ -10,24 +10,28 @@ from itertools import islice
 from llvmlite import ir
 
 from anyquant import Int
-from anyquant_backends.kernels.cpu.compiler import has_feature
+from anyquant_backends.kernels.cpu.numba_internals import has_feature
 from anyquant_backends.kernels.cpu.products.inputs import InputRule, Inputs
-from anyquant_backends.kernels.cpu.products.program import Program, Variable
-from anyquant_backends.kernels.cpu.products.rows import Layout, Row, Rows
-from anyquant_backends.kernels.cpu.products.teams import Kernel
-from anyquant_backends.kernels.cpu.products.values import (
-    BYTE,
+from anyquant_backends.kernels.cpu.products.program import Program
+from anyquant_backends.kernels.cpu.products.registers import (
     BYTES,
-    FLOAT,
     FLOATS,
-    INDEX,
     LANES,
     RUN,
-    SHORT,
     SHORTS,
-    WORD,
     WORDS,
+)
+from anyquant_backends.kernels.cpu.products.rows import MatrixLayout, Row, Rows
+from anyquant_backends.kernels.cpu.products.teams import Kernel
+from anyquant_backends.kernels.cpu.values import (
+    BIT,
+    BYTE,
+    FLOAT,
+    INDEX,
+    SHORT,
+    WORD,
     Value,
+    Variable,
 )
 
 TILE_ROWS = LANES // 2
@@ -42,7 +46,7 @@ _MULTIPLY_BYTES, _MULTIPLY_SHORTS = (
 )
 
 
-def can_multiply(layout: Layout, columns: int) -> bool:
+def can_multiply(layout: MatrixLayout, columns: int) -> bool:
     return (
         has_feature("avx2")
         and type(layout.element) is Int
@@ -54,7 +58,7 @@ def can_multiply(layout: Layout, columns: int) -> bool:
 
 
 @cache
-def dots(layout: Layout, rule: InputRule) -> Kernel:
+def dots(layout: MatrixLayout, rule: InputRule) -> Kernel:
     """Round a few inputs, and multiply them by 8-bit rows that have one scale each.
 
     The arguments are the shape, the output, those of ``Inputs``, and the arrays.
@@ -69,8 +73,8 @@ def dots(layout: Layout, rule: InputRule) -> Kernel:
         x.open(line)
         total = Variable(program.constant(WORDS, 0))
         for column in program.range(0, x.padded, LANES):
-            total.value += (found := x.steps(column))
-            (steps.at(line) + column * 2).store(found.convert(ir.VectorType(SHORT, LANES)))
+            total.value += (rounded := x.steps(column))
+            (steps.at(line) + column * 2).store(rounded.convert(ir.VectorType(SHORT, LANES)))
         scales.at(line).store(x.scale)
         x_sums.at(line).store(total.value.total())
     for first, last in matrix.tiles():
@@ -127,7 +131,7 @@ def arranging(rule: InputRule, width: int | None, lanes: int) -> Kernel:
 
 
 @cache
-def tiles(layout: Layout, vectors: int) -> Kernel:
+def tiles(layout: MatrixLayout, vectors: int) -> Kernel:
     """Multiply by many inputs, with one input in each lane and ``vectors`` vectors at a time.
 
     The arguments are the shape, the inputs, their scales, zero points and sums, their number, the
@@ -171,8 +175,10 @@ def tiles(layout: Layout, vectors: int) -> Kernel:
                         add(own, vectors_at(start + column * lanes, WORDS), entry + 4)
                     scale, shift = _params(matrix.row(index), group)
                     weight_sum = (weights.sums.at(index) + group * 4).load(WORD)
-                    for vector, each in enumerate(own):
-                        exact = each.value - zeros[vector] * weight_sum + group_sums[vector] * shift
+                    for vector, total in enumerate(own):
+                        exact = (
+                            total.value - zeros[vector] * weight_sum + group_sums[vector] * shift
+                        )
                         result = results.at(index) + RUN * vector
                         before = (group > 0).select(result.load(FLOATS), 0.0)
                         result.store(exact.convert(FLOATS).multiply_add(scale, before))
@@ -204,7 +210,7 @@ class _Bytes:
     list and multiplied separately, so the sums are exact and the inputs keep all 8 bits.
     """
 
-    def __init__(self, program: Program, layout: Layout, groups: _Groups) -> None:
+    def __init__(self, program: Program, layout: MatrixLayout, groups: _Groups) -> None:
         self._program, self._layout, self._groups = program, layout, groups
         self._spills = layout.bits == 8 and not _HAS_VNNI
         self.kept = program.scratch(groups.padded, TILE_ROWS)
@@ -242,11 +248,11 @@ class _Bytes:
     def _spill(self, words: Value, column: Value, entry: Variable) -> Value:
         """List the words that have a pair which could saturate. Return what is left of them all."""
         pairs = words.of(BYTES, 1).intrinsic(_MULTIPLY_BYTES, SHORTS, words.view(BYTES))
-        saturates = ((pairs > 128) | (pairs < -128)).convert(SHORTS).view(WORDS).differs(0)
+        saturates = ((pairs > 128) | (pairs < -128)).convert(SHORTS).view(WORDS) != 0
         kept = saturates.select(words & 0x00FF00FF, words)
         waiting = Variable(saturates.view(ir.IntType(LANES)).convert(WORD, signed=False))
-        with self._program.repeat(lambda: waiting.value.differs(0)):
-            lane = waiting.value.intrinsic("cttz.i32", WORD, words.of(ir.IntType(1), 1))
+        with self._program.repeat(lambda: waiting.value != 0):
+            lane = waiting.value.intrinsic("cttz.i32", WORD, words.of(BIT, 1))
             entry.value.store(column.convert(WORD) + lane * 4)
             (entry.value + 4).store((words ^ kept).lane(lane))
             entry.value += 8
@@ -262,14 +268,14 @@ def _add_products(sums: Value, unsigned: Value, signed: Value) -> Value:
     return sums + pairs.intrinsic(_MULTIPLY_SHORTS, WORDS, pairs.like(1))
 
 
-def _centre(layout: Layout) -> int:
+def _centre(layout: MatrixLayout) -> int:
     assert isinstance(layout.element, Int)
     return 0 if layout.element.signed else 1 << (layout.bits - 1)
 
 
 def _params(row: Row, group: Value) -> tuple[Value, Value]:
-    """Return a group's scale, and what its signed bytes lack of ``level - zero_point``."""
-    found = {name: (address + group * 4).load(FLOAT) for name, address in row.params.items()}
+    """Return a group's scale, and the number that turns its bytes into ``level - zero_point``."""
+    parts = {name: (address + group * 4).load(FLOAT) for name, address in row.params.items()}
     layout = row.matrix.layout
     shift = group.of(WORD, _centre(layout) - (layout.zero_point or 0))
-    return found["scale"], shift - (found["zero_point"].convert(WORD) if len(found) > 1 else 0)
+    return parts["scale"], shift - (parts["zero_point"].convert(WORD) if len(parts) > 1 else 0)

@@ -7,9 +7,10 @@ import numpy as np
 
 from anyquant import Float, Format, Int, PowerOfTwo
 from anyquant.formats.packing import code_dtype_name
-from anyquant_backends.kernels.cpu.compiler import has_feature
+from anyquant_backends.kernels.cpu.numba_internals import has_feature
 from anyquant_backends.kernels.cpu.products.program import Program
-from anyquant_backends.kernels.cpu.products.values import FLOAT, FLOATS, INDEX, LANES, WORDS, Value
+from anyquant_backends.kernels.cpu.products.registers import FLOATS, LANES, WORDS
+from anyquant_backends.kernels.cpu.values import FLOAT, INDEX, Value
 
 _MANTISSA_BITS, _BIAS = 23, 127  # These are float32's.
 
@@ -56,12 +57,12 @@ def _floats(element: Float, fields: Value) -> Value:
     if element.specials in ("ieee", "fn"):
         value = (magnitude > element.max_code << dropped).select(value.like(math.nan), value)
     if element.specials == "ieee":
-        is_infinite = magnitude.equals((element.max_code + 1) << dropped)
+        is_infinite = magnitude == (element.max_code + 1) << dropped
         value = is_infinite.select(value.like(math.inf), value)
     top = fields << (32 - element.bits)
     value = (value.view(WORDS) | (top & -(2**31))).view(FLOATS)
     if element.specials == "fnuz":
-        value = top.equals(-(2**31)).select(value.like(math.nan), value)
+        value = (top == -(2**31)).select(value.like(math.nan), value)
     return value
 
 
@@ -70,6 +71,6 @@ def _powers(element: PowerOfTwo, codes: Value) -> Value:
     exponent = codes - element.bias
     half = exponent.signed_shift(1)
     first, second = (
-        ((each + _BIAS) << _MANTISSA_BITS).view(FLOATS) for each in (half, exponent - half)
+        ((power + _BIAS) << _MANTISSA_BITS).view(FLOATS) for power in (half, exponent - half)
     )
-    return codes.differs(element.nan_code).select(first * second, math.nan)
+    return (codes != element.nan_code).select(first * second, math.nan)

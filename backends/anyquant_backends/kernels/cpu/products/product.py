@@ -9,12 +9,12 @@ import numpy as np
 
 from anyquant import Params, Scheme
 from anyquant.extend import Shape
-from anyquant_backends.kernels.cpu.compiler import has_feature
+from anyquant_backends.kernels.cpu.numba_internals import has_feature
 from anyquant_backends.kernels.cpu.products import float_kernels, integer_kernels
 from anyquant_backends.kernels.cpu.products.inputs import ByteInputs, InputRule
-from anyquant_backends.kernels.cpu.products.rows import Layout
+from anyquant_backends.kernels.cpu.products.registers import LANES, RUN
+from anyquant_backends.kernels.cpu.products.rows import MatrixLayout
 from anyquant_backends.kernels.cpu.products.teams import CACHE_LINE, Kernel, Team, aligned_address
-from anyquant_backends.kernels.cpu.products.values import LANES, RUN
 from anyquant_backends.kernels.cpu.views import writable
 
 _MOST_DOTS = 7
@@ -35,7 +35,7 @@ class Product:
     has_bfloat16 = has_feature("avx512bf16")  # Whether that product is faster in bfloat16.
     most_bfloat16_inputs = 24
 
-    def __init__(self, layout: Layout, shape: Shape) -> None:
+    def __init__(self, layout: MatrixLayout, shape: Shape) -> None:
         self._layout, (self._rows, self._columns) = layout, shape
         self._all = range(self._rows)
         self._dots: dict[InputRule, Kernel] = {}  # This spares each call from hashing the layout.
@@ -80,7 +80,7 @@ class Product:
         lanes, width = LANES if batch <= LANES else 2 * LANES, self._layout.width
         lines, padded = batch + -batch % lanes, self._columns + -self._columns % RUN
         # These are the sizes of the codes, scales, zero points and sums.
-        sizes = [lines * each for each in (padded, 4, 4, 4 * -(-padded // (width or padded)))]
+        sizes = [lines * size for size in (padded, 4, 4, 4 * -(-padded // (width or padded)))]
         memory = np.empty(sum(sizes) + CACHE_LINE, np.uint8)
         arranged = list(accumulate(sizes[:-1], initial=aligned_address(memory)))
         arguments = (self._columns, *arranged, x, batch, *inputs[1:])
@@ -110,9 +110,9 @@ def plan_product(scheme: Scheme, shape: Shape, params_decoded: bool = False) -> 
     """Plan for matrices as they are stored or, if ``params_decoded``, with float32 params."""
     if sys.byteorder != "little" or 0 in shape:
         return None
-    layout = Layout.of(scheme, shape)
+    layout = MatrixLayout.of(scheme, shape)
     if params_decoded:
-        layout = layout._replace(parts=tuple((name, Layout()) for name, _ in layout.parts))
+        layout = layout._replace(parts=tuple((name, MatrixLayout()) for name, _ in layout.parts))
     return Product(layout, shape)
 
 
@@ -131,6 +131,6 @@ def multiply(
     parts = (writable(getattr(params, name), np.float32) for name in scheme.parts)
     arrays, inputs = [np.ascontiguousarray(data), *parts], np.require(x, np.float32, ["C", "A"])
     out = np.empty((len(x), shape[0]), np.float32)
-    addresses = [each.ctypes.data for each in arrays]
+    addresses = [array.ctypes.data for array in arrays]
     product.multiply(addresses, inputs.ctypes.data, len(x), out.ctypes.data, team or Team())
     return out

@@ -7,31 +7,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import cpu_target
 
+from anyquant_backends.kernels.cpu.numba_internals import compile_module
 from anyquant_backends.kernels.cpu.products.teams import CACHE_LINE, Header, Kernel
-from anyquant_backends.kernels.cpu.products.values import BYTE, INDEX, Operand, Value
+from anyquant_backends.kernels.cpu.values import BIT, BYTE, INDEX, Operand, Value, Variable
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _numbers = itertools.count()
-
-
-class Variable:
-    """A value that a loop changes."""
-
-    def __init__(self, initial: Value) -> None:
-        self._builder = initial.builder
-        self._slot = cgutils.alloca_once_value(initial.builder, initial.raw)
-
-    @property
-    def value(self) -> Value:
-        return Value(self._builder, self._builder.load(self._slot))
-
-    @value.setter
-    def value(self, new: Value) -> None:
-        self._builder.store(new.raw, self._slot)
 
 
 class Scratch(NamedTuple):
@@ -52,9 +34,7 @@ class Program:
 
     def __init__(self) -> None:
         self._name = f"anyquant_product_{next(_numbers)}"
-        with global_compiler_lock:
-            self._library = cpu_target.target_context.codegen().create_library(self._name)
-            self._module = self._library.create_ir_module(self._name)
+        self._module = ir.Module(self._name)
         function = ir.Function(self._module, ir.FunctionType(INDEX, [INDEX]), self._name)
         self._builder = ir.IRBuilder(function.append_basic_block())
         self._block = Value(self._builder, function.args[0])
@@ -68,8 +48,9 @@ class Program:
 
     def table(self, content: bytes) -> Value:
         """Return the address of constant data."""
-        data = cgutils.make_bytearray(content)
-        variable = cgutils.global_constant(self._module, f"table_{next(_numbers)}", data)
+        data = ir.Constant(ir.ArrayType(BYTE, len(content)), bytearray(content))
+        variable = ir.GlobalVariable(self._module, data.type, f"table_{next(_numbers)}")
+        variable.linkage, variable.global_constant, variable.initializer = "internal", True, data
         return Value(self._builder, self._builder.ptrtoint(variable, INDEX))
 
     def scratch(self, size: Value | int, rows: Value | int = 1) -> Scratch:
@@ -79,7 +60,7 @@ class Program:
         return Scratch(start, stride)
 
     def start(self) -> None:
-        with self.when(self._base.equals(0)):
+        with self.when(self._base == 0):
             self._builder.ret(self._end.raw)
 
     def fail(self) -> None:
@@ -122,15 +103,14 @@ class Program:
             yield
 
     def copy(self, target: Value, source: Value, size: Value) -> None:
-        cgutils.raw_memcpy(self._builder, target.pointer(BYTE), source.pointer(BYTE), size.raw, 1)
+        operands = [target.pointer(BYTE), source.pointer(BYTE), size.raw]
+        memcpy = self._module.declare_intrinsic("llvm.memcpy", [raw.type for raw in operands])
+        self._builder.call(memcpy, [*operands, BIT(0)])
 
     def compile(self) -> Kernel:
         self._builder.ret(INDEX(0))
-        with global_compiler_lock:
-            self._library.add_ir_module(self._module)
-            self._library.finalize()
-            address = self._library.get_pointer_to_function(self._name)
-        return Kernel(address, _SIGNATURE(address), self._library)
+        address, library = compile_module(self._module, self._name)
+        return Kernel(address, _SIGNATURE(address), library)
 
     def _field(self, name: str) -> Value:
         return self._block + 8 * Header._fields.index(name)

@@ -10,23 +10,16 @@ from anyquant import Format, Scheme
 from anyquant.extend import Shape
 from anyquant_backends.kernels.cpu.products.levels import level_table, levels
 from anyquant_backends.kernels.cpu.products.program import Program, Scratch
+from anyquant_backends.kernels.cpu.products.registers import FLOATS, LANES, WORDS
 from anyquant_backends.kernels.cpu.products.teams import CACHE_LINE
-from anyquant_backends.kernels.cpu.products.values import (
-    FLOAT,
-    FLOATS,
-    INDEX,
-    LANES,
-    SHORT,
-    WORDS,
-    Value,
-)
+from anyquant_backends.kernels.cpu.values import FLOAT, INDEX, Value
 
 # A vector load may end this many bytes after the last code that it is for.
 _OVERREAD = 4 * LANES + 8
 _LEAST_PREFETCH = 4096
 
 
-class Layout(NamedTuple):
+class MatrixLayout(NamedTuple):
     """What a kernel knows of a stored matrix when it is compiled. The default is plain float32."""
 
     element: Format | None = None
@@ -34,10 +27,10 @@ class Layout(NamedTuple):
     height: int | None = None  # A block's size, where None means the whole axis.
     width: int | None = None
     zero_point: int | None = None
-    parts: tuple[tuple[str, "Layout"], ...] = ()
+    parts: tuple[tuple[str, "MatrixLayout"], ...] = ()
 
     @classmethod
-    def of(cls, scheme: Scheme | None, shape: Shape) -> "Layout":
+    def of(cls, scheme: Scheme | None, shape: Shape) -> "MatrixLayout":
         if scheme is None:
             return cls()
         grid = scheme.scale_shape(shape) or (1, 1)
@@ -58,7 +51,7 @@ class Rows:
     """
 
     def __init__(
-        self, program: Program, layout: Layout, rows: Value, columns: Value, slots: int = 1
+        self, program: Program, layout: MatrixLayout, rows: Value, columns: Value, slots: int = 1
     ) -> None:
         self.program, self.layout, self.columns, self._slots = program, layout, columns, slots
         self._data, self._size = (
@@ -91,7 +84,7 @@ class Rows:
 
     def row(self, slot: Value | int) -> "Row":
         start = self._starts.at(slot)
-        params = {name: each.at(slot) for name, each in self.params.items()}
+        params = {name: part.at(slot) for name, part in self.params.items()}
         return Row(self, start.load(INDEX), (start + 8).load(INDEX), params)
 
     def prefetch(self, first: Value, column: Value, count: int) -> None:
@@ -118,7 +111,7 @@ class Rows:
             program.copy(self._copies.at(slot), source, left.minimum(self._row_size))
             start.store(self._copies.at(slot))
         band = index // height if height else index.like(0)
-        with program.when(band.differs(self._bands.at(slot).load(INDEX))):
+        with program.when(band != self._bands.at(slot).load(INDEX)):
             self._bands.at(slot).store(band)
             for name, part in self._parts.items():
                 part._open(band, 0)
@@ -139,7 +132,7 @@ class Row(NamedTuple):
         They are float32, or bfloat16 if their ``size`` is 2.
         """
         program, columns = self.matrix.program, self.matrix.columns
-        narrow = _to_bfloat16 if size == 2 else lambda values: values
+        narrow = Value.to_bfloat16 if size == 2 else lambda values: values
         for column in program.range(0, columns, LANES):
             (values,) = self.values(column, 1)
             (target + column * size).store(narrow(self._is_inside(column, 1).select(values, 0.0)))
@@ -198,11 +191,6 @@ class Row(NamedTuple):
     def _is_inside(self, column: Value, per_lane: int) -> Value:
         starts = column.of(WORDS, list(range(0, LANES * per_lane, per_lane)))
         return starts < self.matrix.columns - column
-
-
-def _to_bfloat16(values: Value) -> Value:
-    bits = values.view(WORDS)
-    return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).convert(ir.VectorType(SHORT, LANES))
 
 
 def _funnel(low: Value, high: Value, shift: Value) -> Value:

@@ -94,10 +94,10 @@ def outlier_weights(
         inverse = _reciprocal(total / (width // 4))
         given = first % max(len(weights), 1)  # The weights repeat if they are fewer than ``x``.
         for index in range(first, first + width, LANES):
-            found = _square(x, index) * inverse + 1
+            emphasis = _square(x, index) * inverse + 1
             if len(weights):
-                found = found * load(weights, given + index - first, LANES)
-            store(out, index, LANES, found)
+                emphasis = emphasis * load(weights, given + index - first, LANES)
+            store(out, index, LANES, emphasis)
 
 
 @helper

@@ -1,20 +1,19 @@
-"""``Value``, whose operators write the LLVM instructions that compute them."""
+"""``Value``, whose operators write the LLVM instructions that compute them.
+
+Every CPU kernel is written in these terms. ``vectors`` offers them to the functions that Numba
+compiles, and the products run on them directly.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
+import numpy as np
 from llvmlite import ir
 
-from anyquant_backends.kernels.cpu.compiler import has_feature
-from anyquant_backends.kernels.cpu.vectors import call, lane_numbers
+from anyquant_backends.kernels.cpu.numba_internals import has_feature
 
-LANES = 16 if has_feature("avx512bw") else 8
-RUN = 4 * LANES  # The number of bytes in a vector.
-
-BYTE, SHORT, WORD, INDEX = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+BIT, BYTE, SHORT, WORD, INDEX = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 FLOAT = ir.FloatType()
-FLOATS, WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(WORD, LANES)
-SHORTS, BYTES = ir.VectorType(SHORT, 2 * LANES), ir.VectorType(BYTE, 4 * LANES)
 
 Operand: TypeAlias = "Value | float | list[int] | list[float]"
 _Operator: TypeAlias = Callable[["Value", Operand], "Value"]
@@ -30,14 +29,15 @@ def _arithmetic(on_integers: str, on_floats: str = "") -> _Operator:
 
 def _comparison(symbol: str) -> _Operator:
     def emit(self: "Value", other: Operand) -> "Value":
-        compare = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        on_floats = self.builder.fcmp_unordered if symbol == "!=" else self.builder.fcmp_ordered
+        compare = on_floats if self.is_float else self.builder.icmp_signed
         return Value(self.builder, compare(symbol, self.raw, self.like(other).raw))
 
     return emit
 
 
 class Value:
-    """A scalar or a vector in a kernel. Addresses are 64-bit integers.
+    """A scalar or a vector in a kernel. An address is a pointer or a 64-bit integer.
 
     An operator's second operand takes the type of the first. ``//``, ``%`` and ``>>`` are unsigned.
     """
@@ -45,7 +45,8 @@ class Value:
     def __init__(self, builder: Any, raw: Any) -> None:
         self.builder, self.raw = builder, raw
 
-    __add__ = _arithmetic("add", "fadd")
+    __array_ufunc__ = None  # A NumPy scalar on the left then defers to this class.
+    __add__ = __radd__ = _arithmetic("add", "fadd")
     __sub__ = _arithmetic("sub", "fsub")
     __mul__ = _arithmetic("mul", "fmul")
     __truediv__ = _arithmetic("", "fdiv")
@@ -58,18 +59,27 @@ class Value:
     __rshift__ = _arithmetic("lshr")
     signed_shift = _arithmetic("ashr")
     __lt__ = _comparison("<")
+    __le__ = _comparison("<=")
     __gt__ = _comparison(">")
-    equals = _comparison("==")
-    differs = _comparison("!=")
+    __ge__ = _comparison(">=")
+    __eq__: Any = _comparison("==")
+    __ne__: Any = _comparison("!=")
 
     @property
     def is_float(self) -> bool:
-        return bool(getattr(self.raw.type, "element", self.raw.type) == FLOAT)
+        return bool(_lane_type(self.raw.type) == FLOAT)
+
+    @property
+    def suffix(self) -> str:
+        """The type as the names of LLVM's intrinsics spell it."""
+        lane = "f32" if self.is_float else str(_lane_type(self.raw.type))
+        return f"v{self.raw.type.count}{lane}" if isinstance(self.raw.type, ir.VectorType) else lane
 
     def of(self, kind: Any, operand: Operand) -> "Value":
         """Return a constant, or a scalar repeated in every lane, as a value of type ``kind``."""
         is_vector = isinstance(kind, ir.VectorType)
         if not isinstance(operand, Value):
+            operand = operand.item() if isinstance(operand, np.generic) else operand
             spread = is_vector and not isinstance(operand, list)
             return self._new(ir.Constant(kind, [operand] * kind.count if spread else operand))
         if not is_vector or isinstance(operand.raw.type, ir.VectorType):
@@ -85,16 +95,24 @@ class Value:
         """Return the same numbers in another type."""
         if kind == self.raw.type:
             return self
-        old, new = (getattr(each, "element", each) for each in (self.raw.type, kind))
-        if FLOAT in (old, new):
+        old, new = _lane_type(self.raw.type), _lane_type(kind)
+        if isinstance(old, ir.IntType) and isinstance(new, ir.IntType):
+            instruction = "trunc" if new.width < old.width else "sext" if signed else "zext"
+        elif isinstance(old, ir.IntType) or isinstance(new, ir.IntType):
             instruction = "sitofp" if new == FLOAT else "fptosi"
         else:
-            instruction = "trunc" if new.width < old.width else "sext" if signed else "zext"
+            instruction = "fpext" if new == FLOAT else "fptrunc"
         return self._new(getattr(self.builder, instruction)(self.raw, kind))
 
     def view(self, kind: Any) -> "Value":
         """Return the same bits as another type."""
         return self._new(self.builder.bitcast(self.raw, kind))
+
+    def to_bfloat16(self) -> "Value":
+        """Round float32 lanes to nearest even. The kernels' NaNs have no low bits to carry."""
+        count = self.raw.type.count
+        bits = self.view(ir.VectorType(WORD, count))
+        return (bits + 0x7FFF + (bits >> 16 & 1) >> 16).convert(ir.VectorType(SHORT, count))
 
     def select(self, chosen: "Value", other: Operand) -> "Value":
         """Return ``chosen`` where this condition holds, and ``other`` elsewhere."""
@@ -111,37 +129,43 @@ class Value:
         return (self + (size - 1)) // size
 
     def intrinsic(self, name: str, result: Any, *others: "Value") -> "Value":
-        operands = (each.raw for each in (self, *others))
-        return self._new(call(self.builder, f"llvm.{name}", result, *operands))
+        module, operands = self.builder.module, [value.raw for value in (self, *others)]
+        if (function := module.globals.get(f"llvm.{name}")) is None:
+            kind = ir.FunctionType(result, [operand.type for operand in operands])
+            function = ir.Function(module, kind, f"llvm.{name}")
+        return self._new(self.builder.call(function, operands))
 
     def multiply_add(self, factor: Operand, addend: Operand) -> "Value":
         others = self.like(factor), self.like(addend)
-        return self.intrinsic(f"fmuladd.v{LANES}f32", FLOATS, *others)
+        return self.intrinsic(f"fmuladd.{self.suffix}", self.raw.type, *others)
 
-    def shuffle(self, lanes: Iterable[int]) -> "Value":
-        return self._new(self.builder.shuffle_vector(self.raw, self.raw, lane_numbers(lanes)))
+    def shuffle(self, lanes: Iterable[int], other: "Value | None" = None) -> "Value":
+        """Return the lanes with these numbers. Those of ``other`` follow this vector's own."""
+        numbers = list(lanes)
+        order = ir.Constant(ir.VectorType(WORD, len(numbers)), numbers)
+        return self._new(self.builder.shuffle_vector(self.raw, (other or self).raw, order))
 
     def lane(self, index: "Value | int") -> "Value":
         return self._new(self.builder.extract_element(self.raw, self.of(WORD, index).raw))
 
     def gather(self, entry: Callable[["Value"], "Value"]) -> "Value":
         """Return a vector of ``entry(lane)`` for each lane, computed one at a time."""
-        found = ir.Constant(FLOATS, ir.Undefined)
-        for index in range(LANES):
-            found = self.builder.insert_element(found, entry(self.lane(index)).raw, WORD(index))
-        return self._new(found)
+        lanes = ir.Constant(ir.VectorType(FLOAT, self.raw.type.count), ir.Undefined)
+        for index in range(self.raw.type.count):
+            lanes = self.builder.insert_element(lanes, entry(self.lane(index)).raw, WORD(index))
+        return self._new(lanes)
 
     def permute(self, indices: "Value") -> "Value":
-        """Return the float lanes that the low bits of ``indices`` name."""
+        """Return the float lanes that the low bits of ``indices`` name. They fill one register."""
+        count = self.raw.type.count
         if not has_feature("avx2"):
-            return (indices & (LANES - 1)).gather(self.lane)
-        name = "x86.avx512.permvar.sf.512" if LANES == 16 else "x86.avx2.permps"
-        return self.intrinsic(name, FLOATS, indices)
+            return (indices & (count - 1)).gather(self.lane)
+        name = "x86.avx512.permvar.sf.512" if count == 16 else "x86.avx2.permps"
+        return self.intrinsic(name, self.raw.type, indices)
 
     def nearest(self) -> "Value":
         """Round floats to the nearest integers, with ties to even."""
-        kind = f"v{LANES}f32" if self.raw.type == FLOATS else "f32"
-        return self.intrinsic(f"rint.{kind}", self.raw.type)
+        return self.intrinsic(f"rint.{self.suffix}", self.raw.type)
 
     def total(self) -> "Value":
         return self.reduce(Value.__add__)
@@ -161,11 +185,45 @@ class Value:
 
     def prefetch(self) -> None:
         """Start loading this address, which need not be valid, into the cache."""
-        flags = WORD(0), WORD(3), WORD(1)  # It is read as data, and kept in every level.
-        call(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.pointer(BYTE), *flags)
+        flags = (self.of(WORD, flag) for flag in (0, 3, 1))  # Read it as data, into every level.
+        self._new(self.pointer(BYTE)).intrinsic("prefetch.p0", ir.VoidType(), *flags)
 
     def pointer(self, kind: Any) -> Any:
-        return self.builder.inttoptr(self.raw, kind.as_pointer())
+        cast = self.builder.inttoptr if self.raw.type == INDEX else self.builder.bitcast
+        return cast(self.raw, kind.as_pointer())
 
     def _new(self, raw: Any) -> "Value":
         return Value(self.builder, raw)
+
+
+class Buffer(Value):
+    """The data of an array, with the name of its dtype and the LLVM type of one element."""
+
+    def __init__(self, builder: Any, raw: Any, dtype: str, element: Any) -> None:
+        super().__init__(builder, raw)
+        self.dtype, self.element = dtype, element
+
+    def at(self, index: Value) -> Value:
+        return self._new(self.builder.gep(self.raw, [index.raw]))
+
+
+class Variable:
+    """A value that a loop or a branch changes."""
+
+    def __init__(self, initial: Value) -> None:
+        self._builder = initial.builder
+        with self._builder.goto_entry_block():
+            self.address = Value(self._builder, self._builder.alloca(initial.raw.type))
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self.address.raw))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._builder.store(new.raw, self.address.raw)
+
+
+def _lane_type(kind: Any) -> Any:
+    return kind.element if isinstance(kind, ir.VectorType) else kind
