@@ -62,8 +62,8 @@ class Value:
     __le__ = _comparison("<=")
     __gt__ = _comparison(">")
     __ge__ = _comparison(">=")
-    __eq__: Any = _comparison("==")
-    __ne__: Any = _comparison("!=")
+    __eq__ = _comparison("==")  # type: ignore[assignment]
+    __ne__ = _comparison("!=")  # type: ignore[assignment]
 
     @property
     def is_float(self) -> bool:
@@ -157,7 +157,7 @@ class Value:
 
     def permute(self, indices: "Value") -> "Value":
         """Return the float lanes that the low bits of ``indices`` name. They fill one register."""
-        count = self.raw.type.count
+        count: int = self.raw.type.count
         if not has_feature("avx2"):
             return (indices & (count - 1)).gather(self.lane)
         name = "x86.avx512.permvar.sf.512" if count == 16 else "x86.avx2.permps"
