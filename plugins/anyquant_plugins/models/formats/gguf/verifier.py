@@ -141,13 +141,13 @@ class ConvertedVerifier(GgufVerifier):
         model = transformers.load(replace(weights, activations={}, kv_cache={}), None)
         assert model is not None
         if model.measure == "embeddings":
-            windows = (model.tokenize(each, closed=False) for each in SENTENCES)
-            return _embedded(np.concatenate([np.asarray(model.outputs(each)) for each in windows]))
+            windows = (model.tokenize(text, closed=False) for text in SENTENCES)
+            return _embedded(np.concatenate([np.asarray(model.outputs(ids)) for ids in windows]))
         tokens = model.tokenize(_TEXT, closed=False)[: _WINDOWS * _LENGTH]
         self._tokens = np.reshape(tokens, (_WINDOWS, _LENGTH))
         start = [token for token in model.tokenize("", closed=False)[:1] if token == tokens[0]]
         framed = ([*start, *window[len(start) :]] for window in self._tokens.tolist())
-        logs = [np.asarray(model.log_probabilities(each)[_LENGTH // 2 : -1]) for each in framed]
+        logs = [np.asarray(model.log_probabilities(ids)[_LENGTH // 2 : -1]) for ids in framed]
         return _run_of(np.stack(logs))
 
 

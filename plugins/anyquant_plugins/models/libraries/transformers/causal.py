@@ -128,7 +128,7 @@ class CausalModel(StreamedModel):
     ) -> None:
         paths = self._attention_paths()
         sites = {(paths[name], slot): watcher for (name, slot), watcher in watchers.items()}
-        TorchAdapter(self._model.base_model).watch(sites, self._batch(windows).split(1))
+        TorchAdapter(self._model.base_model).watch(sites, torch.split(self._batch(windows), 1))
 
     def _attention_paths(self) -> dict[str, str]:
         """Map the checkpoint's name for each attention module to its name in the base model."""

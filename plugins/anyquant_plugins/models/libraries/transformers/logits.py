@@ -33,7 +33,8 @@ def in_runs(
         with ExitStack() as undo:
             if head is not None:
                 undo.enter_context(head.register_forward_pre_hook(sliced))
-            if head not in decoder.modules():  # Otherwise its output differs for each slice.
+            # The output of a decoder that contains the head differs for each slice.
+            if all(module is not head for module in decoder.modules()):
                 vars(decoder)["forward"] = decode_once
                 undo.callback(vars(decoder).pop, "forward")
             logits = [forward()]
