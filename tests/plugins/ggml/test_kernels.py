@@ -12,6 +12,8 @@ import anyquant as aq
 from anyquant_plugins.ggml import to_bytes
 from samples import assert_same_tensor, random_array, weights, write_model
 
+pytestmark = pytest.mark.needs("numba")
+
 SPANNED = ["q8_0", "q4_0", "q4_1", "q5_0", "q5_1"]
 SEARCHED = ["iq4_nl", "iq4_xs", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
 
