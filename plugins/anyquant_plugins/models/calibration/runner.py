@@ -1,4 +1,4 @@
-"""The interface through which calibration runs a model block by block. Backends implement it."""
+"""The interface through which calibration runs a framework's model block by block."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping

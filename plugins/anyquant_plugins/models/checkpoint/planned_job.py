@@ -42,13 +42,11 @@ class PlannedJob:
             output.check_apart_from(checkpoint.source)
         self._workspace = Workspace(output, checkpoint.source, job.description())
         self._plan = self._draft = make_plan(checkpoint, exporter, job, problems)
-        usual = len(self._draft.notices)
-        self._draft.notices.extend([*checkpoint.notices, *notices])
+        usual, notices = len(self._draft.notices), [*checkpoint.notices, *notices]
         if not job.as_file:
-            self._draft.notices.extend(left_out_notices(checkpoint.source))
-            self._draft.notices.extend(
-                ask_runtimes(lambda runtime: runtime.caveats(checkpoint)) or ()
-            )
+            notices += left_out_notices(checkpoint.source)
+            notices += ask_runtimes(lambda runtime: runtime.caveats(checkpoint)) or ()
+        self._draft.notices.extend(notices)
         with problems.noting():
             self._plan = reviewed(self._draft, exporter)
         self.loading_notices = self._plan.notices[usual:]

@@ -153,7 +153,7 @@ def quantize(
         arguments["shard_size"] = parse_size(shard_size)
     run = partial(quantize_checkpoint, **arguments, **options)
     open_source = partial(open_checkpoint, source, revision=revision, adapter=adapter)
-    # A size takes long to meet, and both formats that it may choose can be verified alike.
+    # The preview leaves out the size, which is slow to meet and does not affect this check.
     if verify and not (preview := run(dry_run=True, size=None)).problems:
         check_verifiable(open_source(), preview.format)
     with progress_display("Quantizing") as progress:

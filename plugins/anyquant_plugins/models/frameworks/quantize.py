@@ -1,8 +1,7 @@
 """Quantizing a model in place."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -145,10 +144,9 @@ def quantize_model(
 
     weights: dict[Tied, QuantizedTensor] = {}
     params: dict[Site, Params] = {}
-    with _changing_weights() if fitted else nullcontext():
-        for result in (
-            calibrate(adapter.runner(batches), fitted, settings, notices) if fitted else ()
-        ):
+    results = calibrate(adapter.runner(batches), fitted, settings, notices) if fitted else ()
+    try:
+        for result in results:
             if isinstance(result, Calibrated):
                 weights[layers[result.name].tied] = result.weight
                 if result.inputs is not None:
@@ -158,6 +156,10 @@ def quantize_model(
         weights |= {tied: data_free.quantize(tied[0]) for tied in schemes}
         waiting = {site: own for site, own in static.items() if site not in params}
         params |= observe_sites(waiting, observer, partial(adapter.watch, batches=batches))
+    except BaseException as error:
+        if fitted:
+            error.add_note("Some of the model's weights may have changed; load it again.")
+        raise
     rounded = {site: Activation(own, params.get(site)) for site, own in sites.items()}
     adapter.install(Quantization(weights, rounded))
     warn_of(merged(notices))
@@ -183,15 +185,6 @@ def _check_calibration(
     weight = adapter.matrix(next(iter(selection.weights))[0])
     if namespace(place(weight[:1])) is not namespace(weight):
         raise BackendError("calibration runs in the model's own library; choose no other backend")
-
-
-@contextmanager
-def _changing_weights() -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        error.add_note("Some of the model's weights may have changed; load it again.")
-        raise
 
 
 def _batches(calibration: Iterable[Any]) -> list[Any]:

@@ -111,9 +111,9 @@ def scale_sharing_groups(
 
 
 def _has_one_scale_when_fused(scheme: Scheme, activations: Scheme | None) -> bool:
-    """A product of two FP8 matrices takes one scale, so runtimes round the parts again to fit it.
+    """Return whether runtimes would round the parts of a fused layer again, to give them one scale.
 
-    Integer and weight-only kernels take a scale per row, which lets each part keep its own.
+    FP8 products do. Integer and weight-only kernels take a scale per row, and have no need to.
     """
     if scheme.tensor_scale is not None:
         return True

@@ -130,7 +130,7 @@ def _share(layers: list[TensorInfo], own: Plan) -> float:
 
 
 def _without_stem(layers: list[TensorInfo], own: Plan) -> list[TensorInfo]:
-    """The few convolutions that start a vision or speech transformer do not decide its format."""
+    """Leave out the few convolutions that start a vision or speech transformer."""
     others = [info for info in layers if own.roles[info.name] is not Role.CONVOLUTION]
     return others if len(layers) - len(others) < len(own.quantized) / 4 else layers
 

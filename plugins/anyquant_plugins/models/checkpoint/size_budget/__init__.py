@@ -1,1 +1,1 @@
-"""Chooses each tensor's scheme so that the whole output has at most a given size."""
+"""Measures a checkpoint's tensors and files, so that the policy can spend a budget of bytes."""

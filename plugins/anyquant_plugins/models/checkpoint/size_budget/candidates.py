@@ -34,7 +34,7 @@ class Candidates:
 
 
 class _Unreported(Problems):
-    """The final plan reports what is wrong with the user's options."""
+    """Drops errors, because the final plan reports what is wrong with the user's options."""
 
     def add(self, error: AnyquantError) -> None:
         pass

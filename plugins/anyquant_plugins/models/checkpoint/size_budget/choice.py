@@ -137,7 +137,7 @@ class _Sizing:
         return self.exporter.loading_problem(plan)
 
     def job_for(self, schemes: Schemes) -> Job:
-        """The user's own rules come first, and the commonest scheme is the main one."""
+        """Return the job with these schemes as rules, after the user's own rules."""
         given, index = self.job.settings.scheme, NameIndex(self.checkpoint.tensors)
         rules = dict(given.rules if given else {})
         rules |= {index.pattern_for(name): schemes[name] for name in self.candidates}

@@ -46,7 +46,10 @@ def costs_of(
     sensitivities: Mapping[str, Sensitivity],
     progress: Progress | None,
 ) -> Costs:
-    """A tensor without a sensitivity is judged by its role, on the scale of those that have one."""
+    """Return each tensor's size and estimated loss under each of its schemes.
+
+    A tensor without a sensitivity is judged by its role, on the scale of those that have one.
+    """
     importances = importances_by_role({name: own.role for name, own in candidates.items()})
     losses, units = {}, []
     for done, (name, own) in enumerate(candidates.items()):
