@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd import forward_ad
-from torch.utils import _pytree as pytree  # noqa: F401
+from torch.utils import _pytree
 
 from anyquant import BackendError
 
@@ -26,6 +26,7 @@ def _private(path: str, fallback: Any = None) -> Any:
         return fallback or missing
 
 
+pytree = _pytree
 EXTENSION_FILE = torch._C.__file__
 IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"
 

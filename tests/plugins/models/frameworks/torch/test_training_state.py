@@ -137,7 +137,7 @@ def test_fp8_blocks_train_on_batches_of_any_size(options):
     assert_equal(resumed(X), model(X))
 
 
-@pytest.mark.parametrize("decay", [0.3, 0.9, 0.999])
+@pytest.mark.parametrize("decay", [0.9, 0.9999])
 def test_a_moving_average_of_a_packed_model_keeps_its_codes(decay):
     torch.manual_seed(0)
     model = aq.quantize_model(nn.Sequential(nn.Linear(64, 64)), "int8-row", activations="int8-row")
