@@ -60,6 +60,8 @@ plugins:
           paths: [core, backends, plugins]
           options:
             docstring_section_style: list
+            extensions: [scripts/stub_exports.py]
+            preload_modules: [anyquant_plugins]
             filters: ["!^_"]
             heading_level: 3
             merge_init_into_class: true

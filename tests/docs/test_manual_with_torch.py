@@ -24,10 +24,7 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.needs("peft")
-@pytest.mark.parametrize(
-    "page",
-    [name for name, text in PAGES.items() if blocks(text, "py") and name not in TESTED_APART],
-)
+@pytest.mark.parametrize("page", sorted(WITH_EXAMPLES - TESTED_APART))
 def test_examples(page):
     run_examples(blocks(PAGES[page], "py"), page)
 
