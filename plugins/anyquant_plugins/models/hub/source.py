@@ -122,7 +122,9 @@ def _gather(
     is_file, names = address.path in snapshot.sizes, _names(address, snapshot)
     remote = tuple(files_inside(address, snapshot))
     source = Source(str(address), snapshot.folder / address.path, remote)
-    weights = snapshot.lacking(filter(_holds_weights, names))
+    weights = snapshot.lacking(name for name in names if name.lower().endswith(WEIGHT_SUFFIXES))
+    # An adapter in PyTorch's format has no header to fetch, and is small enough to download.
+    weights = [name for name in weights if not name.endswith(ADAPTER_WEIGHTS[1])]
     # Only some formats use the card, so an offline run does without it.
     card = (
         [] if snapshot.is_offline or "README.md" not in remote else [f"{address.prefix}README.md"]
@@ -145,11 +147,6 @@ def _gather(
     if is_file:
         snapshot.require(external_data(address.path, snapshot))
     return source
-
-
-def _holds_weights(name: str) -> bool:
-    """An adapter in PyTorch's format has no header to fetch, and is small enough to download."""
-    return name.lower().endswith(WEIGHT_SUFFIXES) and not name.endswith(ADAPTER_WEIGHTS[1])
 
 
 def _raise_if_refused(address: Address, error: Exception) -> None:

@@ -1,7 +1,7 @@
 """Reads a compressed-tensors model folder."""
 
 import re
-from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import anyquant as aq
@@ -27,10 +27,16 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
     # The "dense" format stores zeros like any other value, so it needs no decoding.
     if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
         raise aq.FileFormatError(f"{source.name} has a sparsity_config, which anyquant cannot read")
-    arrays, layers, inputs, groups = source.arrays, {}, {}, _Groups(config)
+    arrays, layers, inputs, groups = source.arrays, {}, {}, None
     tensors = {name: source.stored(name) for name in arrays}
     for name in _quantized_names(source):
         with naming(f"{source.name}: {name}"):
+            try:
+                groups = groups or _Groups(config["config_groups"])
+            except (AttributeError, KeyError, TypeError, *_REGEX_ERRORS) as error:
+                raise aq.FileFormatError(
+                    f"the config's config_groups are malformed: {error!r}"
+                ) from None
             group = groups.of(module_name(name))
             storage = group.get("format") or config.get("format")
             layers[name] = StoredLayer(source, name, storage, group.get("weights"))
@@ -80,60 +86,29 @@ def _quantized_names(source: Source) -> list[str]:
 class _Groups:
     """An index of ``config_groups``, since a mixed-precision model may have a target per layer."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
-        self._config = config
+    def __init__(self, groups: dict[str, Any]) -> None:
+        self._is_sole = len(groups) == 1
+        # As in compressed-tensors, the last group that lists a target has it, and the patterns are
+        # tried in alphabetical order.
+        self._named = {target: group for group in groups.values() for target in group["targets"]}
+        self._suffixes: dict[str, str] = {}
+        self._patterns: dict[str, re.Pattern[str]] = {}
+        for target in sorted(self._named):
+            if suffix := _SUFFIX_TARGET.fullmatch(target):
+                self._suffixes.setdefault(suffix[1].replace("\\", ""), target)
+            elif target.startswith("re:"):
+                self._patterns[target] = re.compile(target[3:])
 
-    def of(self, module: str) -> dict[str, Any]:
+    def of(self, module: str) -> Any:
         """Return the group that targets the module by name, or else by class."""
-        try:
-            group = self._find(module)
-        except (AttributeError, KeyError, TypeError, *_REGEX_ERRORS) as error:
-            raise aq.FileFormatError(
-                f"the config's config_groups are malformed: {error!r}"
-            ) from None
-        if group is None:
-            raise aq.FileFormatError("the layer has scales, but no config group targets it")
-        return group
-
-    def _find(self, module: str) -> dict[str, Any] | None:
-        named = self._by_target
-        if module in named:
-            return named[module]
-        suffixes, patterns = self._expressions
         parts = module.split(".")
         own = (".".join(parts[start:]) for start in range(len(parts)))
-        matching = [suffixes[suffix] for suffix in own if suffix in suffixes]
-        matching += [position for pattern, position in patterns if pattern.match(module)]
-        if matching:
-            return self._targets[min(matching)][1]
-        if "Embedding" in named and "embed" in module:
-            return named["Embedding"]
-        if "Linear" in named:
-            return named["Linear"]
+        matching = [self._suffixes[suffix] for suffix in own if suffix in self._suffixes]
+        matching += [target for target, pattern in self._patterns.items() if pattern.match(module)]
+        classes = ["Embedding", "Linear"] if "embed" in module else ["Linear"]
         # A checkpoint does not record a module's class, so a sole group's class is assumed to fit.
-        if len(self._config["config_groups"]) == 1:
-            return next((group for target, group in self._targets if target[:1].isupper()), None)
-        return None
-
-    @cached_property
-    def _targets(self) -> list[tuple[str, dict[str, Any]]]:
-        """As in compressed-tensors, the patterns are tried in alphabetical order."""
-        return sorted(self._by_target.items())
-
-    @cached_property
-    def _by_target(self) -> dict[str, dict[str, Any]]:
-        """As in compressed-tensors, the last group that lists a target has it."""
-        groups = self._config["config_groups"].values()
-        return {target: group for group in groups for target in group["targets"]}
-
-    @cached_property
-    def _expressions(self) -> tuple[dict[str, int], list[tuple[re.Pattern[str], int]]]:
-        """Return the literal suffixes and the other patterns, each with its target's position."""
-        suffixes: dict[str, int] = {}
-        patterns = []
-        for position, (target, _) in enumerate(self._targets):
-            if suffix := _SUFFIX_TARGET.fullmatch(target):
-                suffixes.setdefault(suffix[1].replace("\\", ""), position)
-            elif target.startswith("re:"):
-                patterns.append((re.compile(target[3:]), position))
-        return suffixes, patterns
+        assumed = (target for target in self._named if self._is_sole and target[:1].isupper())
+        for target in chain([module], sorted(matching), classes, assumed):
+            if target in self._named:
+                return self._named[target]
+        raise aq.FileFormatError("the layer has scales, but no config group targets it")

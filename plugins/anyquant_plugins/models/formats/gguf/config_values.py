@@ -10,7 +10,7 @@ from anyquant import CheckpointError, FileFormatError
 
 
 @dataclass(frozen=True)
-class Settings:
+class JsonValues:
     """The values of a JSON object in the file at ``path``. A null counts as absent."""
 
     path: Path
@@ -43,10 +43,10 @@ class Settings:
             self._reject(key, "a list")
         return value
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "JsonValues":
         if not isinstance(value := self.get(key, {}), dict):
             self._reject(key, "an object")
-        return Settings(self.path, value)
+        return JsonValues(self.path, value)
 
     def require(self, key: str, *allowed: Any) -> None:
         """Raise unless the key is absent or has a value that llama.cpp implements."""

@@ -121,11 +121,6 @@ class GgufExporter(StreamingExporter):
         return importances
 
     def review(self, plan: Plan) -> list[str]:
-        if plan.kv_cache is not None:
-            raise OptionError(
-                "llama.cpp chooses its cache's type when it runs (--cache-type-k); "
-                "drop the KV cache"
-            )
         return Contents(plan).notices
 
     def earlier_files(self, path: Path) -> list[Path]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from anyquant import CheckpointError
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
-from anyquant_plugins.models.formats.gguf.config_values import Settings
+from anyquant_plugins.models.formats.gguf.config_values import JsonValues
 from anyquant_plugins.models.formats.gguf.pooling import pooling_of
 
 
@@ -52,9 +52,9 @@ _FAMILIES = {
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSpec:
     family: Family
-    config: Settings
+    config: JsonValues
     layers: int
     width: int
     inner_width: int
@@ -71,7 +71,7 @@ class Model:
         return self.family.architecture
 
 
-def model_of(checkpoint: Checkpoint) -> Model:
+def model_of(checkpoint: Checkpoint) -> ModelSpec:
     source, values = checkpoint.source, checkpoint.config
     if values is None:
         raise CheckpointError(
@@ -85,8 +85,8 @@ def model_of(checkpoint: Checkpoint) -> Model:
             f"{', '.join(_FAMILIES)}; convert it to a float GGUF with llama.cpp, and quantize that"
         )
     family = _FAMILIES[kind]
-    text = Settings(path, values).section("text_config").values if kind == "gemma3" else values
-    config = Settings(path, {**family.defaults, **text})
+    text = JsonValues(path, values).section("text_config").values if kind == "gemma3" else values
+    config = JsonValues(path, {**family.defaults, **text})
     if kind == "gpt2":
         layers, width, heads, context = map(
             config.count, ("n_layer", "n_embd", "n_head", "n_positions")
@@ -103,4 +103,4 @@ def model_of(checkpoint: Checkpoint) -> Model:
         experts = config.count(family.experts_key, config.get("num_local_experts"))
     pooling = pooling_of(source.path) or ("none" if kind == "bert" else None)
     sizes = layers, width, inner, heads, key_heads, head_size, context, config.count("vocab_size")
-    return Model(family, config, *sizes, experts, pooling)
+    return ModelSpec(family, config, *sizes, experts, pooling)

@@ -37,7 +37,7 @@ _INT, _LONG = _NUMBERS[GGUFValueType.UINT32], _NUMBERS[GGUFValueType.UINT64]
 _AGAIN = "copy or download it again"
 
 
-class Stored(NamedTuple):
+class GgufTensor(NamedTuple):
     """A tensor in a GGUF file. ``type`` is ggml's name in lower case; ``shape`` is in C order."""
 
     type: str
@@ -56,7 +56,7 @@ class Stored(NamedTuple):
 class Header:
     entries: dict[str, Span]  # The bytes of each metadata entry, including its key.
     alignment: int
-    tensors: dict[str, Stored]
+    tensors: dict[str, GgufTensor]
     offsets: dict[str, int]  # These count from the start of the file.
     file_size: int
     numbers: dict[str, Any]  # The values of the numeric entries. Those of the others are None.
@@ -136,20 +136,20 @@ class _Parser:
                     self._value(inner, key, depth + 1)
         return None
 
-    def _tensor(self, name: str) -> Stored:
+    def _tensor(self, name: str) -> GgufTensor:
         if (axes := self._number(_INT)) > _MOST_AXES:
             self._fail(f"is damaged: tensor {name!r} has {axes} axes")
         shape = tuple(self._number(_LONG) for _ in range(axes))[::-1]
         if (kind := self._number(_INT)) not in GGML_QUANT_SIZES:
             self._fail(f"has tensor {name!r} of type {kind}, unknown to the installed gguf package")
-        stored = Stored(GGMLQuantizationType(kind).name.lower(), shape)
+        stored = GgufTensor(GGMLQuantizationType(kind).name.lower(), shape)
         too_large = math.prod(max(length, 1) for length in shape) >= 2**59
         if too_large or (shape or (1,))[-1] % GGML_QUANT_SIZES[kind][0]:
             self._fail(f"is damaged: tensor {name!r} of {stored.type} cannot have shape {shape}")
         return stored
 
     def _check_places(
-        self, tensors: dict[str, Stored], offsets: dict[str, int], alignment: int
+        self, tensors: dict[str, GgufTensor], offsets: dict[str, int], alignment: int
     ) -> None:
         end = 0
         for offset, size, name in sorted((offsets[n], t.nbytes, n) for n, t in tensors.items()):

@@ -2,8 +2,8 @@
 
 from gguf import GGUFWriter, PoolingType
 
-from anyquant_plugins.models.formats.gguf.config_values import Settings
-from anyquant_plugins.models.formats.gguf.families import Model
+from anyquant_plugins.models.formats.gguf.config_values import JsonValues
+from anyquant_plugins.models.formats.gguf.families import ModelSpec
 from anyquant_plugins.models.formats.gguf.rope import add_rope
 
 _UNROTATED_EVERY = 4  # llama.cpp always skips RoPE in every fourth layer of SmolLM3.
@@ -13,7 +13,7 @@ _APPROXIMATE_GELU = "llama.cpp computes this model's exact GELU by the tanh appr
 _GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 
 
-def add_hyperparameters(writer: GGUFWriter, model: Model) -> list[str]:
+def add_hyperparameters(writer: GGUFWriter, model: ModelSpec) -> list[str]:
     """Add the model's sizes and settings to the writer, and return notices for the user."""
     window, notices = _sliding_window(model), []
     if window < model.context:
@@ -39,7 +39,7 @@ def add_hyperparameters(writer: GGUFWriter, model: Model) -> list[str]:
     return notices
 
 
-def _add_gpt2(writer: GGUFWriter, config: Settings) -> list[str]:
+def _add_gpt2(writer: GGUFWriter, config: JsonValues) -> list[str]:
     config.require("activation_function", *_GELUS)
     config.require("scale_attn_weights", True)
     config.require("scale_attn_by_inverse_layer_idx", False)
@@ -47,7 +47,7 @@ def _add_gpt2(writer: GGUFWriter, config: Settings) -> list[str]:
     return [_APPROXIMATE_GELU] * (config.get("activation_function") == "gelu")
 
 
-def _add_bert(writer: GGUFWriter, config: Settings) -> list[str]:
+def _add_bert(writer: GGUFWriter, config: JsonValues) -> list[str]:
     config.require("hidden_act", *_GELUS)
     config.require("position_embedding_type", "absolute")
     config.require("is_decoder", False)
@@ -57,7 +57,7 @@ def _add_bert(writer: GGUFWriter, config: Settings) -> list[str]:
     return [_APPROXIMATE_GELU] * (config.get("hidden_act", "gelu") == "gelu")
 
 
-def _add_gemma(writer: GGUFWriter, model: Model) -> None:
+def _add_gemma(writer: GGUFWriter, model: ModelSpec) -> None:
     config, (period, deepest) = model.config, _GEMMAS[model.architecture]
     config.require("hidden_activation", *_GELUS[:-1])
     config.require("use_bidirectional_attention", False)
@@ -75,7 +75,7 @@ def _add_gemma(writer: GGUFWriter, model: Model) -> None:
         writer.add_final_logit_softcapping(config.number("final_logit_softcapping"))
 
 
-def _add_experts(writer: GGUFWriter, model: Model) -> None:
+def _add_experts(writer: GGUFWriter, model: ModelSpec) -> None:
     config = model.config
     writer.add_expert_count(model.experts)
     writer.add_expert_used_count(config.count("num_experts_per_tok"))
@@ -91,7 +91,7 @@ def _add_experts(writer: GGUFWriter, model: Model) -> None:
         writer.add_expert_shared_feed_forward_length(shared)
 
 
-def _add_llama(writer: GGUFWriter, model: Model) -> None:
+def _add_llama(writer: GGUFWriter, model: ModelSpec) -> None:
     config = model.config
     if not model.family.is_gemma:
         config.require("hidden_act", "silu", "swish")
@@ -110,7 +110,7 @@ def _add_llama(writer: GGUFWriter, model: Model) -> None:
     writer.add_layer_norm_rms_eps(config.number("rms_norm_eps", 1e-6))
 
 
-def _sliding_window(model: Model) -> int:
+def _sliding_window(model: ModelSpec) -> int:
     config = model.config
     slides = config.get("model_type") in ("mistral", "mixtral", "phi3")
     if config.flag("use_sliding_window"):

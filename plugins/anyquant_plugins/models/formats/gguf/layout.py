@@ -29,7 +29,7 @@ from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.formats.gguf import parts
 from anyquant_plugins.models.formats.gguf.conversion import Naming
 from anyquant_plugins.models.formats.gguf.families import model_of
-from anyquant_plugins.models.formats.gguf.header import Stored, read_span
+from anyquant_plugins.models.formats.gguf.header import GgufTensor, read_span
 from anyquant_plugins.models.formats.gguf.hyperparameters import add_hyperparameters
 from anyquant_plugins.models.formats.gguf.model_card import add_model_card, is_private
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
@@ -45,6 +45,7 @@ RECORDED_FILE_TYPE = "anyquant.file_type"
 _ENTRY_COUNT = slice(16, 24)
 # llama.cpp adds the rows of the first of these matrices as vectors, and routes by the others.
 _FLOAT32_MATRICES = re.compile(r"(token_type_embeddings|\.gate|_expert_gate)\.weight$")
+# This holds the results of _described, by the identity of the checkpoint.
 _DESCRIBED: dict[int, tuple[dict[str, Any], list[str]]] = {}
 
 
@@ -92,7 +93,7 @@ class Contents:
         self._computed: dict[str, NDArray[np.float32]] = {}
         self._plan, self._naming = plan, Naming(plan.checkpoint, plan.tensors)
         self._stored = {
-            name: Stored(stored_type(plan, own[0]), self._naming.shapes[name])
+            name: GgufTensor(stored_type(plan, own[0]), self._naming.shapes[name])
             for name, own in self._naming.members.items()
         }
         self._writer = writer = GGUFWriter(None, "")
@@ -102,9 +103,8 @@ class Contents:
         else:
             entries, notices = _described(plan.checkpoint)
             writer.kv_data[0].update(entries)
-            self.notices = notices + add_model_card(
-                writer, source, sum(x.size for x in plan.tensors)
-            )
+            parameters = sum(info.size for info in plan.tensors)
+            self.notices = notices + add_model_card(writer, source, parameters)
             self._computed = computed_tensors(model_of(plan.checkpoint))
         kind = plan.mixture or type_of(plan.scheme)
         file_type = LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(kind, kind).upper()}"]
@@ -146,10 +146,10 @@ class Contents:
         writer: GGUFWriter,
         copied: list[bytearray],
         computed: Mapping[str, NDArray[np.float32]],
-        planned: Mapping[str, Stored],
+        planned: Mapping[str, GgufTensor],
     ) -> FileLayout:
         alignment = writer.data_alignment
-        tensors = {name: Stored("f32", array.shape) for name, array in computed.items()}
+        tensors = {name: GgufTensor("f32", array.shape) for name, array in computed.items()}
         pieces = [self._header(writer, copied, {**tensors, **planned})]
         pieces += [array.tobytes() for array in computed.values()]
         head = b"".join(piece + bytes(-len(piece) % alignment) for piece in pieces)
@@ -163,7 +163,7 @@ class Contents:
         return FileLayout(head, in_order, alignment)
 
     def _header(
-        self, writer: GGUFWriter, copied: list[bytearray], tensors: dict[str, Stored]
+        self, writer: GGUFWriter, copied: list[bytearray], tensors: dict[str, GgufTensor]
     ) -> bytes:
         buffer = io.BytesIO()
         for name, stored in tensors.items():

@@ -30,13 +30,13 @@ class Predictions(NamedTuple):
 def find_program(name: str) -> str:
     prefix = os.environ.get(PREFIX_VARIABLE)
     folders = os.pathsep.join([str(Path(prefix, "bin")), prefix]) if prefix else None
-    if (found := shutil.which(name, path=folders)) is None:
+    if (program := shutil.which(name, path=folders)) is None:
         place = f"in {prefix}, which {PREFIX_VARIABLE} names" if prefix else "on PATH"
         raise aq.BackendError(
             f"running a GGUF file needs llama.cpp, and {name} is not {place}; install "
             f"llama.cpp, and put its programs on PATH or set {PREFIX_VARIABLE} to its folder"
         )
-    return found
+    return program
 
 
 def predict(model: Path, text: str, length: int, windows: int) -> Predictions:
@@ -53,11 +53,11 @@ def predict(model: Path, text: str, length: int, windows: int) -> Predictions:
             "--threads": aq.get_num_threads(),
             "--kl-divergence-base": saved,
         }
-        last_words = _run(PERPLEXITY, *(word for pair in options.items() for word in pair))
-        found = _parsed(saved.read_bytes()) if saved.exists() else None
-    if found is None:
+        _, last_words = _run(PERPLEXITY, *(word for pair in options.items() for word in pair))
+        predictions = _parsed(saved.read_bytes()) if saved.exists() else None
+    if predictions is None:
         raise aq.CheckpointError(f"{PERPLEXITY} gave no predictions for {model.name}: {last_words}")
-    return found
+    return predictions
 
 
 def embed(model: Path, sentences: Sequence[str]) -> NDArray[np.float32]:
@@ -75,7 +75,7 @@ def embed(model: Path, sentences: Sequence[str]) -> NDArray[np.float32]:
     words = [word for pair in options.items() for word in pair]
     # On a busy machine, the program can exit before its logging thread has printed everything.
     for _ in range(_ATTEMPTS):
-        printed, last_words = _output(EMBEDDING, *words)
+        printed, last_words = _run(EMBEDDING, *words)
         if printed.rstrip().endswith(b"]]"):
             break
     try:
@@ -90,11 +90,7 @@ def decode(model: Path, floats: Path) -> None:
     _run(QUANTIZE, "--allow-requantize", model.absolute(), floats, "F16", aq.get_num_threads())
 
 
-def _run(program: str, *arguments: object) -> str:
-    return _output(program, *arguments)[1]
-
-
-def _output(program: str, *arguments: object) -> tuple[bytes, str]:
+def _run(program: str, *arguments: object) -> tuple[bytes, str]:
     """Run a program. Return what it printed, and its first error message or its last line."""
     command = [find_program(program), *map(str, arguments)]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)

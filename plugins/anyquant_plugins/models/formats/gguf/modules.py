@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from anyquant.common.arrays import Shape
-from anyquant_plugins.models.formats.gguf.families import Model
+from anyquant_plugins.models.formats.gguf.families import ModelSpec
 
 
 class Module(NamedTuple):
@@ -15,7 +15,7 @@ class Module(NamedTuple):
 Modules = dict[str, Module]
 
 
-class Architecture(NamedTuple):
+class ModuleTree(NamedTuple):
     """``outer`` starts with the token embedding. In ``block``, ``{}`` stands for each expert."""
 
     outer: Modules
@@ -23,17 +23,17 @@ class Architecture(NamedTuple):
     block: Modules
 
 
-def architecture_of(model: Model) -> Architecture:
+def architecture_of(model: ModelSpec) -> ModuleTree:
     if model.architecture in ("gpt2", "bert"):
         return _gpt2(model) if model.architecture == "gpt2" else _bert(model)
     outer = {
         "embed_tokens": Module("token_embd", (model.vocabulary, model.width)),
         "norm": Module("output_norm", (model.width,)),
     }
-    return Architecture(outer, "layers", _norms(model) | _attention(model) | _feed_forward(model))
+    return ModuleTree(outer, "layers", _norms(model) | _attention(model) | _feed_forward(model))
 
 
-def _gpt2(model: Model) -> Architecture:
+def _gpt2(model: ModelSpec) -> ModuleTree:
     width, inner = model.width, model.inner_width
     outer = {
         "wte": Module("token_embd", (model.vocabulary, width)),
@@ -48,10 +48,10 @@ def _gpt2(model: Model) -> Architecture:
         "mlp.c_fc": Module("ffn_up", (inner, width), True),
         "mlp.c_proj": Module("ffn_down", (width, inner), True),
     }
-    return Architecture(outer, "h", block)
+    return ModuleTree(outer, "h", block)
 
 
-def _bert(model: Model) -> Architecture:
+def _bert(model: ModelSpec) -> ModuleTree:
     width, inner, types = model.width, model.inner_width, model.config.count("type_vocab_size")
     outer = {
         "embeddings.word_embeddings": Module("token_embd", (model.vocabulary, width)),
@@ -69,10 +69,10 @@ def _bert(model: Model) -> Architecture:
         "output.dense": Module("ffn_down", (width, inner), True),
         "output.LayerNorm": Module("layer_output_norm", (width,), True),
     }
-    return Architecture(outer, "encoder.layer", block)
+    return ModuleTree(outer, "encoder.layer", block)
 
 
-def _norms(model: Model) -> Modules:
+def _norms(model: ModelSpec) -> Modules:
     names = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
     if model.family.is_gemma:
         names |= {
@@ -83,7 +83,7 @@ def _norms(model: Model) -> Modules:
     return {name: Module(theirs, (model.width,)) for name, theirs in names.items()}
 
 
-def _attention(model: Model) -> Modules:
+def _attention(model: ModelSpec) -> Modules:
     queries, keys = model.heads * model.head_size, model.key_heads * model.head_size
     has_bias = model.architecture == "llama" and model.config.flag("attention_bias")
     output = {"self_attn.o_proj": Module("attn_output", (model.width, queries), has_bias)}
@@ -102,7 +102,7 @@ def _attention(model: Model) -> Modules:
     return block | output
 
 
-def _feed_forward(model: Model) -> Modules:
+def _feed_forward(model: ModelSpec) -> Modules:
     config, width, inner = model.config, model.width, model.inner_width
     if model.architecture == "phi3":
         return {

@@ -17,7 +17,7 @@ from anyquant.storage.spans import Span
 from anyquant_plugins.ggml import from_bytes
 from anyquant_plugins.ggml.schemes import SCHEMES
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
-from anyquant_plugins.models.formats.gguf.header import Header, Stored, read_span
+from anyquant_plugins.models.formats.gguf.header import GgufTensor, Header, read_span
 from anyquant_plugins.models.formats.gguf.parts import headers_of
 from anyquant_plugins.models.formats.gguf.tensor_types import DTYPES
 from anyquant_plugins.models.policy.layers import Role
@@ -53,7 +53,7 @@ class _UnknownInfo(TensorInfo):
     @property
     def nbytes(self) -> int:
         if isinstance(self.scheme, _UnknownBlocks):
-            return Stored(self.scheme.label, self.shape).nbytes
+            return GgufTensor(self.scheme.label, self.shape).nbytes
         return super().nbytes
 
 
@@ -100,7 +100,7 @@ def is_embedding_model(path: Path) -> bool:
     return any(key.endswith(".pooling_type") for key in first.entries)
 
 
-def _info(name: str, stored: Stored) -> TensorInfo:
+def _info(name: str, stored: GgufTensor) -> TensorInfo:
     if stored.type in DTYPES:
         return TensorInfo(name, stored.shape, DTYPES[stored.type])
     if stored.type in SCHEMES:

@@ -6,13 +6,13 @@ import numpy as np
 from gguf import GGUFWriter, RopeScalingType
 from numpy.typing import NDArray
 
-from anyquant_plugins.models.formats.gguf.config_values import Settings
-from anyquant_plugins.models.formats.gguf.families import Model
+from anyquant_plugins.models.formats.gguf.config_values import JsonValues
+from anyquant_plugins.models.formats.gguf.families import ModelSpec
 
 _LONG = ("longrope", "su")
 
 
-def computed_tensors(model: Model) -> dict[str, NDArray[np.float32]]:
+def computed_tensors(model: ModelSpec) -> dict[str, NDArray[np.float32]]:
     """Return the float32 tensors that GGUF stores in place of some settings."""
     rope = _rope(model.config)
     if _rope_type(rope) in _LONG:
@@ -30,13 +30,13 @@ def computed_tensors(model: Model) -> dict[str, NDArray[np.float32]]:
     return {"rope_freqs.weight": (1 / speeds).astype("<f4")}
 
 
-def _rope(config: Settings) -> Settings:
+def _rope(config: JsonValues) -> JsonValues:
     """Return the RoPE settings. As in transformers 5, the older ``rope_scaling`` key wins."""
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     return rope.section("full_attention") if rope.get("full_attention") else rope
 
 
-def _rotated_size(model: Model) -> int:
+def _rotated_size(model: ModelSpec) -> int:
     """Return how many values of each head are rotated. Only Phi-3 may leave some as they are."""
     rope, key = _rope(model.config), "partial_rotary_factor"
     if model.architecture == "phi3":
@@ -46,30 +46,24 @@ def _rotated_size(model: Model) -> int:
     return model.head_size
 
 
-def _factors(model: Model, key: str) -> NDArray[np.float32]:
+def _factors(model: ModelSpec, key: str) -> NDArray[np.float32]:
     rope = _rope(model.config)
-    factors = [Settings(rope.path, {key: value}).number(key) for value in rope.items(key)]
+    factors = [JsonValues(rope.path, {key: value}).number(key) for value in rope.items(key)]
     if len(factors) != _rotated_size(model) // 2:
         rope.refuse(f"a {key} of {len(factors)} values")
     return np.array(factors, "<f4")
 
 
-def _add_long_rope(writer: GGUFWriter, rope: Settings, model: Model, original: int) -> None:
-    factor = rope.number("factor", model.context / original)
-    usual = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
-    writer.add_rope_scaling_attn_factors(rope.number("attention_factor", usual))
-
-
-def _rope_type(rope: Settings) -> object:
+def _rope_type(rope: JsonValues) -> object:
     return rope.get("rope_type", rope.get("type", "default"))
 
 
-def _rope_base(config: Settings) -> float:
+def _rope_base(config: JsonValues) -> float:
     stated = config.section("rope_parameters").number("rope_theta", config.get("rope_theta", 1e4))
     return _rope(config).number("rope_theta", stated)
 
 
-def add_rope(writer: GGUFWriter, model: Model) -> None:
+def add_rope(writer: GGUFWriter, model: ModelSpec) -> None:
     rope = _rope(model.config)
     if (size := _rotated_size(model)) % 2:
         model.config.refuse(f"an odd head size, {size}")
@@ -86,7 +80,9 @@ def add_rope(writer: GGUFWriter, model: Model) -> None:
         writer.add_rope_scaling_orig_ctx_len(original)
     match _rope_type(rope):
         case kind if kind in _LONG and model.architecture == "phi3":
-            _add_long_rope(writer, rope, model, original)
+            factor = rope.number("factor", model.context / original)
+            gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
+            writer.add_rope_scaling_attn_factors(rope.number("attention_factor", gain))
         case kind if kind != "default" and model.architecture in ("phi3", "gemma2"):
             rope.refuse(f"RoPE scaling of type {kind!r} in a {model.architecture} model")
         case "default" | "dynamic":  # Dynamic scaling has no effect within the context length.
@@ -102,7 +98,7 @@ def add_rope(writer: GGUFWriter, model: Model) -> None:
             rope.refuse(f"RoPE scaling of type {other!r} in a {model.architecture} model")
 
 
-def _add_yarn(writer: GGUFWriter, rope: Settings, context: int) -> None:
+def _add_yarn(writer: GGUFWriter, rope: JsonValues, context: int) -> None:
     for key, usual in (("beta_fast", 32), ("beta_slow", 1), ("truncate", True)):
         rope.require(key, usual)
     original = rope.count("original_max_position_embeddings", context)

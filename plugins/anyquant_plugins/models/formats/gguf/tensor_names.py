@@ -7,7 +7,7 @@ from typing import NamedTuple
 from anyquant import CheckpointError
 from anyquant.common.arrays import Shape
 from anyquant.storage.layout import TensorInfo
-from anyquant_plugins.models.formats.gguf.families import Model
+from anyquant_plugins.models.formats.gguf.families import ModelSpec
 from anyquant_plugins.models.formats.gguf.modules import Modules, architecture_of
 
 # Whatever comes before one of these is the prefix of the class or the wrapper that saved the model.
@@ -42,7 +42,7 @@ def is_rotated(name: str) -> bool:
     return _ROTATED.search(name) is not None
 
 
-def places_of(tensors: Iterable[TensorInfo], model: Model, source: str) -> dict[str, Placed]:
+def places_of(tensors: Iterable[TensorInfo], model: ModelSpec, source: str) -> dict[str, Placed]:
     """Return the place of each tensor. Raise if the tensors do not match the config."""
     infos = list(tensors)
     unplaced = {_usual_name(info.name): info for info in infos}
@@ -82,7 +82,7 @@ def _usual_name(name: str) -> str:
 
 
 def _tensors(
-    model: Model, outer: Modules, stack: str, block: Modules
+    model: ModelSpec, outer: Modules, stack: str, block: Modules
 ) -> Iterator[tuple[str, Placed, Shape]]:
     """Yield the Hugging Face name, the place and the shape of each tensor that the config implies.
 

@@ -16,7 +16,7 @@ from anyquant_plugins.models.formats.onnx.load import Model, inline
 from anyquant_plugins.models.formats.onnx.opsets import opset_of
 from anyquant_plugins.models.formats.onnx.schemes import as_unsigned
 from anyquant_plugins.models.formats.onnx.uses import Readers, Use
-from anyquant_plugins.models.formats.onnx.weights import Weight
+from anyquant_plugins.models.formats.onnx.weights import GraphWeight
 from anyquant_plugins.models.frameworks.adapter import Activation
 from anyquant_plugins.models.policy.layers import Role
 
@@ -28,7 +28,7 @@ _OPTIMIZED_AWAY = ("Identity", "Dropout", "Cast")
 _TYPED_COPIES_OPSET = 21
 
 
-class Layer(NamedTuple):
+class LayerValues(NamedTuple):
     weight: str
     input: str
     result: str  # The node's own output, before any Relu or Clip.
@@ -44,7 +44,7 @@ class Sites:
     calibrated, and takes the scale and zero point of the value that it maps to.
     """
 
-    layers: list[Layer] = field(default_factory=list)
+    layers: list[LayerValues] = field(default_factory=list)
     outputs: set[str] = field(default_factory=set)
     dtypes: dict[str, str] = field(default_factory=dict)
     same_params: dict[str, str] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class Sites:
 
 
 def find_sites(
-    model: Model, weights: dict[str, Weight], results: Container[str] | None = None
+    model: Model, weights: dict[str, GraphWeight], results: Container[str] | None = None
 ) -> Sites:
     """Return the sites of every layer, or of only the layers that compute these ``results``."""
     graph = model.skeleton.graph
@@ -78,7 +78,7 @@ def find_sites(
             if weight.kernel is kernels.LSTM:  # It rounds its inputs itself, on each run.
                 continue
             if weight.kernel is kernels.ATTENTION:
-                sites.layers.append(Layer(name, node.input[0], node.output[0], None))
+                sites.layers.append(LayerValues(name, node.input[0], node.output[0], None))
                 sites.dtypes[node.input[0]] = weight.info.dtype
                 continue
             if not has_integer_kernel(node, use, weight.info.shape):
@@ -88,7 +88,7 @@ def find_sites(
                 sites.nested.append(name)
                 continue
             bias = _bias(node, readers, model)
-            sites.layers.append(Layer(name, node.input[0], node.output[0], bias))
+            sites.layers.append(LayerValues(name, node.input[0], node.output[0], bias))
             sites.dtypes[node.input[0]] = weight.info.dtype
             # ONNX Runtime's integer Conv and Gemm need a quantized output, but its MatMul does not.
             if node.op_type != "MatMul" and (output := fused_output(node, readers)):

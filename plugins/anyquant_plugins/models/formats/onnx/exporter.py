@@ -29,7 +29,7 @@ from anyquant_plugins.models.formats.onnx.schemes import (
 )
 from anyquant_plugins.models.formats.onnx.sessions import observe
 from anyquant_plugins.models.formats.onnx.traced.export import write_traced
-from anyquant_plugins.models.formats.onnx.weights import Weight, captured, plan_weights
+from anyquant_plugins.models.formats.onnx.weights import GraphWeight, captured, plan_weights
 from anyquant_plugins.models.frameworks.adapter import ModelAdapter
 from anyquant_plugins.models.policy.layers import Role
 
@@ -58,7 +58,11 @@ class OnnxExporter(Exporter):
 
     def amend(self, plan: Plan) -> Plan:
         checkpoint = _checkpoint(plan)
-        _refuse_quantized(checkpoint)
+        if operator := _quantized_operator(checkpoint.model):
+            raise aq.CheckpointError(
+                f"{checkpoint.source.name} is already quantized: it has {operator} nodes; "
+                "use the original model"
+            )
         kept = {
             name: reasons.explained(reason, checkpoint.tensors[name], checkpoint.uses[name])
             for name, reason in plan.kept.items()
@@ -114,7 +118,7 @@ class OnnxExporter(Exporter):
         return write_traced(model, example, path)
 
 
-def _static_sites(model: Model, weights: dict[str, Weight], activations: aq.Scheme) -> Sites:
+def _static_sites(model: Model, weights: dict[str, GraphWeight], activations: aq.Scheme) -> Sites:
     sites = find_sites(model, weights)
     if is_byte(activations):
         fuse_between_layers(model.skeleton.graph, sites, weights)
@@ -130,20 +134,12 @@ def _checkpoint(plan: Plan) -> OnnxCheckpoint:
     return plan.checkpoint
 
 
-def _refuse_quantized(checkpoint: OnnxCheckpoint) -> None:
-    if operator := _quantized_operator(checkpoint.model):
-        raise aq.CheckpointError(
-            f"{checkpoint.source.name} is already quantized: it has {operator} nodes; "
-            "use the original model"
-        )
-
-
 def _quantized_operator(model: Model) -> str | None:
     operators = (node.op_type for node in graphs.all_nodes(model.skeleton.graph))
     return next(filter(_QUANTIZED_OPERATORS.search, operators), None)
 
 
-def _prepared(plan: Plan) -> tuple[Model, dict[str, Weight], graphs.Names]:
+def _prepared(plan: Plan) -> tuple[Model, dict[str, GraphWeight], graphs.Names]:
     """Return a copy of the model at the needed opset, its weights, and a name generator."""
     checkpoint = _checkpoint(plan)
     names = graphs.Names(checkpoint.model.skeleton.graph)
@@ -155,7 +151,7 @@ def _prepared(plan: Plan) -> tuple[Model, dict[str, Weight], graphs.Names]:
         return upgraded(checkpoint.model, max(needs, default=forms.FIRST_OPSET)), weights, names
 
 
-def _decoded_on_each_run(checkpoint: OnnxCheckpoint, weights: dict[str, Weight]) -> list[str]:
+def _decoded_on_each_run(checkpoint: OnnxCheckpoint, weights: dict[str, GraphWeight]) -> list[str]:
     """Return a notice about the operators that have a faster, quantized kernel in other cases."""
     slow = {
         name: use
@@ -171,7 +167,7 @@ def _decoded_on_each_run(checkpoint: OnnxCheckpoint, weights: dict[str, Weight])
     ]
 
 
-def _review_static(plan: Plan, model: Model, weights: dict[str, Weight]) -> list[str]:
+def _review_static(plan: Plan, model: Model, weights: dict[str, GraphWeight]) -> list[str]:
     """Raise if the activations cannot be calibrated, and return notices about them."""
     if plan.samples is None or plan.activations is None:
         return []

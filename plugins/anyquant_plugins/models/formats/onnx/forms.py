@@ -14,7 +14,7 @@ from anyquant.formats.floating import FP32
 from anyquant.formats.packing import code_dtype_name
 from anyquant.ops.packing import pack_codes, unpack_codes
 from anyquant.storage.layout import TensorInfo
-from anyquant_plugins.models.formats.onnx.stored import Stored, bits_of, numpy_dtype
+from anyquant_plugins.models.formats.onnx.stored import TensorData, bits_of, numpy_dtype
 
 FLOAT_TYPES = {"float32": TensorProto.FLOAT, "float16": TensorProto.FLOAT16}
 _SCALE_FORMATS: dict[int, aq.Format] = {
@@ -97,26 +97,28 @@ def form_of(scheme: aq.Scheme, shape: Shape, by_rows: bool = False) -> Form:
     return Form(scheme.scale_shape(shape), {"axis": axis, "block_size": block[axis] or shape[axis]})
 
 
-def stored_params(params: aq.Params, scheme: aq.Scheme, grid: Shape, dtype: str) -> list[Stored]:
+def stored_params(
+    params: aq.Params, scheme: aq.Scheme, grid: Shape, dtype: str
+) -> list[TensorData]:
     """Return the scale and zero point. Even a zero is needed, as it sets QuantizeLinear's type."""
-    scale = Stored.of(np.reshape(params.scale, grid), FLOAT_TYPES[dtype])
+    scale = TensorData.of(np.reshape(params.scale, grid), FLOAT_TYPES[dtype])
     shift = (scheme.zero_point or 0) if params.zero_point is None else params.zero_point
     codes = np.zeros(grid, code_dtype_name(scheme.element))
     codes[...] = np.reshape(shift, grid if np.size(shift) > 1 else ())
     data = np.asarray(pack_codes(codes.reshape(-1), scheme.element)).tobytes()
-    return [scale, Stored(element_type(scheme), grid, data)]
+    return [scale, TensorData(element_type(scheme), grid, data)]
 
 
-def as_bytes(codes: Stored, signed: bool) -> Stored:
+def as_bytes(codes: TensorData, signed: bool) -> TensorData:
     """Return integer codes as QMoE takes them: unsigned, and packed along the last axis."""
     bits, data = bits_of(codes.data_type), codes.read()
     if signed:  # Flipping the sign bit adds half of the range.
         data ^= _SIGN_BITS[bits]
     shape = (*codes.shape[:-1], codes.shape[-1] * bits // 8)
-    return Stored(TensorProto.UINT8, shape, data.tobytes())
+    return TensorData(TensorProto.UINT8, shape, data.tobytes())
 
 
-def from_bytes(parts: list[Stored], bits: int) -> list[Stored] | None:
+def from_bytes(parts: list[TensorData], bits: int) -> list[TensorData] | None:
     """Return QMoE's codes, scale and zero point as DequantizeLinear takes them, or None."""
     codes, scale, *shift = parts
     if bits not in _SIGN_BITS or any(
@@ -128,12 +130,12 @@ def from_bytes(parts: list[Stored], bits: int) -> list[Stored] | None:
         dataclasses.replace(p, data_type=kind, shape=(*p.shape[:-1], p.shape[-1] * 8 // bits))
         for p in (codes, *shift)
     )
-    middle = Stored(kind, scale.shape, b"")
+    middle = TensorData(kind, scale.shape, b"")
     middle = dataclasses.replace(middle, place=bytes([_SIGN_BITS[bits]]) * middle.nbytes)
     return [codes, scale, *(shift or [middle])]
 
 
-def info_from(name: str, parts: list[Stored], axis: int, block_size: int) -> TensorInfo | None:
+def info_from(name: str, parts: list[TensorData], axis: int, block_size: int) -> TensorInfo | None:
     """Describe the tensor that these codes, scale and zero point form, or return None.
 
     None means that no scheme can express the tensor.
@@ -166,11 +168,11 @@ def info_from(name: str, parts: list[Stored], axis: int, block_size: int) -> Ten
     return TensorInfo(name, shape, numpy_dtype(scale.data_type).name, scheme)
 
 
-def tensor_from(info: TensorInfo, parts: list[Stored]) -> aq.QuantizedTensor:
+def tensor_from(info: TensorInfo, parts: list[TensorData]) -> aq.QuantizedTensor:
     scheme = info.scheme
     assert scheme is not None
 
-    def codes(part: Stored) -> NDArray[Any]:
+    def codes(part: TensorData) -> NDArray[Any]:
         return np.asarray(unpack_codes(part.read(), scheme.element, math.prod(part.shape)))
 
     grid = scheme.scale_shape(info.shape)

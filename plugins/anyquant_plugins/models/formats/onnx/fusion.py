@@ -10,14 +10,14 @@ from anyquant_plugins.models.formats.onnx import graphs
 from anyquant_plugins.models.formats.onnx.activations import Sites, fused_output
 from anyquant_plugins.models.formats.onnx.schemes import is_byte
 from anyquant_plugins.models.formats.onnx.uses import Readers
-from anyquant_plugins.models.formats.onnx.weights import Weight
+from anyquant_plugins.models.formats.onnx.weights import GraphWeight
 
 _INTEGER_KERNELS = ("Add", "AveragePool", "GlobalAveragePool", "MaxPool")
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze", "Identity")
 _DTYPE = "float32"  # The kernels are not used in a float16 model.
 
 
-def fuse_between_layers(graph: GraphProto, sites: Sites, weights: dict[str, Weight]) -> None:
+def fuse_between_layers(graph: GraphProto, sites: Sites, weights: dict[str, GraphWeight]) -> None:
     """Add the sites of the additions and pools that lead from one integer layer to another.
 
     Elsewhere, as in a transformer's residual stream, rounding would cost accuracy and save no time.

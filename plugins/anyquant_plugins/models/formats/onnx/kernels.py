@@ -7,7 +7,7 @@ decodes the whole weight on every run.
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, NodeProto, helper
 
 import anyquant as aq
 from anyquant.storage.layout import TensorInfo
@@ -159,8 +159,3 @@ def replace(
     node.op_type, node.domain = kernel.name, DOMAIN
     node.input[:] = [inputs.get(at, "") for at in range(max(inputs) + 1)]
     return before
-
-
-def import_domain(model: ModelProto) -> None:
-    if all(opset.domain != DOMAIN for opset in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(DOMAIN, 1))

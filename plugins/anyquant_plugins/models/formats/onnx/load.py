@@ -15,7 +15,7 @@ import anyquant as aq
 from anyquant.errors import is_out_of_memory, naming
 from anyquant.storage.regular_files import open_regular
 from anyquant_plugins.models.formats.onnx import graphs, validation
-from anyquant_plugins.models.formats.onnx.stored import Stored, locate
+from anyquant_plugins.models.formats.onnx.stored import TensorData, locate
 
 SMALL_BYTES = 1024  # Tensors up to this size stay in the graph, as shape inference reads them.
 _WEIGHT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
@@ -33,7 +33,7 @@ class Model:
     """
 
     skeleton: ModelProto
-    stored: dict[str, Stored]
+    stored: dict[str, TensorData]
 
     @property
     def data_files(self) -> set[Path]:
@@ -48,7 +48,7 @@ class Model:
         if name in self.stored:
             graphs.remove(graph.initializer, lambda tensor: tensor.name == name)
             graphs.remove(graph.value_info, lambda value: value.name == name)
-        self.stored[name] = Stored.of(values, data_type)
+        self.stored[name] = TensorData.of(values, data_type)
         graph.initializer.append(_initializer(name, self.stored[name]))
         return name
 
@@ -82,19 +82,19 @@ def load_model(path: Path) -> Model:
     return Model(_copied(model), stored)
 
 
-def _initializer(name: str, stored: Stored) -> TensorProto:
+def _initializer(name: str, stored: TensorData) -> TensorProto:
     """Return the initializer for a skeleton: the data if it is small, or else a placeholder."""
     if stored.nbytes <= SMALL_BYTES:
         return inline(name, stored)
     return external(name, stored, location="#")
 
 
-def inline(name: str, stored: Stored) -> TensorProto:
+def inline(name: str, stored: TensorData) -> TensorProto:
     data = stored.read().tobytes()
     return TensorProto(name=name, data_type=stored.data_type, dims=stored.shape, raw_data=data)
 
 
-def external(name: str, stored: Stored, **entries: object) -> TensorProto:
+def external(name: str, stored: TensorData, **entries: object) -> TensorProto:
     tensor = TensorProto(name=name, data_type=stored.data_type, dims=stored.shape)
     tensor.data_location = TensorProto.EXTERNAL
     for key, value in entries.items():

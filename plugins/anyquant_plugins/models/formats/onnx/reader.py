@@ -12,7 +12,7 @@ from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
 from anyquant_plugins.models.formats.onnx import forms, graphs, kernels
 from anyquant_plugins.models.formats.onnx.load import Model, load_model
-from anyquant_plugins.models.formats.onnx.stored import Stored, bits_of, numpy_dtype
+from anyquant_plugins.models.formats.onnx.stored import TensorData, bits_of, numpy_dtype
 from anyquant_plugins.models.formats.onnx.uses import Readers, Use, role_of
 
 _KERNELS = {f"{kernels.DOMAIN}.{kernel.name}": kernel for kernel in kernels.KERNELS.values()}
@@ -35,7 +35,7 @@ def read_checkpoint(source: Source) -> OnnxCheckpoint:
         for name, tensor in stored.items()
         if bits_of(tensor.data_type) in (8, 16, 32, 64)
     }
-    parts: dict[str, list[Stored]] = {}
+    parts: dict[str, list[TensorData]] = {}
     for info, names, data in _quantized(model):
         tensors[info.name], parts[info.name] = info, data
         for name in names[1:]:
@@ -64,7 +64,7 @@ def read_checkpoint(source: Source) -> OnnxCheckpoint:
     )
 
 
-def _quantized(model: Model) -> Iterator[tuple[TensorInfo, list[str], list[Stored]]]:
+def _quantized(model: Model) -> Iterator[tuple[TensorInfo, list[str], list[TensorData]]]:
     """Yield each quantized initializer, with the names and data of its codes and parameters.
 
     These are the initializers that DequantizeLinear reads, directly or through a Gather of rows,
@@ -88,14 +88,14 @@ def _quantized(model: Model) -> Iterator[tuple[TensorInfo, list[str], list[Store
             yield from _in_kernel(model, node, kernel, transposes)
 
 
-def _parts(model: Model, names: list[str]) -> list[Stored] | None:
+def _parts(model: Model, names: list[str]) -> list[TensorData] | None:
     parts = [model.stored[name] for name in names if name in model.stored]
     return parts if len(parts) == len(names) > 1 else None
 
 
 def _in_kernel(
     model: Model, node: NodeProto, kernel: kernels.Kernel, transposes: dict[str, str]
-) -> Iterator[tuple[TensorInfo, list[str], list[Stored]]]:
+) -> Iterator[tuple[TensorInfo, list[str], list[TensorData]]]:
     for positions in kernel.weights.values():
         names = [name for at in positions for name in node.input[at : at + 1] if name]
         # Codes that DynamicQuantizeLSTM reads without a Transpose are stored as (in, out).

@@ -15,14 +15,14 @@ from anyquant_plugins.models.formats.onnx.activations import (
     round_activations,
 )
 from anyquant_plugins.models.formats.onnx.load import Model
-from anyquant_plugins.models.formats.onnx.stored import Stored
-from anyquant_plugins.models.formats.onnx.weights import Weight, decode_weights, use_kernels
+from anyquant_plugins.models.formats.onnx.stored import TensorData
+from anyquant_plugins.models.formats.onnx.weights import GraphWeight, decode_weights, use_kernels
 from anyquant_plugins.models.frameworks.adapter import Activation
 
 
 def write_quantized(
     model: Model,
-    weights: dict[str, Weight],
+    weights: dict[str, GraphWeight],
     tensors: Tensors,
     sites: Sites,
     rounding: Mapping[str, Activation],
@@ -39,16 +39,17 @@ def write_quantized(
     decode_weights(graph, weights, names)
     if any(weight.kernel for weight in weights.values()):
         use_kernels(graph, weights, names)
-        kernels.import_domain(model.skeleton)
+        if all(opset.domain != kernels.DOMAIN for opset in model.skeleton.opset_import):
+            model.skeleton.opset_import.add(domain=kernels.DOMAIN, version=1)
     biases, adjusted = defaultdict(list), []
     for layer in sites.layers:
         if layer.bias and (params := rounding[sites.calibrated_as(layer.input)].params):
             biases[layer.weight].append((model.stored[layer.bias], params.scale))
 
-    def quantized() -> Iterator[tuple[str, Stored]]:
+    def quantized() -> Iterator[tuple[str, TensorData]]:
         for name, value in tensors:
             if not isinstance(value, aq.QuantizedTensor):
-                yield name, Stored.of(value, model.stored[name].data_type)
+                yield name, TensorData.of(value, model.stored[name].data_type)
                 continue
             with aq.use_backend("numpy"), naming(name):
                 q = given = value.to("numpy")

@@ -11,7 +11,7 @@ from onnx import TensorProto
 from anyquant_plugins.models.checkpoint.sources.local_paths import has_local_path
 from anyquant_plugins.models.formats.onnx import graphs
 from anyquant_plugins.models.formats.onnx.load import SMALL_BYTES, Model, external, inline
-from anyquant_plugins.models.formats.onnx.stored import Stored
+from anyquant_plugins.models.formats.onnx.stored import TensorData
 
 # This is protobuf's 2 GiB limit, less a margin for the tensors' other fields.
 LARGEST_FILE = 2**31 - 2**24
@@ -23,7 +23,7 @@ _PAGE, _MAPPED_BYTES, _CACHE_LINE = 2**16, 2**20, 64
 def needs_data_file(model: Model) -> bool:
     tensors = graphs.all_initializers(model.skeleton.graph)
     apart = (t for t in tensors if t.data_location == TensorProto.EXTERNAL)
-    size = sum(Stored(t.data_type, tuple(t.dims), b"").nbytes for t in apart)
+    size = sum(TensorData(t.data_type, tuple(t.dims), b"").nbytes for t in apart)
     return bool(model.skeleton.ByteSize() + size > LARGEST_FILE)
 
 
@@ -34,7 +34,7 @@ def is_data_file_of(model: Path, file: Path) -> bool:
 
 
 def write_model(
-    model: Model, tensors: Iterable[tuple[str, Stored]], path: Path, data_file: bool
+    model: Model, tensors: Iterable[tuple[str, TensorData]], path: Path, data_file: bool
 ) -> None:
     """Fill in the skeleton's initializers, and save the model.
 
@@ -49,7 +49,7 @@ def write_model(
     with ExitStack() as stack:
         file = stack.enter_context(data_path.open("wb")) if data_file else None
 
-        def put(name: str, stored: Stored) -> None:
+        def put(name: str, stored: TensorData) -> None:
             if file is None or stored.nbytes <= SMALL_BYTES:
                 waiting.pop(name).CopyFrom(inline(name, stored))
                 return

@@ -31,7 +31,7 @@ def bits_of(data_type: int) -> int:
 
 
 @dataclass(frozen=True)
-class Stored:
+class TensorData:
     """A tensor's ONNX type and shape, with its bytes or the file that holds them at ``offset``."""
 
     data_type: int
@@ -40,7 +40,7 @@ class Stored:
     offset: int = 0
 
     @classmethod
-    def of(cls, array: ArrayLike, data_type: int) -> "Stored":
+    def of(cls, array: ArrayLike, data_type: int) -> "TensorData":
         array = np.asarray(array).astype(numpy_dtype(data_type), copy=False)
         return cls(data_type, array.shape, array.tobytes())
 
@@ -69,7 +69,7 @@ class Stored:
         return data.view(dtype).reshape(len(rows), *width)
 
 
-def locate(tensor: TensorProto, model: Path) -> Stored:
+def locate(tensor: TensorProto, model: Path) -> TensorData:
     """Return where a numeric tensor's bytes are, and raise if any are missing."""
     shape = tuple(tensor.dims)
     if tensor.data_type not in helper.get_all_tensor_dtypes() or min(shape, default=0) < 0:
@@ -81,25 +81,25 @@ def locate(tensor: TensorProto, model: Path) -> Stored:
         raw = tensor if is_raw else numpy_helper.from_array(numpy_helper.to_array(tensor))
     except ValueError as error:
         raise aq.FileFormatError(f"the tensor's values do not fill the shape {shape}") from error
-    stored = Stored(tensor.data_type, shape, data := raw.raw_data)
+    stored = TensorData(tensor.data_type, shape, data := raw.raw_data)
     _check_length(stored, str(len(data)))
     return stored
 
 
-def _check_length(stored: Stored, length: str | None) -> None:
+def _check_length(stored: TensorData, length: str | None) -> None:
     if length and length != str(stored.nbytes):
         raise aq.FileFormatError(
             f"the tensor has {length} bytes, and its shape needs {stored.nbytes}"
         )
 
 
-def _external(tensor: TensorProto, model: Path) -> Stored:
+def _external(tensor: TensorProto, model: Path) -> TensorData:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     path = _data_file(entries.get("location", ""), model)
     offset, length = entries.get("offset") or "0", entries.get("length")
     if not re.fullmatch("[0-9]{1,20}", offset):
         raise aq.FileFormatError(f"the tensor's offset in {path} is {offset[:40]!r}")
-    stored = Stored(tensor.data_type, tuple(tensor.dims), path, int(offset))
+    stored = TensorData(tensor.data_type, tuple(tensor.dims), path, int(offset))
     _check_length(stored, length)
     with file_access("read", path):
         size, end = path.stat().st_size, stored.offset + stored.nbytes

@@ -19,7 +19,7 @@ from anyquant_plugins.models.formats.detection import require
 from anyquant_plugins.models.formats.onnx import graphs, save
 from anyquant_plugins.models.formats.onnx.reader import OnnxCheckpoint
 from anyquant_plugins.models.formats.onnx.sessions import Feed, open_session
-from anyquant_plugins.models.formats.onnx.stored import Stored, numpy_dtype
+from anyquant_plugins.models.formats.onnx.stored import TensorData, numpy_dtype
 from anyquant_plugins.models.policy.layers import Role
 
 _HALF_TOLERANCE = 0.03
@@ -77,7 +77,7 @@ class OnnxVerifier(Verifier):
         stored = self._model.stored
         values = ((name, output.read(name)) for name, i in output.tensors.items() if i.scheme)
         decoded = (
-            (name, Stored.of(q.dequantize(), stored[name].data_type))
+            (name, TensorData.of(q.dequantize(), stored[name].data_type))
             for name, q in values
             if name in stored
         )
@@ -86,7 +86,7 @@ class OnnxVerifier(Verifier):
             return self._run(open_session(Path(folder, "float.onnx")))
 
     def _run(self, session: Any) -> ModelRun:
-        names = [each.name for each in session.get_outputs()]
+        names = [value.name for value in session.get_outputs()]
         results = zip(names, session.run(names, self._feed), strict=True)
         outputs = {n: v for n, v in results if isinstance(v, np.ndarray) and v.dtype.kind == "f"}
         return ModelRun(outputs, "seeded inputs")

@@ -11,14 +11,14 @@ from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.formats.onnx import forms, graphs, kernels, operators
 from anyquant_plugins.models.formats.onnx.load import drop_inputs, external
-from anyquant_plugins.models.formats.onnx.stored import Stored
+from anyquant_plugins.models.formats.onnx.stored import TensorData
 from anyquant_plugins.models.policy.layers import Role
 
 # Each of these inputs of EmbedLayerNormalization is a table, and maps to the input with its ids.
 _IDS_OF_TABLE = {2: 0, 4: 1}
 
 
-class Weight(NamedTuple):
+class GraphWeight(NamedTuple):
     """How one quantized weight is stored in the graph."""
 
     info: TensorInfo
@@ -28,10 +28,10 @@ class Weight(NamedTuple):
     parts: list[str]  # The names of the codes, the scale and any zero point.
     kernel: kernels.Kernel | None  # The operator that reads the codes, in place of a decoder.
 
-    def stored(self, q: aq.QuantizedTensor) -> Iterator[tuple[str, Stored]]:
+    def stored(self, q: aq.QuantizedTensor) -> Iterator[tuple[str, TensorData]]:
         assert q.params is not None
         # anyquant and ONNX both pack codes in C order, lowest bits first.
-        codes = Stored(forms.element_type(self.scheme), q.shape, q.data.tobytes())
+        codes = TensorData(forms.element_type(self.scheme), q.shape, q.data.tobytes())
         params = forms.stored_params(q.params, self.scheme, self.form.grid, self.info.dtype)
         if self.kernel is kernels.EXPERTS:
             signed = self.scheme.element.min < 0
@@ -40,7 +40,7 @@ class Weight(NamedTuple):
         return zip(self.parts, [codes, *params], strict=False)
 
 
-def plan_weights(plan: Plan, graph: GraphProto, names: graphs.Names) -> dict[str, Weight]:
+def plan_weights(plan: Plan, graph: GraphProto, names: graphs.Names) -> dict[str, GraphWeight]:
     replaced = dict(kernels.choose(graph, plan))
     return {
         info.name: plan_weight(info, plan.roles[info.name], replaced.get(info.name), names)
@@ -50,7 +50,7 @@ def plan_weights(plan: Plan, graph: GraphProto, names: graphs.Names) -> dict[str
 
 def plan_weight(
     info: TensorInfo, role: Role, kernel: kernels.Kernel | None, names: graphs.Names
-) -> Weight:
+) -> GraphWeight:
     scheme = info.scheme
     assert scheme is not None
     # Gather takes neither 4-bit integers nor FP8.
@@ -67,10 +67,10 @@ def plan_weight(
     spelled_out &= kernel is not kernels.EXPERTS
     if scheme.asymmetric or scheme.zero_point or spelled_out:
         parts.append(names.fresh(f"{info.name}_zero_point"))
-    return Weight(info, scheme, form, gathers, parts, kernel)
+    return GraphWeight(info, scheme, form, gathers, parts, kernel)
 
 
-def decode_weights(graph: GraphProto, weights: dict[str, Weight], names: graphs.Names) -> None:
+def decode_weights(graph: GraphProto, weights: dict[str, GraphWeight], names: graphs.Names) -> None:
     """Give each reader of a weight its own DequantizeLinear, so that a runtime can fuse them."""
     for scope in graphs.all_graphs(graph):
         drop_inputs(scope, weights)
@@ -98,7 +98,7 @@ def decode_weights(graph: GraphProto, weights: dict[str, Weight], names: graphs.
         graphs.insert(scope, added)
 
 
-def use_kernels(graph: GraphProto, weights: dict[str, Weight], names: graphs.Names) -> None:
+def use_kernels(graph: GraphProto, weights: dict[str, GraphWeight], names: graphs.Names) -> None:
     """Replace the nodes whose weights have a kernel. Their activations must be rounded already."""
     decoders = {n.output[0]: n for n in graph.node if graphs.operator(n) == "DequantizeLinear"}
     parts = {name: list(node.input) for name, node in decoders.items()}
@@ -114,7 +114,7 @@ def use_kernels(graph: GraphProto, weights: dict[str, Weight], names: graphs.Nam
     graphs.remove(graph.node, lambda node: not unread.isdisjoint(node.output))
 
 
-def captured(graph: GraphProto, weights: dict[str, Weight]) -> list[str]:
+def captured(graph: GraphProto, weights: dict[str, GraphWeight]) -> list[str]:
     """Return the weights that a subgraph reads from an enclosing graph."""
     outer = []
     for scope in graphs.all_graphs(graph):
@@ -123,30 +123,30 @@ def captured(graph: GraphProto, weights: dict[str, Weight]) -> list[str]:
     return list(dict.fromkeys(outer))
 
 
-def _owned(graph: GraphProto, weights: dict[str, Weight]) -> set[str]:
+def _owned(graph: GraphProto, weights: dict[str, GraphWeight]) -> set[str]:
     return {tensor.name for tensor in graph.initializer if tensor.name in weights}
 
 
-def _declare(graph: GraphProto, weights: dict[str, Weight]) -> None:
+def _declare(graph: GraphProto, weights: dict[str, GraphWeight]) -> None:
     """Replace each weight's initializer by placeholders for its codes, scale and zero point."""
     for tensor in [tensor for tensor in graph.initializer if tensor.name in weights]:
         info, scheme, form, _, parts, _ = weights[tensor.name]
         kind, scale = forms.element_type(scheme), forms.FLOAT_TYPES[info.dtype]
         layouts = [(kind, info.shape), (scale, form.grid), (kind, form.grid)]
         codes, *params = (
-            external(name, Stored(*layout, b""))
+            external(name, TensorData(*layout, b""))
             for name, layout in zip(parts, layouts, strict=False)
         )
         tensor.CopyFrom(codes)
         graph.initializer.extend(params)
 
 
-def _decoder(weight: Weight, inputs: list[str], names: graphs.Names) -> NodeProto:
+def _decoder(weight: GraphWeight, inputs: list[str], names: graphs.Names) -> NodeProto:
     output = f"{weight.info.name}_dequantized"
     return names.node("DequantizeLinear", inputs, output, **weight.form.attributes)
 
 
-def _decode_rows(gather: NodeProto, table: Weight, names: graphs.Names) -> list[NodeProto]:
+def _decode_rows(gather: NodeProto, table: GraphWeight, names: graphs.Names) -> list[NodeProto]:
     """Make ``gather`` select rows of codes, and return the nodes that dequantize those rows."""
     result, gather.output[0] = gather.output[0], names.fresh(f"{table.info.name}_rows")
     params, nodes = table.parts[1:], []
@@ -159,7 +159,7 @@ def _decode_rows(gather: NodeProto, table: Weight, names: graphs.Names) -> list[
 
 
 def _look_up_first(
-    node: NodeProto, weights: dict[str, Weight], names: graphs.Names
+    node: NodeProto, weights: dict[str, GraphWeight], names: graphs.Names
 ) -> list[NodeProto]:
     """Give EmbedLayerNormalization only the rows that it needs, and ids that count through them.
 

@@ -20,7 +20,7 @@ _VALUES_PER_STEP = 2**20
 
 
 @dataclass(frozen=True)
-class Stored:
+class SavedTensor:
     """One tensor of the base model or of the adapter."""
 
     checkpoint: Checkpoint
@@ -62,11 +62,11 @@ class Update:
         magnitudes: DoRA's norm for each output, which the updated weight is scaled to.
     """
 
-    a: Stored | None
-    b: Stored
+    a: SavedTensor | None
+    b: SavedTensor
     scale: float
     is_transposed: bool = False
-    magnitudes: Stored | None = None
+    magnitudes: SavedTensor | None = None
 
     def add_to(self, weight: Floats, rows: range) -> None:
         if self.a is None:
@@ -98,7 +98,7 @@ class MergedTensor:
     """A stored tensor with any update applied in float32, and rounded once to ``info``."""
 
     info: TensorInfo
-    start: Stored
+    start: SavedTensor
     update: Update | None
     _dora_factors: Floats | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -142,7 +142,7 @@ class MergedTensor:
             self.update.add_to(weight, rows)
         return weight
 
-    def _factors(self, magnitudes: Stored, is_transposed: bool) -> Floats:
+    def _factors(self, magnitudes: SavedTensor, is_transposed: bool) -> Floats:
         """Return DoRA's factor for each output. The norms take one more pass over the tensor."""
         with self._lock:
             if self._dora_factors is None:
@@ -158,7 +158,7 @@ class MergedTensor:
             return self._dora_factors
 
 
-def are_equal(first: Stored, second: Stored) -> bool:
+def are_equal(first: SavedTensor, second: SavedTensor) -> bool:
     return first.info.shape == second.info.shape and all(
         np.array_equal(first.matrix(rows), second.matrix(rows)) for rows in first.steps()
     )

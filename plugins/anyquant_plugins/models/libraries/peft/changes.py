@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from anyquant import CheckpointError
 from anyquant.common.arrays import Shape
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
-from anyquant_plugins.models.libraries.peft.arithmetic import Stored, Update
+from anyquant_plugins.models.libraries.peft.arithmetic import SavedTensor, Update
 from anyquant_plugins.models.libraries.peft.config import LoraConfig
 
 _PREFIX = "base_model.model."
@@ -32,11 +32,11 @@ class Change:
         is_embedding: whether the factors belong to an embedding.
     """
 
-    saved: Stored | None = None
-    own_copy: Stored | None = None
-    a: Stored | None = None
-    b: Stored | None = None
-    magnitudes: Stored | None = None
+    saved: SavedTensor | None = None
+    own_copy: SavedTensor | None = None
+    a: SavedTensor | None = None
+    b: SavedTensor | None = None
+    magnitudes: SavedTensor | None = None
     is_embedding: bool = False
 
 
@@ -44,7 +44,7 @@ def changes_of(adapter: Checkpoint, config: LoraConfig) -> dict[str, Change]:
     """Return the adapter's changes, by the name of the parameter in the loaded model."""
     changes: dict[str, Change] = defaultdict(Change)
     for key, info in adapter.tensors.items():
-        name, tensor = key.removeprefix(_PREFIX), Stored(adapter, key)
+        name, tensor = key.removeprefix(_PREFIX), SavedTensor(adapter, key)
         if lora := _LORA.fullmatch(name):
             if not info.size or not info.shape or "float" not in info.dtype or info.scheme:
                 raise CheckpointError(f"its {key} is empty, or does not hold plain floats")

@@ -10,7 +10,7 @@ from anyquant.common.arrays import Array
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.sources.adapters import Merge
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
-from anyquant_plugins.models.libraries.peft.arithmetic import MergedTensor, Stored, are_equal
+from anyquant_plugins.models.libraries.peft.arithmetic import MergedTensor, SavedTensor, are_equal
 from anyquant_plugins.models.libraries.peft.changes import Change, changes_of, update_of
 from anyquant_plugins.models.libraries.peft.config import LoraConfig
 from anyquant_plugins.models.libraries.peft.names import BaseNames
@@ -77,7 +77,7 @@ class _Merger:
         self._merge_shared(shared, placed)
         for name, (_, change) in placed.items():
             if name not in shared:
-                start = change.own_copy or change.saved or Stored(base, name)
+                start = change.own_copy or change.saved or SavedTensor(base, name)
                 self._add(name, start, placed, name)
         self.tensors = base.tensors | {name: new.info for name, new in self.merged.items()}
         self._resize_vocabulary()
@@ -108,10 +108,14 @@ class _Merger:
         if not placed.keys() & {first, *others}:
             return []
         # transformers ties two stored tensors only if their values are equal.
-        stored = Stored(self._base, first)
+        stored = SavedTensor(self._base, first)
         return [
             first,
-            *(n for n in others if n not in tensors or are_equal(stored, Stored(self._base, n))),
+            *(
+                n
+                for n in others
+                if n not in tensors or are_equal(stored, SavedTensor(self._base, n))
+            ),
         ]
 
     @property
@@ -127,7 +131,7 @@ class _Merger:
         saved = [change.saved for change in changes.values() if change.saved]
         if self._lora.keeps_ties:
             saved, copies = [*saved, *copies.values()], {}
-        start = saved[-1] if saved else Stored(self._base, names[0])
+        start = saved[-1] if saved else SavedTensor(self._base, names[0])
         is_updated = any(change.b for change in changes.values())
         is_untied = len(names) > 1 and bool(copies or is_updated)
         if is_untied:
@@ -150,7 +154,7 @@ class _Merger:
             f"The adapter trained {' and '.join(names)} apart, so they are no longer tied."
         )
 
-    def _add(self, name: str, start: Stored, placed: Changes, like: str) -> None:
+    def _add(self, name: str, start: SavedTensor, placed: Changes, like: str) -> None:
         """Add a merged tensor, with the dtype that the base gives to the tensor ``like``."""
         info = TensorInfo(name, start.info.shape, self._base.tensors[like].dtype)
         update = None

@@ -6,14 +6,14 @@ from typing import Any
 from gguf import TokenType
 
 from anyquant import FileFormatError
-from anyquant_plugins.models.formats.gguf.config_values import Settings
+from anyquant_plugins.models.formats.gguf.config_values import JsonValues
 from anyquant_plugins.models.formats.gguf.tokenizer import byte_level, sentence_piece
 from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import Vocabulary
 from anyquant_plugins.models.json_files import read_object
 
 
 def read_description(path: Path) -> Vocabulary:
-    file, vocabulary = Settings(path, read_object(path)), Vocabulary(path)
+    file, vocabulary = JsonValues(path, read_object(path)), Vocabulary(path)
     model = file.section("model")
     if not model.values:
         raise FileFormatError(f"{path} describes no tokenizer model")

@@ -8,8 +8,8 @@ from gguf import GGUFWriter, TokenType
 
 from anyquant import CheckpointError, FileFormatError
 from anyquant.common.text_files import read_text
-from anyquant_plugins.models.formats.gguf.config_values import Settings
-from anyquant_plugins.models.formats.gguf.families import Model
+from anyquant_plugins.models.formats.gguf.config_values import JsonValues
+from anyquant_plugins.models.formats.gguf.families import ModelSpec
 from anyquant_plugins.models.formats.gguf.tokenizer.byte_level import read_vocab_and_merges
 from anyquant_plugins.models.formats.gguf.tokenizer.description import read_description
 from anyquant_plugins.models.formats.gguf.tokenizer.sentence_piece import read_model
@@ -24,12 +24,12 @@ _SPECIAL = ("bos", "eos", "unk", "pad", "sep")
 _SENTENCE_PIECE_NAMES = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
 
 
-def add_tokenizer(writer: GGUFWriter, model: Model) -> list[str]:
+def add_tokenizer(writer: GGUFWriter, model: ModelSpec) -> list[str]:
     """Add the model's tokenizer to the writer, and return notices for the user."""
     folder = model.config.path.parent
     settings = _optional(folder / "tokenizer_config.json")
     names = _optional(folder / "special_tokens_map.json").values
-    settings = Settings(settings.path, {**names, **settings.values})
+    settings = JsonValues(settings.path, {**names, **settings.values})
     if model.architecture == "bert":
         vocabulary = read_word_piece(folder, settings)
         _fit(vocabulary, model.vocabulary)
@@ -45,11 +45,11 @@ def add_tokenizer(writer: GGUFWriter, model: Model) -> list[str]:
     return vocabulary.notices
 
 
-def _optional(path: Path) -> Settings:
-    return Settings(path, read_object(path) if path.is_file() else {})
+def _optional(path: Path) -> JsonValues:
+    return JsonValues(path, read_object(path) if path.is_file() else {})
 
 
-def _read_vocabulary(folder: Path, settings: Settings, model: Model) -> Vocabulary:
+def _read_vocabulary(folder: Path, settings: JsonValues, model: ModelSpec) -> Vocabulary:
     if (folder / "tokenizer.json").is_file():
         vocabulary = read_description(folder / "tokenizer.json")
     elif (folder / "tokenizer.model").is_file():
@@ -116,7 +116,7 @@ def _add_tokens(writer: GGUFWriter, vocabulary: Vocabulary, size: int) -> None:
 
 
 def _add_special_tokens(
-    writer: GGUFWriter, vocabulary: Vocabulary, settings: Settings, model: Model
+    writer: GGUFWriter, vocabulary: Vocabulary, settings: JsonValues, model: ModelSpec
 ) -> None:
     """Add the special tokens' ids, and mark those tokens as control tokens in the vocabulary."""
     numbers = {text: number for number, text in vocabulary.tokens.items()}
@@ -155,13 +155,13 @@ def _text(token: Any) -> str | None:
     return text if isinstance(text, str) else None
 
 
-def _ids(config: Settings, use: str, vocabulary: Vocabulary) -> list[int]:
+def _ids(config: JsonValues, use: str, vocabulary: Vocabulary) -> list[int]:
     stated = config.get(f"{use}_token_id")
     listed = stated if isinstance(stated, list) else [stated]
     return [number for number in listed if type(number) is int and number in vocabulary.tokens]
 
 
-def _add_chat_template(writer: GGUFWriter, folder: Path, settings: Settings) -> None:
+def _add_chat_template(writer: GGUFWriter, folder: Path, settings: JsonValues) -> None:
     """Add every template. The tokenizer's config gives way to files that hold only templates."""
     if (path := folder / "chat_template.jinja").is_file():
         named = {"default": read_text(path)}
@@ -176,7 +176,7 @@ def _add_chat_template(writer: GGUFWriter, folder: Path, settings: Settings) -> 
     writer.add_array("tokenizer.chat_templates", list(named))
 
 
-def _templates_in(settings: Settings) -> dict[str, str]:
+def _templates_in(settings: JsonValues) -> dict[str, str]:
     match template := settings.get("chat_template", ""):
         case str():
             return {"default": template} if template else {}

@@ -6,7 +6,7 @@ from gguf import GGUFWriter, TokenType
 
 from anyquant import CheckpointError
 from anyquant.common.text_files import read_text
-from anyquant_plugins.models.formats.gguf.config_values import Settings
+from anyquant_plugins.models.formats.gguf.config_values import JsonValues
 from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import SPACE, Vocabulary
 from anyquant_plugins.models.json_files import read_object
 
@@ -14,9 +14,9 @@ from anyquant_plugins.models.json_files import read_object
 _SPECIAL = {"bos": "cls", "eos": "sep", "sep": "sep", "unk": "unk", "pad": "pad", "mask": "mask"}
 
 
-def read_word_piece(folder: Path, settings: Settings) -> Vocabulary:
+def read_word_piece(folder: Path, settings: JsonValues) -> Vocabulary:
     if (path := folder / "tokenizer.json").is_file():
-        file, vocabulary = Settings(path, read_object(path)), Vocabulary(path)
+        file, vocabulary = JsonValues(path, read_object(path)), Vocabulary(path)
         model, normalizer = file.section("model"), file.section("normalizer")
         splitter = file.section("pre_tokenizer")
         kinds = model.get("type", "WordPiece"), normalizer.get("type"), splitter.get("type")

@@ -15,7 +15,7 @@ from anyquant_plugins.models.formats.onnx.traced import dynamic
 from anyquant_plugins.models.formats.onnx.traced.layouts import separate_biases
 from anyquant_plugins.models.formats.onnx.traced.marks import Mark
 from anyquant_plugins.models.formats.onnx.traced.storable import storable_activation
-from anyquant_plugins.models.formats.onnx.weights import Weight
+from anyquant_plugins.models.formats.onnx.weights import GraphWeight
 from anyquant_plugins.models.frameworks.adapter import Activation
 
 Rounding = dict[str, Activation]
@@ -29,7 +29,7 @@ def place_marks(
     model: Model,
     marks: list[Mark],
     tensors: dict[str, aq.QuantizedTensor],
-    weights: dict[str, Weight],
+    weights: dict[str, GraphWeight],
     channel_axes: Mapping[str, int],
     names: graphs.Names,
 ) -> tuple[Sites, Rounding]:
@@ -69,7 +69,9 @@ def _same(first: Activation, second: Activation) -> bool:
     return first.scheme == second.scheme and len(levels) == 1
 
 
-def _sites(model: Model, weights: dict[str, Weight], products: set[str], own: Rounding) -> Sites:
+def _sites(
+    model: Model, weights: dict[str, GraphWeight], products: set[str], own: Rounding
+) -> Sites:
     """Return the layers' inputs, and only those results whose rounding gives an integer kernel."""
     layers = find_sites(model, weights, products).layers
     convolutions = {n.output[0] for n in model.skeleton.graph.node if n.op_type == "Conv"}
