@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the CUDA tests and the benchmark on a GPU machine that has no network. See docs/cuda.md.
+# Runs the CUDA tests and the benchmark on a GPU machine that has no network. See docs/backends.md.
 set -euo pipefail
 
 usage="usage: $0 gather WHEELS [PIP ARGUMENT...]   on a connected machine
