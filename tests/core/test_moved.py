@@ -9,7 +9,8 @@ from pickled import RELEASES, assert_agrees, behaviour, in_fresh_process, load, 
 pytestmark = [pytest.mark.versions, pytest.mark.parametrize("release", RELEASES)]
 
 OBSERVERS = ["minmax", "moving_average", "percentile", "mse", "cosine", "entropy"]
-GROUPS = ["formats", "schemes", "tensors", "quantizers", "results", "errors"]
+GROUPS = ["formats", "schemes", "tensors", "quantizers", "errors"]
+GROUPS += [pytest.param("results", marks=pytest.mark.needs("anyquant_plugins.models"))]
 GROUPS += [f"observer-{name}" for name in OBSERVERS]
 
 

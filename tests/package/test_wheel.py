@@ -52,7 +52,7 @@ reveal_type(aq.quantize_model(Net(), "int8"))  # Net
 reveal_type(aq.__version__)  # str
 reveal_type(extend.dtype_name(x.dtype))  # str
 reveal_type(extend.Span(0, 4).size)  # int
-reveal_type(extend.Role("linear"))  # Role
+reveal_type(extend.Role("embedding"))  # Role
 reveal_type(toolkit.LANES)  # int
 aq.quantize(np.float32(1), "int8")
 aq.quantize([1.0, 2.0], "int8")  # arg-type
@@ -163,7 +163,9 @@ def check_the_tensor_library(programs, source):
     examples = [source / "examples" / name for name in ("mean-clip", "sunflower", "ternary")]
     pytest_there = programs / "python", "-m", "pytest", "-q", "-p", "no:cacheprovider"
     folders = "tests/core", "tests/plugins/precisions", "tests/plugins/ggml"
-    run(*pytest_there, *folders, "--xp", "numpy", "--cases", "1", "--defer-compiling", cwd=source)
+    # A new environment has no compiled kernels, and compiling them all would take minutes.
+    sample = "--xp", "numpy", "--cases", "1", "--defer-compiling", "-m", "not numba"
+    run(*pytest_there, *folders, *sample, cwd=source)
     install(programs.parent, "--no-deps", *examples)
     run(*pytest_there, *examples, cwd=source)
 
@@ -172,6 +174,9 @@ def test_tensors_need_no_toolkit(source, wheel, tmp_path):
     programs = install(tmp_path, wheel, *TEST_TOOLS)
     (toolkit,) = tmp_path.glob("lib/*/site-packages/anyquant_plugins/models")
     shutil.rmtree(toolkit)
+    # An entry point that is left behind gives a warning, which tests of silence would see.
+    (points,) = tmp_path.glob("lib/*/site-packages/anyquant-*/entry_points.txt")
+    points.write_text(points.read_text().replace("models = anyquant_plugins.models\n", ""))
     check_the_tensor_library(programs, source)
 
 

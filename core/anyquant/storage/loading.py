@@ -8,7 +8,7 @@ from typing import Any
 
 from anyquant.common.text_files import user_path
 from anyquant.dispatch.lookup import place, use_backend
-from anyquant.errors import FileFormatError, ShapeError, naming
+from anyquant.errors import FileFormatError, ShapeError, SourceNotFoundError, naming
 from anyquant.registry.entries import registry
 from anyquant.storage.json_text import parse_object
 from anyquant.storage.layout import tensor_from, tensors_in
@@ -52,7 +52,9 @@ def load(
 
 def read_tensors(path: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:
     """Read a safetensors file. Plugins read folders and other formats."""
-    file = SafetensorsFile(user_path(path))
+    if not os.path.lexists(path := user_path(path)):
+        raise SourceNotFoundError(f"{path} does not exist")
+    file = SafetensorsFile(path)
     return ((info.name, tensor_from(info, file.read)) for info in tensors_in(file))
 
 
