@@ -53,8 +53,6 @@ def test_more_threads_than_can_start_do_no_harm(command):
 
 
 def test_a_fault_of_the_program_keeps_its_traceback(command, monkeypatch):
-    monkeypatch.setattr(
-        "anyquant_plugins.models.cli.commands.open_checkpoint", lambda *_, **__: 1 / 0
-    )
+    monkeypatch.setattr("anyquant_plugins.models.cli.commands.read_source", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         command("inspect model")
