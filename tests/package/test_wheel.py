@@ -81,6 +81,7 @@ def source(tmp_path_factory):
 def wheel(source):
     dist = source.with_name("dist")
     run(sys.executable, "-m", "build", "--outdir", dist, cwd=source)  # an sdist, then its wheel
+    shutil.rmtree(source / "anyquant.egg-info")  # Python would find it before the wheel's metadata.
     return next(dist.glob("*.whl"))
 
 
