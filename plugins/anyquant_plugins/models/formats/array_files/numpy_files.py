@@ -88,7 +88,7 @@ class _NpyArray:
             for first in range(0, values.shape[1], _COLUMNS_PER_MAP):
                 array = np.memmap(path, self.dtype, "r", offset, self.info.shape, "F")
                 columns = slice(first, first + _COLUMNS_PER_MAP)
-                values[:, columns] = array[(*index, columns)]
+                values[:, columns] = array[..., columns][index]
         return values
 
 
