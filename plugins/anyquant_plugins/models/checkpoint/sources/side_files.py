@@ -39,8 +39,11 @@ _OTHER_WEIGHTS = re.compile(
     r"(model|anyquant|pytorch_model)([-\dof]*|.*\.index)\.(safetensors|bin|json)"
 )
 _LARGEST_SETTINGS = 2**20  # A larger JSON file is a vocabulary, which is slow to parse.
+# The Hub's cache and git-annex keep a model's own files under their hashes, and link to them.
+_HASHED = re.compile(r".*/(blobs/(.+/)?[0-9a-f]{40,64}|annex/objects/.+)")
 _MODULES = "modules.json"
 _WEIGHTS = (model_folder.WEIGHTS, ".bin", ".gguf")
+_TENSOR_FILES = (*model_folder.TENSOR_SUFFIXES, model_folder.PYTORCH_INDEX)
 _DOCUMENTS = (".md", ".pdf", ".html", ".ipynb", ".log", ".png", ".jpg", ".jpeg", ".gif", ".svg")
 
 
@@ -55,6 +58,16 @@ def is_side_file(name: str) -> bool:
 def _may_be_copied(name: str) -> bool:
     is_hidden_or_index = name.startswith(".") or ".index." in name
     return not (is_hidden_or_index or "/" in name or model_folder.is_adapter_file(name))
+
+
+def is_foreign_link(folder: Path, name: str) -> bool:
+    """Return whether a side file links to an unrelated file elsewhere, which may be private."""
+    path = folder / name
+    if not (path.is_symlink() and path.exists()) or name.lower().endswith(_TENSOR_FILES):
+        return False
+    target = path.resolve()
+    is_own = target.is_relative_to(folder.resolve()) or _HASHED.fullmatch(target.as_posix())
+    return not is_own and target.name.lower() != path.name.lower()
 
 
 def is_part(path: str) -> bool:

@@ -56,8 +56,9 @@ class Source:
 
     @cached_property
     def names(self) -> list[str]:
-        """The names of the files at the top of the folder."""
-        return [name for name in side_files.local_listing(self.path)("") if name[-1] != "/"]
+        """The names of the files at the top of the folder, without links to unrelated files."""
+        files = (name for name in side_files.local_listing(self.path)("") if name[-1] != "/")
+        return [name for name in files if not side_files.is_foreign_link(self.path, name)]
 
     @cached_property
     def config(self) -> dict[str, Any] | None:
@@ -84,7 +85,8 @@ class Source:
             side_files.local_listing(self.path), self.path.joinpath
         )
         top = {model_folder.usual_name(path.name): path for path in self.side_files}
-        return {name: self.path / name for name in filter(side_files.is_part, below)} | top
+        own = (name for name in below if not side_files.is_foreign_link(self.path, name))
+        return {name: self.path / name for name in filter(side_files.is_part, own)} | top
 
     def copy_side_files(self, folder: Path) -> None:
         """Copy ``carried_files`` to ``folder``, in the encoding that runtimes expect."""
@@ -160,7 +162,10 @@ def _left_out(source: Source) -> list[str]:
     used += [name for name in names if model_folder.is_adapter_file(name)]
     left = side_files.left_out(names, used)
     below = side_files.files_in_subfolders(listing, source.path.joinpath)
-    if not (left := left + [name for name in below if not side_files.is_part(name)]):
+    left += [name for name in below if not side_files.is_part(name)]
+    files = (name for name in [*names, *below] if name[-1] != "/" and name not in left)
+    left += [name for name in files if side_files.is_foreign_link(source.path, name)]
+    if not left:
         return []
     return [f"Left out {some_of(left, 10)} of {source.name}; copy any that the model needs."]
 

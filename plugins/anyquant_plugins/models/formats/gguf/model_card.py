@@ -19,8 +19,8 @@ _PHI3_TOKENS = frozenset(("</s>", "<unk>", "<s>", "<|endoftext|>"))
 def add_model_card(writer: GGUFWriter, source: Source, parameters: int) -> list[str]:
     """Add the name and the card's metadata after the tokenizer, and return notices for the user."""
     card, notices = {}, []
-    folder = source.origins[0].path  # The folder of a merged model holds only its side files.
-    for path in (path for path in folder.iterdir() if path.name.lower() == "readme.md"):
+    base = source.origins[0]  # The folder of a merged model holds only its side files.
+    for path in (base.path / name for name in base.names if name.lower() == "readme.md"):
         try:
             card = _header_of(path)
         except FileFormatError as error:

@@ -8,6 +8,7 @@ from gguf import GGUFWriter, TokenType
 
 from anyquant import CheckpointError, FileFormatError
 from anyquant.common.text_files import read_text
+from anyquant_plugins.models.checkpoint.sources.side_files import is_foreign_link
 from anyquant_plugins.models.formats.gguf.config_values import JsonValues
 from anyquant_plugins.models.formats.gguf.families import ModelSpec
 from anyquant_plugins.models.formats.gguf.tokenizer.byte_level import read_vocab_and_merges
@@ -163,12 +164,15 @@ def _ids(config: JsonValues, use: str, vocabulary: Vocabulary) -> list[int]:
 
 def _add_chat_template(writer: GGUFWriter, folder: Path, settings: JsonValues) -> None:
     """Add every template. The tokenizer's config gives way to files that hold only templates."""
-    if (path := folder / "chat_template.jinja").is_file():
+    if (path := folder / "chat_template.jinja").is_file() and not is_foreign_link(
+        folder, path.name
+    ):
         named = {"default": read_text(path)}
     else:
         named = _templates_in(settings) or _templates_in(_optional(folder / "chat_template.json"))
     for path in sorted(folder.glob("additional_chat_templates/[!.]*.jinja")):
-        named[path.stem] = read_text(path)
+        if not is_foreign_link(folder, str(path.relative_to(folder))):
+            named[path.stem] = read_text(path)
     # The gguf package would list the names in the order of a set, which varies by run.
     writer.add_chat_template(named.pop("default", ""))
     for name, text in named.items():
