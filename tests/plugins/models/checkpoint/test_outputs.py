@@ -282,6 +282,17 @@ def test_a_single_file_may_be_a_mount_point(model, tmp_path):
     assert aq.load(tmp_path / "host").keys() == model_tensors().keys()
 
 
+@pytest.mark.parametrize("name", ["old/notes.md", "notes.md"])
+def test_a_workspace_that_holds_other_files_is_refused_and_kept(model, out, name):
+    workspace = out.with_name(".out.partial")
+    mine = fill(workspace, {name: b"mine"})
+    assert str(workspace) in aq.quantize_checkpoint(model, out, **WHOLE, dry_run=True).problems[0]
+    with pytest.raises(aq.OutputExistsError, match=r"remove .*\.out\.partial"):
+        aq.quantize_checkpoint(model, out, **WHOLE, force=True)
+    assert tree(workspace) == mine
+    assert not out.exists()
+
+
 def killed_at(step, work):
     """Do ``work`` in a process that is killed before its ``step``-th change to the disk."""
     if child := os.fork():

@@ -1,6 +1,7 @@
 """The hidden folder in which one run at a time prepares an output, and a later run resumes it."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -17,6 +18,9 @@ from anyquant_plugins.models.checkpoint.output.swap import Swap
 from anyquant_plugins.models.checkpoint.output.target import Output
 from anyquant_plugins.models.checkpoint.plan.job import digest, source_state
 from anyquant_plugins.models.checkpoint.sources.source import Source
+
+# A run writes these names, and the operating system may add hidden ones.
+_OWN_NAMES = re.compile(r"lock|run\.json|stale\.json|swapping|new|committed|[0-9a-f]{24}|\..*")
 
 
 class Workspace:
@@ -50,6 +54,7 @@ class Workspace:
 
     def check(self) -> None:
         """Raise if this run could not start now."""
+        self._check_is_ours()
         if (self._folder / "lock").exists():
             with self._locked():
                 self._check_same_run()
@@ -59,6 +64,7 @@ class Workspace:
         """Lock and prepare the folder. Afterwards remove it, unless a later run can resume."""
         made = [parent for parent in self._folder.parents if not parent.exists()]
         with file_access("write", self.output.path):
+            self._check_is_ours()
             self._folder.mkdir(parents=True, exist_ok=True)
             with self._locked():
                 self.swap.finish()
@@ -99,6 +105,15 @@ class Workspace:
             raise FileAccessError(
                 f"another run is writing {self.output.path}; wait for it, or name another output"
             ) from None
+
+    def _check_is_ours(self) -> None:
+        """Raise if the folder, which a run removes, holds something that no run puts there."""
+        for path in self._folder.glob("*"):
+            if not _OWN_NAMES.fullmatch(path.name):
+                raise OutputExistsError(
+                    f"{path} is in the way, and may be your only copy of an earlier output; take "
+                    f"what you need from it, and remove {self._folder}"
+                )
 
     def _check_same_run(self) -> None:
         if self.output.force or self.progress.exists() or not self._has_progress():
