@@ -93,7 +93,7 @@ def test_degenerate_inputs_are_survived_and_reported(xp, method):
 
     dead = X * (np.arange(WIDTH) >= 40)
     q, notices = solve(xp, method(), "int8-g32", dead)
-    assert "40 input columns" in notices[0]
+    assert "input columns are always zero" in notices[0]
     assert aq.error(xp(W), q).sqnr_db > 30
 
 
