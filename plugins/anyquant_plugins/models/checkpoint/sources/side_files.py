@@ -40,7 +40,7 @@ _OTHER_WEIGHTS = re.compile(
 )
 _LARGEST_SETTINGS = 2**20  # A larger JSON file is a vocabulary, which is slow to parse.
 # The Hub's cache and git-annex keep a model's own files under their hashes, and link to them.
-_HASHED = re.compile(r".*/(blobs/(.+/)?[0-9a-f]{40,64}|annex/objects/.+)")
+_HASHED = re.compile(r".*/(blobs|annex/objects)/.+")
 _MODULES = "modules.json"
 _WEIGHTS = (model_folder.WEIGHTS, ".bin", ".gguf")
 _TENSOR_FILES = (*model_folder.TENSOR_SUFFIXES, model_folder.PYTORCH_INDEX)
