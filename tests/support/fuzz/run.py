@@ -14,7 +14,7 @@ with atheris.instrument_imports(include=["anyquant", "anyquant_plugins", "fuzz",
 
     aq.get_scheme("int8")  # loads the plugins
     import anyquant_plugins.models.formats.compressed_tensors.reader
-    import anyquant_plugins.models.formats.onnx.exporter  # noqa: F401
+    import anyquant_plugins.models.formats.onnx.writer  # noqa: F401
 
 if len(sys.argv) < 2 or (target := sys.argv.pop(1)) not in TARGETS:
     sys.exit(f"name a target: {', '.join(TARGETS)}")

@@ -18,7 +18,7 @@ class _LlamaCpp(Runtime):
 
 def exporter() -> Exporter:
     require("gguf", "writing GGUF")
-    from anyquant_plugins.models.formats.gguf.exporter import GgufExporter
+    from anyquant_plugins.models.formats.gguf.writer import GgufExporter
 
     return GgufExporter()
 

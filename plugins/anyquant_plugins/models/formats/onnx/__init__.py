@@ -18,7 +18,7 @@ class _OnnxRuntime(Runtime):
 
 def exporter() -> Exporter:
     require("onnx", "writing ONNX")
-    from anyquant_plugins.models.formats.onnx.exporter import OnnxExporter
+    from anyquant_plugins.models.formats.onnx.writer import OnnxExporter
 
     return OnnxExporter()
 

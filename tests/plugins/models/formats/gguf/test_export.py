@@ -12,7 +12,7 @@ import anyquant as aq
 import gguf_models
 from anyquant.extend import Plan
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
-from anyquant_plugins.models.formats.gguf.exporter import GgufExporter
+from anyquant_plugins.models.formats.gguf.writer import GgufExporter
 from llama_cpp import metadata, tensor_types
 
 pytestmark = [
