@@ -9,7 +9,7 @@ PLAIN, OWN_FORMAT, REFUSED = "plain", "own format", "refused"
 NOT_BUILDABLE, BROKEN = "not buildable", "broken"
 
 FILE = Path(__file__).with_name("outcomes.txt")
-HEADER = "# Types that are not listed are plain. Record with: SWEEP_RECORD=1 pytest tests/sweep"
+HEADER = "# Types that are not listed are plain. Record with: SWEEP_RECORD=1 tox -e sweep"
 
 
 def read_outcomes():

@@ -73,7 +73,7 @@ def default_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[str,
     """Return the format that the model's library loads by itself if that works, or else our own.
 
     The second result holds a notice if the library's format was passed over, or if it leaves many
-    weights as floats. It is passed over if it would leave most of them or, when the user names
+    weights as floats. It is passed over if it would leave most layers or, when the user names
     no scheme, if they would make the output much larger.
     """
     config = checkpoint.config
@@ -98,7 +98,7 @@ def default_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[str,
         return usual, []
     name = max(left, key=lambda info: info.size).name
     floats = f"{share:.0%} of the weights as floats, such as {name} ({own.roles[name]})"
-    if is_wasteful or not held or _share(_without_stem(left, own), own) > 0.5:
+    if is_wasteful or not held or _leaves_most_layers(left, own):
         return OWN_FORMAT, [f"{instead}, which keeps {floats}."]
     return usual, [f"{usual} keeps {floats}. --format {OWN_FORMAT} quantizes them too."]
 
@@ -129,10 +129,13 @@ def _share(layers: list[TensorInfo], own: Plan) -> float:
     return sum(info.size for info in layers) / sum(info.size for info in own.quantized)
 
 
-def _without_stem(layers: list[TensorInfo], own: Plan) -> list[TensorInfo]:
-    """Leave out the few convolutions that start a vision or speech transformer."""
+def _leaves_most_layers(left: list[TensorInfo], own: Plan) -> bool:
+    """Embeddings do not count, nor do the few convolutions that start a vision or speech model."""
+    layers = [info for info in left if own.roles[info.name] is not Role.EMBEDDING]
     others = [info for info in layers if own.roles[info.name] is not Role.CONVOLUTION]
-    return others if len(layers) - len(others) < len(own.quantized) / 4 else layers
+    counted = others if len(layers) - len(others) < len(own.quantized) / 4 else layers
+    total = sum(info.size for info in own.quantized if own.roles[info.name] is not Role.EMBEDDING)
+    return sum(info.size for info in counted) > total / 2
 
 
 def named_mixture(scheme: object, exporter: Exporter | None) -> str | None:
