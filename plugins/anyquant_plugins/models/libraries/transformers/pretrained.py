@@ -82,9 +82,13 @@ def load_packed(
     if not issubclass(cls, hf.PreTrainedModel):
         raise aq.OptionError(f"model_class is a class such as BertModel, not {cls.__name__}")
     device, parsed = torch_device(device), empty_model.parse_config(config)
-    if hasattr(parsed, "rescale_every"):
+    if getattr(parsed, "rescale_every", 0):
         # RWKV would halve weights in place. That only keeps float16 in range: its norms undo it.
         parsed.rescale_every = 0
+        if dtype == "float16":
+            raise aq.OptionError("a packed RWKV can overflow in float16; use bfloat16 or float32")
+        if dtype is None and _saved_dtype(checkpoint) == "float16":
+            dtype = "float32"
     empty = empty_model.build_empty(cls, parsed)
     placements = Placer(empty).placements(checkpoint.tensors.keys() - runtime_scales(checkpoint))
     packed = _with_quantized_parts(placements, checkpoint, empty.all_tied_weights_keys)

@@ -32,7 +32,7 @@ class StreamedModel(LanguageModel):
         streamed_weights.limit_threads()
         self._device = streamed_weights.torch_device(device)
         self._checkpoint, self._model = checkpoint, model
-        nn.Module.float(model).eval().requires_grad_(False)
+        nn.Module.train(nn.Module.float(model), False).requires_grad_(False)
         self._config = model.config.get_text_config()
         model.config.use_cache = self._config.use_cache = False
         self._preprocessor = Preprocessor(model, checkpoint)
