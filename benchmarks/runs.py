@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
-from backends.kernels.cpu import head, row
 
 import anyquant as aq
+from cpu import head, row
 from peers import ggml
 from timing import medians, processor
 
