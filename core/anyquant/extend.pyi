@@ -54,6 +54,7 @@ from anyquant_plugins.models.checkpoint.exporters.streaming import (
     StreamingExporter as StreamingExporter,
 )
 from anyquant_plugins.models.checkpoint.plan.plan import Plan as Plan
+from anyquant_plugins.models.checkpoint.record import record_metadata as record_metadata
 from anyquant_plugins.models.checkpoint.sources.adapters import (
     AdapterFormat as AdapterFormat,
     Merge as Merge,
