@@ -72,6 +72,10 @@ def parameters_of(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def replace_parameters(module: nn.Module, table: dict[str, Any]) -> None:
+    module._parameters = table
+
+
 def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 

@@ -25,7 +25,7 @@ from anyquant.ops.take import Pick, keeps_runs, length_of, select, values_at
 from anyquant.tensor import QuantizedTensor
 
 # After parsing, an entry of an index is None, an int, a range or an integer array.
-Entry = Any
+IndexEntry = Any
 
 
 def index(q: QuantizedTensor, key: Any) -> QuantizedTensor | Array:
@@ -52,7 +52,7 @@ def index(q: QuantizedTensor, key: Any) -> QuantizedTensor | Array:
         return namespace(q.data).reshape(chosen._values(q.dtype), shape)
 
 
-def _by_library(q: QuantizedTensor, entries: list[Entry], adjacent: bool) -> Array:
+def _by_library(q: QuantizedTensor, entries: list[IndexEntry], adjacent: bool) -> Array:
     """Decode the part that holds the indexed values, and let its library pair the index arrays."""
     picks: list[Pick] = []
     key: list[Any] = []
@@ -86,7 +86,7 @@ def _floats(q: QuantizedTensor, picks: list[Pick], shape: Shape) -> Array:
     return namespace(q.data).zeros(shape, dtype=resolve_dtype(q.dtype, q.data), device=q.device)
 
 
-def _parse(q: QuantizedTensor, key: Any) -> tuple[list[Entry], bool]:
+def _parse(q: QuantizedTensor, key: Any) -> tuple[list[IndexEntry], bool]:
     """Return an entry per axis and new axis, and whether an index array's axes stay in place."""
     given = [_plain(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     used = sum(entry.ndim if _is_mask(entry) else 1 for entry in given if not _adds_no_index(entry))
@@ -95,13 +95,13 @@ def _parse(q: QuantizedTensor, key: Any) -> tuple[list[Entry], bool]:
         raise IndexingError(f"{used} indices are too many for shape {q.shape}")
     if ellipses > 1:
         raise IndexingError("an index can have only one ellipsis")
-    entries: list[Entry] = []
+    entries: list[IndexEntry] = []
     axis = 0
     for entry in given if ellipses else (*given, ...):
         if entry is None:
             entries.append(None)
             continue
-        new: list[Entry]
+        new: list[IndexEntry]
         if entry is ...:
             new = [range(length) for length in q.shape[axis : axis + q.ndim - used]]
         elif isinstance(entry, slice):
@@ -182,13 +182,13 @@ def _apart(key: list[Any]) -> bool:
     return places[-1] - places[0] >= len(places)
 
 
-def _pick(entry: Entry) -> Pick:
+def _pick(entry: IndexEntry) -> Pick:
     if isinstance(entry, int):
         return range(entry, entry + 1)
     return entry if isinstance(entry, range) else flatten(entry)
 
 
-def _lengths(entry: Entry) -> Shape:
+def _lengths(entry: IndexEntry) -> Shape:
     """Return the lengths of the axes that an entry gives the result."""
     if entry is None:
         return (1,)

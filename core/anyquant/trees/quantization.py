@@ -12,7 +12,7 @@ from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.trees import leaves_of, map_leaves
 from anyquant.tensor import QuantizedTensor
-from anyquant.trees.recipe import NameIndex, Recipe, as_recipe
+from anyquant.trees.recipe import DottedNames, Recipe, as_recipe
 
 SHORTEST_ROW = 32  # A row of fewer values does not pay for its scale.
 # Attention biases, and the norms of stacked layers, have several axes but are no weights.
@@ -108,7 +108,7 @@ def dequantize_tree(tree: Any, dtype: str | DType | None = None) -> Any:
 def _schemes(leaves: dict[str, Any], recipe: Recipe) -> dict[str, Scheme]:
     floating = [path for path, leaf in leaves.items() if _is_floating(leaf)]
     weights = dict.fromkeys(path for path in floating if _is_weight(path, leaves[path]))
-    index, rules, others = NameIndex(leaves), dict(recipe.rules), []
+    index, rules, others = DottedNames(leaves), dict(recipe.rules), []
     for pattern, scheme in recipe.rules.items():
         hits = index.matching(pattern)
         if hits and not any(path in weights for path in hits):
@@ -138,5 +138,5 @@ def _for_leaf(scheme: Scheme, path: str, leaf: Any) -> Scheme:
     is_convolution = leaf.ndim > 2 and leaf.shape[-1] < SHORTEST_ROW
     if not is_convolution or scheme.block != (None,) or scheme.has_runs:
         return scheme
-    outputs = leaf.ndim - 1 if _key(path) == "kernel" else 0  # Flax puts them last.
+    outputs = leaf.ndim - 1 if _key(path) == "kernel" else 0  # Flax puts outputs last.
     return dataclasses.replace(scheme, block=None, axis=outputs)

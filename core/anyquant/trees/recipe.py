@@ -100,7 +100,7 @@ class Recipe:
         chosen: dict[str, Scheme | None] = dict.fromkeys(default_names, self.scheme)
         chosen.update({name: None for name in optional_names if name not in chosen})
         settled: set[str] = set()
-        index = NameIndex(chosen)
+        index = DottedNames(chosen)
         for pattern, scheme in self.rules.items():
             hits = set(index.matching(pattern))
             if not hits:
@@ -148,7 +148,7 @@ def matches(pattern: str, name: str) -> bool:
         raise OptionError(f"{pattern!r} is not a valid regular expression: {error}") from None
 
 
-class NameIndex:
+class DottedNames:
     """Indexes names by their dotted parts, so that a pattern is tried only on likely names."""
 
     def __init__(self, names: Iterable[str]) -> None:

@@ -4,8 +4,8 @@ from anyquant import QuantizedTensor, ScaleError, Scheme
 from anyquant.common.arrays import is_lazy
 from anyquant.dispatch.lookup import kernels_for
 from anyquant.extend import Array, Rounding, Shape, namespace
+from anyquant.formats.floating import FP16
 from anyquant.tensor import unchecked
-from anyquant_plugins.ggml.schemes import FP16
 
 _HALVES, _NEAREST = Scheme(FP16, scale_dtype=None), Rounding()
 

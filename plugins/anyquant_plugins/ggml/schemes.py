@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-from anyquant import Codebook, Float, Format, Int, Scheme
-
-# fp16 is defined here, as a look-up by name would load the plugins while this one is importing.
-FP16 = Float(5, 10, 15, "ieee", "fp16")
+from anyquant import Codebook, Format, Int, Scheme
+from anyquant.formats.floating import FP16
 
 _NONLINEAR = Codebook(
     (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113), "iq4_nl"

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 from anyquant import QuantizedTensor, Scheme
 from anyquant.extend import Array, Rounding, clamp, divide, namespace, pack_codes
+from anyquant.formats.floating import FP16
 from anyquant_plugins.ggml import fit
 from anyquant_plugins.ggml.assembly import assembled, check_half, pack_halves, to_half
 from anyquant_plugins.ggml.fit import Multiples, Pairs, run
 from anyquant_plugins.ggml.padding import Padded
 from anyquant_plugins.ggml.plans import ScaleSearch
-from anyquant_plugins.ggml.schemes import FP16, group_size
+from anyquant_plugins.ggml.schemes import group_size
 from anyquant_plugins.ggml.shapes import reshaped
 
 # A new choice must beat the best so far by more than the rounding error of a float32 sum.

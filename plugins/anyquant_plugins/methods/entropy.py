@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import anyquant as aq
-from anyquant.common.arrays import floats, pick, rank_within
+from anyquant.common.arrays import FLOAT32_SMALLEST_NORMAL, floats, pick, rank_within
 from anyquant.extend import (
     Array,
     Blocks,
@@ -31,7 +31,6 @@ _MOST_BITS = 8  # Wider formats have more levels than the histogram resolves, an
 _FEWEST_VALUES = 2048  # Blocks with fewer values are not clipped.
 _MOST_CLIPPED = 8  # At most one value in this many is clipped.
 _BATCH = 2**20  # This many cells are scored at once.
-_TINY = 2.0**-126
 
 
 @dataclass(frozen=True)
@@ -93,7 +92,8 @@ class _Divergence:
         self.edges = floats([2 * levels[0] - inner[0], *inner, 2 * levels[-1] - inner[-1]], centres)
 
         counts = counts * xp.astype(widths > 0, counts.dtype)
-        self.starts, self.widths = centres * 0.5 - widths * 0.25, clamp(widths * 0.5, low=_TINY)
+        self.starts = centres * 0.5 - widths * 0.25
+        self.widths = clamp(widths * 0.5, low=FLOAT32_SMALLEST_NORMAL)
         self.counts = xp.astype(counts, xp.float32)
         self.before = xp.cumulative_sum(counts, axis=1) - counts
         self.total = xp.sum(counts, axis=1, keepdims=True)
@@ -128,7 +128,7 @@ class _Divergence:
         partly = into * at(self.counts)
         masses = xp.astype(before[..., 1:] - before[..., :-1], xp.float32)
         masses = clamp(masses + (partly[..., 1:] - partly[..., :-1]), low=0)
-        cells = clamp(edges[..., 1:] - edges[..., :-1], low=_TINY)
+        cells = clamp(edges[..., 1:] - edges[..., :-1], low=FLOAT32_SMALLEST_NORMAL)
         scores = -xp.sum(masses * (_log(masses) - xp.log(cells) - self.usual[..., None]), axis=2)
 
         terms = at(self.terms)

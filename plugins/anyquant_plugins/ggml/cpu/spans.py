@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from anyquant.formats.floating import FP16
 from anyquant_backends.toolkit import (
     LANES,
     Vector,
@@ -32,7 +33,6 @@ from anyquant_backends.toolkit import (
 )
 from anyquant_plugins.ggml.cpu.array_types import Bytes, Floats, Values
 from anyquant_plugins.ggml.fit import NOT_INVERTIBLE
-from anyquant_plugins.ggml.schemes import FP16
 from anyquant_plugins.ggml.spans import ALMOST_HALF
 
 BLOCK = 2 * LANES

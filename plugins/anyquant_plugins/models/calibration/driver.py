@@ -67,19 +67,19 @@ def calibrate(
     memory: Memory | None = None,
 ) -> Iterator[Calibrated | Rescaled]:
     """Quantize and yield each layer of ``schemes``, leaving dequantized weights in the model."""
-    calibrator = _Calibrator(runner, schemes, settings, notices, memory or Memory())
+    driver = _Driver(runner, schemes, settings, notices, memory or Memory())
     waiting = dict.fromkeys(schemes)
     for stage in runner.stages(schemes):
-        for result in calibrator.through(stage):
+        for result in driver.through(stage):
             if isinstance(result, Calibrated):
                 if progress:
                     progress(result.name, len(schemes) - len(waiting), len(schemes))
                 del waiting[result.name]
             yield result
-    yield from calibrator.without_data(list(waiting))
+    yield from driver.without_data(list(waiting))
 
 
-class _Calibrator:
+class _Driver:
     def __init__(
         self,
         runner: Runner,

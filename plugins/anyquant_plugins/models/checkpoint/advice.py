@@ -1,9 +1,9 @@
-"""What a summary advises: how to go smaller, and when the user has gone too small."""
+"""The advice in a summary: flags for a smaller output, or a warning that it has too few bits."""
 
 import shlex
 
 from anyquant.common.arrays import LARGEST_VALUE
-from anyquant.trees.recipe import NameIndex
+from anyquant.trees.recipe import DottedNames
 from anyquant_plugins.models.checkpoint.plan.format_choice import OWN_FORMAT
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
@@ -11,7 +11,7 @@ from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS, Role
 from anyquant_plugins.models.policy.selection import IGNORED, KEPT_BY_RULE, REACHED_BY_RULES
 
 NOTABLE_FLOATS = 0.25
-_LARGE_MODEL = 3 * 10**9  # With this many weights, a model usually bears one bit less.
+_LARGE_MODEL = 3 * 10**9  # From this many weights on, a model usually tolerates one bit less.
 
 
 def advice_for(plan: Plan, job: Job, nbytes: int) -> str | None:
@@ -27,7 +27,7 @@ def advice_for(plan: Plan, job: Job, nbytes: int) -> str | None:
 def _smaller_flags(plan: Plan, job: Job, nbytes: int) -> str | None:
     exporter = job.exporter
     if exporter.smaller_flags is None and exporter.size_choices(Role.LINEAR, 4096):
-        # A size counts every file, and this one leaves the layers about 6 bits.
+        # --size counts every file. Dropping a quarter of the 8-bit layers leaves them about 6 bits.
         others = () if job.as_file else plan.checkpoint.source.side_files
         total = nbytes + sum(path.stat().st_size for path in others)
         return _size_flag(total - sum(info.nbytes for info in plan.quantized) / 4)
@@ -35,7 +35,7 @@ def _smaller_flags(plan: Plan, job: Job, nbytes: int) -> str | None:
         return None
     # A named scheme would leave the embeddings as floats, unless it is a mixture.
     tables = [info.name for info in plan.quantized if plan.roles[info.name] is Role.EMBEDDING]
-    patterns = () if plan.mixture else map(NameIndex(plan.roles).pattern_for, tables)
+    patterns = () if plan.mixture else map(DottedNames(plan.roles).pattern_for, tables)
     return " ".join([exporter.smaller_flags, *(f"--include {shlex.quote(p)}" for p in patterns)])
 
 

@@ -19,7 +19,7 @@ _ENTRY_BYTES = 35
 _DECIMALS = {"rounded": 1, "calibrated": 4, "rescaled": 4, "added": 4, "adjusted": 1}
 
 
-class Entry(NamedTuple):
+class RecordEntry(NamedTuple):
     """A tensor's treatment, its mean squared error in decibels, and its largest error."""
 
     treatment: str
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
     max_error: float
 
     @classmethod
-    def of(cls, treatment: str, mse: float, max_error: float) -> "Entry":
+    def of(cls, treatment: str, mse: float, max_error: float) -> "RecordEntry":
         return cls(treatment, 10 * math.log10(mse) if mse else -math.inf, max_error)
 
     @property
@@ -59,7 +59,7 @@ def record_text(plan: Plan, entries: Mapping[str, str]) -> str:
     return ";".join([_VERSION, *(f"{_quoted(name)}={entries[name]}" for name in names)])
 
 
-def parse_record(text: str | None) -> dict[str, Entry] | None:
+def parse_record(text: str | None) -> dict[str, RecordEntry] | None:
     """Return the entries by tensor name, or None if there is no record of a known version."""
     version, *items = (text or "").rstrip().split(";")
     if version != _VERSION:
@@ -70,7 +70,7 @@ def parse_record(text: str | None) -> dict[str, Entry] | None:
         try:
             treatment, mse_db, max_error = fields.split(",")
             _DECIMALS[treatment]
-            entries[unquote(name)] = Entry(treatment, float(mse_db), float(max_error))
+            entries[unquote(name)] = RecordEntry(treatment, float(mse_db), float(max_error))
         except (KeyError, ValueError):
             raise FileFormatError(f"The output's record is damaged at {item!r:.80}") from None
     return entries

@@ -8,7 +8,7 @@ from anyquant.ops.transposition import transposed
 from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.advice import advice_for, warning_for
-from anyquant_plugins.models.checkpoint.compute.pipeline import Record
+from anyquant_plugins.models.checkpoint.compute.pipeline import OutcomeSummary
 from anyquant_plugins.models.checkpoint.output.target import Output
 from anyquant_plugins.models.checkpoint.plan.format_choice import OWN_FORMAT
 from anyquant_plugins.models.checkpoint.plan.job import Job
@@ -17,7 +17,7 @@ from anyquant_plugins.models.checkpoint.sources.runtime import ask_runtimes
 from anyquant_plugins.models.policy.layers import INPUTS_FIRST
 from anyquant_plugins.models.policy.problems import merged
 
-_UNMEASURED = Record(None, False)
+_UNMEASURED = OutcomeSummary(None, False)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def report_of(
     job: Job,
     output: Output,
     nbytes: int,
-    records: Mapping[str, Record],
+    records: Mapping[str, OutcomeSummary],
     problems: list[str],
 ) -> CheckpointReport:
     checkpoint, quantized, notices = plan.checkpoint, plan.quantized, list(plan.notices)
@@ -140,7 +140,7 @@ def report_of(
 
 def _loading_code(plan: Plan, format: str, path: str) -> str | None:
     if registry().get("exporters", format).loading_problem(plan):
-        format = OWN_FORMAT  # What loads our own format loads every folder that we can read.
+        format = OWN_FORMAT  # The code that loads our own format loads any folder that we can read.
     return ask_runtimes(lambda runtime: runtime.loading_code(plan.checkpoint, format, path))
 
 

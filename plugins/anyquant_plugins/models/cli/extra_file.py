@@ -4,7 +4,7 @@ from pathlib import Path
 
 from anyquant.common.text_files import user_path
 from anyquant.errors import OutputExistsError, file_access
-from anyquant_plugins.models.checkpoint.output.inputs import InputFiles
+from anyquant_plugins.models.checkpoint.output.input_files import InputFiles
 from anyquant_plugins.models.checkpoint.sources.source import Source
 
 

@@ -22,9 +22,9 @@ from anyquant_plugins.models.data.json_records import at_least, json_records
 from anyquant_plugins.models.data.parquet_records import parquet_records
 from anyquant_plugins.models.data.records import Document, Located, documents_of
 
-Format = Literal["text", "json", "csv", "parquet"]
+FileFormat = Literal["text", "json", "csv", "parquet"]
 
-_FORMATS: dict[str, Format] = {
+_FORMATS: dict[str, FileFormat] = {
     ".jsonl": "json",
     ".ndjson": "json",
     ".json": "json",
@@ -38,14 +38,14 @@ _RECORD_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 # This much of a file is checked before any model is opened, in characters or bytes.
 _START = 1 << 16
 _CHARACTERS_PER_TOKEN = 5  # This is only a first estimate.
-_SPARE_TOKENS = 64  # No tokenizer appends this many to a text.
+_SPARE_TOKENS = 64  # This is more tokens than any tokenizer appends to a text.
 
 
 @dataclass(frozen=True)
 class CorpusFile(Corpus):
     name: str
     path: Path
-    format: Format = "text"
+    format: FileFormat = "text"
     longest: int = _START  # Each text is cut to this many characters.
     piped: bytes | None = field(default=None, repr=False)  # A pipe is read once, and kept here.
 
@@ -126,7 +126,7 @@ class CorpusFile(Corpus):
             return document[: self.longest]
         return [{**message, "content": message["content"][: self.longest]} for message in document]
 
-    def _detected_format(self) -> Format:
+    def _detected_format(self) -> FileFormat:
         suffix = Path(self.path.name.lower().removesuffix(".gz")).suffix
         with self._opened() as file:
             if _peek(file).startswith(_PARQUET_START):

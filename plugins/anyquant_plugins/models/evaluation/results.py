@@ -16,7 +16,7 @@ Pairs = Iterator[tuple[Array, Array | QuantizedTensor]]
 
 
 @dataclass(frozen=True)
-class Layer:
+class MeasuredLayer:
     name: str
     shape: Shape
     scheme: str
@@ -37,7 +37,7 @@ class Result:
     bits_per_weight: float
     overall_bits_per_weight: float
     error: ErrorReport
-    layers: list[Layer]
+    layers: list[MeasuredLayer]
     skipped: dict[str, str]  # Maps a tensor's name to the reason.
     pairs: Callable[[str], Pairs]
 
@@ -57,13 +57,15 @@ class Result:
             values += info.size
             if own := errors.get(info.name):
                 stored, bits = str(info.scheme or info.dtype), 8 * info.nbytes / info.size
-                layers.append(Layer(info.name, info.shape, stored, info.nbytes, bits, own.report()))
+                layers.append(
+                    MeasuredLayer(info.name, info.shape, stored, info.nbytes, bits, own.report())
+                )
                 total.merge(own)
         bits = 8 * sum(layer.bytes for layer in layers) / total.count
         return cls(name, nbytes, bits, 8 * nbytes / values, total.report(), layers, skipped, pairs)
 
     @property
-    def worst_first(self) -> list[Layer]:
+    def worst_first(self) -> list[MeasuredLayer]:
         return sorted(self.layers, key=lambda layer: layer.error.sqnr_db)
 
     @property

@@ -15,10 +15,9 @@ from anyquant_plugins.models.checkpoint.exporters.native import EXPORTER
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import make_plan
-from anyquant_plugins.models.checkpoint.plan.quantized_source import is_quantized
 from anyquant_plugins.models.checkpoint.plan.tensor_choice import weight_of
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized
 from anyquant_plugins.models.evaluation.results import Comparison, Pairs, Result
 from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.settings import Settings

@@ -10,11 +10,10 @@ from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
 from anyquant_plugins.models.checkpoint.exporters.abilities import RenamesTensors
-from anyquant_plugins.models.checkpoint.plan.quantized_source import is_quantized
 from anyquant_plugins.models.checkpoint.record import RECORD_KEY, parse_record
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.runtime import safetensors_metadata, verifier_of
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized, roles_of
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
 from anyquant_plugins.models.evaluation.results import Comparison, Pairs, Result
 from anyquant_plugins.models.evaluation.tensor_pairs import (

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import anyquant as aq
 from anyquant.dispatch.lookup import place
+from anyquant_backends.torch.internals import parameters_of, replace_parameters
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 
 Derived = Mapping[str, Callable[[], Tensor]]
@@ -80,7 +81,7 @@ def attach(
                 return derived[prefix + name]().to(device)
             return read_tensor(checkpoint, names[prefix + name], device)
 
-        module._parameters = _ReadOnUse(module._parameters, read)
+        replace_parameters(module, _ReadOnUse(parameters_of(module), read))
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, read(name) if prefix + name in names else buffer.to(device))
 
@@ -89,9 +90,9 @@ def attach(
 def resident(module: nn.Module) -> Iterator[None]:
     """Keep the module's weights in memory, with any changes to them, until the context exits."""
     absent = [
-        (part._parameters, name, empty)
+        (parameters_of(part), name, empty)
         for part in module.modules()
-        for name, empty in part._parameters.items()
+        for name, empty in parameters_of(part).items()
         if empty is not None and empty.is_meta
     ]
     try:

@@ -21,7 +21,8 @@ from anyquant_plugins.models.calibration.runner import Group, Runner, Sensitivit
 from anyquant_plugins.models.policy.layers import Role
 
 _WIDTHS = (2, 3, 4, 5, 6, 8)
-# Without data, these count for this share of what all the ordinary layers count for together.
+# Without data, the error of a head or an embedding is weighted by this fraction of the ordinary
+# layers' total weight.
 _SHARES = {Role.HEAD: 1 / 3, Role.EMBEDDING: 1 / 30}
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
 
@@ -66,7 +67,7 @@ class Cost(NamedTuple):
 Costs = Mapping[str, Mapping[Scheme | None, Cost]]
 
 
-class _Choice(NamedTuple):
+class _MenuItem(NamedTuple):
     """One way to store a group of layers. A group's menu lists these by ascending size."""
 
     schemes: Schemes
@@ -74,7 +75,7 @@ class _Choice(NamedTuple):
     loss: float
 
     @classmethod
-    def of(cls, schemes: Schemes, costs: Costs) -> "_Choice":
+    def of(cls, schemes: Schemes, costs: Costs) -> "_MenuItem":
         sizes, losses = zip(*(costs[name][scheme] for name, scheme in schemes.items()), strict=True)
         return cls(schemes, sum(sizes), sum(losses))
 
@@ -101,7 +102,7 @@ def within_bits(runner: Runner, schemes: Mapping[str, Scheme], bits: float) -> d
             costs[name] = {scheme: cost_of(weight, scheme, sensitivity) for scheme in widths[name]}
     menus = [
         [
-            _Choice.of({name: widths[name][at] for name in group}, costs)
+            _MenuItem.of({name: widths[name][at] for name in group}, costs)
             for at in range(len(_WIDTHS))
         ]
         for group in groups
@@ -124,8 +125,8 @@ def within_size(
     """
     menus = []
     for names, schemes in groups.items():
-        menus.append(menu := list[_Choice]())
-        for choice in (_Choice.of(dict.fromkeys(names, scheme), costs) for scheme in schemes):
+        menus.append(menu := list[_MenuItem]())
+        for choice in (_MenuItem.of(dict.fromkeys(names, scheme), costs) for scheme in schemes):
             if not menu or choice.loss < menu[-1].loss:
                 menu.append(choice)
     smallest = {name: schemes[0] for names, schemes in groups.items() for name in names}
@@ -135,11 +136,11 @@ def within_size(
         chosen = _spend(menus, budget)
         if (excess := measure(chosen) - size) <= 0:
             return chosen
-        budget = _Choice.of(chosen, costs).size - excess
+        budget = _MenuItem.of(chosen, costs).size - excess
     return smallest
 
 
-def _spend(menus: Sequence[Sequence[_Choice]], budget: float) -> Schemes:
+def _spend(menus: Sequence[Sequence[_MenuItem]], budget: float) -> Schemes:
     """Choose from each menu, within a budget of bytes that the first choices fit.
 
     The upgrade that removes the most loss per added byte comes first, among those that still fit.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from anyquant.errors import OptionError, SelectionError
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
-from anyquant.trees.recipe import NameIndex, Recipe
+from anyquant.trees.recipe import DottedNames, Recipe
 from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS, Role, Weight
 from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.settings import Settings
@@ -41,7 +41,7 @@ def select_layers(
     ``obstacle`` returns why a weight cannot be quantized, or None. It is called only for the
     weights that the settings select.
     """
-    index = NameIndex(weights)
+    index = DottedNames(weights)
     ignored = _matching(settings.ignore, index, "ignore", problems)
     included = _matching(settings.include, index, "include", problems)
     included |= {other for name in included for other in weights[name].tied}
@@ -122,7 +122,9 @@ def _small_convolutions(weights: Mapping[str, Weight]) -> set[str]:
     return {name for name, size in sizes.items() if 0 < size <= largest}
 
 
-def _reached_by_rules(weights: Mapping[str, Weight], index: NameIndex, recipe: Recipe) -> list[str]:
+def _reached_by_rules(
+    weights: Mapping[str, Weight], index: DottedNames, recipe: Recipe
+) -> list[str]:
     """Return the weights besides ordinary layers that a rule may select.
 
     A router counts only if a rule is meant for it, and not if the rule matches its whole block.
@@ -136,7 +138,7 @@ def _reached_by_rules(weights: Mapping[str, Weight], index: NameIndex, recipe: R
 
 
 def _matching(
-    patterns: Sequence[str], index: NameIndex, option: str, problems: Problems
+    patterns: Sequence[str], index: DottedNames, option: str, problems: Problems
 ) -> set[str]:
     matched = set()
     for pattern in patterns:

@@ -12,10 +12,10 @@ from anyquant_plugins.models.calibration.layer_method import (
     Problem,
     weighted_mse,
 )
-from anyquant_plugins.models.calibration.methods.blocks import BlockCodes
+from anyquant_plugins.models.calibration.methods.block_codes import BlockCodes
 from anyquant_plugins.models.calibration.methods.equalization import best_factors, centred, ratio
 from anyquant_plugins.models.calibration.methods.gptq import Factor, Gptq, factorize, round_in_turn
-from anyquant_plugins.models.calibration.methods.grid import Grid, transposed
+from anyquant_plugins.models.calibration.methods.grid import WeightGrid, transposed
 from anyquant_plugins.models.calibration.methods.refinement import descend, refit_scales
 from anyquant_plugins.models.calibration.methods.two_sided import by_row_groups
 
@@ -98,10 +98,10 @@ class Compensated(Gptq):
             codes.refit_scales(factor.hessian)
             return codes.tensor()
         options = {**problem.options, **weighted_mse(problem.scheme, factor.residual)}
-        grid = Grid(aq.quantize(weight, problem.scheme, **options))
+        grid = WeightGrid(aq.quantize(weight, problem.scheme, **options))
         weight = transposed(weight)
         levels = round_in_turn(weight, grid, factor)
         for _ in range(int(self.passes)):
-            grid = Grid(refit_scales(weight, levels, grid, factor.hessian, problem.scheme))
+            grid = WeightGrid(refit_scales(weight, levels, grid, factor.hessian, problem.scheme))
             descend(weight, levels, grid, factor.hessian)
         return refit_scales(weight, levels, grid, factor.hessian, problem.scheme)

@@ -11,8 +11,8 @@ import anyquant as aq
 from anyquant.common.arrays import Array, device_of, namespace
 from anyquant.common.options import check_number
 from anyquant_plugins.models.calibration.layer_method import LayerMethod, Problem
-from anyquant_plugins.models.calibration.methods.blocks import BlockCodes
-from anyquant_plugins.models.calibration.methods.grid import SWEEP, Grid, transposed
+from anyquant_plugins.models.calibration.methods.block_codes import BlockCodes
+from anyquant_plugins.models.calibration.methods.grid import SWEEP, WeightGrid, transposed
 
 _RETRIES = 4
 
@@ -66,7 +66,7 @@ def factorize(
     return None
 
 
-def round_in_turn(weight: Array, grid: Grid, factor: Factor) -> Array:
+def round_in_turn(weight: Array, grid: WeightGrid, factor: Factor) -> Array:
     """Round a transposed weight column by column, passing errors on, and return its levels."""
     xp, count, passed = namespace(weight), weight.shape[0], transposed(factor.feedback)
     weight = xp.take(weight, factor.order, axis=0)
@@ -95,5 +95,5 @@ class Gptq(LayerMethod):
             return super().solve(problem)
         if by_blocks:
             return BlockCodes(problem.weight, problem, factor.feedback).tensor()
-        grid = Grid(super().solve(problem))
+        grid = WeightGrid(super().solve(problem))
         return grid.tensor(round_in_turn(transposed(problem.weight), grid, factor))

@@ -9,7 +9,7 @@ SWEEP = 128  # This many columns are rounded before one matrix product passes th
 _AT_ONCE = 16
 
 
-class Grid:
+class WeightGrid:
     """Each weight's scale, zero point and offset, from the params of ``q``.
 
     All arrays are transposed to (inputs, outputs), so a column of the weight is a row here.

@@ -4,10 +4,10 @@ import dataclasses
 
 import anyquant as aq
 from anyquant.common.arrays import Array, clamp, device_of, namespace
-from anyquant_plugins.models.calibration.methods.grid import SWEEP, Grid
+from anyquant_plugins.models.calibration.methods.grid import SWEEP, WeightGrid
 
 
-def descend(weight: Array, levels: Array, grid: Grid, hessian: Array) -> None:
+def descend(weight: Array, levels: Array, grid: WeightGrid, hessian: Array) -> None:
     """Re-round each column in place by coordinate descent, which cannot increase the error."""
     xp, count = namespace(weight), weight.shape[0]
     errors, pull = weight - grid.decoded(levels), hessian / xp.linalg.diagonal(hessian)[:, None]
@@ -22,7 +22,7 @@ def descend(weight: Array, levels: Array, grid: Grid, hessian: Array) -> None:
 
 
 def refit_scales(
-    weight: Array, levels: Array, grid: Grid, hessian: Array, scheme: aq.Scheme
+    weight: Array, levels: Array, grid: WeightGrid, hessian: Array, scheme: aq.Scheme
 ) -> aq.QuantizedTensor:
     """Return the quantized tensor, with its scales refitted where ``stretches_of`` can."""
     errors, steps = weight - grid.decoded(levels), (levels - grid.zero) * grid.scale

@@ -19,12 +19,17 @@ from anyquant_plugins.models.calibration.runner import Group
 from anyquant_plugins.models.calibration.sites import observe_sites
 from anyquant_plugins.models.checkpoint.compute.data_free import DataFree
 from anyquant_plugins.models.checkpoint.compute.kept_values import check_kept
-from anyquant_plugins.models.checkpoint.compute.pipeline import Outcome, Piece, Producer, Progress
+from anyquant_plugins.models.checkpoint.compute.pipeline import (
+    Outcome,
+    PieceTask,
+    Producer,
+    Progress,
+)
 from anyquant_plugins.models.checkpoint.compute.result_store import ResultStore, Values
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import reviewed
-from anyquant_plugins.models.checkpoint.record import Entry
+from anyquant_plugins.models.checkpoint.record import RecordEntry
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
 from anyquant_plugins.models.checkpoint.sources.static_scales import scale_infos, scale_tensors
@@ -177,10 +182,10 @@ class _StoredCalibration(Memory):
         value = self._stored(name)
         return transpose(value) if name in self.plan.transposed else value
 
-    def pieces(self, info: TensorInfo, multiple: int | None) -> Iterable[Piece]:
+    def pieces(self, info: TensorInfo, multiple: int | None) -> Iterable[PieceTask]:
         if info.name in self._keys:
             read = partial(self._stored, info.name)
-            return [Piece(info, info.size, info.name, read, partial(self._measured, info))]
+            return [PieceTask(info, info.size, info.name, read, partial(self._measured, info))]
         is_layer = info.scheme is not None and info.name in self._model.layers
         if is_layer or info.name not in self.plan.checkpoint.tensors:
             raise PluginError(f"calibration gave no result for {info.name}")
@@ -200,7 +205,7 @@ class _StoredCalibration(Memory):
             distances = abs(after - before)
             squares += float(xp.sum(distances * distances))
             largest = max(largest, float(xp.max(distances)))
-        return value, Outcome(entry=Entry.of(treatment, squares / info.size, largest))
+        return value, Outcome(entry=RecordEntry.of(treatment, squares / info.size, largest))
 
     def _stored(self, name: str) -> Array | QuantizedTensor:
         return self._store.read(self._keys[name])[name]

@@ -25,7 +25,7 @@ from anyquant_plugins.models.checkpoint.compute.observed_params import (
     observed_params,
     piece_ranges,
 )
-from anyquant_plugins.models.checkpoint.compute.pipeline import Outcome, Piece
+from anyquant_plugins.models.checkpoint.compute.pipeline import Outcome, PieceTask
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.pieces import (
@@ -62,13 +62,13 @@ class DataFree(SharedScales):
         settings = job.settings
         return cls(plan, settings.data_free_method, settings.without_data.options, job.device)
 
-    def __call__(self, info: TensorInfo, multiple: int | None) -> Iterator[Piece]:
+    def __call__(self, info: TensorInfo, multiple: int | None) -> Iterator[PieceTask]:
         pieces = self._cut(info, multiple)
         compute = self._computation(info, in_pieces=len(pieces) > 1)
         for rows in pieces:
             size = info.size if rows is None else len(rows) * info.size // info.rows
             read = partial(self._read, info, rows)
-            yield Piece(info, size, label(info.name, rows), read, compute)
+            yield PieceTask(info, size, label(info.name, rows), read, compute)
 
     def notices(self, multiple: Callable[[TensorInfo], int | None]) -> list[str]:
         """Return notices about large tensors that are held whole, or are scaled by an observer."""

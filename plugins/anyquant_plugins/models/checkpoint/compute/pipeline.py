@@ -12,7 +12,7 @@ from anyquant.dispatch.threads import get_num_threads, use_threads
 from anyquant.errors import naming
 from anyquant.ops.metrics import ErrorTotals
 from anyquant.storage.layout import TensorInfo
-from anyquant_plugins.models.checkpoint.record import Entry
+from anyquant_plugins.models.checkpoint.record import RecordEntry
 from anyquant_plugins.models.checkpoint.sources.pieces import PIECE
 
 _MOST_WORKERS = 4
@@ -25,7 +25,8 @@ class Outcome:
 
     errors: ErrorTotals = field(default_factory=ErrorTotals)
     rounded: bool = False  # This is true if converting to another scheme rounded a scale.
-    entry: Entry | None = None  # Calibration gives this for a whole tensor, in place of errors.
+    # Calibration gives this for a whole tensor, in place of errors.
+    entry: RecordEntry | None = None
 
     def merge(self, other: "Outcome") -> None:
         self.errors.merge(other.errors)
@@ -33,23 +34,23 @@ class Outcome:
         self.entry = other.entry
 
     @property
-    def record(self) -> "Record":
+    def summary(self) -> "OutcomeSummary":
         if not self.errors.count:
-            return Record(None, self.rounded, str(self.entry or ""))
+            return OutcomeSummary(None, self.rounded, str(self.entry or ""))
         error = self.errors.report()
-        entry = Entry.of("rounded", error.mse, error.max_error)
-        return Record(error.sqnr_db, self.rounded, str(entry))
+        entry = RecordEntry.of("rounded", error.mse, error.max_error)
+        return OutcomeSummary(error.sqnr_db, self.rounded, str(entry))
 
 
-class Record(NamedTuple):
-    """The summary of a tensor's ``Outcome`` that the journal and the report keep."""
+class OutcomeSummary(NamedTuple):
+    """What the journal and the report keep of a tensor's ``Outcome``."""
 
     sqnr_db: float | None
     rounded: bool
     entry: str = ""  # This is the tensor's entry in the output's record. A copy has none.
 
 
-class Piece(NamedTuple):
+class PieceTask(NamedTuple):
     """Some rows of a planned tensor, or all of it, with the functions that read and compute it."""
 
     info: TensorInfo
@@ -62,26 +63,26 @@ class Piece(NamedTuple):
 # This is called with a tensor's name, the work that is done, and the total.
 Progress = Callable[[str, int, int], None]
 # This returns a tensor's pieces, each a multiple of the given rows. None asks for a single piece.
-Producer = Callable[[TensorInfo, int | None], Iterable[Piece]]
+Producer = Callable[[TensorInfo, int | None], Iterable[PieceTask]]
 
 
 def results(
-    pieces: Iterable[Piece], finish: Callable[[TensorInfo, Any], Any]
-) -> Generator[tuple[Piece, Any, Outcome], None, None]:
+    pieces: Iterable[PieceTask], finish: Callable[[TensorInfo, Any], Any]
+) -> Generator[tuple[PieceTask, Any, Outcome], None, None]:
     """Yield the pieces' results in order. Later pieces are computed while the caller writes."""
     threads = get_num_threads()
     # Several small pieces at once use the cores better than one piece that is split over threads.
     workers = min(threads, _MOST_WORKERS)
     computing = threading.Semaphore(workers)
 
-    def run(piece: Piece) -> tuple[Piece, Any, Outcome]:
+    def run(piece: PieceTask) -> tuple[PieceTask, Any, Outcome]:
         value = piece.read()
         share = threads if 2 * piece.size > _IN_FLIGHT else threads // workers
         with computing, use_threads(share), naming(piece.label):
             value, outcome = piece.compute(value)
             return piece, finish(piece.info, value), outcome
 
-    waiting = deque[tuple[int, Future[tuple[Piece, Any, Outcome]]]]()
+    waiting = deque[tuple[int, Future[tuple[PieceTask, Any, Outcome]]]]()
     pool = ThreadPoolExecutor(workers + 1, "anyquant-piece")
     try:
         for piece in pieces:

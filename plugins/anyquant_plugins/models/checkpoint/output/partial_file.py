@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from anyquant.storage.spans import FileLayout
-from anyquant_plugins.models.checkpoint.compute.pipeline import Record
+from anyquant_plugins.models.checkpoint.compute.pipeline import OutcomeSummary
 from anyquant_plugins.models.checkpoint.plan.job import digest
 
 _SECONDS_BETWEEN_COMMITS = 0.5
@@ -36,13 +36,13 @@ class PartialFile:
     def _is_there(self) -> bool:
         return self.path.exists() and self.path.stat().st_size == self.layout.size
 
-    def done(self) -> dict[str, Record]:
+    def done(self) -> dict[str, OutcomeSummary]:
         """Return the record of each tensor that the journal lists as written."""
         records = {}
         if self._is_there() and self._journal.exists():
             for line in self._journal.read_bytes().splitlines():
                 with suppress(ValueError, TypeError):  # A crash can cut a line short.
-                    records.update({key: Record(*rest) for key, *rest in json.loads(line)})
+                    records.update({key: OutcomeSummary(*rest) for key, *rest in json.loads(line)})
         return records
 
     @contextmanager
@@ -79,7 +79,7 @@ class Journal:
         if time.monotonic() >= self._due and (self._commit is None or self._commit.done()):
             self._start_commit()
 
-    def add(self, name: str, record: Record) -> None:
+    def add(self, name: str, record: OutcomeSummary) -> None:
         self._waiting.append((name, *record))
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from anyquant.common.text_files import user_path
 from anyquant.errors import FileAccessError, OptionError, OutputExistsError, file_access
-from anyquant_plugins.models.checkpoint.output.inputs import InputFiles
+from anyquant_plugins.models.checkpoint.output.input_files import InputFiles
 from anyquant_plugins.models.checkpoint.plan.job import digest
 from anyquant_plugins.models.checkpoint.sources import model_folder
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source

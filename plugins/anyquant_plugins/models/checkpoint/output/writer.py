@@ -14,10 +14,10 @@ from anyquant.errors import PluginError
 from anyquant.storage.spans import FileLayout, SpanWriter, write_file
 from anyquant_plugins.models.checkpoint.compute.pipeline import (
     Outcome,
-    Piece,
+    OutcomeSummary,
+    PieceTask,
     Producer,
     Progress,
-    Record,
     results,
 )
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter, Tensors
@@ -27,7 +27,7 @@ from anyquant_plugins.models.checkpoint.output.workspace import Workspace
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.record import (
     RECORD_KEY,
-    Entry,
+    RecordEntry,
     record_metadata,
     record_text,
 )
@@ -71,7 +71,7 @@ class Writer:
 
     def write(
         self, producer: Producer, progress: Progress | None, spread: Spread | None = None
-    ) -> dict[str, Record]:
+    ) -> dict[str, OutcomeSummary]:
         """Assemble the whole output at ``workspace.new``, and return each tensor's record."""
         total = sum(info.size for info in self._plan.tensors)
         done = sum(info.size for info in self._plan.tensors if info.name in self.resumed)
@@ -101,13 +101,13 @@ class Writer:
         self._assemble(self._workspace.new)
         return records
 
-    def _record_bytes(self, records: dict[str, Record]) -> tuple[bytes, bytes]:
+    def _record_bytes(self, records: dict[str, OutcomeSummary]) -> tuple[bytes, bytes]:
         """Return the blank that exporters store, and the record that takes its place."""
         blank = record_metadata(self._plan).get(RECORD_KEY, "")
         text = record_text(self._plan, {name: record.entry for name, record in records.items()})
         return blank.encode(), text.ljust(len(blank)).encode() if blank else b""
 
-    def _records(self) -> dict[str, Record]:
+    def _records(self) -> dict[str, OutcomeSummary]:
         return dict(chain.from_iterable(file.done().items() for file in self.files.values()))
 
     def _assemble(self, path: Path) -> None:
@@ -121,21 +121,23 @@ class Writer:
                 (path / name).parent.mkdir(parents=True, exist_ok=True)
                 write_file(path / name, layout, ())
 
-    def _write_at_once(self, producer: Producer, advance: Advance) -> dict[str, Record]:
+    def _write_at_once(self, producer: Producer, advance: Advance) -> dict[str, OutcomeSummary]:
         records, new = {}, self._workspace.new
         pieces = (piece for info in self._plan.tensors for piece in producer(info, None))
 
-        def tensors(made: Iterator[tuple[Piece, Any, Outcome]]) -> Tensors:
+        def tensors(made: Iterator[tuple[PieceTask, Any, Outcome]]) -> Tensors:
             for piece, value, outcome in made:
                 advance(piece.info.name, piece.size)
-                records[piece.info.name] = outcome.record
+                records[piece.info.name] = outcome.summary
                 yield piece.info.name, value
 
         with closing(results(pieces, lambda _, value: value)) as made:
             as_file = self._workspace.output.as_file
             adjusted = self._exporter.write(self._plan, tensors(made), new, as_file)
         for name in adjusted or ():
-            records[name] = records[name]._replace(entry=str(Entry("adjusted", math.nan, math.nan)))
+            records[name] = records[name]._replace(
+                entry=str(RecordEntry("adjusted", math.nan, math.nan))
+            )
         if new.is_file() and new.stat().st_size:
             _overwrite(new, *self._record_bytes(records))
         sides = {new / name for name in self._plan.checkpoint.source.carried_files}
@@ -176,4 +178,4 @@ def fill(
                 total.merge(outcome)
                 journal.tick()
             writer.check_full()
-            journal.add(name, total.record)
+            journal.add(name, total.summary)

@@ -5,16 +5,12 @@ from anyquant.ops.conversion import holds
 from anyquant.ops.transposition import transposed
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized
 from anyquant_plugins.models.policy.conventions import ask_conventions
 
 _REMEDY = (
     "use the original model, or run `anyquant dequantize` first to quantize it again on purpose"
 )
-
-
-def is_quantized(checkpoint: Checkpoint) -> bool:
-    return any(info.scheme for info in checkpoint.tensors.values())
 
 
 def check_requantizing(checkpoint: Checkpoint, job: Job) -> None:

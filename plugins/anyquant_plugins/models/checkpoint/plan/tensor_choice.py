@@ -10,9 +10,8 @@ from anyquant.storage.layout import TensorInfo
 from anyquant.trees.recipe import matches
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
-from anyquant_plugins.models.checkpoint.plan.quantized_source import is_quantized
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
 from anyquant_plugins.models.policy.conventions import ask_conventions
 from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role, Weight

@@ -7,7 +7,7 @@ from pathlib import Path
 from anyquant.errors import AnyquantError, SchemeError, ShapeError
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
-from anyquant.trees.recipe import NameIndex, Recipe
+from anyquant.trees.recipe import DottedNames, Recipe
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import stored_as
@@ -44,7 +44,7 @@ def candidates_of(
     checkpoint: Checkpoint, exporter: Exporter, settings: Settings, output: Path
 ) -> dict[str, Candidates]:
     """Return the candidates by tensor name. A tensor that a recipe's rule names has none."""
-    roles, recipe, index = roles_of(checkpoint), settings.scheme, NameIndex(checkpoint.tensors)
+    roles, recipe, index = roles_of(checkpoint), settings.scheme, DottedNames(checkpoint.tensors)
     widths = recipe and in_each_width(recipe.scheme, "the scheme")
     more = [index.pattern_for(name) for name, role in roles.items() if role in REACHED_BY_RULES]
     widest = replace(settings, scheme=Recipe("int8-row"), include=(*settings.include, *more))

@@ -8,7 +8,7 @@ from pathlib import Path
 from anyquant.errors import AnyquantError, CheckpointError, OptionError, SelectionError
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
-from anyquant.trees.recipe import NameIndex, Recipe
+from anyquant.trees.recipe import DottedNames, Recipe
 from anyquant_plugins.models.checkpoint.advice import NOTABLE_FLOATS
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
 from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
@@ -17,10 +17,9 @@ from anyquant_plugins.models.checkpoint.plan.format_choice import OWN_FORMAT, de
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import make_plan
-from anyquant_plugins.models.checkpoint.plan.quantized_source import is_quantized
 from anyquant_plugins.models.checkpoint.size_budget.candidates import Candidates, candidates_of
 from anyquant_plugins.models.checkpoint.size_budget.losses import costs_of, measure_sensitivities
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized, roles_of
 from anyquant_plugins.models.policy.budget import Schemes, within_size
 from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS, Role
 from anyquant_plugins.models.policy.problems import Problems
@@ -138,7 +137,7 @@ class _Sizing:
 
     def job_for(self, schemes: Schemes) -> Job:
         """Return the job with these schemes as rules, after the user's own rules."""
-        given, index = self.job.settings.scheme, NameIndex(self.checkpoint.tensors)
+        given, index = self.job.settings.scheme, DottedNames(self.checkpoint.tensors)
         rules = dict(given.rules if given else {})
         rules |= {index.pattern_for(name): schemes[name] for name in self.candidates}
         # A layer that no scheme fits would otherwise get the main one.

@@ -18,6 +18,7 @@ from anyquant_plugins.models.checkpoint.sources.source import (
     Source,
     copy_files,
     find_source,
+    is_quantized,
     read_source,
 )
 from anyquant_plugins.models.policy.conventions import all_conventions
@@ -63,7 +64,7 @@ def open_checkpoint(
         own = _required_adapter(files)
         return _merged(_read_base(_base_of(own, find)), own)
     base, beside = read_source(files), _adapter_in(files)
-    if beside is None or _is_quantized(base):
+    if beside is None or is_quantized(base):
         return _noting_unmerged(base)
     # Merged weights are often saved beside their adapter, which must not be added twice.
     trained_on, _ = beside.format.base_of(beside.config)
@@ -121,16 +122,12 @@ def _read_base(source: Source) -> Checkpoint:
     if model_folder.is_only_adapter(source.names):
         raise CheckpointError(f"{source.name} is itself an adapter, and only one can be merged")
     base = read_source(source)
-    if _is_quantized(base):
+    if is_quantized(base):
         raise CheckpointError(
             f"{source.name} is already quantized, so an adapter cannot be merged into it; "
             "use the original model, or run `anyquant dequantize` first"
         )
     return base
-
-
-def _is_quantized(checkpoint: Checkpoint) -> bool:
-    return any(info.scheme for info in checkpoint.tensors.values())
 
 
 def _noting_unmerged(base: Checkpoint, why: str | None = None) -> Checkpoint:

@@ -212,6 +212,10 @@ class Checkpoint:
         return {key: value for key, value in config.items() if key != "quantization_config"}
 
 
+def is_quantized(checkpoint: Checkpoint) -> bool:
+    return any(info.scheme for info in checkpoint.tensors.values())
+
+
 def roles_of(checkpoint: Checkpoint) -> dict[str, Role]:
     """Return every tensor's role: the one that the files state, or else what its name implies."""
     implied = assign_roles(checkpoint.tensors, checkpoint.config)

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass
 
-from anyquant_plugins.models.evaluation.results import Layer
+from anyquant_plugins.models.evaluation.results import MeasuredLayer
 from anyquant_plugins.models.policy.layers import module_name
 
 _NUMBERED = re.compile(r"(?:(.*?)\.)??([0-9]{1,9})(?:\.(.*))?", re.DOTALL)
@@ -19,12 +19,12 @@ class DepthMap:
     """
 
     depths: list[int]
-    rows: dict[str, dict[int, Layer]]
+    rows: dict[str, dict[int, MeasuredLayer]]
 
 
-def depth_map(layers: list[Layer]) -> DepthMap | None:
+def depth_map(layers: list[MeasuredLayer]) -> DepthMap | None:
     """Return the grid, or None if no layer has a depth: the first numeric part of its name."""
-    places: dict[tuple[str, str], dict[int, Layer]] = defaultdict(dict)
+    places: dict[tuple[str, str], dict[int, MeasuredLayer]] = defaultdict(dict)
     for layer in sorted(layers, key=lambda layer: layer.error.sqnr_db):
         if match := _NUMBERED.fullmatch(module_name(layer.name)):
             stack, depth, projection = match.groups("")

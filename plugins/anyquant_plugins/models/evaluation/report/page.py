@@ -12,7 +12,7 @@ from anyquant.storage.atomic_files import staged
 from anyquant_plugins.models.evaluation.report import plots
 from anyquant_plugins.models.evaluation.report.depth_map import depth_map, natural_order
 from anyquant_plugins.models.evaluation.report.distribution import Distribution, distribution_of
-from anyquant_plugins.models.evaluation.results import Comparison, Layer, Result
+from anyquant_plugins.models.evaluation.results import Comparison, MeasuredLayer, Result
 from anyquant_plugins.models.printable import printable
 
 # How many of the worst layers get a histogram: with one result, and per result with several.
@@ -55,7 +55,7 @@ def _render(comparison: Comparison) -> str:
     )
 
 
-def _histograms(result: Result, count: int) -> list[tuple[Layer, Distribution, str]]:
+def _histograms(result: Result, count: int) -> list[tuple[MeasuredLayer, Distribution, str]]:
     worst = ((x, distribution_of(result.pairs(x.name))) for x in result.worst_first[:count])
     return [(layer, values, plots.histogram(values)) for layer, values in worst if values]
 

@@ -10,7 +10,7 @@ from anyquant.errors import NonFiniteError, ScaleError
 from anyquant.ops.metrics import ErrorReport, error
 from anyquant.tensor import QuantizedTensor
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
-from anyquant_plugins.models.checkpoint.record import Entry
+from anyquant_plugins.models.checkpoint.record import RecordEntry
 from anyquant_plugins.models.checkpoint.sources.runtime import Verifier
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
@@ -38,7 +38,7 @@ class _DamageError(Exception):
 def check_tensors(
     source: Checkpoint,
     output: Checkpoint,
-    record: Mapping[str, Entry] | None,
+    record: Mapping[str, RecordEntry] | None,
     verifier: Verifier | None,
     progress: Progress,
 ) -> TensorFindings:
@@ -74,7 +74,9 @@ def check_tensors(
     return TensorFindings(missing, unexpected, misshapen, damaged, dict(sorted(passed.items())))
 
 
-def _check_recorded(source: Checkpoint, output: Checkpoint, name: str, entries: list[Entry]) -> str:
+def _check_recorded(
+    source: Checkpoint, output: Checkpoint, name: str, entries: list[RecordEntry]
+) -> str:
     if entries:
         _check_error(_error_of(source, output, name), entries)
         return entries[0].treatment
@@ -94,7 +96,7 @@ def _check_unrecorded(source: Checkpoint, output: Checkpoint, name: str) -> str:
     return "unchecked"
 
 
-def _check_scale(name: str, values: Array, entry: Entry | None) -> str:
+def _check_scale(name: str, values: Array, entry: RecordEntry | None) -> str:
     xp = namespace(values)
     values = xp.astype(values, xp.float32)
     if name.endswith("scale") and not xp.all(xp.isfinite(values) & (values > 0)):
@@ -105,7 +107,7 @@ def _check_scale(name: str, values: Array, entry: Entry | None) -> str:
     return entry.treatment
 
 
-def _check_error(measured: ErrorReport, entries: list[Entry]) -> None:
+def _check_error(measured: ErrorReport, entries: list[RecordEntry]) -> None:
     """Raise unless the error is as recorded. That of a stack lies between those of its members."""
     if any(entry.treatment == "adjusted" for entry in entries):
         return
@@ -115,7 +117,7 @@ def _check_error(measured: ErrorReport, entries: list[Entry]) -> None:
             f"is up to {measured.max_error:.5g} away from the source's, "
             f"but the record says {largest:.5g}"
         )
-    mse_db = Entry.of("", measured.mse, measured.max_error).mse_db
+    mse_db = RecordEntry.of("", measured.mse, measured.max_error).mse_db
     low = min(entry.mse_db - entry.precision_db for entry in entries)
     high = max(entry.mse_db + entry.precision_db for entry in entries)
     if not low <= mse_db <= high:

@@ -77,13 +77,13 @@ def _pytorch_files(paths: list[Path]) -> Sequence[ArrayFile]:
     for path in paths:
         _check_start(path, (_ZIP, _PICKLE), "PyTorch")
     try:
-        from anyquant_plugins.models.formats.array_files.torch_files import Loader, TorchFile
+        from anyquant_plugins.models.formats.array_files.torch_files import FileCache, TorchFile
     except ImportError as error:
         raise aq.BackendError(
             f"{paths[0]} is a PyTorch file, and reading it needs the torch extra ({error})"
         ) from error
-    loader = Loader()
-    return [TorchFile(path, loader) for path in paths]
+    cache = FileCache()
+    return [TorchFile(path, cache) for path in paths]
 
 
 def _start(path: Path) -> bytes:

@@ -26,7 +26,7 @@ _DEEPEST = 32
 _MOST_RESIDENT = 1 << 25
 
 
-class Loader:
+class FileCache:
     """Keeps one file of a checkpoint open at a time."""
 
     def __init__(self) -> None:
@@ -47,9 +47,9 @@ class Loader:
 
 
 class TorchFile:
-    def __init__(self, path: Path, loader: Loader) -> None:
-        self.path, self._loader = path, loader
-        contents = loader.contents(path)
+    def __init__(self, path: Path, cache: FileCache) -> None:
+        self.path, self._cache = path, cache
+        contents = cache.contents(path)
         self.tensors: dict[str, TensorInfo] = {}
         for name, tensor in contents.tensors.items():
             with naming(f"{path}: {name!r}"):
@@ -64,8 +64,8 @@ class TorchFile:
         info = self.tensors[name]
         piece = info if rows is None else info.first_rows(len(rows))
         shape, size = piece.shape, piece.nbytes
-        with self._loader.lock:
-            contents = self._loader.contents(self.path, size)
+        with self._cache.lock:
+            contents = self._cache.contents(self.path, size)
         tensor = contents.tensors.get(name)
         if tensor is None or (tensor.shape, dtype_name(tensor.dtype)) != (info.shape, info.dtype):
             raise aq.FileFormatError(f"{self.path} changed while it was being read")

@@ -32,7 +32,7 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
     for name in _quantized_names(source):
         with naming(f"{source.name}: {name}"):
             try:
-                groups = groups or _Groups(config["config_groups"])
+                groups = groups or _ConfigGroups(config["config_groups"])
             except (AttributeError, KeyError, TypeError, *_REGEX_ERRORS) as error:
                 raise aq.FileFormatError(
                     f"the config's config_groups are malformed: {error!r}"
@@ -83,7 +83,7 @@ def _quantized_names(source: Source) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-class _Groups:
+class _ConfigGroups:
     """An index of ``config_groups``, since a mixed-precision model may have a target per layer."""
 
     def __init__(self, groups: dict[str, Any]) -> None:

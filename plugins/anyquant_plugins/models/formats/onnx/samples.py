@@ -19,7 +19,7 @@ from anyquant_plugins.models.formats.array_files.numpy_files import NpzFile
 from anyquant_plugins.models.formats.onnx.stored import numpy_dtype
 
 
-class _Stream(NamedTuple):
+class _BatchedArray(NamedTuple):
     """One array of the .npz file, seen as a sequence of batches for one graph input."""
 
     array: str
@@ -76,7 +76,7 @@ def _groups(arrays: dict[str, TensorInfo], graph: GraphProto) -> list[dict[str, 
     return list(groups.values())
 
 
-def _streams(arrays: dict[str, TensorInfo], graph: GraphProto) -> dict[str, _Stream]:
+def _streams(arrays: dict[str, TensorInfo], graph: GraphProto) -> dict[str, _BatchedArray]:
     streams = {}
     for value in graph.input:
         if info := arrays.get(value.name):
@@ -88,11 +88,11 @@ def _streams(arrays: dict[str, TensorInfo], graph: GraphProto) -> dict[str, _Str
     return streams
 
 
-def _runs(group: dict[str, _Stream]) -> int:
+def _runs(group: dict[str, _BatchedArray]) -> int:
     return next(iter(group.values())).runs
 
 
-def _stream(info: TensorInfo, value: ValueInfoProto) -> _Stream:
+def _stream(info: TensorInfo, value: ValueInfoProto) -> _BatchedArray:
     shape, dtype, declared = info.shape, np.dtype(info.dtype), value.type.tensor_type
     if declared.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING):
         raise aq.CalibrationError("only inputs that are tensors of numbers can be calibrated")
@@ -113,10 +113,10 @@ def _stream(info: TensorInfo, value: ValueInfoProto) -> _Stream:
     ):
         takes = ", ".join(str(size or "any") for size in sizes)
         raise aq.CalibrationError(f"the array's shape is {shape}, and the model takes ({takes})")
-    return _Stream(info.name, runs, taken, wanted)
+    return _BatchedArray(info.name, runs, taken, wanted)
 
 
-def _cast(batch: NDArray[Any], stream: _Stream) -> NDArray[Any]:
+def _cast(batch: NDArray[Any], stream: _BatchedArray) -> NDArray[Any]:
     with np.errstate(over="ignore"):
         values = batch.astype(stream.dtype)
     is_float = values.dtype.kind == "f"

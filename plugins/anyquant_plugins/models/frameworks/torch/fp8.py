@@ -73,7 +73,7 @@ class FP8Cast(Stateful):
             self._find_replicas()
             return x
         is_call, self.is_called = self.is_called, False
-        return _Cast.apply(x, self, self.cast_values(x.detach(), is_call))
+        return _CastFunction.apply(x, self, self.cast_values(x.detach(), is_call))
 
     def cast_values(self, x: Tensor, is_call: bool = True) -> Tensor:
         self._find_replicas()
@@ -96,7 +96,7 @@ class FP8Cast(Stateful):
         before, received = decide(x, advance)
         if values is not None:
             return values
-        # A recomputation starts from the earlier state, and hears again what the ranks said then.
+        # A recomputation starts from the earlier state, and reuses what the ranks sent then.
         answers = iter(received)
         return _round_trip(copy.copy(before), x, (lambda _: next(answers)) if received else None)
 
@@ -124,7 +124,7 @@ class FP8Cast(Stateful):
             quantizer, x, gather if replicas.groups and not self.is_weight else None
         )
         if not self._has_range:
-            history = self._state().get("history")  # Current scaling never has one.
+            history = self._state().get("history")  # Current scaling has no history.
             self._has_range = bool(x.numel() if history is None else history.any())
             if history is not None and not self._has_range:
                 quantizer.reset()  # A first tensor that overflowed must not set the next scale.
@@ -197,7 +197,7 @@ def _round_trip(quantizer: aq.FP8Quantizer, x: Tensor, gather: Any = None) -> Te
     return values
 
 
-class _Cast(torch.autograd.Function):
+class _CastFunction(torch.autograd.Function):
     apply: ClassVar[Callable[..., Tensor]]
 
     @staticmethod

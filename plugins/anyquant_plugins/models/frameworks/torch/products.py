@@ -67,7 +67,7 @@ def _plan_inputs(call: str, scale: float | None, zero_point: float | None) -> "B
     return plan_inputs(scheme, params)
 
 
-class _Plan(NamedTuple):
+class _ProductPlan(NamedTuple):
     """What is worked out once for all the weights of one scheme and shape."""
 
     rows: int
@@ -91,7 +91,7 @@ class _Plan(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _plan(header: str) -> _Plan:
+def _plan(header: str) -> _ProductPlan:
     info, sizes = operators.layout_of(header, torch.float32)
     scheme, (rows, columns) = info.scheme, info.shape
     assert scheme is not None
@@ -104,7 +104,7 @@ def _plan(header: str) -> _Plan:
     is_int8 = type(scheme.element) is aq.Int and scheme.element.bits == 8 and scheme.element.signed
     by_rows = scheme.block_shape(info.shape) in ((1, None), (None, None))
     is_plain_int8 = is_symmetric and is_int8 and by_rows and not scheme.has_runs
-    return _Plan(rows, columns, [*sizes.values()], kernels, scheme, is_plain_int8)
+    return _ProductPlan(rows, columns, [*sizes.values()], kernels, scheme, is_plain_int8)
 
 
 def multiply(
@@ -188,7 +188,9 @@ def _finished(out: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     return out if dtype is torch.float32 else out.to(dtype)
 
 
-def _panels(plan: _Plan, addresses: list[int], like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _panels(
+    plan: _ProductPlan, addresses: list[int], like: Tensor
+) -> Iterator[tuple[slice, Tensor]]:
     """Yield the weight, a few rows at a time, in one buffer of the dtype of ``like``."""
     kernels = plan.kernels
     assert kernels is not None
@@ -200,7 +202,7 @@ def _panels(plan: _Plan, addresses: list[int], like: Tensor) -> Iterator[tuple[s
         yield slice(start, rows.stop), buffer[: len(rows), : plan.columns]
 
 
-def _torch_multiplies_codes(plan: _Plan, batch: int) -> bool:
+def _torch_multiplies_codes(plan: _ProductPlan, batch: int) -> bool:
     """Return whether Torch's product of int8 matrices can be used. These are its limits on CUDA."""
     fits = batch > 16 and plan.rows % 8 == plan.columns % 8 == 0 and plan.columns <= 2**15
     return fits and plan.is_plain_int8

@@ -29,10 +29,10 @@ _TRACKER = ModuleTracker()
 
 
 @dataclass(eq=False)
-class _Call:
+class _RecordedCall:
     fingerprint: Tensor
     decision: Any
-    node: int = 0  # The number that the next autograd node was to get.
+    node: int = 0  # The sequence number of the first autograd node after the call.
     region: object = None  # The calls in one non-reentrant checkpoint share this.
 
 
@@ -44,8 +44,8 @@ class Decisions:
     """What one quantizer decided at its recent calls."""
 
     def __init__(self) -> None:
-        self._waiting = deque[_Call](maxlen=_MOST_WAITING)
-        self._repeated = deque[_Call](maxlen=_MOST_REPEATED)
+        self._waiting = deque[_RecordedCall](maxlen=_MOST_WAITING)
+        self._repeated = deque[_RecordedCall](maxlen=_MOST_REPEATED)
 
     def once_per_call(self, x: Tensor, decide: Callable[[], Decision]) -> Decision:
         """Return ``decide()`` or, in a recomputation, what the call with this input decided."""
@@ -56,7 +56,9 @@ class Decisions:
         if _may_be_checkpointed():
             hooks = saved_tensor_hooks(False)
             region = hooks and weakref.ref(hooks[0])
-            self._waiting.appendleft(_Call(_fingerprint(x), decision, next_node_number(), region))
+            self._waiting.appendleft(
+                _RecordedCall(_fingerprint(x), decision, next_node_number(), region)
+            )
         return decision
 
     def once_per_value(self, weight: Tensor, decide: Callable[[], Decision]) -> Decision:
@@ -66,7 +68,7 @@ class Decisions:
         """
         fingerprint = _fingerprint(weight)
         if not self._is_last(fingerprint):
-            self._waiting = deque([_Call(fingerprint, decide())])
+            self._waiting = deque([_RecordedCall(fingerprint, decide())])
         decision: Decision = self._waiting[0].decision
         return decision
 
@@ -98,12 +100,12 @@ class Decisions:
         return call.decision
 
 
-def _being_repeated(calls: list[_Call]) -> _Call:
+def _being_repeated(calls: list[_RecordedCall]) -> _RecordedCall:
     """Choose among calls with one input, given newest first. A checkpoint repeats them in order."""
     name, node = running_node()
     if "Checkpoint" in name:  # A reentrant checkpoint's own node is made before its calls.
         own = [call for call in calls if call.node > node]
-    else:  # The other kind is repeated for the sake of one of its last nodes.
+    else:  # A non-reentrant checkpoint is recomputed when one of its last nodes runs.
         earlier = [call for call in calls if call.region and call.node <= node]
         own = [call for call in earlier if call.region is earlier[0].region]
     return min(reversed(own), key=lambda call: call.node, default=calls[0])

@@ -77,7 +77,7 @@ def test_torch_s_integer_product_keeps_nan_in_its_row(activations, monkeypatch):
     model = aq.quantize_model(
         layers(), "int8-row", activations=activations, calibration=calibration
     )
-    monkeypatch.setattr(products._Plan, "addresses", lambda *_: None)
+    monkeypatch.setattr(products._ProductPlan, "addresses", lambda *_: None)
     assert finite_rows(model(spoiled(x, torch.nan))) == [row != 2 for row in range(24)]
 
 

@@ -148,7 +148,7 @@ def test_other_devices_use_torch_s_integer_product(activations, never_decoded, m
         torch.randn(3, 8, 256),
     )
     expected = layer(x)
-    monkeypatch.setattr(products._Plan, "addresses", lambda *_: None)
+    monkeypatch.setattr(products._ProductPlan, "addresses", lambda *_: None)
     monkeypatch.setattr(products.InputRounding, "values", None)
     torch.testing.assert_close(layer(x), expected)
 

@@ -18,7 +18,7 @@ from anyquant_plugins.models.formats.onnx.traced.storable import storable_activa
 from anyquant_plugins.models.formats.onnx.weights import GraphWeight
 from anyquant_plugins.models.frameworks.adapter import Activation
 
-Rounding = dict[str, Activation]
+Activations = dict[str, Activation]
 
 _DTYPE = "float32"
 _RESULTS = aq.get_scheme("uint8")
@@ -32,9 +32,9 @@ def place_marks(
     weights: dict[str, GraphWeight],
     channel_axes: Mapping[str, int],
     names: graphs.Names,
-) -> tuple[Sites, Rounding]:
+) -> tuple[Sites, Activations]:
     """Return the sites, and the model's own rounding of those that are its layers' inputs."""
-    graph, own = model.skeleton.graph, Rounding()
+    graph, own = model.skeleton.graph, Activations()
     products, elsewhere = [], []
     for mark in marks:
         activation, product = mark.activation, mark.product
@@ -70,7 +70,7 @@ def _same(first: Activation, second: Activation) -> bool:
 
 
 def _sites(
-    model: Model, weights: dict[str, GraphWeight], products: set[str], own: Rounding
+    model: Model, weights: dict[str, GraphWeight], products: set[str], own: Activations
 ) -> Sites:
     """Return the layers' inputs, and only those results whose rounding gives an integer kernel."""
     layers = find_sites(model, weights, products).layers
@@ -90,8 +90,8 @@ def _sites(
 
 
 def calibrate_results(
-    model: Model, sites: Sites, own: Rounding, feed: Feed, scratch: Path
-) -> tuple[Rounding, list[str]]:
+    model: Model, sites: Sites, own: Activations, feed: Feed, scratch: Path
+) -> tuple[Activations, list[str]]:
     """Return the rounding of every site, and a notice if the example seems unlike real data."""
     lacking = [name for name in sites.dtypes if name not in own and name not in sites.same_params]
     if not lacking:
