@@ -51,7 +51,8 @@ class Percentile(HistogramCalibrator):
         xp, nonzero = namespace(zeros), signs[:, 0] + signs[:, 1]
 
         def beyond(count: Array) -> Array:
-            most = clamp(count - 1, low=0) // (2 if two_sided else 1)  # A tail has at most half.
+            # With two tails, each may clip at most half of the values.
+            most = clamp(count - 1, low=0) // (2 if two_sided else 1)
             return xp.minimum(_share(count, 1 - Decimal(repr(self.percentile)) / 100), most)
 
         skipped = beyond(nonzero + zeros)

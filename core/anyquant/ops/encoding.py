@@ -101,7 +101,7 @@ class Encoding:
         return result
 
     def _may_hide_nonfinite(self) -> bool:
-        # An array is not read here, so that the host does not wait for a device.
+        # ``faithful`` is not read if it is an array, so that the host does not wait for a device.
         is_watched = self.nonfinite == "propagate" and not getattr(self.x, "is_meta", False)
         return is_watched and self.faithful is not True and size_of(self.x) > 0
 

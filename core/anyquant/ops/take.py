@@ -96,7 +96,7 @@ def select_part(part: Part, picks: Sequence[Pick]) -> tuple[Part, bool]:
         isinstance(pick, range) and pick == range(length)
         for pick, length in zip(picks, part.shape, strict=True)
     ):
-        return part, True  # Slices share it, so aq.concat knows that it is the same one.
+        return part, True  # The part is not copied, so that aq.concat sees that slices share it.
     return select(part, picks) if isinstance(part, QuantizedTensor) else (_take(part, picks), True)
 
 

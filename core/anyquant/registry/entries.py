@@ -252,7 +252,8 @@ def _load_waiting(target: Registry) -> bool:
                     target.add(plugin, point.name)
         for point, plugin in postponed:
             with _noting_failure(target, point):
-                if len(ready) < len(_waiting):  # So may one that is still being imported.
+                # A plugin that is still being imported may yet declare the missing kind.
+                if len(ready) < len(_waiting):
                     ready.remove(point)
                 else:
                     target.add(plugin, point.name)

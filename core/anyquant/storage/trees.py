@@ -76,7 +76,7 @@ def _pytree_node(value: Any) -> Node | None:
     jax = sys.modules.get("jax")  # Nothing is a JAX pytree unless JAX is imported.
     if jax is None or jax.tree_util.all_leaves([value]):
         return None
-    first = iter([False])  # Only the root is opened.
+    first = iter([False])  # Everything below the root counts as a leaf.
     pairs, structure = jax.tree_util.tree_flatten_with_path(value, lambda _: next(first, True))
     # Each kind of JAX key has one of these attributes.
     names = ("key", "name", "idx")

@@ -1,1 +1,1 @@
-"""Layer-by-layer calibration: its driver, its statistics, bit budgets, and plugin interfaces."""
+"""Layer-by-layer calibration: its driver, its statistics, its methods and their interface."""

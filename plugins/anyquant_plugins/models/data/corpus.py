@@ -10,7 +10,7 @@ from anyquant.errors import CalibrationError, FileFormatError, OptionError
 from anyquant.registry.entries import registry
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, Tokens
 
-_MOST_TOKENS = 10**8  # Their activations alone would take hundreds of gigabytes.
+_MOST_TOKENS = 10**8  # The activations of more tokens would take hundreds of gigabytes.
 
 
 class Corpus(ABC):

@@ -87,7 +87,7 @@ def _value(column: str, cell: str) -> Any:
 
 
 def _python_literal(cell: str) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # Prose may look like doubtful Python.
+    with warnings.catch_warnings(action="ignore"):  # Parsing prose may give a SyntaxWarning.
         # NumPy prints the messages of an array on separate lines, without commas.
         return ast.literal_eval(cell.strip().replace("}\n {", "}, {"))
 

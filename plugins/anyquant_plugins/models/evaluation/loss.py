@@ -55,7 +55,7 @@ def _unmasked(expected: Array, actual: Array, filler: float) -> tuple[Array, Arr
 
 KL = Measure("KL divergence", _mean_divergence, 0.03, 0.3)
 COSINE = Measure("1 - cosine", _cosine_loss, 0.01, 0.1)
-# Between vectors of one length, this is twice the loss above.
+# Between vectors of equal norm, the relative squared error is twice 1 - cosine.
 SQUARED = Measure("relative squared error", _relative_squared_error, 0.02, 0.2)
 
 

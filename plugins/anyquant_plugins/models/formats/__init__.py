@@ -1,1 +1,1 @@
-"""Plugins that read and write file formats."""
+"""Readers and exporters for other tools' file formats."""

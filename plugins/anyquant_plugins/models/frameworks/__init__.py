@@ -1,1 +1,1 @@
-"""Quantizing and training models in memory, through an adapter that their backend supplies."""
+"""Quantizing and training models in memory, through an adapter for each framework."""

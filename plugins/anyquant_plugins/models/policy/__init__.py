@@ -1,1 +1,1 @@
-"""Layers, recipes, and the quantization policy that checkpoints and models in memory share."""
+"""The options, selection of layers and budgets that checkpoints and models in memory share."""

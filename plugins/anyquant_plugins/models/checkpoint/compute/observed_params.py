@@ -46,7 +46,8 @@ def observed_params(plan: Plan, info: TensorInfo, method: str, **options: Any) -
         params = params_from_range(*extent, scheme, convention_of(**options))
         grid = scheme.scale_shape(info.first_rows(1).shape)
         return params.map(lambda part: namespace(part).reshape(part, grid))
-    options.pop("negative_scales", None)  # An observer's positive scales suit either value.
+    # An observer's scales are positive, which suits either setting.
+    options.pop("negative_scales", None)
     observer = Observer(method, scheme, **options)
     for rows in cut(plan.checkpoint, info.name):
         with naming(label(info.name, rows)):

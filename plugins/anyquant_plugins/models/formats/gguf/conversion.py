@@ -77,7 +77,8 @@ class Conversion:
             if not why_left_out(name)
         ]
         naming = Naming(source, infos)
-        if "output.weight" in naming.members and "output.weight" not in stored:  # It is tied.
+        # A tied head is not stored in the file.
+        if "output.weight" in naming.members and "output.weight" not in stored:
             naming = Naming(source, (x for x in infos if x not in naming.members["output.weight"]))
         self.naming = naming
 

@@ -7,7 +7,8 @@ from anyquant_plugins.models.formats.gguf.families import ModelSpec
 from anyquant_plugins.models.formats.gguf.rope import add_rope
 
 _UNROTATED_EVERY = 4  # llama.cpp always skips RoPE in every fourth layer of SmolLM3.
-# Every so many layers attend to all tokens. At the given depth, scores are scaled by another rule.
+# Each pair has the period of the layers with global attention, and the depth of the one model that
+# scales attention scores by width / heads instead of the head size.
 _GEMMAS = {"gemma2": (2, 46), "gemma3": (6, 62)}
 _APPROXIMATE_GELU = "llama.cpp computes this model's exact GELU by the tanh approximation."
 _GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")

@@ -33,7 +33,7 @@ _LENGTH, _WINDOWS = 32, 2
 _INPUTS = f"{_WINDOWS} windows of {_LENGTH} tokens"
 _STRING_FRAME = struct.calcsize("<QIQ")  # An entry has its key's length, a type and a length.
 _DESCRIPTIVE = ("general.", "quantize.", "split.", "anyquant.")
-# Other converters have their own opinions on the remaining entries.
+# Only these tokenizer entries are the same whichever converter wrote the file.
 _UNDISPUTED = (Keys.Tokenizer.LIST, Keys.Tokenizer.MERGES, Keys.Tokenizer.EOS_ID)
 
 

@@ -61,7 +61,8 @@ class GgufExporter(StreamingExporter):
             raise OptionError("llama.cpp quantizes activations by itself; drop the activations")
 
     def check_source(self, source: Source) -> None:
-        if source.config is not None and "model_type" in source.config:  # Else it is an adapter.
+        # An adapter's config has no model type.
+        if source.config is not None and "model_type" in source.config:
             model = model_of(Checkpoint(source, "", {}, dict[str, Array]().__getitem__, 0))
             add_hyperparameters(GGUFWriter(None, model.architecture), model)
 

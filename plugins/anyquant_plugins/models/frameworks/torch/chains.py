@@ -121,7 +121,7 @@ class Replay:
 
     def __init__(self, model: nn.Module, calls: list[Call]) -> None:
         self._model, self._calls = model, calls
-        self._outputs: dict[str, Mapping[int, Any]] = {}  # These are by block and by batch.
+        self._outputs: dict[str, Mapping[int, Any]] = {}  # The keys are a block and a batch.
 
     def keep(self, chain: Chain, block: str, outputs: Mapping[int, Any]) -> None:
         """Store a block's outputs. Unless they are tapped, they stand for the earlier ones too."""

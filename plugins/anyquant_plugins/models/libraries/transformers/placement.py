@@ -61,7 +61,7 @@ class Placement:
     def convert(self, model: PreTrainedModel, values: Sequence[Tensor]) -> dict[str, Tensor]:
         """Return the parameters by name, given one value for each source."""
         assert self.converter is not None
-        converter = copy.deepcopy(self.converter)  # It collects its inputs in itself.
+        converter = copy.deepcopy(self.converter)  # A converter keeps the tensors added to it.
         for (name, pattern), value in zip(self.sources.items(), values, strict=True):
             converter.add_tensor(self.target, name, pattern, value)  # type: ignore[arg-type]
         made = converter.convert(self.target, model=model, config=model.config)

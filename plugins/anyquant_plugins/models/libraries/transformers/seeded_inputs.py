@@ -14,7 +14,7 @@ from anyquant_plugins.models.data import sample_inputs
 from anyquant_plugins.models.libraries.torch_verifier import Batches, noise
 from anyquant_plugins.models.libraries.transformers.preprocessor import Preprocessor
 
-Part = tuple[str, dict[str, Tensor]]  # The words for some of a model's arguments, and their values.
+Part = tuple[str, dict[str, Tensor]]  # A description of some inputs, and their values by name.
 
 _NOTHING: Part = ("", {})
 _TOKENS, _DECODER_TOKENS, _AUDIO_SAMPLES, _IMAGE_SIDE = 24, 8, 16000, 224
