@@ -35,7 +35,10 @@ from anyquant_plugins.models.formats.gguf.model_card import add_model_card, is_p
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
 from anyquant_plugins.models.formats.gguf.rope import computed_tensors
 from anyquant_plugins.models.formats.gguf.tensor_types import DTYPES, type_of
-from anyquant_plugins.models.formats.gguf.tokenizer.metadata import add_tokenizer
+from anyquant_plugins.models.formats.gguf.tokenizer.metadata import (
+    add_tokenizer,
+    check_tokenizer_links,
+)
 
 _TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
 # A file's type must be one of llama.cpp's mixes, so these schemes take the nearest one.
@@ -72,6 +75,8 @@ def _described(checkpoint: Checkpoint) -> tuple[dict[str, Any], list[str]]:
     for as long as the checkpoint lives.
     """
     if (key := id(checkpoint)) not in _DESCRIBED:
+        for origin in checkpoint.source.origins:
+            check_tokenizer_links(origin.path)
         model = model_of(checkpoint)
         writer = GGUFWriter(None, model.architecture)
         writer.add_type("model")

@@ -11,9 +11,9 @@ from anyquant import FileFormatError
 from anyquant.common.text_files import read_text
 from anyquant_plugins.models.checkpoint.sources.local_paths import has_local_path
 from anyquant_plugins.models.checkpoint.sources.source import Source
+from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import PHI3_TOKENS
 
 _LISTS = ("base_model", "datasets", "language", "languages", "license", "tags")
-_PHI3_TOKENS = frozenset(("</s>", "<unk>", "<s>", "<|endoftext|>"))
 
 
 def add_model_card(writer: GGUFWriter, source: Source, parameters: int) -> list[str]:
@@ -41,9 +41,12 @@ def is_private(key: str, entry: bytes | bytearray) -> bool:
 
 
 def _loadable(name: str, writer: GGUFWriter) -> str:
-    """llama.cpp looks up Phi-3's tokens in any model with such a name, and fails without them."""
-    tokens = writer.kv_data[0][Keys.Tokenizer.LIST].value
-    return name if _PHI3_TOKENS.issubset(tokens) else re.sub("(?i)(?<=phi)-?(?=3)", " ", name)
+    """llama.cpp tokenizes as Phi-3 does by the name alone, and fails without Phi-3's tokens."""
+    entries = writer.kv_data[0]
+    if (needed := entries.pop(Keys.General.NAME, None)) and not re.search("(?i)phi-?3", name):
+        return f"{name} ({needed.value})"
+    tokens = entries[Keys.Tokenizer.LIST].value
+    return name if PHI3_TOKENS.issubset(tokens) else re.sub("(?i)(?<=phi)-?(?=3)", " ", name)
 
 
 def _header_of(path: Path) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Adds a model folder's vocabulary, special tokens and chat templates to a GGUF writer."""
 
+import re
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,11 @@ from anyquant_plugins.models.formats.gguf.families import ModelSpec
 from anyquant_plugins.models.formats.gguf.tokenizer.byte_level import read_vocab_and_merges
 from anyquant_plugins.models.formats.gguf.tokenizer.description import read_description
 from anyquant_plugins.models.formats.gguf.tokenizer.sentence_piece import read_model
-from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import SPACE, Vocabulary
+from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import (
+    PHI3_TOKENS,
+    SPACE,
+    Vocabulary,
+)
 from anyquant_plugins.models.formats.gguf.tokenizer.word_piece import (
     add_word_piece,
     read_word_piece,
@@ -23,6 +29,14 @@ from anyquant_plugins.models.json_files import read_object
 
 _SPECIAL = ("bos", "eos", "unk", "pad", "sep")
 _SENTENCE_PIECE_NAMES = {"bos": "<s>", "eos": "</s>", "unk": "<unk>"}
+_FILES = (
+    *("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("generation_config.json", "chat_template.json", "chat_template.jinja"),
+)
+_MORE_TEMPLATES = "additional_chat_templates/[!.]*.jinja"
+# A template writes a space or an escaped newline, unless the next tag trims it.
+_WRITTEN_SPACE = r"\\n|\s(?!\s*\{[{%#]-)"
 
 
 def add_tokenizer(writer: GGUFWriter, model: ModelSpec) -> list[str]:
@@ -42,8 +56,35 @@ def add_tokenizer(writer: GGUFWriter, model: ModelSpec) -> list[str]:
     _fit(vocabulary, model.vocabulary)
     _add_special_tokens(writer, vocabulary, settings, model)
     _add_tokens(writer, vocabulary, model.vocabulary)
-    _add_chat_template(writer, folder, settings)
+    templates = _chat_templates(folder, settings)
+    _follow_stripping(writer, vocabulary, templates.values())
+    # The gguf package would list the names in the order of a set, which varies by run.
+    writer.add_chat_template(templates.pop("default", ""))
+    for name, text in templates.items():
+        writer.add_string(f"tokenizer.chat_template.{name}", text)
+    writer.add_array("tokenizer.chat_templates", list(templates))
     return vocabulary.notices
+
+
+def check_tokenizer_links(folder: Path) -> None:
+    """Refuse a link that may lead to a private file. Skipping it would change the tokenizer."""
+    for path in (*map(folder.joinpath, _FILES), *sorted(folder.glob(_MORE_TEMPLATES))):
+        if is_foreign_link(folder, str(path.relative_to(folder))):
+            raise FileFormatError(
+                f"{path} is a link to an unrelated file outside the model's folder; if the model "
+                "needs that file, put a copy in its place"
+            )
+
+
+def _follow_stripping(writer: GGUFWriter, vocabulary: Vocabulary, templates: Iterable[str]) -> None:
+    """Keep llama.cpp from reading spaces in every chat that the model's own tokenizer drops."""
+    text = "\0".join(templates)
+    for token in sorted(vocabulary.stripping):
+        if re.search(f"{re.escape(token)}({_WRITTEN_SPACE})", text):
+            if not PHI3_TOKENS.issubset(vocabulary.tokens.values()):
+                vocabulary.refuse(f"rstrip for {token}, which the chat template puts a space after")
+            writer.add_name("Phi-3")  # The model card keeps this in the name that it chooses.
+            return
 
 
 def _optional(path: Path) -> JsonValues:
@@ -162,22 +203,13 @@ def _ids(config: JsonValues, use: str, vocabulary: Vocabulary) -> list[int]:
     return [number for number in listed if type(number) is int and number in vocabulary.tokens]
 
 
-def _add_chat_template(writer: GGUFWriter, folder: Path, settings: JsonValues) -> None:
-    """Add every template. The tokenizer's config gives way to files that hold only templates."""
-    if (path := folder / "chat_template.jinja").is_file() and not is_foreign_link(
-        folder, path.name
-    ):
+def _chat_templates(folder: Path, settings: JsonValues) -> dict[str, str]:
+    """Return every template. The tokenizer's config gives way to files that hold only templates."""
+    if (path := folder / "chat_template.jinja").is_file():
         named = {"default": read_text(path)}
     else:
         named = _templates_in(settings) or _templates_in(_optional(folder / "chat_template.json"))
-    for path in sorted(folder.glob("additional_chat_templates/[!.]*.jinja")):
-        if not is_foreign_link(folder, str(path.relative_to(folder))):
-            named[path.stem] = read_text(path)
-    # The gguf package would list the names in the order of a set, which varies by run.
-    writer.add_chat_template(named.pop("default", ""))
-    for name, text in named.items():
-        writer.add_string(f"tokenizer.chat_template.{name}", text)
-    writer.add_array("tokenizer.chat_templates", list(named))
+    return named | {path.stem: read_text(path) for path in sorted(folder.glob(_MORE_TEMPLATES))}
 
 
 def _templates_in(settings: JsonValues) -> dict[str, str]:

@@ -11,6 +11,8 @@ from anyquant import CheckpointError, FileFormatError
 
 SPACE = "\u2581"  # SentencePiece writes a space as this character.
 BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
+# In a model named Phi-3, llama.cpp looks these up, and strips the spaces after other added tokens.
+PHI3_TOKENS = frozenset(("</s>", "<unk>", "<s>", "<|endoftext|>"))
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Vocabulary:
     space_prefix: bool = False
     # The special tokens that go before and after each text, or None if the file does not say.
     frame: tuple[list[str], list[str]] | None = None
+    stripping: set[str] = field(default_factory=set)  # These tokens swallow the spaces after them.
     notices: list[str] = field(default_factory=list)
 
     def add(self, number: Any, text: Any, kind: int | None = None) -> None:
@@ -47,7 +50,9 @@ class Vocabulary:
         known = type(number) is int and self.tokens.get(number) == text
         stays = known and self.kinds.get(number) in (TokenType.CONTROL, TokenType.UNKNOWN)
         self.add(number, text, None if stays else kind)
-        notice = "llama.cpp ignores the lstrip, rstrip and single_word of added tokens."
+        if details.get("rstrip"):
+            self.stripping.add(self.tokens[number])
+        notice = "Except in Phi-3, llama.cpp ignores added tokens' lstrip, rstrip and single_word."
         if any(map(details.get, ("lstrip", "rstrip", "single_word"))):
             self.notices += [] if notice in self.notices else [notice]
 
