@@ -84,6 +84,10 @@ def _assemble(key: int, values: list[Tensor]) -> Tensor:
     return _by_key[key]._assemble(values)
 
 
+class UnstackedExpert(nn.Module):
+    """Holds the layers of one expert, which the model's own class keeps in a stack instead."""
+
+
 class _FloatPart(nn.Module):
     values: Tensor
 
@@ -147,7 +151,7 @@ def _replace(
 def check_only_layers(model: nn.Module) -> None:
     """Raise if the model has packed parameters, which a saved state or an export cannot hold."""
     for name, module in model.named_modules():
-        if isinstance(module, PackedParameter):
+        if isinstance(module, PackedParameter | UnstackedExpert):
             parameter = name.replace("parametrizations.", "").rpartition(".")[0]
             raise aq.CheckpointError(
                 f"{parameter} is assembled from a checkpoint's tensors, so this model cannot be "

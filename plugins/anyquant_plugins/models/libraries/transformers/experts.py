@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.frameworks.torch.parameters import UnstackedExpert
 from anyquant_plugins.models.libraries.transformers.placement import Placement
 from anyquant_plugins.models.policy.layers import module_name
 
@@ -42,7 +43,7 @@ def unstack(
         for tensor in (sources[position] for position in positions):
             index, leaf = module_name(tensor).split(".")[-2:]
             if not hasattr(owner, index):
-                owner.add_module(index, nn.Module())
+                owner.add_module(index, UnstackedExpert())
             outputs, inputs = checkpoint.tensors[tensor].shape
             layers.append(
                 nn.Linear(inputs, outputs, bias=False, device="meta").requires_grad_(False)

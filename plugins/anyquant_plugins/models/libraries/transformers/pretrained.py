@@ -25,6 +25,7 @@ from anyquant_plugins.models.frameworks.torch.parameters import Assembled
 from anyquant_plugins.models.libraries.streamed_weights import read_decoded, torch_device
 from anyquant_plugins.models.libraries.transformers import empty_model
 from anyquant_plugins.models.libraries.transformers.activations import activations_of
+from anyquant_plugins.models.libraries.transformers.experts import unstack
 from anyquant_plugins.models.libraries.transformers.placement import Placement, Placer
 from anyquant_plugins.models.policy.layers import module_name
 
@@ -104,13 +105,22 @@ def load_packed(
         )
     _check_whole(sorted(report["missing_keys"]), checkpoint, is_saved_class=model_class is None)
     weights: dict[str, Tensor | aq.QuantizedTensor | Assembled] = {}
-    for placement in packed:
-        weights |= _packed_weights(empty, checkpoint, placement)
-    modules = {  # Fused experts have no input of their own.
+    modules = {
         module_name(name): [module_name(t) for t in placement.targets if t.endswith(".weight")]
         for placement in placements
         for name in placement.sources
     }
+    for placement in packed:
+        rounds_inputs = any(module_name(x) in checkpoint.activations for x in placement.sources)
+        if rounds_inputs and placement.experts():
+            # A stack has no input of its own to round, so each expert gets its layers back.
+            computed_in = model.get_parameter(placement.target).dtype
+            for own, name in unstack(model, placement, checkpoint).items():
+                model.get_submodule(module_name(own)).to(computed_in)
+                weights[own] = _read(checkpoint, name)
+                modules[module_name(name)] = [module_name(own)]
+        else:
+            weights |= _packed_weights(empty, checkpoint, placement)
     install_packed(model, weights, activations_of(checkpoint, modules))
     if any(_is_stack(value) for value in weights.values()):
         # The other implementations take all the experts as one tensor, which would decode them all.
