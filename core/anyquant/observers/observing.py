@@ -97,14 +97,14 @@ class Observing:
         shape = self.scheme.scale_shape(tuple(batch.shape))
         self.check_blocks(shape, tuple(seen.shape))
         more, before = -(-size_of(batch) // math.prod(shape)), _count(seen)
-        counting = any("int" in dtype_name(array.dtype) for array in earlier.values())
+        counting = _has_counts(earlier)
         if counting and isinstance(before, int):
             check_countable(before + more, batch)
         with working_on(batch):
             statistics = self.added(batch, earlier, before == 0)
             like = next(iter(statistics.values()))
             if counting and not isinstance(before, int):
-                # A traced call cannot raise, so it leaves out a batch that would overflow a count.
+                # A traced call cannot raise. It saturates the count, which params_of then sees.
                 fits = before <= namespace(like).iinfo(count_dtype(like)).max - more
                 statistics = {
                     name: either(fits, statistics[name], earlier[name]) for name in statistics
@@ -125,10 +125,16 @@ class Observing:
                 "a batch of a traced step() held NaN or infinity; fix the data, or pass "
                 "nonfinite='saturate' to the observer"
             )
+        counting = _has_counts(statistics)
+        if counting and not is_traced(seen):
+            check_countable(_count(seen) + 1, seen)
         params = self.choose(statistics, scheme, tuple(seen.shape))
         if not is_traced(seen):
             return params
-        return dataclasses.replace(params, scale=replace(params.scale, seen < 0, math.nan))
+        spoiled = seen < 0
+        if counting:
+            spoiled = spoiled | (seen == namespace(seen).iinfo(seen.dtype).max)
+        return dataclasses.replace(params, scale=replace(params.scale, spoiled, math.nan))
 
     def check_blocks(self, shape: Shape, earlier: Shape) -> None:
         if not same_blocks(shape, earlier):
@@ -157,6 +163,10 @@ def beside_each(statistics: Statistics, others: Statistics) -> Statistics:
         name: namespace(like).astype(beside(statistics[name], like), like.dtype, copy=False)
         for name, like in others.items()
     }
+
+
+def _has_counts(statistics: Statistics) -> bool:
+    return any("int" in dtype_name(array.dtype) for array in statistics.values())
 
 
 def _count(seen: Array) -> int | Array:

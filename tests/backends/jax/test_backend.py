@@ -175,6 +175,12 @@ def test_traced_counts_do_not_wrap():
     np.testing.assert_array_equal(step(full)["counts"], full["counts"])
     with pytest.raises(aq.CalibrationError, match="cannot count past"):
         observer.step(x, full)
+    with pytest.raises(aq.CalibrationError, match="cannot count past"):
+        observer.params(state=step(full))
+    assert np.isnan(jax.jit(observer.step)(x, full)[0].scale)
+    extremes = aq.observer("minmax", "int8")
+    endless = {**extremes.step(x, extremes.init(x))[1], "values_seen": jnp.int32(top)}
+    assert np.isfinite(jax.jit(extremes.step)(x, endless)[0].scale)
 
 
 @jax.tree_util.register_dataclass
