@@ -84,13 +84,14 @@ def test_the_files_that_the_config_names_are_copied(tmp_path, out):
 def test_no_config_keeps_a_local_path(tmp_path, out, place):
     texts = {"id2label": {"0": "/m/0bt9lr"}, "eos_token": "/a/b", "url": "https://a.org/b/c"}
     paths = {"_name_or_path": place, "tokenizer_file": f"{place}/tokenizer.json", "tower": place}
+    paths["labels_dir"] = place
     model = write_model(tmp_path / "model", **paths, **texts, part={"_name_or_path": "us/part"})
     fill(model, dict.fromkeys(["tokenizer_config.json", "generation_config.json"], paths | texts))
     aq.quantize_checkpoint(model, out, **OPTIONS)
     written = bytes_below(out)
     assert not any(str(tmp_path).encode() in content for content in written.values())
     for name in ("tokenizer_config.json", "generation_config.json"):
-        assert json.loads(written[name]) == texts | {"tower": "7"}
+        assert json.loads(written[name]) == texts | {"tower": "7", "labels_dir": "7"}
     config = json.loads(written["config.json"])
     assert (texts | {"tower": "7", "part": {"_name_or_path": "us/part"}}).items() <= config.items()
     assert b"ada" not in written["config.json"]

@@ -23,7 +23,7 @@ def without_local_paths(value: Any, key: str = "") -> Any:
     Any other path keeps its last part, so that a loader which needs it fails instead of using a
     default.
     """
-    if _TEXT_KEY.search(key):
+    if _TEXT_KEY.search(key) and not _PATH_KEY.search(key):
         return value
     if isinstance(value, dict):
         kept = {name: item for name, item in value.items() if not _is_origin(name, item)}
