@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +29,8 @@ def run(program, *arguments, text=""):
 
 def run_until(pattern, program, *arguments):
     """Repeats a program, which can exit before its logging thread has printed the last lines."""
-    for _ in range(40):
+    for attempt in range(40):
+        time.sleep(attempt / 20)
         printed = "".join(run(program, *arguments))
         if found := re.search(pattern, printed):
             return found

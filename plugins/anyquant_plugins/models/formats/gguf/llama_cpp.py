@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,7 +19,7 @@ PREFIX_VARIABLE = "LLAMA_CPP_PREFIX"
 SAVED_RANGE = 16  # The program saves no log-probability further than this below the largest.
 PERPLEXITY, QUANTIZE, EMBEDDING = "llama-perplexity", "llama-quantize", "llama-embedding"
 _MAGIC = b"_logits_"
-_ATTEMPTS = 20
+_ATTEMPTS = 40
 _BATCH_TOKENS = 512
 
 
@@ -74,7 +75,9 @@ def embed(model: Path, sentences: Sequence[str]) -> NDArray[np.float32]:
     }
     words = [word for pair in options.items() for word in pair]
     # On a busy machine, the program can exit before its logging thread has printed everything.
-    for _ in range(_ATTEMPTS):
+    # Such failures come in bursts, so each attempt waits longer.
+    for attempt in range(_ATTEMPTS):
+        time.sleep(attempt / 20)
         printed, last_words = _run(EMBEDDING, *words)
         if printed.rstrip().endswith(b"]]"):
             break
