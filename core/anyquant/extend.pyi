@@ -43,6 +43,12 @@ from anyquant_plugins.models.calibration.layer_method import (
     Problem as Problem,
     weighted_mse as weighted_mse,
 )
+from anyquant_plugins.models.calibration.runner import (
+    Capture as Capture,
+    Runner as Runner,
+    Sensitivity as Sensitivity,
+    Stage as Stage,
+)
 from anyquant_plugins.models.checkpoint.exporters.exporter import (
     Exporter as Exporter,
     Tensors as Tensors,
@@ -75,8 +81,12 @@ from anyquant_plugins.models.checkpoint.sources.source import (
 )
 from anyquant_plugins.models.data.corpus import Corpus as Corpus
 from anyquant_plugins.models.frameworks.adapter import (
+    Activation as Activation,
     LayerInfo as LayerInfo,
     ModelAdapter as ModelAdapter,
+    Phase as Phase,
+    Quantization as Quantization,
+    Simulation as Simulation,
 )
 from anyquant_plugins.models.policy.conventions import Conventions as Conventions
 from anyquant_plugins.models.policy.layers import Role as Role
