@@ -13,6 +13,8 @@ from anyquant.registry.entries import registry
 from anyquant.registry.run_time import RUN_TIME
 from libraries import LIBRARIES
 
+pytest.register_assert_rewrite("damage")
+
 LEFT_OUT = pytest.StashKey[Counter]()
 
 

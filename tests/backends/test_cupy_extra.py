@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.needs("cupy"), pytest.mark.package, pytest.mark.versio
 
 
 def test_cuda_s_headers_and_nvrtc_are_found_inside_the_environment():
-    from backends.kernels.cuda import pathfinder  # CuPy looks for both through this package.
+    from cuda import pathfinder  # CuPy looks for both through this package.
 
     headers = Path(pathfinder.find_nvidia_header_directory("cudart"))
     assert headers.is_relative_to(sys.prefix)

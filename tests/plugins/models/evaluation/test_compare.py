@@ -21,7 +21,7 @@ from anyquant_plugins.models.evaluation.report.depth_map import depth_map
 from anyquant_plugins.models.evaluation.report.distribution import distribution_of
 from samples import model_tensors, weights
 
-pytestmark = pytest.mark.versions
+pytestmark = [pytest.mark.needs("jinja2", "matplotlib"), pytest.mark.versions]
 
 Q = "model.layers.0.self_attn.q_proj.weight"
 
