@@ -1,6 +1,5 @@
 """The commands and their flags."""
 
-import dataclasses
 from importlib.metadata import version
 from typing import Annotated
 
@@ -11,11 +10,10 @@ from anyquant_plugins.models.checkpoint.dequantize import dequantize_checkpoint
 from anyquant_plugins.models.checkpoint.sources.model_folder import is_only_adapter
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.source import find_source, read_source
-from anyquant_plugins.models.cli import compare, flags, quantize, summaries, verify as verifying
+from anyquant_plugins.models.cli import compare, evaluate, flags, quantize, summaries, verify
 from anyquant_plugins.models.cli.failures import ReportingGroup
-from anyquant_plugins.models.cli.flags import named, number
+from anyquant_plugins.models.cli.flags import named
 from anyquant_plugins.models.cli.terminal import print_json, progress_display, say
-from anyquant_plugins.models.evaluation.predictions import evaluate_checkpoint
 
 app = typer.Typer(
     cls=ReportingGroup,
@@ -42,7 +40,7 @@ def _before_any_command(
     pass
 
 
-app.command(epilog=quantize.EXAMPLES)(quantize.quantize)
+app.command(cls=quantize.GroupedHelp, epilog=quantize.EXAMPLES)(quantize.quantize)
 
 
 @app.command(epilog="Example: anyquant dequantize out/ restored/")
@@ -70,44 +68,9 @@ def dequantize(
         say(f"Wrote {output}: {len(decoded)} tensors decoded")
 
 
-app.command(epilog=verifying.EXAMPLES)(verifying.verify)
+app.command(epilog=verify.EXAMPLES)(verify.verify)
 app.command(epilog=compare.EXAMPLES)(compare.compare)
-
-
-@app.command(epilog="Example: anyquant evaluate HuggingFaceTB/SmolLM2-135M out/ --text notes.txt")
-def evaluate(
-    source: flags.Source,
-    output: flags.Quantized,
-    text: Annotated[
-        str,
-        typer.Option(
-            "--text",
-            "--images",
-            metavar="FILE",
-            help="A text, JSON Lines, CSV or Parquet file, or a folder of images, that was not "
-            "used for calibration.",
-        ),
-    ],
-    revision: flags.Revision = None,
-    adapter: flags.Adapter = None,
-    samples: Annotated[int, number("The number of windows or images.")] = 16,
-    seq_len: Annotated[int, number("The number of tokens per window.")] = 512,
-    device: Annotated[
-        str | None, named("The device to run both models on, such as cuda:0.")
-    ] = None,
-    threads: flags.Threads = None,
-    json: flags.Json = False,
-) -> None:
-    """Compare with the source: by KL divergence and top-1 agreement, or by cosine."""
-    set_num_threads(threads)
-    with progress_display("Evaluating") as progress:
-        result = evaluate_checkpoint(
-            source, output, text, samples, seq_len, device, progress, revision, adapter
-        )
-    if json:
-        print_json(dataclasses.asdict(result))
-    else:
-        summaries.show_evaluation(result)
+app.command(epilog=evaluate.EXAMPLES)(evaluate.evaluate)
 
 
 @app.command(epilog="Example: anyquant inspect out/")

@@ -6,12 +6,12 @@ from typing import Annotated
 import typer
 
 from anyquant.dispatch.threads import set_num_threads
-from anyquant.errors import OptionError
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.cli import flags
 from anyquant_plugins.models.cli.flags import number
 from anyquant_plugins.models.cli.terminal import print_json, progress_display, say, table
+from anyquant_plugins.models.evaluation.loss import check_limit
 from anyquant_plugins.models.evaluation.verification.verdict import (
     Distance,
     Verification,
@@ -36,8 +36,7 @@ def verify(
     json: flags.Json = False,
 ) -> None:
     """Load an output in its runtime, and check that it is faithful and still works."""
-    if max_loss is not None and not max_loss >= 0:
-        raise OptionError(f"--max-loss is a number of at least 0, not {max_loss}")
+    check_limit(max_loss)
     set_num_threads(threads)
     result = verified(open_checkpoint(source, revision=revision, adapter=adapter), output, max_loss)
     if json:

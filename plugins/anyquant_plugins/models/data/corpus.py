@@ -1,14 +1,17 @@
-"""The text or the images that a model is run on, and their division into samples."""
+"""The text, images or audio that a model is run on, and their division into samples."""
 
 import os
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 from anyquant.common.options import check_count
 from anyquant.common.text_files import user_path
 from anyquant.errors import CalibrationError, FileFormatError, OptionError
 from anyquant.registry.entries import registry
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, Tokens
+
+Item = TypeVar("Item")
 
 _MOST_TOKENS = 10**8  # The activations of more tokens would take hundreds of gigabytes.
 
@@ -30,9 +33,24 @@ class Corpus(ABC):
         """Return ``count`` samples for the model. For text, they are windows of tokens."""
         return windows_of(self, model, count, length)
 
+    def further_samples(self, model: LanguageModel, count: int, length: int) -> list[Any]:
+        """Return some samples that are not among the ``count`` of ``samples``, if there are any.
+
+        Neighbouring windows are alike, so these are spread over the text that follows.
+        """
+        tokens = self.first_tokens(model, 3 * count * length)
+        starts = range(count * length, len(tokens) - length + 1, length)
+        return [tokens[start : start + length] for start in evenly(starts, max(count // 4, 2))]
+
     @abstractmethod
     def fingerprint(self) -> str:
         """Return a value that changes with the text, so that a resumed run can detect a change."""
+
+
+def evenly(items: Sequence[Item], count: int) -> list[Item]:
+    """Return ``count`` evenly spaced items, or all of them if there are fewer."""
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
 
 
 def read_corpus(file: str | os.PathLike[str]) -> Corpus:

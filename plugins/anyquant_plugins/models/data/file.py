@@ -8,10 +8,11 @@ import zlib
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from anyquant import FileFormatError
+from anyquant import CalibrationError, FileFormatError
 from anyquant.common.text_files import text_chunks
 from anyquant.errors import file_access, naming
 from anyquant.storage.regular_files import open_regular
@@ -38,6 +39,7 @@ _RECORD_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 # This much of a file is checked before any model is opened, in characters or bytes.
 _START = 1 << 16
 _CHARACTERS_PER_TOKEN = 5  # This is only a first estimate.
+_CHARACTERS_PER_PROMPT = 1 << 12
 _SPARE_TOKENS = 64  # This is more tokens than any tokenizer appends to a text.
 
 
@@ -69,6 +71,30 @@ class CorpusFile(Corpus):
     def is_cut(self, document: Document) -> bool:
         """Return whether the file may hold more of the document than was read."""
         return any(len(text) == self.longest for text in _texts(document))
+
+    def samples(self, model: LanguageModel, count: int, length: int) -> list[Any]:
+        if not model.takes_prompts:
+            return super().samples(model, count, length)
+        if len(prompts := self._prompts(count)) < count:
+            raise CalibrationError(
+                f"{self.name} has {len(prompts)} prompts, fewer than {count}; "
+                f"pass --samples {len(prompts)}"
+            )
+        return model.prompt_samples(prompts)
+
+    def further_samples(self, model: LanguageModel, count: int, length: int) -> list[Any]:
+        if not model.takes_prompts:
+            return super().further_samples(model, count, length)
+        others = self._prompts(count + max(count // 4, 2))[count:]
+        return model.prompt_samples(others) if others else []
+
+    def _prompts(self, count: int) -> list[str]:
+        """Return up to ``count`` of the first records, or of the lines of a plain text."""
+        longer = replace(self, longest=max(self.longest, _CHARACTERS_PER_PROMPT * count))
+        with closing(longer.documents) as documents:
+            texts = (text for document in documents for text in _texts(document))
+            lines = texts if self.has_records else (x for text in texts for x in text.splitlines())
+            return list(islice(filter(str.strip, lines), count))
 
     def first_tokens(self, model: LanguageModel, count: int) -> list[int]:
         # Cutting a long document changes the tokens near the cut. So the cut moves twice as far

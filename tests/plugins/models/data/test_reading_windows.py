@@ -12,7 +12,7 @@ import anyquant as aq
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.data.corpus import read_corpus, windows_of
-from anyquant_plugins.models.evaluation import predictions as evaluating
+from anyquant_plugins.models.evaluation import loss, predictions as evaluating
 from tiny_models import load_float32, write_language_model, write_text
 
 pytestmark = pytest.mark.needs("torch", "transformers")
@@ -81,5 +81,5 @@ def test_evaluation_does_not_depend_on_the_length_of_a_run(tmp_path, monkeypatch
     source, text = str(write_language_model(tmp_path / "source")), write_text(tmp_path / "a.txt")
     aq.quantize_checkpoint(source, out := str(tmp_path / "out"), "int4-g32", method="minmax")
     whole = evaluated()
-    monkeypatch.setattr(evaluating, "_ROWS_AT_ONCE", rows)
+    monkeypatch.setattr(loss, "_ROWS_AT_ONCE", rows)
     assert evaluated() == pytest.approx(whole, rel=1e-4)

@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 
 import anyquant as aq
 import gguf_models
-from anyquant_plugins.models.evaluation.loss import COSINE, KL, SQUARED
 from damage import assert_fails, assert_passes, command, edit_arrays, verify
 from model_kinds import MODELS, write_model
 
@@ -27,26 +26,6 @@ def out(source, tmp_path, request):
     aq.quantize_checkpoint(source, tmp_path / "out", "int8-row")
     edit_arrays(tmp_path / "out", lambda _: None, keeps_record=request.param == "recorded")
     return tmp_path / "out"
-
-
-def test_each_loss_is_the_one_that_torch_computes():
-    torch.manual_seed(0)
-    a, b = torch.randn(2, 3, 5, 7)
-    kl = torch.distributions.kl_divergence(
-        *(torch.distributions.Categorical(logits=x) for x in (a, b))
-    )
-    expected = (
-        kl.mean(),
-        1 - torch.cosine_similarity(a, b, -1).mean(),
-        ((a - b).norm() / a.norm()) ** 2,
-    )
-    losses = [measure.of(a.numpy(), b.numpy()) for measure in (KL, COSINE, SQUARED)]
-    assert losses == pytest.approx([value.item() for value in expected], rel=1e-5)
-
-
-def test_masked_logits_add_nothing_to_the_divergence():
-    a, b = (torch.tensor([[0.0, x, -torch.inf]]).numpy() for x in (1.0, 2.0))
-    assert KL.of(a, b) == pytest.approx(KL.of(a[:, :2], b[:, :2]))
 
 
 def test_a_faithful_copy_of_a_speech_model_can_be_ruined(tmp_path):

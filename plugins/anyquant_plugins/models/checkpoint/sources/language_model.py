@@ -14,6 +14,12 @@ from anyquant_plugins.models.policy.layers import Site
 
 Tokens = list[int]
 
+_HOW_TO_GIVE = {
+    "text": "a file of text",
+    "images": "a folder of images",
+    "audio": "a folder of audio files",
+}
+
 
 class Layer(NamedTuple):
     """The module that a stored matrix belongs to.
@@ -30,17 +36,23 @@ class Layer(NamedTuple):
 class LanguageModel(ABC):
     """A model that reads its weights from a checkpoint as it needs them.
 
-    A sample is a window of tokens, or a result of ``image_samples``. A model that is not a causal
-    language model sets ``measure``, defines ``outputs``, and raises from ``generate``.
+    A sample is a window of tokens, or a result of ``image_samples`` or ``audio_samples``. A model
+    that is not a causal language model sets ``measure``, defines ``outputs``, and raises from
+    ``generate``.
 
     Attributes:
         context: the context length in tokens, or None if there is no known limit.
         layers: the layer that each stored matrix belongs to, by tensor name.
         tensors: the name of the checkpoint's tensor that holds each parameter, by parameter name.
-        measure: what ``evaluate`` compares: ``"next token"``, ``"logits"`` or ``"embeddings"``.
+        measure: what the loss compares: ``"next token"``, ``"logits"``, ``"embeddings"``, or
+            ``"values"`` for the relative squared error.
+        takes: the kinds of data that the model takes, of ``"text"``, ``"images"`` and ``"audio"``.
+        takes_prompts: whether each line or record of a text is one prompt, for ``prompt_samples``.
     """
 
     measure = "next token"
+    takes: Sequence[str] = ("text",)
+    takes_prompts = False
     context: int | None
     layers: Mapping[str, Layer]
     tensors: Mapping[str, str]
@@ -67,9 +79,21 @@ class LanguageModel(ABC):
         """Return a sample's logits or embeddings, as a float32 matrix with one of them per row."""
         raise NotImplementedError
 
+    def named_outputs(self, sample: Any) -> Mapping[str, Array]:
+        """Return what the loss compares, by name. Override it if a model has several outputs."""
+        return {"logits" if self.measure == "next token" else self.measure: self.outputs(sample)}
+
     def image_samples(self, images: Sequence[tuple[Path, str | None]]) -> list[Any]:
         """Return a sample for each image file and its caption, if it has one."""
-        raise CheckpointError("this model takes no images; give it text")
+        raise CheckpointError(f"this model takes no images; {data_advice(self.takes)}")
+
+    def audio_samples(self, files: Sequence[Path]) -> list[Any]:
+        """Return a sample for each audio file."""
+        raise CheckpointError(f"this model takes no audio; {data_advice(self.takes)}")
+
+    def prompt_samples(self, prompts: Sequence[str]) -> list[Any]:
+        """Return a sample for each prompt, if the model ``takes_prompts``."""
+        raise NotImplementedError
 
     def attention(self) -> list[str]:
         """Return the checkpoint's names of the modules that write to a KV cache."""
@@ -84,6 +108,13 @@ class LanguageModel(ABC):
     @abstractmethod
     def runner(self, windows: Sequence[Tokens]) -> Runner:
         """Return the ``Runner`` with which calibration runs the model on these samples."""
+
+
+def data_advice(kinds: Sequence[str]) -> str:
+    """Tell the user how to give data to a model that takes these kinds."""
+    if not kinds:
+        return "calibrate it in Python, with aq.quantize_model"
+    return f"give it {' or '.join(_HOW_TO_GIVE[kind] for kind in kinds)}"
 
 
 def load_model(checkpoint: Checkpoint, device: Any) -> LanguageModel:

@@ -1,11 +1,10 @@
 """Runs the checks of ``anyquant verify``, and gathers their findings into one verdict."""
 
-import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
-from anyquant.common.arrays import Array, namespace, widen
+from anyquant.common.arrays import namespace, widen
 from anyquant.errors import (
     AnyquantError,
     BackendError,
@@ -20,6 +19,7 @@ from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
 from anyquant_plugins.models.checkpoint.record import RECORD_KEY, parse_record
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
+from anyquant_plugins.models.checkpoint.sources.rebuilt import rebuilt_buffers
 from anyquant_plugins.models.checkpoint.sources.runtime import (
     ModelRun,
     Verifier,
@@ -28,7 +28,7 @@ from anyquant_plugins.models.checkpoint.sources.runtime import (
 )
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
-from anyquant_plugins.models.evaluation.loss import MASKED, measure_for
+from anyquant_plugins.models.evaluation.loss import MASKED, Outputs, has_values, losses_of
 from anyquant_plugins.models.evaluation.tensor_pairs import decoded
 from anyquant_plugins.models.evaluation.verification.side_files import side_file_problems
 from anyquant_plugins.models.evaluation.verification.tensors import check_tensors
@@ -38,8 +38,6 @@ Answer = TypeVar("Answer")
 
 _INDEPENDENT_ERRORS = 1.5  # Two independent errors of one size differ by 1.41 times that size.
 _NAMED = 3
-# These outputs are judged only if the model has no others. CLIP's logits are a single similarity.
-_INNER_OUTPUT = re.compile(r"hidden_state|present|past|attentions|logits_per_")
 
 
 @dataclass(frozen=True)
@@ -147,6 +145,7 @@ def _as_written(source: Checkpoint, output: Checkpoint) -> Checkpoint:
     tied = config and ask_conventions(lambda c: c.tied_head(source.tensors, roles, config))
     if tied and tied[1] in source.tensors.keys() - output.tensors and _are_equal(source, *tied):
         dropped.add(tied[1])
+    dropped |= rebuilt_buffers(source) - output.tensors.keys()  # Earlier outputs hold them.
     tensors = {name: info for name, info in source.tensors.items() if name not in dropped}
     return replace(source, tensors=tensors, roles=roles)
 
@@ -166,7 +165,7 @@ def _run_models(
     except _RunError as error:
         result.not_run = str(error)
         return
-    if not any(map(_has_values, reference.outputs.values())):
+    if not any(map(has_values, reference.outputs.values())):
         result.not_run = f"the source gives no finite output on {reference.inputs}"
         return
     result.inputs = reference.inputs
@@ -192,13 +191,10 @@ def _run_models(
 
 def _worst_loss(reference: ModelRun, actual: ModelRun, max_loss: float | None) -> Loss:
     """Return the loss of the output that is furthest from good."""
-    names = [name for name, values in reference.outputs.items() if _has_values(values)]
     losses = []
-    for name in [name for name in names if not _INNER_OUTPUT.search(name)] or names:
-        measure = measure_for(name, expected := reference.outputs[name])
-        value = measure.of(expected, actual.outputs[name])
-        limit = measure.ruined if max_loss is None else max_loss
-        losses.append(Loss(name, measure.name, value, measure.good, limit))
+    for loss in losses_of([Outputs(reference.outputs, actual.outputs)]):
+        limit = loss.measure.ruined if max_loss is None else max_loss
+        losses.append(Loss(loss.output, loss.measure.name, loss.mean, loss.measure.good, limit))
     return max(losses, key=lambda loss: (not loss.value <= loss.limit, loss.value / loss.good))
 
 
@@ -242,10 +238,6 @@ def _attempt(step: Callable[[], Answer]) -> Answer:
 
 def _added(known: list[str], reported: Iterable[str], usual: Iterable[str]) -> list[str]:
     return [*known, *sorted(set(reported).difference(usual, known))]
-
-
-def _has_values(values: Array) -> bool:
-    return bool(namespace(values).any(abs(widen(values)) < MASKED))
 
 
 def _distances(reference: ModelRun, actual: ModelRun, problems: list[str]) -> dict[str, Distance]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,6 @@ from torch import Tensor
 import anyquant as aq
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.frameworks.torch.adapter import TorchAdapter
-from anyquant_plugins.models.libraries.streamed_weights import resident
 from anyquant_plugins.models.libraries.transformers import empty_model, logits
 from anyquant_plugins.models.libraries.transformers.activations import parents_of
 from anyquant_plugins.models.libraries.transformers.architecture import is_sentence_transformer
@@ -24,8 +23,6 @@ from anyquant_plugins.models.policy.layers import Site
 
 _WINDOWS_PER_BATCH = 4
 _GENERATION_BATCH = 32
-# Generation reads every weight for every token, so a model up to this size stays in memory.
-_MAX_RESIDENT_PARAMETERS = 500_000_000
 
 
 def load_streamed(checkpoint: Checkpoint, device: Any) -> StreamedModel:
@@ -81,14 +78,10 @@ class CausalModel(StreamedModel):
         if start is None:
             raise aq.CheckpointError(
                 f"{self._checkpoint.source.name} names no token that starts a text, so it cannot "
-                "generate calibration text; give --calibration a file"
+                "generate calibration text; give it a file of text"
             )
-        small = (
-            sum(parameter.numel() for parameter in self._model.parameters())
-            <= _MAX_RESIDENT_PARAMETERS
-        )
         generator, windows = torch.Generator().manual_seed(0), list[list[int]]()
-        with torch.no_grad(), resident(self._model) if small else nullcontext():
+        with torch.no_grad(), self._kept_if_small():
             while count := min(samples - len(windows), _GENERATION_BATCH):
                 windows += self._sample(self._batch([[start]] * count), length, generator)
         return windows
@@ -96,12 +89,10 @@ class CausalModel(StreamedModel):
     def _sample(self, tokens: Tensor, length: int, generator: torch.Generator) -> list[list[int]]:
         """Extend each row of ``tokens`` to ``length`` by sampling from the model."""
         given: dict[str, Any] = {}
-        keyword = "cache" if "cache" in self._preprocessor.accepted else "past_key_values"
         while tokens.shape[1] < length:
             output = self._model(tokens[:, -1:] if given else tokens, use_cache=True, **given)
-            cache = output.get("cache", output.get("past_key_values"))
             # A model that returns no cache is given the whole sequence at every step.
-            given = {} if cache is None else {keyword: cache}
+            given = self._cache_of(output)
             probabilities = output.logits[:, -1].softmax(-1).cpu()
             drawn = torch.multinomial(probabilities, 1, generator=generator)
             tokens = torch.cat([tokens, drawn.to(self._device)], dim=1)

@@ -1,4 +1,4 @@
-"""Turns text and images into a model's arguments, through its own tokenizer and processor."""
+"""Turns text, images and audio into a model's arguments, by its own tokenizer and processors."""
 
 import inspect
 from collections import defaultdict
@@ -13,15 +13,26 @@ import transformers as hf
 from torch import Tensor
 
 import anyquant as aq
+from anyquant_plugins.models.checkpoint.sources.language_model import data_advice
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.data.media import open_image, read_audio
 from anyquant_plugins.models.libraries.transformers.empty_model import failing_as, tidy_folder
 
 Arguments = dict[str, Tensor]
 
 _VOCABULARIES = ("tokenizer.", "vocab.", "spiece.", "sentencepiece.", "tekken.")
-# For each kind of data: the model's argument, and how the user gives such data.
-_KINDS = {"text": ("input_ids", "a file of text"), "images": ("pixel_values", "a folder of images")}
-_VALUES_PER_BATCH = {"input_ids": 2048, "pixel_values": 2**20}
+_KINDS = {
+    "input_ids": "text",
+    "pixel_values": "images",
+    "input_features": "audio",
+    "input_values": "audio",
+}
+_VALUES_PER_BATCH = {
+    "input_ids": 2048,
+    "pixel_values": 2**20,
+    "input_features": 2**18,
+    "input_values": 2**18,
+}
 _MASKED_EVERY = 7
 _PROMPT = "Describe this image in detail."
 
@@ -41,13 +52,17 @@ class Preprocessor:
         self._config, self._class_name = model.config, type(model).__name__
         self._checkpoint, self._name = checkpoint, checkpoint.source.name
         self.accepted = set(inspect.signature(model.forward).parameters)
+        self.takes = [*dict.fromkeys(kind for key, kind in _KINDS.items() if key in self.accepted)]
+        # A model that reads text beside its audio needs prompts in a form of its own.
+        if {"text", "audio"} <= {*self.takes}:
+            self.takes.remove("audio")
 
     def _check_takes(self, kind: str) -> None:
-        taken = {name: how for name, (key, how) in _KINDS.items() if key in self.accepted}
-        if kind not in taken:
-            remedies = (f"give it {how}" for how in taken.values())
-            remedy = next(remedies, "calibrate it in Python, with aq.quantize_model")
-            raise aq.CheckpointError(f"{self._name} takes no {kind}; {remedy}")
+        if kind not in self.takes:
+            alone = " alone" * (kind in map(_KINDS.get, self.accepted))
+            raise aq.CheckpointError(
+                f"{self._name} takes no {kind}{alone}; {data_advice(self.takes)}"
+            )
 
     @cached_property
     def tokenizer(self) -> hf.PreTrainedTokenizerBase:
@@ -59,6 +74,13 @@ class Preprocessor:
     def _processor(self) -> Any:
         auto: Any = hf.AutoProcessor if "input_ids" in self.accepted else hf.AutoImageProcessor
         problem = f"transformers cannot load the image processor of {self._name}"
+        with failing_as(problem), tidy_folder(self._checkpoint) as folder:
+            return auto.from_pretrained(folder, trust_remote_code=False)
+
+    @cached_property
+    def _feature_extractor(self) -> Any:
+        auto: Any = hf.AutoFeatureExtractor
+        problem = f"transformers cannot load the feature extractor of {self._name}"
         with failing_as(problem), tidy_folder(self._checkpoint) as folder:
             return auto.from_pretrained(folder, trust_remote_code=False)
 
@@ -113,11 +135,19 @@ class Preprocessor:
         """Process a file or its pixels. A model that takes text gets the caption, or a prompt."""
         self._check_takes("images")
         processor, is_file = self._processor, isinstance(image, Path)
-        given = {"images": [_opened(image) if is_file else image]}
+        given = {"images": [open_image(image) if is_file else image]}
         if "input_ids" in self.accepted:
             given["text"] = [f"{getattr(processor, 'image_token', '')}{caption or _PROMPT}"]
         with failing_as(f"the processor of {self._name} refuses {image if is_file else 'pixels'}"):
             values = processor(**given, return_tensors="pt")
+        return {key: x for key, x in values.items() if isinstance(x, Tensor)}
+
+    def of_audio(self, path: Path) -> Arguments:
+        self._check_takes("audio")
+        extractor = self._feature_extractor
+        with failing_as(f"the feature extractor of {self._name} refuses {path}"):
+            sound = read_audio(path, rate := extractor.sampling_rate)
+            values = extractor(sound, sampling_rate=rate, return_tensors="pt")
         return {key: x for key, x in values.items() if isinstance(x, Tensor)}
 
     def batched(self, samples: Sequence[Arguments], device: Any) -> list[Arguments]:
@@ -143,13 +173,3 @@ class Preprocessor:
         return [
             {key: torch.cat([x[key] for x in own]).to(device) for key in own[0]} for own in groups
         ]
-
-
-def _opened(path: Path) -> Any:
-    from PIL import Image, ImageOps
-
-    try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise aq.FileFormatError(f"{path} cannot be read as an image: {error}") from None

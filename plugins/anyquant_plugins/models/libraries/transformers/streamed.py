@@ -1,16 +1,23 @@
 """Runs any transformers model for calibration and evaluation, with only the weights in use."""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers as hf
 from torch import Tensor, nn
+from transformers.modeling_outputs import BaseModelOutput
 
 import anyquant as aq
-from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, Layer
+from anyquant_plugins.models.checkpoint.sources.language_model import (
+    LanguageModel,
+    Layer,
+    data_advice,
+)
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.frameworks.torch.layers import attach
 from anyquant_plugins.models.frameworks.torch.quantizers import Rounder
@@ -23,6 +30,9 @@ from anyquant_plugins.models.libraries.transformers.stored_names import locate
 from anyquant_plugins.models.policy.layers import module_name
 
 _PRODUCTS = (nn.Linear, hf.Conv1D, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+# Generation reads every weight for every token, so a model up to this size stays in memory.
+_MAX_RESIDENT_PARAMETERS = 500_000_000
+_MOST_SPOKEN_TOKENS = 128  # Half a minute of speech has about a hundred.
 
 
 class StreamedModel(LanguageModel):
@@ -36,6 +46,7 @@ class StreamedModel(LanguageModel):
         self._config = model.config.get_text_config()
         model.config.use_cache = self._config.use_cache = False
         self._preprocessor = Preprocessor(model, checkpoint)
+        self.takes = self._preprocessor.takes
         self.context = getattr(self._config, "max_position_embeddings", None)
         has_head = re.search("For[A-Z]|Head|MTModel", type(model).__name__)
         self.measure = "logits" if has_head else "embeddings"
@@ -63,7 +74,7 @@ class StreamedModel(LanguageModel):
     def generate(self, samples: int, length: int) -> list[list[int]]:
         raise aq.CheckpointError(
             f"{self._checkpoint.source.name} is not a causal language model, so it cannot generate "
-            "calibration text; give --calibration a file"
+            f"calibration text; {data_advice(self.takes)}"
         )
 
     def log_probabilities(self, window: list[int]) -> Tensor:
@@ -72,11 +83,58 @@ class StreamedModel(LanguageModel):
     def image_samples(self, images: Sequence[tuple[Path, str | None]]) -> list[Any]:
         return [self._preprocessor.of_image(path, caption) for path, caption in images]
 
+    def audio_samples(self, files: Sequence[Path]) -> list[Any]:
+        samples = [self._preprocessor.of_audio(path) for path in files]
+        if "decoder_input_ids" not in self._preprocessor.accepted:
+            return samples
+        with self._running(), torch.no_grad(), self._kept_if_small():
+            return [{**sample, "decoder_input_ids": self._transcript(sample)} for sample in samples]
+
+    def _transcript(self, sample: Arguments) -> Tensor:
+        """Return the tokens that the decoder chooses greedily, without the one that ends them."""
+        config = self._model.config
+        tokens, ends = [config.decoder_start_token_id], torch.tensor(config.eos_token_id)
+        longest = min(_MOST_SPOKEN_TOKENS, getattr(config, "max_target_positions", sys.maxsize))
+        given: dict[str, Any] = {key: x.to(self._device) for key, x in sample.items()}
+        while self.measure == "logits" and len(tokens) < longest:
+            last = torch.tensor([tokens[-1:]], device=self._device)
+            output = self._model(**given, decoder_input_ids=last, use_cache=True)
+            if (token := int(output.logits[0, -1].argmax())) in ends:
+                break
+            tokens.append(token)
+            given |= self._cache_of(output)
+            given["encoder_outputs"] = BaseModelOutput(output.encoder_last_hidden_state)
+        return torch.tensor([tokens])
+
+    def _cache_of(self, output: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the argument that hands an output's cache back to the model, if it has one."""
+        keyword = "cache" if "cache" in self._preprocessor.accepted else "past_key_values"
+        cache = output.get("cache", output.get("past_key_values"))
+        return {} if cache is None else {keyword: cache}
+
+    def _kept_if_small(self) -> Any:
+        count = sum(parameter.numel() for parameter in self._model.parameters())
+        is_small = count <= _MAX_RESIDENT_PARAMETERS
+        return streamed_weights.resident(self._model) if is_small else nullcontext()
+
     def outputs(self, sample: Any) -> Tensor:
-        rows_of = _embeddings if self.measure == "embeddings" else _logits
+        return next(iter(self.named_outputs(sample).values()))
+
+    def named_outputs(self, sample: Any) -> Mapping[str, Tensor]:
         with self._running(), torch.no_grad():
-            rows = [rows_of(self._model(**batch)) for batch in self._inputs([sample])]
-        return torch.cat(rows).float()
+            parts = [self._judged(self._model(**batch)) for batch in self._inputs([sample])]
+        return {name: torch.cat([part[name] for part in parts]).float() for name in parts[0]}
+
+    def _judged(self, output: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Return the outputs that the loss compares, as matrices."""
+        if self.measure == "embeddings":
+            return {"embeddings": _embeddings(output)}
+        tensors = {name: x for name, x in output.items() if torch.is_tensor(x)}
+        if not any("logits" in name for name in tensors):
+            name, values = next(iter(tensors.items()))
+            return {name: values.reshape(-1, values.shape[-1])}
+        boxes = {"boxes": tensors["pred_boxes"].flatten(0, -2)} if "pred_boxes" in tensors else {}
+        return {"logits": _logits(tensors), **boxes}
 
     def runner(self, windows: Sequence[Any]) -> TorchRunner:
         stored = self._checkpoint.tensors
@@ -110,11 +168,9 @@ def _compute_buffers(model: hf.PreTrainedModel) -> None:
     model.initialize_weights()  # type: ignore[no-untyped-call]
 
 
-def _logits(output: Mapping[str, Any]) -> Tensor:
+def _logits(output: Mapping[str, Tensor]) -> Tensor:
     """Return the output's logits with the classes along the rows."""
-    logits = next((x for key, x in output.items() if "logits" in key and torch.is_tensor(x)), None)
-    if logits is None:
-        raise aq.CheckpointError("the model gives neither logits nor embeddings")
+    logits = next(x for name, x in output.items() if "logits" in name)
     if "start_logits" in output:  # A span's classes are positions, whose number varies.
         return torch.stack([logits.flatten(), torch.zeros_like(logits).flatten()], dim=1)
     logits = logits.movedim(1, -1) if logits.ndim == 4 else logits
