@@ -47,7 +47,7 @@ def anyquant_readers(register: Register) -> None:
 @hookimpl
 def anyquant_corpus_readers(register: Register) -> None:
     register("text-and-records", f"{__name__}.data.file:read_corpus")
-    register("images", f"{__name__}.data.images:read_images")
+    register("images-and-audio", f"{__name__}.data.media:read_media")
 
 
 @hookimpl
@@ -61,10 +61,14 @@ def anyquant_conventions(register: Register) -> None:
 @hookimpl
 def anyquant_loaders(register: Register) -> None:
     register("transformers", f"{__name__}.libraries.transformers:load")
+    register("torch-libraries", f"{__name__}.libraries.timm_and_diffusers:load")
+    register("onnxruntime", f"{__name__}.formats.onnx:load")
 
 
 @hookimpl
 def anyquant_runtimes(register: Register) -> None:
+    register("anyquant", f"{__name__}.checkpoint.exporters.native:RUNTIME")
+    register("vllm", f"{__name__}.formats.compressed_tensors.in_vllm:RUNTIME")
     register("llama.cpp", f"{__name__}.formats.gguf:RUNTIME")
     register("onnxruntime", f"{__name__}.formats.onnx:RUNTIME")
     register("torch-libraries", f"{__name__}.libraries.timm_and_diffusers:RUNTIME")

@@ -30,6 +30,7 @@ from anyquant_plugins.models.checkpoint.plan.format_choice import (
 )
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import SHARD_BYTES
+from anyquant_plugins.models.checkpoint.plan.runtime_choice import check_runtime, runtime_and_format
 from anyquant_plugins.models.checkpoint.size_budget.choice import check_sizable
 from anyquant_plugins.models.policy.settings import AnyScheme, Settings
 
@@ -50,20 +51,28 @@ class Destination:
     exporter: Exporter | None
     shard_size: int
     splits_file: bool
+    runtime: str | None = None
 
     @classmethod
     def parse(
-        cls, path: str | os.PathLike[str], format: str | None, shard_size: int, force: bool
+        cls,
+        path: str | os.PathLike[str],
+        format: str | None,
+        shard_size: int,
+        force: bool,
+        runtime: str | None = None,
     ) -> "Destination":
         check_count("shard_size", shard_size)
         format = named_format(Path(path), format)
+        if runtime is not None:
+            runtime, format = runtime_and_format(runtime, format, Path(path))
         exporter = None if format is None else registry().get("exporters", format)
         output = Output.of(path, force, exporter and exporter.suffix)
         can_split = isinstance(exporter, SplitsFiles) and exporter.splits_files
         if shard_size != SHARD_BYTES and output.as_file and not can_split:
             raise OptionError(f"{output.path} is one file, so a shard size does not apply")
         splits_file = can_split and shard_size is not USUAL_SHARD_SIZE
-        return cls(output, format, exporter, int(shard_size), splits_file)
+        return cls(output, format, exporter, int(shard_size), splits_file, runtime)
 
     def main_scheme(self, scheme: AnyScheme | None) -> AnyScheme | None:
         """Return the user's scheme, or else the format's. A mixture stands for its main scheme."""
@@ -93,19 +102,19 @@ class Destination:
 
         ``scheme`` is the user's own argument, and ``settings`` has its ``main_scheme``.
         """
-        exporter, has_size = self.exporter, settings.budget.size is not None
+        exporter, is_chosen = self.exporter, settings.budget.chooses_schemes
         request = data.request(exporter, settings)
         runs_model = isinstance(request, CalibrationRequest)
         if runs_model and backend is not None:
             raise OptionError(
                 "calibration computes where the model runs; drop --backend, or use --device"
             )
-        # A size chooses every tensor's scheme, so the default mixture does not apply.
-        mixture = named_mixture(scheme if has_size else self._or_default(scheme), exporter)
+        # A size or a loss chooses every tensor's scheme, so the default mixture does not apply.
+        mixture = named_mixture(scheme if is_chosen else self._or_default(scheme), exporter)
         method = None
         if mixture and request is None and isinstance(exporter, HasMixtureMethod):
             method = exporter.mixture_method(data.imatrix is not None)
-        settings = settings.with_method(runs_model, method)
+        settings = replace(settings.with_method(runs_model, method), runtime=self.runtime)
         job = Job(
             format=self.format or OWN_FORMAT,
             as_file=self.output.as_file,
@@ -119,9 +128,10 @@ class Destination:
             device=device,
         )
         if self.format is not None:
-            if has_size:
+            if is_chosen:
                 check_sizable(job)
             check_format(self.format, settings, self.output.path)
+            check_runtime(settings)
         if request is None:
             settings.check_without_data()
         return job

@@ -8,6 +8,7 @@ from json import loads
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from anyquant.common.text_files import user_path
 from anyquant.dispatch.threads import set_num_threads
@@ -18,7 +19,7 @@ from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.cli import flags, summaries, verify as verifying
 from anyquant_plugins.models.cli.extra_file import checked_path
 from anyquant_plugins.models.cli.flags import file, named, number, valued
-from anyquant_plugins.models.cli.terminal import print_json, progress_display
+from anyquant_plugins.models.cli.terminal import complain, print_json, progress_display
 from anyquant_plugins.models.evaluation.verification.verdict import check_verifiable
 from anyquant_plugins.models.policy.budget import parse_size
 
@@ -28,6 +29,25 @@ _PATTERNS = "Takes a glob or re:REGEX, and may be repeated."
 _PARAMETERS = signature(quantize_checkpoint).parameters.keys()
 # These Python spellings are not JSON. They would be read as strings, which all count as true.
 _JSON_SPELLING = {"True": "true", "False": "false", "None": "null"}
+# The help lists the flags in these groups, and in this order.
+_HELP_GROUPS = {
+    "Arguments": "source output",
+    "Options": "runtime max_loss size scheme calibration dry_run force help",
+    "Schemes of single layers": "recipe save_recipe bits ignore include activations kv_cache",
+    "Methods and their data": "method option no_negative_scales samples seq_len observer imatrix",
+    "Source and output": "revision adapter format shard_size verify json",
+    "Where to compute": "backend device threads workers scheduler",
+}
+
+
+class GroupedHelp(TyperCommand):
+    """Shows the usual flags first. Typer has groups only in its Rich output, which is off."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        records = {flag.name: flag.get_help_record(ctx) for flag in self.get_params(ctx)}
+        for title, names in _HELP_GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([records[name] for name in names.split()])
 
 
 def quantize(
@@ -46,8 +66,19 @@ def quantize(
     size: Annotated[
         str | None, valued("BYTES", "Choose each tensor's scheme to fit this size, as in 80MB.")
     ] = None,
+    max_loss: Annotated[
+        float | None,
+        number("Write the smallest output within this loss; 0.03 with --calibration alone."),
+    ] = None,
+    runtime: Annotated[
+        str | None,
+        named(
+            "What will run the output: transformers, vllm, llama.cpp, onnxruntime or anyquant. It "
+            "picks the format, and limits the choice of schemes to its fast ones."
+        ),
+    ] = None,
     save_recipe: Annotated[
-        str | None, file("Write the schemes that --size chose as a recipe, also in a dry run.")
+        str | None, file("Write the schemes that --size or --max-loss chose, also in a dry run.")
     ] = None,
     method: Annotated[
         str | None,
@@ -66,8 +97,8 @@ def quantize(
     calibration: Annotated[
         str | None,
         file(
-            "Calibration data: a text, JSON Lines, CSV or Parquet file, a folder of images, or "
-            "'self' for text that the model generates. For ONNX, an .npz file of inputs."
+            "Calibration data: a text, JSON Lines, CSV or Parquet file, a folder of images or "
+            "audio, or 'self' for text that the model generates. ONNX also takes an .npz of inputs."
         ),
     ] = None,
     imatrix: Annotated[
@@ -132,8 +163,10 @@ def quantize(
     if verify and dry_run:
         raise OptionError("--dry-run writes nothing to verify; give --verify or --dry-run")
     if save_recipe is not None:
-        if size is None:
-            raise OptionError("--save-recipe writes the choice that --size makes; give a size")
+        if size is None and max_loss is None and calibration is None:
+            raise OptionError(
+                "--save-recipe writes the choice that a budget makes; give a size or --max-loss"
+            )
         if user_path(save_recipe).resolve() == user_path(output).resolve():
             raise OptionError(f"{save_recipe} is the output; give --save-recipe another name")
         inputs = source, adapter, recipe, calibration, imatrix
@@ -153,14 +186,16 @@ def quantize(
         arguments["shard_size"] = parse_size(shard_size)
     run = partial(quantize_checkpoint, **arguments, **options)
     open_source = partial(open_checkpoint, source, revision=revision, adapter=adapter)
-    # The preview leaves out the size, which is slow to meet and does not affect this check.
-    if verify and not (preview := run(dry_run=True, size=None)).problems:
+    # The preview leaves out the size and the loss, which are slow to meet.
+    if verify and not (preview := run(dry_run=True, size=None, max_loss=None)).problems:
         check_verifiable(open_source(), preview.format)
     with progress_display("Quantizing") as progress:
         report = run(progress=progress, announce=None if json else announce)
     if save_recipe is not None and report.recipe is not None:
         with staged(user_path(save_recipe)) as new:
             new.write_text(report.recipe, encoding="utf-8")
+    elif save_recipe is not None:
+        complain("warning", f"no size or loss chose the schemes, so {save_recipe} is not written")
     if not json and dry_run:
         summaries.show_plan(report)
     elif not json:

@@ -12,6 +12,7 @@ from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
 from anyquant_plugins.models.checkpoint.exporters.abilities import RenamesTensors
 from anyquant_plugins.models.checkpoint.record import RECORD_KEY, parse_record
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.rebuilt import LEFT_OUT, rebuilt_buffers
 from anyquant_plugins.models.checkpoint.sources.runtime import safetensors_metadata, verifier_of
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized, roles_of
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
@@ -109,6 +110,7 @@ def _unmatched(source: Checkpoint, output: Checkpoint) -> dict[str, str]:
     """
     originals, stored, scales = source.tensors, output.tensors, runtime_scales(output)
     reasons = {name: "not in the output" for name in originals if name not in stored}
+    reasons |= dict.fromkeys(rebuilt_buffers(source) - stored.keys(), LEFT_OUT)
     for name, info in stored.items():
         if name in originals and originals[name].original_shape != info.original_shape:
             reasons[name] = "has another shape in the source"

@@ -42,6 +42,12 @@ class Conventions:
         """
         return None
 
+    def rebuilt_buffers(
+        self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]
+    ) -> list[str]:
+        """Return the tensors that the library never loads, since it makes them from the config."""
+        return []
+
     def fused_layer(self, weight: str) -> str | None:
         """Return a key shared by all the weights that runtimes fuse into one layer, or None."""
         return None

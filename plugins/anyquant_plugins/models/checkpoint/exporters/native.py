@@ -19,6 +19,7 @@ from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExpo
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.record import record_metadata
 from anyquant_plugins.models.checkpoint.sources import model_folder
+from anyquant_plugins.models.checkpoint.sources.runtime import Runtime
 from anyquant_plugins.models.policy.layers import Role
 
 # The trellis has the least error. The integers serve other widths, and more bits.
@@ -81,4 +82,13 @@ class FloatExporter(NativeExporter):
         return {"": safetensors_layout(specs, {"format": "pt"})}
 
 
-EXPORTER = NativeExporter()
+class _OwnRuntime(Runtime):
+    """anyquant's packed layers, which the runtime of each model library installs."""
+
+    format = "anyquant"
+
+    def runs_fast(self, scheme: Scheme, role: Role, activations: Scheme | None) -> bool:
+        return scheme.codec is None  # A trellis saves memory, but not time.
+
+
+EXPORTER, RUNTIME = NativeExporter(), _OwnRuntime()

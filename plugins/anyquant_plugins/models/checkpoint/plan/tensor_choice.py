@@ -10,7 +10,9 @@ from anyquant.storage.layout import TensorInfo
 from anyquant.trees.recipe import matches
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.checkpoint.plan.runtime_choice import runs_fast
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
+from anyquant_plugins.models.checkpoint.sources.rebuilt import LEFT_OUT, rebuilt_buffers
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
 from anyquant_plugins.models.policy.conventions import ask_conventions
@@ -38,6 +40,7 @@ def select_tensors(
         runtime_scales(checkpoint) & tensors.keys(),
         "a scale of the source's activations, so not stored",
     )
+    dropped |= dict.fromkeys(rebuilt_buffers(checkpoint), LEFT_OUT)
     embedding = None
     if tied := tied_head(draft, compare=not problems.dry_run):
         embedding, head = tied
@@ -63,7 +66,10 @@ def select_tensors(
         if settings.is_default and not is_included:
             if tied and name == embedding and any(matches(p, tied[1]) for p in settings.ignore):
                 return "tied to the output head, which is ignored"
-            return exporter.default_obstacle(tensors[name], weight.role, draft)
+            reason = exporter.default_obstacle(tensors[name], weight.role, draft)
+            if reason is None and not runs_fast(settings, draft.scheme, weight.role):
+                return f"{weight.role}, which {settings.runtime} does not run in {draft.scheme}"
+            return reason
         in_default_groups = settings.scheme is None and settings.budget.bits is not None
         if in_default_groups and exporter.whole_groups and weight.width % DEFAULT_GROUPS[-1]:
             return f"its width is not a multiple of {DEFAULT_GROUPS[-1]}, as a budget's groups need"

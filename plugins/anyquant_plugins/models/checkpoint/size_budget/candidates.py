@@ -11,13 +11,13 @@ from anyquant.trees.recipe import DottedNames, Recipe
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import stored_as
+from anyquant_plugins.models.checkpoint.plan.runtime_choice import fast_widths, runs_fast
 from anyquant_plugins.models.checkpoint.plan.tensor_choice import (
     select_tensors,
     tied_head,
     weight_of,
 )
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
-from anyquant_plugins.models.policy.budget import in_each_width
 from anyquant_plugins.models.policy.layers import Role
 from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.selection import REACHED_BY_RULES
@@ -45,7 +45,7 @@ def candidates_of(
 ) -> dict[str, Candidates]:
     """Return the candidates by tensor name. A tensor that a recipe's rule names has none."""
     roles, recipe, index = roles_of(checkpoint), settings.scheme, DottedNames(checkpoint.tensors)
-    widths = recipe and in_each_width(recipe.scheme, "the scheme")
+    widths = recipe and fast_widths(settings, recipe.scheme)
     more = [index.pattern_for(name) for name, role in roles.items() if role in REACHED_BY_RULES]
     widest = replace(settings, scheme=Recipe("int8-row"), include=(*settings.include, *more))
     draft = Plan(checkpoint, widest.schemes[0], settings.activations, [], roles, {}, [])
@@ -60,7 +60,8 @@ def candidates_of(
         if (key := (role, weight_of(info, role).width)) not in schemes:
             offered = exporter.size_choices(*key)
             wanted = (widths or offered) if offered else []
-            schemes[key] = [own for own in wanted if _is_held(own, exporter, settings, output)]
+            held = (own for own in wanted if _is_held(own, exporter, settings, output))
+            schemes[key] = [own for own in held if runs_fast(settings, own, role)]
         if sizes := _sizes(info, role, schemes[key], exporter):
             candidates[name] = Candidates(info, Role.HEAD if name in tied else role, sizes)
     return candidates

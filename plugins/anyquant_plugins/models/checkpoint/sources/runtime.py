@@ -9,7 +9,9 @@ from typing import Any, TypeVar
 from anyquant.common.arrays import Array
 from anyquant.errors import AnyquantError, BackendError
 from anyquant.registry.entries import registry
+from anyquant.scheme import Scheme
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.policy.layers import Role
 
 Answer = TypeVar("Answer")
 
@@ -116,9 +118,30 @@ def safetensors_metadata(checkpoint: Checkpoint, key: str) -> str | None:
 class Runtime:
     """What a plugin knows about one model library or inference engine.
 
-    Each method answers only for the models that are the runtime's own, and the defaults answer for
-    none. Plugins that were registered later are asked first.
+    ``scheme_problem`` and ``runs_fast`` are asked only of the runtime that the user names, and so
+    is ``loading_problem(plan)``, if it has one, which returns why it would not load that plan.
+
+    The other methods answer only for the models that are the runtime's own, and the defaults answer
+    for none. Plugins that were registered later are asked first.
+
+    Attributes:
+        format: the name of the exporter whose outputs it loads. Without one, it cannot be named.
+        needs_folder: whether it loads that format only from a folder.
     """
+
+    format: str | None = None
+    needs_folder = False
+
+    def scheme_problem(self, scheme: Scheme, activations: Scheme | None) -> str | None:
+        """Return why it loads no layer in these schemes, which its format can hold, or None."""
+        return None
+
+    def runs_fast(self, scheme: Scheme, role: Role, activations: Scheme | None) -> bool:
+        """Return whether it has a fast kernel for such a tensor, in schemes that it loads.
+
+        Budgets and the default choose only among the format's schemes that pass this.
+        """
+        return True
 
     def loading_code(self, source: Checkpoint, format: str, folder: str) -> str | None:
         """Return Python code that loads ``folder``, once ``source`` is written there in a format.

@@ -80,7 +80,7 @@ class CompressedTensorsExporter(StreamingExporter):
         _check_rotated(plan)
         is_mixed = len(layer_groups(plan)) > 1
         in_transformers.check_experts(plan, is_mixed)
-        return in_transformers.notices(plan, is_mixed) + in_vllm.notices(*_unrotated(plan))
+        return in_transformers.notices(plan, is_mixed) + in_vllm.notices(plan)
 
     def loading_problem(self, plan: Plan) -> str | None:
         return in_transformers.problem(plan, is_mixed=len(layer_groups(plan)) > 1)
@@ -122,13 +122,6 @@ class CompressedTensorsExporter(StreamingExporter):
 
 def _plain(info: TensorInfo) -> TensorInfo:
     return replace(info, scheme=info.scheme and info.scheme.plain)
-
-
-def _unrotated(plan: Plan) -> tuple[Plan, list[list[TensorInfo]]]:
-    """Return the plan and its groups as a runtime's kernels see them, after the rotations."""
-    inputs = plan.activations and plan.activations.plain
-    plan = replace(plan, tensors=list(map(_plain, plan.tensors)), activations=inputs)
-    return plan, layer_groups(plan)
 
 
 def _matrix_held(info: TensorInfo, plan: Plan) -> aq.Transform | None:

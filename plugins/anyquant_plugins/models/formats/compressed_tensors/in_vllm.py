@@ -1,33 +1,73 @@
 """Which compressed-tensors models vLLM 0.35 loads on an NVIDIA GPU, and what it does to them."""
 
-import dataclasses
 import itertools
 from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
 
 import anyquant as aq
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.checkpoint.sources.runtime import Runtime
 from anyquant_plugins.models.formats.compressed_tensors.arguments import (
     BLOCK_FLOATS,
     plain_name,
     scheme_of,
     strategy_of,
 )
+from anyquant_plugins.models.formats.compressed_tensors.config import layer_groups
 from anyquant_plugins.models.formats.compressed_tensors.in_transformers import EXPERT
 from anyquant_plugins.models.libraries.transformers.fused import always_fused_layer
 from anyquant_plugins.models.policy.layers import Role, module_name
 
+# Marlin takes these integers, by their width and whether they are asymmetric, in these groups.
+# Only Humming takes the others.
+_FAST_INTEGERS = {(4, False), (4, True), (8, False)}
+_FAST_GROUPS = (None, 32, 64, 128)
+_FAST_ROLES = (Role.LINEAR, Role.HEAD)
 
-def notices(plan: Plan, groups: list[list[TensorInfo]]) -> list[str]:
-    """Return what vLLM would refuse or change. Each of ``groups`` has one scheme."""
-    messages: list[str] = []
+
+class _Vllm(Runtime):
+    format = "compressed-tensors"
+    needs_folder = True
+
+    def scheme_problem(self, scheme: aq.Scheme, activations: aq.Scheme | None) -> str | None:
+        return _scheme_problem(scheme.plain, activations and activations.plain, has_experts=False)
+
+    def runs_fast(self, scheme: aq.Scheme, role: Role, activations: aq.Scheme | None) -> bool:
+        if role not in _FAST_ROLES or not isinstance(scheme.element, aq.Int):
+            return role in _FAST_ROLES
+        has_groups = strategy_of(scheme.plain).get("group_size") in _FAST_GROUPS
+        return has_groups and (scheme.element.bits, scheme.asymmetric) in _FAST_INTEGERS
+
+    def loading_problem(self, plan: Plan) -> str | None:
+        if "model_type" not in (plan.checkpoint.config or {}):
+            return f"vLLM cannot load {plan.checkpoint.source.name}: it has no model_type"
+        return next((remark.text for remark in _remarks(plan) if remark.refuses), None)
+
+
+class _Remark(NamedTuple):
+    text: str
+    refuses: bool
+
+
+def notices(plan: Plan) -> list[str]:
+    """Return what vLLM would refuse or change."""
+    return [f"{remark.text}." for remark in _remarks(plan)]
+
+
+def _remarks(plan: Plan) -> list[_Remark]:
+    # The kernels see the layers after any rotation.
+    tensors = [replace(info, scheme=info.scheme and info.scheme.plain) for info in plan.tensors]
+    plan = replace(plan, tensors=tensors, activations=plan.activations and plan.activations.plain)
+    groups, messages = layer_groups(plan), list[_Remark]()
     for layers in groups:
         embeddings = [info for info in layers if plan.roles[info.name] is Role.EMBEDDING]
-        messages += map(_embedding_notice, embeddings[:1])
+        messages += map(_embedding_remark, embeddings[:1])
         if len(embeddings) < len(layers):
             has_experts = any(EXPERT.search(info.name) for info in layers)
-            messages += _scheme_notices(scheme_of(layers[0]), plan.activations, has_experts)
-    return messages + _fused_notices(plan, groups)
+            messages += _scheme_remarks(scheme_of(layers[0]), plan.activations, has_experts)
+    return messages + _fused_remarks(plan, groups)
 
 
 def loads(weights: aq.Scheme, inputs: aq.Scheme | None, has_experts: bool) -> bool:
@@ -59,7 +99,7 @@ def nearest(
 
     Activations change before weights do, and never to a scheme that needs calibration.
     """
-    by_row = dataclasses.replace(weights, block=(None,), axis=None)
+    by_row = replace(weights, block=(None,), axis=None)
     is_integer = isinstance(weights.element, aq.Int)
     symmetric = aq.get_scheme(f"int{weights.element.bits}-row") if is_integer else by_row
 
@@ -79,22 +119,32 @@ def _fp8_inputs(weights: aq.Scheme) -> aq.Scheme:
     return aq.get_scheme(f"fp8_e4m3-g{tile[1]}" if tile else "fp8_e4m3-row")
 
 
-def _scheme_notices(weights: aq.Scheme, inputs: aq.Scheme | None, has_experts: bool) -> list[str]:
+def _scheme_problem(weights: aq.Scheme, inputs: aq.Scheme | None, has_experts: bool) -> str | None:
+    if loads(weights, inputs, has_experts):
+        return None
+    layers = "experts in " if loads(weights, inputs, has_experts=False) else ""
+    return (
+        f"vLLM cannot load {layers}{_described(weights, inputs)}; the nearest that it loads is "
+        f"{_described(*nearest(weights, inputs, has_experts))}"
+    )
+
+
+def _scheme_remarks(
+    weights: aq.Scheme, inputs: aq.Scheme | None, has_experts: bool
+) -> list[_Remark]:
     name = plain_name(weights)
-    if not loads(weights, inputs, has_experts):
-        layers = "experts in " if loads(weights, inputs, has_experts=False) else ""
-        return [
-            f"vLLM cannot load {layers}{_described(weights, inputs)}; the nearest that it loads is "
-            f"{_described(*nearest(weights, inputs, has_experts))}."
-        ]
+    if problem := _scheme_problem(weights, inputs, has_experts):
+        return [_Remark(problem, refuses=True)]
     if inputs is None and weights.preset in ("mxfp4", "mxfp8"):
-        return [
+        text = (
             f"On GPUs with {name} arithmetic, such as Blackwell, vLLM quantizes the activations "
-            f"too; --activations {name} makes evaluate and transformers do the same."
-        ]
+            f"too; --activations {name} makes evaluate and transformers do the same"
+        )
+        return [_Remark(text, refuses=False)]
     is_tiled = strategy_of(weights)["strategy"] == "block"
     if is_tiled and inputs is not None and inputs.block != (own := _fp8_inputs(weights)).block:
-        return [f"With {name} weights, vLLM quantizes activations as {own}, not as {inputs}."]
+        text = f"With {name} weights, vLLM quantizes activations as {own}, not as {inputs}"
+        return [_Remark(text, refuses=False)]
     return []
 
 
@@ -103,21 +153,23 @@ def _described(weights: aq.Scheme, inputs: aq.Scheme | None) -> str:
     return f"{plain_name(weights)} {activations} activations"
 
 
-def _embedding_notice(info: TensorInfo) -> str:
+def _embedding_remark(info: TensorInfo) -> _Remark:
     scheme, name = scheme_of(info), module_name(info.name)
     is_integer = isinstance(scheme.element, aq.Int) and scheme.element.bits in (2, 4, 8)
     if is_integer and not scheme.asymmetric and loads(scheme, None, has_experts=False):
-        return (
+        text = (
             "vLLM loads a quantized embedding in only some architectures, such as Llama (from "
-            f"vLLM 0.36), Qwen3 and Gemma 3; for the others, leave {name} unquantized."
+            f"vLLM 0.36), Qwen3 and Gemma 3; for the others, leave {name} unquantized"
         )
-    return (
+        return _Remark(text, refuses=False)
+    text = (
         f"vLLM cannot load an embedding in {plain_name(scheme)}; leave {name} unquantized, or use "
-        "int8-row or int4-g32, which some of its architectures load."
+        "int8-row or int4-g32, which some of its architectures load"
     )
+    return _Remark(text, refuses=True)
 
 
-def _fused_notices(plan: Plan, groups: list[list[TensorInfo]]) -> list[str]:
+def _fused_remarks(plan: Plan, groups: list[list[TensorInfo]]) -> list[_Remark]:
     numbers = {info.name: number for number, layers in enumerate(groups) for info in layers}
     fused = defaultdict(list)
     for info in plan.tensors:
@@ -127,9 +179,8 @@ def _fused_notices(plan: Plan, groups: list[list[TensorInfo]]) -> list[str]:
         if fault := _fusing_fault(parts, numbers):
             parent = module_name(parts[0].name).rpartition(".")[0]
             names = ", ".join(module_name(info.name).rpartition(".")[2] for info in parts)
-            return [
-                f"vLLM fuses {names} of {parent or 'the model'}, and will refuse them: {fault}."
-            ]
+            text = f"vLLM fuses {names} of {parent or 'the model'}, and will refuse them: {fault}"
+            return [_Remark(text, refuses=True)]
     return []
 
 
@@ -142,3 +193,6 @@ def _fusing_fault(parts: list[TensorInfo], groups: dict[str, int]) -> str | None
     if tile and sum(info.shape[0] % tile[0] != 0 for info in parts) > 1:
         return f"their heights are not multiples of {tile[0]}; ignore them, or use fp8_e4m3-row"
     return None
+
+
+RUNTIME = _Vllm()

@@ -8,6 +8,8 @@ from anyquant_plugins.models.formats.detection import GGUF_MAGIC, GGUF_SUFFIX, r
 
 
 class _LlamaCpp(Runtime):
+    format = "gguf"
+
     def verifier(self, source: Checkpoint, format: str) -> Verifier | None:
         if format != "gguf":
             return None

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+from anyquant.registry.entries import registry
+from anyquant.scheme import Scheme
+from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel
 from anyquant_plugins.models.checkpoint.sources.runtime import Runtime, Verifier
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
@@ -28,6 +31,22 @@ def _is_ours(checkpoint: Checkpoint) -> bool:
 
 
 class TransformersRuntime(Runtime):
+    """transformers decodes the weights before it multiplies, so every scheme is equally fast."""
+
+    format = "compressed-tensors"
+    needs_folder = True
+
+    def scheme_problem(self, scheme: Scheme, activations: Scheme | None) -> str | None:
+        if scheme.transform is None:
+            return None
+        return f"transformers ignores the rotation of {scheme}, and would compute wrong outputs"
+
+    def loading_problem(self, plan: Plan) -> str | None:
+        if not _is_ours(plan.checkpoint):
+            return f"transformers cannot load {plan.checkpoint.source.name}: it has no model_type"
+        problem: str | None = registry().get("exporters", self.format).loading_problem(plan)
+        return problem and f"{problem}; --runtime anyquant loads it"
+
     def loading_code(self, source: Checkpoint, format: str, folder: str) -> str | None:
         config = source.config
         if config is None or not (parts := architecture_of(source.tensors, config).parts):

@@ -117,6 +117,17 @@ class TransformersConventions(Conventions):
                 return (embedding.name, name) if is_tied else None
         return embedding.name, "lm_head.weight"
 
+    def rebuilt_buffers(
+        self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any]
+    ) -> list[str]:
+        known = architecture_of(tensors, config)
+        # A checkpoint's own code may load any tensor, whatever its model type.
+        if "auto_map" in config or known.doubt or not known.parts:
+            return []
+        agreed = set.intersection(*(set(part.rebuilt) for part in known.parts))
+        endings = tuple(f".{ending}" for ending in agreed)
+        return [name for name in tensors if f".{name}".endswith(endings)]
+
     def fused_layer(self, weight: str) -> str | None:
         return fused.fused_layer(weight)
 

@@ -41,6 +41,7 @@ class Description:
         rearranged: The weights that it splits, joins or renames only if they are floats.
         read: The weights that it reads or ties while loading, so that they must be decoded by then.
         tied: The linear modules that may share another module's weight, and so be in no file.
+        rebuilt: The endings of the names of buffers that old files hold, and it does not load.
         classes: Whether each model class has a head that can be tied to the embedding.
         ties_by_default: The value of ``tie_word_embeddings`` when the config has none.
         bypasses_forward: Whether methods such as ``generate`` run layers before ``forward``.
@@ -55,6 +56,7 @@ class Description:
     rearranged: list[str] = field(default_factory=list)
     read: list[str] = field(default_factory=list)
     tied: list[str] = field(default_factory=list)
+    rebuilt: list[str] = field(default_factory=list)
     classes: dict[str, bool] = field(default_factory=dict)
     ties_by_default: bool = False
     bypasses_forward: bool = False

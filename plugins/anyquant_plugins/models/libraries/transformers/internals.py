@@ -1,5 +1,7 @@
 """The undocumented names of transformers that anyquant needs. No other module imports them."""
 
+import re
+
 import transformers as hf
 from torch import nn
 
@@ -28,6 +30,11 @@ except ImportError as error:
 def is_replaced_when_compressed(module: nn.Module) -> bool:
     patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__, {})
     return "compressed-tensors" in patch.get("quantization_methods", ())  # type: ignore[operator]
+
+
+def ignores_on_load(model: nn.Module, tensor: str) -> bool:
+    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(pattern, tensor) for pattern in patterns)
 
 
 def mark_as_loaded(model: nn.Module) -> None:

@@ -23,6 +23,13 @@ from anyquant_plugins.models.policy.layers import Role
 
 _ROUTER_CLASS = re.compile(r"Router|Gating$|MoE?Gate$", re.IGNORECASE)
 _SIDE_ENTRANCE = re.compile(r"get_\w+_features|encode|decode")
+# Earlier versions of transformers saved these buffers, which follow from the config.
+_MASKS = (
+    *(f"{module}.bias" for module in ("attn", "attention", "crossattention")),
+    *(f"{module}.masked_bias" for module in ("attn", "attention")),
+    "attn.causal_mask",
+)
+_POSITIONS = ("rotary_emb.inv_freq", "position_ids", "relative_position_index")
 
 
 def describe_config(config: Mapping[str, Any], names: Iterable[str]) -> Description:
@@ -46,6 +53,7 @@ def describe(model: hf.PreTrainedModel, names: Iterable[str]) -> Description:
     tied = [name for name in tied if name.endswith(".weight")]
     description = Description(
         tied=sorted(set(map(short, tied))),
+        rebuilt=rebuilt_buffers(model),
         classes={type(model).__name__: any(_is_tied_head(model, *tie) for tie in ties.items())},
         ties_by_default=bool(getattr(model.config, "tie_word_embeddings", False)),
         bypasses_forward=_bypasses_forward(model),
@@ -74,6 +82,19 @@ def describe(model: hf.PreTrainedModel, names: Iterable[str]) -> Description:
             if pattern_of(placement.target) in read:
                 description.read.append(stored)
     return description
+
+
+def rebuilt_buffers(model: hf.PreTrainedModel) -> list[str]:
+    """Return the endings of the buffers that the model makes itself or ignores, and never loads."""
+    state, buffers = model.state_dict(), dict(model.named_buffers())
+
+    def has(names: Iterable[str], ending: str) -> bool:
+        return any(f".{name}".endswith(f".{ending}") for name in names)
+
+    # Models also ignore weights that other runtimes use, so only masks are taken on that ground.
+    ignored = [mask for mask in _MASKS if internals.ignores_on_load(model, mask)]
+    made = [ending for ending in (*_MASKS, *_POSITIONS) if has(buffers, ending)]
+    return sorted(ending for ending in {*ignored, *made} if not has(state, ending))
 
 
 def _owner(model: nn.Module, parameter: str) -> nn.Module:
