@@ -12,11 +12,15 @@ WEIGHT_SUFFIXES = (SAFETENSORS, ".bin", *SINGLE_FILE_SUFFIXES)
 
 @dataclass(frozen=True)
 class Address:
-    """A repository, and the path of a folder or a file in it. The top folder's path is empty."""
+    """A repository, and the path of a folder or a file in it. The top folder's path is empty.
+
+    With ``is_pipeline``, the folder stands for all the components of the pipeline in it.
+    """
 
     repository: str
     path: str
     revision: str
+    is_pipeline: bool = False
 
     @property
     def prefix(self) -> str:

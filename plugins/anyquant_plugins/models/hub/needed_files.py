@@ -11,10 +11,13 @@ from anyquant_plugins.models.checkpoint.sources.model_folder import (
     PYTORCH_INDEX,
     read_index,
 )
+from anyquant_plugins.models.checkpoint.sources.side_files import is_side_file
 from anyquant_plugins.models.checkpoint.sources.source import checkpoint_files
+from anyquant_plugins.models.formats.detection import ONNX_FOLDER
 from anyquant_plugins.models.hub.address import SAFETENSORS, SINGLE_FILE_SUFFIXES, Address
 from anyquant_plugins.models.hub.snapshot import Snapshot
 from anyquant_plugins.models.libraries.peft import WEIGHT_FILES as ADAPTER_WEIGHTS
+from anyquant_plugins.models.libraries.timm_and_diffusers.components import pipeline_files
 
 # Matches the protobuf bytes before an ONNX external data file's name, and captures its length.
 _ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?)([\x00-\x7f])")
@@ -39,6 +42,8 @@ def folder_files(address: Address, snapshot: Snapshot) -> list[str]:
         snapshot.require([prefix + name])
         return snapshot.folder / prefix / name
 
+    if address.is_pipeline:
+        return [prefix + name for name in pipeline_files(inside, fetch, str(address))]
     needed = checkpoint_files(inside, fetch, str(address))
     adapters = [name for name in ADAPTER_WEIGHTS if name in needed]
     needed = [name for name in needed if name not in adapters[1:]]
@@ -84,3 +89,14 @@ def external_data(name: str, snapshot: Snapshot) -> list[str]:
             locations.add(data[entry.end() : entry.end() + length].decode(errors="replace"))
     beside = {str(PurePosixPath(name).parent / place.replace("\\", "/")) for place in locations}
     return sorted(beside & snapshot.sizes.keys())
+
+
+def files_beside_graph(name: str, snapshot: Snapshot) -> list[str]:
+    """Return the config, tokenizer, processor or voice settings that belong to an ONNX file."""
+    path = PurePosixPath(name)
+    if path.suffix.lower() != ".onnx" or snapshot.is_offline:
+        return []
+    folders = path.parents[: 2 if path.parent.name.lower() == ONNX_FOLDER else 1]
+    near = (other for other in map(PurePosixPath, snapshot.sizes) if other.parent in folders)
+    voice = PurePosixPath(f"{name}.json")
+    return [str(other) for other in near if other == voice or is_side_file(other.name)]

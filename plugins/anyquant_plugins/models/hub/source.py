@@ -16,7 +16,12 @@ from huggingface_hub import errors
 import anyquant as aq
 from anyquant_plugins.models.checkpoint.sources.source import Source
 from anyquant_plugins.models.hub.address import SAFETENSORS, WEIGHT_SUFFIXES, Address, parse_address
-from anyquant_plugins.models.hub.needed_files import external_data, files_inside, folder_files
+from anyquant_plugins.models.hub.needed_files import (
+    external_data,
+    files_beside_graph,
+    files_inside,
+    folder_files,
+)
 from anyquant_plugins.models.hub.snapshot import Snapshot, cached_snapshot, current_snapshot
 from anyquant_plugins.models.libraries.peft import WEIGHT_FILES as ADAPTER_WEIGHTS
 
@@ -31,14 +36,17 @@ def fetch(
     outline: Path | None,
     scratch: Path | None = None,
     check: Check = None,
+    whole: bool = False,
 ) -> Source | None:
     """Download the folder or file that ``name`` stands for, and return it as a source.
 
     Return None if ``name`` is not a Hub name. A dry run leaves the cache as it is, and downloads to
-    ``scratch``. With an ``outline``, the weights that are not cached get stand-ins.
+    ``scratch``. With an ``outline``, the weights that are not cached get stand-ins. A pipeline
+    is refused, unless it is wanted ``whole``.
     """
     if (address := parse_address(name, revision)) is None:
         return None
+    address = replace(address, is_pipeline=whole)
     # The client's HTTP errors have different classes in different releases, so all are caught.
     try:
         snapshot = current_snapshot(address)
@@ -146,6 +154,7 @@ def _gather(
     snapshot.require(weights)
     if is_file:
         snapshot.require(external_data(address.path, snapshot))
+        snapshot.require(files_beside_graph(address.path, snapshot))
     return source
 
 

@@ -125,7 +125,7 @@ def test_a_pipeline_names_its_models(tmp_path, out):
     fill(tmp_path, ["model_index.json", "scheduler/config.json", "all-in-one.safetensors"])
     fill(tmp_path, ["unet/diffusion_pytorch_model.safetensors", "text/model.safetensors"])
     with pytest.raises(aq.FileFormatError, match=r"several models; name one .*/text, .*/unet$"):
-        aq.quantize_checkpoint(tmp_path, out)
+        aq.dequantize_checkpoint(tmp_path, out)
 
 
 @pytest.mark.parametrize(

@@ -273,6 +273,21 @@ def test_a_pipeline_names_its_models_and_a_part_has_one_variant_fetched(hub, any
     assert hub.sent == ["unet/diffusion_pytorch_model.safetensors"]
 
 
+def test_a_whole_pipeline_has_only_its_components_fetched(hub, anyquant, tmp_path):
+    index = {name: ["diffusers", name.title()] for name in ("unet", "vae", "scheduler")}
+    small = ["LICENSE", "scheduler/scheduler_config.json", "unet/config.json", "vae/config.json"]
+    needed = dict.fromkeys(small, b"{}") | {"model_index.json": json.dumps(index).encode()}
+    weights, stem = hub.older["model.safetensors"], "diffusion_pytorch_model"
+    needed |= {f"{name}.safetensors": weights for name in (f"unet/{stem}", f"vae/{stem}.fp16")}
+    spare = ["all-in-one.safetensors", f"unet/{stem}.fp16.safetensors", "other/model.safetensors"]
+    hub.repositories["sd"] = needed | dict.fromkeys(spare, weights)
+    assert "1 layer in int8-row" in anyquant("quantize us/sd out --dry-run").stdout
+    assert not (tmp_path / "out").exists()
+    assert "DiffusionPipeline.from_pretrained" in anyquant("quantize us/sd out").stdout
+    assert fetched(tmp_path, "sd") == needed.keys()
+    assert (tmp_path / f"out/vae/{stem}.safetensors").read_bytes() == weights
+
+
 def test_pytorch_files_are_fetched_where_there_are_no_safetensors(hub, python, tmp_path):
     script = "from anyquant_plugins.models.checkpoint.sources.source import find_source as f"
     script += "; f('us/old'); f('us/old-shards')"

@@ -25,6 +25,10 @@ _SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.safetensors")
 _OWN_FILE = re.compile(r"(model|anyquant)(-\d+-of-\d+)?\.safetensors(\.index\.json)?|config\.json")
 
 
+class SeveralModelsError(FileFormatError):
+    """The source is a pipeline of several models, where one model was expected."""
+
+
 def is_adapter_file(name: str) -> bool:
     return bool(ask_conventions(lambda c: c.is_adapter_file(name.lower())))
 
@@ -57,7 +61,7 @@ def check_one_model(listing: Callable[[str], Sequence[str]], where: str) -> None
     folders = [name[:-1] for name in without_spares(names) if name.endswith("/")]
     parts = [f"{where.rstrip('/')}/{name}" for name in folders if holds_weights(listing(name))]
     remedy = f"name one of them: {some_of(parts, 10)}" if parts else f"none has a {WEIGHTS} file"
-    raise FileFormatError(f"{where} is a pipeline of several models; {remedy}")
+    raise SeveralModelsError(f"{where} is a pipeline of several models; {remedy}")
 
 
 def is_model_file(name: str) -> bool:

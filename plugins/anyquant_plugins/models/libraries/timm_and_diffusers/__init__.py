@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from anyquant.storage.layout import TensorInfo
+from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel
 from anyquant_plugins.models.checkpoint.sources.runtime import Runtime, Verifier
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.libraries import require
@@ -23,6 +24,23 @@ def _building_code(config: Mapping[str, Any] | None, folder: str) -> str | None:
         case {"architecture": str(), "pretrained_cfg": _}:
             return f"import timm\nmodel = timm.create_model({'local-dir:' + folder!r})"
     return None
+
+
+def _library(checkpoint: Checkpoint) -> str:
+    """Return the name of the model's library. Raise if it is not installed."""
+    library = "diffusers" if "_diffusers_version" in (checkpoint.config or {}) else "timm"
+    require("torch", library, remedy="install it")
+    return library
+
+
+def load(checkpoint: Checkpoint, device: Any) -> LanguageModel | None:
+    """Return the checkpoint as a model on ``device``, or None if it is of another library."""
+    if (build := _building_code(checkpoint.config, str(checkpoint.source.path))) is None:
+        return None
+    library = _library(checkpoint)
+    from anyquant_plugins.models.libraries.timm_and_diffusers.streamed import MODELS
+
+    return MODELS[library](checkpoint, build, device)
 
 
 class _Conventions(Conventions):
@@ -54,8 +72,7 @@ class _Runtime(Runtime):
     def verifier(self, source: Checkpoint, format: str) -> Verifier | None:
         if self.loading_code(source, format, "") is None:
             return None
-        library = "diffusers" if "_diffusers_version" in (source.config or {}) else "timm"
-        require("torch", library, remedy="install it")
+        library = _library(source)
         from anyquant_plugins.models.libraries.timm_and_diffusers.verifier import LibraryVerifier
 
         build = _building_code(source.config, str(source.source.path))

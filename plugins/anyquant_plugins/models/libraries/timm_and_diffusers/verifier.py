@@ -33,11 +33,11 @@ class LibraryVerifier(TorchVerifier):
 
     def run_output(self, output: Checkpoint) -> ModelRun:
         if (path := output.source.path).is_dir():
-            return self._run(_executed(self._load(str(path))))
-        return self._run(load_model(_executed(self._build), path))
+            return self._run(executed(self._load(str(path))))
+        return self._run(load_model(executed(self._build), path))
 
     def run_decoded(self, output: Checkpoint) -> ModelRun:
-        model, unused = _executed(self._build), runtime_scales(output)
+        model, unused = executed(self._build), runtime_scales(output)
         state = {n: read_decoded(output, n, "cpu") for n in output.tensors if n not in unused}
         missing, unexpected = model.load_state_dict(state, strict=False)
         return self._run(model, missing=missing, unexpected=unexpected)
@@ -69,7 +69,7 @@ class LibraryVerifier(TorchVerifier):
             yield Batches("a seeded sample", [{first: sample, **conditions}])
 
 
-def _executed(code: str | None) -> Any:
+def executed(code: str | None) -> Any:
     assert code is not None
     make_room()
     names: dict[str, Any] = {}

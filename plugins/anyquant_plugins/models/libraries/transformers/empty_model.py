@@ -12,27 +12,9 @@ import torch
 import transformers as hf
 
 import anyquant as aq
-from anyquant.errors import is_out_of_memory
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.libraries import failing_as as failing_as
 from anyquant_plugins.models.libraries.transformers.description import class_name
-
-
-@contextmanager
-def failing_as(problem: str) -> Iterator[None]:
-    """Turn an error from transformers into a short CheckpointError that starts with ``problem``.
-
-    transformers raises errors of any type, and some are pages long. Out-of-memory errors and
-    anyquant's own errors pass through.
-    """
-    try:
-        yield
-    except aq.AnyquantError:
-        raise
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        reason = str(error).strip().partition("\n")[0][:300]
-        raise aq.CheckpointError(f"{problem} ({type(error).__name__}: {reason})") from error
 
 
 @contextmanager
