@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from anyquant.common.arrays import Array
+from anyquant.errors import CalibrationError
 
 Group = tuple[str, ...]
 """The names of layers that share an input."""
@@ -102,6 +103,10 @@ class Runner(ABC):
     @abstractmethod
     def sensitivities(self, names: Collection[str]) -> Mapping[str, Sensitivity]:
         """Return each layer's sensitivity, estimated from gradients on a few of the batches."""
+
+    def outputs(self) -> Iterator[Mapping[str, Array]]:
+        """Yield the model's floating-point outputs for each batch, by name."""
+        raise CalibrationError("this model's framework cannot measure a loss; name a scheme")
 
     def output_hessians(self, names: Collection[str]) -> Mapping[str, list[Array]]:
         """Return ``Problem.output_hessians`` for each layer that gets a gradient."""

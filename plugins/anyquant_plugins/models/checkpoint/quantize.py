@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from anyquant.dispatch.lookup import check_device, use_backend
 from anyquant.errors import OptionError
@@ -21,12 +21,16 @@ from anyquant_plugins.models.checkpoint.plan.format_choice import check_format, 
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.planned_job import PlannedJob
 from anyquant_plugins.models.checkpoint.report import CheckpointReport
-from anyquant_plugins.models.checkpoint.size_budget.choice import sized
+from anyquant_plugins.models.checkpoint.size_budget.choice import is_sizable, sized
+from anyquant_plugins.models.checkpoint.sources.model_folder import SeveralModelsError
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.policy.budget import Budget
 from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.settings import Settings
+
+if TYPE_CHECKING:
+    from anyquant_plugins.models.checkpoint.size_budget.goal import Goal
 
 
 def quantize_checkpoint(
@@ -45,7 +49,9 @@ def quantize_checkpoint(
     observer: str | None = None,
     bits: float | None = None,
     size: int | str | None = None,
+    max_loss: float | None = None,
     imatrix: str | os.PathLike[str] | None = None,
+    runtime: str | None = None,
     format: str | None = None,
     ignore: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
@@ -65,7 +71,7 @@ def quantize_checkpoint(
     Args:
         source: a model folder, a file in a readable format, or a Hub id. The id may be followed by
             the path of a folder or a file in the repository. An adapter stands for its base model
-            with that adapter merged.
+            with that adapter merged. A diffusers pipeline comes out as a folder of its components.
         output: a folder, or a file if it ends in ``.safetensors``, ``.gguf`` or ``.onnx``. It
             appears only once it is complete. Repeating the call resumes an interrupted run.
         scheme: a scheme, a ``Recipe`` or its TOML file, or one of the format's mixtures, such as
@@ -79,10 +85,10 @@ def quantize_checkpoint(
             dynamic. A scale per tensor is static, and needs calibration data.
         kv_cache: a per-tensor scheme for attention's keys and values, such as ``"fp8_e4m3"``. It
             needs calibration data.
-        calibration: a file of text or records, a folder of images, or ``"self"`` for text that the
-            model generates. For ONNX, it is an ``.npz`` file of the model's inputs.
-        samples: the number of windows of text or of images, 32 by default. For ONNX, it is the
-            number of inputs, and the default is all of them.
+        calibration: a file of text or records, a folder of images or audio, or ``"self"`` for text
+            that the model generates. For ONNX, it may also be an ``.npz`` file of the inputs.
+        samples: the number of windows of text, or of files, 32 by default. For an ``.npz`` file,
+            the default is all its inputs. The loss is measured on further samples.
         seq_len: the number of tokens in each window, 512 by default.
         observer: the observer that chooses static scales, ``"minmax"`` by default.
         bits: the most bits per quantized weight, on average and including scales. Each layer's bit
@@ -90,16 +96,23 @@ def quantize_checkpoint(
         size: the most bytes in all the output's files, or a text such as ``"80MB"``. Each tensor's
             scheme is chosen to fit, those of the embedding and the head too. With a ``scheme``,
             only its integer width is chosen, and a recipe's rules are kept.
+        max_loss: the most loss on samples that calibration keeps aside. Schemes are chosen as for
+            ``size``, for the smallest output that meets it. Without ``calibration``, a causal
+            language model writes its own text. It is 0.03 if there is calibration data and no
+            scheme, budget, method, ``activations`` or ``kv_cache``, except for ONNX.
         imatrix: an importance matrix from llama.cpp, which weights the scale search for GGUF.
+        runtime: what will run the output: ``"transformers"``, ``"vllm"``, ``"llama.cpp"``,
+            ``"onnxruntime"``, ``"anyquant"`` or a plugin's. It picks the format, and limits budgets
+            and the default to the schemes that it runs on a fast kernel.
         format: the output format. The default is the one that the output's suffix names, else
             ``"compressed-tensors"`` if transformers will load the result, else ``"anyquant"``.
         ignore: patterns of tensors to leave unquantized. These take precedence over ``include``.
         include: patterns of further tensors to quantize, such as embeddings or the head.
         shard_size: the most bytes of tensors in each shard of a folder, 5 GB by default. A
             GGUF file is split only if this is given.
-        dry_run: whether to change no file, not even in the download cache, and, without a ``size``,
-            read only headers. Problems with the plan or the output are then listed in the report
-            instead of raised.
+        dry_run: whether to change no file, not even in the download cache, and, without a ``size``
+            or a ``max_loss``, read only headers. Problems with the plan or the output are then
+            listed in the report instead of raised.
         force: whether to replace an existing output, or an unfinished run with other options.
         backend: the backend to compute with.
         device: the device to compute on, which is one of that backend's.
@@ -112,7 +125,7 @@ def quantize_checkpoint(
         **options: the options of the method.
 
     Returns:
-        A report of the sizes, each quantized layer's error, and why the other tensors were skipped.
+        A report of the sizes, the loss, each quantized layer, and why other tensors were skipped.
 
     Raises:
         SourceNotFoundError: the source or the calibration file does not exist.
@@ -123,7 +136,8 @@ def quantize_checkpoint(
         OptionError: an option is invalid or conflicts with another, or a pattern matches nothing.
         CheckpointError: the source is already quantized, has nothing to quantize, or cannot be
             written in this format, or the adapter cannot be merged.
-        CalibrationError: an option needs calibration data, and there is none or too little.
+        CalibrationError: an option needs calibration data, and there is none or too little, or no
+            choice of schemes meets ``max_loss``.
         NonFiniteError: a weight holds a NaN or an infinity.
         BackendError: the backend, the device or the cluster is not available.
 
@@ -138,13 +152,20 @@ def quantize_checkpoint(
         >>> report.skipped
         {'fc.bias': 'bias or other vector'}
     """
-    destination = Destination.parse(output, format, shard_size, force)
+    arguments = dict(locals())  # A pipeline passes them on to the run of each of its models.
+    destination = Destination.parse(output, format, shard_size, force, runtime)
+    budget = Budget.parse(bits, size, max_loss)
+    if calibration is None and max_loss is not None:
+        calibration = "self"
     data = DataOptions(calibration, samples, seq_len, imatrix)
-    budget = Budget.parse(bits, size)
     main, inputs = destination.main_scheme(scheme), destination.activations(activations, data)
     settings = Settings.parse(
         main, method, options, inputs, kv_cache, observer, budget, ignore, include
     )
+    can_choose = destination.exporter is None or is_sizable(destination.exporter)
+    if calibration is not None and scheme is None and can_choose and samples != 1:
+        # The format's own default scheme is not a choice of the user's.
+        settings = replace(settings, budget=replace(settings, scheme=None).default_budget)
     job = destination.job(scheme, settings, data, backend, device)
     cluster = None if scheduler is None and workers is None else Cluster(scheduler, workers)
     problems = Problems(dry_run)
@@ -154,12 +175,19 @@ def quantize_checkpoint(
     with use_backend(backend), TemporaryDirectory() if dry_run else nullcontext() as folder:
         if job.request is None:
             check_device(device)
-        scratch, needs_weights = Path(folder) if folder else None, size is not None
+        scratch, needs_weights = Path(folder) if folder else None, settings.budget.chooses_schemes
         check = destination.exporter.check_source if destination.exporter else None
-        checkpoint = open_checkpoint(source, True, revision, adapter, scratch, needs_weights, check)
+        try:
+            checkpoint = open_checkpoint(
+                source, True, revision, adapter, scratch, needs_weights, check
+            )
+        except SeveralModelsError:
+            from anyquant_plugins.models.libraries.timm_and_diffusers import pipeline
+
+            return pipeline.quantize_pipeline(quantize_checkpoint, arguments, scratch)
         target = destination.output.sparing(checkpoint, scheme, calibration, imatrix)
-        job, notices = _fitted(job, checkpoint, destination, progress)
-        planned = PlannedJob(checkpoint, job, target, cluster, problems, notices)
+        job, notices, goal = _fitted(job, checkpoint, destination, progress)
+        planned = PlannedJob(checkpoint, job, target, cluster, problems, notices, goal)
         if (method or options) and planned.only_converts:
             raise OptionError("the source's codes and scales are kept, so a method does not apply")
         if announce is not None and not dry_run:
@@ -169,15 +197,20 @@ def quantize_checkpoint(
 
 def _fitted(
     job: Job, checkpoint: Checkpoint, destination: Destination, progress: Progress | None
-) -> tuple[Job, list[str]]:
-    """Make the choices that depend on the model, and return the job with them, and notices."""
-    path, chooses_format = destination.output.path, destination.format is None
-    if job.settings.budget.size is not None:
+) -> tuple[Job, list[str], "Goal | None"]:
+    """Make the choices that depend on the model. Return the job, notices, and any loss goal."""
+    path, chooses_format, goal = destination.output.path, destination.format is None, None
+    if job.settings.budget.max_loss is not None:
+        from anyquant_plugins.models.checkpoint.size_budget.goal import Goal
+
+        goal, notices = Goal.of(checkpoint, job, path, chooses_format, progress)
+        job = goal.first_job
+    elif job.settings.budget.size is not None:
         job, notices = sized(checkpoint, job, path, chooses_format, progress)
     elif chooses_format:
         format, notices = default_format(checkpoint, job, path)
         job = replace(job, format=format)
     else:
-        return job, []
+        return job, [], None
     check_format(job.format, job.settings, path)
-    return job, notices
+    return job, notices, goal

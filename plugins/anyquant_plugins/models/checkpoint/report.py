@@ -14,6 +14,7 @@ from anyquant_plugins.models.checkpoint.plan.format_choice import OWN_FORMAT
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.runtime import ask_runtimes
+from anyquant_plugins.models.evaluation.loss import MeasuredLoss, in_words
 from anyquant_plugins.models.policy.layers import INPUTS_FIRST
 from anyquant_plugins.models.policy.problems import merged
 
@@ -59,11 +60,15 @@ class CheckpointReport:
         notices: what the user should know about the result.
         problems: the errors that a dry run found, each of which would stop a real run.
         loading_code: the lines of Python that load the output, where a plugin knows them.
-        recipe: the schemes that a size budget chose, as the text of a recipe's TOML file.
+        recipe: the schemes that a size or a loss goal chose, as the text of a recipe's TOML file.
         advice: how to make the output smaller, if no scheme was named or floats take much of it.
         warning: why the chosen schemes are likely to ruin the model, if they are.
         packed_loading_code: the lines that load the output with its weights still packed, if
             ``loading_code`` decodes them.
+        loss: the loss on samples that calibration did not see: the KL divergence for logits,
+            1 - cosine for embeddings, or else the relative squared error. It is None without data,
+            in a dry run, and where it cannot be measured.
+        loss_remark: what a loss of that size means, or why a calibrated run could not measure it.
     """
 
     source: str
@@ -84,6 +89,8 @@ class CheckpointReport:
     advice: str | None = None
     warning: str | None = None
     packed_loading_code: str | None = None
+    loss: float | None = None
+    loss_remark: str | None = None
 
 
 def report_of(
@@ -93,6 +100,7 @@ def report_of(
     nbytes: int,
     records: Mapping[str, OutcomeSummary],
     problems: list[str],
+    loss: MeasuredLoss | str | None = None,
 ) -> CheckpointReport:
     checkpoint, quantized, notices = plan.checkpoint, plan.quantized, list(plan.notices)
     if output.path.suffix.lower() == ".safetensors" and checkpoint.source.side_files:
@@ -107,6 +115,11 @@ def report_of(
     chose_scales = any(not checkpoint.tensors[info.name].scheme for info in quantized)
     code = None if output.as_file else _loading_code(plan, job.format, str(output.path))
     packed = code and _loading_code(plan, OWN_FORMAT, str(output.path))
+    budget, mean, remark = job.settings.budget, None, None
+    if isinstance(loss, MeasuredLoss):
+        mean, remark = loss.mean, f"{in_words(loss.mean, loss.measure)} ({loss.measure.name})"
+    elif loss is not None:
+        remark = f"not measured: {loss}"
     return CheckpointReport(
         source=checkpoint.source.name,
         output=str(output.path),
@@ -131,10 +144,12 @@ def report_of(
         notices=tuple(merged(notices)),
         problems=tuple(problems),
         loading_code=code,
-        recipe=job.settings.recipe.to_toml() if job.settings.budget.size else None,
+        recipe=job.settings.recipe.to_toml() if budget.chooses_schemes else None,
         advice=advice_for(plan, job, nbytes),
-        warning=warning_for(plan, job) if chose_scales else None,
+        warning=warning_for(plan, job) if chose_scales and budget.max_loss is None else None,
         packed_loading_code=None if packed == code else packed,
+        loss=mean,
+        loss_remark=remark,
     )
 
 

@@ -10,10 +10,7 @@ from anyquant.registry.entries import Entry, registry
 from anyquant_plugins.models.checkpoint.report import CheckpointReport
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.cli.terminal import say, size, table
-from anyquant_plugins.models.evaluation.predictions import Evaluation
 from anyquant_plugins.models.evaluation.results import by_reason
-
-_WORST_LAYERS_SHOWN = 5
 
 
 def show_plan(report: CheckpointReport) -> None:
@@ -42,11 +39,10 @@ def show_report(
         f"Bits per weight: {report.bits_per_weight:.2f} in the quantized layers, "
         f"{report.overall_bits_per_weight:.2f} overall"
     )
-    measured = [(layer.sqnr_db, layer.name) for layer in report.layers if layer.sqnr_db is not None]
-    if measured:
-        say("Worst layers by SQNR:")
-        worst = sorted(measured)[:_WORST_LAYERS_SHOWN]
-        table([(f"{sqnr:.1f} dB", name) for sqnr, name in worst], right=[0])
+    if report.loss is not None:
+        say(f"Loss on samples kept aside: {report.loss:.3g}, {report.loss_remark}")
+    elif report.loss_remark:
+        say(f"Loss: {report.loss_remark}")
     show_remarks(by_reason([report.skipped]), [n for n in report.notices if n not in announced])
     if report.warning:
         say(f"Warning: {report.warning}")
@@ -72,23 +68,6 @@ def show_remarks(skipped: dict[str, list[str]], notices: Sequence[str]) -> None:
             say(f"  {reason}: {some_of(names)}")
     for notice in notices:
         say(f"Note: {notice}")
-
-
-def show_evaluation(result: Evaluation) -> None:
-    if result.cosine is not None:
-        unit = "embedding"
-        rows = [("Cosine", f"{result.cosine:.5f} (worst: {result.worst_cosine:.5f})")]
-    else:
-        unit = "prediction" if result.perplexity is None else "token"
-        rows = [
-            ("KL", f"{result.kl:.5f} nats per {unit}"),
-            ("Top-1 agreement", f"{result.top1:.2%}"),
-        ]
-    if result.perplexity is not None:
-        shown = f"{result.perplexity:.3f} (source: {result.source_perplexity:.3f})"
-        rows.insert(0, ("Perplexity", shown))
-    say(f"{result.output} against {result.source}, over {result.tokens:,} {unit}s:")
-    table(rows)
 
 
 def contents(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -1,19 +1,20 @@
 """Choosing which weights and layer inputs of a model in memory are quantized."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anyquant.errors import OptionError, SelectionError, naming, some_of
 from anyquant.methods.blocks import Blocks
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
+from anyquant.trees.recipe import DottedNames
 from anyquant_plugins.models.frameworks.adapter import LayerInfo, ModelAdapter, Tied, role_of_kind
 from anyquant_plugins.models.policy.conventions import ask_conventions, is_head
 from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS, Role, Site, Weight
 from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.scale_rules import site_scheme, with_scale_dtype
-from anyquant_plugins.models.policy.selection import select_layers
+from anyquant_plugins.models.policy.selection import REACHED_BY_RULES, select_layers
 from anyquant_plugins.models.policy.settings import Settings
 
 
@@ -38,6 +39,8 @@ def select(adapter: ModelAdapter, settings: Settings) -> ModelSelection:
         rows, width = (0, 0) if layer.obstacle else adapter.matrix(name).shape
         predicts = any(roles[other] is Role.HEAD for other in layer.tied if other != name)
         described[name] = Weight(name, roles[name], width, layer.tied, rows * width, predicts)
+    if settings.budget.max_loss is not None:
+        settings = _with_tables(settings, layers, roles)
     chosen = select_layers(described, settings, lambda w: layers[w.name].obstacle, Problems())
     notices = [
         f"{name or 'The model'} stays in floating point: {chosen.kept[name]}."
@@ -65,6 +68,32 @@ def select(adapter: ModelAdapter, settings: Settings) -> ModelSelection:
             with naming(f"the input of {name or 'the model'}"):
                 scheme.check_shape((1, described[name].width))
     return ModelSelection(layers, weights, inputs, [*notices, *chosen.notices])
+
+
+def _with_tables(
+    settings: Settings, layers: Mapping[str, LayerInfo], roles: Mapping[str, Role]
+) -> Settings:
+    """Select the embeddings and heads too, unless the user's patterns say what they get."""
+    index, recipe = DottedNames(layers), settings.recipe
+    named = {name for own in (*settings.ignore, *recipe.rules) for name in index.matching(own)}
+    more = [
+        index.pattern_for(name)
+        for name, layer in layers.items()
+        if roles[name] in REACHED_BY_RULES and named.isdisjoint(layer.tied)
+        if not any(layers[other].obstacle for other in layer.tied)
+    ]
+    return replace(settings, scheme=recipe, include=(*settings.include, *more))
+
+
+def fitted_layer(tied: Tied, layers: Mapping[str, LayerInfo]) -> str | None:
+    """Return the layer whose data a weight is fitted to. A tied embedding follows its head.
+
+    Fitting a weight to one of several linear layers would spoil it for the others.
+    """
+    products = [name for name in tied if layers[name].kind != "embedding"]
+    if len(products) > 1 or any(layers[name].bypassed for name in tied):
+        return None
+    return (products or tied)[0]
 
 
 def listing(names: Iterable[str]) -> str:

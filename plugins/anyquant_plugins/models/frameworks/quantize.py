@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -22,14 +23,18 @@ from anyquant_plugins.models.calibration.layer_method import AnyMethod, get_laye
 from anyquant_plugins.models.calibration.sites import observe_sites
 from anyquant_plugins.models.frameworks.adapter import (
     Activation,
-    LayerInfo,
     ModelAdapter,
     Phase,
     Quantization,
     Tied,
     adapter_for,
 )
-from anyquant_plugins.models.frameworks.layer_choice import ModelSelection, listing, select
+from anyquant_plugins.models.frameworks.layer_choice import (
+    ModelSelection,
+    fitted_layer,
+    listing,
+    select,
+)
 from anyquant_plugins.models.policy.budget import Budget, within_bits
 from anyquant_plugins.models.policy.layers import Site
 from anyquant_plugins.models.policy.problems import merged
@@ -55,6 +60,7 @@ def quantize_model(
     observer: str | None = None,
     kv_cache: str | Scheme | None = None,
     bits: float | None = None,
+    max_loss: float | None = None,
     ignore: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
     **options: Any,
@@ -78,6 +84,10 @@ def quantize_model(
             needs calibration data.
         bits: the most bits per quantized weight, on average and including scales. Each layer's bit
             width is chosen to fit. It needs calibration data.
+        max_loss: the most loss on the last fifth of the batches, which calibration does not see.
+            Each layer's integer scheme is chosen for the smallest model that meets it, with the
+            embedding and the head, and is tried on a copy of the model. It is 0.03 if there are
+            several batches and no scheme, ``bits``, method, ``activations`` or ``kv_cache``.
         ignore: patterns of layers to leave unquantized. These take precedence over ``include``.
         include: patterns of further layers to quantize, such as embeddings or the head.
         **options: the options of the method.
@@ -91,7 +101,8 @@ def quantize_model(
         OptionError: an option is invalid or would have no effect, a pattern matches nothing, or no
             layer can be quantized.
         CalibrationError: the model is already quantized or prepared for training, an option needs
-            calibration data that was not given, or no batch reaches a static scale.
+            calibration data that was not given, no batch reaches a static scale, or no choice of
+            schemes meets ``max_loss``.
         NonFiniteError: a weight holds a NaN or an infinity.
         BackendError: calibration was asked to run in a backend other than the model's own.
 
@@ -112,31 +123,53 @@ def quantize_model(
         activations,
         kv_cache,
         observer,
-        Budget.parse(bits),
+        Budget.parse(bits, max_loss=max_loss),
         ignore,
         include,
-    ).with_method(runs_model=calibration is not None)
+    )
+    batches = [] if calibration is None else _batches(calibration)
+    if len(batches) > 1:
+        settings = replace(settings, budget=settings.default_budget)
+    settings = settings.with_method(runs_model=calibration is not None)
     selection = select(adapter, settings)
+    if not batches or settings.budget.max_loss is None:
+        notices = _quantize(settings, adapter, selection, batches, in_place=True)
+    else:
+        from anyquant_plugins.models.frameworks.loss_goal import meet_loss
+
+        attempt = partial(_quantize, settings, in_place=False)
+        notices = meet_loss(model, selection, settings, batches, attempt)
+    warn_of(merged(notices))
+    return model
+
+
+def _quantize(
+    settings: Settings,
+    adapter: ModelAdapter,
+    selection: ModelSelection,
+    batches: list[Any],
+    in_place: bool,
+) -> list[str]:
+    """Quantize the selected layers, and return notices. ``in_place`` is false for a copy."""
     sites = selection.inputs | _cache_sites(adapter, selection, settings.kv_cache)
-    batches, static = [], {}
-    if calibration is None:
+    static = {}
+    if not batches:
         settings.check_without_data()
     else:
-        batches = _batches(calibration)
         static = {site: own for site, own in sites.items() if is_calibrated(own)}
         _check_calibration(adapter, selection, settings)
         _check_reached(adapter, static, batches)
 
-    schemes, layers, notices = selection.weights, selection.layers, selection.notices
-    if bits is not None:
+    schemes, layers, notices = selection.weights, selection.layers, list(selection.notices)
+    if (bits := settings.budget.bits) is not None:
         widths = within_bits(adapter.runner(batches), {t[0]: s for t, s in schemes.items()}, bits)
         schemes = {layers[name].tied: own for name, own in widths.items()}
     fitted = {}
-    if get_layer_method(settings.method, options) is not None:
+    if get_layer_method(settings.method, settings.options) is not None:
         fitted = {
             name: own
             for tied, own in schemes.items()
-            if (name := _fitted(tied, layers)) is not None
+            if (name := fitted_layer(tied, layers)) is not None
         }
         if schemes := {tied: own for tied, own in schemes.items() if not fitted.keys() & tied}:
             names = listing(tied[0] for tied in schemes)
@@ -155,26 +188,14 @@ def quantize_model(
         data_free = DataFreeLayers(adapter.matrix, unfitted, settings)
         weights |= {tied: data_free.quantize(tied[0]) for tied in schemes}
         waiting = {site: own for site, own in static.items() if site not in params}
-        params |= observe_sites(waiting, observer, partial(adapter.watch, batches=batches))
+        params |= observe_sites(waiting, settings.observer, partial(adapter.watch, batches=batches))
     except BaseException as error:
-        if fitted:
+        if fitted and in_place:
             error.add_note("Some of the model's weights may have changed; load it again.")
         raise
     rounded = {site: Activation(own, params.get(site)) for site, own in sites.items()}
     adapter.install(Quantization(weights, rounded))
-    warn_of(merged(notices))
-    return model
-
-
-def _fitted(tied: Tied, layers: Mapping[str, LayerInfo]) -> str | None:
-    """Return the layer whose data a weight is fitted to. A tied embedding follows its head.
-
-    Fitting a weight to one of several linear layers would spoil it for the others.
-    """
-    products = [name for name in tied if layers[name].kind != "embedding"]
-    if len(products) > 1 or any(layers[name].bypassed for name in tied):
-        return None
-    return (products or tied)[0]
+    return notices
 
 
 def _check_calibration(

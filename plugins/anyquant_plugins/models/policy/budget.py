@@ -1,16 +1,17 @@
-"""Budgets of bits or bytes, which are spent on the layers where they lower the loss most."""
+"""Budgets of bits, bytes or loss. Bytes are spent on the layers where they lower the loss most."""
 
 import heapq
 import math
 import re
 import statistics
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import NamedTuple
 
-from anyquant.common.arrays import Array, namespace
+from anyquant.common.arrays import Array, clamp, namespace
 from anyquant.common.options import check_count, check_number
 from anyquant.errors import OptionError, naming
 from anyquant.formats.integer import Int
@@ -20,7 +21,9 @@ from anyquant_plugins.models.calibration.layer_method import weighted_mse
 from anyquant_plugins.models.calibration.runner import Group, Runner, Sensitivity
 from anyquant_plugins.models.policy.layers import Role
 
+DEFAULT_LOSS = 0.03
 _WIDTHS = (2, 3, 4, 5, 6, 8)
+_SAMPLED_VALUES, _FEWEST_ROWS = 2**15, 8
 # Without data, the error of a head or an embedding is weighted by this fraction of the ordinary
 # layers' total weight.
 _SHARES = {Role.HEAD: 1 / 3, Role.EMBEDDING: 1 / 30}
@@ -32,21 +35,32 @@ Schemes = dict[str, Scheme | None]
 
 @dataclass(frozen=True)
 class Budget:
-    """The most ``bits`` per quantized weight, or the most bytes in an output, or neither."""
+    """At most one limit: on the ``bits`` per quantized weight, an output's bytes, or the loss."""
 
     bits: float | None = None
     size: int | None = None
+    max_loss: float | None = None
+
+    @property
+    def chooses_schemes(self) -> bool:
+        """Whether every tensor's scheme is chosen, those of the embedding and the head too."""
+        return self.size is not None or self.max_loss is not None
 
     @classmethod
-    def parse(cls, bits: float | None, size: int | str | None = None) -> "Budget":
+    def parse(
+        cls, bits: float | None, size: int | str | None = None, max_loss: float | None = None
+    ) -> "Budget":
         size = parse_size(size) if isinstance(size, str) else size
         if size is not None:
             check_count("size", size)
-            if bits is not None:
-                raise OptionError("size and bits are two budgets; give one of them")
+        limits = {"size": size, "bits": bits, "max_loss": max_loss}
+        if len(given := [name for name, limit in limits.items() if limit is not None]) > 1:
+            raise OptionError(f"{given[0]} and {given[1]} are two budgets; give one of them")
+        if max_loss is not None:
+            check_number("max_loss", max_loss, lambda x: 0 < x < math.inf, "a positive number")
         if bits is not None:
             check_number("bits", bits, lambda value: 2 <= value <= 16, "from 2 to 16")
-        return cls(bits, size)
+        return cls(bits, size, None if max_loss is None else float(max_loss))
 
 
 def parse_size(text: str) -> int:
@@ -65,6 +79,8 @@ class Cost(NamedTuple):
 
 
 Costs = Mapping[str, Mapping[Scheme | None, Cost]]
+Choices = Mapping[Group, Sequence[Scheme | None]]
+"""The schemes, by ascending size, of which each group of layers gets one."""
 
 
 class _MenuItem(NamedTuple):
@@ -80,30 +96,31 @@ class _MenuItem(NamedTuple):
         return cls(schemes, sum(sizes), sum(losses))
 
 
-def within_bits(runner: Runner, schemes: Mapping[str, Scheme], bits: float) -> dict[str, Scheme]:
+def within_bits(
+    runner: Runner,
+    schemes: Mapping[str, Scheme],
+    bits: float,
+    allows: Callable[[Scheme], bool] = lambda _: True,
+) -> dict[str, Scheme]:
     """Return the schemes in the integer widths that have the least estimated loss within ``bits``.
 
     Layers that share an input get the same width, because runtimes fuse them.
     """
     widths = {name: in_each_width(scheme, name) for name, scheme in schemes.items()}
-    groups = runner.groups(schemes)
-    grouped = {name for group in groups for name in group}
-    groups = [*groups, *((name,) for name in schemes if name not in grouped)]
-    sensitivities = runner.sensitivities(schemes)
-    usual, count = _median_sensitivity(sensitivities), 0
+    usable = [at for at in range(len(_WIDTHS)) if all(allows(own[at]) for own in widths.values())]
+    if not usable:
+        raise OptionError("the runtime runs no bit width of this scheme on a fast kernel")
+    widths = {name: [own[at] for at in usable] for name, own in widths.items()}
+    groups, count = groups_of(runner, schemes), 0
     costs: dict[str, dict[Scheme | None, Cost]] = {}
-    for name in schemes:
-        weight = runner.weight(name)
-        xp, count = namespace(weight), count + math.prod(weight.shape)
-        sensitivity = sensitivities.get(name) or Sensitivity(
-            xp.full_like(weight[:, 0], usual), xp.ones_like(weight[0, :])
-        )
+    for name, weight, sensitivity in with_sensitivities(runner, schemes):
+        count += math.prod(weight.shape)
         with naming(name):
             costs[name] = {scheme: cost_of(weight, scheme, sensitivity) for scheme in widths[name]}
     menus = [
         [
             _MenuItem.of({name: widths[name][at] for name in group}, costs)
-            for at in range(len(_WIDTHS))
+            for at in range(len(usable))
         ]
         for group in groups
     ]
@@ -113,22 +130,33 @@ def within_bits(runner: Runner, schemes: Mapping[str, Scheme], bits: float) -> d
     return {name: scheme for name in schemes if (scheme := chosen[name])}
 
 
+def groups_of(runner: Runner, names: Collection[str]) -> list[Group]:
+    """Return all the layers, grouped by shared input."""
+    groups = runner.groups(names)
+    grouped = {name for group in groups for name in group}
+    return [*groups, *((name,) for name in names if name not in grouped)]
+
+
+def with_sensitivities(
+    runner: Runner, names: Collection[str]
+) -> Iterator[tuple[str, Array, Sensitivity]]:
+    """Yield each layer's name, weight and sensitivity."""
+    sensitivities = runner.sensitivities(names)
+    usual = _median_sensitivity(sensitivities)
+    for name in names:
+        xp = namespace(weight := runner.weight(name))
+        assumed = Sensitivity(xp.full_like(weight[:, 0], usual), xp.ones_like(weight[0, :]))
+        yield name, weight, sensitivities.get(name, assumed)
+
+
 def within_size(
-    groups: Mapping[Group, Sequence[Scheme | None]],
-    costs: Costs,
-    size: int,
-    measure: Callable[[Schemes], int],
+    groups: Choices, costs: Costs, size: int, measure: Callable[[Schemes], int]
 ) -> Schemes:
     """Give each group one of its schemes, whose sizes ascend, for the least loss within ``size``.
 
     ``measure`` returns the size of the whole output, whose headers depend on the choice too.
     """
-    menus = []
-    for names, schemes in groups.items():
-        menus.append(menu := list[_MenuItem]())
-        for choice in (_MenuItem.of(dict.fromkeys(names, scheme), costs) for scheme in schemes):
-            if not menu or choice.loss < menu[-1].loss:
-                menu.append(choice)
+    menus = _menus(groups, costs)
     smallest = {name: schemes[0] for names, schemes in groups.items() for name in names}
     least, most = (sum(menu[end].size for menu in menus) for end in (0, -1))
     budget = min(least + size - measure(smallest), most - 1)  # Something must be quantized.
@@ -138,6 +166,31 @@ def within_size(
             return chosen
         budget = _MenuItem.of(chosen, costs).size - excess
     return smallest
+
+
+def within_estimate(groups: Choices, costs: Costs, loss: float) -> tuple[Schemes, Cost]:
+    """Return the smallest choice whose estimated loss is within ``loss``, or else the largest."""
+    menus = _menus(groups, costs)
+    least, most = (sum(menu[end].size for menu in menus) for end in (0, -1))
+    budgets = range(least, max(most, least + 1))  # Something must be quantized.
+
+    def chosen(budget: int) -> _MenuItem:
+        return _MenuItem.of(_spend(menus, budget), costs)
+
+    at = bisect_left(budgets, True, hi=len(budgets) - 1, key=lambda b: chosen(b).loss <= loss)
+    choice = chosen(budgets[at])
+    return choice.schemes, Cost(choice.size, choice.loss)
+
+
+def _menus(groups: Choices, costs: Costs) -> list[list[_MenuItem]]:
+    """Return each group's choices, without those that a smaller one beats."""
+    menus = []
+    for names, schemes in groups.items():
+        menus.append(menu := list[_MenuItem]())
+        for choice in (_MenuItem.of(dict.fromkeys(names, scheme), costs) for scheme in schemes):
+            if not menu or choice.loss < menu[-1].loss:
+                menu.append(choice)
+    return menus
 
 
 def _spend(menus: Sequence[Sequence[_MenuItem]], budget: float) -> Schemes:
@@ -181,6 +234,19 @@ def cost_of(weight: Array, scheme: Scheme, sensitivity: Sensitivity) -> Cost:
     q = quantize(weight, scheme, **weighted_mse(scheme, columns))
     errors = (q.dequantize() - weight) ** 2
     return Cost(q.nbytes, float(namespace(weight).sum(rows * (errors @ columns))))
+
+
+def row_step(rows: int, width: int) -> int:
+    """Return the spacing of the rows from which a matrix's costs are estimated."""
+    return max(rows // max(_SAMPLED_VALUES // width, _FEWEST_ROWS), 1)
+
+
+def of_sampled_rows(sensitivity: Sensitivity, step: int) -> Sensitivity:
+    """Return the sensitivity with which every ``step``-th row stands for the whole matrix."""
+    rows, columns = sensitivity
+    total = float(namespace(rows).sum(rows))
+    rows = clamp(rows[::step], low=total / rows.shape[0] / 4)
+    return Sensitivity(rows * (total / namespace(rows).sum(rows)), columns)
 
 
 def _median_sensitivity(sensitivities: Mapping[str, Sensitivity]) -> float:

@@ -17,7 +17,7 @@ from anyquant_plugins.models.calibration.layer_method import (
     search_options,
 )
 from anyquant_plugins.models.calibration.sites import SiteObserver
-from anyquant_plugins.models.policy.budget import Budget
+from anyquant_plugins.models.policy.budget import DEFAULT_LOSS, Budget
 from anyquant_plugins.models.policy.scale_rules import (
     DEFAULT_METHOD,
     check_plain,
@@ -43,6 +43,7 @@ class Settings:
     budget: Budget = field(default_factory=Budget)
     ignore: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
+    runtime: str | None = None  # This names the runtime that must load the output.
 
     @classmethod
     def parse(
@@ -66,10 +67,8 @@ class Settings:
             None if kv_cache is None else _cache_scheme(kv_cache),
             observer,
             budget or Budget(),
-            *(
-                (patterns,) if isinstance(patterns, str) else tuple(patterns)
-                for patterns in (ignore, include)
-            ),
+            (ignore,) if isinstance(ignore, str) else tuple(ignore),
+            (include,) if isinstance(include, str) else tuple(include),
         )
         if (method or options) and not any(own.scaled for own in settings.schemes):
             raise OptionError(
@@ -121,7 +120,8 @@ class Settings:
     def uses_data(self) -> bool:
         """Whether calibration data would change the result."""
         fits = get_layer_method(self.method, self.options) is not None
-        return fits or bool(self.calibrated_schemes) or self.budget.bits is not None
+        budgets = self.budget.bits, self.budget.max_loss
+        return fits or bool(self.calibrated_schemes) or budgets != (None, None)
 
     @property
     def without_data(self) -> "Settings":
@@ -148,11 +148,27 @@ class Settings:
             arguments["negative_scales"] = False
         return arguments
 
+    @property
+    def default_budget(self) -> Budget:
+        """The budget of a run with data: the user's, or a loss goal if the user chose nothing.
+
+        Quantized activations, a KV cache and a method each imply 8-bit weights, whose kernels and
+        options a budget's schemes may not suit.
+        """
+        choices = self.scheme, self.method, self.activations, self.kv_cache
+        if any(choice is not None for choice in choices) or self.options or self.budget != Budget():
+            return self.budget
+        return Budget(max_loss=DEFAULT_LOSS)
+
     def check_without_data(self) -> None:
         """Raise if an option needs calibration data."""
         needs = "calibration data; pass --calibration (calibration=)"
         if self.budget.bits is not None:
             raise MissingDataError(f"--bits (bits=) needs {needs}")
+        if self.budget.max_loss is not None:
+            raise MissingDataError(
+                "max_loss needs batches of the model's inputs; pass calibration="
+            )
         if self.kv_cache is not None:
             raise MissingDataError(f"--kv-cache (kv_cache=) needs {needs}")
         if self.static_schemes:

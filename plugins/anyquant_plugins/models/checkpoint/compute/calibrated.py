@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from anyquant.common.arrays import Array, Shape, namespace
 from anyquant.dispatch.lookup import host, resolve_dtype
-from anyquant.errors import CheckpointError, PluginError, naming, some_of
+from anyquant.errors import CheckpointError, NonFiniteError, PluginError, naming, some_of
 from anyquant.ops.metrics import pieces
 from anyquant.ops.transposition import transpose, transposed
 from anyquant.scheme import Scheme
@@ -26,24 +26,37 @@ from anyquant_plugins.models.checkpoint.compute.pipeline import (
     Progress,
 )
 from anyquant_plugins.models.checkpoint.compute.result_store import ResultStore, Values
+from anyquant_plugins.models.checkpoint.compute.samples import Split, split_samples
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import reviewed
+from anyquant_plugins.models.checkpoint.plan.runtime_choice import check_loads, runs_fast
+from anyquant_plugins.models.checkpoint.plan.tensor_choice import tied_head
 from anyquant_plugins.models.checkpoint.record import RecordEntry
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.checkpoint.sources.static_scales import scale_infos, scale_tensors
-from anyquant_plugins.models.data.corpus import samples_of
+from anyquant_plugins.models.evaluation.loss import MeasuredLoss, measure_loss
 from anyquant_plugins.models.policy.budget import within_bits
-from anyquant_plugins.models.policy.layers import module_name
+from anyquant_plugins.models.policy.layers import Role, module_name
 from anyquant_plugins.models.policy.scale_rules import cache_sites, is_calibrated, site_scheme
 from anyquant_plugins.models.policy.settings import Settings
 
 
+class CalibratedRun(NamedTuple):
+    """A job's final plan, the producer of its tensors, and its loss or else why it has none."""
+
+    job: Job
+    plan: Plan
+    producer: Producer
+    loss: MeasuredLoss | str
+
+
 def calibrated(
-    draft: Plan, job: Job, folder: Path, progress: Progress | None
-) -> tuple[Plan, Producer]:
-    """Calibrate the model, and return the final plan and the producer of its tensors.
+    draft: Plan, job: Job, folder: Path, progress: Progress | None, samples: Split | None = None
+) -> CalibratedRun:
+    """Calibrate the model, and measure its loss on the samples that were kept aside.
 
     Results are stored in ``folder``, and those that an interrupted run left there are reused.
     """
@@ -57,11 +70,13 @@ def calibrated(
     if cache is not None:
         scales = [info for site in sites for info in scale_infos(site, cache)]
         plan = replace(plan, tensors=[*plan.tensors, *scales], kv_cache=cache)
-    windows = samples_of(request.corpus, model, request.samples, request.seq_len)
+    samples = samples or split_samples(request, model, has_goal=False)
+    windows = samples.fitted
     run = _StoredCalibration(plan, model, windows, job, folder)
     if settings.budget.bits is not None:
-        run.meet_budget(settings.budget.bits)
+        run.meet_budget(settings.budget.bits, partial(runs_fast, settings))
     run.plan = reviewed(run.plan, job.exporter)
+    check_loads(run.plan, job)
     if unreached := [info.name for info in plan.quantized if info.name not in model.layers]:
         run.plan.notices.append(
             f"{some_of(unreached)}: calibration does not reach these, so "
@@ -81,7 +96,16 @@ def calibrated(
         )
         by_site = (scale_tensors(site, scheme, params[site]) for site in sites)
         run.keep("the KV cache", {name: own[name] for own in by_site for name in own})
-    return run.plan, run.pieces
+    loss: MeasuredLoss | str = samples.why_none
+    if samples.aside:
+        try:
+            source, result = (load_model(c, job.device) for c in (plan.checkpoint, run.result()))
+            loss = measure_loss(source, result, samples.aside, progress)
+        except (CheckpointError, NonFiniteError) as error:
+            if settings.budget.max_loss is not None:
+                raise
+            loss = str(error)
+    return CalibratedRun(job, run.plan, run.pieces, loss)
 
 
 def _stored_transposed(plan: Plan, model: LanguageModel) -> set[str]:
@@ -128,7 +152,8 @@ class _StoredCalibration(Memory):
     def __init__(
         self, plan: Plan, model: LanguageModel, samples: list[Any], job: Job, folder: Path
     ) -> None:
-        self._store = ResultStore(folder)
+        has_goal = job.settings.budget.max_loss is not None
+        self._store = ResultStore(folder, job.settings.recipe.to_toml() if has_goal else "")
         self._keys: dict[str, str] = {}  # This gives the store's key for each computed tensor.
         self.plan, self._model, self._runner = plan, model, model.runner(samples)
         self._tensors = {
@@ -140,8 +165,8 @@ class _StoredCalibration(Memory):
         self._infos = {info.name: info for info in plan.tensors}
         self._untouched = DataFree.of(plan, replace(job, device=None))
 
-    def meet_budget(self, bits: float) -> None:
-        chosen = within_bits(self._runner, self._schemes(), bits)
+    def meet_budget(self, bits: float, allows: Callable[[Scheme], bool]) -> None:
+        chosen = within_bits(self._runner, self._schemes(), bits, allows)
         stored = {
             name: self._oriented(name, chosen[module]) for module, name in self._tensors.items()
         }
@@ -181,6 +206,36 @@ class _StoredCalibration(Memory):
             return self.plan.checkpoint.read(name)
         value = self._stored(name)
         return transpose(value) if name in self.plan.transposed else value
+
+    def result(self) -> Checkpoint:
+        """Return the source as the output will run: with its weights, scales and roundings."""
+        plan, source, rounded = self.plan, self.plan.checkpoint, set[str]()
+        for info in plan.quantized:
+            if info.name not in self._keys and info.name not in self._model.layers:
+                rounded.add(info.name)
+                if not self._store.has(info.name):
+                    (task,) = self._untouched(info, None)
+                    with naming(task.label):
+                        self._store.write(info.name, {info.name: task.compute(task.read())[0]})
+        embedding, head = tied_head(plan, compare=False) or ("", "")
+
+        def read(name: str) -> Array | QuantizedTensor:
+            name = embedding if name == head and name not in self._infos else name
+            if name not in rounded:
+                return self.read(name)
+            value = self._store.read(name)[name]
+            return transpose(value) if name in plan.transposed else value
+
+        fed = [info.name for info in plan.quantized if plan.roles[info.name] is not Role.EMBEDDING]
+        inputs = dict.fromkeys(map(module_name, fed if plan.activations else ()), plan.activations)
+        return replace(
+            source,
+            tensors=self._infos | source.tensors,
+            read=read,
+            read_rows=None,
+            activations=inputs,
+            kv_cache=dict.fromkeys(self._model.attention() if plan.kv_cache else (), plan.kv_cache),
+        )
 
     def pieces(self, info: TensorInfo, multiple: int | None) -> Iterable[PieceTask]:
         if info.name in self._keys:

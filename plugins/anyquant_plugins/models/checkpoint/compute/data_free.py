@@ -135,6 +135,8 @@ class DataFree(SharedScales):
             return partial(self._copy, info)
         if not scheme.scaled:
             return partial(self._quantize, scheme, {})
+        if info.name in self._plan.params:
+            return partial(self._quantize, scheme, {"params": self._plan.params[info.name]})
         arguments, importances = self.arguments(info.name, in_pieces), self._plan.importances
         if "params" in arguments:
             return partial(self._quantize, scheme, arguments)

@@ -16,10 +16,14 @@ Values = Mapping[str, Array | QuantizedTensor]
 
 
 class ResultStore:
-    """Stores each key's tensors in a file of their own, which is written atomically."""
+    """Stores each key's tensors in a file of their own, which is written atomically.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._notices = folder, folder / "notices.json"
+    The attempts at a loss goal share a folder, and each has its own ``attempt`` text.
+    """
+
+    def __init__(self, folder: Path, attempt: str = "") -> None:
+        self._folder, self._prefix = folder, attempt and f"{digest(ascii(attempt).encode())}-"
+        self._notices = folder / f"{self._prefix}notices.json"
 
     def has(self, key: str) -> bool:
         return self._path(key).exists()
@@ -43,4 +47,4 @@ class ResultStore:
         return merged
 
     def _path(self, key: str) -> Path:
-        return self._folder / f"{digest(ascii(key).encode())}.done"
+        return self._folder / f"{self._prefix}{digest(ascii(key).encode())}.done"

@@ -56,8 +56,10 @@ class DataOptions:
             check_sizes(samples, seq_len)
             corpus = None if calibration == "self" else read_corpus(calibration)
             return CalibrationRequest(corpus, samples, seq_len)
-        unusable = {"--seq-len": seq_len, "--bits": settings.budget.bits}
-        _refuse(unusable, "does not apply when calibrating on a file of model inputs")
+        _refuse(
+            {"--bits": settings.budget.bits},
+            "does not apply when calibrating on a file of model inputs",
+        )
         if samples is not None:
             check_count("samples", samples)
         if get_layer_method(settings.method, settings.options) is not None:
@@ -65,7 +67,8 @@ class DataOptions:
             raise OptionError(
                 f"this format calibrates only activations, so {method} does not apply"
             )
-        return Samples(user_path(calibration), samples, settings.observer or DEFAULT_OBSERVER)
+        observer = settings.observer or DEFAULT_OBSERVER
+        return Samples(user_path(calibration), samples, observer, seq_len)
 
 
 def _refuse(flags: Mapping[str, object], why: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,12 +12,14 @@ from anyquant.scheme import Scheme
 from anyquant.trees.recipe import DottedNames, Recipe
 from anyquant_plugins.models.checkpoint.advice import NOTABLE_FLOATS
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
+from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
 from anyquant_plugins.models.checkpoint.output.manifest import manifest_size
 from anyquant_plugins.models.checkpoint.plan.format_choice import OWN_FORMAT, default_format
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import make_plan
+from anyquant_plugins.models.checkpoint.plan.runtime_choice import needs_one_scheme
 from anyquant_plugins.models.checkpoint.size_budget.candidates import Candidates, candidates_of
 from anyquant_plugins.models.checkpoint.size_budget.losses import costs_of, measure_sensitivities
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized, roles_of
@@ -25,14 +28,21 @@ from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS, Role
 from anyquant_plugins.models.policy.problems import Problems
 
 _FULL = 0.97
+_USUAL_BYTES_PER_VALUE = 0.75  # A loss goal chooses its format before its size is known.
 _CACHE_SCALE_BYTES = 256  # This covers a module's two scales, with their entries in the header.
 
 
+def is_sizable(exporter: Exporter) -> bool:
+    return isinstance(exporter, StreamingExporter) and bool(
+        exporter.size_choices(Role.LINEAR, 4096)
+    )
+
+
 def check_sizable(job: Job) -> None:
-    exporter = job.exporter
-    if not isinstance(exporter, StreamingExporter) or not exporter.size_choices(Role.LINEAR, 4096):
+    if not is_sizable(job.exporter):
+        limit = "size" if job.settings.budget.max_loss is None else "loss"
         raise OptionError(
-            f"the {job.format} format offers no schemes to meet a size; give --scheme"
+            f"the {job.format} format offers no schemes to meet a {limit}; give --scheme"
         )
 
 
@@ -42,14 +52,7 @@ def sized(
     """Return the job with the recipe of least estimated loss within its size, and notices."""
     size = job.settings.budget.size
     assert size is not None
-    if is_quantized(checkpoint):
-        raise CheckpointError(
-            f"{checkpoint.source.name} is already quantized; give a size to the original model"
-        )
-    notices: list[str] = []
-    if chooses_format:
-        job, notices = _with_format(checkpoint, job, size, output)
-    sizing = _Sizing.of(checkpoint, job, output)
+    sizing, notices = sizing_for(checkpoint, job, output, chooses_format)
     sizing.check(size)
     sensitivities = measure_sensitivities(checkpoint, list(sizing.candidates), job)
     costs = costs_of(checkpoint, sizing.candidates, sensitivities, progress)
@@ -61,9 +64,22 @@ def sized(
     return sizing.job_for(schemes), notices
 
 
-def _with_format(
-    checkpoint: Checkpoint, job: Job, size: int, output: Path
-) -> tuple[Job, list[str]]:
+def sizing_for(
+    checkpoint: Checkpoint, job: Job, output: Path, chooses_format: bool
+) -> tuple["Sizing", list[str]]:
+    """Return the choices that the job's budget has, and notices about the format."""
+    if is_quantized(checkpoint):
+        limit = "size" if job.settings.budget.max_loss is None else "loss goal"
+        raise CheckpointError(
+            f"{checkpoint.source.name} is already quantized; give a {limit} to the original model"
+        )
+    notices: list[str] = []
+    if chooses_format:
+        job, notices = _with_format(checkpoint, job, output)
+    return Sizing.of(checkpoint, job, output), notices
+
+
+def _with_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[Job, list[str]]:
     """Choose the library's usual format, unless it would waste the size on floats or not load."""
     probe = replace(job.settings, scheme=job.settings.scheme or Recipe("int8-row"))
     usual, notices = default_format(checkpoint, replace(job, settings=probe), output)
@@ -72,22 +88,39 @@ def _with_format(
     trial = replace(job, format=usual)
     try:
         check_sizable(trial)
-        sizing = _Sizing.of(checkpoint, trial, output)
-        sizing.check(size)
+        sizing = Sizing.of(checkpoint, trial, output)
+        if (size := job.settings.budget.size) is not None:
+            sizing.check(size)
         plan = sizing.plan_for(sizing.smallest())
         floats = sum(info.nbytes for info in plan.tensors if info.scheme is None)
-        reason = sizing.problem_when_mixed()
+        reason, gain = sizing.problem_when_mixed(), "give less error at this size"
+        if size is None:
+            values = sum(info.size for info in plan.quantized)
+            size, gain = floats + int(_USUAL_BYTES_PER_VALUE * values), "be smaller at this loss"
         if floats > NOTABLE_FLOATS * size:
             reason = f"its floats alone would take {floats / size:.0%} of the size"
     except AnyquantError as error:
         reason = str(error)
     if reason is None:
-        return trial, [f"--format {OWN_FORMAT} would give less error at this size."]
+        return trial, [f"--format {OWN_FORMAT} would {gain}."]
     return job, [f"The {OWN_FORMAT} format is used instead of {usual}: {reason}."]
 
 
+def _groups(
+    fused: Mapping[str, list[str]], candidates: Mapping[str, Candidates]
+) -> dict[tuple[str, ...], list[Scheme | None]]:
+    groups = {}
+    for names in fused.values():
+        sizes = [candidates[name].sizes for name in names]
+        shared = [scheme for scheme in sizes[0] if all(scheme in own for own in sizes)]
+        groups[tuple(names)] = sorted(shared, key=lambda s: sum(own[s] for own in sizes))
+    return groups
+
+
 @dataclass(frozen=True)
-class _Sizing:
+class Sizing:
+    """The schemes that a budget may give a checkpoint's tensors, and the outputs that follow."""
+
     checkpoint: Checkpoint
     job: Job
     exporter: StreamingExporter
@@ -97,7 +130,7 @@ class _Sizing:
     groups: dict[tuple[str, ...], list[Scheme | None]]
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, job: Job, output: Path) -> "_Sizing":
+    def of(cls, checkpoint: Checkpoint, job: Job, output: Path) -> "Sizing":
         exporter = registry().get("exporters", job.format)
         candidates = candidates_of(checkpoint, exporter, job.settings, output)
         if not candidates:
@@ -109,13 +142,11 @@ class _Sizing:
         fused = defaultdict(list)
         for name in candidates:
             fused[leaders.get(name, name)].append(name)
-        groups = {}
-        for names in fused.values():
-            sizes = [candidates[name].sizes for name in names]
-            shared = [scheme for scheme in sizes[0] if all(scheme in own for own in sizes)]
-            groups[tuple(names)] = sorted(shared, key=lambda s: sum(own[s] for own in sizes))
         ordinary = [name for name, role in roles_of(checkpoint).items() if role in ORDINARY_LAYERS]
-        return cls(checkpoint, job, exporter, candidates, ordinary, groups)
+        sizing = cls(checkpoint, job, exporter, candidates, ordinary, _groups(fused, candidates))
+        if job.settings.runtime and needs_one_scheme(sizing.mixed_plan(), job):
+            return replace(sizing, groups=_groups({"": list(candidates)}, candidates))
+        return sizing
 
     def smallest(self) -> Schemes:
         return {name: schemes[0] for names, schemes in self.groups.items() for name in names}
@@ -128,11 +159,13 @@ class _Sizing:
                 f"format needs --size {shown}"
             )
 
+    def mixed_plan(self) -> Plan:
+        names, schemes = next(iter(self.groups.items()))
+        return self.plan_for(self.smallest() | dict.fromkeys(names, schemes[-2:][0]))
+
     def problem_when_mixed(self) -> str | None:
         """Return why the model's library would not load an output that has several schemes."""
-        names, schemes = next(iter(self.groups.items()))
-        plan = self.plan_for(self.smallest() | dict.fromkeys(names, schemes[-2:][0]))
-        self.exporter.review(plan)
+        self.exporter.review(plan := self.mixed_plan())
         return self.exporter.loading_problem(plan)
 
     def job_for(self, schemes: Schemes) -> Job:

@@ -2,8 +2,9 @@
 
 import statistics
 from collections.abc import Mapping
+from typing import Any
 
-from anyquant.common.arrays import Array, clamp, last, namespace, widen
+from anyquant.common.arrays import Array, last, namespace, widen
 from anyquant.dispatch.lookup import host, use_backend
 from anyquant.errors import naming
 from anyquant.scheme import Scheme
@@ -11,16 +12,22 @@ from anyquant_plugins.models.calibration.runner import Sensitivity
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.size_budget.candidates import Candidates
-from anyquant_plugins.models.checkpoint.sources.language_model import load_model
+from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.data.corpus import samples_of
-from anyquant_plugins.models.policy.budget import Cost, Costs, cost_of, importances_by_role
+from anyquant_plugins.models.policy.budget import (
+    Cost,
+    Costs,
+    cost_of,
+    importances_by_role,
+    of_sampled_rows,
+    row_step,
+)
 from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role
 from anyquant_plugins.models.policy.scale_rules import with_scale_dtype
 
-_SAMPLED_VALUES, _FEWEST_ROWS = 2**15, 8
-_GRADIENT_SAMPLES = 8
+GRADIENT_SAMPLES = 8
 
 
 def measure_sensitivities(
@@ -30,9 +37,13 @@ def measure_sensitivities(
     if (request := job.request) is None:
         return {}
     model = load_model(checkpoint, job.device)
-    samples = samples_of(
-        request.corpus, model, min(request.samples, _GRADIENT_SAMPLES), request.seq_len
-    )
+    count = min(request.samples, GRADIENT_SAMPLES)
+    return sensitivities_on(model, names, samples_of(request.corpus, model, count, request.seq_len))
+
+
+def sensitivities_on(
+    model: LanguageModel, names: list[str], samples: list[Any]
+) -> dict[str, Sensitivity]:
     tensors = {model.layers[name].module: name for name in names if name in model.layers}
     measured = model.runner(samples).sensitivities(tensors)
     return {
@@ -63,8 +74,7 @@ def costs_of(
                 rows, columns = sensitivities[name]
                 total = float(xp.sum(rows))
                 units.append(total * float(xp.sum(columns)) * energy / importances[name])
-                rows = clamp(rows[::step], low=total / rows.shape[0] / 4)
-                sensitivity = Sensitivity(rows * (total / xp.sum(rows)), columns)
+                sensitivity = of_sampled_rows(sensitivities[name], step)
             else:
                 share = importances[name] / (energy * sample.size)
                 sensitivity = Sensitivity(xp.full(len(sample), share), xp.ones_like(sample[0]))
@@ -97,7 +107,7 @@ def _sampled_rows(checkpoint: Checkpoint, own: Candidates) -> tuple[Array, int]:
             values.reshape(len(values), -1) if is_filter else values.reshape(-1, values.shape[-1])
         )
         width = matrix.shape[1]
-        step = max(info.size // width // max(_SAMPLED_VALUES // width, _FEWEST_ROWS), 1)
+        step = row_step(info.size // width, width)
         samples.append(widen(matrix[-first % step :: step]) * 1)
         first += len(matrix)
     return namespace(samples[0]).concat(samples), step

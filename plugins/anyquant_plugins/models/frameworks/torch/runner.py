@@ -162,6 +162,18 @@ class TorchRunner(Runner):
             for call in self._calls:
                 call.on(self._model)
 
+    def outputs(self) -> Iterator[dict[str, Tensor]]:
+        for call in self._calls:
+            with self._evaluating(), torch.no_grad():
+                result = call.on(self._model)
+            if not isinstance(result, Mapping):  # The first tensor is the prediction.
+                result = dict(zip(["output"], tensors_in(result), strict=False))
+            yield {
+                str(name): x
+                for name, x in result.items()
+                if isinstance(x, Tensor) and x.is_floating_point() and name != "loss"
+            }
+
     def groups(self, names: Collection[str]) -> list[Group]:
         layers = self._without_embeddings(names)
         with self._evaluating(), torch.no_grad():

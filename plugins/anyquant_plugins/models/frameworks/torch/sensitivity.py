@@ -55,9 +55,9 @@ class Gradients:
                 inputs = inputs.float().square()
                 sums[name] = rows + inputs.sum(1) @ outputs, columns + outputs.sum(1) @ inputs
 
-        self._backpropagate(note, _ENOUGH_ROWS, counted=sums)
+        scale = self._backpropagate(note, _ENOUGH_ROWS, counted=sums)
         return {
-            name: Sensitivity(rows / rows.sum(), columns)
+            name: Sensitivity(rows / rows.sum(), columns / scale)
             for name, (rows, columns) in sums.items()
             if 0 < rows.sum() < torch.inf
         }
@@ -96,10 +96,11 @@ class Gradients:
         note: Callable[[str, Tensor, Tensor], None],
         enough: float = math.inf,
         counted: Container[str] = (),
-    ) -> None:
+    ) -> float:
         """Call ``note(name, input, output gradient as rows)`` for each layer and batch.
 
-        Stop after the batch in which one of the ``counted`` layers has had ``enough`` rows.
+        Stop after the batch in which one of the ``counted`` layers has had ``enough`` rows. Return
+        what a sum of squared gradients is divided by to give the model's loss.
         """
         # Every layer's output is made to depend on this scalar, so no weight needs a gradient.
         anchor, counts = torch.zeros((), requires_grad=True), Counter[str]()
@@ -123,12 +124,15 @@ class Gradients:
             for parameter in self.model.parameters():
                 stack.callback(parameter.requires_grad_, parameter.requires_grad)
                 parameter.requires_grad_(False)
+            scale = 0.0
             for seed, call in enumerate(self.calls):
-                output, direction = _direction(call.on(self.model), seed)
+                output, direction, share = _direction(call.on(self.model), seed)
+                scale += share
                 torch.autograd.grad(output, anchor, direction, allow_unused=True)
                 del output, direction  # Two batches' logits must not be in memory at once.
                 if max(counts.values(), default=0) >= enough:
                     break
+        return scale if 0 < scale < math.inf else 1.0
 
 
 def summed(parts: list[Sensitivity]) -> Sensitivity:
@@ -139,8 +143,11 @@ def summed(parts: list[Sensitivity]) -> Sensitivity:
     return Sensitivity(rows / rows.sum(), torch.stack([part.columns for part in parts]).sum(0))
 
 
-def _direction(result: Any, seed: int) -> tuple[Tensor, Tensor]:
-    """Return the model's output tensor, and the gradient to backpropagate from it."""
+def _direction(result: Any, seed: int) -> tuple[Tensor, Tensor, float]:
+    """Return the model's output, the gradient to backpropagate from it, and its loss's divisor.
+
+    The KL divergence is half of the Fisher term, per row. A squared error is relative.
+    """
     logits = getattr(result, "logits", None)
     outputs = [x for x in tensors_in(result if logits is None else logits) if x.requires_grad]
     if not outputs:
@@ -149,11 +156,13 @@ def _direction(result: Any, seed: int) -> tuple[Tensor, Tensor]:
         )
     output, noise = outputs[0], torch.Generator(outputs[0].device).manual_seed(seed)
     if logits is None:
-        return output, torch.empty_like(output).normal_(generator=noise)
+        energy = float(output.detach().float().square().sum())
+        return output, torch.empty_like(output).normal_(generator=noise), energy
     probabilities = output.detach().float().softmax(-1)
     draws = torch.rand((*probabilities.shape[:-1], 1), generator=noise, device=probabilities.device)
     labels = torch.searchsorted(probabilities.cumsum(-1), draws).clamp(max=output.shape[-1] - 1)
-    return output, probabilities.scatter_add_(-1, labels, -torch.ones_like(draws)).to(output.dtype)
+    gradient = probabilities.scatter_add_(-1, labels, -torch.ones_like(draws)).to(output.dtype)
+    return output, gradient, 2.0 * draws.numel()
 
 
 class _Tap(torch.autograd.Function):
