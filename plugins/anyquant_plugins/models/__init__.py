@@ -62,7 +62,7 @@ def anyquant_conventions(register: Register) -> None:
 def anyquant_loaders(register: Register) -> None:
     register("transformers", f"{__name__}.libraries.transformers:load")
     register("torch-libraries", f"{__name__}.libraries.timm_and_diffusers:load")
-    register("onnxruntime", f"{__name__}.formats.onnx:load")
+    register("onnxruntime", f"{__name__}.formats.onnx:runnable_model")
 
 
 @hookimpl
