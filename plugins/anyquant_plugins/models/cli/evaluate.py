@@ -9,7 +9,7 @@ from anyquant.dispatch.threads import set_num_threads
 from anyquant_plugins.models.cli import flags
 from anyquant_plugins.models.cli.flags import named, number
 from anyquant_plugins.models.cli.terminal import print_json, progress_display, say, table
-from anyquant_plugins.models.evaluation.loss import check_limit
+from anyquant_plugins.models.evaluation.loss import KL, check_limit
 from anyquant_plugins.models.evaluation.predictions import Evaluation, evaluate_checkpoint
 
 EXAMPLES = "Example: anyquant evaluate HuggingFaceTB/SmolLM2-135M out/ --text notes.txt"
@@ -59,9 +59,10 @@ def evaluate(
 
 
 def _show(result: Evaluation) -> None:
+    figure = ("{:.5f} nats" if result.measure == KL.name else "{:.3g}").format
     rows = [
-        ("Loss", f"{result.loss:.3g} ({result.meaning})"),
-        ("99th percentile", f"{result.loss_p99:.3g}"),
+        ("Loss", f"{figure(result.loss)} ({result.meaning})"),
+        ("99th percentile", figure(result.loss_p99)),
     ]
     if result.perplexity is not None:
         shown = f"{result.perplexity:.3f} (source: {result.source_perplexity:.3f})"
