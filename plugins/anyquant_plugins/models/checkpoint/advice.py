@@ -1,12 +1,16 @@
 """The advice in a summary: flags for a smaller output, or a warning that it has too few bits."""
 
 import shlex
+from contextlib import suppress
 
 from anyquant.common.arrays import LARGEST_VALUE
+from anyquant.errors import AnyquantError
+from anyquant.storage.layout import TensorInfo
 from anyquant.trees.recipe import DottedNames
 from anyquant_plugins.models.checkpoint.plan.format_choice import OWN_FORMAT
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.policy.budget import in_each_width
 from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS, Role
 from anyquant_plugins.models.policy.selection import IGNORED, KEPT_BY_RULE, REACHED_BY_RULES
 
@@ -16,10 +20,10 @@ _LARGE_MODEL = 3 * 10**9  # From this many weights on, a model usually tolerates
 
 def advice_for(plan: Plan, job: Job, nbytes: int) -> str | None:
     """Return how to make an output of ``nbytes`` smaller, or None."""
-    if not job.settings.is_default:
-        return _about_floats(plan, job, nbytes)
-    if not plan.quantized or (flags := _smaller_flags(plan, job, nbytes)) is None:
+    if not plan.quantized:
         return None
+    if not job.settings.is_default or (flags := _smaller_flags(plan, job, nbytes)) is None:
+        return _about_floats(plan, job, nbytes)
     advice = f"To go smaller, at some cost in accuracy, use {flags}."
     return f"{advice} --calibration FILE lowers that cost." if _can_fit(plan, job) else advice
 
@@ -33,10 +37,15 @@ def _smaller_flags(plan: Plan, job: Job, nbytes: int) -> str | None:
         return _size_flag(total - sum(info.nbytes for info in plan.quantized) / 4)
     if exporter.smaller_flags is None or plan.activations is not None:
         return None
+    return " ".join([exporter.smaller_flags, *include_flags(plan)])
+
+
+def include_flags(plan: Plan) -> list[str]:
+    """Return the flags with which a named scheme reaches the embeddings that the plan quantizes."""
     # A named scheme would leave the embeddings as floats, unless it is a mixture.
     tables = [info.name for info in plan.quantized if plan.roles[info.name] is Role.EMBEDDING]
     patterns = () if plan.mixture else map(DottedNames(plan.roles).pattern_for, tables)
-    return " ".join([exporter.smaller_flags, *(f"--include {shlex.quote(p)}" for p in patterns)])
+    return [f"--include {shlex.quote(pattern)}" for pattern in patterns]
 
 
 def warning_for(plan: Plan, job: Job) -> str | None:
@@ -59,7 +68,8 @@ def warning_for(plan: Plan, job: Job) -> str | None:
 
 def _can_fit(plan: Plan, job: Job) -> bool:
     """Return whether calibration, which needs a config to run the model, is still to be tried."""
-    return job.calibration is None and "model_type" in (plan.checkpoint.config or {})
+    excluding = job.calibration, job.importance_file, job.backend
+    return not any(excluding) and "model_type" in (plan.checkpoint.config or {})
 
 
 def _size_flag(nbytes: float) -> str:
@@ -74,11 +84,33 @@ def _about_floats(plan: Plan, job: Job, nbytes: int) -> str | None:
     if (total := sum(info.nbytes for info in floats)) <= NOTABLE_FLOATS * nbytes:
         return None
     largest = max(floats, key=lambda info: info.nbytes)
-    role, why = plan.roles[largest.name], plan.kept[largest.name]
+    why = plan.kept[largest.name]
     remark = f"Floats take {total / nbytes:.0%} of the output, above all {largest.name} ({why})."
     if why in (IGNORED, KEPT_BY_RULE) or len(largest.shape) < 2:
         return remark
+    flags = _flags_to_quantize(largest, plan, job, nbytes - total / 2)
+    return f"{remark} {flags} quantizes it too." if flags else remark
+
+
+def _flags_to_quantize(info: TensorInfo, plan: Plan, job: Job, nbytes: float) -> str | None:
+    """Return the flags that, added to the run's own, quantize a tensor that it has kept."""
+    exporter, budget, role = job.exporter, job.settings.budget, plan.roles[info.name]
+    include = f"--include {shlex.quote(DottedNames(plan.roles).pattern_for(info.name))}"
+    is_blocked = exporter.obstacle(info, role, plan) is not None
+    if exporter.suffix is not None:  # The output's name fixes the format.
+        return None if is_blocked or budget.chooses_schemes else include
+    flag = "--runtime" if job.settings.runtime else "--format"
+    format = "" if job.format == OWN_FORMAT else f" {flag} {OWN_FORMAT}"
     if role not in (*REACHED_BY_RULES, *ORDINARY_LAYERS):
-        return f"{remark} --include {shlex.quote(largest.name)} quantizes it."
-    format = "" if job.format == OWN_FORMAT else f" --format {OWN_FORMAT}"
-    return f"{remark} {_size_flag(nbytes - total / 2)}{format} quantizes it too."
+        return include + format * is_blocked
+    if budget.max_loss is not None:  # The goal decides, and it excludes a size.
+        return None
+    # A size excludes --bits, and varies only the width of plain integers.
+    is_sizable = budget.size is not None or (budget.bits is None and _has_widths(job))
+    return (_size_flag(nbytes) if is_sizable else include) + format
+
+
+def _has_widths(job: Job) -> bool:
+    with suppress(AnyquantError):
+        return bool(in_each_width(job.settings.recipe.scheme, "the scheme"))
+    return False

@@ -6,7 +6,14 @@ from anyquant import BackendError
 
 GGUF_MAGIC = b"GGUF"
 GGUF_SUFFIX, ONNX_SUFFIX = ".gguf", ".onnx"
-_EXTRAS = {"gguf": "gguf", "onnx": "onnx", "onnxruntime": "onnx"}
+ONNX_FOLDER = "onnx"  # The Hub keeps graphs in this subfolder, and their side files above it.
+_EXTRAS = {
+    "gguf": "gguf",
+    "onnx": "onnx",
+    "onnxruntime": "onnx",
+    "tokenizers": "onnx",
+    "transformers": "llm",
+}
 
 
 def require(library: str, purpose: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 from anyquant.common.arrays import Array
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.evaluation.loss import MeasuredLoss
 from anyquant_plugins.models.frameworks.adapter import ModelAdapter
 
 
@@ -47,6 +48,21 @@ class RenamesTensors(Protocol):
 class CalibratesActivations(Protocol):
     default_activations: str
     """The scheme that the exporter calibrates on ``plan.samples`` if the user names none."""
+
+
+@runtime_checkable
+class MeasuresLoss(Protocol):
+    def written_loss(self, plan: Plan, path: Path) -> MeasuredLoss | str:
+        """Return the loss on the ``plan.samples`` that were kept aside, or why there is none."""
+
+
+@runtime_checkable
+class CarriesFiles(Protocol):
+    def files_beside(self, plan: Plan, output: Path) -> tuple[dict[str, Path], list[str]]:
+        """Return the files to copy beside a single file, by their new names, and notices.
+
+        Leave out any name that is taken there, since ``--force`` would replace that file.
+        """
 
 
 @runtime_checkable

@@ -20,6 +20,7 @@ from anyquant_plugins.models.checkpoint.compute.pipeline import (
     Progress,
     results,
 )
+from anyquant_plugins.models.checkpoint.exporters.abilities import CarriesFiles
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter, Tensors
 from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
 from anyquant_plugins.models.checkpoint.output.partial_file import PartialFile
@@ -31,6 +32,7 @@ from anyquant_plugins.models.checkpoint.record import (
     record_metadata,
     record_text,
 )
+from anyquant_plugins.models.checkpoint.sources.source import copy_files
 
 # This is called with a tensor's name and the number of values that were just finished.
 Advance = Callable[[str, int], None]
@@ -143,6 +145,11 @@ class Writer:
         sides = {new / name for name in self._plan.checkpoint.source.carried_files}
         written = (path for path in new.parent.rglob("*") if path.is_file() and path not in sides)
         self.nbytes = sum(path.stat().st_size for path in written)
+        if isinstance(self._exporter, CarriesFiles):
+            output = self._workspace.output.path.resolve()
+            files, notices = self._exporter.files_beside(self._plan, output)
+            copy_files(files, new.parent)
+            self._plan.notices.extend(notices)
         return records
 
 

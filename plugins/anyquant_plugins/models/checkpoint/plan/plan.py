@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from anyquant.common.arrays import Array
-from anyquant.scheme import Scheme
+from anyquant.scheme import Params, Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.policy.layers import Role
@@ -18,14 +18,16 @@ class Samples:
     """The calibration inputs for an exporter that calibrates activations itself.
 
     Attributes:
-        file: the file that holds the model's inputs.
-        count: how many of the inputs to use, or None for all of them.
+        file: the file or folder of data, or of the model's inputs.
+        count: how many of the inputs to use, or None for the exporter's default.
         observer: the name of the observer that chooses the scales.
+        seq_len: the number of tokens in each input, if the file is text and the user has chosen.
     """
 
     file: Path
     count: int | None
     observer: str
+    seq_len: int | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Plan:
         importance_file: the user's importance matrix, if any.
         importances: a weight for the squared error of each column of a tensor, from that file or
             from the exporter's estimate.
+        is_default: whether the user gave no scheme, method, activations or data.
+        params: the scales that the exporter has fixed for some tensors, in place of the method's.
     """
 
     checkpoint: Checkpoint
@@ -71,6 +75,8 @@ class Plan:
     mixture: str | None = None
     importance_file: Path | None = None
     importances: Mapping[str, Array] = field(default_factory=dict)
+    is_default: bool = False
+    params: Mapping[str, Params] = field(default_factory=dict)
 
     @property
     def quantized(self) -> list[TensorInfo]:

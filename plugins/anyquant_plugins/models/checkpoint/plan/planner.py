@@ -25,7 +25,12 @@ from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_
 from anyquant_plugins.models.checkpoint.sources.static_scales import scale_infos
 from anyquant_plugins.models.policy.layers import INPUTS_FIRST, ORDINARY_LAYERS, Role, module_name
 from anyquant_plugins.models.policy.problems import Problems
-from anyquant_plugins.models.policy.scale_rules import is_calibrated, is_static, with_scale_dtype
+from anyquant_plugins.models.policy.scale_rules import (
+    DEFAULT_METHOD,
+    is_calibrated,
+    is_static,
+    with_scale_dtype,
+)
 from anyquant_plugins.models.policy.selection import DEFAULT_GROUPS
 
 
@@ -72,6 +77,7 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
         splits_file=job.splits_file,
         mixture=job.mixture,
         importance_file=job.importance_file,
+        is_default=_is_left_to_us(job),
     )
     with problems.noting():
         plan = exporter.amend(plan)
@@ -81,6 +87,12 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
         with problems.noting():
             plan = _with_importances(plan, exporter, job)
     return plan
+
+
+def _is_left_to_us(job: Job) -> bool:
+    settings = job.settings
+    has_method = settings.method != DEFAULT_METHOD or bool(settings.options)
+    return settings.is_default and not (has_method or settings.activations or job.calibration)
 
 
 def _with_importances(plan: Plan, exporter: Exporter, job: Job) -> Plan:

@@ -120,6 +120,30 @@ class Names:
         return helper.make_node(kind, inputs, [name], self.fresh(f"{name}/{kind}"), **attributes)
 
 
+def share_constants(graph: GraphProto, names: Names) -> None:
+    """Keep one of the Constant nodes that are equal, of which exporters write hundreds."""
+    outputs = {value.name for scope in all_graphs(graph) for value in scope.output}
+    shared: dict[bytes, str] = {}
+    renamed = {}
+    for node in graph.node:
+        if operator(node) == "Constant" and node.output[0] not in outputs:
+            value = b"".join(field.SerializeToString() for field in node.attribute)
+            if is_first := value not in shared:
+                shared[value] = names.fresh("constant")
+            renamed[node.output[0]] = shared[value]
+            node.output[:] = [shared[value]] if is_first else []
+    remove(graph.node, lambda node: not node.output)
+    remove(graph.value_info, lambda value: value.name in renamed)
+    reconnect(graph, renamed)
+
+
+def drop_repeated_names(graph: GraphProto) -> None:
+    """Unname each node whose output has its name. A layer keeps it, for profiles and errors."""
+    for node in graph.node:
+        if node.op_type != "MatMul" and f"{node.name}_output_0" in node.output:
+            node.ClearField("name")
+
+
 def make_names_unique(graph: GraphProto) -> None:
     """Rename values so that each name is unique in the model. Sibling subgraphs may share names."""
     names, seen = Names(graph), set[str]()

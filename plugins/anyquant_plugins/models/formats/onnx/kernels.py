@@ -97,6 +97,8 @@ EXPERTS = Kernel(
     ),
     _fits_experts,
 )
+# The default chooses this one for the weights whose scales it has fixed.
+PRODUCT = Kernel("MatMulIntegerToFloat", {}, {1: (1, 3, 5)}, (), lambda *_: False)
 KERNELS = {f"{DOMAIN}.Attention": ATTENTION, "LSTM": LSTM, f"{DOMAIN}.MoE": EXPERTS}
 
 
@@ -106,6 +108,7 @@ def choose(graph: GraphProto, plan: Plan) -> Iterator[tuple[str, Kernel]]:
     A kernel has its own layout, so the node must be the only reader of its weights.
     """
     infos, readers = {info.name: info for info in plan.quantized}, Readers(graph)
+    yield from ((name, PRODUCT) for name in plan.params)
     for node in graph.node:
         kernel = KERNELS.get(graphs.operator(node))
         if kernel is None or not _has_counterpart(node, kernel):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from onnx import NodeProto
 
@@ -15,13 +16,17 @@ from anyquant_plugins.models.formats.onnx.load import Model, load_model
 from anyquant_plugins.models.formats.onnx.stored import TensorData, bits_of, numpy_dtype
 from anyquant_plugins.models.formats.onnx.uses import Readers, Use, role_of
 
-_KERNELS = {f"{kernels.DOMAIN}.{kernel.name}": kernel for kernel in kernels.KERNELS.values()}
+_KERNELS = {
+    f"{kernels.DOMAIN}.{kernel.name}": kernel
+    for kernel in (*kernels.KERNELS.values(), kernels.PRODUCT)
+}
 
 
 @dataclass(frozen=True)
 class OnnxCheckpoint(Checkpoint):
     """A checkpoint that also holds the ONNX model and the uses of each tensor."""
 
+    path: Path = field(kw_only=True)  # This stays when an output borrows its source's side files.
     model: Model = field(kw_only=True)
     uses: dict[str, list[Use]] = field(kw_only=True)
 
@@ -59,6 +64,7 @@ def read_checkpoint(source: Source) -> OnnxCheckpoint:
         read_rows=None if parts else lambda name, rows: stored[name].rows(rows),
         roles={name: role_of(info, uses[name]) for name, info in tensors.items()},
         parts=tuple(model.data_files),
+        path=source.path,
         model=model,
         uses=uses,
     )

@@ -15,6 +15,7 @@ from anyquant_plugins.models.formats.onnx.activations import (
     round_activations,
 )
 from anyquant_plugins.models.formats.onnx.load import Model
+from anyquant_plugins.models.formats.onnx.products import use_integer_products
 from anyquant_plugins.models.formats.onnx.stored import TensorData
 from anyquant_plugins.models.formats.onnx.weights import GraphWeight, decode_weights, use_kernels
 from anyquant_plugins.models.frameworks.adapter import Activation
@@ -39,6 +40,7 @@ def write_quantized(
     decode_weights(graph, weights, names)
     if any(weight.kernel for weight in weights.values()):
         use_kernels(graph, weights, names)
+        use_integer_products(model, weights, names)
         if all(opset.domain != kernels.DOMAIN for opset in model.skeleton.opset_import):
             model.skeleton.opset_import.add(domain=kernels.DOMAIN, version=1)
     biases, adjusted = defaultdict(list), []

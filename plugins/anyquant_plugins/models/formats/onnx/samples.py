@@ -1,10 +1,11 @@
-"""Streams calibration inputs from an .npz file, one batch at a time."""
+"""Gives calibration its inputs: from text, images or audio, or streamed from an .npz file."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 from typing import Any, NamedTuple
+from zipfile import is_zipfile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,8 +16,39 @@ from anyquant.common.arrays import Shape
 from anyquant.errors import naming
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.plan.plan import Samples
+from anyquant_plugins.models.data.corpus import check_sizes, read_corpus, samples_of
 from anyquant_plugins.models.formats.array_files.numpy_files import NpzFile
+from anyquant_plugins.models.formats.onnx.reader import OnnxCheckpoint
+from anyquant_plugins.models.formats.onnx.runnable import OnnxModel
+from anyquant_plugins.models.formats.onnx.sessions import Feed
 from anyquant_plugins.models.formats.onnx.stored import numpy_dtype
+
+_SAMPLES, _TOKENS = 32, 128
+_ASIDE_EVERY = 4
+
+
+class Data(NamedTuple):
+    """The inputs that set the activations' scales, and those that are kept aside for the loss."""
+
+    observed: Iterable[Feed]
+    aside: list[Feed]
+
+
+def read_data(samples: Samples, checkpoint: OnnxCheckpoint) -> Data:
+    """Prepare the data. An .npz file is used whole, as it may list just the cases that matter."""
+    file = samples.file
+    if file.suffix.lower() == ".npz" or (file.is_file() and is_zipfile(file)):
+        if samples.seq_len is not None:
+            raise aq.OptionError("--seq-len does not apply to a file of model inputs")
+        return Data(Feeds(samples, checkpoint.model.skeleton.graph), [])
+    model, count = OnnxModel(checkpoint), samples.count or _SAMPLES
+    length = min(_TOKENS, model.context or _TOKENS) if samples.seq_len is None else samples.seq_len
+    check_sizes(count, length)
+    corpus = None if str(file) == "self" else read_corpus(file)
+    feeds = list(map(model.feed, samples_of(corpus, model, count, length)))
+    aside = feeds[_ASIDE_EVERY - 1 :: _ASIDE_EVERY]
+    del feeds[_ASIDE_EVERY - 1 :: _ASIDE_EVERY]
+    return Data(feeds, aside)
 
 
 class _BatchedArray(NamedTuple):

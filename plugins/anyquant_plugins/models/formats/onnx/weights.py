@@ -64,7 +64,7 @@ def plan_weight(
     parts = [info.name, names.fresh(f"{info.name}_scale")]
     # Some of ONNX Runtime's optimizations need a per-channel zero point even if it is zero.
     spelled_out = whole_bytes and "block_size" not in form.attributes
-    spelled_out &= kernel is not kernels.EXPERTS
+    spelled_out &= kernel not in (kernels.EXPERTS, kernels.PRODUCT)
     if scheme.asymmetric or scheme.zero_point or spelled_out:
         parts.append(names.fresh(f"{info.name}_zero_point"))
     return GraphWeight(info, scheme, form, gathers, parts, kernel)
@@ -106,7 +106,7 @@ def use_kernels(graph: GraphProto, weights: dict[str, GraphWeight], names: graph
     added = {}
     for position, node in enumerate(graph.node):
         weight = next((weights[name] for name in node.input if name in weights), None)
-        if weight and weight.kernel:
+        if weight and weight.kernel and weight.kernel is not kernels.PRODUCT:
             added[position] = kernels.replace(node, weight.kernel, weight.scheme, parts, names)
     graphs.insert(graph, added)
     read = {name for node in graphs.all_nodes(graph) for name in node.input}

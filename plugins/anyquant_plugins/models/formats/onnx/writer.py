@@ -4,23 +4,35 @@ import dataclasses
 import glob
 import re
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import anyquant as aq
 from anyquant.errors import naming, some_of
 from anyquant.storage.layout import TensorInfo
+from anyquant_plugins.models.checkpoint.advice import include_flags
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter, Tensors
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.record import record_metadata
+from anyquant_plugins.models.evaluation.loss import MeasuredLoss, measure_loss
 from anyquant_plugins.models.formats.detection import ONNX_SUFFIX, require
-from anyquant_plugins.models.formats.onnx import forms, graphs, kernels, reasons, save
+from anyquant_plugins.models.formats.onnx import (
+    dynamic,
+    forms,
+    graphs,
+    kernels,
+    reasons,
+    save,
+    side_files,
+)
 from anyquant_plugins.models.formats.onnx.activations import Sites, find_sites, loadable
 from anyquant_plugins.models.formats.onnx.fusion import fuse_between_layers
 from anyquant_plugins.models.formats.onnx.load import Model, load_model
 from anyquant_plugins.models.formats.onnx.opsets import opset_of, upgraded
 from anyquant_plugins.models.formats.onnx.reader import OnnxCheckpoint
 from anyquant_plugins.models.formats.onnx.rewrite import write_quantized
-from anyquant_plugins.models.formats.onnx.samples import Feeds
+from anyquant_plugins.models.formats.onnx.runnable import OnnxModel
+from anyquant_plugins.models.formats.onnx.samples import read_data
 from anyquant_plugins.models.formats.onnx.schemes import (
     amended,
     check_static,
@@ -32,6 +44,7 @@ from anyquant_plugins.models.formats.onnx.traced.export import write_traced
 from anyquant_plugins.models.formats.onnx.weights import GraphWeight, captured, plan_weights
 from anyquant_plugins.models.frameworks.adapter import ModelAdapter
 from anyquant_plugins.models.policy.layers import Role
+from anyquant_plugins.models.policy.scale_rules import DEFAULT_METHOD
 
 _QUANTIZED_OPERATORS = re.compile(
     r"[Qq]uantize|Integer|NBits|Bnb4|^Q(Linear|Gemm|Attention|MoE|Ordered|Embed)"
@@ -63,6 +76,7 @@ class OnnxExporter(Exporter):
                 f"{checkpoint.source.name} is already quantized: it has {operator} nodes; "
                 "use the original model"
             )
+        plan = _with_dynamic_activations(plan)
         kept = {
             name: reasons.explained(reason, checkpoint.tensors[name], checkpoint.uses[name])
             for name, reason in plan.kept.items()
@@ -99,7 +113,7 @@ class OnnxExporter(Exporter):
         sites, rounding = Sites(), {}
         if plan.samples is not None and plan.activations is not None:
             sites = _static_sites(model, weights, plan.activations)
-            feeds = Feeds(plan.samples, model.skeleton.graph)
+            feeds = read_data(plan.samples, _checkpoint(plan)).observed
             activations = loadable(plan.activations, model, sites)
             schemes = {
                 name: aq.get_scheme(activations, scale_dtype=dtype)
@@ -113,9 +127,56 @@ class OnnxExporter(Exporter):
             (next(stale, None) or properties.add(key=key)).value = blank
         return write_quantized(model, weights, tensors, sites, rounding, names, path)
 
+    def written_loss(self, plan: Plan, path: Path) -> MeasuredLoss | str:
+        assert plan.samples is not None
+        checkpoint, is_pipe = _checkpoint(plan), plan.samples.file.is_fifo()
+        if is_pipe or not (aside := read_data(plan.samples, checkpoint).aside):
+            return "no sample is kept aside from an .npz file, a pipe or fewer than four samples"
+        try:
+            return measure_loss(OnnxModel(checkpoint), OnnxModel(checkpoint, path), aside)
+        except aq.NonFiniteError as error:
+            return str(error)
+
+    def files_beside(self, plan: Plan, output: Path) -> tuple[dict[str, Path], list[str]]:
+        return side_files.carried(plan.checkpoint.source.path, output)
+
     def write_traced(self, model: ModelAdapter, example: Any, path: Path) -> list[str]:
         require("onnxruntime", "exporting a model to ONNX")
         return write_traced(model, example, path)
+
+
+def _with_dynamic_activations(plan: Plan) -> Plan:
+    """Return the plan with dynamic activations if it passes their trial, and say which it is."""
+    checkpoint = _checkpoint(plan)
+    if (fast := dynamic.candidate(plan, checkpoint)) is None:
+        return plan
+
+    def tensors() -> Tensors:
+        for info in fast.quantized:
+            params = fast.params.get(info.name)
+            how: dict[str, Any] = {"params": params} if params else {"method": DEFAULT_METHOD}
+            assert info.scheme is not None
+            yield info.name, aq.quantize(checkpoint.read(info.name), info.scheme, **how)
+
+    model, weights, names = _prepared(fast)
+    try:
+        with TemporaryDirectory() as folder:
+            path = Path(folder, "trial.onnx")
+            write_quantized(model, weights, tensors(), Sites(), {}, names, path)
+            loss = dynamic.trial_loss(checkpoint, path)
+    except aq.AnyquantError as error:
+        plan.notices.append(f"The activations stay in float, as their trial failed: {error}")
+        return plan
+    figure = f"{loss.mean:.2g} ({loss.measure.name}) on a few sentences"
+    if loss.mean > loss.measure.good:
+        plan.notices.append(f"The activations stay in float, as 8-bit ones would lose {figure}.")
+        return plan
+    flags = " ".join(["--scheme int8-row", *include_flags(plan)])
+    notice = (
+        f"{len(fast.params)} layers round their inputs to 8 bits on each run, which loses "
+        f"{figure}. For a slower model that loses less, use {flags}."
+    )
+    return dataclasses.replace(fast, notices=[*plan.notices, notice])
 
 
 def _static_sites(model: Model, weights: dict[str, GraphWeight], activations: aq.Scheme) -> Sites:
@@ -148,7 +209,11 @@ def _prepared(plan: Plan) -> tuple[Model, dict[str, GraphWeight], graphs.Names]:
     if plan.activations is not None:
         needs.append(forms.opset_for(plan.activations, forms.Form((), {}), "float32"))
     with naming(checkpoint.source.name):
-        return upgraded(checkpoint.model, max(needs, default=forms.FIRST_OPSET)), weights, names
+        model = upgraded(checkpoint.model, max(needs, default=forms.FIRST_OPSET))
+    if plan.params:  # A smaller graph makes up for the scales of the tables' rows.
+        graphs.drop_repeated_names(model.skeleton.graph)
+        graphs.share_constants(model.skeleton.graph, names)
+    return model, weights, names
 
 
 def _decoded_on_each_run(checkpoint: OnnxCheckpoint, weights: dict[str, GraphWeight]) -> list[str]:
@@ -172,7 +237,8 @@ def _review_static(plan: Plan, model: Model, weights: dict[str, GraphWeight]) ->
     if plan.samples is None or plan.activations is None:
         return []
     require("onnxruntime", "calibrating an ONNX model")
-    Feeds(plan.samples, model.skeleton.graph)  # This checks the file before any work is done.
+    if not plan.samples.file.is_fifo():  # A pipe can be read only once.
+        read_data(plan.samples, _checkpoint(plan))  # This checks the data before any work is done.
     sites, source = _static_sites(model, weights, plan.activations), plan.checkpoint.source.name
     operators = reasons.readers_of(use for _, use in sites.unfused)
     unfused = f"this use of {operators} has no integer kernel"
