@@ -135,7 +135,7 @@ def test_a_plugin_adds_a_runtime(llama, tmp_path):
 
 
 @pytest.mark.needs("torch", "transformers")
-@pytest.mark.parametrize("budget", [{"bits": 6.5}, {"max_loss": 0.02}], ids=str)
+@pytest.mark.parametrize("budget", [{"bits": 6.5}, {"max_loss": 0.005}], ids=str)
 def test_a_calibrated_budget_for_vllm_has_only_the_widths_of_marlin(tmp_path, budget):
     from tiny_models import write_language_model, write_text
 
