@@ -91,6 +91,10 @@ class Conventions:
         """Return whether a folder with these names holds several models, one in each subfolder."""
         return False
 
+    def is_fragile(self, config: Mapping[str, Any]) -> bool:
+        """Return whether the default loss would harm this model, which then keeps 8 bits."""
+        return False
+
     def default_format(self, config: Mapping[str, Any]) -> str | None:
         """Return the name of the exporter for this model when the user names none, or None."""
         return None
