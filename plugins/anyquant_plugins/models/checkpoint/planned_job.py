@@ -44,8 +44,6 @@ class PlannedJob:
     ) -> None:
         exporter = job.exporter
         self._exporter, self._job, self._cluster, self._problems = exporter, job, cluster, problems
-        if cluster and job.request:
-            raise OptionError("calibration runs block after block, so a cluster cannot share it")
         if cluster and not isinstance(exporter, StreamingExporter):
             raise OptionError(f"{job.format} is written by one process; drop the cluster")
         with problems.noting():

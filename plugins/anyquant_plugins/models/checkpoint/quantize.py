@@ -26,6 +26,7 @@ from anyquant_plugins.models.checkpoint.sources.model_folder import SeveralModel
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.policy.budget import Budget
+from anyquant_plugins.models.policy.conventions import ask_conventions
 from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.settings import Settings
 
@@ -99,7 +100,7 @@ def quantize_checkpoint(
         max_loss: the most loss on samples that calibration keeps aside. Schemes are chosen as for
             ``size``, for the smallest output that meets it. Without ``calibration``, a causal
             language model writes its own text. It is 0.03 if there is calibration data and no
-            scheme, budget, method, ``activations`` or ``kv_cache``, except for ONNX.
+            scheme, budget, method, ``activations`` or ``kv_cache``, except for ONNX and diffusers.
         imatrix: an importance matrix from llama.cpp, which weights the scale search for GGUF.
         runtime: what will run the output: ``"transformers"``, ``"vllm"``, ``"llama.cpp"``,
             ``"onnxruntime"``, ``"anyquant"`` or a plugin's. It picks the format, and limits budgets
@@ -168,6 +169,8 @@ def quantize_checkpoint(
         settings = replace(settings, budget=replace(settings, scheme=None).default_budget)
     job = destination.job(scheme, settings, data, backend, device)
     cluster = None if scheduler is None and workers is None else Cluster(scheduler, workers)
+    if cluster and job.request:
+        raise OptionError("calibration runs block after block, so a cluster cannot share it")
     problems = Problems(dry_run)
     with problems.noting():
         destination.output.check()
@@ -185,6 +188,9 @@ def quantize_checkpoint(
             from anyquant_plugins.models.libraries.timm_and_diffusers import pipeline
 
             return pipeline.quantize_pipeline(quantize_checkpoint, arguments, scratch)
+        config = checkpoint.config or {}
+        if settings.budget != budget and ask_conventions(lambda c: c.is_fragile(config)):
+            job = destination.job(scheme, replace(settings, budget=budget), data, backend, device)
         target = destination.output.sparing(checkpoint, scheme, calibration, imatrix)
         job, notices, goal = _fitted(job, checkpoint, destination, progress)
         planned = PlannedJob(checkpoint, job, target, cluster, problems, notices, goal)

@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 
 import anyquant as aq
@@ -67,7 +68,7 @@ def test_a_calibrated_run_reports_its_loss_on_other_text(source, text, tmp_path,
 
 
 def test_the_loss_covers_layers_that_calibration_does_not_reach(text, tmp_path):
-    source = write_language_model(tmp_path / "source", "mixtral", num_local_experts=2)
+    source = write_language_model(tmp_path / "source", "gpt_oss", num_local_experts=4, head_dim=16)
     report = aq.quantize_checkpoint(source, tmp_path / "o", calibration=text, **DATA, **WIDTHS)
     assert any("does not reach" in notice for notice in report.notices)
     expected = judged(source, tmp_path / "o", windows_in(text)[8:])
@@ -108,8 +109,6 @@ def test_calibration_alone_aims_at_the_default_loss(source, text, tmp_path):
 
 def test_a_language_model_writes_its_own_text_and_no_other_does(source, tmp_path):
     assert aq.quantize_checkpoint(source, tmp_path / "o", max_loss=0.1, **DATA, **WIDTHS).loss < 0.1
-    import transformers as hf
-
     encoder = write_language_model(tmp_path / "encoder", "bert", hf.AutoModel)
     with pytest.raises(aq.CheckpointError, match="a file of text"):
         aq.quantize_checkpoint(encoder, tmp_path / "p", max_loss=0.1, **DATA, **WIDTHS)

@@ -17,7 +17,6 @@ def test_quantize_inspect_dequantize(command):
         "layers in int4-g64",
         "4.25 in the quantized",
         "x smaller",
-        " dB  model.",
         "router: ",
     ):
         assert text in result.out
@@ -83,7 +82,7 @@ def test_bad_input_gets_one_line_and_a_nonzero_exit(command, tmp_path, line, mes
 
 def test_names_are_shown_as_plain_text(command):
     save_file({"[red]w\x1b[2J": weights((2, 32))}, "odd.safetensors")
-    for line in ("inspect odd.safetensors", "quantize odd.safetensors q.safetensors"):
+    for line in ("inspect odd.safetensors", "quantize odd.safetensors q.safetensors --dry-run"):
         assert "[red]w\\x1b[2J" in command(line).out
 
 

@@ -63,10 +63,10 @@ def test_a_language_model_keeps_its_predictions(tmp_path, kind, config, format, 
     assert divergence(model(TOKENS).logits, scope["model"](TOKENS).logits) < 0.003
 
 
-def test_calibration_alone_does_not_lower_the_bits(tmp_path):
+def test_calibration_with_a_method_does_not_lower_the_bits(tmp_path):
     source = write_language_model(tmp_path / "source", "gpt2")
     data = {"calibration": write_text(tmp_path / "text.txt"), "samples": 4, "seq_len": 16}
-    report = aq.quantize_checkpoint(source, tmp_path / "out", **data)
+    report = aq.quantize_checkpoint(source, tmp_path / "out", method="compensated", **data)
     assert set(schemes_of(report).values()) == {"int8-row", "int8-g64"}
     model, loaded = hf.GPT2LMHeadModel.from_pretrained(source), aq.load_pretrained(tmp_path / "out")
     assert divergence(model(TOKENS).logits, loaded(TOKENS).logits) < 0.003
@@ -118,11 +118,29 @@ def test_the_summary_of_a_convolutional_model_is_true_and_short(tmp_path):
     (tmp_path / "images").mkdir()
     for shade in (0, 200):
         Image.new("RGB", (32, 32), (shade, 90, 30)).save(tmp_path / "images" / f"{shade}.png")
-    flags = f"--calibration {tmp_path / 'images'} --samples 2"
+    flags = f"--calibration {tmp_path / 'images'} --samples 2 --method compensated"
     printed = run_command(f"anyquant quantize {tmp_path / 'source'} {tmp_path / 'out'} {flags}")
     assert "nothing to quantize" not in printed
     assert printed.count("always zero") == 1
     assert printed.count("Note:") <= 3
+
+
+def test_an_image_model_with_data_meets_the_default_loss_on_other_images(tmp_path):
+    source = tmp_path / "source"
+    model, pixels = resnet(source), torch.randint(256, (8, 32, 32, 3), dtype=torch.uint8).numpy()
+    (tmp_path / "images").mkdir()
+    for number, values in enumerate(pixels):
+        Image.fromarray(values).save(tmp_path / "images" / f"{number}.png")
+    data = {"calibration": tmp_path / "images", "samples": 4}
+    report = aq.quantize_checkpoint(source, tmp_path / "out", **data)
+    processor = hf.ConvNextImageProcessor.from_pretrained(source)
+    aside = processor(list(pixels[1::2]), return_tensors="pt")
+    expected = divergence(
+        model(**aside).logits, aq.load_pretrained(tmp_path / "out")(**aside).logits
+    )
+    assert report.loss == pytest.approx(expected, rel=0.05, abs=1e-6)
+    assert report.loss <= 0.03
+    assert report.bits_per_weight < 8
 
 
 @pytest.mark.parametrize("scheme", [None, "int4-g32"])

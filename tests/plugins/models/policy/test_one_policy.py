@@ -12,7 +12,9 @@ from tiny_models import WORDS, load_float32, write_language_model, write_text
 
 pytestmark = pytest.mark.needs("torch", "transformers")
 
-SHARED = "scheme method activations kv_cache calibration observer bits ignore include options"
+SHARED = (
+    "scheme method activations kv_cache calibration observer bits max_loss ignore include options"
+)
 
 
 @pytest.fixture(scope="module")
