@@ -355,7 +355,7 @@ def test_an_onnx_file_comes_with_its_external_data(hub, anyquant, tmp_path, loca
     onnx.save(model, folder / "m.onnx", save_as_external_data=True, location=location)
     hub.repositories["graphs"] |= contents(folder.parent)
     assert "1 tensors" in anyquant("inspect us/graphs/onnx/m.onnx").stdout
-    assert fetched(tmp_path, "graphs") == {"onnx/m.onnx", f"onnx/{location}"}
+    assert fetched(tmp_path, "graphs") == {"config.json", "onnx/m.onnx", f"onnx/{location}"}
 
 
 def test_a_slip_inside_a_local_folder_is_not_looked_up(anyquant, tmp_path):

@@ -107,6 +107,7 @@ def test_a_pipeline_is_replaced_only_by_force_and_leaves_no_stale_file(source, t
     assert {layer.name.partition("/")[0] for layer in report.layers} == {"unet"}
     assert files_in(out / "text_encoder").keys() == files_in(source / "text_encoder").keys()
     assert (out / "mine.txt").read_text() == "mine"
+    assert np.isfinite(picture(loaded(report, "pipeline"))).all()
 
 
 def test_a_dry_run_and_a_failed_run_leave_nothing(source, tmp_path):
@@ -214,6 +215,5 @@ def test_timm_prepares_images_by_its_own_config(name, images, tmp_path):
     out = tmp_path / "out"
     report = aq.quantize_checkpoint(folder, out, "int8-row", calibration=images, samples=2)
     assert report.loss < 1e-3
-    assert (
-        aq.error(original(pixels).detach(), loaded(report, "model")(pixels).detach()).sqnr_db > 25
-    )
+    with torch.no_grad():
+        assert aq.error(original(pixels), loaded(report, "model")(pixels)).sqnr_db > 25

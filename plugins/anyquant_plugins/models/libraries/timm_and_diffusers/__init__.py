@@ -59,6 +59,10 @@ class _Conventions(Conventions):
                 roles[f"{head}.weight"] = Role.HEAD
         return roles
 
+    def is_fragile(self, config: Mapping[str, Any]) -> bool:
+        """A denoiser's errors add up over its steps, and a VAE's show in the pixels."""
+        return "_diffusers_version" in config
+
     def default_format(self, config: Mapping[str, Any]) -> str | None:
         return _building_code(config, "") and "anyquant"
 

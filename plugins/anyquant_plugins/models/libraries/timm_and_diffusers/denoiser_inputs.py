@@ -30,7 +30,8 @@ def pipeline_calls(
 
     check_no_code(folder.parent)
     loader: Any = diffusers.DiffusionPipeline
-    pipeline = loader.from_pretrained(folder.parent, use_safetensors=True).to(device, torch.float32)
+    pipeline = loader.from_pretrained(folder.parent, dtype=torch.float32, use_safetensors=True)
+    pipeline.to(device)
     pipeline.set_progress_bar_config(disable=True)
     denoiser = pipeline.components[folder.name]
     names = inspect.signature(denoiser.forward).parameters

@@ -205,15 +205,16 @@ def _joined(
 def _loading_code(chosen: Mapping[str, tuple[str, str]], folder: Path) -> str:
     """Every model computes in float32, in which diffusers builds them."""
     classes = {"DiffusionPipeline", *(kind for own, kind in chosen.values() if own == "diffusers")}
-    lines = ["import anyquant as aq", f"from diffusers import {', '.join(sorted(classes))}"]
+    lines = ["import anyquant as aq", "import torch"]
+    lines.append(f"from diffusers import {', '.join(sorted(classes))}")
     for name, (library, kind) in chosen.items():
         path = str(folder / name)
         if library == "diffusers":
             lines.append(f"{name} = {kind}.from_config({kind}.load_config({path!r}))")
             lines.append(f"{name} = aq.load_model({name}, {path!r}).eval()")
         else:
-            lines.append(f"{name} = aq.load_pretrained({path!r}, dtype='float32')")
-    given = ", ".join(f"{name}={name}" for name in chosen)
+            lines.append(f"{name} = aq.load_pretrained({path!r}, dtype=torch.float32)")
+    given = ", ".join([*(f"{name}={name}" for name in chosen), "dtype=torch.float32"])
     return "\n".join(
         [*lines, f"pipeline = DiffusionPipeline.from_pretrained({str(folder)!r}, {given})"]
     )

@@ -100,7 +100,7 @@ class _LibraryModel(LanguageModel):
         return {name: value.to(self._device) for name, value in arguments.items()}
 
 
-def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     """Building on the meta device would also lose the buffers that no file stores."""
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
