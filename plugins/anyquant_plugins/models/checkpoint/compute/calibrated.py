@@ -227,13 +227,12 @@ class _StoredCalibration(Memory):
             return transpose(value) if name in plan.transposed else value
 
         fed = [info.name for info in plan.quantized if plan.roles[info.name] is not Role.EMBEDDING]
-        inputs = dict.fromkeys(map(module_name, fed if plan.activations else ()), plan.activations)
         return replace(
             source,
             tensors=self._infos | source.tensors,
             read=read,
             read_rows=None,
-            activations=inputs,
+            activations={module_name(name): plan.activations for name in fed if plan.activations},
             kv_cache=dict.fromkeys(self._model.attention() if plan.kv_cache else (), plan.kv_cache),
         )
 

@@ -56,10 +56,8 @@ class DataOptions:
             check_sizes(samples, seq_len)
             corpus = None if calibration == "self" else read_corpus(calibration)
             return CalibrationRequest(corpus, samples, seq_len)
-        _refuse(
-            {"--bits": settings.budget.bits},
-            "does not apply when calibrating on a file of model inputs",
-        )
+        unusable = {"--bits": settings.budget.bits}
+        _refuse(unusable, "does not apply when calibrating on a file of model inputs")
         if samples is not None:
             check_count("samples", samples)
         if get_layer_method(settings.method, settings.options) is not None:

@@ -24,6 +24,7 @@ from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
     Forward,
     Modules,
+    copied,
     replacing,
     tensors_in,
 )
@@ -119,7 +120,7 @@ class Gradients:
             return run
 
         # Gradient checkpointing keeps only one block's weights and activations in memory at a time.
-        again = replacing(self.blocks, lambda _, run: partial(checkpoint, run, use_reentrant=False))
+        again = replacing(self.blocks, lambda _, run: _checkpointed(run))
         with ExitStack() as stack, torch.enable_grad(), again, replacing(self.layers, tapped):
             for parameter in self.model.parameters():
                 stack.callback(parameter.requires_grad_, parameter.requires_grad)
@@ -133,6 +134,15 @@ class Gradients:
                 if max(counts.values(), default=0) >= enough:
                     break
         return scale if 0 < scale < math.inf else 1.0
+
+
+def _checkpointed(forward: Forward) -> Forward:
+    """The block gets a copy of its input, which it may change in place, as a ReLU can."""
+
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        return forward(*copied(arguments[:1]), *arguments[1:], **keywords)
+
+    return partial(checkpoint, run, use_reentrant=False)
 
 
 def summed(parts: list[Sensitivity]) -> Sensitivity:
