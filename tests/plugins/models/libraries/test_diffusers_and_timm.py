@@ -186,7 +186,8 @@ def test_a_streamed_model_computes_what_diffusers_does(kind, source, images, pro
 
 def test_a_vae_is_calibrated_and_evaluated_on_images(source, images, tmp_path):
     vae, out = source / "vae", tmp_path / "out"
-    report = aq.quantize_checkpoint(vae, out, "int8-row", calibration=images, samples=2)
+    report = aq.quantize_checkpoint(vae, out, calibration=images, samples=2)
+    assert all(layer.scheme.startswith("int8") for layer in report.layers)
     assert 0 < report.loss < 1e-2
     result = command("evaluate", vae, out, "--images", images, "--samples", 2, "--json")
     assert 0 < json.loads(result.stdout)["loss"] < 1e-2
@@ -213,7 +214,7 @@ def test_timm_prepares_images_by_its_own_config(name, images, tmp_path):
     torch.testing.assert_close(samples_and_outputs(folder, images)[1][0], original(pixels))
 
     out = tmp_path / "out"
-    report = aq.quantize_checkpoint(folder, out, "int8-row", calibration=images, samples=2)
-    assert report.loss < 1e-3
+    report = aq.quantize_checkpoint(folder, out, max_loss=1e-5, calibration=images, samples=2)
+    assert report.loss <= 1e-5
     with torch.no_grad():
         assert aq.error(original(pixels), loaded(report, "model")(pixels)).sqnr_db > 25

@@ -168,9 +168,6 @@ def _options(library: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {name: arguments[name] for name in _FOR_ALL} | own
     dropped = ("source", "output", "revision", "ignore", "announce", "options")
     options = {name: value for name, value in arguments.items() if name not in dropped}
-    # A denoiser's errors add up over the steps, so the usual default loss would be too much.
-    if all(options[name] is None for name in ("scheme", "bits", "max_loss")):
-        options["scheme"] = "int8-row" if options["calibration"] else None
     return {**options, **arguments["options"], **own}
 
 
