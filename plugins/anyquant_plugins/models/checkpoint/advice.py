@@ -15,6 +15,7 @@ from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS, Role
 from anyquant_plugins.models.policy.selection import IGNORED, KEPT_BY_RULE, REACHED_BY_RULES
 
 NOTABLE_FLOATS = 0.25
+_MOSTLY = 0.8
 _LARGE_MODEL = 3 * 10**9  # From this many weights on, a model usually tolerates one bit less.
 
 
@@ -37,6 +38,9 @@ def _smaller_flags(plan: Plan, job: Job, nbytes: int) -> str | None:
         return _size_flag(total - sum(info.nbytes for info in plan.quantized) / 4)
     if exporter.smaller_flags is None or plan.activations is not None:
         return None
+    filters = [info for info in plan.quantized if plan.roles[info.name] is Role.CONVOLUTION]
+    if sum(info.size for info in filters) > _MOSTLY * sum(info.size for info in plan.quantized):
+        return None  # A convolution has no groups in these formats, and keeps its 8 bits.
     return " ".join([exporter.smaller_flags, *include_flags(plan)])
 
 

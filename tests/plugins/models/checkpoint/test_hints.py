@@ -82,3 +82,12 @@ def test_the_way_back_to_float_activations(command, tmp_path):
     exact = summary(command, f"{line} {' '.join(FLAGS.findall(notice))}")
     assert "DynamicQuantizeLinear" not in operators(tmp_path / "out.onnx")
     assert len(exact["layers"]) == len(report["layers"])
+
+
+@ONNX
+def test_four_bits_are_not_offered_for_convolutions_which_would_keep_eight(command, tmp_path):
+    from onnx_models import build, normal
+
+    text = "g (float[N, 16, 8] x) => (float[N, 32, 6] y) { y = Conv(x, w) }"
+    build(tmp_path / "m.onnx", text, w=normal(32, 16, 3))
+    assert summary(command, "m.onnx out.onnx")["advice"] is None

@@ -4,7 +4,8 @@ ONNX Runtime's fastest product rounds its whole input with one scale, which each
 is safe only under these conditions, and any other model keeps its float activations:
 
 - The model takes only tokens, and has no cache. A decoder has outliers that are thousands of times
-  its usual values, and its errors build up from token to token.
+  its usual values, and its errors build up from token to token. One that was exported without a
+  cache looks like an encoder, and is left to the trial.
 - It has no convolution. Models of images and speech lose much with one scale, and we have no data
   to try them on.
 - No sum can saturate. x86 without VNNI adds neighbouring products in 16 bits, so the weights'

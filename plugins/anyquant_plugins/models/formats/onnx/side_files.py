@@ -33,7 +33,7 @@ def model_files(model: Path) -> dict[str, Path]:
 
 def _in_folder(source: Source) -> dict[str, Path]:
     # An ONNX file may lie in any project, whose own config.json may hold secrets.
-    with suppress(aq.FileFormatError):
+    with suppress(aq.AnyquantError):
         if "model_type" in (source.config or {}):
             return {name: path for name, path in source.carried_files.items() if "/" not in name}
     if _MARKS.isdisjoint(source.names):
@@ -49,7 +49,7 @@ def carried(model: Path, output: Path) -> tuple[dict[str, Path], list[str]]:
     groups = [{name: path for name, path in shared.items() if not _same(path, present.get(name))}]
     if voice.is_file() and not is_foreign_link(voice.parent, voice.name):
         groups.append({f"{output.name}.json": voice})
-    files, notices = {}, []
+    files, notices = dict[str, Path](), []
     for group in groups:
         there = [name for name in group if os.path.lexists(output.with_name(name))]
         # A config of one model beside the tokenizer of another would be worse than neither.

@@ -156,7 +156,7 @@ def _with_dynamic_activations(plan: Plan) -> Plan:
             params = fast.params.get(info.name)
             how: dict[str, Any] = {"params": params} if params else {"method": DEFAULT_METHOD}
             assert info.scheme is not None
-            yield info.name, aq.quantize(checkpoint.read(info.name), info.scheme, **how)
+            yield info.name, aq.quantize(model.stored[info.name].array(), info.scheme, **how)
 
     model, weights, names = _prepared(fast)
     try:
