@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from anyquant.common.arrays import Array, float_dtype_name, is_lazy, namespace, size_of
+from anyquant.common.arrays import Array, float_dtype_name, is_chunked, is_lazy, namespace, size_of
 from anyquant.common.options import check_choice, is_integer
 from anyquant.definition.given_params import finite_params, settle_params
 from anyquant.dispatch.lookup import backend_of, kernels_for
@@ -207,6 +207,8 @@ class Encoding:
     def _given(self, params: Params) -> Params:
         """Settle a user's params. If NaN propagates, one in them counts as a block of NaN."""
         x, scheme = self.x, self.scheme
+        if is_chunked(x) and isinstance(params, Params):
+            self._check_known(params)
         if self.nonfinite != "propagate" or not scheme.scaled or size_of(x) == 0:
             return self._settled(params)
         if not is_lazy(x):
@@ -215,6 +217,12 @@ class Encoding:
         params, blocks = finite_params(params_beside(params, x), scheme, tuple(x.shape), x)
         self.x = spoiled(x, scheme, blocks)
         return self._settled(params)
+
+    def _check_known(self, params: Params) -> None:
+        """Check params whose values are known, before they become lazy beside a Dask array."""
+        if not any(map(is_lazy, params._arrays().values())):
+            like = self.x._meta
+            settle_params(params_beside(params, like), self.scheme, tuple(self.x.shape), like)
 
     def _settled(self, params: Params, outer: Params | None = None) -> Params:
         """Check params from a user or a plugin, and round them to their stored formats."""
