@@ -70,6 +70,8 @@ def test_directed_rounding_picks_the_right_neighbour(xp, name, mode):
     integer = name == "int4"
     levels = np.arange(-8.0, 8) if integer else levels_of(name)
     x = np.arange(-9, 9, 0.25, dtype=np.float32) if integer else probes(name)
+    if xp.owner == "jax":  # On the CPU it takes float32 subnormals for zero, as the manual says.
+        x = x[(x == 0) | (np.abs(x) >= np.finfo(np.float32).smallest_normal)]
     held = np.clip(x, levels[0], levels[-1])
     up, down = (
         levels[np.searchsorted(levels, held)],

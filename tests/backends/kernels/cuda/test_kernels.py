@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
-from anyquant.extend import Binning, Kernels, Rounding
+from anyquant.extend import Binning, Kernels, Rounding, pack_codes
 from samples import (
     INTEGERS,
     MINIFLOATS,
@@ -222,9 +222,17 @@ def test_every_code_is_packed_and_decoded_alike(place, element):
     scheme = aq.Scheme(element, scale_dtype=None)
     lowest = scheme.element.min if element in INTEGERS else 0
     codes = np.resize(np.arange(2**scheme.element.bits) + lowest, 2**scheme.element.bits + 11)
-    q = aq.QuantizedTensor.from_codes(place.put(codes), scheme)
+
+    def stored(codes):
+        """A file can hold codes beyond a codebook's end, which ``from_codes`` refuses."""
+        if not isinstance(element, aq.Codebook):
+            return aq.QuantizedTensor.from_codes(codes, scheme)
+        blank = aq.QuantizedTensor.from_codes(codes * 0, scheme)
+        return replace(blank, data=pack_codes(codes.astype(np.uint8), element))
+
+    q = stored(place.put(codes))
     with aq.use_backend("reference"):
-        expected = aq.QuantizedTensor.from_codes(codes, scheme)
+        expected = stored(codes)
         unpacked, values = expected.codes, expected.dequantize()
     assert_same_tensor(q, expected)
     assert_same_bits(place.get(q.codes), unpacked)
