@@ -109,8 +109,8 @@ class StreamedModel(LanguageModel):
     def _cache_of(self, output: Mapping[str, Any]) -> dict[str, Any]:
         """Return the argument that hands an output's cache back to the model, if it has one."""
         keyword = "cache" if "cache" in self._preprocessor.accepted else "past_key_values"
-        cache = output.get("cache", output.get("past_key_values"))
-        return {} if cache is None else {keyword: cache}
+        caches = [x for name, x in output.items() if name in ("cache", "past_key_values")]
+        return {keyword: caches[0]} if caches else {}
 
     def _kept_if_small(self) -> Any:
         count = sum(parameter.numel() for parameter in self._model.parameters())
