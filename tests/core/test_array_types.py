@@ -31,6 +31,7 @@ def use(a: torch.Tensor, b: jax.Array, c: dask.array.core.Array) -> None:
 
 
 def test_mypy_accepts_the_arrays_and_dtypes_of_other_libraries(tmp_path):
-    settings = f"[mypy]\nfollow_imports = silent\nmypy_path = {ROOT / 'core'}\n"
+    sources = ",".join(str(ROOT / folder) for folder in ("core", "backends", "plugins"))
+    settings = f"[mypy]\nfollow_imports = silent\nmypy_path = {sources}\n"
     (tmp_path / "mypy.ini").write_text(settings)
     check_types(SCRIPT, sys.executable, tmp_path)
