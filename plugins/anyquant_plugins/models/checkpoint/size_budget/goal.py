@@ -20,8 +20,8 @@ from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.policy.budget import Schemes
 from anyquant_plugins.models.policy.loss_goal import FITTED_SHARE, LossGoal
 
-# The sensitivities are those of each token's state, and most of its error cancels in their mean.
-_POOLED_SHARE = 0.3
+# The sensitivities are those of each token's state, and some of its error cancels in their mean.
+_POOLED_SHARE = 0.7
 
 
 @dataclass(frozen=True)
