@@ -203,7 +203,7 @@ def test_the_commands_read_the_output_back(tmp_path, name):
 )
 def test_a_float_tensor_is_named_with_its_operator(tmp_path, nodes, shape, reason):
     case = Case(f"{nodes} y = MatMul(x, w)", {"x": (3, 64)}, {"w": ((64, 8), 0)}, {"t": shape})
-    *_, report = quantize(case, tmp_path)
+    *_, report = quantize(case, tmp_path, "int8-row")
     assert reason in report.skipped["t"]
 
 
