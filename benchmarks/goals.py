@@ -18,11 +18,20 @@ from cpu import head, row
 from timing import processor
 
 
+def bytes_in(path):
+    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+
+
+def fresh_loss(model, output, arguments):
+    sizes = arguments.fresh_samples, arguments.seq_len
+    return evaluate_checkpoint(model, str(output), arguments.fresh, *sizes, None, lambda *_: 0).loss
+
+
 def run(model, arguments, **budget):
     """Print one run's row, and return the bytes in its files."""
     with TemporaryDirectory() as folder:
         output = Path(folder) / ("out.gguf" if arguments.runtime == "llama.cpp" else "out")
-        start = time.perf_counter()
+        start = time.process_time()
         report = aq.quantize_checkpoint(
             model,
             output,
@@ -32,13 +41,11 @@ def run(model, arguments, **budget):
             runtime=arguments.runtime,
             **budget,
         )
-        seconds = time.perf_counter() - start
-        size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-        sizes = arguments.fresh_samples, arguments.seq_len
-        fresh = evaluate_checkpoint(model, str(output), arguments.fresh, *sizes, None, lambda *_: 0)
+        seconds = time.process_time() - start
+        size, fresh = bytes_in(output), fresh_loss(model, output, arguments)
     ((name, limit),) = budget.items()
     aside = "none" if report.loss is None else f"{report.loss:.4f}"
-    row(model, f"{name}={limit}", f"{size / 1e6:.2f}", aside, f"{fresh.loss:.4f}", f"{seconds:.0f}")
+    row(model, f"{name}={limit}", f"{size / 1e6:.2f}", aside, f"{fresh:.4f}", f"{seconds:.0f}")
     return size
 
 
@@ -47,17 +54,21 @@ if __name__ == "__main__":
     parser.add_argument("models", nargs="+")
     parser.add_argument("--calibration", required=True, help="a file, a folder, or self")
     parser.add_argument("--fresh", required=True, help="other data of the same kind")
-    parser.add_argument("--max-loss", type=float, nargs="+", default=[0.03])
-    parser.add_argument("--runtime", default="anyquant")
+    parser.add_argument("--max-loss", type=float, nargs="*", default=[0.03])
+    parser.add_argument("--runtime")
     parser.add_argument("--samples", type=int, default=32)
     parser.add_argument("--fresh-samples", type=int, default=16)
     parser.add_argument("--seq-len", type=int, default=512)
     parser.add_argument("--smaller", action="store_true")
+    parser.add_argument("--peers", type=Path, nargs="*", default=[], help="other tools' outputs")
     arguments = parser.parse_args()
     print(f"{processor()}, {aq.get_num_threads()} threads, for {arguments.runtime}")
-    head("model", "budget", "MB", "loss aside", "loss on fresh data", "seconds")
+    head("model", "budget", "MB", "loss aside", "loss on fresh data", "CPU seconds")
     for model in arguments.models:
         open_checkpoint(model)  # The download is not timed.
+        for peer in arguments.peers:
+            fresh = fresh_loss(model, peer, arguments)
+            row(model, peer.name, f"{bytes_in(peer) / 1e6:.2f}", "", f"{fresh:.4f}", "")
         for goal in arguments.max_loss:
             size = run(model, arguments, max_loss=goal)
             if arguments.smaller:

@@ -37,11 +37,21 @@ from anyquant.registry.hookspecs import (
 from anyquant.storage.layout import TensorInfo as TensorInfo
 from anyquant.storage.safetensors import ArraySpec as ArraySpec
 from anyquant.storage.spans import FileLayout as FileLayout, Span as Span
+from anyquant_plugins.models.calibration.block_method import (
+    Block as Block,
+    BlockLayer as BlockLayer,
+    BlockMethod as BlockMethod,
+)
 from anyquant_plugins.models.calibration.layer_method import (
     Inputs as Inputs,
     LayerMethod as LayerMethod,
     Problem as Problem,
     weighted_mse as weighted_mse,
+)
+from anyquant_plugins.models.calibration.rewrite import (
+    Rewrite as Rewrite,
+    Stream as Stream,
+    Streams as Streams,
 )
 from anyquant_plugins.models.calibration.runner import (
     Capture as Capture,

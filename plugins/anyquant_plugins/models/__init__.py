@@ -30,6 +30,17 @@ def anyquant_layer_methods(register: Register) -> None:
 
 
 @hookimpl
+def anyquant_block_methods(register: Register) -> None:
+    register("tuned", f"{__name__}.calibration.methods.tuned:Tuned")
+
+
+@hookimpl
+def anyquant_rewrites(register: Register) -> None:
+    register("rotate", f"{__name__}.calibration.methods.rotate:Rotate")
+    register("equalize", f"{__name__}.calibration.methods.cross_layer:Equalize")
+
+
+@hookimpl
 def anyquant_sources(register: Register) -> None:
     register("hub", f"{__name__}.hub.source:fetch")
 

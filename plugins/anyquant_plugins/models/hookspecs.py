@@ -8,6 +8,16 @@ def anyquant_layer_methods(register: Register) -> None:
     """Register a ``LayerMethod`` class: a method that needs a model and calibration data."""
 
 
+@entry_kind("a BlockMethod class", subclass_of("anyquant.extend:BlockMethod"), argument="method")
+def anyquant_block_methods(register: Register) -> None:
+    """Register a ``BlockMethod`` class: a method that tunes the layers of a block together."""
+
+
+@entry_kind("a Rewrite class", subclass_of("anyquant.extend:Rewrite"), argument="method")
+def anyquant_rewrites(register: Register) -> None:
+    """Register a ``Rewrite`` class: a method that changes weights, but not the model's function."""
+
+
 @entry_kind("a function")
 def anyquant_sources(register: Register) -> None:
     """Register ``fetch(name, revision, outline)``, which downloads a source that is not local.

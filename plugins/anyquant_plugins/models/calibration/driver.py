@@ -6,11 +6,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, starmap
 
-from anyquant.common.arrays import Array, clamp, namespace
+from anyquant.common.arrays import Array, clamp, namespace, size_of
 from anyquant.dispatch.lookup import beside
 from anyquant.errors import CalibrationError, naming, some_of
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
+from anyquant_plugins.models.calibration.block_method import (
+    Block,
+    BlockLayer,
+    BlockMethod,
+    checked_tuning,
+)
 from anyquant_plugins.models.calibration.layer_method import (
     LayerMethod,
     Problem,
@@ -21,7 +27,7 @@ from anyquant_plugins.models.calibration.layer_method import (
 )
 from anyquant_plugins.models.calibration.runner import Capture, Group, Runner, Stage
 from anyquant_plugins.models.calibration.sites import SiteObserver
-from anyquant_plugins.models.calibration.statistics import Regression, summarize
+from anyquant_plugins.models.calibration.statistics import Mean, Regression, summarize
 from anyquant_plugins.models.policy.scale_rules import is_calibrated, site_scheme
 from anyquant_plugins.models.policy.settings import Settings
 from anyquant_plugins.models.policy.shared_scales import DataFreeLayers
@@ -40,7 +46,7 @@ class Calibrated:
 
 @dataclass(frozen=True)
 class Rescaled:
-    """The new values of a parameter, such as a norm's weight, that absorbed channel scales."""
+    """The new values of a float parameter: a norm that absorbed channel scales, or a bias."""
 
     name: str
     values: Array
@@ -57,6 +63,10 @@ class Memory:
         """Return a layer's stored result, or None. ``calibrate`` yields it without input params."""
         return None
 
+    def bias(self, name: str, tuned: Array | None) -> Array | None:
+        """Store a layer's ``tuned`` bias and return it. Given None, return any stored one."""
+        return tuned
+
 
 def calibrate(
     runner: Runner,
@@ -69,7 +79,9 @@ def calibrate(
     """Quantize and yield each layer of ``schemes``, leaving dequantized weights in the model."""
     driver = _Driver(runner, schemes, settings, notices, memory or Memory())
     waiting = dict.fromkeys(schemes)
-    for stage in runner.stages(schemes):
+    method = driver.method or LayerMethod()
+    only_folds = method.equalizes and not method.compensates and not driver.tuners
+    for stage in (runner.foldable_stages if only_folds else runner.stages)(schemes):
         for result in driver.through(stage):
             if isinstance(result, Calibrated):
                 if progress:
@@ -77,6 +89,11 @@ def calibrate(
                 del waiting[result.name]
             yield result
     yield from driver.without_data(list(waiting))
+    if driver.unfolded and method.needs_factors:
+        notices.append(
+            f"The factors for {some_of(driver.unfolded)} were not applied, as nothing before "
+            "those layers can absorb them exactly."
+        )
 
 
 class _Driver:
@@ -91,6 +108,9 @@ class _Driver:
         self.memory = memory
         self.runner, self.schemes, self.notices = runner, schemes, notices
         self.method = get_layer_method(settings.method, settings.options)
+        self.tuners: list[BlockMethod] = [step.made() for step in settings.chain.tuners]
+        self.unfolded: list[str] = []
+        self._means: dict[str, Array] = {}
         self.settings, self.data_free = settings, DataFreeLayers(runner.weight, schemes, settings)
         inputs = settings.activations
         self.inputs = inputs if inputs is not None and is_calibrated(inputs) else None
@@ -109,12 +129,55 @@ class _Driver:
         compensates = method.compensates and stage.chained
         equalizes = method.equalizes and stage.foldable
         originals = stage.record() if equalizes or compensates else {}
+        examples = stage.examples() if self.tuners else ([], [])
         if equalizes:
             yield from self._equalize(stage, method, originals)
-        for group in stage.groups:
-            yield from self._quantize(
-                stage, group, originals.pop(group, None) if compensates else None
+        names, tunes = list(chain(*stage.groups)), bool(self.tuners) and stage.has_inputs
+        # Tuning changes all of a block's layers, so a block that is partly stored starts again.
+        resumes = not tunes or all(self.memory.weight(name) is not None for name in names)
+        results = chain.from_iterable(
+            self._quantize(stage, group, originals.pop(group) if compensates else None, resumes)
+            for group in stage.groups
+        )
+        if not tunes:
+            yield from results
+            return
+        floats = {name: self.runner.weight(name) for name in names}
+        layers, biases = {result.name: result for result in results}, dict[str, Array]()
+        if layers and not resumes:
+            self._tune(stage, floats, layers, biases, examples)
+        for name in names:
+            if (bias := self.memory.bias(name, biases.get(name))) is not None:
+                yield from starmap(
+                    Rescaled, stage.set_bias(name, beside(bias, floats[name])).items()
+                )
+        stage.forget()
+        yield from layers.values()
+
+    def _tune(
+        self,
+        stage: Stage,
+        floats: Mapping[str, Array],
+        results: dict[str, Calibrated],
+        biases: dict[str, Array],
+        examples: tuple[list[Array], list[Array]],
+    ) -> None:
+        """Run the block methods, and put what they change in ``results`` and ``biases``."""
+        layers = {
+            name: BlockLayer(
+                floats[name], own.weight, stage.bias(name), self._means.pop(name, None)
             )
+            for name, own in results.items()
+        }
+        for tuner in self.tuners:
+            block = Block(dict(layers), *examples, self.notices, stage.differentiate)
+            for name, new in checked_tuning(tuner, block).items():
+                if new.q is not layers[name].q:
+                    results[name] = self._install(name, new.q, results[name].inputs)
+                if new.bias is not layers[name].bias:
+                    biases[name] = new.bias
+                    stage.set_bias(name, new.bias)
+                layers[name] = replace(new, q=results[name].weight, bias=stage.bias(name))
 
     def _equalize(
         self, stage: Stage, method: LayerMethod, originals: dict[Group, list[Capture]]
@@ -134,6 +197,8 @@ class _Driver:
                     for seen in originals[group]
                 ]
                 changed.update(folded[1])
+            elif factors is not None:
+                self.unfolded.append(group[0] or "the model")
         return starmap(Rescaled, changed.items())
 
     def _fold(
@@ -164,7 +229,7 @@ class _Driver:
             return checked_factors(method, weights, [self.schemes[name] for name in group], inputs)
 
     def _quantize(
-        self, stage: Stage, group: Group, originals: list[Capture] | None
+        self, stage: Stage, group: Group, originals: list[Capture] | None, resumes: bool
     ) -> Iterator[Calibrated]:
         weights = [self.runner.weight(name) for name in group]
         for name in group:
@@ -173,18 +238,21 @@ class _Driver:
                 with naming(name):
                     self.data_free.tensor_scale(name)
         finished = {name: q for name in group if (q := self.memory.weight(name)) is not None}
-        if len(finished) == len(group):
+        if resumes and len(finished) == len(group):
             # A stage may capture its later groups' inputs now, before any of them is quantized.
             if self.memory.weight(stage.groups[-1][-1]) is None:
                 deque(stage.capture(group), maxlen=0)
             for name, q in finished.items():
                 yield self._install(name, q._map(partial(beside, like=weights[0])), None)
             return
-        sums, observer = Regression(weights), None
+        sums, mean, observer = Regression(weights), Mean(), None
         if self.inputs is not None and stage.has_inputs:
             scheme = site_scheme(self.inputs, self.runner.dtype(group[0]))
             observer = SiteObserver(self.settings.observer, scheme)
-        for number, capture in enumerate(stage.capture(group) if self.method or observer else ()):
+        captures = stage.capture(group) if self.method or self.tuners or observer else ()
+        for number, capture in enumerate(captures):
+            if size := size_of(capture.values):
+                mean.add(stage.input_mean(group, capture), size)
             if observer is not None:
                 with naming(f"the input of {group[0] or 'the model'}"):
                     observer.update(capture.values)
@@ -203,8 +271,10 @@ class _Driver:
             subject = group[0] or "The model"
             data = "inputs" if stage.has_inputs else "gradients"
             self.notices.append(f"{subject}: its {data} {cause}, so it is rounded without them.")
+        if self.tuners and mean.value is not None:
+            self._means |= dict.fromkeys(group, mean.value)
         problems = {
-            name: partial(self._problem, name, weight, sums, drift)
+            name: partial(self._problem, stage, name, weight, sums, drift, mean.value)
             for name, weight, drift in zip(group, weights, sums.drifts(), strict=True)
             if usable and self.schemes[name].scaled
         }
@@ -214,15 +284,22 @@ class _Driver:
                 solved |= self._solve(name, problems)
             yield self._install(name, solved.pop(name), inputs)
 
-    def _problem(self, name: str, weight: Array, sums: Regression, drift: Array | None) -> Problem:
+    def _problem(
+        self,
+        stage: Stage,
+        name: str,
+        weight: Array,
+        sums: Regression,
+        drift: Array | None,
+        mean: Array | None,
+    ) -> Problem:
         scheme = self.schemes[name]
         options = self.settings.quantize_arguments(scheme)
         del options["method"]
         if scheme.tensor_scale is not None:
             options["scale_params"] = self.data_free.tensor_scale(name)
-        return Problem(
-            weight, scheme, sums.hessian, drift, options, [], self.output_hessians.pop(name, ())
-        )
+        outputs, bias = self.output_hessians.pop(name, ()), stage.bias(name)
+        return Problem(weight, scheme, sums.hessian, drift, options, [], outputs, name, bias, mean)
 
     def _solve(
         self, name: str, problems: Mapping[str, Callable[[], Problem]]

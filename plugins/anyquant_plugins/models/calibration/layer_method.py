@@ -50,6 +50,9 @@ class Problem:
         notices: a list to append to, to tell the user of a fallback.
         output_hessians: the diagonal blocks, in order, of the mean of g g^T over the loss's
             gradients g at the layer's output. It is empty unless the method ``weighs_outputs``.
+        name: the layer's name in the model. Layers that are solved as one have the first's.
+        bias: the layer's float32 bias, as ``BlockLayer.bias`` describes it, or None.
+        input_mean: the mean of the layer's inputs x.
     """
 
     weight: Array
@@ -59,6 +62,9 @@ class Problem:
     options: dict[str, Any]
     notices: list[str]
     output_hessians: Sequence[Array] = ()
+    name: str = ""
+    bias: Array | None = None
+    input_mean: Array | None = None
 
 
 class LayerMethod:
@@ -66,6 +72,7 @@ class LayerMethod:
 
     Attributes:
         equalizes: whether ``factors`` is called to rescale input channels before quantizing.
+        needs_factors: whether the user is told of factors that the model cannot absorb.
         compensates: whether the method fits the original model's outputs, using ``Problem.drift``.
         weighs_tokens: whether each token is weighted by its squared gradient, which costs a
             backward pass.
@@ -73,6 +80,7 @@ class LayerMethod:
     """
 
     equalizes = False
+    needs_factors = True
     compensates = False
     weighs_tokens = False
     weighs_outputs = False
@@ -116,7 +124,9 @@ def solve_as_one(method: LayerMethod, problems: Sequence[Problem]) -> list[Quant
     first, xp = problems[0], namespace(problems[0].weight)
     drift = None if first.drift is None else xp.concat([part.drift for part in problems])
     weight = xp.concat([part.weight for part in problems])
-    q = _solve(method, replace(first, weight=weight, drift=drift, output_hessians=()))
+    biases = [part.bias for part in problems]
+    bias = None if any(own is None for own in biases) else xp.concat(biases)
+    q = _solve(method, replace(first, weight=weight, drift=drift, output_hessians=(), bias=bias))
     codes, ends = q.codes, accumulate((part.weight.shape[0] for part in problems), initial=0)
     return [
         QuantizedTensor.from_codes(codes[start:stop, :], q.scheme, q.params, q.dtype)
@@ -128,13 +138,16 @@ def _solve(method: LayerMethod, problem: Problem) -> QuantizedTensor:
     scheme, shape = problem.scheme, tuple(problem.weight.shape)
     check_elementwise(scheme.element, problem.weight, encoding=True)
     if scheme.transform is not None:
-        half = transformed(problem.hessian, scheme, dual=True)
+        half, mean = transformed(problem.hessian, scheme, dual=True), problem.input_mean
         problem = replace(
             problem,
             weight=transform_values(problem.weight, scheme)[0],
             scheme=scheme.plain,
             hessian=transformed(half.T, scheme, dual=True),
             drift=None if problem.drift is None else transformed(problem.drift, scheme, dual=True),
+            input_mean=None
+            if mean is None
+            else transformed(mean[None, :], scheme, dual=True)[0, :],
         )
     subject = f"the method {method_name(method)}"
     return replace(

@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from anyquant.common.arrays import Array
+from anyquant.common.arrays import Array, namespace
 from anyquant.errors import CalibrationError
+from anyquant_plugins.models.calibration.block_method import Backward
+from anyquant_plugins.models.calibration.wiring import Wiring
 
 Group = tuple[str, ...]
 """The names of layers that share an input."""
@@ -73,6 +75,31 @@ class Stage(ABC):
         the factors without changing the block's outputs.
         """
 
+    def input_mean(self, group: Group, capture: Capture) -> Array | None:
+        """Return ``BlockLayer.input_mean`` for one batch, or None if it is not known."""
+        return None if capture.rows is None else namespace(capture.rows).mean(capture.rows, axis=0)
+
+    def bias(self, name: str) -> Array | None:
+        """Return a float32 copy of ``BlockLayer.bias``."""
+        return None
+
+    def set_bias(self, name: str, bias: Array) -> dict[str, Array]:
+        """Change a layer's ``bias``. Return the stored value that holds it, by its name."""
+        raise NotImplementedError
+
+    def examples(self) -> tuple[list[Array], list[Array]]:
+        """Return ``Block.inputs`` and ``Block.outputs``. It is called before any weight changes."""
+        return [], []
+
+    def differentiate(
+        self, batch: int, weights: Mapping[str, Array], biases: Mapping[str, Array], rough: bool
+    ) -> tuple[Array, Backward]:
+        """Compute ``Block.run``, in a stage that has ``examples``."""
+        raise NotImplementedError
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop any cached outputs, because layers that were finished have changed again."""
+
 
 class Runner(ABC):
     """A model and its calibration batches. Weights are matrices of shape (outputs, inputs)."""
@@ -83,6 +110,14 @@ class Runner(ABC):
 
         A stage's outputs are computed when the next stage is requested, and become its inputs.
         """
+
+    def foldable_stages(self, names: Collection[str]) -> Iterator[Stage]:
+        """Yield stages that keep a layer with its producer, even if they are then not chained."""
+        return self.stages(names)
+
+    def wiring(self) -> Wiring:
+        """Return what a rewrite needs, from the first batch."""
+        raise CalibrationError("this model's framework cannot be rewritten")
 
     @abstractmethod
     def weight(self, name: str) -> Array:

@@ -8,6 +8,7 @@ from anyquant.definition.ranges import Range
 from anyquant.definition.scales import tensor_params
 from anyquant.observers.observer import Observer
 from anyquant.scheme import Params, Scheme
+from anyquant_plugins.models.calibration.chain import Step
 from anyquant_plugins.models.policy.layers import Site
 from anyquant_plugins.models.policy.scale_rules import DEFAULT_OBSERVER, check_cache_used
 
@@ -17,9 +18,9 @@ Watchers = Mapping[Site, Callable[[Array], Any]]
 class SiteObserver:
     """Finds a site's static params or, in a scheme such as NVFP4, the scale of its block scales."""
 
-    def __init__(self, observer: str | None, scheme: Scheme) -> None:
-        self._scheme = scheme
-        self._observer = Observer(observer or DEFAULT_OBSERVER, scheme.tensor_scale or scheme)
+    def __init__(self, observer: Step | None, scheme: Scheme) -> None:
+        self._scheme, (name, options) = scheme, observer or (DEFAULT_OBSERVER, {})
+        self._observer = Observer(name, scheme.tensor_scale or scheme, **options)
 
     @property
     def has_data(self) -> bool:
@@ -37,7 +38,7 @@ class SiteObserver:
 
 
 def observe_sites(
-    schemes: Mapping[Site, Scheme], observer: str | None, run: Callable[[Watchers], Any]
+    schemes: Mapping[Site, Scheme], observer: Step | None, run: Callable[[Watchers], Any]
 ) -> dict[Site, Params]:
     """Return each site's params. ``run`` runs the model, and gives each watcher its values."""
     observers = {site: SiteObserver(observer, scheme) for site, scheme in schemes.items()}

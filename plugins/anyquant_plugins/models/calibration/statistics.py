@@ -36,6 +36,19 @@ def summarize(captures: Sequence[Capture], most_rows: int) -> Inputs | None:
     return Inputs(amax, xp.mean(xp.abs(sample), axis=0), gram(sample) / sample.shape[0])
 
 
+class Mean:
+    """The mean of the batches' means, each weighted by its batch's size."""
+
+    value: Array | None = None
+    _size = 0
+
+    def add(self, mean: Array | None, size: int) -> None:
+        if mean is not None:
+            self._size += size
+            before = mean if self.value is None else self.value
+            self.value = before + (mean - before) * (size / self._size)
+
+
 class Regression:
     """Accumulates the Hessian and the drift, which fit a group to the original model's outputs."""
 

@@ -139,7 +139,9 @@ class PlannedJob:
         needed = 0
         if self._job.request:  # Calibrated layers are kept on disk until the end.
             waiting = sum(path.stat().st_size for path in self._workspace.progress.glob("*.done"))
-            needed = max(sum(info.nbytes for info in self._plan.quantized) - waiting, 0)
+            source = self._plan.checkpoint
+            kept = [*self._plan.quantized, *(source.tensors[name] for name in source.rewritten)]
+            needed = max(sum(info.nbytes for info in kept) - waiting, 0)
         writer.check_room(needed)
 
     def _row_multiple(self, info: TensorInfo) -> int | None:

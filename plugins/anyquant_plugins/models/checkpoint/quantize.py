@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from anyquant.dispatch.lookup import check_device, use_backend
 from anyquant.errors import OptionError
+from anyquant.observers.observer import Observer
 from anyquant.scheme import Scheme
 from anyquant.trees.recipe import Recipe
-from anyquant_plugins.models.calibration.layer_method import AnyMethod
+from anyquant_plugins.models.calibration.chain import Methods
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
 from anyquant_plugins.models.checkpoint.destination import USUAL_SHARD_SIZE, Destination
 from anyquant_plugins.models.checkpoint.output.cluster import Cluster
@@ -41,13 +42,13 @@ def quantize_checkpoint(
     *,
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
-    method: AnyMethod | None = None,
+    method: Methods = None,
     activations: str | Scheme | None = None,
     kv_cache: str | Scheme | None = None,
     calibration: str | os.PathLike[str] | None = None,
     samples: int | None = None,
     seq_len: int | None = None,
-    observer: str | None = None,
+    observer: str | Observer | None = None,
     bits: float | None = None,
     size: int | str | None = None,
     max_loss: float | None = None,
@@ -80,7 +81,8 @@ def quantize_checkpoint(
             ``"int8-row"``, for large embeddings too where the format's loader takes that.
         revision: the branch, tag or commit of a source that is not a local path.
         adapter: the folder or Hub id of a LoRA adapter to merge into the source first.
-        method: the name of a method, or a ``LayerMethod`` class or object. The default is
+        method: a method's name, class or object, or a list of them that forms a chain: rewrites,
+            a method for each layer, and then block methods. The default for each layer is
             ``"mse"``, or ``"compensated"`` with calibration text.
         activations: the scheme that runtimes apply to each layer's input. Scales per token are
             dynamic. A scale per tensor is static, and needs calibration data.
@@ -91,7 +93,8 @@ def quantize_checkpoint(
         samples: the number of windows of text, or of files, 32 by default. For an ``.npz`` file,
             the default is all its inputs. The loss is measured on further samples.
         seq_len: the number of tokens in each window, 512 by default.
-        observer: the observer that chooses static scales, ``"minmax"`` by default.
+        observer: the name of the observer that chooses static scales, ``"minmax"`` by default, or
+            a new ``Observer`` with options.
         bits: the most bits per quantized weight, on average and including scales. Each layer's bit
             width is chosen to fit. It needs calibration data.
         size: the most bytes in all the output's files, or a text such as ``"80MB"``. Each tensor's
@@ -111,9 +114,9 @@ def quantize_checkpoint(
         include: patterns of further tensors to quantize, such as embeddings or the head.
         shard_size: the most bytes of tensors in each shard of a folder, 5 GB by default. A
             GGUF file is split only if this is given.
-        dry_run: whether to change no file, not even in the download cache, and, without a ``size``
-            or a ``max_loss``, read only headers. Problems with the plan or the output are then
-            listed in the report instead of raised.
+        dry_run: whether to change no file, not even in the download cache, and, without a rewrite,
+            a ``size`` or a ``max_loss``, read only headers. Problems with the plan or the output
+            are then listed in the report instead of raised.
         force: whether to replace an existing output, or an unfinished run with other options.
         backend: the backend to compute with.
         device: the device to compute on, which is one of that backend's.
@@ -123,7 +126,7 @@ def quantize_checkpoint(
             and the total amount.
         announce: a function that is called once, before the work starts, with the notices about
             what will load the output. The report has them too.
-        **options: the options of the method.
+        **options: the options of the methods, and of an observer that is named.
 
     Returns:
         A report of the sizes, the loss, each quantized layer, and why other tensors were skipped.
@@ -171,6 +174,8 @@ def quantize_checkpoint(
     cluster = None if scheduler is None and workers is None else Cluster(scheduler, workers)
     if cluster and job.request:
         raise OptionError("calibration runs block after block, so a cluster cannot share it")
+    if cluster and settings.chain.before:
+        raise OptionError("a rewrite needs the whole model, so a cluster cannot share it")
     problems = Problems(dry_run)
     with problems.noting():
         destination.output.check()
@@ -178,7 +183,8 @@ def quantize_checkpoint(
     with use_backend(backend), TemporaryDirectory() if dry_run else nullcontext() as folder:
         if job.request is None:
             check_device(device)
-        scratch, needs_weights = Path(folder) if folder else None, settings.budget.chooses_schemes
+        scratch = Path(folder) if folder else None
+        needs_weights = settings.budget.chooses_schemes or bool(settings.chain.before)
         check = destination.exporter.check_source if destination.exporter else None
         try:
             checkpoint = open_checkpoint(
@@ -192,6 +198,10 @@ def quantize_checkpoint(
         if settings.budget != budget and ask_conventions(lambda c: c.is_fragile(config)):
             job = destination.job(scheme, replace(settings, budget=budget), data, backend, device)
         target = destination.output.sparing(checkpoint, scheme, calibration, imatrix)
+        if job.settings.chain.before:
+            from anyquant_plugins.models.checkpoint.compute.rewritten import rewritten
+
+            checkpoint = rewritten(checkpoint, job)
         job, notices, goal = _fitted(job, checkpoint, destination, progress)
         planned = PlannedJob(checkpoint, job, target, cluster, problems, notices, goal)
         if (method or options) and planned.only_converts:

@@ -16,7 +16,14 @@ RECORD_KEY = "anyquant.record"
 _VERSION, _BLANK = "1", "blank anyquant record"
 _ENTRY_BYTES = 35
 # The sums of a rounded tensor come from kernels, whose last digits must not reach the file.
-_DECIMALS = {"rounded": 1, "calibrated": 4, "rescaled": 4, "added": 4, "adjusted": 1}
+_DECIMALS = {
+    "rounded": 1,
+    "adjusted": 1,
+    "calibrated": 4,
+    "rescaled": 4,
+    "rewritten": 4,
+    "added": 4,
+}
 
 
 class RecordEntry(NamedTuple):

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from anyquant.methods.lookup import method_name
 from anyquant.ops.transposition import transposed
 from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
@@ -50,7 +49,7 @@ class CheckpointReport:
         output: the path of the output.
         format: the name of the output format.
         scheme: the name of the main scheme. Single layers may have others.
-        method: the method that chose the scales, or None if none were chosen.
+        method: the chain of methods that chose the scales, or None if none were chosen.
         source_bytes: the size of the source's weight files.
         output_bytes: the size of the output's weight files.
         bits_per_weight: the mean over the quantized layers, including scales and zero points.
@@ -125,7 +124,7 @@ def report_of(
         output=str(output.path),
         format=job.format,
         scheme=plan.mixture or str(plan.scheme),
-        method=method_name(job.settings.method) if chose_scales and job.settings.method else None,
+        method=job.settings.method_name if chose_scales and job.settings.method else None,
         source_bytes=checkpoint.nbytes,
         output_bytes=nbytes,
         bits_per_weight=_bits(sum(i.nbytes for i in quantized), sum(i.size for i in quantized)),

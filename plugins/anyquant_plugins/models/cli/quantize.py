@@ -82,10 +82,14 @@ def quantize(
     ] = None,
     method: Annotated[
         str | None,
-        named("The quantization method: by default mse, or with --calibration the most accurate."),
+        named(
+            "A method, or a chain such as rotate,compensated,tuned. By default it is mse, or "
+            "compensated with --calibration."
+        ),
     ] = None,
     option: Annotated[
-        list[str] | None, valued("KEY=VALUE", "An option of the method; may be repeated.")
+        list[str] | None,
+        valued("KEY=VALUE", "An option of a method or of the observer; may be repeated."),
     ] = None,
     activations: Annotated[
         str | None,
@@ -217,7 +221,7 @@ def _parse_options(pairs: Iterable[str]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
-        if not equals or not key.isidentifier():
+        if not equals or not key.rpartition(".")[2].isidentifier():
             raise OptionError(f"--option takes KEY=VALUE, such as percentile=99.5, not {pair!r}")
         if key in options:
             raise OptionError(f"the option {key} is given twice")

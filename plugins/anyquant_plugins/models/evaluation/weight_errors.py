@@ -149,6 +149,11 @@ def _equalized_layers(source: Checkpoint, output: Checkpoint) -> tuple[set[str],
         verifier = None if is_safetensors else verifier_of(described, output.format)
     metadata = safetensors_metadata if verifier is None else verifier.metadata
     record = parse_record(metadata(output, RECORD_KEY)) or {}
+    if any(entry.treatment == "rewritten" for entry in record.values()):
+        raise CheckpointError(
+            f"a rewrite has moved the weights of {output.source.name} away from the source's on "
+            "purpose, so their errors mean nothing; `anyquant evaluate` compares the outputs"
+        )
     floats = {name for name, entry in record.items() if entry.treatment == "rescaled"}
     return floats, {name for name in record if floats and record[name].treatment == "calibrated"}
 

@@ -167,6 +167,10 @@ class ModelAdapter(ABC):
     def runner(self, batches: Sequence[Any]) -> Any:
         """Return the ``Runner`` with which calibration runs the model on these batches."""
 
+    def made_up_batches(self) -> list[Any]:
+        """Return a batch on which the model can run without data, or none if that is not known."""
+        return []
+
     @abstractmethod
     def watch(
         self, watchers: Mapping[Site, Callable[[Array], Any]], batches: Sequence[Any]

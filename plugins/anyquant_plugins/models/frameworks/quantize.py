@@ -12,14 +12,17 @@ from anyquant.errors import (
     BackendError,
     CalibrationError,
     DTypeError,
+    MissingDataError,
     OptionError,
     warn_of,
 )
+from anyquant.observers.observer import Observer
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
 from anyquant.trees.recipe import Recipe
+from anyquant_plugins.models.calibration.chain import Methods
 from anyquant_plugins.models.calibration.driver import Calibrated, calibrate
-from anyquant_plugins.models.calibration.layer_method import AnyMethod, get_layer_method
+from anyquant_plugins.models.calibration.rewrite import checked_rewriting
 from anyquant_plugins.models.calibration.sites import observe_sites
 from anyquant_plugins.models.frameworks.adapter import (
     Activation,
@@ -54,10 +57,10 @@ def quantize_model(
     model: Model,
     scheme: str | Scheme | Recipe | os.PathLike[str] | None = None,
     *,
-    method: AnyMethod | None = None,
+    method: Methods = None,
     activations: str | Scheme | None = None,
     calibration: Iterable[Any] | None = None,
-    observer: str | None = None,
+    observer: str | Observer | None = None,
     kv_cache: str | Scheme | None = None,
     bits: float | None = None,
     max_loss: float | None = None,
@@ -72,14 +75,16 @@ def quantize_model(
         scheme: the scheme of the linear and convolution layers, or a ``Recipe`` or its TOML file,
             whose rules can also select embeddings and heads. The default is ``"int8-row"``, for
             large embeddings too. It keeps every prediction head that is not also an embedding.
-        method: the name of a method, or a ``LayerMethod`` class or object. The default is
+        method: a method's name, class or object, or a list of them that forms a chain: rewrites,
+            a method for each layer, and then block methods. The default for each layer is
             ``"mse"``, or ``"compensated"`` with calibration data.
         activations: the scheme of each layer's input. Scales per row or group are dynamic. A scale
             per tensor is static, and needs calibration data. Given data, the per-tensor scale of
             ``"nvfp4"`` is calibrated too.
         calibration: the batches to run the model on. Each is a tensor, a tuple of arguments or a
             dict of keyword arguments.
-        observer: the observer that chooses static scales, ``"minmax"`` by default.
+        observer: the name of the observer that chooses static scales, ``"minmax"`` by default, or
+            a new ``Observer`` with options.
         kv_cache: a per-tensor scheme for attention's keys and values, such as ``"fp8_e4m3"``. It
             needs calibration data.
         bits: the most bits per quantized weight, on average and including scales. Each layer's bit
@@ -90,7 +95,7 @@ def quantize_model(
             several batches and no scheme, ``bits``, method, ``activations`` or ``kv_cache``.
         ignore: patterns of layers to leave unquantized. These take precedence over ``include``.
         include: patterns of further layers to quantize, such as embeddings or the head.
-        **options: the options of the method.
+        **options: the options of the methods, and of an observer that is named.
 
     Returns:
         The same model.
@@ -132,6 +137,12 @@ def quantize_model(
         settings = replace(settings, budget=settings.default_budget)
     settings = settings.with_method(runs_model=calibration is not None)
     selection = select(adapter, settings)
+    if not batches:
+        settings.check_without_data()
+    if settings.chain.before:
+        notices = _rewrite(adapter, settings, batches)
+        selection = select(adapter, settings)  # The head may no longer be tied.
+        selection.notices.extend(notices)
     if not batches or settings.budget.max_loss is None:
         notices = _quantize(settings, adapter, selection, batches, in_place=True)
     else:
@@ -141,6 +152,14 @@ def quantize_model(
         notices = meet_loss(model, selection, settings, batches, attempt)
     warn_of(merged(notices))
     return model
+
+
+def _rewrite(adapter: ModelAdapter, settings: Settings, batches: list[Any]) -> list[str]:
+    if not (batches := batches[:1] or adapter.made_up_batches()):
+        raise MissingDataError("a rewrite runs the model, so it needs a batch; pass calibration=")
+    wiring, notices = adapter.runner(batches).wiring(), list[str]()
+    wiring.apply(checked_rewriting(settings.chain.before, wiring, notices).edits)
+    return notices
 
 
 def _quantize(
@@ -153,9 +172,7 @@ def _quantize(
     """Quantize the selected layers, and return notices. ``in_place`` is false for a copy."""
     sites = selection.inputs | _cache_sites(adapter, selection, settings.kv_cache)
     static = {}
-    if not batches:
-        settings.check_without_data()
-    else:
+    if batches:
         static = {site: own for site, own in sites.items() if is_calibrated(own)}
         _check_calibration(adapter, selection, settings)
         _check_reached(adapter, static, batches)
@@ -165,7 +182,7 @@ def _quantize(
         widths = within_bits(adapter.runner(batches), {t[0]: s for t, s in schemes.items()}, bits)
         schemes = {layers[name].tied: own for name, own in widths.items()}
     fitted = {}
-    if get_layer_method(settings.method, settings.options) is not None:
+    if settings.fits_weights:
         fitted = {
             name: own
             for tied, own in schemes.items()

@@ -25,7 +25,7 @@ def prepare_qat(
     *,
     method: str | None = None,
     activations: str | Scheme | None = None,
-    observer: str | None = None,
+    observer: str | Observer | None = None,
     learn_scales: bool = False,
     ignore: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
@@ -44,13 +44,13 @@ def prepare_qat(
         activations: the scheme of each layer's input. Scales per row or group are dynamic, and a
             scale per tensor is static.
         observer: the observer that tracks static activations in training mode, ``"moving_average"``
-            by default.
+            by default. It is a name, or a new ``Observer`` with options.
         learn_scales: whether the scales become trainable parameters. If so, build the optimizer
             after this call. The observer then supplies only the initial scales of static
             activations.
         ignore: patterns of layers to leave unchanged. These take precedence over ``include``.
         include: patterns of further layers to quantize, such as embeddings or the head.
-        **options: the options of the method.
+        **options: the options of the method, and of an observer that is named.
 
     Returns:
         The same model.
@@ -79,6 +79,9 @@ def prepare_qat(
     settings = Settings.parse(
         scheme, method, options, activations, observer=observer, ignore=ignore, include=include
     )
+    if any(settings.chain):
+        raise OptionError("training takes one method that chooses scales, not a chain")
+    name, chosen_options = settings.observer or ("moving_average", {})
     settings = settings.with_method(runs_model=False, default="mse" if learn_scales else "minmax")
     selection, weights = select(adapter, settings), {}
     for tied, own in selection.weights.items():
@@ -92,7 +95,7 @@ def prepare_qat(
             Simulation(own, {}, params, learned=True) if learn_scales else Simulation(own, chosen)
         )
     inputs = {
-        site: Simulation(own, {}, None, Observer(observer or "moving_average", own), learn_scales)
+        site: Simulation(own, {}, None, Observer(name, own, **chosen_options), learn_scales)
         if is_static(own)
         else Simulation(own, {})
         for site, own in selection.inputs.items()

@@ -8,9 +8,11 @@ from typing import Any, cast
 from anyquant.errors import MissingDataError, OptionError, SchemeError
 from anyquant.formats.floating import Float
 from anyquant.methods.lookup import get_method, method_name, method_options
+from anyquant.observers.observer import Observer
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 from anyquant.trees.recipe import Recipe, as_recipe
+from anyquant_plugins.models.calibration.chain import Chain, Methods, Step, parse_methods
 from anyquant_plugins.models.calibration.layer_method import (
     AnyMethod,
     get_layer_method,
@@ -39,36 +41,42 @@ class Settings:
     options: dict[str, Any] = field(default_factory=dict)
     activations: Scheme | None = None
     kv_cache: Scheme | None = None
-    observer: str | None = None
+    observer: Step | None = None
     budget: Budget = field(default_factory=Budget)
     ignore: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     runtime: str | None = None  # This names the runtime that must load the output.
+    chain: Chain = field(default_factory=Chain)  # These run before and after ``method``.
 
     @classmethod
     def parse(
         cls,
         scheme: AnyScheme | None,
-        method: AnyMethod | None = None,
+        method: Methods = None,
         options: dict[str, Any] | None = None,
         activations: str | Scheme | None = None,
         kv_cache: str | Scheme | None = None,
-        observer: str | None = None,
+        observer: str | Observer | None = None,
         budget: Budget | None = None,
         ignore: str | Sequence[str] = (),
         include: str | Sequence[str] = (),
     ) -> "Settings":
         """Parse the arguments of a public call, and make the checks that need no model or data."""
+        watcher = None if observer is None else Step(observer, {})
+        if isinstance(observer, Observer):
+            watcher = Step(observer.name, dict(observer.options))
+        chain, (method, options) = parse_methods(method, options or {}, watcher)
         settings = cls(
             None if scheme is None else as_recipe(scheme),
             method,
-            options or {},
+            options,
             None if activations is None else _activation_scheme(activations),
             None if kv_cache is None else _cache_scheme(kv_cache),
-            observer,
+            watcher,
             budget or Budget(),
             (ignore,) if isinstance(ignore, str) else tuple(ignore),
             (include,) if isinstance(include, str) else tuple(include),
+            chain=chain,
         )
         if (method or options) and not any(own.scaled for own in settings.schemes):
             raise OptionError(
@@ -81,7 +89,9 @@ class Settings:
                     "as int8, or a KV cache"
                 )
             for own in settings.calibrated_schemes:
-                SiteObserver(observer, own)
+                SiteObserver(watcher, own)
+        if isinstance(observer, Observer):
+            _check_unused(observer, settings.calibrated_schemes)
         return settings
 
     @property
@@ -117,11 +127,20 @@ class Settings:
         return list(filter(is_calibrated, filter(None, (self.activations, self.kv_cache))))
 
     @property
+    def fits_weights(self) -> bool:
+        """Whether a method fits the weights to calibration data."""
+        return get_layer_method(self.method, self.options) is not None or bool(self.chain.tuners)
+
+    @property
+    def method_name(self) -> str:
+        return self.chain.name_with(self.method)
+
+    @property
     def uses_data(self) -> bool:
         """Whether calibration data would change the result."""
-        fits = get_layer_method(self.method, self.options) is not None
         budgets = self.budget.bits, self.budget.max_loss
-        return fits or bool(self.calibrated_schemes) or budgets != (None, None)
+        runs_model = self.fits_weights or bool(self.calibrated_schemes or self.chain.before)
+        return runs_model or budgets != (None, None)
 
     @property
     def without_data(self) -> "Settings":
@@ -156,7 +175,8 @@ class Settings:
         options a budget's schemes may not suit.
         """
         choices = self.scheme, self.method, self.activations, self.kv_cache
-        if any(choice is not None for choice in choices) or self.options or self.budget != Budget():
+        has_chosen = any(choice is not None for choice in choices) or any(self.chain)
+        if has_chosen or self.options or self.budget != Budget():
             return self.budget
         return Budget(max_loss=DEFAULT_LOSS)
 
@@ -180,9 +200,10 @@ class Settings:
     def with_method(self, runs_model: bool, default: str | None = None) -> "Settings":
         """Fill in the default method, and check that the method takes the options."""
         method = self.method or default or ("compensated" if runs_model else DEFAULT_METHOD)
-        fits = get_layer_method(method, self.options) is not None
-        if fits and not runs_model:
-            raise MissingDataError(f"the method {method_name(method)} needs calibration data")
+        fitting = [step.method for step in self.chain.tuners]
+        fitting += [] if get_layer_method(method, self.options) is None else [method]
+        if fitting and not runs_model:
+            raise MissingDataError(f"the method {method_name(fitting[0])} needs calibration data")
         if self.observer is not None and not (runs_model or self.static_schemes):
             raise MissingDataError(
                 f"an observer of {self.activations} activations needs calibration data"
@@ -192,6 +213,14 @@ class Settings:
             options = replace(self, method=method).quantize_arguments(scheme)
             get_method(options.pop("method"), options, scheme)
         return replace(self, method=method if scaled or runs_model else None)
+
+
+def _check_unused(observer: Observer, schemes: list[Scheme]) -> None:
+    """Each site gets a new observer like this one, which would lose its data or its scheme."""
+    if observer.samples:
+        raise OptionError("the observer has already seen data; give a new one")
+    if observer.scheme not in schemes:
+        raise OptionError(f"the observer is for {observer.scheme}, but {schemes[0]} is calibrated")
 
 
 def _activation_scheme(activations: str | Scheme) -> Scheme:

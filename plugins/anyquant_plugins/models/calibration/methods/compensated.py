@@ -46,6 +46,7 @@ class Compensated(Gptq):
     row_groups: int = 1
     output_damping: float = 0.3
     equalizes = compensates = True
+    needs_factors = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from anyquant.common.arrays import Array, Shape, namespace
 from anyquant.dispatch.lookup import host, resolve_dtype
 from anyquant.errors import CheckpointError, NonFiniteError, PluginError, naming, some_of
-from anyquant.ops.metrics import pieces
 from anyquant.ops.transposition import transpose, transposed
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
@@ -18,6 +17,7 @@ from anyquant_plugins.models.calibration.driver import Calibrated, Memory, Resca
 from anyquant_plugins.models.calibration.runner import Group
 from anyquant_plugins.models.calibration.sites import observe_sites
 from anyquant_plugins.models.checkpoint.compute.data_free import DataFree
+from anyquant_plugins.models.checkpoint.compute.distances import distance_entry
 from anyquant_plugins.models.checkpoint.compute.kept_values import check_kept
 from anyquant_plugins.models.checkpoint.compute.pipeline import (
     Outcome,
@@ -26,13 +26,13 @@ from anyquant_plugins.models.checkpoint.compute.pipeline import (
     Progress,
 )
 from anyquant_plugins.models.checkpoint.compute.result_store import ResultStore, Values
+from anyquant_plugins.models.checkpoint.compute.rewritten import computed_once
 from anyquant_plugins.models.checkpoint.compute.samples import Split, split_samples
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import reviewed
 from anyquant_plugins.models.checkpoint.plan.runtime_choice import check_loads, runs_fast
 from anyquant_plugins.models.checkpoint.plan.tensor_choice import tied_head
-from anyquant_plugins.models.checkpoint.record import RecordEntry
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
@@ -62,6 +62,7 @@ def calibrated(
     """
     request, settings = job.request, job.settings
     assert request is not None
+    draft = replace(draft, checkpoint=computed_once(draft.checkpoint, folder))
     _check_source(draft)
     model = load_model(draft.checkpoint, job.device)
     _check_layers(draft, model)
@@ -99,7 +100,8 @@ def calibrated(
     loss: MeasuredLoss | str = samples.why_none
     if samples.aside:
         try:
-            source, result = (load_model(c, job.device) for c in (plan.checkpoint, run.result()))
+            both = plan.checkpoint.original or plan.checkpoint, run.result()
+            source, result = (load_model(own, job.device) for own in both)
             loss = measure_loss(source, result, samples.aside, progress)
         except (CheckpointError, NonFiniteError) as error:
             if settings.budget.max_loss is not None:
@@ -246,20 +248,7 @@ class _StoredCalibration(Memory):
         return self._untouched(info, multiple)
 
     def _measured(self, info: TensorInfo, value: Any) -> tuple[Any, Outcome]:
-        """Measure a result against the source, without kernels, so that the sums never vary."""
-        new = _decoded(value)
-        xp, source = namespace(new), self.plan.checkpoint
-        treatment, old = "added", xp.zeros_like(new)
-        if info.name in source.tensors:
-            treatment = "calibrated" if info.scheme else "rescaled"
-            old = _decoded(source.read(info.name))
-            old = old.T if info.name in self.plan.transposed else old
-        squares = largest = 0.0
-        for before, after in zip(pieces(old), pieces(new), strict=True):
-            distances = abs(after - before)
-            squares += float(xp.sum(distances * distances))
-            largest = max(largest, float(xp.max(distances)))
-        return value, Outcome(entry=RecordEntry.of(treatment, squares / info.size, largest))
+        return value, Outcome(entry=distance_entry(self.plan, info, value))
 
     def _stored(self, name: str) -> Array | QuantizedTensor:
         return self._store.read(self._keys[name])[name]
@@ -271,6 +260,12 @@ class _StoredCalibration(Memory):
             self._store.write(key, {} if factors is None else {"factors": factors})
             return factors
         return self._store.read(key).get("factors")
+
+    def bias(self, name: str, tuned: Array | None) -> Array | None:
+        key = f"bias of {name}"
+        if tuned is not None:
+            self._store.write(key, {"bias": tuned})
+        return self._store.read(key)["bias"] if self._store.has(key) else None
 
     def weight(self, name: str) -> QuantizedTensor | None:
         tensor = self._tensors[name]
@@ -296,12 +291,6 @@ class _StoredCalibration(Memory):
         if inputs is None or result.inputs is None:
             return {name: weight}
         return {name: weight, **scale_tensors((module_name(name), "input"), inputs, result.inputs)}
-
-
-def _decoded(value: Array | QuantizedTensor) -> Array:
-    if isinstance(value, QuantizedTensor):
-        return value.dequantize("float32")
-    return namespace(value).astype(value, namespace(value).float32)
 
 
 def _in_shape(q: QuantizedTensor, shape: Shape) -> QuantizedTensor:

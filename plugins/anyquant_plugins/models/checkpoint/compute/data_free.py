@@ -19,6 +19,7 @@ from anyquant.scheme import Params, Scheme
 from anyquant.scheme_names import get_scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
+from anyquant_plugins.models.checkpoint.compute.distances import distance_entry
 from anyquant_plugins.models.checkpoint.compute.kept_values import check_kept
 from anyquant_plugins.models.checkpoint.compute.observed_params import (
     can_observe,
@@ -65,10 +66,19 @@ class DataFree(SharedScales):
     def __call__(self, info: TensorInfo, multiple: int | None) -> Iterator[PieceTask]:
         pieces = self._cut(info, multiple)
         compute = self._computation(info, in_pieces=len(pieces) > 1)
+        if info.name in self._plan.checkpoint.rewritten:
+            compute = partial(self._with_distance, info, compute)
         for rows in pieces:
             size = info.size if rows is None else len(rows) * info.size // info.rows
             read = partial(self._read, info, rows)
             yield PieceTask(info, size, label(info.name, rows), read, compute)
+
+    def _with_distance(
+        self, info: TensorInfo, compute: Callable[[Any], tuple[Any, Outcome]], value: Any
+    ) -> tuple[Any, Outcome]:
+        result, outcome = compute(value)
+        outcome.entry = distance_entry(self._plan, info, result)
+        return result, outcome
 
     def notices(self, multiple: Callable[[TensorInfo], int | None]) -> list[str]:
         """Return notices about large tensors that are held whole, or are scaled by an observer."""

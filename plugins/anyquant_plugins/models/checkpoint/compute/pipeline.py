@@ -25,7 +25,7 @@ class Outcome:
 
     errors: ErrorTotals = field(default_factory=ErrorTotals)
     rounded: bool = False  # This is true if converting to another scheme rounded a scale.
-    # Calibration gives this for a whole tensor, in place of errors.
+    # This is given for a whole tensor that was moved on purpose.
     entry: RecordEntry | None = None
 
     def merge(self, other: "Outcome") -> None:
@@ -38,7 +38,7 @@ class Outcome:
         if not self.errors.count:
             return OutcomeSummary(None, self.rounded, str(self.entry or ""))
         error = self.errors.report()
-        entry = RecordEntry.of("rounded", error.mse, error.max_error)
+        entry = self.entry or RecordEntry.of("rounded", error.mse, error.max_error)
         return OutcomeSummary(error.sqnr_db, self.rounded, str(entry))
 
 

@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anyquant.common.options import check_count
 from anyquant.common.text_files import user_path
 from anyquant.errors import OptionError
-from anyquant.methods.lookup import method_name
-from anyquant_plugins.models.calibration.layer_method import get_layer_method
 from anyquant_plugins.models.checkpoint.exporters.abilities import CalibratesActivations
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.plan.plan import Samples
@@ -60,13 +58,13 @@ class DataOptions:
         _refuse(unusable, "does not apply when calibrating on a file of model inputs")
         if samples is not None:
             check_count("samples", samples)
-        if get_layer_method(settings.method, settings.options) is not None:
-            method = method_name(settings.method)
+        if settings.fits_weights or settings.chain.before:
+            method = replace(settings, method=settings.method or "mse").method_name
             raise OptionError(
                 f"this format calibrates only activations, so {method} does not apply"
             )
-        observer = settings.observer or DEFAULT_OBSERVER
-        return Samples(user_path(calibration), samples, observer, seq_len)
+        observer, options = settings.observer or (DEFAULT_OBSERVER, {})
+        return Samples(user_path(calibration), samples, observer, seq_len, options)
 
 
 def _refuse(flags: Mapping[str, object], why: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from anyquant.common.arrays import Array
 from anyquant.scheme import Params, Scheme
@@ -22,12 +23,14 @@ class Samples:
         count: how many of the inputs to use, or None for the exporter's default.
         observer: the name of the observer that chooses the scales.
         seq_len: the number of tokens in each input, if the file is text and the user has chosen.
+        options: the observer's options.
     """
 
     file: Path
     count: int | None
     observer: str
     seq_len: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

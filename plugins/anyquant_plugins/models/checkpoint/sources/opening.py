@@ -4,10 +4,11 @@ import json
 import os
 import shutil
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
+from typing import Any
 
 from anyquant.common.text_files import user_path
 from anyquant.errors import CheckpointError, OptionError, SourceNotFoundError, file_access
@@ -144,6 +145,22 @@ def _noting_unmerged(base: Checkpoint, why: str | None = None) -> Checkpoint:
     return replace(base, notices=(*base.notices, notice))
 
 
+def with_side_files(
+    source: Source, origins: tuple[Source, ...], files: Mapping[str, Path], config: Any
+) -> Source:
+    """Return a source with these files and this config, in a folder that lives as long as it does.
+
+    Exporters and loaders read the config and the tokenizer from the source's folder.
+    """
+    with file_access("write", "a temporary folder"):
+        source = replace(source, path=Path(mkdtemp(prefix="anyquant-")), merged_from=origins)
+        weakref.finalize(source, shutil.rmtree, source.path, ignore_errors=True)
+        copy_files(files, source.path)
+        if config is not None:
+            (source.path / model_folder.CONFIG).write_text(json.dumps(config), "utf-8")
+    return source
+
+
 def _merged(base: Checkpoint, adapter: _Adapter) -> Checkpoint:
     source = base.source
     if source.path.resolve() != adapter.source.path.resolve():
@@ -154,13 +171,7 @@ def _merged(base: Checkpoint, adapter: _Adapter) -> Checkpoint:
     merge = adapter.format.merge(base, weights, adapter.config)
     merged = replace(source, merged_from=(source, adapter.source))
     if source.path.is_dir() and (merge.config, merge.files) != (base.config, source.carried_files):
-        # Exporters and loaders read the config and the tokenizer from the source's folder.
-        with file_access("write", "a temporary folder"):
-            merged = replace(merged, path=Path(mkdtemp(prefix="anyquant-merged-")))
-            weakref.finalize(merged, shutil.rmtree, merged.path, ignore_errors=True)
-            copy_files(merge.files, merged.path)
-            if merge.config is not None:
-                (merged.path / model_folder.CONFIG).write_text(json.dumps(merge.config), "utf-8")
+        merged = with_side_files(source, merged.origins, merge.files, merge.config)
     notice = f"The adapter {adapter.source.name} is merged into {source.name}."
     return replace(
         merge.checkpoint,

@@ -40,8 +40,8 @@ class Source:
         path: the local file or folder.
         remote_files: the relative paths of all files in the remote folder that ``path`` is a
             partial copy of, so that a notice can name those that were left out.
-        merged_from: the base model and the adapter, if one is merged. ``path`` may then be a
-            temporary folder that holds only the side files.
+        merged_from: the base model and any adapter, if one is merged or the config is changed.
+            ``path`` may then be a temporary folder that holds only the side files.
     """
 
     name: str
@@ -189,6 +189,8 @@ class Checkpoint:
         roles: the roles that the files themselves state. The others are inferred from names.
         notices: what the user should know about how the source was read.
         parts: any files beside a single-file source that hold more of its tensors.
+        rewritten: the tensors that a rewrite has changed.
+        original: the checkpoint before that rewrite, if there was one.
     """
 
     source: Source
@@ -202,6 +204,8 @@ class Checkpoint:
     roles: dict[str, Role] = field(default_factory=dict)
     notices: tuple[str, ...] = ()
     parts: tuple[Path, ...] = ()
+    rewritten: frozenset[str] = frozenset()
+    original: "Checkpoint | None" = None
 
     @property
     def config(self) -> dict[str, Any] | None:

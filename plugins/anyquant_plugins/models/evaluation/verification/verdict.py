@@ -28,6 +28,7 @@ from anyquant_plugins.models.checkpoint.sources.runtime import (
 )
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
+from anyquant_plugins.models.checkpoint.sources.untying import untied_by_rewrite
 from anyquant_plugins.models.evaluation.loss import MASKED, Outputs, has_values, losses_of
 from anyquant_plugins.models.evaluation.tensor_pairs import decoded
 from anyquant_plugins.models.evaluation.verification.side_files import side_file_problems
@@ -99,7 +100,7 @@ def verify_output(
     source: Checkpoint, output_name: str, progress: Progress, max_loss: float | None = None
 ) -> Verification:
     """Check the output's files against the source's, and then run both in their runtime."""
-    result = Verification(source.source.name, output_name)
+    result, whole = Verification(source.source.name, output_name), source
     try:
         output = open_checkpoint(output_name)
         if output.format == "safetensors":
@@ -113,6 +114,9 @@ def verify_output(
             verifier, result.not_run = None, str(error)
         metadata = safetensors_metadata if verifier is None else verifier.metadata
         record = parse_record(metadata(output, RECORD_KEY))
+        if (apart := untied_by_rewrite(whole, record)) is not None:
+            source = _as_written(apart, output)
+            verifier = verifier and verifier_of(source, output.format)
     except FileFormatError as error:
         return replace(result, status="failed", problems=[str(error)])
     result.recorded = record is not None

@@ -11,6 +11,7 @@ from onnx import helper
 
 import anyquant as aq
 from anyquant.errors import is_out_of_memory, naming
+from anyquant_plugins.models.calibration.chain import Step
 from anyquant_plugins.models.formats.onnx.load import Model
 from anyquant_plugins.models.formats.onnx.save import write_model
 from anyquant_plugins.models.frameworks.adapter import Activation
@@ -34,7 +35,11 @@ def open_session(path: Path, fuses: bool = True, exact: bool = True) -> Any:
 
 
 def observe(
-    model: Model, schemes: dict[str, aq.Scheme], feeds: Iterable[Feed], observer: str, scratch: Path
+    model: Model,
+    schemes: dict[str, aq.Scheme],
+    feeds: Iterable[Feed],
+    observer: Step,
+    scratch: Path,
 ) -> dict[str, Activation]:
     """Return the scheme and calibrated parameters for each value in ``schemes``.
 
@@ -42,7 +47,10 @@ def observe(
     """
     if not schemes:
         return {}
-    observers = {name: aq.observer(observer, scheme) for name, scheme in schemes.items()}
+    observers = {
+        name: aq.observer(observer.method, scheme, **observer.options)
+        for name, scheme in schemes.items()
+    }
     model = model.copy()
     graph = model.skeleton.graph
     present = {value.name for value in graph.output}

@@ -10,6 +10,7 @@ from typing import Any
 import anyquant as aq
 from anyquant.errors import naming, some_of
 from anyquant.storage.layout import TensorInfo
+from anyquant_plugins.models.calibration.chain import Step
 from anyquant_plugins.models.checkpoint.advice import include_flags
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter, Tensors
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
@@ -120,7 +121,8 @@ class OnnxExporter(Exporter):
                 for name, dtype in sites.dtypes.items()
                 if name not in sites.same_params
             }
-            rounding = observe(model, schemes, feeds, plan.samples.observer, path.parent)
+            observer = Step(plan.samples.observer, dict(plan.samples.options))
+            rounding = observe(model, schemes, feeds, observer, path.parent)
         for key, blank in record_metadata(plan).items():
             properties = model.skeleton.metadata_props
             stale = (entry for entry in properties if entry.key == key)

@@ -49,6 +49,7 @@ from anyquant_plugins.models.frameworks.torch.state_loading import (
     device_of,
     fill,
     rebuild_unsaved_buffers,
+    untied_like,
 )
 from anyquant_plugins.models.frameworks.torch.stateful import Stateful
 from anyquant_plugins.models.policy.layers import Site
@@ -98,6 +99,13 @@ class TorchAdapter(ModelAdapter):
         if batches:
             self._keep_inputs_dense()
         return TorchRunner(self._model, batches)
+
+    def made_up_batches(self) -> list[Any]:
+        # transformers offers token ids even for a model that takes images.
+        name, made_up = (getattr(self._model, n, None) for n in ("main_input_name", "dummy_inputs"))
+        if not isinstance(made_up, Mapping) or name not in made_up:
+            return []
+        return [{key: x.to(device_of(self._model)) for key, x in made_up.items()}]
 
     def watch(
         self, watchers: Mapping[Site, Callable[[Tensor], object]], batches: Sequence[Any]
@@ -188,6 +196,10 @@ class TorchAdapter(ModelAdapter):
         with aq.use_backend("torch"):
             state = {name: place(array) for name, array in state.items()}
         survey.check_built(self._model)
+        with untied_like(self._model, state):
+            self._load_state(state)
+
+    def _load_state(self, state: Mapping[str, Tensor]) -> None:
         quantizers = blank_quantizers(self._model, state)
         rebuild_unsaved_buffers(self._model)
         modules = [self._module(name) for name, slot in quantizers if slot == "weight"]

@@ -28,7 +28,7 @@ def candidates(
     for name, module in reversed(list(earlier.items())):
         if kind_of(module) is None and weight_of(module).shape == (width,):
             producers += [(name, 0), (name, 1)]
-        elif name in layers and kind_of(module) != "conv" and len(matrix_of(module)) == width:
+        elif name in layers and len(matrix_of(module)) == width:
             producers.append((name, 0))
     return producers
 
@@ -56,7 +56,9 @@ def folded(
     if isinstance(bias := getattr(module, "bias", None), Tensor):
         new[bias] = (bias.float() / factors).to(dtypes["bias"])
     for consumer in consumers:
-        new[weight_of(consumer)] = shaped_like(matrix_of(consumer).float() * factors, consumer)
+        matrix = matrix_of(consumer).float()
+        columns = factors.repeat_interleave(matrix.shape[1] // len(factors))
+        new[weight_of(consumer)] = shaped_like(matrix * columns, consumer)
     return factors, new
 
 

@@ -28,6 +28,7 @@ from anyquant_plugins.models.frameworks.torch.structure import (
     trace,
     without_autocast,
 )
+from anyquant_plugins.models.frameworks.torch.wiring import TorchWiring
 
 Resident = Callable[[nn.Module], AbstractContextManager[Any]]
 
@@ -61,8 +62,10 @@ class TorchRunner(Runner):
         with self._evaluating():
             self._calls = without_padding(model, self._calls)
         self._resident = resident or (lambda _: nullcontext())
+        self._fixed = fixed
         self._held: list[nn.Module] = []
-        parameters = dict(model.named_parameters(remove_duplicate=False))
+        parameters: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+        parameters |= {n: x for n, x in model.named_buffers() if n.endswith("running_mean")}
         self._stored = {name: dtype_name(tensor.dtype) for name, tensor in parameters.items()}
         self._stored.update(dtypes or {})
         uses = Counter(map(id, parameters.values()))
@@ -92,10 +95,20 @@ class TorchRunner(Runner):
                 weight = weight_of(module)
                 weight.data = shaped.to(weight.dtype).contiguous()
 
-    def stages(self, names: Collection[str]) -> Iterator[Stage]:
+    def wiring(self) -> TorchWiring:
+        call = self._calls[0]
+        return TorchWiring(self._model, call, self._evaluating, self._holding, self._fixed)
+
+    def foldable_stages(self, names: Collection[str]) -> Iterator[Stage]:
+        return self.stages(names, splits_layers=False)
+
+    def stages(self, names: Collection[str], splits_layers: bool = True) -> Iterator[Stage]:
         layers = self._without_embeddings(names)
         with self._evaluating():
             chains, inside = find_chains(self._model, self._calls[0], layers), by_parent(layers)
+            # Where the blocks are single layers, no factor could be folded inside a block.
+            if not splits_layers and all(chain.layouts.keys() & layers for chain in chains):
+                chains = []
             blocks = [block for chain in chains for block in chain.layouts]
             chained = {name for block in blocks for name in inside.get(block, ())}
             outside = [name for name in names if name not in chained]
@@ -117,8 +130,9 @@ class TorchRunner(Runner):
             yield EmbeddingStage(embeddings, self._gradients(tapped, blocks))
         if layers:
             # Folding needs the producer in memory, which is certain only without blocks.
-            foldable = {} if blocks else self._unshared
-            yield TorchStage(self._model, self._named, layers, None, self._calls, foldable)
+            stage = TorchStage(self._model, self._named, layers, None, self._calls, self._unshared)
+            stage.foldable = stage.is_whole = not blocks
+            yield stage
 
     def _blocks(
         self,

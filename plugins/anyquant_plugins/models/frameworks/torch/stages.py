@@ -1,5 +1,6 @@
 """Runs one part of a model on its own, to capture its layers' inputs and to fold scales."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -10,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from anyquant.errors import CalibrationError, is_out_of_memory
+from anyquant_plugins.models.calibration.block_method import Backward
 from anyquant_plugins.models.calibration.runner import Capture, Group, Stage
 from anyquant_plugins.models.frameworks.torch import folding
-from anyquant_plugins.models.frameworks.torch.kinds import kind_of, matrix_of, rows_of
+from anyquant_plugins.models.frameworks.torch.block_gradients import differentiate, prediction
+from anyquant_plugins.models.frameworks.torch.kinds import channel_axis, kind_of, rows_of, weight_of
 from anyquant_plugins.models.frameworks.torch.sensitivity import Gradients
 from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
@@ -43,8 +46,11 @@ class TorchStage(Stage):
     """A block with its inputs in the original model (``originals``) and the quantized (``calls``).
 
     ``originals`` is None for the layers outside every block, where ``module`` is the whole model.
-    ``dtypes`` has the stored dtype of each parameter that a fold may change.
+    ``dtypes`` has the stored dtype of each parameter that may change. ``is_whole`` says that a
+    model has no blocks, so that this stage can be tuned as one.
     """
+
+    is_whole = False
 
     def __init__(
         self,
@@ -123,6 +129,53 @@ class TorchStage(Stage):
                 outputs.append(self._run(call, [], whole=True)[1])
             del self._finished[number]
         return outputs
+
+    def input_mean(self, group: Group, capture: Capture) -> Tensor | None:
+        module, x = self._named[group[0]], capture.values
+        if capture.rows is not None or x.ndim < 2:
+            return super().input_mean(group, capture)
+        # Each group of a convolution's filters reads its own channels.
+        (outputs, inputs, *kernel) = weight_of(module).shape
+        means = x.movedim(channel_axis(module), 0).flatten(1).mean(1).reshape(-1, inputs)
+        means = means.repeat_interleave(outputs // len(means), 0)
+        return torch.repeat_interleave(means, math.prod(kernel), 1)
+
+    def _bias_holder(self, name: str) -> tuple[str, Tensor, int] | None:
+        """Return the name of the tensor that shifts a layer's outputs, the tensor, and its sign."""
+        places = [(name, "bias", 1), (self._structure.batch_norms.get(name), "running_mean", -1)]
+        for owner, key, sign in places:
+            if owner is not None and (full := f"{owner}.{key}".lstrip(".")) in self._dtypes:
+                return full, getattr(self._named[owner], key), sign
+        return None
+
+    def bias(self, name: str) -> Tensor | None:
+        holder = self._bias_holder(name)
+        return None if holder is None else holder[1].detach().float() * holder[2]
+
+    def set_bias(self, name: str, bias: Tensor) -> dict[str, Tensor]:
+        holder = self._bias_holder(name)
+        assert holder is not None
+        full, tensor, sign = holder
+        folding.exchange({tensor: (stored := (bias * sign).to(self._dtypes[full]))})
+        return {full: stored}
+
+    def examples(self) -> tuple[list[Tensor], list[Tensor]]:
+        if not (self.chained or self.is_whole):
+            return [], []
+        outputs = self.original_outputs or [
+            self._run(call, [], True)[1] for call in self._originals
+        ]
+        self.original_outputs = outputs
+        return [call.first for call in self._calls], [prediction(x).float() for x in outputs]
+
+    def differentiate(
+        self, batch: int, weights: Mapping[str, Tensor], biases: Mapping[str, Tensor], rough: bool
+    ) -> tuple[Tensor, Backward]:
+        call, now = _with_copied_input(self._calls[batch]), {n: self.bias(n) for n in biases}
+        return differentiate(self._module, call, self._layers, weights, biases, now, rough)
+
+    def forget(self) -> None:
+        self._finished.clear()
 
     def _reusing(self, done: list[Group], batch: int) -> AbstractContextManager[None]:
         """Cache the outputs of modules that are already quantized, as later runs repeat them."""
@@ -208,13 +261,16 @@ class TorchStage(Stage):
     @torch.no_grad()
     def fold(self, group: Group, factors: Tensor) -> tuple[Tensor, dict[str, Tensor]] | None:
         consumers, order = [self._named[name] for name in group], self._structure.order
-        if group[0] not in order or any(kind_of(layer) == "conv" for layer in consumers):
+        if group[0] not in order:
             return None
+        # A convolution has a column for each position of its kernel, and those share a channel.
+        positions = math.prod(getattr(consumers[0], "kernel_size", ()))
+        if positions > 1:
+            factors = factors.reshape(-1, positions).log().mean(1).exp()
         earlier = {name: self._named[name] for name in order[: order.index(group[0])][-4:]}
         # Scaling by powers of two is exact, so a changed output means that the producer is wrong.
         trial = torch.exp2(torch.arange(len(factors), device=factors.device) % 3 - 1.0)
-        width = matrix_of(consumers[0]).shape[1]
-        for name, shift in folding.candidates(earlier, width, self._layers):
+        for name, shift in folding.candidates(earlier, len(factors), self._layers):
             module = self._named[name]
             own = {key: f"{name}.{key}" for key, _ in module.named_parameters(recurse=False)}
             if not all(full in self._dtypes for full in own.values()):
@@ -231,7 +287,7 @@ class TorchStage(Stage):
                     del self._probed
                 changed = own.keys() & ({"bias"} if name in self._layers else {"weight", "bias"})
                 stored = {own[k]: getattr(module, k).to(dtypes[k], copy=True) for k in changed}
-                return factors, stored
+                return factors.repeat_interleave(positions), stored
             self._refused.add(place)
         return None
 

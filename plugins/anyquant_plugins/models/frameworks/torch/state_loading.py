@@ -1,6 +1,7 @@
 """Prepares a float model to load a quantized model's state, and checks that the state fits."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from anyquant.errors import naming
 from anyquant_plugins.models.frameworks.torch.kinds import weight_of
 from anyquant_plugins.models.frameworks.torch.layers import cache_argument, float_matrix
 from anyquant_plugins.models.frameworks.torch.quantizers import PackedWeight, Rounder, header_of
-from anyquant_plugins.models.frameworks.torch.survey import address_of, find_layers
+from anyquant_plugins.models.frameworks.torch.survey import address_of, find_layers, untie
 
 
 def aliases_of(state: Mapping[str, Tensor]) -> list[list[str]]:
@@ -23,6 +24,22 @@ def aliases_of(state: Mapping[str, Tensor]) -> list[list[str]]:
         key = (tensor.device, address_of(tensor), tensor.dtype, tensor.shape, tensor.stride())
         groups.setdefault(key if tensor.numel() else name, []).append(name)
     return list(groups.values())
+
+
+@contextmanager
+def untied_like(model: nn.Module, state: Mapping[str, Tensor]) -> Iterator[None]:
+    """Untie the model's head if a rewrite had untied the saved one. An error ties it again."""
+    layers = find_layers(model)
+    with ExitStack() as undo:
+        for name, layer in layers.items():
+            kinds = [layers[other].kind for other in layer.tied]
+            # A saved model has a shared weight under only one of its names.
+            keys = [(f"{n}.weight", f"{n}.weight_quantizer.header") for n in layer.tied]
+            is_apart = all(state.keys() & set(own) for own in keys)
+            if is_apart and layer.kind == "linear" and sorted(kinds) == ["embedding", "linear"]:
+                undo.enter_context(untie(model, name))
+        yield
+        undo.pop_all()
 
 
 def blank_quantizers(

@@ -163,6 +163,8 @@ class Structure:
     routed: set[str] = field(default_factory=set)
     # Every module with a weight, in the order in which they finished.
     order: list[str] = field(default_factory=list)
+    # The batch norm that takes each layer's output, where one does.
+    batch_norms: dict[str, str] = field(default_factory=dict)
 
 
 def trace(module: nn.Module, call: Call, named: Modules, layers: Collection[str]) -> Structure:
@@ -171,15 +173,19 @@ def trace(module: nn.Module, call: Call, named: Modules, layers: Collection[str]
         lambda name, output, _: structure.residual.update({name: output.shape[-1]})
     )
     owners = {name: child for name, child in named.items() if "weight" in parameters_of(child)}
-    layers = set(layers)
+    layers, latest = set(layers), dict[str, Any]()
 
     def before(name: str, given: Call) -> None:
+        if getattr(named[name], "running_mean", None) is not None:
+            structure.batch_norms |= {n: name for n, x in latest.items() if x is given.first}
         if name in layers:
             inputs.setdefault(name, given.first)
             runs[name] = runs.get(name, 0) + 1
 
     def after(name: str, output: Any) -> None:
         structure.order.append(name)
+        latest.clear()
+        latest[name] = output
         if name in layers and not hasattr(named[name], "kernel_size"):
             residuals.expect(name, output)
 

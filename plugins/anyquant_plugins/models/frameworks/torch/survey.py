@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -9,7 +11,7 @@ import anyquant as aq
 from anyquant.common.arrays import LARGEST_VALUE, dtype_name
 from anyquant_backends.torch.internals import parameters_of
 from anyquant_plugins.models.frameworks.adapter import LayerInfo
-from anyquant_plugins.models.frameworks.torch.kinds import kind_of
+from anyquant_plugins.models.frameworks.torch.kinds import kind_of, weight_of
 from anyquant_plugins.models.frameworks.torch.layers import cache_argument, quantizer_of
 from anyquant_plugins.models.frameworks.torch.structure import by_parent
 
@@ -30,6 +32,22 @@ def check_loaded(model: nn.Module) -> None:
 def address_of(tensor: Tensor) -> int:
     """Return what tensors over one memory share. On the meta device, that is their identity."""
     return id(tensor) if tensor.is_meta else tensor.data_ptr()
+
+
+def untie(model: nn.Module, head: str) -> ExitStack:
+    """Give a head a weight apart from the embedding's. Closing the result ties them again."""
+    layer, undo = model.get_submodule(head), ExitStack()
+    undo.callback(setattr, layer, "weight", weight := weight_of(layer))
+    layer.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+    for module in model.modules():  # transformers would tie them again by these.
+        config: Any = getattr(module, "config", None)
+        if getattr(config, "tie_word_embeddings", False):
+            undo.callback(setattr, config, "tie_word_embeddings", True)
+            config.tie_word_embeddings = False
+        ties = getattr(module, "all_tied_weights_keys", None) or {}
+        for name in [name for name in ties if f".{head}.weight".endswith(f".{name}")]:
+            undo.callback(ties.update, {name: ties.pop(name)})
+    return undo
 
 
 def find_layers(model: nn.Module) -> dict[str, LayerInfo]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import anyquant as aq
+from anyquant_plugins.models.calibration.chain import Step
 from anyquant_plugins.models.formats.onnx import graphs
 from anyquant_plugins.models.formats.onnx.activations import Sites, find_sites
 from anyquant_plugins.models.formats.onnx.fusion import fuse_between_layers
@@ -97,7 +98,7 @@ def calibrate_results(
     if not lacking:
         return own, []
     schemes = dict.fromkeys(lacking, _RESULTS) | {name: known.scheme for name, known in own.items()}
-    observed = observe(model, schemes, [feed], "minmax", scratch)
+    observed = observe(model, schemes, [feed], Step("minmax", {}), scratch)
     ratio = statistics.median(_scale(observed[name]) / _scale(known) for name, known in own.items())
     if ratio >= _NARROW_EXAMPLE:
         return observed | own, []
