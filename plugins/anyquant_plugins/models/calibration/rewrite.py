@@ -138,6 +138,11 @@ def checked_rewriting(rewrites: Iterable[Step], wiring: Wiring, notices: list[st
                 f"the method {name} would change {change}; a rotation must be orthogonal, and "
                 "factors must keep the weights within their dtype's range"
             )
+    if any(wiring.nodes[name].kind == "embedding" for name in rewriting.edits):
+        notices.append(
+            "The hidden states are now in another basis, so the source's adapters and input "
+            "embeddings no longer fit."
+        )
     if untied := rewriting.untied:
         head = wiring.nodes[untied[-1]]
         size = head.inputs * head.outputs

@@ -25,7 +25,7 @@ from anyquant_plugins.models.checkpoint.report import CheckpointReport
 from anyquant_plugins.models.checkpoint.size_budget.choice import is_sizable, sized
 from anyquant_plugins.models.checkpoint.sources.model_folder import SeveralModelsError
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized
 from anyquant_plugins.models.policy.budget import Budget
 from anyquant_plugins.models.policy.conventions import ask_conventions
 from anyquant_plugins.models.policy.problems import Problems
@@ -197,6 +197,10 @@ def quantize_checkpoint(
         config = checkpoint.config or {}
         if settings.budget != budget and ask_conventions(lambda c: c.is_fragile(config)):
             job = destination.job(scheme, replace(settings, budget=budget), data, backend, device)
+        # A dry run may have only the headers, and this chain changes no size.
+        if job.request and not (dry_run or is_quantized(checkpoint)):
+            chain = settings.with_default_chain(config).chain
+            job = replace(job, settings=replace(job.settings, chain=chain))
         target = destination.output.sparing(checkpoint, scheme, calibration, imatrix)
         if job.settings.chain.before:
             from anyquant_plugins.models.checkpoint.compute.rewritten import rewritten

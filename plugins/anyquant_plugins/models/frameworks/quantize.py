@@ -135,6 +135,8 @@ def quantize_model(
     batches = [] if calibration is None else _batches(calibration)
     if len(batches) > 1:
         settings = replace(settings, budget=settings.default_budget)
+    if batches and adapter.has_config:
+        settings = settings.with_default_chain(adapter.config())
     settings = settings.with_method(runs_model=calibration is not None)
     selection = select(adapter, settings)
     if not batches:

@@ -95,6 +95,10 @@ class Conventions:
         """Return whether the default loss would harm this model, which then keeps 8 bits."""
         return False
 
+    def rotates_freely(self, config: Mapping[str, Any]) -> bool:
+        """Return whether this is a language model whose head has a weight of its own."""
+        return False
+
     def default_format(self, config: Mapping[str, Any]) -> str | None:
         """Return the name of the exporter for this model when the user names none, or None."""
         return None

@@ -1,12 +1,13 @@
 """The options that checkpoints and models in memory share, and the checks on them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 from anyquant.errors import MissingDataError, OptionError, SchemeError
 from anyquant.formats.floating import Float
+from anyquant.formats.integer import Int
 from anyquant.methods.lookup import get_method, method_name, method_options
 from anyquant.observers.observer import Observer
 from anyquant.scheme import Scheme
@@ -20,6 +21,7 @@ from anyquant_plugins.models.calibration.layer_method import (
 )
 from anyquant_plugins.models.calibration.sites import SiteObserver
 from anyquant_plugins.models.policy.budget import DEFAULT_LOSS, Budget
+from anyquant_plugins.models.policy.conventions import ask_conventions
 from anyquant_plugins.models.policy.scale_rules import (
     DEFAULT_METHOD,
     check_plain,
@@ -179,6 +181,18 @@ class Settings:
         if has_chosen or self.options or self.budget != Budget():
             return self.budget
         return Budget(max_loss=DEFAULT_LOSS)
+
+    def with_default_chain(self, config: Mapping[str, Any]) -> "Settings":
+        """Return the settings of a calibrated run, with ``rotate`` where that costs no size.
+
+        It halves the loss of integer activations, and gains nothing with any others.
+        """
+        rounds_inputs = self.activations is not None and isinstance(self.activations.element, Int)
+        if self.method is not None or any(self.chain) or not rounds_inputs:
+            return self
+        if not ask_conventions(lambda conventions: conventions.rotates_freely(config)):
+            return self
+        return replace(self, chain=Chain(before=(Step("rotate", {}),)))
 
     def check_without_data(self) -> None:
         """Raise if an option needs calibration data."""

@@ -221,3 +221,21 @@ def test_a_rotated_checkpoint_loads_and_verifies(tmp_path, kind, tied, calibrate
     assert result.tensors["rewritten"] > 10
     with pytest.raises(aq.CheckpointError, match="anyquant evaluate"):
         compare_output(str(source), str(output), lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("tied", "options", "method"),
+    [
+        (False, {"activations": "int8-row"}, "rotate,compensated"),
+        (True, {"activations": "int8-row"}, "compensated"),
+        (False, {"activations": "fp8_e4m3-row"}, "compensated"),
+        (False, {"activations": "int8-row", "method": "gptq"}, "gptq"),
+    ],
+)
+def test_rotating_is_the_default_only_where_it_wins_for_free(tmp_path, tied, options, method):
+    source = write_language_model(tmp_path / "m", tie_word_embeddings=tied)
+    data = {"calibration": write_text(tmp_path / "text"), "samples": 2, "seq_len": 16}
+    assert aq.quantize_checkpoint(source, tmp_path / "out", **data, **options).method == method
+    model = aq.quantize_model(load_float32(source), calibration=[IDS], **options)
+    moved = distance(model.lm_head.weight, load_float32(source).lm_head.weight)
+    assert (moved > 1) == ("rotate" in method)

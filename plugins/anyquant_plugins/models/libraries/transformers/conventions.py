@@ -7,6 +7,7 @@ from typing import Any
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.libraries.transformers import fused
 from anyquant_plugins.models.libraries.transformers.architecture import architecture_of
+from anyquant_plugins.models.libraries.transformers.description import class_name
 from anyquant_plugins.models.policy.conventions import Conventions
 from anyquant_plugins.models.policy.layers import Role, convolution_role, module_name
 
@@ -139,6 +140,10 @@ class TransformersConventions(Conventions):
 
     def is_loaded_file(self, name: str) -> bool:
         return _LOADED_FILE.fullmatch(name) is not None
+
+    def rotates_freely(self, config: Mapping[str, Any]) -> bool:
+        is_causal = (class_name(config) or "").endswith("ForCausalLM")
+        return is_causal and config.get("tie_word_embeddings") is False
 
     def default_format(self, config: Mapping[str, Any]) -> str | None:
         # Another library's config is left to its own conventions, whichever are asked first.
