@@ -49,14 +49,19 @@ class Chain(NamedTuple):
 
     before: tuple[Step, ...] = ()
     after: tuple[Step, ...] = ()
+    is_default: bool = False  # The user did not ask for it, so need not hear that it did nothing.
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return *self.before, *self.after
 
     @property
     def tuners(self) -> list[Step]:
-        return [step for step in (*self.before, *self.after) if hasattr(step.source, "tune")]
+        return [step for step in self.steps if hasattr(step.source, "tune")]
 
     def name_with(self, method: object) -> str:
         """Return the whole chain as the command takes it."""
-        before, after = ([step.method for step in steps] for steps in self)
+        before, after = ([step.method for step in steps] for steps in (self.before, self.after))
         return ",".join(map(method_name, (*before, method, *after)))
 
 
@@ -96,10 +101,10 @@ def parse_methods(
             takers = _takers(key, steps, observer) or [main]
         for step in takers:
             step.options[option] = value
-    chain = Chain(*(tuple(step for step in steps if step.place == at) for at in (0, 2)))
-    for step in (*chain.before, *chain.after):
+    before, after = (tuple(step for step in steps if step.place == at) for at in (0, 2))
+    for step in (*before, *after):
         step.made()  # A bad option is refused before any work.
-    return chain, main
+    return Chain(before, after), main
 
 
 def _takers(option: str, steps: list[Step], observer: Step | None) -> list[Step]:

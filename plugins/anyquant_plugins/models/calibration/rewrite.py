@@ -1,6 +1,5 @@
 """The interface of a method that changes a model's weights, but not its function."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,7 +7,7 @@ from anyquant.common.arrays import Array, namespace
 from anyquant.errors import PluginError
 from anyquant.methods.lookup import method_name
 from anyquant_plugins.models.calibration import bases
-from anyquant_plugins.models.calibration.chain import Step
+from anyquant_plugins.models.calibration.chain import Chain
 from anyquant_plugins.models.calibration.routes import RouteFinder
 from anyquant_plugins.models.calibration.wiring import Edit, Wiring
 
@@ -124,15 +123,16 @@ class Rewrite:
         raise NotImplementedError
 
 
-def checked_rewriting(rewrites: Iterable[Step], wiring: Wiring, notices: list[str]) -> Rewriting:
+def checked_rewriting(chain: Chain, wiring: Wiring, notices: list[str]) -> Rewriting:
     """Run the rewrites, and raise if their edits would change the model's outputs."""
     rewriting, finder = Rewriting(wiring), RouteFinder(wiring)
     streams = Streams(rewriting, finder, notices)
-    for step in rewrites:
+    for step in chain.before:
         name, before = method_name(step.method), rewriting.count
         step.made().rewrite(streams)
         if rewriting.count == before:
-            notices.append(f"The method {name} found no stream to change in this model.")
+            if not chain.is_default:
+                notices.append(f"The method {name} found no stream to change in this model.")
         elif change := finder.changed_output(rewriting.edits, rewriting.moved):
             raise PluginError(
                 f"the method {name} would change {change}; a rotation must be orthogonal, and "

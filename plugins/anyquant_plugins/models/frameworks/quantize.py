@@ -1,6 +1,7 @@
 """Quantizing a model in place."""
 
 import os
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -135,8 +136,10 @@ def quantize_model(
     batches = [] if calibration is None else _batches(calibration)
     if len(batches) > 1:
         settings = replace(settings, budget=settings.default_budget)
-    if batches and adapter.has_config:
-        settings = settings.with_default_chain(adapter.config())
+    if batches:
+        kinds = Counter(layer.kind for layer in adapter.layers().values())
+        config = adapter.config() if adapter.has_config else {}
+        settings = settings.with_default_chain(config, 2 * kinds["conv"] > kinds.total())
     settings = settings.with_method(runs_model=calibration is not None)
     selection = select(adapter, settings)
     if not batches:
@@ -160,7 +163,7 @@ def _rewrite(adapter: ModelAdapter, settings: Settings, batches: list[Any]) -> l
     if not (batches := batches[:1] or adapter.made_up_batches()):
         raise MissingDataError("a rewrite runs the model, so it needs a batch; pass calibration=")
     wiring, notices = adapter.runner(batches).wiring(), list[str]()
-    wiring.apply(checked_rewriting(settings.chain.before, wiring, notices).edits)
+    wiring.apply(checked_rewriting(settings.chain, wiring, notices).edits)
     return notices
 
 

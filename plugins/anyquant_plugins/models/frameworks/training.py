@@ -79,7 +79,7 @@ def prepare_qat(
     settings = Settings.parse(
         scheme, method, options, activations, observer=observer, ignore=ignore, include=include
     )
-    if any(settings.chain):
+    if settings.chain.steps:
         raise OptionError("training takes one method that chooses scales, not a chain")
     name, chosen_options = settings.observer or ("moving_average", {})
     settings = settings.with_method(runs_model=False, default="mse" if learn_scales else "minmax")

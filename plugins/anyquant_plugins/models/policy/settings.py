@@ -177,22 +177,26 @@ class Settings:
         options a budget's schemes may not suit.
         """
         choices = self.scheme, self.method, self.activations, self.kv_cache
-        has_chosen = any(choice is not None for choice in choices) or any(self.chain)
+        has_chosen = any(choice is not None for choice in choices) or bool(self.chain.steps)
         if has_chosen or self.options or self.budget != Budget():
             return self.budget
         return Budget(max_loss=DEFAULT_LOSS)
 
-    def with_default_chain(self, config: Mapping[str, Any]) -> "Settings":
-        """Return the settings of a calibrated run, with ``rotate`` where that costs no size.
+    def with_default_chain(
+        self, config: Mapping[str, Any], is_convolutional: bool = False
+    ) -> "Settings":
+        """Return the settings of a calibrated run, with a rewrite where one wins at no size.
 
-        It halves the loss of integer activations, and gains nothing with any others.
+        Each halves the loss of integer activations, and gains nothing on weights alone.
         """
-        rounds_inputs = self.activations is not None and isinstance(self.activations.element, Int)
-        if self.method is not None or any(self.chain) or not rounds_inputs:
+        inputs, name = self.activations, None
+        if self.method or self.chain.steps or not (inputs and isinstance(inputs.element, Int)):
             return self
-        if not ask_conventions(lambda conventions: conventions.rotates_freely(config)):
-            return self
-        return replace(self, chain=Chain(before=(Step("rotate", {}),)))
+        if is_convolutional and is_static(inputs):
+            name = "equalize"
+        elif ask_conventions(lambda conventions: conventions.rotates_freely(config)):
+            name = "rotate"
+        return replace(self, chain=Chain((Step(name, {}),), is_default=True)) if name else self
 
     def check_without_data(self) -> None:
         """Raise if an option needs calibration data."""

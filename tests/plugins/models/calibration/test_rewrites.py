@@ -239,3 +239,13 @@ def test_rotating_is_the_default_only_where_it_wins_for_free(tmp_path, tied, opt
     model = aq.quantize_model(load_float32(source), calibration=[IDS], **options)
     moved = distance(model.lm_head.weight, load_float32(source).lm_head.weight)
     assert (moved > 1) == ("rotate" in method)
+
+
+def test_equalizing_is_the_default_for_convolutions_with_static_activations():
+    (model, batches), x = uneven_convolutions(), torch.randn(8, 3, 10, 10)
+    default, equalized, plain = (
+        aq.quantize_model(copy.deepcopy(model), activations="int8", calibration=batches, method=own)
+        for own in (None, "equalize", "compensated")
+    )
+    assert torch.equal(default(x), equalized(x))
+    assert distance(default(x), model(x)) < distance(plain(x), model(x))

@@ -29,7 +29,7 @@ def rewritten(checkpoint: Checkpoint, job: Job) -> Checkpoint:
         raise CheckpointError(f"{checkpoint.source.name} is quantized, so it cannot be rewritten")
     model, notices = load_model(checkpoint, job.device), list(checkpoint.notices)
     wiring = model.runner([_sample(model, job)]).wiring()
-    rewriting = checked_rewriting(job.settings.chain.before, wiring, notices)
+    rewriting = checked_rewriting(job.settings.chain, wiring, notices)
     tensors = dict(model.tensors)
     if rewriting.untied:
         embedding, head = (f"{name}.weight" for name in rewriting.untied)

@@ -91,7 +91,7 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
 
 def _is_left_to_us(job: Job) -> bool:
     settings = job.settings
-    has_method = settings.method != DEFAULT_METHOD or bool(settings.options) or any(settings.chain)
+    has_method = settings.method != DEFAULT_METHOD or bool(settings.options or settings.chain.steps)
     return settings.is_default and not (has_method or settings.activations or job.calibration)
 
 
