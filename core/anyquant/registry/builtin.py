@@ -14,6 +14,10 @@ _MINIFLOATS = {
     "fp8_e5m2": ((5, 2, 15, "ieee"), ("e5m2", "float8_e5m2")),
     "fp8_e4m3fnuz": ((4, 3, 8, "fnuz"), ("e4m3fnuz", "float8_e4m3fnuz")),
     "fp8_e5m2fnuz": ((5, 2, 16, "fnuz"), ("e5m2fnuz", "float8_e5m2fnuz")),
+    "fp8_e4m3b11fnuz": ((4, 3, 11, "fnuz"), ("e4m3b11fnuz", "float8_e4m3b11fnuz")),
+    # The dtype float8_e4m3 has an infinity and ends at 240, so it is not our fp8_e4m3.
+    "fp8_e4m3ieee": ((4, 3, 7, "ieee"), ("e4m3ieee", "float8_e4m3")),
+    "fp8_e3m4": ((3, 4, 3, "ieee"), ("e3m4", "float8_e3m4")),
     "fp6_e2m3": ((2, 3, 1, "finite"), ("e2m3", "float6_e2m3fn")),
     "fp6_e3m2": ((3, 2, 3, "finite"), ("e3m2", "float6_e3m2fn")),
     "fp4_e2m1": ((2, 1, 1, "finite"), ("fp4", "e2m1", "float4_e2m1fn")),
