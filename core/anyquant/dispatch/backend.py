@@ -17,6 +17,7 @@ from anyquant.common.arrays import (
     is_lazy,
     namespace,
 )
+from anyquant.dispatch.diagnosis import Diagnosis
 from anyquant.errors import BackendError, DTypeError, OptionError, is_out_of_memory
 from anyquant.registry.entries import registry
 from anyquant.scheme import Params
@@ -110,4 +111,9 @@ class HostBackend(Backend, ABC):
         """Return the little-endian bytes, in C order, of an array of any memory layout."""
 
 
-REFERENCE = Backend()
+class _Reference(Backend):
+    def working_on(self, x: Array) -> AbstractContextManager[Array]:
+        return Diagnosis(x)
+
+
+REFERENCE: Backend = _Reference()

@@ -2,9 +2,10 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
+from functools import wraps
 from typing import Any, cast
 
 from array_api_compat import is_writeable_array
@@ -67,7 +68,7 @@ def use_backend(name: str | None) -> AbstractContextManager[None]:
             reference implementation in each array's own library. None changes nothing.
 
     Returns:
-        A context manager.
+        A context manager. One that is never entered gives a warning.
 
     Raises:
         BackendError: on entering the block, if the backend is unknown or cannot be loaded.
@@ -79,17 +80,44 @@ def use_backend(name: str | None) -> AbstractContextManager[None]:
         ...     aq.which_kernels(np.ones(64, np.float32), "int8")
         'reference'
     """
-    return _UNCHANGED if name is None else _using(name)
+    return _UNCHANGED if name is None else _Choice(name)
 
 
-@contextmanager
-def _using(name: str) -> Iterator[None]:
-    get_backend(name)
-    token = _chosen.set(name)
-    try:
-        yield
-    finally:
-        _chosen.reset(token)
+class _Choice:
+    """The result of ``use_backend``, which warns if it is dropped without having been used."""
+
+    _is_used = False
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._is_used = True
+        get_backend(self._name)
+        self._token = _chosen.set(self._name)
+
+    def __exit__(self, *error: object) -> None:
+        _chosen.reset(self._token)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self._is_used = True
+
+        @wraps(function)
+        def on_backend(*arguments: Any, **options: Any) -> Any:
+            with _Choice(self._name):
+                return function(*arguments, **options)
+
+        return on_backend
+
+    def __repr__(self) -> str:  # A notebook keeps a cell's result, and shows this instead.
+        return (
+            f"use_backend({self._name!r}) has no effect outside a `with` statement; write "
+            f"`with aq.use_backend({self._name!r}):`, or set ANYQUANT_BACKEND"
+        )
+
+    def __del__(self) -> None:
+        if not self._is_used:
+            warnings.warn(repr(self), AnyquantWarning, stacklevel=2)
 
 
 def backends_for(kind: type) -> list[Entry]:
