@@ -20,4 +20,5 @@ def __getattr__(name: str) -> object:
 
 keep_pickled_paths()
 import_with("jax", "anyquant.ops.pytrees")
+import_with("flax", "anyquant.ops.linen_boxes")
 import_with("torch", "anyquant_backends.torch.serialization")

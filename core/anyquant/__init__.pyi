@@ -84,6 +84,7 @@ from anyquant.storage.saving import save as save
 from anyquant.tensor import QuantizedTensor as QuantizedTensor
 from anyquant.trees.quantization import (
     dequantize_tree as dequantize_tree,
+    fake_quantize_tree as fake_quantize_tree,
     quantize_tree as quantize_tree,
 )
 from anyquant.trees.recipe import Recipe as Recipe

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from anyquant.common.array_type import DTypeLike, SupportsArrayAPI
@@ -49,9 +49,10 @@ _STACKED = ". A tensor that jax.vmap or lax.scan stacked can only be used under 
 class QuantizedTensor:
     """The result of ``aq.quantize``. To wrap codes from elsewhere, use ``from_codes``.
 
-    It has ``len``, indexing, ``.T`` and ``@`` as an array does, and ``numpy.asarray`` decodes it.
-    None of these rounds a value again. Indexing gives a quantized tensor where it takes whole
-    blocks, and otherwise the decoded values. A tensor is always true, even if it is empty.
+    It has ``len``, indexing, ``.T`` and ``@`` as an array does, and ``numpy.asarray`` and the
+    functions of ``jax.numpy`` decode it. None of these rounds a value again. Indexing gives a
+    quantized tensor where it takes whole blocks, and otherwise the decoded values. A tensor is
+    always true, even if it is empty.
 
     Attributes:
         scheme: how the values are encoded.
@@ -317,6 +318,13 @@ class QuantizedTensor:
         name = self.dtype if dtype is None else dtype_name(dtype)
         values = self.to("numpy")._values(name if name in LARGEST_VALUE else self.dtype)
         return namespace(values).asarray(values, dtype=dtype)
+
+    @property
+    def __jax_array__(self) -> Callable[[], Array]:
+        # JAX's operators decode whatever has this, and ``x @ q.T`` must reach ``__rmatmul__``.
+        if self._transpose_of is not None:
+            raise AttributeError("__jax_array__")
+        return partial(self.dequantize, backend="jax")
 
     def __bool__(self) -> bool:
         return True  # Otherwise ``if q:`` and ``q or default`` would depend on the length.

@@ -13,8 +13,8 @@ pytestmark = pytest.mark.needs("torch", "transformers")
 
 PAGES = {page.name: page.read_text(encoding="utf-8") for page in sorted(DOCS.glob("*.md"))}
 WITH_EXAMPLES = {name for name, text in PAGES.items() if blocks(text, "py")}
-# The tests of JAX and of the example plugins cover the first two, and this file the others.
-TESTED_APART = {"jax.md", "plugins.md", "checkpoints.md", "onnx.md"}
+# The tests of JAX and of the example plugins cover the first three, and this file the others.
+TESTED_APART = {"jax.md", "schemes.md", "plugins.md", "checkpoints.md", "onnx.md"}
 
 
 @pytest.fixture(autouse=True)

@@ -16,6 +16,7 @@ MAIN_CALLS = [
     "error",
     "export_model",
     "fake_quantize",
+    "fake_quantize_tree",
     "get_scheme",
     "load",
     "load_model",

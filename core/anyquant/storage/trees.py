@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from anyquant.errors import FileFormatError, OptionError
+from anyquant.storage.equinox_layers import runnable
 from anyquant.tensor import QuantizedTensor
 
 TREE_KEY = "anyquant.tree"  # The metadata entry that holds the outline of a saved tree.
@@ -81,7 +82,8 @@ def _pytree_node(value: Any) -> Node | None:
     # Each kind of JAX key has one of these attributes.
     names = ("key", "name", "idx")
     keys = [next((getattr(k, n) for n in names if hasattr(k, n)), k) for (k,), _ in pairs]
-    return Node(list(zip(keys, (child for _, child in pairs), strict=True)), structure.unflatten)
+    children = list(zip(keys, (child for _, child in pairs), strict=True))
+    return Node(children, lambda new: runnable(structure.unflatten(new)))
 
 
 def outline_of(tree: Any) -> Any:

@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
+import sys
 from typing import Any
 
-from anyquant.common.arrays import LARGEST_VALUE, DType, dtype_name, size_of
+from anyquant.common.arrays import LARGEST_VALUE, DType, dtype_name, is_traced, size_of
 from anyquant.errors import OptionError, naming, warn_of
-from anyquant.ops.quantization import quantize
+from anyquant.ops.quantization import fake_quantize, quantize
 from anyquant.ops.representable import check_cast
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
@@ -41,7 +42,8 @@ def quantize_tree(
 
     Raises:
         SchemeError: a scheme is unknown.
-        OptionError: an option is invalid, a rule matches no leaf, or no leaf would be quantized.
+        OptionError: an option is invalid, a rule matches no leaf, no leaf would be quantized, or
+            JAX differentiates with respect to a chosen leaf, which needs ``fake_quantize_tree``.
         NonFiniteError: a chosen leaf holds a NaN or an infinity. The message has its path.
         ShapeError: a chosen leaf lacks its scheme's axis.
 
@@ -56,11 +58,6 @@ def quantize_tree(
     """
     schemes = _schemes(leaves_of(tree), as_recipe(scheme))
     before = after = 0
-    if not schemes:
-        raise OptionError(
-            "nothing in the tree would be quantized: it has no floating-point array of two or "
-            "more axes, or the recipe keeps them all"
-        )
 
     def converted(path: str, leaf: Any) -> Any:
         nonlocal before, after
@@ -68,7 +65,7 @@ def quantize_tree(
             return leaf
         with naming(f"leaf {path!r}"):
             check_cast(leaf, schemes[path])
-            quantized = quantize(leaf, _for_leaf(schemes[path], path, leaf), **options)
+            quantized = quantize(_refusing_gradients(path, leaf), schemes[path], **options)
         before += TensorInfo(path, quantized.shape, dtype_name(leaf.dtype)).nbytes
         after += quantized.nbytes
         return quantized
@@ -78,6 +75,48 @@ def quantize_tree(
         grown = f"The weights grew from {before:,} to {after:,} bytes"
         warn_of([f"{grown}; choose fewer bits, or a scheme with fewer scales."])
     return result
+
+
+def fake_quantize_tree(
+    tree: Any, scheme: str | Scheme | Recipe | os.PathLike[str], **options: Any
+) -> Any:
+    """Round the weights that ``quantize_tree`` would quantize, and keep them as floats.
+
+    In JAX and Torch the gradients are straight-through, as those of ``fake_quantize`` are. For
+    quantization-aware training, call it inside the loss function, also under ``jax.jit``.
+
+    Args:
+        tree: the containers, with arrays of any library. It is not modified.
+        scheme: a scheme, a ``Recipe`` or its TOML file, as in ``quantize_tree``.
+        **options: the keyword arguments of ``fake_quantize``, for every leaf.
+
+    Returns:
+        Containers of the same types, with the values of ``dequantize_tree(quantize_tree(...))``.
+        The leaves that were not chosen are the same objects.
+
+    Raises:
+        SchemeError: a scheme is unknown.
+        OptionError: an option is invalid, a rule matches no leaf, or no leaf would be quantized.
+        NonFiniteError: a chosen leaf holds a NaN or an infinity. The message has its path.
+        ShapeError: a chosen leaf lacks its scheme's axis.
+
+    Examples:
+        >>> import numpy as np
+        >>> import anyquant as aq
+        >>> layer = {"weight": np.float32([[7, 1.25]]), "bias": np.float32([0.5])}
+        >>> aq.fake_quantize_tree(layer, "int4")
+        {'weight': array([[7., 1.]], dtype=float32), 'bias': array([0.5], dtype=float32)}
+    """
+    schemes = _schemes(leaves_of(tree), as_recipe(scheme))
+
+    def rounded(path: str, leaf: Any) -> Any:
+        if leaf is None or path not in schemes:
+            return leaf
+        with naming(f"leaf {path!r}"):
+            check_cast(leaf, schemes[path])
+            return fake_quantize(leaf, schemes[path], **options)
+
+    return map_leaves(rounded, tree)
 
 
 def dequantize_tree(tree: Any, dtype: str | DType | None = None) -> Any:
@@ -116,7 +155,28 @@ def _schemes(leaves: dict[str, Any], recipe: Recipe) -> dict[str, Scheme]:
                 del rules[pattern]
             else:
                 others += [path for path in hits if _is_floating(leaves[path])]
-    return Recipe(recipe.scheme, rules).assign(weights, others)
+    if not (schemes := Recipe(recipe.scheme, rules).assign(weights, others)):
+        raise OptionError(
+            "nothing in the tree would be quantized: it has no floating-point array of two or "
+            "more axes, or the recipe keeps them all"
+        )
+    return {path: _for_leaf(scheme, path, leaves[path]) for path, scheme in schemes.items()}
+
+
+def _refusing_gradients(path: str, leaf: Any) -> Any:
+    """Return the leaf, but raise if JAX differentiates it, since its gradient would be zero."""
+    if not is_traced(leaf):
+        return leaf
+
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise OptionError(
+            f"quantize_tree has no gradient, so {path!r} would not learn; use "
+            "aq.fake_quantize_tree, or freeze the leaf first with jax.lax.stop_gradient"
+        )
+
+    identity = sys.modules["jax"].custom_jvp(lambda x: x)
+    identity.defjvp(refuse)
+    return identity(leaf)
 
 
 def _is_floating(leaf: Any) -> bool:
