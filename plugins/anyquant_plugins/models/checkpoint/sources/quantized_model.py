@@ -7,7 +7,23 @@ from anyquant.storage.saving import tensor_info
 from anyquant.tensor import QuantizedTensor
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
 from anyquant_plugins.models.checkpoint.sources.static_scales import scale_tensors
-from anyquant_plugins.models.frameworks.adapter import ModelAdapter, Tied, role_of_kind
+from anyquant_plugins.models.frameworks.adapter import (
+    LayerInfo,
+    ModelAdapter,
+    Quantization,
+    Tied,
+    role_of_kind,
+)
+from anyquant_plugins.models.frameworks.layer_choice import BARE_KINDS
+
+
+def _exported(adapter: ModelAdapter) -> tuple[dict[str, LayerInfo], Quantization]:
+    """Leave out the layers that stand for bare matrices, which runtimes need decoded."""
+    layers = {name: own for name, own in adapter.layers().items() if own.kind not in BARE_KINDS}
+    held = adapter.quantization()
+    weights = {tied: q for tied, q in held.weights.items() if tied[0] in layers}
+    sites = {at: own for at, own in held.activations.items() if at[0] in layers or at[1] != "input"}
+    return layers, Quantization(weights, sites)
 
 
 def packed_weights(adapter: ModelAdapter) -> dict[Tied, QuantizedTensor]:
@@ -15,7 +31,7 @@ def packed_weights(adapter: ModelAdapter) -> dict[Tied, QuantizedTensor]:
 
     Runtimes need floats for an embedding that is also the head, so that one is exported decoded.
     """
-    layers, held = adapter.layers(), adapter.quantization()
+    layers, held = _exported(adapter)
 
     def is_decoded(tied: Tied) -> bool:
         rounds_inputs = any((name, "input") in held.activations for name in tied)
@@ -29,7 +45,7 @@ def read_model(adapter: ModelAdapter, name: str, folder: Path) -> tuple[Checkpoi
 
     The model's config files are written to ``folder``, which must outlive the result.
     """
-    layers, quantization = adapter.layers(), adapter.quantization()
+    layers, quantization = _exported(adapter)
     values: dict[str, Array | QuantizedTensor] = dict(adapter.float_tensors())
     packed = packed_weights(adapter)
     for tied, q in quantization.weights.items():
