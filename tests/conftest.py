@@ -13,17 +13,13 @@ from anyquant.registry.entries import registry
 from anyquant.registry.run_time import RUN_TIME
 from libraries import LIBRARIES
 
+pytest_plugins = ["anyquant.testing.pytest_plugin"]
 pytest.register_assert_rewrite("damage")
 
 LEFT_OUT = pytest.StashKey[Counter]()
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--xp",
-        default="numpy,reference",
-        help=f"array libraries to test, from {', '.join(LIBRARIES)}; a missing one fails",
-    )
     parser.addoption(
         "--cases", type=int, help="run at most this many cases of each test on each library"
     )
@@ -46,6 +42,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.option.xp = config.option.xp or "numpy,reference"
     for name in config.getoption("xp").split(","):
         if name not in LIBRARIES:
             raise pytest.UsageError(f"--xp has no {name!r}; choose from {', '.join(LIBRARIES)}")
@@ -76,11 +73,6 @@ def pytest_pycollect_makemodule(module_path, parent):
     return Module.from_parent(parent, path=module_path)
 
 
-def pytest_generate_tests(metafunc):
-    if "xp" in metafunc.fixturenames:
-        metafunc.parametrize("xp", metafunc.config.getoption("xp").split(","), indirect=True)
-
-
 def library_of(item):
     return item.callspec.params.get("xp") if hasattr(item, "callspec") else None
 
@@ -107,10 +99,6 @@ def reason_to_skip(item):
         return reason
     if (name := library_of(item)) is None:
         return None
-    if item.get_closest_marker("eager") and LIBRARIES[name].lazy:
-        return f"it checks values during a call, and {name} computes them later"
-    if item.get_closest_marker("in_place") and not LIBRARIES[name].assignable:
-        return f"it assigns to parts of arrays, which {name} cannot do"
     if item.config.getoption("skip_slow") and any(
         name in marker.args for marker in item.iter_markers("slow_on")
     ):
@@ -143,10 +131,8 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 @pytest.fixture
-def xp(request):
-    library = LIBRARIES[request.param]()
-    with aq.use_backend(library.backend):
-        yield library
+def make_xp():
+    return lambda name: LIBRARIES[name]()
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ from anyquant.common.arrays import (
     namespace as namespace,
     replace as replace,
 )
+from anyquant.common.options import check_count as check_count, check_number as check_number
 from anyquant.definition.counting import Binning as Binning, Tally as Tally
 from anyquant.definition.ranges import Range as Range
 from anyquant.definition.scales import params_from_range as params_from_range
@@ -39,6 +40,7 @@ from anyquant.storage.safetensors import ArraySpec as ArraySpec
 from anyquant.storage.spans import FileLayout as FileLayout, Span as Span
 from anyquant_plugins.models.calibration.block_method import (
     Block as Block,
+    BlockGradients as BlockGradients,
     BlockLayer as BlockLayer,
     BlockMethod as BlockMethod,
 )
@@ -58,6 +60,11 @@ from anyquant_plugins.models.calibration.runner import (
     Runner as Runner,
     Sensitivity as Sensitivity,
     Stage as Stage,
+)
+from anyquant_plugins.models.calibration.wiring import (
+    Node as Node,
+    Weights as Weights,
+    Wiring as Wiring,
 )
 from anyquant_plugins.models.checkpoint.exporters.exporter import (
     Exporter as Exporter,

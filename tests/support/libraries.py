@@ -6,21 +6,20 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from anyquant.testing.pytest_plugin import Library
 
-class Numpy:
-    backend = None  # chosen for the test
+
+class Numpy(Library):
+    name = "numpy"
     owner = None  # the backend of these arrays, other than NumPy
-    lazy = False
-    assignable = True
     defers = True  # whether ``array @ other`` is left to an unknown ``other``
     dtypes = ("float16", "bfloat16", "float32", "float64")
 
+    def __init__(self):
+        """These classes state what ``Library`` would find out by trying."""
+
     def asarray(self, x):
         return x
-
-    def __call__(self, values, dtype=None):
-        """Lists become float32; NumPy arrays keep their dtype."""
-        return self.asarray(np.asarray(values, dtype or getattr(values, "dtype", np.float32)))
 
     def dtype(self, name):
         """The library's own dtype object. The test is skipped if it has none."""
@@ -29,17 +28,15 @@ class Numpy:
     def numpy(self, x):
         return np.asarray(x)
 
-    def list(self, x):
-        return self.numpy(x).tolist()
-
 
 class Reference(Numpy):
-    backend = "reference"
+    name = backend = "reference"
 
 
 class Strict(Numpy):
     """On a device other than the default, so that a table made elsewhere is caught."""
 
+    name = "array_api_strict"
     dtypes = ("float32", "float64")
     defers = False
 
@@ -61,7 +58,7 @@ class Strict(Numpy):
 
 
 class Torch(Numpy):
-    owner = "torch"
+    name = owner = "torch"
     device = "cpu"
 
     def __init__(self):
@@ -99,7 +96,7 @@ class TorchCuda(Torch):
 
 
 class Cupy(Numpy):
-    owner = "cupy"
+    name = owner = "cupy"
     dtypes = ("float16", "float32", "float64")
 
     def __init__(self):
@@ -118,7 +115,7 @@ def has_gpu(cupy):
 
 
 class Jax(Numpy):
-    owner = "jax"
+    name = owner = "jax"
     assignable = False
     dtypes = ("float16", "bfloat16", "float32")
 
@@ -130,6 +127,7 @@ class Jax(Numpy):
 
 
 class Dask(Numpy):
+    name = "dask"
     dtypes = ("float16", "float32", "float64")
     lazy = True
     assignable = False
@@ -148,7 +146,7 @@ class Dask(Numpy):
 class Mlx(Numpy):
     """It needs the plugin in examples/mlx."""
 
-    owner = "mlx"
+    name = owner = "mlx"
     defers = False
 
     def __init__(self):

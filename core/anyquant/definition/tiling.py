@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from anyquant.common.array_type import SupportsArrayAPI
-from anyquant.common.arrays import Array, Shape, filled, namespace
+from anyquant.common.arrays import Array, Shape, filled, namespace, replace
 from anyquant.scheme import Scheme
 
 
@@ -24,6 +24,11 @@ class Tiling:
     scale_shape: Shape
     view: Shape
     tile: Shape
+
+    @staticmethod
+    def of(scheme: Scheme, shape: Shape) -> "Tiling":
+        """Return the tiling of a non-empty tensor of ``shape`` under a scheme."""
+        return tiling_of(scheme, tuple(shape))
 
     @property
     def grid(self) -> Shape:
@@ -64,6 +69,18 @@ class Tiling:
                 values = xp.reshape(values, (*before, self.grid[axis] * size, *after))
                 values = values[(*[slice(None)] * axis, slice(length), ...)]
         return values
+
+    def per_value(self, per_block: SupportsArrayAPI) -> Array:
+        """Expand one number per block, such as the scales, to the tensor's shape."""
+        xp = namespace(per_block)
+        return xp.reshape(xp.broadcast_to(self.spread(per_block), self.view), self.shape)
+
+    def sums(self, x: SupportsArrayAPI) -> Array:
+        """Add up each block of a float32 tensor without NaN. The result has the scales' shape."""
+        xp, rows = namespace(x), self.rows(x)
+        if self.count * self.block_size > math.prod(self.shape):
+            rows = replace(rows, xp.isnan(rows), 0.0)
+        return xp.reshape(xp.sum(rows, axis=1), self.scale_shape)
 
 
 @lru_cache(maxsize=1024)

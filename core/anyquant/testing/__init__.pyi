@@ -7,4 +7,10 @@ from anyquant.testing.transforms_and_codecs import (
     check_codec as check_codec,
     check_transform as check_transform,
 )
-from anyquant_plugins.models.calibration.conformance import check_layer_method as check_layer_method
+from anyquant_plugins.models.calibration.conformance.blocks import (
+    check_block_method as check_block_method,
+)
+from anyquant_plugins.models.calibration.conformance.layers import (
+    check_layer_method as check_layer_method,
+)
+from anyquant_plugins.models.calibration.conformance.rewrites import check_rewrite as check_rewrite

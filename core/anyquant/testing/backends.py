@@ -17,6 +17,7 @@ from anyquant.quantizers.fp8 import FP8Config, FP8Quantizer
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 from anyquant.testing import rules, samples
+from anyquant.testing.libraries import PlainLibrary, library
 from anyquant.testing.rules import precise, require, require_same, rule
 
 _SCHEMES = (
@@ -35,17 +36,21 @@ def check_backend(backend: str, schemes: samples.Schemes = _SCHEMES) -> None:
     """Check a registered backend, and all kernels for its library, against the reference.
 
     Args:
-        backend: the backend's name.
+        backend: the backend's name, or that of an Array API library which has none.
         schemes: the schemes to check it under.
 
     Raises:
         ConformanceError: the backend breaks a rule, which the message names.
     """
-    owner, listed = get_backend(backend), samples.schemes_from(schemes)
-    if owner is get_backend("reference"):
-        raise OptionError("the reference is what backends are checked against; name another")
-    subject = f"backend {backend!r}"
-    _check_arrays(owner, subject)
+    with library(backend) as owner:
+        if owner is get_backend("reference"):
+            raise OptionError("the reference is what backends are checked against; name another")
+        if not isinstance(owner, PlainLibrary):
+            _check_arrays(owner, f"backend {backend!r}")
+        _check_results(backend, samples.schemes_from(schemes), f"backend {backend!r}")
+
+
+def _check_results(backend: str, listed: list[Scheme], subject: str) -> None:
     for scheme in listed:
         under = f"{subject} under {scheme}"
         for case, x in samples.hard_cases(samples.width_for(scheme)).items():

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from anyquant.common.arrays import FLOAT32_MAX, Array, namespace
 from anyquant.common.options import is_integer
-from anyquant.dispatch.lookup import get_backend, host
+from anyquant.dispatch.lookup import host
 from anyquant.errors import OptionError, SchemeError
 from anyquant.formats.lookup import get_format, is_format
 from anyquant.formats.protocol import Format, working_max
@@ -15,6 +15,7 @@ from anyquant.methods.results import check_elementwise
 from anyquant.ops.casts import encode
 from anyquant.scheme import Scheme
 from anyquant.testing import rules, samples
+from anyquant.testing.libraries import on_any_library
 from anyquant.testing.rules import precise, require, require_all, require_same, rule
 from anyquant.testing.schemes import check_scheme
 
@@ -24,17 +25,17 @@ _SHARES = (0.01, 0.25, 0.49, 0.5, 0.51, 0.75, 0.99)
 Cast = Callable[[Array, Rounding], Array]
 
 
+@on_any_library
 def check_format(format: str | Format, *, backend: str = "numpy") -> None:
     """Check a format's protocol, rounding, saturation, and use in a scheme and in a file.
 
     Args:
         format: a format, or its registered name.
-        backend: the backend whose arrays and kernels are used.
+        backend: the backend, or any Array API library, whose arrays are used.
 
     Raises:
         ConformanceError: the format breaks a rule, which the message names.
     """
-    get_backend(backend)
     element = get_format(format) if isinstance(format, str) else format
     subject = f"format {getattr(element, 'name', element)!r}"
     with rule("protocol", subject):

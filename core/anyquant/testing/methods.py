@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from anyquant.common.arrays import Array, namespace
-from anyquant.dispatch.lookup import get_backend, use_backend
+from anyquant.common.arrays import Array, is_lazy, namespace
+from anyquant.dispatch.lookup import place, use_backend
 from anyquant.errors import ScaleError
 from anyquant.formats.floating import FP32
 from anyquant.methods.lookup import Method, get_method
@@ -13,11 +13,13 @@ from anyquant.ops.quantization import quantize
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 from anyquant.testing import rules, samples
+from anyquant.testing.libraries import on_any_library
 from anyquant.testing.rules import precise, require, rule, squared_error
 
 Run = Callable[..., QuantizedTensor]
 
 
+@on_any_library
 def check_method(
     method: str | Method,
     schemes: samples.Schemes = ("int8", "int4-g16", "uint4-row", "fp8_e4m3-row"),
@@ -30,13 +32,12 @@ def check_method(
     Args:
         method: a method, or its registered name.
         schemes: the schemes to check it under.
-        backend: the backend whose arrays and kernels are used.
+        backend: the backend, or any Array API library, whose arrays are used.
         **options: the method's options.
 
     Raises:
         ConformanceError: the method breaks a rule, which the message names.
     """
-    get_backend(backend)
     for scheme in samples.schemes_from(schemes):
         get_method(method, options, scheme)
 
@@ -70,20 +71,21 @@ def _check_case(run: Run, scheme: Scheme, backend: str, case: str, x: Array, sub
     with rule("valid params" if case == "normal values" else "finite in, finite out", subject):
         try:
             q = run(given)
+            values = precise(q.dequantize())
         except ScaleError:
             if case == "huge values" and _has_narrow_parts(scheme):
                 return
             raise
-        rules.require_finite(q.dequantize(), x)
+        rules.require_finite(values, x)
     with rule("input unmodified", subject):
         rules.require_same(given, x, "the input")
     with rule("deterministic", subject):
         rules.require_same_tensor(run(given), q)
     if case == "zeros" and scheme.codec is None:
         with rule("zeros stay zeros", subject):
-            levels, y = scheme.element.decode(samples.all_codes(scheme.element)), q.dequantize()
+            levels = scheme.element.decode(samples.all_codes(scheme.element))
             if xp.any(levels == 0):
-                rules.require_all(precise(y) == 0, "0 came back as {y}", y=precise(y))
+                rules.require_all(values == 0, "0 came back as {y}", y=values)
 
 
 def _has_narrow_parts(scheme: Scheme) -> bool:
@@ -92,8 +94,9 @@ def _has_narrow_parts(scheme: Scheme) -> bool:
 
 def _check_non_finite(run: Run, x: Array, value: float, subject: str) -> None:
     with rule("non-finite input", subject):
-        with rules.refusing_non_finite():
-            run(samples.with_one_value(x, value))
+        if not is_lazy(place(x)):  # A lazy array has no values to refuse yet.
+            with rules.refusing_non_finite():
+                run(samples.with_one_value(x, value))
         saturated = run(samples.with_one_value(x, value), nonfinite="saturate").dequantize()
         clean = samples.with_one_value(x, 0)
         ours, usual = (

@@ -9,7 +9,7 @@ from typing import Any
 
 from anyquant.common.arrays import Array, namespace
 from anyquant.common.options import check_keywords
-from anyquant.dispatch.lookup import get_backend, host, use_backend
+from anyquant.dispatch.lookup import host, use_backend
 from anyquant.methods.blocks import Blocks
 from anyquant.observers.calibrator import Calibrator, Statistics, unflatten
 from anyquant.observers.observer import Observer, load_observer
@@ -18,6 +18,7 @@ from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 from anyquant.testing import rules, samples
+from anyquant.testing.libraries import on_any_library
 from anyquant.testing.methods import check_choices
 from anyquant.testing.rules import require, require_same_arrays, rule
 
@@ -27,6 +28,7 @@ _TOLERANCE = 1e-4
 Observe = Callable[..., Observer]
 
 
+@on_any_library
 def check_observer(
     observer: str | type[Calibrator],
     schemes: samples.Schemes = ("int8", "int4-asym-ch-1", "fp8_e4m3"),
@@ -39,13 +41,12 @@ def check_observer(
     Args:
         observer: a ``Calibrator`` subclass, or its registered name.
         schemes: the schemes to check it under.
-        backend: the backend whose arrays and kernels are used.
+        backend: the backend, or any Array API library, whose arrays are used.
         **options: the calibrator's options.
 
     Raises:
         ConformanceError: the observer breaks a rule, which the message names.
     """
-    get_backend(backend)
     subject = f"observer {getattr(observer, '__name__', observer)!r}"
     kind = registry().get("observers", observer) if isinstance(observer, str) else observer
     with rule("protocol", subject):

@@ -32,6 +32,11 @@ def rule(name: str, subject: str) -> Iterator[None]:
         raise ConformanceError(f"{subject} breaks the rule {name!r}: {violation}", name) from None
     except Exception as error:
         problem = f"it raised {type(error).__name__}: {error}"
+        if "item assignment" in str(error).lower():
+            problem = (
+                "it assigns to a part of an array, which this library does not allow; make a new "
+                f"array with where, concat or stack ({str(error).partition('.')[0]})"
+            )
         raise ConformanceError(f"{subject} breaks the rule {name!r}: {problem}", name) from error
 
 

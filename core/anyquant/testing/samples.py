@@ -87,13 +87,15 @@ def schemes_from(schemes: Schemes) -> list[Scheme]:
 
 
 @contextmanager
-def registered(kind: str, name: str, value: Any) -> Iterator[None]:
+def registered(
+    kind: str, name: str, value: Any, plugin: str = "anyquant.testing"
+) -> Iterator[None]:
     """Register ``value`` under ``name`` for the duration, since saving it requires a name."""
 
     def hook(register: Register) -> None:
         register(name, lambda: value)
 
-    with use_plugin(SimpleNamespace(**{f"anyquant_{kind}": hookimpl(hook)}), "anyquant.testing"):
+    with use_plugin(SimpleNamespace(**{f"anyquant_{kind}": hookimpl(hook)}), plugin):
         yield
 
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from anyquant.common.arrays import Array, namespace
-from anyquant.dispatch.lookup import get_backend, host
+from anyquant.dispatch.lookup import host
 from anyquant.dispatch.transforms import check_invertible
 from anyquant.errors import OptionError, SchemeError
 from anyquant.formats.codec import LARGEST_LEVEL, Codec, Coded
@@ -15,12 +15,14 @@ from anyquant.formats.transform import Transform, get_transform
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.testing import rules, samples
+from anyquant.testing.libraries import on_any_library
 from anyquant.testing.rules import require, require_all, require_same, rule, squared_error
 from anyquant.testing.schemes import check_scheme
 
 _ROWS = 6
 
 
+@on_any_library
 def check_transform(
     transform: str | Callable[[int | None], Transform],
     sizes: Sequence[int | None] = (4, 64),
@@ -32,12 +34,11 @@ def check_transform(
     Args:
         transform: its registered name, or the class or function that makes it from a size.
         sizes: the sizes to check it in. None stands for whole rows.
-        backend: the backend whose arrays and kernels are used.
+        backend: the backend, or any Array API library, whose arrays are used.
 
     Raises:
         ConformanceError: the transform breaks a rule, which the message names.
     """
-    get_backend(backend)
     if not sizes:
         raise OptionError("sizes is empty, so nothing would be checked")
     for size in sizes:
@@ -59,17 +60,17 @@ def check_transform(
             check_scheme(scheme, 2 * runs.shape[1], backend, subject)
 
 
+@on_any_library
 def check_codec(codec: str | Codec, *, backend: str = "numpy") -> None:
     """Check that a codec follows the data, treats each block alone, and works in a file.
 
     Args:
         codec: a codec, or its registered name.
-        backend: the backend whose arrays and kernels are used.
+        backend: the backend, or any Array API library, whose arrays are used.
 
     Raises:
         ConformanceError: the codec breaks a rule, which the message names.
     """
-    get_backend(backend)
     made: Codec = registry().get("codecs", codec, SchemeError) if isinstance(codec, str) else codec
     subject = f"codec {getattr(made, 'name', made)!r}"
     with rule("protocol", subject):
@@ -87,7 +88,8 @@ def check_codec(codec: str | Codec, *, backend: str = "numpy") -> None:
     with rule("any bytes decode", subject):
         noise = xp.astype(xp.abs(samples.noise((256, made.nbytes))) * 4096, xp.int32)
         ends = xp.stack([xp.full(made.nbytes, byte) for byte in (0, 255)])
-        levels = made.decode(xp.astype(xp.concat([noise, ends]) & 255, xp.uint8))
+        given = samples.copy_on(backend, xp.astype(xp.concat([noise, ends]) & 255, xp.uint8))
+        levels = host().adopt(made.decode(given))
         require_all(xp.abs(levels) <= LARGEST_LEVEL, "it decodes {level}", level=levels)
     with samples.registered_if_unknown("codecs", made.name, made):
         check_scheme(scheme, made.size * math.ceil(16 / made.size), backend, subject)

@@ -125,11 +125,16 @@ def test_the_minmax_observer_takes_a_scale_rule():
 
 def test_the_tutorial_builds_the_first_example():
     page, source = (ROOT / "docs/plugins.md").read_text(encoding="utf-8"), MEAN_CLIP.read_text()
-    steps = "".join(re.findall(r"^```py\n(.*?)^```", page, re.M | re.S))
+    first, _, later = page.partition("## A precision")
+    steps = "".join(re.findall(r"^```py\n(.*?)^```", first, re.M | re.S))
     assert [*filter(None, steps.splitlines())] == [*filter(None, source.splitlines())]
     assert len(source.splitlines()) < 40
     (packaging,) = re.findall(r"^```toml\n(.*?)^```", page, re.M | re.S)
     assert packaging == MEAN_CLIP.with_name("pyproject.toml").read_text()
+    others = "".join(path.read_text() for path in ROOT.glob("examples/sort-and-fit/**/*.py"))
+    excerpts = re.findall(r"^```py\n(.*?)^```", later, re.M | re.S)
+    assert excerpts
+    assert [excerpt for excerpt in excerpts if excerpt not in others] == []
 
 
 def test_the_examples_use_only_public_names():

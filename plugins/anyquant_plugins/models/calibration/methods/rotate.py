@@ -8,13 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anyquant.common.arrays import Array
-from anyquant.common.options import check_number
+import anyquant.extend as ax
 from anyquant_plugins.models.calibration.methods.cross_layer import balance
-from anyquant_plugins.models.calibration.rewrite import Rewrite, Streams
 
 
-def flat_rotation(size: int, random: np.random.Generator) -> Array:
+def flat_rotation(size: int, random: np.random.Generator) -> ax.Array:
     """Return an orthogonal matrix with random signs, whose entries are all of about one size.
 
     It is a Hadamard matrix, times a Hartley matrix for the odd factor of the size.
@@ -28,7 +26,7 @@ def flat_rotation(size: int, random: np.random.Generator) -> Array:
 
 
 @dataclass(frozen=True)
-class Rotate(Rewrite):
+class Rotate(ax.Rewrite):
     """Rotates the residual stream and each head's values, and balances the layers of each MLP.
 
     Args:
@@ -38,9 +36,9 @@ class Rotate(Rewrite):
     seed: int = 0
 
     def __post_init__(self) -> None:
-        check_number("seed", self.seed, lambda n: n >= 0 and n.is_integer(), "a whole number")
+        ax.check_number("seed", self.seed, lambda n: n >= 0 and n.is_integer(), "a whole number")
 
-    def rewrite(self, streams: Streams) -> None:
+    def rewrite(self, streams: ax.Streams) -> None:
         random, rotated = np.random.default_rng(int(self.seed)), set[str]()
         for stream in streams.rotatable:
             stream.rotate(flat_rotation(stream.block, random))

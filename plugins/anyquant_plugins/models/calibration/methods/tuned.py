@@ -11,8 +11,6 @@ from dataclasses import dataclass, replace
 
 import anyquant as aq
 import anyquant.extend as ax
-from anyquant.common.options import check_count, check_number
-from anyquant.definition.tiling import tiling_of
 
 _SCALE_RATE = 0.25  # A scale changes by this share of what a weight moves, in levels.
 _TINY = 2.0**-100
@@ -25,11 +23,11 @@ class _Learner:
         q, xp = layer.q, ax.namespace(layer.weight)
         assert q.params is not None
         self._q, self._params, self._xp = q, q.params, xp
-        self._tiling = tiling_of(q.scheme, q.shape)
+        self._tiling = ax.Tiling.of(q.scheme, q.shape)
         # Where codes were not rounded to nearest, the float weights would pull them back to that.
         is_nearest = xp.all(self._rounded(layer.weight) == q.dequantize("float32"))
         self._latent = layer.weight if is_nearest else q.dequantize("float32")
-        self._step = xp.abs(self._spread(q.params.scale))
+        self._step = xp.abs(self._tiling.per_value(q.params.scale))
         if q.scheme.transform is not None:  # A transform mixes the blocks of a row.
             self._step = xp.mean(self._step, axis=1, keepdims=True)
         # A float format's levels lie unevenly, so the mean distance between them is taken.
@@ -38,13 +36,9 @@ class _Learner:
         is_fine = isinstance(storage, aq.Float) and storage.mantissa_bits >= 7
         # A single scale may be shared with other layers, which a runtime fuses with this one.
         self._stretches = is_fine and q.scheme.transform is None and not q.scheme.per_tensor
-        self._offset = 0.0 if q.params.offset is None else self._spread(q.params.offset)
+        self._offset = 0.0 if q.params.offset is None else self._tiling.per_value(q.params.offset)
         self._logs = self._scale_energy = xp.zeros_like(q.params.scale)
         self._energy, self._count = xp.zeros_like(layer.weight[:, :1]), 0
-
-    def _spread(self, per_block: ax.Array) -> ax.Array:
-        spread = self._xp.broadcast_to(self._tiling.spread(per_block), self._tiling.view)
-        return self._xp.reshape(spread, self._q.shape)
 
     def _rounded(self, weight: ax.Array) -> ax.Array:
         return aq.fake_quantize(weight, self._q.scheme, params=self._params)
@@ -53,7 +47,7 @@ class _Learner:
         weight = self._rounded(self._latent)
         if not self._stretches:
             return weight
-        return weight + (weight - self._offset) * self._spread(self._xp.expm1(self._logs))
+        return weight + (weight - self._offset) * self._tiling.per_value(self._xp.expm1(self._logs))
 
     def descend(self, weight: ax.Array, gradient: ax.Array, rate: float) -> None:
         """Take a step of about ``rate`` levels. Momentum would overshoot, so there is none."""
@@ -62,10 +56,7 @@ class _Learner:
         self._energy = self._energy + (energy - self._energy) / self._count
         self._latent = self._latent - gradient * (rate / xp.sqrt(self._energy + _TINY)) * self._step
         if self._stretches:
-            parts = self._tiling.rows(gradient * (weight - self._offset))
-            if self._tiling.count * self._tiling.block_size > self._q.size:
-                parts = ax.replace(parts, xp.isnan(parts), 0.0)  # Short blocks are padded.
-            slope = xp.reshape(xp.sum(parts, axis=1), self._logs.shape)
+            slope = self._tiling.sums(gradient * (weight - self._offset))
             self._scale_energy = self._scale_energy + (slope**2 - self._scale_energy) / self._count
             self._logs = self._logs - _SCALE_RATE * rate * slope / xp.sqrt(
                 self._scale_energy + _TINY
@@ -93,8 +84,8 @@ class Tuned(ax.BlockMethod):
     rate: float = 0.008
 
     def __post_init__(self) -> None:
-        check_count("steps", self.steps, most=10**6)
-        check_number("rate", self.rate, lambda rate: 0 < rate <= 1, "in (0, 1]")
+        ax.check_count("steps", self.steps, most=10**6)
+        ax.check_number("rate", self.rate, lambda rate: 0 < rate <= 1, "in (0, 1]")
 
     def tune(self, block: ax.Block) -> Mapping[str, ax.BlockLayer]:
         layers = {name: layer for name, layer in block.layers.items() if layer.q.scheme.scaled}

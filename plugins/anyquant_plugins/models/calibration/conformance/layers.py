@@ -3,14 +3,16 @@
 from typing import Any
 
 from anyquant.common.arrays import Array, namespace
-from anyquant.dispatch.lookup import get_backend, host
+from anyquant.dispatch.lookup import host
 from anyquant.errors import OptionError
 from anyquant.methods.lookup import method_name
 from anyquant.ops.quantization import fake_quantize
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 from anyquant.testing import rules, samples
-from anyquant.testing.rules import require, require_same, rule, squared_error
+from anyquant.testing.libraries import on_any_library
+from anyquant.testing.rules import require, rule, squared_error
+from anyquant_plugins.models.calibration.conformance.common import SCHEMES, Loans
 from anyquant_plugins.models.calibration.layer_method import (
     AnyMethod,
     Inputs,
@@ -26,9 +28,10 @@ _OUTPUTS, _WIDTH = 24, 64
 _WORST = 1.5
 
 
+@on_any_library
 def check_layer_method(
     method: AnyMethod,
-    schemes: samples.Schemes = ("int4-g32", "uint3-row", "fp8_e4m3", "int4-row-h32"),
+    schemes: samples.Schemes = SCHEMES,
     *,
     backend: str = "numpy",
     **options: Any,
@@ -38,13 +41,12 @@ def check_layer_method(
     Args:
         method: a ``LayerMethod`` class or object, or its registered name.
         schemes: the schemes to check it under.
-        backend: the backend whose arrays and kernels are used.
+        backend: the backend, or any Array API library, whose arrays are used.
         **options: the method's options.
 
     Raises:
         ConformanceError: the method breaks a rule, which the message names.
     """
-    get_backend(backend)
     if (made := get_layer_method(method, options)) is None:
         raise OptionError(f"{method!r} is not a calibrated method")
     for scheme in samples.schemes_from(schemes):
@@ -76,25 +78,32 @@ def _check_case(
     subject: str,
     is_usual: bool,
 ) -> None:
-    xp = namespace(x)
-    arrays = weight, x.T @ x / x.shape[0], xp.max(xp.abs(x), axis=0), xp.mean(xp.abs(x), axis=0)
-    given, hessian, amax, mean = (samples.copy_on(backend, array) for array in arrays)
+    xp, loans = namespace(x), Loans(backend)
+    given, hessian = (
+        loans.lend(weight, "the weight"),
+        loans.lend(x.T @ x / x.shape[0], "the Hessian"),
+    )
+    amax, mean_abs, mean = (
+        loans.lend(statistic, "a statistic of the inputs")
+        for statistic in (xp.max(xp.abs(x), axis=0), xp.mean(xp.abs(x), axis=0), xp.mean(x, axis=0))
+    )
+    bias = loans.lend(samples.noise((_OUTPUTS,), 3) if is_usual else None, "the bias")
 
     def solve() -> QuantizedTensor:
         drift = given * 0 if method.compensates else None
-        return solve_as_one(method, [Problem(given, scheme, hessian, drift, {}, [])])[0]
+        problem = Problem(given, scheme, hessian, drift, {}, [], (), "layers.0.up", bias, mean)
+        return solve_as_one(method, [problem])[0]
 
     if method.equalizes:
         with rule("valid factors", subject):
-            checked_factors(method, [given], [scheme], Inputs(amax, mean, hessian))
+            checked_factors(method, [given], [scheme], Inputs(amax, mean_abs, hessian))
     with rule("valid tensor", subject):
         q = solve()
     with rule("finite in, finite out", subject):
         values = host().adopt(q.dequantize("float32"))
         rules.require_finite(values, weight)
     with rule("input unmodified", subject):
-        require_same(given, weight, "the weight")
-        require_same(hessian, arrays[1], "the Hessian")
+        loans.require_unmodified()
     if not is_usual:
         return
     with rule("deterministic", subject):
