@@ -100,3 +100,25 @@ def remove_hook(module: nn.Module, function: object) -> None:
 def convolve(module: Any, x: torch.Tensor, weight: torch.Tensor) -> Any:
     """Run a convolution with another weight and no bias, but with its own strides and padding."""
     return module._conv_forward(x, weight, None)
+
+
+class ComputedRecurrentWeights(nn.RNNBase):
+    """A recurrent module that reads its weights at each call, where Torch's keeps a list."""
+
+    @property
+    def _flat_weights(self) -> list[Any]:  # type: ignore[override]
+        return [getattr(self, name, None) for name in self._flat_weights_names]
+
+    def _init_flat_weights(self) -> None:
+        vars(self).pop("_flat_weights", None)
+
+    def _update_flat_weights(self) -> None:
+        """There is no list to update."""
+
+    def flatten_parameters(self) -> None:
+        """There is no lasting memory to arrange."""
+
+
+def refresh_recurrent_weights(module: nn.Module) -> None:
+    if isinstance(module, nn.RNNBase):
+        module._init_flat_weights()

@@ -17,6 +17,9 @@ from anyquant_plugins.models.policy.scale_rules import site_scheme, with_scale_d
 from anyquant_plugins.models.policy.selection import REACHED_BY_RULES, select_layers
 from anyquant_plugins.models.policy.settings import Settings
 
+BARE_KINDS = ("projection", "recurrent")
+"""The kinds of the layers that stand for a matrix of an attention or a recurrent module."""
+
 
 @dataclass(frozen=True)
 class ModelSelection:
@@ -33,7 +36,8 @@ def select(adapter: ModelAdapter, settings: Settings) -> ModelSelection:
     layers, config = adapter.layers(), adapter.config() if adapter.has_config else None
     roles = {name: _role(name, layers, config) for name in layers}
     if settings.is_default and config is None:
-        roles |= {tie: Role.HEAD for name in _likely_heads(roles) for tie in layers[name].tied}
+        heads = [name for name in _likely_heads(roles) if layers[name].kind not in BARE_KINDS]
+        roles |= {tie: Role.HEAD for name in heads for tie in layers[name].tied}
     described = {}
     for name, layer in layers.items():
         rows, width = (0, 0) if layer.obstacle else adapter.matrix(name).shape
@@ -64,7 +68,7 @@ def select(adapter: ModelAdapter, settings: Settings) -> ModelSelection:
             {name: layers[name] for name in chosen.schemes}, settings.activations, notices
         )
     for (name, _), scheme in inputs.items():
-        if layers[name].kind == "linear":
+        if layers[name].kind in ("linear", "projection"):
             with naming(f"the input of {name or 'the model'}"):
                 scheme.check_shape((1, described[name].width))
     return ModelSelection(layers, weights, inputs, [*notices, *chosen.notices])
@@ -127,7 +131,7 @@ def _input_sites(
     fed = {name: layer for name, layer in layers.items() if layer.kind != "embedding"}
     if not fed:
         raise OptionError("embeddings have no activations to quantize")
-    if bypassed := [name for name, layer in fed.items() if layer.bypassed]:
+    if bypassed := [name for name, own in fed.items() if own.bypassed or own.kind == "recurrent"]:
         notices.append(
             f"The inputs of {listing(bypassed)} stay in floating point: "
             "their parent modules use the weights directly."
@@ -135,5 +139,5 @@ def _input_sites(
     return {
         (name, "input"): site_scheme(scheme, layer.dtype)
         for name, layer in fed.items()
-        if not layer.bypassed
+        if name not in bypassed
     }

@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 import anyquant as aq
 from anyquant.common.arrays import Array
 from anyquant.dispatch.lookup import place
-from anyquant.errors import naming
+from anyquant.errors import naming, warn_of
 from anyquant_backends.torch.internals import parameters_of
 from anyquant_plugins.models.frameworks.adapter import (
     Activation,
@@ -25,7 +26,7 @@ from anyquant_plugins.models.frameworks.adapter import (
     Tied,
     Trace,
 )
-from anyquant_plugins.models.frameworks.torch import layers, survey
+from anyquant_plugins.models.frameworks.torch import layers, projections, survey
 from anyquant_plugins.models.frameworks.torch.fp8 import FP8Cast
 from anyquant_plugins.models.frameworks.torch.kinds import weight_of
 from anyquant_plugins.models.frameworks.torch.onnx_graph import failing_as, record_graph
@@ -59,7 +60,7 @@ _PHASES = {PackedWeight: Phase.QUANTIZED, TrainingRounder: Phase.QAT, FP8Cast: P
 
 class TorchAdapter(ModelAdapter):
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._module = model, model.get_submodule
+        self._model, self._module = model, partial(projections.layer_at, model)
 
     @property
     def phase(self) -> Phase:
@@ -98,7 +99,9 @@ class TorchAdapter(ModelAdapter):
     def runner(self, batches: Sequence[Any]) -> TorchRunner:
         if batches:
             self._keep_inputs_dense()
-        return TorchRunner(self._model, batches)
+        modules = projections.modules_of(self._model).items()
+        own = {name: x for name, x in modules if isinstance(x, projections.Projection)}
+        return TorchRunner(self._model, batches, projections=own)
 
     def made_up_batches(self) -> list[Any]:
         # transformers offers token ids even for a model that takes images.
@@ -110,14 +113,15 @@ class TorchAdapter(ModelAdapter):
     def watch(
         self, watchers: Mapping[Site, Callable[[Tensor], object]], batches: Sequence[Any]
     ) -> None:
-        runner = self.runner(batches)
-        for (name, slot), watcher in watchers.items():
-            layers.attach(self._module(name), slot, _Watcher(watcher, f"the {slot} of {name}"))
+        self._keep_inputs_dense()
+        runner = TorchRunner(self._model, batches)
+        self._attach({at: _Watcher(own, f"the {at[1]} of {at[0]}") for at, own in watchers.items()})
         try:
             runner.run_all()
         finally:
             for name, slot in watchers:
                 layers.detach(self._module(name), slot)
+            projections.settle(self._model)
 
     def install(self, quantization: Quantization) -> None:
         quantizers: dict[Site, nn.Module] = {
@@ -182,6 +186,7 @@ class TorchAdapter(ModelAdapter):
         for name, slot, _ in list(self._quantizers()):
             layers.detach(self._module(name), slot)
         layers.stop_auditing(self._model)
+        projections.settle(self._model)
 
     def state(self) -> dict[str, Tensor]:
         check_only_layers(self._model)
@@ -202,16 +207,16 @@ class TorchAdapter(ModelAdapter):
     def _load_state(self, state: Mapping[str, Tensor]) -> None:
         quantizers = blank_quantizers(self._model, state)
         rebuild_unsaved_buffers(self._model)
-        modules = [self._module(name) for name, slot in quantizers if slot == "weight"]
+        modules = [projections.adopt(self._model, n) for n, slot in quantizers if slot == "weight"]
         before = [(module, parameters_of(module).copy()) for module in modules]
         self._attach(quantizers)
         try:
             state = completed(state, self._model.state_dict(keep_vars=True))
         except BaseException:
-            self.stop_simulating()
             for module, parameters in before:
                 parameters_of(module).clear()
                 parameters_of(module).update(parameters)
+            self.stop_simulating()
             raise
         fill(self._model, state)
         self._finish()
@@ -242,6 +247,11 @@ class TorchAdapter(ModelAdapter):
         ours = {name for name, module in modules if isinstance(module, Quantizer)}
         state = self._model.state_dict()
         state = {name: x for name, x in state.items() if name.rpartition(".")[0] not in ours}
+        for name, module in self._model.named_modules():
+            if isinstance(module, projections.Projection):  # No runtime has such a layer.
+                state[f"{name.rpartition('.')[0]}.{module.parameter}".lstrip(".")] = (
+                    module.weight + 0
+                )
         # transformers ties these weights again when it loads the model, so they are not stored.
         retied = getattr(self._model, "all_tied_weights_keys", None) or {}
         for names in aliases_of(state):
@@ -275,7 +285,15 @@ class TorchAdapter(ModelAdapter):
             decoded = nn.Parameter(weight_of(self._module(tied[0])).detach().clone())
             for name in tied:
                 plain.get_submodule(name).weight = decoded
-        return record_graph(plain, quantization, example, path)
+        # The exporter rearranges a recurrent module's weights, so the graph has them decoded.
+        infos = self.layers()
+        weights = {t: q for t, q in quantization.weights.items() if infos[t[0]].kind != "recurrent"}
+        if len(weights) < len(quantization.weights):
+            advice = "to pack them, export the float model and quantize that ONNX file"
+            if not weights:
+                raise aq.CheckpointError(f"a graph holds recurrent weights decoded; {advice}")
+            warn_of([f"The graph holds the recurrent weights decoded; {advice}."])
+        return record_graph(plain, Quantization(weights, quantization.activations), example, path)
 
     def _quantizers(self) -> Iterator[tuple[str, str, nn.Module]]:
         for name, module in self._model.named_modules():
@@ -298,11 +316,12 @@ class TorchAdapter(ModelAdapter):
 
     def _attach(self, quantizers: Mapping[Site, nn.Module]) -> None:
         for (name, slot), quantizer in quantizers.items():
-            layers.attach(self._module(name), slot, quantizer)
+            layers.attach(projections.adopt(self._model, name), slot, quantizer)
+        projections.settle(self._model)
 
     def _finish(self) -> None:
+        self._keep_inputs_dense()
         if any(slot == "input" for _, slot, _ in self._quantizers()):
-            self._keep_inputs_dense()
             layers.audit_first_call(self._model)
         if self.phase is Phase.QUANTIZED:
             for module in self._model.modules():

@@ -314,8 +314,10 @@ class TrainingRounder(Rounder, Stateful):
             and not replicas.bypassed
             and (self.log_gain is None or not self.scale)
         ):
+            # A learned scale starts only once, so not from a recurrent cell's first state of zeros.
+            is_blank = self.log_gain is not None and not x.any()
             try:
-                self._update(observer, x)
+                self._update(observer, x.new_empty(0) if is_blank else x)
             except aq.NonFiniteError:
                 # A batch that overflowed says nothing about the range. Other ranks still wait.
                 self._update(observer, x.new_empty(0))

@@ -19,11 +19,13 @@ from anyquant_plugins.models.frameworks.torch.kinds import (
     weight_of,
 )
 from anyquant_plugins.models.frameworks.torch.padding import without_padding
+from anyquant_plugins.models.frameworks.torch.projections import calling
 from anyquant_plugins.models.frameworks.torch.sensitivity import Gradients, summed
 from anyquant_plugins.models.frameworks.torch.stages import EmbeddingStage, FoldSite, TorchStage
 from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
     by_parent,
+    copied,
     tensors_in,
     trace,
     without_autocast,
@@ -31,6 +33,13 @@ from anyquant_plugins.models.frameworks.torch.structure import (
 from anyquant_plugins.models.frameworks.torch.wiring import TorchWiring
 
 Resident = Callable[[nn.Module], AbstractContextManager[Any]]
+
+
+class _Batch(Call):
+    """Each run gets a copy, because a model may scale or shift its input in place."""
+
+    def on(self, module: nn.Module) -> Any:
+        return Call(*copied(tuple(self))).on(module)
 
 
 class TorchRunner(Runner):
@@ -45,6 +54,7 @@ class TorchRunner(Runner):
             context manager that keeps the module's weights in memory.
         dtypes: The stored dtype, by parameter name, where the model computes in another one.
         fixed: The parameters that equalization must not change, by name.
+        projections: The layers that stand for bare matrices, which the model calls only meanwhile.
     """
 
     def __init__(
@@ -54,17 +64,20 @@ class TorchRunner(Runner):
         resident: Resident | None = None,
         dtypes: Mapping[str, str] | None = None,
         fixed: Collection[str] = (),
+        projections: Mapping[str, nn.Module] | None = None,
     ) -> None:
-        self._model, self._named = model, dict(model.named_modules())
+        self._model, self._projections = model, projections or {}
+        with calling(model, self._projections):
+            self._named = dict(model.named_modules())
+            parameters: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
         self._calls = [Call.of(batch) for batch in batches]
         if not self._calls:
             raise CalibrationError("the calibration data has no batches")
         with self._evaluating():
-            self._calls = without_padding(model, self._calls)
+            self._calls = [_Batch(*call) for call in without_padding(model, self._calls)]
         self._resident = resident or (lambda _: nullcontext())
         self._fixed = fixed
         self._held: list[nn.Module] = []
-        parameters: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
         parameters |= {n: x for n, x in model.named_buffers() if n.endswith("running_mean")}
         self._stored = {name: dtype_name(tensor.dtype) for name, tensor in parameters.items()}
         self._stored.update(dtypes or {})
@@ -236,6 +249,7 @@ class TorchRunner(Runner):
         """Turn off autocast, dropout and the KV cache, which would grow as a block is rerun."""
         with ExitStack() as stack:
             stack.enter_context(without_autocast(self._model))
+            stack.enter_context(calling(self._model, self._projections))
             for module in self._named.values():
                 stack.callback(setattr, module, "training", module.training)
                 module.training = False

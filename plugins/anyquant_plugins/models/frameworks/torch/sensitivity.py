@@ -56,7 +56,11 @@ class Gradients:
                 inputs = inputs.float().square()
                 sums[name] = rows + inputs.sum(1) @ outputs, columns + outputs.sum(1) @ inputs
 
-        scale = self._backpropagate(note, _ENOUGH_ROWS, counted=sums)
+        def note_weight(name: str, gradient: Tensor) -> None:
+            (rows, columns), squares = sums.get(name, (0, 0)), gradient.float().square()
+            sums[name] = rows + squares.sum(1), columns + squares.sum(0)
+
+        scale = self._backpropagate(note, _ENOUGH_ROWS, sums, note_weight)
         return {
             name: Sensitivity(rows / rows.sum(), columns / scale)
             for name, (rows, columns) in sums.items()
@@ -97,11 +101,13 @@ class Gradients:
         note: Callable[[str, Tensor, Tensor], None],
         enough: float = math.inf,
         counted: Container[str] = (),
+        note_weight: Callable[[str, Tensor], None] = lambda *_: None,
     ) -> float:
         """Call ``note(name, input, output gradient as rows)`` for each layer and batch.
 
         Stop after the batch in which one of the ``counted`` layers has had ``enough`` rows. Return
-        what a sum of squared gradients is divided by to give the model's loss.
+        what a sum of squared gradients is divided by to give the model's loss. A recurrent module
+        hides its layers' outputs, so ``note_weight`` gets the gradients of their weights.
         """
         # Every layer's output is made to depend on this scalar, so no weight needs a gradient.
         anchor, counts = torch.zeros((), requires_grad=True), Counter[str]()
@@ -125,11 +131,19 @@ class Gradients:
             for parameter in self.model.parameters():
                 stack.callback(parameter.requires_grad_, parameter.requires_grad)
                 parameter.requires_grad_(False)
-            scale = 0.0
+            scale, hidden = 0.0, {}
+            for name, layer in self.layers.items():
+                if getattr(layer, "is_recurrent", False):
+                    hidden[name] = weight_of(layer).requires_grad_()
+            if hidden:  # cuDNN cannot differentiate a recurrent module in evaluation mode.
+                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
             for seed, call in enumerate(self.calls):
                 output, direction, share = _direction(call.on(self.model), seed)
                 scale += share
-                torch.autograd.grad(output, anchor, direction, allow_unused=True)
+                leaves = [*hidden.values(), anchor]
+                gradients = torch.autograd.grad(output, leaves, direction, materialize_grads=True)
+                for name, gradient in zip(hidden, gradients, strict=False):
+                    note_weight(name, gradient)
                 del output, direction  # Two batches' logits must not be in memory at once.
                 if max(counts.values(), default=0) >= enough:
                     break

@@ -11,6 +11,7 @@ import anyquant as aq
 from anyquant.errors import naming
 from anyquant_plugins.models.frameworks.torch.kinds import weight_of
 from anyquant_plugins.models.frameworks.torch.layers import cache_argument, float_matrix
+from anyquant_plugins.models.frameworks.torch.projections import modules_of
 from anyquant_plugins.models.frameworks.torch.quantizers import PackedWeight, Rounder, header_of
 from anyquant_plugins.models.frameworks.torch.survey import address_of, find_layers, untie
 
@@ -47,7 +48,7 @@ def blank_quantizers(
 ) -> dict[tuple[str, str], nn.Module]:
     """Return empty quantizers that match the state's headers, by module name and slot."""
     layers, blanks = find_layers(model), dict[tuple[str, str], nn.Module]()
-    for name, module in model.named_modules():
+    for name, module in modules_of(model).items():
         slots = ("weight", "input") if name in layers else ("k", "v")
         for slot in slots:
             prefix = f"{name}.{slot}_quantizer".lstrip(".")

@@ -11,8 +11,10 @@ import anyquant as aq
 from anyquant.common.arrays import LARGEST_VALUE, dtype_name
 from anyquant_backends.torch.internals import parameters_of
 from anyquant_plugins.models.frameworks.adapter import LayerInfo
+from anyquant_plugins.models.frameworks.torch.forwards import is_bypassed
 from anyquant_plugins.models.frameworks.torch.kinds import kind_of, weight_of
 from anyquant_plugins.models.frameworks.torch.layers import cache_argument, quantizer_of
+from anyquant_plugins.models.frameworks.torch.projections import Projection, matrices_of, modules_of
 from anyquant_plugins.models.frameworks.torch.structure import by_parent
 
 
@@ -51,21 +53,19 @@ def untie(model: nn.Module, head: str) -> ExitStack:
 
 
 def find_layers(model: nn.Module) -> dict[str, LayerInfo]:
-    modules = dict(model.named_modules())
+    modules = modules_of(model)
     kinds = {name: kind for name, module in modules.items() if (kind := kind_of(module))}
-    owners, users, heads, bypassed = defaultdict(list), defaultdict(list), set(), set()
+    owners, users, heads = defaultdict(list), defaultdict(list), set()
     adapters = {id(part) for module in modules.values() for part in _adapters_of(module)}
     for name, module in modules.items():
         if name in kinds:
             owners[_weight_key(module)].append(name)
         for own, parameter in module.named_parameters(recurse=False):
-            if own != "weight" or name not in kinds:
+            if own not in (["weight"] if name in kinds else matrices_of(module).values()):
                 users[address_of(parameter)].append(f"{name}.{own}".lstrip("."))
         for getter in ("get_output_embeddings", "get_classifier"):  # The second is timm's.
             if hasattr(module, getter):
                 heads.add(id(getattr(module, getter)()))
-        if isinstance(module, nn.MultiheadAttention):
-            bypassed.add(id(module.out_proj))
 
     ties = {key: tuple(names) for key, names in owners.items()}
     obstacles = {
@@ -77,12 +77,15 @@ def find_layers(model: nn.Module) -> dict[str, LayerInfo]:
         module, key = modules[name], _weight_key(modules[name])
         weight, packed = parameters_of(module).get("weight"), quantizer_of(module, "weight")
         like = getattr(packed, "like", weight)
+        parent, _, own = name.rpartition(".")
+        if isinstance(module, Projection):
+            kind = "recurrent" if module.is_recurrent else "projection"
         layers[name] = LayerInfo(
             kind,
             "float32" if like is None else dtype_name(like.dtype),
             ties[key],
             head=id(module) in heads,
-            bypassed=id(module) in bypassed,
+            bypassed=is_bypassed(modules[parent], own),
             obstacle=obstacles[key],
             adapter=id(module) in adapters,
         )
@@ -96,6 +99,7 @@ def find_other_weights(model: nn.Module) -> list[str]:
         if not kind_of(module) and not isinstance(module, nn.LayerNorm | nn.RMSNorm)
         for own, parameter in module.named_parameters(recurse=False)
         if ("weight" in own or "proj" in own) and sum(size > 1 for size in parameter.shape) > 1
+        if own not in matrices_of(module).values()
     ]
 
 

@@ -185,3 +185,15 @@ def test_a_model_that_branches_on_its_data_is_refused(path):
 def test_only_a_graph_takes_an_example(tmp_path):
     with pytest.raises(aq.OptionError, match="takes no example"):
         aq.export_model(aq.quantize_model(mlp(), "int8"), tmp_path / "out", example=torch.ones(64))
+
+
+def test_attention_stays_packed_and_recurrent_weights_are_decoded(path):
+    x = torch.randn(2, 5, 32)
+    layers = nn.TransformerEncoderLayer(32, 2, 32, batch_first=True), nn.GRU(32, 8)
+    model = aq.quantize_model(nn.Sequential(*layers).eval(), "int8-row")
+    with pytest.warns(aq.AnyquantWarning, match="holds the recurrent weights decoded"):
+        aq.export_model(model, path, example=x)
+    torch.testing.assert_close(run(path, x), model(x)[0])
+    assert sum(node.op_type == "DequantizeLinear" for node in onnx.load(path).graph.node) == 4
+    with pytest.raises(aq.CheckpointError, match="recurrent weights decoded"):
+        aq.export_model(model[1], path, example=x, force=True)

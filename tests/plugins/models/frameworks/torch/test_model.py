@@ -122,17 +122,16 @@ def test_tied_weights_are_kept_together_or_packed_once(tmp_path):
 
 
 @pytest.mark.parametrize("activations", [None, "int8-row", "int8"])
-def test_torch_s_own_transformer_reads_weights_directly(activations):
+def test_torch_s_own_transformer_is_quantized_whole(activations):
     layer = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True)
     model, x = nn.TransformerEncoder(layer, 2).eval(), torch.randn(2, 6, 32)
     batch = {"src": x, "src_key_padding_mask": torch.arange(6) >= torch.tensor([[6], [4]])}
     expected = model(**batch)
     calibration = [batch] if activations == "int8" else None
-    with pytest.warns(aq.AnyquantWarning) as caught:
-        aq.quantize_model(model, "int8-row", activations=activations, calibration=calibration)
-    said = " ".join(str(each.message) for each in caught)
-    assert "in_proj_weight" in said
-    assert ("inputs of layers.0.self_attn.out_proj" in said) == (activations is not None)
+    aq.quantize_model(model, "int8-row", activations=activations, calibration=calibration)
+    for layer in (model.layers[0].self_attn.in_proj, model.layers[0].self_attn.out_proj):
+        assert hasattr(layer, "weight_quantizer")
+        assert hasattr(layer, "input_quantizer") == (activations is not None)
     with torch.no_grad():
         assert 25 < aq.error(expected[:, :4], model(**batch)[:, :4]).sqnr_db < 80
 

@@ -46,9 +46,10 @@ def test_negative_scales_apply_to_layers_that_get_no_data(allowed):
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Embedding(16, 32),
-        nn.TransformerEncoderLayer(32, 2, 32, batch_first=True),  # It bypasses out_proj.
+        nn.TransformerEncoderLayer(32, 2, 32, batch_first=True),
         *(nn.Linear(32, 32) for _ in range(2)),
     ).eval()
+    model[1].self_attn.add_zero_attn = True  # It then bypasses its projections.
     model[3].weight = model[2].weight
     tokens = [torch.randint(16, (4, 16))]
     aq.quantize_model(
