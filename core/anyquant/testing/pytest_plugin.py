@@ -12,9 +12,10 @@ from typing import Any
 import pytest
 from array_api_compat import is_writeable_array
 
-from anyquant.common.arrays import Array, is_lazy
+from anyquant.common.arrays import Array, is_lazy, namespace
 from anyquant.dispatch.lookup import host, use_backend
 from anyquant.testing.libraries import library
+from anyquant.testing.samples import array_of
 
 
 class Library:
@@ -41,7 +42,7 @@ class Library:
     def __call__(self, values: Any, dtype: Any = None) -> Array:
         """Return an array of this library. Lists become float32; NumPy arrays keep their dtype."""
         dtype = dtype or getattr(values, "dtype", "float32")
-        return self.asarray(host().namespace.asarray(values, dtype=dtype))
+        return self.asarray(namespace(array_of([0])).asarray(values, dtype=dtype))
 
     def asarray(self, x: Array) -> Array:
         return self._adopt(x)

@@ -131,7 +131,8 @@ def test_the_tutorial_builds_the_first_example():
     assert len(source.splitlines()) < 40
     (packaging,) = re.findall(r"^```toml\n(.*?)^```", page, re.M | re.S)
     assert packaging == MEAN_CLIP.with_name("pyproject.toml").read_text()
-    others = "".join(path.read_text() for path in ROOT.glob("examples/sort-and-fit/**/*.py"))
+    folder = ROOT / "examples/sort-and-fit"
+    others = "".join(p.read_text() for p in (*folder.glob("*.py"), *folder.glob("tests/*.py")))
     excerpts = re.findall(r"^```py\n(.*?)^```", later, re.M | re.S)
     assert excerpts
     assert [excerpt for excerpt in excerpts if excerpt not in others] == []

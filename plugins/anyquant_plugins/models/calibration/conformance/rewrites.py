@@ -133,7 +133,8 @@ def _initial(name: str, has_dead_channels: bool) -> Weights:
 
 def _forward(values: Mapping[str, Weights]) -> dict[str | int, Array]:
     x = values["embedding"].weight[0, :, :, 0].T
-    xp, outputs = namespace(x), dict[str | int, Array](embedding=x)
+    xp = namespace(x)
+    outputs: dict[str | int, Array] = {"embedding": x}
     if len(values) == 1:
         return {**outputs, 0: x}
 
