@@ -60,7 +60,10 @@ class Stream:
         return bases.output_rows(self._weight(producer))
 
     def reading(self, consumer: str) -> Array:
-        """Return a consumer's weight as it now is, with a row for each channel."""
+        """Return a consumer's weight as it now is, with a row for each channel.
+
+        It includes the gain of one of the ``norms`` only once the stream has been rotated.
+        """
         return bases.input_rows(self._weight(consumer), self._route)
 
     def scale(self, factors: Array) -> None:

@@ -58,9 +58,8 @@ class _Learner:
         if self._stretches:
             slope = self._tiling.sums(gradient * (weight - self._offset))
             self._scale_energy = self._scale_energy + (slope**2 - self._scale_energy) / self._count
-            self._logs = self._logs - _SCALE_RATE * rate * slope / xp.sqrt(
-                self._scale_energy + _TINY
-            )
+            direction = slope / xp.sqrt(self._scale_energy + _TINY)
+            self._logs = self._logs - _SCALE_RATE * rate * direction
 
     def result(self, keeps_codes: bool) -> aq.QuantizedTensor:
         scheme, params = self._q.scheme, self._params
@@ -95,6 +94,9 @@ class Tuned(ax.BlockMethod):
         if not (learners and block.inputs):
             return {}
         batches = random.Random(0).sample(range(len(block.inputs)), len(block.inputs))
+        # Some batches are kept to judge the result, if they can be spared.
+        aside = -(-len(batches) // 8) if len(batches) >= 4 else 0
+        judged, batches = batches[:aside] or batches, batches[aside:]
         for step, batch in zip(range(self.steps), itertools.cycle(batches)):
             weights = {name: learner.weight() for name, learner in learners.items()}
             output, backward = block.run(batch, weights, rough=True)
@@ -109,7 +111,7 @@ class Tuned(ax.BlockMethod):
             {name: learner.result(keeps_codes) for name, learner in learners.items()}
             for keeps_codes in (True, False)
         ]
-        best = min([{}, *candidates], key=lambda tensors: _loss(block, tensors))
+        best = min([{}, *candidates], key=lambda tensors: _loss(block, judged, tensors))
         return {name: replace(layers[name], q=q) for name, q in best.items()}
 
 
@@ -120,10 +122,10 @@ def _weighted_error(output: ax.Array, target: ax.Array) -> ax.Array:
     return (output - target) / ax.replace(energy, energy == 0, 1.0)
 
 
-def _loss(block: ax.Block, tensors: Mapping[str, aq.QuantizedTensor]) -> float:
+def _loss(block: ax.Block, batches: list[int], tensors: Mapping[str, aq.QuantizedTensor]) -> float:
     weights, total = {name: q.dequantize("float32") for name, q in tensors.items()}, 0.0
-    for batch, target in enumerate(block.outputs):
-        output = block.run(batch, weights, rough=True)[0]
+    for batch in batches:
+        output, target = block.run(batch, weights, rough=True)[0], block.outputs[batch]
         total += float(
             ax.namespace(output).sum((output - target) * _weighted_error(output, target))
         )
