@@ -22,7 +22,10 @@ Tied = tuple[str, ...]
 """The names of the layers that share one weight. Usually there is only one."""
 
 # Each framework has a class of models and an adapter, which is imported when it is first needed.
-_FRAMEWORKS = {"torch": ("torch.nn:Module", f"{__package__}.torch.adapter:TorchAdapter")}
+_FRAMEWORKS = {
+    "torch": ("torch.nn:Module", f"{__package__}.torch.adapter:TorchAdapter"),
+    "flax.nnx": ("flax.nnx:Module", f"{__package__}.flax.adapter:FlaxAdapter"),
+}
 
 
 class Phase(StrEnum):
@@ -40,7 +43,8 @@ class LayerInfo:
 
     Attributes:
         kind: ``"linear"``, ``"conv"``, ``"embedding"``, or ``"conv1d"`` for a linear layer whose
-            weight is stored transposed.
+            weight is stored transposed. A bare matrix is a ``"projection"`` in attention or a
+            recurrent cell, and ``"recurrent"`` in a recurrent module, whose input is never rounded.
         dtype: the name of the weight's dtype.
         tied: the names of all the layers that share the weight, including this one.
         head: whether the layer computes a language model's logits.

@@ -1,0 +1,1 @@
+"""Quantizing and training Flax NNX models."""
