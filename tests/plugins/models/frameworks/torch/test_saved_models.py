@@ -35,3 +35,15 @@ def test_a_released_pickle_of_a_transformers_model_finds_its_save_pretrained():
     save_pretrained = pickle.loads(b"canyquant_backends.torch.adapter\n_refuse_to_save\n.")
     with pytest.raises(aq.CheckpointError, match="save_pretrained cannot save"):
         save_pretrained("folder")
+
+
+def test_a_released_model_whose_attention_and_recurrent_weights_are_floats_opens():
+    def built():
+        return nn.ModuleList([nn.MultiheadAttention(8, 2), nn.GRU(8, 4), nn.Linear(4, 2)]).eval()
+
+    path, x = FIXTURES / "attention-3baed95.safetensors", torch.linspace(-2, 2, 16).reshape(2, 8)
+    from_state = aq.quantize_model(built(), "int8-row", ignore=["in_proj", "ih*", "hh*"])
+    from_state.load_state_dict(aq.load(path, backend="torch"))
+    expected = torch.tensor([[-0.6455645, -0.6588801], [-0.7282572, -0.7692261]])
+    for attention, recurrent, head in (aq.load_model(built(), path), from_state):
+        torch.testing.assert_close(head(recurrent(attention(x, x, x)[0])[0]), expected)
