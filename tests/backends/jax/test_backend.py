@@ -220,5 +220,6 @@ def test_flax_models(tmp_path):
         assert 35 < aq.error(apply(params, X), found).sqnr_db < 60
 
 
+@pytest.mark.needs("flax")
 def test_the_manual():
     run_examples(blocks((DOCS / "jax.md").read_text(encoding="utf-8"), "py"), "jax.md")
