@@ -43,7 +43,7 @@ def load_model(model: Model, source: str | os.PathLike[str] | Mapping[str, Array
 
     Args:
         model: a float model with the same architecture as the saved one. If it was built on the
-            meta device, its float weights never take any memory.
+            meta device or by ``nnx.eval_shape``, its float weights never take any memory.
         source: a file from ``save_model``, a quantized model's ``state_dict()``, or an output of
             ``quantize_checkpoint`` whose tensors have the model's own names.
 

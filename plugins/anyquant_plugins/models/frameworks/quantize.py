@@ -72,7 +72,7 @@ def quantize_model(
     """Replace a model's float weights with packed, quantized ones, in place.
 
     Args:
-        model: any ``torch.nn.Module``.
+        model: any ``torch.nn.Module`` or ``flax.nnx.Module``.
         scheme: the scheme of the linear and convolution layers, or a ``Recipe`` or its TOML file,
             whose rules can also select embeddings and heads. The default is ``"int8-row"``, for
             large embeddings too. It keeps every prediction head that is not also an embedding.
@@ -110,7 +110,8 @@ def quantize_model(
             calibration data that was not given, no batch reaches a static scale, or no choice of
             schemes meets ``max_loss``.
         NonFiniteError: a weight holds a NaN or an infinity.
-        BackendError: calibration was asked to run in a backend other than the model's own.
+        BackendError: calibration was asked to run in a backend other than the model's own, which
+            is NumPy for Flax.
 
     Examples:
         >>> import anyquant as aq

@@ -37,7 +37,7 @@ def prepare_qat(
     point. Train the model, and then call ``convert_model``.
 
     Args:
-        model: any ``torch.nn.Module``.
+        model: any ``torch.nn.Module`` or ``flax.nnx.Module``.
         scheme: a scheme, a ``Recipe`` or its TOML file, as for ``quantize_model``.
         method: the method that chooses the weights' scales at every step, ``"minmax"`` by default.
             With ``learn_scales`` it chooses only the initial scales, and the default is ``"mse"``.
@@ -127,6 +127,7 @@ def prepare_fp8(
         DTypeError: ``model`` is not a model.
         OptionError: ``forward`` or ``backward`` is not an ``FP8Config``, a pattern matches nothing,
             or no layer can train in FP8.
+        BackendError: the model is a Flax model.
         CalibrationError: the model is already quantized or prepared for training.
         NonFiniteError: a weight holds a NaN or an infinity.
 

@@ -236,3 +236,23 @@ def test_an_interrupted_chain_gives_the_same_bytes(tmp_path, monkeypatch, kind, 
     aq.quantize_checkpoint(source, tmp_path / "out", **options)
     assert len(tuned) == 2
     assert contents(tmp_path / "out") == contents(tmp_path / "undisturbed")
+
+
+def test_tuning_does_not_learn_the_error_of_half_precision():
+    class Cancelling(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(32, 32)
+            self.layer.bias.data += 300
+
+        def forward(self, x):
+            return self.layer(x).float() - 300
+
+    torch.manual_seed(0)
+    model, (fresh, *batches) = Cancelling(), torch.randn(5, 256, 32) * torch.logspace(0, -2, 32)
+    batches, fresh = [x @ torch.ones(32, 32).triu() for x in batches], fresh.cumsum(1)
+    plain, tuned = (
+        aq.quantize_model(copy.deepcopy(model), "int4-row", method=method, calibration=data)
+        for method, data in (("mse", None), ("mse,tuned", batches))
+    )
+    assert (tuned(fresh) - model(fresh)).norm() < 0.7 * (plain(fresh) - model(fresh)).norm()

@@ -13,6 +13,7 @@ import anyquant as aq
 import anyquant.extend as ax
 
 _SCALE_RATE = 0.25  # A scale changes by this share of what a weight moves, in levels.
+_ROUGH_SHARE = 0.05
 _TINY = 2.0**-100
 
 
@@ -97,9 +98,10 @@ class Tuned(ax.BlockMethod):
         # Some batches are kept to judge the result, if they can be spared.
         aside = -(-len(batches) // 8) if len(batches) >= 4 else 0
         judged, batches = batches[:aside] or batches, batches[aside:]
+        rough = _can_be_rough(block, judged[0])
         for step, batch in zip(range(self.steps), itertools.cycle(batches)):
             weights = {name: learner.weight() for name, learner in learners.items()}
-            output, backward = block.run(batch, weights, rough=True)
+            output, backward = block.run(batch, weights, rough=rough)
             gradients = backward(_weighted_error(output, block.outputs[batch])).weights
             xp = ax.namespace(output)
             if not xp.isfinite(sum(xp.sum(gradient) for gradient in gradients.values())):
@@ -122,11 +124,16 @@ def _weighted_error(output: ax.Array, target: ax.Array) -> ax.Array:
     return (output - target) / ax.replace(energy, energy == 0, 1.0)
 
 
+def _distance(output: ax.Array, target: ax.Array) -> float:
+    return float(ax.namespace(output).sum((output - target) * _weighted_error(output, target)))
+
+
+def _can_be_rough(block: ax.Block, batch: int) -> bool:
+    """In some models, the error of 16-bit products is as large as the one to be tuned away."""
+    rough, precise = (block.run(batch, {}, rough=flag)[0] for flag in (True, False))
+    return _distance(rough, precise) <= _ROUGH_SHARE * _distance(precise, block.outputs[batch])
+
+
 def _loss(block: ax.Block, batches: list[int], tensors: Mapping[str, aq.QuantizedTensor]) -> float:
-    weights, total = {name: q.dequantize("float32") for name, q in tensors.items()}, 0.0
-    for batch in batches:
-        output, target = block.run(batch, weights, rough=True)[0], block.outputs[batch]
-        total += float(
-            ax.namespace(output).sum((output - target) * _weighted_error(output, target))
-        )
-    return total
+    weights = {name: q.dequantize("float32") for name, q in tensors.items()}
+    return sum(_distance(block.run(at, weights)[0], block.outputs[at]) for at in batches)

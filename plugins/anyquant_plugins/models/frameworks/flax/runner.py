@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,16 +12,18 @@ import numpy as np
 
 from anyquant.common.arrays import Array, is_traced
 from anyquant.errors import CalibrationError
+from anyquant_plugins.models.calibration.gradient_statistics import (
+    ENOUGH_ROWS,
+    EmbeddingStage,
+    OutputHessians,
+    TokenImportances,
+)
 from anyquant_plugins.models.calibration.runner import Group, Runner, Sensitivity, Stage
 from anyquant_plugins.models.frameworks.flax import kinds, runs
 from anyquant_plugins.models.frameworks.flax.gradients import backpropagate
 from anyquant_plugins.models.frameworks.flax.runs import Call, Part
-from anyquant_plugins.models.frameworks.flax.stages import EmbeddingStage, FlaxStage, groups_in
+from anyquant_plugins.models.frameworks.flax.stages import FlaxStage, groups_in
 from anyquant_plugins.models.frameworks.flax.wiring import FlaxWiring
-
-_ENOUGH_ROWS = 4096  # A sensitivity is an average, so more rows than this add little.
-_EVEN_SHARE = 0.25
-_OUTPUT_BLOCK = 1024
 
 
 class FlaxRunner(Runner):
@@ -56,16 +59,14 @@ class FlaxRunner(Runner):
             block: [name for name in part.modules if name in products and name not in repeated]
             for block, part in parts.items()
         }
-        fixed, given = (
-            self._tied | repeated,
-            [self._arguments(c, blocks, linked) for c in self._calls],
-        )
+        fixed = self._tied | repeated
+        given = [self._arguments(call, blocks, linked) for call in self._calls]
         if any(own.keys() != parts.keys() for own in given):  # The batches take different paths.
             parts, inside = {}, {}
         if tables := [
             n for n in names if n not in products and kinds.kind_of(self._modules[n]) == "embedding"
         ]:
-            yield EmbeddingStage(self._at_outputs(tables))
+            yield EmbeddingStage({n: [n] for n in tables}, partial(self._at_outputs, tables))
         if outside := products.difference(*inside.values()):
             yield FlaxStage(
                 self._model, outside, None if parts else self._calls, self._calls, fixed
@@ -144,11 +145,8 @@ class FlaxRunner(Runner):
     def outputs(self) -> Iterator[dict[str, Array]]:
         for result in map(self._model.run, self._calls):
             if not isinstance(result, Mapping):
-                result = {
-                    "output" if runs.logits_of(result) is None else "logits": runs.prediction(
-                        result
-                    )
-                }
+                name = "output" if runs.logits_of(result) is None else "logits"
+                result = {name: runs.prediction(result)}
             yield {
                 str(name): np.asarray(x, np.float32)
                 for name, x in result.items()
@@ -161,7 +159,7 @@ class FlaxRunner(Runner):
         weights = {n: id(kinds.weight_of(m)) for n, m in self._modules.items() if kinds.kind_of(m)}
         users = {name: owners[weight] for name, weight in weights.items() if weight in owners}
         rows, columns, scale = defaultdict[str, Array](int), defaultdict[str, Array](int), 0.0
-        for seen, divisor in backpropagate(self._model, self._calls, users, _ENOUGH_ROWS):
+        for seen, divisor in backpropagate(self._model, self._calls, users, ENOUGH_ROWS):
             scale += divisor
             for user, x, gradient in seen:
                 name, layer, outputs = users[user], self._modules[user], gradient**2
@@ -186,26 +184,19 @@ class FlaxRunner(Runner):
     def _at_outputs(self, tables: list[str]) -> dict[str, list[Array]]:
         gradients = defaultdict(list)
         with suppress(CalibrationError):  # The driver says which embeddings got no data.
-            for seen, _ in backpropagate(self._model, self._calls, tables, _ENOUGH_ROWS):
+            for seen, _ in backpropagate(self._model, self._calls, tables, ENOUGH_ROWS):
                 for name, _, rows in seen:
                     gradients[name].append(rows)
         return gradients
 
     def output_hessians(self, names: Collection[str]) -> Mapping[str, list[Array]]:
-        sums: dict[str, list[Array]] = {}
-        for name, rows in self._gradients(names, 2 * _ENOUGH_ROWS):
-            parts = np.split(rows, range(_OUTPUT_BLOCK, rows.shape[1], _OUTPUT_BLOCK), axis=1)
-            earlier = sums.get(name) or [0] * len(parts)
-            sums[name] = [part.T @ part + total for part, total in zip(parts, earlier, strict=True)]
-        return {name: own for name, own in sums.items() if all(np.isfinite(x).all() for x in own)}
+        sums = OutputHessians()
+        for name, rows in self._gradients(names, 2 * ENOUGH_ROWS):
+            sums.add(name, rows)
+        return sums.finite()
 
     def token_importances(self, names: Collection[str]) -> Mapping[str, list[Array]]:
-        norms = defaultdict(list)
+        norms = TokenImportances()
         for name, rows in self._gradients(names, math.inf):
-            norms[name].append((rows**2).sum(1))
-        # One sample of labels is noisy, so a fraction of the mean is added to every token.
-        return {
-            name: [norm + _EVEN_SHARE * mean for norm in own]
-            for name, own in norms.items()
-            if len(own) == len(self._calls) and 0 < (mean := np.concatenate(own).mean()) < math.inf
-        }
+            norms.add(name, rows)
+        return norms.of_every_batch(len(self._calls))

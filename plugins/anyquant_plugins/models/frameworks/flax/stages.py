@@ -199,21 +199,3 @@ class FlaxStage(Stage):
             weight = kinds.as_weight(matrix, layer, kinds.weight_of(layer).shape)
             values[name, kinds.weight_key(layer)] = weight
         return runs.prediction(part.run(call, values=values)).astype(np.float32)
-
-
-class EmbeddingStage(Stage):
-    """Calibrates embeddings on the ``gradients`` at their outputs, in place of inputs."""
-
-    chained = foldable = has_inputs = False
-
-    def __init__(self, gradients: Mapping[str, list[Array]]) -> None:
-        self._gradients, self.groups = gradients, [(name,) for name in gradients]
-
-    def record(self) -> dict[Group, list[Capture]]:
-        return {group: list(self.capture(group)) for group in self.groups}
-
-    def capture(self, group: Group) -> Iterator[Capture]:
-        return (Capture(rows, rows, aligned=False) for rows in self._gradients[group[0]])
-
-    def fold(self, group: Group, factors: Array) -> None:
-        return None

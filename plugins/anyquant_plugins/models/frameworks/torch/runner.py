@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from anyquant import CalibrationError
 from anyquant.common.arrays import dtype_name
+from anyquant_plugins.models.calibration.gradient_statistics import EmbeddingStage
 from anyquant_plugins.models.calibration.runner import Group, Runner, Sensitivity, Stage
 from anyquant_plugins.models.frameworks.torch.chains import Chain, Replay, find_chains
 from anyquant_plugins.models.frameworks.torch.kinds import (
@@ -21,7 +22,7 @@ from anyquant_plugins.models.frameworks.torch.kinds import (
 from anyquant_plugins.models.frameworks.torch.padding import without_padding
 from anyquant_plugins.models.frameworks.torch.projections import calling
 from anyquant_plugins.models.frameworks.torch.sensitivity import Gradients, summed
-from anyquant_plugins.models.frameworks.torch.stages import EmbeddingStage, FoldSite, TorchStage
+from anyquant_plugins.models.frameworks.torch.stages import FoldSite, TorchStage
 from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
     by_parent,
@@ -140,7 +141,7 @@ class TorchRunner(Runner):
         if embeddings := {name: self._tied[name] for name in names if name not in layers}:
             users = [user for tied in embeddings.values() for user in tied]
             tapped = [user for user in users if kind_of(self._named[user]) == "embedding"]
-            yield EmbeddingStage(embeddings, self._gradients(tapped, blocks))
+            yield EmbeddingStage(embeddings, self._gradients(tapped, blocks).at_outputs)
         if layers:
             # Folding needs the producer in memory, which is certain only without blocks.
             stage = TorchStage(self._model, self._named, layers, None, self._calls, self._unshared)

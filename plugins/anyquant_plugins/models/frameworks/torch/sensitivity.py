@@ -18,6 +18,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from anyquant import CalibrationError
+from anyquant.errors import is_out_of_memory
+from anyquant_plugins.models.calibration.gradient_statistics import (
+    ENOUGH_ROWS,
+    OutputHessians,
+    TokenImportances,
+)
 from anyquant_plugins.models.calibration.runner import Sensitivity
 from anyquant_plugins.models.frameworks.torch.kinds import channel_axis, kind_of, rows_of, weight_of
 from anyquant_plugins.models.frameworks.torch.structure import (
@@ -28,10 +34,6 @@ from anyquant_plugins.models.frameworks.torch.structure import (
     replacing,
     tensors_in,
 )
-
-_ENOUGH_ROWS = 4096  # A sensitivity is an average, so more rows than this add little.
-_EVEN_SHARE = 0.25
-_OUTPUT_BLOCK = 1024  # Whole matrices could take several times the memory of the weights.
 
 
 @dataclass
@@ -60,7 +62,7 @@ class Gradients:
             (rows, columns), squares = sums.get(name, (0, 0)), gradient.float().square()
             sums[name] = rows + squares.sum(1), columns + squares.sum(0)
 
-        scale = self._backpropagate(note, _ENOUGH_ROWS, sums, note_weight)
+        scale = self._backpropagate(note, ENOUGH_ROWS, sums, note_weight)
         return {
             name: Sensitivity(rows / rows.sum(), columns / scale)
             for name, (rows, columns) in sums.items()
@@ -68,33 +70,28 @@ class Gradients:
         }
 
     def at_outputs(self) -> dict[str, list[Tensor]]:
-        """Return the gradients at each layer's output as rows, for the first few batches."""
+        """Return the gradients at each layer's output as rows, for the first few batches.
+
+        There are none for a model that cannot be differentiated. The driver then says so.
+        """
         rows = defaultdict[str, list[Tensor]](list)
-        self._backpropagate(lambda name, _, g: rows[name].append(g), _ENOUGH_ROWS, counted=rows)
+        try:
+            self._backpropagate(lambda n, _, g: rows[n].append(g.float()), ENOUGH_ROWS, rows)
+        except (CalibrationError, RuntimeError) as error:
+            if is_out_of_memory(error):
+                raise
+            return {}
         return rows
 
     def of_outputs(self) -> dict[str, list[Tensor]]:
-        """Return the diagonal blocks of the sum of ``gradient.T @ gradient`` at each output."""
-        sums: dict[str, list[Tensor]] = {}
-
-        def note(name: str, x: Tensor, gradient: Tensor) -> None:
-            parts = torch.split(gradient.float(), _OUTPUT_BLOCK, dim=1)
-            earlier = sums.get(name) or [parts[0].new_zeros(())] * len(parts)
-            sums[name] = [part.T @ part + total for part, total in zip(parts, earlier, strict=True)]
-
-        self._backpropagate(note, 2 * _ENOUGH_ROWS, counted=sums)
-        return {name: own for name, own in sums.items() if all(x.isfinite().all() for x in own)}
+        sums = OutputHessians()
+        self._backpropagate(lambda n, _, g: sums.add(n, g.float()), 2 * ENOUGH_ROWS, self.layers)
+        return sums.finite()
 
     def of_tokens(self) -> dict[str, list[Tensor]]:
-        """Return the squared norm of each token's output gradient, by layer and batch."""
-        norms = {name: list[Tensor]() for name in self.layers}
-        self._backpropagate(lambda name, _, g: norms[name].append(g.float().square().sum(1)))
-        # One sample of labels is noisy, so a fraction of the mean is added to every token.
-        return {
-            name: [norm + _EVEN_SHARE * mean for norm in own]
-            for name, own in norms.items()
-            if len(own) == len(self.calls) and 0 < (mean := torch.cat(own).mean()) < torch.inf
-        }
+        norms = TokenImportances()
+        self._backpropagate(lambda name, _, gradient: norms.add(name, gradient.float()))
+        return norms.of_every_batch(len(self.calls))
 
     def _backpropagate(
         self,

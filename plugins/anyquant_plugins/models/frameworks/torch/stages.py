@@ -10,13 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anyquant.errors import CalibrationError, is_out_of_memory
 from anyquant_plugins.models.calibration.block_method import Backward
 from anyquant_plugins.models.calibration.runner import Capture, Group, Stage
 from anyquant_plugins.models.frameworks.torch import folding
 from anyquant_plugins.models.frameworks.torch.block_gradients import differentiate, prediction
 from anyquant_plugins.models.frameworks.torch.kinds import channel_axis, kind_of, rows_of, weight_of
-from anyquant_plugins.models.frameworks.torch.sensitivity import Gradients
 from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
     EndOfPass,
@@ -305,38 +303,3 @@ class TorchStage(Stage):
         with watching(joining, after=lambda _, output: seen.append(output.clone())):
             output = self._run(self._calls[0], [], whole=True)[1]
         return [*seen, *tensors_in(output)]
-
-
-class EmbeddingStage(Stage):
-    """Calibrates embeddings. ``tied`` gives, for each name, the modules that share its weight.
-
-    An error in a row reaches the loss through the embedding's output. The gradients there take the
-    place of the inputs, since their mean outer product is the Hessian across the row's columns.
-    """
-
-    chained = foldable = has_inputs = False
-
-    def __init__(self, tied: Mapping[str, list[str]], gradients: Gradients) -> None:
-        self._tied, self._gradients = tied, gradients
-        self.groups = [(name,) for name in tied]
-
-    def record(self) -> dict[Group, list[Capture]]:
-        return {group: list(self.capture(group)) for group in self.groups}
-
-    def capture(self, group: Group) -> Iterator[Capture]:
-        for name in self._tied[group[0]]:
-            for rows in self._rows.get(name, ()):
-                yield Capture(rows, rows.float(), aligned=False)
-
-    def fold(self, group: Group, factors: Tensor) -> None:
-        return None
-
-    @cached_property
-    def _rows(self) -> dict[str, list[Tensor]]:
-        """This is empty for a model that cannot be differentiated. The driver then says so."""
-        try:
-            return self._gradients.at_outputs()
-        except (CalibrationError, RuntimeError) as error:
-            if is_out_of_memory(error):
-                raise
-            return {}
