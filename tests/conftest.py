@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from datetime import date
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -35,6 +36,11 @@ def pytest_addoption(parser):
         help="skip the tests that are marked as slow on their library",
     )
     parser.addoption(
+        "--simulate",
+        action="store_true",
+        help="give Torch a simulated device, and run the tests that need it",
+    )
+    parser.addoption(
         "--defer-compiling",
         action="store_true",
         help="leave small jobs to the reference, as users' programs do",
@@ -48,6 +54,8 @@ def pytest_configure(config):
             raise pytest.UsageError(f"--xp has no {name!r}; choose from {', '.join(LIBRARIES)}")
     if config.getoption("cases") is not None and config.getoption("cases") < 1:
         raise pytest.UsageError("--cases must be at least 1, so that no test is hidden")
+    if config.getoption("simulate"):
+        import_module("simulated_device")
     # Most tests use small arrays, and must reach the kernels all the same, in subprocesses too.
     os.environ["ANYQUANT_COMPILE_AFTER"] = "" if config.getoption("defer_compiling") else "0"
 
@@ -66,6 +74,10 @@ class Module(pytest.Module):
         needs = re.search(r"^pytestmark = \[?\s*pytest\.mark\.needs\((.*?)\)", source, re.M | re.S)
         if needs and (reason := reason_for_missing(*re.findall(r"[\w.]+", needs[1]))):
             pytest.skip(reason, allow_module_level=True)
+        if self.path.parent.name == "simulated" and not self.config.getoption("simulate"):
+            pytest.skip(
+                "it needs --simulate, which changes Torch for good", allow_module_level=True
+            )
         return super().collect()
 
 

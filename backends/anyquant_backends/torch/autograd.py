@@ -15,7 +15,13 @@ from anyquant.dispatch.lookup import place
 from anyquant.extend import Array, round_trip
 from anyquant.ops.gradients import param_gradients, straight_through, unclipped
 from anyquant_backends.torch.calls import Arguments, read_call, write_call
-from anyquant_backends.torch.recording import is_exporting, is_recording, refuse_onnx
+from anyquant_backends.torch.recording import (
+    SAME_NOISE,
+    is_exporting,
+    is_recording,
+    refuse_capture,
+    refuse_onnx,
+)
 
 Parts = Sequence[Tensor | None]  # The scale, zero point and offset, where they are tensors.
 
@@ -39,7 +45,7 @@ def fake_quantize(x: Tensor, params: Params | None, arguments: Arguments) -> Arr
             arguments = {**arguments, "scale_params": None, "outer_scale": True}
         text = write_call(*fixed, *nested, learned_zero=learned_zero, **arguments)
         return record_fake_quantize(x, tensors, seed, text)
-    arguments, learning = _seeded(arguments, seed), _is_learning(x, tensors)
+    arguments, learning = _seeded(x, arguments, seed), _is_learning(x, tensors)
     if not learning and not learned_zero:
         return round_trip(x, params, arguments)[0]
     call = {**arguments, "params": params, "learned_zero": learned_zero}
@@ -74,9 +80,10 @@ def _seed_for(arguments: Mapping[str, Any]) -> Tensor | None:
     return seed if isinstance(seed, Tensor) else None
 
 
-def _seeded(arguments: Arguments, seed: Tensor | None) -> Arguments:
+def _seeded(x: Tensor, arguments: Arguments, seed: Tensor | None) -> Arguments:
     if seed is None:
         return arguments
+    refuse_capture(x, SAME_NOISE)
     return {**arguments, "seed": seed if seed.ndim else seed.item()}
 
 
@@ -172,7 +179,7 @@ def _forward_operator(
     masked: bool,
 ) -> tuple[Tensor, Tensor]:
     values, inside = _forward(
-        x, (scale, zero_point, offset), _seeded(read_call(call), seed), masked
+        x, (scale, zero_point, offset), _seeded(x, read_call(call), seed), masked
     )
     return values.contiguous(), inside.contiguous()
 
@@ -190,7 +197,7 @@ def _backward_operator(
     seed: Tensor | None,
     call: str,
 ) -> list[Tensor]:
-    gradients = _backward(upstream, saved, parts, _seeded(read_call(call), seed))
+    gradients = _backward(upstream, saved, parts, _seeded(upstream, read_call(call), seed))
     return [gradient.contiguous() for gradient in gradients]
 
 

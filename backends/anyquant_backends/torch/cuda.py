@@ -17,18 +17,26 @@ from anyquant_backends.torch.internals import cuda_stream
 
 
 @cache
+def capability(device: torch.device) -> int:
+    """Return the compute capability of an NVIDIA GPU, such as 90, or 0 for any other device."""
+    if device.type != "cuda" or torch.version.hip is not None:
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+@cache
 def _has_cupy() -> bool:
-    if torch.version.hip is not None or find_spec("cupy") is None:
-        return False
     try:
         import cupy
 
         cupy.cuda.runtime.getDeviceCount()
         cupy.cuda.nvrtc.getVersion()
     except (ImportError, OSError, RuntimeError) as error:
+        problem = f"cannot be used ({error})" if find_spec("cupy") else "is not installed"
         message = (
-            f"CuPy is installed but cannot be used ({error}). CUDA tensors will use the reference "
-            "implementation, which gives the same results much more slowly."
+            f"CuPy {problem}, so CUDA tensors use the reference, which gives the same results "
+            'much more slowly. The extra "anyquant[cupy]" brings the fast kernels.'
         )
         warnings.warn(message, AnyquantWarning, stacklevel=2)
         return False
@@ -38,7 +46,8 @@ def _has_cupy() -> bool:
 class TorchLauncher(Launcher):
     def serves(self, x: Tensor) -> bool:
         # A subclass, such as a tracer's fake tensor, may have no memory to point at.
-        return type(x) in (Tensor, torch.nn.Parameter) and x.is_cuda and _has_cupy()
+        is_plain = type(x) in (Tensor, torch.nn.Parameter)
+        return is_plain and not x.is_cpu and capability(x.device) > 0 and _has_cupy()
 
     def allocate(self, shape: Shape, dtype: str, like: Tensor, fill: int | None = None) -> Tensor:
         array = torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)

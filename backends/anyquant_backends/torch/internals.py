@@ -35,6 +35,9 @@ is_alias_of = _private("_C._is_alias_of")
 is_transformed = _private("_C._are_functorch_transforms_active", lambda: True)
 tensor_without_memory = _private("Tensor._make_wrapper_subclass")
 multiply_int8 = _private("_int_mm")
+tile_int4 = _private("_convert_weight_to_int4pack")
+multiply_int4 = _private("_weight_int4pack_mm")
+assert_later = _private("_assert_async")
 # The public function builds an object at each call.
 cuda_stream = _private(
     "_C._cuda_getCurrentRawStream", lambda device: torch.cuda.current_stream(device).cuda_stream
@@ -49,6 +52,11 @@ def running_node() -> tuple[str, int]:
     """Return the name and the number of the autograd node that the backward pass is running."""
     node = _running_node()
     return (node.name(), node._sequence_nr()) if hasattr(node, "_sequence_nr") else ("", -1)
+
+
+def version_of(x: torch.Tensor) -> int:
+    """Return a number that grows when ``x`` changes in place. An inference tensor has none."""
+    return x._version
 
 
 def is_watched() -> bool:

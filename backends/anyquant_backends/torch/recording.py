@@ -4,6 +4,8 @@ import torch
 
 import anyquant as aq
 
+SAME_NOISE = "stochastic rounding would repeat its noise at each replay"
+
 
 def is_recording() -> bool:
     """Return whether ``torch.compile``, ``torch.export`` or ``torch.jit.trace`` runs this call."""
@@ -20,6 +22,12 @@ def is_exporting() -> bool:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def is_for_onnx() -> bool:  # Dynamo would always answer False, so it must not trace this.
     return is_exporting() and torch.onnx.is_in_onnx_export()
+
+
+def refuse_capture(x: torch.Tensor, reason: str) -> None:
+    """Raise if work on ``x`` is being captured in a CUDA graph, which would replay it wrongly."""
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise aq.BackendError(f"this step cannot be captured in a CUDA graph, because {reason}")
 
 
 def refuse_onnx() -> None:

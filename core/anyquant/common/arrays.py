@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeAlias
 
 import array_api_compat
@@ -83,6 +85,13 @@ def is_traced(x: SupportsArrayAPI) -> bool:
     return bool(array_api_compat.is_jax_array(x)) and is_lazy(x)
 
 
+def is_on_device(x: Array) -> bool:
+    """Return whether ``x`` is a CuPy array, or a Torch tensor in an accelerator's memory."""
+    if (is_cpu := getattr(x, "is_cpu", None)) is not None:
+        return not is_cpu and not x.is_meta
+    return type(x).__module__.startswith("cupy")
+
+
 def dtype_name(dtype: DType) -> str:
     """Return the usual name of any library's dtype, such as ``"bfloat16"``."""
     key = (type(dtype), dtype)
@@ -129,9 +138,29 @@ def last(x: Array, axis: int) -> Array:
 
 
 def floats(values: Any, like: SupportsArrayAPI) -> Array:
-    """Convert Python numbers to a float32 array on the device of ``like``."""
-    xp = namespace(like)
-    return xp.asarray(values, dtype=xp.float32, device=device_of(like))
+    """Convert Python numbers to a float32 array on the device of ``like``.
+
+    A tuple counts as a constant, which a GPU gets only once, so never modify its array.
+    """
+    xp, device = namespace(like), device_of(like)
+    if isinstance(values, tuple) and is_on_device(like):
+        # CuPy's devices cannot be hashed, but their numbers can.
+        return _uploaded(values, xp, getattr(device, "id", device))
+    return xp.asarray(values, dtype=xp.float32, device=device)
+
+
+@cache
+def _uploaded(values: tuple[Any, ...], xp: Any, device: Any) -> Array:
+    return lasting(lambda: xp.asarray(values, dtype=xp.float32, device=device))
+
+
+def lasting(make: Callable[[], Any]) -> Any:
+    """Make arrays that a GPU will keep, in a thread of their own.
+
+    While Torch warms up a CUDA graph, it forbids the calling thread to keep what it allocates.
+    """
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(make).result()
 
 
 def count_dtype(like: SupportsArrayAPI) -> DType:
@@ -194,7 +223,7 @@ def clamp(
     xp = namespace(x)
     for bound, pick in ((low, xp.maximum), (high, xp.minimum)):
         if isinstance(bound, int | float):
-            x = pick(x, xp.asarray(bound, dtype=x.dtype, device=device_of(x)))
+            x = pick(x, _scalar(bound, x))
         elif bound is not None:
             x = pick(x, bound)
     return x
@@ -203,7 +232,14 @@ def clamp(
 def replace(x: SupportsArrayAPI, where: SupportsArrayAPI, value: float) -> Array:
     """Return a copy of ``x`` that has ``value`` wherever the mask ``where`` is true."""
     xp = namespace(x)
-    return xp.where(where, xp.asarray(value, dtype=x.dtype, device=device_of(x)), x)
+    return xp.where(where, _scalar(value, x), x)
+
+
+def _scalar(value: float, like: SupportsArrayAPI) -> Array:
+    xp = namespace(like)
+    if is_on_device(like):  # The host would have to wait for an upload, but not for a fill.
+        return xp.full((), value, dtype=like.dtype, device=device_of(like))
+    return xp.asarray(value, dtype=like.dtype, device=device_of(like))
 
 
 def lookup(table: SupportsArrayAPI, indices: SupportsArrayAPI) -> Array:

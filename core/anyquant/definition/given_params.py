@@ -11,13 +11,13 @@ from anyquant.common.arrays import (
     Shape,
     device_of,
     flatten,
-    is_lazy,
     namespace,
     replace,
     same_blocks,
     size_of,
     widen,
 )
+from anyquant.common.waits import is_unreadable
 from anyquant.definition.scales import Storage, nearest_zero_point, outside
 from anyquant.errors import DTypeError, OptionError, ScaleError, ShapeError
 from anyquant.registry.entries import registry
@@ -84,7 +84,7 @@ def finite_params(
     for part, value in params._arrays().items():
         values = _broadcast(value, part, grid, like)
         lost, storage = ~xp.isfinite(values), scheme.parts.get(part)
-        if is_lazy(values) and part != "zero_point" and storage and not storage.scaled:
+        if is_unreadable(values) and part != "zero_point" and storage and not storage.scaled:
             lost = lost | outside(values, storage.element)
         parts[part] = xp.reshape(replace(values, lost, int(part == "scale")), grid)
         masks.append(lost)
@@ -112,5 +112,5 @@ def _broadcast(value: Any, part: str, grid: Shape, like: SupportsArrayAPI) -> Ar
 
 
 def _require(holds: SupportsArrayAPI, problem: str) -> None:
-    if not is_lazy(holds) and not bool(namespace(holds).all(holds)):
+    if not is_unreadable(holds) and not bool(namespace(holds).all(holds)):
         raise ScaleError(problem)

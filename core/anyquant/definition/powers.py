@@ -33,5 +33,5 @@ def power_scale(amax: SupportsArrayAPI, exponent: int, limit: float, storage: Po
     xp = namespace(amax)
     binade, power = binade_of(amax, -126, 127)
     binade = binade + xp.astype(amax / power > limit, xp.int32) - exponent
-    powers = floats([2.0**step for step in range(-126, storage.max_exponent + 1)], amax)
+    powers = floats(tuple(2.0**step for step in range(-126, storage.max_exponent + 1)), amax)
     return lookup(powers, clamp(binade, max(126 - storage.bias, 0), storage.max_exponent + 126))

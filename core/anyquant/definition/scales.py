@@ -13,13 +13,13 @@ from anyquant.common.arrays import (
     device_of,
     divide,
     flatten,
-    is_lazy,
     namespace,
     replace,
     size_of,
     widen,
 )
 from anyquant.common.options import check_choice
+from anyquant.common.waits import is_unreadable
 from anyquant.definition import codes
 from anyquant.definition.powers import SCALE_RULES, power_rule, power_scale
 from anyquant.definition.ranges import Range, block_range
@@ -128,7 +128,7 @@ class Storage:
 
     def check(self, values: SupportsArrayAPI, part: str) -> None:
         """Raise ``ScaleError`` if a value is outside the range of the stored format."""
-        if self.scheme is None or self.scheme.scaled or is_lazy(values):
+        if self.scheme is None or self.scheme.scaled or is_unreadable(values):
             return
         xp, element = namespace(values), self.scheme.element
         if bool(xp.any(lost := outside(values, element))):

@@ -195,7 +195,7 @@ def search(
         tried = fitter.fit(middle + belows, middle + aboves)
         tried = Params(tried.scale * sign, tried.zero_point, tried.offset)
         if minmax_score is None:
-            first = floats([[index] for index in range(len(factors))], low) == 0
+            first = xp.arange(len(factors), device=device_of(low))[:, None] == 0
             tried = _choose(first, minmax, tried)
         scores = score(tried)
         minmax_score = scores[0, :] if minmax_score is None else minmax_score

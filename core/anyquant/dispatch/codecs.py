@@ -24,6 +24,7 @@ from anyquant.common.arrays import (
     widen,
 )
 from anyquant.common.progress import steps_of
+from anyquant.common.waits import is_unreadable
 from anyquant.definition.ranges import Range
 from anyquant.definition.tiling import tiling_of
 from anyquant.dispatch.kernels import Kernels
@@ -121,7 +122,7 @@ def decode_blocks(codes: Array, codec: Codec, scales: Array | None = None) -> Ar
         return values
     else:
         levels = checked_array(codec.decode(codes), "float32", shape, f"the codec {codec.name}")
-        if not is_lazy(levels) and not bool(xp.all(xp.abs(levels) <= LARGEST_LEVEL)):
+        if not is_unreadable(levels) and not bool(xp.all(xp.abs(levels) <= LARGEST_LEVEL)):
             raise PluginError(
                 f"the codec {codec.name} decoded NaN or a magnitude above {LARGEST_LEVEL:g}"
             )

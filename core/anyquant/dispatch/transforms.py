@@ -13,13 +13,13 @@ from anyquant.common.arrays import (
     device_of,
     dtype_name,
     is_chunked,
-    is_lazy,
     last,
     namespace,
     replace,
     size_of,
     widen,
 )
+from anyquant.common.waits import is_unreadable
 from anyquant.dispatch.lookup import accelerated
 from anyquant.dispatch.results import checked_array, probe
 from anyquant.errors import PluginError
@@ -49,7 +49,7 @@ def transform_values(x: SupportsArrayAPI, scheme: Scheme) -> tuple[Array, Array]
     check_invertible(transform)
     x = last(x, scheme.run_axis)
     xp, size = namespace(x), transform.size or x.shape[-1]
-    values, finite = (None, False) if is_lazy(x) else _mapped(x, transform, False, True)
+    values, finite = (None, False) if is_unreadable(x) else _mapped(x, transform, False, True)
     if not bool(finite):
         runs = xp.reshape(widen(_whole_rows(x)), (*x.shape[:-1], -1, size))
         usable = xp.isfinite(runs)

@@ -56,10 +56,10 @@ class Codebook:
                 f"a codebook takes the nearest value; drop rounding={rounding.mode!r}"
             )
         xp = namespace(values)
-        midpoints = floats([(low + high) / 2 for low, high in pairwise(self.values)], values)
+        midpoints = floats(tuple((a + b) / 2 for a, b in pairwise(self.values)), values)
         codes = xp.searchsorted(midpoints, flatten(values))
         return xp.reshape(xp.astype(codes, xp.int32), values.shape)
 
     def decode(self, codes: Array) -> Array:
         unused = [math.nan] * (2**self.bits - len(self.values))
-        return lookup(floats([*self.values, *unused], codes), codes)
+        return lookup(floats((*self.values, *unused), codes), codes)

@@ -175,7 +175,7 @@ def binade_of(magnitude: SupportsArrayAPI, lowest: int, highest: int) -> tuple[A
 
 
 def _powers(lowest: int, highest: int, like: SupportsArrayAPI) -> Array:
-    return floats([2.0**exponent for exponent in range(lowest, highest + 1)], like)
+    return floats(tuple(2.0**exponent for exponent in range(lowest, highest + 1)), like)
 
 
 FP32 = Float(8, 23, 127, "ieee", "fp32")

@@ -70,4 +70,4 @@ class PowerOfTwo:
 
     def decode(self, codes: Array) -> Array:
         powers = [math.ldexp(1, code - self.bias) for code in range(self.nan_code)]
-        return lookup(floats([*powers, math.nan], codes), codes)
+        return lookup(floats((*powers, math.nan), codes), codes)

@@ -42,7 +42,7 @@ def column_weights(importance: SupportsArrayAPI, x: SupportsArrayAPI) -> Array:
     if not (hasattr(importance, "dtype") or isinstance(importance, list | tuple)):
         raise OptionError(f"importance must be an array, not {importance!r}")
     weights = (
-        widen(beside(importance, x)) if hasattr(importance, "dtype") else floats(importance, x)
+        widen(beside(importance, x)) if hasattr(importance, "dtype") else floats([*importance], x)
     )
     if tuple(weights.shape) != tuple(x.shape[-1:]) or x.ndim == 0:
         raise ShapeError(

@@ -13,7 +13,6 @@ from anyquant.common.arrays import (
     filled,
     flatten,
     floats,
-    is_lazy,
     long_axes,
     namespace,
     replace,
@@ -21,6 +20,7 @@ from anyquant.common.arrays import (
     widen,
 )
 from anyquant.common.options import check_choice, check_count, check_number
+from anyquant.common.waits import is_unreadable
 from anyquant.definition.counting import Tally
 from anyquant.definition.scales import params_from_range
 from anyquant.dispatch.lookup import beside
@@ -165,7 +165,7 @@ def _reduce(history: Array, rule: DelayedScaling) -> Array:
             f"the amax function returned shape {tuple(amax.shape)} for scale groups of "
             f"shape {shape}"
         )
-    if not is_lazy(amax) and bool(xp.any(amax < 0)):
+    if not is_unreadable(amax) and bool(xp.any(amax < 0)):
         raise OptionError("the amax function returned a negative number")
     return xp.reshape(xp.broadcast_to(flatten(amax), (math.prod(shape),)), shape)
 

@@ -130,7 +130,7 @@ class Histogram:
     def _sides(self) -> Bins:
         """Bins over the nonzero magnitudes, with counts of shape (blocks, 2 signs, bins)."""
         xp, (count, _, kept, bins) = namespace(self.low), self.counts.shape
-        table = floats([0, *(2.0**exponent for exponent in range(-126, 128))], self.low)
+        table = floats((0, *(2.0**exponent for exponent in range(-126, 128))), self.low)
         powers = lookup(table, xp.flip(self.octaves, axis=1))[:, :, None]
         steps = xp.arange(bins, dtype=xp.float32, device=device_of(powers))
         centres = xp.reshape(powers * (1 + (steps + 0.5) / bins), (count, kept * bins))

@@ -66,7 +66,7 @@ class Sample:
 
         (centres, widths, counts), outer = histogram.signed, _TOP_OCTAVES * bins
         splits = 2 ** min(max(scheme.element.bits + 1 - bins.bit_length(), 0), _MOST_SPLITS)
-        offsets = floats([(step + 0.5) / splits - 0.5 for step in range(splits)], centres)
+        offsets = floats(tuple((step + 0.5) / splits - 0.5 for step in range(splits)), centres)
         for end in (slice(outer), slice(-outer, None)):
             points = centres[:, end, None] + widths[:, end, None] * offsets
             share = xp.astype(counts[:, end, None], xp.float32) / splits

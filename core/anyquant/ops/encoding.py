@@ -7,6 +7,7 @@ from typing import Any
 
 from anyquant.common.arrays import Array, float_dtype_name, is_chunked, is_lazy, namespace, size_of
 from anyquant.common.options import check_choice, is_integer
+from anyquant.common.waits import is_unreadable, without_waits
 from anyquant.definition.given_params import finite_params, settle_params
 from anyquant.dispatch.lookup import backend_of, kernels_for
 from anyquant.dispatch.transforms import restore_values, transform_values, transformed_importance
@@ -83,7 +84,8 @@ class Encoding:
         x, dtype = self.x, float_dtype_name(self.x.dtype)
         if self.nonfinite == "propagate" and not getattr(x, "is_meta", False):
             check_stores_nan(self.scheme)
-        q = self._run(method, options, params)
+        with without_waits(x, self.nonfinite):
+            q = self._run(method, options, params)
         if not isinstance(q, QuantizedTensor):
             q = assemble(q[0], tuple(x.shape), self.scheme, q[1], dtype)
         return with_nan_for(self.x, q, self.faithful) if self._may_hide_nonfinite() else q
@@ -93,7 +95,8 @@ class Encoding:
     ) -> tuple[Array, Params | None]:
         """Return the result of ``fake_quantize``, and the params that it used."""
         float_dtype_name(self.x.dtype)
-        result = self._run(method, options, params)
+        with without_waits(self.x, self.nonfinite):
+            result = self._run(method, options, params)
         if isinstance(result, QuantizedTensor):
             result = result.dequantize(), result.params
         if self._may_hide_nonfinite():
@@ -117,7 +120,7 @@ class Encoding:
         scheme.check_shape(tuple(self.x.shape))
         check_elementwise(scheme.element, self.x, encoding=False)
         if params is None and scheme.scaled:
-            if self.nonfinite == "propagate" and is_lazy(self.x):
+            if self.nonfinite == "propagate" and is_unreadable(self.x):
                 self.x = overflowed(self.x, scheme)
             default = "rms" if scheme.codec else "minmax"
             return self._by_method(default if method is None else method, options)
@@ -211,7 +214,7 @@ class Encoding:
             self._check_known(params)
         if self.nonfinite != "propagate" or not scheme.scaled or size_of(x) == 0:
             return self._settled(params)
-        if not is_lazy(x):
+        if not is_unreadable(x):
             with suppress(ScaleError):  # Any other cause is raised again below.
                 return self._settled(params)
         params, blocks = finite_params(params_beside(params, x), scheme, tuple(x.shape), x)

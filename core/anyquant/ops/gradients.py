@@ -2,6 +2,7 @@
 
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import FLOAT32_MAX, Array, flatten, namespace, replace, size_of, widen
+from anyquant.common.waits import without_waits
 from anyquant.definition.codes import spread
 from anyquant.definition.given_params import finite_params, settle_params
 from anyquant.definition.tiling import tiling_of
@@ -21,7 +22,8 @@ def unclipped(x: SupportsArrayAPI, scheme: Scheme, params: Params | None) -> Arr
     """
     xp = namespace(x)
     if scheme.transform is not None:
-        x, scheme = transform_values(x, scheme)[0], scheme.plain
+        with without_waits(x):
+            x, scheme = transform_values(x, scheme)[0], scheme.plain
     if scheme.codec is not None:
         return xp.isfinite(x)
     levels = levels_of(scheme.element)
@@ -69,11 +71,12 @@ def param_gradients(
     """
     xp, tiling = namespace(x), tiling_of(scheme, tuple(x.shape))
     # Where the params are not finite, neither are the values, and so neither are the gradients.
-    params = finite_params(params_beside(params, x), scheme, tuple(x.shape), x)[0]
-    params = settle_params(params, scheme, tuple(x.shape), x)
-    if scheme.transform is not None:
-        upstream = transformed(upstream, scheme, dual=True)
-        x, values = (transform_values(array, scheme)[0] for array in (x, values))
+    with without_waits(x):
+        params = finite_params(params_beside(params, x), scheme, tuple(x.shape), x)[0]
+        params = settle_params(params, scheme, tuple(x.shape), x)
+        if scheme.transform is not None:
+            upstream = transformed(upstream, scheme, dual=True)
+            x, values = (transform_values(array, scheme)[0] for array in (x, values))
     upstream, x, values = (xp.reshape(widen(array), tiling.view) for array in (upstream, x, values))
     inside, offsets = xp.reshape(inside, tiling.view), spread(params, tiling)
     assert offsets is not None

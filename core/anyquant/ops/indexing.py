@@ -13,11 +13,11 @@ from anyquant.common.arrays import (
     device_of,
     dtype_name,
     flatten,
-    is_lazy,
     namespace,
     size_of,
 )
 from anyquant.common.options import is_integer
+from anyquant.common.waits import is_unreadable
 from anyquant.dispatch.lookup import beside, host, resolve_dtype, working_on
 from anyquant.errors import IndexingError, ShapeError
 from anyquant.ops.reshape import block_size, empty_like, reshaped
@@ -136,7 +136,7 @@ def _plain(entry: Any) -> Any:
             "an index is an integer, a slice, None, an ellipsis, or an array of integers or "
             f"booleans, not {name or type(entry).__name__}"
         )
-    if is_lazy(entry):
+    if is_unreadable(entry):
         return entry
     return host().adopt(entry) if entry.ndim else int(entry)
 
@@ -158,7 +158,7 @@ def _checked(q: QuantizedTensor, entry: int | Array, axis: int) -> int | Array:
     length = q.shape[axis]
     if isinstance(entry, int):
         ends = [entry]
-    elif is_lazy(entry) or size_of(entry) == 0:
+    elif is_unreadable(entry) or size_of(entry) == 0:
         ends = []
     else:
         ends = [operator.index(entry.min()), operator.index(entry.max())]

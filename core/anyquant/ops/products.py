@@ -1,6 +1,7 @@
 """Multiplies by quantized weights."""
 
 import math
+from collections.abc import Iterator
 from operator import itemgetter
 
 from array_api_compat import is_jax_array, is_numpy_array
@@ -29,7 +30,6 @@ from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.packing import packed_size
 from anyquant.ops.indexing import row_indices
 from anyquant.ops.take import values_at
-from anyquant.scheme import Params
 from anyquant.tensor import QuantizedTensor, value_dtype_name
 
 _PANEL = 2**21  # This many weights are decoded at a time.
@@ -79,16 +79,16 @@ def matmul(x: SupportsArrayAPI, q: QuantizedTensor, *, backend: str | None = Non
         shape = (*x.shape[:-1], q.shape[0])
         if size_of(x) == 0 or q.size == 0:
             return xp.zeros(shape, dtype=x.dtype, device=q.device)
-        rows, params = xp.reshape(widen(x), (-1, q.shape[1])), q.params
-        product = None
+        rows, product = xp.reshape(widen(x), (-1, q.shape[1])), None
         if q.scheme.run_axis != -1:  # The runs cross the outputs, so no row decodes alone.
             product = rows @ q._values("float32").T
         elif q.scheme.transform is not None:
             rows, q = transformed(rows, q.scheme, dual=True), q._plain()
         if product is None and not getattr(x, "requires_grad", False):
-            product = kernel_product(rows, q.data, q.shape, q.scheme, params)
+            product = kernel_product(rows, q.data, q.shape, q.scheme, q.params)
         if product is None:
-            product = _by_panels(rows, q, params)
+            parts = [rows @ panel.T for _, panel in panels_of(q, xp.float32, _PANEL)]
+            product = xp.concat(parts, axis=1)
         return xp.reshape(xp.astype(product, x.dtype, copy=False), shape)
 
 
@@ -117,20 +117,15 @@ def are_together(a: Array, b: Array) -> bool:
     return namespace(a) is namespace(b) and (first is None or second is None or first == second)
 
 
-def _by_panels(x: SupportsArrayAPI, q: QuantizedTensor, params: Params | None) -> Array:
-    xp, (rows, columns), scheme = namespace(x), q.shape, q.scheme
-    kernels, height, bits = (
-        kernels_for(q.data, scheme),
-        scheme.block_shape(q.shape)[0],
-        scheme.element.bits,
-    )
+def panels_of(q: QuantizedTensor, dtype: DType, size: int) -> Iterator[tuple[slice, Array]]:
+    """Decode a matrix without a transform, about ``size`` values at a time, with their rows."""
+    (rows, columns), scheme, params = q.shape, q.scheme, q.params
+    height, bits = scheme.block_shape(q.shape)[0], scheme.element.bits
     unit = math.lcm(8, height or 1)  # Each panel must hold whole bytes and whole blocks.
-    step, products = max(_PANEL // (columns * unit), 1) * unit, []
+    step, kernels = max(size // (columns * unit), 1) * unit, kernels_for(q.data, scheme)
     for start in range(0, rows, step):
         stop, own = min(start + step, rows), params
         if params is not None and height is not None:
             own = params.map(itemgetter((slice(start // height, -(-stop // height)), ...)))
         data = q.data[packed_size(start * columns, bits) : packed_size(stop * columns, bits)]
-        panel = kernels.decode(data, (stop - start, columns), scheme, own, xp.float32)
-        products.append(x @ panel.T)
-    return xp.concat(products, axis=1)
+        yield slice(start, stop), kernels.decode(data, (stop - start, columns), scheme, own, dtype)

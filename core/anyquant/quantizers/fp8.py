@@ -19,11 +19,13 @@ from anyquant.common.arrays import (
 )
 from anyquant.common.options import check_choice, is_integer
 from anyquant.definition.counting import Tally
+from anyquant.definition.scales import divisors
 from anyquant.dispatch.lookup import beside, host, kernels_for, place, working_on
 from anyquant.errors import CalibrationError, FileFormatError, OptionError, ShapeError
 from anyquant.formats.rounding import keys_of
 from anyquant.methods.blocks import Blocks, raise_nonfinite
 from anyquant.methods.lookup import get_method
+from anyquant.methods.minmax import convention_of
 from anyquant.observers.delayed import DelayedScaling, DelayedState, Join
 from anyquant.observers.traced_state import (
     check_state,
@@ -80,6 +82,7 @@ class FP8Config:
         clip_to_max: saturate on overflow, rather than give infinity or NaN.
         nonfinite: as in ``aq.quantize``. Use ``"propagate"`` for training.
         calibration_method: the method that chooses the scales under current scaling.
+        scale_rule: how ``minmax`` rounds scales that are powers of two, as in ``aq.quantize``.
     """
 
     format: Precision = "e4m3"
@@ -92,6 +95,7 @@ class FP8Config:
     clip_to_max: bool = True
     nonfinite: str = "raise"
     calibration_method: str = "minmax"
+    scale_rule: str | None = None
 
     def __post_init__(self) -> None:
         check_flags(self, "stochastic_rounding", "clip_to_max")
@@ -106,7 +110,9 @@ class FP8Config:
         rounding_for(self._scheme().element, *self._rounding(0).values())
         if self.nonfinite == "propagate":
             check_stores_nan(self._scheme())
-        get_method(self.calibration_method, {}, self._scheme())
+        get_method(self.calibration_method, self._method_options, self._scheme())
+        if self.scale_rule is not None:
+            divisors(self._scheme(), convention_of(scale_rule=self.scale_rule))
         if self.calibration_method != "minmax" and self._delay is not None:
             raise OptionError("a calibration_method needs delayed_scaling=None")
 
@@ -114,6 +120,10 @@ class FP8Config:
     def _delay(self) -> DelayedScaling | None:
         current = self.scaling == ScalingStrategy.PER_TOKEN or is_whole_scheme(self.format)
         return None if current else self.delayed_scaling
+
+    @property
+    def _method_options(self) -> dict[str, Any]:
+        return {} if self.scale_rule is None else {"scale_rule": self.scale_rule}
 
     def _scheme(self) -> Scheme:
         blocks: dict[str, dict[str, Any]] = {
@@ -167,7 +177,7 @@ class FP8Quantizer:
         check_config(self._config, FP8Config)
         self._scheme, self._delay = self._config._scheme(), self._config._delay
         self._state: DelayedState | None = None
-        self._calls = 0
+        self._calls: int | Array = 0  # A Torch layer may count on its GPU.
 
     @property
     def config(self) -> FP8Config:
@@ -176,7 +186,9 @@ class FP8Quantizer:
 
     def __repr__(self) -> str:
         scaling = "current" if self._delay is None else "delayed"
-        return f"<FP8Quantizer {self._scheme}, {scaling} scaling, {self._calls:,} tensors cast>"
+        return (
+            f"<FP8Quantizer {self._scheme}, {scaling} scaling, {int(self._calls):,} tensors cast>"
+        )
 
     def quantize(self, tensor: SupportsArrayAPI) -> QuantizedTensor:
         """Cast a tensor. Under delayed scaling, its amax then enters the history."""
@@ -226,7 +238,8 @@ class FP8Quantizer:
         else:
             history = DelayedState.given(state, self._delay)
         calls = state["calls"]
-        result, history = self._cast(x, history, calls if is_traced(calls) else int(calls), seed)
+        count = calls if is_traced(calls) else int(calls)
+        result, history = self._cast(x, history, count, seed, first=count == 0)
         with working_on(calls if history is None else beside(calls, history.scale)) as calls:
             calls = saturating_count(calls, int(size_of(x) > 0))
         return result, {"calls": calls, **({} if history is None else vars(history))}
@@ -238,11 +251,13 @@ class FP8Quantizer:
         calls: int | Array,
         seed: Any = None,
         join: Join | None = None,
+        first: bool | Array = False,
     ) -> tuple[QuantizedTensor, DelayedState | None]:
         """Return the cast that follows ``calls`` others, and the state after it."""
         scheme, rule, options = self._scheme, self._delay, self._config._rounding(calls, seed)
         if rule is None or size_of(x) == 0:
-            return quantize(x, scheme, method=self._config.calibration_method, **options), state
+            options |= {"method": self._config.calibration_method, **self._config._method_options}
+            return quantize(x, scheme, **options), state
         xp, dtype, shape = namespace(x), float_dtype_name(x.dtype), tuple(x.shape)
         grid, nonfinite = scheme.scale_shape(shape), self._config.nonfinite
         if nonfinite == "raise" and is_traced(x):
@@ -254,7 +269,7 @@ class FP8Quantizer:
                 "per tensor, or reset() this one"
             )
         with working_on(x):
-            first = state is None or calls == 0
+            first = state is None or first
             state = state or DelayedState.blank(grid, 0, state_template(x))
             if first is not False:
                 state = state.started(Blocks(x, scheme, nonfinite), rule, first, join)
@@ -293,7 +308,7 @@ class FP8Quantizer:
 
     def state_dict(self) -> dict[str, Array]:
         """Return a header and copies of the state, as arrays that ``aq.save`` can write."""
-        fields = {"scheme": describe(self._scheme), "calls": self._calls}
+        fields = {"scheme": describe(self._scheme), "calls": int(self._calls)}
         return pack_state("FP8", fields, vars(self._state) if self._state else {})
 
     def load_state_dict(self, state: Mapping[str, Array]) -> None:

@@ -103,7 +103,7 @@ def _batches(pairs: Pairs, rows: Array) -> Iterator[tuple[Array, Array]]:
     """Yield the pairs stacked along a new first axis, in batches that bound the memory."""
     count = max(_BATCH_VALUES // math.prod(rows.shape), _LAZY_BATCH if is_lazy(rows) else 1)
     for first in range(0, len(pairs), count):
-        table = floats([[[a], [b]] for a, b in pairs[first : first + count]], rows)
+        table = floats(tuple(((a,), (b,)) for a, b in pairs[first : first + count]), rows)
         yield table[:, :1, :], table[:, 1:, :]
 
 

@@ -8,6 +8,7 @@ from anyquant.common.arrays import Array, filled, namespace, size_of
 from anyquant.definition.counting import Tally
 from anyquant.dispatch.lookup import beside, host, place, working_on
 from anyquant.observers.chunks import statistics_of
+from anyquant.observers.delayed import DelayedState
 from anyquant.observers.observer import Observer
 from anyquant.observers.observing import beside_each
 from anyquant.quantizers.fp8 import FP8Quantizer
@@ -39,14 +40,13 @@ def update_jointly(observer: Observer, batch: Array, gather: Gather) -> None:
     observer._commit(statistics, shape, sum(size for size, _ in parts))
 
 
-def cast_jointly(quantizer: FP8Quantizer, x: Array, gather: Gather) -> QuantizedTensor:
-    """Cast this process's part of a tensor, and record the amax and the counts of all the parts.
+def cast_jointly(
+    quantizer: FP8Quantizer, x: Array, state: DelayedState | None, calls: Any, gather: Gather
+) -> tuple[QuantizedTensor, DelayedState | None]:
+    """Cast this process's part of a tensor, with delayed scaling. Return it and the next state.
 
-    ``gather`` is as in ``update_jointly``. Current scaling has no state, and does not call it.
+    That state has the amax and the counts of all the parts. ``gather`` is as in ``update_jointly``.
     """
-    x = place(x)
-    if quantizer._delay is None:
-        return quantizer.quantize(x)
     xp = namespace(x)
 
     def join(own: Tally) -> Tally:
@@ -58,6 +58,5 @@ def cast_jointly(quantizer: FP8Quantizer, x: Array, gather: Gather) -> Quantized
 
     # An empty part must still be gathered. Zeros stand in for it, because they add to no tally.
     part = x if size_of(x) else filled(tuple(max(size, 1) for size in x.shape), 0, x)
-    q, quantizer._state = quantizer._cast(part, quantizer._state, quantizer._calls, join=join)
-    quantizer._calls += 1
-    return q if size_of(x) else quantizer.quantize(x)
+    q, state = quantizer._cast(part, state, calls, join=join)
+    return q if size_of(x) else quantizer._cast(x, state, calls)[0], state

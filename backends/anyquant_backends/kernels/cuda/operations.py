@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from anyquant import Codebook, Format, Int, Params, Scheme
 from anyquant.common.arrays import LARGEST_VALUE, floats
+from anyquant.common.waits import is_unreadable
 from anyquant.definition.tiling import tiling_of
 from anyquant.extend import Array, DType, Rounding, Shape, Tally, Tiling, dtype_name
 from anyquant.formats.packing import code_dtype_name, packed_size
@@ -177,7 +178,8 @@ class CudaKernels(StatisticsKernels):
         encoding, finite = Encoding(call, x, scheme, rounding, decoded), call.flag()
         parts = 2 if scheme.asymmetric or scheme.zero_point is not None else 1
         arrays = [call.new(encoding.tiling.scale_shape, "float32") for _ in range(parts)]
-        fits = call.flag() if may_overflow(rule, LARGEST_VALUE[encoding.dtype]) else None
+        is_checked = may_overflow(rule, LARGEST_VALUE[encoding.dtype]) and not is_unreadable(x)
+        fits = call.flag() if is_checked else None
         fit, outer = Fit.from_buffer_copy(rule), None
         fit.params, fit.fits = BlockParams(*map(call.output, arrays)), call.output(fits)
         if scheme.tensor_scale is not None:

@@ -13,9 +13,9 @@ from anyquant.common.arrays import Array
 from anyquant.dispatch.lookup import backends_for
 from anyquant.errors import BackendError, CalibrationError, DTypeError, FileFormatError
 from anyquant.observers.observer import Observer
-from anyquant.quantizers.fp8 import FP8Config
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
+from anyquant_plugins.models.frameworks.fp8_recipes import Operand
 from anyquant_plugins.models.policy.layers import Role, Site
 
 Tied = tuple[str, ...]
@@ -192,8 +192,8 @@ class ModelAdapter(ABC):
         """Fake-quantize in the forward pass, but keep the float weights and their gradients."""
 
     @abstractmethod
-    def cast_to_fp8(self, names: Sequence[str], forward: FP8Config, backward: FP8Config) -> None:
-        """Cast these layers' inputs and weights by ``forward``, and gradients by ``backward``."""
+    def cast_to_fp8(self, names: Sequence[str], operands: dict[str, Operand]) -> None:
+        """Cast the ``"input"``, the ``"weight"`` and the ``"gradient"`` of these layers."""
 
     @abstractmethod
     def quantization(self) -> Quantization:

@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 from anyquant.errors import OptionError, naming, warn_of
 from anyquant.observers.observer import Observer
 from anyquant.ops.quantization import quantize
-from anyquant.quantizers.engine import check_config
-from anyquant.quantizers.fp8 import FP8Config, select_fp8_format
 from anyquant.scheme import Scheme
 from anyquant.trees.recipe import Recipe
 from anyquant_plugins.models.frameworks.adapter import Phase, Simulation, adapter_for
+from anyquant_plugins.models.frameworks.fp8_recipes import Casts, operands_of
 from anyquant_plugins.models.frameworks.layer_choice import select
 from anyquant_plugins.models.policy.scale_rules import check_plain, is_static
 from anyquant_plugins.models.policy.settings import Settings
@@ -108,16 +107,22 @@ def prepare_qat(
 def prepare_fp8(
     model: Model,
     *,
-    forward: FP8Config | None = None,
-    backward: FP8Config | None = None,
+    recipe: str = "delayed",
+    forward: Casts | None = None,
+    weights: Casts | None = None,
+    backward: Casts | None = None,
     ignore: str | Sequence[str] = (),
 ) -> Model:
-    """Prepare a model's linear and convolution layers for FP8 training, in place.
+    """Prepare a model's linear and convolution layers for FP8 or FP4 training, in place.
 
     Args:
         model: any ``torch.nn.Module``. Its weights keep their dtype, as the master copy.
-        forward: how inputs and weights are cast. The default is E4M3 with delayed scaling.
-        backward: how the gradients of outputs are cast. The default is E5M2 with delayed scaling.
+        recipe: ``"delayed"``, ``"current"``, ``"rowwise"``, ``"blockwise"``, ``"mxfp8"`` or
+            ``"nvfp4"``.
+        forward: an ``FP8Config`` that replaces the recipe's cast of inputs and weights. In a pair
+            of them, the second casts the transpose, for the product that sums over the other axis.
+        weights: the same for the weights alone.
+        backward: the same for the gradients of outputs.
         ignore: patterns of layers to leave unchanged.
 
     Returns:
@@ -125,8 +130,8 @@ def prepare_fp8(
 
     Raises:
         DTypeError: ``model`` is not a model.
-        OptionError: ``forward`` or ``backward`` is not an ``FP8Config``, a pattern matches nothing,
-            or no layer can train in FP8.
+        OptionError: the recipe is unknown, a cast is not an ``FP8Config``, a pattern matches
+            nothing, or no layer can train in FP8.
         BackendError: the model is a Flax model.
         CalibrationError: the model is already quantized or prepared for training.
         NonFiniteError: a weight holds a NaN or an infinity.
@@ -135,23 +140,17 @@ def prepare_fp8(
         >>> import anyquant as aq
         >>> import torch
         >>> model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Linear(32, 8))
-        >>> model = aq.prepare_fp8(model, ignore="1")
+        >>> model = aq.prepare_fp8(model, recipe="rowwise", ignore="1")
         >>> model(torch.randn(16, 64)).square().mean().backward()
         >>> {parameter.grad.dtype for parameter in model.parameters()}
         {torch.float32}
     """
     adapter = adapter_for(model, "prepare", Phase.FLOAT)
-    # Infinities propagate, because a loss scaler must see them to lower its scale.
-    forward, backward = (
-        FP8Config(select_fp8_format(use), nonfinite="propagate") if config is None else config
-        for use, config in (("activations", forward), ("gradients", backward))
-    )
-    for config in (forward, backward):
-        check_config(config, FP8Config)
+    operands = operands_of(recipe, forward, forward if weights is None else weights, backward)
     selection = select(adapter, Settings.parse("fp8_e4m3", activations="fp8_e4m3", ignore=ignore))
     if not selection.inputs:
         raise OptionError("the model calls no layer that could train in FP8")
-    adapter.cast_to_fp8([name for name, _ in selection.inputs], forward, backward)
+    adapter.cast_to_fp8([name for name, _ in selection.inputs], operands)
     warn_of(selection.notices)
     return model
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from anyquant.extend import Array, device_of, namespace
+from anyquant.extend import Array, floats, namespace
 
 
 def sign_bytes(count: int) -> bytes:
@@ -62,7 +62,7 @@ class Hadamard:
         if not self.signed:
             return runs
         xp = namespace(runs)
-        negative = xp.asarray(list(sign_bytes(runs.shape[1])), device=device_of(runs)) >= 128
+        negative = floats(tuple(sign_bytes(runs.shape[1])), runs) >= 128
         return xp.where(negative, -runs, runs)
 
 

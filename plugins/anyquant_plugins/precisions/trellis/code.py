@@ -43,11 +43,11 @@ class Trellis:
         return SIZE * self.bits // 8
 
     @cached_property
-    def levels(self) -> list[float]:
+    def levels(self) -> tuple[float, ...]:
         """The level of each state."""
         count, quantile = 2**self.state_bits, NormalDist(0, self.spread).inv_cdf
         ranks = (state * self.multiplier % count for state in range(count))
-        return [round(quantile((rank + 0.5) / count) * GRID) / GRID for rank in ranks]
+        return tuple(round(quantile((rank + 0.5) / count) * GRID) / GRID for rank in ranks)
 
     def __getstate__(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "levels"}

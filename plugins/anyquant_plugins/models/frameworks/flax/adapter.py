@@ -34,6 +34,7 @@ from anyquant_plugins.models.frameworks.flax.layers import (
     detach,
 )
 from anyquant_plugins.models.frameworks.flax.runner import FlaxRunner
+from anyquant_plugins.models.frameworks.fp8_recipes import Operand
 from anyquant_plugins.models.policy.layers import Site
 
 _NO_EXPORT = "a Flax model cannot be exported; use aq.save_model"
@@ -135,9 +136,7 @@ class FlaxAdapter(ModelAdapter):
             for name in tied:
                 attach(self._layers[name], "weight", rounder)
 
-    def cast_to_fp8(
-        self, names: Sequence[str], forward: aq.FP8Config, backward: aq.FP8Config
-    ) -> None:
+    def cast_to_fp8(self, names: Sequence[str], operands: dict[str, Operand]) -> None:
         raise aq.BackendError("prepare_fp8 takes no Flax model; use aq.FP8Quantizer's step instead")
 
     def quantization(self) -> Quantization:

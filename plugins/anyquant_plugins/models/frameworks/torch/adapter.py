@@ -26,6 +26,7 @@ from anyquant_plugins.models.frameworks.adapter import (
     Tied,
     Trace,
 )
+from anyquant_plugins.models.frameworks.fp8_recipes import Operand
 from anyquant_plugins.models.frameworks.torch import layers, projections, survey
 from anyquant_plugins.models.frameworks.torch.fp8 import FP8Cast
 from anyquant_plugins.models.frameworks.torch.kinds import weight_of
@@ -148,15 +149,12 @@ class TorchAdapter(ModelAdapter):
         set_ignored_by_ddp(self._model, self._training_buffers(), True)
         self._finish()
 
-    def cast_to_fp8(
-        self, names: Sequence[str], forward: aq.FP8Config, backward: aq.FP8Config
-    ) -> None:
-        configs = {"weight": forward, "input": forward, "gradient": backward}
+    def cast_to_fp8(self, names: Sequence[str], operands: dict[str, Operand]) -> None:
         self._attach(
             {
-                (name, slot): FP8Cast(config, name, slot, tuple(self.matrix(name).shape))
+                (name, slot): FP8Cast(operands[slot], name, slot, tuple(self.matrix(name).shape))
                 for name in names
-                for slot, config in configs.items()
+                for slot in ("weight", "input", "gradient")
             }
         )
         self._finish()

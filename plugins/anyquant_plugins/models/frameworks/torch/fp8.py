@@ -1,21 +1,40 @@
 """A module that applies an ``FP8Quantizer`` in the forward or the backward pass."""
 
-import copy
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 import anyquant as aq
-from anyquant.common.arrays import Shape
-from anyquant_backends.torch.recording import is_exporting, is_recording
+from anyquant.common.arrays import Shape, is_on_device
+from anyquant.common.waits import without_waits
+from anyquant.dispatch.lookup import place
+from anyquant.observers.delayed import DelayedState
+from anyquant.observers.traced_state import either
+from anyquant.ops.transposition import transposed_with_parts
+from anyquant.storage.tensor_header import write_header
+from anyquant_backends.torch.recording import SAME_NOISE, is_exporting, is_recording, refuse_capture
 from anyquant_plugins.models.data_parallel import cast_jointly
+from anyquant_plugins.models.frameworks.fp8_recipes import Operand
+from anyquant_plugins.models.frameworks.torch import operators
 from anyquant_plugins.models.frameworks.torch.quantizers import header_bytes
-from anyquant_plugins.models.frameworks.torch.recomputation import Decisions, in_backward
-from anyquant_plugins.models.frameworks.torch.stateful import Stateful, module_of, new_site
+from anyquant_plugins.models.frameworks.torch.recomputation import (
+    Decisions,
+    fingerprint_of,
+    in_backward,
+)
+from anyquant_plugins.models.frameworks.torch.stateful import Stateful, kept, module_of, new_site
+
+
+class _Start(NamedTuple):
+    """What a cast took from the state, which lets a recomputation repeat it."""
+
+    scale: Any  # This is None under current scaling.
+    calls: Any
+    fingerprint: Any = None
 
 
 def _state_entry(name: str) -> property:
@@ -26,6 +45,7 @@ class FP8Cast(Stateful):
     """Casts the values that pass through it or, if ``backward``, their gradients."""
 
     is_weight = False  # Every rank holds the same weight, so its amax needs no communication.
+    across: aq.FP8Quantizer | None = None  # This casts the transpose, if that has its own blocks.
     is_called = False  # The layer sets this, since a mere read of its weight advances nothing.
     _has_range = False  # Whether a tensor has been cast whose amax is finite and above zero.
     _shape: Shape = (1, 1)  # This is a weight's shape. Other tensors have a history per tensor.
@@ -34,28 +54,35 @@ class FP8Cast(Stateful):
         _state_entry, ("header", "calls", "scale", "history", "overflows", "underflows")
     )
 
-    def __init__(self, config: aq.FP8Config, name: str, slot: str, weight_shape: Shape) -> None:
+    def __init__(self, operand: Operand, name: str, slot: str, weight_shape: Shape) -> None:
         super().__init__()
-        self.quantizer = aq.FP8Quantizer(config)
+        self.quantizer = aq.FP8Quantizer(operand.rows)
         self.backward, self.is_weight = slot == "gradient", slot == "weight"
         if self.is_weight:
             self._shape = weight_shape
         self._register(f"the {slot} of {name or 'the model'}")
+        if operand.columns is not None:
+            config = _for_training(operand.columns, has_history=False)
+            self.across = aq.FP8Quantizer(config)
+            self._describe()
 
     def _register(self, name: str) -> None:
         super()._register(name)
-        given = config = self.quantizer.config
-        if config.nonfinite == "raise":  # A loss scaler must see an overflow, to lower its scale.
-            config = replace(config, nonfinite="propagate")
-        if config.scaling != "per_tensor" and not self.is_weight:
-            # The blocks of one batch are not those of the next, so they can have no history.
-            config = replace(config, delayed_scaling=None)
-        if config.stochastic_rounding and config.seed is None:
-            # With a seed, the noise depends only on the state, so a recomputation repeats it.
-            config = replace(config, seed=int(torch.randint(2**31, (), device="cpu")))
+        given = self.quantizer.config
+        # The blocks of one batch are not those of the next, so they can have no history.
+        config = _for_training(given, self.is_weight or given.scaling == "per_tensor")
         if config is not given:
             state, self.quantizer = self._state(), aq.FP8Quantizer(config)
             self._restore(state)
+        self._last: _Start | None = None
+        self._describe()
+
+    def _describe(self) -> None:
+        """Prepare what a graph must know of the cast transpose, which Dynamo cannot compute."""
+        own = transposed_with_parts(self.quantizer._scheme)
+        scheme = own if self.across is None else self.across._scheme
+        self.transposed_header = write_header(scheme, ()).decode()
+        self.run_length = scheme.transform.size or 1 if scheme.transform else 1
 
     def extra_repr(self) -> str:
         return str(self.quantizer.config.format)
@@ -70,73 +97,132 @@ class FP8Cast(Stateful):
             values: Tensor = _cast_operator(x, self._handle, new_site(), self.backward, False)
             return values
         if self.backward and not x.requires_grad:
-            self._find_replicas()
+            self.find_replicas()
             return x
         is_call, self.is_called = self.is_called, False
-        return _CastFunction.apply(x, self, self.cast_values(x.detach(), is_call))
+        return _CastFunction.apply(x, self, self.values_of(x.detach(), is_call))
 
-    def cast_values(self, x: Tensor, is_call: bool = True) -> Tensor:
-        self._find_replicas()
-        if self.backward:
-            return x.clone()  # A later operation may modify the result in place.
-        if not self.training:
-            return self._cast(x, [])
-        is_read = self.is_weight and (self.replicas.bypassed or not is_call)
-        if is_read and not self.decisions.has_seen(x):
-            return _round_trip(copy.copy(self.quantizer), x)
-        values = None
+    def values_of(self, x: Tensor, is_call: bool = True) -> Tensor:
+        self.find_replicas()
+        # A later operation may modify the result in place.
+        return x.clone() if self.backward else _decoded(self.cast(x, is_call)[0])
 
-        def advance() -> tuple[aq.FP8Quantizer, list[Any]]:
-            nonlocal values
-            before, received = copy.copy(self.quantizer), list[Any]()
-            values = self._cast(x, received)
-            return before, received
+    def gradient_of(self, upstream: Tensor) -> Tensor:
+        return _decoded(self.cast(upstream)[0]) if self.backward else upstream
 
-        decide = self.decisions.once_per_value if self.is_weight else self.decisions.once_per_call
-        before, received = decide(x, advance)
-        if values is not None:
-            return values
-        # A recomputation starts from the earlier state, and reuses what the ranks sent then.
-        answers = iter(received)
-        return _round_trip(copy.copy(before), x, (lambda _: next(answers)) if received else None)
-
-    def cast_gradient(self, upstream: Tensor) -> Tensor:
-        return self._cast(upstream, []) if self.backward else upstream
-
-    def _find_replicas(self) -> None:
+    def find_replicas(self) -> None:
         if self.training and not in_backward() and self.replicas.find():
             state = {name: array.cpu() for name, array in self._state().items()}
             self._restore(self.replicas.gather(state)[0])
 
-    def _cast(self, x: Tensor, received: list[Any]) -> Tensor:
-        """Cast ``x``, and append to ``received`` each answer from the other ranks."""
-        quantizer, replicas = self.quantizer, self.replicas
+    def cast(
+        self, x: Tensor, is_call: bool = True
+    ) -> tuple[aq.QuantizedTensor, Callable[[], aq.QuantizedTensor]]:
+        """Return the codes of ``x``, and a function that gives those of its transpose."""
+        x = x.detach()
+        with aq.use_backend("torch"):
+            q, calls = self._cast_once(x, is_call)
+
+        def transposed() -> aq.QuantizedTensor:
+            if self.across is None:
+                return q.T
+            with aq.use_backend("torch"):
+                return _cast_by(self.across, x.T, None, calls)[0]
+
+        return q, transposed
+
+    def _cast_once(self, x: Tensor, is_call: bool) -> tuple[aq.QuantizedTensor, Any]:
+        """Cast ``x``, but advance the state only if this is no repetition. Return its count too."""
+        quantizer, advances = self.quantizer, not self.replicas.bypassed
         if not self.training:  # Evaluation must not change the amax history.
-            return _round_trip(aq.FP8Quantizer(replace(quantizer.config, delayed_scaling=None)), x)
-        if replicas.bypassed:
-            return _round_trip(copy.copy(quantizer), x)
+            quantizer = aq.FP8Quantizer(replace(quantizer.config, delayed_scaling=None))
+        if not self.training or (quantizer._delay is None and not self._is_stochastic):
+            return _cast_by(quantizer, x, None, 0)[0], 0
+        if isinstance(quantizer._calls, Tensor) and quantizer._calls.device != x.device:
+            quantizer._calls = int(quantizer._calls)
+        if self.is_weight:
+            return self._cast_weight(x, advances and is_call)
+        casts = []
 
-        def gather(own: Any) -> Any:
-            received.append(replicas.gather(own))
-            return received[-1]
+        def advance() -> _Start:
+            calls = quantizer._calls + 0
+            casts.append(self._cast(x, None, calls, advances))
+            return _Start(None if quantizer._delay is None else casts[0].scale, calls)
 
-        values = _round_trip(
-            quantizer, x, gather if replicas.groups and not self.is_weight else None
-        )
-        if not self._has_range:
-            history = self._state().get("history")  # Current scaling has no history.
-            self._has_range = bool(x.numel() if history is None else history.any())
-            if history is not None and not self._has_range:
-                quantizer.reset()  # A first tensor that overflowed must not set the next scale.
-        return values
+        start = advance() if self.backward else self.decisions.once_per_call(x, advance)
+        return (casts or [self._cast(x, start.scale, start.calls, False)])[0], start.calls
+
+    def _cast_weight(self, x: Tensor, advances: bool) -> tuple[aq.QuantizedTensor, Any]:
+        """Advance once for each new value, since nothing tells the calls with one value apart."""
+        quantizer, last, mark = self.quantizer, self._last, fingerprint_of(x)
+        scale, calls, is_new = None, quantizer._calls + 0, True
+        if last is not None and last.fingerprint.device == x.device:
+            is_new = not in_backward() and (mark != last.fingerprint).any()  # type: ignore[assignment]
+            if isinstance(is_new, Tensor) and isinstance(calls, Tensor) and quantizer._state:
+                scale = quantizer._state.scale.reshape(last.scale.shape).where(is_new, last.scale)
+                calls = calls.where(is_new, last.calls)
+            elif not (is_new := bool(is_new)):
+                scale, calls = last.scale, last.calls
+        q = self._cast(x, scale, calls, advances and is_new)
+        if advances and is_new is not False:
+            if isinstance(quantizer._calls, Tensor) and isinstance(calls, int):
+                calls = torch.full_like(quantizer._calls, calls)
+            now = _Start(None if quantizer._delay is None else q.scale, calls, mark)
+            parts = zip(last or [None] * 3, now, strict=True)
+            self._last = _Start(*(kept(a, b) if isinstance(b, Tensor) else b for a, b in parts))
+        return q, calls
+
+    @property
+    def _is_stochastic(self) -> bool:
+        return any(own and own.config.stochastic_rounding for own in (self.quantizer, self.across))
+
+    def _cast(
+        self, x: Tensor, scale: Tensor | None, calls: Any, advances: bool | Tensor
+    ) -> aq.QuantizedTensor:
+        """Cast with an earlier ``scale``, or else the state's. Keep the state if it advances."""
+        quantizer, state = self.quantizer, self.quantizer._state
+        if scale is not None:
+            state = state or DelayedState.blank(tuple(scale.shape), 0, x)
+            state = replace(state, scale=scale.reshape(state.scale.shape))
+        if self._is_stochastic:
+            refuse_capture(x, SAME_NOISE)
+        is_shared = quantizer._delay is not None and not self.is_weight and advances is True
+        if is_joint := is_shared and bool(self.replicas.groups):
+            q, state = cast_jointly(quantizer, x, state, calls, self.replicas.gather)
+        else:
+            q, state = _cast_by(quantizer, x, state, calls)
+        if advances is not False and (is_joint or x.numel()):
+            self._keep(state, advances)
+        return q
+
+    def _keep(self, state: DelayedState | None, advances: bool | Tensor) -> None:
+        quantizer, rule = self.quantizer, self.quantizer._delay
+        if state is not None and not self._has_range:
+            self._has_range = bool(state.history.any())
+            if not self._has_range:  # A first tensor that overflowed must not set the next scale.
+                return quantizer.reset()
+        calls = quantizer._calls + advances
+        if state is not None and rule is not None and is_on_device(state.scale):
+            # A captured graph needs arrays whose shapes never change, and a count on the device.
+            history, missing = state.history, rule.history_window - len(state.history)
+            if missing and not callable(rule.amax):
+                history = torch.cat([history[:1].repeat_interleave(missing, 0), history])
+            if len(history) == rule.history_window and not self._is_stochastic:
+                calls = kept(quantizer._calls, history.new_zeros((), dtype=torch.int64) + calls)
+            before, after = vars(quantizer._state or state), {**vars(state), "history": history}
+            state = DelayedState(
+                *(kept(before[name], either(advances, after[name], before[name])) for name in after)
+            )
+        quantizer._state, quantizer._calls = state, calls
 
     def _state(self) -> dict[str, Tensor]:
         return {name: torch.as_tensor(array) for name, array in self.quantizer.state_dict().items()}
 
     def _restore(self, state: Mapping[str, Tensor]) -> None:
         is_delayed = self.quantizer.config.delayed_scaling is not None
+        state = {name: array.clone() for name, array in state.items()}  # It may change in place.
         self.quantizer.load_state_dict(state if is_delayed else {"header": state["header"]})
-        self.decisions, self._has_range = Decisions(), False
+        self.decisions, self._has_range, self._last = Decisions(), False, None
 
     def _saved_state(self) -> dict[str, Tensor]:
         """Return the state in a form that can be averaged, or filled in place.
@@ -190,11 +276,26 @@ def _quantizer_state(saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {"header": _header_for(fields), **(state if len(state.get("history", ())) else {})}
 
 
-def _round_trip(quantizer: aq.FP8Quantizer, x: Tensor, gather: Any = None) -> Tensor:
-    with aq.use_backend("torch"):
-        q = quantizer.quantize(x) if gather is None else cast_jointly(quantizer, x, gather)
-        values: Tensor = q.dequantize()
-    return values
+def _for_training(config: aq.FP8Config, has_history: bool) -> aq.FP8Config:
+    if config.nonfinite == "raise":  # A loss scaler must see an overflow, to lower its scale.
+        config = replace(config, nonfinite="propagate")
+    if config.delayed_scaling is not None and not has_history:
+        config = replace(config, delayed_scaling=None)
+    if config.stochastic_rounding and config.seed is None:
+        # With a seed, the noise depends only on the state, so a recomputation repeats it.
+        config = replace(config, seed=int(torch.randint(2**31, (), device="cpu")))
+    return config
+
+
+def _cast_by(
+    quantizer: aq.FP8Quantizer, x: Tensor, state: DelayedState | None, calls: Any
+) -> tuple[aq.QuantizedTensor, DelayedState | None]:
+    with without_waits(x):
+        return quantizer._cast(place(x), state, calls)
+
+
+def _decoded(q: aq.QuantizedTensor) -> Tensor:
+    return operators.decode(q, None)
 
 
 class _CastFunction(torch.autograd.Function):
@@ -207,7 +308,7 @@ class _CastFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return context.step.cast_gradient(upstream), None, None
+        return context.step.gradient_of(upstream), None, None
 
 
 @torch.library.custom_op("anyquant::fp8_cast", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -215,7 +316,7 @@ def _cast_operator(
     x: Tensor, handle: Tensor, site: int, casts_gradient: bool, is_gradient: bool
 ) -> Tensor:
     step: FP8Cast = module_of(handle)
-    return (step.cast_gradient(x) if is_gradient else step.cast_values(x)).contiguous()
+    return (step.gradient_of(x) if is_gradient else step.values_of(x)).contiguous()
 
 
 @_cast_operator.register_fake

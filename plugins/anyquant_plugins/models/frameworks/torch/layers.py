@@ -20,6 +20,7 @@ import anyquant as aq
 from anyquant_backends.torch.internals import children_of, hooks_of, parameters_of, remove_hook
 from anyquant_backends.torch.recording import is_recording
 from anyquant_plugins.models.frameworks.torch.fp8 import FP8Cast
+from anyquant_plugins.models.frameworks.torch.fp8_linear import fp8_linear
 from anyquant_plugins.models.frameworks.torch.kinds import (
     as_matrix,
     channel_axis,
@@ -205,7 +206,24 @@ def _multiply(layer: nn.Module, x: Tensor, in_floats: Callable[[Tensor], Tensor]
     if weight is not None and (out := linear(x, weight, bias, rounder)) is not None:
         return out
     _check_whole(layer)
+    if casts := _own_casts(layer):
+        out = fp8_linear(x, float_matrix(layer), bias, casts)
+        if out is None and not is_recording():
+            casts[1].is_called = True
+        return casts[2](in_floats(casts[0](x))) if out is None else out
     return in_floats(x if rounder is None else rounder(x))
+
+
+def _runs_our_forward(layer: nn.Module) -> bool:
+    is_ours = type(layer).forward in (_PackedLinear.forward, _PackedConv1D.forward)
+    return is_ours and "forward" not in layer.__dict__
+
+
+def _own_casts(layer: nn.Module) -> list[Any]:
+    """Return the FP8 casts if the layer's products do their work, in place of the hooks."""
+    if quantizer_of(layer, "gradient") is None or not _runs_our_forward(layer):
+        return []
+    return [quantizer_of(layer, slot) for slot in ("input", "weight", "gradient")]
 
 
 def _packed_matrix(layer: Any) -> PackedWeight | None:
@@ -220,13 +238,11 @@ def _own_rounder(layer: nn.Module) -> Rounder | None:
     That is only so if no other code could see the input between the two.
     """
     rounder = children_of(layer).get("input_quantizer")
-    if type(rounder) is not Rounder or not rounder.gives_bytes:
+    if type(rounder) is not Rounder or not rounder.joins_product:
         return None
-    is_ours = type(layer).forward in (_PackedLinear.forward, _PackedConv1D.forward)
     before, after = hooks_of(layer)
     hooks = [hook for hook in after.values() if hook is not _report_bypassed]
-    is_alone = len(before) == 1 and not hooks and "forward" not in layer.__dict__
-    return rounder if is_ours and is_alone else None
+    return rounder if _runs_our_forward(layer) and len(before) == 1 and not hooks else None
 
 
 @cache
@@ -251,10 +267,10 @@ def _round_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     is_eager = not torch.compiler.is_compiling()
     if is_eager and isinstance(module, QuantizedLayer) and not module._called:
         module._called = True
+    if _own_rounder(module) is not None or _own_casts(module):
+        return args, kwargs
     if is_eager and isinstance(cast := quantizer_of(module, "weight"), FP8Cast):
         cast.is_called = True
-    if _own_rounder(module) is not None:
-        return args, kwargs
     first = None if args else next(iter(inspect.signature(module.forward).parameters))
     x = args[0] if first is None else kwargs[first]
     # Scales per row or group run along the channels, because a convolution sums over those.
@@ -264,7 +280,10 @@ def _round_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def _round_gradient(module: nn.Module, args: Any, output: Tensor) -> Tensor:
-    return _quantize(module, "gradient", output)
+    if _own_casts(module):
+        return output
+    axis = channel_axis(module)  # Blocks run along the channels, as those of the input do.
+    return _quantize(module, "gradient", output.movedim(axis, -1)).movedim(-1, axis)
 
 
 class _RoundingCache:

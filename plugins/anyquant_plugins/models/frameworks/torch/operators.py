@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 import anyquant as aq
-from anyquant.common.arrays import dtype_name
+from anyquant.common.arrays import dtype_name, is_on_device
+from anyquant.common.waits import without_waits
 from anyquant.ops.products import take_rows
 from anyquant.storage.layout import TensorInfo, array_specs, tensor_from
 from anyquant.storage.tensor_header import read_header
+from anyquant_backends.torch.internals import assert_later
 
 
 @lru_cache(maxsize=1024)
@@ -38,14 +40,18 @@ def tensor_of(arrays: Sequence[Tensor], header: str, dtype: torch.dtype) -> aq.Q
     return q
 
 
-def decode(q: aq.QuantizedTensor, rows: Tensor | None) -> Tensor:
+def decode(q: aq.QuantizedTensor, rows: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
     """Return the values of ``q``, or those of the given rows."""
-    if rows is not None and rows.numel() and not 0 <= rows.min() <= rows.max() < q.shape[0]:
-        raise IndexError(f"an index is outside an embedding of {q.shape[0]} rows")
-    with aq.use_backend("torch"):
-        values: Tensor = (
-            q.dequantize() if rows is None else take_rows(q, rows, getattr(torch, q.dtype))
-        )
+    if rows is not None and not rows.is_meta:
+        are_inside = ((rows >= 0) & (rows < len(q))).all()
+        problem = f"an index is outside an embedding of {len(q)} rows"
+        if is_on_device(rows):  # The device reports it later, as it does for a float embedding.
+            assert_later(are_inside, problem)
+        elif not are_inside:
+            raise IndexError(problem)
+    with aq.use_backend("torch"), without_waits(q.data):
+        dtype = dtype or getattr(torch, q.dtype)
+        values: Tensor = q.dequantize(dtype) if rows is None else take_rows(q, rows, dtype)
     return values
 
 

@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 import anyquant as aq
 from anyquant.dispatch.transforms import transformed
 from anyquant_backends.kernels.loading import load_numba
 from anyquant_backends.torch.calls import read_call
 from anyquant_backends.torch.cpu import team
-from anyquant_backends.torch.internals import multiply_int8
-from anyquant_plugins.models.frameworks.torch import operators
+from anyquant_plugins.models.frameworks.torch import cuda_products, device_products, operators
 
 if TYPE_CHECKING:
     from anyquant_backends.kernels.cpu.products.inputs import ByteInputs
@@ -34,8 +32,13 @@ def gives_bytes(scheme: aq.Scheme) -> bool:
     return is_byte and by_rows and scheme.scaled and is_plain
 
 
+def joins_product(scheme: aq.Scheme) -> bool:
+    """Return whether some product can take the codes of inputs in this scheme."""
+    return gives_bytes(scheme) or cuda_products.scales_codes(scheme)
+
+
 class InputRounding(NamedTuple):
-    """How an input is rounded, by a scheme for which ``gives_bytes`` holds."""
+    """How an input is rounded, by a scheme for which ``joins_product`` holds."""
 
     call: str  # This comes from ``write_call``.
     scale: Tensor | None
@@ -43,7 +46,12 @@ class InputRounding(NamedTuple):
 
     def arguments(self) -> dict[str, Any]:
         params = None if self.scale is None else aq.Params(self.scale, self.zero_point)
-        return {"scheme": read_call(self.call)["scheme"], "params": params, "backend": "torch"}
+        call = read_call(self.call)
+        given = {"scale_params" if call.get("outer_scale") else "params": params}
+        return {"scheme": call["scheme"], "backend": "torch", **given}
+
+    def gives_bytes(self) -> bool:
+        return gives_bytes(read_call(self.call)["scheme"])
 
     def values(self, x: Tensor) -> Tensor:
         rounded: Tensor = aq.fake_quantize(x.detach(), nonfinite="propagate", **self.arguments())
@@ -61,6 +69,8 @@ def _plan_inputs(call: str, scale: float | None, zero_point: float | None) -> "B
     from anyquant_backends.kernels.cpu.products.inputs import plan_inputs
 
     scheme, params = read_call(call)["scheme"], None
+    if not gives_bytes(scheme):
+        return None
     if scale is not None:  # Quantizing gives the params as the scheme stores them.
         given = aq.Params(scale, zero_point)
         params = aq.quantize(np.zeros(1, np.float32), scheme, params=given, backend="numpy").params
@@ -75,7 +85,6 @@ class _ProductPlan(NamedTuple):
     sizes: list[int]  # The bytes in each stored array.
     kernels: "Product | None"
     scheme: aq.Scheme
-    is_plain_int8: bool  # Whether the codes are a matrix that Torch's integer product can take.
 
     def addresses(self, x: Tensor, arrays: Sequence[Tensor]) -> list[int] | None:
         """Return where the arrays are, or None unless the CPU kernels can safely read them."""
@@ -100,11 +109,7 @@ def _plan(header: str) -> _ProductPlan:
         from anyquant_backends.kernels.cpu.products.product import plan_product
 
         kernels = plan_product(scheme.plain, info.shape)
-    is_symmetric = scheme.parts.keys() == {"scale"} and scheme.zero_point is None
-    is_int8 = type(scheme.element) is aq.Int and scheme.element.bits == 8 and scheme.element.signed
-    by_rows = scheme.block_shape(info.shape) in ((1, None), (None, None))
-    is_plain_int8 = is_symmetric and is_int8 and by_rows and not scheme.has_runs
-    return _ProductPlan(rows, columns, [*sizes.values()], kernels, scheme, is_plain_int8)
+    return _ProductPlan(rows, columns, [*sizes.values()], kernels, scheme)
 
 
 def multiply(
@@ -122,20 +127,14 @@ def multiply(
             f"cannot multiply {tuple(x.shape)} by a layer that has {plan.columns} inputs"
         )
     addresses, batch = plan.addresses(x, arrays), x.numel() // plan.columns
+    kernels, shape = plan.kernels, (*x.shape[:-1], plan.rows)
+    if addresses is None:
+        q, rows = operators.tensor_of(arrays, header, dtype), x.detach().reshape(-1, plan.columns)
+        out = device_products.multiply(rows, q, dtype, rounding).view(shape)
+        return _finished(out, bias, dtype).detach()
     if plan.scheme.has_runs:
         x, rounding = x if rounding is None else rounding.values(x), None
-        if addresses is None:
-            q = operators.tensor_of(arrays, header, dtype)
-            return _finished(aq.matmul(x.detach().float(), q, backend="torch"), bias, dtype)
         x = transformed(x.detach(), plan.scheme, dual=True)
-    if addresses is None:
-        if rounding is not None and _torch_multiplies_codes(plan, batch):
-            q = operators.tensor_of(arrays, header, dtype)
-            return _finished(_by_torch_integers(x, q, rounding), bias, dtype)
-        x = x if rounding is None else rounding.values(x)
-        weight = operators.decode(operators.tensor_of(arrays, header, dtype), None)
-        return functional.linear(x.to(dtype), weight, None if bias is None else bias.to(dtype))
-    kernels, shape = plan.kernels, (*x.shape[:-1], plan.rows)
     assert kernels is not None
     if rounding is not None:
         if kernels.takes_bytes(batch) and (inputs := rounding.planned()):
@@ -167,8 +166,9 @@ def multiply_back(
     """Return ``upstream @ weight`` as ``dtype``, which is the gradient of a layer's input."""
     plan = _plan(header)
     if (addresses := plan.addresses(upstream, arrays)) is None:
-        weight = operators.decode(operators.tensor_of(arrays, header, upstream.dtype), None)
-        return (upstream @ weight).to(dtype)
+        q = operators.tensor_of(arrays, header, upstream.dtype)
+        out = device_products.multiply_back(upstream.reshape(-1, plan.rows), q)
+        return out.to(dtype).view(*upstream.shape[:-1], plan.columns)
     flat = upstream.to(torch.float32).reshape(-1, plan.rows)
     out = flat.new_zeros((*upstream.shape[:-1], plan.columns))
     for rows, panel in _panels(plan, addresses, flat):
@@ -200,28 +200,3 @@ def _panels(
         rows = range(start, min(start + height, plan.rows))
         kernels.decode(addresses, rows, buffer.data_ptr(), buffer.itemsize, team())
         yield slice(start, rows.stop), buffer[: len(rows), : plan.columns]
-
-
-def _torch_multiplies_codes(plan: _ProductPlan, batch: int) -> bool:
-    """Return whether Torch's product of int8 matrices can be used. These are its limits on CUDA."""
-    fits = batch > 16 and plan.rows % 8 == plan.columns % 8 == 0 and plan.columns <= 2**15
-    return fits and plan.is_plain_int8
-
-
-def _by_torch_integers(x: Tensor, q: aq.QuantizedTensor, rounding: InputRounding) -> Tensor:
-    rows, weights = x.reshape(-1, x.shape[-1]), q.data.view(torch.int8).reshape(q.shape)
-    codes = aq.quantize(rows, nonfinite="saturate", **rounding.arguments())
-    assert codes.scale is not None
-    levels = codes.data.view(torch.int8).reshape(rows.shape)
-    zero_point = 0 if codes.zero_point is None else codes.zero_point.reshape(-1, 1).int()
-    if codes.scheme.element.min == 0:
-        levels, zero_point = levels ^ -128, zero_point - 128
-    sums = multiply_int8(levels, weights.T)
-    if isinstance(zero_point, Tensor) or zero_point:
-        sums -= zero_point * weights.sum(dim=1, dtype=torch.int32)
-    # One scale for all rows would carry a NaN into each, so the scale is marked by row.
-    is_finite = rows.isfinite().all(dim=1, keepdim=True)
-    scale = torch.where(is_finite, codes.scale.reshape(-1, 1), torch.nan)
-    assert q.scale is not None
-    out: Tensor = sums * scale * q.scale.reshape(-1)
-    return out.reshape(*x.shape[:-1], -1)

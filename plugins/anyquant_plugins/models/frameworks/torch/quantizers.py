@@ -1,6 +1,7 @@
 """The modules that hold a packed weight, or fake-quantize the tensors that pass through them."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -8,19 +9,21 @@ import torch
 from torch import Tensor, distributed, nn
 
 import anyquant as aq
-from anyquant.common.arrays import Shape, dtype_name
+from anyquant.common.arrays import Shape, dtype_name, is_on_device
+from anyquant.common.waits import without_waits
+from anyquant.observers.observing import beside_each
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of
 from anyquant.storage.tensor_header import read_header, write_header
 from anyquant_backends.torch.autograd import record_fake_quantize
 from anyquant_backends.torch.calls import write_call
-from anyquant_backends.torch.internals import buffers_of, is_transformed, untraced
+from anyquant_backends.torch.internals import buffers_of, is_transformed, untraced, version_of
 from anyquant_backends.torch.recording import is_exporting, is_recording, refuse_onnx
 from anyquant_plugins.models.data_parallel import update_jointly
 from anyquant_plugins.models.frameworks.adapter import Activation, Simulation
 from anyquant_plugins.models.frameworks.torch import operators
-from anyquant_plugins.models.frameworks.torch.products import gives_bytes
+from anyquant_plugins.models.frameworks.torch.products import joins_product
 from anyquant_plugins.models.frameworks.torch.recomputation import in_backward
-from anyquant_plugins.models.frameworks.torch.stateful import Stateful, module_of, new_site
+from anyquant_plugins.models.frameworks.torch.stateful import Stateful, kept, module_of, new_site
 
 
 class Quantizer(nn.Module):
@@ -155,7 +158,7 @@ class Rounder(Quantizer):
     def _describe(self) -> None:
         self._is_outer = self.scale is not None and self.scheme.tensor_scale is not None
         self._call = write_call(scheme=self.scheme, outer_scale=self._is_outer, **self.options)
-        self.gives_bytes = type(self) is Rounder and gives_bytes(self.scheme)
+        self.joins_product = type(self) is Rounder and joins_product(self.scheme)
 
     def operands(self) -> tuple[str, Tensor | None, Tensor | None]:
         """Return the text, scale and zero point by which an operator takes this rounding."""
@@ -208,6 +211,7 @@ class TrainingRounder(Rounder, Stateful):
     """Fake-quantizes a weight or an input in training. The scale is 0 until data is observed."""
 
     log_gain: nn.Parameter | None
+    _seen: tuple[int, int] | None = None  # This identifies a scale that was found to be nonzero.
 
     def __init__(self, plan: Simulation, device: torch.device, name: str) -> None:
         grid = None if plan.observer is None else ()
@@ -270,7 +274,7 @@ class TrainingRounder(Rounder, Stateful):
             self.observer.update(self._round(ends, self.scale, _whole(self.zero_point)))
 
     def params(self) -> aq.Params | None:
-        self._check_observed(self.scale)
+        self._check_observed()
         if self.scale is None:
             return None
         return aq.Params(self._gained(self.scale), _whole(self.zero_point))
@@ -285,10 +289,10 @@ class TrainingRounder(Rounder, Stateful):
         if not is_recording():
             if self.training:
                 scale, zero_point = self.advance(x)
-            elif x.numel() == 0 and not scale:
+            elif x.numel() == 0 and not self._has_scale():
                 return x
             else:
-                self._check_observed(scale)
+                self._check_observed()
         elif self.training and not is_exporting():
             parts = 1 if zero_point is None else 2
             params = _advance_operator(x.detach(), self._handle, new_site(), [parts, *self.shape])
@@ -309,10 +313,14 @@ class TrainingRounder(Rounder, Stateful):
         observer, replicas = self.observer, self.replicas
         if not in_backward() and replicas.find():
             self._copy_first_rank()
-        if (
+        is_running = self.log_gain is None and not (replicas.bypassed or replicas.groups)
+        if observer is not None and is_running and observer.samples and is_on_device(x):
+            if x.numel():
+                self._update_on_device(observer, x)
+        elif (
             observer is not None
             and not replicas.bypassed
-            and (self.log_gain is None or not self.scale)
+            and (self.log_gain is None or not self._has_scale())
         ):
             # A learned scale starts only once, so not from a recurrent cell's first state of zeros.
             is_blank = self.log_gain is not None and not x.any()
@@ -325,9 +333,25 @@ class TrainingRounder(Rounder, Stateful):
                 self.hold(observer.params())
         assert self.scale is not None
         if replicas.bypassed:
-            self._check_observed(self.scale)
+            self._check_observed()
         # Until a finite batch has been seen, a scale of 1 lets the other batches through.
-        return self.scale + (self.scale == 0), self.zero_point
+        zero_point = None if self.zero_point is None else self.zero_point.clone()
+        return self.scale + (self.scale == 0), zero_point
+
+    def _update_on_device(self, observer: aq.Observer, x: Tensor) -> None:
+        """Update in place, and leave it to the device to skip a batch that overflowed."""
+        x, earlier = x.detach(), observer._statistics
+        with without_waits(x):
+            rule, is_finite = replace(observer._rule, nonfinite="saturate"), x.isfinite().all()
+            added = rule.added(x, earlier, False)
+            for name, before in beside_each(earlier, added).items():
+                is_used = is_finite | (observer._nonfinite == "saturate")
+                earlier[name] = kept(earlier[name], added[name].where(is_used, before))
+            observer.samples += x.numel()
+            params = observer.params()
+        for name in ("scale", "zero_point"):
+            if (held := getattr(self, name)) is not None:
+                setattr(self, name, kept(held, getattr(params, name).to(held).reshape(held.shape)))
 
     def _update(self, observer: aq.Observer, x: Tensor) -> None:
         if self.replicas.groups:
@@ -350,8 +374,17 @@ class TrainingRounder(Rounder, Stateful):
             return scale
         return scale * self.log_gain.to(scale.dtype).exp().reshape(scale.shape)
 
-    def _check_observed(self, scale: Tensor | None) -> None:
-        if self.observer is not None and not scale:
+    def _has_scale(self) -> bool:
+        """Return whether data has set the scale. A GPU is asked again only if that has changed."""
+        scale = self.scale
+        if scale is None or not is_on_device(scale) or scale.is_inference():
+            return bool(scale)
+        if self._seen != (now := (scale.data_ptr(), version_of(scale))):
+            self._seen = now if scale else None
+        return self._seen is not None
+
+    def _check_observed(self) -> None:
+        if self.observer is not None and not self._has_scale():
             raise aq.CalibrationError(
                 f"the input of {self.name or 'the model'} has no scale yet; "
                 "run a batch through it in training mode first"

@@ -8,6 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.utils.module_tracker import ModuleTracker
 
 import anyquant as aq
+from anyquant.common.arrays import is_on_device
 from anyquant_backends.torch.internals import next_node_number, running_node, saved_tensor_hooks
 
 Decision = TypeVar("Decision")
@@ -46,6 +48,7 @@ class Decisions:
     def __init__(self) -> None:
         self._waiting = deque[_RecordedCall](maxlen=_MOST_WAITING)
         self._repeated = deque[_RecordedCall](maxlen=_MOST_REPEATED)
+        self._is_only_call = False  # Whether no other call waited when the last one was made.
 
     def once_per_call(self, x: Tensor, decide: Callable[[], Decision]) -> Decision:
         """Return ``decide()`` or, in a recomputation, what the call with this input decided."""
@@ -56,31 +59,11 @@ class Decisions:
         if _may_be_checkpointed():
             hooks = saved_tensor_hooks(False)
             region = hooks and weakref.ref(hooks[0])
+            self._is_only_call = not self._waiting
             self._waiting.appendleft(
-                _RecordedCall(_fingerprint(x), decision, next_node_number(), region)
+                _RecordedCall(fingerprint_of(x), decision, next_node_number(), region)
             )
         return decision
-
-    def once_per_value(self, weight: Tensor, decide: Callable[[], Decision]) -> Decision:
-        """Return ``decide()`` if the weight has changed, and else the last decision again.
-
-        A fingerprint cannot tell the calls with one weight apart, so they all share a decision.
-        """
-        fingerprint = _fingerprint(weight)
-        if not self._is_last(fingerprint):
-            self._waiting = deque([_RecordedCall(fingerprint, decide())])
-        decision: Decision = self._waiting[0].decision
-        return decision
-
-    def has_seen(self, weight: Tensor) -> bool:
-        """Return whether ``once_per_value`` would repeat its last decision."""
-        return self._is_last(_fingerprint(weight))
-
-    def _is_last(self, fingerprint: Tensor) -> bool:
-        if not self._waiting:
-            return False
-        last = self._waiting[0].fingerprint
-        return in_backward() or torch.equal(last.to(fingerprint.device), fingerprint)
 
     def _recall(self, x: Tensor) -> Any:
         calls = [*self._waiting, *self._repeated]
@@ -89,10 +72,13 @@ class Decisions:
                 "a layer with running scales was called during the backward pass, and no call of "
                 "the forward pass matches; keep the model in one mode until the backward pass ends"
             )
-        # The nearest is taken, because some kernels do not repeat their results bit for bit.
-        differences = torch.stack([call.fingerprint for call in calls]) - _fingerprint(x)
-        distances = differences.abs().sum(dim=1)
-        nearest = [calls[at] for at in (distances == distances.min()).nonzero().flatten().tolist()]
+        if is_on_device(x) and self._is_only_call and self._waiting:
+            nearest = calls[:1]  # Comparing would make the host wait, in the usual case too.
+        else:
+            # The nearest is taken, because some kernels do not repeat their results bit for bit.
+            differences = torch.stack([call.fingerprint for call in calls]) - fingerprint_of(x)
+            distances = differences.abs().sum(dim=1).cpu()
+            nearest = list(compress(calls, (distances == distances.min()).tolist()))
         call = _being_repeated([call for call in nearest if call in self._waiting] or nearest)
         if call in self._waiting:
             self._waiting.remove(call)
@@ -120,7 +106,7 @@ def _may_be_checkpointed() -> bool:
         return True
 
 
-def _fingerprint(x: Tensor) -> Tensor:
+def fingerprint_of(x: Tensor) -> Tensor:
     """Return the sum of ``x``, and a few of its values."""
     if not x.numel():
         return x.new_zeros(_SAMPLES + 1, dtype=torch.float32)

@@ -11,6 +11,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from anyquant.common.arrays import is_on_device
+from anyquant_backends.torch.recording import refuse_capture
 from anyquant_plugins.models.frameworks.torch.recomputation import Decisions
 from anyquant_plugins.models.frameworks.torch.replicas import Replicas
 
@@ -36,6 +38,17 @@ class Stateful(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._register(state["replicas"].name if "replicas" in state else "a layer")
+
+
+def kept(held: Any, new: Tensor) -> Tensor:
+    """Return new state. On a GPU it overwrites ``held``, which a captured graph goes on reading."""
+    if not is_on_device(new):
+        return new
+    is_alike = isinstance(held, Tensor) and not held.is_inference()
+    if is_alike and (held.shape, held.dtype, held.device) == (new.shape, new.dtype, new.device):
+        return held.copy_(new)  # type: ignore[no-any-return]
+    refuse_capture(new, "a running scale has not settled yet; run more steps before the capture")
+    return new.clone()
 
 
 def module_of(handle: Tensor) -> Any:

@@ -141,7 +141,9 @@ def test_rounded_inputs_give_the_product_of_both_roundings(scheme, activations, 
 
 
 @pytest.mark.parametrize("activations", ["int8-row", "uint8-row", "int8-asym"])
-def test_other_devices_use_torch_s_integer_product(activations, never_decoded, monkeypatch):
+def test_the_integer_product_of_a_gpu_gives_the_outputs_of_the_cpu_kernels(
+    activations, never_decoded, monkeypatch
+):
     calibration = None if activations.endswith("row") else [torch.randn(64, 256)]
     layer, x = (
         packed("int8-row", activations=activations, calibration=calibration),
@@ -150,6 +152,7 @@ def test_other_devices_use_torch_s_integer_product(activations, never_decoded, m
     expected = layer(x)
     monkeypatch.setattr(products._ProductPlan, "addresses", lambda *_: None)
     monkeypatch.setattr(products.InputRounding, "values", None)
+    monkeypatch.setattr("anyquant_backends.torch.cuda.capability", lambda device: 80)
     torch.testing.assert_close(layer(x), expected)
 
 

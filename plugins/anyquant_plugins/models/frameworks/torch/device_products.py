@@ -1,0 +1,70 @@
+"""Multiplies by a packed weight where the CPU kernels cannot, and never waits for a device."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+import anyquant as aq
+from anyquant.common.waits import without_waits
+from anyquant.dispatch.transforms import transformed
+from anyquant.ops.products import panels_of
+from anyquant_backends.torch import cuda
+from anyquant_plugins.models.frameworks.torch import cuda_products
+
+if TYPE_CHECKING:
+    from anyquant_plugins.models.frameworks.torch.products import InputRounding
+
+_PANEL = 2**24  # This many weights are decoded at a time.
+
+
+def multiply(
+    x: Tensor, q: aq.QuantizedTensor, dtype: torch.dtype, rounding: "InputRounding | None"
+) -> Tensor:
+    """Return the matrix ``x @ q.T`` as ``dtype``, after rounding ``x`` if that is asked."""
+    with aq.use_backend("torch"), without_waits(x):
+        if not len(x) or x.is_meta:
+            return x.new_empty((len(x), len(q)), dtype=dtype)
+        if rounding is not None:
+            if (out := _by_codes(x, q, dtype, rounding)) is not None:
+                return out
+            x = rounding.values(x)
+        if q.scheme.run_axis != -1:  # The runs cross the outputs, so no row decodes alone.
+            whole: Tensor = q.dequantize(dtype)
+            return x.to(dtype) @ whole.T
+        x, q = _facing(x, q).to(dtype), q._plain()
+        if (out := cuda_products.by_int4(x, q, dtype)) is not None:
+            return out
+        parts = [x @ panel.T for _, panel in panels_of(q, dtype, _PANEL)]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+def _facing(x: Tensor, q: aq.QuantizedTensor) -> Tensor:
+    return x if q.scheme.transform is None else transformed(x, q.scheme, dual=True)
+
+
+def _by_codes(
+    x: Tensor, q: aq.QuantizedTensor, dtype: torch.dtype, rounding: "InputRounding"
+) -> Tensor | None:
+    arguments = rounding.arguments()
+    if cuda_products.has_scaled_product(arguments["scheme"], q, len(x)):
+        codes = aq.quantize(x, nonfinite="propagate", **arguments)
+        return cuda_products.by_scaled_floats(codes, q, dtype)
+    if not rounding.gives_bytes() or not cuda.capability(x.device):
+        return None
+    out = cuda_products.by_int8(aq.quantize(x, nonfinite="saturate", **arguments), q, dtype)
+    # One scale for all rows would carry a NaN into each, so the rows are marked here.
+    return None if out is None else out.masked_fill_(~x.isfinite().all(1, True), torch.nan)
+
+
+def multiply_back(upstream: Tensor, q: aq.QuantizedTensor) -> Tensor:
+    """Return the matrix ``upstream @ q``."""
+    with aq.use_backend("torch"), without_waits(upstream):
+        if q.scheme.run_axis != -1:
+            whole: Tensor = q.dequantize(upstream.dtype)
+            return upstream @ whole
+        out = upstream.new_zeros((len(upstream), q.shape[1]), dtype=torch.float32)
+        for rows, panel in panels_of(q._plain(), upstream.dtype, _PANEL):
+            out += upstream[:, rows] @ panel
+        restored: Tensor = transformed(out, q.scheme, inverse=True)
+        return restored
