@@ -80,7 +80,8 @@ def saturating_sum(a: SupportsArrayAPI, b: SupportsArrayAPI) -> Array:
     xp = namespace(a)
     half = a * 0.5 + b * 0.5
     overflows = xp.abs(half) > FLOAT32_MAX / 2
-    return xp.where(overflows, xp.sign(half) * FLOAT32_MAX, replace(a, overflows, 0) + b)
+    largest = clamp(half, -FLOAT32_MAX / 2, FLOAT32_MAX / 2) * 2
+    return xp.where(overflows, largest, replace(a, overflows, 0) + b)
 
 
 def _quotient(x: SupportsArrayAPI, scale: SupportsArrayAPI, element: Format) -> Array:

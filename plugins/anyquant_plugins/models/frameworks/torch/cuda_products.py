@@ -202,7 +202,7 @@ def _scaling(first: aq.Scheme, second: aq.Scheme) -> _Scaling | None:
 
 def scales_codes(scheme: aq.Scheme) -> bool:
     """Return whether the scaled product takes inputs of this scheme on some GPU."""
-    return (scheme.axis is None and _scaling(scheme, scheme)) not in (None, False)
+    return scheme.axis is None and _scaling(scheme, scheme) is not None
 
 
 def has_scaled_product(first: aq.Scheme, b: aq.QuantizedTensor, rows: int) -> bool:

@@ -21,7 +21,7 @@ _PANEL = 2**24  # This many weights are decoded at a time.
 def multiply(
     x: Tensor, q: aq.QuantizedTensor, dtype: torch.dtype, rounding: "InputRounding | None"
 ) -> Tensor:
-    """Return the matrix ``x @ q.T`` as ``dtype``, after rounding ``x`` if that is asked."""
+    """Return the matrix ``x @ q.T`` as ``dtype`` or float32, after any rounding of ``x``."""
     with aq.use_backend("torch"), without_waits(x):
         if not len(x) or x.is_meta:
             return x.new_empty((len(x), len(q)), dtype=dtype)
@@ -29,18 +29,17 @@ def multiply(
             if (out := _by_codes(x, q, dtype, rounding)) is not None:
                 return out
             x = rounding.values(x)
-        if q.scheme.run_axis != -1:  # The runs cross the outputs, so no row decodes alone.
-            whole: Tensor = q.dequantize(dtype)
-            return x.to(dtype) @ whole.T
-        x, q = _facing(x, q).to(dtype), q._plain()
+        # A codec has its own product on the CPU, and runs across the outputs allow no panels.
+        if (x.is_cpu and q.scheme.has_runs) or q.scheme.run_axis != -1:
+            product: Tensor = aq.matmul(x.float(), q)
+            return product
+        if q.scheme.transform is not None:
+            x, q = transformed(x, q.scheme, dual=True), q._plain()
+        x = x.to(dtype)
         if (out := cuda_products.by_int4(x, q, dtype)) is not None:
             return out
         parts = [x @ panel.T for _, panel in panels_of(q, dtype, _PANEL)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-
-
-def _facing(x: Tensor, q: aq.QuantizedTensor) -> Tensor:
-    return x if q.scheme.transform is None else transformed(x, q.scheme, dual=True)
 
 
 def _by_codes(

@@ -1,6 +1,5 @@
 """A module that applies an ``FP8Quantizer`` in the forward or the backward pass."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
@@ -9,18 +8,22 @@ import torch
 from torch import Tensor
 
 import anyquant as aq
-from anyquant.common.arrays import Shape, is_on_device
+from anyquant.common.arrays import Shape
 from anyquant.common.waits import without_waits
 from anyquant.dispatch.lookup import place
 from anyquant.observers.delayed import DelayedState
-from anyquant.observers.traced_state import either
 from anyquant.ops.transposition import transposed_with_parts
 from anyquant.storage.tensor_header import write_header
 from anyquant_backends.torch.recording import SAME_NOISE, is_exporting, is_recording, refuse_capture
 from anyquant_plugins.models.data_parallel import cast_jointly
 from anyquant_plugins.models.frameworks.fp8_recipes import Operand
 from anyquant_plugins.models.frameworks.torch import operators
-from anyquant_plugins.models.frameworks.torch.quantizers import header_bytes
+from anyquant_plugins.models.frameworks.torch.fp8_state import (
+    keep,
+    quantizer_state,
+    saved_state,
+    state_of,
+)
 from anyquant_plugins.models.frameworks.torch.recomputation import (
     Decisions,
     fingerprint_of,
@@ -72,13 +75,15 @@ class FP8Cast(Stateful):
         # The blocks of one batch are not those of the next, so they can have no history.
         config = _for_training(given, self.is_weight or given.scaling == "per_tensor")
         if config is not given:
-            state, self.quantizer = self._state(), aq.FP8Quantizer(config)
+            state, self.quantizer = state_of(self.quantizer), aq.FP8Quantizer(config)
             self._restore(state)
         self._last: _Start | None = None
         self._describe()
 
     def _describe(self) -> None:
-        """Prepare what a graph must know of the cast transpose, which Dynamo cannot compute."""
+        """Prepare what a graph must know of the schemes, which Dynamo cannot compute."""
+        self.has_axis = self.quantizer._scheme.axis is not None
+        self.has_blocks = self.quantizer._scheme.block is not None
         own = transposed_with_parts(self.quantizer._scheme)
         scheme = own if self.across is None else self.across._scheme
         self.transposed_header = write_header(scheme, ()).decode()
@@ -112,7 +117,7 @@ class FP8Cast(Stateful):
 
     def find_replicas(self) -> None:
         if self.training and not in_backward() and self.replicas.find():
-            state = {name: array.cpu() for name, array in self._state().items()}
+            state = {name: array.cpu() for name, array in state_of(self.quantizer).items()}
             self._restore(self.replicas.gather(state)[0])
 
     def cast(
@@ -191,32 +196,15 @@ class FP8Cast(Stateful):
             q, state = cast_jointly(quantizer, x, state, calls, self.replicas.gather)
         else:
             q, state = _cast_by(quantizer, x, state, calls)
-        if advances is not False and (is_joint or x.numel()):
-            self._keep(state, advances)
-        return q
-
-    def _keep(self, state: DelayedState | None, advances: bool | Tensor) -> None:
-        quantizer, rule = self.quantizer, self.quantizer._delay
+        if advances is False or not (is_joint or x.numel()):
+            return q
         if state is not None and not self._has_range:
             self._has_range = bool(state.history.any())
-            if not self._has_range:  # A first tensor that overflowed must not set the next scale.
-                return quantizer.reset()
-        calls = quantizer._calls + advances
-        if state is not None and rule is not None and is_on_device(state.scale):
-            # A captured graph needs arrays whose shapes never change, and a count on the device.
-            history, missing = state.history, rule.history_window - len(state.history)
-            if missing and not callable(rule.amax):
-                history = torch.cat([history[:1].repeat_interleave(missing, 0), history])
-            if len(history) == rule.history_window and not self._is_stochastic:
-                calls = kept(quantizer._calls, history.new_zeros((), dtype=torch.int64) + calls)
-            before, after = vars(quantizer._state or state), {**vars(state), "history": history}
-            state = DelayedState(
-                *(kept(before[name], either(advances, after[name], before[name])) for name in after)
-            )
-        quantizer._state, quantizer._calls = state, calls
-
-    def _state(self) -> dict[str, Tensor]:
-        return {name: torch.as_tensor(array) for name, array in self.quantizer.state_dict().items()}
+        if state is None or self._has_range:
+            keep(quantizer, state, advances, counts_on_host=self._is_stochastic)
+        else:  # A first tensor that overflowed must not set the next scale.
+            quantizer.reset()
+        return q
 
     def _restore(self, state: Mapping[str, Tensor]) -> None:
         is_delayed = self.quantizer.config.delayed_scaling is not None
@@ -225,19 +213,7 @@ class FP8Cast(Stateful):
         self.decisions, self._has_range, self._last = Decisions(), False, None
 
     def _saved_state(self) -> dict[str, Tensor]:
-        """Return the state in a form that can be averaged, or filled in place.
-
-        Its shapes and its header never change, and the history's unused rows hold -1.
-        """
-        state = self._state()
-        fields = json.loads(header_bytes(state.pop("header")))
-        blank = self.quantizer.init(torch.zeros((), dtype=torch.float32).expand(self._shape))
-        saved = {**blank, **state, "calls": torch.tensor(fields["calls"])}
-        if "history" in blank:
-            used = state.get("history", blank["history"][:0])
-            unused = max(len(blank["history"]) - len(used), 0)
-            saved["history"] = torch.cat([used.new_full((unused, *used.shape[1:]), -1), used])
-        return {"header": _header_for({**fields, "calls": 0}).float(), **saved}
+        return saved_state(self.quantizer, self._shape)
 
     def _save_to_state_dict(self, state: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
         state.update({prefix + name: array for name, array in self._saved_state().items()})
@@ -255,25 +231,7 @@ class FP8Cast(Stateful):
         if "header" not in own:
             missing.extend(prefix + name for name in self._saved_state())
         else:
-            self._restore(_quantizer_state(own) if "calls" in own else own)
-
-
-def _header_for(fields: Mapping[str, Any]) -> Tensor:
-    return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8)
-
-
-def _quantizer_state(saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Turn the result of ``_saved_state`` back into an ``FP8Quantizer``'s state dict."""
-    state = dict(saved)
-    try:
-        fields = {**json.loads(header_bytes(state.pop("header"))), "calls": int(state.pop("calls"))}
-    except (ValueError, TypeError) as error:
-        raise aq.FileFormatError(f"the FP8 state's header is damaged: {error}") from None
-    if "history" in state:
-        history = state["history"]
-        state["history"] = history[~(history < 0).reshape(len(history), -1).any(dim=1)]
-        state |= {name: state[name].long() for name in state.keys() & {"overflows", "underflows"}}
-    return {"header": _header_for(fields), **(state if len(state.get("history", ())) else {})}
+            self._restore(quantizer_state(own) if "calls" in own else own)
 
 
 def _for_training(config: aq.FP8Config, has_history: bool) -> aq.FP8Config:

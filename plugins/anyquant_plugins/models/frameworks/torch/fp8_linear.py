@@ -41,6 +41,8 @@ def fp8_linear(
         return None
     if x.shape[-1:] != weight.shape[1:] or not weight.numel():
         return None
+    if casts[0].has_axis or casts[2].has_axis:  # A channel's axis is counted in the whole shape.
+        return None
     rows = x.reshape(-1, x.shape[-1])
     # A transform along the tokens needs whole runs of them, and zeros change no sum.
     count, unit = rows.shape[0], math.lcm(casts[0].run_length, casts[2].run_length)
@@ -75,7 +77,8 @@ def _product(a: aq.QuantizedTensor, b: aq.QuantizedTensor, dtype: torch.dtype) -
 def _values(q: aq.QuantizedTensor, dtype: torch.dtype) -> Tensor:
     if q._transpose_of is not None:  # A product takes transposed floats without moving them.
         return _values(q._transpose_of, dtype).T
-    return operators.decode(q, None, dtype)
+    # Decoding to float16 would clamp, where a float layer's operand overflows.
+    return operators.decode(q, None, torch.float32 if dtype is torch.float16 else dtype).to(dtype)
 
 
 def _forward(

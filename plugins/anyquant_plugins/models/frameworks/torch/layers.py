@@ -282,8 +282,12 @@ def _round_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
 def _round_gradient(module: nn.Module, args: Any, output: Tensor) -> Tensor:
     if _own_casts(module):
         return output
-    axis = channel_axis(module)  # Blocks run along the channels, as those of the input do.
-    return _quantize(module, "gradient", output.movedim(axis, -1)).movedim(-1, axis)
+    if (axis := channel_axis(module)) == -1 or not children_of(module)[
+        "gradient_quantizer"
+    ].has_blocks:
+        return _quantize(module, "gradient", output)
+    # Blocks run along the channels, as those of the input do.
+    return _quantize(module, "gradient", output.movedim(axis, -1)).movedim(-1, axis).contiguous()
 
 
 class _RoundingCache:

@@ -131,7 +131,7 @@ def multiply(
     if addresses is None:
         q, rows = operators.tensor_of(arrays, header, dtype), x.detach().reshape(-1, plan.columns)
         out = device_products.multiply(rows, q, dtype, rounding).view(shape)
-        return _finished(out, bias, dtype).detach()
+        return _finished(out, bias, dtype)
     if plan.scheme.has_runs:
         x, rounding = x if rounding is None else rounding.values(x), None
         x = transformed(x.detach(), plan.scheme, dual=True)

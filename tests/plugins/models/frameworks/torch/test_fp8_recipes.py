@@ -207,6 +207,20 @@ def test_wrong_options_leave_the_model_alone(options, message):
     assert type(layer) is nn.Linear
 
 
+def test_a_channel_s_axis_is_counted_in_the_input_s_own_shape():
+    layer, x = nn.Linear(16, 8, bias=False), uneven(3, 4, 16)
+    expected = (
+        aq.fake_quantize(x, "fp8_e4m3-ch1") @ aq.fake_quantize(layer.weight, "fp8_e4m3-ch1").T
+    )
+    aq.prepare_fp8(layer, forward=aq.FP8Config(scaling="per_channel", channel_dim=1))
+    torch.testing.assert_close(layer(x), expected)
+
+
+def test_an_input_beyond_float16_overflows_under_autocast():
+    with torch.autocast("cpu", torch.float16):
+        assert not aq.prepare_fp8(nn.Linear(16, 8))(1e6 * torch.eye(16)).isfinite().any()
+
+
 def test_a_scale_rule_needs_scales_that_are_powers_of_two():
     with pytest.raises(aq.OptionError, match="scale_rule is for powers of two"):
         aq.FP8Config("e4m3", scale_rule="rceil")
