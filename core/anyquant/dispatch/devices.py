@@ -4,9 +4,8 @@ import sys
 from typing import Any
 
 from anyquant.common.arrays import Array, is_dtype
-from anyquant.common.options import is_integer
-from anyquant.dispatch.lookup import backend_of, get_backend, host
-from anyquant.errors import BackendError, DTypeError
+from anyquant.dispatch.lookup import backend_of, backend_with, is_device_object
+from anyquant.errors import DTypeError
 from anyquant.registry.entries import registry
 
 
@@ -17,7 +16,7 @@ def destination(x: Array, target: Any, device: Any) -> tuple[str | None, Any]:
     if target is None or device is not None or registry().find("backends", target):
         return target, device
     if not isinstance(target, str):
-        return (None, target) if _is_device_object(target) else (target, None)
+        return (None, target) if is_device_object(target) else (target, None)
     kinds = {name.partition(":")[0] for name in backend_of(x).devices()}
     if target == "cpu" and kinds and target not in kinds:  # The library cannot use the host.
         return "numpy", None
@@ -27,24 +26,6 @@ def destination(x: Array, target: Any, device: Any) -> tuple[str | None, Any]:
 
 def check_some_backend_has(device: Any) -> None:
     """Raise ``BackendError`` unless ``device`` could hold the arrays of some backend."""
-    if device is None or _is_device_object(device):
-        return
-    probe, known = host().from_buffer(bytearray(1), "uint8", ()), {}
-    # Libraries that are loaded come first, because importing another one can take seconds.
-    entries = [entry for entry in registry().entries("backends") if entry.library]
-    for entry in sorted(entries, key=lambda entry: entry.library not in sys.modules):
-        try:
-            backend = get_backend(entry.name)
-            known[entry.name] = backend.devices()
-            if isinstance(device, str):
-                backend.adopt(probe, device)
-                return
-        except BackendError:
-            continue
-    choices = "; ".join(f"{name} has {', '.join(own)}" for name, own in known.items() if own)
-    raise BackendError(f"no backend has the device {device!r}: {choices}")
-
-
-def _is_device_object(value: object) -> bool:
-    kinds = " ".join(kind.__name__.lower() for kind in type(value).__mro__)
-    return is_integer(value) or "device" in kinds or "sharding" in kinds
+    if device is not None and not is_device_object(device):
+        # Libraries that are loaded come first, because importing another one can take seconds.
+        backend_with(device, sys.modules)

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from functools import wraps
@@ -21,7 +21,9 @@ from anyquant.common.arrays import (
     is_lazy,
     namespace,
     size_of,
+    widen,
 )
+from anyquant.common.options import is_integer
 from anyquant.dispatch.backend import REFERENCE, Backend, HostBackend
 from anyquant.dispatch.kernels import DEFINITION, Kernels
 from anyquant.dispatch.piecewise import PIECE, PIECEWISE
@@ -31,6 +33,8 @@ from anyquant.scheme import Params, Scheme
 
 _chosen: ContextVar[str | None] = ContextVar("anyquant_backend", default=None)
 _UNCHANGED = nullcontext()
+# Several libraries may have one device. These are asked for it in this order, and then any others.
+_RANKS = {"numpy": -4, "torch": -3, "cupy": -2, "jax": -1}
 
 
 def get_backend(name: str) -> Backend:
@@ -184,14 +188,19 @@ def move(x: SupportsArrayAPI, backend: str | None, device: Any = None) -> Array:
 
 
 def beside(x: Array, like: SupportsArrayAPI) -> Array:
-    """Move ``x`` to the library and device of ``like``."""
+    """Move ``x`` to the library and device of ``like``, as float32 if that has no float64."""
     xp, device, x = namespace(like), device_of(like), backend_of(x).prepare(x)
     if namespace(x) is xp and device_of(x) == device:
         return x
     backend = backend_of(like)
     if backend is REFERENCE and namespace(x) is not xp:
         return xp.asarray(host().adopt(x), device=device)
-    return backend.adopt(x, device)
+    try:
+        return backend.adopt(x, device)
+    except BackendError:
+        if dtype_name(x.dtype) != "float64":
+            raise
+    return backend.adopt(widen(x), device)
 
 
 def computed(x: SupportsArrayAPI) -> Array:
@@ -200,11 +209,41 @@ def computed(x: SupportsArrayAPI) -> Array:
 
 
 def place(x: SupportsArrayAPI, device: Any = None) -> Array:
-    """Prepare ``x`` for computing, and move it to the chosen backend and ``device``, if any."""
+    """Prepare ``x`` for computing, and move it to the chosen backend and ``device``, if any.
+
+    Where no backend is chosen, a NumPy array goes to the first one that has the device.
+    """
     x = backend_of(x).prepare(x)
     chosen = chosen_backend()
     x = x if chosen is None else chosen.adopt(x)
-    return x if device is None else move(x, None, device)
+    if device is None:
+        return x
+    is_free = chosen in (None, REFERENCE) and _owner(x)[1] == "numpy"
+    return (backend_with(device) if is_free else backend_of(x)).adopt(x, device)
+
+
+def backend_with(device: Any, preferred: Container[str] = ()) -> Backend:
+    """Return the first backend that has ``device``. The ``preferred`` libraries are asked first."""
+    probe, known = host().from_buffer(bytearray(1), "uint8", ()), {}
+    entries = {
+        entry.name: entry.library for entry in registry().entries("backends") if entry.library
+    }
+    for name in sorted(entries, key=lambda n: (entries[n] not in preferred, _RANKS.get(n, 0))):
+        try:
+            backend = get_backend(name)
+            known[name] = backend.devices()
+            if isinstance(device, str) or is_device_object(device):
+                backend.adopt(probe, device)
+                return backend
+        except BackendError:
+            continue
+    choices = "; ".join(f"{name} has {', '.join(own)}" for name, own in known.items() if own)
+    raise BackendError(f"no backend has the device {device!r}: {choices}")
+
+
+def is_device_object(value: object) -> bool:
+    kinds = " ".join(kind.__name__.lower() for kind in type(value).__mro__)
+    return is_integer(value) or "device" in kinds or "sharding" in kinds
 
 
 def working_on(x: SupportsArrayAPI) -> AbstractContextManager[Array]:
@@ -213,7 +252,7 @@ def working_on(x: SupportsArrayAPI) -> AbstractContextManager[Array]:
 
 
 def check_device(device: Any) -> None:
-    """Raise if the chosen backend lacks ``device``, or if that device holds no values."""
+    """Raise if ``place`` cannot use ``device``, or if that device holds no values."""
     if device is not None and is_lazy(place(host().from_buffer(bytearray(1), "uint8", ()), device)):
         raise BackendError(f"device {device!r} holds no values, so nothing could be written")
 

@@ -25,7 +25,7 @@ def load(
     Args:
         path: a model folder, or a file in a readable format, such as one from ``save``.
         backend: the backend whose arrays are returned. By default they are NumPy arrays.
-        device: the device to put the arrays on, which is one of that backend's.
+        device: the device to put the arrays on. Without a backend, it chooses one that has it.
 
     Returns:
         The tensors by name. Each quantized one is a ``QuantizedTensor``, and the rest are arrays.
@@ -77,7 +77,7 @@ def load_tree(
         like: a tree with the same paths and shapes, quantized or not, whose containers the result
             gets. Without it, containers other than dicts, lists and tuples come back as dicts.
         backend: the backend whose arrays are returned. By default they are NumPy arrays.
-        device: the device to put the arrays on, which is one of that backend's.
+        device: the device to put the arrays on. Without a backend, it chooses one that has it.
 
     Returns:
         The tree, whose leaves are quantized tensors and arrays.

@@ -53,7 +53,7 @@ def dequantize_checkpoint(
         dtype: the dtype of the dequantized tensors. By default each gets its original dtype.
         force: whether to replace an existing output, or an unfinished run with other options.
         backend: the backend to compute with.
-        device: the device to compute on, which is one of that backend's.
+        device: the device to compute on. Without a backend, it chooses one that has it.
         progress: a function that is called repeatedly with a tensor's name, the amount of work done
             and the total amount.
 

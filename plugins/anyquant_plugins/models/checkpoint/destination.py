@@ -105,9 +105,10 @@ class Destination:
         exporter, is_chosen = self.exporter, settings.budget.chooses_schemes
         request = data.request(exporter, settings)
         runs_model = isinstance(request, CalibrationRequest)
-        if runs_model and backend is not None:
+        if runs_model and backend is not None and str(backend).lower() != "torch":
             raise OptionError(
-                "calibration computes where the model runs; drop --backend, or use --device"
+                f"calibration computes in Torch, where the model runs, and not in {backend}; "
+                "drop --backend, as --device alone chooses the device"
             )
         # A size or a loss chooses every tensor's scheme, so the default mixture does not apply.
         mixture = named_mixture(scheme if is_chosen else self._or_default(scheme), exporter)

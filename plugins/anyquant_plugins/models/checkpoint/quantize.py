@@ -119,7 +119,7 @@ def quantize_checkpoint(
             are then listed in the report instead of raised.
         force: whether to replace an existing output, or an unfinished run with other options.
         backend: the backend to compute with.
-        device: the device to compute on, which is one of that backend's.
+        device: the device to compute on. Without a backend, it chooses one that has it.
         scheduler: the address of a dask.distributed cluster to spread the shards over.
         workers: the number of processes in a local cluster to start instead.
         progress: a function that is called repeatedly with a tensor's name, the amount of work done

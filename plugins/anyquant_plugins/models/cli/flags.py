@@ -24,6 +24,6 @@ Output = Annotated[str, typer.Argument(help="A folder, or a .safetensors, .gguf 
 Quantized = Annotated[str, typer.Argument(help="The same model, quantized.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Backend = Annotated[str | None, named("The backend to compute on.")]
-Device = Annotated[str | None, named("A device of --backend, such as cuda:0.")]
+Backend = Annotated[str | None, named("The backend to compute on; by default one with the device.")]
+Device = Annotated[str | None, named("The device to compute on, such as cuda or cuda:1.")]
 Threads = Annotated[int | None, number("The number of CPU threads; all cores by default.")]

@@ -77,7 +77,8 @@ def measure_loss(
             else:
                 yield Outputs(source.named_outputs(sample), quantized.named_outputs(sample))
 
-    return loss_of(outputs())
+    with source.keeping_weights(), quantized.keeping_weights():
+        return loss_of(outputs())
 
 
 def loss_of(outputs: Iterable[Outputs]) -> MeasuredLoss:

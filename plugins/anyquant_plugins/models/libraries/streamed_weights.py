@@ -1,13 +1,14 @@
-"""Makes any Torch model read each weight from a checkpoint on use, and keep none afterwards."""
+"""Makes any Torch model read each weight from a checkpoint on use, and keep it only on request."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import anyquant as aq
+from anyquant.common.arrays import is_on_device
 from anyquant.dispatch.lookup import place
 from anyquant_backends.torch.internals import parameters_of, replace_parameters
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
@@ -25,13 +26,31 @@ class _ReadOnUse(dict[str, nn.Parameter | None]):
         self, parameters: Mapping[str, nn.Parameter | None], read: Callable[[str], Tensor]
     ) -> None:
         super().__init__(parameters)
-        self._read = read
+        self._read, self.keeps = read, False
 
     def __getitem__(self, name: str) -> nn.Parameter | None:
         held = super().__getitem__(name)
         if held is None or not held.is_meta:
             return held
-        return nn.Parameter(self._read(name), requires_grad=False)
+        parameter = nn.Parameter(self._read(name), requires_grad=False)
+        if self.keeps and _has_room(parameter):
+            self[name] = parameter
+        return parameter
+
+
+def _has_room(weight: Tensor) -> bool:
+    """Return whether half of the weight's GPU is free. Activations and a KV cache may need that."""
+    if not is_on_device(weight):
+        return False
+    library = torch.get_device_module(weight.device)
+    if weight.is_mps:
+        return bool(2 * library.current_allocated_memory() < library.recommended_max_memory())
+    if not hasattr(library, "mem_get_info"):
+        return False
+    free, total = library.mem_get_info(weight.device)
+    if hasattr(library, "memory_reserved"):  # The driver counts Torch's spare blocks as used.
+        free += library.memory_reserved(weight.device) - library.memory_allocated(weight.device)
+    return bool(2 * free > total)
 
 
 def read_decoded(checkpoint: Checkpoint, name: str, device: torch.device | str) -> Tensor:
@@ -48,8 +67,9 @@ def read_decoded(checkpoint: Checkpoint, name: str, device: torch.device | str) 
 
 def read_tensor(checkpoint: Checkpoint, name: str, device: torch.device | str) -> Tensor:
     """Read a tensor as ``read_decoded`` does, but with any floats as float32."""
-    tensor = read_decoded(checkpoint, name, device)
-    return tensor.float() if tensor.is_floating_point() else tensor
+    is_wide = checkpoint.tensors[name].dtype == "float64"  # Not every device has that dtype.
+    tensor = read_decoded(checkpoint, name, "cpu" if is_wide else device)
+    return (tensor.float() if tensor.is_floating_point() else tensor).to(device)
 
 
 def torch_device(device: Any) -> torch.device:
@@ -84,6 +104,18 @@ def attach(
         replace_parameters(module, _ReadOnUse(parameters_of(module), read))
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, read(name) if prefix + name in names else buffer.to(device))
+
+
+@contextmanager
+def kept_while_room(model: nn.Module) -> Iterator[None]:
+    """Keep each weight that is read onto a GPU with room to spare, until the context exits."""
+    with ExitStack() as stack:
+        for parameters in map(parameters_of, model.modules()):
+            if isinstance(parameters, _ReadOnUse):
+                stack.callback(parameters.update, list(parameters.items()))
+                stack.callback(setattr, parameters, "keeps", parameters.keeps)
+                parameters.keeps = True
+        yield
 
 
 @contextmanager

@@ -165,7 +165,7 @@ class _StoredCalibration(Memory):
         }
         self._flipped = _stored_transposed(plan, model)
         self._infos = {info.name: info for info in plan.tensors}
-        self._untouched = DataFree.of(plan, replace(job, device=None))
+        self._untouched = DataFree.of(plan, job)
 
     def meet_budget(self, bits: float, allows: Callable[[Scheme], bool]) -> None:
         chosen = within_bits(self._runner, self._schemes(), bits, allows)

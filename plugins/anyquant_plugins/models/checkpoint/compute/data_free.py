@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
-from anyquant.common.arrays import LARGEST_VALUE, Array, namespace
+from anyquant.common.arrays import LARGEST_VALUE, Array, dtype_name, namespace
 from anyquant.definition.ranges import Range
 from anyquant.dispatch.lookup import place
 from anyquant.errors import naming
@@ -163,7 +163,14 @@ class DataFree(SharedScales):
             return observed_params(self._plan, info, **arguments)
         weight: Any = self._read(info, None)  # It is not quantized.
         with naming(name):
-            return quantize(place(weight, self._device), scheme, **arguments).params
+            return quantize(self._placed(weight), scheme, **arguments).params
+
+    def _placed(self, weight: Array) -> Array:
+        return place(weight, self._device_for(dtype_name(weight.dtype)))
+
+    def _device_for(self, *dtypes: str) -> Any:
+        """Leave float64 where it is, since not every device has it. The bytes are the same."""
+        return None if "float64" in dtypes else self._device
 
     def _extremes(self, name: str) -> Iterable[Range]:
         return piece_ranges(self._plan, self._layers[name], extreme_blocks)
@@ -176,13 +183,13 @@ class DataFree(SharedScales):
     def _quantize(
         self, scheme: Scheme, options: dict[str, Any], value: Array
     ) -> tuple[QuantizedTensor, Outcome]:
-        weight = place(value, self._device)
+        weight = self._placed(value)
         check_cast(weight, scheme)
         q = quantize(weight, scheme, **options)
         return q, Outcome(ErrorTotals().add(weight, q))
 
     def _convert(self, info: TensorInfo, value: QuantizedTensor) -> tuple[Any, Outcome]:
-        value = value._map(partial(place, device=self._device))
+        value = value._map(partial(place, device=self._device_for(value.dtype, info.dtype)))
         if info.scheme is None:
             if LARGEST_VALUE[info.dtype] < LARGEST_VALUE[value.dtype]:
                 check_cast(value.dequantize("float32"), get_scheme(info.dtype))

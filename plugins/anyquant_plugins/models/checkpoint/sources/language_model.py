@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -94,6 +95,10 @@ class LanguageModel(ABC):
     def prompt_samples(self, prompts: Sequence[str]) -> list[Any]:
         """Return a sample for each prompt, if the model ``takes_prompts``."""
         raise NotImplementedError
+
+    def keeping_weights(self) -> AbstractContextManager[None]:
+        """Return a context for running many samples, in which weights may stay on the device."""
+        return nullcontext()
 
     def attention(self) -> list[str]:
         """Return the checkpoint's names of the modules that write to a KV cache."""

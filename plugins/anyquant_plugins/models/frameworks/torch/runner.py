@@ -50,7 +50,8 @@ class TorchRunner(Runner):
         model: The model. Calibration modifies its weights.
         batches: The calibration data. A mapping is passed to the model as keyword arguments, a
             tuple or list as positional arguments, and anything else as the only argument. A batch
-            with an ``attention_mask`` is split into sequences without padding.
+            with an ``attention_mask`` is split into sequences without padding. A batch on the CPU
+            is moved to the model's device.
         resident: For a model whose weights load on demand, ``resident(module)`` returns a
             context manager that keeps the module's weights in memory.
         dtypes: The stored dtype, by parameter name, where the model computes in another one.
@@ -71,7 +72,7 @@ class TorchRunner(Runner):
         with calling(model, self._projections):
             self._named = dict(model.named_modules())
             parameters: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-        self._calls = [Call.of(batch) for batch in batches]
+        self._calls = [Call.of(batch).beside(model) for batch in batches]
         if not self._calls:
             raise CalibrationError("the calibration data has no batches")
         with self._evaluating():

@@ -175,12 +175,16 @@ def _direction(result: Any, seed: int) -> tuple[Tensor, Tensor, float]:
         raise CalibrationError(
             "sensitivity cannot be measured, because no output of the model has a gradient"
         )
-    output, noise = outputs[0], torch.Generator(outputs[0].device).manual_seed(seed)
+    # The host draws the noise, so that every device chooses the same schemes.
+    output, noise = outputs[0], torch.Generator().manual_seed(seed)
     if logits is None:
         energy = float(output.detach().float().square().sum())
-        return output, torch.empty_like(output).normal_(generator=noise), energy
+        direction = torch.empty_like(output, device="cpu").normal_(generator=noise)
+        return output, direction.to(output.device), energy
     probabilities = output.detach().float().softmax(-1)
-    draws = torch.rand((*probabilities.shape[:-1], 1), generator=noise, device=probabilities.device)
+    draws = torch.rand((*probabilities.shape[:-1], 1), generator=noise, device="cpu").to(
+        output.device
+    )
     labels = torch.searchsorted(probabilities.cumsum(-1), draws).clamp(max=output.shape[-1] - 1)
     gradient = probabilities.scatter_add_(-1, labels, -torch.ones_like(draws)).to(output.dtype)
     return output, gradient, 2.0 * draws.numel()

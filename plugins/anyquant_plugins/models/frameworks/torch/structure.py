@@ -1,15 +1,20 @@
 """Finds a model's blocks, shared inputs and residual additions by running it."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
+from anyquant.common.arrays import is_on_device
+from anyquant.dispatch.lookup import beside
 from anyquant_backends.torch.internals import parameters_of, pytree
 from anyquant_plugins.models.calibration.runner import Group
 
@@ -53,6 +58,16 @@ class Call(NamedTuple):
             return cls((), dict(batch))
         return cls(tuple(batch) if isinstance(batch, tuple | list) else (batch,), {})
 
+    def beside(self, model: nn.Module) -> "Call":
+        """Move a batch that is all on the CPU to the device of the model's first weight.
+
+        Any other batch was placed on purpose, and may have parts that must stay, such as lengths.
+        """
+        like = next(chain(model.parameters(), model.buffers()), None)
+        if like is None or not is_on_device(like) or not all(x.is_cpu for x in tensors_in(self)):
+            return self
+        return Call(*_moved(tuple(self), like))
+
     def on(self, module: nn.Module) -> Any:
         autocast = _autocast.get()
         with nullcontext() if autocast is None else torch.autocast(*autocast):
@@ -75,6 +90,20 @@ class Call(NamedTuple):
 
 def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _moved(value: Any, like: Tensor) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.dtype == torch.float64:
+            return beside(leaf, like)
+        if isinstance(leaf, Tensor | PackedSequence):
+            return leaf.to(like.device)
+        if isinstance(leaf, MutableMapping):  # Such as a tokenizer's, which pytree does not open.
+            leaf = copy.copy(leaf)
+            leaf.update(_moved(dict(leaf), like))
+        return leaf
+
+    return pytree.tree_map(move, value, is_leaf=lambda node: isinstance(node, PackedSequence))
 
 
 def copied(value: Any) -> Any:

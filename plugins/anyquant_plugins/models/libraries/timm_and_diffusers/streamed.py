@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -89,6 +90,9 @@ class _LibraryModel(LanguageModel):
         with failing_as(f"cannot run {self._name} on this data"), torch.no_grad():
             output = tensors_in(self._model(**sample))[0]
         return output.flatten(1).float()
+
+    def keeping_weights(self) -> AbstractContextManager[None]:
+        return streamed_weights.kept_while_room(self._model)
 
     def runner(self, windows: Sequence[Any]) -> TorchRunner:
         self.outputs(windows[0])  # This gives a clear error for data that does not fit.

@@ -81,7 +81,7 @@ class CausalModel(StreamedModel):
                 "generate calibration text; give it a file of text"
             )
         generator, windows = torch.Generator().manual_seed(0), list[list[int]]()
-        with torch.no_grad(), self._kept_if_small():
+        with torch.no_grad(), self._generating():
             while count := min(samples - len(windows), _GENERATION_BATCH):
                 windows += self._sample(self._batch([[start]] * count), length, generator)
         return windows

@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from anyquant_plugins.models.libraries.transformers.stored_names import locate
 from anyquant_plugins.models.policy.layers import module_name
 
 _PRODUCTS = (nn.Linear, hf.Conv1D, nn.Conv1d, nn.Conv2d, nn.Conv3d)
-# Generation reads every weight for every token, so a model up to this size stays in memory.
+# Generation reads every weight for every token, so the host keeps a model up to this size.
 _MAX_RESIDENT_PARAMETERS = 500_000_000
 _MOST_SPOKEN_TOKENS = 128  # Half a minute of speech has about a hundred.
 
@@ -87,7 +87,7 @@ class StreamedModel(LanguageModel):
         samples = [self._preprocessor.of_audio(path) for path in files]
         if "decoder_input_ids" not in self._preprocessor.accepted:
             return samples
-        with self._running(), torch.no_grad(), self._kept_if_small():
+        with self._running(), torch.no_grad(), self._generating():
             return [{**sample, "decoder_input_ids": self._transcript(sample)} for sample in samples]
 
     def _transcript(self, sample: Arguments) -> Tensor:
@@ -112,10 +112,13 @@ class StreamedModel(LanguageModel):
         caches = [x for name, x in output.items() if name in ("cache", "past_key_values")]
         return {keyword: caches[0]} if caches else {}
 
-    def _kept_if_small(self) -> Any:
+    def keeping_weights(self) -> AbstractContextManager[None]:
+        return streamed_weights.kept_while_room(self._model)
+
+    def _generating(self) -> AbstractContextManager[None]:
         count = sum(parameter.numel() for parameter in self._model.parameters())
-        is_small = count <= _MAX_RESIDENT_PARAMETERS
-        return streamed_weights.resident(self._model) if is_small else nullcontext()
+        fits = self._device.type == "cpu" and count <= _MAX_RESIDENT_PARAMETERS
+        return streamed_weights.resident(self._model) if fits else self.keeping_weights()
 
     def outputs(self, sample: Any) -> Tensor:
         return next(iter(self.named_outputs(sample).values()))
