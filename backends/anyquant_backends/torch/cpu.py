@@ -1,8 +1,10 @@
 """Runs the kernels for NumPy arrays on Torch's CPU tensors, without copying them."""
 
 import ctypes
+import os
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,8 @@ from anyquant_backends.torch.internals import EXTENSION_FILE
 from anyquant_backends.torch.views import from_numpy, numpy_dtype, to_numpy
 
 _ANY_ARRAY = np.empty(0, np.float32)
+_FORKED_WITHOUT_EXEC = 0x40  # One of the flags of a process on Linux.
+_IMPORTER = os.getpid()
 
 
 class TorchCpuKernels(Kernels):
@@ -45,11 +49,26 @@ class TorchCpuKernels(Kernels):
 
 @cache
 def team() -> Team:
-    """Return Torch's own threads or, in a build whose OpenMP cannot be reached, as many of ours."""
+    """Return Torch's own threads or, where its OpenMP cannot be used, as many of ours."""
     library = ctypes.CDLL(EXTENSION_FILE)
-    if torch.backends.openmp.is_available() and hasattr(library, "GOMP_parallel"):  # type: ignore[no-untyped-call]
+    has_openmp = torch.backends.openmp.is_available() and hasattr(library, "GOMP_parallel")  # type: ignore[no-untyped-call]
+    # After a fork, GNU OpenMP would wait forever for threads that only the parent has.
+    if has_openmp and not _is_forked():
         return OpenMPTeam(torch.get_num_threads, library)
     return Team(torch.get_num_threads)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=team.cache_clear)
+
+
+def _is_forked() -> bool:
+    """Return whether this process is a fork. Linux also knows of one made before this import."""
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    except OSError:
+        flags = 0
+    return os.getpid() != _IMPORTER or bool(flags & _FORKED_WITHOUT_EXEC)
 
 
 def _has_memory(x: Tensor) -> bool:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from numba import types
 from numba.core.caching import FunctionCache, _cache_log
 from numba.core.codegen import JITCodeLibrary
@@ -29,8 +30,27 @@ ANY_ARGUMENTS = ((types.VarArg(types.Any),),)
 
 
 def has_feature(name: str) -> bool:
-    """Return whether the processor that kernels are compiled for has this x86 extension."""
-    return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+    """Return whether the processor that kernels are compiled for has this extension."""
+    return f"+{name}" in _features()
+
+
+def _target() -> tuple[str, str, str]:
+    """Return the triple, the processor and the features that Numba gives to LLVM."""
+    triple, processor, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple, processor, features
+
+
+@cache
+def _features() -> list[str]:
+    """LLVM does not list the dot product of an Arm processor, and on macOS it lists nothing."""
+    triple, _, listed = _target()
+    features = listed.split(",") if listed else []
+    if not triple.startswith(("aarch64", "arm64")):
+        return features
+    simd = np.show_config(mode="dicts").get("SIMD Extensions", {})
+    has_dot = "ASIMDDP" in [*simd.get("baseline", ()), *simd.get("found", ())]
+    is_chosen = numba.core.config.CPU_FEATURES is not None
+    return [*features, "+neon", *(["+dotprod"] if has_dot and not is_chosen else [])]
 
 
 def declare(
@@ -80,6 +100,9 @@ def compile_for_inlining(function: Callable[..., Any], kinds: tuple[Any, ...]) -
 
 def compile_module(module: Any, name: str) -> tuple[int, Any]:
     """Return the address of an LLVM module's function, and the library that owns its code."""
+    if has_feature("dotprod"):
+        # LLVM may not know this processor. llvmlite's own ``add`` refuses attributes with values.
+        set.add(module.get_global(name).attributes, f'"target-features"="{",".join(_features())}"')
     with global_compiler_lock:
         library = cpu_target.target_context.codegen().create_library(name)
         blank = library.create_ir_module(name)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -36,10 +37,14 @@ def run(task: Callable[[int, int], Result], work: Sequence[Span], threads: int) 
     if threads == 1 or len(work) == 1:
         return [task(*span) for span in work]
     results: dict[int, Result] = {}
-    waiting = iter(list(enumerate(work)))
+    waiting = deque(enumerate(work))  # Without the GIL, an iterator could yield a span twice.
 
     def drain() -> None:
-        for index, span in waiting:
+        while True:
+            try:
+                index, span = waiting.popleft()
+            except IndexError:
+                return
             results[index] = task(*span)
 
     helpers: list[Future[None]] = []

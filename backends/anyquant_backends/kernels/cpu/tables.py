@@ -57,7 +57,7 @@ def _gather(array: Array, indices: Vector) -> Vector:
 @operation(FLOATS, GIVEN, types.intp, INTS)
 def among_eight(array: Array, start: Scalar, indices: Vector) -> Vector:
     """Return ``array[start + indices % 8]``."""
-    if not has_feature("avx2"):
+    if not (has_feature("avx2") or has_feature("neon")):
         return (indices & 7).gather(lambda i: array.at(start + i.convert(INDEX)).load(FLOAT))
     entries = array.at(start).load(ir.VectorType(FLOAT, 8))
     if has_feature("avx512f"):

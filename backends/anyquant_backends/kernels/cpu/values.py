@@ -14,6 +14,7 @@ from anyquant_backends.kernels.cpu.numba_internals import has_feature
 
 BIT, BYTE, SHORT, WORD, INDEX = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 FLOAT = ir.FloatType()
+_ARM_BYTES = ir.VectorType(BYTE, 16)
 
 Operand: TypeAlias = "Value | float | list[int] | list[float]"
 _Operator: TypeAlias = Callable[["Value", Operand], "Value"]
@@ -156,12 +157,35 @@ class Value:
         return self._new(lanes)
 
     def permute(self, indices: "Value") -> "Value":
-        """Return the float lanes that the low bits of ``indices`` name. They fill one register."""
+        """Return the float lanes that the low bits of ``indices`` name. They fill one register.
+
+        On Arm they fill two, as its registers are half as wide.
+        """
         count: int = self.raw.type.count
+        if has_feature("neon"):
+            places = (indices & (count - 1)) * 0x04040404 + 0x03020100
+            return self.look_up(places).view(self.raw.type)
         if not has_feature("avx2"):
             return (indices & (count - 1)).gather(self.lane)
         name = "x86.avx512.permvar.sf.512" if count == 16 else "x86.avx2.permps"
         return self.intrinsic(name, self.raw.type, indices)
+
+    def look_up(self, places: "Value") -> "Value":
+        """Return the bytes of this table that the bytes of ``places`` name. It needs Arm."""
+        table = self.arm_registers()
+        name = f"aarch64.neon.tbl{len(table)}.v16i8"
+        found = (
+            table[0].intrinsic(name, _ARM_BYTES, *table[1:], part)
+            for part in places.arm_registers()
+        )
+        return joined(found)
+
+    def arm_registers(self) -> list["Value"]:
+        """Split this vector into vectors of 16 bytes."""
+        lane = self.raw.type.element
+        size = self.raw.type.count * (32 if lane == FLOAT else lane.width) // 8
+        whole = self.view(ir.VectorType(BYTE, size))
+        return [whole.shuffle(range(start, start + 16)) for start in range(0, size, 16)]
 
     def nearest(self) -> "Value":
         """Round floats to the nearest integers, with ties to even."""
@@ -223,6 +247,12 @@ class Variable:
     @value.setter
     def value(self, new: Value) -> None:
         self._builder.store(new.raw, self.address.raw)
+
+
+def joined(halves: Iterable[Value]) -> Value:
+    """Return the lanes of two vectors as one."""
+    low, high = halves
+    return low.shuffle(range(2 * low.raw.type.count), high)
 
 
 def _lane_type(kind: Any) -> Any:

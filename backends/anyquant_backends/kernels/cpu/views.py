@@ -1,6 +1,5 @@
 """Converts NumPy arrays to the few forms that kernels are compiled for."""
 
-import platform
 from functools import cache
 
 import numpy as np
@@ -21,7 +20,7 @@ def tags() -> dict[str, type]:
     """Map each dtype that kernels read and write directly to the dtype that they see it as."""
     tags: dict[str, type] = {"float32": np.float32, "bfloat16": np.uint16}
     # Elsewhere LLVM converts float16 through library calls that Numba cannot link.
-    if has_feature("f16c") or platform.machine().lower() in ("arm64", "aarch64"):
+    if has_feature("f16c") or has_feature("neon"):
         tags["float16"] = np.int16
     return tags
 

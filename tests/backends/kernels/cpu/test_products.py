@@ -91,7 +91,10 @@ def test_a_plugin_s_format_needs_no_kernel_of_its_own():
     assert_rounded(out, x, q.dequantize())
 
 
-needs_avx2 = pytest.mark.skipif(not has_feature("avx2"), reason="the integer kernels need AVX2")
+needs_integers = pytest.mark.skipif(
+    not (has_feature("avx2") or has_feature("dotprod")),
+    reason="the integer kernels need AVX2, or Arm's dot product",
+)
 
 
 def by_bytes(product, addresses, x, scheme, rows):
@@ -104,7 +107,7 @@ def by_bytes(product, addresses, x, scheme, rows):
     return out, rounded
 
 
-@needs_avx2
+@needs_integers
 @pytest.mark.parametrize("inputs", ["int8-row", "int8-asym", "uint8-row"])
 @pytest.mark.parametrize(
     ("scheme", "batches"),
@@ -124,7 +127,7 @@ def test_sums_of_codes_are_exact(scheme, batches, inputs):
         assert_rounded(out, rounded.dequantize(), q.dequantize())
 
 
-@needs_avx2
+@needs_integers
 @pytest.mark.parametrize("inputs", ["int8-row", "int8-asym-row", "uint8-row", "int8", "uint8"])
 @pytest.mark.parametrize("batch", [7, 40])
 def test_inputs_get_the_definition_s_codes_and_scales(inputs, batch):

@@ -6,7 +6,7 @@ from itertools import islice
 
 from anyquant_backends.kernels.cpu.products.program import Program, Scratch
 from anyquant_backends.kernels.cpu.products.registers import FLOATS, LANES
-from anyquant_backends.kernels.cpu.products.rows import MatrixLayout, Rows
+from anyquant_backends.kernels.cpu.products.rows import MatrixLayout, Rows, step_order
 from anyquant_backends.kernels.cpu.products.teams import Kernel
 from anyquant_backends.kernels.cpu.values import FLOAT, Value, Variable
 
@@ -57,7 +57,7 @@ def multiplying(layout: MatrixLayout, per_lane: int, vectors: int) -> Kernel:
                 matrix.prefetch(first, column, run)
                 start = inputs.at(block) + column * (4 * vectors)
                 steps = zip(*(row.values(column, per_lane) for row in tile), strict=True)
-                for step, weights in enumerate(steps):
+                for step, weights in zip(step_order(layout, per_lane), steps, strict=True):
                     for vector in range(vectors):
                         given = (start + 4 * LANES * (step * vectors + vector)).load(FLOATS)
                         for weight, own in zip(weights, sums, strict=True):

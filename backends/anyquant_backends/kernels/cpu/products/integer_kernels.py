@@ -1,9 +1,10 @@
 """The kernels that multiply integer weights by integer inputs. Their sums are exact.
 
 They take each weight as a signed byte, ``level - centre``, and add the centre and the zero point
-back through the sums of the inputs.
+back through the sums of the inputs. An input is an unsigned byte on x86, and a signed one on Arm.
 """
 
+from collections.abc import Callable
 from functools import cache
 from itertools import islice
 
@@ -32,6 +33,7 @@ from anyquant_backends.kernels.cpu.values import (
     WORD,
     Value,
     Variable,
+    joined,
 )
 
 TILE_ROWS = LANES // 2
@@ -39,6 +41,7 @@ LONGEST_SUM = 2**15  # A longer sum of products of bytes could overflow 32 bits.
 _DOT_ROWS = 4
 _BITS = 32 * LANES
 _HAS_VNNI = has_feature("avx512vnni") or (LANES == 8 and has_feature("avxvnni"))
+_HAS_SDOT = has_feature("dotprod")
 _MULTIPLY_BYTES, _MULTIPLY_SHORTS = (
     ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512")
     if LANES == 16
@@ -48,7 +51,7 @@ _MULTIPLY_BYTES, _MULTIPLY_SHORTS = (
 
 def can_multiply(layout: MatrixLayout, columns: int) -> bool:
     return (
-        has_feature("avx2")
+        (has_feature("avx2") or _HAS_SDOT)
         and type(layout.element) is Int
         and layout.bits <= 8
         and dict(layout.parts).keys() in ({"scale"}, {"scale", "zero_point"})
@@ -67,28 +70,21 @@ def dots(layout: MatrixLayout, rule: InputRule) -> Kernel:
     rows, columns, out = islice(program.arguments, 3)
     x = Inputs(program, rule, columns)
     matrix = Rows(program, layout, rows, columns, _DOT_ROWS)
-    steps, scales, x_sums = (program.scratch(size, x.batch) for size in (x.padded * 2, 4, 4))
+    steps = (_ByteSteps if _HAS_SDOT else _ShortSteps)(program, matrix, x)
+    scales, x_sums = (program.scratch(4, x.batch) for _ in range(2))
     program.start()
     for line in program.range(0, x.batch):
         x.open(line)
         total = Variable(program.constant(WORDS, 0))
         for column in program.range(0, x.padded, LANES):
             total.value += (rounded := x.steps(column))
-            (steps.at(line) + column * 2).store(rounded.convert(ir.VectorType(SHORT, LANES)))
+            steps.store(line, column, rounded)
         scales.at(line).store(x.scale)
         x_sums.at(line).store(total.value.total())
     for first, last in matrix.tiles():
         tile = [matrix.row(slot) for slot in range(_DOT_ROWS)]
         for line in program.range(0, x.batch):
-            sums = [Variable(program.constant(WORDS, 0)) for _ in tile]
-            for column in program.range(0, columns, RUN):
-                matrix.prefetch(first, column, RUN)
-                for half in (column, column + RUN // 2):
-                    given = (steps.at(line) + half * 2).load(SHORTS)
-                    for row, own in zip(tile, sums, strict=True):
-                        codes = (row.start + half).load(ir.VectorType(BYTE, RUN // 2))
-                        weights = (codes ^ -128 if _centre(layout) else codes).convert(SHORTS)
-                        own.value += weights.intrinsic(_MULTIPLY_SHORTS, WORDS, given)
+            sums = steps.products(line, tile, first)
             x_sum, x_scale = x_sums.at(line).load(WORD), scales.at(line).load(FLOAT)
             for slot, (row, own) in enumerate(zip(tile, sums, strict=True)):
                 scale, shift = _params(row, program.constant(INDEX, 0))
@@ -114,7 +110,7 @@ def arranging(rule: InputRule, width: int | None, lanes: int) -> Kernel:
         for slot in program.range(0, LANES):
             x.open(first + slot)
             (scales + (first + slot) * 4).store(x.scale)
-            (zero_points + (first + slot) * 4).store(zero := x.unsigned_zero)
+            (zero_points + (first + slot) * 4).store(zero := _byte_zero(x))
             for group in program.range(0, groups.count):
                 total = Variable(program.constant(WORDS, 0))
                 for column in program.range(*groups.span(group), LANES):
@@ -135,7 +131,7 @@ def tiles(layout: MatrixLayout, vectors: int) -> Kernel:
     """Multiply by many inputs, with one input in each lane and ``vectors`` vectors at a time.
 
     The arguments are the shape, the inputs, their scales, zero points and sums, their number, the
-    output and the arrays. The inputs are unsigned bytes, of shape (blocks, columns / 4, lanes, 4)
+    output and the arrays. The inputs are bytes, of shape (blocks, columns / 4, lanes, 4)
     and padded with their zero points. The sums leave those out, and are (blocks, groups, lanes).
     """
     program, lanes = Program(), LANES * vectors
@@ -190,6 +186,61 @@ def tiles(layout: MatrixLayout, vectors: int) -> Kernel:
     return program.compile()
 
 
+class _ShortSteps:
+    """The inputs of ``dots`` on x86. They take 16 bits, so they need no zero point."""
+
+    def __init__(self, program: Program, matrix: Rows, x: Inputs) -> None:
+        self._program, self._matrix = program, matrix
+        self._steps = program.scratch(x.padded * 2, x.batch)
+
+    def store(self, line: Value, column: Value, steps: Value) -> None:
+        (self._steps.at(line) + column * 2).store(steps.convert(ir.VectorType(SHORT, LANES)))
+
+    def products(self, line: Value, tile: list[Row], first: Value) -> list[Variable]:
+        """Return a vector for each row, whose lanes add up to its product with an input."""
+        sums = [Variable(self._program.constant(WORDS, 0)) for _ in tile]
+        for column in self._program.range(0, self._matrix.columns, RUN):
+            self._matrix.prefetch(first, column, RUN)
+            for half in (column, column + RUN // 2):
+                given = (self._steps.at(line) + half * 2).load(SHORTS)
+                for row, own in zip(tile, sums, strict=True):
+                    weights = _centred(row, half, RUN // 2).convert(SHORTS)
+                    own.value += weights.intrinsic(_MULTIPLY_SHORTS, WORDS, given)
+        return sums
+
+
+class _ByteSteps:
+    """The inputs of ``dots`` on Arm. A zero point other than 0 takes a second pass over a tile."""
+
+    def __init__(self, program: Program, matrix: Rows, x: Inputs) -> None:
+        self._program, self._matrix, self._x = program, matrix, x
+        self._codes, self._zeros = (program.scratch(size, x.batch) for size in (x.padded, 4))
+
+    def store(self, line: Value, column: Value, steps: Value) -> None:
+        self._zeros.at(line).store(zero := _byte_zero(self._x))
+        (self._codes.at(line) + column).store((steps + zero).convert(ir.VectorType(BYTE, LANES)))
+
+    def products(self, line: Value, tile: list[Row], first: Value) -> list[Variable]:
+        sums = self._sums(tile, first, lambda column: (self._codes.at(line) + column).load(BYTES))
+        zero = self._zeros.at(line).load(WORD)
+        with self._program.when(zero != 0):
+            excess = self._sums(tile, first, lambda _: zero.of(BYTES, zero))
+            for own, part in zip(sums, excess, strict=True):
+                own.value -= part.value
+        return sums
+
+    def _sums(
+        self, tile: list[Row], first: Value, inputs: Callable[[Value], Value]
+    ) -> list[Variable]:
+        sums = [Variable(self._program.constant(WORDS, 0)) for _ in tile]
+        for column in self._program.range(0, self._matrix.columns, RUN):
+            self._matrix.prefetch(first, column, RUN)
+            given = inputs(column)
+            for row, own in zip(tile, sums, strict=True):
+                own.value = _add_products(own.value, given, _centred(row, column, RUN))
+        return sums
+
+
 class _Groups:
     """The runs of columns that share a weight's scale, in rows that are padded to whole vectors."""
 
@@ -205,14 +256,14 @@ class _Groups:
 class _Bytes:
     """A tile's weights as signed bytes, with the sum of each group.
 
-    Without VNNI, the processor adds each pair of products in 16 bits, which saturates if the two
+    Without VNNI, x86 adds each pair of products in 16 bits, which saturates if the two
     weights add up to more than 128. Such pairs are rare. Their second weights are *spilled* to a
     list and multiplied separately, so the sums are exact and the inputs keep all 8 bits.
     """
 
     def __init__(self, program: Program, layout: MatrixLayout, groups: _Groups) -> None:
         self._program, self._layout, self._groups = program, layout, groups
-        self._spills = layout.bits == 8 and not _HAS_VNNI
+        self._spills = layout.bits == 8 and not (_HAS_VNNI or _HAS_SDOT)
         self.kept = program.scratch(groups.padded, TILE_ROWS)
         self.sums = program.scratch(groups.count * 4, TILE_ROWS)
         # Each entry has a column, and the four bytes to multiply there.
@@ -260,12 +311,27 @@ class _Bytes:
         return kept
 
 
-def _add_products(sums: Value, unsigned: Value, signed: Value) -> Value:
+def _add_products(sums: Value, inputs: Value, weights: Value) -> Value:
     """Add the four products of bytes in each lane to its sum."""
+    if _HAS_SDOT:
+        name, words = "aarch64.neon.sdot.v4i32.v16i8", ir.VectorType(WORD, 4)
+        halves = zip(*(value.arm_registers() for value in (sums, inputs, weights)), strict=True)
+        return joined(own.view(words).intrinsic(name, words, *pair) for own, *pair in halves)
     if _HAS_VNNI:
-        return sums.intrinsic(f"x86.avx512.vpdpbusd.{_BITS}", WORDS, unsigned, signed)
-    pairs = unsigned.view(BYTES).intrinsic(_MULTIPLY_BYTES, SHORTS, signed.view(BYTES))
+        return sums.intrinsic(f"x86.avx512.vpdpbusd.{_BITS}", WORDS, inputs, weights)
+    pairs = inputs.view(BYTES).intrinsic(_MULTIPLY_BYTES, SHORTS, weights.view(BYTES))
     return sums + pairs.intrinsic(_MULTIPLY_SHORTS, WORDS, pairs.like(1))
+
+
+def _byte_zero(x: Inputs) -> Value:
+    """Return the open input's zero point, as the kind of byte that this processor multiplies."""
+    return x.unsigned_zero - 128 if _HAS_SDOT else x.unsigned_zero
+
+
+def _centred(row: Row, column: Value, count: int) -> Value:
+    """Return 8-bit codes as signed bytes."""
+    codes = (row.start + column).load(ir.VectorType(BYTE, count))
+    return codes ^ -128 if _centre(row.matrix.layout) else codes
 
 
 def _centre(layout: MatrixLayout) -> int:

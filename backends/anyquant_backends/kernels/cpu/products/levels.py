@@ -4,13 +4,14 @@ import math
 from functools import lru_cache
 
 import numpy as np
+from llvmlite import ir
 
 from anyquant import Float, Format, Int, PowerOfTwo
 from anyquant.formats.packing import code_dtype_name
 from anyquant_backends.kernels.cpu.numba_internals import has_feature
 from anyquant_backends.kernels.cpu.products.program import Program
-from anyquant_backends.kernels.cpu.products.registers import FLOATS, LANES, WORDS
-from anyquant_backends.kernels.cpu.values import FLOAT, INDEX, Value
+from anyquant_backends.kernels.cpu.products.registers import BYTES, FLOATS, LANES, SHORTS, WORDS
+from anyquant_backends.kernels.cpu.values import BYTE, FLOAT, INDEX, Value
 
 _MANTISSA_BITS, _BIAS = 23, 127  # These are float32's.
 
@@ -22,8 +23,15 @@ def level_table(element: Format) -> np.ndarray:
     return np.asarray(element.decode((np.arange(2**element.bits, dtype=np.int32) ^ sign) - sign))
 
 
-def levels(program: Program, element: Format, fields: Value) -> Value:
-    """Return the levels of the codes in the lanes' low bits. The higher bits may hold anything."""
+def is_looked_up_by_bytes(element: Format) -> bool:
+    return has_feature("neon") and element.bits <= 4 and type(element) is not Int
+
+
+def levels(program: Program, element: Format, fields: Value, step: int) -> Value:
+    """Return the level of each lane's code number ``step``. The other bits may hold anything."""
+    if is_looked_up_by_bytes(element):
+        return _from_bytes(level_table(element), fields, step * element.bits)
+    fields >>= step * element.bits
     registers = 2**element.bits / LANES if has_feature("avx2") else math.inf
     if type(element) is Int and registers > 1:
         spare = 32 - element.bits
@@ -45,6 +53,25 @@ def _from_registers(table: np.ndarray, fields: Value) -> Value:
         return fields.of(FLOATS, np.resize(table, LANES).tolist()).permute(fields)
     low, high = (_from_registers(half, fields) for half in np.split(table, 2))
     return (fields << (33 - len(table).bit_length()) < 0).select(high, low)
+
+
+def _from_bytes(table: np.ndarray, fields: Value, first_bit: int) -> Value:
+    """Look up each of a level's four bytes in a register of its own, on Arm.
+
+    A lookup serves all four bytes of a lane. LLVM shares it among the steps that need it.
+    """
+    place, shift = divmod(first_bit, 8)
+    codes = (fields >> shift).view(BYTES) & 15
+    planes = np.resize(table, 16).astype("<f4").view(np.int8).reshape(16, 4).T.tolist()
+    a, b, c, d = (fields.of(ir.VectorType(BYTE, 16), plane).look_up(codes) for plane in planes)
+    low, high = (_paired(*pair, place % 2).view(SHORTS) for pair in ((a, b), (c, d)))
+    return _paired(low, high, place // 2).view(FLOATS)
+
+
+def _paired(first: Value, second: Value, start: int) -> Value:
+    """Interleave every other lane of two vectors, from the lane ``start``."""
+    count = first.raw.type.count
+    return first.shuffle((at + n for at in range(start, count, 2) for n in (0, count)), second)
 
 
 def _floats(element: Float, fields: Value) -> Value:

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from anyquant import Format, Scheme
 from anyquant.extend import Shape
-from anyquant_backends.kernels.cpu.products.levels import level_table, levels
+from anyquant_backends.kernels.cpu.products.levels import is_looked_up_by_bytes, level_table, levels
 from anyquant_backends.kernels.cpu.products.program import Program, Scratch
 from anyquant_backends.kernels.cpu.products.registers import FLOATS, LANES, WORDS
 from anyquant_backends.kernels.cpu.products.teams import CACHE_LINE
@@ -140,7 +140,7 @@ class Row(NamedTuple):
         end.store(narrow(program.constant(FLOATS, 0.0)))
 
     def values(self, column: Value, per_lane: int) -> Iterator[Value]:
-        """Yield the values of each lane's first code, of its second, and so on.
+        """Yield the values of one code of each lane at a time, in ``step_order``.
 
         Lanes beyond the end of the row are finite, so that a zero input cancels them.
         """
@@ -150,8 +150,8 @@ class Row(NamedTuple):
             return
         params = {name: self._param(name, column, per_lane) for name in self.params}
         zero_point = params.get("zero_point", layout.zero_point)
-        for step in range(per_lane):
-            values = levels(self.matrix.program, element, fields >> step * element.bits)
+        for step in step_order(layout, per_lane):
+            values = levels(self.matrix.program, element, fields, step)
             if zero_point:
                 values -= zero_point
             if "scale" in params:
@@ -191,6 +191,12 @@ class Row(NamedTuple):
     def _is_inside(self, column: Value, per_lane: int) -> Value:
         starts = column.of(WORDS, list(range(0, LANES * per_lane, per_lane)))
         return starts < self.matrix.columns - column
+
+
+def step_order(layout: MatrixLayout, per_lane: int) -> list[int]:
+    """Order a lane's codes so that those which share a lookup are adjacent. It spares registers."""
+    shares = layout.element is not None and is_looked_up_by_bytes(layout.element)
+    return sorted(range(per_lane), key=lambda step: step * layout.bits % 8 if shares else step)
 
 
 def _funnel(low: Value, high: Value, shift: Value) -> Value:
