@@ -6,6 +6,7 @@ It needs a GPU, CuPy and a CUDA build of Torch.
 once, even for a scheme that has a scale per tensor and so must read its input twice. Times are
 between CUDA events around a batch of calls, so they include Python's overhead wherever the device
 has to wait for it. The second table measures that overhead, on a tensor too small to matter.
+The last lines compare int4 layers with bfloat16 at batch 1, by the clock, overhead included.
 """
 
 import argparse
@@ -17,9 +18,11 @@ from itertools import pairwise
 import torch
 
 import anyquant as aq
+from anyquant_plugins.models.cli.gpu_layers import time_int4_layer
 
 CALLS_PER_BATCH = 20
 SMALL_SIZE = 256
+LAYER_SIZES = (4096, 8192, 16384)
 FP4_LEVELS = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 NF4_LEVELS = aq.get_format("nf4").values
 
@@ -206,6 +209,10 @@ def main():
     print_bandwidths(x, options.runs)
     print()
     print_overheads(x.new_empty(SMALL_SIZE, SMALL_SIZE).normal_(), options.runs)
+    print()
+    for size in LAYER_SIZES:
+        for name, speed in time_int4_layer("cuda", size).items():
+            print(f"{name}: {speed}")
 
 
 if __name__ == "__main__":

@@ -184,13 +184,14 @@ class QuantizedTensor:
         """
         self._check_before_use()
         xp, element = namespace(self.data), self.scheme.element
-        if self.scheme.codec is not None:
-            return xp.reshape(xp.asarray(self.data, copy=True), self.scheme.code_shape(self.shape))
-        if self.size == 0:
-            dtype = getattr(xp, code_dtype_name(element))
-            return xp.zeros(self.shape, dtype=dtype, device=self.device)
-        codes = kernels_for(self.data, self.scheme.plain).unpack(self.data, element, self.size)
-        return xp.reshape(codes, self.shape)
+        with working_on(self.data) as data:
+            if self.scheme.codec is not None:
+                return xp.reshape(xp.asarray(data, copy=True), self.scheme.code_shape(self.shape))
+            if self.size == 0:
+                dtype = getattr(xp, code_dtype_name(element))
+                return xp.zeros(self.shape, dtype=dtype, device=self.device)
+            codes = kernels_for(data, self.scheme.plain).unpack(data, element, self.size)
+            return xp.reshape(codes, self.shape)
 
     @property
     def native_codes(self) -> Array:
@@ -366,8 +367,10 @@ class QuantizedTensor:
         return dataclasses.replace(self, scheme=self.scheme.plain)
 
     def _decoded(self, name: str) -> Array | None:
-        part = self.parts.get(name)
-        return part._values("float32") if isinstance(part, QuantizedTensor) else part
+        if not isinstance(part := self.parts.get(name), QuantizedTensor):
+            return part
+        with working_on(part.data):
+            return part._values("float32")
 
     def _zero_point(self) -> Array | None:
         if self.scheme.zero_point is None:

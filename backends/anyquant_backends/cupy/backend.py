@@ -12,6 +12,7 @@ from anyquant import BackendError, DTypeError
 from anyquant.errors import is_out_of_memory
 from anyquant.extend import Array, Backend, backend_of, dtype_name
 from anyquant_backends.cupy.library import DEVICE_COUNT, cupy
+from anyquant_backends.kernels.cuda.launcher import on_device
 
 _DLPACK_CUDA = (2, 13)  # DLPack's device types for CUDA memory and CUDA managed memory.
 
@@ -26,7 +27,7 @@ class CupyBackend(Backend):
     @contextmanager
     def working_on(self, x: Array) -> Iterator[Array]:
         """Make the device of ``x`` current, because CuPy allocates and computes on that one."""
-        with x.device:
+        with on_device(x.device.id):
             yield x
 
     def dtype(self, name: str, like: Array = None) -> np.dtype:
@@ -48,7 +49,7 @@ class CupyBackend(Backend):
                 x = self._imported(owner.prepare(x), owner)
             if index is None and self.owns(x):
                 return x
-            with cupy.cuda.Device(index):
+            with on_device(self._index("cuda") if index is None else index):
                 return cupy.asarray(x)
         except (BufferError, TypeError, ValueError, RuntimeError) as error:
             if is_out_of_memory(error):
@@ -56,7 +57,8 @@ class CupyBackend(Backend):
             raise BackendError(f"cannot move a {type(x).__name__} to CuPy: {error}") from error
 
     def to_host(self, x: Array) -> np.ndarray:
-        host: np.ndarray = x.get()
+        with on_device(x.device.id):
+            host: np.ndarray = x.get()
         return host
 
     def _imported(self, x: Array, owner: Backend) -> Array:
@@ -66,7 +68,7 @@ class CupyBackend(Backend):
         kind, index = x.__dlpack_device__() if hasattr(x, "__dlpack_device__") else (None, 0)
         if kind not in _DLPACK_CUDA:
             return np.asarray(owner.to_host(x))
-        with cupy.cuda.Device(index):  # DLPack makes this device's current stream wait for ``x``.
+        with on_device(index):  # DLPack makes this device's current stream wait for ``x``.
             return cupy.from_dlpack(x)
 
     def _index(self, device: Any) -> int:

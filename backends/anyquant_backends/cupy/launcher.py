@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from anyquant.extend import Array, Shape
 from anyquant_backends.cupy.backend import BACKEND
 from anyquant_backends.cupy.library import cupy
-from anyquant_backends.kernels.cuda.launcher import Argument, Launcher, launch_on
-from anyquant_backends.kernels.cuda.operations import CudaKernels
+from anyquant_backends.kernels.cuda.checked import CheckedKernels
+from anyquant_backends.kernels.cuda.launcher import Argument, Launcher, launch_on, on_device
 from anyquant_backends.kernels.cuda.variants import Variant
 
 
@@ -14,8 +14,15 @@ class CupyLauncher(Launcher):
     def serves(self, x: Array) -> bool:
         return not cupy.cuda.runtime.is_hip
 
+    def device(self, x: Array) -> str:
+        return f"cuda:{x.data.device_id}"
+
+    def is_capturing(self, x: Array) -> bool:
+        with on_device(x.device.id):
+            return bool(cupy.cuda.get_current_stream().is_capturing())
+
     def allocate(self, shape: Shape, dtype: str, like: Array, fill: int | None = None) -> Array:
-        with like.device:
+        with on_device(like.device.id):
             array = cupy.empty(shape, BACKEND.dtype(dtype))
             if fill is not None:
                 array.data.memset_async(fill, array.nbytes)
@@ -26,7 +33,7 @@ class CupyLauncher(Launcher):
 
     def copy(self, x: Array) -> Array:
         # The values are copied as integers, because CuPy's kernels flush subnormal floats.
-        with x.device:
+        with on_device(x.device.id):
             return x.view(f"u{x.itemsize}").copy(order="C").view(x.dtype)
 
     def pointer(self, x: Array) -> int:
@@ -40,4 +47,4 @@ class CupyLauncher(Launcher):
         launch_on(device, stream, variant, thread_blocks, arguments)
 
 
-KERNELS = CudaKernels(CupyLauncher())
+KERNELS = CheckedKernels(CupyLauncher())

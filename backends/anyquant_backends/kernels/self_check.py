@@ -7,10 +7,10 @@ from anyquant import AnyquantWarning
 from anyquant.errors import is_out_of_memory
 
 # For each path that has been probed on a device: what was wrong, or None if it works.
-PROBLEMS: dict[tuple[str, Hashable], str | None] = {}
+PROBLEMS: dict[tuple[Hashable, Hashable], str | None] = {}
 
 
-def passes(path: str, device: Hashable, agrees: Callable[[], bool]) -> bool:
+def passes(path: Hashable, device: Hashable, agrees: Callable[[], bool]) -> bool:
     """Return whether a path may run on a device. The first time, that is what ``agrees`` says.
 
     Only the first failure in a process warns, because one cause usually breaks many paths.

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from anyquant import AnyquantWarning
 from anyquant.extend import Shape
+from anyquant_backends.kernels.cuda.checked import CheckedKernels
 from anyquant_backends.kernels.cuda.launcher import Argument, Launcher, launch_on
-from anyquant_backends.kernels.cuda.operations import CudaKernels
 from anyquant_backends.kernels.cuda.variants import Variant
 from anyquant_backends.torch.internals import cuda_stream
 
@@ -49,6 +49,12 @@ class TorchLauncher(Launcher):
         is_plain = type(x) in (Tensor, torch.nn.Parameter)
         return is_plain and not x.is_cpu and capability(x.device) > 0 and _has_cupy()
 
+    def device(self, x: Tensor) -> torch.device:
+        return x.device
+
+    def is_capturing(self, x: Tensor) -> bool:
+        return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
     def allocate(self, shape: Shape, dtype: str, like: Tensor, fill: int | None = None) -> Tensor:
         array = torch.empty(shape, dtype=getattr(torch, dtype), device=like.device)
         return array if fill is None else array.fill_(fill)
@@ -69,4 +75,4 @@ class TorchLauncher(Launcher):
         launch_on(device, cuda_stream(device), variant, thread_blocks, arguments)
 
 
-KERNELS = CudaKernels(TorchLauncher())
+KERNELS = CheckedKernels(TorchLauncher())

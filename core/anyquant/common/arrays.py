@@ -151,6 +151,9 @@ def floats(values: Any, like: SupportsArrayAPI) -> Array:
 
 @cache
 def _uploaded(values: tuple[Any, ...], xp: Any, device: Any) -> Array:
+    if isinstance(device, int):
+        # A new thread would make CuPy a context on GPU 0. Any stream may read the finished copy.
+        return xp.asarray(values, dtype=xp.float32, device=device, blocking=True)
     return lasting(lambda: xp.asarray(values, dtype=xp.float32, device=device))
 
 
@@ -263,6 +266,8 @@ def summary(x: Array) -> str:
     shape = f"shape {tuple(x.shape)}"
     if is_lazy(x) or size_of(x) == 0:
         return f"<{shape}>"
+    if is_on_device(x) and hasattr(x, "get"):  # CuPy computes only on the current device.
+        x = x.get()
     xp, values = namespace(x), widen(x.detach() if hasattr(x, "detach") else x)
     low, high = float(xp.min(values)), float(xp.max(values))
     return f"{low:.6g}" if x.ndim == 0 else f"<{shape}, {low:.4g} to {high:.4g}>"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from anyquant.common.arrays import Array, Shape, dtype_name, namespace, size_of
-from anyquant.dispatch.lookup import beside, host
+from anyquant.dispatch.lookup import beside, host, working_on
 from anyquant.errors import FileFormatError, OptionError
 from anyquant.storage.descriptions import version_for
 from anyquant.storage.json_text import parse_object
@@ -69,4 +69,5 @@ def dtype_kind(array: Array) -> str:
 
 
 def _copy(array: Array) -> Array:
-    return namespace(array).astype(array, array.dtype, copy=True)
+    with working_on(array):
+        return namespace(array).astype(array, array.dtype, copy=True)

@@ -5,7 +5,7 @@ import math
 from anyquant import Params
 from anyquant.extend import Array, Shape, dtype_name, namespace
 from anyquant_backends.kernels.cuda.geometry import ceil_div
-from anyquant_backends.kernels.cuda.launcher import Argument, Launcher
+from anyquant_backends.kernels.cuda.launcher import NOTED, Argument, Launcher
 from anyquant_backends.kernels.cuda.records import THREADS, BlockParams
 from anyquant_backends.kernels.cuda.variants import Variant
 
@@ -74,5 +74,7 @@ class Call:
         return BlockParams(*(self.address(part, "float32") for part in parts))
 
     def launch(self, variant: Variant, threads: int, *arguments: Argument) -> None:
+        if (noted := NOTED.get()) is not None:
+            noted.add(variant)
         blocks = min(ceil_div(threads, THREADS), self._launcher.most_thread_blocks)
         self._launcher.launch(variant, blocks, arguments, self._like)

@@ -103,3 +103,18 @@ def group_shift(layout: Layout) -> int:
     if not consecutive or layout.whole_packs % packs or _WARP % packs:
         return 0
     return packs.bit_length() - 1
+
+
+def route_of(tiling: Tiling) -> str:
+    """Describe all that a tiling decides about the variants and the branches that a call takes."""
+    walk = walk_of(tiling)
+    if group_shift(walk.layout):
+        kind = "groups"
+    else:
+        kind = f"{packs} packs" if (packs := resident_packs(walk)) else "two passes"
+    traits = {
+        "wide teams": walk.team > _WARP,
+        "shared blocks": shares_of(walk) > 1,
+        "unaligned": not owns_packs(walk),
+    }
+    return ", ".join([kind, *(name for name, applies in traits.items() if applies)])

@@ -1,7 +1,9 @@
 """What the kernels need from an array library: memory, addresses and a stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from ctypes import Structure, sizeof
 from functools import cache
 from typing import Any, NamedTuple
@@ -15,6 +17,8 @@ from anyquant_backends.kernels.cuda.variants import Variant
 
 # An integer or an address is passed in 64 bits, and a record by value.
 Argument = int | Structure
+NOTED: ContextVar[set[Variant] | None] = ContextVar("anyquant_variants", default=None)
+_used_devices: set[int] = set()
 
 
 class Launcher(ABC):
@@ -24,6 +28,13 @@ class Launcher(ABC):
     @abstractmethod
     def serves(self, x: Array) -> bool:
         """Return whether kernels can be launched on ``x``."""
+
+    @abstractmethod
+    def device(self, x: Array) -> Hashable: ...
+
+    @abstractmethod
+    def is_capturing(self, x: Array) -> bool:
+        """Return whether work on ``x`` is being recorded in a CUDA graph."""
 
     @abstractmethod
     def allocate(self, shape: Shape, dtype: str, like: Array, fill: int | None = None) -> Array:
@@ -47,6 +58,37 @@ class Launcher(ABC):
         """Queue a kernel on the device of ``like``, on the library's current stream there."""
 
 
+@contextmanager
+def noting_variants() -> Iterator[set[Variant]]:
+    """Yield a set that collects the variants which this thread launches."""
+    variants: set[Variant] = set()
+    token = NOTED.set(variants)
+    try:
+        yield variants
+    finally:
+        NOTED.reset(token)
+
+
+@contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """Make a device current, and then go back to the previous one if that is in use.
+
+    Selecting a device makes a context there, which takes hundreds of megabytes. A new thread starts
+    on GPU 0, so CuPy's ``Device`` block would make one on leaving. Torch avoids it in this way too.
+    """
+    from cupy import cuda
+
+    previous = cuda.runtime.getDevice()
+    returns = previous != device and (previous in _used_devices or cuda.driver.ctxGetCurrent())
+    cuda.runtime.setDevice(device)
+    _used_devices.add(device)
+    try:
+        yield
+    finally:
+        if returns:
+            cuda.runtime.setDevice(previous)
+
+
 class _Stream(NamedTuple):
     """A stream of any library. CuPy's launcher reads only this attribute."""
 
@@ -57,10 +99,8 @@ def launch_on(
     device: int, stream: int, variant: Variant, thread_blocks: int, arguments: Sequence[Argument]
 ) -> None:
     """Launch a kernel through CuPy, on a stream of ``device``."""
-    import cupy
-
     passed = tuple([item if type(item) is int else _by_value(item) for item in arguments])
-    with cupy.cuda.Device(device):
+    with on_device(device):
         _function(variant, device)((thread_blocks,), (THREADS,), passed, stream=_Stream(stream))
 
 

@@ -85,6 +85,22 @@ def inspect(
 
 
 @app.command("list", epilog="Example: anyquant list --json")
-def list_entries(json: flags.Json = False) -> None:
+def list_entries(
+    check: Annotated[
+        bool,
+        typer.Option(
+            "--check", help="Instead, compare each GPU's kernels with the reference, and time them."
+        ),
+    ] = False,
+    json: flags.Json = False,
+) -> None:
     """List the installed backends, formats, methods and exporters."""
-    (print_json if json else summaries.show_inventory)(summaries.inventory())
+    if not check:
+        (print_json if json else summaries.show_inventory)(summaries.inventory())
+        return
+    from anyquant_plugins.models.cli import gpu_check
+
+    report = gpu_check.check()
+    (print_json if json else gpu_check.show)(report)
+    if report["failed"]:
+        raise typer.Exit(1)

@@ -10,6 +10,8 @@ import pytest
 import anyquant as aq
 import host_cuda
 from anyquant.extend import use_plugin
+from anyquant_backends.kernels import self_check
+from anyquant_backends.kernels.cuda.checked import CheckedKernels
 from anyquant_backends.kernels.cuda.launcher import Launcher
 from anyquant_backends.kernels.cuda.operations import CudaKernels
 
@@ -24,6 +26,12 @@ class HostLauncher(Launcher):
 
     def serves(self, x):
         return True
+
+    def device(self, x):
+        return "the host"
+
+    def is_capturing(self, x):
+        return False
 
     def allocate(self, shape, dtype, like, fill=None):
         dtype = np.dtype(getattr(ml_dtypes, dtype, dtype))
@@ -67,15 +75,31 @@ def host():
 
 
 @pytest.fixture
+def problems(monkeypatch):
+    """The results of the probes, of which none has run yet."""
+    monkeypatch.setattr(self_check, "PROBLEMS", {})
+    return self_check.PROBLEMS
+
+
+@pytest.fixture
+def checked(problems):
+    """Like ``host``, but each path is probed first, as on a device."""
+    plugin = HostPlugin(CheckedKernels(HostLauncher()))
+    with use_plugin(plugin, "cuda-on-host"):
+        yield plugin.kernels
+
+
+@pytest.fixture
 def cupy():
-    """CuPy with a device. Only the device may be missing."""
+    """CuPy with a device. Only the device may be missing, and no kernel may give way."""
     import cupy
 
     try:
         cupy.cuda.runtime.getDeviceCount()
     except cupy.cuda.runtime.CUDARuntimeError as error:
         pytest.skip(f"needs a physical GPU ({error})")
-    return cupy
+    yield cupy
+    assert not {path: problem for path, problem in self_check.PROBLEMS.items() if problem}
 
 
 @pytest.fixture
@@ -95,4 +119,6 @@ def place(request):
     cupy = request.getfixturevalue("cupy")
     from anyquant_backends.cupy.launcher import KERNELS
 
-    return SimpleNamespace(name="cuda", kernels=KERNELS, put=cupy.asarray, get=cupy.asnumpy)
+    return SimpleNamespace(
+        name="cuda", kernels=KERNELS.unchecked, put=cupy.asarray, get=cupy.asnumpy
+    )
