@@ -56,7 +56,8 @@ def check() -> dict[str, Any]:
 
 
 def _check_gpu(backend: str, device: str) -> dict[str, Any]:
-    known, errors, speeds = set(self_check.PROBLEMS), {}, {}
+    known, errors = set(self_check.PROBLEMS), {}
+    speeds: dict[str, str] = {}
     for name, run in _steps(backend, device):
         try:
             speeds |= run() or {}
