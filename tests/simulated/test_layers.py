@@ -174,3 +174,25 @@ def test_a_weight_is_decoded_a_panel_at_a_time_in_both_passes(gpu, monkeypatch, 
         (found,) = torch.autograd.grad(loss, x)
     assert (log.operators["mm"], log.waits) == (4, {})
     assert_near(found, expected)
+
+
+@pytest.mark.parametrize(
+    "schemes", [("int4-g32", None), ("int8-row", "int8-asym"), ("nf4", "nvfp4")]
+)
+def test_a_compiled_layer_never_waits(gpu, schemes):
+    model, x = linear(*schemes, torch.bfloat16)
+    expected, x = model(x), x.to(DEVICE)
+    compiled = torch.compile(model.to(DEVICE), fullgraph=True, backend="aot_eager")
+    compiled(x)
+    with watching() as log:
+        found = compiled(x)
+    assert not log.waits
+    assert_near(found, expected)
+
+
+def test_what_a_propagating_call_cannot_raise_becomes_nan(gpu):
+    x, scheme = torch.tensor([[1.0], [1e9]]), aq.get_scheme("int4-row", scale_dtype="fp16")
+    with pytest.raises(aq.ScaleError):
+        aq.quantize(x.to(DEVICE), scheme)
+    values = aq.quantize(x.to(DEVICE), scheme, nonfinite="propagate").dequantize()
+    assert values.isfinite().flatten().tolist() == [True, False]

@@ -95,6 +95,15 @@ class TorchCuda(Torch):
             pytest.skip("needs a physical GPU")
 
 
+class TorchSimulated(Torch):
+    device = "sim"
+
+    def __init__(self):
+        super().__init__()
+        if not hasattr(self.torch, "sim"):
+            pytest.skip("it needs --simulate")
+
+
 class Cupy(Numpy):
     name = owner = "cupy"
     dtypes = ("float16", "float32", "float64")
@@ -169,6 +178,7 @@ LIBRARIES = {
     "torch": Torch,
     "torch-reference": TorchReference,
     "torch-cuda": TorchCuda,
+    "torch-simulated": TorchSimulated,
     "cupy": Cupy,
     "jax": Jax,
     "dask": Dask,

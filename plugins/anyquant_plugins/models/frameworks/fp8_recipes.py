@@ -4,6 +4,7 @@ A layer has three products: its output, and the gradients of its input and of it
 its weight and its output's gradient each enter two of them, once by rows and once by columns.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -50,7 +51,7 @@ def _nvfp4() -> list[Casts]:
 
 
 # Each gives the casts of the input, the weight and the gradient.
-RECIPES = {
+RECIPES: dict[str, Callable[[], Sequence[Casts]]] = {
     "delayed": _delayed,
     "current": lambda: [_current(name) for name in ("e4m3", "e4m3", "e5m2")],
     "rowwise": lambda: [(_by_powers("fp8_e4m3-row"),) * 2] * 3,

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.functional import ScalingType, SwizzleType  # type: ignore[attr-defined]
+from torch.nn.functional import ScalingType, SwizzleType
 from torch.utils.weak import WeakIdKeyDictionary
 
 import anyquant as aq
@@ -24,7 +24,7 @@ from anyquant_backends.torch.internals import multiply_int4, multiply_int8, tile
 
 # The packed int4 kernel reads the whole weight for every 16 rows, so decoding wins on many.
 _MOST_INT4_ROWS = 64
-_tiled = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_tiled: Any = WeakIdKeyDictionary()  # The int4 kernel's operands, by the codes that they copy.
 
 
 def _works(run: Callable[..., Tensor], a: Any, b: aq.QuantizedTensor, dtype: torch.dtype) -> bool:
@@ -85,7 +85,7 @@ def by_int4(x: Tensor, b: aq.QuantizedTensor, dtype: torch.dtype) -> Tensor | No
         _tiled[b.data] = versions, lasting(partial(_tiles, b)) if 3 * free > total else None
         library.synchronize(x.device)
     tiles = _tiled[b.data][1]
-    return tiles and _int4(x, b, dtype, tiles)  # type: ignore[no-any-return]
+    return None if tiles is None else _int4(x, b, dtype, tiles)
 
 
 def _group(b: aq.QuantizedTensor) -> int:
@@ -241,13 +241,14 @@ def _scaled(a: aq.QuantizedTensor, b: aq.QuantizedTensor, dtype: torch.dtype) ->
         scales[1] = [scales[1][0].view(1, -1)]
     swizzle = [SwizzleType.SWIZZLE_32_4_4] if scaling.storage else None
     operands = codes[0], codes[1].T, scales[0], types[0], scales[1], types[1], swizzle, swizzle
-    return functional.scaled_mm(*operands, output_dtype=dtype)  # type: ignore[attr-defined, no-any-return]
+    return functional.scaled_mm(*operands, output_dtype=dtype)
 
 
 def _scales(q: aq.QuantizedTensor, name: str, storage: str | None) -> list[Tensor]:
     """Return the scales in the layout that a type of scaling has."""
     if storage is not None:
-        stored, width = q.parts["scale"], q.scheme.block_shape(q.shape)[1]
+        stored: Any = q.parts["scale"]
+        width = q.scheme.block_shape(q.shape)[1]
         grid = _padded(_spread(stored.data.view(stored.shape), q, 1, width), 128, 4)
         # cuBLAS reads tiles of 128 rows by 4 scales, in which rows that lie 32 apart are adjacent.
         tiles = grid.view(-1, 4, 32, grid.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).flatten()

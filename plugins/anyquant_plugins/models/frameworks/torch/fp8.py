@@ -162,7 +162,7 @@ class FP8Cast(Stateful):
         quantizer, last, mark = self.quantizer, self._last, fingerprint_of(x)
         scale, calls, is_new = None, quantizer._calls + 0, True
         if last is not None and last.fingerprint.device == x.device:
-            is_new = not in_backward() and (mark != last.fingerprint).any()  # type: ignore[assignment]
+            is_new = not in_backward() and (mark != last.fingerprint).any()
             if isinstance(is_new, Tensor) and isinstance(calls, Tensor) and quantizer._state:
                 scale = quantizer._state.scale.reshape(last.scale.shape).where(is_new, last.scale)
                 calls = calls.where(is_new, last.calls)
