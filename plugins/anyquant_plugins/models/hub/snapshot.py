@@ -24,6 +24,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 import anyquant as aq
 from anyquant.errors import some_of
+from anyquant.storage.growing_files import grow
 from anyquant.storage.json_text import LARGEST_TEXT
 from anyquant_plugins.models.hub.address import SAFETENSORS, Address
 
@@ -109,15 +110,18 @@ class Snapshot:
             if name.lower().endswith(SAFETENSORS):
                 length = int.from_bytes(start(_LENGTH_BYTES), "little")
                 file.write(start(_LENGTH_BYTES + min(length, LARGEST_TEXT)))
-            file.truncate(self.sizes[name])
+            grow(file, self.sizes[name] or file.tell(), sparse=True)
 
     def in_cache(self, cache: Path, keep: Iterable[str]) -> "Snapshot":
         """Return this commit in another cache, with links to the files of ``keep`` in this one."""
         moved = replace(self, cache=cache)
         for name in filter(self._is_whole, keep):
             with suppress(OSError):  # A file that cannot be linked is downloaded again.
-                (moved.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (moved.folder / name).symlink_to(self.folder / name)
+                (link := moved.folder / name).parent.mkdir(parents=True, exist_ok=True)
+                try:
+                    link.symlink_to(self.folder / name)
+                except OSError:  # On Windows, a symbolic link needs a privilege.
+                    link.hardlink_to((self.folder / name).resolve())
         return moved
 
 

@@ -180,8 +180,10 @@ def _raise_if_refused(address: Address, error: Exception) -> None:
 def _disk_problem(error: Exception) -> str | None:
     """Return the system's message if the error is about a full or unwritable disk.
 
-    The error's text is searched, because errors from Xet downloads have no errno.
+    The error's text is searched too, because errors from Xet downloads have no errno.
     """
+    if isinstance(error, OSError) and errno.errorcode.get(error.errno or 0) in _UNWRITABLE:
+        return error.strerror  # Windows has words of its own for these.
     problems = (os.strerror(getattr(errno, code)) for code in _UNWRITABLE)
     return next((problem for problem in problems if problem in str(error)), None)
 

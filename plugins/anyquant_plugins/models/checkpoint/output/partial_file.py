@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from anyquant.storage.growing_files import grow
 from anyquant.storage.spans import FileLayout
 from anyquant_plugins.models.checkpoint.compute.pipeline import OutcomeSummary
 from anyquant_plugins.models.checkpoint.plan.job import digest
@@ -31,7 +32,7 @@ class PartialFile:
         if not self._is_there():
             self._journal.unlink(missing_ok=True)
             with self.path.open("wb") as file:
-                file.truncate(self.layout.size)
+                grow(file, self.layout.size)
 
     def _is_there(self) -> bool:
         return self.path.exists() and self.path.stat().st_size == self.layout.size

@@ -50,7 +50,7 @@ class Swap:
         if not self._output.as_file:
             write_manifest(self.new / model_folder.MANIFEST, self.new, files_below(self.new))
         moves = self._moves(self.staging)
-        names = [os.path.relpath(place, self._folder) for place in moves.values()]
+        names = [Path(os.path.relpath(place, self._folder)).as_posix() for place in moves.values()]
         stale = self._stale(names)
         self._check_places(names, stale)
         flush(self.staging)

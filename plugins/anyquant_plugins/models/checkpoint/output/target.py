@@ -53,7 +53,7 @@ class Output:
         name = target.name
         name = name if len(name) <= 50 else f"{name[:50]}-{digest(os.fsencode(name))}"
         beside = target.parent / f".{name}.partial"
-        if self.as_file or not target.is_dir() or (beside.exists() and not target.is_mount()):
+        if self.as_file or not target.is_dir() or (beside.exists() and not os.path.ismount(target)):
             return beside
         return target / _INNER_WORKSPACE
 

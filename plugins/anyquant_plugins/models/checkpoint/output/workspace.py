@@ -4,7 +4,8 @@ import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from anyquant.errors import (
@@ -63,7 +64,7 @@ class Workspace:
     def entered(self) -> Iterator["Workspace"]:
         """Lock and prepare the folder. Afterwards remove it, unless a later run can resume."""
         made = [parent for parent in self._folder.parents if not parent.exists()]
-        with file_access("write", self.output.path):
+        with file_access("write", self.output.path), ExitStack() as after_unlocking:
             self._check_is_ours()
             self._folder.mkdir(parents=True, exist_ok=True)
             with self._locked():
@@ -82,10 +83,7 @@ class Workspace:
                 finally:
                     if not keep and not self.swap.is_committed:
                         with suppress(OSError):
-                            self._clear(keep_progress=False)
-                            shutil.rmtree(self._folder, ignore_errors=True)
-                            for parent in made:
-                                parent.rmdir()
+                            after_unlocking.callback(self._remove, self._empty(), made)
 
     def publish(self) -> list[str]:
         """Move the output into its place, and return notices about the files that stay there."""
@@ -147,6 +145,26 @@ class Workspace:
         for path in self._folder.iterdir():
             if path.is_dir() and not (keep_progress and path == self.progress):
                 shutil.rmtree(path)
+
+    def _empty(self) -> list[Path]:
+        """Remove what the folder holds, and return the files that cannot go while they are open."""
+        self._clear(keep_progress=False)
+        refused = []
+        # The lock goes last, as another run can start once it is gone.
+        for path in sorted(self._folder.iterdir(), key=lambda path: path.name == "lock"):
+            try:
+                path.unlink()
+            except OSError:
+                refused.append(path)
+        return refused
+
+    def _remove(self, refused: list[Path], parents: list[Path]) -> None:
+        """Remove the unlocked folder. On Windows, a lock that another run has opened stays."""
+        with suppress(OSError):
+            for path in refused:
+                path.unlink(missing_ok=True)
+            for folder in (self._folder, *parents):
+                folder.rmdir()
 
     def _has_progress(self) -> bool:
         return any(path.stat().st_size for path in self._folder.glob("*/*.done"))
