@@ -151,3 +151,18 @@ def test_float64_scales_are_taken():
 
 def test_a_float64_checkpoint_gets_the_same_bytes(tmp_path):
     assert_same_bytes(tmp_path, "int4-g32", ["--device=sim"], model_tensors(dtype=np.float64))
+
+
+def test_the_command_uses_the_cuda_kernels_where_cupy_is_installed(tmp_path, gpu):
+    gpu(cupy=True)
+    with watching() as log:
+        assert_same_bytes(tmp_path, "int4-g32", ["--device=sim"])
+    assert log.steps
+    assert not log.operators["round"]
+
+
+@pytest.mark.needs("transformers")
+def test_loading_in_float64_says_what_to_do(tmp_path):
+    aq.quantize_checkpoint(language_model(tmp_path)[0], tmp_path / "out", "int8-row")
+    with pytest.raises(aq.DTypeError, match="has no float64; pass dtype='float32'"):
+        aq.load_pretrained(tmp_path / "out", dtype="float64", device=DEVICE)

@@ -5,6 +5,7 @@ It refuses to mix devices, and counts each wait for the device. It cannot show a
 arithmetic, streams, races or speed.
 """
 
+import threading
 import traceback
 from collections import Counter
 from contextlib import contextmanager, nullcontext
@@ -40,6 +41,7 @@ FLOAT_PRODUCTS = {"mm", "addmm", "bmm", "mv", "dot"}
 TAKE_NUMBERS = {f"{name}{end}" for name in ("add", "sub", "mul", "div") for end in ("", "_")}
 _ON_HOST = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _SET, _logs = aten.set_.source_Storage_storage_offset, []
+_stream = threading.RLock()  # A stream runs one kernel at a time, whichever thread queues it.
 
 
 @contextmanager
@@ -58,7 +60,8 @@ def watching():
 def queue(step):
     for log in _logs:
         log.steps.append(step)
-    return step()
+    with _stream:
+        return step()
 
 
 def _wait(kind):

@@ -90,6 +90,11 @@ def load_packed(
             raise aq.OptionError("a packed RWKV can overflow in float16; use bfloat16 or float32")
         if dtype is None and _saved_dtype(checkpoint) == "float16":
             dtype = "float32"
+    if (dtype or _saved_dtype(checkpoint)) == "float64":
+        try:
+            torch.empty(1, dtype=torch.float64, device=device)
+        except TypeError:
+            raise aq.DTypeError(f"{device} has no float64; pass dtype='float32'") from None
     empty = empty_model.build_empty(cls, parsed)
     placements = Placer(empty).placements(checkpoint.tensors.keys() - runtime_scales(checkpoint))
     packed = _with_quantized_parts(placements, checkpoint, empty.all_tied_weights_keys)
