@@ -38,7 +38,7 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 def test_each_span_is_run_once():
     """Only a free-threaded Python can fail this."""
     work = parallel.spans(20_000, 1, 20_000)
-    for _ in range(10):
+    for _ in range(30):
         calls = []
         found = parallel.run(lambda *span, calls=calls: calls.append(span) or span, work, 8)
         assert found == sorted(calls) == work
