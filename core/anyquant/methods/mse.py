@@ -39,11 +39,12 @@ def column_weights(importance: SupportsArrayAPI, x: SupportsArrayAPI) -> Array:
     They are divided by the largest, and raised to at least 2**-30 so that every column counts.
     """
     xp = namespace(x)
-    if not (hasattr(importance, "dtype") or isinstance(importance, list | tuple)):
+    if isinstance(importance, list | tuple):
+        weights = floats([*importance], x)
+    elif hasattr(importance, "dtype"):
+        weights = widen(beside(importance, x))
+    else:
         raise OptionError(f"importance must be an array, not {importance!r}")
-    weights = (
-        widen(beside(importance, x)) if hasattr(importance, "dtype") else floats([*importance], x)
-    )
     if tuple(weights.shape) != tuple(x.shape[-1:]) or x.ndim == 0:
         raise ShapeError(
             f"importance has shape {tuple(weights.shape)}, not one number per column of "

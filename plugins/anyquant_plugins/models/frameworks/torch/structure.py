@@ -97,7 +97,7 @@ def _moved(value: Any, like: Tensor) -> Any:
         if isinstance(leaf, Tensor) and leaf.dtype == torch.float64:
             return beside(leaf, like)
         if isinstance(leaf, Tensor | PackedSequence):
-            return leaf.to(like.device)
+            return leaf.to(like.device)  # type: ignore[arg-type]
         if isinstance(leaf, MutableMapping):  # Such as a tokenizer's, which pytree does not open.
             leaf = copy.copy(leaf)
             leaf.update(_moved(dict(leaf), like))
