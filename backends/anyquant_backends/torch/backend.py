@@ -21,7 +21,8 @@ def _from_gpu(x: Array) -> Tensor:
     Torch aborts the process when it imports an array with a negative stride.
     """
     if any(stride < 0 for stride in getattr(x, "strides", ())):
-        x = namespace(x).asarray(x, copy=True, device=x.device)
+        with backend_of(x).working_on(x):
+            x = namespace(x).asarray(x, copy=True)
     return from_dlpack(x)
 
 

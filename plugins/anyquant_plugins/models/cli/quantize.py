@@ -197,7 +197,7 @@ def quantize(
         report = run(progress=progress, announce=None if json else announce)
     if save_recipe is not None and report.recipe is not None:
         with staged(user_path(save_recipe)) as new:
-            new.write_text(report.recipe, encoding="utf-8")
+            new.write_text(report.recipe, encoding="utf-8", newline="\n")
     elif save_recipe is not None:
         complain("warning", f"no size or loss chose the schemes, so {save_recipe} is not written")
     if not json and dry_run:

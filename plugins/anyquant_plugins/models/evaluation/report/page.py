@@ -23,7 +23,7 @@ _WORST_OF_EACH = 3
 def write_page(comparison: Comparison, path: Path) -> None:
     text = _render(comparison)
     with staged(path) as new:
-        new.write_text(text, encoding="utf-8", errors="backslashreplace")
+        new.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
 
 
 def _render(comparison: Comparison) -> str:

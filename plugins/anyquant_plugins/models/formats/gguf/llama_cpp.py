@@ -44,7 +44,7 @@ def predict(model: Path, text: str, length: int, windows: int) -> Predictions:
     """Return the predictions that llama-perplexity saves for the first windows of the text."""
     with TemporaryDirectory() as folder:
         prompt, saved = Path(folder, "text"), Path(folder, "logits")
-        prompt.write_text(text, encoding="utf-8")
+        prompt.write_text(text, encoding="utf-8", newline="\n")
         options = {
             "--model": model.absolute(),
             "--file": prompt,

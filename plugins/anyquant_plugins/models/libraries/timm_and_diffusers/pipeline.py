@@ -91,7 +91,7 @@ def quantize_pipeline(
             (workspace.progress / "start.done").write_text("1", encoding="utf-8")
             reports = run_into(workspace.progress)
             copy_files(copies, workspace.new)
-            (workspace.new / MODEL_INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
+            (workspace.new / MODEL_INDEX).write_bytes(json.dumps(index, indent=2).encode())
             for name in chosen:
                 (workspace.progress / name / model_folder.MANIFEST).unlink()
                 (workspace.progress / name).rename(workspace.new / name)
