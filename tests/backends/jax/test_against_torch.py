@@ -124,7 +124,7 @@ def test_fp8_training_with_delayed_scaling(caplog):
 
     def linear(weight, bias, x, zeros, state):
         (x, x_state), (weight, weight_state) = cast(x, state[0]), cast(weight, state[1])
-        return cast_gradient(x @ weight.T + bias, zeros, state[2]), (
+        return cast_gradient(x @ weight.T, zeros, state[2]) + bias, (
             x_state,
             weight_state,
             state[2],

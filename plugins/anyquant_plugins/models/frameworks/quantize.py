@@ -143,7 +143,12 @@ def quantize_model(
         settings = settings.with_default_chain(config, 2 * kinds["conv"] > kinds.total())
     settings = settings.with_method(runs_model=calibration is not None)
     selection = select(adapter, settings)
-    if not batches:
+    # A refusal must come before a rewrite changes the model.
+    sites = _sites(adapter, selection, settings)
+    if batches:
+        _check_calibration(adapter, selection, settings)
+        _check_reached(adapter, [site for site in sites if is_calibrated(sites[site])], batches)
+    else:
         settings.check_without_data()
     if settings.chain.before:
         notices = _rewrite(adapter, settings, batches)
@@ -176,11 +181,9 @@ def _quantize(
     in_place: bool,
 ) -> list[str]:
     """Quantize the selected layers, and return notices. ``in_place`` is false for a copy."""
-    sites = selection.inputs | _cache_sites(adapter, selection, settings.kv_cache)
-    static = {}
-    if batches:
-        static = {site: own for site, own in sites.items() if is_calibrated(own)}
-        _check_calibration(adapter, selection, settings)
+    sites = _sites(adapter, selection, settings)
+    static = {site: own for site, own in sites.items() if batches and is_calibrated(own)}
+    if not in_place:  # A trial has fewer batches than were checked.
         _check_reached(adapter, static, batches)
 
     schemes, layers, notices = selection.weights, selection.layers, list(selection.notices)
@@ -242,13 +245,15 @@ def _batches(calibration: Iterable[Any]) -> list[Any]:
     return batches
 
 
-def _cache_sites(
-    adapter: ModelAdapter, selection: ModelSelection, scheme: Scheme | None
+def _sites(
+    adapter: ModelAdapter, selection: ModelSelection, settings: Settings
 ) -> dict[Site, Scheme]:
-    if scheme is None:
-        return {}
-    scheme = site_scheme(scheme, selection.layers[next(iter(selection.weights))[0]].dtype)
-    return dict.fromkeys(cache_sites(adapter.attention()), scheme)
+    """Return the scheme of each input and each KV cache that is rounded."""
+    if settings.kv_cache is None:
+        return dict(selection.inputs)
+    dtype = selection.layers[next(iter(selection.weights))[0]].dtype
+    caches = dict.fromkeys(cache_sites(adapter.attention()), site_scheme(settings.kv_cache, dtype))
+    return selection.inputs | caches
 
 
 def _check_reached(adapter: ModelAdapter, sites: Collection[Site], batches: Sequence[Any]) -> None:
