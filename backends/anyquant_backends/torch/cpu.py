@@ -40,8 +40,9 @@ class TorchCpuKernels(Kernels):
     def multiply_any(
         self, x: Tensor, data: Tensor, shape: Shape, scheme: Scheme, params: Params | None
     ) -> Any:
-        if scheme.codec or not _has_memory(x) or not load_numba():
-            return super().multiply_any(x, data, shape, scheme, params)
+        product = super().multiply_any(x, data, shape, scheme, params)
+        if product is not None or not _has_memory(x) or not load_numba():
+            return product
         from anyquant_backends.kernels.cpu.products.product import multiply
 
         return _call(multiply, x, data, shape, scheme, params, team())

@@ -85,7 +85,7 @@ class _CpuKernels(Kernels):
     def multiply_any(
         self, x: np.ndarray, data: np.ndarray, shape: Shape, scheme: Scheme, params: Params | None
     ) -> Array | None:
-        return None if scheme.codec else _compiled().multiply_any(x, data, shape, scheme, params)
+        return _compiled().multiply_any(x, data, shape, scheme, params)
 
 
 KERNELS = _CpuKernels()

@@ -58,6 +58,20 @@ class Hadamard:
         runs = _in_window(restored, runs, size - window_of(size))
         return self._flipped(_halves_mixed(_in_window(restored, runs, 0)))
 
+    def butterflies(self, size: int) -> list[tuple[int, int, list[float]]]:
+        """Return ``forward`` as steps for a product to run, which may round differently.
+
+        A step is a window's start, a distance, and a factor for each value in the window. After
+        that product, values are added and subtracted at that distance and at each double of it.
+        """
+        signs = [-1 if self.signed and byte >= 128 else 1 for byte in sign_bytes(size)]
+        window = window_of(size)
+        inner = [sign / math.sqrt(window) for sign in signs[:window]]
+        if size == window:
+            return [(0, 1, inner)]
+        mixing = [sign * math.sqrt(0.5) for sign in signs]
+        return [(0, size // 2, mixing), (0, 1, inner), (size - window, 1, inner)]
+
     def _flipped(self, runs: Array) -> Array:
         if not self.signed:
             return runs

@@ -1,4 +1,4 @@
-"""Trellis-coded quantization: the codecs and presets ``trellis2`` to ``trellis6``."""
+"""Trellis-coded quantization: ``tcq1`` to ``tcq6``, and ``trellis2`` to ``trellis6``."""
 
 from functools import partial
 
@@ -29,6 +29,5 @@ def _preset(code: aq.Codec) -> aq.Scheme:
 
 @aq.hookimpl
 def anyquant_kernels(register: Register) -> None:
-    operations = ("encode_blocks", "decode_blocks", "multiply_blocks")
-    kernels = partial(LazyKernels, f"{__name__}.cpu", *operations)
+    kernels = partial(LazyKernels, f"{__name__}.cpu", "encode_blocks", "decode_blocks")
     register("trellis", kernels, library="numpy")

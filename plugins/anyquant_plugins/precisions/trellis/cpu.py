@@ -6,13 +6,11 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from anyquant import Codec, Params, Scheme
-from anyquant.extend import Shape
+from anyquant import Codec
 from anyquant_backends.toolkit import (
     LANES,
     ThreadedKernels,
     Vector,
-    float_sum,
     floats,
     helper,
     kernel,
@@ -24,24 +22,32 @@ from anyquant_backends.toolkit import (
     shuffler,
     store,
 )
-from anyquant_plugins.precisions.trellis.code import GRID, LARGEST_INPUT, SEAM, SIZE, Trellis
+from anyquant_plugins.precisions.trellis.code import (
+    GRID,
+    LARGEST_INPUT,
+    SEAM,
+    SIZE,
+    ComputedTrellis,
+    Ring,
+    Trellis,
+)
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]
 
 _spread = ThreadedKernels().spread
-_MOST_INPUTS = 4  # With more, it is faster to decode once for a matrix product.
+_OURS = (Trellis, ComputedTrellis)  # A subclass may encode or decode in its own way.
 
 
-@lru_cache(maxsize=8)
-def _levels(code: Trellis) -> Floats:
-    return np.array(code.levels, np.float32)
+@lru_cache(maxsize=32)
+def _levels(code: Ring, on_grid: bool = False) -> Floats:
+    return np.array(code.grid_levels if on_grid else code.state_levels, np.float32)
 
 
 def encode_blocks(blocks: Floats, code: Codec) -> Bytes | None:
-    if type(code) is not Trellis:
+    if not isinstance(code, Ring) or type(code) not in _OURS:
         return None
-    x, levels = readable(blocks), _levels(code)
+    x, levels = readable(blocks), _levels(code, on_grid=True)
     codes = np.zeros((len(blocks), code.nbytes), np.uint8)
 
     def task(start: int, stop: int) -> None:
@@ -55,29 +61,11 @@ def encode_blocks(blocks: Floats, code: Codec) -> Bytes | None:
 
 
 def decode_blocks(codes: Bytes, code: Codec, scales: Floats) -> Floats | None:
-    if type(code) is not Trellis:
+    if not isinstance(code, Ring) or type(code) not in _OURS:
         return None
     out = np.empty((len(codes), SIZE), np.float32)
     given = _frozen(codes), _levels(code), code.bits, readable(scales), out.reshape(-1)
     _spread(lambda start, stop: _decode(start, stop, *given), len(codes), 1, SIZE)
-    return out
-
-
-def multiply_blocks(
-    x: Floats, data: Bytes, shape: Shape, scheme: Scheme, params: Params | None
-) -> Floats | None:
-    code = scheme.codec
-    by_rows = params is not None and scheme.block_shape(shape) == (1, None)
-    if type(code) is not Trellis or params is None or not by_rows or len(x) > _MOST_INPUTS:
-        return None
-    out = np.empty((len(x), shape[0]), np.float32)
-    given = _frozen(data), _levels(code), code.bits, readable(x), out
-
-    def task(start: int, stop: int) -> None:
-        _multiply(start, stop, *given, np.empty(shape[1], np.float32))
-
-    _spread(task, shape[0], 1, shape[1])
-    out *= params.scale.reshape(-1)
     return out
 
 
@@ -113,7 +101,7 @@ def _stepper(fewest_bits: int) -> Callable[..., None]:
     return step
 
 
-_step_2, _step_3, _step_4 = map(_stepper, (2, 3, 4))
+_step_1, _step_2, _step_3, _step_4 = map(_stepper, (1, 2, 3, 4))
 
 
 @helper
@@ -123,7 +111,9 @@ def _search(
     """Fill in the costs before each of ``count`` values, from those after the last."""
     for position in range(count - 1, -1, -1):
         value, now = floats(values[first + position]), position * (len(levels) >> bits)
-        if bits == 2:  # A constant width lets the compiler unroll the step.
+        if bits == 1:  # A constant width lets the compiler unroll the step.
+            _step_1(value, levels, 1, costs, now)
+        elif bits == 2:
             _step_2(value, levels, 2, costs, now)
         elif bits == 3:
             _step_3(value, levels, 3, costs, now)
@@ -232,28 +222,3 @@ def _decode(
 ) -> None:
     for block in range(start, stop):
         _decode_any(data, block, levels, bits, scales[block], out, block * SIZE)
-
-
-@kernel
-def _multiply(
-    start: int,
-    stop: int,
-    data: Bytes,
-    levels: Floats,
-    bits: int,
-    x: Floats,
-    out: Floats,
-    row: Floats,
-) -> None:
-    width, one = len(row), np.float32(1)
-    for output in range(start, stop):
-        for block in range(width // SIZE):
-            at = output * (width // SIZE) + block
-            _decode_any(data, at, levels, bits, one, row, block * SIZE)
-        for vector in range(len(out)):
-            even = odd = floats(0)
-            for index in range(0, width, 2 * LANES):
-                at = vector * width + index
-                even = multiply_add(load(row, index, LANES), load(x, at, LANES), even)
-                odd = multiply_add(load(row, index + LANES, LANES), load(x, at + LANES, LANES), odd)
-            out[vector, output] = float_sum(even + odd)

@@ -1,14 +1,17 @@
 """The kernels for float32 inputs: the product with a few vectors, and decoding for a larger one."""
 
 import math
+from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 
-from anyquant_backends.kernels.cpu.products.program import Program, Scratch
+from anyquant_backends.kernels.cpu.products.float_inputs import FloatInputs
+from anyquant_backends.kernels.cpu.products.program import Program
 from anyquant_backends.kernels.cpu.products.registers import FLOATS, LANES
-from anyquant_backends.kernels.cpu.products.rows import MatrixLayout, Rows, step_order
+from anyquant_backends.kernels.cpu.products.rings import unit_of
+from anyquant_backends.kernels.cpu.products.rows import KeptTile, MatrixLayout, Rows, step_order
 from anyquant_backends.kernels.cpu.products.teams import Kernel
-from anyquant_backends.kernels.cpu.values import FLOAT, Value, Variable
+from anyquant_backends.kernels.cpu.values import Value, Variable
 
 # Rows that are multiplied together share each load of an input. Their sums stay in registers.
 TILE_ROWS = LANES // 4
@@ -16,6 +19,8 @@ TILE_ROWS = LANES // 4
 
 def codes_per_lane(layout: MatrixLayout, columns: int) -> int:
     """Return how many adjacent codes a lane can hold, all of them in one block."""
+    if layout.ring:
+        return 4
     fitting = min(8, 2 ** int(math.log2(32 // layout.bits)))
     return math.gcd(fitting, layout.width or columns, columns)
 
@@ -37,56 +42,45 @@ def decoding(layout: MatrixLayout, size: int) -> Kernel:
 
 
 @cache
-def multiplying(layout: MatrixLayout, per_lane: int, vectors: int) -> Kernel:
+def multiplying(layout: MatrixLayout, per_lane: int, vectors: int, rotates: bool) -> Kernel:
     """Multiply by ``vectors`` inputs at a time, and decode the weights only into registers.
 
-    The arguments are the shape, the inputs, their number, the output and the arrays.
+    A codec costs more to decode, so for several inputs a tile of it is kept in the cache.
+    The arguments are the shape, the output, those of ``FloatInputs``, and the arrays.
     """
-    program, run = Program(), LANES * per_lane
-    rows, columns, x, batch, out = islice(program.arguments, 5)
+    program, run, order = Program(), layout.run(per_lane), step_order(layout, per_lane)
+    rows, columns, out = islice(program.arguments, 3)
+    x = FloatInputs(program, columns, per_lane, vectors, rotates)
     matrix = Rows(program, layout, rows, columns, TILE_ROWS)
-    inputs = program.scratch(columns.blocks_of(run) * (4 * run * vectors), batch.blocks_of(vectors))
+    ring = None if layout.width else layout.ring  # A whole row's scale can wait for its sum.
+
+    def weights(slot: Value | int, column: Value) -> Iterator[Value]:
+        row = matrix.row(slot)
+        return row.ring_units(column) if ring else row.values(column, per_lane)
+
+    kept = KeptTile(matrix, run, [FLOATS] * len(order)) if layout.ring and vectors > 1 else None
     program.start()
-    _arrange(program, x, batch, columns, inputs, per_lane, vectors)
+    x.arrange()
     for first, last in matrix.tiles():
-        tile = [matrix.row(slot) for slot in range(TILE_ROWS)]
-        for block in program.range(0, batch.blocks_of(vectors)):
+        if kept:
+            kept.fill(first, weights)
+        for block in program.range(0, x.blocks):
             zero = program.constant(FLOATS, 0.0)
-            sums = [[Variable(zero) for _ in range(vectors)] for _ in tile]
+            sums = [[Variable(zero) for _ in range(vectors)] for _ in range(TILE_ROWS)]
             for column in program.range(0, columns, run):
-                matrix.prefetch(first, column, run)
-                start = inputs.at(block) + column * (4 * vectors)
-                steps = zip(*(row.values(column, per_lane) for row in tile), strict=True)
-                for step, weights in zip(step_order(layout, per_lane), steps, strict=True):
+                if not kept:
+                    matrix.prefetch(first, column, run)
+                tile = [(kept.read if kept else weights)(slot, column) for slot in range(TILE_ROWS)]
+                for step, values in zip(order, zip(*tile, strict=True), strict=True):
                     for vector in range(vectors):
-                        given = (start + 4 * LANES * (step * vectors + vector)).load(FLOATS)
-                        for weight, own in zip(weights, sums, strict=True):
+                        given = x.load(block, column, step, vector)
+                        for weight, own in zip(values, sums, strict=True):
                             own[vector].value = weight.multiply_add(given, own[vector].value)
             for slot, own in enumerate(sums):
-                for vector, total in enumerate(own):
-                    line = (block * vectors + vector).minimum(batch - 1)
-                    place = line * rows + (first + slot).minimum(last)
-                    (out + place * 4).store(total.value.total())
+                for vector, lanes in enumerate(own):
+                    total = lanes.value.total()
+                    if ring:
+                        total = total * unit_of(ring) * matrix.row(slot).ring_scale(first)
+                    line = (block * vectors + vector).minimum(x.batch - 1)
+                    (out + (line * rows + (first + slot).minimum(last)) * 4).store(total)
     return program.compile()
-
-
-def _arrange(
-    program: Program,
-    x: Value,
-    batch: Value,
-    columns: Value,
-    inputs: Scratch,
-    per_lane: int,
-    vectors: int,
-) -> None:
-    """Copy the inputs into the order in which their weights are decoded, padded with zeros."""
-    run = LANES * per_lane
-    for line in program.range(0, batch.blocks_of(vectors) * vectors):
-        source = x + line.minimum(batch - 1) * columns * 4
-        start = inputs.at(line // vectors) + line % vectors * (4 * LANES)
-        for column in program.range(0, columns.blocks_of(run) * run, per_lane):
-            target = start + (column // run * (run * vectors) + column % run // per_lane) * 4
-            first = source + column.minimum(columns - per_lane) * 4
-            for step in range(per_lane):
-                value = (column < columns).select((first + 4 * step).load(FLOAT), 0.0)
-                (target + 4 * LANES * vectors * step).store(value)

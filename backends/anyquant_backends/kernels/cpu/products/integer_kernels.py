@@ -12,11 +12,13 @@ from llvmlite import ir
 
 from anyquant import Int
 from anyquant_backends.kernels.cpu.numba_internals import has_feature
+from anyquant_backends.kernels.cpu.products import shorts
 from anyquant_backends.kernels.cpu.products.inputs import InputRule, Inputs
 from anyquant_backends.kernels.cpu.products.program import Program
 from anyquant_backends.kernels.cpu.products.registers import (
     BYTES,
     FLOATS,
+    HAS_VNNI,
     LANES,
     RUN,
     SHORTS,
@@ -40,13 +42,8 @@ TILE_ROWS = LANES // 2
 LONGEST_SUM = 2**15  # A longer sum of products of bytes could overflow 32 bits.
 _DOT_ROWS = 4
 _BITS = 32 * LANES
-_HAS_VNNI = has_feature("avx512vnni") or (LANES == 8 and has_feature("avxvnni"))
 _HAS_SDOT = has_feature("dotprod")
-_MULTIPLY_BYTES, _MULTIPLY_SHORTS = (
-    ("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512")
-    if LANES == 16
-    else ("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd")
-)
+_MULTIPLY_BYTES = "x86.avx512.pmaddubs.w.512" if LANES == 16 else "x86.avx2.pmadd.ub.sw"
 
 
 def can_multiply(layout: MatrixLayout, columns: int) -> bool:
@@ -205,7 +202,7 @@ class _ShortSteps:
                 given = (self._steps.at(line) + half * 2).load(SHORTS)
                 for row, own in zip(tile, sums, strict=True):
                     weights = _centred(row, half, RUN // 2).convert(SHORTS)
-                    own.value += weights.intrinsic(_MULTIPLY_SHORTS, WORDS, given)
+                    own.value = shorts.add_products(own.value, weights, given)
         return sums
 
 
@@ -263,7 +260,7 @@ class _Bytes:
 
     def __init__(self, program: Program, layout: MatrixLayout, groups: _Groups) -> None:
         self._program, self._layout, self._groups = program, layout, groups
-        self._spills = layout.bits == 8 and not (_HAS_VNNI or _HAS_SDOT)
+        self._spills = layout.bits == 8 and not (HAS_VNNI or _HAS_SDOT)
         self.kept = program.scratch(groups.padded, TILE_ROWS)
         self.sums = program.scratch(groups.count * 4, TILE_ROWS)
         # Each entry has a column, and the four bytes to multiply there.
@@ -317,10 +314,10 @@ def _add_products(sums: Value, inputs: Value, weights: Value) -> Value:
         name, words = "aarch64.neon.sdot.v4i32.v16i8", ir.VectorType(WORD, 4)
         halves = zip(*(value.arm_registers() for value in (sums, inputs, weights)), strict=True)
         return joined(own.view(words).intrinsic(name, words, *pair) for own, *pair in halves)
-    if _HAS_VNNI:
+    if HAS_VNNI:
         return sums.intrinsic(f"x86.avx512.vpdpbusd.{_BITS}", WORDS, inputs, weights)
     pairs = inputs.view(BYTES).intrinsic(_MULTIPLY_BYTES, SHORTS, weights.view(BYTES))
-    return sums + pairs.intrinsic(_MULTIPLY_SHORTS, WORDS, pairs.like(1))
+    return shorts.add_products(sums, pairs, pairs.like(1))
 
 
 def _byte_zero(x: Inputs) -> Value:

@@ -44,8 +44,12 @@ def levels(program: Program, element: Format, fields: Value, step: int) -> Value
     codes = fields & ((1 << element.bits) - 1)
     if type(element) is PowerOfTwo:
         return _powers(element, codes)
-    table = program.table(level_table(element).astype(np.float32).tobytes())
-    return codes.gather(lambda code: (table + code.convert(INDEX) * 4).load(FLOAT))
+    return from_memory(program, level_table(element), codes)
+
+
+def from_memory(program: Program, table: np.ndarray, codes: Value) -> Value:
+    address = program.table(table.astype(np.float32).tobytes())
+    return codes.gather(lambda code: (address + code.convert(INDEX) * 4).load(FLOAT))
 
 
 def _from_registers(table: np.ndarray, fields: Value) -> Value:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import accumulate
 
 import numpy as np
@@ -11,6 +11,7 @@ from anyquant import Params, Scheme
 from anyquant.extend import Shape
 from anyquant_backends.kernels.cpu.numba_internals import has_feature
 from anyquant_backends.kernels.cpu.products import float_kernels, integer_kernels
+from anyquant_backends.kernels.cpu.products.float_inputs import Rotation
 from anyquant_backends.kernels.cpu.products.inputs import ByteInputs, InputRule
 from anyquant_backends.kernels.cpu.products.registers import LANES, RUN
 from anyquant_backends.kernels.cpu.products.rows import MatrixLayout
@@ -39,16 +40,30 @@ class Product:
         self._layout, (self._rows, self._columns) = layout, shape
         self._all = range(self._rows)
         self._dots: dict[InputRule, Kernel] = {}  # This spares each call from hashing the layout.
+        self._floats: dict[tuple[int, bool], Kernel] = {}
+        self._most_alone = 1 if layout.ring else 2
         self._per_lane = float_kernels.codes_per_lane(layout, self._columns)
         self._has_integers = integer_kernels.can_multiply(layout, self._columns)
         self._has_dots = self._has_integers and layout.bits == 8 and layout.width is None
         self._longest_chunk = 8 * _CHUNK_BYTES // (self._columns * layout.bits)
         self.decoded_width = float_kernels.decoded_width(self._columns)
 
-    def multiply(self, arrays: Sequence[int], x: int, batch: int, out: int, team: Team) -> None:
+    def multiply(
+        self,
+        arrays: Sequence[int],
+        x: int,
+        batch: int,
+        out: int,
+        team: Team,
+        rotation: Rotation | None = None,
+    ) -> None:
         """Write ``x @ matrix.T`` to ``out``. Both are the addresses of contiguous float32 rows."""
-        kernel = self._by_one if batch <= 2 else self._by_several
-        self._run(kernel, self._all, batch, team, x, batch, out, *arrays)
+        variant = 1 if batch <= self._most_alone else _VECTORS, rotation is not None
+        if (kernel := self._floats.get(variant)) is None:
+            kernel = float_kernels.multiplying(self._layout, self._per_lane, *variant)
+            self._floats[variant] = kernel
+        rotating = rotation.arguments if rotation else ()
+        self._run(kernel, self._all, batch, team, out, x, batch, *rotating, *arrays)
 
     def decode(self, arrays: Sequence[int], rows: range, out: int, size: int, team: Team) -> None:
         """Write the rows to ``out``, as ``decoded_width`` floats each, of ``size`` bytes."""
@@ -90,14 +105,6 @@ class Product:
         kernel = integer_kernels.tiles(self._layout, lanes // LANES)
         return self._run(kernel, self._all, batch, team, *arranged, batch, out, *arrays)
 
-    @cached_property
-    def _by_one(self) -> Kernel:
-        return float_kernels.multiplying(self._layout, self._per_lane, 1)
-
-    @cached_property
-    def _by_several(self) -> Kernel:
-        return float_kernels.multiplying(self._layout, self._per_lane, _VECTORS)
-
     def _run(self, kernel: Kernel, rows: range, batch: int, team: Team, *arguments: int) -> bool:
         threads = team.threads_for(len(rows) * self._columns * batch)
         chunk = min(len(rows) // (4 * threads), self._longest_chunk // batch)
@@ -111,6 +118,8 @@ def plan_product(scheme: Scheme, shape: Shape, params_decoded: bool = False) -> 
     if sys.byteorder != "little" or 0 in shape:
         return None
     layout = MatrixLayout.of(scheme, shape)
+    if scheme.run_axis != -1 or (scheme.codec and not layout.ring):
+        return None
     if params_decoded:
         layout = layout._replace(parts=tuple((name, MatrixLayout()) for name, _ in layout.parts))
     return Product(layout, shape)

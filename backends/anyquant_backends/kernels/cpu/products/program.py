@@ -38,6 +38,7 @@ class Program:
         function = ir.Function(self._module, ir.FunctionType(INDEX, [INDEX]), self._name)
         self._builder = ir.IRBuilder(function.append_basic_block())
         self._block = Value(self._builder, function.args[0])
+        self._tables: dict[bytes, Any] = {}
         self._base = self._end = self._take("scratch", self._field("scratch_size").load(INDEX))
         self.arguments = (
             (self._block + 8 * place).load(INDEX) for place in itertools.count(len(Header._fields))
@@ -48,9 +49,11 @@ class Program:
 
     def table(self, content: bytes) -> Value:
         """Return the address of constant data."""
-        data = ir.Constant(ir.ArrayType(BYTE, len(content)), bytearray(content))
-        variable = ir.GlobalVariable(self._module, data.type, f"table_{next(_numbers)}")
-        variable.linkage, variable.global_constant, variable.initializer = "internal", True, data
+        if (variable := self._tables.get(content)) is None:
+            data = ir.Constant(ir.ArrayType(BYTE, len(content)), bytearray(content))
+            variable = ir.GlobalVariable(self._module, data.type, f"table_{next(_numbers)}")
+            variable.linkage, variable.global_constant = "internal", True
+            variable.initializer, self._tables[content] = data, variable
         return Value(self._builder, self._builder.ptrtoint(variable, INDEX))
 
     def scratch(self, size: Value | int, rows: Value | int = 1) -> Scratch:
@@ -62,6 +65,10 @@ class Program:
     def start(self) -> None:
         with self.when(self._base == 0):
             self._builder.ret(self._end.raw)
+
+    def thread_number(self) -> Value:
+        """Return a number below the number of threads, which no other thread gets."""
+        return self._take("numbered", self.constant(INDEX, 1))
 
     def fail(self) -> None:
         self._field("failed").store(self.constant(INDEX, 1))
@@ -77,7 +84,9 @@ class Program:
                 yield row, end
             first.value = self._take("next_row", chunk)
 
-    def range(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    def range(
+        self, start: Value | int, stop: Value | int, step: Value | int = 1
+    ) -> Iterator[Value]:
         index = Variable(self.constant(INDEX, start))
         with self.repeat(lambda: index.value < stop):
             yield index.value

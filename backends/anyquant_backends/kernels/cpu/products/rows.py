@@ -1,16 +1,18 @@
 """Reads the rows of a matrix as it is stored, with its scales and any scales of those."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
 from anyquant import Format, Scheme
+from anyquant.common.arrays import FLOAT32_SMALLEST_NORMAL
 from anyquant.extend import Shape
+from anyquant_backends.kernels.cpu.products import rings
 from anyquant_backends.kernels.cpu.products.levels import is_looked_up_by_bytes, level_table, levels
 from anyquant_backends.kernels.cpu.products.program import Program, Scratch
-from anyquant_backends.kernels.cpu.products.registers import FLOATS, LANES, WORDS
+from anyquant_backends.kernels.cpu.products.registers import FLOATS, LANES, RUN, WORDS
 from anyquant_backends.kernels.cpu.products.teams import CACHE_LINE
 from anyquant_backends.kernels.cpu.values import FLOAT, INDEX, Value
 
@@ -43,6 +45,14 @@ class MatrixLayout(NamedTuple):
     def bits(self) -> int:
         return 32 if self.element is None else self.element.bits
 
+    @property
+    def ring(self) -> rings.Ring | None:
+        return rings.ring_of(self.element)
+
+    def run(self, per_lane: int) -> int:
+        """Return how many columns ``Row.values`` gives at a time."""
+        return rings.BLOCK if self.ring else LANES * per_lane
+
 
 class Rows:
     """The rows of one matrix, of which ``slots`` can be open at a time.
@@ -53,7 +63,7 @@ class Rows:
     def __init__(
         self, program: Program, layout: MatrixLayout, rows: Value, columns: Value, slots: int = 1
     ) -> None:
-        self.program, self.layout, self.columns, self._slots = program, layout, columns, slots
+        self.program, self.layout, self.columns, self.slots = program, layout, columns, slots
         self._data, self._size = (
             next(program.arguments),
             (rows * columns * layout.bits).blocks_of(8),
@@ -77,8 +87,8 @@ class Rows:
         """
         self.program.start()
         self._forget()
-        for first, end in self.program.tiles(self._slots):
-            for slot in self.program.range(0, self._slots):
+        for first, end in self.program.tiles(self.slots):
+            for slot in self.program.range(0, self.slots):
                 self._open((first + slot).minimum(end - 1), slot)
             yield first, end - 1
 
@@ -89,14 +99,14 @@ class Rows:
 
     def prefetch(self, first: Value, column: Value, count: int) -> None:
         """Fetch as much of a later tile as ``count`` columns of this one take, in memory order."""
-        bits, slots = self.layout.bits, self._slots
+        bits, slots = self.layout.bits, self.slots
         ahead = (self._row_size * slots).maximum(_LEAST_PREFETCH)
         start = self._data + (first * self.columns + column * slots) * bits // 8 + ahead
         for offset in range(0, slots * count * bits // 8, CACHE_LINE):
             (start + offset).prefetch()
 
     def _forget(self) -> None:
-        for slot in range(self._slots):
+        for slot in range(self.slots):
             self._bands.at(slot).store(self.columns.like(-1))
         for part in self._parts.values():
             part._forget()
@@ -110,6 +120,8 @@ class Rows:
         with program.when(left < self._row_size + _OVERREAD):  # No load may leave the array.
             program.copy(self._copies.at(slot), source, left.minimum(self._row_size))
             start.store(self._copies.at(slot))
+        if not self._parts:
+            return
         band = index // height if height else index.like(0)
         with program.when(band != self._bands.at(slot).load(INDEX)):
             self._bands.at(slot).store(band)
@@ -133,9 +145,15 @@ class Row(NamedTuple):
         """
         program, columns = self.matrix.program, self.matrix.columns
         narrow = Value.to_bfloat16 if size == 2 else lambda values: values
-        for column in program.range(0, columns, LANES):
-            (values,) = self.values(column, 1)
-            (target + column * size).store(narrow(self._is_inside(column, 1).select(values, 0.0)))
+        for column in program.range(0, columns, self.matrix.layout.run(1)):
+            if self.matrix.layout.ring:
+                vectors = rings.in_order(list(self.values(column, 4)))
+            else:
+                vectors = (
+                    self._is_inside(column, 1).select(v, 0.0) for v in self.values(column, 1)
+                )
+            for index, values in enumerate(vectors):
+                (target + (column + index * LANES) * size).store(narrow(values))
         end = target + columns.blocks_of(LANES) * (size * LANES)
         end.store(narrow(program.constant(FLOATS, 0.0)))
 
@@ -144,7 +162,12 @@ class Row(NamedTuple):
 
         Lanes beyond the end of the row are finite, so that a zero input cancels them.
         """
-        layout, fields = self.matrix.layout, self.fields(column, per_lane)
+        layout = self.matrix.layout
+        if ring := layout.ring:
+            scale = self.ring_scale(column)
+            yield from (units * rings.unit_of(ring) * scale for units in self.ring_units(column))
+            return
+        fields = self.fields(column, per_lane)
         if (element := layout.element) is None:
             yield fields.view(FLOATS)
             return
@@ -162,10 +185,27 @@ class Row(NamedTuple):
                 values = self._is_inside(column, per_lane).select(values, 0.0)
             yield values
 
+    def ring_units(self, column: Value) -> Iterator[Value]:
+        """Yield a codec's values, before they are multiplied by its unit and by their scale."""
+        ring = self.matrix.layout.ring
+        assert ring is not None
+        return rings.float_levels(self.matrix.program, ring, self.address(column))
+
+    def ring_scale(self, column: Value) -> Value:
+        """Return the scale of a codec's block. The smallest one stands for zeros."""
+        if not self.params:
+            return column.of(FLOAT, 1.0)
+        scale = self._param("scale", column, 1).lane(0)
+        is_zero = (scale <= FLOAT32_SMALLEST_NORMAL) & (scale >= -FLOAT32_SMALLEST_NORMAL)
+        return is_zero.select(scale.like(0.0), scale)
+
+    def address(self, column: Value) -> Value:
+        return self.start + column // 8 * self.matrix.layout.bits
+
     def fields(self, column: Value, per_lane: int) -> Value:
         """Return a run's codes in the low bits of the lanes. The higher bits may hold anything."""
         layout = self.matrix.layout
-        address, lane_bits = self.start + column // 8 * layout.bits, per_lane * layout.bits
+        address, lane_bits = self.address(column), per_lane * layout.bits
         if layout.whole_bytes and lane_bits % 8 == 0 and lane_bits != 24:
             return address.load(ir.VectorType(ir.IntType(lane_bits), LANES)).convert(WORDS, False)
         words = address.load(WORDS)
@@ -193,8 +233,38 @@ class Row(NamedTuple):
         return starts < self.matrix.columns - column
 
 
+class KeptTile:
+    """The decoded vectors of a tile, for several inputs to share. A run has one of each kind."""
+
+    def __init__(self, matrix: Rows, run: int, kinds: Sequence[ir.Type]) -> None:
+        self._matrix, self._run, self._kinds = matrix, run, kinds
+        self._size = RUN * len(kinds)
+        runs = matrix.columns.blocks_of(run)
+        self._start = matrix.program.scratch(runs * (self._size * matrix.slots)).at()
+
+    def fill(self, first: Value, decode: Callable[[Value | int, Value], Iterable[Value]]) -> None:
+        """Keep what ``decode`` gives for each slot and run, in the tile from row ``first``."""
+        matrix = self._matrix
+        for column in matrix.program.range(0, matrix.columns, self._run):
+            matrix.prefetch(first, column, self._run)
+            for slot in matrix.program.range(0, matrix.slots, 2):
+                for own in (slot, slot + 1):
+                    for index, vector in enumerate(list(decode(own, column))):
+                        self._address(own, column, index).store(vector)
+
+    def read(self, slot: Value | int, column: Value) -> Iterator[Value]:
+        for index, kind in enumerate(self._kinds):
+            yield self._address(slot, column, index).load(kind)
+
+    def _address(self, slot: Value | int, column: Value, index: int) -> Value:
+        place = column // self._run * self._matrix.slots + slot
+        return self._start + place * self._size + RUN * index
+
+
 def step_order(layout: MatrixLayout, per_lane: int) -> list[int]:
     """Order a lane's codes so that those which share a lookup are adjacent. It spares registers."""
+    if layout.ring:
+        return rings.STEPS
     shares = layout.element is not None and is_looked_up_by_bytes(layout.element)
     return sorted(range(per_lane), key=lambda step: step * layout.bits % 8 if shares else step)
 

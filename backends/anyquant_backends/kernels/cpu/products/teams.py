@@ -22,6 +22,7 @@ class Header(NamedTuple):
     scratch: int  # The first scratch memory that no thread has taken yet, or 0 to ask for its size.
     scratch_size: int  # For one thread.
     failed: int  # A kernel sets this if its input is not one that it can handle.
+    numbered: int  # How many threads have taken a number.
 
 
 _SCRATCH, _SCRATCH_SIZE, _FAILED = map(Header._fields.index, ("scratch", "scratch_size", "failed"))
@@ -48,7 +49,7 @@ class Team:
         self, kernel: Kernel, rows: range, chunk: int, threads: int, arguments: Sequence[int]
     ) -> bool:
         """Run the kernel on these rows, and return whether it succeeded."""
-        values = (rows.start, rows.stop, chunk, 0, 0, 0, *arguments)
+        values = (rows.start, rows.stop, chunk, 0, 0, 0, 0, *arguments)
         block = (ctypes.c_int64 * len(values))(*values)
         size = kernel.call(block)  # Without scratch memory, it only says how much it needs.
         block[_SCRATCH], block[_SCRATCH_SIZE] = _scratch.at_least(size * threads), size

@@ -16,6 +16,7 @@ from anyquant_backends.torch.cpu import team
 from anyquant_plugins.models.frameworks.torch import cuda_products, device_products, operators
 
 if TYPE_CHECKING:
+    from anyquant_backends.kernels.cpu.products.float_inputs import Rotation
     from anyquant_backends.kernels.cpu.products.inputs import ByteInputs
     from anyquant_backends.kernels.cpu.products.product import Product
 
@@ -85,6 +86,7 @@ class _ProductPlan(NamedTuple):
     sizes: list[int]  # The bytes in each stored array.
     kernels: "Product | None"
     scheme: aq.Scheme
+    rotation: "Rotation | None"  # The transform, if the kernels can apply it to their inputs.
 
     def addresses(self, x: Tensor, arrays: Sequence[Tensor]) -> list[int] | None:
         """Return where the arrays are, or None unless the CPU kernels can safely read them."""
@@ -104,12 +106,14 @@ def _plan(header: str) -> _ProductPlan:
     info, sizes = operators.layout_of(header, torch.float32)
     scheme, (rows, columns) = info.scheme, info.shape
     assert scheme is not None
-    kernels = None
-    if scheme.codec is None and scheme.run_axis == -1 and load_numba():
+    kernels = rotation = None
+    if scheme.run_axis == -1 and load_numba():
+        from anyquant_backends.kernels.cpu.products.float_inputs import Rotation
         from anyquant_backends.kernels.cpu.products.product import plan_product
 
         kernels = plan_product(scheme.plain, info.shape)
-    return _ProductPlan(rows, columns, [*sizes.values()], kernels, scheme)
+        rotation = Rotation.of(scheme.transform, columns)
+    return _ProductPlan(rows, columns, [*sizes.values()], kernels, scheme, rotation)
 
 
 def multiply(
@@ -132,10 +136,13 @@ def multiply(
         q, rows = operators.tensor_of(arrays, header, dtype), x.detach().reshape(-1, plan.columns)
         out = device_products.multiply(rows, q, dtype, rounding).view(shape)
         return _finished(out, bias, dtype)
+    assert kernels is not None
+    in_bfloat16 = dtype is torch.bfloat16 and kernels.has_bfloat16
+    is_small = batch <= (kernels.most_bfloat16_inputs if in_bfloat16 else kernels.most_inputs)
+    rotation = plan.rotation if is_small else None
     if plan.scheme.has_runs:
         x, rounding = x if rounding is None else rounding.values(x), None
-        x = transformed(x.detach(), plan.scheme, dual=True)
-    assert kernels is not None
+        x = x if rotation else transformed(x.detach(), plan.scheme, dual=True)
     if rounding is not None:
         if kernels.takes_bytes(batch) and (inputs := rounding.planned()):
             out = (rows := _float_rows(x)).new_empty(shape)
@@ -144,10 +151,9 @@ def multiply(
             ):
                 return _finished(out, bias, dtype)
         x = rounding.values(x)  # The integer kernels leave NaN and infinity to this path.
-    in_bfloat16 = dtype is torch.bfloat16 and kernels.has_bfloat16
-    if batch <= (kernels.most_bfloat16_inputs if in_bfloat16 else kernels.most_inputs):
+    if is_small:
         out = (rows := _float_rows(x)).new_empty(shape)
-        kernels.multiply(addresses, rows.data_ptr(), batch, out.data_ptr(), team())
+        kernels.multiply(addresses, rows.data_ptr(), batch, out.data_ptr(), team(), rotation)
         return _finished(out, bias, dtype)
     x = x.to(dtype if in_bfloat16 else torch.float32).reshape(batch, -1)
     out = x.new_empty(shape)
