@@ -79,6 +79,8 @@ from anyquant.registry.hookspecs import hookimpl as hookimpl
 from anyquant.registry.run_time import register as register
 from anyquant.scheme import Params as Params, Scheme as Scheme
 from anyquant.scheme_names import get_scheme as get_scheme
+from anyquant.search.topk import topk as topk
+from anyquant.search.vectors import quantize_vectors as quantize_vectors
 from anyquant.storage.loading import load as load, load_tree as load_tree
 from anyquant.storage.saving import save as save
 from anyquant.tensor import QuantizedTensor as QuantizedTensor
@@ -88,6 +90,7 @@ from anyquant.trees.quantization import (
     quantize_tree as quantize_tree,
 )
 from anyquant.trees.recipe import Recipe as Recipe
+from anyquant_plugins.appending.folders import append as append
 from anyquant_plugins.models.checkpoint.dequantize import (
     dequantize_checkpoint as dequantize_checkpoint,
 )

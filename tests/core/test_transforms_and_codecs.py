@@ -42,6 +42,12 @@ def test_a_trellis_is_near_the_rate_distortion_bound(bits):
     assert gap_db(HEAVY, f"trellis{bits}") < 1.25
 
 
+@pytest.mark.parametrize("bits", range(1, 7))
+def test_computed_levels_are_nearly_as_good(bits):
+    assert gap_db(NORMAL, f"tcq{bits}") < 1.4
+    assert gap_db(HEAVY, f"tcq{bits}") < 1.4
+
+
 def test_a_row_of_zeros_stays_zero_under_a_codec():
     x = NORMAL[:2] * np.float32([[0], [1]])
     assert aq.fake_quantize(x, "trellis2").any(axis=1).tolist() == [False, True]

@@ -50,7 +50,7 @@ class NumpyBackend(HostBackend):
                 raise
             raise BackendError(f"cannot move a {type(x).__name__} to NumPy: {error}") from error
 
-    def from_buffer(self, buffer: bytearray, dtype: str, shape: Shape) -> np.ndarray:
+    def from_buffer(self, buffer: bytearray | memoryview, dtype: str, shape: Shape) -> np.ndarray:
         array = np.frombuffer(buffer, self.dtype(dtype)).reshape(shape)
         return array if sys.byteorder == "little" else array.byteswap()
 

@@ -103,7 +103,7 @@ class HostBackend(Backend, ABC):
     """The backend that converts between arrays and the bytes of files."""
 
     @abstractmethod
-    def from_buffer(self, buffer: bytearray, dtype: str, shape: Shape) -> Array:
+    def from_buffer(self, buffer: bytearray | memoryview, dtype: str, shape: Shape) -> Array:
         """View little-endian bytes in C order as an array, without a copy."""
 
     @abstractmethod

@@ -24,7 +24,7 @@ def mean_magnitude(blocks: Blocks, squared: bool = False, weights: Array | None 
         shape = tuple(blocks.values.shape)
         counted = tiling_of(blocks.scheme, shape).rows(xp.broadcast_to(weights, shape))
         shares, counted = shares * counted, replace(counted, absent, 0)
-    total, count = _folded(replace(shares, absent, 0)), _folded(counted)
+    total, count = folded_sums(replace(shares, absent, 0)), folded_sums(counted)
     mean = divide(total, clamp(count, low=2.0**-60))
     return xp.reshape((_root(mean) if squared else mean) * peak, blocks.scale_shape)
 
@@ -41,7 +41,7 @@ def _root(x: Array) -> Array:
     return replace(root, x == 0, 0)
 
 
-def _folded(rows: Array) -> Array:
+def folded_sums(rows: Array) -> Array:
     """Sum each row by adding its second half to its first, until one value is left."""
     xp = namespace(rows)
     while (length := rows.shape[1]) > 1:

@@ -6,7 +6,7 @@ from anyquant.common.arrays import Array, size_of
 from anyquant.dispatch.backend import HostBackend
 from anyquant.dispatch.kernels import PlannedMinmax
 from anyquant.dispatch.lookup import backend_of, chosen_backend, kernels_for
-from anyquant.methods.lookup import get_method
+from anyquant.methods.lookup import default_method, get_method
 from anyquant.methods.minmax import minmax
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
@@ -33,7 +33,7 @@ def remember_plan(x: Array, given: object, q: QuantizedTensor) -> None:
         return
     if not isinstance(given, str) or scheme.has_runs or not scheme.scaled or chosen_backend():
         return
-    is_minmax = get_method("minmax", {}, scheme).func is minmax
+    is_minmax = get_method(default_method(scheme), {}, scheme).func is minmax
     if is_minmax and (plan := kernels_for(x, scheme).plan_minmax(x, scheme)):
         plans = registry().memo.setdefault(("plans", type(x)), {})
         if len(plans) >= _MOST_PLANS:

@@ -16,7 +16,7 @@ from anyquant.formats.lookup import holds_nan
 from anyquant.formats.protocol import Format
 from anyquant.formats.rounding import NEAREST, NoiseKeys, Rounding, keys_of
 from anyquant.methods.blocks import NONFINITE, Blocks, check_finite
-from anyquant.methods.lookup import Method, get_method, method_name
+from anyquant.methods.lookup import Method, default_method, get_method, method_name
 from anyquant.methods.minmax import convention_of, minmax
 from anyquant.methods.mse import column_weights, mse
 from anyquant.methods.results import check_elementwise, checked_tensor
@@ -122,8 +122,9 @@ class Encoding:
         if params is None and scheme.scaled:
             if self.nonfinite == "propagate" and is_unreadable(self.x):
                 self.x = overflowed(self.x, scheme)
-            default = "rms" if scheme.codec else "minmax"
-            return self._by_method(default if method is None else method, options)
+            if method is None:
+                method = default_method(scheme, self.rounding.mode, options)
+            return self._by_method(method, options)
         if method is not None or options:
             reason = "params are given" if scheme.scaled else f"{scheme} has no scales"
             raise OptionError(f"{reason}, so {next(iter(options), 'method')!r} does not apply")

@@ -42,7 +42,7 @@ def quantize(
         x: a float16, bfloat16, float32 or float64 array of any shape. It is not modified.
         scheme: a ``Scheme``, a name such as ``"int4-asym-g128"``, or a library's dtype.
         method: how to choose the scales: the name of a method or an observer, or a function.
-            The default is ``"minmax"``, or ``"rms"`` for a codec.
+            The default is ``"minmax"``, but ``"mse"`` below 4 bits and ``"rms"`` for a codec.
         params: fixed scales and zero points, to use instead of a method.
         scale_dtype: the format that the scales are rounded to and stored in.
         rounding: ``"nearest_even"``, ``"nearest_away"``, ``"toward_zero"``, ``"up"``,

@@ -4,7 +4,8 @@ import json
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 from anyquant.common.arrays import LARGEST_VALUE, Array, Shape
 from anyquant.common.options import is_integer
@@ -13,7 +14,7 @@ from anyquant.formats.packing import packed_size
 from anyquant.scheme import Scheme
 from anyquant.storage.descriptions import NEWEST_VERSION, describe, scheme_from, version_for
 from anyquant.storage.json_text import parse_object
-from anyquant.storage.safetensors import ArraySpec, SafetensorsFile, is_shape
+from anyquant.storage.safetensors import ArraySpec, is_shape
 from anyquant.tensor import QuantizedTensor
 
 METADATA_KEY = "anyquant"
@@ -69,7 +70,7 @@ def array_specs(info: TensorInfo) -> dict[str, ArraySpec]:
         return {info.name: ArraySpec(info.dtype, info.shape)}
     size = packed_size(info.size, info.scheme.element.bits)
     specs = {f"{info.name}:codes": ArraySpec("uint8", (size,))}
-    for part in _parts(info).values():
+    for part in parts_of(info).values():
         specs.update(array_specs(part))
     return specs
 
@@ -88,11 +89,11 @@ def tensor_from(info: TensorInfo, read: Callable[[str], Array]) -> Array | Quant
     """Rebuild a tensor from the arrays of ``arrays_of``. ``read`` returns an array by name."""
     if info.scheme is None:
         return read(info.name)
-    parts = {name: tensor_from(part, read) for name, part in _parts(info).items()}
+    parts = {name: tensor_from(part, read) for name, part in parts_of(info).items()}
     return QuantizedTensor(info.scheme, info.shape, info.dtype, read(f"{info.name}:codes"), parts)
 
 
-def _parts(info: TensorInfo) -> dict[str, TensorInfo]:
+def parts_of(info: TensorInfo) -> dict[str, TensorInfo]:
     assert info.scheme is not None
     shape = info.scheme.scale_shape(info.shape)
     return {
@@ -139,7 +140,15 @@ def check_version(record: Mapping[str, Any]) -> None:
         )
 
 
-def tensors_in(file: SafetensorsFile) -> list[TensorInfo]:
+class StoredArrays(Protocol):
+    """The header of a safetensors file, or of anything else that holds named arrays."""
+
+    path: Path
+    specs: dict[str, ArraySpec]
+    metadata: dict[str, str]
+
+
+def tensors_in(file: StoredArrays) -> list[TensorInfo]:
     """List a file's quantized and plain tensors, and check its metadata against its arrays."""
     plain, quantized = dict(file.specs), []
     if METADATA_KEY in file.metadata:

@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from anyquant.common.options import check_flag, keywords
 from anyquant.common.text_files import user_path
 from anyquant.dispatch.lookup import place, use_backend
-from anyquant.errors import FileFormatError, ShapeError, SourceNotFoundError, naming
+from anyquant.errors import FileFormatError, OptionError, ShapeError, SourceNotFoundError, naming
 from anyquant.registry.entries import registry
 from anyquant.storage.json_text import parse_object
 from anyquant.storage.layout import tensor_from, tensors_in
@@ -18,12 +19,19 @@ from anyquant.tensor import QuantizedTensor
 
 
 def load(
-    path: str | os.PathLike[str], *, backend: str | None = None, device: Any = None
+    path: str | os.PathLike[str],
+    *,
+    mmap: bool = False,
+    backend: str | None = None,
+    device: Any = None,
 ) -> dict[str, Any]:
     """Read every tensor of a local file or model folder into memory.
 
     Args:
         path: a model folder, or a file in a readable format, such as one from ``save``.
+        mmap: whether to map a safetensors file, or a folder from ``append``, instead of reading it.
+            Only NumPy and Torch on the CPU use the map without a copy. Changing an array does not
+            change the file, and nothing may truncate the file while it is in use.
         backend: the backend whose arrays are returned. By default they are NumPy arrays.
         device: the device to put the arrays on. Without a backend, it chooses one that has it.
 
@@ -45,17 +53,27 @@ def load(
         >>> str(weight.scheme), weight.dequantize().shape
         ('int4-g32', (8, 64))
     """
-    tensors = registry().ask("tensor_files", path)
+    check_flag("mmap", mmap)
+    tensors = _mapped_tensors(path) if mmap else registry().ask("tensor_files", path)
     with use_backend(backend):
         return {name: _placed(value, device) for name, value in tensors}
 
 
-def read_tensors(path: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:
+def _mapped_tensors(path: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:
+    readers = (entry.value for entry in reversed(registry().entries("tensor_files")))
+    answers = (read(path, mmap=True) for read in readers if "mmap" in (keywords(read) or ()))
+    return next(answer for answer in answers if answer is not None)
+
+
+def read_tensors(path: str | os.PathLike[str], *, mmap: bool = False) -> Iterator[tuple[str, Any]]:
     """Read a safetensors file. Plugins read folders and other formats."""
     if not os.path.lexists(path := user_path(path)):
         raise SourceNotFoundError(f"{path} does not exist")
+    if mmap and path.is_dir():
+        raise OptionError(f"{path} is no folder from append; map one of its files, or drop mmap")
     file = SafetensorsFile(path)
-    return ((info.name, tensor_from(info, file.read)) for info in tensors_in(file))
+    read = file.mapped() if mmap else file.read
+    return ((info.name, tensor_from(info, read)) for info in tensors_in(file))
 
 
 def _placed(value: Any, device: Any) -> Any:

@@ -1,5 +1,7 @@
 """Opens files that a user names or downloads, which may not be regular files."""
 
+import mmap
+import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,3 +31,16 @@ def open_regular(path: Path) -> Iterator[BufferedReader]:
         with path.open("rb") as file:
             check_not_pointer(path, file.peek())
             yield file
+
+
+def map_file(path: Path, size: int) -> memoryview:
+    """Map the first ``size`` bytes of a file. Writing to them never changes the file."""
+    with open_regular(path) as file:
+        if os.fstat(file.fileno()).st_size < size:
+            raise FileFormatError(f"{path} is truncated: it should have {size:,} bytes")
+        if size == 0:
+            return memoryview(bytearray())
+        try:  # Torch copies an array that is read-only.
+            return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY))
+        except OSError:  # The system refuses a private map that is larger than its memory.
+            return memoryview(mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ))

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from anyquant.common.options import is_integer
 from anyquant.dispatch.lookup import host
 from anyquant.errors import DTypeError, FileFormatError, OptionError, file_access
 from anyquant.storage.json_text import LARGEST_TEXT, parse_object
-from anyquant.storage.regular_files import open_regular
+from anyquant.storage.regular_files import map_file, open_regular
 from anyquant.storage.spans import FileLayout, Span
 
 _METADATA = "__metadata__"
@@ -136,6 +136,16 @@ class SafetensorsFile:
                     if spec.nbytes == end - begin:
                         return begin, end, name, spec
         raise FileFormatError(f"{self.path}: tensor {name!r} has no consistent shape and offsets")
+
+    def mapped(self) -> Callable[[str], Array]:
+        """Map the file, and return a function that views one of its arrays."""
+        memory = map_file(self.path, self.size)
+
+        def view(name: str) -> Array:
+            start, spec = self._offsets[name], self.specs[name]
+            return host().from_buffer(memory[start : start + spec.nbytes], *spec)
+
+        return view
 
     def read(self, name: str, rows: range | None = None) -> Array:
         """Read an array, or only the given ``rows``, counted as in ``TensorInfo.rows``."""

@@ -39,7 +39,13 @@ def test_a_transform_gives_the_same_bits(xp, scheme, width):
 
 @pytest.mark.parametrize(
     ("scheme", "width"),
-    [("trellis2", 64), ("trellis3", 192), ("trellis4-g64-h64", 128), (aq.Scheme(Trits()), 15)],
+    [
+        ("tcq1", 64),
+        ("trellis3", 192),
+        ("tcq4-g64-h64", 128),
+        ("tcq5", 64),
+        (aq.Scheme(Trits()), 15),
+    ],
     ids=str,
 )
 def test_a_codec_gives_the_same_bits(xp, scheme, width):

@@ -82,6 +82,13 @@ class _CpuKernels(Kernels):
     def serving(self, x: np.ndarray, scheme: Scheme) -> Kernels:
         return _kernels_of(scheme) or _REFERENCE
 
+    def custom(self, operation: str, x: np.ndarray, *arguments: Any) -> Any:
+        if operation not in ("largest_products", "squared_distances") or not load_numba():
+            return None
+        from anyquant_backends.kernels.cpu.products import search
+
+        return getattr(search, operation)(x, *arguments)
+
     def multiply_any(
         self, x: np.ndarray, data: np.ndarray, shape: Shape, scheme: Scheme, params: Params | None
     ) -> Array | None:

@@ -21,6 +21,7 @@ SEAM = 16  # The first search covers this many values on each side of the block'
 # Inputs and levels are multiples of 1 / GRID that differ by less than 16, so a squared error is
 # exact in float32. A fused multiply-add then gives the same sum as separate steps do.
 GRID, LARGEST_INPUT = 256, 11.0
+_BIT = aq.Codebook((0.0, 1.0), "bit")
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,8 @@ class Ring(ABC):
         return xp.reshape(pack_codes(symbols, self._symbol), (-1, self.nbytes))
 
     @property
-    def _symbol(self) -> aq.Int:
-        return aq.Int(self.bits, signed=False)
+    def _symbol(self) -> aq.Format:
+        return aq.Int(self.bits, signed=False) if self.bits > 1 else _BIT
 
     def _costs(self, blocks: Array, final: Array) -> list[Array]:
         """Run Viterbi's algorithm backwards: the least error from each overlap at each position."""

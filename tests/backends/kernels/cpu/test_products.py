@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import ml_dtypes
@@ -11,11 +12,18 @@ import pytest
 
 import anyquant as aq
 from anyquant.dispatch.lookup import kernel_product
+from anyquant.dispatch.threads import use_threads
+from anyquant.extend import Kernels
+from anyquant.registry.entries import use_plugin
+from anyquant.search import scan
 from anyquant.storage.layout import arrays_of
 from anyquant_backends.kernels.cpu.numba_internals import has_feature
+from anyquant_backends.kernels.cpu.products.float_inputs import Rotation
 from anyquant_backends.kernels.cpu.products.inputs import plan_inputs
 from anyquant_backends.kernels.cpu.products.product import plan_product
 from anyquant_backends.kernels.cpu.products.teams import Team
+from example_plugins import Trits
+from nearest import assert_nearest, embeddings, values_of
 from one_bit import Sign
 from samples import weights
 
@@ -28,9 +36,11 @@ ANY_WIDTH = [
     *["int5-asym-row", "int6-g64", "int7-row", "int16", "int4-ch1", "fp8-24x50", "fp8_e5m2-row"],
     *["fp8_e4m3fnuz", "nvfp4", "mxfp4", "mxfp8", "mxfp6_e3m2", "nf4", "bf16", "fp16"],
 ]
+CODECS = [*(f"tcq{bits}" for bits in range(1, 7)), "trellis3", "tcq2-g128-h64"]
 CASES = [(name, 768) for name in WHOLE_BLOCKS + ANY_WIDTH] + [
     (name, columns) for name in ("int8-row", "int3-g32", "nvfp4", "nf4") for columns in (1, 333)
 ]
+CASES += [(name, 384) for name in CODECS]
 
 
 class Eager(Team):
@@ -41,6 +51,13 @@ class Eager(Team):
 def by_the_definition():
     with aq.use_backend("reference"):
         yield
+
+
+@cache
+def plain_tensor(scheme, columns):
+    x = weights((37, columns))
+    x[9] = 0
+    return aq.quantize(x, scheme, backend="numpy")._plain()
 
 
 def addresses_of(q):
@@ -56,7 +73,7 @@ def assert_rounded(found, x, matrix):
 
 @pytest.mark.parametrize(("scheme", "columns"), CASES)
 def test_floats_are_multiplied_by_the_decoded_weights(scheme, columns):
-    q = aq.quantize(weights((37, columns)), scheme)
+    q = plain_tensor(scheme, columns)
     product, (_kept, addresses) = plan_product(q.scheme, q.shape), addresses_of(q)
     for batch in (1, 2, 5):
         x, out = weights((batch, columns), seed=1), np.full((batch, 37), np.nan, np.float32)
@@ -66,7 +83,7 @@ def test_floats_are_multiplied_by_the_decoded_weights(scheme, columns):
 
 @pytest.mark.parametrize(("scheme", "columns"), CASES)
 def test_decoded_rows_have_the_definition_s_bits(scheme, columns):
-    q = aq.quantize(weights((37, columns)), scheme)
+    q = plain_tensor(scheme, columns)
     product, (_kept, addresses) = plan_product(q.scheme, q.shape), addresses_of(q)
     for dtype in (np.float32, ml_dtypes.bfloat16):
         out = np.empty((30, product.decoded_width), dtype)
@@ -82,6 +99,87 @@ def test_every_finite_code_has_its_level(scheme):
     q = aq.QuantizedTensor.from_codes(codes[:, None], aq.Scheme(element, scale_dtype=None))
     found = aq.matmul(np.ones(1, np.float32), q, backend="numpy")
     np.testing.assert_array_equal(found, q.dequantize()[:, 0])
+
+
+@pytest.mark.parametrize(
+    ("scheme", "columns"),
+    [("tcq3", 576), ("tcq3", 64), ("int4-g32-w32", 96), ("int4-row-h96", 192)],
+)
+def test_inputs_are_rotated_inside_the_product(scheme, columns):
+    q = aq.quantize(weights((9, columns)), scheme, backend="numpy")
+    product, (_kept, addresses) = plan_product(q.scheme.plain, q.shape), addresses_of(q)
+    rotation, x = Rotation.of(q.scheme.transform, columns), weights((3, columns), seed=1)
+    out = np.empty((3, 9), np.float32)
+    product.multiply(addresses, x.ctypes.data, 3, out.ctypes.data, Eager(lambda: 2), rotation)
+    assert_rounded(out, x, q.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("scheme", "columns", "metric", "queries"),
+    [
+        ("tcq2", 192, "dot", None),
+        ("tcq2", 192, "cosine", "int8-row"),
+        ("tcq5", 64, "euclidean", None),
+        ("trellis2", 128, "dot", None),
+        ("int8", 200, "dot", None),
+        ("int3-row", 333, "euclidean", None),
+        ("binary-row", 77, "dot", "binary-row"),
+        ("binary-row-hrow", 600, "dot", "binary-row-hrow"),
+        ("q4_k", 256, "cosine", None),
+        ("nvfp4", 80, "euclidean", None),
+    ],
+)
+def test_a_search_finds_the_best_decoded_rows(monkeypatch, scheme, columns, metric, queries):
+    monkeypatch.setattr(scan, "_LEAST_COMPILED", 0)
+    monkeypatch.setattr(scan, "_panels", None)
+    monkeypatch.setattr(Team, "grain", 1)
+    q = aq.quantize_vectors(embeddings(203, columns), scheme, backend="numpy")
+    x, allowed = embeddings(5, columns, seed=1), np.arange(203) // 32 != 2
+    x = aq.quantize(x, queries, backend="numpy") if queries else x
+    for k, mask in ((7, allowed), (203, None)):
+        with use_threads(3):
+            found = aq.topk(x, q, k, metric=metric, allowed=mask, backend="numpy")
+        assert_nearest(*found, np.asarray(x), values_of(q), metric, mask)
+
+
+def test_a_search_in_16_bits_misses_no_close_row(monkeypatch):
+    """The rows differ only where the query is too small for 16 bits. Some scales are negative."""
+    monkeypatch.setattr(scan, "_LEAST_COMPILED", 0)
+    codes = np.random.default_rng(0).integers(-128, 128, (300, 256)).astype(np.int8)
+    codes[:, 0], x = 0, np.abs(weights((2, 256))) * np.float32([1e6] + [1] * 255)
+    params = aq.Params(np.float32([[1], [-1]] * 150))
+    q = aq.QuantizedTensor.from_codes(codes, "int8-row", params)
+    assert_nearest(*aq.topk(x, q, 3, backend="numpy"), x, values_of(q), "dot")
+    largest = aq.QuantizedTensor.from_codes(np.full_like(codes, -128), "int8-row", params)
+    rows = aq.topk(np.ones(256, np.float32), largest, 3, backend="numpy")[1]
+    assert rows.tolist() == [1, 3, 5]
+
+
+def test_a_search_puts_a_nan_first(monkeypatch):
+    monkeypatch.setattr(scan, "_LEAST_COMPILED", 0)
+    vectors = np.ones((50, 64), np.float32)
+    vectors[40, 0] = np.nan
+    q = aq.quantize(vectors, "int8-row", nonfinite="propagate")
+    scores, rows = aq.topk(vectors[0], q, 3, backend="numpy")
+    assert (np.isnan(scores).tolist(), rows.tolist()) == ([True, False, False], [40, 0, 1])
+
+
+def test_a_codec_s_own_product_is_used():
+    class Doubling(Kernels):
+        def accepts(self, x, scheme):
+            return False
+
+        def custom(self, operation, x, *arguments):
+            return x[:, :2] * 2 if operation == "multiply_blocks" else None
+
+    class Plugin:
+        @aq.hookimpl
+        def anyquant_kernels(self, register):
+            register("doubling", Doubling, library="numpy")
+
+    q, x = aq.quantize(weights((2, 15)), aq.Scheme(Trits())), weights((1, 15))
+    with use_plugin(Plugin(), "doubling"):
+        np.testing.assert_array_equal(aq.matmul(x, q, backend="numpy"), x[:, :2] * 2)
 
 
 def test_a_plugin_s_format_needs_no_kernel_of_its_own():
@@ -157,6 +255,7 @@ def test_the_kernels_for_older_processors_agree(processor):
     }
     target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features[processor]}
     few = "exact and int8-row-batches0 or codes_and or (multiplied and (q4_k or 333 or mxfp8))"
+    few += " or tcq5 or tcq2-192-dot or tcq3-576 or binary"
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", Path(__file__), "-k", few],
         env=os.environ | target,

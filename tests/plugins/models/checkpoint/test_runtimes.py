@@ -48,13 +48,10 @@ def test_a_size_for_vllm_has_only_the_widths_of_marlin(llama, tmp_path, scheme):
     assert not any("vLLM" in notice for notice in limited.notices)
 
 
-def test_a_size_for_anyquant_has_no_trellis(llama, tmp_path):
-    free, limited = (
-        aq.quantize_checkpoint(llama, tmp_path / "out", size=100_000, dry_run=True, **options)
-        for options in ({"format": "anyquant"}, {"runtime": "anyquant"})
-    )
-    assert any(scheme.codec for scheme in schemes_of(free))
-    assert not any(scheme.codec for scheme in schemes_of(limited))
+def test_a_size_for_anyquant_has_only_the_fast_trellis(llama, tmp_path):
+    options = {"size": 100_000, "dry_run": True, "runtime": "anyquant"}
+    schemes = schemes_of(aq.quantize_checkpoint(llama, tmp_path / "out", **options))
+    assert {scheme.codec.name[:-1] for scheme in schemes if scheme.codec} == {"tcq"}
 
 
 @pytest.fixture

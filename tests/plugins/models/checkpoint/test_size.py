@@ -105,7 +105,7 @@ def test_a_dry_run_saves_a_recipe_that_gives_the_same_output(source, command, tm
     line = f"quantize {source} sized --size 0.15MB --format anyquant"
     preview = command(f"{line} --dry-run --save-recipe chosen.toml")
     assert preview.code == 0
-    assert "trellis" in preview.out
+    assert "tcq" in preview.out
     assert not (tmp_path / "sized").exists()
     assert command(line).code == 0
     assert command(f"quantize {source} again --recipe chosen.toml --format anyquant").code == 0

@@ -16,7 +16,6 @@ from anyquant_backends.kernels.cpu.products.inputs import ByteInputs, InputRule
 from anyquant_backends.kernels.cpu.products.registers import LANES, RUN
 from anyquant_backends.kernels.cpu.products.rows import MatrixLayout
 from anyquant_backends.kernels.cpu.products.teams import CACHE_LINE, Kernel, Team, aligned_address
-from anyquant_backends.kernels.cpu.views import writable
 
 _MOST_DOTS = 7
 _VECTORS = 4
@@ -37,7 +36,7 @@ class Product:
     most_bfloat16_inputs = 24
 
     def __init__(self, layout: MatrixLayout, shape: Shape) -> None:
-        self._layout, (self._rows, self._columns) = layout, shape
+        self.layout, (self._rows, self._columns) = layout, shape
         self._all = range(self._rows)
         self._dots: dict[InputRule, Kernel] = {}  # This spares each call from hashing the layout.
         self._floats: dict[tuple[int, bool], Kernel] = {}
@@ -60,14 +59,14 @@ class Product:
         """Write ``x @ matrix.T`` to ``out``. Both are the addresses of contiguous float32 rows."""
         variant = 1 if batch <= self._most_alone else _VECTORS, rotation is not None
         if (kernel := self._floats.get(variant)) is None:
-            kernel = float_kernels.multiplying(self._layout, self._per_lane, *variant)
+            kernel = float_kernels.multiplying(self.layout, self._per_lane, *variant)
             self._floats[variant] = kernel
         rotating = rotation.arguments if rotation else ()
         self._run(kernel, self._all, batch, team, out, x, batch, *rotating, *arrays)
 
     def decode(self, arrays: Sequence[int], rows: range, out: int, size: int, team: Team) -> None:
         """Write the rows to ``out``, as ``decoded_width`` floats each, of ``size`` bytes."""
-        kernel, stride = float_kernels.decoding(self._layout, size), size * self.decoded_width
+        kernel, stride = float_kernels.decoding(self.layout, size), size * self.decoded_width
         self._run(kernel, rows, 1, team, out - rows.start * stride, stride, *arrays)
 
     def takes_bytes(self, batch: int) -> bool:
@@ -80,7 +79,7 @@ class Product:
         """Do the work of ``multiply`` after rounding ``x``. Return False if it is not finite."""
         if batch <= _MOST_DOTS:
             if (kernel := self._dots.get(inputs.rule)) is None:
-                kernel = self._dots[inputs.rule] = integer_kernels.dots(self._layout, inputs.rule)
+                kernel = self._dots[inputs.rule] = integer_kernels.dots(self.layout, inputs.rule)
             return self._run(kernel, self._all, batch, team, out, x, batch, *inputs[1:], *arrays)
         step = max(_INPUT_BYTES // (self._columns * 2 * LANES), 1) * 2 * LANES
         for start in range(0, batch, step):
@@ -92,7 +91,7 @@ class Product:
     def _by_tiles(
         self, arrays: Sequence[int], x: int, batch: int, inputs: ByteInputs, out: int, team: Team
     ) -> bool:
-        lanes, width = LANES if batch <= LANES else 2 * LANES, self._layout.width
+        lanes, width = LANES if batch <= LANES else 2 * LANES, self.layout.width
         lines, padded = batch + -batch % lanes, self._columns + -self._columns % RUN
         # These are the sizes of the codes, scales, zero points and sums.
         sizes = [lines * size for size in (padded, 4, 4, 4 * -(-padded // (width or padded)))]
@@ -102,7 +101,7 @@ class Product:
         kernel = integer_kernels.arranging(inputs.rule, width, lanes)
         if not team.run(kernel, range(lines), LANES, team.threads_for(lines * padded), arguments):
             return False
-        kernel = integer_kernels.tiles(self._layout, lanes // LANES)
+        kernel = integer_kernels.tiles(self.layout, lanes // LANES)
         return self._run(kernel, self._all, batch, team, *arranged, batch, out, *arrays)
 
     def _run(self, kernel: Kernel, rows: range, batch: int, team: Team, *arguments: int) -> bool:
@@ -125,6 +124,12 @@ def plan_product(scheme: Scheme, shape: Shape, params_decoded: bool = False) -> 
     return Product(layout, shape)
 
 
+def decoded_arrays(data: np.ndarray, scheme: Scheme, params: Params | None) -> list[np.ndarray]:
+    """Return the arrays that a plan with ``params_decoded`` reads."""
+    parts = (np.require(getattr(params, name), np.float32, ["C", "A"]) for name in scheme.parts)
+    return [np.ascontiguousarray(data), *parts]
+
+
 def multiply(
     x: np.ndarray,
     data: np.ndarray,
@@ -137,8 +142,7 @@ def multiply(
     product = plan_product(scheme, shape, params_decoded=True)
     if product is None or len(x) > product.most_inputs:
         return None
-    parts = (writable(getattr(params, name), np.float32) for name in scheme.parts)
-    arrays, inputs = [np.ascontiguousarray(data), *parts], np.require(x, np.float32, ["C", "A"])
+    arrays, inputs = decoded_arrays(data, scheme, params), np.require(x, np.float32, ["C", "A"])
     out = np.empty((len(x), shape[0]), np.float32)
     addresses = [array.ctypes.data for array in arrays]
     product.multiply(addresses, inputs.ctypes.data, len(x), out.ctypes.data, team or Team())

@@ -7,6 +7,7 @@ import numpy as np
 from llvmlite import ir
 
 from anyquant import Codec, Format
+from anyquant.common.arrays import FLOAT32_SMALLEST_NORMAL
 from anyquant.formats.codec import Coded
 from anyquant_backends.kernels.cpu.products import shorts
 from anyquant_backends.kernels.cpu.products.levels import from_memory
@@ -44,6 +45,12 @@ def ring_of(element: Format | None) -> Ring | None:
 
 def unit_of(ring: Ring) -> float:
     return ring.unit if isinstance(ring, ComputedRing) else 1.0
+
+
+def without_smallest(scale: Value) -> Value:
+    """Replace the smallest scale by 0, since it stands for a block of zeros."""
+    is_zero = (scale <= FLOAT32_SMALLEST_NORMAL) & (scale >= -FLOAT32_SMALLEST_NORMAL)
+    return is_zero.select(scale.like(0.0), scale)
 
 
 def integer_levels(ring: ComputedRing, block: Value) -> Iterator[Value]:

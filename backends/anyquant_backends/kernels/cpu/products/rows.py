@@ -7,7 +7,6 @@ import numpy as np
 from llvmlite import ir
 
 from anyquant import Format, Scheme
-from anyquant.common.arrays import FLOAT32_SMALLEST_NORMAL
 from anyquant.extend import Shape
 from anyquant_backends.kernels.cpu.products import rings
 from anyquant_backends.kernels.cpu.products.levels import is_looked_up_by_bytes, level_table, levels
@@ -192,12 +191,10 @@ class Row(NamedTuple):
         return rings.float_levels(self.matrix.program, ring, self.address(column))
 
     def ring_scale(self, column: Value) -> Value:
-        """Return the scale of a codec's block. The smallest one stands for zeros."""
+        """Return the scale of a codec's block."""
         if not self.params:
             return column.of(FLOAT, 1.0)
-        scale = self._param("scale", column, 1).lane(0)
-        is_zero = (scale <= FLOAT32_SMALLEST_NORMAL) & (scale >= -FLOAT32_SMALLEST_NORMAL)
-        return is_zero.select(scale.like(0.0), scale)
+        return rings.without_smallest(self._param("scale", column, 1).lane(0))
 
     def address(self, column: Value) -> Value:
         return self.start + column // 8 * self.matrix.layout.bits

@@ -24,7 +24,7 @@ from anyquant_plugins.models.policy.layers import Role
 
 # The trellis has the least error. The integers serve other widths, and more bits.
 _SIZE_CHOICES = (
-    *(f"trellis{bits}" for bits in range(2, 7)),
+    *(f"tcq{bits}" for bits in range(2, 7)),
     *(f"int{bits}-{blocks}" for bits in range(2, 9) for blocks in ("row-hrow", "g64")),
 )
 
@@ -88,7 +88,7 @@ class _OwnRuntime(Runtime):
     format = "anyquant"
 
     def runs_fast(self, scheme: Scheme, role: Role, activations: Scheme | None) -> bool:
-        return scheme.codec is None  # A trellis saves memory, but not time.
+        return scheme.codec is None or hasattr(scheme.codec, "integer_level")
 
 
 EXPORTER, RUNTIME = NativeExporter(), _OwnRuntime()

@@ -1,0 +1,1 @@
+"""Exhaustive search among the rows of a quantized matrix."""
