@@ -13,6 +13,7 @@ nav:
       - schemes.md
       - block-formats.md
       - Observers and FP8: calibration.md
+      - search.md
       - backends.md
       - jax.md
   - Models:

@@ -46,7 +46,8 @@ def largest_products(x: Array, matrix: Matrix, k: int, terms: Terms) -> Found:
     """Return the ``k`` best scores of each row of ``x``, for a matrix without a transform."""
     if (result := _by_kernel("largest_products", x, matrix, k, terms)) is not None:
         return Found(*result)
-    xp, found = namespace(x), []
+    xp = namespace(x)
+    found: list[Found] = []
     for span, panel in _panels(matrix, max(PANEL // max(x.shape), k)):
         scores = x @ panel.T + terms.shifts[:, None]
         scores = scores if terms.factors is None else scores * terms.factors[span]

@@ -116,7 +116,7 @@ def quantize_vectors(
     """
     if isinstance(x, QuantizedTensor | Mapping):
         raise DTypeError(f"expected an array of vectors, got a {type(x).__name__}")
-    with use_backend(backend), working_on(Vectors.of(x, "x").matrix) as x:
+    with use_backend(backend), working_on(Vectors.of(x, "x").array) as x:
         count, width = x.shape
         if like is None:
             scheme = get_scheme("tcq4" if scheme is None else scheme)

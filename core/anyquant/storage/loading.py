@@ -59,7 +59,7 @@ def load(
         return {name: _placed(value, device) for name, value in tensors}
 
 
-def _mapped_tensors(path: str | os.PathLike[str]) -> Iterator[tuple[str, Any]]:
+def _mapped_tensors(path: str | os.PathLike[str]) -> Any:
     readers = (entry.value for entry in reversed(registry().entries("tensor_files")))
     answers = (read(path, mmap=True) for read in readers if "mmap" in (keywords(read) or ()))
     return next(answer for answer in answers if answer is not None)

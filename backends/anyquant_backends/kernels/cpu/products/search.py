@@ -36,12 +36,12 @@ def largest_products(
     per_row.append(_per_row(allowed, True, np.bool_))
     by_rows = [number for own, stride in per_row for number in (own.ctypes.data, stride)]
     by_rows += [array.ctypes.data for array in arrays]
-    per_lane, kind = codes_per_lane(layout, shape[1]), fastest_sums(layout, x)
-    kernel, step = searching(layout, per_lane, kind), max(_QUERY_VALUES // shape[1], 1)
+    sums = fastest_sums(layout, x)(layout, codes_per_lane(layout, shape[1]))
+    kernel, step = searching(sums), max(_QUERY_VALUES // shape[1], 1)
     keys = np.empty((len(x), k), np.int64)
     for start in range(0, len(x), step):
         own = slice(start, start + step)
-        queries = kind(layout, per_lane).queries(x[own])
+        queries = sums.queries(x[own])
         numbers = np.array([queries.step, queries.slack, shifts[own]], np.float32).T.copy()
         threads = Team().threads_for(shape[0] * shape[1] * len(numbers))
         heaps = np.full((threads, len(numbers), 2 * k + 1), _FULL, np.int64)
@@ -74,7 +74,7 @@ def _per_row(
 ) -> tuple[np.ndarray, int]:
     if values is None or values.size == 1:
         return np.full(LANES, default if values is None else values.item(), dtype), 0
-    return (own := np.ascontiguousarray(values, dtype)), own.itemsize
+    return np.ascontiguousarray(values, dtype), np.dtype(dtype).itemsize
 
 
 def _run(kernel: Kernel, shape: Shape, threads: int, *arguments: int) -> None:

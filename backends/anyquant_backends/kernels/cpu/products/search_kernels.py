@@ -34,14 +34,14 @@ class _PerRow:
 
 
 @cache
-def searching(layout: MatrixLayout, per_lane: int, kind: type[FloatSums]) -> Kernel:
+def searching(arithmetic: FloatSums) -> Kernel:
     """Offer ``(product * scale + shift) * factor + offset`` to a heap for each thread and query.
 
     The arguments are the shape, the heaps and the bytes in each, the number of queries, their
     vectors and their floats with the bytes for each query, their steps, slacks and shifts, then
     the scales, factors, offsets and mask as ``_PerRow`` reads them, and the arrays.
     """
-    program, arithmetic = Program(), kind(layout, per_lane)
+    program, layout = Program(), arithmetic.layout
     rows, columns, heaps, heap_size, batch = islice(program.arguments, 5)
     vectors, vectors_size, floats, floats_size, numbers = islice(program.arguments, 5)
     per_row, mask = [_PerRow(program, FLOAT, 4) for _ in range(3)], _PerRow(program, BYTE, 1)

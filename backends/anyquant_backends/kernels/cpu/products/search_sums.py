@@ -4,9 +4,11 @@ Each has two sides. Its ``queries`` runs in NumPy, and the rest writes a kernel'
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
 from anyquant import Int
 from anyquant_backends.kernels.cpu.products import rings, shorts
@@ -42,21 +44,30 @@ def in_lanes(x: np.ndarray, per_lane: int, order: Iterable[int]) -> np.ndarray:
     return np.ascontiguousarray(padded.reshape(len(x), -1, LANES, per_lane).mT[:, :, steps])
 
 
+@dataclass(frozen=True)
 class FloatSums:
     """Products in float32, for any format."""
 
+    layout: MatrixLayout
+    per_lane: int
     is_exact, sums = True, FLOATS
 
-    def __init__(self, layout: MatrixLayout, per_lane: int) -> None:
-        self.layout, self._per_lane, self.run = layout, per_lane, layout.run(per_lane)
-        self.kinds = [FLOATS] * (self.run // LANES)
+    @property
+    def run(self) -> int:
+        """How many columns ``decode`` gives at a time."""
+        return self.layout.run(self.per_lane)
+
+    @property
+    def kinds(self) -> list[ir.Type]:
+        """The types of the vectors that they come in."""
+        return [FLOATS] * (self.run // LANES)
 
     def queries(self, x: np.ndarray) -> Queries:
-        vectors = in_lanes(x, self._per_lane, step_order(self.layout, self._per_lane))
+        vectors = in_lanes(x, self.per_lane, step_order(self.layout, self.per_lane))
         return Queries(vectors, np.ones(len(x)), np.zeros(len(x)), vectors)
 
     def decode(self, row: Row, column: Value) -> Iterator[Value]:
-        return row.values(column, self._per_lane)
+        return row.values(column, self.per_lane)
 
     def add(self, sums: Value, weights: Value, given: Value) -> Value:
         return weights.multiply_add(given, sums)
@@ -78,12 +89,20 @@ class ShortSums(FloatSums):
 
     is_exact, sums = False, WORDS
 
-    def __init__(self, layout: MatrixLayout, per_lane: int) -> None:
-        self.layout, self.run = layout, layout.run(4)
-        self.kinds = [SHORTS] * (2 * self.run // RUN)
-        self.unit = rings.unit_of(layout.ring) if layout.ring else 2.0 ** (layout.bits - 16)
-        if _sign_level(layout):
-            self.unit = -_sign_level(layout) / 2**14
+    @property
+    def run(self) -> int:
+        return self.layout.run(4)
+
+    @property
+    def kinds(self) -> list[ir.Type]:
+        return [SHORTS] * (2 * self.run // RUN)
+
+    @property
+    def unit(self) -> float:
+        """The level that the integer 1 stands for."""
+        if level := _sign_level(self.layout):
+            return -level / 2**14
+        return rings.unit_of(ring) if (ring := self.layout.ring) else 2.0 ** (self.layout.bits - 16)
 
     def queries(self, x: np.ndarray) -> Queries:
         floats = in_lanes(x, 4, rings.STEPS)
@@ -114,10 +133,7 @@ class ShortSums(FloatSums):
 class BitSums(FloatSums):
     """Population counts, for rows of signs and queries whose values have one magnitude."""
 
-    sums = WORDS
-
-    def __init__(self, layout: MatrixLayout, per_lane: int) -> None:
-        self.layout, self.run, self.kinds = layout, 8 * RUN, [WORDS]
+    sums, run, kinds = WORDS, 8 * RUN, [WORDS]
 
     def queries(self, x: np.ndarray) -> Queries:
         signs = np.pad(x > 0, ((0, 0), (0, -x.shape[1] % self.run)))
