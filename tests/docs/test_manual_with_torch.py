@@ -14,7 +14,7 @@ pytestmark = pytest.mark.needs("torch", "transformers")
 PAGES = {page.name: page.read_text(encoding="utf-8") for page in sorted(DOCS.glob("*.md"))}
 WITH_EXAMPLES = {name for name, text in PAGES.items() if blocks(text, "py")}
 # The tests of JAX and of the example plugins cover the first three, and this file the others.
-TESTED_APART = {"jax.md", "schemes.md", "plugins.md", "checkpoints.md", "onnx.md"}
+TESTED_APART = {"jax.md", "schemes.md", "plugins.md", "checkpoints.md", "onnx.md", "search.md"}
 
 
 @pytest.fixture(autouse=True)

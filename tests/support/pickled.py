@@ -58,7 +58,9 @@ def _results(value, x):
             codes = aq.encode(abs(x), value)
             return value.name, value.bits, value.max, codes, aq.decode(codes, value)
         case aq.Scheme():
-            return value.name, value.preset, aq.quantize(x, value).dequantize()
+            # The answers are those of minmax, which is not the default below 4 bits.
+            method = "minmax" if value.element.bits < 4 and not value.preset else None
+            return value.name, value.preset, aq.quantize(x, value, method=method).dequantize()
         case aq.Params():
             inner = value.scale_params, value.offset_params
             return value.scale, value.zero_point, value.offset, inner

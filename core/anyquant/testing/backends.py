@@ -103,6 +103,8 @@ def _compare(
     view: Callable[[Array], Array] = lambda x: x,
     **options: Any,
 ) -> None:
+    if "params" not in options:
+        options.setdefault("method", rules.exact_method(scheme))
     with use_backend("reference"):
         try:
             expected = quantize(view(x), scheme, **options)

@@ -17,7 +17,9 @@ def check_scheme(scheme: Scheme, width: int, backend: str, subject: str) -> None
             q = quantize(x, scheme, backend=backend)
             rules.require_finite(q.dequantize(backend=backend), x)
         with rule("same bits as the reference", f"{subject} on {case} on {backend}"):
-            expected = quantize(x, scheme, backend="reference")
+            if method := rules.exact_method(scheme):
+                q = quantize(x, scheme, method=method, backend=backend)
+            expected = quantize(x, scheme, method=method, backend="reference")
             rules.require_same_tensor(q, expected)
             values = expected.dequantize(backend="reference")
             require_same(q.dequantize(backend=backend), values, "the decoded array")

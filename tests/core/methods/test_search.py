@@ -18,12 +18,12 @@ def test_no_block_is_worse_than_with_minmax(xp, scheme):
     x[0], x[1], x[2] = 0, 0.25, np.arange(32) % 15 - 7
     size = aq.get_scheme(scheme).block[0] or 32
     searched = block_errors(xp, x, aq.quantize(xp(x), scheme, method="mse"), size)
-    plain = block_errors(xp, x, aq.quantize(xp(x), scheme), size)
+    plain = block_errors(xp, x, aq.quantize(xp(x), scheme, method="minmax"), size)
     assert (searched <= plain).all()
     assert searched.sum() < 0.97 * plain.sum()
 
 
-@pytest.mark.parametrize("scheme", [*SCHEMES, "int4", "uint4-ch1", "int3-8x8", "fp4-ch0"])
+@pytest.mark.parametrize("scheme", [*SCHEMES, "int4", "uint4-ch1", "uint2", "int3-8x8", "fp4-ch0"])
 @pytest.mark.slow_on("jax", "dask")
 def test_the_error_agrees_with_the_definition(xp, scheme):
     x = weights((30, 70))

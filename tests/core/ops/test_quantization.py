@@ -42,14 +42,13 @@ def test_each_block_is_scaled_by_its_own_values(xp, suffix, block):
 @pytest.mark.parametrize("name", INTEGERS + MINIFLOATS)
 @pytest.mark.parametrize("suffix", ["", "-asym-row", "-g16", "-asym-4x8", "-ch1"])
 def test_named_schemes_give_the_same_bits_everywhere(xp, name, suffix):
-    x = weights((9, 37))
-    q, expected = (
-        aq.quantize(xp(x), name + suffix),
-        aq.quantize(x, name + suffix, backend="reference"),
-    )
+    x, scheme = weights((9, 37)), name + suffix
+    q = aq.quantize(xp(x), scheme, method="minmax")
+    expected = aq.quantize(x, scheme, method="minmax", backend="reference")
     assert_same_tensor(q, expected)
     assert_same_bits(xp.numpy(q.dequantize()), expected.dequantize(backend="reference"))
-    assert_same_bits(xp.numpy(aq.fake_quantize(xp(x), name + suffix)), xp.numpy(q.dequantize()))
+    fused = aq.fake_quantize(xp(x), scheme, method="minmax")
+    assert_same_bits(xp.numpy(fused), xp.numpy(q.dequantize()))
 
 
 @pytest.mark.parametrize("scheme", UNNAMED_SCHEMES, ids=str)

@@ -22,7 +22,7 @@ def plugin(kind, name, value, **options):
 
 def test_a_format_works_with_every_suffix_and_in_files(tmp_path):
     with plugin("formats", "sign", Sign()):
-        q = aq.quantize(np.float32([[1, -3], [2, 2]]), "sign-row")
+        q = aq.quantize(np.float32([[1, -3], [2, 2]]), "sign-row", method="minmax")
         assert q.dequantize().tolist() == [[3, -3], [2, 2]]
         aq.save(tmp_path / "q.safetensors", {"q": q})
         assert_same_tensor(aq.load(tmp_path / "q.safetensors")["q"], q)
