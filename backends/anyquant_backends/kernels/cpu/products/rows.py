@@ -13,7 +13,7 @@ from anyquant_backends.kernels.cpu.products.levels import is_looked_up_by_bytes,
 from anyquant_backends.kernels.cpu.products.program import Program, Scratch
 from anyquant_backends.kernels.cpu.products.registers import FLOATS, LANES, RUN, WORDS
 from anyquant_backends.kernels.cpu.products.teams import CACHE_LINE
-from anyquant_backends.kernels.cpu.values import FLOAT, INDEX, Value
+from anyquant_backends.kernels.cpu.values import FLOAT, INDEX, Value, Variable
 
 # A vector load may end this many bytes after the last code that it is for.
 _OVERREAD = 4 * LANES + 8
@@ -68,8 +68,10 @@ class Rows:
             (rows * columns * layout.bits).blocks_of(8),
         )
         self._row_size = (columns * layout.bits).blocks_of(8) + 1
-        self._copies = program.scratch(self._row_size + _OVERREAD, slots)
-        self._starts, self._bands = program.scratch(16, slots), program.scratch(8, slots)
+        self._copy = program.scratch(self._row_size * slots + _OVERREAD).at()
+        self._starts, self._first_bits, self._bands = (
+            program.scratch(8 * slots).at() for _ in range(3)
+        )
         grid = [
             length.blocks_of(size) if size else length.like(1)
             for length, size in ((rows, layout.height), (columns, layout.width))
@@ -87,14 +89,13 @@ class Rows:
         self.program.start()
         self._forget()
         for first, end in self.program.tiles(self.slots):
-            for slot in self.program.range(0, self.slots):
-                self._open((first + slot).minimum(end - 1), slot)
+            self._open(first, end - 1)
             yield first, end - 1
 
     def row(self, slot: Value | int) -> "Row":
-        start = self._starts.at(slot)
+        start, bit = ((own + slot * 8).load(INDEX) for own in (self._starts, self._first_bits))
         params = {name: part.at(slot) for name, part in self.params.items()}
-        return Row(self, start.load(INDEX), (start + 8).load(INDEX), params)
+        return Row(self, start, bit, params)
 
     def prefetch(self, first: Value, column: Value, count: int) -> None:
         """Fetch as much of a later tile as ``count`` columns of this one take, in memory order."""
@@ -106,27 +107,28 @@ class Rows:
 
     def _forget(self) -> None:
         for slot in range(self.slots):
-            self._bands.at(slot).store(self.columns.like(-1))
+            (self._bands + slot * 8).store(self.columns.like(-1))
         for part in self._parts.values():
             part._forget()
 
-    def _open(self, index: Value, slot: Value | int) -> None:
-        program, height = self.program, self.layout.height
-        bit = index * self.columns * self.layout.bits
-        source, left, start = self._data + bit // 8, self._size - bit // 8, self._starts.at(slot)
-        start.store(source)
-        (start + 8).store(bit % 8)
-        with program.when(left < self._row_size + _OVERREAD):  # No load may leave the array.
-            program.copy(self._copies.at(slot), source, left.minimum(self._row_size))
-            start.store(self._copies.at(slot))
-        if not self._parts:
-            return
-        band = index // height if height else index.like(0)
-        with program.when(band != self._bands.at(slot).load(INDEX)):
-            self._bands.at(slot).store(band)
-            for name, part in self._parts.items():
-                part._open(band, 0)
-                part.row(0).decode(self.params[name].at(slot))
+    def _open(self, first: Value, last: Value) -> None:
+        program, height, row_bits = self.program, self.layout.height, self.columns * self.layout.bits
+        bit, reach = first * row_bits, self._row_size * self.slots
+        source, left = Variable(self._data + bit // 8), self._size - bit // 8
+        with program.when(left < reach + _OVERREAD):  # No load may leave the array.
+            program.copy(self._copy, source.value, left.minimum(reach))
+            source.value = self._copy
+        slots = program.constant(ir.VectorType(INDEX, self.slots), list(range(self.slots)))
+        bits = slots.minimum(last - first) * row_bits + bit % 8
+        self._starts.store(bits // 8 + source.value)
+        self._first_bits.store(bits % 8)
+        for slot in program.range(0, self.slots) if self._parts else ():
+            band = (first + slot).minimum(last) // height if height else first.like(0)
+            with program.when(band != (self._bands + slot * 8).load(INDEX)):
+                (self._bands + slot * 8).store(band)
+                for name, part in self._parts.items():
+                    part._open(band, band)
+                    part.row(0).decode(self.params[name].at(slot))
 
 
 class Row(NamedTuple):

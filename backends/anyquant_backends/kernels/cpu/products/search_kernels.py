@@ -1,5 +1,6 @@
 """The kernels that keep the best rows for each query, and that measure the rows' lengths."""
 
+from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 
@@ -34,9 +35,10 @@ class _PerRow:
 
 
 @cache
-def searching(arithmetic: FloatSums) -> Kernel:
+def searching(arithmetic: FloatSums, keeps_tiles: bool) -> Kernel:
     """Offer ``(product * scale + shift) * factor + offset`` to a heap for each thread and query.
 
+    If it ``keeps_tiles``, the queries share the decoded rows. Otherwise those stay in registers.
     The arguments are the shape, the heaps and the bytes in each, the number of queries, their
     vectors and their floats with the bytes for each query, their steps, slacks and shifts, then
     the scales, factors, offsets and mask as ``_PerRow`` reads them, and the arrays.
@@ -50,12 +52,19 @@ def searching(arithmetic: FloatSums) -> Kernel:
     program.start()
     heaps += program.thread_number() * batch * heap_size
 
-    def products(query: Value) -> Value:
+    def decoded(slot: Value | int, column: Value) -> Iterator[Value]:
+        return arithmetic.decode(matrix.row(slot), column)
+
+    read = kept.read if keeps_tiles else decoded
+
+    def products(query: Value, first: Value) -> Value:
         sums = [Variable(program.constant(arithmetic.sums, 0)) for _ in range(LANES)]
         for column in program.range(0, columns, arithmetic.run):
+            if not keeps_tiles:
+                matrix.prefetch(first, column, arithmetic.run)
             start = query + column // arithmetic.run * (RUN * len(arithmetic.kinds))
             for slot, own in enumerate(sums):
-                for index, weights in enumerate(kept.read(slot, column)):
+                for index, weights in enumerate(read(slot, column)):
                     given = (start + RUN * index).load(weights.raw.type)
                     own.value = arithmetic.add(own.value, weights, given)
         return arithmetic.totals([own.value for own in sums], columns)
@@ -64,7 +73,7 @@ def searching(arithmetic: FloatSums) -> Kernel:
         assert isinstance(arithmetic, ShortSums)
         total = Variable(program.constant(FLOATS, 0.0))
         for column in program.range(0, columns, arithmetic.run):
-            levels = (half for pairs in kept.read(slot, column) for half in shorts.as_floats(pairs))
+            levels = (half for pairs in read(slot, column) for half in shorts.as_floats(pairs))
             for index, weights in enumerate(levels):
                 given = (query + column * 4 + RUN * index).load(FLOATS)
                 total.value = (weights * arithmetic.unit).multiply_add(given, total.value)
@@ -74,12 +83,13 @@ def searching(arithmetic: FloatSums) -> Kernel:
         is_inside = program.constant(WORDS, list(range(LANES))) <= last - first
         wanted = _bits(is_inside & (mask.load(first, last) != 0))
         with program.when(wanted != 0):
-            kept.fill(first, lambda slot, column: arithmetic.decode(matrix.row(slot), column))
+            if keeps_tiles:
+                kept.fill(first, decoded)
             scale, factor, offset = (own.load(first, last) for own in per_row)
             scale = without_smallest(scale) if layout.ring else scale
             for line in program.range(0, batch):
                 step, slack, shift = ((numbers + line * 12 + at).load(FLOAT) for at in (0, 4, 8))
-                most = products(vectors + line * vectors_size) * step
+                most = products(vectors + line * vectors_size, first) * step
                 most += (scale < 0.0).select(most.like(slack * -1.0), slack)
                 ranks, heap = (
                     _ranks((most * scale + shift) * factor + offset),
