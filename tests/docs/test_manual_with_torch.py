@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import anyquant as aq
 from manual import DOCS, blocks, run_command, run_examples
@@ -34,6 +35,20 @@ def test_the_export_to_onnx():
     setup = blocks(PAGES["models.md"], "py")[0] + "model = build()"
     run_examples([setup, *blocks(PAGES["onnx.md"], "py")], "onnx.md")
     assert any(isinstance(value, aq.QuantizedTensor) for value in aq.load("model.onnx").values())
+
+
+@pytest.mark.needs("sentence_transformers")
+def test_from_sentences_to_results():
+    write_language_model("tiny", "bert", transformers.AutoModel, pad_token_id=0, hidden_size=64)
+    transformers.AutoTokenizer.from_pretrained("tiny", pad_token="<end>").save_pretrained("tiny")
+    (code,) = blocks(PAGES["search.md"], "py")
+    # A random model knows only these words, and finds a sentence only by the same ones.
+    words = {"The train": "w1 w2", "Owls hunt": "w5 w6", "Bread needs": "w3 w4"}
+    words |= {"How do I bake a loaf?": "w3 w4 flour and yeast.", ".encode(": ".float().encode("}
+    for old, new in (words | {"sentence-transformers/all-MiniLM-L6-v2": "tiny"}).items():
+        code = code.replace(old, new)
+    run_examples([code.replace('"tcq2"', '"tcq6"')], "search.md")
+    assert aq.load("notes")["vectors"].shape == (3, 64)
 
 
 def test_the_first_commands_on_a_checkpoint(capsys):

@@ -62,3 +62,11 @@ def test_newer_state_is_refused(tmp_path, name, header, load):
     aq.save(tmp_path / "newer.safetensors", state | {header: np.frombuffer(newer, np.uint8)})
     with pytest.raises(aq.FileFormatError, match=r"version is 3, .* reads up to 2; upgrade"):
         load(tmp_path / "newer.safetensors")
+
+
+def test_computed_trellises_open_from_a_folder_that_grew():
+    tensors = aq.load(FIXTURES / "appended-v1")
+    for bits in range(1, 7):
+        q = tensors[f"tcq{bits}"]
+        assert (str(q.scheme), q.shape) == (f"tcq{bits}", (3, 64))
+        assert_same_bits(q.dequantize(backend="reference"), tensors[f"tcq{bits} decoded"])

@@ -1,5 +1,6 @@
 """The kernels that multiply by packed weights, against products in float64."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -119,7 +120,10 @@ def test_inputs_are_rotated_inside_the_product(scheme, columns):
     [
         ("tcq2", 192, "dot", None),
         ("tcq2", 192, "cosine", "int8-row"),
+        ("tcq1", 128, "cosine", None),
+        ("tcq4", 64, "dot", None),
         ("tcq5", 64, "euclidean", None),
+        ("fp4_e2m1-row", 70, "dot", None),
         ("trellis2", 128, "dot", None),
         ("int8", 200, "dot", None),
         ("int3-row", 333, "euclidean", None),
@@ -140,6 +144,21 @@ def test_a_search_finds_the_best_decoded_rows(monkeypatch, scheme, columns, metr
         with use_threads(3):
             found = aq.topk(x, q, k, metric=metric, allowed=mask, backend="numpy")
         assert_nearest(*found, np.asarray(x), values_of(q), metric, mask)
+    alone = aq.topk(x[:1], q, 7, metric=metric, backend="numpy")
+    assert_nearest(*alone, np.asarray(x[:1]), values_of(q), metric)
+
+
+@pytest.mark.parametrize("scheme", ["tcq1", "tcq2", "tcq4", "int2-row", "int6-row", "binary-row"])
+def test_rounded_sums_rule_out_no_row_that_wins_narrowly(monkeypatch, scheme):
+    """Each row gets a scale that makes its score beat the one before it by 0.01%."""
+    monkeypatch.setattr(scan, "_LEAST_COMPILED", 0)
+    random = np.random.default_rng(0)
+    rows = 1 + random.standard_normal((100, 64), np.float32)
+    q = aq.quantize(rows, scheme, scale_dtype="fp32")._plain()
+    x = np.linalg.lstsq(q.dequantize(), np.ones(100))[0].astype(np.float32)
+    gains = 1.0001 ** np.arange(100) / (q.dequantize() @ x)
+    q = dataclasses.replace(q, parts={"scale": np.float32(q.scale * gains[:, None])})
+    assert aq.topk(x, q, 20, backend="numpy")[1].tolist() == list(range(99, 79, -1))
 
 
 def test_a_search_in_16_bits_misses_no_close_row(monkeypatch):

@@ -144,7 +144,7 @@ def tiles(layout: MatrixLayout, vectors: int) -> Kernel:
     def add(sums: list[Variable], inputs: list[Value], address: Value) -> None:
         four = program.constant(WORDS, address.load(WORD))
         for own, given in zip(sums, inputs, strict=True):
-            own.value = _add_products(own.value, given, four)
+            own.value = add_byte_products(own.value, given, four)
 
     for first, last in matrix.tiles():
         for slot in program.range(0, TILE_ROWS):
@@ -234,7 +234,7 @@ class _ByteSteps:
             self._matrix.prefetch(first, column, RUN)
             given = inputs(column)
             for row, own in zip(tile, sums, strict=True):
-                own.value = _add_products(own.value, given, _centred(row, column, RUN))
+                own.value = add_byte_products(own.value, given, _centred(row, column, RUN))
         return sums
 
 
@@ -280,7 +280,7 @@ class _Bytes:
             for column in program.range(*self._groups.span(group), RUN):
                 (row.start + column * self._layout.bits // 8 + 2048).prefetch()
                 words = self._signed_bytes(row.fields(column, 4))
-                total.value = _add_products(total.value, words.like(0x01010101), words)
+                total.value = add_byte_products(total.value, words.like(0x01010101), words)
                 kept = self._spill(words, column, entry) if self._spills else words
                 (self.kept.at(slot) + column).store(kept)
             (self.sums.at(slot) + group * 4).store(total.value.total())
@@ -308,7 +308,7 @@ class _Bytes:
         return kept
 
 
-def _add_products(sums: Value, inputs: Value, weights: Value) -> Value:
+def add_byte_products(sums: Value, inputs: Value, weights: Value) -> Value:
     """Add the four products of bytes in each lane to its sum."""
     if _HAS_SDOT:
         name, words = "aarch64.neon.sdot.v4i32.v16i8", ir.VectorType(WORD, 4)

@@ -31,9 +31,13 @@ class Ring(Codec, Protocol):
 
 @runtime_checkable
 class ComputedRing(Ring, Protocol):
-    """A ring whose levels are multiples of ``unit``, which the module ``shorts`` can compute."""
+    """A ring whose levels are multiples of ``unit``, which the module ``shorts`` can compute.
+
+    States whose products with the odd ``multiplier`` have the same top bits have similar levels.
+    """
 
     unit: float
+    multiplier: int
 
     def integer_level(self, state: Any, shorts: Any) -> Any: ...
 

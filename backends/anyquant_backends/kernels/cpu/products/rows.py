@@ -112,7 +112,11 @@ class Rows:
             part._forget()
 
     def _open(self, first: Value, last: Value) -> None:
-        program, height, row_bits = self.program, self.layout.height, self.columns * self.layout.bits
+        program, height, row_bits = (
+            self.program,
+            self.layout.height,
+            self.columns * self.layout.bits,
+        )
         bit, reach = first * row_bits, self._row_size * self.slots
         source, left = Variable(self._data + bit // 8), self._size - bit // 8
         with program.when(left < reach + _OVERREAD):  # No load may leave the array.

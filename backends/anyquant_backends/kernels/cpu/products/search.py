@@ -41,13 +41,14 @@ def largest_products(
     keys = np.empty((len(x), k), np.int64)
     for start in range(0, len(x), step):
         own = slice(start, start + step)
-        queries = sums.queries(x[own])
-        numbers = np.array([queries.step, queries.slack, shifts[own]], np.float32).T.copy()
+        vectors, *numbers_of_each = sums.queries(x[own])
+        numbers = np.stack(np.broadcast_arrays(*numbers_of_each, shifts[own]), 1, dtype=np.float32)
+        floats = FloatSums(layout, sums.per_lane).queries(x[own]).vectors
         threads = Team().threads_for(shape[0] * shape[1] * len(numbers))
         heaps = np.full((threads, len(numbers), 2 * k + 1), _FULL, np.int64)
         heaps[..., :k] = _EMPTY
         arguments = [heaps.ctypes.data, heaps[0, 0].nbytes, len(numbers)]
-        for array in (queries.vectors, queries.floats):
+        for array in (vectors, floats):
             arguments += [array.ctypes.data, array[0].nbytes]
         _run(kernel, shape, threads, *arguments, numbers.ctypes.data, *by_rows)
         keys[own] = np.sort(np.concatenate(heaps[..., :k], axis=1), axis=1)[:, : -k - 1 : -1]

@@ -6,12 +6,11 @@ from itertools import islice
 
 from llvmlite import ir
 
-from anyquant_backends.kernels.cpu.products import shorts
 from anyquant_backends.kernels.cpu.products.program import Program
 from anyquant_backends.kernels.cpu.products.registers import FLOATS, LANES, RUN, WORDS
 from anyquant_backends.kernels.cpu.products.rings import without_smallest
 from anyquant_backends.kernels.cpu.products.rows import KeptTile, MatrixLayout, Rows
-from anyquant_backends.kernels.cpu.products.search_sums import FloatSums, ShortSums
+from anyquant_backends.kernels.cpu.products.search_sums import FloatSums
 from anyquant_backends.kernels.cpu.products.teams import Kernel
 from anyquant_backends.kernels.cpu.values import BIT, BYTE, FLOAT, INDEX, WORD, Value, Variable
 
@@ -40,8 +39,8 @@ def searching(arithmetic: FloatSums, keeps_tiles: bool) -> Kernel:
 
     If it ``keeps_tiles``, the queries share the decoded rows. Otherwise those stay in registers.
     The arguments are the shape, the heaps and the bytes in each, the number of queries, their
-    vectors and their floats with the bytes for each query, their steps, slacks and shifts, then
-    the scales, factors, offsets and mask as ``_PerRow`` reads them, and the arrays.
+    vectors and their floats with the bytes for each query, their steps, slacks, bases and shifts,
+    then the scales, factors, offsets and mask as ``_PerRow`` reads them, and the arrays.
     """
     program, layout = Program(), arithmetic.layout
     rows, columns, heaps, heap_size, batch = islice(program.arguments, 5)
@@ -70,13 +69,11 @@ def searching(arithmetic: FloatSums, keeps_tiles: bool) -> Kernel:
         return arithmetic.totals([own.value for own in sums], columns)
 
     def settled(query: Value, slot: Value) -> Value:
-        assert isinstance(arithmetic, ShortSums)
         total = Variable(program.constant(FLOATS, 0.0))
-        for column in program.range(0, columns, arithmetic.run):
-            levels = (half for pairs in read(slot, column) for half in shorts.as_floats(pairs))
-            for index, weights in enumerate(levels):
+        for column in program.range(0, columns, layout.run(arithmetic.per_lane)):
+            for index, weights in enumerate(matrix.row(slot).values(column, arithmetic.per_lane)):
                 given = (query + column * 4 + RUN * index).load(FLOATS)
-                total.value = (weights * arithmetic.unit).multiply_add(given, total.value)
+                total.value = weights.multiply_add(given, total.value)
         return total.value.total()
 
     for first, last in matrix.tiles():
@@ -88,8 +85,9 @@ def searching(arithmetic: FloatSums, keeps_tiles: bool) -> Kernel:
             scale, factor, offset = (own.load(first, last) for own in per_row)
             scale = without_smallest(scale) if layout.ring else scale
             for line in program.range(0, batch):
-                step, slack, shift = ((numbers + line * 12 + at).load(FLOAT) for at in (0, 4, 8))
-                most = products(vectors + line * vectors_size, first) * step
+                own_numbers = (numbers + line * 16 + 4 * at for at in range(4))
+                step, slack, base, shift = (address.load(FLOAT) for address in own_numbers)
+                most = products(vectors + line * vectors_size, first) * step + base
                 most += (scale < 0.0).select(most.like(slack * -1.0), slack)
                 ranks, heap = (
                     _ranks((most * scale + shift) * factor + offset),

@@ -1,4 +1,4 @@
-"""The three ways in which a search sums the products of a row and a query.
+"""The ways in which a search sums the products of a row and a query.
 
 Each has two sides. Its ``queries`` runs in NumPy, and the rest writes a kernel's instructions.
 """
@@ -12,6 +12,8 @@ from llvmlite import ir
 
 from anyquant import Int
 from anyquant_backends.kernels.cpu.products import rings, shorts
+from anyquant_backends.kernels.cpu.products.byte_levels import ZERO, ByteLevels, byte_levels
+from anyquant_backends.kernels.cpu.products.integer_kernels import add_byte_products
 from anyquant_backends.kernels.cpu.products.levels import level_table
 from anyquant_backends.kernels.cpu.products.registers import (
     BYTES,
@@ -33,7 +35,7 @@ class Queries(NamedTuple):
     vectors: np.ndarray  # These match the vectors of ``decode``.
     step: np.ndarray  # The value that 1 in a sum stands for.
     slack: np.ndarray  # The most by which that value may differ from the true product.
-    floats: np.ndarray  # These settle the rows that are left in doubt.
+    base: np.ndarray | float = 0.0  # What a sum of 0 stands for.
 
 
 def in_lanes(x: np.ndarray, per_lane: int, order: Iterable[int]) -> np.ndarray:
@@ -64,7 +66,7 @@ class FloatSums:
 
     def queries(self, x: np.ndarray) -> Queries:
         vectors = in_lanes(x, self.per_lane, step_order(self.layout, self.per_lane))
-        return Queries(vectors, np.ones(len(x)), np.zeros(len(x)), vectors)
+        return Queries(vectors, np.ones(len(x)), np.zeros(len(x)))
 
     def decode(self, row: Row, column: Value) -> Iterator[Value]:
         return row.values(column, self.per_lane)
@@ -114,7 +116,7 @@ class ShortSums(FloatSums):
         errors = np.abs(floats - rounded * step) + sizes * 2.0**-18
         pairs = rounded.astype(np.int16).reshape(len(x), -1, 2, LANES).mT
         slack = errors.sum((1, 2, 3)) * 2**15 * abs(self.unit)
-        return Queries(np.ascontiguousarray(pairs), step.reshape(-1) * self.unit, slack, floats)
+        return Queries(np.ascontiguousarray(pairs), step.reshape(-1) * self.unit, slack)
 
     def decode(self, row: Row, column: Value) -> Iterator[Value]:
         bits, ring = self.layout.bits, self.layout.ring
@@ -130,6 +132,37 @@ class ShortSums(FloatSums):
         return super().totals([lanes.convert(FLOATS) for lanes in sums], columns)
 
 
+class ByteSums(FloatSums):
+    """Products of bytes. They are twice as fast, but leave more rows in doubt."""
+
+    is_exact, sums, run, kinds = False, WORDS, RUN, [BYTES]
+
+    @property
+    def levels(self) -> ByteLevels:
+        levels = byte_levels(self.layout)
+        assert levels is not None
+        return levels
+
+    def queries(self, x: np.ndarray) -> Queries:
+        floats, levels = in_lanes(x, 4, range(4)).mT.reshape(len(x), -1), self.levels
+        sizes = np.abs(floats, dtype=np.float64)
+        step = np.maximum(sizes.max(1, keepdims=True) / 127, 1e-300)
+        rounded = np.rint(floats / step)
+        errors = np.abs(floats - rounded * step) + sizes * 2.0**-16
+        slack = errors.sum(1) * 127 * levels.unit + sizes.sum(1) * levels.error
+        step = step[:, 0] * levels.unit
+        return Queries(rounded.astype(np.int8), step, slack, rounded.sum(1) * -ZERO * step)
+
+    def decode(self, row: Row, column: Value) -> Iterator[Value]:
+        yield self.levels.at(row.address(column), self.layout.bits)
+
+    def add(self, sums: Value, weights: Value, given: Value) -> Value:
+        return add_byte_products(sums, weights, given)
+
+    def totals(self, sums: list[Value], columns: Value) -> Value:
+        return super().totals(sums, columns).convert(FLOATS)
+
+
 class BitSums(FloatSums):
     """Population counts, for rows of signs and queries whose values have one magnitude."""
 
@@ -139,7 +172,7 @@ class BitSums(FloatSums):
         signs = np.pad(x > 0, ((0, 0), (0, -x.shape[1] % self.run)))
         vectors = np.packbits(signs, axis=1, bitorder="little")
         step = np.abs(x[:, 0]) * _sign_level(self.layout)
-        return Queries(vectors, step, np.zeros(len(x)), vectors)
+        return Queries(vectors, step, np.zeros(len(x)))
 
     def decode(self, row: Row, column: Value) -> Iterator[Value]:
         left = ((row.matrix.columns - column) // 8).minimum(RUN)
@@ -157,11 +190,16 @@ def fastest_sums(layout: MatrixLayout, x: np.ndarray) -> type[FloatSums]:
     element = layout.element
     if layout.parts or layout.zero_point or x.shape[1] > _WIDEST_IN_SHORTS:
         return FloatSums
-    if _sign_level(layout):
-        # Signs that were rotated back and forth have lost their last bits.
-        has_signs = layout.whole_bytes and np.allclose(np.abs(x), np.abs(x[:, :1]), 2e-6, 0)
-        return BitSums if has_signs else ShortSums
-    is_small = type(element) is Int and element.signed and 1 < element.bits <= 8
+    are_signs = _sign_level(layout) and layout.whole_bytes
+    # Signs that were rotated back and forth have lost their last bits.
+    if are_signs and np.allclose(np.abs(x), np.abs(x[:, :1]), 2e-6, 0):
+        return BitSums
+    if levels := byte_levels(layout):
+        # This is about the slack, in deviations of the scores. One query gains more from bytes.
+        doubt = (levels.error / levels.unit + 1) * x.shape[1] ** 0.5 / 64
+        if doubt < (3 if len(x) == 1 else 1.5):
+            return ByteSums
+    is_small = _sign_level(layout) or (type(element) is Int and element.signed and layout.bits <= 8)
     return ShortSums if is_small or isinstance(layout.ring, rings.ComputedRing) else FloatSums
 
 
