@@ -69,12 +69,17 @@ def contenders(model, folder):
 def compare(model, arguments):
     prompt = transformers.AutoTokenizer.from_pretrained(model)(PROMPT, return_tensors="pt")
     length = {"min_new_tokens": arguments.tokens, "max_new_tokens": arguments.tokens}
+    options = {**prompt, **length, "do_sample": False}
     with tempfile.TemporaryDirectory() as folder:
         calls = {
-            name: partial(build().generate, **prompt, **length, do_sample=False)
+            name: partial(build().generate, **options)
             for name, build in contenders(model, folder).items()
-            if name == "float32" or arguments.only in name
+            if name in ("float32", "bfloat16") or arguments.only in name
         }
+        for output in arguments.outputs:
+            for dtype in ("float32", "bfloat16"):
+                generate = aq.load_pretrained(output, dtype=dtype).generate
+                calls[f"{output.name}, {dtype}"] = partial(generate, **options)
         times = medians(calls, arguments.runs)
     print(f"\n{model:<36}{'tokens/s':>10}{'/float32':>10}")
     for name, ms in times.items():
@@ -87,6 +92,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", default="", help="a part of the names of the contenders to run")
+    parser.add_argument("--outputs", nargs="*", type=Path, default=[], help="folders to add")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")

@@ -15,11 +15,8 @@ COMPARED = (
     "int4-g128",
     "int4-g128-h128",
     "q4_k",
-    "trellis6",
-    "trellis5",
-    "trellis4",
-    "trellis3",
-    "trellis2",
+    *(f"tcq{bits}" for bits in range(6, 0, -1)),
+    *(f"trellis{bits}" for bits in range(6, 1, -1)),
     "binary-row",
 )
 ROTATED = ("int4-g128-h128", "int8-row-hrow", "mxfp4-h32")
@@ -58,7 +55,7 @@ def codecs(x, threads):
         "decoding in copies",
         "one product in float32's",
     )
-    for name in ("trellis2", "trellis3", "trellis4"):
+    for name in (f"{family}{bits}" for bits in range(2, 7) for family in ("tcq", "trellis")):
         contenders = {"ours": partial(aq.quantize, x, name)}
         try:
             contenders["ggml"] = ggml("q4_k", x, threads)
@@ -75,7 +72,7 @@ def codecs(x, threads):
         decode, copy, product, floats = medians(uses, 9, pause=0.2).values()
         row(
             f"`{name}`",
-            f"{times['ours'] / 1e3:.1f}",
+            f"{times['ours'] / 1e3:.2f}",
             ratio,
             f"{decode / copy:.1f}",
             f"{product / floats:.1f}",
