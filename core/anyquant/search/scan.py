@@ -18,6 +18,7 @@ from anyquant.common.arrays import (
 )
 from anyquant.dispatch.lookup import accelerated
 from anyquant.ops.products import panels_of
+from anyquant.storage.layout import arrays_of
 from anyquant.tensor import QuantizedTensor
 
 PANEL = 2**21  # No array of values or scores is much larger than this.
@@ -92,7 +93,8 @@ def _places_of_largest(keys: Array, k: int) -> Array:
 def _by_kernel(operation: str, x: Array, matrix: Matrix, *more: Any) -> Any:
     if not isinstance(matrix, QuantizedTensor) or matrix.size < _LEAST_COMPILED:
         return None
-    return accelerated(operation, x, matrix.data, matrix.shape, matrix.scheme, matrix.params, *more)
+    stored = tuple(array for _, array in arrays_of("", matrix))
+    return accelerated(operation, x, stored, matrix.shape, matrix.scheme, *more)
 
 
 def _panels(matrix: Matrix, height: int) -> Iterator[tuple[slice, Array]]:

@@ -41,6 +41,8 @@ class Product:
         self._dots: dict[InputRule, Kernel] = {}  # This spares each call from hashing the layout.
         self._floats: dict[tuple[int, bool], Kernel] = {}
         self._most_alone = 1 if layout.ring else 2
+        if layout.ring:  # Its inputs share each decoded tile, on any processor.
+            self.most_inputs = 128
         self._per_lane = float_kernels.codes_per_lane(layout, self._columns)
         self._has_integers = integer_kernels.can_multiply(layout, self._columns)
         self._has_dots = self._has_integers and layout.bits == 8 and layout.width is None

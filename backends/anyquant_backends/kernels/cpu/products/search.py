@@ -1,12 +1,15 @@
 """The two operations of ``aq.topk`` on NumPy arrays, as ``anyquant.search.scan`` defines them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from anyquant import Params, Scheme
+from anyquant import Scheme
 from anyquant.extend import Shape
 from anyquant_backends.kernels.cpu.products.float_kernels import codes_per_lane
-from anyquant_backends.kernels.cpu.products.product import decoded_arrays, plan_product
+from anyquant_backends.kernels.cpu.products.product import plan_product
 from anyquant_backends.kernels.cpu.products.registers import LANES
+from anyquant_backends.kernels.cpu.products.rows import MatrixLayout
 from anyquant_backends.kernels.cpu.products.search_kernels import LAST_ROW, measuring, searching
 from anyquant_backends.kernels.cpu.products.search_sums import FloatSums, fastest_sums
 from anyquant_backends.kernels.cpu.products.teams import Kernel, Team
@@ -18,26 +21,28 @@ _Terms = tuple[np.ndarray, np.ndarray | None, np.ndarray | None, np.ndarray | No
 
 def largest_products(
     x: np.ndarray,
-    data: np.ndarray,
+    stored: Sequence[np.ndarray],
     shape: Shape,
     scheme: Scheme,
-    params: Params | None,
     k: int,
     terms: _Terms,
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    if (product := plan_product(scheme, shape, params_decoded=True)) is None or shape[0] > LAST_ROW:
+    if (product := plan_product(scheme, shape)) is None or shape[0] > LAST_ROW:
         return None
-    layout, arrays, scales = product.layout, decoded_arrays(data, scheme, params), None
-    if list(scheme.parts) == ["scale"] and layout.width is None and layout.height in (1, None):
-        # A row's own scale can wait for its sum, so the levels may stay integers.
-        layout, scales = layout._replace(parts=()), arrays.pop().reshape(-1)
-    shifts, factors, offsets, allowed = terms
-    per_row = [_per_row(*pair) for pair in ((scales, 1), (factors, 1), (offsets, 0))]
+    layout, arrays = product.layout, [np.ascontiguousarray(array) for array in stored]
+    scales, (shifts, factors, offsets, allowed) = _row_scales(layout), terms
+    per_row = [_per_row(*pair) for pair in ((None, 1), (factors, 1), (offsets, 0))]
+    if scales:  # A row's own scale can wait for its sum, so the levels may stay integers.
+        layout, codes = layout._replace(parts=()), arrays.pop().reshape(-1)
+        per_row[0] = _per_row(codes.view(kind := f"u{scales.bits // 8}"), 0, kind)
     per_row.append(_per_row(allowed, True, np.bool_))
     by_rows = [number for own, stride in per_row for number in (own.ctypes.data, stride)]
     by_rows += [array.ctypes.data for array in arrays]
     sums = fastest_sums(layout, x)(layout, codes_per_lane(layout, shape[1]))
-    kernel, step = searching(sums, len(x) > 1), max(_QUERY_VALUES // shape[1], 1)
+    kernel, step = (
+        searching(sums, scales or MatrixLayout(), len(x) > 1),
+        max(_QUERY_VALUES // shape[1], 1),
+    )
     keys = np.empty((len(x), k), np.int64)
     for start in range(0, len(x), step):
         own = slice(start, start + step)
@@ -58,20 +63,28 @@ def largest_products(
 
 
 def squared_distances(
-    point: np.ndarray, data: np.ndarray, shape: Shape, scheme: Scheme, params: Params | None
+    point: np.ndarray, stored: Sequence[np.ndarray], shape: Shape, scheme: Scheme
 ) -> np.ndarray | None:
-    if (product := plan_product(scheme, shape, params_decoded=True)) is None:
+    if (product := plan_product(scheme, shape)) is None:
         return None
     per_lane, out = codes_per_lane(product.layout, shape[1]), np.empty(shape[0], np.float32)
     given = FloatSums(product.layout, per_lane).queries(np.stack([point, np.ones_like(point)]))
-    arrays = [out, *given.vectors, *decoded_arrays(data, scheme, params)]
+    arrays = [out, *given.vectors, *map(np.ascontiguousarray, stored)]
     kernel, threads = measuring(product.layout, per_lane), Team().threads_for(shape[0] * shape[1])
     _run(kernel, shape, threads, *(array.ctypes.data for array in arrays))
     return out
 
 
+def _row_scales(layout: MatrixLayout) -> MatrixLayout | None:
+    """Return the layout of the scales, if a row has nothing else and they are whole bytes."""
+    scales = dict(layout.parts).get("scale")
+    if not scales or len(layout.parts) > 1 or layout.width or layout.height not in (1, None):
+        return None
+    return scales if scales.bits in (8, 16, 32) and not scales.parts else None
+
+
 def _per_row(
-    values: np.ndarray | None, default: float, dtype: type = np.float32
+    values: np.ndarray | None, default: float, dtype: type | str = np.float32
 ) -> tuple[np.ndarray, int]:
     if values is None or values.size == 1:
         return np.full(LANES, default if values is None else values.item(), dtype), 0

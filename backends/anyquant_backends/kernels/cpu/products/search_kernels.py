@@ -6,35 +6,37 @@ from itertools import islice
 
 from llvmlite import ir
 
+from anyquant_backends.kernels.cpu.products.levels import levels
 from anyquant_backends.kernels.cpu.products.program import Program
 from anyquant_backends.kernels.cpu.products.registers import FLOATS, LANES, RUN, WORDS
 from anyquant_backends.kernels.cpu.products.rings import without_smallest
 from anyquant_backends.kernels.cpu.products.rows import KeptTile, MatrixLayout, Rows
 from anyquant_backends.kernels.cpu.products.search_sums import FloatSums
 from anyquant_backends.kernels.cpu.products.teams import Kernel
-from anyquant_backends.kernels.cpu.values import BIT, BYTE, FLOAT, INDEX, WORD, Value, Variable
+from anyquant_backends.kernels.cpu.values import BIT, FLOAT, INDEX, WORD, Value, Variable
 
 LAST_ROW = 2**32 - 1  # A key is a score's rank above this number minus the row's.
 
 
 class _PerRow:
-    """A number for each row. Its arguments are an address, and 0 if one vector serves all tiles."""
+    """A code for each row. Its arguments are an address, and 0 if one vector serves all tiles."""
 
-    def __init__(self, program: Program, kind: ir.Type, size: int) -> None:
-        self._program, self._kind, self._size = program, ir.VectorType(kind, LANES), size
+    def __init__(self, program: Program, bits: int) -> None:
+        self._program, self._size = program, bits // 8
+        self._kind = ir.VectorType(ir.IntType(bits), LANES)
         self._start, self._stride = islice(program.arguments, 2)
-        self._copy = program.scratch(LANES * size).at()
+        self._copy = program.scratch(LANES * self._size).at()
 
     def load(self, first: Value, last: Value) -> Value:
         address = Variable(self._start + first * self._stride)
         with self._program.when(last - first < LANES - 1):  # No load may leave the array.
             self._program.copy(self._copy, address.value, (last - first + 1) * self._size)
             address.value = self._copy
-        return address.value.load(self._kind)
+        return address.value.load(self._kind).convert(WORDS, signed=False)
 
 
 @cache
-def searching(arithmetic: FloatSums, keeps_tiles: bool) -> Kernel:
+def searching(arithmetic: FloatSums, scales: MatrixLayout, keeps_tiles: bool) -> Kernel:
     """Offer ``(product * scale + shift) * factor + offset`` to a heap for each thread and query.
 
     If it ``keeps_tiles``, the queries share the decoded rows. Otherwise those stay in registers.
@@ -45,7 +47,7 @@ def searching(arithmetic: FloatSums, keeps_tiles: bool) -> Kernel:
     program, layout = Program(), arithmetic.layout
     rows, columns, heaps, heap_size, batch = islice(program.arguments, 5)
     vectors, vectors_size, floats, floats_size, numbers = islice(program.arguments, 5)
-    per_row, mask = [_PerRow(program, FLOAT, 4) for _ in range(3)], _PerRow(program, BYTE, 1)
+    *per_row, mask = (_PerRow(program, bits) for bits in (scales.bits, 32, 32, 8))
     matrix = Rows(program, layout, rows, columns, LANES)
     kept = KeptTile(matrix, arithmetic.run, arithmetic.kinds)
     program.start()
@@ -82,7 +84,9 @@ def searching(arithmetic: FloatSums, keeps_tiles: bool) -> Kernel:
         with program.when(wanted != 0):
             if keeps_tiles:
                 kept.fill(first, decoded)
-            scale, factor, offset = (own.load(first, last) for own in per_row)
+            scale, factor, offset = (own.load(first, last).view(FLOATS) for own in per_row)
+            if scales.element is not None:
+                scale = levels(program, scales.element, scale.view(WORDS), 0)
             scale = without_smallest(scale) if layout.ring else scale
             for line in program.range(0, batch):
                 own_numbers = (numbers + line * 16 + 4 * at for at in range(4))
