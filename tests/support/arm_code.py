@@ -44,7 +44,7 @@ def main():
         return MatrixLayout.of(aq.get_scheme(name), (64, 1024))
 
     names = ("int4-g64", "nf4", "mxfp4", "iq4_nl")
-    kernels = {name: float_kernels.multiplying(layout(name), 8, 1) for name in names}
+    kernels = {name: float_kernels.multiplying(layout(name), 8, 1, False) for name in names}
     if integer_kernels.can_multiply(layout("int8-row"), 1024):
         rule = plan_inputs(aq.get_scheme("int8-row"), None).rule
         kernels["W8A8, few inputs"] = integer_kernels.dots(layout("int8-row"), rule)

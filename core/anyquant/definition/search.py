@@ -156,6 +156,8 @@ def squared_errors(
     errors = []
     for params in each_candidate(candidates):
         difference = (rows - codes.round_trip(rows, element, params)) * weights[:, None]
+        # A format without a zero can miss a tiny block by far more than the block's own size.
+        difference = clamp(difference, -(2.0**50), 2.0**50)
         squares = difference * difference
         squares = squares if importance is None else squares * importance
         errors.append(xp.sum(replace(squares, absent, 0), axis=1))

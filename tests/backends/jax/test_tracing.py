@@ -19,10 +19,10 @@ def test_jit_gives_the_same_bits(number, name):
 
     @jax.jit
     def traced(x):
-        q = aq.quantize(x, scheme)
+        q = aq.quantize(x, scheme, method="minmax")
         return q.data, q.scale, q.dequantize()
 
-    q = aq.quantize(x, scheme, backend="reference")
+    q = aq.quantize(x, scheme, method="minmax", backend="reference")
     expected = q.data, q.scale, q.dequantize(backend="reference")
     for ours, theirs in zip(traced(x), expected, strict=True):
         assert_same_bits(ours, theirs)

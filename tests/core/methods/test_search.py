@@ -63,3 +63,10 @@ def test_nonfinite_values_do_not_move_the_search(xp):
     assert float(
         aq.quantize(xp(spoiled), "int4", method="mse", nonfinite="saturate").scale
     ) == float(clean.scale)
+
+
+def test_zeros_in_a_format_that_has_no_zero_raise_no_warning(xp):
+    scheme = aq.Scheme(aq.Codebook([-0.25, 0.5]), axis=0, scale_dtype="fp8_e5m2")
+    with np.errstate(over="raise"):
+        q = aq.quantize(xp(np.zeros(10, np.float32)), scheme, method="mse")
+    assert np.abs(xp.numpy(q.dequantize())).max() < 1e-5

@@ -65,7 +65,7 @@ def test_the_five_quantizers(precision, method, tmp_path):
 def test_delayed_scaling_of_a_plugin_s_format(precision):
     quantizer, restored = (aq.FP8Quantizer(aq.FP8Config(precision)) for _ in range(2))
     first = quantizer.quantize(X)
-    assert_same_tensor(first, aq.quantize(X, precision))
+    assert_same_tensor(first, aq.quantize(X, precision, method="minmax"))
     restored.load_state_dict(quantizer.state_dict())
     assert restored.quantize(X * 4).scale == first.scale
     assert restored.get_stats()[0][0] > 0

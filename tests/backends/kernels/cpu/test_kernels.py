@@ -179,6 +179,7 @@ def test_formats_declared_as_data_match_the_definition(scheme):
     rng = np.random.default_rng(0)
     for turn in range(16):
         x, options = random_array(rng, np.float32).copy(), {"nonfinite": "saturate"}
+        options["method"] = "minmax" if scheme.scaled else None
         if turn % 4 == 0:
             x.flat[rng.integers(x.size, size=3)] = [np.nan, np.inf, -np.inf]
         if isinstance(scheme.scale_dtype, aq.PowerOfTwo):

@@ -105,7 +105,7 @@ def test_quantizing_matches_the_definition(place, seed):
             options["scale_rule"] = pick(rng, ["floor", "ceil", "even", "rceil"])
         elif balanced and -scheme.element.min >= scheme.element.max:
             options["convention"] = pick(rng, ["amax", "half_range", "signed_extreme"])
-        assert_quantizes_alike(place, x, scheme, **options)
+        assert_quantizes_alike(place, x, scheme, method="minmax", **options)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -157,7 +157,7 @@ class ByteSums(FloatSums):
         yield self.levels.at(row.address(column), self.layout.bits)
 
     def add(self, sums: Value, weights: Value, given: Value) -> Value:
-        return add_byte_products(sums, weights, given)
+        return add_byte_products(sums, weights.view(WORDS), given.view(WORDS))
 
     def totals(self, sums: list[Value], columns: Value) -> Value:
         return super().totals(sums, columns).convert(FLOATS)
