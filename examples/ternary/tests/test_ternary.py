@@ -18,7 +18,7 @@ def test_it_conforms():
 
 
 def test_values_take_three_levels():
-    q = aq.quantize(np.float32([-4, -1, 1.5, 3]), "ternary")
+    q = aq.quantize(np.float32([-4, -1, 1.5, 3]), "ternary", method="minmax")
     assert q.dequantize().tolist() == [-4, 0, 0, 4]
 
 

@@ -11,6 +11,8 @@ import pytest
 import anyquant as aq
 from samples import assert_same_bits, assert_same_tensor, weights
 
+pytestmark = pytest.mark.needs("filelock")
+
 
 def rows(count, scheme="int4-row", width=8, seed=0):
     return {"x": aq.quantize(weights((count, width), seed=seed), scheme), "ids": np.arange(count)}

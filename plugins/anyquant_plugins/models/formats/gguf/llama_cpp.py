@@ -2,9 +2,9 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +19,7 @@ PREFIX_VARIABLE = "LLAMA_CPP_PREFIX"
 SAVED_RANGE = 16  # The program saves no log-probability further than this below the largest.
 PERPLEXITY, QUANTIZE, EMBEDDING = "llama-perplexity", "llama-quantize", "llama-embedding"
 _MAGIC = b"_logits_"
-_ATTEMPTS = 40
+_SPARE_SENTENCES = 0, 128, 512, 512, 1024, 1024, 4096
 _BATCH_TOKENS = 512
 
 
@@ -65,7 +65,6 @@ def embed(model: Path, sentences: Sequence[str]) -> NDArray[np.float32]:
     """Return the mean of each sentence's last hidden states. No sentence may hold a line break."""
     options = {
         "--model": model.absolute(),
-        "--prompt": "\n".join(sentences),
         "--ctx-size": _BATCH_TOKENS,  # The program crashes if a batch exceeds the context.
         "--batch-size": _BATCH_TOKENS,
         "--pooling": "mean",
@@ -75,15 +74,15 @@ def embed(model: Path, sentences: Sequence[str]) -> NDArray[np.float32]:
     }
     words = [word for pair in options.items() for word in pair]
     # On a busy machine, the program can exit before its logging thread has printed everything.
-    # Such failures come in bursts, so each attempt waits longer.
-    for attempt in range(_ATTEMPTS):
-        time.sleep(attempt / 20)
-        printed, last_words = _run(EMBEDDING, *words)
-        if printed.rstrip().endswith(b"]]"):
+    # Spare sentences keep it running for longer.
+    for spare in _SPARE_SENTENCES:
+        prompt = "\n".join([*sentences, *["a"] * spare])
+        printed, last_words = _run(EMBEDDING, *words, "--prompt", prompt)
+        if len(rows := re.findall(rb"\[[^][]*\]", printed)) >= len(sentences):
             break
     try:
-        return np.array(json.loads(printed), np.float32)
-    except ValueError:
+        return np.array([json.loads(rows[row]) for row in range(len(sentences))], np.float32)
+    except (IndexError, ValueError):
         problem = f"{EMBEDDING} gave no embeddings for {model.name}: {last_words}"
         raise aq.CheckpointError(problem) from None
 

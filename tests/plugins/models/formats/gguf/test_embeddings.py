@@ -10,6 +10,7 @@ import transformers as hf
 import anyquant as aq
 import gguf_models
 import llama_cpp
+from anyquant_plugins.models.formats.gguf import llama_cpp as programs
 from damage import assert_passes
 
 pytestmark = [
@@ -27,10 +28,11 @@ POOLINGS = {
 
 
 def embeddings(path):
-    flags = "--embd-normalize", -1, "--embd-output-format", "array", "-t", 1
-    prompt = "-p", "\n".join(SENTENCES)
-    printed = llama_cpp.run_until(r"\[\[.*\]\]", "embedding", "-m", path, *prompt, *flags)
-    return np.array(json.loads(printed[0]))
+    flags = "--embd-normalize", -1, "--embd-output-format", "array", "-t", 1, "-c", 512, "-b", 512
+    # The spare sentences keep the program running while it prints the first two.
+    prompt = "-p", "\n".join(SENTENCES + ["a"] * 200)
+    printed = llama_cpp.run_until(r"\[\[.*?\],\[.*?\]", "embedding", "-m", path, *prompt, *flags)
+    return np.array(json.loads(printed[0] + "]"))
 
 
 def expected(source, pooling):
@@ -78,6 +80,14 @@ def test_each_kind_embeds_as_its_source(kind, pooling, tmp_path, out):
     assert relative_error(embeddings(out), expected(source, pooling)) < 0.005
     aq.quantize_checkpoint(source, out, "q4_k_m", force=True)
     assert_passes(source, out)
+
+
+@pytest.mark.parametrize(("kind", "pooling"), [("bert", "mean_tokens"), ("qwen3", "lasttoken")])
+def test_spare_sentences_change_no_embedding(kind, pooling, tmp_path, out, monkeypatch):
+    source = write_encoder(tmp_path / "model", kind, [pooling])
+    aq.quantize_checkpoint(source, out, "fp16")
+    monkeypatch.setattr(programs, "_SPARE_SENTENCES", (1024, 4096))
+    assert relative_error(programs.embed(out, SENTENCES), expected(source, "mean_tokens")) < 0.005
 
 
 def test_a_real_model_tokenizes_and_embeds_as_its_source(out):
