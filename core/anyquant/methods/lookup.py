@@ -48,6 +48,11 @@ def default_method(
     return "minmax" if is_spanned or not rounding.startswith("nearest") else "mse"
 
 
+def without_search(scheme: Scheme) -> dict[str, Any]:
+    """Return the keywords that replace a default search, whose near-ties differ by backend."""
+    return {"method": "minmax"} if scheme.scaled and default_method(scheme) == "mse" else {}
+
+
 def method_name(method: object) -> str:
     """Return the name to show for a method that is given as a name, a class or an object."""
     return method if isinstance(method, str) else getattr(method, "__name__", type(method).__name__)

@@ -11,6 +11,7 @@ from anyquant.dispatch.threads import use_threads
 from anyquant.errors import DTypeError, OptionError, ScaleError
 from anyquant.formats.floating import Float
 from anyquant.formats.integer import Int
+from anyquant.methods.lookup import without_search
 from anyquant.observers.observer import Observer
 from anyquant.ops.quantization import fake_quantize, quantize
 from anyquant.quantizers.fp8 import FP8Config, FP8Quantizer
@@ -104,7 +105,7 @@ def _compare(
     **options: Any,
 ) -> None:
     if "params" not in options:
-        options.setdefault("method", rules.exact_method(scheme))
+        options = without_search(scheme) | options
     with use_backend("reference"):
         try:
             expected = quantize(view(x), scheme, **options)

@@ -9,17 +9,10 @@ from anyquant.common.arrays import Array, dtype_name, flatten, namespace
 from anyquant.dispatch.deferral import compiling_at_once
 from anyquant.dispatch.lookup import host
 from anyquant.errors import ConformanceError, NonFiniteError
-from anyquant.methods.lookup import default_method
-from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 
 # The squared error of a scale search may differ between backends by this relative amount.
 SEARCH_TOLERANCE = 1e-3
-
-
-def exact_method(scheme: Scheme) -> str | None:
-    """Return minmax in place of a default search, of which only the error must agree."""
-    return "minmax" if scheme.scaled and default_method(scheme) == "mse" else None
 
 
 class Violation(Exception):

@@ -3,6 +3,7 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from anyquant.methods.lookup import without_search
 from anyquant.ops.quantization import quantize
 from anyquant.scheme import Scheme
 from anyquant.storage.loading import load
@@ -17,9 +18,9 @@ def check_scheme(scheme: Scheme, width: int, backend: str, subject: str) -> None
             q = quantize(x, scheme, backend=backend)
             rules.require_finite(q.dequantize(backend=backend), x)
         with rule("same bits as the reference", f"{subject} on {case} on {backend}"):
-            if method := rules.exact_method(scheme):
-                q = quantize(x, scheme, method=method, backend=backend)
-            expected = quantize(x, scheme, method=method, backend="reference")
+            if exact := without_search(scheme):
+                q = quantize(x, scheme, backend=backend, **exact)
+            expected = quantize(x, scheme, backend="reference", **exact)
             rules.require_same_tensor(q, expected)
             values = expected.dequantize(backend="reference")
             require_same(q.dequantize(backend=backend), values, "the decoded array")

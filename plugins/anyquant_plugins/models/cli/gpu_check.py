@@ -13,6 +13,7 @@ import numpy as np
 import anyquant as aq
 from anyquant.dispatch.lookup import get_backend, move, resolve_dtype, working_on
 from anyquant.extend import Array, namespace
+from anyquant.methods.lookup import without_search
 from anyquant_backends.kernels import self_check
 from anyquant_plugins.models.cli.gpu_timing import microseconds
 from anyquant_plugins.models.cli.terminal import say, table
@@ -88,8 +89,9 @@ def _steps(backend: str, device: str) -> Iterator[tuple[str, Callable[[], Any]]]
 
 
 def _quantize(sample: Callable[[], Array], scheme: str) -> None:
-    aq.quantize(x := sample(), scheme).dequantize()
-    aq.fake_quantize(x, scheme)
+    options = without_search(aq.get_scheme(scheme))
+    aq.quantize(x := sample(), scheme, **options).dequantize()
+    aq.fake_quantize(x, scheme, **options)
 
 
 def _choose_scales(sample: Callable[[], Array]) -> None:

@@ -12,6 +12,7 @@ from typing import Any, cast
 from anyquant.common.arrays import Array
 from anyquant.dispatch.lookup import backends_for
 from anyquant.errors import BackendError, CalibrationError, DTypeError, FileFormatError
+from anyquant.methods.lookup import without_search
 from anyquant.observers.observer import Observer
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
@@ -73,6 +74,7 @@ class Activation:
     """How a site's values are quantized: with static ``params``, or dynamically without them.
 
     In a scheme such as NVFP4, ``params`` fix only the per-tensor scale of the dynamic block scales.
+    Dynamic scales are never searched for, since the runtimes do not do that.
     """
 
     scheme: Scheme
@@ -82,7 +84,9 @@ class Activation:
     def arguments(self) -> dict[str, Any]:
         """The keywords with which ``aq.fake_quantize`` rounds the site's values."""
         fixed = "params" if self.scheme.tensor_scale is None else "scale_params"
-        return {"scheme": self.scheme, fixed: self.params}
+        is_static = self.params is not None and fixed == "params"
+        method = {} if is_static else without_search(self.scheme)
+        return {"scheme": self.scheme, fixed: self.params, **method}
 
 
 @dataclass(frozen=True)

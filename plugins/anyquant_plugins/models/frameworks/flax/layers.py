@@ -14,6 +14,7 @@ from flax import nnx
 
 import anyquant as aq
 from anyquant.common.arrays import Array, is_traced
+from anyquant.methods.lookup import without_search
 from anyquant.ops.products import take_rows
 from anyquant_plugins.models.frameworks.adapter import Activation, Simulation
 from anyquant_plugins.models.frameworks.flax import kinds
@@ -99,7 +100,8 @@ class TrainingRounder(Rounder):
     def __call__(self, x: Array) -> Array:
         if self.fixed.observer is not None and not self.use_running_average and x.size:
             self._observe(self.fixed.observer, jax.lax.stop_gradient(x))
-        options: dict[str, Any] = {**self.fixed.options, "nonfinite": "propagate"}
+        options = without_search(self.scheme) if self.scale is None else {}
+        options |= {**self.fixed.options, "nonfinite": "propagate"}
         return aq.fake_quantize(x, self.scheme, params=self.params(), backend="jax", **options)
 
     def _observe(self, observer: aq.Observer, x: Array) -> None:

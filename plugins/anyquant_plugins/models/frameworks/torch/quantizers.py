@@ -11,6 +11,7 @@ from torch import Tensor, distributed, nn
 import anyquant as aq
 from anyquant.common.arrays import Shape, dtype_name, is_on_device
 from anyquant.common.waits import without_waits
+from anyquant.methods.lookup import without_search
 from anyquant.observers.observing import beside_each
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of
 from anyquant.storage.tensor_header import read_header, write_header
@@ -157,7 +158,9 @@ class Rounder(Quantizer):
 
     def _describe(self) -> None:
         self._is_outer = self.scale is not None and self.scheme.tensor_scale is not None
-        self._call = write_call(scheme=self.scheme, outer_scale=self._is_outer, **self.options)
+        is_static = self.scale is not None and not self._is_outer
+        self._keywords = {**({} if is_static else without_search(self.scheme)), **self.options}
+        self._call = write_call(scheme=self.scheme, outer_scale=self._is_outer, **self._keywords)
         self.joins_product = type(self) is Rounder and joins_product(self.scheme)
 
     def operands(self) -> tuple[str, Tensor | None, Tensor | None]:
@@ -199,7 +202,7 @@ class Rounder(Quantizer):
             return record_fake_quantize(x, parts, None, self._call)
         params = None if scale is None else aq.Params(scale, zero_point)
         options: dict[str, Any] = {
-            **self.options,
+            **self._keywords,
             "nonfinite": "propagate",
             "scale_params" if self._is_outer else "params": params,
         }

@@ -134,3 +134,12 @@ def test_a_layer_inside_a_scan_is_calibrated_on_every_step():
     with pytest.warns(aq.AnyquantWarning, match="stacked by vmap or scan"):
         aq.quantize_model(model, "int8-row", activations="int8", calibration=[x])
     assert 0 < error(run(model, x), filled(Scanning)(x)) < 2e-3
+
+
+@pytest.mark.parametrize("prepare", [aq.quantize_model, aq.prepare_qat])
+def test_dynamic_activations_span_their_range_below_4_bits_too(prepare):
+    layer, x = nnx.Linear(32, 32, rngs=nnx.Rngs(0)), jnp.asarray(weights((5, 32)))
+    layer.kernel[...] = jnp.eye(32)
+    prepare(layer, "int8-row", activations="int3-row", method="minmax")
+    expected = aq.fake_quantize(x, "int3-row", method="minmax")
+    np.testing.assert_allclose(layer(x), expected, rtol=1e-5)

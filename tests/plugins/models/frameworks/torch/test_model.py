@@ -310,3 +310,13 @@ def test_a_module_that_only_holds_a_config_is_not_exported(tmp_path):
     with pytest.raises(aq.CheckpointError, match="Sequential has a config, but is not a transf"):
         aq.export_model(aq.quantize_model(model, "int4-g32"), tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("prepare", [aq.quantize_model, aq.prepare_qat])
+def test_dynamic_activations_span_their_range_below_4_bits_too(prepare):
+    layer, x = nn.Linear(32, 32, bias=False), torch.randn(5, 32)
+    layer.weight.data = torch.eye(32)
+    prepare(layer, "int8-row", activations="int3-row", method="minmax")
+    expected = aq.fake_quantize(x, "int3-row", method="minmax")
+    torch.testing.assert_close(layer(x), expected)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(layer))(x), expected)
