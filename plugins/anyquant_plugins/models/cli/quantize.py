@@ -45,6 +45,7 @@ class GroupedHelp(TyperCommand):
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         records = {flag.name: flag.get_help_record(ctx) for flag in self.get_params(ctx)}
+        records["help"] = [*records.values()][-1]  # It comes last, and some Clicks rename it.
         for title, names in _HELP_GROUPS.items():
             with formatter.section(title):
                 formatter.write_dl([records[name] for name in names.split()])

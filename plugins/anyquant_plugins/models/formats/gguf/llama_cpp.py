@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -73,18 +74,15 @@ def embed(model: Path, sentences: Sequence[str]) -> NDArray[np.float32]:
         "--threads": aq.get_num_threads(),
     }
     words = [word for pair in options.items() for word in pair]
-    # On a busy machine, the program can exit before its logging thread has printed everything.
-    # Spare sentences keep it running for longer.
+    # On a busy machine, the program's logging thread can repeat a piece, which is then no JSON.
+    # It can also be cut short by the exit, which spare sentences put off.
     for spare in _SPARE_SENTENCES:
         prompt = "\n".join([*sentences, *["a"] * spare])
         printed, last_words = _run(EMBEDDING, *words, "--prompt", prompt)
-        if len(rows := re.findall(rb"\[[^][]*\]", printed)) >= len(sentences):
-            break
-    try:
-        return np.array([json.loads(rows[row]) for row in range(len(sentences))], np.float32)
-    except (IndexError, ValueError):
-        problem = f"{EMBEDDING} gave no embeddings for {model.name}: {last_words}"
-        raise aq.CheckpointError(problem) from None
+        rows = re.findall(rb"\[[^][]*\]", printed)
+        with suppress(IndexError, ValueError):
+            return np.array([json.loads(rows[row]) for row in range(len(sentences))], np.float32)
+    raise aq.CheckpointError(f"{EMBEDDING} gave no embeddings for {model.name}: {last_words}")
 
 
 def decode(model: Path, floats: Path) -> None:

@@ -31,7 +31,8 @@ def embeddings(path):
     flags = "--embd-normalize", -1, "--embd-output-format", "array", "-t", 1, "-c", 512, "-b", 512
     # The spare sentences keep the program running while it prints the first two.
     prompt = "-p", "\n".join(SENTENCES + ["a"] * 200)
-    printed = llama_cpp.run_until(r"\[\[.*?\],\[.*?\]", "embedding", "-m", path, *prompt, *flags)
+    row = r"\[-?\d+\.\d{7}(,-?\d+\.\d{7})*\]"  # The program may print a piece twice.
+    printed = llama_cpp.run_until(rf"\[{row},{row}", "embedding", "-m", path, *prompt, *flags)
     return np.array(json.loads(printed[0] + "]"))
 
 
@@ -88,6 +89,12 @@ def test_spare_sentences_change_no_embedding(kind, pooling, tmp_path, out, monke
     aq.quantize_checkpoint(source, out, "fp16")
     monkeypatch.setattr(programs, "_SPARE_SENTENCES", (1024, 4096))
     assert relative_error(programs.embed(out, SENTENCES), expected(source, "mean_tokens")) < 0.005
+
+
+def test_output_that_is_cut_short_or_repeated_is_asked_for_again(out, monkeypatch):
+    outputs = iter([b"[[1.5,2.5],[3.5", b"[[1.5,2.52.5],[3.5,4.5]]", b"[[1.5,2.5],[3.5,4.5],[6"])
+    monkeypatch.setattr(programs, "_run", lambda *_: (next(outputs), ""))
+    assert programs.embed(out, SENTENCES).tolist() == [[1.5, 2.5], [3.5, 4.5]]
 
 
 def test_a_real_model_tokenizes_and_embeds_as_its_source(out):
