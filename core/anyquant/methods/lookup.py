@@ -48,9 +48,10 @@ def default_method(
     return "minmax" if is_spanned or not rounding.startswith("nearest") else "mse"
 
 
-def without_search(scheme: Scheme) -> dict[str, Any]:
+def without_search(scheme: Scheme, has_params: bool = False) -> dict[str, Any]:
     """Return the keywords that replace a default search, whose near-ties differ by backend."""
-    return {"method": "minmax"} if scheme.scaled and default_method(scheme) == "mse" else {}
+    searches = scheme.scaled and not has_params and default_method(scheme) == "mse"
+    return {"method": "minmax"} if searches else {}
 
 
 def method_name(method: object) -> str:

@@ -104,8 +104,7 @@ def _compare(
     view: Callable[[Array], Array] = lambda x: x,
     **options: Any,
 ) -> None:
-    if "params" not in options:
-        options = without_search(scheme) | options
+    options = without_search(scheme, "params" in options) | options
     with use_backend("reference"):
         try:
             expected = quantize(view(x), scheme, **options)

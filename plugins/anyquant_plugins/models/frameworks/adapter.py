@@ -84,8 +84,7 @@ class Activation:
     def arguments(self) -> dict[str, Any]:
         """The keywords with which ``aq.fake_quantize`` rounds the site's values."""
         fixed = "params" if self.scheme.tensor_scale is None else "scale_params"
-        is_static = self.params is not None and fixed == "params"
-        method = {} if is_static else without_search(self.scheme)
+        method = without_search(self.scheme, self.params is not None and fixed == "params")
         return {"scheme": self.scheme, fixed: self.params, **method}
 
 

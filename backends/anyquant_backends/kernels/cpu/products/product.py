@@ -126,12 +126,6 @@ def plan_product(scheme: Scheme, shape: Shape, params_decoded: bool = False) -> 
     return Product(layout, shape)
 
 
-def decoded_arrays(data: np.ndarray, scheme: Scheme, params: Params | None) -> list[np.ndarray]:
-    """Return the arrays that a plan with ``params_decoded`` reads."""
-    parts = (np.require(getattr(params, name), np.float32, ["C", "A"]) for name in scheme.parts)
-    return [np.ascontiguousarray(data), *parts]
-
-
 def multiply(
     x: np.ndarray,
     data: np.ndarray,
@@ -144,7 +138,8 @@ def multiply(
     product = plan_product(scheme, shape, params_decoded=True)
     if product is None or len(x) > product.most_inputs:
         return None
-    arrays, inputs = decoded_arrays(data, scheme, params), np.require(x, np.float32, ["C", "A"])
+    parts = (np.require(getattr(params, name), np.float32, ["C", "A"]) for name in scheme.parts)
+    arrays, inputs = [np.ascontiguousarray(data), *parts], np.require(x, np.float32, ["C", "A"])
     out = np.empty((len(x), shape[0]), np.float32)
     addresses = [array.ctypes.data for array in arrays]
     product.multiply(addresses, inputs.ctypes.data, len(x), out.ctypes.data, team or Team())

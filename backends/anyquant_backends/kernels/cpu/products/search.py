@@ -39,11 +39,8 @@ def largest_products(
     by_rows = [number for own, stride in per_row for number in (own.ctypes.data, stride)]
     by_rows += [array.ctypes.data for array in arrays]
     sums = fastest_sums(layout, x)(layout, codes_per_lane(layout, shape[1]))
-    kernel, step = (
-        searching(sums, scales or MatrixLayout(), len(x) > 1),
-        max(_QUERY_VALUES // shape[1], 1),
-    )
-    keys = np.empty((len(x), k), np.int64)
+    kernel = searching(sums, scales or MatrixLayout(), len(x) > 1)
+    keys, step = np.empty((len(x), k), np.int64), max(_QUERY_VALUES // shape[1], 1)
     for start in range(0, len(x), step):
         own = slice(start, start + step)
         vectors, *numbers_of_each = sums.queries(x[own])

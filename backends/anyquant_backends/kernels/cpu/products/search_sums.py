@@ -133,7 +133,7 @@ class ShortSums(FloatSums):
 
 
 class ByteSums(FloatSums):
-    """Products of bytes. They are twice as fast, but leave more rows in doubt."""
+    """Products of bytes. They are faster than shorts, but leave more rows in doubt."""
 
     is_exact, sums, run, kinds = False, WORDS, RUN, [BYTES]
 

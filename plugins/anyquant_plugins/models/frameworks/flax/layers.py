@@ -100,7 +100,7 @@ class TrainingRounder(Rounder):
     def __call__(self, x: Array) -> Array:
         if self.fixed.observer is not None and not self.use_running_average and x.size:
             self._observe(self.fixed.observer, jax.lax.stop_gradient(x))
-        options = without_search(self.scheme) if self.scale is None else {}
+        options = without_search(self.scheme, self.scale is not None)
         options |= {**self.fixed.options, "nonfinite": "propagate"}
         return aq.fake_quantize(x, self.scheme, params=self.params(), backend="jax", **options)
 

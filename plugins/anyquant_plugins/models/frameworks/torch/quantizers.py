@@ -159,7 +159,7 @@ class Rounder(Quantizer):
     def _describe(self) -> None:
         self._is_outer = self.scale is not None and self.scheme.tensor_scale is not None
         is_static = self.scale is not None and not self._is_outer
-        self._keywords = {**({} if is_static else without_search(self.scheme)), **self.options}
+        self._keywords = {**without_search(self.scheme, is_static), **self.options}
         self._call = write_call(scheme=self.scheme, outer_scale=self._is_outer, **self._keywords)
         self.joins_product = type(self) is Rounder and joins_product(self.scheme)
 
