@@ -36,13 +36,20 @@ _ROWS = (
     (
         "anyquant_backends.torch",
         f"{_MODELS}.frameworks.torch",
-        "adapter fp8 layers parameters quantizers replicas",
+        "adapter fp8 layers parameters replicas",
     ),
 )
 _MOVED = {
     f"{old}.{module.partition('=')[0]}": f"{new}.{module.rpartition('=')[2]}"
     for old, new, modules in _ROWS
     for module in modules.split()
+}
+# These modules were split, so each gets the names of several.
+_SPLIT = {
+    "anyquant_backends.torch.quantizers": (
+        f"{_MODELS}.frameworks.torch.quantizers",
+        f"{_MODELS}.frameworks.torch.training_rounder",
+    ),
 }
 
 
@@ -52,7 +59,7 @@ class _OldPaths:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        is_old = any(f"{old}.".startswith(f"{name}.") for old in _MOVED)
+        is_old = any(f"{old}.".startswith(f"{name}.") for old in (*_MOVED, *_SPLIT))
         return ModuleSpec(name, self, is_package=True) if is_old else None  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -61,6 +68,8 @@ class _OldPaths:
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ in _MOVED:
             sys.modules[module.__name__] = import_module(_MOVED[module.__name__])
+        for part in _SPLIT.get(module.__name__, ()):
+            vars(module).update(vars(import_module(part)) | vars(module))
 
 
 def keep_pickled_paths() -> None:

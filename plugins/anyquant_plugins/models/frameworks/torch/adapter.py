@@ -40,7 +40,6 @@ from anyquant_plugins.models.frameworks.torch.quantizers import (
     PackedWeight,
     Quantizer,
     Rounder,
-    TrainingRounder,
 )
 from anyquant_plugins.models.frameworks.torch.replicas import set_ignored_by_ddp
 from anyquant_plugins.models.frameworks.torch.runner import TorchRunner
@@ -54,6 +53,7 @@ from anyquant_plugins.models.frameworks.torch.state_loading import (
     untied_like,
 )
 from anyquant_plugins.models.frameworks.torch.stateful import Stateful
+from anyquant_plugins.models.frameworks.torch.training_rounder import TrainingRounder
 from anyquant_plugins.models.policy.layers import Site
 
 _PHASES = {PackedWeight: Phase.QUANTIZED, TrainingRounder: Phase.QAT, FP8Cast: Phase.FP8}
