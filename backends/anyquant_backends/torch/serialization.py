@@ -6,7 +6,9 @@
 import torch
 
 import anyquant as aq
+from anyquant.dispatch.permutation import Permutation
 
+_FORMATS = aq.Int, aq.Float, aq.Codebook, aq.PowerOfTwo
 torch.serialization.add_safe_globals(
-    [aq.QuantizedTensor, aq.Params, aq.Scheme, aq.Int, aq.Float, aq.Codebook, aq.PowerOfTwo]
+    [aq.QuantizedTensor, aq.Params, aq.Scheme, Permutation, *_FORMATS]
 )

@@ -9,7 +9,7 @@ from anyquant.definition.scales import Storage
 from anyquant.errors import ScaleError, SchemeError, ShapeError
 from anyquant.formats.floating import BF16, Float
 from anyquant.formats.integer import Int
-from anyquant.ops.packing import pack_codes
+from anyquant.ops.packing import flip_signs, pack_codes
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor, assemble, unit_params
 
@@ -43,8 +43,10 @@ def convert(q: QuantizedTensor, target: Scheme) -> tuple[QuantizedTensor, bool]:
         params = unit_params(target, q.shape, q.data)
         return assemble(q.data, q.shape, target, params, q.dtype), False
 
-    xp, data = namespace(q.data), q.data
-    if shift or source.element.bits != target.element.bits:
+    xp, data, bits = namespace(q.data), q.data, target.element.bits
+    if source.element.bits == bits and abs(shift) == 2 ** (bits - 1) and q.size % 8 == 0:
+        data = flip_signs(data, bits)
+    elif shift or source.element.bits != bits:
         data = pack_codes(xp.astype(q.codes, xp.int32) + shift, target.element)
     exact = _exact_params(q, target, shift)
     stored, rounded = _stored_params(exact, q, target)
@@ -52,7 +54,7 @@ def convert(q: QuantizedTensor, target: Scheme) -> tuple[QuantizedTensor, bool]:
 
 
 def _alike(source: Scheme, target: Scheme) -> bool:
-    return source.as_preset("") == target.as_preset("")
+    return source == target or source.as_preset("") == target.as_preset("")
 
 
 def _code_shift(source: Scheme, target: Scheme) -> int | None:

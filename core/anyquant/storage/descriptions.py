@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from anyquant.common.options import is_integer
+from anyquant.dispatch.permutation import Permutation
 from anyquant.errors import FileFormatError, PluginError, SchemeError
 from anyquant.formats.codebook import Codebook
 from anyquant.formats.codec import Coded
@@ -42,7 +43,7 @@ _TYPES = {"name": str, "values": list | tuple}
 _FLAGS = ("signed", "narrow", "asymmetric")
 # Each level of nested scales doubles the work of decoding.
 _MOST_LEVELS = 6
-NEWEST_VERSION = 2
+NEWEST_VERSION = 3
 _TOO_DEEP = f"a scheme that nests more than {_MOST_LEVELS} levels of scales cannot be stored"
 
 
@@ -57,8 +58,10 @@ def describe(subject: Scheme | Format, level: int = 0) -> dict[str, Any]:
 
 def version_for(record: Any) -> int:
     """Return the oldest layout version that can hold every description in a JSON value."""
+    if isinstance(record, dict) and record.get("kind") == "runs":
+        return 3 if "order" in (record["transform"] or {}) else 2
     if isinstance(record, dict):
-        return 2 if record.get("kind") == "runs" else version_for(list(record.values()))
+        return version_for(list(record.values()))
     return max(map(version_for, record), default=1) if isinstance(record, list | tuple) else 1
 
 
@@ -70,6 +73,8 @@ def _describe_runs(scheme: Scheme) -> dict[str, Any]:
 
 
 def _describe_transform(transform: Transform) -> dict[str, Any]:
+    if isinstance(transform, Permutation):
+        return {"order": transform.encoded}
     entry = registry().find("transforms", transform.name)
     if entry is None or entry.value(transform.size) != transform:
         raise SchemeError(
@@ -143,8 +148,10 @@ def _entry(what: str, description: dict[str, Any]) -> Entry:
 
 
 def _runs_from(description: dict[str, Any]) -> dict[str, Any]:
-    transform = None
-    if (stored := description["transform"]) is not None:
+    transform: Transform | None = None
+    if "order" in ((stored := description["transform"]) or {}):
+        transform = Permutation(stored["order"])
+    elif stored is not None:
         if not (stored["size"] is None or (is_integer(stored["size"]) and stored["size"] > 1)):
             raise TypeError(f"a transform's size cannot be {stored['size']!r}")
         transform = get_transform(_entry("transform", stored).name, stored["size"])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from anyquant.common.arrays import Array
+from anyquant.common.arrays import Array, namespace
 from anyquant.dispatch.lookup import host
 from anyquant.errors import PluginError, file_access
 
@@ -49,17 +49,26 @@ class FileLayout:
             file.write(self.head)
 
 
+class Columns(NamedTuple):
+    """The next columns of a stored matrix, in a format that stores a tensor's rows as columns."""
+
+    matrix: Array
+
+
 class SpanWriter:
     """Writes one tensor's arrays into their spans, whole or in consecutive pieces."""
 
     def __init__(self, file: BinaryIO, name: str, spans: Sequence[Span]) -> None:
         self._file, self._name, self._spans = file, name, spans
         self._filled = [0] * len(spans)
+        self._matrices: dict[int, tuple[Array, int]] = {}
 
     def append(self, arrays: Sequence[Array]) -> None:
         if len(arrays) != len(self._spans):
             raise PluginError(f"{self._name!r} arrived as other arrays than were announced")
         for number, (span, array) in enumerate(zip(self._spans, arrays, strict=True)):
+            if isinstance(array, Columns) and (array := self._joined(number, array)) is None:
+                continue
             data = memoryview(host().to_buffer(host().adopt(array)))
             filled = self._filled[number]
             if filled == span.size == data.nbytes:
@@ -69,6 +78,20 @@ class SpanWriter:
             self._file.seek(span.offset + filled)
             self._file.write(data)
             self._filled[number] += data.nbytes
+
+    def _joined(self, number: int, columns: Columns) -> Array | None:
+        """Return the matrix once it is whole. Writing columns as they come would take many seeks."""
+        piece, size = columns.matrix, self._spans[number].size
+        if piece.nbytes == size:
+            return piece
+        height, width = piece.shape
+        if number not in self._matrices:
+            shape = height, size * width // piece.nbytes
+            self._matrices[number] = namespace(piece).empty(shape, dtype=piece.dtype), 0
+        matrix, start = self._matrices[number]
+        matrix[:, start : start + width] = piece
+        self._matrices[number] = matrix, start + width
+        return self._matrices.pop(number)[0] if start + width == matrix.shape[1] else None
 
     def check_full(self) -> None:
         if self._filled != [span.size for span in self._spans]:

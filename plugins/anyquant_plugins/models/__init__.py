@@ -49,7 +49,12 @@ def anyquant_sources(register: Register) -> None:
 def anyquant_readers(register: Register) -> None:
     register("anyquant", f"{__name__}.checkpoint.sources.native:read_native")
     register("array-files", f"{__name__}.formats.array_files.reader:read_checkpoint")
-    register("block-fp8", f"{__name__}.formats.block_fp8.reader:read_checkpoint")
+    register("block-fp8", f"{__name__}.formats.low_floats.block_fp8:read_checkpoint")
+    register("modelopt", f"{__name__}.formats.low_floats.modelopt:read_checkpoint")
+    register("mxfp4", f"{__name__}.formats.low_floats.gpt_oss:read_checkpoint")
+    register("bitsandbytes", f"{__name__}.formats.bitsandbytes:read_checkpoint")
+    register("gptq", f"{__name__}.formats.gptq.reader:read_checkpoint")
+    register("mlx", f"{__name__}.formats.mlx.reader:read_checkpoint")
     register("compressed-tensors", f"{__name__}.formats.compressed_tensors.reader:read_checkpoint")
     register("gguf", f"{__name__}.formats.gguf:read")
     register("onnx", f"{__name__}.formats.onnx:read")
@@ -81,6 +86,7 @@ def anyquant_runtimes(register: Register) -> None:
     register("anyquant", f"{__name__}.checkpoint.exporters.native:RUNTIME")
     register("vllm", f"{__name__}.formats.compressed_tensors.in_vllm:RUNTIME")
     register("llama.cpp", f"{__name__}.formats.gguf:RUNTIME")
+    register("mlx", f"{__name__}.formats.mlx:RUNTIME")
     register("onnxruntime", f"{__name__}.formats.onnx:RUNTIME")
     register("torch-libraries", f"{__name__}.libraries.timm_and_diffusers:RUNTIME")
     register("transformers", f"{__name__}.libraries.transformers:RUNTIME")
@@ -94,6 +100,9 @@ def anyquant_exporters(register: Register) -> None:
         f"{__name__}.formats.compressed_tensors.exporter:EXPORTER",
         aliases=["compressed_tensors"],
     )
+    register("gptq", f"{__name__}.formats.gptq.exporter:GPTQ_EXPORTER")
+    register("awq", f"{__name__}.formats.gptq.exporter:AWQ_EXPORTER")
+    register("mlx", f"{__name__}.formats.mlx.exporter:EXPORTER")
     register("gguf", partial(_call, f"{__name__}.formats.gguf:exporter"))
     register("onnx", partial(_call, f"{__name__}.formats.onnx:exporter"))
 

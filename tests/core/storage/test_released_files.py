@@ -58,9 +58,9 @@ def test_a_moving_average_of_version_1_goes_on():
 )
 def test_newer_state_is_refused(tmp_path, name, header, load):
     state = aq.load(FIXTURES / f"{name}-v1.safetensors")
-    newer = bytes(state[header]).replace(b'"version": 1', b'"version": 3')
+    newer = bytes(state[header]).replace(b'"version": 1', b'"version": 4')
     aq.save(tmp_path / "newer.safetensors", state | {header: np.frombuffer(newer, np.uint8)})
-    with pytest.raises(aq.FileFormatError, match=r"version is 3, .* reads up to 2; upgrade"):
+    with pytest.raises(aq.FileFormatError, match=r"version is 4, .* reads up to 3; upgrade"):
         load(tmp_path / "newer.safetensors")
 
 

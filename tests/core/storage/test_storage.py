@@ -124,7 +124,7 @@ def test_a_damaged_file_is_named(path, spoil, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header, record: record.update(version=3), "reads up to 2; upgrade"),
+        (lambda header, record: record.update(version=4), "reads up to 3; upgrade"),
         (lambda header, record: record["tensors"]["w"].update(shape=[99]), "'w:codes' is missing"),
         (
             lambda header, record: record["schemes"][0]["element"].update(bits=99),

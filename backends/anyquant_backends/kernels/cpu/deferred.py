@@ -16,7 +16,7 @@ from anyquant_backends.kernels.loading import load_numba
 _REFERENCE = Piecewise()
 # Once Numba is imported, loading another kernel is cheap, so a call counts as more work.
 _LOADED_WEIGHT, _LEAST_LOADED_WORK = 16, 2**19
-_SMALLEST_COMPARED = 2**16
+_SMALLEST_COMPILED = 2**16
 
 
 @cache
@@ -61,7 +61,7 @@ class _SchemeKernels(Piecewise):
         return self.compiled(like).plan_minmax(like, scheme) if self.deferral.is_over(0) else None
 
     def compare(self, x: np.ndarray, y: np.ndarray) -> Sums | None:
-        return None if x.size < _SMALLEST_COMPARED else self.compiled(x).compare(x, y)
+        return None if x.size < _SMALLEST_COMPILED else self.compiled(x).compare(x, y)
 
     def squared_errors(self, x: np.ndarray, *arguments: Any, **options: Any) -> Any:
         return self.compiled(x).squared_errors(x, *arguments, **options)
@@ -83,6 +83,10 @@ class _CpuKernels(Kernels):
         return _kernels_of(scheme) or _REFERENCE
 
     def custom(self, operation: str, x: np.ndarray, *arguments: Any) -> Any:
+        if operation == "transposed" and x.size >= _SMALLEST_COMPILED and load_numba():
+            from anyquant_backends.kernels.cpu.source import transposed
+
+            return transposed(x)
         if operation not in ("largest_products", "squared_distances") or not load_numba():
             return None
         from anyquant_backends.kernels.cpu.products import search

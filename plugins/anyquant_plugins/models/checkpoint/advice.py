@@ -21,7 +21,7 @@ _LARGE_MODEL = 3 * 10**9  # From this many weights on, a model usually tolerates
 
 def advice_for(plan: Plan, job: Job, nbytes: int) -> str | None:
     """Return how to make an output of ``nbytes`` smaller, or None."""
-    if not plan.quantized:
+    if not plan.quantized or all(plan.checkpoint.tensors[i.name].scheme for i in plan.quantized):
         return None
     if not job.settings.is_default or (flags := _smaller_flags(plan, job, nbytes)) is None:
         return _about_floats(plan, job, nbytes)
@@ -55,7 +55,9 @@ def include_flags(plan: Plan) -> list[str]:
 def warning_for(plan: Plan, job: Job) -> str | None:
     """Return why the plan is likely to ruin the model, judging by the width of its codes."""
     layers = [(info.scheme, info.size) for info in plan.quantized if info.scheme]
-    if job.settings.is_default or not layers:
+    # A format that holds only narrow codes has a default that may need the warning.
+    is_safe = job.settings.budget.chooses_schemes or job.exporter.default_scheme is None
+    if (job.settings.is_default and is_safe) or not layers:
         return None
     bits = sum(scheme.element.bits * size for scheme, size in layers) / sum(n for _, n in layers)
     is_fitted = job.request is not None

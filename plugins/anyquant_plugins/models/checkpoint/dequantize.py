@@ -17,7 +17,7 @@ from anyquant_plugins.models.checkpoint.output.target import Output
 from anyquant_plugins.models.checkpoint.output.workspace import Workspace
 from anyquant_plugins.models.checkpoint.output.writer import Writer
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
-from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import as_model_if_known, open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.source import (
     find_source,
     left_out_notices,
@@ -90,6 +90,8 @@ def dequantize_checkpoint(
         checkpoint = open_checkpoint(source, revision=revision)
         target.check_apart_from(checkpoint.source)
         target = target.sparing(checkpoint)
+        if not target.as_file:
+            checkpoint = as_model_if_known(checkpoint)
         decoded = {name: i.scheme for name, i in checkpoint.tensors.items() if i.scheme}
         if not decoded:
             raise CheckpointError(f"{checkpoint.source.name} holds no quantized tensors")

@@ -10,10 +10,12 @@ from typing import Any
 from anyquant.common.text_files import user_path
 from anyquant.errors import CheckpointError, OptionError, some_of, warn_of
 from anyquant.formats.floating import FP32
+from anyquant.ops.conversion import convert
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
-from anyquant_plugins.models.checkpoint.exporters.abilities import WritesGraphs
+from anyquant.storage.layout import TensorInfo
+from anyquant_plugins.models.checkpoint.exporters.abilities import RenamesTensors, WritesGraphs
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.output.target import Output
 from anyquant_plugins.models.checkpoint.output.workspace import Workspace
@@ -49,7 +51,7 @@ def export_model(
             config, as a transformers model does. It is not modified.
         output: the folder or the ``.onnx`` file to write. It appears only once it is complete.
         format: the name of the output format. An ``.onnx`` output makes the default ONNX. GGUF
-            needs ``quantize_checkpoint`` instead.
+            and MLX need ``quantize_checkpoint`` instead.
         example: for ONNX, a batch to record the graph with: a tensor, a tuple of arguments or a
             mapping of keyword arguments. With static activations it also calibrates the results of
             convolutions, additions and pools, so it should be typical data.
@@ -86,7 +88,8 @@ def export_model(
     if format == _FOLDER_FORMAT and (named := named_format(user_path(output), None)):
         format = named if isinstance(registry().get("exporters", named), WritesGraphs) else format
     exporter: Exporter = registry().get("exporters", format)
-    if exporter.suffix is not None and not isinstance(exporter, WritesGraphs):
+    is_renamed = isinstance(exporter, RenamesTensors)
+    if is_renamed or (exporter.suffix is not None and not isinstance(exporter, WritesGraphs)):
         raise OptionError(f"{format} is written from a checkpoint; use aq.quantize_checkpoint")
     if isinstance(exporter, WritesGraphs) and example is None:
         raise OptionError(f"{format} is a graph, which is recorded on a batch; pass example=batch")
@@ -117,11 +120,22 @@ def _write_checkpoint(
         checkpoint, repeated = read_model(adapter, name, Path(folder))
         plan = _plan(checkpoint, repeated)
         _check_plan(plan, exporter, target)
+        plan = replace(plan, tensors=[_as_stored(info, exporter) for info in plan.tensors])
         notices = exporter.review(plan) + _unshared_scales(plan)
         with Workspace(target).entered() as workspace:
-            tensors = ((info.name, checkpoint.read(info.name)) for info in plan.tensors)
+            tensors = (
+                (info.name, _converted(checkpoint.read(info.name), info)) for info in plan.tensors
+            )
             exporter.write(plan, tensors, workspace.new, target.as_file)
             return notices + workspace.publish()
+
+
+def _as_stored(info: TensorInfo, exporter: Exporter) -> TensorInfo:
+    return replace(info, scheme=info.scheme and exporter.stored_scheme(info.scheme))
+
+
+def _converted(value: Any, info: TensorInfo) -> Any:
+    return value if info.scheme is None else convert(value, info.scheme)[0]
 
 
 def _check_model(adapter: ModelAdapter) -> None:

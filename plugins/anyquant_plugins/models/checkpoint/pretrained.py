@@ -6,7 +6,7 @@ from typing import Any
 from anyquant.common.arrays import DType
 from anyquant.errors import CheckpointError
 from anyquant.tensor import value_dtype_name
-from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import as_model, open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.runtime import ask_runtimes
 
 
@@ -24,7 +24,7 @@ def load_pretrained(
     extra. If the checkpoint quantizes activations or the KV cache, the model rounds them too.
 
     Args:
-        source: a folder in any format that anyquant writes or reads, or a Hub id.
+        source: a folder in any format that anyquant writes or reads, a GGUF file, or a Hub id.
         model_class: the class to build. The default is the one that the folder's config names.
         dtype: the dtype to compute in. The default is the one that the model was saved in.
         device: the device to put the model on, the CPU by default.
@@ -51,7 +51,7 @@ def load_pretrained(
         torch.Size([1, 3, 50257])
     """
     wanted = None if dtype is None else value_dtype_name(dtype)
-    checkpoint = open_checkpoint(source, revision=revision)
+    checkpoint = as_model(open_checkpoint(source, revision=revision))
     model = ask_runtimes(lambda runtime: runtime.load(checkpoint, model_class, wanted, device))
     if model is None:
         why = "it has no config.json" if checkpoint.config is None else "no plugin builds its model"

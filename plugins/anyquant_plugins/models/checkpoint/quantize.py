@@ -20,12 +20,13 @@ from anyquant_plugins.models.checkpoint.output.cluster import Cluster
 from anyquant_plugins.models.checkpoint.plan.calibration_request import DataOptions
 from anyquant_plugins.models.checkpoint.plan.format_choice import check_format, default_format
 from anyquant_plugins.models.checkpoint.plan.job import Job
+from anyquant_plugins.models.checkpoint.plan.quantized_source import prepared
 from anyquant_plugins.models.checkpoint.planned_job import PlannedJob
 from anyquant_plugins.models.checkpoint.report import CheckpointReport
 from anyquant_plugins.models.checkpoint.size_budget.choice import is_sizable, sized
 from anyquant_plugins.models.checkpoint.sources.model_folder import SeveralModelsError
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.policy.budget import Budget
 from anyquant_plugins.models.policy.conventions import ask_conventions
 from anyquant_plugins.models.policy.problems import Problems
@@ -53,6 +54,7 @@ def quantize_checkpoint(
     size: int | str | None = None,
     max_loss: float | None = None,
     imatrix: str | os.PathLike[str] | None = None,
+    requantize: bool = False,
     runtime: str | None = None,
     format: str | None = None,
     ignore: str | Sequence[str] = (),
@@ -78,7 +80,8 @@ def quantize_checkpoint(
             appears only once it is complete. Repeating the call resumes an interrupted run.
         scheme: a scheme, a ``Recipe`` or its TOML file, or one of the format's mixtures, such as
             GGUF's ``"Q4_K_M"``. The default is ``"Q5_K_M"`` for GGUF. Otherwise it is
-            ``"int8-row"``, for large embeddings too where the format's loader takes that.
+            ``"int8-row"``, for large embeddings too where the format's loader takes that. A
+            quantized source keeps its codes, in the smallest scheme that holds them.
         revision: the branch, tag or commit of a source that is not a local path.
         adapter: the folder or Hub id of a LoRA adapter to merge into the source first.
         method: a method's name, class or object, or a list of them that forms a chain: rewrites,
@@ -105,8 +108,10 @@ def quantize_checkpoint(
             language model writes its own text. It is 0.03 if there is calibration data and no
             scheme, budget, method, ``activations`` or ``kv_cache``, except for ONNX and diffusers.
         imatrix: an importance matrix from llama.cpp, which weights the scale search for GGUF.
+        requantize: whether layers that are quantized to under 8 bits already may be decoded and
+            quantized again, where the output cannot hold their codes.
         runtime: what will run the output: ``"transformers"``, ``"vllm"``, ``"llama.cpp"``,
-            ``"onnxruntime"``, ``"anyquant"`` or a plugin's. It picks the format, and limits budgets
+            ``"mlx"``, ``"onnxruntime"``, ``"anyquant"`` or a plugin's. It picks the format, and limits budgets
             and the default to the schemes that it runs on a fast kernel.
         format: the output format. The default is the one that the output's suffix names, else
             ``"compressed-tensors"`` if transformers will load the result, else ``"anyquant"``.
@@ -138,7 +143,7 @@ def quantize_checkpoint(
         FileAccessError: a read or a write failed, or the disk has too little space.
         SchemeError: a scheme is unknown, does not suit its use, or cannot be stored in the format.
         OptionError: an option is invalid or conflicts with another, or a pattern matches nothing.
-        CheckpointError: the source is already quantized, has nothing to quantize, or cannot be
+        CheckpointError: the source needs ``requantize``, has nothing to quantize, or cannot be
             written in this format, or the adapter cannot be merged.
         CalibrationError: an option needs calibration data, and there is none or too little, or no
             choice of schemes meets ``max_loss``.
@@ -194,11 +199,13 @@ def quantize_checkpoint(
             from anyquant_plugins.models.libraries.timm_and_diffusers import pipeline
 
             return pipeline.quantize_pipeline(quantize_checkpoint, arguments, scratch)
+        checkpoint = prepared(checkpoint, replace(job, requantize=bool(requantize)))
         config = checkpoint.config or {}
         if settings.budget != budget and ask_conventions(lambda c: c.is_fragile(config)):
             job = destination.job(scheme, replace(settings, budget=budget), data, backend, device)
+        job = replace(job, requantize=bool(requantize))
         # A dry run may have only the headers, and this chain changes no size.
-        if job.request and not (dry_run or is_quantized(checkpoint)):
+        if job.request and not dry_run:
             chain = settings.with_default_chain(config).chain
             job = replace(job, settings=replace(job.settings, chain=chain))
         target = destination.output.sparing(checkpoint, scheme, calibration, imatrix)

@@ -35,7 +35,7 @@ _HELP_GROUPS = {
     "Options": "runtime max_loss size scheme calibration dry_run force help",
     "Schemes of single layers": "recipe save_recipe bits ignore include activations kv_cache",
     "Methods and their data": "method option no_negative_scales samples seq_len observer imatrix",
-    "Source and output": "revision adapter format shard_size verify json",
+    "Source and output": "revision adapter requantize format shard_size verify json",
     "Where to compute": "backend device threads workers scheduler",
 }
 
@@ -57,6 +57,12 @@ def quantize(
     output: flags.Output,
     revision: flags.Revision = None,
     adapter: flags.Adapter = None,
+    requantize: Annotated[
+        bool,
+        typer.Option(
+            "--requantize", help="Quantize a quantized source again where its codes cannot stay."
+        ),
+    ] = False,
     scheme: Annotated[
         str | None,
         named("A scheme such as int4-g64 or, for GGUF, Q4_K_M; by default int8-row or Q5_K_M."),
@@ -74,8 +80,8 @@ def quantize(
     runtime: Annotated[
         str | None,
         named(
-            "What will run the output: transformers, vllm, llama.cpp, onnxruntime or anyquant. It "
-            "picks the format, and limits the choice of schemes to its fast ones."
+            "What will run the output: transformers, vllm, llama.cpp, mlx, onnxruntime or "
+            "anyquant. It picks the format, and limits the choice of schemes to its fast ones."
         ),
     ] = None,
     save_recipe: Annotated[
@@ -125,8 +131,8 @@ def quantize(
     format: Annotated[
         str | None,
         named(
-            "The output format: compressed-tensors, anyquant, gguf or onnx. By default it follows "
-            "from OUTPUT's suffix and the source."
+            "The output format: compressed-tensors, anyquant, gguf, mlx, gptq, awq or onnx. By "
+            "default it follows from OUTPUT's suffix and the source."
         ),
     ] = None,
     ignore: Annotated[

@@ -8,10 +8,10 @@ from typing import Any
 from anyquant.errors import CheckpointError
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
 from anyquant_plugins.models.checkpoint.sources.language_model import load_model
-from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import as_model, open_checkpoint
 from anyquant_plugins.models.data.corpus import check_sizes, read_corpus, samples_of
 from anyquant_plugins.models.evaluation.loss import in_words, measure_loss
-from anyquant_plugins.models.evaluation.tensor_pairs import open_output
+from anyquant_plugins.models.evaluation.tensor_pairs import in_names_of
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ def evaluate_checkpoint(
     """Run both models on ``samples`` files or windows of ``seq_len`` tokens, and compare them."""
     check_sizes(samples, seq_len)
     corpus = read_corpus(data)
-    original = open_checkpoint(source, revision=revision, adapter=adapter)
-    quantized = open_output(output, original)
+    original = as_model(open_checkpoint(source, revision=revision, adapter=adapter))
+    quantized = in_names_of(original, open_checkpoint(output))
     if quantized.config is None:  # A single file borrows the source's config and tokenizer.
         if not quantized.tensors.keys() & original.tensors.keys():
             raise CheckpointError(

@@ -8,7 +8,7 @@ from anyquant.ops.metrics import ErrorTotals
 from anyquant.registry.entries import registry
 from anyquant.tensor import QuantizedTensor
 from anyquant_plugins.models.checkpoint.exporters.abilities import RenamesTensors
-from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import as_model_if_known
 from anyquant_plugins.models.checkpoint.sources.pieces import cut, read_piece, row_multiple
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant_plugins.models.evaluation.results import Pairs
@@ -17,9 +17,13 @@ _SHORTEST_FITTED = 16  # With fewer rows or columns, fitted factors would absorb
 _FITTING_ROUNDS = 30
 
 
-def open_output(name: str, source: Checkpoint) -> Checkpoint:
-    """Open the output, under the source's tensor names if its format has others."""
-    output = open_checkpoint(name)
+def comparable(source: Checkpoint, output: Checkpoint) -> Checkpoint:
+    """Return the source under a model library's names, if the output is a model folder."""
+    return source if output.config is None else as_model_if_known(source)
+
+
+def in_names_of(source: Checkpoint, output: Checkpoint) -> Checkpoint:
+    """Return the output under the source's tensor names, if its format has others."""
     entry = registry().find("exporters", output.format)
     if entry is None or not isinstance(entry.value, RenamesTensors):
         return output

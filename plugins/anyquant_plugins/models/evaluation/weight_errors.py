@@ -18,9 +18,10 @@ from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_qua
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
 from anyquant_plugins.models.evaluation.results import Comparison, Pairs, Result
 from anyquant_plugins.models.evaluation.tensor_pairs import (
+    comparable,
     equalized_pairs_of,
     errors_of,
-    open_output,
+    in_names_of,
     pairs_of,
 )
 from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS
@@ -41,7 +42,8 @@ def compare_output(
     In an output of plain floats, the layers are the matrices that differ from the source.
     """
     source = open_checkpoint(source_name, revision=revision, adapter=adapter)
-    output = open_output(output_name, source)
+    source = comparable(source, output := open_checkpoint(output_name))
+    output = in_names_of(source, output)
     unmatched = _unmatched(source, output)
     roles, (rescaled, equalized) = roles_of(source), _equalized_layers(source, output)
 

@@ -45,6 +45,7 @@ class Weight:
         tied: the names of the layers that share this weight, and so must get the same scheme.
         size: the number of values.
         predicts: whether it is an embedding that also serves as the output head.
+        is_quantized: whether it is quantized already, and is to stay so.
     """
 
     name: str
@@ -53,6 +54,7 @@ class Weight:
     tied: tuple[str, ...] = ()
     size: int = 0
     predicts: bool = False
+    is_quantized: bool = False
 
 
 def module_name(tensor: str) -> str:

@@ -45,6 +45,7 @@ def select_layers(
     ignored = _matching(settings.ignore, index, "ignore", problems)
     included = _matching(settings.include, index, "include", problems)
     included |= {other for name in included for other in weights[name].tied}
+    included |= {name for name, weight in weights.items() if weight.is_quantized}
     recipe, tables = settings.recipe, set[str]()
     small = _small_convolutions(weights) - included if settings.is_default else set()
     if settings.is_default and settings.activations is None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from anyquant.common.arrays import LARGEST_VALUE, Array, dtype_name, namespace
 from anyquant.definition.ranges import Range
-from anyquant.dispatch.lookup import place
+from anyquant.dispatch.lookup import place, resolve_dtype
 from anyquant.errors import naming
 from anyquant.methods.lookup import takes_option
 from anyquant.ops.conversion import convert
@@ -178,6 +178,8 @@ class DataFree(SharedScales):
     def _copy(self, info: TensorInfo, value: Array) -> tuple[Array, Outcome]:
         if not self._only_decodes:  # Decoding a broken model is a way to inspect it.
             check_kept(info.name, value)
+        if info.name in self._plan.checkpoint.decoded:
+            value = namespace(value).astype(value, resolve_dtype(info.dtype, value))
         return value, Outcome()
 
     def _quantize(

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from anyquant.common.arrays import Array
+from anyquant.dispatch.permutation import Permutation
+from anyquant.errors import SchemeError
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
@@ -34,6 +36,7 @@ class Exporter(ABC):
         whole_groups: whether the group size must divide each layer's width.
         stores_kv_cache: whether the exporter writes the scales of ``plan.kv_cache``.
         stores_transforms: whether it can be given a scheme that has a transform.
+        stores_permutations: whether it can be given one whose transform is an activation order.
         stores_codecs: whether it can be given a scheme that has a codec.
         shares_tied_weights: whether runtimes reuse the stored embedding as a tied output head, so
             that it must stay unquantized.
@@ -47,12 +50,17 @@ class Exporter(ABC):
     whole_groups = False
     stores_kv_cache = False
     stores_transforms = False
+    stores_permutations = False
     stores_codecs = False
     shares_tied_weights = False
 
     @abstractmethod
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
         """Raise if the format cannot store these schemes at ``output``, whatever the model."""
+
+    def stored_scheme(self, scheme: Scheme) -> Scheme:
+        """Return the scheme that a layer really gets, if the format stores more or other parts."""
+        return scheme
 
     def check_source(self, source: Source) -> None:  # noqa: B027
         """Raise if a remote model cannot be written. Its folder has no weights yet."""
@@ -108,3 +116,15 @@ class Exporter(ABC):
         Files that are made beside ``path`` move with it. Return the names of any tensors whose
         values had to be changed, so that the record does not vouch for their errors.
         """
+
+
+def check_runs(exporter: Exporter, format: str, scheme: Scheme) -> None:
+    """Raise if the format would drop the scheme's transform or codec."""
+    lacks_codec = scheme.codec is not None and not exporter.stores_codecs
+    is_order = isinstance(scheme.transform, Permutation)
+    is_stored = exporter.stores_permutations if is_order else exporter.stores_transforms
+    if lacks_codec or (scheme.transform is not None and not is_stored):
+        raise SchemeError(
+            f"the {format} format cannot hold the {'codec' if lacks_codec else 'transform'} "
+            f"of {scheme}, which needs the anyquant format"
+        )

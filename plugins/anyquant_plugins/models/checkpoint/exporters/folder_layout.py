@@ -47,12 +47,12 @@ def folder_layout(
         places.update({array: name for arrays in own.values() for array in arrays})
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
-        layouts[f"{stem}{model_folder.INDEX}"] = _json_file(index)
+        layouts[f"{stem}{model_folder.INDEX}"] = json_file(index)
     for name, path in plan.checkpoint.source.carried_files.items():
         if name != model_folder.CONFIG:
             layouts[name] = FileLayout(side_content(path))
     if plan.checkpoint.config is not None:
-        layouts[model_folder.CONFIG] = _json_file({**plan.checkpoint.config, **config_changes})
+        layouts[model_folder.CONFIG] = json_file({**plan.checkpoint.config, **config_changes})
     return layouts
 
 
@@ -60,7 +60,7 @@ def shards_of(tensors: Iterable[_T], size_of: Callable[[_T], int], most: float) 
     """Divide the tensors, in order, into shards of ``most`` bytes or else of a single tensor."""
     shards, filled = [list[_T]()], 0
     for tensor in tensors:
-        if shards[-1] and filled + size_of(tensor) > most:
+        if shards[-1] and size_of(tensor) and filled + size_of(tensor) > most:
             shards.append([])
             filled = 0
         shards[-1].append(tensor)
@@ -68,5 +68,5 @@ def shards_of(tensors: Iterable[_T], size_of: Callable[[_T], int], most: float) 
     return shards
 
 
-def _json_file(value: dict[str, Any]) -> FileLayout:
+def json_file(value: dict[str, Any]) -> FileLayout:
     return FileLayout(json.dumps(value, indent=2).encode() + b"\n")

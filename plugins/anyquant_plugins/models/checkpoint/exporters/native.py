@@ -32,7 +32,7 @@ _SIZE_CHOICES = (
 class NativeExporter(StreamingExporter):
     """Writes the ``anyquant`` format: safetensors files whose metadata describes the schemes."""
 
-    flattens_convolutions = stores_transforms = stores_codecs = True
+    flattens_convolutions = stores_transforms = stores_permutations = stores_codecs = True
 
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
         describe(scheme)

@@ -21,6 +21,7 @@ from anyquant_plugins.models.checkpoint.output.writer import Advance, fill
 from anyquant_plugins.models.checkpoint.plan.job import Job, source_state
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import make_plan
+from anyquant_plugins.models.checkpoint.plan.quantized_source import prepared
 from anyquant_plugins.models.checkpoint.sources.opening import read_origins
 from anyquant_plugins.models.checkpoint.sources.source import Source
 from anyquant_plugins.models.policy.problems import Problems
@@ -114,7 +115,7 @@ def _fill_shard(
         )
     with use_backend(job.backend), use_threads(threads):
         exporter = registry().get("exporters", job.format)
-        plan = make_plan(read_origins(source.origins), exporter, job, Problems())
+        plan = make_plan(prepared(read_origins(source.origins), job), exporter, job, Problems())
         layout = exporter.lay_out(plan, job.as_file).get(name)
         if layout is None or (file := PartialFile(path.parent, layout)).path != path:
             raise BackendError("a worker's plan differs; install the same anyquant on every worker")

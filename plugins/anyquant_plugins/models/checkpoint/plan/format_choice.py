@@ -12,7 +12,7 @@ from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.exporters.abilities import mixtures_of
-from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
+from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter, check_runs
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import make_plan
@@ -59,12 +59,7 @@ def check_stored(format: str, schemes: Iterable[Scheme | None], has_cache_scales
     """Raise if the format would drop a transform, a codec or the scales of a KV cache."""
     exporter: Exporter = registry().get("exporters", format)
     for scheme in filter(None, schemes):
-        lacks_codec = scheme.codec is not None and not exporter.stores_codecs
-        if lacks_codec or (scheme.transform is not None and not exporter.stores_transforms):
-            raise SchemeError(
-                f"the {format} format cannot hold the {'codec' if lacks_codec else 'transform'} "
-                f"of {scheme}, which needs the {OWN_FORMAT} format"
-            )
+        check_runs(exporter, format, scheme)
     if has_cache_scales and not exporter.stores_kv_cache:
         raise OptionError(f"the {format} format has no place for the scales of a KV cache")
 

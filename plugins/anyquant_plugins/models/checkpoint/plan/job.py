@@ -33,6 +33,7 @@ class Job:
     splits_file: bool = False
     mixture: str | None = None
     importance_file: Path | None = None
+    requantize: bool = False
 
     @property
     def exporter(self) -> Exporter:

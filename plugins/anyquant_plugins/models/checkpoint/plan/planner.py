@@ -1,14 +1,15 @@
 """Making a plan: deciding from the source's headers how each tensor will be stored."""
 
 import math
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from anyquant.dispatch.permutation import Permutation
 from anyquant.errors import CheckpointError, OptionError, naming, some_of
 from anyquant.methods.lookup import takes_option
-from anyquant.ops.transposition import transposed
+from anyquant.ops.transposition import transposed, transposed_with_parts
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.trees.recipe import Recipe
@@ -17,11 +18,14 @@ from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan, Samples
 from anyquant_plugins.models.checkpoint.plan.quantized_source import (
-    check_conversions,
-    check_requantizing,
+    check_described,
+    conversion_notices,
+    exact_schemes,
+    unheld,
 )
 from anyquant_plugins.models.checkpoint.plan.tensor_choice import select_tensors, weight_of
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
+from anyquant_plugins.models.checkpoint.sources.decoding import decoded_checkpoint
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized, roles_of
 from anyquant_plugins.models.checkpoint.sources.static_scales import scale_infos
 from anyquant_plugins.models.policy.layers import INPUTS_FIRST, ORDINARY_LAYERS, Role, module_name
 from anyquant_plugins.models.policy.problems import Problems
@@ -35,16 +39,43 @@ from anyquant_plugins.models.policy.selection import DEFAULT_GROUPS
 
 
 def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Problems) -> Plan:
+    check_described(checkpoint)
+    if exact := exact_schemes(checkpoint, exporter, job):
+        job = replace(job, mixture=None)
+    if is_quantized(checkpoint):
+        trial = _plan(checkpoint, exporter, job, exact, Problems(dry_run=True))
+        checkpoint = (
+            decoded_checkpoint(checkpoint, names) if (names := unheld(trial)) else checkpoint
+        )
+    plan = _plan(checkpoint, exporter, job, exact, problems)
+    with problems.noting():
+        plan.notices.extend(conversion_notices(plan, job))
+    if plan.importance_file is not None and not problems.messages:
+        with problems.noting():
+            plan = _with_importances(plan, exporter, job)
+    return plan
+
+
+def _plan(
+    checkpoint: Checkpoint,
+    exporter: Exporter,
+    job: Job,
+    exact: Mapping[str, Scheme],
+    problems: Problems,
+) -> Plan:
+    """Plan each tensor. Those in ``exact`` get that scheme, if they are quantized at all."""
     roles, settings = roles_of(checkpoint), job.settings
     samples = job.calibration if isinstance(job.calibration, Samples) else None
-    check_requantizing(checkpoint, job)
     if settings.scheme is None and (usual := exporter.default_scheme):
         settings = replace(settings, scheme=Recipe(mixtures_of(exporter).get(usual, usual)))
     inputs = settings.activations
     draft = Plan(checkpoint, settings.schemes[0], inputs, [], roles, {}, [], samples=samples)
     (scheme, schemes, kept, _, notices), dropped = select_tensors(
-        draft, exporter, settings, problems
+        draft, exporter, settings, problems, keeps_schemes=bool(exact)
     )
+    if exact := {name: exact[name] for name in schemes if name in exact}:
+        schemes |= exact
+        scheme = Counter(own.plain for own in exact.values()).most_common(1)[0][0]
 
     to_transpose = frozenset(n for n in roles if exporter.transposes and roles[n] is Role.CONV1D)
     infos = {
@@ -60,7 +91,8 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
     for name in schemes:
         with problems.noting():
             role = Role.LINEAR if name in to_transpose else roles[name]
-            infos[name] = stored_as(infos[name], schemes[name], role, exporter)
+            wanted = _in_order(schemes[name], checkpoint.tensors[name], exporter)
+            infos[name] = stored_as(infos[name], wanted, role, exporter, name in exact)
     tensors = list(infos.values())
     has_scales = is_calibrated if job.request else is_static
     if inputs is not None and has_scales(inputs) and samples is None:
@@ -81,12 +113,15 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
     )
     with problems.noting():
         plan = exporter.amend(plan)
-    with problems.noting():
-        plan.notices.extend(check_conversions(plan))
-    if plan.importance_file is not None and not problems.messages:
-        with problems.noting():
-            plan = _with_importances(plan, exporter, job)
     return plan
+
+
+def _in_order(scheme: Scheme, stored: TensorInfo, exporter: Exporter) -> Scheme:
+    """Give the scheme the source's activation order, without which it could not hold the codes."""
+    order = stored.scheme.transform if stored.scheme else None
+    if isinstance(order, Permutation) and exporter.stores_permutations and not scheme.has_runs:
+        return scheme.with_transform(order)
+    return scheme
 
 
 def _is_left_to_us(job: Job) -> bool:
@@ -134,9 +169,12 @@ def check_widths(
             problems.add(CheckpointError(f"{why}; {remedy}, or ignore those layers"))
 
 
-def stored_as(info: TensorInfo, scheme: Scheme, role: Role, exporter: Exporter) -> TensorInfo:
+def stored_as(
+    info: TensorInfo, scheme: Scheme, role: Role, exporter: Exporter, is_exact: bool = False
+) -> TensorInfo:
     """Describe the stored tensor, whose blocks run along the layer's inputs wherever those lie."""
-    scheme = with_scale_dtype(scheme, info.dtype)
+    if not is_exact:
+        scheme = exporter.stored_scheme(with_scale_dtype(scheme, info.dtype))
     if role is Role.CONVOLUTION and scheme.block == (None,) and not scheme.has_runs:
         scheme = replace(scheme, block=None, axis=0)  # A row is an output channel.
     elif role is Role.CONVOLUTION and exporter.flattens_convolutions:
@@ -144,7 +182,7 @@ def stored_as(info: TensorInfo, scheme: Scheme, role: Role, exporter: Exporter) 
             matrix = (info.shape[0], math.prod(info.shape[1:]))
             info = TensorInfo(info.name, matrix, info.dtype, model_shape=info.shape)
     elif role in INPUTS_FIRST:
-        scheme = transposed(scheme)
+        scheme = (transposed_with_parts if is_exact else transposed)(scheme)
     with naming(info.name):
         scheme.check_shape(info.shape)
     return replace(info, scheme=scheme)

@@ -21,6 +21,8 @@ from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.selection import DEFAULT_GROUPS, Selection, select_layers
 from anyquant_plugins.models.policy.settings import Settings
 
+_FLOAT_IN_SOURCE = "not quantized in the source"
+
 
 def weight_of(info: TensorInfo, role: Role) -> Weight:
     if role is Role.CONVOLUTION:
@@ -31,9 +33,16 @@ def weight_of(info: TensorInfo, role: Role) -> Weight:
 
 
 def select_tensors(
-    draft: Plan, exporter: Exporter, settings: Settings, problems: Problems
+    draft: Plan,
+    exporter: Exporter,
+    settings: Settings,
+    problems: Problems,
+    keeps_schemes: bool = False,
 ) -> tuple[Selection, set[str]]:
-    """Return the selection, and the names of the source's tensors that are not written at all."""
+    """Return the selection, and the names of the source's tensors that are not written at all.
+
+    With ``keeps_schemes``, what the source has quantized is selected, whatever its role.
+    """
     checkpoint, tensors, roles = draft.checkpoint, draft.checkpoint.tensors, draft.roles
     weights = {name: weight_of(info, roles[name]) for name, info in tensors.items()}
     dropped = dict.fromkeys(
@@ -50,7 +59,10 @@ def select_tensors(
             dropped[head] = "it is tied to the embedding, and not stored"
         elif _are_alike(tensors[head], tensors[embedding]):
             dropped[head] = "the same as the embedding it is tied to, so stored once"
-    converting = is_quantized(checkpoint)
+    converting = is_quantized(checkpoint) and not checkpoint.decoded
+    if keeps_schemes:
+        quantized = (name for name, info in tensors.items() if info.scheme)
+        weights |= {name: replace(weights[name], is_quantized=True) for name in quantized}
 
     def obstacle(weight: Weight) -> str | None:
         name = weight.name
@@ -58,7 +70,7 @@ def select_tensors(
             return dropped[name]
         is_included = any(matches(pattern, name) for pattern in settings.include)
         if converting and tensors[name].scheme is None and not is_included:
-            return "not quantized in the source"
+            return _FLOAT_IN_SOURCE
         if name == embedding and exporter.shares_tied_weights:
             return "tied to the output head, which runtimes need unquantized"
         if reason := exporter.obstacle(tensors[name], weight.role, draft):
@@ -77,6 +89,8 @@ def select_tensors(
 
     selection = select_layers(weights, settings, obstacle, problems)
     kept = {name: dropped.get(name, why) for name, why in selection.kept.items() if name in tensors}
+    if converting and keeps_schemes:  # An exporter quantizes tables that nothing has decided.
+        kept |= {n: _FLOAT_IN_SOURCE for n in kept if kept[n] in (Role.EMBEDDING, Role.HEAD)}
     if not selection.schemes:
         reasons = "; ".join(f"{why} ({n})" for why, n in Counter(kept.values()).most_common())
         why = f"has nothing to quantize. Its tensors are: {reasons or 'none'}"

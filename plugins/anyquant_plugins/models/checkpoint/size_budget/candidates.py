@@ -1,10 +1,11 @@
 """Which tensors a size budget may quantize, and the schemes that each of them may get."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from anyquant.errors import AnyquantError, SchemeError, ShapeError
+from anyquant.errors import SchemeError, ShapeError
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.trees.recipe import DottedNames, Recipe
@@ -31,13 +32,7 @@ class Candidates:
     info: TensorInfo
     role: Role  # An embedding that is also the output head counts as the head.
     sizes: dict[Scheme | None, int]
-
-
-class _Unreported(Problems):
-    """Drops errors, because the final plan reports what is wrong with the user's options."""
-
-    def add(self, error: AnyquantError) -> None:
-        pass
+    stored_scheme: Callable[[Scheme], Scheme]
 
 
 def candidates_of(
@@ -49,7 +44,7 @@ def candidates_of(
     more = [index.pattern_for(name) for name, role in roles.items() if role in REACHED_BY_RULES]
     widest = replace(settings, scheme=Recipe("int8-row"), include=(*settings.include, *more))
     draft = Plan(checkpoint, widest.schemes[0], settings.activations, [], roles, {}, [])
-    selected = select_tensors(draft, exporter, widest, _Unreported())[0].schemes
+    selected = select_tensors(draft, exporter, widest, Problems(dry_run=True))[0].schemes
     ruled = {
         name for pattern in (recipe.rules if recipe else ()) for name in index.matching(pattern)
     }
@@ -63,7 +58,9 @@ def candidates_of(
             held = (own for own in wanted if _is_held(own, exporter, settings, output))
             schemes[key] = [own for own in held if runs_fast(settings, own, role)]
         if sizes := _sizes(info, role, schemes[key], exporter):
-            candidates[name] = Candidates(info, Role.HEAD if name in tied else role, sizes)
+            candidates[name] = Candidates(
+                info, Role.HEAD if name in tied else role, sizes, exporter.stored_scheme
+            )
     return candidates
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from anyquant.errors import AnyquantError, CheckpointError, OptionError, SelectionError
+from anyquant.errors import AnyquantError, OptionError, SelectionError
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.trees.recipe import DottedNames, Recipe
@@ -22,7 +22,7 @@ from anyquant_plugins.models.checkpoint.plan.planner import make_plan
 from anyquant_plugins.models.checkpoint.plan.runtime_choice import needs_one_scheme
 from anyquant_plugins.models.checkpoint.size_budget.candidates import Candidates, candidates_of
 from anyquant_plugins.models.checkpoint.size_budget.losses import costs_of, measure_sensitivities
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized, roles_of
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant_plugins.models.policy.budget import Schemes, within_size
 from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS, Role
 from anyquant_plugins.models.policy.problems import Problems
@@ -68,11 +68,6 @@ def sizing_for(
     checkpoint: Checkpoint, job: Job, output: Path, chooses_format: bool
 ) -> tuple["Sizing", list[str]]:
     """Return the choices that the job's budget has, and notices about the format."""
-    if is_quantized(checkpoint):
-        limit = "size" if job.settings.budget.max_loss is None else "loss goal"
-        raise CheckpointError(
-            f"{checkpoint.source.name} is already quantized; give a {limit} to the original model"
-        )
     notices: list[str] = []
     if chooses_format:
         job, notices = _with_format(checkpoint, job, output)

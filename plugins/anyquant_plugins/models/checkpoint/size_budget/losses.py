@@ -92,7 +92,8 @@ def costs_of(
 def _loss(sample: Array, scheme: Scheme | None, own: Candidates, sensitivity: Sensitivity) -> float:
     if scheme is None:
         return 0
-    return cost_of(sample, with_scale_dtype(scheme, own.info.dtype), sensitivity).loss
+    stored = own.stored_scheme(with_scale_dtype(scheme, own.info.dtype))
+    return cost_of(sample, stored, sensitivity).loss
 
 
 def _sampled_rows(checkpoint: Checkpoint, own: Candidates) -> tuple[Array, int]:

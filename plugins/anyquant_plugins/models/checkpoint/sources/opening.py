@@ -11,9 +11,16 @@ from tempfile import mkdtemp
 from typing import Any
 
 from anyquant.common.text_files import user_path
-from anyquant.errors import CheckpointError, OptionError, SourceNotFoundError, file_access
+from anyquant.errors import (
+    CheckpointError,
+    FileFormatError,
+    OptionError,
+    SourceNotFoundError,
+    file_access,
+)
 from anyquant_plugins.models.checkpoint.sources import model_folder
 from anyquant_plugins.models.checkpoint.sources.adapters import AdapterFormat
+from anyquant_plugins.models.checkpoint.sources.decoding import decoded_checkpoint, with_tensors_of
 from anyquant_plugins.models.checkpoint.sources.source import (
     Checkpoint,
     Source,
@@ -79,8 +86,9 @@ def open_checkpoint(
 
 def read_origins(origins: tuple[Source, ...]) -> Checkpoint:
     """Read a checkpoint again from its source's ``origins``, without fetching anything."""
-    base = read_source(origins[0])
-    return _merged(base, _required_adapter(origins[1])) if origins[1:] else base
+    if not origins[1:]:
+        return read_source(origins[0])
+    return _merged(_read_base(origins[0]), _required_adapter(origins[1]))
 
 
 def _adapter_formats() -> list[AdapterFormat]:
@@ -122,13 +130,20 @@ def _base_of(adapter: _Adapter, find: Callable[[str, str | None], Source]) -> So
 def _read_base(source: Source) -> Checkpoint:
     if model_folder.is_only_adapter(source.names):
         raise CheckpointError(f"{source.name} is itself an adapter, and only one can be merged")
-    base = read_source(source)
-    if is_quantized(base):
-        raise CheckpointError(
-            f"{source.name} is already quantized, so an adapter cannot be merged into it; "
-            "use the original model, or run `anyquant dequantize` first"
-        )
-    return base
+    return as_model(read_source(source))
+
+
+def as_model(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the weights under a model library's names. Raise if the format's own have no model."""
+    return checkpoint.as_model() if checkpoint.as_model else checkpoint
+
+
+def as_model_if_known(checkpoint: Checkpoint) -> Checkpoint:
+    try:
+        return as_model(checkpoint)
+    except (CheckpointError, FileFormatError) as error:
+        notice = f"The tensors keep the {checkpoint.format} format's names, since {error}."
+        return replace(checkpoint, notices=(*checkpoint.notices, notice))
 
 
 def _noting_unmerged(base: Checkpoint, why: str | None = None) -> Checkpoint:
@@ -168,14 +183,21 @@ def _merged(base: Checkpoint, adapter: _Adapter) -> Checkpoint:
     weights = replace(
         read_source(Source(adapter.source.name, adapter.weights)), source=adapter.source
     )
-    merge = adapter.format.merge(base, weights, adapter.config)
-    merged = replace(source, merged_from=(source, adapter.source))
-    if source.path.is_dir() and (merge.config, merge.files) != (base.config, source.carried_files):
+    floats = decoded_checkpoint(base)
+    merge = adapter.format.merge(floats, weights, adapter.config)
+    same = {
+        name for name in floats.decoded if merge.checkpoint.tensors[name] is floats.tensors[name]
+    }
+    merged = replace(source, merged_from=(source.origins[0], adapter.source))
+    # The files of a model that a single file was turned into last only as long as that source.
+    is_changed = (merge.config, merge.files) != (base.config, source.carried_files)
+    if source.path.is_dir() and (is_changed or source.merged_from):
         merged = with_side_files(source, merged.origins, merge.files, merge.config)
     notice = f"The adapter {adapter.source.name} is merged into {source.name}."
     return replace(
-        merge.checkpoint,
+        with_tensors_of(base, merge.checkpoint, same),
         source=merged,
+        model_config=base.model_config and merge.config,
         nbytes=base.nbytes + weights.nbytes,
         notices=(notice, *merge.checkpoint.notices),
     )

@@ -67,7 +67,7 @@ def cut(checkpoint: Checkpoint, name: str, multiple: int | None = 1) -> list[Row
     own = row_multiple(info)
     if checkpoint.read_rows is None or not own or not multiple or info.size <= PIECE:
         return [None]
-    multiple, rows = math.lcm(own, multiple), info.rows
+    multiple, rows = math.lcm(own, multiple, checkpoint.row_multiples.get(name, 1)), info.rows
     step = max(PIECE * rows // info.size // multiple, 1) * multiple
     if step >= rows:
         return [None]

@@ -74,6 +74,14 @@ class Verifier(ABC):
         """
         return self.source
 
+    def restored(self, output: Checkpoint) -> Checkpoint:
+        """Return the output's tensors under the names of the ``expected`` ones."""
+        return output
+
+    def is_rounded(self, name: str) -> bool:
+        """Return whether storing one of them as floats may change it, so no error is certain."""
+        return False
+
     def members(self, name: str) -> Sequence[str]:
         """Return the names of the source's tensors that make up one of the ``expected`` ones."""
         return [name]

@@ -42,6 +42,12 @@ _LARGEST_SETTINGS = 2**20  # A larger JSON file is a vocabulary, which is slow t
 # The Hub's cache and git-annex keep a model's own files under their hashes, and link to them.
 _HASHED = re.compile(r".*/(blobs|annex/objects)/.+")
 _MODULES = "modules.json"
+# These say how a tool has quantized the model, so they are read but never copied.
+QUANTIZATION_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
 _WEIGHTS = (model_folder.WEIGHTS, ".bin", ".gguf")
 _TENSOR_FILES = (*model_folder.TENSOR_SUFFIXES, model_folder.PYTORCH_INDEX)
 _DOCUMENTS = (".md", ".pdf", ".html", ".ipynb", ".log", ".png", ".jpg", ".jpeg", ".gif", ".svg")
@@ -52,7 +58,8 @@ def is_side_file(name: str) -> bool:
     name = name.lower()
     if not _may_be_copied(name):
         return False
-    return bool(_SIDE_FILE.fullmatch(name) or ask_conventions(lambda c: c.is_side_file(name)))
+    is_known = name in QUANTIZATION_FILES or _SIDE_FILE.fullmatch(name)
+    return bool(is_known or ask_conventions(lambda c: c.is_side_file(name)))
 
 
 def _may_be_copied(name: str) -> bool:

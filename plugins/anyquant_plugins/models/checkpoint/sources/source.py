@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -66,15 +66,26 @@ class Source:
         name = model_folder.find(model_folder.CONFIG, self.names)
         return None if name is None else without_local_paths(read_config(self.path / name))
 
-    @property
+    @cached_property
     def quantization(self) -> Any:
-        """The config's ``quantization_config``, or None if it has none."""
-        return (self.config or {}).get("quantization_config")
+        """How the source says that it is quantized, or None.
+
+        This is the config's ``quantization_config``, or what a tool keeps in another place.
+        """
+        config = self.config or {}
+        for section in (config, config.get("text_config")):
+            if isinstance(section, dict) and (key := next(_quantization_keys(section), None)):
+                return section[key]
+        for file, method in side_files.QUANTIZATION_FILES.items():
+            if config and (name := model_folder.find(file, self.names)):
+                return {"quant_method": method} | read_config(self.path / name)
+        return None
 
     @cached_property
     def side_files(self) -> list[Path]:
         """The top-level files that are copied with the weights, such as config and tokenizer."""
         needed = side_files.files_at_top(self.names, self.path.joinpath)
+        needed = [name for name in needed if name.lower() not in side_files.QUANTIZATION_FILES]
         usual = dict.fromkeys(map(model_folder.usual_name, needed))
         return [self.path / (model_folder.find(name, self.names) or name) for name in usual]
 
@@ -140,6 +151,24 @@ class Source:
         return dtype if dtype in ("float16", "float32") else "bfloat16"
 
 
+def _quantization_keys(config: Mapping[str, Any]) -> Iterator[str]:
+    if config.get("quantization_config"):
+        yield "quantization_config"
+    if isinstance(mlx := config.get("quantization"), dict) and "bits" in mlx:
+        yield "quantization"
+
+
+def _without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    dropped = {"quantization_config", *_quantization_keys(config)}
+    return {
+        key: _without_quantization(value)
+        if key == "text_config" and isinstance(value, dict)
+        else value
+        for key, value in config.items()
+        if key not in dropped
+    }
+
+
 def copy_files(files: Mapping[str, Path], folder: Path) -> None:
     for name, path in files.items():
         with file_access("copy", path):
@@ -191,6 +220,11 @@ class Checkpoint:
         parts: any files beside a single-file source that hold more of its tensors.
         rewritten: the tensors that a rewrite has changed.
         original: the checkpoint before that rewrite, if there was one.
+        row_multiples: for some tensors, the number of rows that are cheapest to read together.
+        model_config: the model's config, if it is not the source's.
+        as_model: a function that returns the same weights under a model library's names and with
+            a config, if the format has names and settings of its own.
+        decoded: the earlier scheme of each tensor that was quantized, and is now read as floats.
     """
 
     source: Source
@@ -206,14 +240,16 @@ class Checkpoint:
     parts: tuple[Path, ...] = ()
     rewritten: frozenset[str] = frozenset()
     original: "Checkpoint | None" = None
+    row_multiples: Mapping[str, int] = field(default_factory=dict)
+    model_config: dict[str, Any] | None = None
+    as_model: "Callable[[], Checkpoint] | None" = None
+    decoded: Mapping[str, Scheme] = field(default_factory=dict)
 
     @property
     def config(self) -> dict[str, Any] | None:
         """The model's config without its ``quantization_config``, or None if it has no config."""
-        config = self.source.config
-        if config is None:
-            return None
-        return {key: value for key, value in config.items() if key != "quantization_config"}
+        config = self.model_config or self.source.config
+        return None if config is None else _without_quantization(config)
 
 
 def is_quantized(checkpoint: Checkpoint) -> bool:

@@ -34,6 +34,7 @@ def untied(checkpoint: Checkpoint, embedding: str, head: str) -> Checkpoint:
         tensors=tensors | {new: replace(tensors[old], name=new) for new, old in stored.items()},
         read=lambda name: checkpoint.read(stored.get(name, name)),
         read_rows=None,
+        model_config=None,
     )
 
 

@@ -57,7 +57,7 @@ def check_tensors(
         try:
             if name not in wanted:
                 treatment = _check_scale(name, output.read(name), added.get(name))
-            elif record is None:
+            elif record is None or (verifier is not None and verifier.is_rounded(name)):
                 treatment = _check_unrecorded(source, output, name)
             else:
                 members = [name] if verifier is None else verifier.members(name)

@@ -17,7 +17,7 @@ from anyquant.errors import (
 from anyquant.ops.metrics import ErrorTotals
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
 from anyquant_plugins.models.checkpoint.record import RECORD_KEY, parse_record
-from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.checkpoint.sources.opening import as_model_if_known, open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
 from anyquant_plugins.models.checkpoint.sources.rebuilt import rebuilt_buffers
 from anyquant_plugins.models.checkpoint.sources.runtime import (
@@ -30,7 +30,7 @@ from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
 from anyquant_plugins.models.checkpoint.sources.untying import untied_by_rewrite
 from anyquant_plugins.models.evaluation.loss import MASKED, Outputs, has_values, losses_of
-from anyquant_plugins.models.evaluation.tensor_pairs import decoded
+from anyquant_plugins.models.evaluation.tensor_pairs import comparable, decoded
 from anyquant_plugins.models.evaluation.verification.side_files import side_file_problems
 from anyquant_plugins.models.evaluation.verification.tensors import check_tensors
 from anyquant_plugins.models.policy.conventions import ask_conventions
@@ -93,6 +93,7 @@ class _RunError(Exception):
 def check_verifiable(source: Checkpoint, format: str) -> None:
     """Raise unless an installed runtime can run this source's output in this format."""
     with naming("cannot verify"):
+        source = source if source.format == format else as_model_if_known(source)
         verifier_of(replace(source, roles=roles_of(source)), format).check_installed()
 
 
@@ -100,13 +101,14 @@ def verify_output(
     source: Checkpoint, output_name: str, progress: Progress, max_loss: float | None = None
 ) -> Verification:
     """Check the output's files against the source's, and then run both in their runtime."""
-    result, whole = Verification(source.source.name, output_name), source
+    result = Verification(source.source.name, output_name)
     try:
         output = open_checkpoint(output_name)
         if output.format == "safetensors":
             raise CheckpointError(
                 f"{output_name} holds no quantized tensors; give it after its source"
             )
+        whole = source = comparable(source, output)
         result.format, source = output.format, _as_written(source, output)
         try:
             verifier = verifier_of(source, output.format)
@@ -117,6 +119,7 @@ def verify_output(
         if (apart := untied_by_rewrite(whole, record)) is not None:
             source = _as_written(apart, output)
             verifier = verifier and verifier_of(source, output.format)
+        output = output if verifier is None else verifier.restored(output)
     except FileFormatError as error:
         return replace(result, status="failed", problems=[str(error)])
     result.recorded = record is not None

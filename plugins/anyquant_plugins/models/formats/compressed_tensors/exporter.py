@@ -1,7 +1,6 @@
 """Writes a compressed-tensors model folder."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import anyquant as aq
@@ -21,12 +20,13 @@ from anyquant_plugins.models.formats.compressed_tensors import (
     transforms,
 )
 from anyquant_plugins.models.formats.compressed_tensors.arguments import scheme_of
-from anyquant_plugins.models.formats.compressed_tensors.arrays import layer_arrays, layer_specs
 from anyquant_plugins.models.formats.compressed_tensors.config import (
     is_our_config,
     layer_groups,
     quantization_config,
 )
+from anyquant_plugins.models.formats.compressed_tensors.layout import layout_of
+from anyquant_plugins.models.formats.packed.fields import Layout, arrays_of, specs_of
 from anyquant_plugins.models.policy.conventions import fused_siblings
 from anyquant_plugins.models.policy.layers import Role, module_name
 
@@ -95,33 +95,32 @@ class CompressedTensorsExporter(StreamingExporter):
         return [path / "config.json", index, *(shard.path for shard in earlier.shards)]
 
     def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
-        def specs_of(info: TensorInfo) -> dict[str, ArraySpec]:
+        def specs_for(info: TensorInfo) -> dict[str, ArraySpec]:
             if info.scheme is None:
                 return {info.name: ArraySpec(info.dtype, info.shape)}
-            stored = layer_specs(_plain(info), arguments.layer_storage(info, plan))
-            specs = {info.name + suffix: spec for suffix, spec in stored.items()}
+            specs = specs_of(info.name, info, _layout(info, plan))
             if (transform := _matrix_held(info, plan)) is not None:
                 shape = transforms.matrix_of(transform).shape
                 specs[transforms.matrix_name(info, transform)] = ArraySpec("float32", shape)
             return specs
 
-        return folder_layout(plan, "model", specs_of, quantization_config=quantization_config(plan))
+        return folder_layout(
+            plan, "model", specs_for, quantization_config=quantization_config(plan)
+        )
 
     def arrays(self, plan: Plan, info: TensorInfo, value: Array) -> list[Array]:
         if info.scheme is None:
             return [value]
-        storage = arguments.layer_storage(info, plan)
-        arrays = layer_arrays(_plain(info), replace(value, scheme=value.scheme.plain), storage)
-        if plan.activations is not None and (arrays["_scale"].astype("f4") < 0).any():
+        if plan.activations is not None and (value.scale < 0).any():
             raise aq.CheckpointError(
                 "it has negative scales, which kernels for quantized activations misread"
             )
         matrix = [transforms.matrix_of(held)] if (held := _matrix_held(info, plan)) else []
-        return [arrays[suffix] for suffix in layer_specs(_plain(info), storage)] + matrix
+        return [*arrays_of(value, info, _layout(info, plan)), *matrix]
 
 
-def _plain(info: TensorInfo) -> TensorInfo:
-    return replace(info, scheme=info.scheme and info.scheme.plain)
+def _layout(info: TensorInfo, plan: Plan) -> Layout:
+    return layout_of(scheme_of(info).plain, arguments.layer_storage(info, plan))
 
 
 def _matrix_held(info: TensorInfo, plan: Plan) -> aq.Transform | None:

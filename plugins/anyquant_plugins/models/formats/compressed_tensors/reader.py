@@ -1,16 +1,17 @@
 """Reads a compressed-tensors model folder."""
 
 import re
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import anyquant as aq
-from anyquant.common.arrays import Array
 from anyquant.errors import naming
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
 from anyquant_plugins.models.formats.compressed_tensors import arguments
-from anyquant_plugins.models.formats.compressed_tensors.stored_layer import StoredLayer
+from anyquant_plugins.models.formats.compressed_tensors.stored_layer import layer_in, rotated
 from anyquant_plugins.models.formats.compressed_tensors.transforms import read_transforms
+from anyquant_plugins.models.formats.packed.layers import checkpoint_of
 from anyquant_plugins.models.policy.layers import module_name
 
 _REGEX_ERRORS = (re.error, ValueError, OverflowError, RecursionError)
@@ -28,7 +29,6 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
     if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
         raise aq.FileFormatError(f"{source.name} has a sparsity_config, which anyquant cannot read")
     arrays, layers, inputs, groups = source.arrays, {}, {}, None
-    tensors = {name: source.stored(name) for name in arrays}
     for name in _quantized_names(source):
         with naming(f"{source.name}: {name}"):
             try:
@@ -39,27 +39,18 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
                 ) from None
             group = groups.of(module_name(name))
             storage = group.get("format") or config.get("format")
-            layers[name] = StoredLayer(source, name, storage, group.get("weights"))
+            layers[name] = layer_in(source, name, storage, group.get("weights"))
         inputs[module_name(name)] = group.get("input_activations")
-        for stored in layers[name].array_names:
-            del tensors[stored]
-        tensors[name] = layers[name].info
+
     widths = {module_name(name): layer.info.shape[1] for name, layer in layers.items()}
     transforms, matrices = read_transforms(source, config, widths)
-    for name in matrices:
-        del tensors[name]
     for name in (name for name in layers if module_name(name) in transforms):
         with naming(f"{source.name}: {name}"):
-            layers[name].rotate(transforms[module_name(name)])
-        tensors[name] = layers[name].info
+            layers[name] = rotated(layers[name], transforms[module_name(name)])
+    checkpoint = checkpoint_of(source, "compressed-tensors", layers)
+    for name in matrices:
+        del checkpoint.tensors[name]
 
-    def read(name: str, rows: range | None = None) -> Array | aq.QuantizedTensor:
-        if name not in layers:
-            return arrays[name].read(name, rows)
-        with naming(f"{source.name}: {name}"):
-            return layers[name].read(rows)
-
-    size = sum(shard.size for shard in source.shards)
     activations = {m: arguments.runtime_scheme_from(given) for m, given in inputs.items() if given}
     for module, scheme in activations.items():
         if scheme is not None and module in transforms:
@@ -67,9 +58,7 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
     cache = config.get("kv_cache_scheme")
     cached = [name.removesuffix(".k_scale") for name in arrays if name.endswith(".k_scale")]
     kv_cache = {module: arguments.runtime_scheme_from(cache) for module in cached if cache}
-    return Checkpoint(
-        source, "compressed-tensors", tensors, read, size, activations, kv_cache, read
-    )
+    return replace(checkpoint, activations=activations, kv_cache=kv_cache)
 
 
 def _quantized_names(source: Source) -> list[str]:

@@ -15,6 +15,13 @@ from anyquant_plugins.models.libraries.transformers.architecture import (
 )
 from anyquant_plugins.models.libraries.transformers.description import class_name
 
+# transformers loads each of these formats with the help of these packages.
+LOADERS = {
+    "compressed-tensors": ("compressed_tensors",),
+    "gptq": ("gptqmodel", "optimum"),
+    "awq": ("gptqmodel",),
+}
+
 
 def load(checkpoint: Checkpoint, device: Any) -> LanguageModel | None:
     """Return the checkpoint as a model on ``device``, or None if it has no config.json."""
@@ -53,7 +60,7 @@ class TransformersRuntime(Runtime):
             return None
         if format == "anyquant":
             return f"import anyquant as aq\nmodel = aq.load_pretrained({folder!r})"
-        if format != "compressed-tensors":
+        if format not in LOADERS:
             return None
         if is_sentence_transformer(source):
             name = "SentenceTransformer"
@@ -78,7 +85,7 @@ class TransformersRuntime(Runtime):
         return load_packed(checkpoint, model_class, dtype, device)
 
     def verifier(self, source: Checkpoint, format: str) -> Verifier | None:
-        if not _is_ours(source) or format not in ("anyquant", "compressed-tensors"):
+        if not _is_ours(source) or format not in ("anyquant", *LOADERS):
             return None
         require("torch", "transformers")
         from anyquant_plugins.models.libraries.transformers.verifier import TransformersVerifier

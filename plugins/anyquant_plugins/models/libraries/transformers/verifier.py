@@ -25,7 +25,7 @@ from anyquant_plugins.models.libraries.torch_verifier import (
     make_room,
     outputs_of,
 )
-from anyquant_plugins.models.libraries.transformers import empty_model
+from anyquant_plugins.models.libraries.transformers import LOADERS, empty_model
 from anyquant_plugins.models.libraries.transformers.architecture import is_sentence_transformer
 from anyquant_plugins.models.libraries.transformers.preprocessor import Preprocessor, load_tokenizer
 from anyquant_plugins.models.libraries.transformers.pretrained import (
@@ -59,7 +59,7 @@ def _quietly() -> Iterator[None]:
 class TransformersVerifier(TorchVerifier):
     def __init__(self, source: Checkpoint, format: str) -> None:
         super().__init__(source)
-        self._is_packed = format == "anyquant"
+        self._is_packed, self._format = format == "anyquant", format
         self._embeds_sentences = not self._is_packed and is_sentence_transformer(source)
         self.name = "aq.load_pretrained" if self._is_packed else "transformers"
         if self._embeds_sentences:
@@ -69,8 +69,10 @@ class TransformersVerifier(TorchVerifier):
             self.tolerance = _HALF_TOLERANCE
 
     def check_installed(self) -> None:
-        if not self._is_packed:
-            require("compressed_tensors")
+        if self._format == "compressed-tensors":
+            require(*LOADERS[self._format])
+        elif not self._is_packed:
+            require(*LOADERS[self._format], remedy="install them")
         if self._embeds_sentences:
             require("sentence_transformers", remedy="install it")
 

@@ -25,9 +25,9 @@ def test_a_model_of_version_1_opens():
 @pytest.mark.parametrize("header", ["0.weight_quantizer.header", "0.input_quantizer.header"])
 def test_a_newer_model_is_refused(tmp_path, header):
     state = aq.load(FIXTURE)
-    newer = bytes(state[header]).replace(b'"version":1', b'"version":3')
+    newer = bytes(state[header]).replace(b'"version":1', b'"version":4')
     aq.save(tmp_path / "newer.safetensors", state | {header: np.frombuffer(newer, np.uint8)})
-    with pytest.raises(aq.FileFormatError, match=r"version is 3, .* reads up to 2; upgrade"):
+    with pytest.raises(aq.FileFormatError, match=r"version is 4, .* reads up to 3; upgrade"):
         aq.load_model(nn.Sequential(nn.Linear(4, 2)), tmp_path / "newer.safetensors")
 
 

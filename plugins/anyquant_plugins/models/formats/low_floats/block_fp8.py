@@ -1,18 +1,17 @@
 """Reads a model folder whose ``quant_method`` is "fp8"."""
 
 import dataclasses
-import math
 from typing import Any
 
 import anyquant as aq
-from anyquant.common.arrays import Array
 from anyquant.errors import naming
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
+from anyquant_plugins.models.formats.packed.fields import CODES, SCALE, Field
+from anyquant_plugins.models.formats.packed.layers import FLOATS, Layer, checkpoint_of, stored_layer
 from anyquant_plugins.models.policy.layers import module_name
 
 _ELEMENTS = ("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
-_FLOATS = ("float32", "bfloat16", "float16")
 _EXPONENTS = ("float8_e8m0fnu", "uint8")
 _USUAL_TILE = [128, 128]
 
@@ -21,37 +20,28 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
     config = source.quantization
     if not isinstance(config, dict) or config.get("quant_method") != "fp8":
         return None
-    arrays, tile = source.arrays, _tile(source, config)
-    tensors = {name: source.stored(name) for name in arrays}
-    scales = _scale_names(source)
-    for name, scale in scales.items():
+    arrays, tile, layers = source.arrays, _tile(source, config), {}
+    for name, scale in _scale_names(source).items():
         with naming(f"{source.name}: {name}"):
-            scheme = _scheme(tensors[name], tensors.pop(scale), tile)
-        tensors[name] = TensorInfo(name, tensors[name].shape, source.model_dtype, scheme)
-
-    def read(name: str, rows: range | None = None) -> Array | aq.QuantizedTensor:
-        values = arrays[name].read(name, rows)
-        if name not in scales:
-            return values
-        with naming(f"{source.name}: {name}"):
-            return _tensor(tensors[name], values, arrays[scales[name]].read(scales[name]), rows)
+            layers[name] = fp8_layer(source, name, scale, tile)
+    checkpoint = checkpoint_of(source, "block-fp8", layers)
 
     static = config.get("activation_scheme") == "static"
-    inputs = {module_name(name): _input_scheme(tensors[name], static, config) for name in scales}
+    inputs = {module_name(n): _input_scheme(layers[n].info, static, config) for n in layers}
     for module in inputs if static else ():
-        if f"{module}.input_scale" not in tensors:
+        if f"{module}.input_scale" not in arrays:
             inputs[module] = None
     cached = [name.removesuffix(".k_scale") for name in arrays if name.endswith(".k_scale")]
-    return Checkpoint(
-        source,
-        "block-fp8",
-        tensors,
-        read,
-        sum(shard.size for shard in source.shards),
-        inputs,
-        dict.fromkeys(cached, aq.get_scheme("fp8_e4m3")),
-        read if all(_can_read_by_rows(tensors[name]) for name in scales) else None,
-    )
+    kv_cache = dict.fromkeys(cached, aq.get_scheme("fp8_e4m3"))
+    return dataclasses.replace(checkpoint, activations=inputs, kv_cache=dict(kv_cache))
+
+
+def fp8_layer(source: Source, name: str, scale: str, tile: tuple[int, int]) -> Layer:
+    """Return a weight of FP8 codes, whose scales are per tile, row, expert or tensor."""
+    codes, scales = source.stored(name), source.stored(scale)
+    info = TensorInfo(name, codes.shape, source.model_dtype, _scheme(codes, scales, tile))
+    layout = [Field(name, CODES, codes.dtype), Field(scale, SCALE, scales.dtype)]
+    return stored_layer(source, "", info, layout, is_checked=True)
 
 
 def _tile(source: Source, config: dict[str, Any]) -> tuple[int, int]:
@@ -86,14 +76,15 @@ def _scale_names(source: Source) -> dict[str, str]:
 def _scheme(weight: TensorInfo, scale: TensorInfo, tile: tuple[int, int]) -> aq.Scheme:
     if weight.dtype not in _ELEMENTS or len(weight.shape) < 2 or not weight.size:
         raise aq.FileFormatError(f"expected an FP8 matrix, not {weight.dtype} {weight.shape}")
-    if scale.dtype not in _FLOATS + _EXPONENTS:
+    if scale.dtype not in FLOATS + _EXPONENTS:
         raise aq.FileFormatError(f"anyquant cannot read scales of dtype {scale.dtype}")
     storage = "e8m0" if scale.dtype in _EXPONENTS else scale.dtype
     tiled = aq.get_scheme(aq.Scheme(aq.get_format(weight.dtype), tile), scale_dtype=storage)
     *stack, rows, _ = weight.shape
     if stack and scale.shape in ((*stack,), (*stack, 1, 1)):  # Each expert has one scale.
         return dataclasses.replace(tiled, block=(rows, None))
-    if scale.shape == tiled.scale_shape(weight.shape):
+    grid = tiled.scale_shape(weight.shape)
+    if scale.shape == grid or (not stack and scale.shape == (grid[0], 1, grid[1], 1)):
         return tiled
     if scale.size == 1:
         return dataclasses.replace(tiled, block=None)
@@ -101,7 +92,7 @@ def _scheme(weight: TensorInfo, scale: TensorInfo, tile: tuple[int, int]) -> aq.
         return dataclasses.replace(tiled, block=(None,))
     raise aq.FileFormatError(
         f"{scale.name} has shape {scale.shape}, but tiles of {tile[0]}x{tile[1]} on "
-        f"{weight.shape} imply {tiled.scale_shape(weight.shape)}"
+        f"{weight.shape} imply {grid}"
     )
 
 
@@ -116,23 +107,3 @@ def _input_scheme(info: TensorInfo, static: bool, config: dict[str, Any]) -> aq.
     if config.get("scale_fmt") == "ue8m0":  # Runtimes round these scales up by their own rule.
         return None
     return aq.Scheme(info.scheme.element, info.scheme.block_shape(info.shape)[-1:])
-
-
-def _can_read_by_rows(info: TensorInfo) -> bool:
-    """Return whether the tiles stay whole when the leading axes are flattened into rows."""
-    assert info.scheme is not None
-    height = info.scheme.block_shape(info.shape)[-2]
-    return math.prod(info.shape[:-2]) == 1 or info.shape[-2] % (height or 1) == 0
-
-
-def _tensor(
-    info: TensorInfo, values: Array, scale: Array, rows: range | None
-) -> aq.QuantizedTensor:
-    scheme = info.scheme
-    assert scheme is not None
-    if isinstance(scheme.scale_dtype, aq.PowerOfTwo):
-        scale = aq.decode(scale.view("uint8"), scheme.scale_dtype)
-    scale = scale.reshape(scheme.scale_shape(info.shape))
-    if rows is not None and (height := scheme.block_shape(info.shape)[-2]):
-        scale = scale.reshape(-1, scale.shape[-1])[rows.start // height : -(-rows.stop // height)]
-    return aq.QuantizedTensor.from_codes(values.view("uint8"), scheme, aq.Params(scale), info.dtype)

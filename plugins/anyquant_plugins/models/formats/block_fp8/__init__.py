@@ -1,1 +1,0 @@
-"""Reads block-FP8 checkpoints, whose scales are named ``weight_scale_inv``."""

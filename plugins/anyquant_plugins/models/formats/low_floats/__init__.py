@@ -1,0 +1,1 @@
+"""Reads the models that are released in FP8, NVFP4 or MXFP4."""
