@@ -4,10 +4,12 @@ import dataclasses
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from anyquant import Format, Int, Params, PowerOfTwo, Scheme
+from anyquant import Float, Format, Int, Params, PowerOfTwo, Scheme
+from anyquant.common.arrays import widen
 from anyquant.definition.scales import tensor_params
 from anyquant.definition.search import error_weights
 from anyquant.definition.tiling import tiling_of
@@ -39,6 +41,8 @@ from anyquant_backends.kernels.cpu.vectors import LANES
 _SEARCH_COST = 16
 # The search kernels do not saturate decoded values, so larger inputs go to the reference.
 _LARGEST_SEARCHED = 2.0**99
+# Up to this many values are copied as float32 to subtract their offsets.
+_LARGEST_SHIFTED = 2**25
 
 
 class CpuKernels(StatisticsKernels):
@@ -176,7 +180,8 @@ class CpuKernels(StatisticsKernels):
         weights: np.ndarray,
         importance: np.ndarray | None = None,
     ) -> Array:
-        if candidates.scale.shape[0] != LANES or weights.min() < 1 / _LARGEST_SEARCHED:
+        is_huge = weights.min() < 1 / _LARGEST_SEARCHED
+        if candidates.scale.shape[0] != LANES or is_huge or scheme.has_offset:
             return super().squared_errors(x, scheme, candidates, weights, importance)
         tiling = tiling_of(scheme, x.shape)
         zero_point = None if candidates.zero_point is None else candidates.zero_point.T
@@ -244,9 +249,45 @@ KERNELS = CpuKernels()
 
 
 class _OffsetKernels(Piecewise):
-    """Speeds up only packing and decoding, as formats with offsets have their own encoders."""
+    """Gives schemes with offsets to the kernels wherever those have the same arithmetic."""
 
     pack, unpack, decode = KERNELS.pack, KERNELS.unpack, KERNELS.decode
+
+    def block_range(self, x: np.ndarray, scheme: Scheme) -> tuple[Range, Array]:
+        # The kernels extend each range to zero, which changes none that has both signs.
+        extent, finite = KERNELS.block_range(x, _without_offset(scheme))
+        if (extent.low < 0).all() and (extent.high > 0).all():
+            return extent, finite
+        return super().block_range(x, scheme)
+
+    def encode(
+        self, x: np.ndarray, scheme: Scheme, params: Params | None, rounding: Rounding
+    ) -> tuple[np.ndarray, Array]:
+        assert params is not None
+        tiling = tiling_of(scheme, x.shape)
+        if x.size <= _LARGEST_SHIFTED:
+            with np.errstate(all="ignore"):
+                shifted = widen(x).reshape(tiling.view) - tiling.spread(params.offset)
+            plain = _without_offset(scheme), Params(params.scale)
+            data, finite = KERNELS.encode(shifted.reshape(x.shape), *plain, rounding)
+            if finite:
+                return data, finite
+        return super().encode(x, scheme, params, rounding)
+
+    def search(
+        self, x: np.ndarray, scheme: Scheme, extent: Range, *arguments: Any, **options: Any
+    ) -> Params:
+        is_plain = isinstance(scheme.scale_dtype, Float) and isinstance(scheme.element, Int)
+        is_plain = is_plain and scheme.scale_dtype == scheme.offset_dtype
+        # The kernel reads a value that is not finite as zero, whose error an offset would change.
+        if is_plain and KERNELS.block_range(x, _without_offset(scheme))[1]:
+            return KERNELS.search(x, scheme, extent, *arguments, **options)
+        return super().search(x, scheme, extent, *arguments, **options)
+
+
+def _without_offset(scheme: Scheme) -> Scheme:
+    is_unsigned = isinstance(scheme.element, Int) and not scheme.element.signed
+    return dataclasses.replace(scheme, offset_dtype=None, zero_point=0 if is_unsigned else None)
 
 
 _OFFSETS = _OffsetKernels()

@@ -51,7 +51,7 @@ class ScaleRule(NamedTuple):
     # A symmetric block's negative and positive extents are divided by these. Infinity ignores one.
     below: np.float32
     above: np.float32
-    half_span: np.float32  # Half the format's range if the scheme is asymmetric, and otherwise 0.
+    half_span: np.float32  # Half the format's range if the scheme is two-sided, and otherwise 0.
     signed: bool
     fixed_zero: np.float32
     rounded: bool  # Whether scales are stored in a narrower format than float32.
@@ -85,7 +85,7 @@ def scale_rule(scheme: Scheme, convention: str = "amax") -> ScaleRule | None:
     return ScaleRule(
         below=f32(below or np.inf),
         above=f32(above),
-        half_span=f32((element.max - element.min) / 2 if scheme.asymmetric else 0),
+        half_span=f32((element.max - element.min) / 2 if scheme.two_sided else 0),
         signed=convention == "signed_extreme",
         fixed_zero=f32(scheme.zero_point or -0.0),
         rounded=rounded,

@@ -99,12 +99,15 @@ class Output:
 
 
 def new_params(scheme: Scheme, tiling: Tiling) -> BlockParams:
-    shifted = scheme.asymmetric or scheme.zero_point is not None
+    shifted = scheme.two_sided or scheme.zero_point is not None
     zero_point = np.empty(tiling.count, np.float32) if shifted else NO_FLOATS
-    return BlockParams(np.empty(tiling.count, np.float32), zero_point)
+    record = OffsetParams if scheme.has_offset else BlockParams
+    return record(np.empty(tiling.count, np.float32), zero_point)
 
 
 def shaped_params(params: BlockParams, tiling: Tiling, outer: Params | None) -> Params:
     (scale, zero_point), shape = params, tiling.scale_shape
     shifts = zero_point.reshape(shape) if zero_point.size else None
+    if isinstance(params, OffsetParams):
+        return Params(scale.reshape(shape), offset=shifts)
     return Params(scale.reshape(shape), shifts, scale_params=outer)

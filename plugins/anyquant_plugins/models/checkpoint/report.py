@@ -113,7 +113,8 @@ def report_of(
         notices.append(f"Scales had to be rounded in {len(rounded)} layers, such as {rounded[0]}.")
     chose_scales = any(not checkpoint.tensors[info.name].scheme for info in quantized)
     code = None if output.as_file else _loading_code(plan, job.format, str(output.path))
-    packed = code and _loading_code(plan, OWN_FORMAT, str(output.path))
+    is_decoded = code and job.exporter.loads_as_floats
+    packed = _loading_code(plan, OWN_FORMAT, str(output.path)) if is_decoded else None
     budget, mean, remark = job.settings.budget, None, None
     if isinstance(loss, MeasuredLoss):
         mean, remark = loss.mean, f"{in_words(loss.mean, loss.measure)} ({loss.measure.name})"

@@ -38,6 +38,7 @@ class Exporter(ABC):
         stores_transforms: whether it can be given a scheme that has a transform.
         stores_permutations: whether it can be given one whose transform is an activation order.
         stores_codecs: whether it can be given a scheme that has a codec.
+        loads_as_floats: whether its own loader decodes the weights, so that only disk is saved.
         shares_tied_weights: whether runtimes reuse the stored embedding as a tied output head, so
             that it must stay unquantized.
     """
@@ -52,6 +53,7 @@ class Exporter(ABC):
     stores_transforms = False
     stores_permutations = False
     stores_codecs = False
+    loads_as_floats = True
     shares_tied_weights = False
 
     @abstractmethod

@@ -39,6 +39,7 @@ class _IntegerExporter(StreamingExporter):
     """What the two formats share: one integer scheme, for the linear layers of each block."""
 
     whole_groups = shares_tied_weights = True
+    loads_as_floats = False
     name: str
     widths: Sequence[int]
     roles: Sequence[Role] = (Role.LINEAR,)

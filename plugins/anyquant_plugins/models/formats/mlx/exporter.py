@@ -37,7 +37,7 @@ _POSITIONS = re.compile(r"position|(^|\.)wpe\.")
 
 class MlxExporter(StreamingExporter):
     default_scheme = "int8-g64"
-    transposes = True
+    transposes, loads_as_floats = True, False
 
     def check(self, scheme: aq.Scheme, activations: aq.Scheme | None, output: Path) -> None:
         layout.settings_of(scheme)

@@ -83,7 +83,7 @@ FAMILIES = dict.fromkeys(_PLAIN.split(), Family()) | {
         (("transformer.", "model."), ("lm_head.", "lm_head."), ("", "model.")), needs=("n_ctx",)
     ),
     "gpt_bigcode": Family(needs=("n_inner",)),
-    "gpt_neox": Family(_NEOX),
+    "gpt_neox": Family(_NEOX, needs=("rotary_emb_base", "rotary_pct")),
     "gpt_oss": Family(stack="experts", fusion="alternating"),
     "gptj": Family((("transformer.", "model."),)),
     "lfm2": Family(needs=("block_dim", "block_ff_dim", "full_attn_idxs")),
@@ -111,7 +111,9 @@ def _period(config: Config) -> int:
 
 
 def _of_full_layers(key: str, config: Config) -> Any:
-    return next(own[key] for own in config["per_layer_config"].values() if key in own)
+    return next(
+        (own[key] for own in config["per_layer_config"].values() if key in own), config[key]
+    )
 
 
 # These give the keys that mlx-lm needs, and that transformers may leave out when it saves a config.
@@ -127,6 +129,8 @@ _DERIVED: dict[str, Callable[[Config], Any]] = {
     "n_inner": lambda config: 4 * config["n_embd"],
     "num_experts": itemgetter("num_local_experts"),
     "rope_scaling": lambda _: None,
+    "rotary_emb_base": itemgetter("rope_theta"),
+    "rotary_pct": itemgetter("partial_rotary_factor"),
     "sliding_window_pattern": _period,
     "vocab_size": lambda config: config["text_config"]["vocab_size"],
 }
@@ -146,7 +150,7 @@ def mlx_config(config: Config, is_tied: bool) -> Config:
     if family.model_type:
         config["model_type"] = family.model_type
     for key in (key for key in family.needs if config.get(key) is None):
-        with suppress(ArithmeticError, AttributeError, LookupError, StopIteration, TypeError):
+        with suppress(ArithmeticError, AttributeError, LookupError, TypeError):
             config[key] = _DERIVED[key](config)  # What it follows from may be absent too.
     return config
 
