@@ -80,7 +80,7 @@ class SpanWriter:
             self._filled[number] += data.nbytes
 
     def _joined(self, number: int, columns: Columns) -> Array | None:
-        """Return the matrix once it is whole. Writing columns as they come would take many seeks."""
+        """Return the matrix once it is whole. Writing columns as they come takes many seeks."""
         piece, size = columns.matrix, self._spans[number].size
         if piece.nbytes == size:
             return piece

@@ -111,8 +111,8 @@ def quantize_checkpoint(
         requantize: whether layers that are quantized to under 8 bits already may be decoded and
             quantized again, where the output cannot hold their codes.
         runtime: what will run the output: ``"transformers"``, ``"vllm"``, ``"llama.cpp"``,
-            ``"mlx"``, ``"onnxruntime"``, ``"anyquant"`` or a plugin's. It picks the format, and limits budgets
-            and the default to the schemes that it runs on a fast kernel.
+            ``"mlx"``, ``"onnxruntime"``, ``"anyquant"`` or a plugin's. It picks the format, and
+            limits budgets and the default to the schemes that it runs on a fast kernel.
         format: the output format. The default is the one that the output's suffix names, else
             ``"compressed-tensors"`` if transformers will load the result, else ``"anyquant"``.
         ignore: patterns of tensors to leave unquantized. These take precedence over ``include``.

@@ -127,10 +127,10 @@ class Arrangement:
     def restored(self, stored: Checkpoint) -> Checkpoint:
         """Return a checkpoint of the stored tensors under the model's names, and in its shapes."""
         for name, info in self.stored.items():
-            if name not in stored.tensors or stored.tensors[name].shape != info.shape:
-                raise aq.CheckpointError(
-                    f"{stored.source.name} has no {name} of shape {info.shape}"
-                )
+            shape = stored.tensors[name].shape if name in stored.tensors else None
+            # Some tools store a matrix of one row as a vector.
+            if shape is None or info.shape not in (shape, (1, *shape)):
+                raise aq.CheckpointError(f"it has no {name} of shape {info.shape}")
 
         def described(name: str) -> TensorInfo:
             places = self.places[name]
@@ -151,6 +151,7 @@ class Arrangement:
             read=read,
             read_rows=stored.read_rows and read,
             roles={},
+            as_model=None,
             row_multiples={name: self.row_multiple(name) for name in tensors},
         )
 
@@ -194,7 +195,7 @@ _ALL = Picks(1, (0,))
 
 
 def in_shape(value: Value, shape: Shape) -> Value:
-    """Reshape an array, or regroup the rows of a quantized tensor whose blocks that leaves whole."""
+    """Reshape an array, or regroup a quantized tensor's rows without cutting its blocks."""
     if not isinstance(value, aq.QuantizedTensor):
         return value.reshape(shape)
     shape = tuple(value.size // -math.prod(shape) if length < 0 else length for length in shape)

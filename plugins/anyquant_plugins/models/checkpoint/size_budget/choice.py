@@ -55,7 +55,8 @@ def sized(
     sizing, notices = sizing_for(checkpoint, job, output, chooses_format)
     sizing.check(size)
     sensitivities = measure_sensitivities(checkpoint, list(sizing.candidates), job)
-    costs = costs_of(checkpoint, sizing.candidates, sensitivities, progress)
+    estimated = sizing.plan_for(sizing.smallest()).importances
+    costs = costs_of(checkpoint, sizing.candidates, sensitivities, progress, estimated)
     schemes = within_size(sizing.groups, costs, size, sizing.size_of)
     if (used := sizing.size_of(schemes)) < _FULL * size:
         notices.append(

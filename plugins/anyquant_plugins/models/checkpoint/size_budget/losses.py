@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 from anyquant.common.arrays import Array, last, namespace, widen
@@ -56,10 +57,12 @@ def costs_of(
     candidates: Mapping[str, Candidates],
     sensitivities: Mapping[str, Sensitivity],
     progress: Progress | None,
+    estimated: Mapping[str, Array] = MappingProxyType({}),
 ) -> Costs:
     """Return each tensor's size and estimated loss under each of its schemes.
 
-    A tensor without a sensitivity is judged by its role, on the scale of those that have one.
+    A tensor without a sensitivity is judged by its role, on the scale of those that have one. Its
+    columns count as ``estimated`` says, if the format has an estimate.
     """
     importances = importances_by_role({name: own.role for name, own in candidates.items()})
     losses, units = {}, []
@@ -77,7 +80,8 @@ def costs_of(
                 sensitivity = of_sampled_rows(sensitivities[name], step)
             else:
                 share = importances[name] / (energy * sample.size)
-                sensitivity = Sensitivity(xp.full(len(sample), share), xp.ones_like(sample[0]))
+                columns = estimated[name] if name in estimated else xp.ones_like(sample[0])
+                sensitivity = Sensitivity(xp.full(len(sample), share), columns / xp.median(columns))
             losses[name] = {scheme: _loss(sample, scheme, own, sensitivity) for scheme in own.sizes}
     unit = statistics.median(units or [1])
     return {

@@ -142,7 +142,7 @@ def as_model_if_known(checkpoint: Checkpoint) -> Checkpoint:
     try:
         return as_model(checkpoint)
     except (CheckpointError, FileFormatError) as error:
-        notice = f"The tensors keep the {checkpoint.format} format's names, since {error}."
+        notice = f"{error}. Its tensors keep their own names."
         return replace(checkpoint, notices=(*checkpoint.notices, notice))
 
 

@@ -27,7 +27,7 @@ _PRESETS = {storage: preset for preset, (storage, *_) in arguments.READABLE_BLOC
 
 
 def layer_in(source: Source, name: str, storage: Any, weights: Any) -> Layer:
-    """``storage`` and ``weights`` are the ``format`` and ``weights`` of the layer's config group."""
+    """``storage`` and ``weights`` are the ``format`` and ``weights`` of its config group."""
     if storage not in (*_STORAGES, *_PRESETS):
         raise aq.FileFormatError(f"anyquant cannot read the storage format {storage!r}")
     if storage in _PRESETS:

@@ -12,6 +12,7 @@ from anyquant_plugins.models.formats.gguf.pooling import pooling_of
 @dataclass(frozen=True)
 class Family:
     architecture: str  # This is llama.cpp's name for the family.
+    model_class: str
     interleaves: bool = False  # Whether llama.cpp's RoPE pairs neighbours instead of halves.
     # These are the values that transformers uses for keys that the config lacks.
     defaults: dict[str, Any] = field(default_factory=dict)
@@ -34,20 +35,26 @@ _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 _GEMMA3 = _GEMMA | {"rope_theta": 1e6, "vocab_size": 262208, "max_position_embeddings": 131072}
 _MIXTRAL = {"rope_theta": 1e6, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
 _FAMILIES = {
-    "llama": Family("llama", True, {"max_position_embeddings": 2048}),
-    "mistral": Family("llama", True, {"sliding_window": 4096, "num_key_value_heads": 8}),
-    "mixtral": Family("llama", True, _MIXTRAL, "num_local_experts"),
-    "smollm3": Family("smollm3", True, {"rope_theta": 2e6, "tie_word_embeddings": True}),
-    "qwen2": Family("qwen2"),
-    "qwen2_moe": Family("qwen2moe", experts_key="num_experts"),
-    "qwen3": Family("qwen3", False, {"head_dim": 128}),
-    "qwen3_moe": Family("qwen3moe", experts_key="num_experts"),
-    "gemma2": Family("gemma2", False, _GEMMA | _CAPS),
-    "gemma3": Family("gemma3", False, _GEMMA3),
-    "gemma3_text": Family("gemma3", False, _GEMMA3),
-    "phi3": Family("phi3", False, {"rms_norm_eps": 1e-5}),
-    "gpt2": Family("gpt2", False, {"tie_word_embeddings": True, "n_positions": 1024}),
-    "bert": Family("bert", False, {"type_vocab_size": 2}),
+    "llama": Family("llama", "LlamaForCausalLM", True, {"max_position_embeddings": 2048}),
+    "mistral": Family(
+        "llama", "MistralForCausalLM", True, {"sliding_window": 4096, "num_key_value_heads": 8}
+    ),
+    "mixtral": Family("llama", "MixtralForCausalLM", True, _MIXTRAL, "num_local_experts"),
+    "smollm3": Family(
+        "smollm3", "SmolLM3ForCausalLM", True, {"rope_theta": 2e6, "tie_word_embeddings": True}
+    ),
+    "qwen2": Family("qwen2", "Qwen2ForCausalLM"),
+    "qwen2_moe": Family("qwen2moe", "Qwen2MoeForCausalLM", experts_key="num_experts"),
+    "qwen3": Family("qwen3", "Qwen3ForCausalLM", False, {"head_dim": 128}),
+    "qwen3_moe": Family("qwen3moe", "Qwen3MoeForCausalLM", experts_key="num_experts"),
+    "gemma2": Family("gemma2", "Gemma2ForCausalLM", False, _GEMMA | _CAPS),
+    "gemma3_text": Family("gemma3", "Gemma3ForCausalLM", False, _GEMMA3),
+    "gemma3": Family("gemma3", "Gemma3ForCausalLM", False, _GEMMA3),
+    "phi3": Family("phi3", "Phi3ForCausalLM", False, {"rms_norm_eps": 1e-5}),
+    "gpt2": Family(
+        "gpt2", "GPT2LMHeadModel", False, {"tie_word_embeddings": True, "n_positions": 1024}
+    ),
+    "bert": Family("bert", "BertModel", False, {"type_vocab_size": 2}),
 }
 
 
@@ -69,6 +76,15 @@ class ModelSpec:
     @property
     def architecture(self) -> str:
         return self.family.architecture
+
+
+def family_for(architecture: object, has_experts: bool) -> tuple[str, Family]:
+    """Return the first model type that is written as this architecture, and its family."""
+    for kind, family in _FAMILIES.items():
+        if (family.architecture, bool(family.experts_key)) == (architecture, has_experts):
+            return kind, family
+    known = ", ".join(dict.fromkeys(family.architecture for family in _FAMILIES.values()))
+    raise CheckpointError(f"its architecture is {architecture!r:.80}, and only {known} are known")
 
 
 def model_of(checkpoint: Checkpoint) -> ModelSpec:

@@ -67,6 +67,13 @@ def parse_header(path: Path) -> Header:
         return _Parser(path, file).header()
 
 
+def read_values(path: Path, header: Header) -> dict[str, Any]:
+    """Return every metadata value, with texts decoded and arrays as lists."""
+    with file_access("read", path), path.open("rb") as file:
+        parser = _Parser(path, file)
+        return {key: parser.value_at(span, key) for key, span in header.entries.items()}
+
+
 def read_span(path: Path, span: Span) -> bytearray:
     buffer = bytearray(span.size)
     with file_access("read", path), path.open("rb") as file:
@@ -104,6 +111,20 @@ class _Parser:
         offsets = {name: start + offset for name, offset in offsets.items()}
         self._check_places(tensors, offsets, alignment)
         return Header(entries, alignment, tensors, offsets, self._size, numbers)
+
+    def value_at(self, entry: Span, key: str) -> Any:
+        self._position = self._file.seek(entry.offset)
+        self._name()
+        return self._whole(self._number(_INT), key)
+
+    def _whole(self, kind: int, key: str) -> Any:
+        """Read a value that ``header`` has already checked."""
+        if kind == GGUFValueType.STRING:
+            return self._take(self._number(_LONG)).decode(errors="replace")
+        if kind != GGUFValueType.ARRAY:
+            return self._value(kind, key)
+        inner, count = self._number(_INT), self._number(_LONG)
+        return [self._whole(inner, key) for _ in range(count)]
 
     def _check_start(self) -> None:
         start = self._file.read(32)

@@ -9,7 +9,7 @@ from anyquant_plugins.models.formats.gguf.rope import add_rope
 _UNROTATED_EVERY = 4  # llama.cpp always skips RoPE in every fourth layer of SmolLM3.
 # Each pair has the period of the layers with global attention, and the depth of the one model that
 # scales attention scores by width / heads instead of the head size.
-_GEMMAS = {"gemma2": (2, 46), "gemma3": (6, 62)}
+GEMMAS = {"gemma2": (2, 46), "gemma3": (6, 62)}
 _APPROXIMATE_GELU = "llama.cpp computes this model's exact GELU by the tanh approximation."
 _GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 
@@ -59,7 +59,7 @@ def _add_bert(writer: GGUFWriter, config: JsonValues) -> list[str]:
 
 
 def _add_gemma(writer: GGUFWriter, model: ModelSpec) -> None:
-    config, (period, deepest) = model.config, _GEMMAS[model.architecture]
+    config, (period, deepest) = model.config, GEMMAS[model.architecture]
     config.require("hidden_activation", *_GELUS[:-1])
     config.require("use_bidirectional_attention", False)
     scalar = model.width // model.heads if model.layers == deepest else model.head_size

@@ -160,12 +160,9 @@ class Contents:
         head = b"".join(piece + bytes(-len(piece) % alignment) for piece in pieces)
         spans, position = dict[str, list[Span]](), len(head)
         for name, stored in planned.items():
-            members = self._naming.members[name]
-            size = stored.nbytes // len(members)
-            spans |= {x.name: [Span(position + at * size, size)] for at, x in enumerate(members)}
+            spans[name] = [Span(position, stored.nbytes)]
             position += GGUFWriter.ggml_pad(stored.nbytes, alignment)
-        in_order = {x.name: spans[x.name] for x in self._plan.tensors if x.name in spans}
-        return FileLayout(head, in_order, alignment)
+        return FileLayout(head, self._naming.spans(spans), alignment)
 
     def _header(
         self, writer: GGUFWriter, copied: list[bytearray], tensors: dict[str, GgufTensor]

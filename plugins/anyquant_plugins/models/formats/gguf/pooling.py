@@ -1,6 +1,10 @@
-"""Reads how a sentence-transformers model pools its tokens into one embedding."""
+"""Converts how a sentence-transformers model pools its tokens into one embedding."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from gguf import PoolingType
 
 from anyquant import CheckpointError
 from anyquant_plugins.models.json_files import read_object
@@ -33,3 +37,18 @@ def pooling_of(folder: Path) -> str | None:
     if not isinstance(modes, list) or len(modes) != 1 or str(modes[0]) not in _MODES:
         raise CheckpointError(f"{path} pools by {stated}, which llama.cpp does not implement")
     return _MODES[modes[0]]
+
+
+def pooling_files(metadata: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the files of sentence-transformers for a GGUF file's pooling, if it has any."""
+    stated = metadata.get(f"{metadata.get('general.architecture')}.pooling_type")
+    modes = [mode for mode, ours in _MODES.items() if PoolingType[ours.upper()] == stated]
+    if not modes:
+        return {}
+    paths = {"Transformer": "", "Pooling": "1_Pooling"}
+    modules = [
+        {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for at, (kind, path) in enumerate(paths.items())
+    ]
+    pooling = {"word_embedding_dimension": config.get("hidden_size"), "pooling_mode": modes[0]}
+    return {"modules.json": modules, "1_Pooling/config.json": pooling}

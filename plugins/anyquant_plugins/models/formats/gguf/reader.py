@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from anyquant.storage.spans import Span
 from anyquant_plugins.ggml import from_bytes
 from anyquant_plugins.ggml.schemes import SCHEMES
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
-from anyquant_plugins.models.formats.gguf.header import GgufTensor, Header, read_span
+from anyquant_plugins.models.formats.gguf.header import GgufTensor, Header, read_span, read_values
 from anyquant_plugins.models.formats.gguf.parts import headers_of
 from anyquant_plugins.models.formats.gguf.tensor_types import DTYPES
 from anyquant_plugins.models.policy.layers import Role
@@ -92,7 +93,16 @@ def read_checkpoint(source: Source) -> Checkpoint:
     roles = {name: _role(info) for name, info in tensors.items()}
     size = sum(file.header.file_size for file in parts)
     paths = tuple(file.path for file in parts)
-    return Checkpoint(source, FORMAT, tensors, read, size, read_rows=read, roles=roles, parts=paths)
+    stored = Checkpoint(
+        source, FORMAT, tensors, read, size, read_rows=read, roles=roles, parts=paths
+    )
+
+    def as_model() -> Checkpoint:
+        from anyquant_plugins.models.formats.gguf.model import model_in
+
+        return model_in(stored, read_values(parts[0].path, parts[0].header))
+
+    return replace(stored, as_model=cache(as_model))
 
 
 def is_embedding_model(path: Path) -> bool:

@@ -15,25 +15,38 @@ _LONG = ("longrope", "su")
 def computed_tensors(model: ModelSpec) -> dict[str, NDArray[np.float32]]:
     """Return the float32 tensors that GGUF stores in place of some settings."""
     rope = _rope(model.config)
+    if _is_per_frequency(model):
+        return {"rope_freqs.weight": _factors(model, "long_factor")}
     if _rope_type(rope) in _LONG:
         return {
             f"rope_factors_{x}.weight": _factors(model, f"{x}_factor") for x in ("long", "short")
         }
     if _rope_type(rope) != "llama3":
         return {}
-    # Llama 3 lowers the RoPE frequencies that complete few turns within the original context.
-    exponents = np.arange(0, model.head_size, 2) / model.head_size
-    frequencies = _rope_base(model.config) ** -exponents
+    return {"rope_freqs.weight": llama3_factors(rope, _rope_base(model.config), model.head_size)}
+
+
+def llama3_factors(rope: JsonValues, base: float, head_size: int) -> NDArray[np.float32]:
+    """Llama 3 lowers the RoPE frequencies that complete few turns within the original context."""
+    frequencies = base ** -(np.arange(0, head_size, 2) / head_size)
     turns = frequencies * rope.count("original_max_position_embeddings") / (2 * math.pi)
     ends = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     speeds = np.interp(turns, ends, (1 / rope.number("factor"), 1))
-    return {"rope_freqs.weight": (1 / speeds).astype("<f4")}
+    return np.asarray(1 / speeds, "<f4")
 
 
 def _rope(config: JsonValues) -> JsonValues:
     """Return the RoPE settings. As in transformers 5, the older ``rope_scaling`` key wins."""
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     return rope.section("full_attention") if rope.get("full_attention") else rope
+
+
+def _is_per_frequency(model: ModelSpec) -> bool:
+    """Return whether a Llama's LongRoPE only divides each frequency, at every length alike."""
+    rope = _rope(model.config)
+    is_long = _rope_type(rope) in _LONG and model.architecture == "llama"
+    is_fixed = rope.get("long_factor") == rope.get("short_factor")
+    return is_long and is_fixed and rope.get("attention_factor") == 1
 
 
 def _rotated_size(model: ModelSpec) -> int:
@@ -87,7 +100,9 @@ def add_rope(writer: GGUFWriter, model: ModelSpec) -> None:
             rope.refuse(f"RoPE scaling of type {kind!r} in a {model.architecture} model")
         case "default" | "dynamic":  # Dynamic scaling has no effect within the context length.
             pass
-        case "llama3" if model.architecture == "llama":
+        case kind if (kind == "llama3" and model.architecture == "llama") or _is_per_frequency(
+            model
+        ):
             pass  # computed_tensors stores this scaling.
         case "linear":
             writer.add_rope_scaling_type(RopeScalingType.LINEAR)

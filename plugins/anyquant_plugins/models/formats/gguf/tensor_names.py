@@ -75,6 +75,16 @@ def places_of(tensors: Iterable[TensorInfo], model: ModelSpec, source: str) -> d
     return places
 
 
+def model_tensors(model: ModelSpec) -> Iterator[tuple[str, Placed, Shape]]:
+    """Yield each tensor's name as transformers saves it, its place, and its shape in GGUF."""
+    outer, stack, block = architecture_of(model)
+    prefix = {"gpt2": "transformer.", "bert": ""}.get(model.architecture, "model.")
+    for name, placed, shape in _tensors(model, outer, stack, block):
+        yield prefix + name, placed, shape
+    if not (model.config.flag("tie_word_embeddings") or model.architecture == "bert"):
+        yield _HEAD, Placed("output.weight"), (model.vocabulary, model.width)
+
+
 def _usual_name(name: str) -> str:
     start = _START.search(name)
     module, _, end = name[start.start() if start else 0 :].rpartition(".")

@@ -1,7 +1,6 @@
 """Writes a GGUF file from a Hugging Face model or from another GGUF file."""
 
 import dataclasses
-import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -23,8 +22,8 @@ from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExpo
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
 from anyquant_plugins.models.formats.detection import GGUF_SUFFIX
-from anyquant_plugins.models.formats.gguf import conversion, parts
-from anyquant_plugins.models.formats.gguf.conversion import Conversion, Naming
+from anyquant_plugins.models.formats.gguf import parts
+from anyquant_plugins.models.formats.gguf.conversion import Conversion, Naming, place_of
 from anyquant_plugins.models.formats.gguf.families import model_of
 from anyquant_plugins.models.formats.gguf.hyperparameters import add_hyperparameters
 from anyquant_plugins.models.formats.gguf.importances import read_importances
@@ -35,16 +34,16 @@ from anyquant_plugins.models.formats.gguf.layout import (
     stored_type,
 )
 from anyquant_plugins.models.formats.gguf.mixtures import MIXTURES, mixed_types
-from anyquant_plugins.models.formats.gguf.norm_importances import NormImportances
+from anyquant_plugins.models.formats.gguf.norm_importances import norm_importances
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
 from anyquant_plugins.models.formats.gguf.tensor_names import why_left_out
 from anyquant_plugins.models.formats.gguf.tensor_types import fitting, type_of
+from anyquant_plugins.models.formats.rearranging import Arrangement, stacks_of
 from anyquant_plugins.models.policy.layers import Role
 
 _TABLES = (Role.EMBEDDING, Role.HEAD)
 _MATRICES = (Role.LINEAR, Role.CONV1D, Role.ROUTER, *_TABLES)
 _POSITIONS = "position_embd.weight"
-_EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 _NAMED = 4
 
 
@@ -79,10 +78,7 @@ class GgufExporter(StreamingExporter):
         return [scheme for scheme in map(get_scheme, SCHEMES) if fitting(scheme, width) == scheme]
 
     def sharing_a_scheme(self, tensors: Sequence[TensorInfo]) -> list[list[TensorInfo]]:
-        stacks = defaultdict(list)
-        for info in tensors:
-            stacks[_EXPERT.sub("", info.name)].append(info)
-        return list(stacks.values())
+        return stacks_of(tensors)
 
     def amend(self, plan: Plan) -> Plan:
         kept, tensors = dict(plan.kept), plan.tensors
@@ -108,14 +104,14 @@ class GgufExporter(StreamingExporter):
             tensors=[dataclasses.replace(info, scheme=schemes[info.name]) for info in tensors],
             kept={name: why for name, why in kept.items() if not schemes.get(name)},
             notices=plan.notices + notices,
-            importances=NormImportances(plan.checkpoint, naming) if plan.mixture else {},
+            importances=norm_importances(plan, naming) if plan.mixture else {},
         )
 
     def read_importances(self, plan: Plan) -> Mapping[str, Array]:
         assert plan.importance_file is not None
         naming, importances = Naming(plan.checkpoint, plan.tensors), dict[str, Array]()
         matrices = read_importances(plan.importance_file, naming.shapes)
-        for name, (theirs, expert) in naming.places.items():
+        for name, ((theirs, _, expert, *_),) in naming.places.items():
             if theirs in matrices:
                 own = matrices[theirs].mean(0) if expert is None else matrices[theirs][expert]
                 importances |= {name: own} if own.any() else {}
@@ -138,7 +134,7 @@ class GgufExporter(StreamingExporter):
         return Contents(plan).lay_out()
 
     def row_multiple(self, plan: Plan, info: TensorInfo) -> int:
-        return conversion.head_size_to_reorder(plan.checkpoint, info.name)
+        return _alone(plan, info).row_multiple(info.name)
 
     def arrays(
         self, plan: Plan, info: TensorInfo, value: Array | QuantizedTensor
@@ -147,19 +143,21 @@ class GgufExporter(StreamingExporter):
             if isinstance(value, QuantizedTensor):
                 value = value.to("numpy")
                 data = to_bytes(value) if value.scheme.scaled else value.data
+                data = data.reshape(*value.shape[:-1], -1)
             else:
                 data = place(value)
                 if stored_type(plan, info) == "f32":
                     data = data.astype(np.float32, copy=False)
-                data = data + 1 if conversion.gain_shift(plan.checkpoint, info.name) else data
-        if (head := self.row_multiple(plan, info)) > 1:
-            data = conversion.interleaved(data, value.shape[0], head)
-        return [data]
+        return _alone(plan, info).split(info.name, data)
 
     def as_source(self, output: Checkpoint, source: Checkpoint) -> Checkpoint | None:
         if source.format == FORMAT or source.config is None:
             return None
         return Conversion(source, output.tensors).as_source(output)
+
+
+def _alone(plan: Plan, info: TensorInfo) -> Arrangement:
+    return Arrangement({info: [place_of(plan.checkpoint, info, info.name, None, False)]})
 
 
 def _wanted_schemes(plan: Plan, naming: Naming) -> dict[str, Scheme | None]:

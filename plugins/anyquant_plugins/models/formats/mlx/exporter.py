@@ -23,6 +23,7 @@ from anyquant_plugins.models.checkpoint.sources.decoding import with_tensors_of
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant_plugins.models.formats.mlx import FORMAT, layout
 from anyquant_plugins.models.formats.mlx.families import Family, family_of, mlx_config
+from anyquant_plugins.models.formats.mlx.importances import importances_of
 from anyquant_plugins.models.formats.mlx.reader import read_stored
 from anyquant_plugins.models.formats.mlx.tensor_names import places_of, why_left_out
 from anyquant_plugins.models.formats.packed.fields import FLOAT_DTYPES, arrays_of, specs_of
@@ -85,9 +86,9 @@ class MlxExporter(StreamingExporter):
                 info = replace(info, scheme=fitting)
             tensors.append(info)
         notice = f"The groups of {some_of(narrowed)} are smaller, so that they divide the width."
-        return replace(
-            plan, tensors=tensors, kept=kept, notices=plan.notices + [notice] * bool(narrowed)
-        )
+        notices = plan.notices + [notice] * bool(narrowed)
+        plan = replace(plan, tensors=tensors, kept=kept, notices=notices)
+        return replace(plan, importances=importances_of(plan, _family(plan.checkpoint)))
 
     def review(self, plan: Plan) -> list[str]:
         config, name = plan.checkpoint.config, plan.checkpoint.source.name

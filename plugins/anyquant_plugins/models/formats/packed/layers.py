@@ -23,7 +23,7 @@ FLOATS = ("float16", "bfloat16", "float32")
 
 
 class Layer(NamedTuple):
-    """A tensor, the stored arrays that it takes the place of, and a function that reads its rows."""
+    """A tensor, the stored arrays that it stands for, and a function that reads its rows."""
 
     info: TensorInfo
     arrays: Sequence[str]
@@ -154,7 +154,7 @@ def checkpoint_of(source: Source, format: str, layers: Mapping[str, Layer]) -> C
 def with_inputs_first(
     checkpoint: Checkpoint, roles: Mapping[str, Role] | None = None
 ) -> Checkpoint:
-    """Transpose the quantized layers that their model holds as (inputs, outputs), as Conv1D does."""
+    """Transpose the quantized layers that the model holds as (inputs, outputs), as in Conv1D."""
     roles, places = roles or roles_of(checkpoint), {}
     for name, info in checkpoint.tensors.items():
         is_flipped = bool(info.scheme) and roles.get(name) in (Role.CONV1D, Role.TRANSPOSED_EXPERTS)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from anyquant import FileFormatError
+from anyquant import CheckpointError, FileFormatError
 from anyquant.common.text_files import read_text
 from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import Vocabulary
 from anyquant_plugins.models.json_files import read_object
@@ -31,6 +31,14 @@ _PRE_TOKENIZERS = {
     ((_LLAMA3,), False): "smaug-bpe",
     ((_QWEN2,), False): "qwen2",
     ((_TEKKEN,), True): "tekken",
+}
+# llama.cpp has further names for the same patterns.
+_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
+_BYTE_LEVEL = {
+    "type": "ByteLevel",
+    "add_prefix_space": False,
+    "trim_offsets": False,
+    "use_regex": False,
 }
 _NOT_NORMALIZED = "llama.cpp does not normalize text to NFC as this tokenizer does; give it NFC."
 _ASCII_CASE = (
@@ -65,6 +73,21 @@ def recognise(
         )
     if vocabulary.pre_tokenizer == "tekken":
         vocabulary.notices.append(_ASCII_CASE)
+
+
+def stages_of(name: object) -> tuple[dict[str, Any], bool]:
+    """Return the stages of a ``tokenizer.json`` for llama.cpp's name, and its ``ignore_merges``."""
+    name = _ALIASES.get(str(name), name)
+    for (patterns, ignore_merges), own in _PRE_TOKENIZERS.items():
+        if own == name:
+            how = {"type": "Split", "behavior": "Isolated", "invert": False}
+            steps = [*(how | {"pattern": {"Regex": pattern}} for pattern in patterns), _BYTE_LEVEL]
+            return {
+                "normalizer": {"type": "NFC"} if name == "qwen2" else None,
+                "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+                "decoder": _BYTE_LEVEL,
+            }, ignore_merges
+    raise CheckpointError(f"anyquant does not know the pre-tokenizer {name!r:.80}")
 
 
 def read_vocab_and_merges(folder: Path, tokenizer_class: str) -> Vocabulary:

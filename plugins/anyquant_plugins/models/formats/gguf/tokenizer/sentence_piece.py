@@ -1,5 +1,6 @@
 """Reads a SentencePiece BPE tokenizer from ``tokenizer.model`` or ``tokenizer.json``."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import BYTES, SPA
 
 _PREPEND = {"type": "Prepend", "prepend": SPACE}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+_LONGEST_PIECE = 512  # SentencePiece makes none that is longer.
 _MORE_SPACES = (
     "llama.cpp puts a space before all text, as SentencePiece does; transformers leaves it out "
     "where the text starts with a space or follows a special token."
@@ -70,6 +72,28 @@ def recognise(vocabulary: Vocabulary, normalizers: list[Any], steps: list[Any]) 
         vocabulary.refuse("no token for some bytes")
     vocabulary.kinds |= dict.fromkeys(byte_ids, TokenType.BYTE)
     vocabulary.scores = _own_scores(vocabulary) or _scores_of_merges(vocabulary)
+
+
+def stages_of(space_prefix: bool) -> dict[str, Any]:
+    """Return the stages of a ``tokenizer.json`` that tokenizes as SentencePiece does."""
+    back = {"type": "Replace", "pattern": {"String": SPACE}, "content": " "}
+    strip = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
+    decoders = [back, {"type": "ByteFallback"}, {"type": "Fuse"}, *[strip] * space_prefix]
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": [*[_PREPEND] * space_prefix, _REPLACE]},
+        "pre_tokenizer": None,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+
+
+def merges_of(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """Return every pair of tokens that spells another, the best first."""
+    return [
+        (token[:cut], token[cut:])
+        for token in sorted(scores, key=lambda token: -scores[token])
+        for cut in range(1, min(len(token), _LONGEST_PIECE))
+        if token[:cut] in scores and token[cut:] in scores
+    ]
 
 
 def _own_scores(vocabulary: Vocabulary) -> dict[str, float] | None:
