@@ -50,6 +50,9 @@ class NumpyBackend(HostBackend):
                 raise
             raise BackendError(f"cannot move a {type(x).__name__} to NumPy: {error}") from error
 
+    def new_buffer(self, size: int) -> memoryview:
+        return np.empty(size, np.uint8).data  # This is not cleared, and may get huge pages.
+
     def from_buffer(self, buffer: bytearray | memoryview, dtype: str, shape: Shape) -> np.ndarray:
         array = np.frombuffer(buffer, self.dtype(dtype)).reshape(shape)
         return array if sys.byteorder == "little" else array.byteswap()

@@ -102,6 +102,10 @@ class Backend:
 class HostBackend(Backend, ABC):
     """The backend that converts between arrays and the bytes of files."""
 
+    def new_buffer(self, size: int) -> memoryview:
+        """Return bytes to read a file into."""
+        return memoryview(bytearray(size))
+
     @abstractmethod
     def from_buffer(self, buffer: bytearray | memoryview, dtype: str, shape: Shape) -> Array:
         """View little-endian bytes in C order as an array, without a copy."""

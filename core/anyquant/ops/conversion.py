@@ -6,9 +6,11 @@ from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, Shape, count_dtype, device_of, namespace, replace
 from anyquant.definition.ranges import block_range
 from anyquant.definition.scales import Storage
+from anyquant.dispatch.lookup import kernels_for
 from anyquant.errors import ScaleError, SchemeError, ShapeError
 from anyquant.formats.floating import BF16, Float
 from anyquant.formats.integer import Int
+from anyquant.formats.rounding import NEAREST
 from anyquant.ops.packing import flip_signs, pack_codes
 from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor, assemble, unit_params
@@ -131,10 +133,12 @@ def _stored_params(exact: Params, q: QuantizedTensor, target: Scheme) -> tuple[P
     xp, stored, changed = namespace(q.data), {}, []
     for part in ("scale", "offset"):
         values, storage = getattr(exact, part), Storage(target.parts.get(part))
-        if values is None or storage.scheme is None:
+        is_same = part == "scale" and q.scheme.scale_dtype == target.scale_dtype
+        if values is None or storage.scheme is None or is_same:
             continue
         storage.check(values, part)
-        rounded = storage.round(values)
+        kernels = kernels_for(values, storage.scheme)
+        rounded = kernels.round_trip(values, storage.scheme, None, NEAREST)[0]
         differs = rounded != values
         if bool(xp.any(lost := differs & (rounded == 0))):
             # An all-zero block has a tiny scale, and decodes to zeros under any other scale too.

@@ -154,32 +154,12 @@ class SafetensorsFile:
             row = ArraySpec(spec.dtype, spec.shape[1:][-1:])
             spec = ArraySpec(spec.dtype, (len(rows), *row.shape))
             offset += rows.start * row.nbytes
-        buffer = bytearray(spec.nbytes)
+        buffer = host().new_buffer(spec.nbytes)
         with file_access("read", self.path), self.path.open("rb") as file:
             file.seek(offset)
-            self._fill(memoryview(buffer), file)
+            if file.readinto(buffer) != len(buffer):
+                raise FileFormatError(f"{self.path} was truncated while it was being read")
         return host().from_buffer(buffer, *spec)
-
-    def read_columns(self, name: str, columns: range) -> Array:
-        """Read some columns of a matrix."""
-        whole = self.specs[name]
-        if len(columns) == whole.shape[1]:
-            return self.read(name)
-        spec = ArraySpec(whole.dtype, (whole.shape[0], len(columns)))
-        buffer, step = memoryview(bytearray(spec.nbytes)), whole.shape[1] * spec.itemsize
-        first, size = (
-            self._offsets[name] + columns.start * spec.itemsize,
-            spec.nbytes // spec.shape[0],
-        )
-        with file_access("read", self.path), self.path.open("rb", buffering=0) as file:
-            for row in range(spec.shape[0]):
-                file.seek(first + row * step)
-                self._fill(buffer[row * size : (row + 1) * size], file)
-        return host().from_buffer(buffer, *spec)
-
-    def _fill(self, buffer: memoryview, file: Any) -> None:
-        if file.readinto(buffer) != len(buffer):
-            raise FileFormatError(f"{self.path} was truncated while it was being read")
 
 
 def safetensors_layout(

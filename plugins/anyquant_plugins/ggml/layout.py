@@ -5,10 +5,8 @@ of the tensor, its scales or its offsets.
 """
 
 import math
-import operator
-from collections import defaultdict
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Iterator, Sequence
+from functools import cache, reduce
 from typing import NamedTuple
 
 from anyquant import (
@@ -23,8 +21,9 @@ from anyquant import (
 )
 from anyquant.common.arrays import flatten
 from anyquant.dispatch.lookup import place
-from anyquant.extend import Array, Shape, dtype_name, namespace, pack_codes
+from anyquant.extend import Array, Shape, dtype_name, namespace, pack_codes, unpack_codes
 from anyquant_plugins.ggml.assembly import assembled
+from anyquant_plugins.ggml.bit_moves import Move, Moves, moved_bits
 from anyquant_plugins.ggml.schemes import SCHEMES, record_size
 from anyquant_plugins.ggml.shapes import reshaped
 
@@ -115,33 +114,17 @@ def to_bytes(q: QuantizedTensor) -> Array:
     """Return a tensor's GGUF bytes: a uint8 array in its library, with a row's bytes last."""
     if not isinstance(q, QuantizedTensor):
         raise DTypeError(f"expected a QuantizedTensor, got {type(q).__name__}")
-    xp, count = namespace(q.data), _record_count(q.scheme, q.shape)
-    fields, sources = _RECORDS[q.scheme.preset], {}
-    for source, length in _lengths(q.scheme.preset).items():
-        part = q
-        for name in source:
-            part = part.parts[name]
-        codes = reshaped(part.codes, (count, length))
-        codes = xp.astype(codes, xp.int32 if part.scheme.element.bits > 8 else xp.uint8)
-        sources[source] = codes ^ _flipped_bit(q.scheme, source)
-    columns = [_merged(field, sources) for field in fields]
-    row = q.shape[-1] // record_size(q.scheme) * _record_bytes(q.scheme.preset)
-    return reshaped(xp.concat(columns, axis=1), (*q.shape[:-1], row))
-
-
-def _merged(field: Field, sources: dict[PartPath, Array]) -> Array:
-    """Return a field's bytes. Steps that change nothing are skipped, as each is a pass."""
-    runs, position = [], 0
-    for source, start, length, shift, width in field:
-        bits = sources[source][:, start : start + length]
-        if shift:
-            bits = bits >> shift
-        if width < 8:  # Otherwise the cast to a byte masks it.
-            bits = bits & (2**width - 1)
-        runs.append(bits << position if position else bits)
-        position += width
-    xp = namespace(runs[0])
-    return xp.astype(reduce(operator.or_, runs), xp.uint8)
+    xp, count, preset = namespace(q.data), _record_count(q.scheme, q.shape), q.scheme.preset
+    shape = (*q.shape[:-1], q.shape[-1] // record_size(q.scheme) * _record_bytes(preset))
+    if count == 0:
+        return xp.reshape(q.data, shape)
+    sources = []
+    for source, length in _lengths(preset).items():
+        part = reduce(lambda part, name: part.parts[name], source, q)
+        data, bits = part.data, part.scheme.element.bits
+        codes = data if bits >= 8 else unpack_codes(data, Int(bits, signed=False), part.size)
+        sources.append((reshaped(codes, (count, length)), _moves(preset, source, True)))
+    return reshaped(moved_bits(*sources), shape)
 
 
 def from_bytes(data: Array, name: str | Scheme, shape: Sequence[int]) -> QuantizedTensor:
@@ -150,39 +133,47 @@ def from_bytes(data: Array, name: str | Scheme, shape: Sequence[int]) -> Quantiz
     ``name`` is the block type, such as ``"q4_k"``. ``shape`` is in C order, the reverse of GGUF's.
     """
     scheme, shape, data = get_scheme(name), tuple(map(int, shape)), place(data)
-    xp, count = namespace(data), _record_count(scheme, shape)
+    count = _record_count(scheme, shape)
     if dtype_name(data.dtype) != "uint8":
         raise DTypeError(f"GGUF's bytes are uint8, not {dtype_name(data.dtype)}")
     size, given = _record_bytes(scheme.preset), math.prod(data.shape)
     if given != count * size:
         raise ShapeError(f"{scheme} of shape {shape} takes {count * size} bytes, not {given}")
-
-    records, first = reshaped(data, (count, size)), 0
-    planes: dict[tuple[PartPath, int], dict[int, Array]] = defaultdict(dict)
-    for field in _RECORDS[scheme.preset]:
-        column, position = records[:, first : first + field[0].length], 0
-        for source, start, _, shift, width in field:
-            planes[source, shift][start] = (column >> position) & (2**width - 1)
-            position += width
-        first += field[0].length
-    codes: dict[PartPath, Array] = {}
-    for (source, shift), runs in planes.items():
-        plane = xp.concat([runs[start] for start in sorted(runs)], axis=1)
-        if min(runs):  # The earlier codes keep these bits in another plane.
-            plane = xp.concat([xp.zeros_like(plane[:, : min(runs)]), plane], axis=1)
-        plane = xp.astype(plane, xp.int32 if _element(scheme, source).bits > 8 else xp.uint8)
-        codes[source] = (plane << shift) ^ codes.get(source, _flipped_bit(scheme, source))
-
-    def packed(source: PartPath) -> Array:
-        if count == 0:
-            return flatten(data)
-        return pack_codes(codes[source], _element(scheme, source))
-
+    packed = dict.fromkeys(_lengths(scheme.preset), flatten(data))
+    for source in packed if count else ():
+        codes = moved_bits((reshaped(data, (count, size)), _moves(scheme.preset, source, False)))
+        bits = _element(scheme, source).bits
+        packed[source] = flatten(codes) if bits >= 8 else pack_codes(codes, Int(bits, signed=False))
     parts = [
-        tuple(packed(source) for source in ((part,), (part, "scale")) if source in codes)
+        tuple(packed[source] for source in ((part,), (part, "scale")) if source in packed)
         for part in scheme.parts
     ]
-    return assembled(scheme, shape, packed(_CODES), *parts)
+    return assembled(scheme, shape, packed[_CODES], *parts)
+
+
+@cache
+def _moves(preset: str, source: PartPath, to_record: bool) -> Moves:
+    """Return the moves from one source's codes to a record, or back."""
+    moves = (move for own, move in _runs(preset) if own == source)
+    if to_record:
+        return tuple(moves)
+    return tuple(
+        move._replace(start=move.to, to=move.start, shift=move.position, position=move.shift)
+        for move in moves
+    )
+
+
+def _runs(preset: str) -> Iterator[tuple[PartPath, Move]]:
+    """Yield each run of bits as a move from its source, where a 16-bit code is two bytes."""
+    first = 0
+    for field in _RECORDS[preset]:
+        position = 0
+        for source, start, length, shift, width in field:
+            mask = 2**width - 1
+            flip = _flipped_bit(SCHEMES[preset], source) >> shift & mask
+            yield source, Move(start + shift // 8, length, shift % 8, mask, flip, first, position)
+            position += width
+        first += field[0].length
 
 
 def _record_count(scheme: Scheme, shape: Shape) -> int:
@@ -201,10 +192,10 @@ def _record_bytes(preset: str) -> int:
     return sum(field[0].length for field in _RECORDS[preset])
 
 
+@cache
 def _lengths(preset: str) -> dict[PartPath, int]:
-    """Return how many codes of each source a record holds."""
-    runs = sorted(bits for field in _RECORDS[preset] for bits in field)
-    return {bits.source: bits.start + bits.length for bits in runs}
+    """Return how many bytes each source's codes for one record take, once they are unpacked."""
+    return {source: move.start + move.length for source, move in sorted(_runs(preset))}
 
 
 def _element(scheme: Scheme, source: PartPath) -> Format:

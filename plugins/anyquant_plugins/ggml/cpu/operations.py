@@ -6,7 +6,8 @@ import numpy as np
 
 from anyquant.formats.packing import packed_size
 from anyquant_backends.toolkit import LANES, ThreadedKernels, readable
-from anyquant_plugins.ggml.cpu import search, spans
+from anyquant_plugins.ggml.bit_moves import Moves
+from anyquant_plugins.ggml.cpu import bit_moves, search, spans
 from anyquant_plugins.ggml.cpu.array_types import Bytes, Floats, Values
 from anyquant_plugins.ggml.cpu.search import Levels, Tiles
 from anyquant_plugins.ggml.fit import Multiples, Pairs, Trials
@@ -36,6 +37,22 @@ def span(x: Values, grid: Grid) -> tuple[Bytes, ...] | None:
     if not all(_spread(task, x.size, spans.BATCH)):
         return None
     return data, *(part.view(np.uint8) for part in halves if part.size)
+
+
+def move_bits(largest: Bytes, sources: tuple[tuple[Bytes, Moves], ...]) -> Bytes:
+    width = max(move.to + move.length for _, moves in sources for move in moves)
+    out = np.zeros(len(largest) * width, np.uint8)
+    jobs = [
+        (np.require(rows, requirements="CW").ravel(), (rows.shape[1], width), np.array(moves, "i8"))
+        for rows, moves in sources
+    ]
+
+    def task(start: int, stop: int) -> None:
+        for flat, widths, moves in jobs:
+            bit_moves.move(flat, start // width, stop // width, widths, moves, out)
+
+    _spread(task, out.size, width)
+    return out.reshape(-1, width)
 
 
 def outlier_weights(x: Values, weights: Floats | None, width: int) -> Floats:

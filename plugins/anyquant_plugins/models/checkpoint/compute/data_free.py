@@ -43,6 +43,7 @@ from anyquant_plugins.models.policy.shared_scales import SharedScales, extreme_b
 
 # Up to this many values, a tensor whose blocks span its rows is quantized in one piece.
 WHOLE = 2**24
+_PACKED_PIECES = 8
 
 
 class DataFree(SharedScales):
@@ -71,7 +72,7 @@ class DataFree(SharedScales):
         for rows in pieces:
             size = info.size if rows is None else len(rows) * info.size // info.rows
             read = partial(self._read, info, rows)
-            yield PieceTask(info, size, label(info.name, rows), read, compute)
+            yield PieceTask(info, size, label(info.name, rows), read, compute, self._times(info))
 
     def _with_distance(
         self, info: TensorInfo, compute: Callable[[Any], tuple[Any, Outcome]], value: Any
@@ -106,7 +107,11 @@ class DataFree(SharedScales):
         own = row_multiple(info)
         if not own or not multiple or self._is_rearranged(info) or self._is_whole(info):
             return [None]
-        return cut(self._plan.checkpoint, info.name, math.lcm(own, multiple))
+        return cut(self._plan.checkpoint, info.name, math.lcm(own, multiple), self._times(info))
+
+    def _times(self, info: TensorInfo) -> int:
+        """Codes that stay packed take little memory and time, so their pieces are larger."""
+        return _PACKED_PIECES if info.scheme and info.name not in self._layers else 1
 
     def _is_rearranged(self, info: TensorInfo) -> bool:
         stored = self._plan.checkpoint.tensors[info.name]

@@ -58,6 +58,11 @@ class PieceTask(NamedTuple):
     label: str  # Error messages about the piece start with this.
     read: Callable[[], Any]
     compute: Callable[[Any], tuple[Any, Outcome]]
+    packing: int = 1  # This many of its values take the memory of one float.
+
+    @property
+    def load(self) -> int:
+        return self.size // self.packing
 
 
 # This is called with a tensor's name, the work that is done, and the total.
@@ -77,7 +82,7 @@ def results(
 
     def run(piece: PieceTask) -> tuple[PieceTask, Any, Outcome]:
         value = piece.read()
-        share = threads if 2 * piece.size > _IN_FLIGHT else threads // workers
+        share = threads if 2 * piece.load > _IN_FLIGHT else threads // workers
         with computing, use_threads(share), naming(piece.label):
             value, outcome = piece.compute(value)
             return piece, finish(piece.info, value), outcome
@@ -87,10 +92,10 @@ def results(
     try:
         for piece in pieces:
             while waiting and (
-                len(waiting) > 4 * workers or piece.size + sum(n for n, _ in waiting) > _IN_FLIGHT
+                len(waiting) > 4 * workers or piece.load + sum(n for n, _ in waiting) > _IN_FLIGHT
             ):
                 yield waiting.popleft()[1].result()
-            waiting.append((piece.size, pool.submit(contextvars.copy_context().run, run, piece)))
+            waiting.append((piece.load, pool.submit(contextvars.copy_context().run, run, piece)))
         while waiting:
             yield waiting.popleft()[1].result()
     finally:

@@ -58,17 +58,18 @@ def _straddles(scheme: Scheme, shape: Shape) -> bool:
     return height is None or shape[-2] % height != 0
 
 
-def cut(checkpoint: Checkpoint, name: str, multiple: int | None = 1) -> list[Rows]:
+def cut(checkpoint: Checkpoint, name: str, multiple: int | None = 1, times: int = 1) -> list[Rows]:
     """Return the row ranges of a tensor's pieces, or ``[None]`` if it is read whole.
 
-    Each piece but the last has a multiple of ``multiple`` rows. None forbids cutting.
+    Each piece but the last has a multiple of ``multiple`` rows. None forbids cutting. Pieces are
+    ``times`` as large as usual.
     """
     info = checkpoint.tensors[name]
     own = row_multiple(info)
-    if checkpoint.read_rows is None or not own or not multiple or info.size <= PIECE:
+    if checkpoint.read_rows is None or not own or not multiple or info.size <= PIECE * times:
         return [None]
     multiple, rows = math.lcm(own, multiple, checkpoint.row_multiples.get(name, 1)), info.rows
-    step = max(PIECE * rows // info.size // multiple, 1) * multiple
+    step = max(PIECE * times * rows // info.size // multiple, 1) * multiple
     if step >= rows:
         return [None]
     return [range(start, min(start + step, rows)) for start in range(0, rows, step)]

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from threading import Lock
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,7 +13,7 @@ import anyquant as aq
 from anyquant.dispatch.permutation import Permutation
 from anyquant.errors import naming
 from anyquant.storage.layout import TensorInfo, parts_of
-from anyquant.storage.safetensors import ArraySpec
+from anyquant.storage.safetensors import ArraySpec, SafetensorsFile
 from anyquant_plugins.models.checkpoint.sources.pieces import Rows, row_multiple
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source, roles_of
 from anyquant_plugins.models.formats.packed.fields import ZERO_POINT, Field, Layout
@@ -120,8 +122,30 @@ def _rows_of(source: Source, name: str, field: Field, part: TensorInfo, rows: ra
         rows = range(rows.start * width // per_word, -(-rows.stop * width // per_word))
     elif not field.is_transposed:
         rows = range(*(row * stored.rows // part.rows for row in (rows.start, rows.stop)))
-    array: Matrix = (file.read_columns if field.has_columns else file.read)(name, rows)
+    if field.has_columns:
+        return _LATEST.setdefault(source, _LatestLayer()).columns(file, name, rows)
+    array: Matrix = file.read(name, rows)
     return array
+
+
+class _LatestLayer:
+    """Holds the arrays of one layer, since reading some columns of each row takes many seeks."""
+
+    def __init__(self) -> None:
+        self._lock, self._arrays = Lock(), dict[tuple[SafetensorsFile, str], Matrix]()
+
+    def columns(self, file: SafetensorsFile, name: str, columns: range) -> Matrix:
+        with self._lock:
+            if (file, name) not in self._arrays:
+                module = name.rpartition(".")[0]
+                self._arrays = {
+                    key: x for key, x in self._arrays.items() if key[1].rpartition(".")[0] == module
+                }
+                self._arrays[file, name] = file.read(name)
+            return self._arrays[file, name][:, columns.start : columns.stop]
+
+
+_LATEST = WeakKeyDictionary[Source, _LatestLayer]()
 
 
 def _assembled(info: TensorInfo, path: tuple[str, ...], streams: Mapping[Any, Matrix]) -> Any:

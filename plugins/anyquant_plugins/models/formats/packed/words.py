@@ -17,12 +17,15 @@ def pack_rows(codes: Matrix, bits: int, word: int = 4) -> Matrix:
     rows, count = codes.shape
     if spare := -count % (8 * word):
         codes = np.pad(codes, ((0, 0), (0, spare)))
-    packed: Matrix = pack_codes(codes, _unsigned(bits)).reshape(rows, -1)
+    data = pack_codes(codes, _unsigned(bits)) if bits > 1 else np.packbits(codes, bitorder="little")
+    packed: Matrix = data.reshape(rows, -1)
     return np.ascontiguousarray(packed[:, : words_for(count, bits, word) * word])
 
 
 def unpack_rows(data: Matrix, bits: int, count: int) -> Matrix:
     """Return the first ``count`` codes in each row of bytes."""
+    if bits == 1:
+        return np.unpackbits(data, axis=1, count=count, bitorder="little")
     if spare := -data.shape[1] % bits:
         data = np.pad(data, ((0, 0), (0, spare)))
     codes: Matrix = unpack_codes(data.reshape(-1), _unsigned(bits), data.size * 8 // bits)
