@@ -19,6 +19,7 @@ from anyquant_plugins.models.data.corpus import read_corpus
 from anyquant_plugins.models.libraries.transformers.conventions import TransformersConventions
 from fuzz.choices import TEXTS, Choices
 from fuzz.onnx_models import onnx_model
+from fuzz.other_formats import other_tool
 from samples import UNNAMED_SCHEMES, assert_same_bits, assert_same_tensor, weights, write_model
 
 X = weights((2, 32))
@@ -291,6 +292,7 @@ TARGETS = {
         recipe,
         corpus,
         onnx_model,
+        other_tool,
     )
 }
 

@@ -27,7 +27,7 @@ UP = "model.layers.0.mlp.up_proj.weight"
 # folder: (the scheme of UP, that of its input)
 CASES = {
     "W4A16_ASYM": ("int4-asym-g16 (bf16 scale)", None),
-    REORDERED: ("int4-asym-g1 (bf16 scale)", None),
+    REORDERED: ("int4-asym-g16-p32 (bf16 scale)", None),
     "W4A16-mixed": ("fp8_e4m3-row (bf16 scale)", "fp8_e4m3-row"),
     "W8A8": ("int8-row (bf16 scale)", "int8-row"),
     "FP8-kv": ("fp8_e4m3 (bf16 scale)", "fp8_e4m3"),
