@@ -22,7 +22,9 @@ nav:
       - limits.md
       - verifying.md
       - loading.md
+      - converting.md
       - gguf.md
+      - mlx.md
       - onnx.md
       - models.md
       - training.md

@@ -17,7 +17,7 @@ def pack_codes(codes: SupportsArrayAPI, element: Format) -> Array:
     return kernels_for(codes, Scheme(element, scale_dtype=None)).pack(codes, element)
 
 
-def flip_signs(data: SupportsArrayAPI, bits: int) -> Array:
+def flip_signs(data: Array, bits: int) -> Array:
     """Flip the top bit of each packed code, which adds or subtracts half the range of integers.
 
     The stream must end at a whole group of 8 codes.

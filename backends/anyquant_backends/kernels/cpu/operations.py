@@ -263,9 +263,8 @@ class _OffsetKernels(Piecewise):
     def encode(
         self, x: np.ndarray, scheme: Scheme, params: Params | None, rounding: Rounding
     ) -> tuple[np.ndarray, Array]:
-        assert params is not None
         tiling = tiling_of(scheme, x.shape)
-        if x.size <= _LARGEST_SHIFTED:
+        if params is not None and params.offset is not None and x.size <= _LARGEST_SHIFTED:
             with np.errstate(all="ignore"):
                 shifted = widen(x).reshape(tiling.view) - tiling.spread(params.offset)
             plain = _without_offset(scheme), Params(params.scale)

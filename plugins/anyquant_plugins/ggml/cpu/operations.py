@@ -43,7 +43,7 @@ def move_bits(largest: Bytes, sources: tuple[tuple[Bytes, Moves], ...]) -> Bytes
     width = max(move.to + move.length for _, moves in sources for move in moves)
     out = np.zeros(len(largest) * width, np.uint8)
     jobs = [
-        (np.require(rows, requirements="CW").ravel(), (rows.shape[1], width), np.array(moves, "i8"))
+        (np.require(rows, None, ["C", "W"]).ravel(), (rows.shape[1], width), np.array(moves, "i8"))
         for rows, moves in sources
     ]
 

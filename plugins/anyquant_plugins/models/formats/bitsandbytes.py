@@ -28,10 +28,7 @@ from anyquant_plugins.models.formats.packed.layers import (
 from anyquant_plugins.models.formats.packed.words import Matrix
 
 _NIBBLE_PART = re.compile(r"(.*)\.((nested_)?(absmax|quant_map)|quant_state\.bitsandbytes__\w+)")
-_BY_127 = Recoding(
-    lambda data: (data.view("<f4") * 127).view(np.uint8),
-    lambda data: (data.view("<f4") / 127).view(np.uint8),
-)
+_BY_127 = Recoding(lambda data: (data.view("<f4") / 127).view(np.uint8))
 _BYTES = Field("weight", CODES, "int8", is_signed=True), Field("SCB", SCALE, recodings=(_BY_127,))
 
 

@@ -173,7 +173,7 @@ class Arrangement:
                 start, stop = 0, info.rows
             if isinstance(part, aq.QuantizedTensor) and info.scheme is None:
                 part = part.dequantize(info.dtype)
-            parts.append(place.change.undo(part) if place.change else part)
+            parts.append(place.change.undo(np.asarray(part)) if place.change else part)
         value, width = parts[0], info.shape[-2 if places[0].is_flipped else -1 :][:1]
         if picks := [place.picks for place in places if place.picks]:
             lines = (-1,) if picks[0].of_values else (-1, *width)

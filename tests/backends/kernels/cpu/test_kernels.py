@@ -224,3 +224,23 @@ def test_each_short_block_gets_its_own_range(width, blocks):
     q, expected = (aq.quantize(x, f"int4-asym-g{width}", backend=b) for b in (None, "reference"))
     np.testing.assert_array_equal(q.data, expected.data)
     np.testing.assert_array_equal(q.dequantize(), expected.dequantize())
+
+
+@pytest.mark.parametrize("storage", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize("element", ["uint2", "uint4", "int5", "uint8"])
+@pytest.mark.parametrize("shift", [0, 40])
+def test_offsets_match_the_definition(element, storage, shift):
+    scheme = aq.Scheme(element, (48,), scale_dtype=storage, offset_dtype=storage)
+    x, importance = weights((64, 240)) + np.float32(shift), np.linspace(0.1, 2, 240, dtype="f4")
+    x[3] = 2.5 if shift else x[3]
+    assert_same_tensor(
+        *(aq.quantize(x, scheme, method="minmax", backend=own) for own in ("numpy", "reference"))
+    )
+    ours, defined = (
+        aq.quantize(x, scheme, method="mse", importance=importance, backend=own)
+        for own in ("numpy", "reference")
+    )
+    assert np.mean((ours.scale == defined.scale) & (ours.offset == defined.offset)) > 0.95
+    errors = [np.sum((q.dequantize() - x) ** 2 * importance) for q in (ours, defined)]
+    assert errors[0] == pytest.approx(errors[1], rel=1e-3)
+    assert_same_tensor(aq.quantize(x, scheme, params=defined.params), defined)

@@ -120,3 +120,13 @@ def test_smoothquant_evens_out_the_extremes(xp):
     factors = xp.numpy(factors_of(xp, SmoothQuant(alpha=0.5), W, X))
     balance = np.abs(X / factors).max(0) / np.abs(W * factors).max(0)
     np.testing.assert_allclose(balance, balance[0], rtol=1e-4)
+
+
+def test_offsets_are_fitted_with_the_scales(xp):
+    scheme = aq.Scheme("uint3", (WIDTH,), offset_dtype="fp32")
+    q, _ = solve(xp, Compensated(1e-6), scheme)
+    codes, actual = xp.numpy(q.codes).astype("f8"), [xp.numpy(x)[:, 0] for x in (q.scale, q.offset)]
+    for row, levels in enumerate(codes):
+        design = X @ np.stack([levels, np.ones(WIDTH)], axis=1)
+        best = np.linalg.lstsq(design, X @ W[row].astype("f8"))[0]
+        np.testing.assert_allclose([part[row] for part in actual], best, rtol=1e-3)

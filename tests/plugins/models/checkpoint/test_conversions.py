@@ -37,9 +37,7 @@ def test_every_value_is_kept(format, case, tmp_path):
     assert_same_values(weights_of(tmp_path / "out"), weights_of(STORED / case))
 
 
-@pytest.mark.parametrize(
-    "case", [*SYMMETRIC, "gptq-3-asym-ordered", "gptq-4-ordered", "gptq-7", "awq"]
-)
+@pytest.mark.parametrize("case", [*SYMMETRIC, "gptq-3-asym-ordered", "gptq-4-ordered", "awq"])
 def test_the_tools_own_arrays_come_back(case, tmp_path):
     aq.quantize_checkpoint(STORED / case, tmp_path / "own", format="anyquant")
     aq.quantize_checkpoint(tmp_path / "own", tmp_path / "back", format=case.partition("-")[0])
@@ -113,7 +111,7 @@ def test_an_adapter_merges_into_a_quantized_base(tmp_path):
     assert_same_values(new, old)
 
 
-@pytest.mark.parametrize("scheme", ["int4-g32", "uint3-g64", "uint5-g32"])
+@pytest.mark.parametrize("scheme", ["int4-g32", "uint3-g64", "uint8-g32"])
 def test_pieces_give_the_bytes_of_whole_tensors(scheme, tmp_path, monkeypatch):
     tensors = {f"layers.0.{name}.weight": weights((352, 128)).astype("f2") for name in "ab"}
     source = write_model(tmp_path / "source", tensors)

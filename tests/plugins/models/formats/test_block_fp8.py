@@ -85,8 +85,8 @@ def test_input_scales_do_not_reach_a_float_model(tmp_path, kind, scheme):
     assert open_checkpoint(source).activations == {"w": aq.get_scheme(scheme)}
     aq.dequantize_checkpoint(source, tmp_path / "out")
     assert aq.load(tmp_path / "out").keys() == {"w.weight", "w.bias"}
-    with pytest.raises(aq.CheckpointError, match="already quantized"):
-        aq.quantize_checkpoint(source, tmp_path / "again", "int4-row")
+    aq.quantize_checkpoint(source, tmp_path / "again", "int4-row")
+    assert aq.load(tmp_path / "again").keys() == {"w.weight", "w.bias"}
 
 
 @pytest.mark.parametrize(

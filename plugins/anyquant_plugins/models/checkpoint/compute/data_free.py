@@ -43,7 +43,7 @@ from anyquant_plugins.models.policy.shared_scales import SharedScales, extreme_b
 
 # Up to this many values, a tensor whose blocks span its rows is quantized in one piece.
 WHOLE = 2**24
-_PACKED_PIECES = 8
+_PACKED_PIECES = 4
 
 
 class DataFree(SharedScales):

@@ -1,6 +1,8 @@
 """Runs the checks of ``anyquant verify``, and gathers their findings into one verdict."""
 
+import sys
 from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
@@ -234,7 +236,8 @@ def _compare_with_decoded(
 
 def _attempt(step: Callable[[], Answer]) -> Answer:
     try:
-        return step()
+        with redirect_stdout(sys.stderr):  # Some runtimes print, which would spoil a JSON report.
+            return step()
     except Exception as error:  # A runtime may raise any type, with a message that is pages long.
         if is_out_of_memory(error):
             raise MemoryError(str(error)) from error

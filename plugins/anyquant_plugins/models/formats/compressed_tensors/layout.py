@@ -23,7 +23,7 @@ from anyquant_plugins.models.formats.packed.words import Matrix
 def _reciprocal(data: Matrix) -> Matrix:
     if not 2.0**-126 <= (scale := data.view("<f4")).item() < np.inf:
         raise aq.FileFormatError(f"its global scale is {scale.item()}, not a positive number")
-    return (1 / scale).view(np.uint8)
+    return np.asarray(1 / scale).view(np.uint8)
 
 
 _FLOAT_CODES = Field("", CODES, "float8_e4m3fn")

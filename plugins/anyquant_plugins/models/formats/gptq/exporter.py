@@ -18,7 +18,6 @@ from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExpo
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.formats.gptq.layout import (
     AWQ,
-    PLANAR,
     VERSION_1,
     VERSION_2,
     gptq_layout,
@@ -42,7 +41,6 @@ class _IntegerExporter(StreamingExporter):
     loads_as_floats = False
     name: str
     widths: Sequence[int]
-    roles: Sequence[Role] = (Role.LINEAR,)
 
     @abstractmethod
     def layout(self, scheme: aq.Scheme) -> Layout: ...
@@ -69,8 +67,8 @@ class _IntegerExporter(StreamingExporter):
         return aq.get_scheme(scheme, scale_dtype="fp16")  # Some kernels take no other scales.
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
-        if role not in self.roles or not _IN_BLOCK.fullmatch(info.name):
-            kind = "linear layer outside the blocks" if role in self.roles else role
+        if role is not Role.LINEAR or not _IN_BLOCK.fullmatch(info.name):
+            kind = "linear layer outside the blocks" if role is Role.LINEAR else role
             return f"{kind}, which the loaders of {self.name} need as floats"
         if info.shape[0] % _WORD or info.shape[1] % _WORD:
             return f"{self.name} needs a shape of multiples of {_WORD}"
@@ -111,12 +109,12 @@ class _IntegerExporter(StreamingExporter):
 
 
 class _GptqExporter(_IntegerExporter):
-    name, widths, roles = "gptq", range(2, 9), (Role.LINEAR, Role.CONV1D)
-    transposes = stores_permutations = True
+    name, widths = "gptq", (2, 3, 4, 8)
+    stores_permutations = True
 
     def size_choices(self, role: Role, width: int) -> list[aq.Scheme]:
-        names = (f"int{bits}-g{size}" for bits in (2, 3, 4, 8) for size in (128, 64, 32))
-        return list(map(aq.get_scheme, names)) if role in self.roles else []
+        names = (f"int{bits}-g{size}" for bits in self.widths for size in (128, 64, 32))
+        return list(map(aq.get_scheme, names)) if role is Role.LINEAR else []
 
     def sharing_a_scheme(self, tensors: Sequence[TensorInfo]) -> list[list[TensorInfo]]:
         return [list(tensors)]
@@ -145,8 +143,6 @@ class _GptqExporter(_IntegerExporter):
 
 def _version(scheme: aq.Scheme) -> str:
     """Every runtime reads the first version, but it cannot store a zero point of 0."""
-    if scheme.element.bits in (5, 6, 7):
-        return PLANAR
     return VERSION_2 if scheme.asymmetric else VERSION_1
 
 

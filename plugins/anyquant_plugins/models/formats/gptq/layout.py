@@ -1,7 +1,6 @@
 """The arrays that GPTQ and AWQ store for a quantized layer, by their suffixes to its module."""
 
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from anyquant_plugins.models.formats.packed.fields import (
 )
 from anyquant_plugins.models.formats.packed.words import Matrix, pack_rows, unpack_rows
 
-# These are the values of ``checkpoint_format``. Only the planar one is written for 5 to 7 bits.
+# These are the values of ``checkpoint_format``. Codes of 5 to 7 bits are always planar.
 VERSION_1, VERSION_2, PLANAR = VERSIONS = "gptq", "gptq_v2", "gptq_p"
 _SCALES = Field(".scales", SCALE, is_transposed=True)
 _LANES = (0, 2, 4, 6, 1, 3, 5, 7)
@@ -33,8 +32,8 @@ AWQ: Layout = (
 
 def gptq_layout(bits: int, version: str) -> Layout:
     is_planar = bits in (5, 6, 7) or (bits == 3 and version == PLANAR)
-    planes = (Recoding(partial(_to_planes, bits), partial(_from_planes, bits)),) * is_planar
-    less_one = (Recoding(partial(_added, bits, -1), partial(_added, bits, 1)),)
+    planes = (Recoding(partial(_from_planes, bits)),) * is_planar
+    less_one = (Recoding(partial(_added, bits, 1), partial(_added, bits, -1)),)
     of_zeros = less_one * (version == VERSION_1) + planes
     return (
         Field(".qweight", CODES, "int32", recodings=planes, is_transposed=True),
@@ -49,7 +48,7 @@ def _groups(info: TensorInfo) -> Matrix:
     assert info.scheme is not None
     order, width = info.scheme.transform, info.shape[-1]
     positions = order.positions if isinstance(order, Permutation) else np.arange(width)
-    return (positions // (info.scheme.block_shape(info.shape)[-1] or width)).astype(np.int32)
+    return np.asarray(positions // (info.scheme.block_shape(info.shape)[-1] or width), np.int32)
 
 
 def _added(bits: int, step: int, data: Matrix) -> Matrix:
@@ -61,21 +60,11 @@ def _added(bits: int, step: int, data: Matrix) -> Matrix:
     return pack_rows((codes + step % 2**bits) % 2**bits, bits)[:, : data.shape[1]]
 
 
-def _planes(bits: int) -> list[tuple[int, int]]:
-    """Return the width and the lowest bit of each plane. A run's planes follow each other."""
-    widths = [width for width in (4, 2, 1) if bits & width]
-    return list(zip(widths, accumulate([0, *widths]), strict=False))
-
-
-def _to_planes(bits: int, data: Matrix) -> Matrix:
-    runs = unpack_rows(data.reshape(-1, 4 * bits), bits, _RUN)
-    planes = [pack_rows((runs >> low) % 2**width, width) for width, low in _planes(bits)]
-    return np.concatenate(planes, axis=1).reshape(data.shape)
-
-
 def _from_planes(bits: int, data: Matrix) -> Matrix:
-    runs = data.reshape(-1, 4 * bits)
+    """Each run of codes is stored as planes of 4, 2 and 1 of their bits, the lowest first."""
+    runs, low = data.reshape(-1, 4 * bits), 0
     codes = np.zeros((len(runs), _RUN), np.uint8)
-    for width, low in _planes(bits):
+    for width in (width for width in (4, 2, 1) if bits & width):
         codes |= unpack_rows(runs[:, 4 * low : 4 * (low + width)], width, _RUN) << low
+        low += width
     return pack_rows(codes, bits).reshape(data.shape)

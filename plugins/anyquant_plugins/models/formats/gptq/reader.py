@@ -89,7 +89,9 @@ def _layer(source: Source, module: str, config: dict[str, Any], version: str) ->
         not is_awq and config.get("sym", True) and "'sym'" not in str(config.get("dynamic"))
     )
     element = aq.Int(bits, signed=bool(is_symmetric))
-    scheme = aq.Scheme(element, (None if size == -1 else size,), scale_dtype=scales.dtype)
+    scheme = aq.get_scheme(
+        aq.Scheme(element, (None if size == -1 else size,)), scale_dtype=scales.dtype
+    )
     dtype = (
         source.model_dtype if {"dtype", "torch_dtype"} & {*(source.config or ())} else scales.dtype
     )

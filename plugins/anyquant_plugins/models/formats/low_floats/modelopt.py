@@ -71,7 +71,7 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
         elif scheme is not None and (dynamic := _ALGORITHMS[str(algorithm).upper()]):
             inputs[module] = aq.get_scheme(dynamic)
     is_fp8 = str(settings.get("kv_cache_quant_algo") or "FP8").upper() == "FP8"
-    kv_cache = dict.fromkeys(cached, aq.get_scheme("fp8_e4m3") if is_fp8 else None)
+    kv_cache = {module: aq.get_scheme("fp8_e4m3") if is_fp8 else None for module in cached}
     return replace(checkpoint_of(source, "modelopt", layers), activations=inputs, kv_cache=kv_cache)
 
 

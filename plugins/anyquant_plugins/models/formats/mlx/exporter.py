@@ -13,7 +13,7 @@ from anyquant.dispatch.lookup import host
 from anyquant.errors import some_of
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.safetensors import ArraySpec
-from anyquant.storage.spans import FileLayout
+from anyquant.storage.spans import FileLayout, Span
 from anyquant_plugins.models.checkpoint.exporters.folder_layout import folder_layout
 from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
@@ -117,7 +117,7 @@ class MlxExporter(StreamingExporter):
         config["quantization"] = config["quantization_config"] = _settings(stored)
         files = folder_layout(plan, "model", specs_for, lambda _: {"format": FORMAT}, **config)
         for file, content in files.items():
-            own = {}
+            own: dict[str, Sequence[Span]] = {}
             for name, spans in content.spans.items():
                 places = [place for place in arrangement.places[name] if not place.expert]
                 count = len(spans) // max(len(places), 1)

@@ -48,7 +48,9 @@ class MlxVerifier(Verifier):
         weights = replace(output, source=self.source.source, activations={}, kv_cache={})
         model = transformers.load(weights, None)
         assert model is not None
-        self._tokens = self._tokens or model.tokenize(" ".join(SENTENCES), closed=False)[:_LENGTH]
+        if self._tokens is None:
+            tokens = model.tokenize(" ".join(SENTENCES), closed=False)
+            self._tokens = tokens[:_LENGTH] or list(range(_LENGTH))
         return self._run_of(model.log_probabilities(self._tokens))
 
     def run_output(self, output: Checkpoint) -> ModelRun:

@@ -27,10 +27,10 @@ FLOAT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 class Recoding(NamedTuple):
-    """A format's own change to the bytes of each packed row, and the change that undoes it."""
+    """Undoes and makes a format's own change to each packed row. Some are only ever read."""
 
-    apply: Callable[[Matrix], Matrix]
     undo: Callable[[Matrix], Matrix]
+    apply: Callable[[Matrix], Matrix] | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,7 @@ class Field:
                 codes = words.transposed(self._in_lanes(codes, self.lanes))
             matrix = words.pack_rows(codes, self.width(part), spec.itemsize)
         for recoding in self.recodings:
+            assert recoding.apply is not None
             matrix = recoding.apply(matrix)
         matrix = matrix.view(f"<u{spec.itemsize}")
         matrix = words.transposed(matrix) if self.is_transposed else matrix
@@ -123,7 +124,7 @@ class Field:
             if self.by_outputs:
                 matrix = self._in_lanes(words.transposed_codes(matrix, bits), order)
             data: Matrix = matrix.reshape(-1)
-            return flip_signs(data, bits) if self._flips(part) else data  # type: ignore[no-any-return]
+            return flip_signs(data, bits) if self._flips(part) else data
         codes = words.unpack_rows(matrix, self.width(part), rows if self.by_outputs else count)
         if self.by_outputs:
             codes = self._in_lanes(words.transposed(codes), order)
@@ -216,4 +217,4 @@ def _top_bit(part: TensorInfo, is_signed: bool) -> int:
     """Return the top bit of the part's codes if they are integers of this kind, or else 0."""
     element = part.scheme.element if part.scheme else None
     is_alike = isinstance(element, aq.Int) and element.signed == is_signed
-    return 2 ** (_bits(part) - 1) * is_alike
+    return is_alike << _bits(part) - 1

@@ -17,8 +17,7 @@ def pack_rows(codes: Matrix, bits: int, word: int = 4) -> Matrix:
     rows, count = codes.shape
     if spare := -count % (8 * word):
         codes = np.pad(codes, ((0, 0), (0, spare)))
-    data = pack_codes(codes, _unsigned(bits)) if bits > 1 else np.packbits(codes, bitorder="little")
-    packed: Matrix = data.reshape(rows, -1)
+    packed: Matrix = pack_codes(codes, _unsigned(bits)).reshape(rows, -1)
     return np.ascontiguousarray(packed[:, : words_for(count, bits, word) * word])
 
 
@@ -39,7 +38,7 @@ def words_for(count: int, bits: int, word: int) -> int:
 def transposed(matrix: Matrix) -> Matrix:
     """Return the transpose with contiguous rows."""
     copy = accelerated("transposed", matrix)
-    return np.ascontiguousarray(matrix.T) if copy is None else copy  # type: ignore[no-any-return]
+    return np.ascontiguousarray(matrix.T) if copy is None else copy
 
 
 def transposed_codes(data: Matrix, bits: int) -> Matrix:

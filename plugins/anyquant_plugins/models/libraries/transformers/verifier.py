@@ -65,7 +65,7 @@ class TransformersVerifier(TorchVerifier):
         if self._embeds_sentences:
             self.name = "Sentence Transformers"
         dtypes = {info.dtype for info in source.tensors.values()}
-        if not self._is_packed and dtypes & {"float16", "bfloat16"}:
+        if format in ("gptq", "awq") or (not self._is_packed and dtypes & {"float16", "bfloat16"}):
             self.tolerance = _HALF_TOLERANCE
 
     def check_installed(self) -> None:
@@ -121,7 +121,9 @@ class TransformersVerifier(TorchVerifier):
     def _decompressed(self, output: Checkpoint) -> Loaded:
         """Load the folder as a user does, and make the first call, which decodes its weights."""
         assert self.batches is not None
-        loaded: Any = self._class().from_pretrained(output.source.path, **REPORTING)
+        # GPTQModel's layers keep to the dtype of their first input.
+        dtype = "auto" if self._format == "compressed-tensors" else "float32"
+        loaded: Any = self._class().from_pretrained(output.source.path, dtype=dtype, **REPORTING)
         model, call = loaded[0], self.batches.calls[0]
         call = {n: x.to(model.dtype) if x.is_floating_point() else x for n, x in call.items()}
         outputs_of(model, [call])

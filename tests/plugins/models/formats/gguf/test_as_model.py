@@ -1,6 +1,8 @@
 """A GGUF file as a model of transformers, beside the model that it was written from."""
 
 import json
+from contextlib import suppress
+from random import Random
 
 import gguf
 import pytest
@@ -11,7 +13,11 @@ from huggingface_hub import snapshot_download
 import anyquant as aq
 import gguf_models
 import llama_cpp
+from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
+from anyquant_plugins.models.formats.gguf.header import parse_header, read_values
+from anyquant_plugins.models.formats.gguf.model import model_in
 from damage import assert_faithful, assert_passes, command
+from fuzz.choices import Choices
 from gguf_variants import LLAMA3, MODELS
 from lora_files import write_adapter
 from other_tools import distance, floats
@@ -152,3 +158,28 @@ def test_an_unknown_tokenizer_is_left_out(wide_model, out, tmp_path):
         aq.dequantize_checkpoint(out, tmp_path / "floats")
     assert not list((tmp_path / "floats").glob("tokenizer*"))
     assert UP in aq.load(tmp_path / "floats")
+
+
+@pytest.mark.filterwarnings("ignore::anyquant.AnyquantWarning")
+@pytest.mark.parametrize("name", ["yarn", "phi3-long", "qwen2-moe", "gemma3", "llama3", "gpt2"])
+def test_any_metadata_gives_a_model_or_an_anyquant_error(name, out, tmp_path):
+    kind, tokenizer, config = VARIANTS[name]
+    source = gguf_models.write_model(tmp_path / "m", kind, tokenizer, **config)
+    aq.quantize_checkpoint(source, out, "q8_0")
+    stored, metadata = open_checkpoint(out), read_values(out, parse_header(out))
+    long = {key: value for key, value in metadata.items() if isinstance(value, list)}
+    short, rng, accepted = (
+        {key: 0 if key in long else x for key, x in metadata.items()},
+        Random(0),
+        0,
+    )
+    for _ in range(150):
+        changed = Choices(rng.randbytes(60)).changed(short, ["llama", "bert", "gpt2", "yarn"])
+        with suppress(aq.AnyquantError):
+            if isinstance(changed, dict):
+                model = model_in(
+                    stored, changed | {k: x for k, x in long.items() if changed.get(k) == 0}
+                )
+                assert all(model.read(own).shape == x.shape for own, x in model.tensors.items())
+                accepted += 1
+    assert 10 < accepted < 150

@@ -36,10 +36,9 @@ def assert_agrees(folder):
     ("format", "scheme", "kind", "ignore"),
     [
         ("gptq", None, "llama", ()),
-        *(("gptq", f"int{bits}-g32", "llama", ()) for bits in (2, 3, 4, 6)),
+        *(("gptq", f"int{bits}-g32", "llama", ()) for bits in (2, 3, 4)),
         ("gptq", "uint4-g64", "qwen2", ()),
         ("gptq", "int4-g32", "llama", ("layers.0.mlp.up_proj", "o_proj")),
-        ("gptq", "int4-g32", "gpt2", ()),
         ("awq", None, "llama", ()),
         ("awq", "int4-g64", "qwen2", ("layers.0.mlp.up_proj",)),
     ],

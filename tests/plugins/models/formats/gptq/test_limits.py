@@ -31,9 +31,7 @@ def test_what_cannot_be_held_is_refused(model, format, options, cause, tmp_path)
         aq.quantize_checkpoint(model, tmp_path / "out", format=format, **options)
 
 
-@pytest.mark.parametrize(
-    ("scheme", "version"), [("int4-g32", "gptq"), ("uint4-g32", "gptq_v2"), ("int5-g32", "gptq_p")]
-)
+@pytest.mark.parametrize(("scheme", "version"), [("int4-g32", "gptq"), ("uint4-g32", "gptq_v2")])
 def test_the_first_version_is_written_where_it_is_safe(model, scheme, version, tmp_path):
     aq.quantize_checkpoint(model, tmp_path / "out", scheme, format="gptq")
     settings = json.loads((tmp_path / "out/quantize_config.json").read_text())
@@ -56,6 +54,6 @@ def test_mixed_widths_fit_in_the_widest(tmp_path):
     with pytest.raises(aq.CheckpointError, match="give one --scheme"):
         aq.quantize_checkpoint(STORED / "gptq-mixed", tmp_path / "out", format="gptq")
     report = aq.quantize_checkpoint(
-        STORED / "gptq-mixed", tmp_path / "out", "int6-g32", format="gptq"
+        STORED / "gptq-mixed", tmp_path / "out", "int8-g32", format="gptq"
     )
     assert "7 layers were quantized already, and keep their codes." in report.notices

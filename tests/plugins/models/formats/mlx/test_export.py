@@ -7,10 +7,11 @@ import pytest
 
 import anyquant as aq
 from anyquant_plugins.models.checkpoint.sources import pieces
-from other_tools import UP, altered, floats, stored_arrays
+from other_tools import altered, floats, stored_arrays
 from pieces import assert_rows_match
 from samples import contents, model_tensors, weights, write_model
 
+DOWN = "model.layers.0.mlp.down_proj"
 EXPERTS = "model.layers.0.mlp.experts"
 
 
@@ -39,7 +40,7 @@ def test_the_default_has_eight_bits_and_real_offsets(model, tmp_path):
     assert (report.packed_loading_code, report.warning) == (None, None)
     tensors = aq.load(tmp_path / "out")
     assert tensors["model.embed_tokens.weight"].scheme.has_offset
-    q = tensors[f"{UP}.weight"]
+    q = tensors[f"{DOWN}.weight"]
     assert np.abs(q.offset / q.scale - np.round(q.offset / q.scale)).mean() > 0.1
     assert_rows_match(tmp_path / "out")
 
@@ -68,10 +69,10 @@ def test_groups_shrink_to_fit_and_other_widths_stay_float(tmp_path):
 
 def test_an_outlying_weight_is_kept_closely(tmp_path):
     tensors = model_tensors()
-    tensors[f"{UP}.weight"][3, 5] = 12 * tensors[f"{UP}.weight"].astype("f4").std()
+    tensors[f"{DOWN}.weight"][3, 5] = 12 * tensors[f"{DOWN}.weight"].astype("f4").std()
     source = write_model(tmp_path / "m", tensors, model_type="llama")
     aq.quantize_checkpoint(source, tmp_path / "out", "int3-g64", format="mlx")
-    q, x = aq.load(tmp_path / "out")[f"{UP}.weight"], tensors[f"{UP}.weight"].astype("f4")
+    q, x = aq.load(tmp_path / "out")[f"{DOWN}.weight"], tensors[f"{DOWN}.weight"].astype("f4")
     errors = [abs(floats(own) - x)[:, 5] for own in (q, aq.quantize(x, q.scheme, method="mse"))]
     assert (errors[0] ** 2).sum() < (errors[1] ** 2).sum() / 3
 
@@ -127,6 +128,6 @@ def test_a_missing_expert_is_refused(tmp_path):
 )
 def test_an_inconsistent_folder_is_named(model, arrays, changes, cause, tmp_path):
     aq.quantize_checkpoint(model, tmp_path / "out", format="mlx")
-    arrays = {f"{UP}.{name}": array for name, array in arrays.items()}
+    arrays = {f"{DOWN}.{name}": array for name, array in arrays.items()}
     with pytest.raises(aq.FileFormatError, match=f"damaged.*{cause}"):
         aq.load(altered(tmp_path / "out", tmp_path / "damaged", arrays, **changes))

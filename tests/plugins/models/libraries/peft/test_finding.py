@@ -73,10 +73,9 @@ def test_half_an_adapter_is_left_out_with_a_notice(model, adapter, out, tmp_path
         aq.quantize_checkpoint(adapter, tmp_path / "other")
 
 
-def test_a_quantized_base_is_refused_and_can_be_dequantized(model, adapter, out, tmp_path):
+def test_a_quantized_base_is_merged_only_on_request(model, adapter, out, tmp_path):
     aq.quantize_checkpoint(model, out, **OPTIONS)
-    with pytest.raises(aq.CheckpointError, match="already quantized, so an adapter cannot"):
-        open_checkpoint(out, adapter=adapter)
+    assert f"{Q_PROJ}.weight" in open_checkpoint(out, adapter=adapter).decoded
     shutil.copytree(adapter, out, dirs_exist_ok=True)
     with pytest.warns(aq.AnyquantWarning, match="without merging, since the model is already"):
         aq.dequantize_checkpoint(out, tmp_path / "floats")
