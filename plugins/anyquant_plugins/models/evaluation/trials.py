@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from anyquant.errors import CheckpointError, OptionError, ScaleError, naming, some_of
+from anyquant.errors import OptionError, ScaleError, naming, some_of
 from anyquant.ops.metrics import ErrorTotals
 from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
@@ -16,8 +16,9 @@ from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import make_plan
 from anyquant_plugins.models.checkpoint.plan.tensor_choice import weight_of
+from anyquant_plugins.models.checkpoint.sources.decoding import decoded_checkpoint
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.evaluation.results import Comparison, Pairs, Result
 from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.settings import Settings
@@ -39,9 +40,7 @@ def compare_schemes(
         raise OptionError(f"{method} needs calibration; quantize with it, then compare the output")
     every = Recipe(schemes[0], {str(number): scheme for number, scheme in enumerate(schemes)})
     method = Settings.parse(every, method).with_method(runs_model=False).data_free_method
-    checkpoint = open_checkpoint(source, revision=revision, adapter=adapter)
-    if is_quantized(checkpoint):
-        raise CheckpointError(f"{source} is already quantized; try schemes on the original model")
+    checkpoint = decoded_checkpoint(open_checkpoint(source, revision=revision, adapter=adapter))
     plans = [_plan(checkpoint, scheme, method) for scheme in schemes]
     tried, notices = [], []
     for number, plan in enumerate(plans):
@@ -57,7 +56,7 @@ def compare_schemes(
 
 def _plan(checkpoint: Checkpoint, scheme: Scheme, method: str | None) -> Plan:
     """Plan for anyquant's own format, which can store every scheme."""
-    job = Job("anyquant", as_file=False, settings=Settings(Recipe(scheme), method))
+    job = Job("anyquant", as_file=False, settings=Settings(Recipe(scheme), method), requantize=True)
     return make_plan(checkpoint, EXPORTER, job, Problems())
 
 

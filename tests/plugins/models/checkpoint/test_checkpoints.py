@@ -60,7 +60,7 @@ def test_dequantizing_restores_a_plain_model(model, out, tmp_path, format):
     assert_same_bits(plain["lm_head.weight"], model_tensors()["lm_head.weight"])
     assert "quantization_config" not in (tmp_path / "plain" / "config.json").read_text()
     with pytest.raises(aq.CheckpointError, match="already quantized"):
-        aq.quantize_checkpoint(out, tmp_path / "again")
+        aq.quantize_checkpoint(out, tmp_path / "again", "int8-row")
     with pytest.raises(aq.CheckpointError, match="no quantized tensors"):
         aq.dequantize_checkpoint(model, tmp_path / "again")
 
@@ -126,7 +126,7 @@ def test_a_quantized_source_keeps_its_codes_or_is_refused(model, out, tmp_path):
         "The source's quantization of activations is not carried over.",
     )
     for source, options, message in [
-        (out, {"scheme": "int3-g64"}, "already quantized, and int3.* cannot hold"),
+        (out, {"scheme": "int3-g64"}, "already quantized: .* and int3.* cannot hold"),
         (out, {"scheme": "int4-g32", "method": "hqq"}, "a method does not apply"),
         (out / "model.safetensors", {"scheme": "int8"}, "already quantized, since it has"),
     ]:
@@ -271,6 +271,6 @@ def test_a_config_saved_on_windows(model, out, encoding):
 
 
 def test_another_tool_s_quantization_is_named(tmp_path, out):
-    model = write_model(tmp_path / "m", quantization_config={"quant_method": "gptq"})
-    with pytest.raises(aq.FileFormatError, match="already quantized, by 'gptq'"):
+    model = write_model(tmp_path / "m", quantization_config={"quant_method": "aqlm"})
+    with pytest.raises(aq.FileFormatError, match="already quantized, by 'aqlm'"):
         aq.quantize_checkpoint(model, out)

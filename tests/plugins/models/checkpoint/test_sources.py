@@ -40,7 +40,7 @@ def test_a_registered_source_gets_the_name_and_the_revision(command):
     assert "10 tensors decoded" in command("dequantize store://m new --revision out").out
     compared = json.loads(command("compare store://m out --revision model --json").out)
     assert compared == json.loads(command("compare store://m out --json").out)
-    assert "already quantized" in command("compare store://m --schemes int8 --revision out").err
+    assert "would become" in command("compare store://m --schemes int8 --revision out").out
     with pytest.raises(aq.SourceNotFoundError, match="other://m does not exist"):
         aq.quantize_checkpoint("other://m", "other")
 

@@ -34,9 +34,8 @@ def model_in(stored: Checkpoint, metadata: Mapping[str, Any]) -> Checkpoint:
         for name, content in files.items():
             with file_access("write", path := source.path / name):
                 path.parent.mkdir(exist_ok=True)
-                path.write_text(
-                    content if isinstance(content, str) else json.dumps(content), "utf-8"
-                )
+                text = content if isinstance(content, str) else json.dumps(content)
+                path.write_bytes(text.encode(errors="replace"))
         stored = replace(stored, source=source, format=FORMAT, notices=tuple(notices))
         model, infos, flipped = model_of(stored), [], set()
         for name, placed, shape in model_tensors(model):

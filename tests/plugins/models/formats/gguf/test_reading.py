@@ -61,7 +61,7 @@ def test_other_types_are_listed_but_not_decoded(tmp_path, out):
     for call in (aq.load, lambda path: aq.dequantize_checkpoint(path, tmp_path / "floats")):
         with pytest.raises(aq.FileFormatError, match=r"q2\.gguf.*a\.weight.*iq2_xs"):
             call(path)
-    with pytest.raises(aq.AnyquantError, match="already quantized"):
+    with pytest.raises(aq.FileFormatError, match="iq2_xs, which anyquant cannot decode"):
         aq.quantize_checkpoint(path, out)
 
 
