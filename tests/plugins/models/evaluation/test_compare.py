@@ -148,7 +148,7 @@ def test_a_gguf_is_not_matched_with_other_formats_by_chance(command, monkeypatch
         found = open_checkpoint(name, *arguments, **options)
         return dataclasses.replace(found, format="gguf") if name == "q.safetensors" else found
 
-    monkeypatch.setattr("anyquant_plugins.models.evaluation.tensor_pairs.open_checkpoint", as_gguf)
+    monkeypatch.setattr("anyquant_plugins.models.evaluation.weight_errors.open_checkpoint", as_gguf)
     result = command("compare source.safetensors q.safetensors")
     assert (result.code, result.out) == (1, "")
     assert "float.gguf --scheme fp16" in result.err
