@@ -45,6 +45,7 @@ _MODULES = "modules.json"
 # These say how a tool has quantized the model, so they are read but never copied.
 QUANTIZATION_FILES = {
     "hf_quant_config.json": "modelopt",
+    "quantization_config.json": "gptq",
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
 }

@@ -213,9 +213,10 @@ def _mixed_floats(plan: Plan) -> list[str]:
     for info in plan.quantized:
         own = FLOAT_DTYPES.get(getattr(info.scheme and info.scheme.scale_dtype, "name", ""))
         if own not in (None, dtype[0][0]):
+            mend = " A --scheme rounds the scales to that." if own != info.dtype else ""
             return [
-                f"The scales stay {own}, so MLX computes in float32. With a --scheme they are "
-                f"rounded to the model's {dtype[0][0]}, which is faster."
+                f"The scales of {info.name} are {own}, so MLX computes in float32, which is slower "
+                f"than the model's {dtype[0][0]}.{mend}"
             ]
     return []
 
