@@ -16,12 +16,17 @@ def gguf_type(name):
 
 
 @cache
-def _quantize_chunk():
+def _library():
     prefix = Path(os.environ[VARIABLE])
     found = sorted(prefix.glob("lib*/libggml-base.so")) + sorted(prefix.glob("lib/*-base.dylib"))
     if not found:
         raise FileNotFoundError(f"{VARIABLE} is {prefix}, which has no lib/libggml-base.so")
-    function = ctypes.CDLL(str(found[0])).ggml_quantize_chunk
+    return ctypes.CDLL(str(found[0]))
+
+
+@cache
+def _quantize_chunk():
+    function = _library().ggml_quantize_chunk
     pointer, count = ctypes.c_void_p, ctypes.c_int64
     function.argtypes = [ctypes.c_int, pointer, pointer, count, count, count, pointer]
     function.restype = ctypes.c_size_t
@@ -37,3 +42,12 @@ def quantize(x, name, importance=None):
     written = _quantize_chunk()(kind, x.ctypes.data, data.ctypes.data, 0, *x.shape, address)
     assert written == data.size
     return data
+
+
+def dequantize(data, name):
+    data, kind = np.ascontiguousarray(data), gguf_type(name)
+    out = np.empty(gguf.quant_shape_from_byte_shape(data.shape, kind), np.float32)
+    symbol = "ggml_bf16_to_fp32_row" if name == "bf16" else f"dequantize_row_{name}"
+    pointers = (ctypes.c_void_p(array.ctypes.data) for array in (data, out))
+    getattr(_library(), symbol.replace("_k", "_K"))(*pointers, ctypes.c_int64(out.size))
+    return out

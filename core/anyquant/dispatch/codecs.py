@@ -97,7 +97,7 @@ def encode_blocks(blocks: Array, codec: Codec, scales: Array) -> Array:
 def _encoded(levels: Array, codec: Codec) -> Array:
     xp = namespace(levels)
     if is_chunked(levels):
-        return _by_chunks(partial(_encoded, codec=codec), levels, codec.nbytes, xp.uint8)
+        return by_chunks(partial(_encoded, codec=codec), levels, codec.nbytes, xp.uint8)
     if (codes := accelerated("encode_blocks", levels, codec)) is not None:
         return codes
     count = levels.shape[0]
@@ -117,7 +117,7 @@ def decode_blocks(codes: Array, codec: Codec, scales: Array | None = None) -> Ar
     xp, shape = namespace(codes), (codes.shape[0], codec.size)
     scales = filled(shape[:1], 1, codes) if scales is None else scales
     if is_chunked(codes):
-        levels = _by_chunks(partial(decode_blocks, codec=codec), codes, codec.size, xp.float32)
+        levels = by_chunks(partial(decode_blocks, codec=codec), codes, codec.size, xp.float32)
     elif (values := accelerated("decode_blocks", codes, codec, scales)) is not None:
         return values
     else:
@@ -129,7 +129,7 @@ def decode_blocks(codes: Array, codec: Codec, scales: Array | None = None) -> Ar
     return levels * scales[:, None]
 
 
-def _by_chunks(function: Callable[[Array], Array], x: Array, width: int, dtype: DType) -> Array:
+def by_chunks(function: Callable[[Array], Array], x: Array, width: int, dtype: DType) -> Array:
     x = x.rechunk({1: -1})
     return x.map_blocks(function, chunks=(x.chunks[0], (width,)), meta=x._meta.astype(dtype))
 

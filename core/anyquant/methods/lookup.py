@@ -39,10 +39,10 @@ def default_method(
     scheme: Scheme, rounding: str = "nearest_even", options: Collection[str] = ()
 ) -> str:
     """Below 4 bits, a scale that spans the range would round most values to zero."""
+    if (scheme.element.bits >= 4 and not scheme.codec) or has_own_method("minmax", scheme):
+        return "minmax"
     if scheme.codec:
         return "rms"
-    if scheme.element.bits >= 4 or has_own_method("minmax", scheme):
-        return "minmax"
     # The search assumes rounding to nearest, and these options say how to span the range.
     is_spanned = "convention" in options or "scale_rule" in options
     return "minmax" if is_spanned or not rounding.startswith("nearest") else "mse"

@@ -5,44 +5,58 @@ from functools import partial
 from anyquant import hookimpl
 from anyquant.extend import Register
 from anyquant_backends.lazy_kernels import LazyKernels
+from anyquant_plugins.ggml.iq.codec import CODECS
 from anyquant_plugins.ggml.layout import from_bytes, to_bytes
-from anyquant_plugins.ggml.schemes import SCHEMES
+from anyquant_plugins.ggml.schemes import SCHEMES, SIMPLE
+from anyquant_plugins.ggml.trits import Trits
 
 __all__ = ["from_bytes", "to_bytes"]
 
-# These functions implement minmax and mse. q8_0 uses the core's mse, which already starts from
-# GGUF's reference scale.
+_CODECS = {**CODECS, Trits.name: Trits()}
+_FOR_MIXTURES = ("balanced", "thorough")
+
+
+def _methods(module: str, minmax: str, mse: str) -> dict[str, str]:
+    functions = {"minmax": minmax, "mse": mse, **{name: name for name in _FOR_MIXTURES}}
+    return {method: f"{__name__}.{module}:{own}" for method, own in functions.items()}
+
+
+_FITTED, _SPANNED = partial(_methods, "methods", "fitted"), partial(_methods, "methods", "spanned")
+# These types have no search that favours outliers. With eight bits, none would be clipped by much.
+_UNWEIGHTED = dict.fromkeys(_FOR_MIXTURES, "anyquant.methods.mse:mse")
 _METHODS = {
-    "q8_0": {"minmax": "spanned"},
-    "q4_0": {"minmax": "spanned", "mse": "symmetric_mse"},
-    "q5_0": {"minmax": "spanned", "mse": "symmetric_mse"},
-    "q4_1": {"minmax": "spanned", "mse": "offset_mse"},
-    "q5_1": {"minmax": "spanned", "mse": "offset_mse"},
-    "iq4_nl": {"minmax": "fitted", "mse": "symmetric_mse"},
-    "iq4_xs": {"minmax": "fitted", "mse": "symmetric_mse"},
-    "q2_k": {"minmax": "fitted", "mse": "offset_mse"},
-    "q3_k": {"minmax": "fitted", "mse": "symmetric_mse"},
-    "q4_k": {"minmax": "fitted", "mse": "offset_mse"},
-    "q5_k": {"minmax": "fitted", "mse": "offset_mse"},
-    "q6_k": {"minmax": "fitted", "mse": "symmetric_mse"},
+    # The core's mse already starts from GGUF's reference scale.
+    "q8_0": {"minmax": f"{__name__}.methods:spanned", **_UNWEIGHTED},
+    **dict.fromkeys(("q4_0", "q5_0"), _SPANNED("symmetric_mse")),
+    **dict.fromkeys(("q4_1", "q5_1"), _SPANNED("offset_mse")),
+    **dict.fromkeys(("iq4_nl", "iq4_xs", "q3_k", "q6_k"), _FITTED("symmetric_mse")),
+    **dict.fromkeys(("q2_k", "q4_k", "q5_k"), _FITTED("offset_mse")),
+    **dict.fromkeys(CODECS, _methods("iq.methods", "fitted", "mse")),
+    **dict.fromkeys(("mxfp4", "tq2_0"), _UNWEIGHTED),
+    "tq1_0": dict.fromkeys(("minmax", "mse", *_FOR_MIXTURES), f"{__name__}.trits:fitted"),
+    "q1_0": dict.fromkeys(_FOR_MIXTURES, "anyquant_plugins.precisions.binary:fitted"),
 }
 
 
 @hookimpl
 def anyquant_schemes(register: Register) -> None:
-    for name in SCHEMES:
-        register(name, partial(SCHEMES.get, name))
+    for name in (schemes := SCHEMES | SIMPLE):
+        register(name, partial(schemes.get, name))
+    for name, codec in _CODECS.items():
+        register(name, codec.scheme)
+
+
+@hookimpl
+def anyquant_codecs(register: Register) -> None:
+    for name in _CODECS:
+        register(name, partial(_CODECS.get, name))
 
 
 @hookimpl
 def anyquant_methods(register: Register) -> None:
     for preset, functions in _METHODS.items():
         for method, function in functions.items():
-            register(f"{preset}:{method}", f"{__name__}.methods:{function}")
-        for method in ("balanced", "thorough"):
-            own = f"{__name__}.methods:{method}"
-            # With eight bits, no search clips an outlier by enough to matter.
-            register(f"{preset}:{method}", "anyquant.methods.mse:mse" if preset == "q8_0" else own)
+            register(f"{preset}:{method}", function)
 
 
 @hookimpl

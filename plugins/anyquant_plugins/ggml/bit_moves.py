@@ -1,6 +1,8 @@
 """Moves bits about within each row of a matrix of bytes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import cache
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -20,6 +22,35 @@ class Move(NamedTuple):
 
 
 Moves = tuple[Move, ...]
+# Each piece takes the next so many bits of the source that it names.
+Stream = tuple[tuple[str, int], ...]
+
+
+def stream_moves(stream: Stream, widths: Mapping[str, int]) -> dict[str, Moves]:
+    """Return the moves that join the pieces, lowest bits first, for each source.
+
+    A source has ``widths`` bits in each of its bytes, or else all eight.
+    """
+    moves, taken, position = defaultdict[str, list[Move]](list), Counter[str](), 0
+    for source, left in stream:
+        while left:
+            width, own = widths.get(source, 8), moves[source]
+            (start, shift), (to, at) = divmod(taken[source], width), divmod(position, 8)
+            count = min(left, width - shift, 8 - at)
+            move, run = Move(start, 1, shift, 2**count - 1, 0, to, at), own[-1].length if own else 0
+            if own and own[-1] == move._replace(start=start - run, length=run, to=to - run):
+                move = own.pop()._replace(length=run + 1)
+            own.append(move)
+            taken[source], position, left = taken[source] + count, position + count, left - count
+    return {source: tuple(own) for source, own in moves.items()}
+
+
+@cache
+def reversed_moves(moves: Moves) -> Moves:
+    return tuple(
+        move._replace(start=move.to, to=move.start, shift=move.position, position=move.shift)
+        for move in moves
+    )
 
 
 def moved_bits(*sources: tuple[Array, Moves]) -> Array:

@@ -22,9 +22,11 @@ from anyquant import (
 from anyquant.common.arrays import flatten
 from anyquant.dispatch.lookup import place
 from anyquant.extend import Array, Shape, dtype_name, namespace, pack_codes, unpack_codes
+from anyquant.formats.codec import Coded
 from anyquant_plugins.ggml.assembly import assembled
-from anyquant_plugins.ggml.bit_moves import Move, Moves, moved_bits
-from anyquant_plugins.ggml.schemes import SCHEMES, record_size
+from anyquant_plugins.ggml.bit_moves import Move, Moves, moved_bits, reversed_moves, stream_moves
+from anyquant_plugins.ggml.iq.types import TYPES
+from anyquant_plugins.ggml.schemes import record_size
 from anyquant_plugins.ggml.shapes import reshaped
 
 # A source is a path of names through a tensor's parts. The empty path means the tensor's own codes.
@@ -107,7 +109,12 @@ _RECORDS: dict[str, list[Field]] = {
         (Bits(_SCALE, 0, 16, 0, 8),),
         *_half(_SCALE_UNIT),
     ],
+    "mxfp4": [(Bits(_SCALE, 0, 1, 0, 8),), *_NIBBLES],
+    "q1_0": _half(_SCALE) + _planes(128, 1, 0, 1),
+    "tq1_0": _planes(52, 52, 0, 8) + _half(_SCALE),
+    "tq2_0": _planes(256, 32, 0, 2) + _half(_SCALE),
 }
+BLOCK_TYPES = (*_RECORDS, *TYPES)
 
 
 def to_bytes(q: QuantizedTensor) -> Array:
@@ -121,8 +128,8 @@ def to_bytes(q: QuantizedTensor) -> Array:
     sources = []
     for source, length in _lengths(preset).items():
         part = reduce(lambda part, name: part.parts[name], source, q)
-        data, bits = part.data, part.scheme.element.bits
-        codes = data if bits >= 8 else unpack_codes(data, Int(bits, signed=False), part.size)
+        narrow = _narrow_codes(part.scheme.element)
+        codes = part.data if narrow is None else unpack_codes(part.data, narrow, part.size)
         sources.append((reshaped(codes, (count, length)), _moves(preset, source, True)))
     return reshaped(moved_bits(*sources), shape)
 
@@ -142,8 +149,8 @@ def from_bytes(data: Array, name: str | Scheme, shape: Sequence[int]) -> Quantiz
     packed = dict.fromkeys(_lengths(scheme.preset), flatten(data))
     for source in packed if count else ():
         codes = moved_bits((reshaped(data, (count, size)), _moves(scheme.preset, source, False)))
-        bits = _element(scheme, source).bits
-        packed[source] = flatten(codes) if bits >= 8 else pack_codes(codes, Int(bits, signed=False))
+        narrow = _narrow_codes(_element(scheme, source))
+        packed[source] = flatten(codes) if narrow is None else pack_codes(codes, narrow)
     parts = [
         tuple(packed[source] for source in ((part,), (part, "scale")) if source in packed)
         for part in scheme.parts
@@ -154,31 +161,31 @@ def from_bytes(data: Array, name: str | Scheme, shape: Sequence[int]) -> Quantiz
 @cache
 def _moves(preset: str, source: PartPath, to_record: bool) -> Moves:
     """Return the moves from one source's codes to a record, or back."""
-    moves = (move for own, move in _runs(preset) if own == source)
-    if to_record:
-        return tuple(moves)
-    return tuple(
-        move._replace(start=move.to, to=move.start, shift=move.position, position=move.shift)
-        for move in moves
-    )
+    moves = tuple(move for own, move in _runs(preset) if own == source)
+    return moves if to_record else reversed_moves(moves)
 
 
 def _runs(preset: str) -> Iterator[tuple[PartPath, Move]]:
     """Yield each run of bits as a move from its source, where a 16-bit code is two bytes."""
+    if preset in TYPES:  # The codec's bytes are the record without its scale.
+        fields = TYPES[preset].fields
+        stream = tuple(("scale" if name == "scale" else "", width) for name, width in fields)
+        for name, moves in stream_moves(stream, {}).items():
+            yield from ((_SCALE if name else _CODES, move) for move in moves)
     first = 0
-    for field in _RECORDS[preset]:
+    for field in _RECORDS.get(preset, ()):
         position = 0
         for source, start, length, shift, width in field:
             mask = 2**width - 1
-            flip = _flipped_bit(SCHEMES[preset], source) >> shift & mask
+            flip = _flipped_bit(get_scheme(preset), source) >> shift & mask
             yield source, Move(start + shift // 8, length, shift % 8, mask, flip, first, position)
             position += width
         first += field[0].length
 
 
 def _record_count(scheme: Scheme, shape: Shape) -> int:
-    if scheme.preset not in SCHEMES:
-        raise SchemeError(f"GGUF has no block type {scheme}; use one of {', '.join(SCHEMES)}")
+    if scheme.preset not in BLOCK_TYPES:
+        raise SchemeError(f"GGUF has no block type {scheme}; use one of {', '.join(BLOCK_TYPES)}")
     size = record_size(scheme)
     if not shape or min(shape) < 0 or shape[-1] % size:
         raise ShapeError(
@@ -188,8 +195,9 @@ def _record_count(scheme: Scheme, shape: Shape) -> int:
     return math.prod(shape) // size
 
 
+@cache
 def _record_bytes(preset: str) -> int:
-    return sum(field[0].length for field in _RECORDS[preset])
+    return max(move.to + move.length for _, move in _runs(preset))
 
 
 @cache
@@ -204,6 +212,13 @@ def _element(scheme: Scheme, source: PartPath) -> Format:
         assert storage is not None
         scheme = storage
     return scheme.element
+
+
+def _narrow_codes(element: Format) -> Format | None:
+    """Return a format whose codes are the element's bits, or None if those are whole bytes."""
+    if isinstance(element, Coded) or element.bits >= 8:
+        return None
+    return Int(element.bits, signed=False) if isinstance(element, Int) else element
 
 
 def _flipped_bit(scheme: Scheme, source: PartPath) -> int:

@@ -10,10 +10,21 @@ import anyquant as aq
 from anyquant.extend import Calibrator, params_from_range
 from anyquant.registry.entries import registry
 from anyquant.testing import check_backend, check_format, check_method, check_observer
+from anyquant_plugins.ggml.iq.types import TYPES as IQ_TYPES
 
 
 def names(kind):
     return [entry.name for entry in registry().entries(kind)]
+
+
+def cases(listed):
+    """The IQ types take their tables from gguf. They share their methods, so one stands for all."""
+    is_iq = {name: name.partition(":")[0] in IQ_TYPES for name in listed}
+    return [
+        pytest.param(name, marks=[pytest.mark.needs("gguf")] * is_iq[name])
+        for name in listed
+        if not is_iq[name] or ":" not in name or name.startswith("iq2_xxs")
+    ]
 
 
 def broken_rule(check, *arguments):
@@ -33,7 +44,7 @@ def test_installed_observers_conform(name):
     check_observer(name, ["int8", "int4-asym-ch-1"])
 
 
-@pytest.mark.parametrize("name", names("methods"))
+@pytest.mark.parametrize("name", cases(names("methods")))
 def test_installed_methods_conform(name):
     preset, _, method = name.rpartition(":")
     usual = ["trellis2"] if method == "rms" else ["int4-asym-g16", "uint4-row"]

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from anyquant.formats.packing import packed_size
 from anyquant_backends.toolkit import LANES, ThreadedKernels, readable
 from anyquant_plugins.ggml.bit_moves import Moves
-from anyquant_plugins.ggml.cpu import bit_moves, search, spans
+from anyquant_plugins.ggml.cpu import bit_moves, search, spans, words
 from anyquant_plugins.ggml.cpu.array_types import Bytes, Floats, Values
 from anyquant_plugins.ggml.cpu.search import Levels, Tiles
 from anyquant_plugins.ggml.fit import Multiples, Pairs, Trials
@@ -96,6 +97,35 @@ def encode(x: Values, grid: Grid, scale: Floats, offset: Floats) -> Bytes:
 
     _spread(task, x.size // grid.size, LANES, grid.size)
     return data
+
+
+def least_errors(
+    x: Floats, weights: Floats, table: Floats, multipliers: tuple[float, ...]
+) -> Floats:
+    inputs, steps = _word_inputs(x, weights, table), np.array(multipliers, np.float32)
+    out = np.empty((len(steps), x.shape[1]), np.float32)
+
+    def task(start: int, stop: int) -> None:
+        scratch = np.empty((2 * len(x) + len(steps)) * LANES, np.float32)
+        words.least_errors(inputs, start, stop, steps, scratch, out.ravel())
+
+    _spread(task, x.shape[1], LANES, table.size)
+    return out
+
+
+def nearest_words(x: Floats, weights: Floats, table: Floats) -> NDArray[np.int32]:
+    inputs, out = _word_inputs(x, weights, table), np.empty(x.shape[1], np.int32)
+
+    def task(start: int, stop: int) -> None:
+        words.nearest_words(inputs, start, stop, np.empty(2 * len(x) * LANES, np.float32), out)
+
+    _spread(task, x.shape[1], LANES, table.size)
+    return out
+
+
+def _word_inputs(x: Floats, weights: Floats, table: Floats) -> words.Inputs:
+    pairs = np.stack([table, table * table], axis=-1)
+    return readable(x), readable(weights), readable(pairs), len(x)
 
 
 def _over_tiles(

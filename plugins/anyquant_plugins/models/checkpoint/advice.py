@@ -67,7 +67,7 @@ def warning_for(plan: Plan, job: Job) -> str | None:
         return None
     remedy = "more bits, or --calibration FILE" if _can_fit(plan, job) else "more bits"
     return (
-        f"Codes of {bits:.2g} bits are likely to ruin a model of this size"
+        f"Codes of {float(bits):.2g} bits are likely to ruin a model of this size"
         f"{'' if is_fitted else ' without calibration'}. Measure it before use, or give {remedy}."
     )
 

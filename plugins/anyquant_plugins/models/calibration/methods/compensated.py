@@ -12,11 +12,11 @@ from anyquant_plugins.models.calibration.layer_method import (
     Problem,
     weighted_mse,
 )
-from anyquant_plugins.models.calibration.methods.block_codes import BlockCodes
 from anyquant_plugins.models.calibration.methods.equalization import best_factors, centred, ratio
 from anyquant_plugins.models.calibration.methods.gptq import Factor, Gptq, factorize, round_in_turn
 from anyquant_plugins.models.calibration.methods.grid import WeightGrid, transposed
 from anyquant_plugins.models.calibration.methods.refinement import descend, refit_scales
+from anyquant_plugins.models.calibration.methods.run_codes import codes_for
 from anyquant_plugins.models.calibration.methods.two_sided import by_row_groups
 
 # Exponents to try for equalization. 0.25 is optimal if all errors in a group have the same size.
@@ -92,7 +92,7 @@ class Compensated(Gptq):
 
     def _rounded(self, weight: Array, problem: Problem, factor: Factor) -> aq.QuantizedTensor:
         if problem.scheme.codec is not None:
-            codes = BlockCodes(weight, problem, factor.feedback)
+            codes = codes_for(weight, problem, factor.feedback, factor.residual)
             for _ in range(int(self.passes)):
                 codes.refit_scales(factor.hessian)
                 codes.descend(factor.hessian)

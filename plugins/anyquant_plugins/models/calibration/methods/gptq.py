@@ -11,8 +11,8 @@ import anyquant as aq
 from anyquant.common.arrays import Array, device_of, namespace
 from anyquant.common.options import check_number
 from anyquant_plugins.models.calibration.layer_method import LayerMethod, Problem
-from anyquant_plugins.models.calibration.methods.block_codes import BlockCodes
 from anyquant_plugins.models.calibration.methods.grid import SWEEP, WeightGrid, transposed
+from anyquant_plugins.models.calibration.methods.run_codes import codes_for
 
 _RETRIES = 4
 
@@ -94,6 +94,6 @@ class Gptq(LayerMethod):
         if (factor := factorize(problem.hessian, self.damping, problem.notices, by_blocks)) is None:
             return super().solve(problem)
         if by_blocks:
-            return BlockCodes(problem.weight, problem, factor.feedback).tensor()
+            return codes_for(problem.weight, problem, factor.feedback, factor.residual).tensor()
         grid = WeightGrid(super().solve(problem))
         return grid.tensor(round_in_turn(transposed(problem.weight), grid, factor))

@@ -6,6 +6,7 @@ The gguf package's reader is not used: it trusts every count, and makes an array
 import math
 import os
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, NoReturn
@@ -67,11 +68,12 @@ def parse_header(path: Path) -> Header:
         return _Parser(path, file).header()
 
 
-def read_values(path: Path, header: Header) -> dict[str, Any]:
-    """Return every metadata value, with texts decoded and arrays as lists."""
+def read_values(path: Path, header: Header, keys: Iterable[str] | None = None) -> dict[str, Any]:
+    """Return these metadata values or else all, with texts decoded and arrays as lists."""
     with file_access("read", path), path.open("rb") as file:
         parser = _Parser(path, file)
-        return {key: parser.value_at(span, key) for key, span in header.entries.items()}
+        keys = header.entries if keys is None else keys
+        return {key: parser.value_at(header.entries[key], key) for key in keys}
 
 
 def read_span(path: Path, span: Span) -> bytearray:

@@ -1,7 +1,7 @@
 """Reads llama.cpp's importance matrices: the mean square of each input of each layer."""
 
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -42,13 +42,15 @@ def read_importances(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Float
         if values.size != experts * width:
             raise CheckpointError(f"{other}: its {name} has {values.size} inputs, not {width}")
         matrices[name] = values.reshape(-1, width)
-    if (covered := _layers(matrices)) != (needed := _layers(shapes)):
-        raise CheckpointError(f"{other}: it has {covered} layers, not {needed}")
+    # llama-imatrix does not run the blocks that predict further tokens.
+    needed = _layers(shapes) - _layers(name for name in shapes if ".nextn." in name)
+    if not (covered := _layers(matrices)) >= needed:
+        raise CheckpointError(f"{other}: it has {len(covered)} layers, not {len(needed)}")
     return matrices
 
 
-def _layers(names: Mapping[str, object]) -> int:
-    return len({name.split(".")[1] for name in names if name.startswith("blk.")})
+def _layers(names: Iterable[str]) -> set[str]:
+    return {name.split(".")[1] for name in names if name.startswith("blk.")}
 
 
 def _from_gguf(path: Path) -> dict[str, Floats]:

@@ -42,7 +42,7 @@ from anyquant_plugins.models.formats.gguf.tokenizer.metadata import (
 
 _TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
 # A file's type must be one of llama.cpp's mixes, so these schemes take the nearest one.
-_FILE_TYPES = {"q3_k": "q3_k_s", "q4_k": "q4_k_s", "q5_k": "q5_k_s"}
+_FILE_TYPES = {"q3_k": "q3_k_s", "q4_k": "q4_k_s", "q5_k": "q5_k_s", "mxfp4": "mxfp4_moe"}
 # llama-quantize copies all metadata, so a record holds only while the file has this type.
 RECORDED_FILE_TYPE = "anyquant.file_type"
 _ENTRY_COUNT = slice(16, 24)

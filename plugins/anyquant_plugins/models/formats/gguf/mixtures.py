@@ -1,107 +1,219 @@
 """llama.cpp's named mixtures, which give more bits to the tensors that need them most."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from anyquant.common.arrays import Shape
 
-_LAYER = re.compile(r"blk\.(\d+)\.(attn_qkv|attn_kv_b|attn_[qkv]|attn_output|ffn_down|)")
-_VALUES = ("attn_v", "attn_qkv", "attn_kv_b")
+_KINDS = {
+    "head": r"^output\.weight$",
+    "embedding": r"^(per_layer_)?token_embd\.weight$",
+    "values": r"attn_(qkv|kv_b|v)\.weight",
+    "keys": r"attn_k\.weight",
+    "queries": r"attn_q\.weight",
+    "output": r"attn_output\.weight",
+    "up": "ffn_up",
+    "gate": "ffn_gate",
+    "down": "ffn_down",
+    "other": "",
+}
+_LAYER = re.compile(r"blk\.(\d{1,9})\.")
 
 
-class Place(NamedTuple):
-    """Where a tensor is in the model, and what else its type depends on."""
+class Traits(NamedTuple):
+    """What a mixture depends on, other than the tensors."""
 
-    layer: int
+    architecture: str
     layers: int
     queries_per_key: int
     experts: int
+
+
+class Place(NamedTuple):
+    """A tensor's position among ``count`` of its kind, and what else its type depends on."""
+
+    position: int
+    count: int
+    shape: Shape
+    model: Traits
     has_importances: bool
 
     def among_first(self, share: int) -> bool:
-        return self.layer < self.layers // share
+        return self.position < self.count // share
+
+    @property
+    def is_outer(self) -> bool:
+        return self.among_first(8) or self.position >= 7 * self.count // 8
 
     @property
     def is_favoured(self) -> bool:
-        """Whether it is in the first or the last eighth of the layers, or every third between."""
-        is_late = self.layer >= 7 * self.layers // 8
-        return self.among_first(8) or is_late or (self.layer - self.layers // 8) % 3 == 2
+        return self.is_outer or (self.position - self.count // 8) % 3 == 2
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether many queries share each value, so that the values are a small part."""
+        return self.model.queries_per_key >= 4
 
 
 Rule = str | Callable[[Place], str | bool]
-"""A type, or a function that gives a type or else False."""
+"""A type, or a function that gives a type or else False, which stands for the usual type."""
 
 
 class Mixture(NamedTuple):
+    """The rules for each kind of tensor, and those that replace them in two sorts of model."""
+
     usual: str
-    values: Rule = ""
-    down: Rule = ""
-    attention_output: Rule = ""
+    rules: Mapping[str, Rule]
+    with_eight_experts: Mapping[str, Rule]
+    in_falcon: Mapping[str, Rule]
+
+
+def _mixture(
+    usual: str, raises_output: bool = True, falcon: Mapping[str, Rule] = {}, **rules: Rule
+) -> Mixture:
+    """``raises_output`` says whether attention's output gets more bits beside eight experts."""
+
+    def values(place: Place) -> str:
+        chosen = _applied(rules.get("values", ""), place) or usual
+        is_70b = place.model.layers == 80 and place.model.queries_per_key > 1
+        return "q5_k" if is_70b and chosen in ("q3_k", "q4_k") else chosen
+
+    eight = {"values": "q8_0", "keys": "q8_0", "output": "q5_k" * raises_output}
+    own = {"head": "q6_k", **rules, "values": values}
+    return Mixture(usual, own, eight, {"head": "q8_0", "output": "", **falcon})
+
+
+def _smallest(usual: str, better: str, output: str = "") -> Mixture:
+    rules: dict[str, Rule] = {
+        "head": _small_head,
+        "embedding": better,
+        "values": lambda p: "q4_k" if p.is_shared or p.model.experts >= 4 else better,
+        "down": lambda p: p.among_first(8) and better,
+        "output": output,
+    }
+    return Mixture(usual, rules, {"keys": "q4_k", "output": "q5_k"}, {"head": "q8_0"})
+
+
+def _small_head(place: Place) -> str:
+    return "q8_0" if place.shape[-1] % 256 else "q5_k"
 
 
 def _more_bits(place: Place) -> str | bool:
     return place.is_favoured and "q6_k"
 
 
+def _shared(better: str, otherwise: str = "") -> Rule:
+    return lambda place: better if place.is_shared else otherwise
+
+
+def _first(share: int, better: str, otherwise: Rule = "") -> Rule:
+    return lambda place: better if place.among_first(share) else _applied(otherwise, place)
+
+
+def _blind(rule: Rule) -> Rule:
+    """Return a rule that applies only without an importance matrix."""
+    return lambda place: not place.has_importances and _applied(rule, place)
+
+
 MIXTURES = {
-    "q2_k": Mixture("q2_k", lambda p: "q4_k" if p.queries_per_key >= 4 else "q3_k", "q3_k", "q3_k"),
-    "q3_k_s": Mixture("q3_k"),
-    "q3_k_m": Mixture(
+    **{name: _mixture(name, False, embedding="q4_k") for name in ("tq1_0", "tq2_0")},
+    "q1_0": _mixture("q1_0", False),
+    "iq1_s": _smallest("iq1_s", "q2_k", "iq2_xxs"),
+    "iq1_m": _smallest("iq1_m", "q2_k", "iq2_xxs"),
+    "iq2_xxs": _smallest("iq2_xxs", "q2_k"),
+    "iq2_xs": _smallest("iq2_xs", "q2_k"),
+    "iq2_s": _smallest("iq2_xs", "iq3_s", "iq3_s"),
+    "iq2_m": _smallest("iq2_s", "iq3_s", "iq3_s"),
+    "q2_k_s": _mixture("q2_k", False, values=_shared("q4_k"), down=_first(8, "q4_k")),
+    "q2_k": _mixture("q2_k", values=_shared("q4_k", "q3_k"), down="q3_k", output="q3_k"),
+    "iq3_xxs": _mixture(
+        "iq3_xxs",
+        head=_small_head,
+        values=lambda p: "q4_k" if p.is_shared else not p.has_importances and "iq3_s",
+        down=_blind(_first(8, "q4_k", "q3_k")),
+        **dict.fromkeys(("embedding", "output"), "iq3_s"),
+        **dict.fromkeys(("queries", "keys"), "iq2_s"),
+    ),
+    "iq3_xs": _mixture(
+        "iq3_s",
+        values=_shared("q4_k"),
+        **dict.fromkeys(("queries", "keys"), "iq3_xxs"),
+        **dict.fromkeys(("gate", "up"), lambda p: not p.is_outer and "iq3_xxs"),
+    ),
+    "iq3_s": _mixture("iq3_s", values=_shared("q4_k")),
+    "iq3_m": _mixture(
+        "iq3_s",
+        values="q4_k",
+        down=_first(8, "q4_k", lambda p: p.model.experts == 8 and p.is_favoured and "q4_k"),
+        output="q4_k",
+    ),
+    "q3_k_s": _mixture("q3_k"),
+    "q3_k_m": _mixture(
         "q3_k",
-        lambda p: "q5_k" if p.layer < 2 else "q4_k",
-        lambda p: "q5_k" if p.among_first(16) else "q4_k",
+        values=lambda p: "q5_k" if p.position < 2 else "q4_k",
+        down=_first(16, "q5_k", "q4_k"),
+        output="q4_k",
+        falcon={"down": _first(16, "q5_k", lambda p: p.is_favoured and "q4_k")},
+    ),
+    "q3_k_l": _mixture(
+        "q3_k", False, {"down": "q4_k", "output": "q4_k"}, values="q5_k", down="q5_k", output="q5_k"
+    ),
+    "iq4_xs": _mixture("iq4_xs", values=_shared("q5_k"), down=_blind(_first(8, "q5_k"))),
+    "q4_k_s": _mixture(
         "q4_k",
+        values=lambda p: p.position < 4 and "q5_k",
+        down=_first(8, "q5_k"),
+        falcon={"down": ""},
     ),
-    "q3_k_l": Mixture("q3_k", "q5_k", "q5_k", "q5_k"),
-    "iq4_xs": Mixture(
-        "iq4_xs",
-        lambda p: p.queries_per_key >= 4 and "q5_k",
-        lambda p: p.among_first(8) and not p.has_importances and "q5_k",
+    "q4_k_m": _mixture(
+        "q4_k",
+        values=_more_bits,
+        down=_more_bits,
+        falcon={"down": _first(16, "q6_k", lambda p: p.is_favoured and "q5_k")},
     ),
-    "q4_k_s": Mixture(
-        "q4_k", lambda p: p.layer < 4 and "q5_k", lambda p: p.among_first(8) and "q5_k"
+    "q5_k_s": _mixture("q5_k"),
+    "q5_k_m": _mixture("q5_k", values=_more_bits, down=_more_bits),
+    "mxfp4_moe": Mixture(
+        "q8_0", dict.fromkeys(_KINDS, lambda p: (1, 1, *p.shape)[-3] > 1 and "mxfp4"), {}, {}
     ),
-    "q4_k_m": Mixture("q4_k", _more_bits, _more_bits),
-    "q5_k_s": Mixture("q5_k"),
-    "q5_k_m": Mixture("q5_k", _more_bits, _more_bits),
 }
 
 
-def mixed_types(name: str, shapes: Mapping[str, Shape], has_importances: bool) -> dict[str, str]:
-    """Return each tensor's block type, by GGUF name, before any fallback for its width."""
-    mixture = MIXTURES[name]
-    matches = {tensor: _LAYER.match(tensor) for tensor in shapes}
-    layers = 1 + max((int(match[1]) for match in matches.values() if match), default=0)
-    experts = max((shape[0] for shape in shapes.values() if len(shape) == 3), default=0)
-    around = layers, _queries_per_key(shapes), experts, has_importances
-    types = {
-        tensor: _type(mixture, match[2], Place(int(match[1]), *around)) if match else mixture.usual
-        for tensor, match in matches.items()
-    }
-    types["output.weight" if "output.weight" in shapes else "token_embd.weight"] = "q6_k"
+def mixed_types(
+    name: str,
+    shapes: Mapping[str, Shape],
+    matrices: Collection[str],
+    model: Traits,
+    has_importances: bool,
+) -> dict[str, str]:
+    """Return the block type of each of ``matrices``, before any fallback for its width.
+
+    Both those and ``shapes``, which has every tensor, go by GGUF's names.
+    """
+    mixture, rules = MIXTURES[name], dict(MIXTURES[name].rules)
+    rules |= mixture.with_eight_experts if model.experts == 8 else {}
+    rules |= mixture.in_falcon if model.architecture == "falcon" else {}
+    if "output.weight" not in shapes:
+        rules["embedding"] = rules["head"]
+    kinds = {own: next(k for k in _KINDS if re.search(_KINDS[k], own)) for own in shapes}
+    # The smallest mixtures count tensors even where a layer has several of a kind.
+    by_layer = model.experts > 1 and not name.startswith(("iq1", "iq2"))
+    counts, seen, types = Counter(kinds.values()), Counter[str](), {}
+    for layer, tensor in sorted((_layer_of(own), own) for own in matrices):
+        kind = kinds[tensor]
+        position = layer if by_layer and kind != "values" else seen[kind]
+        count = counts[kind] if kind == "values" else model.layers
+        place = Place(position, count, shapes[tensor], model, has_importances)
+        types[tensor] = _applied(rules.get(kind, ""), place) or mixture.usual
+        seen[kind] += 1
     return types
 
 
-def _type(mixture: Mixture, kind: str, place: Place) -> str:
-    rules = {"ffn_down": mixture.down, "attn_output": mixture.attention_output}
-    rule = mixture.values if kind in _VALUES else rules.get(kind, "")
-    chosen = str((rule if isinstance(rule, str) else rule(place)) or mixture.usual)
-    if place.experts == 8:  # Attention is a small part of such a model.
-        if kind in (*_VALUES, "attn_k"):
-            return "q8_0"
-        if kind == "attn_output":
-            is_raised = mixture is not MIXTURES["q3_k_l"] and mixture.usual != "q5_k"
-            return "q5_k" if is_raised else mixture.usual
-    is_70b = place.layers == 80 and place.queries_per_key > 1
-    return "q5_k" if is_70b and kind in _VALUES and chosen in ("q3_k", "q4_k") else chosen
+def _applied(rule: Rule, place: Place) -> str:
+    return str((rule if isinstance(rule, str) else rule(place)) or "")
 
 
-def _queries_per_key(shapes: Mapping[str, Shape]) -> int:
-    def rows(name: str) -> int:
-        return shapes.get(f"blk.0.{name}.weight", (0,))[0]
-
-    if rows("attn_k"):
-        return rows("attn_q") // rows("attn_k")
-    queries = shapes.get("blk.0.attn_output.weight", (0,))[-1]
-    return 2 * queries // max(rows("attn_qkv") - queries, 1) if rows("attn_qkv") else 1
+def _layer_of(name: str) -> int:
+    return int(match[1]) if (match := _LAYER.match(name)) else -1

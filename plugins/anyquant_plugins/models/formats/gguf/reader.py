@@ -16,7 +16,7 @@ from anyquant.common.arrays import LARGEST_VALUE
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.spans import Span
 from anyquant_plugins.ggml import from_bytes
-from anyquant_plugins.ggml.schemes import SCHEMES
+from anyquant_plugins.ggml.layout import BLOCK_TYPES
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
 from anyquant_plugins.models.formats.gguf.header import GgufTensor, Header, read_span, read_values
 from anyquant_plugins.models.formats.gguf.parts import headers_of
@@ -32,7 +32,7 @@ _ROLES = {
     Role.OTHER: re.compile(
         r"(^|\.)position_embd|^token_types\.|altup|laurel|per_layer_model_proj|ssm_conv1d"
         r"|shortconv\.conv\.|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.|attn_rel_b\."
-        r"|sam\.(pos_embd|neck\.|net_)|\.(rel_pos|patch_embd|patch_merger)"
+        r"|sam\.(pos_embd|neck\.|net_)|\.(rel_pos|patch_embd|patch_merger)|indexer\.[kq]_proj\."
     ),
     Role.EMBEDDING: re.compile(r"^(per_layer_)?token_embd\.weight$"),
     Role.HEAD: re.compile(r"^output\.weight$"),
@@ -65,17 +65,17 @@ class _File:
 
     def read(self, name: str, rows: range | None = None) -> NDArray[Any] | QuantizedTensor:
         stored, offset = self.header.tensors[name], self.header.offsets[name]
-        if stored.type not in DTYPES and stored.type not in SCHEMES:
+        if stored.type not in DTYPES and stored.type not in BLOCK_TYPES:
             raise FileFormatError(
                 f"{self.path}: tensor {name!r} is of type {stored.type}, which anyquant cannot "
-                f"decode; it decodes floats and {', '.join(SCHEMES)}"
+                f"decode; it decodes floats and {', '.join(BLOCK_TYPES)}"
             )
         if rows is not None:
             row = stored.shape[1:][-1:]
             offset += stored.bytes_for(rows.start * math.prod(row))
             stored = stored._replace(shape=(len(rows), *row))
         data = read_span(self.path, Span(offset, stored.nbytes))
-        if stored.type in SCHEMES:
+        if stored.type in BLOCK_TYPES:
             with use_backend("numpy"):
                 return from_bytes(np.frombuffer(data, np.uint8), stored.type, stored.shape)
         dtype = ml_dtypes.bfloat16 if stored.type == "bf16" else DTYPES[stored.type]
@@ -113,7 +113,7 @@ def is_embedding_model(path: Path) -> bool:
 def _info(name: str, stored: GgufTensor) -> TensorInfo:
     if stored.type in DTYPES:
         return TensorInfo(name, stored.shape, DTYPES[stored.type])
-    if stored.type in SCHEMES:
+    if stored.type in BLOCK_TYPES:
         return TensorInfo(name, stored.shape, "float32", get_scheme(stored.type))
     return _UnknownInfo(name, stored.shape, "float32", _UnknownBlocks(Int(8), label=stored.type))
 

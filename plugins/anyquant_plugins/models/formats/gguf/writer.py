@@ -17,7 +17,7 @@ from anyquant.errors import some_of
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.spans import FileLayout
 from anyquant_plugins.ggml import to_bytes
-from anyquant_plugins.ggml.schemes import SCHEMES
+from anyquant_plugins.ggml.layout import BLOCK_TYPES
 from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
@@ -38,6 +38,7 @@ from anyquant_plugins.models.formats.gguf.norm_importances import norm_importanc
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
 from anyquant_plugins.models.formats.gguf.tensor_names import why_left_out
 from anyquant_plugins.models.formats.gguf.tensor_types import fitting, type_of
+from anyquant_plugins.models.formats.gguf.traits import traits_of
 from anyquant_plugins.models.formats.rearranging import Arrangement, stacks_of
 from anyquant_plugins.models.policy.layers import Role
 
@@ -52,7 +53,7 @@ class GgufExporter(StreamingExporter):
     default_scheme = "q5_k_m"
     smaller_flags = "--scheme Q4_K_M"
     mixtures = MappingProxyType({name: mixture.usual for name, mixture in MIXTURES.items()})
-    transposes = splits_files = True
+    transposes = splits_files = stores_codecs = True
 
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
         type_of(scheme)
@@ -75,7 +76,8 @@ class GgufExporter(StreamingExporter):
         return "thorough" if has_importances else "balanced"
 
     def size_choices(self, role: Role, width: int) -> list[Scheme]:
-        return [scheme for scheme in map(get_scheme, SCHEMES) if fitting(scheme, width) == scheme]
+        schemes = map(get_scheme, BLOCK_TYPES)
+        return [scheme for scheme in schemes if fitting(scheme, width) == scheme]
 
     def sharing_a_scheme(self, tensors: Sequence[TensorInfo]) -> list[list[TensorInfo]]:
         return stacks_of(tensors)
@@ -162,8 +164,6 @@ def _alone(plan: Plan, info: TensorInfo) -> Arrangement:
 
 def _wanted_schemes(plan: Plan, naming: Naming) -> dict[str, Scheme | None]:
     """Return the scheme of each GGUF tensor, before any fallback for its width."""
-    has_importances = plan.importance_file is not None
-    mixed = mixed_types(plan.mixture, naming.shapes, has_importances) if plan.mixture else {}
     for_tables, wanted = get_scheme("q8_0") if plan.scheme.scaled else plan.scheme, {}
     for name, members in naming.members.items():
         if len({info.scheme for info in members}) > 1:
@@ -176,5 +176,17 @@ def _wanted_schemes(plan: Plan, naming: Naming) -> dict[str, Scheme | None]:
         if role in _TABLES and plan.kept.get(members[0].name) == role:
             is_added = name == _POSITIONS or needs_float32(members[0].name)
             scheme = None if is_added else for_tables
-        wanted[name] = get_scheme(mixed[name]) if scheme and mixed else scheme
-    return wanted
+        wanted[name] = scheme
+    if not plan.mixture:
+        return wanted
+    # A layer that the user keeps as floats still counts, so that the others' types stay put.
+    matrices = [
+        name
+        for name, (first, *_) in naming.members.items()
+        if wanted[name] or plan.roles.get(first.name) in (Role.LINEAR, Role.CONV1D)
+    ]
+    has_importances = plan.importance_file is not None or plan.samples is not None
+    mixed = mixed_types(
+        plan.mixture, naming.shapes, matrices, traits_of(plan.checkpoint), has_importances
+    )
+    return {name: scheme and get_scheme(mixed[name]) for name, scheme in wanted.items()}

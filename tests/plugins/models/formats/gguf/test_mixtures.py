@@ -6,6 +6,7 @@ import pytest
 
 import anyquant as aq
 import gguf_models
+import libggml
 import llama_cpp
 from anyquant_plugins.models.formats.gguf.mixtures import MIXTURES
 
@@ -16,6 +17,8 @@ pytestmark = [
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256}
 DEEP = {"num_hidden_layers": 17}
+# llama-quantize needs an importance matrix for most of these, and is slow.
+LOW = [name for name in MIXTURES if name.startswith(("iq1", "iq2", "iq3", "tq", "q1", "q2_k_s"))]
 MODELS = {
     "grouped": ("llama", WIDE | DEEP | {"num_key_value_heads": 1}),
     "narrow": ("llama", DEEP | {"intermediate_size": 256, "tie_word_embeddings": True}),
@@ -32,11 +35,17 @@ def source_and_floats(request, tmp_path_factory):
     return source, folder / "floats.gguf"
 
 
+def decoded(tensor):
+    if tensor.tensor_type.name == "Q1_0":  # The gguf package lacks it.
+        return libggml.dequantize(tensor.data, "q1_0")
+    return gguf.dequantize(tensor.data, tensor.tensor_type)
+
+
 def squared_error(path, floats, weights=None):
     exact, total = aq.load(floats), 0.0
     for tensor in gguf.GGUFReader(path).tensors:
         if weights is None or tensor.name in weights:
-            values = gguf.dequantize(tensor.data, tensor.tensor_type)
+            values = decoded(tensor)
             squares = (values - np.asarray(exact[tensor.name], np.float32)) ** 2
             total += (squares * (1 if weights is None else weights[tensor.name])).sum()
     return total
@@ -54,7 +63,7 @@ def test_the_gains_of_a_norm_weight_the_next_layers(wide_model, out):
     assert errors[0] < 0.98 * errors[1]
 
 
-@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("name", [name for name in MIXTURES if name not in LOW])
 def test_a_mixture_has_llama_quantizes_types(name, source_and_floats, out):
     (source, floats), theirs = source_and_floats, out.with_name("theirs.gguf")
     report = aq.quantize_checkpoint(source, out, name.upper())
@@ -121,6 +130,21 @@ def test_both_layouts_lower_the_weighted_error(source_and_floats, text, out):
         errors.append(squared_error(out, floats, weights))
     assert errors[1] == pytest.approx(errors[2], rel=1e-3)
     assert errors[1] < min(errors[0], squared_error(theirs, floats, weights))
+
+
+@pytest.mark.parametrize("name", LOW)
+def test_a_low_mixture_runs_and_has_less_error(name, wide_model, wide_matrices, text, out):
+    (matrix, _), theirs = wide_matrices, out.with_name("theirs.gguf")
+    floats = matrix.with_name("floats.gguf")
+    aq.quantize_checkpoint(wide_model, out, name, imatrix=matrix)
+    llama_cpp.run("quantize", "--imatrix", matrix, floats, theirs, name, 1)
+    assert llama_cpp.tensor_types(out) == llama_cpp.tensor_types(theirs)
+    assert out.stat().st_size <= theirs.stat().st_size
+    assert squared_error(out, floats) < squared_error(theirs, floats)
+    aq.dequantize_checkpoint(out, folder := out.with_name("decoded"))
+    aq.quantize_checkpoint(folder, again := out.with_name("again.gguf"), "fp16")
+    expected = llama_cpp.score(again, text).perplexity
+    assert llama_cpp.score(out, text).perplexity == pytest.approx(expected, rel=0.05)
 
 
 def test_a_matrix_makes_the_longer_search_the_default(wide_model, wide_matrices, out):

@@ -8,7 +8,7 @@ import pytest
 
 import anyquant as aq
 import libggml
-from anyquant_plugins.ggml.schemes import SCHEMES
+from anyquant_plugins.ggml.layout import BLOCK_TYPES
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.cli.summaries import contents
 from llama_cpp import metadata, tensor_types
@@ -35,14 +35,15 @@ def write(path, tensors, prepare=lambda writer: None, **options):
 
 
 @pytest.mark.llama_cpp
-def test_every_type_decodes_as_in_the_gguf_package(tmp_path):
-    blocks = {name: (name, libggml.quantize(X, name)) for name in [*SCHEMES, "bf16"]}
+def test_every_type_decodes_as_in_ggml(tmp_path):
+    names = [*BLOCK_TYPES, "bf16"]
+    blocks = {name: (name, libggml.quantize(X, name, np.ones(256))) for name in names}
     path = write(tmp_path / "no-suffix", blocks | {"half": X[0].astype("f2"), "ids": np.arange(3)})
     aq.dequantize_checkpoint(path, tmp_path / "floats.safetensors")
     loaded, floats = aq.load(path), aq.load(tmp_path / "floats.safetensors")
     checkpoint = open_checkpoint(path)
     for name, (_, data) in blocks.items():
-        expected = gguf.dequantize(data, libggml.gguf_type(name))
+        expected = libggml.dequantize(data, name)
         whole, rows = loaded[name], checkpoint.read_rows(name, range(32, 40))
         if name != "bf16":
             assert whole.scheme == checkpoint.tensors[name].scheme == aq.get_scheme(name)
@@ -55,13 +56,13 @@ def test_every_type_decodes_as_in_the_gguf_package(tmp_path):
 
 
 def test_other_types_are_listed_but_not_decoded(tmp_path, out):
-    path = write(tmp_path / "q2.gguf", {"a.weight": ("iq2_xs", np.zeros((2, 74), "u1")), "b": X})
+    path = write(tmp_path / "q2.gguf", {"a.weight": ("nvfp4", np.zeros((2, 144), "u1")), "b": X})
     listed = contents(open_checkpoint(path))["tensors"][0]
-    assert (listed["scheme"], listed["shape"], listed["bytes"]) == ("iq2_xs", [2, 256], 148)
+    assert (listed["scheme"], listed["shape"], listed["bytes"]) == ("nvfp4", [2, 256], 288)
     for call in (aq.load, lambda path: aq.dequantize_checkpoint(path, tmp_path / "floats")):
-        with pytest.raises(aq.FileFormatError, match=r"q2\.gguf.*a\.weight.*iq2_xs"):
+        with pytest.raises(aq.FileFormatError, match=r"q2\.gguf.*a\.weight.*nvfp4"):
             call(path)
-    with pytest.raises(aq.FileFormatError, match="iq2_xs, which anyquant cannot decode"):
+    with pytest.raises(aq.FileFormatError, match="nvfp4, which anyquant cannot decode"):
         aq.quantize_checkpoint(path, out)
 
 
