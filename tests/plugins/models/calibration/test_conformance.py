@@ -5,6 +5,8 @@ import pytest
 
 import anyquant as aq
 from anyquant import extend as ax, testing
+from anyquant_plugins.models.calibration.methods.compensated import Compensated
+from anyquant_plugins.models.calibration.methods.gptq import Gptq
 from example_plugins import Shear
 from samples import weights
 
@@ -14,6 +16,23 @@ def test_the_bundled_layer_methods_conform(name):
     testing.check_layer_method(name)
     sheared = aq.Scheme(aq.Int(4), (None,), transform=Shear(8))
     testing.check_layer_method(name, ["trellis2", "binary-row", "nf4-h64", sheared])
+
+
+@pytest.mark.needs("gguf")
+@pytest.mark.parametrize("name", ["gptq", "compensated"])
+def test_they_conform_on_iq_types(name):
+    testing.check_layer_method(name, ["iq2_xxs", "iq3_s", "iq1_s"])
+
+
+@pytest.mark.needs("gguf")
+@pytest.mark.parametrize("scheme", ["iq1_m", "iq2_xs", "iq3_xxs"])
+def test_errors_are_passed_on_inside_a_single_iq_record(scheme):
+    weight, x = weights((16, 256)), weights((1024, 32), seed=1) @ weights((32, 256), seed=2)
+    x = x + x.std() / 8 * weights((1024, 256), seed=3)
+    problem = ax.Problem(weight, aq.get_scheme(scheme), x.T @ x / len(x), None, {}, [])
+    tensors = (method.solve(problem) for method in (ax.LayerMethod(), Gptq(), Compensated()))
+    plain, passed, refined = (np.sum((x @ (q.dequantize() - weight).T) ** 2) for q in tensors)
+    assert refined < passed < plain / 2
 
 
 class Careless(ax.LayerMethod):

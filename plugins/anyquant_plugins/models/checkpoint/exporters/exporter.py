@@ -34,6 +34,7 @@ class Exporter(ABC):
         flattens_convolutions: whether a convolution in groups is given to the exporter as a matrix,
             whose ``TensorInfo`` has a ``model_shape``.
         whole_groups: whether the group size must divide each layer's width.
+        replaces_misfits: whether ``amend`` replaces a scheme whose blocks do not fit a layer.
         stores_kv_cache: whether the exporter writes the scales of ``plan.kv_cache``.
         stores_transforms: whether it can be given a scheme that has a transform.
         stores_permutations: whether it can be given one whose transform is an activation order.
@@ -49,6 +50,7 @@ class Exporter(ABC):
     transposes = False
     flattens_convolutions = False
     whole_groups = False
+    replaces_misfits = False
     stores_kv_cache = False
     stores_transforms = False
     stores_permutations = False

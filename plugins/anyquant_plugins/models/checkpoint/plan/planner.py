@@ -183,6 +183,7 @@ def stored_as(
             info = TensorInfo(info.name, matrix, info.dtype, model_shape=info.shape)
     elif role in INPUTS_FIRST:
         scheme = (transposed_with_parts if is_exact else transposed)(scheme)
-    with naming(info.name):
-        scheme.check_shape(info.shape)
+    if not exporter.replaces_misfits:
+        with naming(info.name):
+            scheme.check_shape(info.shape)
     return replace(info, scheme=scheme)

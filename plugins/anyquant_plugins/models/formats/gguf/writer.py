@@ -53,7 +53,7 @@ class GgufExporter(StreamingExporter):
     default_scheme = "q5_k_m"
     smaller_flags = "--scheme Q4_K_M"
     mixtures = MappingProxyType({name: mixture.usual for name, mixture in MIXTURES.items()})
-    transposes = splits_files = stores_codecs = True
+    transposes = splits_files = stores_codecs = replaces_misfits = True
 
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
         type_of(scheme)

@@ -6,7 +6,6 @@ import pytest
 
 import anyquant as aq
 import gguf_models
-import libggml
 import llama_cpp
 from anyquant_plugins.models.formats.gguf.mixtures import MIXTURES
 
@@ -35,17 +34,11 @@ def source_and_floats(request, tmp_path_factory):
     return source, folder / "floats.gguf"
 
 
-def decoded(tensor):
-    if tensor.tensor_type.name == "Q1_0":  # The gguf package lacks it.
-        return libggml.dequantize(tensor.data, "q1_0")
-    return gguf.dequantize(tensor.data, tensor.tensor_type)
-
-
 def squared_error(path, floats, weights=None):
     exact, total = aq.load(floats), 0.0
     for tensor in gguf.GGUFReader(path).tensors:
         if weights is None or tensor.name in weights:
-            values = decoded(tensor)
+            values = gguf.dequantize(tensor.data, tensor.tensor_type)
             squares = (values - np.asarray(exact[tensor.name], np.float32)) ** 2
             total += (squares * (1 if weights is None else weights[tensor.name])).sum()
     return total
@@ -114,15 +107,19 @@ def wide_matrices(wide_model, text, tmp_path_factory):
     return importance_matrices(floats, text)
 
 
-def test_both_layouts_lower_the_weighted_error(source_and_floats, text, out):
-    (source, floats), theirs = source_and_floats, out.with_name("theirs.gguf")
-    newer, older = importance_matrices(floats, text)
-    stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(newer).tensors}
-    weights = {
+def weights_in(matrix):
+    stored = {tensor.name: tensor.data for tensor in gguf.GGUFReader(matrix).tensors}
+    return {
         name.removesuffix(".in_sum2"): sums[:, None, :] if "_exps" in name else sums
         for name, sums in stored.items()
         if name.endswith(".in_sum2")
     }
+
+
+def test_both_layouts_lower_the_weighted_error(source_and_floats, text, out):
+    (source, floats), theirs = source_and_floats, out.with_name("theirs.gguf")
+    newer, older = importance_matrices(floats, text)
+    weights = weights_in(newer)
     llama_cpp.run("quantize", "--imatrix", newer, floats, theirs, "q3_k_m", 1)
     errors = []  # The default method gives up some squared error to spare the outliers.
     for matrix in (None, newer, older):
@@ -132,7 +129,8 @@ def test_both_layouts_lower_the_weighted_error(source_and_floats, text, out):
     assert errors[1] < min(errors[0], squared_error(theirs, floats, weights))
 
 
-@pytest.mark.parametrize("name", LOW)
+# llama-quantize fails on rows that are too narrow for Q1_0.
+@pytest.mark.parametrize("name", [name for name in LOW if name != "q1_0"])
 def test_a_low_mixture_runs_and_has_less_error(name, wide_model, wide_matrices, text, out):
     (matrix, _), theirs = wide_matrices, out.with_name("theirs.gguf")
     floats = matrix.with_name("floats.gguf")
@@ -140,7 +138,8 @@ def test_a_low_mixture_runs_and_has_less_error(name, wide_model, wide_matrices, 
     llama_cpp.run("quantize", "--imatrix", matrix, floats, theirs, name, 1)
     assert llama_cpp.tensor_types(out) == llama_cpp.tensor_types(theirs)
     assert out.stat().st_size <= theirs.stat().st_size
-    assert squared_error(out, floats) < squared_error(theirs, floats)
+    weights = weights_in(matrix)
+    assert squared_error(out, floats, weights) < squared_error(theirs, floats, weights)
     aq.dequantize_checkpoint(out, folder := out.with_name("decoded"))
     aq.quantize_checkpoint(folder, again := out.with_name("again.gguf"), "fp16")
     expected = llama_cpp.score(again, text).perplexity
