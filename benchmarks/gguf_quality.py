@@ -17,6 +17,8 @@ sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 import llama_cpp
 
 SAMPLES, LENGTH = 32, 512
+# llama-quantize writes these without data.
+K_MIXTURES = [name for name in MIXTURES if re.fullmatch(r"q2_k|q[345]_k_.|iq4_xs", name)]
 
 
 class Bench:
@@ -71,7 +73,7 @@ def main():
     parser.add_argument("text", type=Path, help="what the KL is measured on")
     parser.add_argument("calibration", type=Path, help="other text")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--schemes", nargs="+", default=[*MIXTURES, "q6_k", "q8_0"])
+    parser.add_argument("--schemes", nargs="+", default=[*K_MIXTURES, "q6_k", "q8_0"])
     kinds = ["none", "imatrix", "calibration"]
     parser.add_argument("--data", nargs="+", choices=kinds, default=kinds[:2])
     parser.add_argument("--chunks", type=int, default=8, help=f"of {LENGTH} tokens")

@@ -92,14 +92,15 @@ def onnxruntime_uint8(x, threads):
     )
 
 
-def ggml(name, x, threads):
+def ggml(name, x, threads, importance=None):
     if "LLAMA_CPP_PREFIX" not in os.environ:
         raise ImportError("LLAMA_CPP_PREFIX names no llama.cpp")
     sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
     from libggml import quantize
 
     pool = ThreadPoolExecutor(threads)
-    return lambda: list(pool.map(partial(quantize, name=name), np.array_split(x, threads)))
+    encode = partial(quantize, name=name, importance=importance)
+    return lambda: list(pool.map(encode, np.array_split(x, threads)))
 
 
 PEERS = {

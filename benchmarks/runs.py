@@ -6,6 +6,8 @@ from functools import partial
 import numpy as np
 
 import anyquant as aq
+from anyquant_plugins.ggml import from_bytes
+from anyquant_plugins.ggml.iq.types import TYPES as IQ_TYPES
 from cpu import head, row
 from peers import ggml
 from timing import medians, processor
@@ -79,6 +81,23 @@ def codecs(x, threads):
         )
 
 
+def iq_types(x, threads):
+    head("type", "encoding, s", "times as fast as ggml", "SQNR above ggml's, dB")
+    importance = np.exp(np.random.default_rng(0).standard_normal(x.shape[1], np.float32))
+    for name in IQ_TYPES:
+        ours = partial(aq.quantize, x, name, method="balanced", importance=importance)
+        try:
+            theirs = ggml(name, x, threads, importance)
+        except ImportError as error:
+            print(f"ggml is skipped: {error}")
+            return
+        tensors = ours(), from_bytes(np.concatenate(theirs()), name, x.shape)
+        errors = [np.sum((q.dequantize() - x) ** 2 @ importance) for q in tensors]
+        times = medians({"ours": ours, "ggml": theirs}, 3)
+        speed, gain = times["ggml"] / times["ours"], 10 * np.log10(errors[1] / errors[0])
+        row(f"`{name}`", f"{times['ours'] / 1e3:.2f}", f"{speed:.1f}", f"{gain:.2f}")
+
+
 if __name__ == "__main__":
     rng, count = np.random.default_rng(0), aq.get_num_threads()
     print(f"{processor()}, {count} threads, float32 of shape {SHAPE}")
@@ -86,3 +105,4 @@ if __name__ == "__main__":
     errors(values[:512], rng.standard_t(3, (512, SHAPE[1])).astype(np.float32))
     rotations(values, count)
     codecs(values, count)
+    iq_types(values[:512], count)

@@ -67,9 +67,10 @@ def write_byte_level(folder, kind):
         tokenizer.normalizer, tokenizer.pre_tokenizer = theirs.normalizer, theirs.pre_tokenizer
     else:
         pattern = tokenizers.Regex(_TEKKEN if kind == "tekken" else TikTokenConverter().pattern)
-        split = pre_tokenizers.Split(pattern, "isolated")
+        is_inverted = kind == "olmo2"
+        split = pre_tokenizers.Split(pattern, "removed" if is_inverted else "isolated", is_inverted)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, unsplit])
-        tokenizer.model.ignore_merges = kind != "smollm3"
+        tokenizer.model.ignore_merges = kind not in ("smollm3", "olmo2")
     if kind in ("llama3", "tekken"):
         start = [("<|im_start|>", tokenizer.token_to_id("<|im_start|>"))]
         frame = processors.TemplateProcessing("<|im_start|> $A", special_tokens=start)
@@ -154,7 +155,9 @@ def edit_json(path, **changes):
 
 def source_scores(folder, tokens):
     """The perplexity and log-probabilities of the tokens that llama-perplexity scores."""
-    model = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    has_vision = hasattr(hf.AutoConfig.from_pretrained(folder), "vision_config")
+    loader = hf.AutoModelForImageTextToText if has_vision else hf.AutoModelForCausalLM
+    model = loader.from_pretrained(folder, dtype=torch.float32).eval()
     tokens, half = torch.tensor(tokens).long(), tokens.shape[1] // 2
     for start in hf.AutoTokenizer.from_pretrained(folder).encode(""):
         tokens[:, 0] = start

@@ -13,6 +13,12 @@ GEMMA3_ROPE = {
 LONG = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [*range(1, 7)]}
 LONG |= {"partial_rotary_factor": 0.75}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+MINISTRAL = YARN | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0}
+MINISTRAL |= {"llama_4_scaling_beta": 0.5, "original_max_position_embeddings": 16, "factor": 8.0}
+GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.6}
+GRANITE |= {"logits_scaling": 0.8, "tie_word_embeddings": True}
+NEOX = {"num_key_value_heads": 4, "hidden_act": "gelu_new", "use_parallel_residual": False}
+NEOX |= {"rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.5}}
 MODELS = {
     "llama2": ("llama", "sentencepiece", {"dtype": torch.float16, "num_key_value_heads": 4}),
     "llama3": ("llama", "llama3", {"rope_parameters": LLAMA3 | ORIGINAL | {"rope_theta": 500.0}}),
@@ -23,6 +29,11 @@ MODELS = {
     "mistral": ("mistral", "sentencepiece", {"sliding_window": 64}),
     "nemo": ("mistral", "tekken", {"head_dim": 32, "sliding_window": None}),
     "smollm3": ("smollm3", "smollm3", {"num_hidden_layers": 4}),
+    "ministral3": ("ministral3", "tekken", {"head_dim": 32, "rope_parameters": MINISTRAL}),
+    "granite": ("granite", "olmo2", GRANITE),
+    "olmo2": ("olmo2", "olmo2", {}),
+    "neox": ("gpt_neox", "gpt2", {"num_key_value_heads": 4, "hidden_act": "gelu_new"}),
+    "neox-serial": ("gpt_neox", "gpt2", NEOX),
     "qwen2": ("qwen2", "qwen2", {"tie_word_embeddings": True}),
     "qwen2-yarn": ("qwen2", "qwen2", {"rope_parameters": YARN | {"rope_theta": 1e6}}),
     "qwen3": ("qwen3", "qwen2", {"head_dim": 32}),

@@ -1,12 +1,20 @@
 """The Hugging Face model families that can be exported, and a model's sizes from its config."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from anyquant import CheckpointError
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.formats.gguf.config_values import JsonValues
 from anyquant_plugins.models.formats.gguf.pooling import pooling_of
+
+_NORMS = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
+_LATE_NORMS = {
+    "post_attention_layernorm": "post_attention_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
+_BOTH_NORMS = _NORMS | {"pre_feedforward_layernorm": "ffn_norm"} | _LATE_NORMS
 
 
 @dataclass(frozen=True)
@@ -17,6 +25,12 @@ class Family:
     # These are the values that transformers uses for keys that the config lacks.
     defaults: dict[str, Any] = field(default_factory=dict)
     experts_key: str | None = None  # The config's key for the number of experts.
+    norms: dict[str, str] = field(default_factory=_NORMS.copy)  # A block's, with GGUF's names.
+    query_norm: str | None = None  # Queries and keys may be normalized by "head", or "whole".
+    may_have_biases: bool = False  # Whether attention_bias and mlp_bias can be followed.
+    # These numbers are stored as they are, by GGUF's key and the config's.
+    numbers: dict[str, str] = field(default_factory=dict)
+    head: str = "lm_head"
 
     @property
     def is_gemma(self) -> bool:
@@ -34,28 +48,63 @@ _GEMMA = {
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 _GEMMA3 = _GEMMA | {"rope_theta": 1e6, "vocab_size": 262208, "max_position_embeddings": 131072}
 _MIXTRAL = {"rope_theta": 1e6, "num_key_value_heads": 8, "rms_norm_eps": 1e-5}
+_GRANITE = {
+    "attention.scale": "attention_multiplier",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+_SHORT = {"max_position_embeddings": 2048}
+_llama = partial(Family, "llama", interleaves=True, may_have_biases=True)
 _FAMILIES = {
-    "llama": Family("llama", "LlamaForCausalLM", True, {"max_position_embeddings": 2048}),
-    "mistral": Family(
-        "llama", "MistralForCausalLM", True, {"sliding_window": 4096, "num_key_value_heads": 8}
+    "llama": _llama("LlamaForCausalLM", defaults=_SHORT),
+    "mistral": _llama(
+        "MistralForCausalLM", defaults={"sliding_window": 4096, "num_key_value_heads": 8}
     ),
-    "mixtral": Family("llama", "MixtralForCausalLM", True, _MIXTRAL, "num_local_experts"),
+    "mixtral": _llama("MixtralForCausalLM", defaults=_MIXTRAL, experts_key="num_local_experts"),
+    "ministral3": Family(
+        "mistral3",
+        "Ministral3ForCausalLM",
+        True,
+        {"head_dim": 128, "num_key_value_heads": 8, "rms_norm_eps": 1e-5},
+    ),
     "smollm3": Family(
         "smollm3", "SmolLM3ForCausalLM", True, {"rope_theta": 2e6, "tie_word_embeddings": True}
     ),
+    "granite": Family(
+        "granite",
+        "GraniteForCausalLM",
+        True,
+        _SHORT | dict.fromkeys(_GRANITE.values(), 1),
+        may_have_biases=True,
+        numbers=_GRANITE,
+    ),
+    "olmo2": Family(
+        "olmo2",
+        "Olmo2ForCausalLM",
+        defaults={**_SHORT, "rms_norm_eps": 1e-5},
+        norms=_LATE_NORMS,
+        query_norm="whole",
+    ),
     "qwen2": Family("qwen2", "Qwen2ForCausalLM"),
     "qwen2_moe": Family("qwen2moe", "Qwen2MoeForCausalLM", experts_key="num_experts"),
-    "qwen3": Family("qwen3", "Qwen3ForCausalLM", False, {"head_dim": 128}),
-    "qwen3_moe": Family("qwen3moe", "Qwen3MoeForCausalLM", experts_key="num_experts"),
-    "gemma2": Family("gemma2", "Gemma2ForCausalLM", False, _GEMMA | _CAPS),
-    "gemma3_text": Family("gemma3", "Gemma3ForCausalLM", False, _GEMMA3),
-    "gemma3": Family("gemma3", "Gemma3ForCausalLM", False, _GEMMA3),
+    "qwen3": Family("qwen3", "Qwen3ForCausalLM", False, {"head_dim": 128}, query_norm="head"),
+    "qwen3_moe": Family(
+        "qwen3moe", "Qwen3MoeForCausalLM", experts_key="num_experts", query_norm="head"
+    ),
+    "gemma2": Family("gemma2", "Gemma2ForCausalLM", False, _GEMMA | _CAPS, norms=_BOTH_NORMS),
+    "gemma3_text": Family(
+        "gemma3", "Gemma3ForCausalLM", False, _GEMMA3, norms=_BOTH_NORMS, query_norm="head"
+    ),
     "phi3": Family("phi3", "Phi3ForCausalLM", False, {"rms_norm_eps": 1e-5}),
     "gpt2": Family(
         "gpt2", "GPT2LMHeadModel", False, {"tie_word_embeddings": True, "n_positions": 1024}
     ),
+    "gpt_neox": Family("gptneox", "GPTNeoXForCausalLM", False, _SHORT, head="embed_out"),
     "bert": Family("bert", "BertModel", False, {"type_vocab_size": 2}),
 }
+# These hold a language model beside a vision tower. It has this type unless its config names one.
+_WRAPPERS = {"gemma3": "gemma3_text", "mistral3": "mistral"}
 
 
 @dataclass(frozen=True)
@@ -95,14 +144,19 @@ def model_of(checkpoint: Checkpoint) -> ModelSpec:
             "a Hub id or a GGUF file"
         )
     kind, path = values.get("model_type"), source.path / "config.json"
+    if isinstance(kind, str) and kind in _WRAPPERS:
+        tied = {key: values[key] for key in ("tie_word_embeddings",) if values.get(key)}
+        text = JsonValues(path, values).section("text_config").values
+        values = {"model_type": _WRAPPERS[kind], **text, **tied}
+        kind = values["model_type"]
     if not isinstance(kind, str) or kind not in _FAMILIES:
         raise CheckpointError(
             f"{source.name} is a model of type {kind!r}, and GGUF is written from "
-            f"{', '.join(_FAMILIES)}; convert it to a float GGUF with llama.cpp, and quantize that"
+            f"{', '.join([*_FAMILIES, *_WRAPPERS])}; convert it to a float GGUF with llama.cpp, "
+            "and quantize that"
         )
     family = _FAMILIES[kind]
-    text = JsonValues(path, values).section("text_config").values if kind == "gemma3" else values
-    config = JsonValues(path, {**family.defaults, **text})
+    config = JsonValues(path, {**family.defaults, **values})
     if kind == "gpt2":
         layers, width, heads, context = map(
             config.count, ("n_layer", "n_embd", "n_head", "n_positions")

@@ -29,8 +29,12 @@ def add_hyperparameters(writer: GGUFWriter, model: ModelSpec) -> list[str]:
     writer.add_head_count(model.heads)
     if model.pooling is not None:
         writer.add_pooling_type(PoolingType[model.pooling.upper()])
+    for theirs, ours in model.family.numbers.items():
+        writer.add_float32(f"{model.architecture}.{theirs}", model.config.number(ours))
     if model.architecture in ("gpt2", "bert"):
         return (_add_gpt2 if model.architecture == "gpt2" else _add_bert)(writer, model.config)
+    if model.architecture == "gptneox":
+        return _add_neox(writer, model)
     _add_llama(writer, model)
     add_rope(writer, model)
     if model.family.is_gemma:
@@ -46,6 +50,16 @@ def _add_gpt2(writer: GGUFWriter, config: JsonValues) -> list[str]:
     config.require("scale_attn_by_inverse_layer_idx", False)
     writer.add_layer_norm_eps(config.number("layer_norm_epsilon", 1e-5))
     return [_APPROXIMATE_GELU] * (config.get("activation_function") == "gelu")
+
+
+def _add_neox(writer: GGUFWriter, model: ModelSpec) -> list[str]:
+    config = model.config
+    config.require("hidden_act", *_GELUS)
+    config.require("attention_bias", True)
+    writer.add_layer_norm_eps(config.number("layer_norm_eps", 1e-5))
+    writer.add_parallel_residual(config.flag("use_parallel_residual", True))
+    add_rope(writer, model)
+    return [_APPROXIMATE_GELU] * (config.get("hidden_act", "gelu") == "gelu")
 
 
 def _add_bert(writer: GGUFWriter, config: JsonValues) -> list[str]:
@@ -98,7 +112,7 @@ def _add_llama(writer: GGUFWriter, model: ModelSpec) -> None:
         config.require("hidden_act", "silu", "swish")
     if model.architecture == "phi3":
         writer.add_sliding_window(0)
-    if model.architecture in ("qwen2", "qwen2moe", "phi3"):
+    if model.architecture in ("qwen2", "qwen2moe", "phi3", "olmo2"):
         config.require("head_dim", model.width // model.heads)
     if model.architecture == "smollm3":
         config.require("no_rope_layer_interval", _UNROTATED_EVERY)
@@ -113,7 +127,7 @@ def _add_llama(writer: GGUFWriter, model: ModelSpec) -> None:
 
 def _sliding_window(model: ModelSpec) -> int:
     config = model.config
-    slides = config.get("model_type") in ("mistral", "mixtral", "phi3")
+    slides = config.get("model_type") in ("mistral", "ministral3", "mixtral", "phi3")
     if config.flag("use_sliding_window"):
         kinds = config.items("layer_types")
         first = config.get("max_window_layers", 0)

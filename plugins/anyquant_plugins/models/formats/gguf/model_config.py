@@ -61,7 +61,7 @@ def config_of(stored: Checkpoint, metadata: Mapping[str, Any]) -> dict[str, Any]
     kind, family = family_for(metadata.get("general.architecture"), bool(own.get("expert_count")))
     if "token_embd.weight" not in tensors or len(tensors["token_embd.weight"].shape) != 2:
         raise CheckpointError("it has no token_embd.weight")
-    config = {ours: own.get(key) for key, ours in _KEYS.items() if own.get(key)}
+    config = {ours: own.get(key) for key, ours in (_KEYS | family.numbers).items() if own.get(key)}
     config |= {"model_type": kind, "architectures": [family.model_class], "dtype": "float32"}
     config["vocab_size"] = tensors["token_embd.weight"].shape[0]
     config["tie_word_embeddings"] = "output.weight" not in tensors
@@ -82,13 +82,18 @@ def config_of(stored: Checkpoint, metadata: Mapping[str, Any]) -> dict[str, Any]
         config["query_pre_attn_scalar"] = width // heads if is_deepest else size
     elif family.architecture in ("llama", "phi3"):
         config["sliding_window"] = None  # llama.cpp has none for these.
-    if kind in ("llama", "smollm3"):
+    if kind in ("llama", "smollm3", "granite"):
         config["attention_bias"] = "blk.0.attn_output.bias" in tensors
         config["mlp_bias"] = "blk.0.ffn_down.bias" in tensors
     elif kind == "qwen2_moe":
         config["qkv_bias"] = "blk.0.attn_q.bias" in tensors
     elif kind == "qwen3_moe":
         config["norm_topk_prob"] = True
+    elif kind == "gpt_neox":
+        config["rotary_pct"] = own.count("rope.dimension_count", size) / size
+        config["rotary_emb_base"] = config.pop("rope_theta")
+        config["use_parallel_residual"] = own.flag("use_parallel_residual", True)
+        config["hidden_act"] = "gelu_pytorch_tanh"
     elif kind == "phi3":
         config["partial_rotary_factor"] = own.count("rope.dimension_count", size) / size
         original = own.count("rope.scaling.original_context_length", own.get("context_length"))
@@ -152,6 +157,9 @@ def _scaling(stored: Checkpoint, own: JsonValues, config: dict[str, Any]) -> dic
     if kind == "yarn":
         original = own.count("rope.scaling.original_context_length", own.get("context_length"))
         scaling["original_max_position_embeddings"] = original
+        if config["model_type"] == "ministral3":
+            scaling["llama_4_scaling_beta"] = own.get("attention.temperature_scale", 0.0)
+            scaling["rope_theta"] = config["rope_theta"]
         if gain != 1:
             scaling["attention_factor"] = gain * (1 + 0.1 * math.log(max(factor, 1)))
     return scaling

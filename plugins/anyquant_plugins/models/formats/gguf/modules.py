@@ -21,34 +21,51 @@ class ModuleTree(NamedTuple):
     outer: Modules
     stack: str
     block: Modules
+    prefix: str = "model."
 
 
 def architecture_of(model: ModelSpec) -> ModuleTree:
-    if model.architecture in ("gpt2", "bert"):
-        return _gpt2(model) if model.architecture == "gpt2" else _bert(model)
+    if own := {"gpt2": _gpt2, "gptneox": _neox, "bert": _bert}.get(model.architecture):
+        return own(model)
     outer = {
         "embed_tokens": Module("token_embd", (model.vocabulary, model.width)),
         "norm": Module("output_norm", (model.width,)),
     }
-    return ModuleTree(outer, "layers", _norms(model) | _attention(model) | _feed_forward(model))
+    norms = {name: Module(theirs, (model.width,)) for name, theirs in model.family.norms.items()}
+    return ModuleTree(outer, "layers", norms | _attention(model) | _feed_forward(model))
 
 
 def _gpt2(model: ModelSpec) -> ModuleTree:
-    width, inner = model.width, model.inner_width
     outer = {
-        "wte": Module("token_embd", (model.vocabulary, width)),
-        "wpe": Module("position_embd", (model.context, width)),
-        "ln_f": Module("output_norm", (width,), True),
+        "wte": Module("token_embd", (model.vocabulary, model.width)),
+        "wpe": Module("position_embd", (model.context, model.width)),
+        "ln_f": Module("output_norm", (model.width,), True),
     }
-    block = {
-        "ln_1": Module("attn_norm", (width,), True),
-        "attn.c_attn": Module("attn_qkv", (3 * width, width), True),
-        "attn.c_proj": Module("attn_output", (width, width), True),
-        "ln_2": Module("ffn_norm", (width,), True),
-        "mlp.c_fc": Module("ffn_up", (inner, width), True),
-        "mlp.c_proj": Module("ffn_down", (width, inner), True),
+    names = "ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"
+    return ModuleTree(outer, "h", _gpt_block(model, names), "transformer.")
+
+
+def _neox(model: ModelSpec) -> ModuleTree:
+    outer = {
+        "embed_in": Module("token_embd", (model.vocabulary, model.width)),
+        "final_layer_norm": Module("output_norm", (model.width,), True),
     }
-    return ModuleTree(outer, "h", block)
+    attention = "input_layernorm", "attention.query_key_value", "attention.dense"
+    feed_forward = "post_attention_layernorm", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"
+    return ModuleTree(outer, "layers", _gpt_block(model, attention + feed_forward), "gpt_neox.")
+
+
+def _gpt_block(model: ModelSpec, names: tuple[str, ...]) -> Modules:
+    width, inner = model.width, model.inner_width
+    shapes = {
+        "attn_norm": (width,),
+        "attn_qkv": (3 * width, width),
+        "attn_output": (width, width),
+        "ffn_norm": (width,),
+        "ffn_up": (inner, width),
+        "ffn_down": (width, inner),
+    }
+    return {name: Module(*own, True) for name, own in zip(names, shapes.items(), strict=True)}
 
 
 def _bert(model: ModelSpec) -> ModuleTree:
@@ -69,23 +86,12 @@ def _bert(model: ModelSpec) -> ModuleTree:
         "output.dense": Module("ffn_down", (width, inner), True),
         "output.LayerNorm": Module("layer_output_norm", (width,), True),
     }
-    return ModuleTree(outer, "encoder.layer", block)
-
-
-def _norms(model: ModelSpec) -> Modules:
-    names = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
-    if model.family.is_gemma:
-        names |= {
-            "post_attention_layernorm": "post_attention_norm",
-            "pre_feedforward_layernorm": "ffn_norm",
-            "post_feedforward_layernorm": "post_ffw_norm",
-        }
-    return {name: Module(theirs, (model.width,)) for name, theirs in names.items()}
+    return ModuleTree(outer, "encoder.layer", block, "")
 
 
 def _attention(model: ModelSpec) -> Modules:
     queries, keys = model.heads * model.head_size, model.key_heads * model.head_size
-    has_bias = model.architecture == "llama" and model.config.flag("attention_bias")
+    has_bias = model.family.may_have_biases and model.config.flag("attention_bias")
     output = {"self_attn.o_proj": Module("attn_output", (model.width, queries), has_bias)}
     if model.architecture == "phi3":
         return {
@@ -97,8 +103,9 @@ def _attention(model: ModelSpec) -> Modules:
         f"self_attn.{part}_proj": Module(f"attn_{part}", (rows, model.width), has_bias)
         for part, rows in (("q", queries), ("k", keys), ("v", keys))
     }
-    if model.architecture.startswith(("qwen3", "gemma3")):
-        block |= {f"self_attn.{x}_norm": Module(f"attn_{x}_norm", (model.head_size,)) for x in "qk"}
+    for part, rows in (("q", queries), ("k", keys)) if model.family.query_norm else ():
+        size = model.head_size if model.family.query_norm == "head" else rows
+        block[f"self_attn.{part}_norm"] = Module(f"attn_{part}_norm", (size,))
     return block | output
 
 
@@ -110,7 +117,7 @@ def _feed_forward(model: ModelSpec) -> Modules:
             "mlp.down_proj": Module("ffn_down", (width, inner)),
         }
     if not model.experts:
-        has_bias = model.architecture == "llama" and config.flag("mlp_bias")
+        has_bias = model.family.may_have_biases and config.flag("mlp_bias")
         return _gated("mlp", "", width, inner, has_bias)
     router = Module("ffn_gate_inp", (model.experts, width))
     if model.architecture == "llama":

@@ -50,10 +50,11 @@ def _is_per_frequency(model: ModelSpec) -> bool:
 
 
 def _rotated_size(model: ModelSpec) -> int:
-    """Return how many values of each head are rotated. Only Phi-3 may leave some as they are."""
+    """Return how many values of each head are rotated. Most models must rotate them all."""
     rope, key = _rope(model.config), "partial_rotary_factor"
-    if model.architecture == "phi3":
-        return int(model.head_size * rope.number(key, model.config.get(key, 1)))
+    if model.architecture in ("phi3", "gptneox"):
+        usual = 1 if model.architecture == "phi3" else model.config.get("rotary_pct", 0.25)
+        return int(model.head_size * rope.number(key, model.config.get(key, usual)))
     for settings in (model.config, rope):
         settings.require(key, 1)
     return model.head_size
@@ -72,7 +73,8 @@ def _rope_type(rope: JsonValues) -> object:
 
 
 def _rope_base(config: JsonValues) -> float:
-    stated = config.section("rope_parameters").number("rope_theta", config.get("rope_theta", 1e4))
+    older = config.get("rope_theta", config.get("rotary_emb_base", 1e4))
+    stated = config.section("rope_parameters").number("rope_theta", older)
     return _rope(config).number("rope_theta", stated)
 
 
@@ -91,6 +93,12 @@ def add_rope(writer: GGUFWriter, model: ModelSpec) -> None:
         key = "original_max_position_embeddings"
         original = model.config.count(key, rope.get(key, model.context))
         writer.add_rope_scaling_orig_ctx_len(original)
+    if model.architecture == "mistral3":
+        # Queries grow with each multiple of YaRN's original context.
+        if _rope_type(rope) != "yarn":
+            rope.refuse("a Ministral 3 model without YaRN")
+        growth = rope.get("llama_4_scaling_beta") and rope.number("llama_4_scaling_beta")
+        writer.add_attn_temperature_scale(growth or 0.0)
     match _rope_type(rope):
         case kind if kind in _LONG and model.architecture == "phi3":
             factor = rope.number("factor", model.context / original)

@@ -12,12 +12,12 @@ from anyquant_plugins.models.formats.gguf.modules import Modules, architecture_o
 
 # Whatever comes before one of these is the prefix of the class or the wrapper that saved the model.
 _START = re.compile(
-    r"(^|(?<=\.))(embed_tokens|lm_head|wte|wpe|ln_f|embeddings|encoder\.layer|(layers|h)\.\d+"
-    r"|norm(?=\.weight$))\."
+    r"(^|(?<=\.))(embed_(tokens|in|out)|lm_head|wte|wpe|ln_f|final_layer_norm|embeddings"
+    r"|encoder\.layer|(layers|h)\.\d+|norm(?=\.weight$))\."
 )
 _OLD_ENDS = {"gamma": "weight", "beta": "bias"}
 _LEFT_OUT = {
-    "llama.cpp computes it": r"\.(attn\.(masked_)?bias|rotary_emb\.inv_freq|position_ids)$",
+    "llama.cpp computes it": r"\.(att(entio)?n\.(masked_)?bias|inv_freq|position_ids)$",
     "embeddings do not use it": r"(^|\.)(pooler\.dense|cls\.(predictions|seq_relationship))\.",
     "the file holds only the language model": r"(^|\.)(vision_tower|multi_modal_projector)\.",
 }
@@ -77,18 +77,21 @@ def places_of(tensors: Iterable[TensorInfo], model: ModelSpec, source: str) -> d
 
 def model_tensors(model: ModelSpec) -> Iterator[tuple[str, Placed, Shape]]:
     """Yield each tensor's name as transformers saves it, its place, and its shape in GGUF."""
-    outer, stack, block = architecture_of(model)
-    prefix = {"gpt2": "transformer.", "bert": ""}.get(model.architecture, "model.")
+    outer, stack, block, prefix = architecture_of(model)
     for name, placed, shape in _tensors(model, outer, stack, block):
         yield prefix + name, placed, shape
     if not (model.config.flag("tie_word_embeddings") or model.architecture == "bert"):
-        yield _HEAD, Placed("output.weight"), (model.vocabulary, model.width)
+        yield (
+            f"{model.family.head}.weight",
+            Placed("output.weight"),
+            (model.vocabulary, model.width),
+        )
 
 
 def _usual_name(name: str) -> str:
     start = _START.search(name)
     module, _, end = name[start.start() if start else 0 :].rpartition(".")
-    return f"{module}.{_OLD_ENDS.get(end, end)}"
+    return f"{'lm_head' if module == 'embed_out' else module}.{_OLD_ENDS.get(end, end)}"
 
 
 def _tensors(

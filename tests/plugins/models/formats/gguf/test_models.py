@@ -1,6 +1,7 @@
 """Exported models, run by llama.cpp beside transformers."""
 
 import json
+import unicodedata
 
 import gguf
 import numpy as np
@@ -48,29 +49,36 @@ def test_each_family_tokenizes_and_scores_as_its_source(name, tmp_path, out, tex
     assert abs(check_scores(source, out, text)) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
+@pytest.mark.parametrize(
+    "name",
+    ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2", "EleutherAI/pythia-70m"],
+)
 def test_real_models_tokenize_and_score_as_their_sources(name, out, text):
     aq.quantize_checkpoint(name, out, "fp16")
     sample = f"{gguf_models.VARIED} e\u0301<|endoftext|>{gguf_models.PROSE}"
     # As published: AutoTokenizer rebuilds SmolLM2's without the step that splits digits.
     published = tokenizers.Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    if published.normalizer:  # A notice asks for text in NFC.
+        sample = unicodedata.normalize("NFC", sample)
     assert llama_cpp.tokenize(out, sample) == published.encode(sample).ids
     check_scores(name, out, text)
     out.unlink()
 
 
-def test_gemma_3_with_a_vision_tower_gives_its_language_model(tmp_path, out, text):
-    source = gguf_models.write_model(
-        tmp_path / "model", "gemma3_text", "gemma", **MODELS["gemma3"][2]
-    )
+@pytest.mark.parametrize("name", ["gemma3", "nemo", "ministral3"])
+def test_a_model_with_a_vision_tower_gives_its_language_model(name, tmp_path, out, text):
+    kind, tokenizer, settings = MODELS[name]
+    source = gguf_models.write_model(tmp_path / "model", kind, tokenizer, **settings)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "image_size": 32}
     vision = sizes | {"num_attention_heads": 2}
-    config = hf.Gemma3Config(
+    wrapper = getattr(hf, f"{'Gemma3' if name == 'gemma3' else 'Mistral3'}ForConditionalGeneration")
+    config = wrapper.config_class(
         text_config=hf.AutoConfig.from_pretrained(source),
         vision_config=vision,
         mm_tokens_per_image=4,
+        tie_word_embeddings=name != "nemo",
     )
-    gguf_models.randomized(hf.Gemma3ForConditionalGeneration(config), 64).save_pretrained(source)
+    gguf_models.randomized(wrapper(config), 64).save_pretrained(source)
     report = aq.quantize_checkpoint(source, out, "fp16")
     assert any("only the language model" in why for why in report.skipped.values())
     assert abs(check_scores(source, out, text)) < 1e-4

@@ -62,7 +62,10 @@ def recognise(
                 patterns += [_GPT2] if step.get("use_regex", True) else []
             case {"type": "Digits", "individual_digits": True}:
                 patterns.append(_DIGIT)
-            case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
+            # The known patterns match all of a text, so keeping only the matches loses nothing.
+            case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": how} if (
+                how == "Isolated" or (how == "Removed" and step.get("invert") and pattern != _DIGIT)
+            ):
                 patterns.append(pattern)
             case _:
                 vocabulary.refuse(f"the pre-tokenizer {step}")
