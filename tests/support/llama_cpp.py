@@ -60,9 +60,9 @@ def over_text(program, model, text_file, length, chunks, *arguments, threads=1):
     return "".join(run(program, *options, *arguments))
 
 
-def score(model, text_file, length=64, chunks=3):
+def score(model, text_file, length=64, chunks=3, flags=()):
     saved = model.with_suffix(".logits")
-    options = *_text_options(model, text_file, length, chunks), "--save-all-logits", saved
+    options = *_text_options(model, text_file, length, chunks), *flags, "--save-all-logits", saved
     estimate = run_until(r"Final estimate: PPL = ([\d.]+)", "perplexity", *options)
     data = saved.read_bytes()
     saved.unlink()

@@ -5,14 +5,14 @@ from functools import partial
 from anyquant import hookimpl
 from anyquant.extend import Register
 from anyquant_backends.lazy_kernels import LazyKernels
-from anyquant_plugins.ggml.iq.codec import CODECS
+from anyquant_plugins.ggml.iq.codec import CODECS, IqCodec
 from anyquant_plugins.ggml.layout import from_bytes, to_bytes
 from anyquant_plugins.ggml.schemes import SCHEMES, SIMPLE
 from anyquant_plugins.ggml.trits import Trits
 
 __all__ = ["from_bytes", "to_bytes"]
 
-_CODECS = {**CODECS, Trits.name: Trits()}
+_CODECS: dict[str, IqCodec | Trits] = {**CODECS, Trits.name: Trits()}
 _FOR_MIXTURES = ("balanced", "thorough")
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from anyquant import Params, Scheme
 from anyquant.extend import Array, Blocks, clamp, device_of, namespace
+from anyquant.formats.codec import Coded
 from anyquant.formats.floating import FP16
 from anyquant.methods.mse import mse
 from anyquant_plugins.ggml.schemes import SIMPLE
@@ -19,7 +20,7 @@ class Trits:
     name, size, nbytes = "tq1_0", 256, 52
 
     def scheme(self) -> Scheme:
-        return Scheme(self, (self.size,), scale_dtype=FP16)
+        return Scheme(Coded(self), (self.size,), scale_dtype=FP16)
 
     def encode(self, blocks: Array) -> Array:
         xp, start, stretches = namespace(blocks), 0, []

@@ -6,6 +6,7 @@ from functools import cache
 from anyquant import Float, Scheme
 from anyquant.common.arrays import flatten, floats, lookup
 from anyquant.extend import Array, Rounding, clamp, device_of, divide, namespace, replace
+from anyquant.formats.codec import Coded
 from anyquant_plugins.ggml.assembly import check_half
 from anyquant_plugins.ggml.bit_moves import Moves, moved_bits, reversed_moves, stream_moves
 from anyquant_plugins.ggml.fit import run
@@ -46,14 +47,14 @@ class IqCodec:
         return Float(5, 10, 15 - self.kind.unit, "ieee")
 
     def scheme(self) -> Scheme:
-        return Scheme(self, (RECORD,), scale_dtype=self.scale_format)
+        return Scheme(Coded(self), (RECORD,), scale_dtype=self.scale_format)
 
     def encode(self, blocks: Array, weights: Array | None = None) -> Array:
         xp = namespace(blocks)
         weights = xp.ones_like(blocks) if weights is None else weights
         choices = self.choices(*(reshaped(x, (-1, self.group)) for x in (blocks, weights)))
-        runs = (reshaped(x, (-1, RUN)) for x in (blocks, weights))
-        return self.packed(self.codes(*runs, self.by_runs(choices)), choices)
+        runs, weights = (reshaped(x, (-1, RUN)) for x in (blocks, weights))
+        return self.packed(self.codes(runs, weights, self.by_runs(choices)), choices)
 
     def decode(self, codes: Array) -> Array:
         xp, count = namespace(codes), codes.shape[0]

@@ -60,8 +60,8 @@ def place_of(
         picks = Picks(size, order, of_values=len(info.shape) == 1)
     elif source.format != FORMAT and ".query_key_value." in info.name:
         # GPT-NeoX has each head's query, key and value together.
-        order = np.arange(info.shape[0]).reshape(-1, 3, model_of(source).head_size).swapaxes(0, 1)
-        picks = Picks(info.shape[0], order.ravel().tolist(), of_values=len(info.shape) == 1)
+        rows = np.arange(info.shape[0]).reshape(-1, 3, model_of(source).head_size).swapaxes(0, 1)
+        picks = Picks(info.shape[0], rows.ravel().tolist(), of_values=len(info.shape) == 1)
     change = PLUS_ONE if gain_shift(source, info.name) else None
     return Place(name, info.shape, expert, is_flipped, picks, change)
 

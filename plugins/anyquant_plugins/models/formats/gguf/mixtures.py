@@ -32,24 +32,24 @@ class Traits(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A tensor's position among ``count`` of its kind, and what else its type depends on."""
+    """A tensor's position among ``total`` of its kind, and what else its type depends on."""
 
     position: int
-    count: int
+    total: int
     shape: Shape
     model: Traits
     has_importances: bool
 
     def among_first(self, share: int) -> bool:
-        return self.position < self.count // share
+        return self.position < self.total // share
 
     @property
     def is_outer(self) -> bool:
-        return self.among_first(8) or self.position >= 7 * self.count // 8
+        return self.among_first(8) or self.position >= 7 * self.total // 8
 
     @property
     def is_favoured(self) -> bool:
-        return self.is_outer or (self.position - self.count // 8) % 3 == 2
+        return self.is_outer or (self.position - self.total // 8) % 3 == 2
 
     @property
     def is_shared(self) -> bool:
@@ -104,6 +104,10 @@ def _more_bits(place: Place) -> str | bool:
     return place.is_favoured and "q6_k"
 
 
+def _inner(place: Place) -> str | bool:
+    return not place.is_outer and "iq3_xxs"
+
+
 def _shared(better: str, otherwise: str = "") -> Rule:
     return lambda place: better if place.is_shared else otherwise
 
@@ -133,14 +137,13 @@ MIXTURES = {
         head=_small_head,
         values=lambda p: "q4_k" if p.is_shared else not p.has_importances and "iq3_s",
         down=_blind(_first(8, "q4_k", "q3_k")),
-        **dict.fromkeys(("embedding", "output"), "iq3_s"),
-        **dict.fromkeys(("queries", "keys"), "iq2_s"),
+        embedding="iq3_s",
+        output="iq3_s",
+        queries="iq2_s",
+        keys="iq2_s",
     ),
     "iq3_xs": _mixture(
-        "iq3_s",
-        values=_shared("q4_k"),
-        **dict.fromkeys(("queries", "keys"), "iq3_xxs"),
-        **dict.fromkeys(("gate", "up"), lambda p: not p.is_outer and "iq3_xxs"),
+        "iq3_s", values=_shared("q4_k"), queries="iq3_xxs", keys="iq3_xxs", gate=_inner, up=_inner
     ),
     "iq3_s": _mixture("iq3_s", values=_shared("q4_k")),
     "iq3_m": _mixture(

@@ -55,7 +55,8 @@ def _added(bits: int, step: int, data: Matrix) -> Matrix:
     """Add to every code. As in GPTQModel, a code that overflows carries within its word."""
     if 32 % bits == 0:
         ones = np.uint32(step * (2**32 - 1) // (2**bits - 1) % 2**32)
-        return (data.view("<u4") + ones).view(np.uint8)
+        added: Matrix = (data.view("<u4") + ones).view(np.uint8)
+        return added
     codes = unpack_rows(data, bits, data.shape[1] * 8 // bits)
     return pack_rows((codes + step % 2**bits) % 2**bits, bits)[:, : data.shape[1]]
 

@@ -27,8 +27,8 @@ def mean_kl(first, second):
     return float((np.exp(first) * (first - second)).sum(-1).mean())
 
 
-def check_scores(source, out, text):
-    scores = llama_cpp.score(out, text)
+def check_scores(source, out, text, *flags):
+    scores = llama_cpp.score(out, text, flags=flags)
     perplexity, logs = gguf_models.source_scores(source, scores.tokens)
     assert scores.perplexity == pytest.approx(perplexity, rel=0.01)
     return mean_kl(logs, scores.log_probabilities)
@@ -61,7 +61,10 @@ def test_real_models_tokenize_and_score_as_their_sources(name, out, text):
     if published.normalizer:  # A notice asks for text in NFC.
         sample = unicodedata.normalize("NFC", sample)
     assert llama_cpp.tokenize(out, sample) == published.encode(sample).ids
-    check_scores(name, out, text)
+    # Pythia's keys are so large that llama.cpp's float16 cache moves its perplexity by over 1%.
+    check_scores(
+        name, out, text, *("-ctk", "f32", "-ctv", "f32", "-fa", "off") * ("pythia" in name)
+    )
     out.unlink()
 
 
