@@ -59,6 +59,7 @@ class Plan:
         importance_file: the user's importance matrix, if any.
         importances: a weight for the squared error of each column of a tensor, from that file or
             from the exporter's estimate.
+        is_calibrated: whether a model is run on data to choose the codes.
         is_default: whether the user gave no scheme, method, activations or data.
         params: the scales that the exporter has fixed for some tensors, in place of the method's.
     """
@@ -78,6 +79,7 @@ class Plan:
     mixture: str | None = None
     importance_file: Path | None = None
     importances: Mapping[str, Array] = field(default_factory=dict)
+    is_calibrated: bool = False
     is_default: bool = False
     params: Mapping[str, Params] = field(default_factory=dict)
 

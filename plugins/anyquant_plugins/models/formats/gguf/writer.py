@@ -185,7 +185,7 @@ def _wanted_schemes(plan: Plan, naming: Naming) -> dict[str, Scheme | None]:
         for name, (first, *_) in naming.members.items()
         if wanted[name] or plan.roles.get(first.name) in (Role.LINEAR, Role.CONV1D)
     ]
-    has_importances = plan.importance_file is not None or plan.samples is not None
+    has_importances = plan.importance_file is not None or plan.is_calibrated
     mixed = mixed_types(
         plan.mixture, naming.shapes, matrices, traits_of(plan.checkpoint), has_importances
     )

@@ -146,6 +146,20 @@ def test_a_low_mixture_runs_and_has_less_error(name, wide_model, wide_matrices, 
     assert llama_cpp.score(out, text).perplexity == pytest.approx(expected, rel=0.05)
 
 
+def test_calibration_gives_a_matrixs_types_and_less_damage(wide_model, wide_matrices, text, out):
+    (matrix, _), calibrated = wide_matrices, out.with_name("calibrated.gguf")
+    aq.quantize_checkpoint(wide_model, out, "iq3_xxs", imatrix=matrix)
+    data = {"calibration": text, "seq_len": 64, "samples": 16}
+    aq.quantize_checkpoint(wide_model, calibrated, "iq3_xxs", **data)
+    assert llama_cpp.tensor_types(calibrated) == llama_cpp.tensor_types(out)
+    exact, *others = (
+        llama_cpp.score(path, text).log_probabilities
+        for path in (matrix.with_name("floats.gguf"), calibrated, out)
+    )
+    ours, plain = ((np.exp(exact) * (exact - logs)).sum() for logs in others)
+    assert ours < plain
+
+
 def test_a_matrix_makes_the_longer_search_the_default(wide_model, wide_matrices, out):
     (matrix, _), written = wide_matrices, {}
     for method in (None, "thorough", "balanced"):
