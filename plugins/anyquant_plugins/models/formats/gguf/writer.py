@@ -17,7 +17,8 @@ from anyquant.errors import some_of
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.spans import FileLayout
 from anyquant_plugins.ggml import to_bytes
-from anyquant_plugins.ggml.layout import BLOCK_TYPES
+from anyquant_plugins.ggml.iq.types import TYPES
+from anyquant_plugins.ggml.schemes import SCHEMES
 from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
@@ -76,7 +77,8 @@ class GgufExporter(StreamingExporter):
         return "thorough" if has_importances else "balanced"
 
     def size_choices(self, role: Role, width: int) -> list[Scheme]:
-        schemes = map(get_scheme, BLOCK_TYPES)
+        # The other types have more error for their size, unless a model was trained in them.
+        schemes = map(get_scheme, [*SCHEMES, *TYPES])
         return [scheme for scheme in schemes if fitting(scheme, width) == scheme]
 
     def sharing_a_scheme(self, tensors: Sequence[TensorInfo]) -> list[list[TensorInfo]]:
