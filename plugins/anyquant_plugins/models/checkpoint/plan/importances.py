@@ -31,16 +31,15 @@ class Inputs(NamedTuple):
 class EstimatedImportances(Mapping[str, Array]):
     """A weight for each input of each layer, which is computed only when it is needed.
 
-    It is the input's mean square if every normalized value had a mean square of 1. With ``peaks``,
-    an input that meets an outlying weight counts for much more, as those make huge activations.
+    It is the input's mean square if every normalized value had a mean square of 1. An input that
+    meets an outlying weight counts for much more, as those make huge activations.
     """
 
-    def __init__(self, source: Checkpoint, layers: Mapping[str, Inputs], peaks: bool) -> None:
-        self._source, self._peaks = source, peaks
-        self._layers = {name: own for name, own in layers.items() if peaks or own.gain}
+    def __init__(self, source: Checkpoint, layers: Mapping[str, Inputs]) -> None:
+        self._source, self._layers = source, layers
 
     def __getitem__(self, name: str) -> Array:
-        inputs, importance = self._layers[name], self._of_peaks(name) if self._peaks else 1
+        inputs, importance = self._layers[name], self._of_peaks(name)
         if inputs.gain is not None:
             squares = (_floats(self._source.read(inputs.gain)) + inputs.shift) ** 2
             if inputs.bias is not None:

@@ -5,6 +5,7 @@ import re
 from anyquant_plugins.models.checkpoint.plan.importances import EstimatedImportances, Inputs
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.formats.gguf.conversion import Naming, gain_shift
+from anyquant_plugins.models.policy.layers import Role
 
 _NORMS = {
     r"attn_(q|k|v|qkv)\.weight$": "attn_norm",
@@ -17,6 +18,9 @@ def norm_importances(plan: Plan, naming: Naming) -> EstimatedImportances:
     """Return the importances by the source's tensor names."""
     source, layers = plan.checkpoint, {}
     for name, (place,) in naming.places.items():
+        axis = 0 if name in plan.transposed else -1
+        if plan.roles.get(name) in (Role.LINEAR, Role.CONV1D):
+            layers[name] = Inputs(axis=axis)
         is_tied_head = place.name == "token_embd.weight" and "output.weight" not in naming.shapes
         for layer, replacement in _NORMS.items():
             norm, count = re.subn(
@@ -28,5 +32,5 @@ def norm_importances(plan: Plan, naming: Naming) -> EstimatedImportances:
                     naming.members.get(f"{norm}.bias"),
                 )
                 bias = biases[0].name if biases else None
-                layers[name] = Inputs(gain.name, bias, gain_shift(source, gain.name))
-    return EstimatedImportances(source, layers, peaks=False)
+                layers[name] = Inputs(gain.name, bias, gain_shift(source, gain.name), axis)
+    return EstimatedImportances(source, layers)

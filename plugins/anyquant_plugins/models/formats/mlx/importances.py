@@ -39,4 +39,4 @@ def importances_of(plan: Plan, family: Family) -> EstimatedImportances:
         )
         axis = 0 if info.name in plan.transposed else -1
         layers[info.name] = Inputs(next(fitting, None), None, int(shift), axis)
-    return EstimatedImportances(source, layers, peaks=True)
+    return EstimatedImportances(source, layers)
