@@ -3,6 +3,7 @@
 import gguf
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 import anyquant as aq
 import gguf_models
@@ -54,6 +55,20 @@ def test_the_gains_of_a_norm_weight_the_next_layers(wide_model, out):
         aq.quantize_checkpoint(wide_model, out, scheme, method="mse", force=True)
         errors.append(squared_error(out, floats, weights))
     assert errors[0] < 0.98 * errors[1]
+
+
+@pytest.mark.parametrize(("kind", "layer"), [("llama", "down_proj"), ("gpt2", "mlp.c_proj")])
+def test_a_column_with_an_outlier_is_spared(kind, layer, tmp_path, out):
+    source = gguf_models.write_model(tmp_path / "model", kind, **WIDE, n_inner=256)
+    weights = load_file(path := source / "model.safetensors")
+    weight = next(weights[name] for name in weights if name.endswith(f"{layer}.weight"))
+    (weight.T if kind == "gpt2" else weight)[0, 7] = 1
+    save_file(weights, path)
+    aq.quantize_checkpoint(source, floats := tmp_path / "floats.gguf", "bf16")
+    aq.quantize_checkpoint(source, out, "q3_k_s")
+    exact, q = (aq.load(each)["blk.0.ffn_down.weight"] for each in (floats, out))
+    errors = ((q.dequantize() - np.asarray(exact, np.float32))[1:] ** 2).mean(axis=0)
+    assert errors[7] < np.median(errors) / 2
 
 
 @pytest.mark.parametrize("name", [name for name in MIXTURES if name not in LOW])
