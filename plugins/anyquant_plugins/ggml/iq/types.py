@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from anyquant.errors import not_installed
+from anyquant.errors import PluginError
 from anyquant_plugins.ggml.bit_moves import Stream
 
 RECORD, RUN = 256, 8
@@ -75,7 +75,9 @@ def tables_of(name: str) -> NDArray[np.float32]:
     try:
         from gguf import quants
     except ModuleNotFoundError as error:
-        raise not_installed(f"the table of {name}", error) from error
+        raise PluginError(
+            f"{name} takes its table from the gguf package; run pip install 'anyquant[gguf]'"
+        ) from error
     kind: Any = getattr(quants, name.upper())
     kind.init_grid()
     words = kind.grid.reshape(1, *kind.grid_shape)
