@@ -7,10 +7,14 @@ import pytest
 
 import anyquant as aq
 from anyquant.registry.entries import registry
+from anyquant_plugins.ggml.iq.types import TYPES as IQ_TYPES
 from samples import assert_same_bits, weights
 
 FORMATS = [entry.name for entry in registry().entries("formats")]
-PRESETS = [entry.name for entry in registry().entries("schemes")]
+PRESETS = [
+    pytest.param(entry.name, marks=[pytest.mark.needs("gguf")] * (entry.name in IQ_TYPES))
+    for entry in registry().entries("schemes")
+]
 SCHEMES = [
     *(f"{name}-g32" for name in FORMATS if name not in ("fp16", "bf16", "e8m0")),
     *PRESETS,
