@@ -2,17 +2,16 @@
 
 from functools import partial
 
-from anyquant import hookimpl
+from anyquant import Codec, Scheme, hookimpl
 from anyquant.extend import Register
 from anyquant_backends.lazy_kernels import LazyKernels
-from anyquant_plugins.ggml.iq.codec import CODECS, IqCodec
+from anyquant_plugins.ggml.iq.types import TYPES
 from anyquant_plugins.ggml.layout import from_bytes, to_bytes
 from anyquant_plugins.ggml.schemes import SCHEMES, SIMPLE
-from anyquant_plugins.ggml.trits import Trits
 
 __all__ = ["from_bytes", "to_bytes"]
 
-_CODECS: dict[str, IqCodec | Trits] = {**CODECS, Trits.name: Trits()}
+_CODECS = (*TYPES, "tq1_0")
 _FOR_MIXTURES = ("balanced", "thorough")
 
 
@@ -31,25 +30,37 @@ _METHODS = {
     **dict.fromkeys(("q4_1", "q5_1"), _SPANNED("offset_mse")),
     **dict.fromkeys(("iq4_nl", "iq4_xs", "q3_k", "q6_k"), _FITTED("symmetric_mse")),
     **dict.fromkeys(("q2_k", "q4_k", "q5_k"), _FITTED("offset_mse")),
-    **dict.fromkeys(CODECS, _methods("iq.methods", "fitted", "mse")),
+    **dict.fromkeys(TYPES, _methods("iq.methods", "fitted", "mse")),
     **dict.fromkeys(("mxfp4", "tq2_0"), _UNWEIGHTED),
     "tq1_0": dict.fromkeys(("minmax", "mse", *_FOR_MIXTURES), f"{__name__}.trits:fitted"),
     "q1_0": dict.fromkeys(_FOR_MIXTURES, "anyquant_plugins.precisions.binary:fitted"),
 }
 
 
+def _coded_scheme(name: str) -> Scheme:
+    """Every program loads this plugin, so the codecs are imported only when one is used."""
+    from anyquant_plugins.ggml.iq.codec import CODECS
+    from anyquant_plugins.ggml.trits import Trits
+
+    return (CODECS[name] if name in CODECS else Trits()).scheme()
+
+
+def _codec(name: str) -> Codec | None:
+    return _coded_scheme(name).codec
+
+
 @hookimpl
 def anyquant_schemes(register: Register) -> None:
     for name in (schemes := SCHEMES | SIMPLE):
         register(name, partial(schemes.get, name))
-    for name, codec in _CODECS.items():
-        register(name, codec.scheme)
+    for name in _CODECS:
+        register(name, partial(_coded_scheme, name))
 
 
 @hookimpl
 def anyquant_codecs(register: Register) -> None:
     for name in _CODECS:
-        register(name, partial(_CODECS.get, name))
+        register(name, partial(_codec, name))
 
 
 @hookimpl
