@@ -108,7 +108,7 @@ class GgufExporter(StreamingExporter):
             tensors=[dataclasses.replace(info, scheme=schemes[info.name]) for info in tensors],
             kept={name: why for name, why in kept.items() if not schemes.get(name)},
             notices=plan.notices + notices,
-            importances=norm_importances(plan, naming) if plan.mixture else {},
+            importances=norm_importances(plan, naming) if plan.mixture or plan.has_rules else {},
         )
 
     def read_importances(self, plan: Plan) -> Mapping[str, Array]:

@@ -221,6 +221,16 @@ def test_a_size_is_met_by_a_file_that_runs(source_and_floats, text, out):
     assert llama_cpp.score(out, text).perplexity == pytest.approx(expected, rel=0.1)
 
 
+def test_a_size_without_data_spares_a_head_whose_inputs_are_uneven(text, out):
+    """A few gains of GPT-2's last norm are huge, so plain rounding of its head ruins it."""
+    logs = []
+    for options in ({"scheme": "fp16"}, {"size": "44MB"}):
+        aq.quantize_checkpoint("distilbert/distilgpt2", out, force=True, **options)
+        logs.append(llama_cpp.score(out, text).log_probabilities)
+    out.unlink()
+    assert (np.exp(logs[0]) * (logs[0] - logs[1])).sum(-1).mean() < 0.4
+
+
 def test_the_recipe_of_a_size_gives_the_same_file(wide_model, wide_matrices, tmp_path, out):
     matrix = next(iter(wide_matrices))
     report = aq.quantize_checkpoint(wide_model, out, size="600kB", imatrix=matrix)
