@@ -3,9 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from anyquant.common.arrays import Array, namespace, widen
-from anyquant.dispatch.lookup import host, use_backend
-from anyquant.tensor import QuantizedTensor
+from anyquant.common.arrays import Array, namespace
+from anyquant_plugins.models.checkpoint.sources.decoding import floats_of
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 
@@ -41,9 +40,9 @@ class EstimatedImportances(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         inputs, importance = self._layers[name], self._of_peaks(name)
         if inputs.gain is not None:
-            squares = (_floats(self._source.read(inputs.gain)) + inputs.shift) ** 2
+            squares = (floats_of(self._source.read(inputs.gain)) + inputs.shift) ** 2
             if inputs.bias is not None:
-                squares = squares + _floats(self._source.read(inputs.bias)) ** 2
+                squares = squares + floats_of(self._source.read(inputs.bias)) ** 2
             # A small gain often belongs to a channel with huge values, which must still count.
             importance = importance * (squares + (namespace(squares).median(squares) / 4 or 1))
         return namespace(importance).nan_to_num(importance)
@@ -51,7 +50,7 @@ class EstimatedImportances(Mapping[str, Array]):
     def _of_peaks(self, name: str) -> Array:
         axis, peaks, energy = self._layers[name].axis, 0, 0.0
         for piece in read_pieces(self._source, name, 1 if axis == -1 else None):
-            xp = namespace(values := _floats(piece))
+            xp = namespace(values := floats_of(piece))
             rows = xp.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
             with xp.errstate(all="ignore"):  # Quantizing will name a value that is not finite.
                 energy += float(xp.einsum("ij,ij->", rows, rows)) / self._source.tensors[name].size
@@ -67,9 +66,3 @@ class EstimatedImportances(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._layers)
-
-
-def _floats(value: Array | QuantizedTensor) -> Array:
-    with use_backend("numpy"):
-        is_quantized = isinstance(value, QuantizedTensor)
-        return value.dequantize("float32") if is_quantized else widen(host().adopt(value))

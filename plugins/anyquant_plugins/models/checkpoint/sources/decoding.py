@@ -4,9 +4,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
-from anyquant.common.arrays import namespace
-from anyquant.dispatch.lookup import use_backend
+from anyquant.common.arrays import Array, namespace, widen
+from anyquant.dispatch.lookup import host, use_backend
 from anyquant.storage.layout import TensorInfo
+from anyquant.tensor import QuantizedTensor
 from anyquant_plugins.models.checkpoint.sources.pieces import Rows, read_piece, row_multiple
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
@@ -80,3 +81,10 @@ def with_tensors_of(
         read_rows=checkpoint.read_rows and donor.read_rows and read,
         decoded={name: scheme for name, scheme in checkpoint.decoded.items() if name not in names},
     )
+
+
+def floats_of(value: Array | QuantizedTensor) -> Array:
+    """Return a stored tensor's values as float32 on the host."""
+    with use_backend("numpy"):
+        is_quantized = isinstance(value, QuantizedTensor)
+        return value.dequantize("float32") if is_quantized else widen(host().adopt(value))

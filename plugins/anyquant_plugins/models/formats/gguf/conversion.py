@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 import anyquant as aq
 from anyquant.storage.layout import TensorInfo
+from anyquant_plugins.models.checkpoint.sources.decoding import floats_of
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.formats.gguf.families import model_of
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
@@ -97,7 +98,7 @@ class Conversion:
             parts = [naming.split(own, floats_of(source.read(own)))[0] for own in members]
             return np.stack(parts).reshape(naming.shapes[name])
 
-        def read_rows(name: str, rows: range) -> NDArray[Any]:
+        def read_rows(name: str, rows: range) -> Any:
             own = naming.members[name][0]
             is_same = len(naming.shapes[name]) == 2 and naming.row_multiple(own.name) == 1
             if source.read_rows and is_same and not own.scheme:
@@ -122,8 +123,3 @@ class Conversion:
             ) from None
         named = replace(source.source, name=output.source.name)
         return replace(restored, source=named, format=source.format, model_config=source.config)
-
-
-def floats_of(value: Any) -> NDArray[np.float32]:
-    is_quantized = isinstance(value, aq.QuantizedTensor)
-    return np.asarray(value.dequantize("float32") if is_quantized else value, np.float32)

@@ -8,9 +8,9 @@ import numpy as np
 from gguf import GGUFWriter
 
 from anyquant import CheckpointError
+from anyquant_plugins.models.checkpoint.sources.decoding import floats_of
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.formats.gguf.config_values import JsonValues
-from anyquant_plugins.models.formats.gguf.conversion import floats_of
 from anyquant_plugins.models.formats.gguf.families import ModelSpec, family_for
 from anyquant_plugins.models.formats.gguf.hyperparameters import GEMMAS, add_hyperparameters
 from anyquant_plugins.models.formats.gguf.rope import llama3_factors

@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 
 import anyquant as aq
 from anyquant.errors import some_of
+from anyquant_plugins.models.checkpoint.sources.decoding import floats_of
 from anyquant_plugins.models.checkpoint.sources.runtime import ModelRun, Verifier
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.data.sample_inputs import SENTENCES
 from anyquant_plugins.models.formats.gguf import llama_cpp
-from anyquant_plugins.models.formats.gguf.conversion import Conversion, floats_of
+from anyquant_plugins.models.formats.gguf.conversion import Conversion
 from anyquant_plugins.models.formats.gguf.families import model_of
 from anyquant_plugins.models.formats.gguf.header import read_span
 from anyquant_plugins.models.formats.gguf.hyperparameters import add_hyperparameters
@@ -132,7 +133,9 @@ class ConvertedVerifier(GgufVerifier):
         restored = Conversion(self.source, output.tensors).as_source(output)
 
         def read(name: str) -> NDArray[Any]:
-            return floats_of((restored if name in restored.tensors else self.source).read(name))
+            return np.asarray(
+                floats_of((restored if name in restored.tensors else self.source).read(name))
+            )
 
         return self._run_floats(replace(self.source, read=read, read_rows=None))
 
