@@ -14,7 +14,7 @@ from llmcompressor.modifiers.quantization import GPTQModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-SAMPLES, WINDOW = 32, 512
+WINDOW = 512
 
 
 def as_linear(model):
@@ -33,11 +33,12 @@ def main():
     parser.add_argument("output")
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--bits", type=int, default=4)
+    parser.add_argument("--samples", type=int, default=32)
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.source)
     model = AutoModelForCausalLM.from_pretrained(args.source, dtype=torch.float32)
     ids = tokenizer(args.calibration.read_text(encoding="utf-8"), return_tensors="pt").input_ids
-    windows = ids[0, : SAMPLES * WINDOW].view(SAMPLES, WINDOW)
+    windows = ids[0, : args.samples * WINDOW].view(args.samples, WINDOW)
     data = Dataset.from_dict({"input_ids": windows, "attention_mask": torch.ones_like(windows)})
     weights = QuantizationArgs(num_bits=args.bits, strategy="group", group_size=64, observer="mse")
     groups = {"all": QuantizationScheme(targets=["Linear"], weights=weights)}
@@ -47,7 +48,7 @@ def main():
         processor=tokenizer,
         dataset=data,
         recipe=GPTQModifier(config_groups=groups, ignore=["lm_head"]),
-        num_calibration_samples=SAMPLES,
+        num_calibration_samples=args.samples,
         max_seq_length=WINDOW,
     )
     if swapped:  # written as the decoded floats, in the original's layout

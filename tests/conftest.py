@@ -56,6 +56,8 @@ def pytest_configure(config):
         raise pytest.UsageError("--cases must be at least 1, so that no test is hidden")
     if config.getoption("simulate"):
         import_module("simulated_device")
+    # JAX would take three quarters of a GPU's memory in each process that collects its tests.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Most tests use small arrays, and must reach the kernels all the same, in subprocesses too.
     os.environ["ANYQUANT_COMPILE_AFTER"] = "" if config.getoption("defer_compiling") else "0"
 

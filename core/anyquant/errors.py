@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 # NumPy and CuPy raise a MemoryError. Other libraries raise a general error with one of these texts.
 _NO_MEMORY = re.compile(
-    r"out of memory|not enough memory|(can't|cannot|failed to) allocate memory"
+    r"out[_ ]of[_ ]memory|not enough memory|(can't|cannot|failed to) allocate memory"
     r"|bad[_ ]alloc|alloc[_ ]failed",
     re.IGNORECASE,
 )

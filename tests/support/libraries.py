@@ -106,7 +106,6 @@ class TorchSimulated(Torch):
 
 class Cupy(Numpy):
     name = owner = "cupy"
-    dtypes = ("float16", "float32", "float64")
 
     def __init__(self):
         import cupy

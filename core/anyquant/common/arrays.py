@@ -234,8 +234,14 @@ def clamp(
 
 def replace(x: SupportsArrayAPI, where: SupportsArrayAPI, value: float) -> Array:
     """Return a copy of ``x`` that has ``value`` wherever the mask ``where`` is true."""
-    xp = namespace(x)
-    return xp.where(where, _scalar(value, x), x)
+    return choose(where, _scalar(value, x), x)
+
+
+def choose(where: SupportsArrayAPI, chosen: SupportsArrayAPI, other: SupportsArrayAPI) -> Array:
+    """Run ``where`` and keep the dtype, which CuPy does not do for bfloat16."""
+    xp = namespace(other)
+    result = xp.where(where, chosen, other)
+    return result if result.dtype == other.dtype else xp.astype(result, other.dtype)
 
 
 def _scalar(value: float, like: SupportsArrayAPI) -> Array:

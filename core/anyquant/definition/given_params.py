@@ -19,7 +19,7 @@ from anyquant.common.arrays import (
 )
 from anyquant.common.waits import is_unreadable
 from anyquant.definition.scales import Storage, nearest_zero_point, outside
-from anyquant.errors import DTypeError, OptionError, ScaleError, ShapeError
+from anyquant.errors import DTypeError, OptionError, ScaleError, ShapeError, is_out_of_memory
 from anyquant.registry.entries import registry
 from anyquant.scheme import Params, Scheme
 
@@ -103,8 +103,8 @@ def _broadcast(value: Any, part: str, grid: Shape, like: SupportsArrayAPI) -> Ar
         values = value if hasattr(value, "dtype") else xp.asarray(value, device=device_of(like))
         values = widen(values)
     except (TypeError, ValueError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and hasattr(value, "dtype"):
-            raise  # Torch only fails to convert a tensor when it runs out of memory.
+        if is_out_of_memory(error):
+            raise
         raise DTypeError(f"the {part} must be a number or an array of them: {error}") from None
     if size_of(values) != 1 and not same_blocks(tuple(values.shape), grid):
         raise ShapeError(f"the {part} has shape {tuple(values.shape)}, but the blocks form {grid}")

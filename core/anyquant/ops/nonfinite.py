@@ -3,12 +3,22 @@
 import math
 from dataclasses import replace as changed
 
-from anyquant.common.arrays import FLOAT32_MAX, Array, is_lazy, namespace, replace, size_of, widen
+from anyquant.common.arrays import (
+    FLOAT32_MAX,
+    Array,
+    choose,
+    is_lazy,
+    namespace,
+    replace,
+    size_of,
+    widen,
+)
 from anyquant.definition.tiling import tiling_of
 from anyquant.dispatch.lookup import kernels_for
 from anyquant.dispatch.transforms import transform_values
 from anyquant.errors import OptionError
 from anyquant.formats.lookup import holds_nan
+from anyquant.formats.power import PowerOfTwo
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 
@@ -45,7 +55,8 @@ def overflowed(x: Array, scheme: Scheme) -> Array:
 
 def _reach(scheme: Scheme | None) -> tuple[float, float]:
     """Return bounds on the values of a scheme, where None stands for float32."""
-    if scheme is None:
+    # A scale that is a power of two stops at its largest, as MX's does, and raises no error.
+    if scheme is None or isinstance(scheme.scale_dtype, PowerOfTwo):
         return -FLOAT32_MAX, FLOAT32_MAX
     lowest, highest = scheme.element.min, scheme.element.max
     top = highest - lowest if scheme.asymmetric else max(highest, -lowest)
@@ -69,8 +80,7 @@ def spoiled(x: Array, scheme: Scheme, blocks: Array) -> Array:
 
 def with_nonfinite_of(x: Array, rounded: Array) -> Array:
     """Return ``rounded``, with each NaN and infinity of ``x`` back in its place."""
-    xp = namespace(x)
-    return xp.where(_nonfinite(x), xp.astype(widen(x), x.dtype), rounded)
+    return choose(_nonfinite(x), namespace(x).astype(widen(x), x.dtype), rounded)
 
 
 def with_nan_for(x: Array, q: QuantizedTensor, finite: Array = False) -> QuantizedTensor:

@@ -13,6 +13,7 @@ from anyquant.extend import (
     clamp,
     namespace,
 )
+from anyquant.methods.moments import folded_sums
 from anyquant.observers.sample import Sample
 
 # Cosine similarity ignores length, so this fraction of the squared error is added to break ties.
@@ -36,7 +37,7 @@ def _search(sample: Sample) -> aq.Params:
     xp = namespace(sample.values)
 
     def dot(a: Array, b: Array) -> Array:
-        return xp.sum(sample.counts * a * b, axis=1)
+        return folded_sums(sample.counts * a * b)  # A GPU's own order changes with the rows.
 
     def squared_sine(values: Array, decoded: Array) -> Array:
         # 1 - cosine would cancel in float32, so this uses the error's part orthogonal to the data.

@@ -82,6 +82,10 @@ def assert_quantizes_alike(place, x, scheme, **options):
     try:
         expected = aq.quantize(x, scheme, backend="reference", **options)
     except aq.ScaleError:
+        if place.name == "cuda" and options.get("nonfinite") == "propagate":  # It cannot raise.
+            spoiled = place.get(aq.quantize(there, scheme, **options).dequantize())
+            assert not np.isfinite(spoiled[np.isfinite(x)]).all()
+            return
         with pytest.raises(aq.ScaleError):
             aq.quantize(there, scheme, **options)
         return
