@@ -6,10 +6,12 @@ It needs a GPU, CuPy and a CUDA build of Torch.
 once, even for a scheme that has a scale per tensor and so must read its input twice. Times are
 between CUDA events around a batch of calls, so they include Python's overhead wherever the device
 has to wait for it. The second table measures that overhead, on a tensor too small to matter.
-The last lines compare int4 layers with bfloat16 at batch 1, by the clock, overhead included.
+The third gives the speed of packed layers against bfloat16 ones, called from Python and replayed
+as a CUDA graph. Several layers run in turn, so that none stays in the cache.
 """
 
 import argparse
+import copy
 import statistics
 import sys
 from functools import partial
@@ -18,27 +20,27 @@ from itertools import pairwise
 import torch
 
 import anyquant as aq
-from anyquant_plugins.models.cli.gpu_layers import time_int4_layer
 
-CALLS_PER_BATCH = 20
 SMALL_SIZE = 256
-LAYER_SIZES = (4096, 8192, 16384)
+LAYER_SHAPES, LAYER_ROWS, LAYER_COUNT = ((4096, 4096), (8192, 28672)), (1, 8, 32, 1024), 8
+WEIGHT_ONLY = ("int4-g128", "int8-row", "nf4", "nvfp4", "fp8_e4m3-row", "q4_k")
+LAYERS = [*((own, None) for own in WEIGHT_ONLY), *((own,) * 2 for own in WEIGHT_ONLY[1::3])]
 FP4_LEVELS = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 NF4_LEVELS = aq.get_format("nf4").values
 
 
-def medians(contenders, runs):
+def medians(contenders, runs, calls=20):
     """Milliseconds per call by name, interleaved, after one batch to warm up."""
     times = {name: [] for name in contenders}
     for _ in range(runs + 1):
         for name, call in contenders.items():
             start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
-            for _ in range(CALLS_PER_BATCH):
+            for _ in range(calls):
                 call()
             stop.record()
             stop.synchronize()
-            times[name].append(start.elapsed_time(stop) / CALLS_PER_BATCH)
+            times[name].append(start.elapsed_time(stop) / calls)
     return {name: statistics.median(samples[1:]) for name, samples in times.items()}
 
 
@@ -167,12 +169,12 @@ def operations(x, scheme, cast, restore, view, axes):
 
 
 def print_bandwidths(x, runs):
-    copy = partial(torch.empty_like(x).copy_, x)
+    copied = partial(torch.empty_like(x).copy_, x)
     print("| scheme | operation | ms | copy GB/s | share | torch.compile ms | speed-up |")
     print("|---|---|---|---|---|---|---|")
     for scheme, *plain in cases(len(x)):
         for name, traffic, ours, theirs in operations(x, scheme, *plain):
-            ms = medians({"copy": copy, "ours": ours, "theirs": theirs}, runs)
+            ms = medians({"copy": copied, "ours": ours, "theirs": theirs}, runs)
             bandwidth = 2 * x.nbytes / ms["copy"]
             print(
                 f"| {scheme} | {name} | {ms['ours']:.3f} | {bandwidth / 1e6:.0f} "
@@ -188,6 +190,36 @@ def print_overheads(x, runs):
     for name, _, ours, theirs in operations(x, scheme, *plain):
         ms = medians({"ours": ours, "theirs": theirs}, 5 * runs)
         print(f"| {scheme} | {name} | {1000 * ms['ours']:.0f} | {1000 * ms['theirs']:.0f} |")
+
+
+def layer_times(layers, x, runs):
+    def run():
+        return [layer(x) for layer in layers]
+
+    run(), run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run()
+    return list(medians({"eager": run, "graph": graph.replay}, runs, calls=2).values())
+
+
+@torch.no_grad()
+def print_layers(shape, runs):
+    def times(layer):
+        layers = [copy.deepcopy(layer) for _ in range(LAYER_COUNT)]
+        return torch.tensor([layer_times(layers, x[:rows], runs) for rows in LAYER_ROWS])
+
+    floats = torch.nn.Linear(*shape, False, "cuda", torch.bfloat16)
+    x = torch.randn(LAYER_ROWS[-1], shape[0], device="cuda", dtype=torch.bfloat16)
+    print("| {} to {}: eager, graph |".format(*shape), " | ".join(map(str, LAYER_ROWS)), "rows |")
+    print("|---" * (1 + len(LAYER_ROWS)) + "|")
+    rows = {"bfloat16, microseconds": (baseline := times(floats)) * 1000 / LAYER_COUNT}
+    for scheme, inputs in LAYERS:
+        layer = aq.quantize_model(
+            copy.deepcopy(floats), scheme, method="minmax", activations=inputs
+        )
+        rows[scheme + " with inputs" * bool(inputs)] = baseline / times(layer)
+    for name, cells in rows.items():
+        print(f"| {name} |", " | ".join(f"{a:.2f}, {b:.2f}" for a, b in cells.tolist()), "|")
 
 
 def main():
@@ -209,10 +241,9 @@ def main():
     print_bandwidths(x, options.runs)
     print()
     print_overheads(x.new_empty(SMALL_SIZE, SMALL_SIZE).normal_(), options.runs)
-    print()
-    for size in LAYER_SIZES:
-        for name, speed in time_int4_layer("cuda", size).items():
-            print(f"{name}: {speed}")
+    for shape in LAYER_SHAPES:
+        print()
+        print_layers(shape, options.runs)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from anyquant.extend import Array, Binning, DType, Kernels, Rounding, Shape, dty
 from anyquant_backends.kernels import self_check
 from anyquant_backends.kernels.cuda.formats import fit_of
 from anyquant_backends.kernels.cuda.launcher import Launcher, noting_variants
-from anyquant_backends.kernels.cuda.operations import CudaKernels
+from anyquant_backends.kernels.cuda.operations import CudaKernels, product_of
 from anyquant_backends.kernels.cuda.probes import Path, Probe, path_of
 from anyquant_backends.kernels.cuda.variants import Variant
 
@@ -105,6 +105,14 @@ class CheckedKernels(Kernels):
             return None
         kernels = self._for("minmax", x, scheme, str(convention), _rule(rounding), decoded)
         return kernels.minmax(x, scheme, convention, rounding, decoded)
+
+    def multiply(
+        self, x: Array, data: Array, shape: Shape, scheme: Scheme, params: Params | None
+    ) -> Array | None:
+        if product_of(scheme, shape, dtype := dtype_name(x.dtype), len(x)) is None:
+            return None
+        kernels = self._choice(x, "multiply", scheme, dtype, shape, len(x))
+        return kernels.multiply(x, data, shape, scheme, params)
 
     def encode_tallied(self, x: Array, scheme: Scheme, params: Params, rounding: Rounding) -> Any:
         kernels = self._for("encode_tallied", x, scheme, _rule(rounding))

@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
 from anyquant import Codebook, Format, Int, Params, Scheme
 from anyquant.common.arrays import LARGEST_VALUE, floats
@@ -30,10 +31,11 @@ from anyquant_backends.kernels.cuda.geometry import (
     team_threads,
     walk_of,
 )
-from anyquant_backends.kernels.cuda.records import BlockParams, Cast, Fit
+from anyquant_backends.kernels.cuda.records import DTYPES, PACK, BlockParams, Cast, Fit
 from anyquant_backends.kernels.cuda.statistics import StatisticsKernels, find_range
 from anyquant_backends.kernels.cuda.variants import Variant
 
+MOST_INPUTS = 8  # With more rows than this, decoding and a float product are faster.
 _NEAREST = Rounding()
 _PER_TENSOR = Scheme(Int(8))  # Only its tiling is used.
 
@@ -58,6 +60,17 @@ def _cast_of(scheme: Scheme, dtype: str, rounding: Rounding) -> Cast:
         fast=usual and has_fast_rounding(scheme.element),
         largest=LARGEST_VALUE[dtype],
     )
+
+
+@lru_cache(maxsize=4096)
+def product_of(scheme: Scheme, shape: Shape, dtype: str, count: int) -> tuple[Any, ...] | None:
+    """Return the variant of ``multiply`` and its format's records, unless decoding is better."""
+    element, layout = scheme.element, layout_of(tiling_of(scheme, shape))
+    if count > MOST_INPUTS or shape[1] % PACK or not layout.whole_packs or dtype not in DTYPES:
+        return None
+    inputs = 1 << (count - 1).bit_length()
+    variant = Variant("multiply", dtype, family_of(element), _compiled_bits(element), packs=inputs)
+    return variant, element_of(element, scheme.scaled), table_of(element)
 
 
 class Encoding:
@@ -166,6 +179,19 @@ class CudaKernels(StatisticsKernels):
         variant = Variant("decode", written, family_of(element), _compiled_bits(element))
         call.launch(variant, stream_threads(layout.count), *arguments)
         return call.restored(out, wanted)
+
+    def multiply(
+        self, x: Array, data: Array, shape: Shape, scheme: Scheme, params: Params | None
+    ) -> Array | None:
+        """Multiply a few rows, which may also be of 16 bits. The result has their dtype."""
+        count, dtype, (rows, columns) = len(x), dtype_name(x.dtype), shape
+        if (plan := product_of(scheme, shape, dtype, count)) is None:
+            return None
+        call, (variant, *records) = Call(self.launcher, x), plan
+        out, layout = call.new((count, rows), dtype), layout_of(tiling_of(scheme, shape))
+        arguments = (call.aligned(x), count, call.aligned(data), rows, columns // PACK, layout)
+        call.launch(variant, 16 * rows, *arguments, call.params(params), *records, call.output(out))
+        return out
 
     def minmax(
         self, x: Array, scheme: Scheme, convention: str, rounding: Rounding, decoded: bool

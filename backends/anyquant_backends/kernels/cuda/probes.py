@@ -67,25 +67,33 @@ class Probe:
         if operation == "minmax":
             cast = DEFINITION.round_trip if options[2] else DEFINITION.encode
             self.expected: Any = cast(x, scheme, params, options[1])[0], params, finite
+        elif operation == "multiply":
+            rows, *weights = self.arguments
+            decoded = DEFINITION.decode(*weights, np.dtype(np.float32))
+            self.expected = rows.astype(np.float32) @ decoded.T
         else:
             self.expected = getattr(DEFINITION, operation)(*self.arguments)
 
     def agrees(self, kernels: Kernels, like: Array) -> bool:
         found = getattr(kernels, self.path.operation)(*(_moved(a, like) for a in self.arguments))
-        # A sum of squares is the only result that depends on the order of the work.
-        tolerance = 1e-3 if self.path.operation == "squared_errors" else 0
+        # Only sums depend on the order of the work. A product may also be rounded to bfloat16.
+        relative = {"squared_errors": 1e-3, "multiply": 2**-7}.get(self.path.operation, 0)
+        absolute = 1e-3 * (self.path.operation == "multiply")
         return found is not None and all(
-            ours.shape == theirs.shape and np.allclose(ours, theirs, tolerance, 0, equal_nan=True)
+            ours.shape == theirs.shape and np.allclose(ours, theirs, relative, absolute, True)
             for ours, theirs in zip(_arrays(found), _arrays(self.expected), strict=True)
         )
 
 
 def _arguments(path: Path, x: Array, params: Params | None) -> tuple[Any, ...]:
     operation, scheme, _, _, options = path
-    if operation in ("decode", "pack", "unpack"):
+    if operation in ("decode", "multiply", "pack", "unpack"):
         data = DEFINITION.encode(x, scheme, params, Rounding())[0]
         if operation == "decode":
             return data, x.shape, scheme, params, x.dtype
+        if operation == "multiply":
+            rows = np.random.default_rng(1).normal(0, x.shape[1] ** -0.5, (options[0], x.shape[1]))
+            return rows.astype(np.float32).astype(x.dtype), data, x.shape, scheme, params
         packed = data, scheme.element, x.size
         return packed if operation == "unpack" else (DEFINITION.unpack(*packed), scheme.element)
     if operation == "count_bins":

@@ -19,7 +19,7 @@ class Variant(NamedTuple):
     bits: int = 0  # the width of a code; 0 leaves it an argument
     decoded: bool = False  # whether an encoder writes values instead of codes
     grid: bool = False  # whether a codebook is searched through a grid
-    packs: int = 0  # how many packs a thread of ``minmax`` keeps in registers
+    packs: int = 0  # how many packs of values a thread of ``minmax`` or ``multiply`` holds
 
     def __str__(self) -> str:
         numbers = [f"{name.lower()}{value}" for name, value in self._numbers().items() if value]

@@ -355,3 +355,41 @@ def test_schemes_without_a_kernel_are_declined(host):
         aq.Scheme(aq.Codebook(tuple(range(300)))),
     ]
     assert not any(host.accepts(weights(8), scheme) for scheme in declined)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:3])
+@pytest.mark.parametrize(
+    ("scheme", "shape", "count"),
+    [
+        ("int4-g32", (37, 1056), 1),
+        ("uint3-asym-g8", (5, 40), 3),
+        ("int8-row", (70, 264), 8),
+        ("int8", (3, 8), 2),
+        ("fp8_e4m3-128x128", (130, 256), 1),
+        ("fp8_e5m2fnuz-row", (9, 64), 5),
+        ("nvfp4", (16, 64), 2),
+        ("nf4", (6, 128), 4),
+        ("bf16", (6, 128), 1),
+    ],
+    ids=str,
+)
+def test_a_few_rows_are_multiplied_by_packed_weights(place, scheme, shape, count, dtype):
+    w, x = weights(shape), weights((count, shape[1]), dtype)
+    w[1, 3] = np.nan if scheme != "nf4" else 0
+    q = aq.quantize(w, scheme, backend="reference", nonfinite="propagate")
+    params = q.params and q.params.map(place.put)
+    found = place.get(
+        place.kernels.multiply(place.put(x), place.put(q.data), shape, q.scheme, params)
+    )
+    expected = x.astype(np.float64) @ q.dequantize("float64", backend="reference").T
+    assert found.dtype == dtype
+    np.testing.assert_allclose(found.astype(np.float64), expected, ml_dtypes.finfo(dtype).eps, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "shape", "count"),
+    [("int4-g5", (8, 40), 1), ("int8", (8, 4), 1), ("int8", (8, 8), 9)],
+)
+def test_other_products_are_left_to_decoding(place, scheme, shape, count):
+    q, x = aq.quantize(place.put(weights(shape)), scheme), place.put(weights((count, shape[1])))
+    assert place.kernels.multiply(x, q.data, shape, q.scheme, q.params) is None

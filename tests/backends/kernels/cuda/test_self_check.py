@@ -29,6 +29,7 @@ CALLS = {
     "encode": (X, SCHEME, PARAMS, Rounding()),
     "store": (X, SCHEME, PARAMS),
     "decode": (DATA, X.shape, SCHEME, PARAMS, X.dtype),
+    "multiply": (X[:3], DATA, X.shape, SCHEME, PARAMS),
     "round_trip": (X, SCHEME, PARAMS, Rounding("stochastic", seed=5)),
     "minmax": (X, SCHEME, "amax", Rounding(), False),
     "encode_tallied": (X, SCHEME, PARAMS, Rounding()),

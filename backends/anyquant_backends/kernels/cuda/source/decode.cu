@@ -1,21 +1,9 @@
 // Decodes packed codes to values.
-#include "codes.cuh"
-#include "stream.cuh"
-#include "values.cuh"
+#include "levels.cuh"
 
 // Decodes a pack of one block. Returns false if a code is NaN or infinite.
 DEVICE bool decode_finite(const Codes& codes, Scaling scaling, const Cast& cast, Values& values) {
-    const Element& element = cast.element;
-#if FAMILY == FLOATING
-    EACH_OF_PACK(i) values.at[i] = finite_float_level(codes.at[i], element);
-    if (element.nan_code && !all_within(values, element.highest)) return false;
-    if (element.unsigned_zero) {
-        EACH_OF_PACK(i) if (codes.at[i] == element.sign_bit) return false;
-    }
-#else
-    EACH_OF_PACK(i) values.at[i] = level_of(codes.at[i], element);
-    if (FAMILY != INTEGER && !all_within(values, FLOAT32_MAX)) return false;
-#endif
+    if (!finite_levels(codes, cast.element, values)) return false;
     EACH_OF_PACK(i) values.at[i] = finite_value(values.at[i], scaling, cast.largest);
     return true;
 }

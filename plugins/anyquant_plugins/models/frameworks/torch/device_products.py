@@ -4,42 +4,54 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 import anyquant as aq
 from anyquant.common.waits import without_waits
 from anyquant.dispatch.transforms import transformed
 from anyquant.ops.products import panels_of
+from anyquant_backends.kernels.cuda.operations import MOST_INPUTS
 from anyquant_backends.torch import cuda
 from anyquant_plugins.models.frameworks.torch import cuda_products
 
 if TYPE_CHECKING:
     from anyquant_plugins.models.frameworks.torch.products import InputRounding
 
-_PANEL = 2**24  # This many weights are decoded at a time.
+_PANEL = 2**26  # This many weights are decoded at a time.
 
 
 def multiply(
-    x: Tensor, q: aq.QuantizedTensor, dtype: torch.dtype, rounding: "InputRounding | None"
-) -> Tensor:
-    """Return the matrix ``x @ q.T`` as ``dtype`` or float32, after any rounding of ``x``."""
+    x: Tensor,
+    q: aq.QuantizedTensor,
+    dtype: torch.dtype,
+    bias: Tensor | None,
+    rounding: "InputRounding | None",
+) -> tuple[Tensor, Tensor | None]:
+    """Return ``x @ q.T`` as ``dtype`` or float32, and the bias if that is still to be added."""
     with aq.use_backend("torch"), without_waits(x):
         if not len(x) or x.is_meta:
-            return x.new_empty((len(x), len(q)), dtype=dtype)
+            return x.new_empty((len(x), len(q)), dtype=dtype), None
         if rounding is not None:
             if (out := _by_codes(x, q, dtype, rounding)) is not None:
-                return out
+                return out, bias
             x = rounding.values(x)
         # A codec has its own product on the CPU, and runs across the outputs allow no panels.
         if (x.is_cpu and q.scheme.has_runs) or q.scheme.run_axis != -1:
-            product: Tensor = aq.matmul(x.float(), q)
-            return product
+            return aq.matmul(x.float(), q), bias
         if q.scheme.transform is not None:
             x, q = transformed(x, q.scheme, dual=True), q._plain()
         x = x.to(dtype)
-        if (out := cuda_products.by_int4(x, q, dtype)) is not None:
-            return out
-        parts = [x @ panel.T for _, panel in panels_of(q, dtype, _PANEL)]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        out = None
+        if len(x) <= MOST_INPUTS and cuda.KERNELS.accepts(x, q.scheme):
+            out = cuda.KERNELS.multiply(x, q.data, q.shape, q.scheme, q.params)
+        if out is not None or (out := cuda_products.by_int4(x, q, dtype)) is not None:
+            return out, bias
+        # The bias joins the product, so that the outputs are those of the layer in training.
+        parts = [
+            functional.linear(x, panel, None if bias is None else bias[rows].to(dtype))
+            for rows, panel in panels_of(q, dtype, _PANEL)
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1), None
 
 
 def _by_codes(

@@ -134,8 +134,8 @@ def multiply(
     kernels, shape = plan.kernels, (*x.shape[:-1], plan.rows)
     if addresses is None:
         q, rows = operators.tensor_of(arrays, header, dtype), x.detach().reshape(-1, plan.columns)
-        out = device_products.multiply(rows, q, dtype, rounding).view(shape)
-        return _finished(out, bias, dtype)
+        out, bias = device_products.multiply(rows, q, dtype, bias, rounding)
+        return _finished(out.view(shape), bias, dtype)
     assert kernels is not None
     in_bfloat16 = dtype is torch.bfloat16 and kernels.has_bfloat16
     is_small = batch <= (kernels.most_bfloat16_inputs if in_bfloat16 else kernels.most_inputs)
