@@ -12,6 +12,7 @@ from anyquant_plugins.ggml.cpu import bit_moves, search, spans, words
 from anyquant_plugins.ggml.cpu.array_types import Bytes, Floats, Values
 from anyquant_plugins.ggml.cpu.search import Levels, Tiles
 from anyquant_plugins.ggml.fit import Multiples, Pairs, Trials
+from anyquant_plugins.ggml.iq.words import Words
 from anyquant_plugins.ggml.schemes import Grid
 
 _spread = ThreadedKernels().spread
@@ -100,32 +101,39 @@ def encode(x: Values, grid: Grid, scale: Floats, offset: Floats) -> Bytes:
 
 
 def least_errors(
-    x: Floats, weights: Floats, table: Floats, multipliers: tuple[float, ...]
+    x: Floats, weights: Floats, table: Words, multipliers: tuple[float, ...]
 ) -> Floats:
     inputs, steps = _word_inputs(x, weights, table), np.array(multipliers, np.float32)
     out = np.empty((len(steps), x.shape[1]), np.float32)
+    assert len(steps) % words.TOGETHER == 0
 
     def task(start: int, stop: int) -> None:
-        scratch = np.empty((2 * len(x) + len(steps)) * LANES, np.float32)
-        words.least_errors(inputs, start, stop, steps, scratch, out.ravel())
+        scratch = _scratch(table), _scratch(table)
+        words.least_errors(inputs, start, stop, *table[3:], steps, *scratch, out.ravel())
 
-    _spread(task, x.shape[1], LANES, table.size)
+    _spread(task, x.shape[1], LANES, table.heads.size * len(steps))
     return out
 
 
-def nearest_words(x: Floats, weights: Floats, table: Floats) -> NDArray[np.int32]:
+def nearest_words(x: Floats, weights: Floats, table: Words) -> NDArray[np.int32]:
     inputs, out = _word_inputs(x, weights, table), np.empty(x.shape[1], np.int32)
 
     def task(start: int, stop: int) -> None:
-        words.nearest_words(inputs, start, stop, np.empty(2 * len(x) * LANES, np.float32), out)
+        words.nearest_words(inputs, start, stop, table.heads, table.tails, _scratch(table), out)
 
-    _spread(task, x.shape[1], LANES, table.size)
+    _spread(task, x.shape[1], LANES, table.heads.size)
     return out
 
 
-def _word_inputs(x: Floats, weights: Floats, table: Floats) -> words.Inputs:
-    pairs = np.stack([table, table * table], axis=-1)
-    return readable(x), readable(weights), readable(pairs), len(x)
+def _word_inputs(x: Floats, weights: Floats, table: Words) -> words.Inputs:
+    return readable(x), readable(weights), readable(table.halves), len(x) // 2
+
+
+def _scratch(table: Words) -> Floats:
+    """Return four vectors for each half, aligned so that no load crosses a cache line."""
+    size = 4 * len(table.halves) * LANES
+    memory = np.empty(size + LANES, np.float32)
+    return memory[-memory.ctypes.data // 4 % LANES :][:size]
 
 
 def _over_tiles(

@@ -20,69 +20,119 @@ from anyquant_backends.toolkit import (
 )
 from anyquant_plugins.ggml.cpu.array_types import Floats
 
-# A run's values are as many apart as there are runs. The table has each entry and then its square.
+# The runs and their weights, whose values are as many apart as there are runs. Then the table's
+# distinct halves, and their length.
 Inputs = tuple[Floats, Floats, Floats, int]
-TOGETHER = 4  # So many words share the loads of a run.
-Terms = tuple[Vector, Vector, Vector, Vector]
+Numbers = NDArray[np.uint32]
+TOGETHER = 4  # So many multipliers share a walk through the table.
 
 
 @helper
-def _gather(inputs: Inputs, first: int, count: int, tile: Floats) -> None:
-    """Put the weights of some runs side by side with twice their weighted values."""
-    x, weights, _, length = inputs
-    for at in range(length):
-        index = at * (len(x) // length) + first
+def _get(array: Floats, index: int) -> Vector:
+    return load(array, index * LANES, LANES)
+
+
+@helper
+def _fill_terms(inputs: Inputs, first: int, count: int, terms: Floats) -> None:
+    """Write the squares and the products of each half, as a head and then as a tail."""
+    x, weights, halves, length = inputs
+    terms[:] = 0
+    for at in range(2 * length):
+        index, base = at * (len(x) // (2 * length)) + first, at // length * (len(halves) // length)
         weight = load(weights, index, count)
-        store(tile, 2 * at * LANES, LANES, floats(2) * weight * load(x, index, count))
-        store(tile, (2 * at + 1) * LANES, LANES, weight)
+        doubled = floats(2) * weight * load(x, index, count)
+        for half in range(len(halves) // length):
+            entry, place = floats(halves[half * length + at % length]), 2 * (base + half)
+            store(terms, place * LANES, LANES, _get(terms, place) + weight * (entry * entry))
+            store(terms, (place + 1) * LANES, LANES, _get(terms, place + 1) + doubled * entry)
 
 
 @helper
-def _sums(inputs: Inputs, tile: Floats, word: int, term: int) -> Terms:
-    """Return the products, if ``term`` is 0, or else the squares, of four words."""
-    table, step = inputs[2], np.uint64(2 * inputs[3])
-    a = b = c = d = floats(0)
-    for at in range(inputs[3]):
-        own = load(tile, (2 * at + term) * LANES, LANES)
-        index = np.uint64(word * 2 * inputs[3] + 2 * at + term)
-        a = a + own * floats(table[index])
-        b = b + own * floats(table[index + step])
-        c = c + own * floats(table[index + step + step])
-        d = d + own * floats(table[index + step + step + step])
-    return a, b, c, d
+def _error(terms: Floats, half: int, multiplier: np.float32) -> Vector:
+    return floats(multiplier) * _get(terms, 2 * half) - _get(terms, 2 * half + 1)
+
+
+@helper
+def _lower(errors: Floats, one: int, two: int, least: Vector) -> Vector:
+    return minimum(minimum(_get(errors, one), _get(errors, two)), least)
 
 
 @kernel
 def least_errors(
-    inputs: Inputs, start: int, stop: int, multipliers: Floats, scratch: Floats, out: Floats
+    inputs: Inputs,
+    start: int,
+    stop: int,
+    followers: Numbers,
+    starts: Numbers,
+    multipliers: Floats,
+    terms: Floats,
+    tails: Floats,
+    out: Floats,
 ) -> None:
-    length, runs = inputs[3], len(inputs[0]) // inputs[3]
-    tile, least = scratch[: 2 * length * LANES], scratch[2 * length * LANES :]
+    runs, halves = len(inputs[0]) // (2 * inputs[3]), len(starts) - 1
     for first in range(start, stop, LANES):
-        _gather(inputs, first, stop - first, tile)
-        least[:] = math.inf
-        for word in range(0, len(inputs[2]) // (2 * length), TOGETHER):
-            p, s = _sums(inputs, tile, word, 0), _sums(inputs, tile, word, 1)
-            for at in range(len(multipliers)):
-                m = floats(multipliers[at])
-                lower = minimum(m * s[0] - p[0], m * s[1] - p[1])
-                lower = minimum(lower, minimum(m * s[2] - p[2], m * s[3] - p[3]))
-                store(least, at * LANES, LANES, minimum(lower, load(least, at * LANES, LANES)))
-        for at in range(len(multipliers)):
-            errors = load(least, at * LANES, LANES) * floats(multipliers[at])
-            store(out, at * runs + first, stop - first, errors)
+        _fill_terms(inputs, first, stop - first, terms)
+        for turn in range(0, len(multipliers), TOGETHER):
+            m = (
+                multipliers[turn],
+                multipliers[turn + 1],
+                multipliers[turn + 2],
+                multipliers[turn + 3],
+            )
+            for half in range(halves):
+                for at in range(TOGETHER):
+                    error = _error(terms, halves + half, m[at])
+                    store(tails, (half * TOGETHER + at) * LANES, LANES, error)
+            least = floats(math.inf), floats(math.inf), floats(math.inf), floats(math.inf)
+            for head in range(halves):
+                a = b = c = d = floats(math.inf)
+                for word in range(starts[head], starts[head + 1], 2):
+                    one = followers[np.uint64(word)] * TOGETHER
+                    two = followers[np.uint64(min(word + 1, starts[head + 1] - 1))] * TOGETHER
+                    a, b = _lower(tails, one, two, a), _lower(tails, one + 1, two + 1, b)
+                    c, d = _lower(tails, one + 2, two + 2, c), _lower(tails, one + 3, two + 3, d)
+                least = (
+                    minimum(_error(terms, head, m[0]) + a, least[0]),
+                    minimum(_error(terms, head, m[1]) + b, least[1]),
+                    minimum(_error(terms, head, m[2]) + c, least[2]),
+                    minimum(_error(terms, head, m[3]) + d, least[3]),
+                )
+            for at in range(TOGETHER):
+                store(out, (turn + at) * runs + first, stop - first, least[at] * floats(m[at]))
+
+
+@helper
+def _tried(terms: Floats, heads: Numbers, tails: Numbers, word: int) -> tuple[Vector, Vector]:
+    at, halves = np.uint64(word), len(terms) // (4 * LANES)
+    return _get(terms, heads[at]) + _get(terms, halves + tails[at]), ints(word)
+
+
+@helper
+def _better(first: tuple[Vector, Vector], second: tuple[Vector, Vector]) -> tuple[Vector, Vector]:
+    return minimum(second[0], first[0]), select(second[0] < first[0], second[1], first[1])
 
 
 @kernel
 def nearest_words(
-    inputs: Inputs, start: int, stop: int, tile: Floats, out: NDArray[np.int32]
+    inputs: Inputs,
+    start: int,
+    stop: int,
+    heads: Numbers,
+    tails: Numbers,
+    terms: Floats,
+    out: NDArray[np.int32],
 ) -> None:
+    halves = len(inputs[2]) // inputs[3]
     for first in range(start, stop, LANES):
-        _gather(inputs, first, stop - first, tile)
+        _fill_terms(inputs, first, stop - first, terms)
+        for half in range(2 * halves):
+            store(terms, half * LANES, LANES, _error(terms, half, np.float32(1)))
         least, best = floats(math.inf), ints(0)
-        for word in range(0, len(inputs[2]) // (2 * inputs[3]), TOGETHER):
-            p, s = _sums(inputs, tile, word, 0), _sums(inputs, tile, word, 1)
-            for at in range(TOGETHER):
-                error = s[at] - p[at]
-                best, least = select(error < least, ints(word + at), best), minimum(error, least)
+        # Four words are compared first, so that each step waits less for the one before.
+        for word in range(0, len(heads), 4):
+            a = _better(_tried(terms, heads, tails, word), _tried(terms, heads, tails, word + 1))
+            b = _better(
+                _tried(terms, heads, tails, word + 2), _tried(terms, heads, tails, word + 3)
+            )
+            least, best = _better((least, best), _better(a, b))
         store_ints(out, first, stop - first, best)

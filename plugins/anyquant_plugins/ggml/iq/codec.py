@@ -11,7 +11,7 @@ from anyquant_plugins.ggml.assembly import check_half
 from anyquant_plugins.ggml.bit_moves import Moves, moved_bits, reversed_moves, stream_moves
 from anyquant_plugins.ggml.fit import run
 from anyquant_plugins.ggml.iq.types import RECORD, RUN, TYPES, IqType, sign_table, tables_of
-from anyquant_plugins.ggml.iq.words import least_errors, nearest_words
+from anyquant_plugins.ggml.iq.words import least_errors, nearest_words, words_of
 from anyquant_plugins.ggml.shapes import reshaped
 
 # A run's code has its signs in the lowest byte, and then the numbers of its one or two words.
@@ -79,23 +79,23 @@ class IqCodec:
 
     def choices(self, groups: Array, weights: Array) -> Array:
         """Return the multiplier, and the table, with which each row has the least error."""
-        xp, tables = namespace(groups), tables_of(self.name)
+        xp, tables = namespace(groups), words_of(self.name)
         x, weights = self._by_words(self._folded(groups, weights)[0], weights)
         errors = xp.concat(
-            [run(least_errors, x, weights, floats(own, x), self._multipliers) for own in tables]
+            [run(least_errors, x, weights, own, self._multipliers) for own in tables]
         )
         totals = halving_sum(reshaped(errors, (errors.shape[0], groups.shape[0], -1)))
         return xp.astype(xp.argmin(totals, axis=0), xp.int32)
 
     def codes(self, runs: Array, weights: Array, choices: Array) -> Array:
         """Return the code of each row, given its group's choice."""
-        xp, (x, signs) = namespace(runs), self._folded(runs, weights)
-        x, weights = self._by_words(divide(x, self._multiplier(choices)), weights)
-        first, *rest = (
-            reshaped(run(nearest_words, x, weights, floats(table, x)), (runs.shape[0], -1))
-            for table in tables_of(self.name)
-        )
-        words = xp.where(choices[:, None] < self.kind.multipliers, first, *rest) if rest else first
+        (x, signs), tables = self._folded(runs, weights), tables_of(self.name)
+        x = divide(x, self._multiplier(choices))
+        if len(tables) > 1:  # The second table is the first one shifted, so the run moves instead.
+            shifts = floats(tuple((tables[0, 0, 0] - tables[:, 0, 0]).tolist()), x)
+            x = x + lookup(shifts, choices // self.kind.multipliers)[:, None]
+        found = run(nearest_words, *self._by_words(x, weights), words_of(self.name)[0])
+        words = reshaped(found, (runs.shape[0], -1))
         for at in range(words.shape[1]):
             signs = signs | words[:, at] << (_SIGN_BITS + at * _WORD_BITS)
         return signs
