@@ -1,8 +1,18 @@
 """The methods that fit a scale to each block's mean magnitude or root mean square."""
 
-from anyquant.common.arrays import Array, clamp, divide, filled, flatten, namespace, replace
+from anyquant.common.arrays import (
+    Array,
+    clamp,
+    divide,
+    filled,
+    flatten,
+    namespace,
+    replace,
+    size_of,
+)
 from anyquant.definition.scales import params_from_range
 from anyquant.definition.tiling import tiling_of
+from anyquant.dispatch.lookup import accelerated
 from anyquant.errors import OptionError
 from anyquant.methods.blocks import Blocks
 from anyquant.scheme import Params
@@ -14,8 +24,20 @@ def mean_magnitude(blocks: Blocks, squared: bool = False, weights: Array | None 
     ``weights`` has one number per column. The sums have a fixed order, so that every library gives
     the same bits.
     """
-    xp, (low, high) = namespace(blocks.rows), blocks.range
+    xp, (low, high) = namespace(blocks.values), blocks.range
     peak = clamp(flatten(xp.maximum(-low, high)), low=2.0**-126)
+    is_whole = blocks._finite is True and blocks.count * blocks.size == size_of(blocks.values)
+    total = None
+    if is_whole and weights is None and blocks.size <= 2**24:  # Each count is then exact.
+        total = accelerated("share_sums", blocks.rows, peak, squared)
+    mean = (
+        _mean_share(blocks, peak, squared, weights) if total is None else divide(total, blocks.size)
+    )
+    return xp.reshape((_root(mean) if squared else mean) * peak, blocks.scale_shape)
+
+
+def _mean_share(blocks: Blocks, peak: Array, squared: bool, weights: Array | None) -> Array:
+    xp = namespace(blocks.rows)
     absent = xp.isnan(blocks.rows)
     shares = divide(xp.abs(blocks.rows), peak[:, None])  # Plain sums could overflow.
     shares = shares * shares if squared else shares
@@ -25,8 +47,7 @@ def mean_magnitude(blocks: Blocks, squared: bool = False, weights: Array | None 
         counted = tiling_of(blocks.scheme, shape).rows(xp.broadcast_to(weights, shape))
         shares, counted = shares * counted, replace(counted, absent, 0)
     total, count = folded_sums(replace(shares, absent, 0)), folded_sums(counted)
-    mean = divide(total, clamp(count, low=2.0**-60))
-    return xp.reshape((_root(mean) if squared else mean) * peak, blocks.scale_shape)
+    return divide(total, clamp(count, low=2.0**-60))
 
 
 def _root(x: Array) -> Array:

@@ -135,3 +135,25 @@ def test_files_hold_them(name, tmp_path):
     q = aq.quantize(weights((3, 65)), name)
     aq.save(tmp_path / "q.safetensors", {"q": q})
     assert_same_tensor(aq.load(tmp_path / "q.safetensors")["q"], q)
+
+
+@pytest.mark.parametrize("p", [0.3, 0.7, 1])
+@pytest.mark.parametrize("scheme", ["int4-asym-g64", "int3-row", "uint4-g20", "q4_1"])
+def test_hqq_s_kernel_finds_the_loss_of_its_reference(scheme, p):
+    x = weights((16, 288)) * np.logspace(-12, 12, 16, dtype=np.float32)[:, None] ** (
+        scheme != "q4_1"
+    )
+    x[3, 5] = np.nan
+    ours, reference = (
+        aq.fake_quantize(x, scheme, method="hqq", p=p, nonfinite="saturate", backend=backend)
+        for backend in ("numpy", "reference")
+    )
+    losses = (np.nanmean(np.abs(own - x) ** p, axis=1) for own in (ours, reference))
+    np.testing.assert_allclose(*losses, rtol=0.002)
+
+
+@pytest.mark.parametrize("shape", [(300, 257), (70, 1000), (2**16, 1), (9000, 14), (1, 2**17 + 3)])
+@pytest.mark.parametrize("scheme", ["binary-row", "binary-g7", "binary-ch1"])
+def test_a_large_tensor_s_mean_magnitudes_have_the_reference_s_bits(scheme, shape):
+    x = weights(shape)
+    assert_same_tensor(aq.quantize(x, scheme), aq.quantize(x, scheme, backend="reference"))

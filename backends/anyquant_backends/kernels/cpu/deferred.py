@@ -87,6 +87,10 @@ class _CpuKernels(Kernels):
             from anyquant_backends.kernels.cpu.source import transposed
 
             return transposed(x)
+        if operation == "share_sums" and x.size >= _SMALLEST_COMPILED and load_numba():
+            from anyquant_backends.kernels.cpu.folded_sums import share_sums
+
+            return share_sums(x, *arguments)
         if operation not in ("largest_products", "squared_distances") or not load_numba():
             return None
         from anyquant_backends.kernels.cpu.products import search

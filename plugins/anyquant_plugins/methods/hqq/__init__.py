@@ -7,17 +7,24 @@ which also suits symmetric schemes. Scales as coarse as MX's and NVFP4's round b
 """
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import anyquant as aq
+from anyquant.common.arrays import widen
+from anyquant.definition.given_params import settle_params
 from anyquant.extend import (
     Array,
     Blocks,
     Register,
+    Rounding,
+    Tiling,
+    accelerated,
     clamp,
     namespace,
     replace,
 )
+from anyquant_backends.lazy_kernels import LazyKernels
 
 _FIRST_PENALTY, _GROWTH = 10.0, 1.01
 
@@ -30,47 +37,45 @@ def hqq(blocks: Blocks, *, p: float = 0.7, iterations: int = 20) -> aq.Params:
         raise aq.OptionError(f"iterations must be a positive integer, not {iterations!r}")
     xp, scheme = namespace(blocks.values), blocks.scheme
     fixed: dict[str, Any] = {"scale_params": blocks.scale_params} if blocks.scale_params else {}
-    start = aq.quantize(blocks.values, scheme, nonfinite="saturate", **fixed).params
-    first = aq.quantize(blocks.values, scheme, params=start, nonfinite="saturate").params
+    first = aq.quantize(blocks.values, scheme, nonfinite="saturate", **fixed).params
     assert first is not None
-    absent = xp.isnan(blocks.rows)
-    count = clamp(xp.sum(xp.astype(~absent, xp.float32), axis=1, keepdims=True), low=1)
-
-    def column(part: Array) -> Array:
-        return xp.reshape(part, (blocks.count, 1))
-
-    def mean(terms: Array) -> Array:
-        return xp.sum(replace(terms, absent, 0), axis=1, keepdims=True) / count
-
     # Values are divided by the first scale, so that the penalty means the same for any tensor.
-    unit = xp.abs(column(first.scale))
-    values = replace(blocks.rows, absent, 0) / unit
-    best, best_loss, tried = first, None, first
+    unit, tiling = xp.abs(first.scale), Tiling.of(scheme, blocks.values.shape)
+    values, best, best_loss, tried = widen(blocks.values), first, None, first
     for turn in range(iterations + 1):
-        q = aq.quantize(blocks.values, scheme, params=tried, nonfinite="saturate")
-        assert q.params is not None
-        tried, decoded = q.params, Blocks(q.dequantize("float32"), scheme, "saturate").rows
-        decoded = replace(decoded, absent, 0) / unit
-        error = values - decoded
-        size = clamp(xp.abs(error), low=2.0**-40)
-        powered = size**p
-        loss = xp.reshape(mean(powered), blocks.scale_shape)
+        decoded = blocks.kernels.round_trip(values, scheme, tried, Rounding())[0]
+        offset = xp.zeros_like(unit) if tried.offset is None else tried.offset
+        arguments = tiling.rows(decoded), unit, offset, p, _FIRST_PENALTY * _GROWTH**turn
+        means = accelerated("hqq.means", blocks.rows, *arguments)
+        loss, kept, levels, overlap, energy = (
+            xp.reshape(own, blocks.scale_shape) for own in means or _means(blocks.rows, *arguments)
+        )
         if best_loss is not None:
             best = _choose(loss < best_loss, tried, best)
         best_loss = loss if best_loss is None else xp.minimum(loss, best_loss)
-
-        # This is each error minus its outlying part, which the shrinkage operator removes.
-        kept = xp.sign(error) * xp.minimum(size, powered / size / (_FIRST_PENALTY * _GROWTH**turn))
-        levels = decoded - (0 if tried.offset is None else column(tried.offset) / unit)
-        centred = levels - mean(levels) if scheme.has_offset else levels
-        stretch = clamp(
-            mean(kept * centred) / clamp(mean(centred * centred), low=2.0**-40), -0.5, 0.5
-        )
-        shift = xp.reshape(mean(kept - stretch * levels) * unit, blocks.scale_shape)
-        scale = tried.scale + tried.scale * xp.reshape(stretch, blocks.scale_shape)
-        offset = None if tried.offset is None else tried.offset + shift
-        tried = dataclasses.replace(tried, scale=scale, offset=offset)
+        if scheme.has_offset:  # A shift takes the place of the levels' mean.
+            overlap, energy = overlap - kept * levels, energy - levels * levels
+        stretch = clamp(overlap / clamp(energy, low=2.0**-40), -0.5, 0.5)
+        offset = None if tried.offset is None else offset + (kept - stretch * levels) * unit
+        tried = dataclasses.replace(tried, scale=tried.scale + tried.scale * stretch, offset=offset)
+        tried = settle_params(tried, scheme, tiling.shape, values)
     return best
+
+
+def _means(
+    rows: Array, decoded: Array, unit: Array, offset: Array, p: float, penalty: float
+) -> list[Array]:
+    """Return each block's mean loss, kept error and level, and the levels' products with those."""
+    xp = namespace(rows)
+    absent, unit = xp.isnan(rows), xp.reshape(unit, (-1, 1))
+    count = clamp(xp.sum(xp.astype(~absent, xp.float32), axis=1), low=1)
+    error, levels = (rows - decoded) / unit, (decoded - xp.reshape(offset, (-1, 1))) / unit
+    size = clamp(xp.abs(error), low=2.0**-40)
+    powered = size**p
+    # This is each error minus its outlying part, which the shrinkage operator removes.
+    kept = xp.sign(error) * xp.minimum(size, powered / size / penalty)
+    terms = powered, kept, levels, kept * levels, levels * levels
+    return [xp.sum(replace(own, absent, 0), axis=1) / count for own in terms]
 
 
 def _choose(where: Array, chosen: aq.Params, other: aq.Params) -> aq.Params:
@@ -84,3 +89,8 @@ def _choose(where: Array, chosen: aq.Params, other: aq.Params) -> aq.Params:
 @aq.hookimpl
 def anyquant_methods(register: Register) -> None:
     register("hqq", lambda: hqq)
+
+
+@aq.hookimpl
+def anyquant_kernels(register: Register) -> None:
+    register("hqq", partial(LazyKernels, f"{__name__}.cpu", "hqq."), library="numpy")
