@@ -192,10 +192,10 @@ class _Driver:
             if factors is not None:
                 factors = beside(factors, self.runner.weight(group[0]))
             if factors is not None and (folded := self._fold(stage, group, factors)):
-                originals[group] = [
-                    seen if seen.rows is None else seen._replace(rows=seen.rows / folded[0])
-                    for seen in originals[group]
-                ]
+                for number, seen in enumerate(originals[group]):
+                    if seen.rows is not None:
+                        rows = stage.shelved(seen.rows / folded[0])
+                        originals[group][number] = seen._replace(values=rows, rows=rows)
                 changed.update(folded[1])
             elif factors is not None:
                 self.unfolded.append(group[0] or "the model")
@@ -256,10 +256,11 @@ class _Driver:
             if observer is not None:
                 with naming(f"the input of {group[0] or 'the model'}"):
                     observer.update(capture.values)
+            original = originals.pop(0) if originals else None  # This frees it once it is used.
             if self.method is not None and capture.rows is not None:
-                if originals and not originals[number].aligned:
+                if original is not None and not original.aligned:
                     capture = capture._replace(aligned=False)
-                original = originals[number] if originals and capture.aligned else None
+                original = original if capture.aligned else None
                 sums.add(capture, original, self._importance(group, number, capture))
         if observer is not None and not observer.has_data:
             yield from self.without_data(list(group))
@@ -344,5 +345,7 @@ def _row_norms(weight: Array) -> Array:
     return clamp(namespace(weight).linalg.vector_norm(weight, axis=1), low=2.0**-60)
 
 
-def _finite(x: Array) -> bool:
-    return bool(namespace(x).all(namespace(x).isfinite(x)))
+def _finite(hessian: Array) -> bool:
+    """Look at the diagonal, since no other entry is larger than the largest there."""
+    xp = namespace(hessian)
+    return bool(xp.all(xp.isfinite(xp.linalg.diagonal(hessian))))

@@ -60,7 +60,10 @@ class Stage(ABC):
 
     @abstractmethod
     def record(self) -> dict[Group, list[Capture]]:
-        """Run the unchanged block on the original model's inputs, and capture every group."""
+        """Run the unchanged block on the original model's inputs, and capture every group.
+
+        The captures' ``values`` are not used.
+        """
 
     @abstractmethod
     def capture(self, group: Group) -> Iterator[Capture]:
@@ -74,6 +77,10 @@ class Stage(ABC):
         parameters that changed, by name. Return None and change nothing if no producer can absorb
         the factors without changing the block's outputs.
         """
+
+    def shelved(self, x: Array) -> Array:
+        """Return one batch's activations in a form that is cheap to keep for every batch."""
+        return x
 
     def input_mean(self, group: Group, capture: Capture) -> Array | None:
         """Return ``BlockLayer.input_mean`` for one batch, or None if it is not known."""

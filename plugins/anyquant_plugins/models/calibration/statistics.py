@@ -1,27 +1,41 @@
 """The Hessian and other statistics of a group's inputs, accumulated over the batches."""
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
-from anyquant.common.arrays import Array, clamp, namespace
+from anyquant.common.arrays import Array, clamp, device_of, namespace
 from anyquant_plugins.models.calibration.layer_method import Inputs
+from anyquant_plugins.models.calibration.methods.grid import slices
 from anyquant_plugins.models.calibration.runner import Capture
 
-_GRAM_BLOCK = 512
+_PANEL = 256
 _TINY = 2.0**-60
 
 
-def gram(x: Array) -> Array:
-    """Return ``x.T @ x``. The blocks below the diagonal are mirrored rather than computed."""
-    xp, half = namespace(x), x.shape[1] // 2
-    if x.shape[1] <= _GRAM_BLOCK:
-        return x.T @ x
-    left, right = x[:, :half], x[:, half:]
-    corner = left.T @ right
-    top, bottom = (
-        xp.concat([gram(left), corner], axis=1),
-        xp.concat([corner.T, gram(right)], axis=1),
-    )
-    return xp.concat([top, bottom])
+class Gram:
+    """Sums ``x.T @ x`` in place. Only the panels on and above the diagonal are computed."""
+
+    def __init__(self) -> None:
+        self._panels: list[Array] = []
+        self.count = 0
+
+    def add(self, x: Array) -> None:
+        self.count += x.shape[0]
+        for index, part in enumerate(slices(x.shape[1], _PANEL)):
+            product = x[:, part].T @ x[:, part.start :]
+            if index < len(self._panels):
+                self._panels[index] += product
+            else:
+                self._panels.append(product)
+
+    def mean(self) -> Array:
+        """Return the mean over the rows, and free the sums."""
+        xp, width = namespace(self._panels[0]), self._panels[0].shape[1]
+        whole = xp.empty((width, width), dtype=xp.float32, device=device_of(self._panels[0]))
+        for part in slices(width, _PANEL):
+            panel = self._panels.pop(0) / self.count
+            whole[part.start :, part], whole[part, part.start :] = panel.T, panel
+        return whole
 
 
 def summarize(captures: Sequence[Capture], most_rows: int) -> Inputs | None:
@@ -33,7 +47,8 @@ def summarize(captures: Sequence[Capture], most_rows: int) -> Inputs | None:
     amax = xp.max(xp.stack([xp.max(xp.abs(x), axis=0) for x in batches if x.shape[0]]), axis=0)
     # The step is odd, so that it does not keep landing on the first token of a window.
     sample = xp.concat([rows[:: step | 1, :] for rows in batches])
-    return Inputs(amax, xp.mean(xp.abs(sample), axis=0), gram(sample) / sample.shape[0])
+    (gram := Gram()).add(sample)
+    return Inputs(amax, xp.mean(xp.abs(sample), axis=0), gram.mean())
 
 
 class Mean:
@@ -53,8 +68,7 @@ class Regression:
     """Accumulates the Hessian and the drift, which fit a group to the original model's outputs."""
 
     def __init__(self, weights: Sequence[Array]) -> None:
-        self._weights, self.count = weights, 0
-        self._hessian: Array = 0
+        self._weights, self._gram = weights, Gram()
         # This sums error^T x. The error is the output's for a single layer, and else the input's.
         self._cross: Array = None
 
@@ -73,20 +87,26 @@ class Regression:
         if importance is not None:
             root = xp.sqrt(importance)[:, None]
             x, error = x * root, None if error is None else error * root
-        self._hessian, self.count = self._hessian + gram(x), self.count + x.shape[0]
-        if error is not None:
-            self._cross = error.T @ x if self._cross is None else self._cross + error.T @ x
+        self._gram.add(x)
+        if error is not None and self._cross is None:
+            self._cross = error.T @ x
+        elif error is not None:
+            self._cross += error.T @ x
+
+    @property
+    def count(self) -> int:
+        return self._gram.count
 
     @property
     def _by_output(self) -> bool:
         return len(self._weights) == 1
 
-    @property
+    @cached_property
     def hessian(self) -> Array:
-        return self._hessian / self.count
+        return self._gram.mean()
 
     def drifts(self) -> Iterable[Array | None]:
         if self._cross is None:
             return [None] * len(self._weights)
-        cross = self._cross / self.count
+        cross, self._cross = self._cross / self.count, None
         return [cross] if self._by_output else [weight @ cross for weight in self._weights]

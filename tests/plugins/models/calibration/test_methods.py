@@ -7,7 +7,8 @@ import anyquant as aq
 from anyquant.extend import Inputs, LayerMethod, Problem
 from anyquant_plugins.models.calibration.methods.compensated import Compensated
 from anyquant_plugins.models.calibration.methods.equalization import Awq, SmoothQuant
-from anyquant_plugins.models.calibration.methods.gptq import Gptq
+from anyquant_plugins.models.calibration.methods.gptq import Gptq, factorize
+from anyquant_plugins.models.calibration.methods.refinement import Errors
 from samples import assert_same_tensor, weights
 
 pytestmark = pytest.mark.in_place
@@ -130,3 +131,26 @@ def test_offsets_are_fitted_with_the_scales(xp):
         design = X @ np.stack([levels, np.ones(WIDTH)], axis=1)
         best = np.linalg.lstsq(design, X @ W[row].astype("f8"))[0]
         np.testing.assert_allclose([part[row] for part in actual], best, rtol=1e-3)
+
+
+def test_the_factor_solves_the_damped_system(xp):
+    x, right = weights((900, 600)), weights((600, 5), seed=1)
+    hessian = x.T @ x / len(x) * np.outer(gains := np.logspace(-1, 1, 600, dtype="f4"), gains)
+    factor = factorize(xp(hessian), 0.3, [])
+    damped = hessian.astype(np.float64) + 0.3 * float(factor.unit) * np.eye(600)
+    found = xp.numpy(factor.solve(xp(right)))
+    assert aq.error(np.linalg.solve(damped, right), found).sqnr_db > 80
+
+
+@pytest.mark.parametrize("scheme", ["int4-g32", "int4-g48", "int4-row"])
+def test_each_pass_sees_the_errors_as_they_now_are(xp, scheme):
+    hessian, values = np.cov(weights((500, 600))).astype("f4"), weights((500, 3))
+    errors = Errors(xp(values.copy()), xp(hessian), aq.get_scheme(scheme))
+    for size in (errors.width, 128, errors.width):
+        seen = np.zeros(500, int)
+        for part, pull in errors.pulls(size):
+            np.testing.assert_allclose(xp.numpy(pull), hessian[part] @ values, atol=1e-4)
+            errors.values[part, :] *= -0.5
+            values[part] *= -0.5
+            seen[part] += 1
+        assert (seen == 1).all()

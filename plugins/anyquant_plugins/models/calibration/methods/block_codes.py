@@ -1,7 +1,5 @@
 """Error feedback for a codec, which rounds a block of columns at a time (Tseng et al., 2024)."""
 
-import dataclasses
-
 import anyquant as aq
 from anyquant.common.arrays import Array, namespace
 from anyquant.definition.tiling import tiling_of
@@ -9,7 +7,8 @@ from anyquant.dispatch.codecs import decode_blocks, encode_blocks
 from anyquant.methods.blocks import Blocks
 from anyquant.methods.moments import fit_codec
 from anyquant_plugins.models.calibration.layer_method import Problem
-from anyquant_plugins.models.calibration.methods.refinement import stretches_of
+from anyquant_plugins.models.calibration.methods.grid import slices, transposed
+from anyquant_plugins.models.calibration.methods.refinement import Errors, refits, refitted
 
 
 class BlockCodes:
@@ -23,7 +22,7 @@ class BlockCodes:
         assert codec is not None
         params = fit_codec(Blocks(weight, scheme, scale_params=problem.options.get("scale_params")))
         self._weight, self._scheme, self._params, self._codec = weight, scheme, params, codec
-        self._parts = [slice(at, at + codec.size) for at in range(0, weight.shape[1], codec.size)]
+        self._parts = slices(weight.shape[1], codec.size)
         self._errors, self._codes = xp.zeros_like(weight), []
         for part, scale in zip(self._parts, self._scales(), strict=True):
             # No error is passed on inside a block, so its own part of U is divided out.
@@ -46,17 +45,17 @@ class BlockCodes:
             self._errors[:, part] = self._weight[:, part] - xp.where(better, tried, values)
 
     def refit_scales(self, hessian: Array) -> None:
-        values = (self._weight - self._errors).T
-        if (
-            stretches := stretches_of(self._errors.T * 1, values, hessian, self._scheme)
-        ) is not None:
-            q = self.tensor(dataclasses.replace(self._params, scale=self._params.scale * stretches))
-            assert q.params is not None
-            self._params, self._errors = q.params, self._weight - q.dequantize()
+        if refits(self._scheme):
+            values = transposed(self._weight - self._errors)
+            errors = Errors(transposed(self._errors), hessian, self._scheme)
+            self._params = refitted(
+                errors, lambda part: values[part, :], self._params, self._scheme
+            )
+            self._errors = transposed(errors.values)
 
-    def tensor(self, params: aq.Params | None = None) -> aq.QuantizedTensor:
+    def tensor(self) -> aq.QuantizedTensor:
         codes = namespace(self._weight).concat(self._codes, axis=1)
-        return aq.QuantizedTensor.from_codes(codes, self._scheme, params or self._params)
+        return aq.QuantizedTensor.from_codes(codes, self._scheme, self._params)
 
     def _scales(self) -> list[Array]:
         """Return each block's scale in each row."""

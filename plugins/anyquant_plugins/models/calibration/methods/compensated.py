@@ -13,9 +13,15 @@ from anyquant_plugins.models.calibration.layer_method import (
     weighted_mse,
 )
 from anyquant_plugins.models.calibration.methods.equalization import best_factors, centred, ratio
-from anyquant_plugins.models.calibration.methods.gptq import Factor, Gptq, factorize, round_in_turn
+from anyquant_plugins.models.calibration.methods.gptq import (
+    Factor,
+    Gptq,
+    damped,
+    factorize,
+    round_in_turn,
+)
 from anyquant_plugins.models.calibration.methods.grid import WeightGrid, transposed
-from anyquant_plugins.models.calibration.methods.refinement import descend, refit_scales
+from anyquant_plugins.models.calibration.methods.refinement import Errors, descend, refits, refitted
 from anyquant_plugins.models.calibration.methods.run_codes import codes_for
 from anyquant_plugins.models.calibration.methods.two_sided import by_row_groups
 
@@ -75,11 +81,10 @@ class Compensated(Gptq):
         by_blocks = problem.scheme.codec is not None
         if (factor := factorize(problem.hessian, self.damping, problem.notices, by_blocks)) is None:
             return LayerMethod.solve(self, problem)
-        xp, weight = namespace(problem.weight), problem.weight
+        weight, hessian = problem.weight, damped(problem.hessian, factor.unit, factor.damping)
         if problem.drift is not None:
-            step = xp.linalg.solve(factor.hessian, problem.drift.T / factor.unit)
-            weight = weight + self.correction * step.T
-        round_rows = partial(self._rounded, problem=problem, factor=factor)
+            weight = weight + self.correction * factor.solve(transposed(problem.drift)).T
+        round_rows = partial(self._rounded, problem=problem, factor=factor, hessian=hessian)
         by_rows = problem.scheme.block_shape((1, 1))[0] == 1 and not problem.scheme.tensor_scale
         if problem.output_hessians and not by_rows:
             problem.notices.append("its rows share scales, so they are rounded in one group.")
@@ -90,19 +95,25 @@ class Compensated(Gptq):
             weight, problem.output_hessians, groups, self.output_damping, round_rows
         )
 
-    def _rounded(self, weight: Array, problem: Problem, factor: Factor) -> aq.QuantizedTensor:
-        if problem.scheme.codec is not None:
+    def _rounded(
+        self, weight: Array, problem: Problem, factor: Factor, hessian: Array
+    ) -> aq.QuantizedTensor:
+        if (scheme := problem.scheme).codec is not None:
             codes = codes_for(weight, problem, factor.feedback, factor.residual)
             for _ in range(int(self.passes)):
-                codes.refit_scales(factor.hessian)
-                codes.descend(factor.hessian)
-            codes.refit_scales(factor.hessian)
+                codes.refit_scales(hessian)
+                codes.descend(hessian)
+            codes.refit_scales(hessian)
             return codes.tensor()
-        options = {**problem.options, **weighted_mse(problem.scheme, factor.residual)}
-        grid = WeightGrid(aq.quantize(weight, problem.scheme, **options))
-        weight = transposed(weight)
-        levels = round_in_turn(weight, grid, factor)
-        for _ in range(int(self.passes)):
-            grid = WeightGrid(refit_scales(weight, levels, grid, factor.hessian, problem.scheme))
-            descend(weight, levels, grid, factor.hessian)
-        return refit_scales(weight, levels, grid, factor.hessian, problem.scheme)
+        options = {**problem.options, **weighted_mse(scheme, factor.residual)}
+        q = aq.quantize(weight, scheme, **options)
+        grid, weight = WeightGrid(q.scheme, q.shape, q.params), transposed(weight)
+        levels, values = round_in_turn(weight, grid, factor)
+        errors = Errors(values, hessian, scheme)
+        for turn in range(int(self.passes) + 1):
+            if turn:
+                descend(errors, weight, levels, grid)
+            if refits(scheme):
+                params = refitted(errors, partial(grid.steps, levels), grid.params, scheme)
+                grid = WeightGrid(q.scheme, q.shape, params)
+        return grid.tensor(levels)

@@ -8,23 +8,45 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import anyquant as aq
-from anyquant.common.arrays import Array, device_of, namespace
+from anyquant.common.arrays import Array, namespace
 from anyquant.common.options import check_number
 from anyquant_plugins.models.calibration.layer_method import LayerMethod, Problem
-from anyquant_plugins.models.calibration.methods.grid import SWEEP, WeightGrid, transposed
+from anyquant_plugins.models.calibration.methods.grid import WeightGrid, slices, transposed
 from anyquant_plugins.models.calibration.methods.run_codes import codes_for
 
 _RETRIES = 4
+_SOLVED_AT_ONCE = 256
 
 
 class Factor(NamedTuple):
     """A damped Hessian, permuted to ``order`` and factored as ``U D U^T``."""
 
-    hessian: Array
     unit: Array  # The median of the diagonal, by which the Hessian was divided.
+    damping: float
     order: Array
     feedback: Array  # U, which is upper triangular with a unit diagonal.
     residual: Array  # D's diagonal, in the columns' original order.
+
+    def solve(self, right: Array) -> Array:
+        """Multiply ``right`` by the inverse of the damped Hessian, as it was before ``unit``."""
+        xp, upper = namespace(right), self.feedback
+        x, parts = xp.take(right, self.order, axis=0), slices(right.shape[0], _SOLVED_AT_ONCE)
+        inverses = [xp.linalg.inv(upper[part, part]) for part in parts]
+        for part, inverse in zip(reversed(parts), reversed(inverses), strict=True):
+            later = slice(part.stop, None)
+            x[part, :] = inverse @ (x[part, :] - upper[part, later] @ x[later, :])
+        x /= xp.take(self.residual, self.order)[:, None] * self.unit
+        for part, inverse in zip(parts, inverses, strict=True):
+            earlier = slice(part.start)
+            x[part, :] = inverse.T @ (x[part, :] - upper[earlier, part].T @ x[earlier, :])
+        return xp.take(x, xp.argsort(self.order), axis=0)
+
+
+def damped(hessian: Array, unit: Array, damping: float) -> Array:
+    xp = namespace(hessian)
+    flat = xp.reshape(hessian, (-1,)) / unit
+    flat[:: hessian.shape[0] + 1] += damping
+    return xp.reshape(flat, hessian.shape)
 
 
 def factorize(
@@ -38,46 +60,40 @@ def factorize(
     xp, count = namespace(hessian), hessian.shape[0]
     energy = xp.linalg.diagonal(hessian)
     order, live = xp.argsort(-energy, stable=True), int(xp.sum(xp.astype(energy > 0, xp.int32)))
-    unit = energy[int(order[live // 2])]
+    unit = energy[int(order[live // 2])] * 1
     order = xp.sort(order) if in_place else order
-    identity, backwards = xp.eye(count, dtype=xp.float32, device=device_of(hessian)), xp.flip(order)
-    for attempt in range(_RETRIES if live else 0):
-        damped = hessian / unit + identity * (damping * 10**attempt)
+    backwards = xp.flip(order)
+    for added in (damping * 10**attempt for attempt in range(_RETRIES if live else 0)):
         try:
+            # No copy has a name, so that at most two exist at once.
             lower = xp.linalg.cholesky(
-                xp.take(xp.take(damped, backwards, axis=0), backwards, axis=1)
+                damped(xp.take(xp.take(hessian, backwards, axis=0), backwards, axis=1), unit, added)
             )
         except (ValueError, RuntimeError) as error:
             # Each library has its own LinAlgError. Torch's out-of-memory error is a RuntimeError.
             if not type(error).__name__.endswith("LinAlgError"):
                 raise
             continue
-        if bool(xp.all(xp.isfinite(lower))):
-            if attempt:
-                notices.append(
-                    f"its inputs are degenerate; damping rose to {damping * 10**attempt:g}."
-                )
+        # Whatever is not finite in a row reaches its diagonal.
+        if bool(xp.all(xp.isfinite(roots := xp.linalg.diagonal(lower) * 1))):
+            if added > damping:
+                notices.append(f"its inputs are degenerate; damping rose to {added:g}.")
             if live < count:
                 notices.append("some input columns are always zero, and are rounded to nearest.")
-            feedback = xp.flip(lower / xp.linalg.diagonal(lower), axis=(0, 1))
-            residual = xp.take(xp.linalg.diagonal(lower) ** 2, xp.argsort(backwards))
-            return Factor(damped, unit, order, feedback, residual)
+            lower = xp.flip(lower, axis=(0, 1))
+            feedback = lower / xp.flip(roots)  # This also lays out what may be a reversed view.
+            residual = xp.take(roots**2, xp.argsort(backwards))
+            return Factor(unit, added, order, feedback, residual)
     notices.append("its inputs are zero or degenerate, so it is rounded to nearest.")
     return None
 
 
-def round_in_turn(weight: Array, grid: WeightGrid, factor: Factor) -> Array:
-    """Round a transposed weight column by column, passing errors on, and return its levels."""
-    xp, count, passed = namespace(weight), weight.shape[0], transposed(factor.feedback)
+def round_in_turn(weight: Array, grid: WeightGrid, factor: Factor) -> list[Array]:
+    """Round a transposed weight column by column, passing errors on. Return levels and errors."""
+    xp, back = namespace(weight), namespace(weight).argsort(factor.order)
     weight = xp.take(weight, factor.order, axis=0)
-    levels, errors = xp.empty_like(weight), xp.zeros_like(weight)
-    for start in range(0, count, SWEEP):
-        part = slice(start, min(start + SWEEP, count))
-        wanted = weight[part, :] + passed[part, :start] @ errors[:start, :]
-        levels[part, :], errors[part, :] = grid.sweep(
-            factor.order[part], wanted, weight[part, :], passed[part, part]
-        )
-    return xp.take(levels, xp.argsort(factor.order), axis=0)
+    results = grid.sweep(factor.order, weight, weight, factor.feedback.T)
+    return [xp.take(result, back, axis=0) for result in results]
 
 
 @dataclass(frozen=True)
@@ -95,5 +111,6 @@ class Gptq(LayerMethod):
             return super().solve(problem)
         if by_blocks:
             return codes_for(problem.weight, problem, factor.feedback, factor.residual).tensor()
-        grid = WeightGrid(super().solve(problem))
-        return grid.tensor(round_in_turn(transposed(problem.weight), grid, factor))
+        q = super().solve(problem)
+        grid = WeightGrid(q.scheme, q.shape, q.params)
+        return grid.tensor(round_in_turn(transposed(problem.weight), grid, factor)[0])

@@ -5,6 +5,7 @@ from anyquant.common.arrays import Array, flatten, namespace
 from anyquant_plugins.ggml.iq.codec import IqCodec, levels_of
 from anyquant_plugins.models.calibration.layer_method import Problem
 from anyquant_plugins.models.calibration.methods.block_codes import BlockCodes
+from anyquant_plugins.models.calibration.methods.grid import slices
 
 
 def codes_for(weight: Array, problem: Problem, feedback: Array, residual: Array) -> BlockCodes:
@@ -25,7 +26,7 @@ class RunCodes(BlockCodes):
     ) -> None:
         xp = namespace(weight)
         self._weight, self._scheme, self._codec = weight, scheme, codec
-        self._parts = _slices(weight.shape[1], codec.size)
+        self._parts = slices(weight.shape[1], codec.size)
         self._errors, self._codes, self._choices = xp.zeros_like(weight), [], list[Array]()
         scales = [self._round_block(part, feedback, residual) for part in self._parts]
         self._params = aq.Params(xp.stack(scales, axis=1))
@@ -36,7 +37,7 @@ class RunCodes(BlockCodes):
         for part, scale in zip(self._parts, self._scales(), strict=True):
             local, errors = hessian[part, part], self._errors[:, part] * 1
             pull = self._errors @ hessian[:, part]
-            for run in _slices(codec.size, codec.run):
+            for run in slices(codec.size, codec.run):
                 own, values = local[run, run], self._weight[:, part][:, run] - errors[:, run]
                 wanted = values + pull[:, run] @ xp.linalg.inv(own)
                 choices = self._choices[index * codec.run // codec.group]
@@ -50,11 +51,11 @@ class RunCodes(BlockCodes):
                 index += 1
             self._errors[:, part] = errors
 
-    def tensor(self, params: aq.Params | None = None) -> aq.QuantizedTensor:
+    def tensor(self) -> aq.QuantizedTensor:
         xp, shape = namespace(self._weight), self._scheme.code_shape(tuple(self._weight.shape))
         parts = (flatten(xp.stack(own, axis=1)) for own in (self._codes, self._choices))
         codes = xp.reshape(self._codec.packed(*parts), shape)
-        return aq.QuantizedTensor.from_codes(codes, self._scheme, params or self._params)
+        return aq.QuantizedTensor.from_codes(codes, self._scheme, self._params)
 
     def _round_block(self, part: slice, feedback: Array, residual: Array) -> Array:
         """Encode one block of every row, and return its scales."""
@@ -69,7 +70,7 @@ class RunCodes(BlockCodes):
             return wanted, local[own, own] ** 2 @ residual[part][own]
 
         scale = codec.scales(problem_of(slice(None))[0])
-        for run in _slices(codec.size, codec.run):
+        for run in slices(codec.size, codec.run):
             if run.start % codec.group == 0:
                 wanted, weights = problem_of(slice(run.start, run.start + codec.group))
                 weights = xp.broadcast_to(weights, wanted.shape)
@@ -87,7 +88,3 @@ class RunCodes(BlockCodes):
         weights = namespace(wanted).broadcast_to(weights, wanted.shape)
         codes = self._codec.codes(levels_of(wanted, scale), weights, choices)
         return codes, self._codec.levels(codes, choices) * scale[:, None]
-
-
-def _slices(count: int, step: int) -> list[slice]:
-    return [slice(start, start + step) for start in range(0, count, step)]

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from anyquant_backends.torch.internals import pytree
 from anyquant_plugins.models.calibration.block_method import Backward
 from anyquant_plugins.models.calibration.runner import Capture, Group, Stage
 from anyquant_plugins.models.frameworks.torch import folding
 from anyquant_plugins.models.frameworks.torch.block_gradients import differentiate, prediction
 from anyquant_plugins.models.frameworks.torch.kinds import channel_axis, kind_of, rows_of, weight_of
+from anyquant_plugins.models.frameworks.torch.shelf import shelved
 from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
     EndOfPass,
@@ -86,10 +88,14 @@ class TorchStage(Stage):
         for call in self._originals:
             captured, output = self._run(call, self.groups, whole=True)
             for group, capture in captured.items():
-                captures[group].append(capture)
+                rows, residual = self.shelved((capture.rows, capture.residual))
+                captures[group].append(capture._replace(values=rows, rows=rows, residual=residual))
             if self.chained:  # A whole model's logits would take gigabytes.
-                self.original_outputs.append(output)
+                self.original_outputs.append(self.shelved(output))
         return captures
+
+    def shelved(self, x: Any) -> Any:
+        return pytree.tree_map_only(Tensor, partial(shelved, batches=len(self._calls)), x)
 
     def capture(self, group: Group) -> Iterator[Capture]:
         whole = group[0] in self._structure.routed  # Such a layer may run twice, or never.
@@ -124,7 +130,7 @@ class TorchStage(Stage):
         outputs = []
         for number, call in enumerate(self._calls):
             with self._reusing(self.groups, number):
-                outputs.append(self._run(call, [], whole=True)[1])
+                outputs.append(self.shelved(self._run(call, [], whole=True)[1]))
             del self._finished[number]
         return outputs
 
@@ -181,11 +187,12 @@ class TorchStage(Stage):
 
         def remembering(name: str, forward: Forward) -> Forward:
             def once(*arguments: Any, **keywords: Any) -> Any:
-                if name not in kept:
-                    kept[name] = forward(*arguments, **keywords)
-                    for inner in [key for key in kept if key != name and within(key, name)]:
-                        del kept[inner]
-                return copied(kept[name])
+                if name in kept:
+                    return copied(kept[name])
+                kept[name] = self.shelved(result := forward(*arguments, **keywords))
+                for inner in [key for key in kept if key != name and within(key, name)]:
+                    del kept[inner]
+                return copied(result)
 
             return once
 
