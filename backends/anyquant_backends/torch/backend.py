@@ -11,7 +11,7 @@ from anyquant import BackendError, DTypeError
 from anyquant.errors import is_out_of_memory
 from anyquant.extend import Array, Backend, backend_of, namespace
 from anyquant_backends.numpy.backend import BACKEND as NUMPY
-from anyquant_backends.torch import autograd
+from anyquant_backends.torch import autograd, cpu
 from anyquant_backends.torch.views import from_numpy, to_numpy
 
 
@@ -28,6 +28,7 @@ def _from_gpu(x: Array) -> Tensor:
 
 class TorchBackend(Backend):
     fake_quantize = staticmethod(autograd.fake_quantize)
+    run_small = staticmethod(cpu.run_small)
 
     def owns(self, x: Array) -> bool:
         return isinstance(x, Tensor)

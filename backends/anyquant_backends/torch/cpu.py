@@ -12,19 +12,22 @@ import torch
 from torch import Tensor, distributed
 from torch.utils import dlpack
 
-from anyquant import Params, Scheme
+from anyquant import Params, QuantizedTensor, Scheme
 from anyquant.common.arrays import Shape
-from anyquant.dispatch.lookup import kernels_for
+from anyquant.dispatch.lookup import chosen_backend, kernels_for, use_backend
 from anyquant.dispatch.threads import use_threads
 from anyquant.extend import Kernels, accelerated
+from anyquant.observers.delayed import DelayedState
 from anyquant_backends.kernels.cpu.products.teams import OpenMPTeam, Team
 from anyquant_backends.kernels.loading import load_numba
-from anyquant_backends.torch.internals import EXTENSION_FILE
+from anyquant_backends.torch.internals import EXTENSION_FILE, is_transformed
 from anyquant_backends.torch.views import from_numpy, numpy_dtype, to_numpy
 
 _ANY_ARRAY = np.empty(0, np.float32)
 _FORKED_WITHOUT_EXEC = 0x40  # One of the flags of a process on Linux.
 _IMPORTER = os.getpid()
+_IS_DISTRIBUTABLE = distributed.is_available()
+_LEAVES = Tensor, np.ndarray, np.generic, torch.dtype
 
 
 class TorchCpuKernels(Kernels):
@@ -82,6 +85,14 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
         return _convert(function(*_convert(arguments, _as_numpy)), _as_torch)
 
 
+def run_small(function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
+    """Run a function on NumPy's views, whose small operations take a third of the time."""
+    if not _has_memory(x) or is_transformed():
+        return function(x, *arguments)
+    with use_backend(None if chosen_backend() is None else "numpy"):
+        return _call(function, x, *arguments)
+
+
 class _ThroughNumpy:
     """Wraps kernels for NumPy arrays, so that their methods take and return tensors."""
 
@@ -96,25 +107,30 @@ _through_numpy = cache(_ThroughNumpy)
 
 
 def _convert(value: Any, leaf: Callable[[Any], Any]) -> Any:
+    if isinstance(value, _LEAVES):
+        return leaf(value)
     if isinstance(value, tuple):
-        items = (_convert(item, leaf) for item in value)
-        return getattr(value, "_make", tuple)(items)
+        return getattr(value, "_make", tuple)([_convert(item, leaf) for item in value])
+    if isinstance(value, dict):
+        return {name: _convert(item, leaf) for name, item in value.items()}
     if isinstance(value, Params):
-        return Params(**{name: _convert(part, leaf) for name, part in vars(value).items()})
-    return leaf(value)
+        return Params(**_convert(vars(value), leaf))
+    return value._map(leaf) if isinstance(value, (QuantizedTensor, DelayedState)) else value
 
 
 def _as_numpy(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return numpy_dtype(value) if isinstance(value, torch.dtype) else value
-    if distributed.is_available() and distributed.is_initialized():
+    if not value.is_cpu:  # This is state from a time when the data was on a GPU.
+        return value
+    if _IS_DISTRIBUTABLE and distributed.is_initialized():
         # FSDP2 cannot free a storage that NumPy has viewed, so the memory gets a new storage.
         value = dlpack.from_dlpack(dlpack.to_dlpack(value))  # type: ignore[attr-defined]
     return to_numpy(value)
 
 
 def _as_torch(value: Any) -> Any:
-    return from_numpy(value) if isinstance(value, np.ndarray | np.generic) else value
+    return from_numpy(value) if isinstance(value, (np.ndarray, np.generic)) else value
 
 
 KERNELS = TorchCpuKernels()

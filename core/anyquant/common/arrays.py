@@ -37,6 +37,7 @@ NAMESPACES: dict[type, Any] = {}
 NAMESPACE_SOURCES: list[Callable[[type], Sequence[Any]]] = []
 """Functions that return the backends which supply a namespace for a type's library."""
 _dtype_names: dict[tuple[type, Any], str] = {}
+_lazy_kinds: dict[type, str | None] = {}
 
 
 def namespace(x: Array) -> Any:
@@ -60,8 +61,11 @@ def _find_namespace(x: Array) -> Any:
         ) from None
 
 
-def device_of(x: SupportsArrayAPI) -> Any:
+def device_of(x: Array) -> Any:
     """Return the device that holds ``x``, or None if ``x`` is not bound to one device."""
+    # Asking array-api-compat takes longer than a small operation in Torch or NumPy.
+    if hasattr(x, "is_cpu") or type(x).__module__ == "numpy":
+        return getattr(x, "device", "cpu")
     try:
         device = array_api_compat.device(x)
     except AttributeError:
@@ -75,14 +79,20 @@ def device_of(x: SupportsArrayAPI) -> Any:
 
 def is_lazy(x: SupportsArrayAPI) -> bool:
     """Return whether ``x`` has no values to read yet: a Dask array, JAX tracer or meta tensor."""
-    if array_api_compat.is_jax_array(x):
-        return any(base.__name__ == "Tracer" for base in type(x).__mro__)
-    return is_chunked(x) or getattr(x, "is_meta", False) is True
+    return _laziness(x) is not None or getattr(x, "is_meta", False) is True
+
+
+def _laziness(x: SupportsArrayAPI) -> str | None:
+    if (kind := type(x)) not in _lazy_kinds:
+        is_tracer = any(base.__name__ == "Tracer" for base in kind.__mro__)
+        traced = "traced" if is_tracer and array_api_compat.is_jax_array(x) else None
+        _lazy_kinds[kind] = "chunked" if array_api_compat.is_dask_array(x) else traced
+    return _lazy_kinds[kind]
 
 
 def is_traced(x: SupportsArrayAPI) -> bool:
     """Return whether ``x`` is a JAX tracer, whose values cannot even be computed on demand."""
-    return bool(array_api_compat.is_jax_array(x)) and is_lazy(x)
+    return _laziness(x) == "traced"
 
 
 def is_on_device(x: Array) -> bool:
@@ -122,7 +132,7 @@ def size_of(x: SupportsArrayAPI) -> int:
 
 
 def is_chunked(x: SupportsArrayAPI) -> bool:
-    return bool(array_api_compat.is_dask_array(x))
+    return _laziness(x) == "chunked"
 
 
 def flatten(x: Array) -> Array:
@@ -211,8 +221,8 @@ def filled(shape: Shape, value: float, like: SupportsArrayAPI) -> Array:
 def divide(x: SupportsArrayAPI, divisor: SupportsArrayAPI | float) -> Array:
     """Divide with correct rounding. Some libraries would multiply by a scalar's reciprocal."""
     xp = namespace(x)
-    whole = xp.full_like(x, divisor) if isinstance(divisor, int | float) else divisor
-    whole = xp.broadcast_to(whole, x.shape)
+    is_number = isinstance(divisor, int | float)
+    whole = xp.full_like(x, divisor) if is_number else xp.broadcast_to(divisor, x.shape)
     # A tracing compiler would turn the broadcast back into a scalar, unless it depends on x.
     return x / (xp.where(xp.isnan(x), x, whole) if is_lazy(x) and not is_chunked(x) else whole)
 

@@ -48,6 +48,10 @@ class Backend:
         """Return a context that yields ``x`` and, if necessary, makes its device current."""
         return nullcontext(x)
 
+    def run_small(self, function: Callable[..., Any], x: Array, *arguments: Any) -> Any:
+        """Call a function of many small steps, in another library if that is quicker for them."""
+        return function(x, *arguments)
+
     def dtype(self, name: str, like: Array) -> DType:
         """Return the dtype called ``name`` in the library of ``like``, or raise ``DTypeError``."""
         xp = namespace(like)

@@ -152,7 +152,8 @@ def _owner(x: SupportsArrayAPI) -> tuple[Backend, str | None]:
             if entry.value.owns(x):
                 owner = (entry.value, entry.library)
         memo[key] = owner
-    return cast(tuple[Backend, str | None], memo[key])
+    found: tuple[Backend, str | None] = memo[key]
+    return found
 
 
 def backend_of(x: SupportsArrayAPI) -> Backend:
@@ -251,6 +252,13 @@ def working_on(x: SupportsArrayAPI) -> AbstractContextManager[Array]:
     return backend_of(x).working_on(x)
 
 
+def run_small(function: Callable[..., Any], x: SupportsArrayAPI, *arguments: Any) -> Any:
+    """Return ``function(x, *arguments)``, for one that gives the same bits in every library."""
+    if chosen_backend() is REFERENCE:
+        return function(x, *arguments)
+    return backend_of(x).run_small(function, x, *arguments)
+
+
 def check_device(device: Any) -> None:
     """Raise if ``place`` cannot use ``device``, or if that device holds no values."""
     if device is not None and is_lazy(place(host().from_buffer(bytearray(1), "uint8", ()), device)):
@@ -265,7 +273,8 @@ def _candidates(x: SupportsArrayAPI) -> list[Entry]:
     if key not in memo:
         entries = reversed(registry().entries("kernels"))
         memo[key] = [entry for entry in entries if entry.library == library and _loaded(entry)]
-    return cast(list[Entry], memo[key])
+    found: list[Entry] = memo[key]
+    return found
 
 
 def select_kernels(x: SupportsArrayAPI, scheme: Scheme) -> tuple[str, Kernels]:

@@ -151,7 +151,10 @@ class DelayedState:
 
     def beside(self, like: Array) -> "DelayedState":
         """Return the state in the library, and on the device, of ``like``."""
-        return DelayedState(*(beside(part, like) for part in vars(self).values()))
+        return self._map(lambda part: beside(part, like))
+
+    def _map(self, convert: Callable[[Array], Array]) -> "DelayedState":
+        return DelayedState(*map(convert, vars(self).values()))
 
 
 def _reduce(history: Array, rule: DelayedScaling) -> Array:

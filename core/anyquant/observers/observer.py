@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Self
 
@@ -17,7 +17,7 @@ from anyquant.common.arrays import (
     size_of,
 )
 from anyquant.common.options import check_choice, check_flag, check_keywords, keywords
-from anyquant.dispatch.lookup import host, place, working_on
+from anyquant.dispatch.lookup import host, place, run_small, working_on
 from anyquant.errors import CalibrationError, FileFormatError, SchemeError, naming
 from anyquant.methods.blocks import Blocks
 from anyquant.observers import block_batches
@@ -85,7 +85,7 @@ class Observer:
             if self.samples and self._is_large_histogram(batch):
                 self._update_by_runs(Blocks(batch, self.scheme, self._nonfinite), shape)
                 return self
-            statistics = self._rule.added(batch, self._statistics, self.samples == 0)
+            statistics = self._run(self._rule.added, batch, self._statistics, self.samples == 0)
         self._commit(statistics, shape, size_of(batch))
         return self
 
@@ -153,7 +153,16 @@ class Observer:
             raise CalibrationError(
                 f"the {self.name} observer has seen no data; call update() with a batch first"
             )
-        return self._rule.choose(self._statistics, scheme, self._shape)
+        like, choose = next(iter(self._statistics.values())), self._rule.choose
+        params: Params = self._run(
+            lambda _, own: choose(own, scheme, self._shape), like, self._statistics
+        )
+        return params
+
+    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A plugin's calibrator gets the user's own arrays, since it may need their library."""
+        is_small = self._plugin == "core" and self.scheme.per_tensor
+        return run_small(function, *arguments) if is_small else function(*arguments)
 
     def __call__(self, blocks: Blocks) -> Params:
         """Act as a ``method=``: use the statistics or, if there are none, the tensor itself."""
@@ -221,8 +230,8 @@ class Observer:
         check_countable((self.samples + samples) // math.prod(shape), like)
 
     def _is_large_histogram(self, batch: Array) -> bool:
-        many = len(block_batches.runs_of(math.prod(self._shape), batch)) > 1
-        return many and isinstance(self._calibrator, HistogramCalibrator)
+        is_histogram = isinstance(self._calibrator, HistogramCalibrator)
+        return is_histogram and len(block_batches.runs_of(math.prod(self._shape), batch)) > 1
 
     def _update_by_runs(self, blocks: Blocks, shape: Shape) -> None:
         """Update a large histogram one run of blocks at a time, to limit peak memory.

@@ -150,8 +150,7 @@ class Observing:
 
 
 def check_countable(count: int, like: Array) -> None:
-    limit = namespace(like).iinfo(count_dtype(like)).max
-    if count > limit:
+    if count >= 2**31 and count > (limit := namespace(like).iinfo(count_dtype(like)).max):
         raise CalibrationError(
             f"this library's integers cannot count past {limit:,} values; observe on NumPy"
         )

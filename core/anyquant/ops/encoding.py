@@ -9,7 +9,7 @@ from anyquant.common.arrays import Array, float_dtype_name, is_chunked, is_lazy,
 from anyquant.common.options import check_choice, is_integer
 from anyquant.common.waits import is_unreadable, without_waits
 from anyquant.definition.given_params import finite_params, settle_params
-from anyquant.dispatch.lookup import backend_of, kernels_for
+from anyquant.dispatch.lookup import backend_of, kernels_for, run_small
 from anyquant.dispatch.transforms import restore_values, transform_values, transformed_importance
 from anyquant.errors import OptionError, ScaleError
 from anyquant.formats.lookup import holds_nan
@@ -232,7 +232,12 @@ class Encoding:
         """Check params from a user or a plugin, and round them to their stored formats."""
         params = params_beside(params, self.x)
         params = params if outer is None else replace(params, scale_params=outer)
-        return settle_params(params, self.scheme, tuple(self.x.shape), self.x)
+
+        def settle(x: Array, params: Params) -> Params:
+            return settle_params(params, self.scheme, tuple(x.shape), x)
+
+        settled: Params = run_small(settle, self.x, params)
+        return settled
 
     def _scale_of_scales(self, params: Params | None) -> Params | None:
         if params is None:

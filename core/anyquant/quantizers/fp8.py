@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from anyquant.common.array_type import SupportsArrayAPI
@@ -20,7 +21,7 @@ from anyquant.common.arrays import (
 from anyquant.common.options import check_choice, is_integer
 from anyquant.definition.counting import Tally
 from anyquant.definition.scales import divisors
-from anyquant.dispatch.lookup import beside, host, kernels_for, place, working_on
+from anyquant.dispatch.lookup import beside, host, kernels_for, place, run_small, working_on
 from anyquant.errors import CalibrationError, FileFormatError, OptionError, ShapeError
 from anyquant.formats.rounding import keys_of
 from anyquant.methods.blocks import Blocks, raise_nonfinite
@@ -254,10 +255,29 @@ class FP8Quantizer:
         first: bool | Array = False,
     ) -> tuple[QuantizedTensor, DelayedState | None]:
         """Return the cast that follows ``calls`` others, and the state after it."""
-        scheme, rule, options = self._scheme, self._delay, self._config._rounding(calls, seed)
+        rule, options = self._delay, self._config._rounding(calls, seed)
         if rule is None or size_of(x) == 0:
             options |= {"method": self._config.calibration_method, **self._config._method_options}
-            return quantize(x, scheme, **options), state
+            return quantize(x, self._scheme, **options), state
+        cast = partial(self._delayed, rule=rule, options=options, join=join)
+        # Functions from outside get the user's own arrays.
+        is_ours = join is None and seed is None and not callable(rule.amax)
+        result: tuple[QuantizedTensor, DelayedState] = (
+            run_small(cast, x, state, calls, first) if is_ours else cast(x, state, calls, first)
+        )
+        return result
+
+    def _delayed(
+        self,
+        x: Array,
+        state: DelayedState | None,
+        calls: int | Array,
+        first: bool | Array,
+        rule: DelayedScaling,
+        options: dict[str, Any],
+        join: Join | None,
+    ) -> tuple[QuantizedTensor, DelayedState]:
+        scheme = self._scheme
         xp, dtype, shape = namespace(x), float_dtype_name(x.dtype), tuple(x.shape)
         grid, nonfinite = scheme.scale_shape(shape), self._config.nonfinite
         if nonfinite == "raise" and is_traced(x):
