@@ -22,6 +22,7 @@ from anyquant_plugins.models.checkpoint.plan.format_choice import check_format, 
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.quantized_source import prepared
 from anyquant_plugins.models.checkpoint.planned_job import PlannedJob
+from anyquant_plugins.models.checkpoint.publishing import destinations_of, is_list, joined
 from anyquant_plugins.models.checkpoint.report import CheckpointReport
 from anyquant_plugins.models.checkpoint.size_budget.choice import is_sizable, sized
 from anyquant_plugins.models.checkpoint.sources.model_folder import SeveralModelsError
@@ -30,7 +31,7 @@ from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.policy.budget import Budget
 from anyquant_plugins.models.policy.conventions import ask_conventions
 from anyquant_plugins.models.policy.problems import Problems
-from anyquant_plugins.models.policy.settings import Settings
+from anyquant_plugins.models.policy.settings import AnyScheme, Settings
 
 if TYPE_CHECKING:
     from anyquant_plugins.models.checkpoint.size_budget.goal import Goal
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
 def quantize_checkpoint(
     source: str | os.PathLike[str],
     output: str | os.PathLike[str],
-    scheme: str | os.PathLike[str] | Scheme | Recipe | None = None,
+    scheme: str | os.PathLike[str] | Scheme | Recipe | Sequence[str] | None = None,
     *,
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
@@ -81,7 +82,8 @@ def quantize_checkpoint(
         scheme: a scheme, a ``Recipe`` or its TOML file, or one of the format's mixtures, such as
             GGUF's ``"Q4_K_M"``. The default is ``"Q5_K_M"`` for GGUF. Otherwise it is
             ``"int8-row"``, for large embeddings too where the format's loader takes that. A
-            quantized source keeps its codes, in the smallest scheme that holds them.
+            quantized source keeps its codes, in the smallest scheme that holds them. For GGUF, a
+            list of names writes a file for each, such as ``m-Q4_K_M.gguf`` for ``m.gguf``.
         revision: the branch, tag or commit of a source that is not a local path.
         adapter: the folder or Hub id of a LoRA adapter to merge into the source first.
         method: a method's name, class or object, or a list of them that forms a chain: rewrites,
@@ -167,29 +169,38 @@ def quantize_checkpoint(
     if calibration is None and max_loss is not None:
         calibration = "self"
     data = DataOptions(calibration, samples, seq_len, imatrix)
-    main, inputs = destination.main_scheme(scheme), destination.activations(activations, data)
-    settings = Settings.parse(
-        main, method, options, inputs, kv_cache, observer, budget, ignore, include
-    )
+    outputs = destinations_of(scheme, destination, budget)
     can_choose = destination.exporter is None or is_sizable(destination.exporter)
-    if calibration is not None and scheme is None and can_choose and samples != 1:
-        # The format's own default scheme is not a choice of the user's.
-        settings = replace(settings, budget=replace(settings, scheme=None).default_budget)
-    job = destination.job(scheme, settings, data, backend, device)
+
+    def job_for(place: Destination, scheme: AnyScheme | None, is_fragile: bool = False) -> Job:
+        main, inputs = place.main_scheme(scheme), place.activations(activations, data)
+        settings = Settings.parse(
+            main, method, options, inputs, kv_cache, observer, budget, ignore, include
+        )
+        if calibration is not None and scheme is None and can_choose and samples != 1:
+            # The format's own default scheme is not a choice of the user's.
+            goal = replace(settings, scheme=None).default_budget
+            settings = replace(settings, budget=budget if is_fragile else goal)
+        job = place.job(scheme, settings, data, backend, device)
+        return replace(job, requantize=bool(requantize))
+
+    jobs = [job_for(*own) for own in outputs]
+    job = jobs[0]  # They differ only in their schemes, and in the methods that suit those.
     cluster = None if scheduler is None and workers is None else Cluster(scheduler, workers)
     if cluster and job.request:
         raise OptionError("calibration runs block after block, so a cluster cannot share it")
-    if cluster and settings.chain.before:
+    if cluster and job.settings.chain.before:
         raise OptionError("a rewrite needs the whole model, so a cluster cannot share it")
-    problems = Problems(dry_run)
-    with problems.noting():
-        destination.output.check()
+    problems = [Problems(dry_run) for _ in outputs]
+    for (place, _), own in zip(outputs, problems, strict=True):
+        with own.noting():
+            place.output.check()
 
     with use_backend(backend), TemporaryDirectory() if dry_run else nullcontext() as folder:
         if job.request is None:
             check_device(device)
         scratch = Path(folder) if folder else None
-        needs_weights = settings.budget.chooses_schemes or bool(settings.chain.before)
+        needs_weights = job.settings.budget.chooses_schemes or bool(job.settings.chain.before)
         check = destination.exporter.check_source if destination.exporter else None
         try:
             checkpoint = open_checkpoint(
@@ -199,27 +210,34 @@ def quantize_checkpoint(
             from anyquant_plugins.models.libraries.timm_and_diffusers import pipeline
 
             return pipeline.quantize_pipeline(quantize_checkpoint, arguments, scratch)
-        checkpoint = prepared(checkpoint, replace(job, requantize=bool(requantize)))
+        checkpoint = prepared(checkpoint, job)
         config = checkpoint.config or {}
-        if settings.budget != budget and ask_conventions(lambda c: c.is_fragile(config)):
-            job = destination.job(scheme, replace(settings, budget=budget), data, backend, device)
-        job = replace(job, requantize=bool(requantize))
+        if job.settings.budget != budget and ask_conventions(lambda c: c.is_fragile(config)):
+            jobs = [job_for(*own, is_fragile=True) for own in outputs]
         # A dry run may have only the headers, and this chain changes no size.
-        if job.request and not dry_run:
-            chain = settings.with_default_chain(config).chain
-            job = replace(job, settings=replace(job.settings, chain=chain))
-        target = destination.output.sparing(checkpoint, scheme, calibration, imatrix)
-        if job.settings.chain.before:
+        if job.request and not dry_run and not method:
+            chain = replace(job.settings, method=None).with_default_chain(config).chain
+            jobs = [replace(own, settings=replace(own.settings, chain=chain)) for own in jobs]
+        targets = [o.output.sparing(checkpoint, own, calibration, imatrix) for o, own in outputs]
+        if jobs[0].settings.chain.before:
             from anyquant_plugins.models.checkpoint.compute.rewritten import rewritten
 
-            checkpoint = rewritten(checkpoint, job)
-        job, notices, goal = _fitted(job, checkpoint, destination, progress)
-        planned = PlannedJob(checkpoint, job, target, cluster, problems, notices, goal)
-        if (method or options) and planned.only_converts:
-            raise OptionError("the source's codes and scales are kept, so a method does not apply")
-        if announce is not None and not dry_run:
-            announce(planned.loading_notices)
-        return planned.preview() if dry_run else planned.carry_out(progress)
+            checkpoint = rewritten(checkpoint, jobs[0])
+        planned = []
+        for job, target, own in zip(jobs, targets, problems, strict=True):
+            fitted, notices, goal = _fitted(job, checkpoint, destination, progress)
+            planned.append(PlannedJob(checkpoint, fitted, target, cluster, own, notices, goal))
+            if (method or options) and planned[-1].only_converts:
+                raise OptionError(
+                    "the source's codes and scales are kept, so a method does not apply"
+                )
+        if dry_run:
+            reports = [own.preview(planned) for own in planned]
+        else:
+            if announce is not None:
+                announce([*dict.fromkeys(n for own in planned for n in own.loading_notices)])
+            reports = PlannedJob.carry_out(planned, progress)
+    return joined(reports) if is_list(scheme) else reports[0]
 
 
 def _fitted(

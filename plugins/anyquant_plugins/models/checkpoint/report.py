@@ -68,6 +68,9 @@ class CheckpointReport:
             1 - cosine for embeddings, or else the relative squared error. It is None without data,
             in a dry run, and where it cannot be measured.
         loss_remark: what a loss of that size means, or why a calibrated run could not measure it.
+        outputs: the report of each file, if the scheme was a list. The attributes above then
+            describe the first, except that ``problems`` has those of all.
+        table: those files' sizes and losses in Markdown, for a model card.
     """
 
     source: str
@@ -90,6 +93,8 @@ class CheckpointReport:
     packed_loading_code: str | None = None
     loss: float | None = None
     loss_remark: str | None = None
+    outputs: tuple["CheckpointReport", ...] = ()
+    table: str | None = None
 
 
 def report_of(

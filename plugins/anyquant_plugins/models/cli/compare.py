@@ -14,9 +14,10 @@ from anyquant_plugins.models.cli import flags
 from anyquant_plugins.models.cli.extra_file import checked_path
 from anyquant_plugins.models.cli.flags import file, named, valued
 from anyquant_plugins.models.cli.summaries import show_remarks
-from anyquant_plugins.models.cli.terminal import print_json, progress_display, say, size, table
+from anyquant_plugins.models.cli.terminal import print_json, progress_display, say, table
 from anyquant_plugins.models.evaluation.report.depth_map import natural_order
 from anyquant_plugins.models.evaluation.results import Comparison, Result
+from anyquant_plugins.models.printable import size
 
 EXAMPLES = """\b
 Examples:
@@ -57,7 +58,7 @@ def compare(
         if output is not None:
             comparison = compare_output(source, output, progress, revision, adapter)
         else:
-            names = (schemes or "").replace(",", " ").split()
+            names = flags.listed(schemes)
             comparison = compare_schemes(source, names, method, progress, revision, adapter)
     if write_page:
         write_page(comparison)

@@ -11,6 +11,10 @@ def valued(metavar: str | None, help: str) -> object:
     return typer.Option(metavar=metavar, help=help)
 
 
+def listed(names: str | None) -> list[str]:
+    return (names or "").replace(",", " ").split()
+
+
 named, file, number = partial(valued, "NAME"), partial(valued, "FILE"), partial(valued, None)
 
 Source = Annotated[

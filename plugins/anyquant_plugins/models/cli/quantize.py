@@ -65,7 +65,10 @@ def quantize(
     ] = False,
     scheme: Annotated[
         str | None,
-        named("A scheme such as int4-g64 or, for GGUF, Q4_K_M; by default int8-row or Q5_K_M."),
+        named(
+            "A scheme such as int4-g64; by default int8-row. GGUF takes a mixture, by default "
+            "Q5_K_M, or a list such as Q4_K_M,Q8_0, which writes a file for each."
+        ),
     ] = None,
     recipe: Annotated[
         str | None, file("A TOML file of per-layer schemes; replaces --scheme.")
@@ -193,6 +196,10 @@ def quantize(
     arguments = {name: given[name] for name in _PARAMETERS if name in given}
     if recipe is not None:
         arguments["scheme"] = user_path(recipe)
+    if scheme is not None and "," in scheme:
+        if save_recipe is not None:
+            raise OptionError("--save-recipe writes the choice of a budget; drop it, or the list")
+        arguments["scheme"] = flags.listed(scheme)
     if shard_size is not None:
         arguments["shard_size"] = parse_size(shard_size)
     run = partial(quantize_checkpoint, **arguments, **options)
@@ -201,26 +208,30 @@ def quantize(
     if verify and not (preview := run(dry_run=True, size=None, max_loss=None)).problems:
         check_verifiable(open_source(), preview.format)
     with progress_display("Quantizing") as progress:
-        report = run(progress=progress, announce=None if json else announce)
-    if save_recipe is not None and report.recipe is not None:
+        result = run(progress=progress, announce=None if json else announce)
+    if save_recipe is not None and result.recipe is not None:
         with staged(user_path(save_recipe)) as new:
-            new.write_text(report.recipe, encoding="utf-8", newline="\n")
+            new.write_text(result.recipe, encoding="utf-8", newline="\n")
     elif save_recipe is not None:
         complain("warning", f"no size or loss chose the schemes, so {save_recipe} is not written")
-    if not json and dry_run:
-        summaries.show_plan(report)
-    elif not json:
-        summaries.show_report(report, announced=announced)
-    summary, status = dataclasses.asdict(report), 1 if report.problems else 0
-    if verify:
-        result = verifying.verified(open_source(), report.output)
-        summary["verification"] = dataclasses.asdict(result)
-        status = verifying.EXIT_STATUS[result.status]
+    summary, statuses = dataclasses.asdict(result), [1 if result.problems else 0]
+    for report, own in zip(
+        result.outputs or [result], summary["outputs"] or [summary], strict=True
+    ):
         if not json:
-            verifying.show(result)
+            summaries.show_report(report, dry_run, announced, is_brief=bool(result.outputs))
+            announced += report.notices
+        if verify:
+            verdict = verifying.verified(open_source(), report.output)
+            own["verification"] = dataclasses.asdict(verdict)
+            statuses.append(verifying.EXIT_STATUS[verdict.status])
+            if not json:
+                verifying.show(verdict)
     if json:
         print_json(summary)
-    raise typer.Exit(status)
+    elif result.table is not None:
+        summaries.show_table(result.outputs, result.table)
+    raise typer.Exit(min(filter(None, statuses), default=0))
 
 
 def _parse_options(pairs: Iterable[str]) -> dict[str, Any]:

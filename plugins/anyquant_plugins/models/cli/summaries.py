@@ -9,16 +9,9 @@ from anyquant.errors import PluginError, some_of
 from anyquant.registry.entries import Entry, registry
 from anyquant_plugins.models.checkpoint.report import CheckpointReport
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
-from anyquant_plugins.models.cli.terminal import say, size, table
+from anyquant_plugins.models.cli.terminal import say, table
 from anyquant_plugins.models.evaluation.results import by_reason
-
-
-def show_plan(report: CheckpointReport) -> None:
-    rows = [(layer.name, _shape(layer.shape), layer.scheme) for layer in report.layers]
-    table([("layer", "shape", "scheme"), *rows])
-    show_report(report, "Would write")
-    for problem in report.problems:
-        say(f"Problem: {problem}")
+from anyquant_plugins.models.printable import size
 
 
 def _shape(shape: Sequence[int]) -> str:
@@ -26,12 +19,47 @@ def _shape(shape: Sequence[int]) -> str:
 
 
 def show_report(
-    report: CheckpointReport, verb: str = "Wrote", announced: Sequence[str] = ()
+    report: CheckpointReport,
+    is_plan: bool = False,
+    announced: Sequence[str] = (),
+    is_brief: bool = False,
 ) -> None:
+    """Leave out the ``announced`` notices and, if ``is_brief``, what ``show_table`` will show."""
+    if is_plan and not is_brief:
+        rows = [(layer.name, _shape(layer.shape), layer.scheme) for layer in report.layers]
+        table([("layer", "shape", "scheme"), *rows])
     method = f" by {report.method}" if report.method else ""
     counts = Counter(layer.scheme for layer in report.layers).most_common()
     layers = ", ".join(f"{n} layer{'s' * (n != 1)} in {scheme}" for scheme, n in counts) + method
+    verb = "Would write" if is_plan else "Wrote"
     say(f"{verb} {report.output} ({report.format}): {layers or 'no layers'}")
+    if not is_brief:
+        _show_figures(report)
+    notices = [notice for notice in report.notices if notice not in announced]
+    show_remarks({} if is_brief else by_reason([report.skipped]), notices)
+    if report.warning:
+        say(f"Warning: {report.warning}")
+    if report.advice:
+        say(report.advice)
+    if report.loading_code and not report.problems:
+        _show_code("Load it with:", report.loading_code)
+        if report.packed_loading_code:
+            title = "That decodes the weights to floats. To save memory too, keep them packed:"
+            _show_code(title, report.packed_loading_code)
+    for problem in report.problems:
+        say(f"Problem: {problem}")
+
+
+def show_table(reports: Sequence[CheckpointReport], markdown: str) -> None:
+    show_remarks(by_reason([report.skipped for report in reports]), [])
+    for remark in dict.fromkeys(report.loss_remark for report in reports if report.loss is None):
+        if remark:
+            say(f"Loss: {remark}")
+    for line in ["", *markdown.splitlines()]:
+        say(line)
+
+
+def _show_figures(report: CheckpointReport) -> None:
     ratio = max(report.source_bytes, 1) / max(report.output_bytes, 1)
     change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
     say(f"Size: {size(report.source_bytes)} -> {size(report.output_bytes)} ({change})")
@@ -43,16 +71,6 @@ def show_report(
         say(f"Loss on samples kept aside: {report.loss:.3g}, {report.loss_remark}")
     elif report.loss_remark:
         say(f"Loss: {report.loss_remark}")
-    show_remarks(by_reason([report.skipped]), [n for n in report.notices if n not in announced])
-    if report.warning:
-        say(f"Warning: {report.warning}")
-    if report.advice:
-        say(report.advice)
-    if report.loading_code and not report.problems:
-        _show_code("Load it with:", report.loading_code)
-        if report.packed_loading_code:
-            title = "That decodes the weights to floats. To save memory too, keep them packed:"
-            _show_code(title, report.packed_loading_code)
 
 
 def _show_code(title: str, code: str) -> None:

@@ -54,13 +54,6 @@ def print_json(value: Any) -> None:
     print(json.dumps(finite, indent=2), flush=True)
 
 
-def size(count: int) -> str:
-    for unit, factor in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= factor:
-            return f"{count / factor:.1f} {unit}"
-    return f"{count} B"
-
-
 @contextmanager
 def progress_display(verb: str) -> Iterator[Callable[[str, int, int], None]]:
     """Yield a progress callback that draws a bar on a terminal, or else prints a line per 25%.

@@ -5,6 +5,7 @@ import math
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,9 @@ _ROWS_AT_ONCE = 128  # The logits of a whole window can take gigabytes.
 _VALUES_AT_ONCE = 1 << 19
 # These outputs are judged only if the model has no others. CLIP's logits are a single similarity.
 _INNER_OUTPUT = re.compile(r"hidden_state|present|past|attentions|logits_per_")
+
+# These are some rows of a model's outputs, by name, and the true class of each row.
+_Part = tuple[Mapping[str, Array], Sequence[int] | None]
 
 
 class Measure(NamedTuple):
@@ -67,23 +71,41 @@ def measure_loss(
     progress: Callable[[str, int, int], object] | None = None,
 ) -> MeasuredLoss:
     """Run both models on one sample at a time, and return the loss."""
+    return measure_losses(source, [quantized], samples, progress)[0]
 
-    def outputs() -> Iterator[Outputs]:
+
+def measure_losses(
+    source: LanguageModel,
+    models: Sequence[LanguageModel],
+    samples: Sequence[Any],
+    progress: Callable[[str, int, int], object] | None = None,
+) -> list[MeasuredLoss]:
+    """Return the loss of each quantized model. The source runs only once on each sample."""
+    tallies = [dict[str, _Tally]() for _ in models]
+    with ExitStack() as stack:
+        for model in (source, *models):
+            stack.enter_context(model.keeping_weights())
         for done, sample in enumerate(samples):
             if progress is not None:
                 progress(f"sample {done + 1}", done, len(samples))
-            if source.measure == "next token" and isinstance(sample, list):
-                yield from _next_tokens(source, quantized, sample)
-            else:
-                yield Outputs(source.named_outputs(sample), quantized.named_outputs(sample))
-
-    with source.keeping_weights(), quantized.keeping_weights():
-        return loss_of(outputs())
+            is_window = source.measure == "next token" and isinstance(sample, list)
+            expected: Iterable[_Part] = _parts(source, sample, is_window)
+            expected = list(expected) if len(models) > 1 else expected
+            for model, own in zip(models, tallies, strict=True):
+                for (a, targets), (b, _) in zip(
+                    expected, _parts(model, sample, is_window), strict=True
+                ):
+                    _add(own, Outputs(a, b, targets))
+    return [_worst([tally.result() for tally in own.values()]) for own in tallies]
 
 
 def loss_of(outputs: Iterable[Outputs]) -> MeasuredLoss:
     """Return the loss of the output that loses the most, with the figures of all the outputs."""
-    losses = sorted(losses_of(outputs), key=lambda loss: loss.mean)
+    return _worst(losses_of(outputs))
+
+
+def _worst(losses: list[MeasuredLoss]) -> MeasuredLoss:
+    losses = sorted(losses, key=lambda loss: loss.mean)
     worst, figures = losses[-1], {k: v for loss in losses for k, v in loss.figures.items()}
     return MeasuredLoss(worst.output, worst.measure, worst.mean, worst.p99, worst.count, figures)
 
@@ -91,22 +113,27 @@ def loss_of(outputs: Iterable[Outputs]) -> MeasuredLoss:
 def losses_of(outputs: Iterable[Outputs]) -> list[MeasuredLoss]:
     """Return each output's loss. Only one number for each row is kept between the inputs."""
     tallies: dict[str, _Tally] = {}
-    for expected, actual, targets in outputs:
-        names = [name for name, values in expected.items() if has_values(values)]
-        if not names:
-            raise NonFiniteError("the source model gives no finite output; check its weights")
-        for name in [name for name in names if not _INNER_OUTPUT.search(name)] or names:
-            if name not in actual or actual[name].shape != expected[name].shape:
-                theirs = tuple(actual[name].shape) if name in actual else "none"
-                raise CheckpointError(
-                    f"the source's {name} has the shape {tuple(expected[name].shape)}, and the "
-                    f"output's {theirs}; check that they are the same model"
-                )
-            tally = tallies.setdefault(name, _Tally(name, _measure_for(name, expected[name])))
-            tally.add(expected[name], actual[name], targets)
-            if "boxes" in name and tally.measure is SQUARED and "logits" in expected:
-                tally.add_boxes(expected[name], actual[name], expected["logits"])
+    for pair in outputs:
+        _add(tallies, pair)
     return [tally.result() for tally in tallies.values()]
+
+
+def _add(tallies: dict[str, "_Tally"], outputs: Outputs) -> None:
+    expected, actual, targets = outputs
+    names = [name for name, values in expected.items() if has_values(values)]
+    if not names:
+        raise NonFiniteError("the source model gives no finite output; check its weights")
+    for name in [name for name in names if not _INNER_OUTPUT.search(name)] or names:
+        if name not in actual or actual[name].shape != expected[name].shape:
+            theirs = tuple(actual[name].shape) if name in actual else "none"
+            raise CheckpointError(
+                f"the source's {name} has the shape {tuple(expected[name].shape)}, and the "
+                f"output's {theirs}; check that they are the same model"
+            )
+        tally = tallies.setdefault(name, _Tally(name, _measure_for(name, expected[name])))
+        tally.add(expected[name], actual[name], targets)
+        if "boxes" in name and tally.measure is SQUARED and "logits" in expected:
+            tally.add_boxes(expected[name], actual[name], expected["logits"])
 
 
 def in_words(loss: float, measure: Measure = KL) -> str:
@@ -129,14 +156,14 @@ def has_values(values: Array) -> bool:
     return bool(namespace(values).any(abs(widen(values)) < MASKED))
 
 
-def _next_tokens(
-    source: LanguageModel, quantized: LanguageModel, window: list[int]
-) -> Iterator[Outputs]:
-    runs = [model.log_probability_runs(window, _ROWS_AT_ONCE) for model in (source, quantized)]
-    for start in range(1, len(window), _ROWS_AT_ONCE):
-        following = window[start : start + _ROWS_AT_ONCE]
-        expected, actual = ({"logits": next(run)[: len(following)]} for run in runs)
-        yield Outputs(expected, actual, following)
+def _parts(model: LanguageModel, sample: Any, is_window: bool) -> Iterator[_Part]:
+    if not is_window:
+        yield model.named_outputs(sample), None
+        return
+    runs = model.log_probability_runs(sample, _ROWS_AT_ONCE)
+    for start in range(1, len(sample), _ROWS_AT_ONCE):
+        following = sample[start : start + _ROWS_AT_ONCE]
+        yield {"logits": next(runs)[: len(following)]}, following
 
 
 def _measure_for(name: str, values: Array) -> Measure:

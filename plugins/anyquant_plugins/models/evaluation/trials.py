@@ -10,7 +10,7 @@ from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 from anyquant.trees.recipe import Recipe
 from anyquant_plugins.models.checkpoint.compute.data_free import DataFree
-from anyquant_plugins.models.checkpoint.compute.pipeline import Progress, results
+from anyquant_plugins.models.checkpoint.compute.pipeline import Progress, one_of, results
 from anyquant_plugins.models.checkpoint.exporters.native import EXPORTER
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
@@ -44,13 +44,9 @@ def compare_schemes(
     plans = [_plan(checkpoint, scheme, method) for scheme in schemes]
     tried, notices = [], []
     for number, plan in enumerate(plans):
-
-        def overall(name: str, done: int, total: int, number: int = number) -> None:
-            progress(name, number * total + done, len(plans) * total)
-
         notices += _width_notices(plan)
         with naming(str(plan.scheme)):
-            tried.append(_try_plan(plan, method, overall, notices))
+            tried.append(_try_plan(plan, method, one_of(progress, number, len(plans)), notices))
     return Comparison(source, checkpoint.nbytes, False, tried, notices)
 
 

@@ -67,6 +67,13 @@ class PieceTask(NamedTuple):
 
 # This is called with a tensor's name, the work that is done, and the total.
 Progress = Callable[[str, int, int], None]
+
+
+def one_of(progress: Progress, number: int, count: int) -> Progress:
+    """Return the callback for one of ``count`` equal parts of the work."""
+    return lambda name, done, total: progress(name, number * total + done, count * total)
+
+
 # This returns a tensor's pieces, each a multiple of the given rows. None asks for a single piece.
 Producer = Callable[[TensorInfo, int | None], Iterable[PieceTask]]
 

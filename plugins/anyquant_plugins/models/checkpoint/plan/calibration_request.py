@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from anyquant.common.options import check_count
 from anyquant.common.text_files import user_path
@@ -33,6 +34,11 @@ class DataOptions:
     seq_len: int | None
     imatrix: str | os.PathLike[str] | None
 
+    @cached_property
+    def _corpus(self) -> Corpus | None:
+        assert self.calibration is not None
+        return None if self.calibration == "self" else read_corpus(self.calibration)
+
     def request(
         self, exporter: Exporter | None, settings: Settings
     ) -> CalibrationRequest | Samples | None:
@@ -52,8 +58,7 @@ class DataOptions:
                 512 if seq_len is None else seq_len,
             )
             check_sizes(samples, seq_len)
-            corpus = None if calibration == "self" else read_corpus(calibration)
-            return CalibrationRequest(corpus, samples, seq_len)
+            return CalibrationRequest(self._corpus, samples, seq_len)
         unusable = {"--bits": settings.budget.bits}
         _refuse(unusable, "does not apply when calibrating on a file of model inputs")
         if samples is not None:
