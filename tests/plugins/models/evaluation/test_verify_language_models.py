@@ -1,7 +1,9 @@
 """Coarse and calibrated outputs of a language model pass, and damaged ones fail."""
 
+import gc
 import json
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -275,3 +277,25 @@ def test_every_command_merges_an_adapter_into_its_source(source, tmp_path):
     )
     merged, plain = (each["kl"] for each in result("evaluate", source, out, *text))
     assert merged < plain / 10
+
+
+@pytest.mark.parametrize("format", ["compressed-tensors", "anyquant"])
+def test_the_floats_in_memory_do_not_grow_with_depth(format, tmp_path):
+    def note(module, inputs, output):
+        if isinstance(module, hf.LlamaModel) and module not in seen:
+            seen.add(module)
+            tensors = [x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]
+            floats = [x.untyped_storage() for x in tensors if x.dtype == torch.float32 and x.is_cpu]
+            peaks[-1] = max(peaks[-1], sum({x.data_ptr(): x.nbytes() for x in floats}.values()))
+
+    peaks, weights, seen = [], [], weakref.WeakSet()
+    for depth in (2, 6):
+        sizes = {"num_hidden_layers": depth, "intermediate_size": 1024}
+        source = gguf_models.write_model(tmp_path / f"model{depth}", **sizes)
+        report = aq.quantize_checkpoint(source, tmp_path / f"out{depth}", "int8-row", format=format)
+        peaks.append(0)
+        weights.append(report.source_bytes / 2)
+        with torch.nn.modules.module.register_module_forward_hook(note):
+            assert_faithful(source, report.output)
+    assert peaks[0] > 0
+    assert peaks[1] - peaks[0] < 0.5 * (weights[1] - weights[0])  # It would be 4 for a whole model.

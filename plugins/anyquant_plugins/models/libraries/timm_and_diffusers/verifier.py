@@ -38,7 +38,11 @@ class LibraryVerifier(TorchVerifier):
 
     def run_decoded(self, output: Checkpoint) -> ModelRun:
         model, unused = executed(self._build), runtime_scales(output)
-        state = {n: read_decoded(output, n, "cpu") for n in output.tensors if n not in unused}
+        held, state = model.state_dict(), {}
+        for name in (name for name in output.tensors if name not in unused):
+            state[name] = read_decoded(output, name, "cpu")
+            if name in held and held[name].shape == state[name].shape:
+                state[name] = held[name].copy_(state[name])  # Else the model is in memory twice.
         missing, unexpected = model.load_state_dict(state, strict=False)
         return self._run(model, missing=missing, unexpected=unexpected)
 

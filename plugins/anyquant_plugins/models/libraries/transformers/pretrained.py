@@ -27,6 +27,7 @@ from anyquant_plugins.models.libraries.transformers import empty_model
 from anyquant_plugins.models.libraries.transformers.activations import activations_of
 from anyquant_plugins.models.libraries.transformers.experts import unstack
 from anyquant_plugins.models.libraries.transformers.placement import Placement, Placer
+from anyquant_plugins.models.libraries.widening import widen_on_use
 from anyquant_plugins.models.policy.layers import module_name
 
 Loaded = tuple[hf.PreTrainedModel, Mapping[str, Any]]  # A model, and transformers' loading info.
@@ -73,6 +74,40 @@ def load_decoded(
             **REPORTING,
             **options,
         )
+
+
+def load_on_use(
+    cls: type[hf.PreTrainedModel],
+    config: hf.PreTrainedConfig,
+    checkpoint: Checkpoint,
+    dtype: str | None,
+) -> Loaded:
+    """Load a model that computes in float32, and reads each matrix in ``dtype`` on use."""
+    empty = empty_model.build_empty(cls, config)
+    parameters = dict(empty.named_parameters(remove_duplicate=False))
+    placements = [
+        placement
+        for placement in Placer(empty).placements(
+            checkpoint.tensors.keys() - runtime_scales(checkpoint)
+        )
+        if all(name in parameters and parameters[name].ndim > 1 for name in placement.targets)
+        if all(checkpoint.tensors[name].dtype in LARGEST_VALUE for name in placement.sources)
+        if not getattr(config, "rescale_every", 0)  # RWKV changes its weights in place.
+    ]
+    stand_ins = {name for placement in placements for name in placement.sources}
+    model, report = load_decoded(cls, config, checkpoint, dtype, stand_ins)
+
+    def read(placement: Placement, name: str, dtype: torch.dtype) -> Tensor:
+        values = [read_decoded(checkpoint, source, "cpu").to(dtype) for source in placement.sources]
+        return values[0] if placement.converter is None else placement.convert(empty, values)[name]
+
+    reads = {
+        name: partial(read, placement, name, model.get_parameter(name).dtype)
+        for placement in placements
+        for name in placement.targets
+    }
+    widen_on_use(model, reads)
+    return model, report
 
 
 def load_packed(

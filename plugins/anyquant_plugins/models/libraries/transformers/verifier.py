@@ -1,7 +1,7 @@
 """Verifies outputs that transformers loads, by ``from_pretrained`` or ``aq.load_pretrained``.
 
 Models run in float32, because in half precision the rounding of activations would hide small
-differences between them.
+differences between them. Only the output is held in memory, in the form that its runtime gives it.
 """
 
 from collections.abc import Iterator
@@ -31,10 +31,11 @@ from anyquant_plugins.models.libraries.transformers.preprocessor import Preproce
 from anyquant_plugins.models.libraries.transformers.pretrained import (
     REPORTING,
     Loaded,
-    load_decoded,
+    load_on_use,
     load_packed,
 )
 from anyquant_plugins.models.libraries.transformers.seeded_inputs import candidate_inputs
+from anyquant_plugins.models.libraries.widening import widen_on_use
 
 _HALF_TOLERANCE = 0.03  # compressed-tensors rounds more than once while it decodes to 16 bits.
 _TEXTS = (*SENTENCES, "  Two\tspaces,\nCAPITALS, 12345.6, naïve, 東京 and 🙂. ")
@@ -116,7 +117,7 @@ class TransformersVerifier(TorchVerifier):
     def _decoded(self, weights: Checkpoint, cls: type[hf.PreTrainedModel]) -> Loaded:
         config = empty_model.parse_config(self.source.config or {})
         weights = replace(weights, source=self.source.source)
-        return load_decoded(cls, config, weights, "float32" if self._is_packed else None)
+        return load_on_use(cls, config, weights, "float32" if self._is_packed else None)
 
     def _decompressed(self, output: Checkpoint) -> Loaded:
         """Load the folder as a user does, and make the first call, which decodes its weights."""
@@ -127,12 +128,13 @@ class TransformersVerifier(TorchVerifier):
         model, call = loaded[0], self.batches.calls[0]
         call = {n: x.to(model.dtype) if x.is_floating_point() else x for n, x in call.items()}
         outputs_of(model, [call])
+        widen_on_use(model, {})
         return model, loaded[1]
 
     def _run(self, loaded: Loaded) -> ModelRun:
         model, info = loaded
         return self.run(
-            nn.Module.float(model),  # transformers' own method refuses a model that was quantized.
+            model,
             sorted(info["missing_keys"]),
             unexpected=sorted(info["unexpected_keys"]),
             misshapen=sorted(name for name, *_ in info["mismatched_keys"]),
@@ -154,7 +156,8 @@ class TransformersVerifier(TorchVerifier):
             make_room()
             encoder.set_submodule(name, self._decoded(weights, cls)[0])
         encoder.encode(SENTENCES[0], show_progress_bar=False)  # This decodes compressed weights.
-        embeddings = nn.Module.float(encoder).encode(list(SENTENCES), show_progress_bar=False)
+        widen_on_use(encoder, {})
+        embeddings = encoder.encode(list(SENTENCES), show_progress_bar=False)
         return replace(run, outputs={"sentence_embedding": embeddings, **run.outputs})
 
 
