@@ -61,6 +61,22 @@ def test_all_the_files_fill_the_size_and_no_more(source, output, options, size, 
     assert 0.97 * size <= size_of(tmp_path / output) <= size
 
 
+def test_a_head_with_large_logits_gets_more_bits(tmp_path):
+    """Pythia's last norm has gains of about 11, and its head loses more than all its layers."""
+    bits = []
+    for gain in (1, 30):
+        values = tensors(**{"lm_head.weight": (200, 128)})
+        head = values["lm_head.weight"]
+        values["lm_head.weight"] = (0.1 * head / head.astype(np.float32).std()).astype(head.dtype)
+        values["model.norm.weight"][:] = gain
+        folder = write_model(tmp_path / f"model{gain}", values)
+        report = aq.quantize_checkpoint(
+            folder, tmp_path / f"{gain}", size=190_000, format="anyquant"
+        )
+        bits.append(schemes_of(report)["lm_head.weight"].bits_per_weight)
+    assert bits[1] >= bits[0] + 1
+
+
 def test_the_chosen_schemes_beat_one_scheme_of_the_same_size(source, tmp_path):
     even = aq.quantize_checkpoint(
         source, tmp_path / "a", "int4-g64", format="anyquant", include="embed_tokens"

@@ -13,9 +13,10 @@ from anyquant_plugins.models.calibration.runner import Sensitivity
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.size_budget.candidates import Candidates
+from anyquant_plugins.models.checkpoint.sources.decoding import floats_of
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant_plugins.models.data.corpus import samples_of
 from anyquant_plugins.models.policy.budget import (
     Cost,
@@ -29,6 +30,9 @@ from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role
 from anyquant_plugins.models.policy.scale_rules import with_scale_dtype
 
 GRADIENT_SAMPLES = 8
+# No norm follows a head, so its error counts in proportion to its logits. Its role allows for this
+# much, which covers SmolLM2 and GPT-2. Pythia's have over ten times as much.
+_USUAL_LOGIT_VARIANCE = 70
 
 
 def measure_sensitivities(
@@ -80,6 +84,9 @@ def costs_of(
                 sensitivity = of_sampled_rows(sensitivities[name], step)
             else:
                 share = importances[name] / (energy * sample.size)
+                if own.role is Role.HEAD:
+                    variance = energy * _input_energy(checkpoint, sample.shape[1])
+                    share *= max(variance / _USUAL_LOGIT_VARIANCE, 1)
                 columns = estimated[name] if name in estimated else xp.ones_like(sample[0])
                 sensitivity = Sensitivity(xp.full(len(sample), share), columns / xp.median(columns))
             losses[name] = {scheme: _loss(sample, scheme, own, sensitivity) for scheme in own.sizes}
@@ -91,6 +98,17 @@ def costs_of(
         }
         for name, own in candidates.items()
     }
+
+
+def _input_energy(checkpoint: Checkpoint, width: int) -> float:
+    """Estimate the squared length of the head's input from the norms outside the blocks."""
+    gains = (
+        floats_of(checkpoint.read(name))
+        for name, role in roles_of(checkpoint).items()
+        if role is Role.NORM and checkpoint.tensors[name].shape == (width,)
+        if not any(part.isdigit() for part in name.split("."))
+    )
+    return width * max((float(namespace(x).median(x * x)) for x in gains), default=1)
 
 
 def _loss(sample: Array, scheme: Scheme | None, own: Candidates, sensitivity: Sensitivity) -> float:
