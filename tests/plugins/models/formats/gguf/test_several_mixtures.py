@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -37,8 +38,7 @@ def check_as_alone(source, out, names, **options):
     together = aq.quantize_checkpoint(source, out, names, **options)
     for name, report in zip(names, together.outputs, strict=True):
         alone = aq.quantize_checkpoint(source, out, name, force=True, **options)
-        with open(report.output, "rb") as file:
-            assert file.read() == out.read_bytes(), name
+        assert Path(report.output).read_bytes() == out.read_bytes(), name
         assert vars(report) == vars(alone) | {"output": report.output}
     return together
 
