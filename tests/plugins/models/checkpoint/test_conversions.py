@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import anyquant as aq
+from anyquant_plugins.models.checkpoint.plan import planner
 from anyquant_plugins.models.checkpoint.sources import pieces
 from lora_files import lora_tensors, write_adapter
 from other_tools import CASES, STORED, UP, assert_same_values, floats, levels, stored_arrays
@@ -42,6 +43,22 @@ def test_the_tools_own_arrays_come_back(case, tmp_path):
     aq.quantize_checkpoint(STORED / case, tmp_path / "own", format="anyquant")
     aq.quantize_checkpoint(tmp_path / "own", tmp_path / "back", format=case.partition("-")[0])
     assert_same_values(*(stored_arrays(x) for x in (tmp_path / "back", STORED / case)))
+
+
+def test_a_source_whose_codes_all_stay_is_planned_once(tmp_path, monkeypatch):
+    calls, select = [], planner.select_tensors
+    monkeypatch.setattr(planner, "select_tensors", lambda *x: calls.append(x) or select(*x))
+    aq.quantize_checkpoint(STORED / "gptq-4", tmp_path / "out", format="anyquant")
+    assert len(calls) == 1
+
+
+@pytest.mark.needs("gguf")
+@pytest.mark.parametrize(
+    ("scheme", "formats"), [("iq2_xs", "anyquant or gguf"), ("tcq2", "anyquant")]
+)
+def test_a_refused_codec_names_the_formats_that_hold_it(scheme, formats, tmp_path):
+    with pytest.raises(aq.SchemeError, match=f"needs the {formats} format"):
+        aq.quantize_checkpoint(STORED / "gptq-4", tmp_path / "out", scheme, format="mlx")
 
 
 def test_offsets_that_must_be_rounded_are_named_and_the_codes_stay(tmp_path):

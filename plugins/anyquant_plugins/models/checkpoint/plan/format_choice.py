@@ -1,7 +1,7 @@
 """Choosing the output format when the user names none, and checking a job against its format."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -59,9 +59,23 @@ def check_stored(format: str, schemes: Iterable[Scheme | None], has_cache_scales
     """Raise if the format would drop a transform, a codec or the scales of a KV cache."""
     exporter: Exporter = registry().get("exporters", format)
     for scheme in filter(None, schemes):
-        check_runs(exporter, format, scheme)
+        try:
+            check_runs(exporter, format, scheme)
+        except SchemeError as error:
+            holders = " or ".join(_formats_holding(scheme))
+            raise SchemeError(f"{error}, which needs the {holders} format") from None
     if has_cache_scales and not exporter.stores_kv_cache:
         raise OptionError(f"the {format} format has no place for the scales of a KV cache")
+
+
+def _formats_holding(scheme: Scheme) -> Iterator[str]:
+    yield OWN_FORMAT
+    for entry in registry().entries("exporters"):
+        with suppress(AnyquantError):  # It refuses the scheme, or its extra is not installed.
+            check_runs(entry.value, entry.name, scheme)
+            entry.value.check(scheme, None, Path())
+            if entry.name != OWN_FORMAT:
+                yield entry.name
 
 
 def default_format(checkpoint: Checkpoint, job: Job, output: Path) -> tuple[str, list[str]]:

@@ -4,6 +4,7 @@ import math
 from collections import ChainMap, Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from anyquant.dispatch.permutation import Permutation
@@ -42,12 +43,14 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
     check_described(checkpoint)
     if exact := exact_schemes(checkpoint, exporter, job):
         job = replace(job, mixture=None)
-    if is_quantized(checkpoint):
-        trial = _plan(checkpoint, exporter, job, exact, Problems(dry_run=True))
-        checkpoint = (
-            decoded_checkpoint(checkpoint, names) if (names := unheld(trial)) else checkpoint
-        )
-    plan = _plan(checkpoint, exporter, job, exact, problems)
+    plan, planned = None, partial(_plan, exporter, job, exact, not problems.dry_run)
+    if is_quantized(checkpoint):  # Only a plan shows which of its tensors must be decoded.
+        trial = planned(checkpoint, noted := Problems(dry_run=True))
+        if names := unheld(trial):
+            checkpoint = decoded_checkpoint(checkpoint, names)
+        elif not noted.messages:
+            plan = trial
+    plan = plan or planned(checkpoint, problems)
     with problems.noting():
         plan.notices.extend(conversion_notices(plan, job))
     if plan.importance_file is not None and not problems.messages:
@@ -57,10 +60,11 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
 
 
 def _plan(
-    checkpoint: Checkpoint,
     exporter: Exporter,
     job: Job,
     exact: Mapping[str, Scheme],
+    compares: bool,
+    checkpoint: Checkpoint,
     problems: Problems,
 ) -> Plan:
     """Plan each tensor. Those in ``exact`` get that scheme, if they are quantized at all."""
@@ -71,7 +75,7 @@ def _plan(
     inputs = settings.activations
     draft = Plan(checkpoint, settings.schemes[0], inputs, [], roles, {}, [], samples=samples)
     (scheme, schemes, kept, _, notices), dropped = select_tensors(
-        draft, exporter, settings, problems, keeps_schemes=bool(exact)
+        draft, exporter, settings, problems, bool(exact), compares
     )
     if exact := {name: exact[name] for name in schemes if name in exact}:
         schemes |= exact

@@ -38,10 +38,12 @@ def select_tensors(
     settings: Settings,
     problems: Problems,
     keeps_schemes: bool = False,
+    compares: bool = False,
 ) -> tuple[Selection, set[str]]:
     """Return the selection, and the names of the source's tensors that are not written at all.
 
-    With ``keeps_schemes``, what the source has quantized is selected, whatever its role.
+    With ``keeps_schemes``, what the source has quantized is selected, whatever its role. Without
+    ``compares``, only headers are read, and a stored head that the config ties counts as tied.
     """
     checkpoint, tensors, roles = draft.checkpoint, draft.checkpoint.tensors, draft.roles
     weights = {name: weight_of(info, roles[name]) for name, info in tensors.items()}
@@ -51,7 +53,7 @@ def select_tensors(
     )
     dropped |= dict.fromkeys(rebuilt_buffers(checkpoint), LEFT_OUT)
     embedding = None
-    if tied := tied_head(draft, compare=not problems.dry_run):
+    if tied := tied_head(draft, compares):
         embedding, head = tied
         weights[embedding] = replace(weights[embedding], predicts=True)
         if head not in tensors:  # List the missing head anyway, so that patterns can name it.
