@@ -1,10 +1,11 @@
 """Quantizing a model's layers in the order they run, each on its inputs in the quantized model."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, starmap
+from itertools import chain, repeat, starmap
+from typing import NamedTuple
 
 from anyquant.common.arrays import Array, clamp, namespace, size_of
 from anyquant.dispatch.lookup import beside
@@ -68,43 +69,57 @@ class Memory:
         return tuned
 
 
+class Turn(NamedTuple):
+    """One of the quantized models that are made from the same float model and batches."""
+
+    schemes: Mapping[str, Scheme]
+    settings: Settings
+    notices: list[str]
+    memory: Memory
+
+
 def calibrate(
-    runner: Runner,
-    schemes: Mapping[str, Scheme],
-    settings: Settings,
-    notices: list[str],
-    progress: Callable[[str, int, int], None] | None = None,
-    memory: Memory | None = None,
+    runner: Runner, schemes: Mapping[str, Scheme], settings: Settings, notices: list[str]
 ) -> Iterator[Calibrated | Rescaled]:
     """Quantize and yield each layer of ``schemes``, leaving dequantized weights in the model."""
-    driver = _Driver(runner, schemes, settings, notices, memory or Memory())
-    waiting = dict.fromkeys(schemes)
-    method = driver.method or LayerMethod()
-    only_folds = method.equalizes and not method.compensates and not driver.tuners
-    for stage in (runner.foldable_stages if only_folds else runner.stages)(schemes):
-        for result in driver.through(stage):
+    turns = [Turn(schemes, settings, notices, Memory())]
+    return (result for _, result in calibrate_in_turns(runner, turns, None))
+
+
+def calibrate_in_turns(
+    runner: Runner, turns: Sequence[Turn], progress: Callable[[str, int, int], None] | None
+) -> Iterator[tuple[int, Calibrated | Rescaled]]:
+    """Yield each result with its turn's number. The turns have the same layers and methods."""
+    names, drivers = turns[0].schemes.keys(), list[_Driver]()
+    assert all(turn.schemes.keys() == names for turn in turns)
+    if len(turns) > 1:
+        runner.take_turns(len(turns))
+    for turn in turns:
+        drivers.append(_Driver(runner, turn, drivers[-1] if drivers else None))
+    waiting, total = [dict.fromkeys(names) for _ in turns], len(turns) * len(names)
+    method = drivers[0].method or LayerMethod()
+    only_folds = method.equalizes and not method.compensates and not drivers[0].tuners
+    for stage in (runner.foldable_stages if only_folds else runner.stages)(names):
+        for result in drivers[stage.turn].through(stage):
             if isinstance(result, Calibrated):
                 if progress:
-                    progress(result.name, len(schemes) - len(waiting), len(schemes))
-                del waiting[result.name]
-            yield result
-    yield from driver.without_data(list(waiting))
-    if driver.unfolded and method.needs_factors:
-        notices.append(
-            f"The factors for {some_of(driver.unfolded)} were not applied, as nothing before "
-            "those layers can absorb them exactly."
-        )
+                    progress(result.name, total - sum(map(len, waiting)), total)
+                del waiting[stage.turn][result.name]
+            yield stage.turn, result
+    for number, driver in enumerate(drivers):
+        yield from zip(repeat(number), driver.without_data(list(waiting[number])))
+        if driver.unfolded and method.needs_factors:
+            driver.notices.append(
+                f"The factors for {some_of(driver.unfolded)} were not applied, as nothing before "
+                "those layers can absorb them exactly."
+            )
 
 
 class _Driver:
-    def __init__(
-        self,
-        runner: Runner,
-        schemes: Mapping[str, Scheme],
-        settings: Settings,
-        notices: list[str],
-        memory: Memory,
-    ) -> None:
+    def __init__(self, runner: Runner, turn: Turn, previous: "_Driver | None") -> None:
+        schemes, settings, notices, memory = turn
+        self._following: _Driver | None = None
+        self._recorded: dict[Group, list[Capture]] = {}
         self.memory = memory
         self.runner, self.schemes, self.notices = runner, schemes, notices
         self.method = get_layer_method(settings.method, settings.options)
@@ -119,16 +134,31 @@ class _Driver:
                 notices.append(
                     f"The mse of {scheme} takes no importance, so its scales ignore the data."
                 )
-        weighs = self.method is not None and self.method.weighs_tokens
-        self.importances = runner.token_importances(schemes) if weighs else {}
-        by_outputs = self.method is not None and self.method.weighs_outputs
-        self.output_hessians = dict(runner.output_hessians(schemes)) if by_outputs else {}
+        self.importances: Mapping[str, list[Array]] = {}
+        self.output_hessians: dict[str, list[Array]] = {}
+        if previous is not None:  # These are the float model's.
+            previous._following, self.importances = self, previous.importances
+            self.output_hessians |= previous.output_hessians
+        elif self.method is not None:
+            if self.method.weighs_tokens:
+                self.importances = runner.token_importances(schemes)
+            if self.method.weighs_outputs:
+                self.output_hessians |= runner.output_hessians(schemes)
+
+    def _record(self, stage: Stage) -> dict[Group, list[Capture]]:
+        """Return what the float block's layers receive, which each turn hands to the next."""
+        recorded, self._recorded = self._recorded, {}
+        if recorded.keys() != set(stage.groups):  # Tokens may reach other experts in this turn.
+            recorded = stage.record()
+        if self._following is not None:
+            self._following._recorded = {group: list(own) for group, own in recorded.items()}
+        return recorded
 
     def through(self, stage: Stage) -> Iterator[Calibrated | Rescaled]:
         method = self.method or LayerMethod()
         compensates = method.compensates and stage.chained
         equalizes = method.equalizes and stage.foldable
-        originals = stage.record() if equalizes or compensates else {}
+        originals = self._record(stage) if equalizes or compensates else {}
         examples = stage.examples() if self.tuners else ([], [])
         if equalizes:
             yield from self._equalize(stage, method, originals)

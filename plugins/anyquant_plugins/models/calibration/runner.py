@@ -51,12 +51,14 @@ class Stage(ABC):
         foldable: whether ``fold`` can succeed, so that factors are worth choosing.
         has_inputs: whether the captures are the layers' inputs. Those of an embedding are the
             gradients at its output.
+        turn: which of the quantized models it belongs to, after ``Runner.take_turns``.
     """
 
     groups: list[Group]
     chained: bool
     foldable = True
     has_inputs = True
+    turn = 0
 
     @abstractmethod
     def record(self) -> dict[Group, list[Capture]]:
@@ -121,6 +123,13 @@ class Runner(ABC):
     def foldable_stages(self, names: Collection[str]) -> Iterator[Stage]:
         """Yield stages that keep a layer with its producer, even if they are then not chained."""
         return self.stages(names)
+
+    def take_turns(self, count: int) -> None:
+        """Yield each stage ``count`` times from its float weights, for as many quantized models.
+
+        Each has inputs of its own, and they share those of the original model.
+        """
+        raise CalibrationError("this model can be calibrated for only one scheme at a time")
 
     def wiring(self) -> Wiring:
         """Return what a rewrite needs, from the first batch."""

@@ -1,6 +1,6 @@
 """Quantizing a checkpoint's layers by running its model, with the results kept on disk."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,8 +13,14 @@ from anyquant.ops.transposition import transpose, transposed
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
-from anyquant_plugins.models.calibration.driver import Calibrated, Memory, Rescaled, calibrate
-from anyquant_plugins.models.calibration.runner import Group
+from anyquant_plugins.models.calibration.driver import (
+    Calibrated,
+    Memory,
+    Rescaled,
+    Turn,
+    calibrate_in_turns,
+)
+from anyquant_plugins.models.calibration.runner import Group, Runner
 from anyquant_plugins.models.calibration.sites import observe_sites
 from anyquant_plugins.models.checkpoint.compute.data_free import DataFree
 from anyquant_plugins.models.checkpoint.compute.distances import distance_entry
@@ -37,11 +43,10 @@ from anyquant_plugins.models.checkpoint.sources.language_model import LanguageMo
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.checkpoint.sources.static_scales import scale_infos, scale_tensors
-from anyquant_plugins.models.evaluation.loss import MeasuredLoss, measure_loss
+from anyquant_plugins.models.evaluation.loss import MeasuredLoss, measure_losses
 from anyquant_plugins.models.policy.budget import within_bits
 from anyquant_plugins.models.policy.layers import Role, module_name
 from anyquant_plugins.models.policy.scale_rules import cache_sites, is_calibrated, site_scheme
-from anyquant_plugins.models.policy.settings import Settings
 
 
 class CalibratedRun(NamedTuple):
@@ -54,60 +59,60 @@ class CalibratedRun(NamedTuple):
 
 
 def calibrated(
-    draft: Plan, job: Job, folder: Path, progress: Progress | None, samples: Split | None = None
-) -> CalibratedRun:
-    """Calibrate the model, and measure its loss on the samples that were kept aside.
+    drafts: Sequence[tuple[Plan, Job, Path]],
+    progress: Progress | None,
+    samples: Split | None = None,
+) -> list[CalibratedRun]:
+    """Calibrate the model for each plan, and measure the losses on the samples kept aside.
 
-    Results are stored in ``folder``, and those that an interrupted run left there are reused.
+    The jobs differ only in their schemes. Each one's results are stored in its folder, and those
+    that an interrupted run left there are reused.
     """
-    request, settings = job.request, job.settings
-    assert request is not None
-    draft = replace(draft, checkpoint=computed_once(draft.checkpoint, folder))
-    _check_source(draft)
-    model = load_model(draft.checkpoint, job.device)
-    _check_layers(draft, model)
-    plan, cache = draft, settings.kv_cache
+    draft, job, folder = drafts[-1]  # The last folder is the last to be emptied.
+    assert job.request is not None
+    checkpoint = computed_once(draft.checkpoint, folder)
+    _check_source(replace(draft, checkpoint=checkpoint))
+    model = load_model(checkpoint, job.device)
+    for own, *_ in drafts:
+        _check_layers(own, model)
+    cache = job.settings.kv_cache
     sites = [] if cache is None else cache_sites(model.attention())
-    if cache is not None:
-        scales = [info for site in sites for info in scale_infos(site, cache)]
-        plan = replace(plan, tensors=[*plan.tensors, *scales], kv_cache=cache)
-    samples = samples or split_samples(request, model, has_goal=False)
+    scales = [info for site in sites for info in scale_infos(site, cache)] if cache else []
+    samples = samples or split_samples(job.request, model, has_goal=False)
     windows = samples.fitted
-    run = _StoredCalibration(plan, model, windows, job, folder)
-    if settings.budget.bits is not None:
-        run.meet_budget(settings.budget.bits, partial(runs_fast, settings))
-    run.plan = reviewed(run.plan, job.exporter)
-    check_loads(run.plan, job)
-    if unreached := [info.name for info in plan.quantized if info.name not in model.layers]:
-        run.plan.notices.append(
-            f"{some_of(unreached)}: calibration does not reach these, so "
-            f"{settings.data_free_method} was used."
-        )
-    if not settings.uses_data:
-        run.plan.notices.append(
-            f"The method {settings.method} uses no data, so calibration had no effect."
-        )
-    run.calibrate(settings, progress)
+    runner, runs = model.runner(windows), list[_StoredCalibration]()
+    for own, own_job, folder in drafts:
+        plan = replace(own, checkpoint=checkpoint, tensors=[*own.tensors, *scales], kv_cache=cache)
+        runs.append(_StoredCalibration(plan, model, own_job, folder))
+    turns = [run.start(runner) for run in runs]
+    for number, result in calibrate_in_turns(runner, turns, progress):
+        runs[number].add(result)
+    for run in runs:
+        run.finish()
     if cache is not None:
-        quantized = load_model(replace(plan.checkpoint, read=run.read), job.device)
-        scheme = site_scheme(cache, plan.quantized[0].dtype)
+        (run,) = runs  # The formats that take a list of schemes have no place for these scales.
+        quantized = load_model(replace(checkpoint, read=run.read), job.device)
+        scheme = site_scheme(cache, run.plan.quantized[0].dtype)
         schemes = dict.fromkeys(sites, scheme)
         params = observe_sites(
-            schemes, settings.observer, lambda w: quantized.watch_cache(w, windows)
+            schemes, job.settings.observer, lambda w: quantized.watch_cache(w, windows)
         )
         by_site = (scale_tensors(site, scheme, params[site]) for site in sites)
         run.keep("the KV cache", {name: own[name] for own in by_site for name in own})
-    loss: MeasuredLoss | str = samples.why_none
+    losses: Sequence[MeasuredLoss | str] = [samples.why_none] * len(runs)
     if samples.aside:
         try:
-            both = plan.checkpoint.original or plan.checkpoint, run.result()
-            source, result = (load_model(own, job.device) for own in both)
-            loss = measure_loss(source, result, samples.aside, progress)
+            every = checkpoint.original or checkpoint, *(run.result() for run in runs)
+            source, *results = (load_model(own, job.device) for own in every)
+            losses = measure_losses(source, results, samples.aside, progress)
         except (CheckpointError, NonFiniteError) as error:
-            if settings.budget.max_loss is not None:
+            if job.settings.budget.max_loss is not None:
                 raise
-            loss = str(error)
-    return CalibratedRun(job, run.plan, run.pieces, loss)
+            losses = [str(error)] * len(runs)
+    return [
+        CalibratedRun(run.job, run.plan, run.pieces, loss)
+        for run, loss in zip(runs, losses, strict=True)
+    ]
 
 
 def _stored_transposed(plan: Plan, model: LanguageModel) -> set[str]:
@@ -151,13 +156,11 @@ def _check_layers(plan: Plan, model: LanguageModel) -> None:
 class _StoredCalibration(Memory):
     """Translates between checkpoint tensor names and module names, and stores the results."""
 
-    def __init__(
-        self, plan: Plan, model: LanguageModel, samples: list[Any], job: Job, folder: Path
-    ) -> None:
+    def __init__(self, plan: Plan, model: LanguageModel, job: Job, folder: Path) -> None:
         has_goal = job.settings.budget.max_loss is not None
         self._store = ResultStore(folder, job.settings.recipe.to_toml() if has_goal else "")
         self._keys: dict[str, str] = {}  # This gives the store's key for each computed tensor.
-        self.plan, self._model, self._runner = plan, model, model.runner(samples)
+        self.plan, self.job, self._model, self._notices = plan, job, model, list[str]()
         self._tensors = {
             model.layers[info.name].module: info.name
             for info in plan.quantized
@@ -166,32 +169,49 @@ class _StoredCalibration(Memory):
         self._flipped = _stored_transposed(plan, model)
         self._infos = {info.name: info for info in plan.tensors}
         self._untouched = DataFree.of(plan, job)
+        self._resumed = sum(map(self._store.has, self._tensors.values()))
 
-    def meet_budget(self, bits: float, allows: Callable[[Scheme], bool]) -> None:
-        chosen = within_bits(self._runner, self._schemes(), bits, allows)
+    def _meet_budget(self, runner: Runner, bits: float, allows: Callable[[Scheme], bool]) -> None:
+        chosen = within_bits(runner, self._schemes(), bits, allows)
         stored = {
             name: self._oriented(name, chosen[module]) for module, name in self._tensors.items()
         }
         tensors = [replace(i, scheme=stored.get(i.name, i.scheme)) for i in self.plan.tensors]
         self.plan = replace(self.plan, tensors=tensors)
 
-    def calibrate(self, settings: Settings, progress: Progress | None) -> None:
-        """Quantize every layer into the store, and add to the plan's notices."""
-        plan, notices, inputs = self.plan, list[str](), settings.activations
-        resumed = sum(map(self._store.has, self._tensors.values()))
-        for result in calibrate(self._runner, self._schemes(), settings, notices, progress, self):
-            self._store.keep_notices(notices)
-            if isinstance(result, Rescaled):
-                name = self._model.tensors[result.name]
-                self.keep(name, {name: result.values})
-            elif self._store.has(name := self._tensors[result.name]):
-                self._keys |= dict.fromkeys(self._store.read(name), name)
-            else:
-                self.keep(name, self._layer_values(result, inputs))
-        plan.notices.extend(self._store.keep_notices(notices))
-        if resumed:
+    def start(self, runner: Runner) -> Turn:
+        """Settle the plan, and return what the driver needs of it."""
+        settings = self.job.settings
+        if settings.budget.bits is not None:
+            self._meet_budget(runner, settings.budget.bits, partial(runs_fast, settings))
+        plan = self.plan = reviewed(self.plan, self.job.exporter)
+        check_loads(plan, self.job)
+        if unreached := [i.name for i in plan.quantized if i.name not in self._model.layers]:
             plan.notices.append(
-                f"An interrupted run had calibrated {resumed} layers, which are kept."
+                f"{some_of(unreached)}: calibration does not reach these, so "
+                f"{settings.data_free_method} was used."
+            )
+        if not settings.uses_data:
+            plan.notices.append(
+                f"The method {settings.method} uses no data, so calibration had no effect."
+            )
+        return Turn(self._schemes(), settings, self._notices, self)
+
+    def add(self, result: Calibrated | Rescaled) -> None:
+        self._store.keep_notices(self._notices)
+        if isinstance(result, Rescaled):
+            name = self._model.tensors[result.name]
+            self.keep(name, {name: result.values})
+        elif self._store.has(name := self._tensors[result.name]):
+            self._keys |= dict.fromkeys(self._store.read(name), name)
+        else:
+            self.keep(name, self._layer_values(result, self.job.settings.activations))
+
+    def finish(self) -> None:
+        self.plan.notices.extend(self._store.keep_notices(self._notices))
+        if self._resumed:
+            self.plan.notices.append(
+                f"An interrupted run had calibrated {self._resumed} layers, which are kept."
             )
 
     def keep(self, key: str, values: Values) -> None:

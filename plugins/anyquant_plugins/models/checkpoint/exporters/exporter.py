@@ -128,7 +128,5 @@ def check_runs(exporter: Exporter, format: str, scheme: Scheme) -> None:
     is_order = isinstance(scheme.transform, Permutation)
     is_stored = exporter.stores_permutations if is_order else exporter.stores_transforms
     if lacks_codec or (scheme.transform is not None and not is_stored):
-        raise SchemeError(
-            f"the {format} format cannot hold the {'codec' if lacks_codec else 'transform'} "
-            f"of {scheme}, which needs the anyquant format"
-        )
+        part = "codec" if lacks_codec else "transform"
+        raise SchemeError(f"the {format} format cannot hold the {part} of {scheme}")

@@ -78,7 +78,7 @@ class TorchRunner(Runner):
         with self._evaluating():
             self._calls = [_Batch(*call) for call in without_padding(model, self._calls)]
         self._resident = resident or (lambda _: nullcontext())
-        self._fixed = fixed
+        self._fixed, self._turns, self._reloads = fixed, 1, resident is not None
         self._held: list[nn.Module] = []
         parameters |= {n: x for n, x in model.named_buffers() if n.endswith("running_mean")}
         self._stored = {name: dtype_name(tensor.dtype) for name, tensor in parameters.items()}
@@ -110,6 +110,11 @@ class TorchRunner(Runner):
                 weight = weight_of(module)
                 weight.data = shaped.to(weight.dtype).contiguous()
 
+    def take_turns(self, count: int) -> None:
+        if not self._reloads:
+            super().take_turns(count)
+        self._turns = count
+
     def wiring(self) -> TorchWiring:
         call = self._calls[0]
         return TorchWiring(self._model, call, self._evaluating, self._holding, self._fixed)
@@ -127,37 +132,51 @@ class TorchRunner(Runner):
             blocks = [block for chain in chains for block in chain.layouts]
             chained = {name for block in blocks for name in inside.get(block, ())}
             outside = [name for name in names if name not in chained]
-            replays = Replay(self._model, self._calls), Replay(self._model, self._calls)
-            starts = [replays[0].arguments(first, first.segments[0]) for first in chains[:1]] * 2
-            with ExitStack() as stack:
-                for name in (user for own in outside for user in self._tied[own]):
-                    stack.enter_context(self._holding(self._named[name]))
-                yield from self._outside(outside, blocks)
-                if chains and outside:  # The blocks then correct the error of the embedding too.
-                    starts[1] = replays[1].arguments(chains[0], chains[0].segments[0])
+            replays = [Replay(self._model, self._calls) for _ in range(1 + self._turns)]
+            starts = [replays[0].arguments(first, first.segments[0]) for first in chains[:1]]
+            tables = self._embedding_stages(outside, blocks)
+            for turn, replay in enumerate(replays[1:]):
+                with ExitStack() as stack:
+                    for name in (user for own in outside for user in self._tied[own]):
+                        stack.enter_context(self._holding(self._named[name]))
+                    yield from self._outside(outside, blocks, tables, turn)
+                    if chains and outside:  # The blocks then correct the embedding's error too.
+                        starts.append(replay.arguments(chains[0], chains[0].segments[0]))
+                    else:
+                        starts += starts[:1]
+            del tables
             yield from self._blocks(chains, inside, replays, starts)
 
-    def _outside(self, names: list[str], blocks: list[str]) -> Iterator[Stage]:
+    def _embedding_stages(self, names: list[str], blocks: list[str]) -> list[Stage]:
         layers = self._without_embeddings(names)
-        if embeddings := {name: self._tied[name] for name in names if name not in layers}:
-            users = [user for tied in embeddings.values() for user in tied]
-            tapped = [user for user in users if kind_of(self._named[user]) == "embedding"]
-            yield EmbeddingStage(embeddings, self._gradients(tapped, blocks).at_outputs)
-        if layers:
+        if not (embeddings := {name: self._tied[name] for name in names if name not in layers}):
+            return []
+        users = [user for tied in embeddings.values() for user in tied]
+        tapped = [user for user in users if kind_of(self._named[user]) == "embedding"]
+        return [EmbeddingStage(embeddings, self._gradients(tapped, blocks).at_outputs)]
+
+    def _outside(
+        self, names: list[str], blocks: list[str], tables: list[Stage], turn: int
+    ) -> Iterator[Stage]:
+        for table in tables:  # The turns share its gradients, which are the float model's.
+            table.turn = turn
+            yield table
+        if layers := self._without_embeddings(names):
             # Folding needs the producer in memory, which is certain only without blocks.
             stage = TorchStage(self._model, self._named, layers, None, self._calls, self._unshared)
             stage.foldable = stage.is_whole = not blocks
+            stage.turn = turn
             yield stage
 
     def _blocks(
         self,
         chains: list[Chain],
         layers: dict[str, list[str]],
-        replays: tuple[Replay, Replay],
+        replays: list[Replay],
         given: list[dict[str, dict[int, Call]]],
     ) -> Iterator[Stage]:
-        """``replays`` and ``given`` each have the original model's, and the quantized one's."""
-        modules, refused = by_parent(self._named), set[FoldSite]()
+        """``replays`` and ``given`` each have the original model's, and then each turn's."""
+        modules, refused = by_parent(self._named), [set[FoldSite]() for _ in range(self._turns)]
         segments = [(chain, segment) for chain in chains for segment in chain.segments]
         for position, (chain, segment) in enumerate(segments):
             if position:
@@ -165,21 +184,25 @@ class TorchRunner(Runner):
             batches, is_last = list(given[0][segment[0]]), position == len(segments) - 1
             hidden = [[call.first for call in run[segment[0]].values()] for run in given]
             for block in segment:
-                first, now = (
+                first, *inputs = (
                     list(map(Call.with_first, run[block].values(), xs))
                     for run, xs in zip(given, hidden, strict=True)
                 )
                 for run in given:
                     run.pop(block, None)  # Its inputs are freed with the stage.
                 module, named = self._named[block], {n: self._named[n] for n in modules[block]}
-                with self._holding(module):
-                    own = layers.get(block, [])
-                    stage = TorchStage(module, named, own, first, now, self._unshared, refused)
-                    yield stage
-                    if is_last and block == segment[-1]:
-                        return
-                    outputs = stage.outputs()
-                results = (stage.original_outputs or outputs, outputs)
+                own, originals, outputs = layers.get(block, []), None, []
+                is_end = is_last and block == segment[-1]
+                for turn, (now, sites) in enumerate(zip(inputs, refused, strict=True)):
+                    with self._holding(module):
+                        stage = TorchStage(module, named, own, first, now, self._unshared, sites)
+                        stage.turn, stage.original_outputs = turn, originals
+                        yield stage
+                        outputs.append([] if is_end else stage.outputs())
+                    originals = stage.original_outputs
+                if is_end:
+                    return
+                results = (originals or outputs[0], *outputs)
                 hidden = [[tensors_in(output)[0] for output in run] for run in results]
                 if not is_last and (chain.is_tapped or block == segment[-1]):
                     for replay, kept in zip(replays, results, strict=True):
