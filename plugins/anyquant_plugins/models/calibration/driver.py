@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain, repeat, starmap
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from anyquant_plugins.models.calibration.block_method import (
     checked_tuning,
 )
 from anyquant_plugins.models.calibration.layer_method import (
+    Inputs,
     LayerMethod,
     Problem,
     checked_factors,
@@ -26,6 +27,9 @@ from anyquant_plugins.models.calibration.layer_method import (
     solve_as_one,
     takes_importance,
 )
+from anyquant_plugins.models.calibration.memory import Memory, SharedMemory
+from anyquant_plugins.models.calibration.methods.grid import slices
+from anyquant_plugins.models.calibration.ranks import ALONE, Ranks
 from anyquant_plugins.models.calibration.runner import Capture, Group, Runner, Stage
 from anyquant_plugins.models.calibration.sites import SiteObserver
 from anyquant_plugins.models.calibration.statistics import Mean, Regression, summarize
@@ -34,6 +38,7 @@ from anyquant_plugins.models.policy.settings import Settings
 from anyquant_plugins.models.policy.shared_scales import DataFreeLayers
 
 _EQUALIZING_ROWS = 4096
+Problems = dict[str, Callable[[], Problem]]
 
 
 @dataclass(frozen=True)
@@ -51,22 +56,6 @@ class Rescaled:
 
     name: str
     values: Array
-
-
-class Memory:
-    """The results of an interrupted run on the same model and data. This base class has none."""
-
-    def factors(self, group: Group, choose: Callable[[], Array | None]) -> Array | None:
-        """Return the group's stored equalization factors, or else those that ``choose`` finds."""
-        return choose()
-
-    def weight(self, name: str) -> QuantizedTensor | None:
-        """Return a layer's stored result, or None. ``calibrate`` yields it without input params."""
-        return None
-
-    def bias(self, name: str, tuned: Array | None) -> Array | None:
-        """Store a layer's ``tuned`` bias and return it. Given None, return any stored one."""
-        return tuned
 
 
 class Turn(NamedTuple):
@@ -87,15 +76,20 @@ def calibrate(
 
 
 def calibrate_in_turns(
-    runner: Runner, turns: Sequence[Turn], progress: Callable[[str, int, int], None] | None
+    runner: Runner,
+    turns: Sequence[Turn],
+    progress: Callable[[str, int, int], None] | None,
+    ranks: Ranks = ALONE,
 ) -> Iterator[tuple[int, Calibrated | Rescaled]]:
     """Yield each result with its turn's number. The turns have the same layers and methods."""
     names, drivers = turns[0].schemes.keys(), list[_Driver]()
     assert all(turn.schemes.keys() == names for turn in turns)
     if len(turns) > 1:
         runner.take_turns(len(turns))
+    if ranks.count > 1:
+        runner.keep_share(ranks.rank, ranks.count)
     for turn in turns:
-        drivers.append(_Driver(runner, turn, drivers[-1] if drivers else None))
+        drivers.append(_Driver(runner, turn, drivers[-1] if drivers else None, ranks))
     waiting, total = [dict.fromkeys(names) for _ in turns], len(turns) * len(names)
     method = drivers[0].method or LayerMethod()
     only_folds = method.equalizes and not method.compensates and not drivers[0].tuners
@@ -116,11 +110,13 @@ def calibrate_in_turns(
 
 
 class _Driver:
-    def __init__(self, runner: Runner, turn: Turn, previous: "_Driver | None") -> None:
+    def __init__(
+        self, runner: Runner, turn: Turn, previous: "_Driver | None", ranks: Ranks
+    ) -> None:
         schemes, settings, notices, memory = turn
         self._following: _Driver | None = None
         self._recorded: dict[Group, list[Capture]] = {}
-        self.memory = memory
+        self.memory, self.ranks = SharedMemory(memory, ranks), ranks
         self.runner, self.schemes, self.notices = runner, schemes, notices
         self.method = get_layer_method(settings.method, settings.options)
         self.tuners: list[BlockMethod] = [step.made() for step in settings.chain.tuners]
@@ -175,7 +171,10 @@ class _Driver:
         floats = {name: self.runner.weight(name) for name in names}
         layers, biases = {result.name: result for result in results}, dict[str, Array]()
         if layers and not resumes:
-            self._tune(stage, floats, layers, biases, examples)
+            tune = partial(self._tune, stage, floats, layers, biases, examples)
+            for name, q in self.ranks.first(tune).items():
+                if self.ranks.rank:
+                    self._install(name, q._map(partial(beside, like=floats[name])), None)
         for name in names:
             if (bias := self.memory.bias(name, biases.get(name))) is not None:
                 yield from starmap(
@@ -191,8 +190,8 @@ class _Driver:
         results: dict[str, Calibrated],
         biases: dict[str, Array],
         examples: tuple[list[Array], list[Array]],
-    ) -> None:
-        """Run the block methods, and put what they change in ``results`` and ``biases``."""
+    ) -> dict[str, QuantizedTensor]:
+        """Run the block methods, which update ``results`` and ``biases``. Return the weights."""
         layers = {
             name: BlockLayer(
                 floats[name], own.weight, stage.bias(name), self._means.pop(name, None)
@@ -208,6 +207,7 @@ class _Driver:
                     biases[name] = new.bias
                     stage.set_bias(name, new.bias)
                 layers[name] = replace(new, q=results[name].weight, bias=stage.bias(name))
+        return {name: own.weight for name, own in results.items()}
 
     def _equalize(
         self, stage: Stage, method: LayerMethod, originals: dict[Group, list[Capture]]
@@ -216,9 +216,11 @@ class _Driver:
         # Folding rescales the rows of the layer that produces the input. Going backwards lets
         # that layer's own factors take the change into account.
         for group in reversed(stage.groups):
-            factors = self.memory.factors(
-                group, partial(self._factors, method, group, originals[group])
-            )
+            inputs = cache(partial(self._inputs, group, originals[group]))
+            if self.ranks.count > 1:  # All must take part, though only the first chooses.
+                inputs()
+            factors = self.memory.factors(group, partial(self._factors, method, group, inputs))
+            del inputs
             if factors is not None:
                 factors = beside(factors, self.runner.weight(group[0]))
             if factors is not None and (folded := self._fold(stage, group, factors)):
@@ -250,9 +252,14 @@ class _Driver:
             self.output_hessians[name] = scaled
         return folded
 
-    def _factors(self, method: LayerMethod, group: Group, seen: list[Capture]) -> Array | None:
-        inputs = summarize(seen, _EQUALIZING_ROWS)
-        if inputs is None or not _finite(inputs.hessian):
+    def _inputs(self, group: Group, seen: list[Capture]) -> Inputs | None:
+        weight = self.runner.weight(group[0])
+        return summarize(seen[self.ranks.skipped :], weight, _EQUALIZING_ROWS, self.ranks)
+
+    def _factors(
+        self, method: LayerMethod, group: Group, measure: Callable[[], Inputs | None]
+    ) -> Array | None:
+        if (inputs := measure()) is None or not _finite(inputs.hessian):
             return None
         weights = [self.runner.weight(name) for name in group]
         with naming(group[0]):
@@ -281,17 +288,22 @@ class _Driver:
             observer = SiteObserver(self.settings.observer, scheme)
         captures = stage.capture(group) if self.method or self.tuners or observer else ()
         for number, capture in enumerate(captures):
+            original = originals.pop(0) if originals else None  # This frees it once it is used.
+            if number < self.ranks.skipped:
+                continue
             if size := size_of(capture.values):
                 mean.add(stage.input_mean(group, capture), size)
             if observer is not None:
                 with naming(f"the input of {group[0] or 'the model'}"):
                     observer.update(capture.values)
-            original = originals.pop(0) if originals else None  # This frees it once it is used.
             if self.method is not None and capture.rows is not None:
                 if original is not None and not original.aligned:
                     capture = capture._replace(aligned=False)
                 original = original if capture.aligned else None
                 sums.add(capture, original, self._importance(group, number, capture))
+        for own in (sums, mean, observer):
+            if own is not None and self.ranks.count > 1:
+                own.join(self.ranks)
         if observer is not None and not observer.has_data:
             yield from self.without_data(list(group))
             return
@@ -304,16 +316,19 @@ class _Driver:
             self.notices.append(f"{subject}: its {data} {cause}, so it is rounded without them.")
         if self.tuners and mean.value is not None:
             self._means |= dict.fromkeys(group, mean.value)
-        problems = {
+        problems: Problems = {
             name: partial(self._problem, stage, name, weight, sums, drift, mean.value)
             for name, weight, drift in zip(group, weights, sums.drifts(), strict=True)
             if usable and self.schemes[name].scaled
         }
-        solved: dict[str, QuantizedTensor] = {}
-        for name in group:
-            if name not in solved:
-                solved |= self._solve(name, problems)
-            yield self._install(name, solved.pop(name), inputs)
+        units = list(dict.fromkeys(self._unit(name, problems) for name in group))
+        for turn in slices(len(units), self.ranks.count):  # Each rank solves one unit of a turn.
+            mine, notices = units[turn][self.ranks.rank :], list[str]()
+            solved = self._solve(mine[0], problems, notices) if mine else {}
+            for results, remarks in self.ranks.gather((solved, notices)):
+                self.notices += remarks
+                for name, q in results.items():
+                    yield self._install(name, q._map(partial(beside, like=weights[0])), inputs)
 
     def _problem(
         self,
@@ -332,23 +347,26 @@ class _Driver:
         outputs, bias = self.output_hessians.pop(name, ()), stage.bias(name)
         return Problem(weight, scheme, sums.hessian, drift, options, [], outputs, name, bias, mean)
 
-    def _solve(
-        self, name: str, problems: Mapping[str, Callable[[], Problem]]
-    ) -> dict[str, QuantizedTensor]:
-        """Quantize a layer, together with any others whose only scale it shares."""
-        if self.method is None or name not in problems:
-            return {name: self.data_free.quantize(name)}
-        names = (name,) if self.schemes[name].tensor_scale else self.data_free.fused(name)
-        if not problems.keys() >= set(names):
+    def _unit(self, name: str, problems: Problems) -> tuple[str, ...]:
+        """Return the layers that are solved with this one, because they share their only scale."""
+        names = (name,) if self.schemes[name].tensor_scale else tuple(self.data_free.fused(name))
+        if name in problems and not problems.keys() >= set(names):
+            del problems[name]
             self.notices.append(
                 f"{name}: it shares its scale with a layer that has another input, "
                 "so it is rounded without the data."
             )
-            return {name: self.data_free.quantize(name)}
+        return names if name in problems else (name,)
+
+    def _solve(
+        self, names: tuple[str, ...], problems: Problems, notices: list[str]
+    ) -> dict[str, QuantizedTensor]:
+        if self.method is None or (name := names[0]) not in problems:
+            return {names[0]: self.data_free.quantize(names[0])}
         with naming(name):
             parts = [problems[part]() for part in names]
             solved = solve_as_one(self.method, parts)
-        self.notices += [f"{name or 'The model'}: {notice}" for notice in parts[0].notices]
+        notices += [f"{name or 'The model'}: {notice}" for notice in parts[0].notices]
         return dict(zip(names, solved, strict=True))
 
     def without_data(self, names: list[str]) -> Iterator[Calibrated]:

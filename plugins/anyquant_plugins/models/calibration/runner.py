@@ -131,6 +131,10 @@ class Runner(ABC):
         """
         raise CalibrationError("this model can be calibrated for only one scheme at a time")
 
+    def keep_share(self, rank: int, count: int) -> None:
+        """Keep the first batch, and this rank's share of the others."""
+        raise CalibrationError("this model can be calibrated by only one process")
+
     def wiring(self) -> Wiring:
         """Return what a rewrite needs, from the first batch."""
         raise CalibrationError("this model's framework cannot be rewritten")

@@ -1,14 +1,16 @@
 """Calibrating the fixed scales of layer inputs and of the KV cache."""
 
 from collections.abc import Callable, Mapping
+from functools import reduce
 from typing import Any
 
 from anyquant.common.arrays import Array
 from anyquant.definition.ranges import Range
 from anyquant.definition.scales import tensor_params
-from anyquant.observers.observer import Observer
+from anyquant.observers.observer import Observer, restore_observer
 from anyquant.scheme import Params, Scheme
 from anyquant_plugins.models.calibration.chain import Step
+from anyquant_plugins.models.calibration.ranks import Ranks
 from anyquant_plugins.models.policy.layers import Site
 from anyquant_plugins.models.policy.scale_rules import DEFAULT_OBSERVER, check_cache_used
 
@@ -28,6 +30,10 @@ class SiteObserver:
 
     def update(self, values: Array) -> None:
         self._observer.update(values)
+
+    def join(self, ranks: Ranks) -> None:
+        first, *others = map(restore_observer, ranks.gather(self._observer.state_dict()))
+        self._observer = reduce(Observer.merge, others, first)
 
     def params(self) -> Params:
         params, storage = self._observer.params(), self._scheme.tensor_scale

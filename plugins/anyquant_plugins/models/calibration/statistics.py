@@ -4,8 +4,10 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from anyquant.common.arrays import Array, clamp, device_of, namespace
+from anyquant.dispatch.lookup import beside
 from anyquant_plugins.models.calibration.layer_method import Inputs
 from anyquant_plugins.models.calibration.methods.grid import slices
+from anyquant_plugins.models.calibration.ranks import Ranks
 from anyquant_plugins.models.calibration.runner import Capture
 
 _PANEL = 256
@@ -28,6 +30,11 @@ class Gram:
             else:
                 self._panels.append(product)
 
+    def join(self, ranks: Ranks) -> None:
+        self.count = sum(ranks.gather(self.count))
+        for panel in self._panels:
+            ranks.add_up(panel)
+
     def mean(self) -> Array:
         """Return the mean over the rows, and free the sums."""
         xp, width = namespace(self._panels[0]), self._panels[0].shape[1]
@@ -38,17 +45,22 @@ class Gram:
         return whole
 
 
-def summarize(captures: Sequence[Capture], most_rows: int) -> Inputs | None:
+def summarize(
+    captures: Sequence[Capture], weight: Array, most_rows: int, ranks: Ranks
+) -> Inputs | None:
     """Return input statistics: ``amax`` of all rows, the rest of about ``most_rows`` of them."""
-    batches = [capture.rows for capture in captures if capture.rows is not None]
-    if not (count := sum(rows.shape[0] for rows in batches)):
+    batches = [own.rows for own in captures if own.rows is not None and own.rows.shape[0]]
+    if not (count := sum(ranks.gather(sum(rows.shape[0] for rows in batches)))):
         return None
-    xp, step = namespace(batches[0]), -(-count // most_rows)
-    amax = xp.max(xp.stack([xp.max(xp.abs(x), axis=0) for x in batches if x.shape[0]]), axis=0)
+    xp, step = namespace(weight), -(-count // most_rows)
+    peaks = xp.stack([xp.zeros_like(weight[0, :]), *(xp.max(xp.abs(x), axis=0) for x in batches)])
+    amax = xp.max(xp.concat([beside(own, weight) for own in ranks.gather(peaks)]), axis=0)
     # The step is odd, so that it does not keep landing on the first token of a window.
-    sample = xp.concat([rows[:: step | 1, :] for rows in batches])
+    sample = xp.concat([weight[:0, :], *(rows[:: step | 1, :] for rows in batches)])
+    ranks.add_up(magnitudes := xp.sum(xp.abs(sample), axis=0))
     (gram := Gram()).add(sample)
-    return Inputs(amax, xp.mean(xp.abs(sample), axis=0), gram.mean())
+    gram.join(ranks)
+    return Inputs(amax, magnitudes / gram.count, gram.mean())
 
 
 class Mean:
@@ -62,6 +74,16 @@ class Mean:
             self._size += size
             before = mean if self.value is None else self.value
             self.value = before + (mean - before) * (size / self._size)
+
+    def join(self, ranks: Ranks) -> None:
+        parts, like, self.value, self._size = (
+            ranks.gather((self.value, self._size)),
+            self.value,
+            None,
+            0,
+        )
+        for mean, size in parts:
+            self.add(mean if mean is None or like is None else beside(mean, like), size)
 
 
 class Regression:
@@ -92,6 +114,20 @@ class Regression:
             self._cross = error.T @ x
         elif error is not None:
             self._cross += error.T @ x
+
+    def join(self, ranks: Ranks) -> None:
+        """Add the other ranks' sums. An expert may have had no token on some of them."""
+        weight = self._weights[0]
+        if any(ranks.gather(self.count)):
+            self._gram.add(weight[:0, :])
+            self._gram.join(ranks)
+        if any(ranks.gather(self._cross is not None)):
+            if self._cross is None:
+                none = weight[:0, :]
+                self._cross = (
+                    namespace(weight).zeros_like(weight) if self._by_output else none.T @ none
+                )
+            ranks.add_up(self._cross)
 
     @property
     def count(self) -> int:

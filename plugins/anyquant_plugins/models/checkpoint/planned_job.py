@@ -18,6 +18,7 @@ from anyquant_plugins.models.checkpoint.output.target import Output
 from anyquant_plugins.models.checkpoint.output.workspace import Workspace
 from anyquant_plugins.models.checkpoint.output.writer import Writer
 from anyquant_plugins.models.checkpoint.plan.job import Job
+from anyquant_plugins.models.checkpoint.plan.memory_need import check_memory, memory_need
 from anyquant_plugins.models.checkpoint.plan.planner import make_plan, reviewed
 from anyquant_plugins.models.checkpoint.plan.runtime_choice import check_loads
 from anyquant_plugins.models.checkpoint.report import CheckpointReport, report_of
@@ -62,6 +63,9 @@ class PlannedJob:
         with problems.noting():
             self._plan = reviewed(self._draft, exporter)
             check_loads(self._plan, job)
+        self._memory = memory_need(self._plan, job)
+        with problems.noting():
+            check_memory(self._memory)
         self.loading_notices = self._plan.notices[usual:]
         self._data_free = DataFree.of(self._plan, job)
         if job.request is None:
@@ -82,6 +86,10 @@ class PlannedJob:
             writer = self._writer()
             nbytes = writer.nbytes
             self._check_room(writer, together)
+        if self._memory is not None:
+            plan.notices.append(
+                f"Calibrating will take about {self._memory / 1e9:.1f} GB of memory."
+            )
         if self._job.settings.budget.bits is not None:
             plan.notices.append("--bits will change the layers' bit widths in the real run.")
         if self._goal is not None:

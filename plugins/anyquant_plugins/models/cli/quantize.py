@@ -20,6 +20,7 @@ from anyquant_plugins.models.cli import flags, summaries, verify as verifying
 from anyquant_plugins.models.cli.extra_file import checked_path
 from anyquant_plugins.models.cli.flags import file, named, number, valued
 from anyquant_plugins.models.cli.terminal import complain, print_json, progress_display
+from anyquant_plugins.models.cli.torchrun import leading
 from anyquant_plugins.models.evaluation.verification.verdict import check_verifiable
 from anyquant_plugins.models.policy.budget import parse_size
 
@@ -204,11 +205,12 @@ def quantize(
         arguments["shard_size"] = parse_size(shard_size)
     run = partial(quantize_checkpoint, **arguments, **options)
     open_source = partial(open_checkpoint, source, revision=revision, adapter=adapter)
-    # The preview leaves out the size and the loss, which are slow to meet.
-    if verify and not (preview := run(dry_run=True, size=None, max_loss=None)).problems:
-        check_verifiable(open_source(), preview.format)
-    with progress_display("Quantizing") as progress:
-        result = run(progress=progress, announce=None if json else announce)
+    with leading():
+        # The preview leaves out the size and the loss, which are slow to meet.
+        if verify and not (preview := run(dry_run=True, size=None, max_loss=None)).problems:
+            check_verifiable(open_source(), preview.format)
+        with progress_display("Quantizing") as progress:
+            result = run(progress=progress, announce=None if json else announce)
     if save_recipe is not None and result.recipe is not None:
         with staged(user_path(save_recipe)) as new:
             new.write_text(result.recipe, encoding="utf-8", newline="\n")

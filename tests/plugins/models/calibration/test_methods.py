@@ -7,7 +7,8 @@ import anyquant as aq
 from anyquant.extend import Inputs, LayerMethod, Problem
 from anyquant_plugins.models.calibration.methods.compensated import Compensated
 from anyquant_plugins.models.calibration.methods.equalization import Awq, SmoothQuant
-from anyquant_plugins.models.calibration.methods.gptq import Gptq, factorize
+from anyquant_plugins.models.calibration.methods.factor import factorize
+from anyquant_plugins.models.calibration.methods.gptq import Gptq
 from anyquant_plugins.models.calibration.methods.refinement import Errors
 from samples import assert_same_tensor, weights
 

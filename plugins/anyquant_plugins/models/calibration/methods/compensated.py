@@ -13,13 +13,8 @@ from anyquant_plugins.models.calibration.layer_method import (
     weighted_mse,
 )
 from anyquant_plugins.models.calibration.methods.equalization import best_factors, centred, ratio
-from anyquant_plugins.models.calibration.methods.gptq import (
-    Factor,
-    Gptq,
-    damped,
-    factorize,
-    round_in_turn,
-)
+from anyquant_plugins.models.calibration.methods.factor import Factor, damped, factorize
+from anyquant_plugins.models.calibration.methods.gptq import Gptq, round_in_turn
 from anyquant_plugins.models.calibration.methods.grid import WeightGrid, transposed
 from anyquant_plugins.models.calibration.methods.refinement import Errors, descend, refits, refitted
 from anyquant_plugins.models.calibration.methods.run_codes import codes_for
@@ -81,10 +76,10 @@ class Compensated(Gptq):
         by_blocks = problem.scheme.codec is not None
         if (factor := factorize(problem.hessian, self.damping, problem.notices, by_blocks)) is None:
             return LayerMethod.solve(self, problem)
-        weight, hessian = problem.weight, damped(problem.hessian, factor.unit, factor.damping)
+        weight = problem.weight
         if problem.drift is not None:
             weight = weight + self.correction * factor.solve(transposed(problem.drift)).T
-        round_rows = partial(self._rounded, problem=problem, factor=factor, hessian=hessian)
+        round_rows = partial(self._rounded, problem=problem, factor=factor)
         by_rows = problem.scheme.block_shape((1, 1))[0] == 1 and not problem.scheme.tensor_scale
         if problem.output_hessians and not by_rows:
             problem.notices.append("its rows share scales, so they are rounded in one group.")
@@ -95,10 +90,9 @@ class Compensated(Gptq):
             weight, problem.output_hessians, groups, self.output_damping, round_rows
         )
 
-    def _rounded(
-        self, weight: Array, problem: Problem, factor: Factor, hessian: Array
-    ) -> aq.QuantizedTensor:
+    def _rounded(self, weight: Array, problem: Problem, factor: Factor) -> aq.QuantizedTensor:
         if (scheme := problem.scheme).codec is not None:
+            hessian = damped(problem.hessian, factor.unit, factor.damping)
             codes = codes_for(weight, problem, factor.feedback, factor.residual)
             for _ in range(int(self.passes)):
                 codes.refit_scales(hessian)
@@ -109,7 +103,7 @@ class Compensated(Gptq):
         q = aq.quantize(weight, scheme, **options)
         grid, weight = WeightGrid(q.scheme, q.shape, q.params), transposed(weight)
         levels, values = round_in_turn(weight, grid, factor)
-        errors = Errors(values, hessian, scheme)
+        errors = Errors(values, problem.hessian, scheme, factor.unit, factor.damping)
         for turn in range(int(self.passes) + 1):
             if turn:
                 descend(errors, weight, levels, grid)

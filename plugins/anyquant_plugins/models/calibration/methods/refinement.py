@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 import anyquant as aq
 from anyquant.common.arrays import Array, clamp, device_of, namespace, replace
+from anyquant_plugins.models.calibration.methods.factor import damped
 from anyquant_plugins.models.calibration.methods.grid import SWEEP, WeightGrid, slices
 
 
@@ -12,11 +13,15 @@ class Errors:
     """A weight's errors, which passes over its columns change in place.
 
     The passes go in alternate directions. What lies ahead of a column in one pass lay behind it in
-    the last, so that half of its product with the Hessian is already known.
+    the last, so that half of its product with the Hessian is already known. The Hessian is
+    divided by ``unit`` and damped a part at a time, which saves a copy of it.
     """
 
-    def __init__(self, values: Array, hessian: Array, scheme: aq.Scheme) -> None:
-        self.values, self.hessian, count = values, hessian, values.shape[0]
+    def __init__(
+        self, values: Array, hessian: Array, scheme: aq.Scheme, unit: Array = 1, damping: float = 0
+    ) -> None:
+        self.values, self._hessian, count = values, hessian, values.shape[0]
+        self._unit, self._damping = unit, damping
         self.width = min(scheme.block_shape((1, 1))[1] or count, count)
         self._spans = slices(count, math.lcm(self.width, SWEEP))
         self._ahead = [
@@ -31,12 +36,16 @@ class Errors:
         for index in order if self._is_forward else reversed(order):
             span = self._spans[index]
             done = slice(span.start) if self._is_forward else slice(span.stop, None)
-            behind = self.hessian[span, done] @ self.values[done, :]
+            behind = self._hessian[span, done] @ self.values[done, :]
             outside, self._ahead[index] = behind + self._ahead[index], behind
             for part in slices(span.stop, size, span.start):
                 own = outside[part.start - span.start : part.stop - span.start, :]
-                yield part, own + self.hessian[part, span] @ self.values[span, :]
+                own = (own + self._hessian[part, span] @ self.values[span, :]) / self._unit
+                yield part, own + self._damping * self.values[part, :]
         self._is_forward = not self._is_forward
+
+    def inner(self, part: slice) -> Array:
+        return damped(self._hessian[part, part], self._unit, self._damping)
 
 
 def descend(errors: Errors, weight: Array, levels: Array, grid: WeightGrid) -> None:
@@ -44,7 +53,7 @@ def descend(errors: Errors, weight: Array, levels: Array, grid: WeightGrid) -> N
     xp = namespace(weight)
     columns = xp.arange(weight.shape[0], device=device_of(weight))
     for part, pull in errors.pulls(SWEEP):
-        inner, values = errors.hessian[part, part], weight[part, :] - errors.values[part, :]
+        inner, values = errors.inner(part), weight[part, :] - errors.values[part, :]
         energy = xp.linalg.diagonal(inner)[:, None]
         levels[part, :], moves = grid.sweep(
             columns[part], values + pull / energy, values, inner / energy
@@ -68,7 +77,7 @@ def refitted(
     xp, shifts = namespace(errors.values), _is_fine(scheme.offset_dtype)
     new = params.map(lambda part: xp.asarray(part, copy=True))
     for part, pull in errors.pulls(errors.width):
-        group, steps, inner = part.start // errors.width, steps_of(part), errors.hessian[part, part]
+        group, steps, inner = part.start // errors.width, steps_of(part), errors.inner(part)
         scale, own = params.scale[:, group], steps
         if (
             shifts

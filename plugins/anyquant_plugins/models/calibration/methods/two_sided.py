@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import anyquant as aq
 from anyquant.common.arrays import Array, namespace
-from anyquant_plugins.models.calibration.methods.gptq import factorize
+from anyquant_plugins.models.calibration.methods.factor import factorize
 
 
 def by_row_groups(

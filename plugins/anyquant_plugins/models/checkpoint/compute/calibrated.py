@@ -15,15 +15,17 @@ from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
 from anyquant_plugins.models.calibration.driver import (
     Calibrated,
-    Memory,
     Rescaled,
     Turn,
     calibrate_in_turns,
 )
+from anyquant_plugins.models.calibration.memory import Memory
+from anyquant_plugins.models.calibration.ranks import RANKS
 from anyquant_plugins.models.calibration.runner import Group, Runner
 from anyquant_plugins.models.calibration.sites import observe_sites
 from anyquant_plugins.models.checkpoint.compute.data_free import DataFree
 from anyquant_plugins.models.checkpoint.compute.distances import distance_entry
+from anyquant_plugins.models.checkpoint.compute.followers import Task
 from anyquant_plugins.models.checkpoint.compute.kept_values import check_kept
 from anyquant_plugins.models.checkpoint.compute.pipeline import (
     Outcome,
@@ -85,7 +87,8 @@ def calibrated(
         plan = replace(own, checkpoint=checkpoint, tensors=[*own.tensors, *scales], kv_cache=cache)
         runs.append(_StoredCalibration(plan, model, own_job, folder))
     turns = [run.start(runner) for run in runs]
-    for number, result in calibrate_in_turns(runner, turns, progress):
+    Task(checkpoint.source, job, drafts[-1][2], windows, turns).announce(ranks := RANKS.get())
+    for number, result in calibrate_in_turns(runner, turns, progress, ranks):
         runs[number].add(result)
     for run in runs:
         run.finish()

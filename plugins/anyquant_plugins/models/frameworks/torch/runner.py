@@ -115,6 +115,9 @@ class TorchRunner(Runner):
             super().take_turns(count)
         self._turns = count
 
+    def keep_share(self, rank: int, count: int) -> None:
+        self._calls = [self._calls[0], *self._calls[rank or count :: count]]
+
     def wiring(self) -> TorchWiring:
         call = self._calls[0]
         return TorchWiring(self._model, call, self._evaluating, self._holding, self._fixed)

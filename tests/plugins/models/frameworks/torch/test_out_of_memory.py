@@ -6,7 +6,7 @@ import torch
 
 import anyquant as aq
 from anyquant.extend import namespace
-from anyquant_plugins.models.calibration.methods.gptq import factorize
+from anyquant_plugins.models.calibration.methods.factor import factorize
 
 pytestmark = [pytest.mark.needs("torch"), pytest.mark.versions]
 
