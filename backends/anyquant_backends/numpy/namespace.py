@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 
 # These follow the standard from NumPy 2.1 on, as do all its dtypes and element-wise functions.
+# Those in the last line are NumPy's own, which array-api-compat would only pass on.
 _STANDARD = """
     all any arange argmax argmin asarray astype broadcast_to concat cumulative_sum empty empty_like
     expand_dims flip full full_like max mean min ones ones_like permute_dims repeat reshape roll
     round searchsorted stack sum take tile where zeros zeros_like __array_namespace_info__
+    einsum errstate median moveaxis nan_to_num
 """
 
 

@@ -47,7 +47,7 @@ def flags_of(options):
     ("kind", "options"),
     [
         ("llama", {"scheme": "int4-g16", "method": "rotate,compensated", "include": "lm_head"}),
-        ("mixtral", {"scheme": "int8", "activations": "int8", "method": "gptq,tuned"}),
+        ("mixtral", {"scheme": "fp8_e4m3", "activations": "fp8_e4m3", "method": "gptq,tuned"}),
     ],
 )
 def test_two_ranks_give_the_loss_of_one(tmp_path, kind, options):
@@ -66,7 +66,6 @@ def test_a_rank_that_dies_fails_the_run_which_then_resumes(tmp_path):
     options = {"scheme": "int4-g16", "calibration": text, "samples": 8, "seq_len": 32}
     failed = torchrun(tmp_path, "m", "out", *flags_of(options), dies_at=6)
     assert failed.returncode
-    print(failed.stderr)
     assert not (tmp_path / "out").exists()
     run = torchrun(tmp_path, "m", "out", "--json", *flags_of(options))
     report, alone = (

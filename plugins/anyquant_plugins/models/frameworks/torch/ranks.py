@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from anyquant import BackendError, QuantizedTensor
+from anyquant import FileAccessError, QuantizedTensor
 from anyquant.errors import is_out_of_memory
 from anyquant_backends.torch.internals import pytree
 from anyquant_plugins.models.calibration.ranks import Ranks
@@ -54,4 +54,4 @@ def _together() -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         message = "another of torchrun's processes has stopped; repeat the command to resume"
-        raise BackendError(message) from error
+        raise FileAccessError(message) from error
