@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import anyquant as aq
+from anyquant_plugins.models.calibration.ranks import RANKS
 from tiny_models import write_language_model, write_text
 
 pytestmark = [pytest.mark.needs("torch", "transformers"), pytest.mark.slow]
@@ -47,7 +48,7 @@ def flags_of(options):
     ("kind", "options"),
     [
         ("llama", {"scheme": "int4-g16", "method": "rotate,compensated", "include": "lm_head"}),
-        ("mixtral", {"scheme": "fp8_e4m3", "activations": "fp8_e4m3", "method": "gptq,tuned"}),
+        ("mixtral", {"scheme": "fp8_e4m3", "activations": "fp8_e4m3", "method": "gptq"}),
     ],
 )
 def test_two_ranks_give_the_loss_of_one(tmp_path, kind, options):
@@ -74,3 +75,12 @@ def test_a_rank_that_dies_fails_the_run_which_then_resumes(tmp_path):
     )
     assert "interrupted run had calibrated 10 layers" in report["notices"][-1]
     assert report["loss"] == pytest.approx(alone.loss, rel=0.1)
+
+
+def test_a_block_method_is_refused_since_it_would_see_only_some_samples(tmp_path, monkeypatch):
+    source, text = write_language_model(tmp_path / "m"), write_text(tmp_path / "text")
+    monkeypatch.setattr(RANKS.get(), "count", 2)
+    with pytest.raises(aq.OptionError, match="tuned needs every sample in one process"):
+        aq.quantize_checkpoint(
+            source, tmp_path / "o", "int4", method="gptq,tuned", calibration=text
+        )

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 
 from anyquant.common.arrays import Array, Shape, namespace
 from anyquant.dispatch.lookup import host, resolve_dtype
-from anyquant.errors import CheckpointError, NonFiniteError, PluginError, naming, some_of
+from anyquant.errors import (
+    CheckpointError,
+    NonFiniteError,
+    OptionError,
+    PluginError,
+    naming,
+    some_of,
+)
+from anyquant.methods.lookup import method_name
 from anyquant.ops.transposition import transpose, transposed
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
@@ -72,6 +80,9 @@ def calibrated(
     """
     draft, job, folder = drafts[-1]  # The last folder is the last to be emptied.
     assert job.request is not None
+    if (ranks := RANKS.get()).count > 1 and (tuners := job.settings.chain.after):
+        name = method_name(tuners[0].method)
+        raise OptionError(f"{name} needs every sample in one process; run it without torchrun")
     checkpoint = computed_once(draft.checkpoint, folder)
     _check_source(replace(draft, checkpoint=checkpoint))
     model = load_model(checkpoint, job.device)
@@ -87,7 +98,7 @@ def calibrated(
         plan = replace(own, checkpoint=checkpoint, tensors=[*own.tensors, *scales], kv_cache=cache)
         runs.append(_StoredCalibration(plan, model, own_job, folder))
     turns = [run.start(runner) for run in runs]
-    Task(checkpoint.source, job, drafts[-1][2], windows, turns).announce(ranks := RANKS.get())
+    Task(checkpoint.source, job, drafts[-1][2], windows, turns).announce(ranks)
     for number, result in calibrate_in_turns(runner, turns, progress, ranks):
         runs[number].add(result)
     for run in runs:

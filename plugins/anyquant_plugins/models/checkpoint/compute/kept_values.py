@@ -26,7 +26,7 @@ def check_kept(name: str, x: Array) -> None:
     integer, infinity = _INFINITY_BITS[dtype_name(x.dtype)]
     # Integers are compared many times faster than 16-bit floats are.
     bits = backend.reinterpret(flatten(backend.prepare(x)), getattr(xp, integer))
-    if int(xp.max(bits & 2 ** (8 * bits.itemsize - 1) - 1)) < infinity:
+    if int(xp.max(bits & 2 ** (int(integer.removeprefix("int")) - 1) - 1)) < infinity:
         return
     broken = xp.isnan(x)
     if name.endswith(("weight", "bias")):
