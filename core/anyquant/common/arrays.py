@@ -247,11 +247,13 @@ def replace(x: SupportsArrayAPI, where: SupportsArrayAPI, value: float) -> Array
     return choose(where, _scalar(value, x), x)
 
 
-def choose(where: SupportsArrayAPI, chosen: SupportsArrayAPI, other: SupportsArrayAPI) -> Array:
-    """Run ``where`` and keep the dtype, which CuPy does not do for bfloat16."""
+def choose(where: SupportsArrayAPI, chosen: Array, other: Array) -> Array:
+    """Run ``where`` and keep the bits, which CuPy does not do for bfloat16."""
     xp = namespace(other)
     result = xp.where(where, chosen, other)
-    return result if result.dtype == other.dtype else xp.astype(result, other.dtype)
+    if result.dtype == other.dtype or dtype_name(other.dtype) != "bfloat16":
+        return result
+    return xp.where(where, chosen.view(xp.int16), other.view(xp.int16)).view(other.dtype)
 
 
 def _scalar(value: float, like: SupportsArrayAPI) -> Array:

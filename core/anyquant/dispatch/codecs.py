@@ -28,7 +28,7 @@ from anyquant.common.waits import is_unreadable
 from anyquant.definition.ranges import Range
 from anyquant.definition.tiling import tiling_of
 from anyquant.dispatch.kernels import Kernels
-from anyquant.dispatch.lookup import accelerated, kernels_for
+from anyquant.dispatch.lookup import accelerated, kernels_for, searched
 from anyquant.dispatch.results import checked_array
 from anyquant.errors import OptionError, PluginError
 from anyquant.formats.codec import LARGEST_LEVEL, Codec
@@ -98,7 +98,7 @@ def _encoded(levels: Array, codec: Codec) -> Array:
     xp = namespace(levels)
     if is_chunked(levels):
         return by_chunks(partial(_encoded, codec=codec), levels, codec.nbytes, xp.uint8)
-    if (codes := accelerated("encode_blocks", levels, codec)) is not None:
+    if (codes := searched("encode_blocks", levels, codec)) is not None:
         return codes
     count = levels.shape[0]
     step = count if is_lazy(levels) else max(_REFERENCE_PIECE // codec.size, 1)

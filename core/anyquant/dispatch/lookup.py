@@ -19,11 +19,13 @@ from anyquant.common.arrays import (
     device_of,
     dtype_name,
     is_lazy,
+    is_on_device,
     namespace,
     size_of,
     widen,
 )
 from anyquant.common.options import is_integer
+from anyquant.common.waits import is_unreadable
 from anyquant.dispatch.backend import REFERENCE, Backend, HostBackend
 from anyquant.dispatch.kernels import DEFINITION, Kernels
 from anyquant.dispatch.piecewise import PIECE, PIECEWISE
@@ -301,6 +303,23 @@ def accelerated(operation: str, x: SupportsArrayAPI, *arguments: Any) -> Any:
     """
     results = (entry.value.custom(operation, x, *arguments) for entry in _candidates(x))
     return next((result for result in results if result is not None), None)
+
+
+def searched(operation: str, x: SupportsArrayAPI, *arguments: Any) -> Any:
+    """Do what ``accelerated`` does, for a search that the host's kernels run faster than a GPU."""
+    result = accelerated(operation, x, *arguments)
+    if result is not None or not is_on_device(x) or is_unreadable(x):
+        return result
+    if chosen_backend() is REFERENCE:
+        return None
+    result = accelerated(operation, *_each_array((x, *arguments), host().adopt))
+    return _each_array(result, lambda array: beside(array, x))
+
+
+def _each_array(value: Any, convert: Callable[[Array], Array]) -> Any:
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)([_each_array(item, convert) for item in value])
+    return convert(value) if hasattr(value, "shape") and hasattr(value, "dtype") else value
 
 
 def kernel_product(

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from anyquant.common.arrays import flatten, floats, is_lazy, widen
+from anyquant.dispatch.lookup import searched
 from anyquant.extend import (
     Array,
     Rounding,
-    accelerated,
     clamp,
     device_of,
     divide,
@@ -59,7 +59,7 @@ class Multiples(NamedTuple):
 
 def run(step: Callable[..., Any], x: Array, *arguments: Any) -> Any:
     """Run a reference step, or its kernel if there is one for ``x``."""
-    result = accelerated(f"ggml.{step.__name__}", x, *arguments)
+    result = searched(f"ggml.{step.__name__}", x, *arguments)
     return step(x, *arguments) if result is None else result
 
 

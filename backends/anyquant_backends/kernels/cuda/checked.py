@@ -6,10 +6,10 @@ from functools import lru_cache, partial
 from typing import Any
 
 from anyquant import AnyquantError, Format, Params, Scheme
-from anyquant.dispatch.piecewise import PIECEWISE
+from anyquant.dispatch.piecewise import PIECEWISE, Piecewise
 from anyquant.extend import Array, Binning, DType, Kernels, Rounding, Shape, dtype_name
 from anyquant_backends.kernels import self_check
-from anyquant_backends.kernels.cuda.formats import fit_of
+from anyquant_backends.kernels.cuda.formats import fit_of, is_decoded
 from anyquant_backends.kernels.cuda.launcher import Launcher, noting_variants
 from anyquant_backends.kernels.cuda.operations import CudaKernels, product_of
 from anyquant_backends.kernels.cuda.probes import Path, Probe, path_of
@@ -32,6 +32,8 @@ class CheckedKernels(Kernels):
     def __init__(self, launcher: Launcher) -> None:
         self.unchecked, self._launcher = CudaKernels(launcher), launcher
         self._launched: dict[tuple[Path, Hashable], set[Variant]] = {}
+        self._for_offsets = Piecewise()
+        vars(self._for_offsets).update(decode=self.decode, multiply=self.multiply)
 
     def _for(self, operation: str, x: Array, scheme: Scheme, *options: Any) -> Kernels:
         return self._choice(x, operation, scheme, dtype_name(x.dtype), tuple(x.shape), *options)
@@ -67,7 +69,10 @@ class CheckedKernels(Kernels):
                 problems[key] = _SHARED
 
     def accepts(self, x: Array, scheme: Scheme) -> bool:
-        return self.unchecked.accepts(x, scheme)
+        return is_decoded(scheme) and self._launcher.serves(x)
+
+    def serving(self, x: Array, scheme: Scheme) -> Kernels:
+        return self._for_offsets if scheme.has_offset else self
 
     def pack(self, values: Array, element: Format) -> Array:
         kernels = self._choice(values, "pack", _bare(element), "float32", (999,))
@@ -109,9 +114,10 @@ class CheckedKernels(Kernels):
     def multiply(
         self, x: Array, data: Array, shape: Shape, scheme: Scheme, params: Params | None
     ) -> Array | None:
-        if product_of(scheme, shape, dtype := dtype_name(x.dtype), len(x)) is None:
+        if (plan := product_of(scheme, shape, dtype := dtype_name(x.dtype), x.shape[0])) is None:
             return None
-        kernels = self._choice(x, "multiply", scheme, dtype, shape, len(x))
+        stored = params and dtype_name(params.scale.dtype)
+        kernels = self._choice(x, "multiply", scheme, dtype, shape, plan[0], stored)
         return kernels.multiply(x, data, shape, scheme, params)
 
     def encode_tallied(self, x: Array, scheme: Scheme, params: Params, rounding: Rounding) -> Any:

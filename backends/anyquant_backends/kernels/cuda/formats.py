@@ -39,8 +39,14 @@ def family_of(element: Format) -> str:
 @lru_cache(maxsize=256)
 def is_served(scheme: Scheme) -> bool:
     """Return whether the kernels implement this scheme."""
+    return not scheme.has_offset and is_decoded(scheme)
+
+
+@lru_cache(maxsize=256)
+def is_decoded(scheme: Scheme) -> bool:
+    """Return whether the kernels decode this scheme, which they also do with an offset."""
     element = scheme.element
-    if scheme.has_offset or not _is_describable(element):
+    if not _is_describable(element):
         return False
     if isinstance(element, PowerOfTwo):  # Kernels handle it only as a format for scales.
         return not scheme.scaled

@@ -64,13 +64,16 @@ def _cast_of(scheme: Scheme, dtype: str, rounding: Rounding) -> Cast:
 
 @lru_cache(maxsize=4096)
 def product_of(scheme: Scheme, shape: Shape, dtype: str, count: int) -> tuple[Any, ...] | None:
-    """Return the variant of ``multiply`` and its format's records, unless decoding is better."""
+    """Return the variant of ``multiply`` and its records, unless decoding is better."""
     element, layout = scheme.element, layout_of(tiling_of(scheme, shape))
     if count > MOST_INPUTS or shape[1] % PACK or not layout.whole_packs or dtype not in DTYPES:
         return None
-    inputs = 1 << (count - 1).bit_length()
-    variant = Variant("multiply", dtype, family_of(element), _compiled_bits(element), packs=inputs)
-    return variant, element_of(element, scheme.scaled), table_of(element)
+    variant = Variant("multiply", dtype, family_of(element), _compiled_bits(element))._replace(
+        packs=1 << (count - 1).bit_length(),
+        run=math.gcd(4, shape[1] // PACK, layout.run_packs.value),
+        shifted=scheme.two_sided or scheme.zero_point is not None,
+    )
+    return variant, layout, element_of(element, scheme.scaled), table_of(element)
 
 
 class Encoding:
@@ -175,22 +178,27 @@ class CudaKernels(StatisticsKernels):
         out, layout = call.new(shape, written), layout_of(tiling_of(scheme, shape))
         cast = Cast.from_buffer_copy(_cast_of(scheme, written, _NEAREST))
         cast.out = call.output(out)
-        arguments = (call.aligned(data), layout, call.params(params), cast, table_of(element))
-        variant = Variant("decode", written, family_of(element), _compiled_bits(element))
-        call.launch(variant, stream_threads(layout.count), *arguments)
+        offsets = call.address(params and params.offset, "float32")
+        arguments = (call.aligned(data), layout, call.params(params), offsets, cast)
+        family, bits = family_of(element), _compiled_bits(element)
+        variant = Variant("decode", written, family, bits, shifted=scheme.has_offset)
+        call.launch(variant, stream_threads(layout.count), *arguments, table_of(element))
         return call.restored(out, wanted)
 
     def multiply(
         self, x: Array, data: Array, shape: Shape, scheme: Scheme, params: Params | None
     ) -> Array | None:
-        """Multiply a few rows, which may also be of 16 bits. The result has their dtype."""
-        count, dtype, (rows, columns) = len(x), dtype_name(x.dtype), shape
+        """Multiply a few rows. They, and both scales and offsets, may also be of 16 bits."""
+        count, dtype, (rows, columns) = x.shape[0], dtype_name(x.dtype), shape
         if (plan := product_of(scheme, shape, dtype, count)) is None:
             return None
-        call, (variant, *records) = Call(self.launcher, x), plan
-        out, layout = call.new((count, rows), dtype), layout_of(tiling_of(scheme, shape))
+        call, (variant, layout, *records) = Call(self.launcher, x), plan
+        out, parts = call.new((count, rows), dtype), [0, 0, 0, 0]
+        if params is not None:
+            parts[:3] = map(call.address, (params.scale, params.zero_point, params.offset))
+            parts[3] = DTYPES.index(dtype_name(params.scale.dtype))
         arguments = (call.aligned(x), count, call.aligned(data), rows, columns // PACK, layout)
-        call.launch(variant, 16 * rows, *arguments, call.params(params), *records, call.output(out))
+        call.launch(variant, 8 * rows, *arguments, *parts, *records, call.output(out))
         return out
 
     def minmax(

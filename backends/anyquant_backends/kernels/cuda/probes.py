@@ -68,8 +68,8 @@ class Probe:
             cast = DEFINITION.round_trip if options[2] else DEFINITION.encode
             self.expected: Any = cast(x, scheme, params, options[1])[0], params, finite
         elif operation == "multiply":
-            rows, *weights = self.arguments
-            decoded = DEFINITION.decode(*weights, np.dtype(np.float32))
+            rows, data, *_ = self.arguments
+            decoded = DEFINITION.decode(data, shape, scheme, params, np.dtype(np.float32))
             self.expected = rows.astype(np.float32) @ decoded.T
         else:
             self.expected = getattr(DEFINITION, operation)(*self.arguments)
@@ -92,7 +92,9 @@ def _arguments(path: Path, x: Array, params: Params | None) -> tuple[Any, ...]:
         if operation == "decode":
             return data, x.shape, scheme, params, x.dtype
         if operation == "multiply":
-            rows = np.random.default_rng(1).normal(0, x.shape[1] ** -0.5, (options[0], x.shape[1]))
+            (variant, stored), width = options, x.shape[1]
+            rows = np.random.default_rng(1).normal(0, width**-0.5, (variant.packs, width))
+            params = params and params.map(lambda part: part.astype(resolve_dtype(stored, x)))
             return rows.astype(np.float32).astype(x.dtype), data, x.shape, scheme, params
         packed = data, scheme.element, x.size
         return packed if operation == "unpack" else (DEFINITION.unpack(*packed), scheme.element)

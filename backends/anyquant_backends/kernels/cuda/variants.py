@@ -20,6 +20,8 @@ class Variant(NamedTuple):
     decoded: bool = False  # whether an encoder writes values instead of codes
     grid: bool = False  # whether a codebook is searched through a grid
     packs: int = 0  # how many packs of values a thread of ``minmax`` or ``multiply`` holds
+    run: int = 0  # how many adjacent packs of codes a thread of ``multiply`` takes
+    shifted: bool = False  # whether there is an offset or, in ``multiply``, a zero point
 
     def __str__(self) -> str:
         numbers = [f"{name.lower()}{value}" for name, value in self._numbers().items() if value]

@@ -104,7 +104,9 @@ def _choose_scales(sample: Callable[[], Array]) -> None:
 def _time(sample: Callable[[], Array]) -> dict[str, str]:
     speeds = {}
     with working_on(sample()) as x:
-        copying = microseconds(partial(namespace(x).asarray, x, copy=True), x)
+        # CuPy copies 16-bit values slowly, so they are copied in pairs.
+        xp = namespace(x)
+        copying = microseconds(partial(xp.asarray, x.view(xp.int32), copy=True), x)
         speeds["copying"] = f"{2 * x.nbytes / copying / 1000:.0f} GB/s"
         for scheme in TIMED_SCHEMES:
             quantize = partial(aq.quantize, x, scheme, nonfinite="saturate")

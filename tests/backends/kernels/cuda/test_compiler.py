@@ -27,11 +27,15 @@ SMALL = Variant("to_float64")
 def variants():
     """Every kernel in each dtype and family. The other choices take turns."""
     outputs = cycle([{"bits": 8}, {"bits": 4}, {"decoded": True}, {}])
-    inputs = cycle([1, 2, 8])
+    products = cycle(
+        {"bits": bits, "packs": packs, "run": run, "shifted": packs > 1}
+        for bits, packs, run in [(4, 1, 4), (8, 8, 4), (0, 2, 1), (4, 4, 2), (8, 1, 2)]
+    )
     for dtype, family in product(records.DTYPES, records.FAMILIES):
         grid = family == "codebook" and dtype != "float16"
-        yield Variant("decode", dtype, family, bits=4 * records.DTYPES.index(dtype))
-        yield Variant("multiply", dtype, family, 4 * (family != "power"), packs=next(inputs))
+        bits = 4 * records.DTYPES.index(dtype)
+        yield Variant("decode", dtype, family, bits, shifted=not bits)
+        yield Variant("multiply", dtype, family, **next(products))
         yield Variant("encode", dtype, family, grid=grid, **next(outputs))
         if family != "power":
             packs = 4 << records.DTYPES.index(dtype)

@@ -370,12 +370,14 @@ def test_schemes_without_a_kernel_are_declined(host):
         ("nvfp4", (16, 64), 2),
         ("nf4", (6, 128), 4),
         ("bf16", (6, 128), 1),
+        ("uint8-asym-g16", (7, 1040), 2),
+        ("q4_k", (5, 256), 1),
     ],
     ids=str,
 )
 def test_a_few_rows_are_multiplied_by_packed_weights(place, scheme, shape, count, dtype):
     w, x = weights(shape), weights((count, shape[1]), dtype)
-    w[1, 3] = np.nan if scheme != "nf4" else 0
+    w[1, 3] = np.nan if scheme not in ("nf4", "q4_k") else 0
     q = aq.quantize(w, scheme, backend="reference", nonfinite="propagate")
     params = q.params and q.params.map(place.put)
     found = place.get(
@@ -393,3 +395,15 @@ def test_a_few_rows_are_multiplied_by_packed_weights(place, scheme, shape, count
 def test_other_products_are_left_to_decoding(place, scheme, shape, count):
     q, x = aq.quantize(place.put(weights(shape)), scheme), place.put(weights((count, shape[1])))
     assert place.kernels.multiply(x, q.data, shape, q.scheme, q.params) is None
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_decoding_with_offsets_matches_the_definition(place, seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(15):
+        x, scheme = random_case(rng, symmetric=True)
+        scheme = aq.Scheme(scheme.element, scheme.block, axis=scheme.axis, offset_dtype="fp32")
+        q = aq.quantize(x, scheme, method="minmax", nonfinite="saturate", backend="reference")
+        there = place.put(q.data), q.shape, scheme, q.params.map(place.put), x.dtype
+        found = place.get(place.kernels.decode(*there))
+        assert_same_values(found, q.dequantize(backend="reference"))

@@ -1,5 +1,7 @@
 """Multiplies by a packed weight where the CPU kernels cannot, and never waits for a device."""
 
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import torch
@@ -7,10 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 import anyquant as aq
+from anyquant.common.arrays import Shape
 from anyquant.common.waits import without_waits
 from anyquant.dispatch.transforms import transformed
 from anyquant.ops.products import panels_of
-from anyquant_backends.kernels.cuda.operations import MOST_INPUTS
 from anyquant_backends.torch import cuda
 from anyquant_plugins.models.frameworks.torch import cuda_products
 
@@ -18,6 +20,30 @@ if TYPE_CHECKING:
     from anyquant_plugins.models.frameworks.torch.products import InputRounding
 
 _PANEL = 2**26  # This many weights are decoded at a time.
+_STORED = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def by_stored_arrays(
+    x: Tensor, arrays: Sequence[Tensor], scheme: aq.Scheme, shape: Shape
+) -> Tensor | None:
+    """Multiply a few rows by a weight whose scales need no decoding, or return None.
+
+    Such a product is done in less time than it takes to build and check a quantized tensor.
+    """
+    if (dtype := _stored_dtype(scheme)) is None or not cuda.KERNELS.accepts(x, scheme):
+        return None
+    scale, *offset = (part.view(dtype) for part in arrays[1:])
+    params = aq.Params(scale, None, *offset)
+    out: Tensor | None = cuda.KERNELS.multiply(x, arrays[0], shape, scheme, params)
+    return out
+
+
+@lru_cache(maxsize=256)
+def _stored_dtype(scheme: aq.Scheme) -> torch.dtype | None:
+    """Return the dtype of a scheme's scales and any offsets, if they are all that it needs."""
+    kinds = {str(part or "fp32") for part in scheme.parts.values()}
+    is_plain = len(kinds) == 1 and not scheme.has_runs and not scheme.asymmetric
+    return _STORED.get(kinds.pop()) if is_plain and scheme.zero_point is None else None
 
 
 def multiply(
@@ -42,7 +68,7 @@ def multiply(
             x, q = transformed(x, q.scheme, dual=True), q._plain()
         x = x.to(dtype)
         out = None
-        if len(x) <= MOST_INPUTS and cuda.KERNELS.accepts(x, q.scheme):
+        if x.device == q.device and cuda.KERNELS.accepts(x, q.scheme):
             out = cuda.KERNELS.multiply(x, q.data, q.shape, q.scheme, q.params)
         if out is not None or (out := cuda_products.by_int4(x, q, dtype)) is not None:
             return out, bias

@@ -88,6 +88,14 @@ class _ProductPlan(NamedTuple):
     scheme: aq.Scheme
     rotation: "Rotation | None"  # The transform, if the kernels can apply it to their inputs.
 
+    def holds(self, arrays: Sequence[Tensor], device: torch.device) -> bool:
+        """Return whether the arrays are on a device, in the sizes that kernels will read."""
+        pairs = zip(arrays, self.sizes, strict=True)
+        return all(
+            type(own) is Tensor and (own.nbytes, own.device) == (size, device)
+            for own, size in pairs
+        )
+
     def addresses(self, x: Tensor, arrays: Sequence[Tensor]) -> list[int] | None:
         """Return where the arrays are, or None unless the CPU kernels can safely read them."""
         if self.kernels is None or not x.is_cpu or not x.numel():
@@ -133,8 +141,12 @@ def multiply(
     addresses, batch = plan.addresses(x, arrays), x.numel() // plan.columns
     kernels, shape = plan.kernels, (*x.shape[:-1], plan.rows)
     if addresses is None:
-        q, rows = operators.tensor_of(arrays, header, dtype), x.detach().reshape(-1, plan.columns)
-        out, bias = device_products.multiply(rows, q, dtype, bias, rounding)
+        rows, out = x.detach().reshape(-1, plan.columns), None
+        if rounding is None and batch and x.dtype is dtype and plan.holds(arrays, x.device):
+            out = device_products.by_stored_arrays(rows, arrays, plan.scheme, plan[:2])
+        if out is None:
+            q = operators.tensor_of(arrays, header, dtype)
+            out, bias = device_products.multiply(rows, q, dtype, bias, rounding)
         return _finished(out.view(shape), bias, dtype)
     assert kernels is not None
     in_bfloat16 = dtype is torch.bfloat16 and kernels.has_bfloat16
