@@ -37,7 +37,7 @@ def check(gpu, monkeypatch):
 def test_the_command_probes_kernels_and_products_and_times_them(check):
     run = check()
     assert run.exit_code == 0, run.output
-    paths = ["kernel minmax", "kernel decode", "int4 product", "int8 product", "and fp8_e4m3 in"]
+    paths = ["kernel minmax", "kernel decode", "kernel multiply", "int8 product", "and fp8_e4m3 in"]
     for part in (f"torch {torch.__version__}", "torch on sim:0", *paths, "bandwidth", "batch 1"):
         assert part in run.stdout
     assert run.stdout.endswith(f"All {len(self_check.PROBLEMS)} checks passed.\n")

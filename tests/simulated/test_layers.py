@@ -9,7 +9,7 @@ from torch import nn
 import anyquant as aq
 from anyquant_backends.kernels import self_check
 from anyquant_plugins.models.frameworks.torch import cuda_products, device_products
-from simulated_device import DEVICE, RULES, watching
+from simulated_device import DEVICE, watching
 
 pytestmark = pytest.mark.needs("torch")
 
@@ -88,23 +88,19 @@ def test_an_embedding_never_waits_and_still_refuses_a_wrong_index(scheme):
 @pytest.mark.parametrize(
     ("scheme", "activations", "capability", "operator"),
     [
-        *((own, None, 80, "_weight_int4pack_mm") for own in ("int4-g32", "int4-row", "int4")),
-        *((own, None, 80, "_weight_int4pack_mm") for own in ("uint4-asym-g128", "int4-asym-g64")),
-        *((own, None, 80, "_weight_int4pack_mm") for own in ("q4_0", "q4_k", "int4-g64-h64")),
-        ("int4-g16", None, 80, "mm"),
-        ("int4-g32", None, 75, "mm"),
+        ("int4-g32", None, 80, "addmm"),
         *(("int8-row", own, 80, "_int_mm") for own in ("int8-row", "int8-asym", "uint8-asym-row")),
         ("int8", "int8", 80, "_int_mm"),
-        ("int8-row", "int8-row", 0, "mm"),
+        ("int8-row", "int8-row", 0, "addmm"),
         ("fp8_e4m3", "fp8_e4m3", 89, "_scaled_mm_v2"),
-        ("fp8_e4m3", "fp8_e4m3", 80, "mm"),
+        ("fp8_e4m3", "fp8_e4m3", 80, "addmm"),
         ("fp8_e4m3-row", "fp8_e4m3", 90, "_scaled_mm_v2"),
         ("fp8_e4m3-row", "fp8_e4m3-row", 90, "_scaled_mm_v2"),
         ("fp8_e4m3-128x128", "fp8_e4m3-g128", 90, "_scaled_mm_v2"),
-        ("fp8_e4m3-128x128", "fp8_e4m3-g128", 100, "mm"),
+        ("fp8_e4m3-128x128", "fp8_e4m3-g128", 100, "addmm"),
         ("mxfp8", "mxfp8", 100, "_scaled_mm_v2"),
         ("nvfp4", "nvfp4", 100, "_scaled_mm_v2"),
-        ("nvfp4", "nvfp4", 90, "mm"),
+        ("nvfp4", "nvfp4", 90, "addmm"),
     ],
 )
 def test_torch_s_product_is_used_where_the_device_has_it(
@@ -135,11 +131,11 @@ def test_nan_reaches_only_its_own_row(gpu, activations):
     assert finite.sum(dim=1).tolist() == [128, 0, 0, 128]
 
 
-def test_the_int4_kernel_s_copy_follows_the_weights_and_needs_room(gpu, monkeypatch):
-    (model, x), (other, _) = (linear("int4-g32", dtype=torch.bfloat16) for _ in range(2))
-    monkeypatch.setattr(RULES, "free_memory", 10)
-    assert "mm" in steady_call(model, x).operators
-    monkeypatch.setattr(RULES, "free_memory", 90)
+@pytest.mark.parametrize("scheme", ["int4-g32", "uint4-asym-g128", "q4_1", "q4_k", "int4-g64-h64"])
+def test_a_few_rows_are_multiplied_by_the_codes_as_they_now_are(gpu, scheme):
+    gpu(cupy=True)
+    (model, x), (other, _) = (linear(scheme, None, torch.bfloat16, (256, 16)) for _ in range(2))
+    assert not [name for name in steady_call(model, x).operators if "mm" in name]
     model.to(DEVICE)(x.to(DEVICE))
     model.load_state_dict(other.state_dict())
     assert_near(model(x.to(DEVICE)), other(x))
@@ -147,15 +143,15 @@ def test_the_int4_kernel_s_copy_follows_the_weights_and_needs_room(gpu, monkeypa
 
 def test_a_product_that_fails_its_check_gives_way_with_one_warning(gpu, monkeypatch):
     monkeypatch.setattr(self_check, "PROBLEMS", {})
-    monkeypatch.setattr(cuda_products, "tile_int4", lambda pairs, tiles: 1 / 0)
+    monkeypatch.setattr(cuda_products, "_scales", lambda *_: 1 / 0)
     monkeypatch.setattr(cuda_products, "multiply_int8", lambda a, b: -torch._int_mm(a, b))
     with pytest.warns(aq.AnyquantWarning, match="Please report") as warned:
         logs = [
-            steady_call(*linear(*schemes, torch.bfloat16))
-            for schemes in (("int4-g32", None), ("int8-row", "int8-row"))
+            steady_call(*linear(scheme, scheme, torch.bfloat16))
+            for scheme in ("fp8_e4m3-row", "int8-row")
         ]
     assert len(warned) == 1
-    assert all("mm" in log.operators for log in logs)
+    assert all("addmm" in log.operators for log in logs)
     assert sorted(self_check.PROBLEMS.values()) == [
         "ZeroDivisionError: division by zero",
         "it differs from the reference",
@@ -167,7 +163,7 @@ def test_a_product_that_fails_its_check_gives_way_with_one_warning(gpu, monkeypa
 def test_a_weight_is_decoded_a_panel_at_a_time_in_both_passes(gpu, monkeypatch, scheme):
     monkeypatch.setattr(device_products, "_PANEL", 256 * 32)
     model, x = linear(scheme)
-    assert steady_call(model, x).operators["mm"] == 4
+    assert steady_call(model, x).operators["addmm"] == 4
     (expected,) = torch.autograd.grad(model(x.requires_grad_()).square().sum(), x)
     loss = model.to(DEVICE)(x := x.detach().to(DEVICE).requires_grad_()).square().sum()
     with watching() as log:

@@ -21,25 +21,6 @@ def int_mm(a, b):
     return a.int() @ b.int()
 
 
-def convert_weight_to_int4pack(pairs, tiles):
-    rows, columns = len(pairs), 2 * pairs.shape[1]
-    require(pairs.dtype == torch.uint8, pairs.is_contiguous(), tiles in (2, 4, 8))
-    require(columns % (16 * tiles) == 0, rows % 8 == 0)
-    return pairs.clone().view(torch.int32).view(rows // 8, -1, 32, tiles // 2)
-
-
-def weight_int4pack_mm(x, packed, group, scales_and_zeros):
-    rows, columns = 8 * len(packed), x.shape[1]
-    require(x.dtype == scales_and_zeros.dtype == torch.bfloat16, x.is_contiguous(), x.ndim == 2)
-    require(group in (32, 64, 128, 256), columns % group == 0, scales_and_zeros.is_contiguous())
-    require(scales_and_zeros.shape == (columns // group, rows, 2))
-    pairs = packed.view(torch.uint8).view(rows, -1)
-    codes = torch.stack([pairs >> 4, pairs & 15], dim=-1).view(rows, -1, group).float()
-    scale, zero = scales_and_zeros.float().permute(2, 1, 0)[..., None]
-    weight = ((codes - 8) * scale + zero).bfloat16().view(rows, columns)
-    return (x.float() @ weight.float().T).bfloat16()
-
-
 def decoded(codes, scales, kinds):
     """Return the values of an operand whose rows run along the sum."""
     is_fp4 = codes.dtype == torch.float4_e2m1fn_x2
@@ -76,7 +57,5 @@ def scaled_mm(a, b, scale_a, kind_a, swizzle_a, scale_b, kind_b, swizzle_b, bias
 
 OPERATORS = {
     "_int_mm": int_mm,
-    "_convert_weight_to_int4pack": convert_weight_to_int4pack,
-    "_weight_int4pack_mm": weight_int4pack_mm,
     "_scaled_mm_v2": scaled_mm,
 }

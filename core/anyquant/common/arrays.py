@@ -164,16 +164,9 @@ def _uploaded(values: tuple[Any, ...], xp: Any, device: Any) -> Array:
     if isinstance(device, int):
         # A new thread would make CuPy a context on GPU 0. Any stream may read the finished copy.
         return xp.asarray(values, dtype=xp.float32, device=device, blocking=True)
-    return lasting(lambda: xp.asarray(values, dtype=xp.float32, device=device))
-
-
-def lasting(make: Callable[[], Any]) -> Any:
-    """Make arrays that a GPU will keep, in a thread of their own.
-
-    While Torch warms up a CUDA graph, it forbids the calling thread to keep what it allocates.
-    """
+    # While Torch warms up a CUDA graph, it forbids the calling thread to keep what it allocates.
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(make).result()
+        return pool.submit(xp.asarray, values, dtype=xp.float32, device=device).result()
 
 
 def count_dtype(like: SupportsArrayAPI) -> DType:

@@ -121,3 +121,12 @@ def test_delayed_scaling_propagates_in_any_format_and_recovers(xp, name):
     quantizer = aq.FP8Quantizer(aq.FP8Config(name, nonfinite="propagate"))
     assert np.isnan(xp.numpy(quantizer.quantize(xp([1, np.inf])).dequantize())).all()
     np.testing.assert_allclose(xp.numpy(quantizer.quantize(xp([1, 0])).dequantize()), [1, 0])
+
+
+@pytest.mark.needs("jax")
+def test_a_power_of_two_stops_at_its_largest_in_a_traced_call_too():
+    import jax
+
+    x, scheme = np.float32([1e30, 1, 2, 3]), aq.Scheme("int8", scale_dtype=aq.PowerOfTwo(4, 9))
+    traced = jax.jit(lambda x: aq.quantize(x, scheme).dequantize())(x)
+    np.testing.assert_array_equal(traced, aq.quantize(x, scheme).dequantize())

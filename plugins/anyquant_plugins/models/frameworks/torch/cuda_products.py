@@ -4,7 +4,6 @@ The limits are those of Torch's source and meta functions. Each function returns
 None if the kernel does not apply or has failed its check on the device.
 """
 
-import math
 from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -13,48 +12,41 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.functional import ScalingType, SwizzleType
-from torch.utils.weak import WeakIdKeyDictionary
 
 import anyquant as aq
-from anyquant.common.arrays import lasting
-from anyquant.storage.layout import arrays_of
 from anyquant_backends.kernels.self_check import passes
 from anyquant_backends.torch import cuda
-from anyquant_backends.torch.internals import multiply_int4, multiply_int8, tile_int4, version_of
-
-# The packed int4 kernel reads the whole weight for every 16 rows, so decoding wins on many.
-_MOST_INT4_ROWS = 64
-_tiled: Any = WeakIdKeyDictionary()  # The int4 kernel's operands, by the codes that they copy.
+from anyquant_backends.torch.internals import multiply_int8
 
 
-def _works(run: Callable[..., Tensor], a: Any, b: aq.QuantizedTensor, dtype: torch.dtype) -> bool:
-    schemes = getattr(a, "scheme", None), b.scheme
+def _works(
+    run: Callable[..., Tensor], a: aq.QuantizedTensor, b: aq.QuantizedTensor, dtype: torch.dtype
+) -> bool:
+    schemes = a.scheme, b.scheme
     agrees = partial(_agrees, run, *schemes, dtype, b.device)
     return passes(_path(run, *schemes, dtype), b.device, agrees)
 
 
 @lru_cache(maxsize=1024)
-def _path(run: Any, first: aq.Scheme | None, second: aq.Scheme, dtype: torch.dtype) -> str:
-    return f"Torch's {run.__name__[1:]} product of {first or 'floats'} and {second} in {dtype}"
+def _path(run: Any, first: aq.Scheme, second: aq.Scheme, dtype: torch.dtype) -> str:
+    return f"Torch's {run.__name__[1:]} product of {first} and {second} in {dtype}"
 
 
 def _agrees(
     run: Callable[..., Tensor],
-    first: aq.Scheme | None,
+    first: aq.Scheme,
     second: aq.Scheme,
     dtype: torch.dtype,
     device: torch.device,
 ) -> bool:
     generator = torch.Generator("cpu").manual_seed(0)
 
-    def operand(rows: int, scheme: aq.Scheme | None) -> tuple[Any, Tensor]:
+    def operand(rows: int, scheme: aq.Scheme) -> tuple[aq.QuantizedTensor, Tensor]:
         # Magnitudes vary from block to block, so that a scale in the wrong place shows.
         x = torch.empty(rows, 768, dtype=torch.float32, device="cpu").normal_(generator=generator)
         for axis, length in enumerate(x.shape):
             gains = 1.5 ** (torch.arange(length, device="cpu") // 16 % 7)
             x *= gains.unsqueeze(1 - axis) / 8
-        if scheme is None:
-            return x.to(device, dtype), x.to(dtype).double()
         q = aq.quantize(x, scheme, backend="reference")
         return q.to(device), q.dequantize(backend="reference").double()
 
@@ -62,54 +54,6 @@ def _agrees(
         (a, left), (b, right) = operand(48, first), operand(256, second)
         expected = left @ right.T
         return bool((run(a, b, dtype).cpu() - expected).norm() < expected.norm() / 64)
-
-
-def by_int4(x: Tensor, b: aq.QuantizedTensor, dtype: torch.dtype) -> Tensor | None:
-    """Multiply a few rows of floats by 4-bit integers, in bfloat16."""
-    element, rows = b.scheme.element, len(b)
-    is_int4 = type(element) is aq.Int and element.bits == 4 and b.scheme.scaled
-    fits = rows % 8 == 0 and _group(b) >= 32 and len(x) <= _MOST_INT4_ROWS
-    if not (is_int4 and fits and dtype is torch.bfloat16 and cuda.capability(x.device) >= 80):
-        return None
-    arrays = [array for _, array in arrays_of("", b)]
-    if any(array.is_inference() for array in arrays):  # A change to these could not be noticed.
-        return None
-    if not _works(_int4, x, b, dtype):
-        return None
-    versions = [(array.data_ptr(), version_of(array)) for array in arrays]
-    if _tiled.get(b.data, (None,))[0] != versions:
-        # The kernel needs its own copy of the codes, which must not crowd out the activations.
-        library = torch.get_device_module(x.device)
-        library.synchronize(x.device)
-        free, total = library.mem_get_info(x.device)
-        _tiled[b.data] = versions, lasting(partial(_tiles, b)) if 3 * free > total else None
-        library.synchronize(x.device)
-    tiles = _tiled[b.data][1]
-    return None if tiles is None else _int4(x, b, dtype, tiles)
-
-
-def _group(b: aq.QuantizedTensor) -> int:
-    return math.gcd(b.scheme.block_shape(b.shape)[1] or 0, b.shape[1], 256)
-
-
-def _tiles(b: aq.QuantizedTensor) -> tuple[Tensor, int, Tensor]:
-    """Return the kernel's operands. It reads unsigned codes as ``(code - 8) * scale + zero``."""
-    (rows, columns), params, group = b.shape, b.params, _group(b)
-    assert params is not None
-    pairs, is_signed = b.data.view(rows, -1), b.scheme.element.min < 0
-    pairs = (pairs << 4 | pairs >> 4) ^ (0x88 if is_signed else 0)
-    zero_point, offset = (
-        0 if part is None else part for part in (params.zero_point, params.offset)
-    )
-    zero = ((0 if is_signed else 8) - zero_point) * params.scale + offset
-    grid = (_spread(part, b, 1, group).T for part in (params.scale, zero))
-    codes = tile_int4(pairs, math.gcd(columns // 16, 8))
-    return codes, group, torch.stack([*grid], dim=-1).bfloat16()
-
-
-def _int4(x: Tensor, b: aq.QuantizedTensor, dtype: torch.dtype, tiles: Any = None) -> Tensor:
-    out: Tensor = multiply_int4(x.to(dtype).contiguous(), *(tiles or _tiles(b)))
-    return out
 
 
 def _spread(part: Tensor, q: aq.QuantizedTensor, *sizes: int | None) -> Tensor:

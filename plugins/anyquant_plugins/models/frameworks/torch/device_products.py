@@ -13,6 +13,7 @@ from anyquant.common.arrays import Shape
 from anyquant.common.waits import without_waits
 from anyquant.dispatch.transforms import transformed
 from anyquant.ops.products import panels_of
+from anyquant_backends.kernels.cuda.operations import MOST_INPUTS
 from anyquant_backends.torch import cuda
 from anyquant_plugins.models.frameworks.torch import cuda_products
 
@@ -67,11 +68,11 @@ def multiply(
         if q.scheme.transform is not None:
             x, q = transformed(x, q.scheme, dual=True), q._plain()
         x = x.to(dtype)
-        out = None
-        if x.device == q.device and cuda.KERNELS.accepts(x, q.scheme):
+        is_served = x.device == q.device and cuda.KERNELS.accepts(x, q.scheme)
+        if is_served and len(x) <= MOST_INPUTS:
             out = cuda.KERNELS.multiply(x, q.data, q.shape, q.scheme, q.params)
-        if out is not None or (out := cuda_products.by_int4(x, q, dtype)) is not None:
-            return out, bias
+            if out is not None:
+                return out, bias
         # The bias joins the product, so that the outputs are those of the layer in training.
         parts = [
             functional.linear(x, panel, None if bias is None else bias[rows].to(dtype))

@@ -65,7 +65,8 @@ def test_while_moving_to_a_device(monkeypatch, exhaust):
         q.to("torch", "cpu")
 
 
-def test_while_widening_given_params(monkeypatch, exhaust):
+@pytest.mark.parametrize("scale", [torch.ones(()).half(), 1.0], ids=["tensor", "number"])
+def test_while_widening_given_params(monkeypatch, exhaust, scale):
     monkeypatch.setattr("anyquant.definition.given_params.widen", exhaust)
     with lack_of_memory():
-        aq.quantize(torch.ones(2, 2), "int8", params=aq.Params(torch.ones(()).half()))
+        aq.quantize(torch.ones(2, 2), "int8", params=aq.Params(scale))
