@@ -38,7 +38,7 @@ _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in the low bits
 def means(
     rows: Floats, decoded: Floats, unit: Floats, offset: Floats, p: float, penalty: float
 ) -> tuple[Floats, ...]:
-    arrays = [readable(own) for own in (rows, decoded, unit, offset)]
+    arrays = readable(rows), readable(decoded), readable(unit), readable(offset)
     out, length = np.empty((5, len(rows)), np.float32), rows.shape[1]
 
     def task(start: int, stop: int) -> None:

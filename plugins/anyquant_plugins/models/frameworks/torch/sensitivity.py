@@ -26,6 +26,7 @@ from anyquant_plugins.models.calibration.gradient_statistics import (
 )
 from anyquant_plugins.models.calibration.runner import Sensitivity
 from anyquant_plugins.models.frameworks.torch.kinds import channel_axis, kind_of, rows_of, weight_of
+from anyquant_plugins.models.frameworks.torch.shelf import release_freed
 from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
     Forward,
@@ -123,7 +124,7 @@ class Gradients:
             return run
 
         # Gradient checkpointing keeps only one block's weights and activations in memory at a time.
-        again = replacing(self.blocks, lambda _, run: _checkpointed(run))
+        again = replacing(self.blocks, lambda name, run: _checkpointed(run, self.blocks[name]))
         with ExitStack() as stack, torch.enable_grad(), again, replacing(self.layers, tapped):
             for parameter in self.model.parameters():
                 stack.callback(parameter.requires_grad_, parameter.requires_grad)
@@ -147,10 +148,11 @@ class Gradients:
         return scale if 0 < scale < math.inf else 1.0
 
 
-def _checkpointed(forward: Forward) -> Forward:
+def _checkpointed(forward: Forward, block: nn.Module) -> Forward:
     """The block gets a copy of its input, which it may change in place, as a ReLU can."""
 
     def run(*arguments: Any, **keywords: Any) -> Any:
+        release_freed(block)
         return forward(*copied(arguments[:1]), *arguments[1:], **keywords)
 
     return partial(checkpoint, run, use_reentrant=False)

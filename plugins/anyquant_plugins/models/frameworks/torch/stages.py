@@ -16,7 +16,7 @@ from anyquant_plugins.models.calibration.runner import Capture, Group, Stage
 from anyquant_plugins.models.frameworks.torch import folding
 from anyquant_plugins.models.frameworks.torch.block_gradients import differentiate, prediction
 from anyquant_plugins.models.frameworks.torch.kinds import channel_axis, kind_of, rows_of, weight_of
-from anyquant_plugins.models.frameworks.torch.shelf import shelved
+from anyquant_plugins.models.frameworks.torch.shelf import release_freed, shelved
 from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
     EndOfPass,
@@ -106,6 +106,7 @@ class TorchStage(Stage):
             with self._reusing(self.groups[: self.groups.index(group)], number):
                 captured = self._run(call, [group], whole)[0][group]
             yield captured
+        release_freed(self._module)
 
     @cached_property
     def _experts(self) -> dict[Group, None]:
