@@ -97,6 +97,7 @@ from anyquant_plugins.models.checkpoint.sources.source import (
     checkpoint_files as checkpoint_files,
 )
 from anyquant_plugins.models.data.corpus import Corpus as Corpus
+from anyquant_plugins.models.formats.gguf.family import GgufFamily as GgufFamily
 from anyquant_plugins.models.frameworks.adapter import (
     Activation as Activation,
     LayerInfo as LayerInfo,

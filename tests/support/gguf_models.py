@@ -43,6 +43,20 @@ _TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# These are as in the tokenizer.json of gpt-oss and of DeepSeek-V3, which has raw line breaks.
+_GPT4O = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_DEEPSEEK = (
+    "\\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|"
+    " ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+)
 
 
 def write_byte_level(folder, kind):
@@ -62,11 +76,16 @@ def write_byte_level(folder, kind):
         tokenizer.pre_tokenizer = plain
     elif kind == "smollm":
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), plain])
-    elif kind == "qwen2":
-        theirs = hf.Qwen2Tokenizer().backend_tokenizer
+    elif kind == "deepseek":
+        splits = [pre_tokenizers.Split(tokenizers.Regex(own), "isolated") for own in _DEEPSEEK]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, unsplit])
+    elif kind in ("qwen2", "qwen35"):
+        theirs = (hf.Qwen2Tokenizer if kind == "qwen2" else hf.Qwen3_5Tokenizer)().backend_tokenizer
         tokenizer.normalizer, tokenizer.pre_tokenizer = theirs.normalizer, theirs.pre_tokenizer
     else:
-        pattern = tokenizers.Regex(_TEKKEN if kind == "tekken" else TikTokenConverter().pattern)
+        pattern = tokenizers.Regex(
+            {"tekken": _TEKKEN, "gpt4o": _GPT4O}.get(kind, TikTokenConverter().pattern)
+        )
         is_inverted = kind == "olmo2"
         split = pre_tokenizers.Split(pattern, "removed" if is_inverted else "isolated", is_inverted)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, unsplit])
@@ -129,6 +148,10 @@ def write_model(folder, kind="llama", tokenizer="smollm", dtype=torch.bfloat16, 
         words = write_byte_level(folder, tokenizer)
     ids = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id}
     sizes = SIZES | ids | {"vocab_size": len(words) + 5} | config
+    if spare := sizes.pop("tokens_without_layer_inputs", None):
+        sizes["vocab_size_per_layer_input"] = sizes["vocab_size"] - spare
+    elif kind == "gemma4_text":
+        sizes["vocab_size_per_layer_input"] = sizes["vocab_size"]
     model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **sizes))
     randomized(model, sizes["hidden_size"]).to(dtype).save_pretrained(folder)
     return folder
@@ -140,6 +163,9 @@ def randomized(model, width):
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.data.normal_(is_gain, 0.3 if parameter.ndim == 1 else width**-0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("correction_bias", "expert_bias", "layer_scalar")):
+            buffer.normal_(name.endswith("scalar"), 0.2)
     return model
 
 

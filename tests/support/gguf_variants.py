@@ -51,3 +51,49 @@ MODELS = {
     "qwen2-moe": ("qwen2_moe", "qwen2", EXPERTS | {"shared_expert_intermediate_size": 96}),
     "qwen3-moe": ("qwen3_moe", "qwen2", EXPERTS | {"norm_topk_prob": True}),
 }
+
+DELTA = {"num_hidden_layers": 4, "head_dim": 32, "linear_num_key_heads": 2}
+DELTA |= {"linear_num_value_heads": 6, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+SHARED = EXPERTS | {"shared_expert_intermediate_size": 96}
+ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+ROUTED |= {"first_k_dense_replace": 1, "routed_scaling_factor": 1.5, "num_hidden_layers": 3}
+LATENT = ROUTED | {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 64}
+LATENT |= {"qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 24}
+GROUPS = {"n_group": 4, "topk_group": 2, "n_shared_experts": 2}
+DEEPSEEK_YARN = {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
+OSS |= {"sliding_window": 16, "max_position_embeddings": 131072}
+CONVOLVED = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 16, "num_hidden_layers": 4}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4_SMALL = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SMALL |= {"hidden_size_per_layer_input": 32, "final_logit_softcapping": 3.0}
+GEMMA4_LARGE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "top_k_experts": 2}
+GEMMA4_LARGE |= {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "num_experts": 4}
+GEMMA3N = {"head_dim": 16, "sliding_window": 16, "num_hidden_layers": 25}
+GEMMA3N |= {"num_kv_shared_layers": 5, "tokens_without_layer_inputs": 3}
+# A GGUF file of these is not read as a model.
+WRITTEN_ONLY = {
+    "qwen3.5": ("qwen3_5_text", "qwen35", DELTA),
+    "qwen3.5-even": (
+        "qwen3_5_text",
+        "qwen35",
+        DELTA | {"linear_num_value_heads": 2, "full_attention_interval": 2},
+    ),
+    "qwen3.5-moe": ("qwen3_5_moe_text", "qwen35", DELTA | SHARED),
+    "qwen3-next": ("qwen3_next", "qwen2", DELTA | SHARED),
+    "gpt-oss": ("gpt_oss", "gpt4o", OSS),
+    "deepseek-v3": ("deepseek_v3", "deepseek", LATENT | GROUPS | DEEPSEEK_YARN),
+    "glm4-moe": ("glm4_moe", "llama3", ROUTED | {"attention_bias": True, "use_qk_norm": True}),
+    "glm4-moe-lite": ("glm4_moe_lite", "llama3", LATENT | {"q_lora_rank": None}),
+    "lfm2": ("lfm2", "llama3", CONVOLVED | {"block_multiple_of": 32, "intermediate_size": 128}),
+    "lfm2-moe": ("lfm2_moe", "smollm3", CONVOLVED | EXPERTS | {"num_dense_layers": 1}),
+    "gemma4": ("gemma4_text", "gemma", GEMMA4 | GEMMA4_SMALL),
+    "gemma4-moe": ("gemma4_text", "gemma", GEMMA4 | GEMMA4_LARGE | {"moe_intermediate_size": 32}),
+    "gemma3n": ("gemma3n_text", "gemma", GEMMA3N),
+    "gemma": ("gemma", "gemma", {"head_dim": 32}),
+    "arcee": ("arcee", "llama3", {}),
+    "olmoe": ("olmoe", "gpt2", {"num_experts": 4, "num_experts_per_tok": 2}),
+    "glm4": ("glm4", "llama3", {"head_dim": 32}),
+    "starcoder2": ("starcoder2", "smollm", {}),
+}

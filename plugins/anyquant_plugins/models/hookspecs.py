@@ -60,3 +60,10 @@ def anyquant_runtimes(register: Register) -> None:
 @entry_kind("an Exporter object", instance_of("anyquant.extend:Exporter"))
 def anyquant_exporters(register: Register) -> None:
     """Register an ``Exporter``."""
+
+
+@entry_kind(
+    "a GgufFamily object", instance_of("anyquant.extend:GgufFamily"), singular="gguf_family"
+)
+def anyquant_gguf_families(register: Register) -> None:
+    """Register a ``GgufFamily`` under a ``model_type``, so that such models are written as GGUF."""

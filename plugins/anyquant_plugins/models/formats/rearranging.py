@@ -51,6 +51,8 @@ class Place(NamedTuple):
         is_flipped: whether the last two axes are swapped.
         picks: the rows that go there, if not all of them in order.
         change: what is done to the values, which then cannot be quantized.
+        columns: the order in which equal runs of each row go there, if it is another.
+        spare_rows: how many rows of zeros follow it in the stored matrix.
     """
 
     name: str
@@ -59,10 +61,14 @@ class Place(NamedTuple):
     is_flipped: bool = False
     picks: Picks | None = None
     change: Change | None = None
+    columns: Sequence[int] | None = None
+    spare_rows: int = 0
 
 
 class Arrangement:
     """The places of a model's tensors. One without any is not stored.
+
+    A tensor's places either pick different rows, or all hold a copy of it.
 
     Attributes:
         places: each tensor's places, by its name in the model.
@@ -89,6 +95,7 @@ class Arrangement:
                     "repeated or of another shape"
                 )
             shape = first.shape if first.expert is None else (len(stack), *first.shape)
+            shape = (shape[0] + first.spare_rows, *shape[1:]) if first.spare_rows else shape
             self.stored[name] = TensorInfo(name, shape, info.dtype, _oriented(info.scheme, first))
 
     def row_multiple(self, name: str) -> int:
@@ -109,6 +116,8 @@ class Arrangement:
             if place.picks:
                 lines = in_shape(part, (-1,) if place.picks.of_values else (-1, part.shape[-1]))
                 part = lines[place.picks.among(len(lines))]
+            if place.columns:
+                part = _in_order(part, place.columns)
             parts.append(place.change.apply(np.asarray(part)) if place.change else part)
         return parts
 
@@ -119,6 +128,8 @@ class Arrangement:
             for place in places if places[0].name in stored else ():
                 for offset, size in stored[place.name]:
                     share = size // len(self.members[place.name])
+                    if place.spare_rows:
+                        share = share * place.shape[0] // (place.shape[0] + place.spare_rows)
                     spans.setdefault(name, []).append(
                         Span(offset + share * (place.expert or 0), share)
                     )
@@ -136,7 +147,7 @@ class Arrangement:
             places = self.places[name]
             first, *others = (stored.tensors[place.name] for place in places)
             is_kept = all(info.scheme == first.scheme for info in others)
-            is_kept = is_kept and not any(place.change for place in places)
+            is_kept = is_kept and not any(place.change or place.columns for place in places)
             scheme = _oriented(first.scheme, places[0]) if is_kept else None
             return TensorInfo(name, self._infos[name].shape, first.dtype, scheme)
 
@@ -157,11 +168,12 @@ class Arrangement:
 
     def _restored(self, stored: Checkpoint, info: TensorInfo, rows: Rows) -> Value:
         unit, places, parts = self.row_multiple(info.name), self.places[info.name], []
+        places = places if places[0].picks else places[:1]
         wanted = range(info.rows) if rows is None else rows
         start, stop = wanted.start // unit * unit, -(-wanted.stop // unit) * unit
         for place in places:
             count = TensorInfo("", place.shape, "").rows
-            if place.expert is None and stop - start == info.rows:
+            if place.expert is None and stop - start == info.rows and not place.spare_rows:
                 part = stored.read(place.name)
             elif stored.read_rows and len(place.shape) > 1:
                 first = count * (place.expert or 0)
@@ -170,9 +182,12 @@ class Arrangement:
             else:
                 part = stored.read(place.name)
                 part = part if place.expert is None else part[place.expert]
+                part = part[:count] if place.spare_rows else part
                 start, stop = 0, info.rows
             if isinstance(part, aq.QuantizedTensor) and info.scheme is None:
                 part = part.dequantize(info.dtype)
+            if place.columns:
+                part = _in_order(part, np.argsort(place.columns).tolist())
             parts.append(place.change.undo(np.asarray(part)) if place.change else part)
         value, width = parts[0], info.shape[-2 if places[0].is_flipped else -1 :][:1]
         if picks := [place.picks for place in places if place.picks]:
@@ -204,6 +219,10 @@ def in_shape(value: Value, shape: Shape) -> Value:
     grid = value.scheme.scale_shape(shape)
     parts = {name: in_shape(part, grid) for name, part in value.parts.items()}
     return replace(value, shape=shape, parts=parts)
+
+
+def _in_order(rows: NDArray[Any], order: Sequence[int]) -> NDArray[Any]:
+    return rows.reshape(len(rows), len(order), -1)[:, order].reshape(rows.shape)
 
 
 def _oriented(scheme: aq.Scheme | None, place: Place) -> aq.Scheme | None:

@@ -20,11 +20,18 @@ class JsonValues:
         value = self.values.get(key)
         return default if value is None else value
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < 2**32 or value % 1:
-            self._reject(key, "a positive integer")
+        if type(value) not in (int, float) or not least <= value < 2**32 or value % 1:
+            self._reject(key, "a positive integer" + " or zero" * (not least))
         return int(value)
+
+    def counts(self, key: str, default: list[int]) -> list[int]:
+        """Return as many integers as the default has."""
+        values = self.items(key) or default
+        if len(values) != len(default) or not all(type(x) is int and 0 <= x < 2**31 for x in values):
+            self._reject(key, f"a list of {len(default)} integers")
+        return values
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)

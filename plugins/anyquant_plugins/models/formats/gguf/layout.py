@@ -3,7 +3,6 @@
 import io
 import math
 import re
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,7 @@ from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.record import record_metadata
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.formats.gguf import parts
-from anyquant_plugins.models.formats.gguf.conversion import Naming
+from anyquant_plugins.models.formats.gguf.conversion import Naming, names_of, once_per_checkpoint
 from anyquant_plugins.models.formats.gguf.families import model_of
 from anyquant_plugins.models.formats.gguf.header import GgufTensor, read_span
 from anyquant_plugins.models.formats.gguf.hyperparameters import add_hyperparameters
@@ -46,44 +45,40 @@ _FILE_TYPES = {"q3_k": "q3_k_s", "q4_k": "q4_k_s", "q5_k": "q5_k_s", "mxfp4": "m
 # llama-quantize copies all metadata, so a record holds only while the file has this type.
 RECORDED_FILE_TYPE = "anyquant.file_type"
 _ENTRY_COUNT = slice(16, 24)
-# llama.cpp adds the rows of the first of these matrices as vectors, and routes by the others.
-_FLOAT32_MATRICES = re.compile(r"(token_type_embeddings|\.gate|_expert_gate)\.weight$")
-# This holds the results of _described, by the identity of the checkpoint.
-_DESCRIBED: dict[int, tuple[dict[str, Any], list[str]]] = {}
+# llama.cpp routes by the first of these matrices, and convolves with or adds the others.
+FLOAT32_MATRICES = re.compile(r"ffn_gate_inp|conv(1d)?\.weight|^token_types|\.bias$|altup_\w+_coef")
 
 
 def needs_float32(name: str) -> bool:
-    return _FLOAT32_MATRICES.search(name) is not None
+    return re.search(r"(token_type_embeddings|\.gate|_expert_gate)\.weight$", name) is not None
 
 
 def stored_type(plan: Plan, info: TensorInfo) -> str:
     if info.scheme is not None:
-        return type_of(info.scheme)
+        return type_of(info.scheme.plain)
     if plan.checkpoint.format == FORMAT:
         return _TYPES[info.dtype]
     if not info.dtype.removeprefix("b").startswith("float") or info.dtype not in _TYPES:
         raise CheckpointError(f"{info.name} is {info.dtype}, and llama.cpp needs floats")
     # llama.cpp adds and multiplies by vectors only in float32.
-    is_wide = len(info.shape) < 2 or info.dtype == "float64" or needs_float32(info.name)
+    name = names_of(plan.checkpoint).entries[info.name].gguf_name
+    is_wide = len(info.shape) < 2 or info.dtype == "float64" or FLOAT32_MATRICES.search(name)
     return "f32" if is_wide else _TYPES[info.dtype]
 
 
+@once_per_checkpoint
 def _described(checkpoint: Checkpoint) -> tuple[dict[str, Any], list[str]]:
     """Return a model's hyperparameters and tokenizer as GGUF entries, and notices for the user.
 
-    This raises if they cannot be exported. A tokenizer is slow to convert, so the result is kept
-    for as long as the checkpoint lives.
+    This raises if they cannot be exported.
     """
-    if (key := id(checkpoint)) not in _DESCRIBED:
-        for origin in checkpoint.source.origins:
-            check_tokenizer_links(origin.path)
-        model = model_of(checkpoint)
-        writer = GGUFWriter(None, model.architecture)
-        writer.add_type("model")
-        notices = add_hyperparameters(writer, model) + add_tokenizer(writer, model)
-        _DESCRIBED[key] = writer.kv_data[0], notices
-        weakref.finalize(checkpoint, _DESCRIBED.pop, key, None)
-    return _DESCRIBED[key]
+    for origin in checkpoint.source.origins:
+        check_tokenizer_links(origin.path)
+    model = model_of(checkpoint)
+    writer = GGUFWriter(None, model.architecture)
+    writer.add_type("model")
+    notices = add_hyperparameters(writer, model) + add_tokenizer(writer, model)
+    return writer.kv_data[0], notices
 
 
 class Contents:
@@ -134,8 +129,12 @@ class Contents:
     def lay_out(self) -> dict[str, FileLayout]:
         """Return the layout of the file or of its parts. This uses up the writer."""
         most = self._plan.shard_bytes if self._plan.splits_file else math.inf
-        names = shards_of(self._stored, lambda name: self._stored[name].nbytes, most)
-        groups, layouts = [{name: self._stored[name] for name in group} for group in names], {}
+        together: dict[str, dict[str, GgufTensor]] = {}  # What one tensor fills is in one part.
+        for name, (first, *_) in self._naming.members.items():
+            together.setdefault(first.name, {})[name] = self._stored[name]
+        names = shards_of(together, lambda x: sum(own.nbytes for own in together[x].values()), most)
+        groups = [dict(item for name in own for item in together[name].items()) for own in names]
+        layouts = {}
         for number, stored in enumerate(groups):
             writer = GGUFWriter(None, "") if number else self._writer
             first = (self._copied, self._computed) if number == 0 else ([], {})

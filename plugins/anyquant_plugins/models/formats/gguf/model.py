@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import anyquant as aq
@@ -10,13 +11,13 @@ from anyquant.errors import file_access, naming
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.sources.opening import with_side_files
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
-from anyquant_plugins.models.formats.gguf.conversion import Naming
 from anyquant_plugins.models.formats.gguf.families import model_of
 from anyquant_plugins.models.formats.gguf.model_config import check_reproduced, config_of
 from anyquant_plugins.models.formats.gguf.pooling import pooling_files
 from anyquant_plugins.models.formats.gguf.rope import computed_tensors
-from anyquant_plugins.models.formats.gguf.tensor_names import model_tensors
+from anyquant_plugins.models.formats.gguf.tensor_names import HEAD, entries_of
 from anyquant_plugins.models.formats.gguf.tokenizer.files import tokenizer_files
+from anyquant_plugins.models.formats.rearranging import Arrangement
 
 FORMAT = "gguf model"
 
@@ -37,17 +38,19 @@ def model_in(stored: Checkpoint, metadata: Mapping[str, Any]) -> Checkpoint:
                 text = content if isinstance(content, str) else json.dumps(content)
                 path.write_bytes(text.encode(errors="replace"))
         stored = replace(stored, source=source, format=FORMAT, notices=tuple(notices))
-        model, infos, flipped = model_of(stored), [], set()
-        for name, placed, shape in model_tensors(model):
-            if placed.name not in stored.tensors:  # This ends an absurd count of layers early.
-                raise aq.CheckpointError(f"it has no {placed.name}")
-            if model.architecture == "gpt2" and ".h." in name and len(shape) == 2:
-                flipped.add(name)
-            infos.append(TensorInfo(name, shape[::-1] if name in flipped else shape, "float32"))
-            if placed.expert and stored.tensors[placed.name].shape[:1] <= (placed.expert,):
-                raise aq.CheckpointError(f"its {placed.name} has too few experts")
+        model, places = model_of(stored), {}
+        for entry in entries_of(model, HEAD in stored.tensors and model.family.head != ""):
+            name, shape = entry.gguf_name, entry.shape or ()
+            if name not in stored.tensors:  # This ends an absurd count of layers early.
+                raise aq.CheckpointError(f"it has no {name}")
+            if entry.member and stored.tensors[name].shape[:1] <= (entry.member,):
+                raise aq.CheckpointError(f"its {name} has too few experts")
+            is_flipped = model.architecture == "gpt2" and "blk." in name and len(shape) == 2
+            own = entry.name if name == HEAD else model.family.prefix + entry.name
+            info = TensorInfo(own, shape[::-1] if is_flipped else shape, "float32")
+            places[info] = partial(entry.places, shape, is_flipped)
         check_reproduced(stored, metadata, model)
-        places = Naming(stored, infos, flipped)
-        if extra := stored.tensors.keys() - places.stored.keys() - computed_tensors(model).keys():
+        known = Arrangement({info: find() for info, find in places.items()})
+        if extra := stored.tensors.keys() - known.stored.keys() - computed_tensors(model).keys():
             raise aq.CheckpointError(f"a model of its settings has no place for {min(extra)}")
-        return places.restored(stored)
+        return known.restored(stored)

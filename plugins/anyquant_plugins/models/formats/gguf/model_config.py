@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gguf import GGUFWriter
 
 from anyquant import CheckpointError
 from anyquant_plugins.models.checkpoint.sources.decoding import floats_of
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.formats.gguf.config_values import JsonValues
-from anyquant_plugins.models.formats.gguf.families import ModelSpec, family_for
-from anyquant_plugins.models.formats.gguf.hyperparameters import GEMMAS, add_hyperparameters
+from anyquant_plugins.models.formats.gguf.families import family_for
+from anyquant_plugins.models.formats.gguf.family import GgufFamily, ModelSpec
+from anyquant_plugins.models.formats.gguf.hyperparameters import settings_of
+from anyquant_plugins.models.formats.gguf.architectures.gemma import GEMMAS
 from anyquant_plugins.models.formats.gguf.rope import llama3_factors
 
 # Each key that follows the architecture's name has this one in a config.
@@ -29,19 +30,8 @@ _KEYS = {
     "attention.sliding_window": "sliding_window",
     "attn_logit_softcapping": "attn_logit_softcapping",
     "final_logit_softcapping": "final_logit_softcapping",
-    "expert_used_count": "num_experts_per_tok",
-    "expert_feed_forward_length": "moe_intermediate_size",
-    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     "rope.freq_base": "rope_theta",
     "rope.freq_base_swa": "rope_local_base_freq",
-}
-_GPT2_KEYS = {
-    "max_position_embeddings": "n_positions",
-    "num_hidden_layers": "n_layer",
-    "hidden_size": "n_embd",
-    "intermediate_size": "n_inner",
-    "num_attention_heads": "n_head",
-    "layer_norm_eps": "layer_norm_epsilon",
 }
 # llama.cpp computes the same whatever these say, or the config takes them from elsewhere.
 _IDLE = {
@@ -61,22 +51,30 @@ def config_of(stored: Checkpoint, metadata: Mapping[str, Any]) -> dict[str, Any]
     kind, family = family_for(metadata.get("general.architecture"), bool(own.get("expert_count")))
     if "token_embd.weight" not in tensors or len(tensors["token_embd.weight"].shape) != 2:
         raise CheckpointError("it has no token_embd.weight")
-    config = {ours: own.get(key) for key, ours in (_KEYS | family.numbers).items() if own.get(key)}
+    config = _usual_config(stored, metadata, kind, family)
+    renamed = {usual: own for usual, own in family.aliases.items() if usual != "num_key_value_heads"}
+    return {renamed.get(key, key): value for key, value in config.items()}
+
+
+def _usual_config(
+    stored: Checkpoint, metadata: Mapping[str, Any], kind: str, family: GgufFamily
+) -> dict[str, Any]:
+    own, tensors = _own_settings(stored, metadata), stored.tensors
+    keys = {key.removeprefix("{arch}."): x for key, x in {**family.counts, **family.numbers}.items()}
+    config = {ours: own.get(key) for key, ours in (_KEYS | keys).items() if own.get(key)}
     config |= {"model_type": kind, "architectures": [family.model_class], "dtype": "float32"}
     config["vocab_size"] = tensors["token_embd.weight"].shape[0]
     config["tie_word_embeddings"] = "output.weight" not in tensors
     for use in ("bos", "eos", "padding"):
         config[f"{use[:3]}_token_id"] = metadata.get(f"tokenizer.ggml.{use}_token_id")
     if kind == "gpt2":
-        return {_GPT2_KEYS.get(key, key): value for key, value in config.items()}
+        return config
     if kind == "bert":
         return config | {"type_vocab_size": metadata.get("tokenizer.ggml.token_type_count", 2)}
     width, heads = own.count("embedding_length"), own.count("attention.head_count")
     config.setdefault("num_key_value_heads", heads)
     size = own.count("attention.key_length", width // heads)
     config |= {"head_dim": size, "rope_theta": own.number("rope.freq_base", 1e4)}
-    if family.experts_key:
-        config[family.experts_key] = own.count("expert_count")
     if family.architecture in GEMMAS:
         is_deepest = own.count("block_count") == GEMMAS[family.architecture][1]
         config["query_pre_attn_scalar"] = width // heads if is_deepest else size
@@ -90,8 +88,7 @@ def config_of(stored: Checkpoint, metadata: Mapping[str, Any]) -> dict[str, Any]
     elif kind == "qwen3_moe":
         config["norm_topk_prob"] = True
     elif kind == "gpt_neox":
-        config["rotary_pct"] = own.count("rope.dimension_count", size) / size
-        config["rotary_emb_base"] = config.pop("rope_theta")
+        config["partial_rotary_factor"] = own.count("rope.dimension_count", size) / size
         config["use_parallel_residual"] = own.flag("use_parallel_residual", True)
         config["hidden_act"] = "gelu_pytorch_tanh"
     elif kind == "phi3":
@@ -105,10 +102,9 @@ def config_of(stored: Checkpoint, metadata: Mapping[str, Any]) -> dict[str, Any]
 
 def check_reproduced(stored: Checkpoint, metadata: Mapping[str, Any], model: ModelSpec) -> None:
     """Raise unless the config, when it is exported, gives each of the file's settings."""
-    add_hyperparameters(writer := GGUFWriter(None, model.architecture), model)
+    settings = settings_of(model)
     for key, value in _own_settings(stored, metadata).values.items():
-        entry = writer.kv_data[0].get(f"{model.architecture}.{key}")
-        written = None if entry is None else entry.value
+        written = settings.get(f"{model.architecture}.{key}")
         if isinstance(value, float) and isinstance(written, float):
             written = value if math.isclose(value, written, rel_tol=1e-6) else written
         is_usual = written is None and (value in (0, "none") or (value == 1 and "factor" in key))

@@ -1,117 +1,185 @@
-"""Maps a model's tensors to the names and shapes that llama.cpp expects."""
+"""Maps a model's tensors to their names in GGUF, by its family's row and the gguf package."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterator, Mapping
+from functools import cache
 from typing import NamedTuple
 
-from anyquant import CheckpointError
-from anyquant.common.arrays import Shape
-from anyquant.storage.layout import TensorInfo
-from anyquant_plugins.models.formats.gguf.families import ModelSpec
-from anyquant_plugins.models.formats.gguf.modules import Modules, architecture_of
+from gguf import MODEL_ARCH_NAMES, TensorNameMap
 
-# Whatever comes before one of these is the prefix of the class or the wrapper that saved the model.
-_START = re.compile(
-    r"(^|(?<=\.))(embed_(tokens|in|out)|lm_head|wte|wpe|ln_f|final_layer_norm|embeddings"
-    r"|encoder\.layer|(layers|h)\.\d+|norm(?=\.weight$))\."
+from anyquant import CheckpointError, PluginError
+from anyquant.common.arrays import Shape
+from anyquant_plugins.models.formats.gguf.family import GgufFamily, ModelSpec
+from anyquant_plugins.models.formats.gguf.operations import OPERATIONS
+from anyquant_plugins.models.formats.gguf.tensor_shapes import shape_of
+from anyquant_plugins.models.formats.rearranging import Place
+
+HEAD = "output.weight"
+
+_TOWERS = (
+    "vision_tower|vision_model|visual|audio_tower|multi_modal_projector|connector|embed_vision"
+    "|embed_audio"
 )
-_OLD_ENDS = {"gamma": "weight", "beta": "bias"}
+_FURTHER_TOKENS = "the file predicts one token at a time"
 _LEFT_OUT = {
     "llama.cpp computes it": r"\.(att(entio)?n\.(masked_)?bias|inv_freq|position_ids)$",
     "embeddings do not use it": r"(^|\.)(pooler\.dense|cls\.(predictions|seq_relationship))\.",
-    "the file holds only the language model": r"(^|\.)(vision_tower|multi_modal_projector)\.",
+    "the file holds only the language model": rf"(^|\.)({_TOWERS})\.",
+    _FURTHER_TOKENS: r"(^|\.)mtp\.",
 }
-_ROTATED = re.compile(r"\.[qk]_proj\.(weight|bias)$")
-_HEAD = "lm_head.weight"
+# Some releases of transformers save these other names.
+_SPELLINGS = {
+    r"\.gamma$": ".weight",
+    r"\.beta$": ".bias",
+    r"\.block_sparse_moe\.": ".mlp.",
+    r"^embed_out\.": "lm_head.",
+}
+_MEMBER = re.compile(r"\.(\d+|\*)(?=\.)")
+# The experts that a source has fused have these tensors instead. The gates are with the ups.
+_FUSED = {
+    "ffn_gate_exps.weight": ("gate_up_proj", "ffn_gate_up_exps.weight"),
+    "ffn_down_exps.weight": ("down_proj", "ffn_down_exps.weight"),
+}
 
 
-class Placed(NamedTuple):
-    """A tensor's name in GGUF and, if it is one of a stack of experts, its position there."""
+class Entry(NamedTuple):
+    """A tensor that a config calls for. ``name`` lacks the prefix of the model's class."""
 
     name: str
-    expert: int | None = None
+    gguf_name: str
+    layer: ModelSpec
+    member: int | None = None  # This is its position, if GGUF has a stack of its like.
+    is_fused: bool = False
+
+    @property
+    def shape(self) -> Shape | None:
+        shape = shape_of(self.gguf_name, self.layer)
+        return shape if shape is None or self.member is None else shape[1:]
+
+    def places(self, shape: Shape, is_flipped: bool = False) -> list[Place]:
+        """Return where it goes, given its shape as (outputs, inputs)."""
+        places = [Place(self.gguf_name, shape, self.member, is_flipped)]
+        own = {"split_halves": "gate_up"} if self.is_fused else {}
+        for name, pattern in {**own, **self.layer.family.operations}.items():
+            if name not in OPERATIONS:
+                raise PluginError(f"{name!r} is none of the operations {', '.join(OPERATIONS)}")
+            if re.search(pattern, self.gguf_name):
+                places = [new for old in places for new in OPERATIONS[name](old, self.layer)]
+        return places
+
+
+class Names:
+    """What becomes of each of a source's tensors. The constructor raises if one is missing.
+
+    Attributes:
+        entries: the entry of each tensor that the config calls for, by its name in the source.
+        left_out: the reason for each tensor that the file is to lack.
+    """
+
+    def __init__(self, model: ModelSpec, tensors: list[str], source: str) -> None:
+        family, outer = model.family, _listed(model.family.outer, model)
+        whole = "|".join(re.escape(name.rpartition(".")[0]) for name in outer)
+        # Whatever comes before this is the prefix of the class or the wrapper that saved the model.
+        start = re.compile(rf"(^|(?<=\.))({family.stack}\.(\d+)\.|({whole}|lm_head)\.\w+$)")
+        layers, usual = cache(model.layer), dict[str, str]()
+        self.left_out: dict[str, str] = {}
+        for name in tensors:
+            match = start.search(spelt := _spelt(name))
+            index = int(match[3][:9]) if match and match[3] else None
+            layer = model if index is None or index >= model.layers else layers(index)
+            if reason := why_left_out(name) or _why_unused(name, index, layer):
+                self.left_out[name] = reason
+            elif usual.setdefault(spelt[match.start() if match else 0 :], name) != name:
+                raise CheckpointError(
+                    f"{source} has tensors both with and without the model's prefix"
+                )
+        head, is_tied = _spelt(family.head), model.config.flag("tie_word_embeddings")
+        if is_tied and outer[0] not in usual and head in usual:
+            usual[outer[0]] = usual.pop(head)
+        self.entries: dict[str, Entry] = {}
+        for entry in entries_of(model, head in usual or not (is_tied or model.pooling), usual):
+            if (key := _spelt(entry.name)) not in usual:
+                raise CheckpointError(
+                    f"{source} lacks the tensor {entry.name}, which its config calls for"
+                )
+            self.entries[usual[key]] = entry
 
 
 def why_left_out(name: str) -> str | None:
+    """Return why no model's file holds a tensor of this name."""
     reasons = (why for why, pattern in _LEFT_OUT.items() if re.search(pattern, name))
     return next((f"left out, as {why}" for why in reasons), None)
 
 
-def is_rotated(name: str) -> bool:
-    """Return whether the tensor belongs to a query or key projection, which RoPE follows."""
-    return _ROTATED.search(name) is not None
+def _why_unused(name: str, index: int | None, layer: ModelSpec) -> str | None:
+    further = layer.config.count("num_nextn_predict_layers", 0, least=0)
+    if index is not None and 0 <= index - layer.layers < further:
+        return f"left out, as {_FURTHER_TOKENS}"
+    patterns = (pattern for condition, pattern in layer.family.unused.items() if layer.meets(condition))
+    is_unused = any(re.search(pattern, name) for pattern in patterns)
+    return "left out, as llama.cpp does not use it" if is_unused else None
 
 
-def places_of(tensors: Iterable[TensorInfo], model: ModelSpec, source: str) -> dict[str, Placed]:
-    """Return the place of each tensor. Raise if the tensors do not match the config."""
-    infos = list(tensors)
-    unplaced = {_usual_name(info.name): info for info in infos}
-    if len(unplaced) < len(infos):
-        raise CheckpointError(f"{source} has tensors both with and without the model's prefix")
-    architecture, is_tied = architecture_of(model), model.config.flag("tie_word_embeddings")
-    embedding, table = next(iter(architecture.outer.items()))
-    if is_tied and f"{embedding}.weight" not in unplaced and _HEAD in unplaced:
-        unplaced[f"{embedding}.weight"] = unplaced.pop(_HEAD)
-    outer = dict(architecture.outer)
-    if _HEAD in unplaced or not (is_tied or model.pooling):
-        outer["lm_head"] = table._replace(gguf_name="output")
-    places = {}
-    for hf_name, place, shape in _tensors(model, outer, architecture.stack, architecture.block):
-        info = unplaced.pop(hf_name, None)
-        if info is None:
-            raise CheckpointError(
-                f"{source} lacks the tensor {hf_name}, which its config calls for"
-            )
-        if info.shape != shape:
-            raise CheckpointError(
-                f"{source}: {info.name} has shape {info.shape}, but its config calls for {shape}"
-            )
-        places[info.name] = place
-    for info in unplaced.values():
-        raise CheckpointError(
-            f"{source} has the tensor {info.name}, for which llama.cpp's {model.architecture} "
-            "with this config has no place"
-        )
-    return places
-
-
-def model_tensors(model: ModelSpec) -> Iterator[tuple[str, Placed, Shape]]:
-    """Yield each tensor's name as transformers saves it, its place, and its shape in GGUF."""
-    outer, stack, block, prefix = architecture_of(model)
-    for name, placed, shape in _tensors(model, outer, stack, block):
-        yield prefix + name, placed, shape
-    if not (model.config.flag("tie_word_embeddings") or model.architecture == "bert"):
-        yield (
-            f"{model.family.head}.weight",
-            Placed("output.weight"),
-            (model.vocabulary, model.width),
-        )
-
-
-def _usual_name(name: str) -> str:
-    start = _START.search(name)
-    module, _, end = name[start.start() if start else 0 :].rpartition(".")
-    return f"{'lm_head' if module == 'embed_out' else module}.{_OLD_ENDS.get(end, end)}"
-
-
-def _tensors(
-    model: ModelSpec, outer: Modules, stack: str, block: Modules
-) -> Iterator[tuple[str, Placed, Shape]]:
-    """Yield the Hugging Face name, the place and the shape of each tensor that the config implies.
+def entries_of(model: ModelSpec, has_head: bool, present: Container[str] = ()) -> Iterator[Entry]:
+    """Yield the tensors that the config calls for. Experts are fused if those are ``present``.
 
     This is lazy, so a config with an absurd number of layers fails at the first missing one.
     """
-    yield from _parameters(outer, "", "", 0)
-    for layer in range(model.layers):
-        yield from _parameters(block, f"{stack}.{layer}.", f"blk.{layer}.", model.experts)
+    family = model.family
+    for name in _listed(family.outer, model):
+        number = _MEMBER.search(name)
+        yield Entry(name, _gguf_name(family, name, ""), model, int(number[1]) if number else None)
+    if has_head:
+        yield Entry(family.head, HEAD, model)
+    for index in range(model.layers):
+        layer, block = model.layer(index), f"blk.{index}."
+        for own in _listed(family.block, layer):
+            name, theirs = f"{family.stack}.{index}.{own}", _gguf_name(family, own, family.stack)
+            experts, is_stack, _ = name.partition("*")
+            if not is_stack:
+                yield Entry(name, block + theirs, layer)
+            elif _spelt(f"{experts}down_proj") not in present:
+                for expert in range(layer["num_experts"]):
+                    yield Entry(name.replace("*", str(expert)), block + theirs, layer, expert)
+            elif theirs in _FUSED:
+                ours, theirs = _FUSED[theirs]
+                yield Entry(experts + ours, block + theirs, layer, is_fused=True)
 
 
-def _parameters(
-    modules: Modules, hf_prefix: str, gguf_prefix: str, experts: int
-) -> Iterator[tuple[str, Placed, Shape]]:
-    for name, (theirs, shape, biased) in modules.items():
-        for expert in range(experts) if "{}" in name else (None,):
-            ours = hf_prefix + name.format(expert)
-            yield f"{ours}.weight", Placed(f"{gguf_prefix}{theirs}.weight", expert), shape
-            if biased:
-                yield f"{ours}.bias", Placed(f"{gguf_prefix}{theirs}.bias"), shape[:1]
+def _listed(tensors: Mapping[str, str], model: ModelSpec) -> list[str]:
+    lists = (names for condition, names in tensors.items() if model.meets(condition))
+    return [name for names in lists for word in names.split() for name in _expanded(word)]
+
+
+def _expanded(word: str) -> list[str]:
+    if not (match := re.fullmatch(r"(.*?)\{(.*?)\}(.*)", word)):
+        return [word]
+    return [name for own in match[2].split(",") for name in _expanded(match[1] + own + match[3])]
+
+
+def _spelt(name: str) -> str:
+    for other, usual in _SPELLINGS.items():
+        name = re.sub(other, usual, name)
+    return name
+
+
+def _gguf_name(family: GgufFamily, name: str, stack: str) -> str:
+    """Return GGUF's name, without that of the block, for a tensor in the stack or outside it."""
+    if name in family.names:
+        return family.names[name]
+    key = f"{stack}.0." * bool(stack) + _MEMBER.sub("", name)
+    key += "" if key.endswith((".weight", ".bias")) else ".weight"
+    if table := _table(family.architecture):
+        for prefix in (family.prefix, ""):
+            if theirs := table.get_name(prefix + key, (".weight", ".bias")):
+                return str(theirs).removeprefix("blk.0.")
+    raise PluginError(
+        f"the gguf package has no name for {name} in {family.architecture}; give it in the "
+        "family's names"
+    )
+
+
+@cache
+def _table(architecture: str) -> TensorNameMap | None:
+    known = (arch for arch, name in MODEL_ARCH_NAMES.items() if name == architecture)
+    return next((TensorNameMap(arch, 1) for arch in known), None)

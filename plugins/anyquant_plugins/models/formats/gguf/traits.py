@@ -1,24 +1,23 @@
-"""Finds what a mixture needs to know of a model, in its config or in a GGUF file's metadata."""
+"""Finds what a mixture needs to know of a model, in the metadata that its GGUF file has."""
 
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.formats.gguf.families import model_of
 from anyquant_plugins.models.formats.gguf.header import read_values
+from anyquant_plugins.models.formats.gguf.hyperparameters import settings_of
 from anyquant_plugins.models.formats.gguf.mixtures import Traits
 from anyquant_plugins.models.formats.gguf.parts import headers_of
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
 
 
 def traits_of(checkpoint: Checkpoint) -> Traits:
-    if checkpoint.format != FORMAT:
+    if checkpoint.format == FORMAT:
+        path, header = next(iter(headers_of(checkpoint.source.path).items()))
+        keys = [key for key in header.entries if not key.startswith("tokenizer.")]
+        values = read_values(path, header, keys)
+        architecture = str(values.get("general.architecture"))
+    else:
         model = model_of(checkpoint)
-        return Traits(
-            model.architecture, model.layers, model.heads // model.key_heads, model.experts
-        )
-    path, header = next(iter(headers_of(checkpoint.source.path).items()))
-    values = read_values(
-        path, header, [k for k in header.entries if not k.startswith("tokenizer.")]
-    )
-    architecture = str(values.get("general.architecture"))
+        values, architecture = settings_of(model), model.architecture
 
     def count(key: str, default: int = 0) -> int:
         """llama-quantize takes the first layer's number if each layer has its own."""

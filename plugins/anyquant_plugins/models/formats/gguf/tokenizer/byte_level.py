@@ -8,7 +8,8 @@ from anyquant.common.text_files import read_text
 from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import Vocabulary
 from anyquant_plugins.models.json_files import read_object
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
+_ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORDS = _ENDINGS + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -18,10 +19,18 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _DIGIT = r"\p{N}"
 _LLAMA3 = f"{_WORDS}|{_DIGIT}{{1,3}}|{_REST}"
 _QWEN2 = f"{_WORDS}|{_DIGIT}|{_REST}"
-_TEKKEN = (
-    f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|{_DIGIT}"
-    + r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|"
-    + _SPACES
+_QWEN35 = (
+    rf"{_ENDINGS}|{_LEAD}[\p{{L}}\p{{M}}]+|{_DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+)
+_CASED = f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"
+_SLASHED = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
+_TEKKEN = "|".join([*_CASED, _DIGIT, _SLASHED])
+_GPT4O = "|".join([*(f"{word}{_ENDINGS}?" for word in _CASED), _DIGIT + "{1,3}", _SLASHED])
+_DEEPSEEK = (
+    _DIGIT + "{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES,
 )
 # The key is the sequence of splitting patterns, and the tokenizer's ``ignore_merges`` setting.
 _PRE_TOKENIZERS = {
@@ -30,7 +39,12 @@ _PRE_TOKENIZERS = {
     ((_LLAMA3,), True): "llama-bpe",
     ((_LLAMA3,), False): "smaug-bpe",
     ((_QWEN2,), False): "qwen2",
+    ((_QWEN35,), False): "qwen35",
     ((_TEKKEN,), True): "tekken",
+    # llama.cpp always merges here, which reaches every token of OpenAI's vocabulary too.
+    ((_GPT4O,), True): "gpt-4o",
+    ((_GPT4O,), False): "gpt-4o",
+    (_DEEPSEEK, False): "deepseek-v3",
 }
 # llama.cpp has further names for the same patterns.
 _ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
@@ -66,7 +80,7 @@ def recognise(
             case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": how} if (
                 how == "Isolated" or (how == "Removed" and step.get("invert") and pattern != _DIGIT)
             ):
-                patterns.append(pattern)
+                patterns.append(pattern.replace("\r", r"\r").replace("\n", r"\n"))
             case _:
                 vocabulary.refuse(f"the pre-tokenizer {step}")
     vocabulary.pre_tokenizer = _PRE_TOKENIZERS.get((tuple(patterns), ignore_merges))
@@ -74,7 +88,7 @@ def recognise(
         vocabulary.refuse(
             f"an unknown pre-tokenizer, {patterns} with ignore_merges {ignore_merges}"
         )
-    if vocabulary.pre_tokenizer == "tekken":
+    if vocabulary.pre_tokenizer in ("tekken", "gpt-4o"):
         vocabulary.notices.append(_ASCII_CASE)
 
 
@@ -86,7 +100,7 @@ def stages_of(name: object) -> tuple[dict[str, Any], bool]:
             how = {"type": "Split", "behavior": "Isolated", "invert": False}
             steps = [*(how | {"pattern": {"Regex": pattern}} for pattern in patterns), _BYTE_LEVEL]
             return {
-                "normalizer": {"type": "NFC"} if name == "qwen2" else None,
+                "normalizer": {"type": "NFC"} if name in ("qwen2", "qwen35") else None,
                 "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
                 "decoder": _BYTE_LEVEL,
             }, ignore_merges

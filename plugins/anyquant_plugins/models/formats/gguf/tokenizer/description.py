@@ -12,7 +12,7 @@ from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import Vocabulary
 from anyquant_plugins.models.json_files import read_object
 
 
-def read_description(path: Path) -> Vocabulary:
+def read_description(path: Path, is_gemma4: bool = False) -> Vocabulary:
     file, vocabulary = JsonValues(path, read_object(path)), Vocabulary(path)
     model = file.section("model")
     if not model.values:
@@ -34,7 +34,7 @@ def read_description(path: Path) -> Vocabulary:
         case [*_, {"type": "ByteLevel"}]:
             byte_level.recognise(vocabulary, normalizers, steps, model.flag("ignore_merges"))
         case _ if model.flag("byte_fallback"):
-            sentence_piece.recognise(vocabulary, normalizers, steps)
+            sentence_piece.recognise(vocabulary, normalizers, steps, is_gemma4)
         case _:
             vocabulary.refuse("a BPE that neither works on bytes nor falls back to them")
     for step in _steps(file.get("post_processor"), "processors"):

@@ -12,7 +12,7 @@ from anyquant import CheckpointError, FileFormatError
 from anyquant.common.text_files import read_text
 from anyquant_plugins.models.checkpoint.sources.side_files import is_foreign_link
 from anyquant_plugins.models.formats.gguf.config_values import JsonValues
-from anyquant_plugins.models.formats.gguf.families import ModelSpec
+from anyquant_plugins.models.formats.gguf.family import ModelSpec
 from anyquant_plugins.models.formats.gguf.tokenizer.byte_level import read_vocab_and_merges
 from anyquant_plugins.models.formats.gguf.tokenizer.description import read_description
 from anyquant_plugins.models.formats.gguf.tokenizer.sentence_piece import read_model
@@ -35,6 +35,8 @@ _FILES = (
     *("generation_config.json", "chat_template.json", "chat_template.jinja"),
 )
 _MORE_TEMPLATES = "additional_chat_templates/[!.]*.jinja"
+# llama.cpp parses Gemma 4's thoughts and tool calls from its text, which lacks control tokens.
+_PARSED = re.compile(r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_call|tool_response)\|>')
 # A template writes a space or an escaped newline, unless the next tag trims it.
 _WRITTEN_SPACE = r"\\n|\s(?!\s*\{[{%#]-)"
 
@@ -93,7 +95,7 @@ def _optional(path: Path) -> JsonValues:
 
 def _read_vocabulary(folder: Path, settings: JsonValues, model: ModelSpec) -> Vocabulary:
     if (folder / "tokenizer.json").is_file():
-        vocabulary = read_description(folder / "tokenizer.json")
+        vocabulary = read_description(folder / "tokenizer.json", model.architecture == "gemma4")
     elif (folder / "tokenizer.model").is_file():
         vocabulary = read_model(folder / "tokenizer.model")
     elif (folder / "vocab.json").is_file():
@@ -143,14 +145,18 @@ def _add_tokens(writer: GGUFWriter, vocabulary: Vocabulary, size: int) -> None:
         # llama.cpp matches these tokens in the raw text.
         is_raw = kind == TokenType.USER_DEFINED and not vocabulary.pre_tokenizer
         texts.append(text.replace(SPACE, " ") if is_raw else text)
-        kinds.append(kind)
+        is_shown = vocabulary.is_gemma4 and _PARSED.fullmatch(text)
+        kinds.append(TokenType.USER_DEFINED.value if is_shown else kind)
     if (commonest := Counter(texts).most_common(1)[0])[1] > 1:
         vocabulary.refuse(f"several ids for the token {commonest[0]!r}")
-    writer.add_tokenizer_model("gpt2" if vocabulary.pre_tokenizer else "llama")
-    writer.add_tokenizer_pre(vocabulary.pre_tokenizer or "default")
+    if vocabulary.is_gemma4:
+        writer.add_tokenizer_model("gemma4")
+    else:
+        writer.add_tokenizer_model("gpt2" if vocabulary.pre_tokenizer else "llama")
+        writer.add_tokenizer_pre(vocabulary.pre_tokenizer or "default")
     writer.add_token_list(texts)
     writer.add_token_types(kinds)
-    if vocabulary.pre_tokenizer:
+    if vocabulary.pre_tokenizer or vocabulary.is_gemma4:
         writer.add_token_merges(vocabulary.merges)
     else:
         writer.add_token_scores([vocabulary.scores.get(text, 0.0) for text in texts])

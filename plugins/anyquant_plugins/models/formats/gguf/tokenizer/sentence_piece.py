@@ -52,7 +52,7 @@ def read_model(path: Path) -> Vocabulary:
     return vocabulary
 
 
-def recognise(vocabulary: Vocabulary, normalizers: list[Any], steps: list[Any]) -> None:
+def recognise(vocabulary: Vocabulary, normalizers: list[Any], steps: list[Any], is_gemma4: bool) -> None:
     """Complete a vocabulary from ``tokenizer.json`` whose BPE falls back to bytes."""
     match steps:
         case [] if normalizers in ([_PREPEND, _REPLACE], [_REPLACE]):
@@ -71,7 +71,9 @@ def recognise(vocabulary: Vocabulary, normalizers: list[Any], steps: list[Any]) 
     if len(byte_ids) < len(BYTES):
         vocabulary.refuse("no token for some bytes")
     vocabulary.kinds |= dict.fromkeys(byte_ids, TokenType.BYTE)
-    vocabulary.scores = _own_scores(vocabulary) or _scores_of_merges(vocabulary)
+    vocabulary.is_gemma4 = is_gemma4 and not vocabulary.space_prefix
+    if not vocabulary.is_gemma4:
+        vocabulary.scores = _own_scores(vocabulary) or _scores_of_merges(vocabulary)
 
 
 def stages_of(space_prefix: bool) -> dict[str, Any]:

@@ -20,7 +20,7 @@ class Vocabulary:
     """A BPE tokenizer's tokens and settings.
 
     If ``pre_tokenizer`` holds llama.cpp's name for one, this is byte-level BPE. Otherwise it is
-    SentencePiece's BPE, which merges by ``scores``.
+    SentencePiece's BPE, which merges by ``scores``, or by ``merges`` if it ``is_gemma4``.
     """
 
     path: Path
@@ -30,6 +30,7 @@ class Vocabulary:
     merges: list[str] = field(default_factory=list)
     scores: dict[str, float] = field(default_factory=dict)
     space_prefix: bool = False
+    is_gemma4: bool = False
     # The special tokens that go before and after each text, or None if the file does not say.
     frame: tuple[list[str], list[str]] | None = None
     stripping: set[str] = field(default_factory=set)  # These tokens swallow the spaces after them.
