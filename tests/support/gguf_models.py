@@ -139,7 +139,16 @@ def write_gemma_tokenizer(folder):
     return tokenizer
 
 
-def write_model(folder, kind="llama", tokenizer="smollm", dtype=torch.bfloat16, **config):
+def write_model(
+    folder,
+    kind="llama",
+    tokenizer="smollm",
+    dtype=torch.bfloat16,
+    wrapper=None,
+    fused=False,
+    **config,
+):
+    """``wrapper`` has the type and the settings of a model that holds this one beside a tower."""
     if tokenizer == "sentencepiece":
         words = write_sentence_piece(folder)
     elif tokenizer == "gemma":
@@ -148,12 +157,14 @@ def write_model(folder, kind="llama", tokenizer="smollm", dtype=torch.bfloat16, 
         words = write_byte_level(folder, tokenizer)
     ids = {"bos_token_id": words.bos_token_id, "eos_token_id": words.eos_token_id}
     sizes = SIZES | ids | {"vocab_size": len(words) + 5} | config
-    if spare := sizes.pop("tokens_without_layer_inputs", None):
-        sizes["vocab_size_per_layer_input"] = sizes["vocab_size"] - spare
-    elif kind == "gemma4_text":
-        sizes["vocab_size_per_layer_input"] = sizes["vocab_size"]
-    model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(kind, **sizes))
-    randomized(model, sizes["hidden_size"]).to(dtype).save_pretrained(folder)
+    if kind in ("gemma3n_text", "gemma4_text"):  # Gemma 3n's last tokens have no further inputs.
+        sizes["vocab_size_per_layer_input"] = sizes["vocab_size"] - 3 * (kind == "gemma3n_text")
+    settings, loader = hf.AutoConfig.for_model(kind, **sizes), hf.AutoModelForCausalLM
+    if wrapper:
+        settings = hf.AutoConfig.for_model(text_config=settings.to_dict(), **wrapper)
+        loader = hf.AutoModelForImageTextToText
+    model = randomized(loader.from_config(settings), sizes["hidden_size"])
+    model.to(dtype).save_pretrained(folder, save_original_format=not fused)
     return folder
 
 
@@ -163,6 +174,9 @@ def randomized(model, width):
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         parameter.data.normal_(is_gain, 0.3 if parameter.ndim == 1 else width**-0.5)
+        # Gemma 3n does not scale its scores, and its 25 layers would magnify every rounding.
+        if "q_norm" in name and model.config.model_type.startswith("gemma3n"):
+            parameter.data /= 4
     for name, buffer in model.named_buffers():
         if name.endswith(("correction_bias", "expert_bias", "layer_scalar")):
             buffer.normal_(name.endswith("scalar"), 0.2)

@@ -65,13 +65,14 @@ OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64
 OSS |= {"sliding_window": 16, "max_position_embeddings": 131072}
 CONVOLVED = {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 16, "num_hidden_layers": 4}
-GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "pad_token_id": 3}
 GEMMA4_SMALL = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 GEMMA4_SMALL |= {"hidden_size_per_layer_input": 32, "final_logit_softcapping": 3.0}
 GEMMA4_LARGE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "top_k_experts": 2}
 GEMMA4_LARGE |= {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "num_experts": 4}
-GEMMA3N = {"head_dim": 16, "sliding_window": 16, "num_hidden_layers": 25}
-GEMMA3N |= {"num_kv_shared_layers": 5, "tokens_without_layer_inputs": 3}
+# llama.cpp divides the gates' variance by one less than their number, which shows if they are few.
+GEMMA3N = {"head_dim": 16, "sliding_window": 16, "num_hidden_layers": 25, "intermediate_size": 1024}
+GEMMA3N |= {"num_kv_shared_layers": 5}
 # A GGUF file of these is not read as a model.
 WRITTEN_ONLY = {
     "qwen3.5": ("qwen3_5_text", "qwen35", DELTA),
@@ -93,7 +94,41 @@ WRITTEN_ONLY = {
     "gemma3n": ("gemma3n_text", "gemma", GEMMA3N),
     "gemma": ("gemma", "gemma", {"head_dim": 32}),
     "arcee": ("arcee", "llama3", {}),
-    "olmoe": ("olmoe", "gpt2", {"num_experts": 4, "num_experts_per_tok": 2}),
+    "olmoe": ("olmoe", "gpt2", EXPERTS | {"num_key_value_heads": 4, "intermediate_size": 32}),
     "glm4": ("glm4", "llama3", {"head_dim": 32}),
     "starcoder2": ("starcoder2", "smollm", {}),
 }
+
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "image_size": 32}
+TOWER |= {"num_attention_heads": 2}
+QWEN_TOWER = {"depth": 1, "num_heads": 2, "hidden_size": 32, "intermediate_size": 32}
+QWEN_TOWER |= {"embed_dim": 32, "out_hidden_size": 64, "deepstack_visual_indexes": [0]}
+SECTIONS = {"rope_type": "default", "rope_theta": 300.0, "mrope_section": [3, 3, 2]}
+QWEN_VL = {"head_dim": 16, "rope_parameters": SECTIONS}
+
+
+def _wrapped(wrapper, vision, kind, tokenizer, settings, **outer):
+    outer |= {"model_type": wrapper, "vision_config": vision}
+    return kind, tokenizer, settings | {"wrapper": outer}
+
+
+WRAPPED = {
+    "qwen3.5-vl": _wrapped("qwen3_5", QWEN_TOWER, *WRITTEN_ONLY["qwen3.5"]),
+    "qwen3.5-moe-vl": _wrapped("qwen3_5_moe", QWEN_TOWER, *WRITTEN_ONLY["qwen3.5-moe"]),
+    "gemma4-vl": _wrapped("gemma4", TOWER | {"num_key_value_heads": 2}, *WRITTEN_ONLY["gemma4"]),
+    "gemma3-vl": _wrapped("gemma3", TOWER, *MODELS["gemma3"], mm_tokens_per_image=4),
+    "mistral3": _wrapped("mistral3", TOWER, *MODELS["nemo"]),
+    "idefics3": _wrapped("idefics3", TOWER, "llama", "smollm", {}, pad_token_id=0),
+    "smolvlm": _wrapped("smolvlm", TOWER, "llama", "smollm", {}, pad_token_id=0),
+    "qwen2-vl": _wrapped("qwen2_vl", QWEN_TOWER, "qwen2_vl_text", "qwen2", QWEN_VL),
+    "qwen2.5-vl": _wrapped("qwen2_5_vl", QWEN_TOWER, "qwen2_5_vl_text", "qwen2", QWEN_VL),
+    "qwen3-vl": _wrapped("qwen3_vl", QWEN_TOWER, "qwen3_vl_text", "qwen2", QWEN_VL),
+    "qwen3-vl-moe": _wrapped(
+        "qwen3_vl_moe",
+        QWEN_TOWER,
+        "qwen3_vl_moe_text",
+        "qwen2",
+        QWEN_VL | EXPERTS | {"moe_intermediate_size": 96},
+    ),
+}
+VARIANTS = MODELS | WRITTEN_ONLY | WRAPPED

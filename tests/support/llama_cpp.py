@@ -78,6 +78,17 @@ def tensor_types(path):
     return {t.name: t.tensor_type.name.lower() for t in gguf.GGUFReader(path).tensors}
 
 
+def planned_types(floats, name, matrix=None):
+    """The type that llama-quantize would give each tensor."""
+    flags = ["--imatrix", matrix] if matrix else []
+    log = "".join(run("quantize", "--dry-run", *flags, floats, name))
+    lines = re.findall(r"\] (\S+) +- \[.*?type = +(\w+),([^\[]*)", log)
+    return {
+        tensor: (re.findall(r"MiB \((\w+)\)", rest) or [kind])[0].lower()
+        for tensor, kind, rest in lines
+    }
+
+
 def metadata(path):
     """Return the entries that describe the model, without the record of its quantization."""
     fields, others = gguf.GGUFReader(path).fields, ("GGUF.", "anyquant.")

@@ -29,7 +29,9 @@ class JsonValues:
     def counts(self, key: str, default: list[int]) -> list[int]:
         """Return as many integers as the default has."""
         values = self.items(key) or default
-        if len(values) != len(default) or not all(type(x) is int and 0 <= x < 2**31 for x in values):
+        if len(values) != len(default) or not all(
+            type(x) is int and 0 <= x < 2**31 for x in values
+        ):
             self._reject(key, f"a list of {len(default)} integers")
         return values
 

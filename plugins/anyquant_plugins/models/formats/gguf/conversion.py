@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import wraps
 from typing import Any, TypeVar
@@ -13,13 +14,15 @@ import anyquant as aq
 from anyquant.common.arrays import Shape
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.sources.decoding import floats_of
+from anyquant_plugins.models.checkpoint.sources.pieces import Rows, read_piece
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.formats.gguf.families import model_of
+from anyquant_plugins.models.formats.gguf.hyperparameters import settings_of
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
 from anyquant_plugins.models.formats.gguf.rope import computed_tensors
 from anyquant_plugins.models.formats.gguf.tensor_names import HEAD, Names
 from anyquant_plugins.models.formats.rearranging import Arrangement, Place
-from anyquant_plugins.models.policy.layers import INPUTS_FIRST
+from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role
 
 Result = TypeVar("Result")
 
@@ -40,11 +43,20 @@ def once_per_checkpoint(function: Callable[[Checkpoint], Result]) -> Callable[[C
 
 @once_per_checkpoint
 def names_of(source: Checkpoint) -> Names:
-    return Names(model_of(source), list(source.tensors), source.source.name)
+    settings_of(model := model_of(source))  # A refused setting explains more than its tensors.
+    return Names(model, list(source.tensors), source.source.name)
 
 
 def turned(shape: Shape) -> Shape:
     return (*shape[:-2], shape[-1], shape[-2])
+
+
+def is_turned(source: Checkpoint, name: str, role: Role) -> bool:
+    """Return whether a tensor is (inputs, outputs). Only their shape tells for fused experts."""
+    entry = names_of(source).entries.get(name)
+    if entry is None or not entry.is_fused:
+        return role in INPUTS_FIRST
+    return entry.shape != (shape := source.tensors[name].shape) and len(shape) == 3
 
 
 def places_of(source: Checkpoint, info: TensorInfo, is_flipped: bool = False) -> list[Place]:
@@ -91,16 +103,24 @@ class Conversion:
 
     def __init__(self, source: Checkpoint, stored: Iterable[str]) -> None:
         self._source = source
-        flipped = {name for name, role in source.roles.items() if role in INPUTS_FIRST}
+        flipped = {name for name, role in source.roles.items() if is_turned(source, name, role)}
         left_out = names_of(source).left_out
         infos = [info for name, info in source.tensors.items() if name not in left_out]
         self.naming = Naming(source, infos, flipped)
         # A tied head is not stored in the file.
         if (head := self.naming.members.get(HEAD)) and HEAD not in stored:
             self.naming = Naming(source, (info for info in infos if info not in head), flipped)
+        # The record has the error of a whole tensor, so what is split or padded is compared whole.
+        self._whole = Arrangement(
+            {
+                source.tensors[name]: own
+                for name, own in self.naming.places.items()
+                if (own[1:] and own[0].picks) or own[0].spare_rows
+            }
+        )
 
     def as_gguf(self) -> Checkpoint:
-        """Return the source as a float32 GGUF file would hold it."""
+        """Return the source as a float32 GGUF file would hold it, once that is ``rejoined``."""
         source, naming = self._source, self.naming
         computed = computed_tensors(model_of(source))
         last: dict[str, NDArray[Any]] = {}
@@ -108,35 +128,51 @@ class Conversion:
         def read(name: str) -> NDArray[Any]:
             if name in computed:
                 return computed[name]
-            parts = []
-            for own in (info.name for info in naming.members[name]):
-                at = [place.name for place in naming.places[own]].index(name)
-                parts.append(naming.split(own, floats_of(source.read(own)))[at].ravel())
-            spare = naming.stored[name].size - sum(map(len, parts))
-            return np.concatenate([*parts, np.zeros(spare, "f4")]).reshape(naming.shapes[name])
+            members = (info.name for info in naming.members[name])
+            parts = [naming.split(own, floats_of(source.read(own)))[0] for own in members]
+            return np.stack(parts).reshape(naming.shapes[name])
 
         def read_rows(name: str, rows: range) -> Any:
             own = naming.members[name][0]
-            place = naming.places[own.name][0]
-            is_same = len(own.shape) > 1 and place[1:-1] == Place(name, own.shape)[1:-1]
+            is_same = naming.places[own.name] == [Place(name, own.shape)]
             if source.read_rows and is_same and not own.scheme:
-                held = range(min(rows.start, own.rows - 1), min(rows.stop, own.rows))
-                values = floats_of(source.read_rows(own.name, held))[rows.start - held.start :]
-                return np.pad(values, ((0, len(rows) - len(values)), (0, 0)))
+                return floats_of(source.read_rows(own.name, rows))
             if name not in last:
                 last.clear()
                 last[name] = read(name).reshape(-1, *naming.shapes[name][1:][-1:])
             return last[name][rows.start : rows.stop]
 
-        shapes = naming.shapes | {name: array.shape for name, array in computed.items()}
-        tensors = {name: TensorInfo(name, shape, "float32") for name, shape in shapes.items()}
-        return Checkpoint(source.source, FORMAT, tensors, read, source.nbytes, read_rows=read_rows)
+        tensors = {name: replace(info, dtype="float32") for name, info in naming.stored.items()}
+        tensors |= {name: TensorInfo(name, x.shape, "float32") for name, x in computed.items()}
+        held = Checkpoint(source.source, FORMAT, tensors, read, source.nbytes, read_rows=read_rows)
+        return self._with_whole(held, source)
+
+    def rejoined(self, output: Checkpoint) -> Checkpoint:
+        """Return a GGUF file with what was split or padded as the source has it, if it fits."""
+        with suppress(aq.CheckpointError):
+            return replace(self._with_whole(output, self._whole.restored(output)), original=output)
+        return output
+
+    def _with_whole(self, stored: Checkpoint, model: Checkpoint) -> Checkpoint:
+        whole, parts = self._whole.places, self._whole.stored
+        tensors = {name: info for name, info in stored.tensors.items() if name not in parts}
+
+        def read(name: str, rows: Rows = None) -> Any:
+            return read_piece(model if name in whole else stored, name, rows)
+
+        return replace(
+            stored,
+            tensors=tensors | {name: model.tensors[name] for name in whole},
+            read=read,
+            read_rows=model.read_rows and read,
+            row_multiples=model.row_multiples,
+        )
 
     def as_source(self, output: Checkpoint) -> Checkpoint:
         """Return a GGUF file's tensors under the source's names, in its shapes and row order."""
         source = self._source
         try:
-            restored = self.naming.restored(output)
+            restored = self.naming.restored(output.original or output)
         except aq.CheckpointError as error:
             raise aq.CheckpointError(
                 f"{output.source.name} was not made from {source.source.name}: {error}"

@@ -9,11 +9,11 @@ import numpy as np
 from anyquant import CheckpointError
 from anyquant_plugins.models.checkpoint.sources.decoding import floats_of
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.formats.gguf.architectures.gemma import GEMMAS
 from anyquant_plugins.models.formats.gguf.config_values import JsonValues
 from anyquant_plugins.models.formats.gguf.families import family_for
 from anyquant_plugins.models.formats.gguf.family import GgufFamily, ModelSpec
 from anyquant_plugins.models.formats.gguf.hyperparameters import settings_of
-from anyquant_plugins.models.formats.gguf.architectures.gemma import GEMMAS
 from anyquant_plugins.models.formats.gguf.rope import llama3_factors
 
 # Each key that follows the architecture's name has this one in a config.
@@ -52,7 +52,9 @@ def config_of(stored: Checkpoint, metadata: Mapping[str, Any]) -> dict[str, Any]
     if "token_embd.weight" not in tensors or len(tensors["token_embd.weight"].shape) != 2:
         raise CheckpointError("it has no token_embd.weight")
     config = _usual_config(stored, metadata, kind, family)
-    renamed = {usual: own for usual, own in family.aliases.items() if usual != "num_key_value_heads"}
+    renamed = {
+        usual: own for usual, own in family.aliases.items() if usual != "num_key_value_heads"
+    }
     return {renamed.get(key, key): value for key, value in config.items()}
 
 
@@ -60,7 +62,9 @@ def _usual_config(
     stored: Checkpoint, metadata: Mapping[str, Any], kind: str, family: GgufFamily
 ) -> dict[str, Any]:
     own, tensors = _own_settings(stored, metadata), stored.tensors
-    keys = {key.removeprefix("{arch}."): x for key, x in {**family.counts, **family.numbers}.items()}
+    keys = {
+        key.removeprefix("{arch}."): x for key, x in {**family.counts, **family.numbers}.items()
+    }
     config = {ours: own.get(key) for key, ours in (_KEYS | keys).items() if own.get(key)}
     config |= {"model_type": kind, "architectures": [family.model_class], "dtype": "float32"}
     config["vocab_size"] = tensors["token_embd.weight"].shape[0]

@@ -39,7 +39,10 @@ def _norm_before(name: str, naming: Naming) -> str | None:
     for layer, norms in _NORMS.items():
         if match := re.fullmatch(rf"(blk\.\d+\.|){layer}\.weight", name):
             # A block without a first norm, such as OLMo 2's, has its norms after the layers.
-            if not match[1] or {f"{match[1]}{x}_norm.weight" for x in ("attn", "ffn")} & naming.shapes.keys():
+            if (
+                not match[1]
+                or {f"{match[1]}{x}_norm.weight" for x in ("attn", "ffn")} & naming.shapes.keys()
+            ):
                 held = (match[1] + norm for norm in norms)
                 return next((norm for norm in held if f"{norm}.weight" in naming.shapes), None)
     return None

@@ -16,6 +16,7 @@ from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.formats.gguf.conversion import (
     Naming,
+    is_turned,
     names_of,
     once_per_checkpoint,
     places_of,
@@ -25,9 +26,10 @@ from anyquant_plugins.models.formats.gguf.layout import FLOAT32_MATRICES
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
 from anyquant_plugins.models.formats.gguf.tensor_names import Names
 from anyquant_plugins.models.formats.rearranging import Arrangement
-from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role
+from anyquant_plugins.models.policy.layers import Role
 
-LAYERS = (Role.LINEAR, Role.FUSED_EXPERTS, *INPUTS_FIRST)
+_STACKS = (Role.FUSED_EXPERTS, Role.TRANSPOSED_EXPERTS)
+LAYERS = (Role.LINEAR, Role.CONV1D, *_STACKS)
 _MATRICES = (*LAYERS, Role.ROUTER, Role.EMBEDDING, Role.HEAD)
 # llama-quantize leaves the first three alone. The blocks of attn_kv_b would have to run along its
 # columns for the keys, and along its rows for the values.
@@ -56,9 +58,11 @@ def why_floats(source: Checkpoint, name: str, role: Role) -> str | None:
 
 def with_outputs_first(plan: Plan) -> Plan:
     """Have stacks of (inputs, outputs) arrive transposed, as ggml's searches run along rows."""
-    stacks = {name for name, role in plan.roles.items() if role is Role.TRANSPOSED_EXPERTS}
+    source, roles = plan.checkpoint, plan.roles
+    stacks = [name for name, role in roles.items() if role in _STACKS] if _names(source) else []
     if not stacks:
         return plan
+    moved = {name for name in stacks if is_turned(source, name, roles[name])}
     presets = {
         turn(scheme): scheme
         for scheme in map(aq.get_scheme, (*BLOCK_TYPES, "fp16", "bf16"))
@@ -66,11 +70,11 @@ def with_outputs_first(plan: Plan) -> Plan:
     }
 
     def planned(info: TensorInfo) -> TensorInfo:
-        scheme = info.scheme and presets.get(info.scheme, info.scheme)
-        return replace(info, shape=turned(info.shape), scheme=scheme)
+        if info.scheme and roles.get(info.name) is Role.TRANSPOSED_EXPERTS:
+            info = replace(info, scheme=presets.get(info.scheme, info.scheme))
+        return replace(info, shape=turned(info.shape)) if info.name in moved else info
 
-    tensors = [planned(info) if info.name in stacks else info for info in plan.tensors]
-    return replace(plan, tensors=tensors, transposed=plan.transposed | stacks)
+    return replace(plan, tensors=[*map(planned, plan.tensors)], transposed=plan.transposed | moved)
 
 
 def with_scheme(naming: Naming, info: TensorInfo, scheme: aq.Scheme | None) -> TensorInfo:

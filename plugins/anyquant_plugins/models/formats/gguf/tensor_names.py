@@ -115,7 +115,9 @@ def _why_unused(name: str, index: int | None, layer: ModelSpec) -> str | None:
     further = layer.config.count("num_nextn_predict_layers", 0, least=0)
     if index is not None and 0 <= index - layer.layers < further:
         return f"left out, as {_FURTHER_TOKENS}"
-    patterns = (pattern for condition, pattern in layer.family.unused.items() if layer.meets(condition))
+    patterns = (
+        pattern for condition, pattern in layer.family.unused.items() if layer.meets(condition)
+    )
     is_unused = any(re.search(pattern, name) for pattern in patterns)
     return "left out, as llama.cpp does not use it" if is_unused else None
 

@@ -1,6 +1,5 @@
 """A float GGUF file of an architecture that we do not write gets llama-quantize's types."""
 
-import re
 import struct
 
 import gguf
@@ -97,16 +96,6 @@ def write_matrix(path, shapes):
     return path
 
 
-def their_types(floats, name, matrix):
-    flags = ["--imatrix", matrix] if matrix else []
-    log = "".join(llama_cpp.run("quantize", "--dry-run", *flags, floats, name))
-    lines = re.findall(r"\] (\S+) +- \[.*?type = +(\w+),([^\[]*)", log)
-    return {
-        tensor: (re.findall(r"MiB \((\w+)\)", rest) or [kind])[0].lower()
-        for tensor, kind, rest in lines
-    }
-
-
 @pytest.mark.parametrize("model", MODELS)
 def test_every_mixture_has_llama_quantizes_types(model, tmp_path, out):
     shapes = write(floats := tmp_path / "floats.gguf", *MODELS[model])
@@ -114,7 +103,7 @@ def test_every_mixture_has_llama_quantizes_types(model, tmp_path, out):
     # Only these two mixtures have other types with an importance matrix.
     for name, data in [*dict.fromkeys(MIXTURES).items(), ("iq3_xxs", matrix), ("iq4_xs", matrix)]:
         aq.quantize_checkpoint(floats, out, name, imatrix=data, force=True)
-        assert llama_cpp.tensor_types(out) == their_types(floats, name, data), name
+        assert llama_cpp.tensor_types(out) == llama_cpp.planned_types(floats, name, data), name
 
 
 def test_a_matrix_may_lack_the_block_that_predicts_further_tokens(tmp_path, out):

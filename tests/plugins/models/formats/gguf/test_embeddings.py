@@ -51,6 +51,8 @@ def write_encoder(folder, kind, modes, *more_modules):
     else:
         words = gguf_models.write_byte_level(folder, "qwen2")
     sizes = gguf_models.SIZES | {"vocab_size": len(words), "pad_token_id": 0}
+    if kind == "modernbert":
+        sizes |= {"num_hidden_layers": 4, "local_attention": 6, "local_rope_theta": 30.0}
     model = hf.AutoModel.from_config(hf.AutoConfig.for_model(kind, **sizes))
     gguf_models.randomized(model, sizes["hidden_size"]).save_pretrained(folder)
     steps = {"Transformer": "", "Pooling": "1_Pooling"} | dict.fromkeys(more_modules, "2")
@@ -71,6 +73,7 @@ def relative_error(found, wanted):
     [
         ("bert", "mean_tokens"),
         ("bert", "cls_token"),
+        ("modernbert", "mean_tokens"),
         ("qwen3", "lasttoken"),
         ("qwen2", "lasttoken"),
     ],
@@ -104,6 +107,16 @@ def test_a_real_model_tokenizes_and_embeds_as_its_source(out):
         sample
     )
     assert relative_error(embeddings(out), expected(MINILM, "mean_tokens")) < 0.005
+
+
+def test_modernbert_as_it_was_released_loses_its_head(out):
+    name = "answerdotai/ModernBERT-base"
+    report = aq.quantize_checkpoint(name, out, "fp16")
+    assert "left out" in report.skipped["head.dense.weight"]
+    sample = f"{gguf_models.PROSE}{gguf_models.VARIED}"
+    assert llama_cpp.tokenize(out, sample) == hf.AutoTokenizer.from_pretrained(name).encode(sample)
+    assert relative_error(programs.embed(out, SENTENCES), expected(name, "mean_tokens")) < 0.005
+    out.unlink()
 
 
 def test_the_oldest_kind_of_vocabulary_is_enough(tmp_path, out):

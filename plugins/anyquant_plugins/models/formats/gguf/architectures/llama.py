@@ -38,6 +38,11 @@ def _ministral3(model: ModelSpec) -> dict[str, Any]:
     return {Keys.Attention.TEMPERATURE_SCALE: growth or 0.0}
 
 
+def _olmoe(model: ModelSpec) -> dict[str, Any]:
+    model.config.require("num_key_value_heads", model.heads)
+    return even_heads(model)
+
+
 def _phi3(model: ModelSpec) -> dict[str, Any]:
     original = {Keys.Rope.SCALING_ORIG_CTX_LEN: original_context(model)}
     return even_heads(model) | original | {Keys.Attention.SLIDING_WINDOW: 0}
@@ -113,7 +118,7 @@ FAMILIES = {
         defaults=_LOOSE,
         fixed=SILU | UNTIED | {"clip_qkv": (None,), "norm_topk_prob": (False,)},
         counts=EXPERT_COUNTS,
-        settings=even_heads,
+        settings=_olmoe,
     ),
     "phi3": GgufFamily(
         "phi3",

@@ -98,6 +98,7 @@ _QWEN2_VL = GgufFamily(
     settings=lambda model: even_heads(model) | _sections(model, [16, 24, 24]),
 )
 _QWEN3 = {"": f"{NORMS} {ATTENTION} {QK_NORMS} {MLP}"}
+_QWEN3_MOE = {"": f"{NORMS} {ATTENTION} {QK_NORMS} {EXPERTS}"}
 
 FAMILIES = {
     "qwen2": _QWEN2,
@@ -116,7 +117,7 @@ FAMILIES = {
     ),
     "qwen3_moe": GgufFamily(
         "qwen3moe",
-        {"": f"{NORMS} {ATTENTION} {QK_NORMS} {EXPERTS}"},
+        _QWEN3_MOE,
         defaults={"norm_topk_prob": False},
         fixed=_NORMALIZED,
         counts=EXPERT_SIZES,
@@ -124,6 +125,14 @@ FAMILIES = {
     ),
     "qwen3_vl_text": GgufFamily(
         "qwen3vl", _QWEN3, defaults={"head_dim": 128, "rope_theta": 5e5}, settings=_qwen3_vl
+    ),
+    "qwen3_vl_moe_text": GgufFamily(
+        "qwen3vlmoe",
+        _QWEN3_MOE,
+        defaults={"rope_theta": 5e5},
+        fixed=_ALL_SPARSE,
+        counts=EXPERT_SIZES,
+        settings=_qwen3_vl,
     ),
     "qwen3_next": _delta(
         "qwen3next",

@@ -36,7 +36,9 @@ _FILES = (
 )
 _MORE_TEMPLATES = "additional_chat_templates/[!.]*.jinja"
 # llama.cpp parses Gemma 4's thoughts and tool calls from its text, which lacks control tokens.
-_PARSED = re.compile(r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_call|tool_response)\|>')
+_PARSED = re.compile(
+    r'<\|(channel|tool_call|tool_response|"\|)>|<(channel|tool_call|tool_response)\|>'
+)
 # A template writes a space or an escaped newline, unless the next tag trims it.
 _WRITTEN_SPACE = r"\\n|\s(?!\s*\{[{%#]-)"
 
@@ -194,6 +196,8 @@ def _add_special_tokens(
         vocabulary.notices.append("No file names an end-of-text token, so llama.cpp will guess.")
     for use, number in ids.items():
         getattr(writer, f"add_{use}_token_id")(number)
+    if vocabulary.is_gemma4 and not adds[0]:
+        vocabulary.notices.append("llama.cpp starts every text with BOS, unlike this tokenizer.")
     writer.add_add_bos_token(adds[0] and "bos" in ids)
     writer.add_add_eos_token(adds[1] and "eos" in ids)
 

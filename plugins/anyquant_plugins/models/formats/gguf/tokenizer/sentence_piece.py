@@ -52,7 +52,9 @@ def read_model(path: Path) -> Vocabulary:
     return vocabulary
 
 
-def recognise(vocabulary: Vocabulary, normalizers: list[Any], steps: list[Any], is_gemma4: bool) -> None:
+def recognise(
+    vocabulary: Vocabulary, normalizers: list[Any], steps: list[Any], is_gemma4: bool
+) -> None:
     """Complete a vocabulary from ``tokenizer.json`` whose BPE falls back to bytes."""
     match steps:
         case [] if normalizers in ([_PREPEND, _REPLACE], [_REPLACE]):
