@@ -94,7 +94,11 @@ WRITTEN_ONLY = {
     "gemma3n": ("gemma3n_text", "gemma", GEMMA3N),
     "gemma": ("gemma", "gemma", {"head_dim": 32}),
     "arcee": ("arcee", "llama3", {}),
-    "olmoe": ("olmoe", "gpt2", EXPERTS | {"num_key_value_heads": 4, "intermediate_size": 32}),
+    "olmoe": (
+        "olmoe",
+        "gpt2",
+        {"num_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 4},
+    ),
     "glm4": ("glm4", "llama3", {"head_dim": 32}),
     "starcoder2": ("starcoder2", "smollm", {}),
 }

@@ -36,13 +36,11 @@ def norm_importances(plan: Plan, naming: Naming) -> EstimatedImportances:
 
 
 def _norm_before(name: str, naming: Naming) -> str | None:
-    for layer, norms in _NORMS.items():
-        if match := re.fullmatch(rf"(blk\.\d+\.|){layer}\.weight", name):
-            # A block without a first norm, such as OLMo 2's, has its norms after the layers.
-            if (
-                not match[1]
-                or {f"{match[1]}{x}_norm.weight" for x in ("attn", "ffn")} & naming.shapes.keys()
-            ):
-                held = (match[1] + norm for norm in norms)
-                return next((norm for norm in held if f"{norm}.weight" in naming.shapes), None)
-    return None
+    block, module = re.sub(r"^(blk\.\d+\.|)(.*)\.\w+$", r"\1 \2", name).partition(" ")[::2]
+    # A block without a first norm, such as OLMo 2's, has its norms after the layers.
+    if block and not any(f"{block}{x}_norm.weight" in naming.shapes for x in ("attn", "ffn")):
+        return None
+    norms = (
+        block + own for layer in _NORMS if re.fullmatch(layer, module) for own in _NORMS[layer]
+    )
+    return next((norm for norm in norms if f"{norm}.weight" in naming.shapes), None)

@@ -21,7 +21,8 @@ def _keys(m: ModelSpec) -> int:
 
 
 def _expert(m: ModelSpec) -> int:
-    return m.config.count("moe_intermediate_size", m.config.get("intermediate_size"))
+    has_own = "moe_intermediate_size" in m.family.counts.values() or m.meets("enable_moe_block")
+    return m["moe_intermediate_size" if has_own else "intermediate_size"]
 
 
 def _shared(m: ModelSpec) -> int:

@@ -118,8 +118,9 @@ def test_each_type_agrees_with_transformers(name, tmp_path, out, text):
 
 @pytest.mark.parametrize("name", TEXT_MODELS)
 def test_a_calibrated_mixture_runs(name, tmp_path, out, text):
+    """It is scored on its own samples, as some random models magnify any other error."""
     source = write_variant(tmp_path / "model", name, intermediate_size=256)
-    aq.quantize_checkpoint(source, out, "Q5_K_M", calibration=text, samples=2, seq_len=64)
+    aq.quantize_checkpoint(source, out, "Q5_K_M", calibration=text, samples=4, seq_len=64)
     assert divergences(source, out, text).mean() < 0.2
 
 

@@ -14,6 +14,7 @@ from anyquant_plugins.models.formats.gguf.architectures.parts import (
     NORMS,
     QK_NORMS,
     QKV_BIASES,
+    TIED,
     even_heads,
     require_period,
 )
@@ -129,7 +130,7 @@ FAMILIES = {
     "qwen3_vl_moe_text": GgufFamily(
         "qwen3vlmoe",
         _QWEN3_MOE,
-        defaults={"rope_theta": 5e5},
+        defaults=TIED | {"rope_theta": 5e5},
         fixed=_ALL_SPARSE,
         counts=EXPERT_SIZES,
         settings=_qwen3_vl,
