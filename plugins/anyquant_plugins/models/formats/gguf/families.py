@@ -13,7 +13,7 @@ from anyquant_plugins.models.formats.gguf.architectures import (
     qwen,
 )
 from anyquant_plugins.models.formats.gguf.config_values import JsonValues
-from anyquant_plugins.models.formats.gguf.family import GgufFamily, ModelSpec as ModelSpec
+from anyquant_plugins.models.formats.gguf.family import GgufFamily, ModelSpec
 from anyquant_plugins.models.formats.gguf.pooling import pooling_of
 
 FAMILIES = {
