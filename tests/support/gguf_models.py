@@ -177,6 +177,8 @@ def randomized(model, width):
         # Gemma 3n does not scale its scores, and its 25 layers would magnify every rounding.
         if "q_norm" in name and model.config.model_type.startswith("gemma3n"):
             parameter.data /= 4
+        if name.endswith("sinks"):  # A sink must rival the scores of a whole window.
+            parameter.data *= 10
     for name, buffer in model.named_buffers():
         if name.endswith(("correction_bias", "expert_bias", "layer_scalar")):
             buffer.normal_(name.endswith("scalar"), 0.2)

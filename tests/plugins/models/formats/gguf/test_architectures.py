@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import anyquant as aq
@@ -113,6 +114,29 @@ def test_gemma_4s_config_as_it_was_released(tmp_path, out):
     assert_same_file(source, out)
 
 
+def test_gemma_4s_thoughts_stay_in_its_text(tmp_path, out):
+    source = write_variant(tmp_path / "model", "gemma4")
+    words = hf.AutoTokenizer.from_pretrained(source)
+    words.add_tokens(["<|channel>", "<|turn>"], special_tokens=True)
+    words.save_pretrained(source)
+    aq.quantize_checkpoint(source, out, "fp16")
+    kinds = llama_cpp.metadata(out)["tokenizer.ggml.token_type"][len(words) - 2 : len(words)]
+    assert kinds == [gguf.TokenType.USER_DEFINED, gguf.TokenType.CONTROL]
+    sample = "<|turn>the river<|channel>\n\n rises"
+    assert llama_cpp.tokenize(out, sample) == words.encode(sample)
+
+
+def test_qwen2_vls_config_as_it_was_released(tmp_path, out):
+    source = write_variant(tmp_path / "model", "qwen2-vl")
+    aq.quantize_checkpoint(source, out, "fp16")
+    settings = json.loads((path := source / "config.json").read_text())
+    settings = settings.pop("text_config") | settings
+    rope = settings.pop("rope_parameters")
+    scaling = {"type": "mrope", "mrope_section": rope["mrope_section"]}
+    path.write_text(json.dumps(settings | {"rope_scaling": scaling, "rope_theta": 300.0}))
+    assert_same_file(source, out)
+
+
 def test_lfm2s_config_as_it_was_released(tmp_path, out):
     source = write_variant(tmp_path / "model", "lfm2")
     aq.quantize_checkpoint(source, out, "fp16")
@@ -198,6 +222,15 @@ def test_calibration_improves_reordered_columns(tmp_path, out, text):
     assert found[1] < 0.75 * found[0]
 
 
+def test_calibration_runs_beside_transposed_experts_in_a_codec(tmp_path, out, text):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    source = write_variant(tmp_path / "model", "gpt-oss", **sizes)
+    recipe = aq.Recipe("q8_0", {"experts": "iq3_s"})
+    report = aq.quantize_checkpoint(source, out, recipe, calibration=text, samples=4, seq_len=64)
+    assert llama_cpp.tensor_types(out)["blk.0.ffn_up_exps.weight"] == "iq3_s"
+    assert report.loss / 2 < divergences(source, out, text).mean() < min(2 * report.loss, 0.1)
+
+
 def test_the_parts_of_one_tensor_stay_in_one_shard(tmp_path, out, text):
     source = write_variant(tmp_path / "model", "qwen3-next", fused=True)
     aq.quantize_checkpoint(source, out, "fp16", shard_size=40_000)
@@ -212,6 +245,7 @@ def test_the_parts_of_one_tensor_stay_in_one_shard(tmp_path, out, text):
         ("gpt-oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
         ("deepseek-v3", {"rope_interleave": False}, "rope_interleave"),
         ("deepseek-v3", {"rope_parameters": YARN}, "mscale"),
+        ("deepseek-v3", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "linear"),
         ("gemma4", {"num_kv_shared_layers": 1}, "shared keys"),
         ("gemma3n", {"num_kv_shared_layers": 10}, "num_kv_shared_layers"),
         ("lfm2-moe", {"routed_scaling_factor": 2.0}, "routed_scaling_factor"),
@@ -224,8 +258,6 @@ def test_what_llama_cpp_would_run_wrongly_is_refused(name, changes, message, tmp
 
 
 def test_a_plugin_adds_an_architecture(tmp_path, out, text):
-    """This is the example of docs/hooks.md."""
-
     @aq.hookimpl
     def anyquant_gguf_families(register):
         register("seed_oss", lambda: family)

@@ -116,6 +116,7 @@ def test_modernbert_as_it_was_released_loses_its_head(out):
     sample = f"{gguf_models.PROSE}{gguf_models.VARIED}"
     assert llama_cpp.tokenize(out, sample) == hf.AutoTokenizer.from_pretrained(name).encode(sample)
     assert relative_error(programs.embed(out, SENTENCES), expected(name, "mean_tokens")) < 0.005
+    assert_passes(name, out)
     out.unlink()
 
 

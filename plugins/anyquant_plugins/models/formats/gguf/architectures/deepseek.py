@@ -86,6 +86,7 @@ _DEEPSEEK_V3 = replace(
     aliases={**_GLM4_MOE.aliases, "head_dim": "qk_rope_head_dim"},
     fixed={**_GLM4_MOE.fixed, "rope_interleave": (True,), "moe_layer_freq": (1,)},
     settings=_latent,
+    scalings=("yarn",),  # llama.cpp would give linear scaling the gain of YaRN.
 )
 
 FAMILIES = {
