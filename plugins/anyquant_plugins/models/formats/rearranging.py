@@ -187,7 +187,7 @@ class Arrangement:
             if isinstance(part, aq.QuantizedTensor) and info.scheme is None:
                 part = part.dequantize(info.dtype)
             if place.columns:
-                part = _in_order(part, np.argsort(place.columns).tolist())
+                part = _in_order(np.asarray(part), np.argsort(place.columns).tolist())
             parts.append(place.change.undo(np.asarray(part)) if place.change else part)
         value, width = parts[0], info.shape[-2 if places[0].is_flipped else -1 :][:1]
         if picks := [place.picks for place in places if place.picks]:

@@ -130,8 +130,8 @@ class Contents:
         """Return the layout of the file or of its parts. This uses up the writer."""
         most = self._plan.shard_bytes if self._plan.splits_file else math.inf
         together: dict[str, dict[str, GgufTensor]] = {}  # What one tensor fills is in one part.
-        for name, (first, *_) in self._naming.members.items():
-            together.setdefault(first.name, {})[name] = self._stored[name]
+        for name, members in self._naming.members.items():
+            together.setdefault(members[0].name, {})[name] = self._stored[name]
         names = shards_of(together, lambda x: sum(own.nbytes for own in together[x].values()), most)
         groups = [dict(item for name in own for item in together[name].items()) for own in names]
         layouts = {}
