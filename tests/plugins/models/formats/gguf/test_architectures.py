@@ -223,7 +223,7 @@ def test_calibration_improves_reordered_columns(tmp_path, out, text):
 
 
 def test_calibration_runs_beside_transposed_experts_in_a_codec(tmp_path, out, text):
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    sizes = {"hidden_size": 256, "intermediate_size": 256}
     source = write_variant(tmp_path / "model", "gpt-oss", **sizes)
     recipe = aq.Recipe("q8_0", {"experts": "iq3_s"})
     report = aq.quantize_checkpoint(source, out, recipe, calibration=text, samples=4, seq_len=64)

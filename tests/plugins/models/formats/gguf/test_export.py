@@ -121,7 +121,7 @@ def test_a_sliding_window_limits_the_context(tmp_path, out):
         ({"num_hidden_layers": 1000}, "lacks the tensor layers.2"),
         ({"num_hidden_layers": 10**9}, "must be at most"),
         ({"num_hidden_layers": 1}, "layers.1.*no place"),
-        ({"num_key_value_heads": 4}, "k_proj.weight has shape"),
+        ({"num_key_value_heads": 4}, "k_proj.(weight|bias) has shape"),
         ({"num_attention_heads": "4"}, "num_attention_heads must be a positive integer"),
     ],
 )
