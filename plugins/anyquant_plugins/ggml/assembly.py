@@ -34,10 +34,10 @@ def assembled(
     """Build a tensor from packed codes and its parts: the scale, then any offset.
 
     Each part is ``(packed fp16,)`` or, if nested, ``(packed codes, their packed fp16 scales)``.
+    A float32 scale is given as it is.
     """
     stored = {}
     for (name, storage), (first, *rest) in zip(scheme.parts.items(), parts, strict=True):
-        assert storage is not None
-        inner = [(halves,) for halves in rest]
-        stored[name] = assembled(storage, scheme.scale_shape(shape), first, *inner)
+        inner, grid = [(halves,) for halves in rest], scheme.scale_shape(shape)
+        stored[name] = first if storage is None else assembled(storage, grid, first, *inner)
     return unchecked(scheme, shape, "float32", data, stored, fits=True)

@@ -13,6 +13,7 @@ from anyquant import (
     DTypeError,
     Format,
     Int,
+    OptionError,
     QuantizedTensor,
     Scheme,
     SchemeError,
@@ -21,7 +22,7 @@ from anyquant import (
 )
 from anyquant.common.arrays import flatten
 from anyquant.dispatch.lookup import place
-from anyquant.extend import Array, Shape, dtype_name, namespace, pack_codes, unpack_codes
+from anyquant.extend import Array, Shape, device_of, dtype_name, namespace, pack_codes, unpack_codes
 from anyquant.formats.codec import Coded
 from anyquant_plugins.ggml.assembly import assembled
 from anyquant_plugins.ggml.bit_moves import Move, Moves, moved_bits, reversed_moves, stream_moves
@@ -110,6 +111,7 @@ _RECORDS: dict[str, list[Field]] = {
         *_half(_SCALE_UNIT),
     ],
     "mxfp4": [(Bits(_SCALE, 0, 1, 0, 8),), *_NIBBLES],
+    "nvfp4": [(Bits(_SCALE, 0, 4, 0, 8),), *_planes(64, 8, 0, 4)],
     "q1_0": _half(_SCALE) + _planes(128, 1, 0, 1),
     "tq1_0": _planes(52, 52, 0, 8) + _half(_SCALE),
     "tq2_0": _planes(256, 32, 0, 2) + _half(_SCALE),
@@ -118,7 +120,10 @@ BLOCK_TYPES = (*_RECORDS, *TYPES)
 
 
 def to_bytes(q: QuantizedTensor) -> Array:
-    """Return a tensor's GGUF bytes: a uint8 array in its library, with a row's bytes last."""
+    """Return a tensor's GGUF bytes: a uint8 array in its library, with a row's bytes last.
+
+    They lack NVFP4's tensor scale, ``q.parts["scale"].scale``, which GGUF stores separately.
+    """
     if not isinstance(q, QuantizedTensor):
         raise DTypeError(f"expected a QuantizedTensor, got {type(q).__name__}")
     xp, count, preset = namespace(q.data), _record_count(q.scheme, q.shape), q.scheme.preset
@@ -134,13 +139,18 @@ def to_bytes(q: QuantizedTensor) -> Array:
     return reshaped(moved_bits(*sources), shape)
 
 
-def from_bytes(data: Array, name: str | Scheme, shape: Sequence[int]) -> QuantizedTensor:
+def from_bytes(
+    data: Array, name: str | Scheme, shape: Sequence[int], tensor_scale: float | None = None
+) -> QuantizedTensor:
     """Return the tensor that a uint8 array of GGUF bytes holds.
 
     ``name`` is the block type, such as ``"q4_k"``. ``shape`` is in C order, the reverse of GGUF's.
+    ``"nvfp4"`` also needs its ``tensor_scale``.
     """
     scheme, shape, data = get_scheme(name), tuple(map(int, shape)), place(data)
     count = _record_count(scheme, shape)
+    if (tensor_scale is None) != (scheme.tensor_scale is None):
+        raise OptionError("give a tensor_scale for nvfp4, and for no other block type")
     if dtype_name(data.dtype) != "uint8":
         raise DTypeError(f"GGUF's bytes are uint8, not {dtype_name(data.dtype)}")
     size, given = _record_bytes(scheme.preset), math.prod(data.shape)
@@ -151,6 +161,9 @@ def from_bytes(data: Array, name: str | Scheme, shape: Sequence[int]) -> Quantiz
         codes = moved_bits((reshaped(data, (count, size)), _moves(scheme.preset, source, False)))
         narrow = _narrow_codes(_element(scheme, source))
         packed[source] = flatten(codes) if narrow is None else pack_codes(codes, narrow)
+    if tensor_scale is not None:
+        xp = namespace(data)
+        packed[_SCALE_UNIT] = xp.asarray(tensor_scale, dtype=xp.float32, device=device_of(data))
     parts = [
         tuple(packed[source] for source in ((part,), (part, "scale")) if source in packed)
         for part in scheme.parts

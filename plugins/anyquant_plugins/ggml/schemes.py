@@ -68,7 +68,9 @@ def block_size(scheme: Scheme) -> int:
 
 
 def group_size(scheme: Scheme) -> int:
-    """Return how many blocks share one fp16 scale."""
+    """Return how many blocks share one fp16 scale or, in NVFP4, one record."""
+    if scheme.tensor_scale is not None:
+        return 4
     return block_size(scheme.scale_dtype) if isinstance(scheme.scale_dtype, Scheme) else 1
 
 

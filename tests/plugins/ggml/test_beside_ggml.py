@@ -91,3 +91,15 @@ def test_ternary_weights_come_back_almost_exactly(name):
     x = np.sign(np.round(weights((8, 512))))
     ours = np.abs(aq.fake_quantize(x, name) - x).max()
     assert ours <= max(np.abs(ggml_values(x, name) - x).max(), 2.0**-9)
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("method", ["minmax", "mse"])
+def test_ggml_decodes_nvfp4_to_our_values_but_for_the_tensor_scale(awkward, method):
+    q = aq.quantize(awkward, "nvfp4", method=method, scale_params=aq.Params(2.0))
+    data = to_bytes(q)
+    np.testing.assert_array_equal(libggml.dequantize(data, "nvfp4") * 2, q.dequantize())
+    same = from_bytes(data, "nvfp4", q.shape, q.parts["scale"].scale)
+    np.testing.assert_array_equal(same.dequantize(), q.dequantize())
+    with pytest.raises(aq.OptionError, match="tensor_scale"):
+        from_bytes(data, "nvfp4", q.shape)

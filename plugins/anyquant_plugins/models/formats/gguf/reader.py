@@ -20,6 +20,7 @@ from anyquant_plugins.ggml.layout import BLOCK_TYPES
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
 from anyquant_plugins.models.formats.gguf.header import GgufTensor, Header, read_span, read_values
 from anyquant_plugins.models.formats.gguf.parts import headers_of
+from anyquant_plugins.models.formats.gguf.tensor_scales import NVFP4, scaled, without_scales
 from anyquant_plugins.models.formats.gguf.tensor_types import DTYPES
 from anyquant_plugins.models.policy.layers import Role
 
@@ -33,6 +34,7 @@ _ROLES = {
         r"(^|\.)position_embd|^token_types\.|altup|laurel|per_layer_model_proj|ssm_conv1d"
         r"|shortconv\.conv\.|time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.|attn_rel_b\."
         r"|sam\.(pos_embd|neck\.|net_)|\.(rel_pos|patch_embd|patch_merger)|indexer\.[kq]_proj\."
+        r"|^mm\.input_projection\."
     ),
     Role.EMBEDDING: re.compile(r"^(per_layer_)?token_embd\.weight$"),
     Role.HEAD: re.compile(r"^output\.weight$"),
@@ -64,6 +66,7 @@ class _File:
     header: Header
 
     def read(self, name: str, rows: range | None = None) -> NDArray[Any] | QuantizedTensor:
+        """Return an array or a quantized tensor. In NVFP4, it has a tensor scale of 1."""
         stored, offset = self.header.tensors[name], self.header.offsets[name]
         if stored.type not in DTYPES and stored.type not in BLOCK_TYPES:
             raise FileFormatError(
@@ -77,7 +80,8 @@ class _File:
         data = read_span(self.path, Span(offset, stored.nbytes))
         if stored.type in BLOCK_TYPES:
             with use_backend("numpy"):
-                return from_bytes(np.frombuffer(data, np.uint8), stored.type, stored.shape)
+                scale = 1.0 if stored.type == NVFP4 else None
+                return from_bytes(np.frombuffer(data, np.uint8), stored.type, stored.shape, scale)
         dtype = ml_dtypes.bfloat16 if stored.type == "bf16" else DTYPES[stored.type]
         return np.frombuffer(data, dtype).reshape(stored.shape)
 
@@ -86,9 +90,13 @@ def read_checkpoint(source: Source) -> Checkpoint:
     parts = [_File(path, header) for path, header in headers_of(source.path).items()]
     files = {name: file for file in parts for name in file.header.tensors}
     tensors = {name: _info(name, file.header.tensors[name]) for name, file in files.items()}
+    tensors, scales = without_scales(tensors, source.name)
 
     def read(name: str, rows: range | None = None) -> NDArray[Any] | QuantizedTensor:
-        return files[name].read(name, rows)
+        value = files[name].read(name, rows)
+        if isinstance(value, QuantizedTensor) and (scale := scales.get(name)):
+            return scaled(value, tensors[name], np.asarray(files[scale].read(scale)), rows)
+        return value
 
     roles = {name: _role(info) for name, info in tensors.items()}
     size = sum(file.header.file_size for file in parts)
@@ -100,7 +108,11 @@ def read_checkpoint(source: Source) -> Checkpoint:
     def as_model() -> Checkpoint:
         from anyquant_plugins.models.formats.gguf.model import model_in
 
-        return model_in(stored, read_values(parts[0].path, parts[0].header))
+        # llama.cpp loads the scales that ModelOpt gives a layer's inputs, but needs none.
+        weights = {name: i for name, i in tensors.items() if not name.endswith(".input_scale")}
+        return model_in(
+            replace(stored, tensors=weights), read_values(parts[0].path, parts[0].header)
+        )
 
     return replace(stored, as_model=cache(as_model))
 

@@ -15,7 +15,7 @@ _CASTS = {"fp16": "f16", "bf16": "bf16"}
 _NARROWER = {
     **dict.fromkeys(("q1_0", "tq1_0", "tq2_0", "q2_k", "q3_k"), "q4_0"),
     **dict.fromkeys(("iq4_xs", *TYPES), "iq4_nl"),
-    "q4_k": "q5_0",
+    **dict.fromkeys(("q4_k", "nvfp4"), "q5_0"),
     "q5_k": "q5_1",
     "q6_k": "q8_0",
 }

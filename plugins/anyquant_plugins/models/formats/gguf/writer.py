@@ -38,6 +38,7 @@ from anyquant_plugins.models.formats.gguf.mixtures import MIXTURES, mixed_types
 from anyquant_plugins.models.formats.gguf.norm_importances import norm_importances
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
 from anyquant_plugins.models.formats.gguf.tensor_names import why_left_out
+from anyquant_plugins.models.formats.gguf.tensor_scales import followed_by_scales
 from anyquant_plugins.models.formats.gguf.tensor_types import fitting, type_of
 from anyquant_plugins.models.formats.gguf.traits import traits_of
 from anyquant_plugins.models.formats.rearranging import Arrangement, stacks_of
@@ -152,7 +153,9 @@ class GgufExporter(StreamingExporter):
                 data = place(value)
                 if stored_type(plan, info) == "f32":
                     data = data.astype(np.float32, copy=False)
-        return _alone(plan, info).split(info.name, data)
+        arrangement = _alone(plan, info)
+        arrays = arrangement.split(info.name, data)
+        return followed_by_scales(arrays, arrangement.places[info.name], value)
 
     def as_source(self, output: Checkpoint, source: Checkpoint) -> Checkpoint | None:
         if source.format == FORMAT or source.config is None:

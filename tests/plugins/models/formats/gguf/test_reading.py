@@ -55,14 +55,29 @@ def test_every_type_decodes_as_in_ggml(tmp_path):
     assert loaded["ids"].tolist() == [0, 1, 2]
 
 
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("scales", [[0.25], [0.5, 2, 4, 0.125]])
+def test_nvfp4_is_multiplied_by_the_scale_of_its_tensor_or_its_expert(scales, out):
+    data, scales = libggml.quantize(X, "nvfp4"), np.float32(scales)
+    data = data.reshape(len(scales), -1, data.shape[1])
+    expected = libggml.dequantize(data, "nvfp4") * scales[:, None, None]
+    write(out, {"a.weight": ("nvfp4", data), "a.scale": scales})
+    ((name, q),) = aq.load(out).items()
+    np.testing.assert_array_equal(q.dequantize(), expected)
+    rows = open_checkpoint(out).read_rows(name, range(8, 40))
+    np.testing.assert_array_equal(rows.dequantize(), expected.reshape(X.shape)[8:40])
+    with pytest.raises(aq.FileFormatError, match=r"a\.scale must hold"):
+        aq.load(write(out, {"a.weight": ("nvfp4", data), "a.scale": np.ones(3, "f4")}))
+
+
 def test_other_types_are_listed_but_not_decoded(tmp_path, out):
-    path = write(tmp_path / "q2.gguf", {"a.weight": ("nvfp4", np.zeros((2, 144), "u1")), "b": X})
+    path = write(tmp_path / "q2.gguf", {"a.weight": ("q8_k", np.zeros((2, 292), "u1")), "b": X})
     listed = contents(open_checkpoint(path))["tensors"][0]
-    assert (listed["scheme"], listed["shape"], listed["bytes"]) == ("nvfp4", [2, 256], 288)
+    assert (listed["scheme"], listed["shape"], listed["bytes"]) == ("q8_k", [2, 256], 584)
     for call in (aq.load, lambda path: aq.dequantize_checkpoint(path, tmp_path / "floats")):
-        with pytest.raises(aq.FileFormatError, match=r"q2\.gguf.*a\.weight.*nvfp4"):
+        with pytest.raises(aq.FileFormatError, match=r"q2\.gguf.*a\.weight.*q8_k"):
             call(path)
-    with pytest.raises(aq.FileFormatError, match="nvfp4, which anyquant cannot decode"):
+    with pytest.raises(aq.FileFormatError, match="q8_k, which anyquant cannot decode"):
         aq.quantize_checkpoint(path, out)
 
 
