@@ -20,7 +20,11 @@ class StreamingExporter(Exporter):
 
     @abstractmethod
     def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
-        """Return each file's layout by name, without writing. A single file has the name ``""``."""
+        """Return each file's layout by name, without writing. A single file has the name ``""``.
+
+        Beside a single file, ``{}`` in a name stands for its stem. Such a file is a companion: the
+        record leaves out its tensors.
+        """
 
     @abstractmethod
     def arrays(

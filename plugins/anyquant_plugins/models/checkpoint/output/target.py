@@ -65,10 +65,16 @@ class Output:
     def file_named(self, name: str, path: Path | None = None) -> Path:
         """Return where a file of the exporter's layout goes, for the output at ``path``.
 
-        In a folder, the name is relative to it. The parts of a single file replace its suffix.
+        In a folder, the name is relative to it. The parts of a single file replace its suffix, and
+        its companions contain its stem.
         """
         path = path or self.path
+        if self.is_companion(name):
+            return path.with_name(name.format(path.stem))
         return path.with_name(path.stem + name) if self.as_file and name else path / name
+
+    def is_companion(self, name: str) -> bool:
+        return self.as_file and "{}" in name
 
     def check(self) -> None:
         """Raise if something at the path may not be replaced, or is of the wrong kind."""

@@ -48,14 +48,16 @@ class Writer:
         self._layouts: dict[str, FileLayout] = {}
         if isinstance(exporter, StreamingExporter):
             self._layouts = exporter.lay_out(plan, workspace.output.as_file)
-        self.files = {
+        self._filled = {
             name: PartialFile(workspace.progress, layout)
             for name, layout in self._layouts.items()
             if layout.spans
         }
+        # These files hold the model itself, without its companions.
+        self.files = {n: f for n, f in self._filled.items() if not workspace.output.is_companion(n)}
         self.resumed = self._records()
         # This is the size of the weight files. Without a layout, it is an estimate until written.
-        self.nbytes = sum(file.layout.size for file in self.files.values()) or sum(
+        self.nbytes = sum(file.layout.size for file in self._filled.values()) or sum(
             info.nbytes for info in plan.tensors
         )
 
@@ -86,18 +88,18 @@ class Writer:
 
         if not isinstance(self._exporter, StreamingExporter):
             return self._write_at_once(producer, advance)
-        for file in self.files.values():
+        for file in self._filled.values():
             file.prepare()
         if spread is None:
-            for file in self.files.values():
+            for file in self._filled.values():
                 fill(file, self._plan, self._exporter, producer, advance)
         else:
-            spread(self.files, advance)
+            spread(self._filled, advance)
         records = self._records()
         if missing := [i.name for i in self._plan.tensors if i.name not in records]:
             raise PluginError(f"{missing[0]!r} was planned but never written")
         blank, filled = self._record_bytes(records)
-        for file in self.files.values():
+        for file in self._filled.values():
             assert isinstance(file.layout.head, bytes)
             file.layout = replace(file.layout, head=file.layout.head.replace(blank, filled))
         self._assemble(self._workspace.new)
@@ -105,21 +107,24 @@ class Writer:
 
     def _record_bytes(self, records: dict[str, OutcomeSummary]) -> tuple[bytes, bytes]:
         """Return the blank that exporters store, and the record that takes its place."""
-        blank = record_metadata(self._plan).get(RECORD_KEY, "")
-        text = record_text(self._plan, {name: record.entry for name, record in records.items()})
+        companions = (file for name, file in self._filled.items() if name not in self.files)
+        apart = {name for file in companions for name in file.layout.spans}
+        plan = replace(self._plan, tensors=[i for i in self._plan.tensors if i.name not in apart])
+        blank = record_metadata(plan).get(RECORD_KEY, "")
+        text = record_text(plan, {name: record.entry for name, record in records.items()})
         return blank.encode(), text.ljust(len(blank)).encode() if blank else b""
 
     def _records(self) -> dict[str, OutcomeSummary]:
-        return dict(chain.from_iterable(file.done().items() for file in self.files.values()))
+        return dict(chain.from_iterable(file.done().items() for file in self._filled.values()))
 
     def _assemble(self, path: Path) -> None:
         if not self._workspace.output.as_file:
             path.mkdir()
-        for name, file in self.files.items():
+        for name, file in self._filled.items():
             file.finish(self._workspace.output.file_named(name, path))
         # The side files come last, because the config makes a folder look like a complete model.
         for name, layout in self._layouts.items():
-            if name not in self.files:
+            if name not in self._filled:
                 (path / name).parent.mkdir(parents=True, exist_ok=True)
                 write_file(path / name, layout, ())
 

@@ -20,9 +20,9 @@ class _LlamaCpp(Runtime):
 
 def exporter() -> Exporter:
     require("gguf", "writing GGUF")
-    from anyquant_plugins.models.formats.gguf.writer import GgufExporter
+    from anyquant_plugins.models.formats.gguf.vision.exporter import VisionGgufExporter
 
-    return GgufExporter()
+    return VisionGgufExporter()
 
 
 def read(source: Source) -> Checkpoint | None:

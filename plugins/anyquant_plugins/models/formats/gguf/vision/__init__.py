@@ -1,0 +1,1 @@
+"""Writes a vision tower as the ``mmproj`` file that llama.cpp loads beside the model."""
