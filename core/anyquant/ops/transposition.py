@@ -28,19 +28,23 @@ def transposed_with_parts(scheme: Scheme) -> Scheme:
 
 
 def transpose(value: Array | QuantizedTensor) -> Array | QuantizedTensor:
-    """Transpose a matrix, and return anything else as it is. A quantized one keeps its values."""
-    if value.ndim != 2:
+    """Transpose a matrix, or each of a stack. A vector stays, and a quantized value is kept."""
+    if value.ndim < 2:
         return value
+    xp = namespace(value.data if isinstance(value, QuantizedTensor) else value)
     if not isinstance(value, QuantizedTensor):
-        return value.T
+        return xp.matrix_transpose(value)
     with working_on(value.data):
-        data = pack_codes(value.codes.T, value.scheme.element) if value.size else value.data
+        codes = xp.matrix_transpose(value.codes)
+        data = pack_codes(codes, value.scheme.element) if value.size else value.data
         parts = {name: _transposed_part(part) for name, part in value.parts.items()}
     scheme = transposed_with_parts(value.scheme)
-    return QuantizedTensor(scheme, value.shape[::-1], value.dtype, data, parts)
+    shape = (*value.shape[:-2], value.shape[-1], value.shape[-2])
+    return QuantizedTensor(scheme, shape, value.dtype, data, parts)
 
 
 def _transposed_part(part: Array | QuantizedTensor) -> Array | QuantizedTensor:
-    if isinstance(part, QuantizedTensor) or part.ndim != 2:
+    if isinstance(part, QuantizedTensor) or part.ndim < 2:
         return transpose(part)
-    return namespace(part).reshape(flatten(part.T), part.shape[::-1])  # Kernels need C order.
+    turned = namespace(part).matrix_transpose(part)
+    return namespace(part).reshape(flatten(turned), turned.shape)  # Kernels need C order.

@@ -104,7 +104,9 @@ class DataFree(SharedScales):
         return notices
 
     def _cut(self, info: TensorInfo, multiple: int | None) -> list[Rows]:
-        own = row_multiple(info)
+        own, is_stack = row_multiple(info), info.name in self._plan.transposed and info.shape[2:]
+        if is_stack and multiple and self._plan.checkpoint.read_rows:
+            return [range(at, at + info.shape[1]) for at in range(0, info.rows, info.shape[1])]
         if not own or not multiple or self._is_rearranged(info) or self._is_whole(info):
             return [None]
         return cut(self._plan.checkpoint, info.name, math.lcm(own, multiple), self._times(info))
@@ -133,6 +135,8 @@ class DataFree(SharedScales):
         return info.name in self._schemes and spans_rows(self._schemes[info.name], info.shape)
 
     def _read(self, info: TensorInfo, rows: Rows) -> Array | QuantizedTensor:
+        if rows is not None and info.name in self._plan.transposed:  # This is one of a stack.
+            rows = range(*(end // len(rows) * info.shape[-1] for end in (rows.start, rows.stop)))
         value = read_piece(self._plan.checkpoint, info.name, rows)
         if info.name in self._plan.transposed:
             return transpose(value)

@@ -18,7 +18,7 @@ def distance_entry(plan: Plan, info: TensorInfo, value: Array | QuantizedTensor)
         treatment = "calibrated" if info.scheme else "rescaled"
         treatment = "rewritten" if info.name in plan.checkpoint.rewritten else treatment
         old = _decoded(source.read(info.name))
-        old = old.T if info.name in plan.transposed else old
+        old = xp.matrix_transpose(old) if info.name in plan.transposed else old
     squares = largest = 0.0
     for before, after in zip(pieces(old), pieces(new), strict=True):
         distances = abs(after - before)

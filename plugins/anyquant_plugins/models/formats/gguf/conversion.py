@@ -80,14 +80,6 @@ def places_of(source: Checkpoint, info: TensorInfo, is_flipped: bool = False) ->
     return entry.places(shape, is_flipped)
 
 
-def place_of(source: Checkpoint, info: TensorInfo, name: str, expert: None, flips: bool) -> Place:
-    """Return the place of a tensor that has only one, under this name and apart from any stack."""
-    first, *others = places_of(source, info, flips)
-    if others or first.columns:
-        raise aq.CheckpointError(f"{info.name} cannot be written in one place")
-    return first._replace(name=name, expert=expert)
-
-
 class Naming(Arrangement):
     """The places in a GGUF file of some of a source's tensors. A GGUF source keeps its own."""
 

@@ -1,26 +1,17 @@
 """Lays out a GGUF file: the header, which the gguf package writes, and each tensor's offset."""
 
-import io
 import math
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import (
-    GGML_QUANT_VERSION,
-    GGMLQuantizationType,
-    GGUFWriter,
-    Keys,
-    LlamaFileType,
-    WriterState,
-)
+from gguf import GGML_QUANT_VERSION, GGUFWriter, Keys, LlamaFileType
 from numpy.typing import NDArray
 
 from anyquant import CheckpointError, FileFormatError
 from anyquant.storage.layout import TensorInfo
-from anyquant.storage.spans import FileLayout, Span
+from anyquant.storage.spans import FileLayout
 from anyquant_plugins.models.checkpoint.exporters.folder_layout import shards_of
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.record import record_metadata
@@ -28,29 +19,27 @@ from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.formats.gguf import parts
 from anyquant_plugins.models.formats.gguf.conversion import Naming, names_of, once_per_checkpoint
 from anyquant_plugins.models.formats.gguf.families import model_of
+from anyquant_plugins.models.formats.gguf.file_layout import layout_of
 from anyquant_plugins.models.formats.gguf.header import GgufTensor, read_span
 from anyquant_plugins.models.formats.gguf.hyperparameters import add_hyperparameters
 from anyquant_plugins.models.formats.gguf.model_card import add_model_card, is_private
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
 from anyquant_plugins.models.formats.gguf.rope import computed_tensors
+from anyquant_plugins.models.formats.gguf.tensor_scales import check_scales, with_scale
 from anyquant_plugins.models.formats.gguf.tensor_types import DTYPES, type_of
 from anyquant_plugins.models.formats.gguf.tokenizer.metadata import (
     add_tokenizer,
     check_tokenizer_links,
 )
+from anyquant_plugins.models.formats.gguf.traits import traits_of
 
 _TYPES = {dtype: kind for kind, dtype in DTYPES.items()}
 # A file's type must be one of llama.cpp's mixes, so these schemes take the nearest one.
 _FILE_TYPES = {"q3_k": "q3_k_s", "q4_k": "q4_k_s", "q5_k": "q5_k_s", "mxfp4": "mxfp4_moe"}
 # llama-quantize copies all metadata, so a record holds only while the file has this type.
 RECORDED_FILE_TYPE = "anyquant.file_type"
-_ENTRY_COUNT = slice(16, 24)
 # llama.cpp routes by the first of these matrices, and convolves with or adds the others.
 FLOAT32_MATRICES = re.compile(r"ffn_gate_inp|conv(1d)?\.weight|^token_types|\.bias$|altup_\w+_coef")
-
-
-def needs_float32(name: str) -> bool:
-    return re.search(r"(token_type_embeddings|\.gate|_expert_gate)\.weight$", name) is not None
 
 
 def stored_type(plan: Plan, info: TensorInfo) -> str:
@@ -96,6 +85,7 @@ class Contents:
             name: GgufTensor(stored_type(plan, own[0]), self._naming.shapes[name])
             for name, own in self._naming.members.items()
         }
+        check_scales(self._stored, lambda: traits_of(plan.checkpoint).architecture)
         self._writer = writer = GGUFWriter(None, "")
         source = plan.checkpoint.source
         if plan.checkpoint.format == FORMAT:
@@ -134,53 +124,19 @@ class Contents:
             together.setdefault(members[0].name, {})[name] = self._stored[name]
         names = shards_of(together, lambda x: sum(own.nbytes for own in together[x].values()), most)
         groups = [dict(item for name in own for item in together[name].items()) for own in names]
+        count = len(self._computed) + sum(len(with_scale(*own)) for own in self._stored.items())
         layouts = {}
         for number, stored in enumerate(groups):
             writer = GGUFWriter(None, "") if number else self._writer
             first = (self._copied, self._computed) if number == 0 else ([], {})
             if len(groups) > 1:
-                count = len(self._stored) + len(self._computed)
                 parts.mark_as_part(writer, number, len(groups), count)
             name = parts.ending(number, len(groups)) if len(groups) > 1 else ""
-            layouts[name] = self._part(writer, *first, stored)
+            try:
+                layouts[name] = layout_of(writer, *first, stored, self._naming)
+            except UnicodeEncodeError as error:  # JSON can hold a lone surrogate.
+                raise FileFormatError(
+                    f"{self._plan.checkpoint.source.name}: its tokenizer has text that is not "
+                    f"Unicode: {error.object!r:.80}"
+                ) from None
         return layouts
-
-    def _part(
-        self,
-        writer: GGUFWriter,
-        copied: list[bytearray],
-        computed: Mapping[str, NDArray[np.float32]],
-        planned: Mapping[str, GgufTensor],
-    ) -> FileLayout:
-        alignment = writer.data_alignment
-        tensors = {name: GgufTensor("f32", array.shape) for name, array in computed.items()}
-        pieces = [self._header(writer, copied, {**tensors, **planned})]
-        pieces += [array.tobytes() for array in computed.values()]
-        head = b"".join(piece + bytes(-len(piece) % alignment) for piece in pieces)
-        spans, position = dict[str, list[Span]](), len(head)
-        for name, stored in planned.items():
-            spans[name] = [Span(position, stored.nbytes)]
-            position += GGUFWriter.ggml_pad(stored.nbytes, alignment)
-        return FileLayout(head, self._naming.spans(spans), alignment)
-
-    def _header(
-        self, writer: GGUFWriter, copied: list[bytearray], tensors: dict[str, GgufTensor]
-    ) -> bytes:
-        buffer = io.BytesIO()
-        for name, stored in tensors.items():
-            kind = GGMLQuantizationType[stored.type.upper()]
-            writer.add_tensor_info(name, stored.shape, np.dtype("f4"), stored.nbytes, kind)
-        writer.fout, writer.state = [buffer], WriterState.EMPTY
-        writer.write_header_to_file()
-        buffer.writelines(copied)
-        try:
-            writer.write_kv_data_to_file()
-        except UnicodeEncodeError as error:  # JSON can hold a lone surrogate.
-            raise FileFormatError(
-                f"{self._plan.checkpoint.source.name}: its tokenizer has text that is not Unicode: "
-                f"{error.object!r:.80}"
-            ) from None
-        writer.write_ti_data_to_file()
-        count = len(writer.kv_data[0]) + len(copied)
-        buffer.getbuffer()[_ENTRY_COUNT] = count.to_bytes(8, "little")
-        return buffer.getvalue()

@@ -104,8 +104,11 @@ class ConvertedVerifier(GgufVerifier):
     def expected(self) -> Checkpoint:
         return self._conversion.as_gguf()
 
+    def restored(self, output: Checkpoint) -> Checkpoint:
+        return self._conversion.rejoined(output)
+
     def members(self, name: str) -> Sequence[str]:
-        return [info.name for info in self._conversion.naming.members.get(name, ())]
+        return [info.name for info in self._conversion.naming.members.get(name, ())] or [name]
 
     def _expected_settings(self, is_ours: bool) -> dict[str, bytearray]:
         model = model_of(self.source)
@@ -141,6 +144,12 @@ class ConvertedVerifier(GgufVerifier):
 
     def _run_floats(self, weights: Checkpoint) -> ModelRun:
         """Predict as llama-perplexity does, which starts each window with any BOS token."""
+        config, spec = weights.config or {}, model_of(self.source)
+        if not spec.family.head:  # An encoder's file lacks the head that its class may have.
+            classes = [
+                own.replace("ForMaskedLM", "Model") for own in spec.config.items("architectures")
+            ]
+            weights = replace(weights, model_config=config | {"architectures": classes})
         model = transformers.load(replace(weights, activations={}, kv_cache={}), None)
         assert model is not None
         if model.measure == "embeddings":

@@ -24,28 +24,29 @@ from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
 from anyquant_plugins.models.formats.detection import GGUF_SUFFIX
 from anyquant_plugins.models.formats.gguf import parts
-from anyquant_plugins.models.formats.gguf.conversion import Conversion, Naming, place_of
+from anyquant_plugins.models.formats.gguf.conversion import Conversion, Naming
 from anyquant_plugins.models.formats.gguf.families import model_of
 from anyquant_plugins.models.formats.gguf.hyperparameters import add_hyperparameters
 from anyquant_plugins.models.formats.gguf.importances import read_importances
-from anyquant_plugins.models.formats.gguf.layout import (
-    RECORDED_FILE_TYPE,
-    Contents,
-    needs_float32,
-    stored_type,
-)
+from anyquant_plugins.models.formats.gguf.layout import RECORDED_FILE_TYPE, Contents, stored_type
 from anyquant_plugins.models.formats.gguf.mixtures import MIXTURES, mixed_types
 from anyquant_plugins.models.formats.gguf.norm_importances import norm_importances
+from anyquant_plugins.models.formats.gguf.planned_tensors import (
+    LAYERS,
+    alone,
+    left_out,
+    why_floats,
+    with_outputs_first,
+    with_scheme,
+)
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
-from anyquant_plugins.models.formats.gguf.tensor_names import why_left_out
 from anyquant_plugins.models.formats.gguf.tensor_scales import followed_by_scales
 from anyquant_plugins.models.formats.gguf.tensor_types import fitting, type_of
 from anyquant_plugins.models.formats.gguf.traits import traits_of
-from anyquant_plugins.models.formats.rearranging import Arrangement, stacks_of
+from anyquant_plugins.models.formats.rearranging import stacks_of
 from anyquant_plugins.models.policy.layers import Role
 
 _TABLES = (Role.EMBEDDING, Role.HEAD)
-_MATRICES = (Role.LINEAR, Role.CONV1D, Role.ROUTER, *_TABLES)
 _POSITIONS = "position_embd.weight"
 _NAMED = 4
 
@@ -58,9 +59,14 @@ class GgufExporter(StreamingExporter):
     transposes = splits_files = stores_codecs = replaces_misfits = True
 
     def check(self, scheme: Scheme, activations: Scheme | None, output: Path) -> None:
-        type_of(scheme)
+        type_of(self.stored_scheme(scheme))
         if activations is not None:
             raise OptionError("llama.cpp quantizes activations by itself; drop the activations")
+
+    def stored_scheme(self, scheme: Scheme) -> Scheme:
+        """Give gpt-oss's experts the name of their type, which a transposed scheme has lost."""
+        mxfp4 = get_scheme("mxfp4")
+        return mxfp4 if scheme == mxfp4.as_preset("") else scheme
 
     def check_source(self, source: Source) -> None:
         # An adapter's config has no model type.
@@ -69,10 +75,7 @@ class GgufExporter(StreamingExporter):
             add_hyperparameters(GGUFWriter(None, model.architecture), model)
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
-        if plan.checkpoint.format != FORMAT and (reason := why_left_out(info.name)):
-            return reason
-        is_matrix = role in _MATRICES and not needs_float32(info.name)
-        return None if is_matrix else "llama.cpp needs it as floats"
+        return why_floats(plan.checkpoint, info.name, role)
 
     def mixture_method(self, has_importances: bool) -> str:
         return "thorough" if has_importances else "balanced"
@@ -86,15 +89,15 @@ class GgufExporter(StreamingExporter):
         return stacks_of(tensors)
 
     def amend(self, plan: Plan) -> Plan:
-        kept, tensors = dict(plan.kept), plan.tensors
-        if plan.checkpoint.format != FORMAT:
-            dropped = {info.name: why for info in tensors if (why := why_left_out(info.name))}
-            kept, tensors = kept | dropped, [info for info in tensors if info.name not in dropped]
+        plan, dropped = with_outputs_first(plan), left_out(plan.checkpoint)
+        kept, tensors = plan.kept | dropped, [i for i in plan.tensors if i.name not in dropped]
         naming = Naming(plan.checkpoint, tensors)
         schemes: dict[str, Scheme | None] = {}
         fallbacks: dict[tuple[object, ...], list[str]] = defaultdict(list)
         for name, wanted in _wanted_schemes(plan, naming).items():
             names, width = [info.name for info in naming.members[name]], naming.shapes[name][-1:]
+            if names[0] in schemes:  # A tensor in several places has the type of the first.
+                continue
             fits = wanted and fitting(wanted, *width)
             if fits != wanted:
                 fallbacks[wanted, *width, fits] += names
@@ -106,7 +109,7 @@ class GgufExporter(StreamingExporter):
         ]
         return dataclasses.replace(
             plan,
-            tensors=[dataclasses.replace(info, scheme=schemes[info.name]) for info in tensors],
+            tensors=[with_scheme(naming, info, schemes[info.name]) for info in tensors],
             kept={name: why for name, why in kept.items() if not schemes.get(name)},
             notices=plan.notices + notices,
             importances=norm_importances(plan, naming) if plan.mixture or plan.has_rules else {},
@@ -116,7 +119,7 @@ class GgufExporter(StreamingExporter):
         assert plan.importance_file is not None
         naming, importances = Naming(plan.checkpoint, plan.tensors), dict[str, Array]()
         matrices = read_importances(plan.importance_file, naming.shapes)
-        for name, ((theirs, _, expert, *_),) in naming.places.items():
+        for name, ((theirs, _, expert, *_), *_) in naming.places.items():
             if theirs in matrices:
                 own = matrices[theirs].mean(0) if expert is None else matrices[theirs][expert]
                 importances |= {name: own} if own.any() else {}
@@ -139,21 +142,21 @@ class GgufExporter(StreamingExporter):
         return Contents(plan).lay_out()
 
     def row_multiple(self, plan: Plan, info: TensorInfo) -> int:
-        return _alone(plan, info).row_multiple(info.name)
+        return alone(plan, info).row_multiple(info.name)
 
     def arrays(
         self, plan: Plan, info: TensorInfo, value: Array | QuantizedTensor
     ) -> Sequence[Array]:
         with use_backend("numpy"):
             if isinstance(value, QuantizedTensor):
-                value = value.to("numpy")
+                value = dataclasses.replace(value.to("numpy"), scheme=value.scheme.plain)
                 data = to_bytes(value) if value.scheme.scaled else value.data
                 data = data.reshape(*value.shape[:-1], -1)
             else:
                 data = place(value)
                 if stored_type(plan, info) == "f32":
                     data = data.astype(np.float32, copy=False)
-        arrangement = _alone(plan, info)
+        arrangement = alone(plan, info)
         arrays = arrangement.split(info.name, data)
         return followed_by_scales(arrays, arrangement.places[info.name], value)
 
@@ -161,10 +164,6 @@ class GgufExporter(StreamingExporter):
         if source.format == FORMAT or source.config is None:
             return None
         return Conversion(source, output.tensors).as_source(output)
-
-
-def _alone(plan: Plan, info: TensorInfo) -> Arrangement:
-    return Arrangement({info: [place_of(plan.checkpoint, info, info.name, None, False)]})
 
 
 def _wanted_schemes(plan: Plan, naming: Naming) -> dict[str, Scheme | None]:
@@ -179,7 +178,7 @@ def _wanted_schemes(plan: Plan, naming: Naming) -> dict[str, Scheme | None]:
         scheme, role = members[0].scheme, plan.roles.get(members[0].name)
         # No option has decided the scheme of such a table.
         if role in _TABLES and plan.kept.get(members[0].name) == role:
-            is_added = name == _POSITIONS or needs_float32(members[0].name)
+            is_added = name == _POSITIONS or why_floats(plan.checkpoint, members[0].name, role)
             scheme = None if is_added else for_tables
         wanted[name] = scheme
     if not plan.mixture:
@@ -188,7 +187,7 @@ def _wanted_schemes(plan: Plan, naming: Naming) -> dict[str, Scheme | None]:
     matrices = [
         name
         for name, (first, *_) in naming.members.items()
-        if wanted[name] or plan.roles.get(first.name) in (Role.LINEAR, Role.CONV1D)
+        if wanted[name] or plan.roles.get(first.name) in LAYERS
     ]
     has_importances = plan.importance_file is not None or plan.is_calibrated
     mixed = mixed_types(

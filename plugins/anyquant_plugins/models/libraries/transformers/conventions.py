@@ -31,7 +31,7 @@ _ROUTER = re.compile(
 _TOWER = re.compile(r"(^|\.)(vision_\w+|visual|audio_tower|\w*_projector|connector|qformer|mlp1)\.")
 _NORM = re.compile(r"norm|(^|\.)ln(_|\d|$|\.)")
 _CONV1D = re.compile(r"(^|\.)(c_attn|c_fc|c_proj|q_attn)$")
-_POSITIONS = re.compile(r"position|(^|\.)wpe\.")
+_NEVER_TIED = re.compile(r"position|per_layer|(^|\.)wpe\.")
 _OTHER_LIBRARIES = {"_diffusers_version", "pretrained_cfg"}
 _REPEATED = re.compile(r"\.\d+\.")
 # How compressed-tensors, block FP8, GPTQ, AWQ and bitsandbytes name a quantized layer's parts.
@@ -108,7 +108,7 @@ class TransformersConventions(Conventions):
     ) -> tuple[str, str] | None:
         is_tied = architecture_of(tensors, config).ties_head(config)
         embeddings = [tensors[name] for name in roles if roles[name] is Role.EMBEDDING]
-        embeddings = [info for info in embeddings if not _POSITIONS.search(info.name)]
+        embeddings = [info for info in embeddings if not _NEVER_TIED.search(info.name)]
         if is_tied is False or not embeddings:
             return None
         embedding = max(embeddings, key=lambda info: info.size)

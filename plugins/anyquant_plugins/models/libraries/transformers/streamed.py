@@ -55,6 +55,7 @@ class StreamedModel(LanguageModel):
         self.tensors, self._derived = locate(model, checkpoint)
         self.layers = self._layers()
         streamed_weights.attach(model, checkpoint, self.tensors, self._derived, self._device)
+        _report_device(model, self._device)
         self._modules = {module_name(name): [layer.module] for name, layer in self.layers.items()}
         for (path, slot), activation in activations_of(checkpoint, self._modules).items():
             attach(model.get_submodule(path), slot, Rounder.of(activation, self._device))
@@ -161,6 +162,15 @@ class StreamedModel(LanguageModel):
     def _running(self) -> Any:
         name = self._checkpoint.source.name
         return failing_as(f"transformers cannot run {name} on this kind of data")
+
+
+def _report_device(model: hf.PreTrainedModel, device: torch.device) -> None:
+    """SmolVLM moves its inputs to its own ``device``, which empty weights would make ``meta``."""
+    for part in model.children():
+        if isinstance(part, hf.PreTrainedModel) and hasattr(part.config, "vision_config"):
+            kind = type(part)
+            own = {"device": device, "__module__": kind.__module__}
+            part.__class__ = type(kind.__name__, (kind,), own)
 
 
 def _compute_buffers(model: hf.PreTrainedModel) -> None:
