@@ -59,7 +59,6 @@ class Plan:
         importance_file: the user's importance matrix, if any.
         importances: a weight for the squared error of each column of a tensor, from that file or
             from the exporter's estimate.
-        has_rules: whether a recipe or a budget gives tensors their own schemes.
         is_calibrated: whether a model is run on data to choose the codes.
         is_default: whether the user gave no scheme, method, activations or data.
         params: the scales that the exporter has fixed for some tensors, in place of the method's.
@@ -80,7 +79,6 @@ class Plan:
     mixture: str | None = None
     importance_file: Path | None = None
     importances: Mapping[str, Array] = field(default_factory=dict)
-    has_rules: bool = False
     is_calibrated: bool = False
     is_default: bool = False
     params: Mapping[str, Params] = field(default_factory=dict)

@@ -113,7 +113,6 @@ def _plan(
         splits_file=job.splits_file,
         mixture=job.mixture,
         importance_file=job.importance_file,
-        has_rules=bool(settings.recipe.rules),
         is_calibrated=job.request is not None,
         is_default=_is_left_to_us(job),
     )

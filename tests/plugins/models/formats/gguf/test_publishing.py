@@ -108,6 +108,17 @@ def contents(path):
     }
 
 
+def test_a_single_type_spares_the_columns_that_follow_a_large_gain(folder, out):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.0.post_attention_layernorm.weight"][::32] = 50
+    save_file(tensors, folder / "model.safetensors")
+    aq.quantize_checkpoint(folder, out, "q4_0")
+    weight = tensors["model.layers.0.mlp.up_proj.weight"].float().numpy()
+    both = aq.load(out)["blk.0.ffn_up.weight"], aq.quantize(weight, "q4_0", method="mse")
+    ours, even = (((q.dequantize("float32") - weight)[:, ::32] ** 2).mean() for q in both)
+    assert ours < even / 2
+
+
 def parts_in(folder):
     return sorted(path for path in folder.iterdir() if re.search(r"-of-\d+\.gguf$", path.name))
 
@@ -155,7 +166,7 @@ def test_evaluate_and_compare_see_a_gguf_as_they_see_our_own_format(kind, tmp_pa
     tables, found = ["lm_head", "embed_tokens", "wte"], []
     tables = [each for each in tables if each in str(list(load_file(source / "model.safetensors")))]
     for path, format in ((out, "gguf"), (tmp_path / "own", "anyquant")):
-        aq.quantize_checkpoint(source, path, "q4_0", format=format, ignore=tables)
+        aq.quantize_checkpoint(source, path, "q4_0", importance=None, format=format, ignore=tables)
         flags = "--text", text, "--samples", 2, "--seq-len", 64
         found.append(json.loads(command("evaluate", source, path, *flags, "--json").stdout)["kl"])
     assert found[0] == pytest.approx(found[1], rel=0.02)
