@@ -112,7 +112,7 @@ class GgufExporter(StreamingExporter):
             tensors=[with_scheme(naming, info, schemes[info.name]) for info in tensors],
             kept={name: why for name, why in kept.items() if not schemes.get(name)},
             notices=plan.notices + notices,
-            importances=norm_importances(plan, naming) if plan.mixture or plan.has_rules else {},
+            importances=norm_importances(plan, naming),
         )
 
     def read_importances(self, plan: Plan) -> Mapping[str, Array]:

@@ -51,8 +51,8 @@ def test_the_gains_of_a_norm_weight_the_next_layers(wide_model, out):
     tensors = aq.load(floats)
     layers = {"blk.1.attn_q": "blk.1.attn_norm", "blk.0.ffn_up": "blk.0.ffn_norm"}
     weights = {f"{x}.weight": tensors[f"{norm}.weight"] ** 2 for x, norm in layers.items()}
-    for scheme in ("q4_k_m", "q4_k"):
-        aq.quantize_checkpoint(wide_model, out, scheme, method="mse", force=True)
+    for scheme, options in {"q4_k_m": {}, "q4_k": {"importance": None}}.items():
+        aq.quantize_checkpoint(wide_model, out, scheme, method="mse", force=True, **options)
         errors.append(squared_error(out, floats, weights))
     assert errors[0] < 0.98 * errors[1]
 
