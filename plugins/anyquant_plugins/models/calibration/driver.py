@@ -345,6 +345,8 @@ class _Driver:
         if scheme.tensor_scale is not None:
             options["scale_params"] = self.data_free.tensor_scale(name)
         outputs, bias = self.output_hessians.pop(name, ()), stage.bias(name)
+        # A head's rows for rare tokens get almost no gradient, and would be given huge errors.
+        outputs = outputs if stage.chained or stage.foldable else ()
         return Problem(weight, scheme, sums.hessian, drift, options, [], outputs, name, bias, mean)
 
     def _unit(self, name: str, problems: Problems) -> tuple[str, ...]:

@@ -49,7 +49,8 @@ class Problem:
         options: the options of the scale search, such as ``negative_scales``.
         notices: a list to append to, to tell the user of a fallback.
         output_hessians: the diagonal blocks, in order, of the mean of g g^T over the loss's
-            gradients g at the layer's output. It is empty unless the method ``weighs_outputs``.
+            gradients g at the layer's output. It is empty unless the method ``weighs_outputs``,
+            and for a layer outside the model's blocks.
         name: the layer's name in the model. Layers that are solved as one have the first's.
         bias: the layer's float32 bias, as ``BlockLayer.bias`` describes it, or None.
         input_mean: the mean of the layer's inputs x.

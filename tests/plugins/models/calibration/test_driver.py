@@ -121,6 +121,13 @@ def test_row_groups_lower_the_damage(scheme):
     assert grouped < plain
 
 
+def test_row_groups_leave_a_head_alone():
+    """Its rows for unseen tokens would take on the errors of the others."""
+    model, layers = tiny("llama"), {"lm_head": aq.get_scheme("int2-g32")}
+    plain, grouped = (quantized(model, layers, None, row_groups=count)[1] for count in (1, 4))
+    assert torch.equal(grouped[0].weight.data, plain[0].weight.data)
+
+
 @pytest.mark.parametrize("options", [{"row_groups": 0}, {"row_groups": 1.5}, {"output_damping": 1}])
 def test_row_groups_are_checked(options):
     with pytest.raises(aq.OptionError, match=next(iter(options))):
