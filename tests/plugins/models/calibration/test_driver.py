@@ -123,8 +123,9 @@ def test_row_groups_lower_the_damage(scheme):
 
 def test_row_groups_leave_a_head_alone():
     """Its rows for unseen tokens would take on the errors of the others."""
-    model, layers = tiny("llama"), {"lm_head": aq.get_scheme("int2-g32")}
+    layers = layers_of(model := tiny("llama"), "int8-row") | {"lm_head": aq.get_scheme("int2-g32")}
     plain, grouped = (quantized(model, layers, None, row_groups=count)[1] for count in (1, 4))
+    assert grouped[0].name == "lm_head"
     assert torch.equal(grouped[0].weight.data, plain[0].weight.data)
 
 
