@@ -186,3 +186,9 @@ def test_the_processor_s_own_config_comes_first(source, out, mmproj):
     (source / "processor_config.json").write_text(json.dumps(nested))
     aq.quantize_checkpoint(source, out)
     assert llama_cpp.metadata(mmproj)[gguf.Keys.ClipVision.IMAGE_MEAN] == [0.25, 0.5, 0.75]
+
+
+def test_each_file_of_a_list_gets_its_tower(source, out):
+    aq.quantize_checkpoint(source, out, ["Q4_K_M", "Q8_0"])
+    models = ["out-Q4_K_M.gguf", "out-Q8_0.gguf"]
+    assert files_beside(out) == [*(f"mmproj-{name}" for name in models), *models]
