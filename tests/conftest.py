@@ -171,3 +171,4 @@ def float_products(monkeypatch):
     for module in ("layers", "undecoded"):
         path = f"anyquant_plugins.models.frameworks.torch.{module}.linear"
         monkeypatch.setattr(path, lambda *_: None)
+    monkeypatch.setattr(path.replace("undecoded.linear", "layers.convolved"), lambda *_: None)

@@ -35,6 +35,8 @@ is_alias_of = _private("_C._is_alias_of")
 is_transformed = _private("_C._are_functorch_transforms_active", lambda: True)
 tensor_without_memory = _private("Tensor._make_wrapper_subclass")
 multiply_int8 = _private("_int_mm")
+arrange_filters = _private("ops.onednn.qconv_prepack")
+convolve_int8 = _private("ops.onednn.qconv_pointwise")
 assert_later = _private("_assert_async")
 # The public function builds an object at each call.
 cuda_stream = _private(

@@ -19,6 +19,7 @@ from torch.optim.swa_utils import AveragedModel
 import anyquant as aq
 from anyquant_backends.torch.internals import children_of, hooks_of, parameters_of, remove_hook
 from anyquant_backends.torch.recording import is_recording
+from anyquant_plugins.models.frameworks.torch.convolution import convolved
 from anyquant_plugins.models.frameworks.torch.fp8 import FP8Cast
 from anyquant_plugins.models.frameworks.torch.fp8_linear import fp8_linear
 from anyquant_plugins.models.frameworks.torch.kinds import (
@@ -200,6 +201,15 @@ class _PackedConv1D(nn.Module):
         return _multiply(self, x, super().forward)
 
 
+class _PackedConv2d(nn.Conv2d):
+    def forward(self, input: Tensor) -> Tensor:
+        if (rounder := _own_rounder(self)) is None:
+            return super().forward(input)
+        weight = children_of(self)["weight_quantizer"]
+        out = convolved(self, input, weight, rounder) if type(weight) is PackedWeight else None
+        return super().forward(_rounded(self, input)) if out is None else out
+
+
 def _multiply(layer: nn.Module, x: Tensor, in_floats: Callable[[Tensor], Tensor]) -> Tensor:
     weight, rounder = _packed_matrix(layer), _own_rounder(layer)
     bias: Any = layer.bias
@@ -215,13 +225,19 @@ def _multiply(layer: nn.Module, x: Tensor, in_floats: Callable[[Tensor], Tensor]
 
 
 def _runs_our_forward(layer: nn.Module) -> bool:
-    is_ours = type(layer).forward in (_PackedLinear.forward, _PackedConv1D.forward)
+    is_ours = type(layer).forward in (
+        _PackedLinear.forward,
+        _PackedConv1D.forward,
+        _PackedConv2d.forward,
+    )
     return is_ours and "forward" not in layer.__dict__
 
 
 def _own_casts(layer: nn.Module) -> list[Any]:
     """Return the FP8 casts if the layer's products do their work, in place of the hooks."""
     if quantizer_of(layer, "gradient") is None or not _runs_our_forward(layer):
+        return []
+    if isinstance(layer, nn.Conv2d):
         return []
     return [quantizer_of(layer, slot) for slot in ("input", "weight", "gradient")]
 
@@ -245,10 +261,13 @@ def _own_rounder(layer: nn.Module) -> Rounder | None:
     return rounder if _runs_our_forward(layer) and len(before) == 1 and not hooks else None
 
 
+_FORWARDS = {nn.Embedding: _RowLookup, nn.Linear: _PackedLinear, nn.Conv2d: _PackedConv2d}
+
+
 @cache
 def _quantized_class(base: type) -> type:
     bases: tuple[type, ...] = (base,)
-    for stock, packed in ((nn.Embedding, _RowLookup), (nn.Linear, _PackedLinear)):
+    for stock, packed in _FORWARDS.items():
         if issubclass(base, stock):
             # A subclass's own forward takes precedence, and reaches ours through super().
             bases = (packed,) if base is stock else (base, packed)
@@ -272,11 +291,14 @@ def _round_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     if is_eager and isinstance(cast := quantizer_of(module, "weight"), FP8Cast):
         cast.is_called = True
     first = None if args else next(iter(inspect.signature(module.forward).parameters))
-    x = args[0] if first is None else kwargs[first]
+    x = _rounded(module, args[0] if first is None else kwargs[first])
+    return ((x, *args[1:]), kwargs) if first is None else (args, {**kwargs, first: x})
+
+
+def _rounded(module: nn.Module, x: Tensor) -> Tensor:
     # Scales per row or group run along the channels, because a convolution sums over those.
     axis = channel_axis(module)
-    x = _quantize(module, "input", x.movedim(axis, -1)).movedim(-1, axis).contiguous()
-    return ((x, *args[1:]), kwargs) if first is None else (args, {**kwargs, first: x})
+    return _quantize(module, "input", x.movedim(axis, -1)).movedim(-1, axis).contiguous()
 
 
 def _round_gradient(module: nn.Module, args: Any, output: Tensor) -> Tensor:
