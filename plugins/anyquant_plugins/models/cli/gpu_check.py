@@ -90,7 +90,8 @@ def _steps(backend: str, device: str) -> Iterator[tuple[str, Callable[[], Any]]]
 
 def _quantize(sample: Callable[[], Array], scheme: str) -> None:
     options = without_search(aq.get_scheme(scheme))
-    aq.quantize(x := sample(), scheme, **options).dequantize()
+    (q := aq.quantize(x := sample(), scheme, **options)).dequantize()
+    aq.matmul(x[:1, :], q)
     aq.fake_quantize(x, scheme, **options)
 
 

@@ -14,7 +14,12 @@ pytestmark = [pytest.mark.needs("torch"), pytest.mark.versions]
 
 def packed(scheme="int8-row", activations="uint8", **geometry):
     layer, x = nn.Conv2d(32, 64, (3, 2), **geometry), torch.randn(2, 32, 9, 8) + 0.5
-    options = {"method": "mse", "activations": activations, "calibration": [x]}
+    options = {
+        "method": "minmax",
+        "convention": "signed_extreme",
+        "activations": activations,
+        "calibration": [x],
+    }
     return aq.quantize_model(layer.requires_grad_(False), scheme, **options), x
 
 
