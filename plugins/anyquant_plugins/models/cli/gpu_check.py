@@ -91,7 +91,8 @@ def _steps(backend: str, device: str) -> Iterator[tuple[str, Callable[[], Any]]]
 def _quantize(sample: Callable[[], Array], scheme: str) -> None:
     options = without_search(aq.get_scheme(scheme))
     (q := aq.quantize(x := sample(), scheme, **options)).dequantize()
-    aq.matmul(x[:1, :], q)
+    with working_on(x):
+        aq.matmul(x[:1, :], q)
     aq.fake_quantize(x, scheme, **options)
 
 

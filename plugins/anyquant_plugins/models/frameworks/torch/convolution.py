@@ -83,7 +83,7 @@ def _convolve(
     bias: Tensor | None,
     geometry: Sequence[Any],
 ) -> Tensor:
-    rest = *geometry, 1.0, 0, torch.float32, "none", [], ""
+    rest: tuple[Any, ...] = *geometry, 1.0, 0, torch.float32, "none", [], ""
     out: Tensor = convolve_int8(codes, scale, zero, *filters, bias, *rest)
     return out
 
