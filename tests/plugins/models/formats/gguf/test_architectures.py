@@ -199,15 +199,17 @@ def test_rearranged_tensors_are_quantized_as_their_floats_would_be(
 ):
     source, floats = write_variant(tmp_path / "model", name, **changes), tmp_path / "floats.gguf"
     aq.quantize_checkpoint(source, floats, "bf16")
-    aq.quantize_checkpoint(floats, theirs := tmp_path / "theirs.gguf", "q4_k")
+    # Importances are estimated for each tensor of a source, and these two group them differently.
+    aq.quantize_checkpoint(floats, theirs := tmp_path / "theirs.gguf", "q4_k", importance=None)
     monkeypatch.setattr(pieces, "PIECE", 2**12)
-    aq.quantize_checkpoint(source, out, "q4_k")
+    aq.quantize_checkpoint(source, out, "q4_k", importance=None)
     ours, expected = contents(out)[0], contents(theirs)[0]
     for own in (own for own in ours if "attn_k_b" not in own and "attn_v_b" not in own):
         held = (
             len(ours[own].rstrip(b"\0")) if own.startswith("per_layer") else None
         )  # It is padded.
         assert ours[own][:held] == expected[own][:held], own
+    aq.quantize_checkpoint(source, out, "q4_k", force=True)
     assert_faithful(source, out)
     assert command("compare", source, out).exit_code == 0
 
