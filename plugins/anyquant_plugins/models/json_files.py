@@ -1,5 +1,6 @@
-"""Reads the JSON files of a model folder, which are not trusted."""
+"""Reads the JSON files of a model folder, which are not trusted, and formats new ones."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -21,3 +22,7 @@ def read_object(path: Path) -> dict[str, Any]:
     If a key is repeated, the last value wins, as in ``json.load``.
     """
     return parse_object(read_json_bytes(path), path, last_key_wins=True)
+
+
+def json_bytes(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"

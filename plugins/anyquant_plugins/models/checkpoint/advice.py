@@ -7,6 +7,7 @@ from anyquant.common.arrays import LARGEST_VALUE
 from anyquant.errors import AnyquantError
 from anyquant.storage.layout import TensorInfo
 from anyquant.trees.recipe import DottedNames
+from anyquant_plugins.models.checkpoint.exporters.streaming import is_sizable
 from anyquant_plugins.models.checkpoint.plan.format_choice import OWN_FORMAT
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
@@ -31,7 +32,7 @@ def advice_for(plan: Plan, job: Job, nbytes: int) -> str | None:
 
 def _smaller_flags(plan: Plan, job: Job, nbytes: int) -> str | None:
     exporter = job.exporter
-    if exporter.smaller_flags is None and exporter.size_choices(Role.LINEAR, 4096):
+    if exporter.smaller_flags is None and is_sizable(exporter):
         # --size counts every file. Dropping a quarter of the 8-bit layers leaves them about 6 bits.
         others = () if job.as_file else plan.checkpoint.source.side_files
         total = nbytes + sum(path.stat().st_size for path in others)
@@ -112,8 +113,8 @@ def _flags_to_quantize(info: TensorInfo, plan: Plan, job: Job, nbytes: float) ->
     if budget.max_loss is not None:  # The goal decides, and it excludes a size.
         return None
     # A size excludes --bits, and varies only the width of plain integers.
-    is_sizable = budget.size is not None or (budget.bits is None and _has_widths(job))
-    return (_size_flag(nbytes) if is_sizable else include) + format
+    takes_size = budget.size is not None or (budget.bits is None and _has_widths(job))
+    return (_size_flag(nbytes) if takes_size else include) + format
 
 
 def _has_widths(job: Job) -> bool:

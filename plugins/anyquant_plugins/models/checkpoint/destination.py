@@ -35,13 +35,6 @@ from anyquant_plugins.models.checkpoint.size_budget.choice import check_sizable
 from anyquant_plugins.models.policy.settings import AnyScheme, Settings
 
 
-class _Default(int):
-    """A default value that can be told from the same number given by the caller."""
-
-
-USUAL_SHARD_SIZE: int = _Default(SHARD_BYTES)
-
-
 @dataclass(frozen=True)
 class Destination:
     """An output. Its ``format`` and ``exporter`` are None if they will be chosen for the model."""
@@ -58,21 +51,22 @@ class Destination:
         cls,
         path: str | os.PathLike[str],
         format: str | None,
-        shard_size: int,
+        shard_size: int | None,
         force: bool,
         runtime: str | None = None,
     ) -> "Destination":
-        check_count("shard_size", shard_size)
+        if shard_size is not None:
+            check_count("shard_size", shard_size)
         format = named_format(Path(path), format)
         if runtime is not None:
             runtime, format = runtime_and_format(runtime, format, Path(path))
         exporter = None if format is None else registry().get("exporters", format)
         output = Output.of(path, force, exporter and exporter.suffix)
         can_split = isinstance(exporter, SplitsFiles) and exporter.splits_files
-        if shard_size != SHARD_BYTES and output.as_file and not can_split:
+        if shard_size not in (None, SHARD_BYTES) and output.as_file and not can_split:
             raise OptionError(f"{output.path} is one file, so a shard size does not apply")
-        splits_file = can_split and shard_size is not USUAL_SHARD_SIZE
-        return cls(output, format, exporter, int(shard_size), splits_file, runtime)
+        splits_file = can_split and shard_size is not None
+        return cls(output, format, exporter, int(shard_size or SHARD_BYTES), splits_file, runtime)
 
     def main_scheme(self, scheme: AnyScheme | None) -> AnyScheme | None:
         """Return the user's scheme, or else the format's. A mixture stands for its main scheme."""

@@ -53,7 +53,7 @@ class PlannedJob:
         with problems.noting():
             output.check_apart_from(checkpoint.source)
         self._workspace = Workspace(output, checkpoint.source, job.description())
-        self._plan = self._draft = make_plan(checkpoint, exporter, job, problems)
+        self._plan = self._draft = make_plan(checkpoint, job, problems)
         usual, notices = len(self._draft.notices), [*checkpoint.notices, *notices]
         if not job.as_file:
             notices += left_out_notices(checkpoint.source)
@@ -155,7 +155,7 @@ class PlannedJob:
             return calibrated(drafts, progress)
 
         def attempt(job: Job, samples: "Split") -> "CalibratedRun":
-            draft = make_plan(first._draft.checkpoint, first._exporter, job, first._problems)
+            draft = make_plan(first._draft.checkpoint, job, first._problems)
             draft.notices.extend(first._notices)
             return calibrated([(draft, job, first._workspace.progress)], progress, samples)[0]
 

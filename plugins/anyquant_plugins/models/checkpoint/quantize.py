@@ -15,7 +15,8 @@ from anyquant.scheme import Scheme
 from anyquant.trees.recipe import Recipe
 from anyquant_plugins.models.calibration.chain import Methods
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
-from anyquant_plugins.models.checkpoint.destination import USUAL_SHARD_SIZE, Destination
+from anyquant_plugins.models.checkpoint.destination import Destination
+from anyquant_plugins.models.checkpoint.exporters.streaming import is_sizable
 from anyquant_plugins.models.checkpoint.output.cluster import Cluster
 from anyquant_plugins.models.checkpoint.plan.calibration_request import DataOptions
 from anyquant_plugins.models.checkpoint.plan.format_choice import check_format, default_format
@@ -24,7 +25,7 @@ from anyquant_plugins.models.checkpoint.plan.quantized_source import prepared
 from anyquant_plugins.models.checkpoint.planned_job import PlannedJob
 from anyquant_plugins.models.checkpoint.publishing import destinations_of, is_list, joined
 from anyquant_plugins.models.checkpoint.report import CheckpointReport
-from anyquant_plugins.models.checkpoint.size_budget.choice import is_sizable, sized
+from anyquant_plugins.models.checkpoint.size_budget.choice import sized
 from anyquant_plugins.models.checkpoint.sources.model_folder import SeveralModelsError
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
@@ -60,7 +61,7 @@ def quantize_checkpoint(
     format: str | None = None,
     ignore: str | Sequence[str] = (),
     include: str | Sequence[str] = (),
-    shard_size: int = USUAL_SHARD_SIZE,
+    shard_size: int | None = None,
     dry_run: bool = False,
     force: bool = False,
     backend: str | None = None,

@@ -133,14 +133,16 @@ def report_of(
         method=job.settings.method_name if chose_scales and job.settings.method else None,
         source_bytes=checkpoint.nbytes,
         output_bytes=nbytes,
-        bits_per_weight=_bits(sum(i.nbytes for i in quantized), sum(i.size for i in quantized)),
-        overall_bits_per_weight=_bits(nbytes, sum(info.size for info in plan.tensors)),
+        bits_per_weight=bits_per_value(
+            sum(i.nbytes for i in quantized), sum(i.size for i in quantized)
+        ),
+        overall_bits_per_weight=bits_per_value(nbytes, sum(info.size for info in plan.tensors)),
         layers=tuple(
             LayerReport(
                 info.name,
                 info.shape,
                 _scheme_name(plan, info),
-                _bits(info.nbytes, info.size),
+                bits_per_value(info.nbytes, info.size),
                 records.get(info.name, _UNMEASURED).sqnr_db,
             )
             for info in quantized
@@ -171,5 +173,5 @@ def _scheme_name(plan: Plan, info: TensorInfo) -> str:
     return str(transposed(info.scheme) if is_transposed else info.scheme)
 
 
-def _bits(nbytes: int, values: int) -> float:
+def bits_per_value(nbytes: int, values: int) -> float:
     return 8 * nbytes / values if values else 0.0

@@ -7,7 +7,7 @@ from typing import Any
 from anyquant.dispatch.lookup import unavailable
 from anyquant.errors import PluginError, some_of
 from anyquant.registry.entries import Entry, registry
-from anyquant_plugins.models.checkpoint.report import CheckpointReport
+from anyquant_plugins.models.checkpoint.report import CheckpointReport, bits_per_value
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.cli.terminal import say, table
 from anyquant_plugins.models.evaluation.results import by_reason
@@ -96,7 +96,7 @@ def contents(checkpoint: Checkpoint) -> dict[str, Any]:
         "format": checkpoint.format,
         "bytes": checkpoint.nbytes,
         "values": values,
-        "bits_per_weight": 8 * checkpoint.nbytes / values if values else 0.0,
+        "bits_per_weight": bits_per_value(checkpoint.nbytes, values),
         "tensors": [
             {
                 "name": info.name,
@@ -104,7 +104,7 @@ def contents(checkpoint: Checkpoint) -> dict[str, Any]:
                 "dtype": info.dtype,
                 "scheme": info.scheme and str(info.scheme),
                 "bytes": info.nbytes,
-                "bits_per_weight": 8 * info.nbytes / info.size if info.size else 0.0,
+                "bits_per_weight": bits_per_value(info.nbytes, info.size),
             }
             for info in checkpoint.tensors.values()
         ],

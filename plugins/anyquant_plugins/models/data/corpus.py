@@ -40,11 +40,16 @@ class Corpus(ABC):
         """
         tokens = self.first_tokens(model, 3 * count * length)
         starts = range(count * length, len(tokens) - length + 1, length)
-        return [tokens[start : start + length] for start in evenly(starts, max(count // 4, 2))]
+        return [tokens[start : start + length] for start in evenly(starts, further_count(count))]
 
     @abstractmethod
     def fingerprint(self) -> str:
         """Return a value that changes with the text, so that a resumed run can detect a change."""
+
+
+def further_count(count: int) -> int:
+    """Return how many texts are kept aside for the loss, if calibration takes ``count``."""
+    return max(count // 4, 2)
 
 
 def evenly(items: Sequence[Item], count: int) -> list[Item]:

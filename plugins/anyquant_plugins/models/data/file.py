@@ -17,7 +17,7 @@ from anyquant.common.text_files import text_chunks
 from anyquant.errors import file_access, naming
 from anyquant.storage.regular_files import open_regular
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel
-from anyquant_plugins.models.data.corpus import Corpus
+from anyquant_plugins.models.data.corpus import Corpus, further_count
 from anyquant_plugins.models.data.csv_records import csv_records
 from anyquant_plugins.models.data.json_records import at_least, json_records
 from anyquant_plugins.models.data.parquet_records import parquet_records
@@ -85,7 +85,7 @@ class CorpusFile(Corpus):
     def further_samples(self, model: LanguageModel, count: int, length: int) -> list[Any]:
         if not model.takes_prompts:
             return super().further_samples(model, count, length)
-        others = self._prompts(count + max(count // 4, 2))[count:]
+        others = self._prompts(count + further_count(count))[count:]
         return model.prompt_samples(others) if others else []
 
     def _prompts(self, count: int) -> list[str]:

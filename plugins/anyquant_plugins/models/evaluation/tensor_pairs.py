@@ -6,8 +6,8 @@ from dataclasses import replace
 from anyquant.common.arrays import Array, namespace, widen
 from anyquant.ops.metrics import ErrorTotals
 from anyquant.registry.entries import registry
-from anyquant.tensor import QuantizedTensor
 from anyquant_plugins.models.checkpoint.exporters.abilities import RenamesTensors
+from anyquant_plugins.models.checkpoint.sources.decoding import decoded
 from anyquant_plugins.models.checkpoint.sources.opening import as_model_if_known
 from anyquant_plugins.models.checkpoint.sources.pieces import cut, read_piece, row_multiple
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
@@ -22,16 +22,17 @@ def comparable(source: Checkpoint, output: Checkpoint) -> Checkpoint:
     return source if output.config is None else as_model_if_known(source)
 
 
+def renaming_exporter(format: str) -> RenamesTensors | None:
+    """Return the format's exporter, if it stores tensors under names of its own."""
+    entry = registry().find("exporters", format)
+    return entry.value if entry and isinstance(entry.value, RenamesTensors) else None
+
+
 def in_names_of(source: Checkpoint, output: Checkpoint) -> Checkpoint:
     """Return the output under the source's tensor names, if its format has others."""
-    entry = registry().find("exporters", output.format)
-    if entry is None or not isinstance(entry.value, RenamesTensors):
+    if (exporter := renaming_exporter(output.format)) is None:
         return output
-    return entry.value.as_source(output, replace(source, roles=roles_of(source))) or output
-
-
-def decoded(value: Array | QuantizedTensor) -> Array:
-    return value.dequantize("float32") if isinstance(value, QuantizedTensor) else value
+    return exporter.as_source(output, replace(source, roles=roles_of(source))) or output
 
 
 def pairs_of(source: Checkpoint, output: Checkpoint, name: str) -> Pairs:

@@ -11,7 +11,6 @@ from anyquant.scheme_names import get_scheme
 from anyquant.trees.recipe import Recipe
 from anyquant_plugins.models.checkpoint.compute.data_free import DataFree
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress, one_of, results
-from anyquant_plugins.models.checkpoint.exporters.native import EXPORTER
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import make_plan
@@ -21,6 +20,7 @@ from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.evaluation.results import Comparison, Pairs, Result
 from anyquant_plugins.models.policy.problems import Problems
+from anyquant_plugins.models.policy.scale_rules import group_size
 from anyquant_plugins.models.policy.settings import Settings
 
 
@@ -53,7 +53,7 @@ def compare_schemes(
 def _plan(checkpoint: Checkpoint, scheme: Scheme, method: str | None) -> Plan:
     """Plan for anyquant's own format, which can store every scheme."""
     job = Job("anyquant", as_file=False, settings=Settings(Recipe(scheme), method), requantize=True)
-    return make_plan(checkpoint, EXPORTER, job, Problems())
+    return make_plan(checkpoint, job, Problems())
 
 
 def _try_plan(plan: Plan, method: str | None, progress: Progress, notices: list[str]) -> Result:
@@ -105,5 +105,5 @@ def _width_notices(plan: Plan) -> list[str]:
 
 def _block_width(scheme: Scheme) -> int:
     """Return how many values of a row make a whole block, or a super-block in GGUF's K types."""
-    group = (scheme.block or (1,))[-1] or 1
-    return group * math.lcm(*(_block_width(part) for part in scheme.parts.values() if part))
+    nested = (_block_width(part) for part in scheme.parts.values() if part)
+    return group_size(scheme) * math.lcm(*nested)

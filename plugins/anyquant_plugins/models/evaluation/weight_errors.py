@@ -6,10 +6,8 @@ from dataclasses import replace
 
 from anyquant.common.arrays import LARGEST_VALUE
 from anyquant.errors import BackendError, CheckpointError, NonFiniteError, naming, some_of
-from anyquant.registry.entries import registry
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
-from anyquant_plugins.models.checkpoint.exporters.abilities import RenamesTensors
 from anyquant_plugins.models.checkpoint.record import RECORD_KEY, parse_record
 from anyquant_plugins.models.checkpoint.sources.opening import open_checkpoint
 from anyquant_plugins.models.checkpoint.sources.rebuilt import LEFT_OUT, rebuilt_buffers
@@ -23,6 +21,7 @@ from anyquant_plugins.models.evaluation.tensor_pairs import (
     errors_of,
     in_names_of,
     pairs_of,
+    renaming_exporter,
 )
 from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS
 
@@ -122,12 +121,11 @@ def _unmatched(source: Checkpoint, output: Checkpoint) -> dict[str, str]:
     lost = [name for name in wanted if name in reasons]
     both = f"{output.source.name} with {source.source.name}"
     for format in {source.format} ^ {output.format} if lost else ():
-        entry = registry().find("exporters", format)
-        if entry is not None and isinstance(entry.value, RenamesTensors):
+        if exporter := renaming_exporter(format):
             cast = (
                 "bf16" if any(info.dtype == "bfloat16" for info in originals.values()) else "fp16"
             )
-            name, suffix = format.upper(), getattr(entry.value, "suffix", None) or "/"
+            name, suffix = format.upper(), getattr(exporter, "suffix", None) or "/"
             raise CheckpointError(
                 f"cannot compare {both}: {name} renames tensors and reorders their rows. Compare "
                 f"a {name} with a float {name}, as made by "

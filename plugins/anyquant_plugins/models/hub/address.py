@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from anyquant_plugins.models.checkpoint.sources.model_folder import WEIGHTS
+
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-SAFETENSORS = ".safetensors"
 SINGLE_FILE_SUFFIXES = (".onnx", ".gguf", ".npz", ".npy", ".pt", ".pth")
-WEIGHT_SUFFIXES = (SAFETENSORS, ".bin", *SINGLE_FILE_SUFFIXES)
+WEIGHT_SUFFIXES = (WEIGHTS, ".bin", *SINGLE_FILE_SUFFIXES)
 
 
 @dataclass(frozen=True)

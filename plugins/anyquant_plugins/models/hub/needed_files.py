@@ -7,14 +7,16 @@ from pathlib import Path, PurePosixPath
 import anyquant as aq
 from anyquant.errors import some_of
 from anyquant_plugins.models.checkpoint.sources.model_folder import (
+    INDEX,
     PYTORCH,
     PYTORCH_INDEX,
+    WEIGHTS,
     read_index,
 )
 from anyquant_plugins.models.checkpoint.sources.side_files import is_side_file
 from anyquant_plugins.models.checkpoint.sources.source import checkpoint_files
 from anyquant_plugins.models.formats.detection import ONNX_FOLDER
-from anyquant_plugins.models.hub.address import SAFETENSORS, SINGLE_FILE_SUFFIXES, Address
+from anyquant_plugins.models.hub.address import SINGLE_FILE_SUFFIXES, Address
 from anyquant_plugins.models.hub.snapshot import Snapshot
 from anyquant_plugins.models.libraries.peft import WEIGHT_FILES as ADAPTER_WEIGHTS
 from anyquant_plugins.models.libraries.timm_and_diffusers.components import pipeline_files
@@ -48,14 +50,14 @@ def folder_files(address: Address, snapshot: Snapshot) -> list[str]:
     adapters = [name for name in ADAPTER_WEIGHTS if name in needed]
     needed = [name for name in needed if name not in adapters[1:]]
     own = [name.lower() for name in needed if "/" not in name and name not in adapters]
-    if not any(name.endswith((SAFETENSORS, f"{SAFETENSORS}.index.json")) for name in own):
+    if not any(name.endswith((WEIGHTS, INDEX)) for name in own):
         if PYTORCH in inside:
             needed.append(PYTORCH)
         elif PYTORCH_INDEX in inside:
             needed += [PYTORCH_INDEX, *read_index(fetch(PYTORCH_INDEX)).values()]
         elif not adapters:
             raise aq.SourceNotFoundError(
-                f"{address} holds no {SAFETENSORS} file and no {PYTORCH}"
+                f"{address} holds no {WEIGHTS} file and no {PYTORCH}"
                 + _alternatives(address, snapshot)
             )
     return [prefix + name for name in dict.fromkeys(needed)]
@@ -68,7 +70,7 @@ def _alternatives(address: Address, snapshot: Snapshot) -> str:
         folder, _, file = name.rpartition("/")
         if file.lower().endswith(SINGLE_FILE_SUFFIXES):
             paths.add(name)
-        elif file.lower().endswith(SAFETENSORS) or file in (PYTORCH, PYTORCH_INDEX):
+        elif file.lower().endswith(WEIGHTS) or file in (PYTORCH, PYTORCH_INDEX):
             paths.add(folder)
     nearest_first = sorted(paths, key=lambda path: (not path.startswith(address.path), path))
     sources = [f"{address.repository}/{path}".removesuffix("/") for path in nearest_first]

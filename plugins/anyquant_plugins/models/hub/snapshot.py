@@ -26,7 +26,8 @@ import anyquant as aq
 from anyquant.errors import some_of
 from anyquant.storage.growing_files import grow
 from anyquant.storage.json_text import LARGEST_TEXT
-from anyquant_plugins.models.hub.address import SAFETENSORS, Address
+from anyquant_plugins.models.checkpoint.sources.model_folder import WEIGHTS
+from anyquant_plugins.models.hub.address import Address
 
 _TIMEOUT_SECONDS = 30
 _RETRIES = 3
@@ -107,7 +108,7 @@ class Snapshot:
 
         (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         with path.open("xb") as file:
-            if name.lower().endswith(SAFETENSORS):
+            if name.lower().endswith(WEIGHTS):
                 length = int.from_bytes(start(_LENGTH_BYTES), "little")
                 file.write(start(_LENGTH_BYTES + min(length, LARGEST_TEXT)))
             grow(file, self.sizes[name] or file.tell(), sparse=True)

@@ -14,8 +14,9 @@ from pathlib import Path
 from huggingface_hub import errors
 
 import anyquant as aq
+from anyquant_plugins.models.checkpoint.sources.model_folder import WEIGHTS
 from anyquant_plugins.models.checkpoint.sources.source import Source
-from anyquant_plugins.models.hub.address import SAFETENSORS, WEIGHT_SUFFIXES, Address, parse_address
+from anyquant_plugins.models.hub.address import WEIGHT_SUFFIXES, Address, parse_address
 from anyquant_plugins.models.hub.needed_files import (
     external_data,
     files_beside_graph,
@@ -142,7 +143,7 @@ def _gather(
     if weights and check and not is_file:
         check(replace(source))  # A source remembers its listing, which will grow.
     if weights and only_headers:
-        has_headers = any(name.lower().endswith(SAFETENSORS) for name in weights)
+        has_headers = any(name.lower().endswith(WEIGHTS) for name in weights)
         if not has_headers or replace(source).quantization:
             raise aq.CheckpointError(
                 f"the headers of {address} are not enough to plan by; "

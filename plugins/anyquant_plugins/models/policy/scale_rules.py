@@ -26,6 +26,11 @@ def is_calibrated(scheme: Scheme) -> bool:
     return is_static(scheme) or (scheme.tensor_scale is not None and not scheme.two_sided)
 
 
+def group_size(scheme: Scheme) -> int:
+    """Return how many values of a row form a group, or 1 if the scheme fits any width."""
+    return (scheme.block or (1,))[-1] or 1
+
+
 def site_scheme(scheme: Scheme, dtype: str) -> Scheme:
     """Return the scheme of the activations or the KV cache of a layer that is held in ``dtype``."""
     return with_scale_dtype(scheme, dtype) if is_static(scheme) else scheme

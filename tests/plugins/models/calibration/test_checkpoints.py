@@ -124,7 +124,7 @@ def test_calibration_that_nothing_uses_is_reported(source, out, text):
 def test_kv_cache_scales_are_exported_and_evaluated(source, out, text):
     checkpoint = open_checkpoint(source)
     job = Job("compressed-tensors", as_file=False, settings=Settings(aq.Recipe("int8-row")))
-    plan = make_plan(checkpoint, EXPORTER, job, Problems())
+    plan = make_plan(checkpoint, job, Problems())
     plan = dataclasses.replace(plan, kv_cache=aq.get_scheme("fp8_e4m3"))
     with pytest.raises(aq.CheckpointError, match="k_scale"):
         reviewed(plan, EXPORTER)

@@ -48,11 +48,11 @@ from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.planner import reviewed
 from anyquant_plugins.models.checkpoint.plan.runtime_choice import check_loads, runs_fast
-from anyquant_plugins.models.checkpoint.plan.tensor_choice import tied_head
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel, load_model
 from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.checkpoint.sources.static_scales import scale_infos, scale_tensors
+from anyquant_plugins.models.checkpoint.sources.untying import tied_tensors
 from anyquant_plugins.models.evaluation.loss import MeasuredLoss, measure_losses
 from anyquant_plugins.models.policy.budget import within_bits
 from anyquant_plugins.models.policy.layers import Role, module_name
@@ -253,7 +253,7 @@ class _StoredCalibration(Memory):
                     (task,) = self._untouched(info, None)
                     with naming(task.label):
                         self._store.write(info.name, {info.name: task.compute(task.read())[0]})
-        embedding, head = tied_head(plan, compare=False) or ("", "")
+        embedding, head = tied_tensors(source, plan.roles) or ("", "")
 
         def read(name: str) -> Array | QuantizedTensor:
             name = embedding if name == head and name not in self._infos else name

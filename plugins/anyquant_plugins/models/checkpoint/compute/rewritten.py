@@ -16,7 +16,7 @@ from anyquant_plugins.models.checkpoint.sources.language_model import (
     data_advice,
     load_model,
 )
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized, roles_of
 from anyquant_plugins.models.checkpoint.sources.untying import tied_tensors, untied
 from anyquant_plugins.models.data.corpus import samples_of
 
@@ -33,7 +33,8 @@ def rewritten(checkpoint: Checkpoint, job: Job) -> Checkpoint:
     tensors = dict(model.tensors)
     if rewriting.untied:
         embedding, head = (f"{name}.weight" for name in rewriting.untied)
-        if (tied := tied_tensors(checkpoint)) is None or tied[0] != tensors[embedding]:
+        tied = tied_tensors(checkpoint, roles_of(checkpoint))
+        if tied is None or tied[0] != tensors[embedding]:
             raise CheckpointError(f"cannot store {head} apart from {embedding}; use another method")
         checkpoint, tensors[head] = untied(checkpoint, *tied), tied[1]
     owners = {

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from anyquant.errors import CalibrationError, FileFormatError
 from anyquant_plugins.models.checkpoint.plan.calibration_request import CalibrationRequest
 from anyquant_plugins.models.checkpoint.sources.language_model import LanguageModel
-from anyquant_plugins.models.data.corpus import samples_of
+from anyquant_plugins.models.data.corpus import further_count, samples_of
 
 
 class Split(NamedTuple):
@@ -22,9 +22,8 @@ def split_samples(request: CalibrationRequest, model: LanguageModel, has_goal: b
     A loss goal cannot do without those, so it takes some of the requested ones if there are few.
     """
     corpus, count, length = request.corpus, request.samples, request.seq_len
-    share = max(count // 4, 1)
     if corpus is None:
-        written = samples_of(None, model, count + max(share, 2), length)
+        written = samples_of(None, model, count + further_count(count), length)
         return Split(written[:count], written[count:])
     fitted = samples_of(corpus, model, count, length)
     try:
@@ -33,7 +32,7 @@ def split_samples(request: CalibrationRequest, model: LanguageModel, has_goal: b
         if not has_goal:
             return Split(fitted, [], str(error))
         aside = []
-    if has_goal and (lacking := share - len(aside)) > 0:
+    if has_goal and (lacking := max(count // 4, 1) - len(aside)) > 0:
         if count < 2:
             raise CalibrationError(
                 f"{corpus.name} has one sample, and --max-loss needs another to measure the loss on"

@@ -1,6 +1,5 @@
 """The layout of a model folder: safetensors shards, their index, and the side files."""
 
-import json
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.record import record_metadata
 from anyquant_plugins.models.checkpoint.sources import model_folder
 from anyquant_plugins.models.checkpoint.sources.side_files import side_content
+from anyquant_plugins.models.json_files import json_bytes
 
 _T = TypeVar("_T")
 
@@ -69,4 +69,4 @@ def shards_of(tensors: Iterable[_T], size_of: Callable[[_T], int], most: float) 
 
 
 def json_file(value: dict[str, Any]) -> FileLayout:
-    return FileLayout(json.dumps(value, indent=2).encode() + b"\n")
+    return FileLayout(json_bytes(value))

@@ -10,6 +10,7 @@ from anyquant.storage.spans import FileLayout, write_file
 from anyquant.tensor import QuantizedTensor
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter, Tensors
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.policy.layers import Role
 
 
 class StreamingExporter(Exporter):
@@ -50,3 +51,9 @@ class StreamingExporter(Exporter):
             pieces = ((key, self.arrays(plan, infos[key], value)) for key, value in values)
             (path / name).parent.mkdir(parents=True, exist_ok=True)
             write_file(path / name, layout, pieces)
+
+
+def is_sizable(exporter: Exporter) -> bool:
+    """Return whether a budget can choose among the format's schemes, and measure the result."""
+    has_choices = bool(exporter.size_choices(Role.LINEAR, 4096))
+    return has_choices and isinstance(exporter, StreamingExporter)

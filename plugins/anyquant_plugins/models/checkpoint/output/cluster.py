@@ -115,7 +115,7 @@ def _fill_shard(
         )
     with use_backend(job.backend), use_threads(threads):
         exporter = registry().get("exporters", job.format)
-        plan = make_plan(prepared(read_origins(source.origins), job), exporter, job, Problems())
+        plan = make_plan(prepared(read_origins(source.origins), job), job, Problems())
         layout = exporter.lay_out(plan, job.as_file).get(name)
         if layout is None or (file := PartialFile(path.parent, layout)).path != path:
             raise BackendError("a worker's plan differs; install the same anyquant on every worker")

@@ -36,10 +36,8 @@ def _files_of(checkpoint: Checkpoint) -> Iterator[Path]:
     for source in checkpoint.source.origins:
         yield source.path
         yield from source.carried_files.values()
-        yield from (source.path / name for name in source.names)
-        if index := model_folder.index_among(source.names):
-            shards = set(model_folder.read_index(source.path / index).values())
-            yield from map(source.path.joinpath, shards)
+        shards = model_folder.indexed_files(source.names, source.path.joinpath)
+        yield from (source.path / name for name in [*source.names, *shards])
 
 
 def _links(path: Path) -> Iterator[Path]:

@@ -1,7 +1,6 @@
 """The manifest of the files that anyquant wrote in a folder. It never removes any others."""
 
 import hashlib
-import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from anyquant.errors import AnyquantError
 from anyquant.registry.entries import registry
 from anyquant_plugins.models.checkpoint.sources.model_folder import MANIFEST
-from anyquant_plugins.models.json_files import read_object
+from anyquant_plugins.models.json_files import json_bytes, read_object
 
 # Hashing every byte of the weights would take longer than quantizing them.
 _SAMPLES, _SAMPLE_BYTES = 64, 2**18
@@ -44,7 +43,7 @@ def manifest_size(sizes: Mapping[str, int]) -> int:
 
 
 def _content(fingerprints: Mapping[str, str]) -> bytes:
-    return json.dumps({"version": 1, "files": fingerprints}, indent=2).encode() + b"\n"
+    return json_bytes({"version": 1, "files": fingerprints})
 
 
 def listed_files(manifest: Path) -> dict[str, object]:

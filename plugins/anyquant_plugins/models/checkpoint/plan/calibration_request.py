@@ -1,7 +1,6 @@
 """The data that a run is given, which is checked before any model is opened."""
 
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -45,22 +44,21 @@ class DataOptions:
         """Return the text or images to calibrate on, or the inputs that the exporter runs."""
         calibration, samples, seq_len = self.calibration, self.samples, self.seq_len
         if calibration is None:
-            flags = {"--samples": samples, "--seq-len": seq_len}
-            _refuse(flags, "needs --calibration FILE, or --calibration self")
+            for flag, value in {"--samples": samples, "--seq-len": seq_len}.items():
+                if value is not None:
+                    raise OptionError(f"{flag} needs --calibration FILE, or --calibration self")
             return None
         if self.imatrix is not None:
             raise OptionError(
                 "calibration finds its own importances; give it or an importance matrix"
             )
         if not isinstance(exporter, CalibratesActivations):
-            samples, seq_len = (
-                32 if samples is None else samples,
-                512 if seq_len is None else seq_len,
-            )
+            samples = 32 if samples is None else samples
+            seq_len = 512 if seq_len is None else seq_len
             check_sizes(samples, seq_len)
             return CalibrationRequest(self._corpus, samples, seq_len)
-        unusable = {"--bits": settings.budget.bits}
-        _refuse(unusable, "does not apply when calibrating on a file of model inputs")
+        if settings.budget.bits is not None:
+            raise OptionError("--bits does not apply when calibrating on a file of model inputs")
         if samples is not None:
             check_count("samples", samples)
         if settings.fits_weights or settings.chain.before:
@@ -70,9 +68,3 @@ class DataOptions:
             )
         observer, options = settings.observer or (DEFAULT_OBSERVER, {})
         return Samples(user_path(calibration), samples, observer, seq_len, options)
-
-
-def _refuse(flags: Mapping[str, object], why: str) -> None:
-    for flag, value in flags.items():
-        if value is not None:
-            raise OptionError(f"{flag} {why}")

@@ -123,7 +123,7 @@ def _trial(checkpoint: Checkpoint, job: Job, output: Path) -> Plan | str:
     exporter, problems = job.exporter, Problems(dry_run=True)
     try:
         check_format(job.format, job.settings, output)
-        plan = make_plan(checkpoint, exporter, job, problems)
+        plan = make_plan(checkpoint, job, problems)
         if not plan.quantized and job.format != OWN_FORMAT:
             return plan  # The model has layers to quantize, but this format holds none of them.
         if problems.messages:

@@ -92,8 +92,7 @@ def _states(root: Path) -> dict[str, list[int]]:
         if not root.is_dir():
             return {root.name: _state(root)}
         names = [path.name for path in root.iterdir() if _is_of_the_model(path.name.lower())]
-        index = model_folder.index_among(names)
-        names += model_folder.read_index(root / index).values() if index else ()
+        names += model_folder.indexed_files(names, root.joinpath)
         names += side_files.files_in_subfolders(side_files.local_listing(root), root.joinpath)
         return {name: _state(root / name) for name in sorted(names) if (root / name).exists()}
 

@@ -32,6 +32,7 @@ from anyquant_plugins.models.policy.layers import INPUTS_FIRST, ORDINARY_LAYERS,
 from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.scale_rules import (
     DEFAULT_METHOD,
+    group_size,
     is_calibrated,
     is_static,
     with_scale_dtype,
@@ -39,11 +40,11 @@ from anyquant_plugins.models.policy.scale_rules import (
 from anyquant_plugins.models.policy.selection import DEFAULT_GROUPS
 
 
-def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Problems) -> Plan:
+def make_plan(checkpoint: Checkpoint, job: Job, problems: Problems) -> Plan:
     check_described(checkpoint)
-    if exact := exact_schemes(checkpoint, exporter, job):
+    if exact := exact_schemes(checkpoint, job):
         job = replace(job, mixture=None)
-    plan, planned = None, partial(_plan, exporter, job, exact, not problems.dry_run)
+    plan, planned = None, partial(_plan, job, exact, not problems.dry_run)
     if is_quantized(checkpoint):  # Only a plan shows which of its tensors must be decoded.
         trial = planned(checkpoint, noted := Problems(dry_run=True))
         if names := unheld(trial):
@@ -55,12 +56,11 @@ def make_plan(checkpoint: Checkpoint, exporter: Exporter, job: Job, problems: Pr
         plan.notices.extend(conversion_notices(plan, job))
     if plan.importance_file is not None and not problems.messages:
         with problems.noting():
-            plan = _with_importances(plan, exporter, job)
+            plan = _with_importances(plan, job)
     return plan
 
 
 def _plan(
-    exporter: Exporter,
     job: Job,
     exact: Mapping[str, Scheme],
     compares: bool,
@@ -68,7 +68,7 @@ def _plan(
     problems: Problems,
 ) -> Plan:
     """Plan each tensor. Those in ``exact`` get that scheme, if they are quantized at all."""
-    roles, settings = roles_of(checkpoint), job.settings
+    roles, settings, exporter = roles_of(checkpoint), job.settings, job.exporter
     samples = job.calibration if isinstance(job.calibration, Samples) else None
     if settings.scheme is None and (usual := exporter.default_scheme):
         settings = replace(settings, scheme=Recipe(mixtures_of(exporter).get(usual, usual)))
@@ -135,8 +135,8 @@ def _is_left_to_us(job: Job) -> bool:
     return settings.is_default and not (has_method or settings.activations or job.calibration)
 
 
-def _with_importances(plan: Plan, exporter: Exporter, job: Job) -> Plan:
-    if not isinstance(exporter, ReadsImportances):
+def _with_importances(plan: Plan, job: Job) -> Plan:
+    if not isinstance(exporter := job.exporter, ReadsImportances):
         raise OptionError("an importance matrix is for GGUF; for this format, give --calibration")
     importances, method = exporter.read_importances(plan), job.settings.data_free_method
     layers = [info for info in plan.quantized if info.scheme and info.scheme.scaled]
@@ -161,7 +161,7 @@ def check_widths(
     """Report each scheme whose group size does not divide the width of all its layers."""
     for scheme in dict.fromkeys(schemes.values()):
         own = {name: widths[name] for name in schemes if schemes[name] == scheme}
-        group = (scheme.block or (1,))[-1] or 1
+        group = group_size(scheme)
         if misfits := [f"{name} ({width})" for name, width in own.items() if width % group]:
             fitting = [
                 size for size in (*DEFAULT_GROUPS, 16) if math.gcd(*own.values()) % size == 0

@@ -21,7 +21,7 @@ from anyquant_plugins.models.checkpoint.sources.opening import as_model, as_mode
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant_plugins.models.policy.conventions import ask_conventions
 from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role
-from anyquant_plugins.models.policy.scale_rules import with_scale_dtype
+from anyquant_plugins.models.policy.scale_rules import group_size, with_scale_dtype
 
 _NEARLY_LOSSLESS_BITS = 8
 
@@ -51,11 +51,12 @@ def check_described(checkpoint: Checkpoint) -> None:
         )
 
 
-def exact_schemes(checkpoint: Checkpoint, exporter: Exporter, job: Job) -> dict[str, Scheme]:
+def exact_schemes(checkpoint: Checkpoint, job: Job) -> dict[str, Scheme]:
     """Return the smallest of the format's schemes that holds each tensor, if the job names none.
 
     The schemes are for (outputs, inputs). A tensor that none can hold is left out.
     """
+    exporter = job.exporter
     is_same = checkpoint.format == job.format and exporter.default_scheme is not None
     quantized = [info for info in checkpoint.tensors.values() if info.scheme]
     if job.settings.scheme or job.settings.activations or is_same or not quantized:
@@ -79,8 +80,7 @@ def _smallest_holder(scheme: Scheme, width: int, dtype: str, exporter: Exporter)
             check_runs(exporter, "", offered)
             exporter.check(offered, None, Path())
             stored = exporter.stored_scheme(offered)
-            group = (stored.block or (1,))[-1] or 1
-            if holds(scheme, stored) and not (exporter.whole_groups and width % group):
+            if holds(scheme, stored) and not (exporter.whole_groups and width % group_size(stored)):
                 sizes[stored] = TensorInfo("", (256, width), dtype, stored).nbytes
     return min(sizes, key=sizes.__getitem__, default=None)
 

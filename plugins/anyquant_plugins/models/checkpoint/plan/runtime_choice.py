@@ -85,9 +85,7 @@ def check_loads(plan: Plan, job: Job) -> None:
 
 
 def needs_one_scheme(mixed: Plan, job: Job) -> bool:
-    """Return whether the job names a runtime that would not load this plan of several schemes."""
-    if job.settings.runtime is None:
-        return False
+    """Return whether the job's format or runtime refuses this plan of several schemes."""
     try:
         job.exporter.review(mixed)
         check_loads(mixed, job)

@@ -4,18 +4,16 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from anyquant.common.arrays import namespace
 from anyquant.errors import SelectionError
 from anyquant.storage.layout import TensorInfo
 from anyquant.trees.recipe import matches
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.plan.runtime_choice import runs_fast
-from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
 from anyquant_plugins.models.checkpoint.sources.rebuilt import LEFT_OUT, rebuilt_buffers
-from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, is_quantized
+from anyquant_plugins.models.checkpoint.sources.source import is_quantized
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
-from anyquant_plugins.models.policy.conventions import ask_conventions
+from anyquant_plugins.models.checkpoint.sources.untying import are_equal, tied_tensors
 from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role, Weight
 from anyquant_plugins.models.policy.problems import Problems
 from anyquant_plugins.models.policy.selection import DEFAULT_GROUPS, Selection, select_layers
@@ -53,7 +51,7 @@ def select_tensors(
     )
     dropped |= dict.fromkeys(rebuilt_buffers(checkpoint), LEFT_OUT)
     embedding = None
-    if tied := tied_head(draft, compares):
+    if tied := _tied_head(draft, compares):
         embedding, head = tied
         weights[embedding] = replace(weights[embedding], predicts=True)
         if head not in tensors:  # List the missing head anyway, so that patterns can name it.
@@ -100,27 +98,17 @@ def select_tensors(
     return selection._replace(kept=kept), set(dropped)
 
 
-def tied_head(draft: Plan, compare: bool) -> tuple[str, str] | None:
+def _tied_head(draft: Plan, compare: bool) -> tuple[str, str] | None:
     """Return the names of the embedding and its tied head, or None if they are not tied.
 
     With ``compare``, a stored head whose values differ from the embedding's counts as not tied.
     """
-    checkpoint = draft.checkpoint
-    tensors, config = checkpoint.tensors, checkpoint.config
-    if config is None:
-        return None
-    tied = ask_conventions(lambda c: c.tied_head(tensors, draft.roles, config))
+    checkpoint, tensors = draft.checkpoint, draft.checkpoint.tensors
+    tied = tied_tensors(checkpoint, draft.roles)
     if tied and compare and _are_alike(tensors.get(tied[1]), tensors[tied[0]]):
-        return tied if _same_values(checkpoint, *tied) else None
+        return tied if not tensors[tied[0]].scheme and are_equal(checkpoint, *tied) else None
     return tied
 
 
 def _are_alike(head: TensorInfo | None, embedding: TensorInfo) -> bool:
     return head is not None and (head.shape, head.dtype) == (embedding.shape, embedding.dtype)
-
-
-def _same_values(checkpoint: Checkpoint, first: str, second: str) -> bool:
-    if checkpoint.tensors[first].scheme or checkpoint.tensors[second].scheme:
-        return False
-    pairs = zip(read_pieces(checkpoint, first), read_pieces(checkpoint, second), strict=True)
-    return all(bool(namespace(a).all(a == b)) for a, b in pairs)

@@ -15,12 +15,13 @@ from anyquant_plugins.models.checkpoint.plan.planner import stored_as
 from anyquant_plugins.models.checkpoint.plan.runtime_choice import fast_widths, runs_fast
 from anyquant_plugins.models.checkpoint.plan.tensor_choice import (
     select_tensors,
-    tied_head,
     weight_of,
 )
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
+from anyquant_plugins.models.checkpoint.sources.untying import tied_tensors
 from anyquant_plugins.models.policy.layers import Role
 from anyquant_plugins.models.policy.problems import Problems
+from anyquant_plugins.models.policy.scale_rules import group_size
 from anyquant_plugins.models.policy.selection import REACHED_BY_RULES
 from anyquant_plugins.models.policy.settings import Settings
 
@@ -48,7 +49,7 @@ def candidates_of(
     ruled = {
         name for pattern in (recipe.rules if recipe else ()) for name in index.matching(pattern)
     }
-    tied = tied_head(draft, compare=False) or ()
+    tied = tied_tensors(checkpoint, roles) or ()
     candidates, schemes = {}, dict[tuple[Role, int], list[Scheme]]()
     for name in (name for name in selected if name not in ruled):
         info, role = checkpoint.tensors[name], roles[name]
@@ -76,8 +77,7 @@ def _sizes(
 ) -> dict[Scheme | None, int]:
     sizes: dict[Scheme | None, int] = {}
     for scheme in schemes:
-        group = (scheme.block or (None,))[-1] if exporter.whole_groups else None
-        if not group or weight_of(info, role).width % group == 0:
+        if not exporter.whole_groups or weight_of(info, role).width % group_size(scheme) == 0:
             with suppress(ShapeError):
                 sizes[scheme] = stored_as(info, scheme, role, exporter).nbytes
     sizes = {scheme: size for scheme, size in sizes.items() if size < info.nbytes}

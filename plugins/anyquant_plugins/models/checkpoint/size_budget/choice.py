@@ -12,8 +12,7 @@ from anyquant.scheme import Scheme
 from anyquant.trees.recipe import DottedNames, Recipe
 from anyquant_plugins.models.checkpoint.advice import NOTABLE_FLOATS
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
-from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
-from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter
+from anyquant_plugins.models.checkpoint.exporters.streaming import StreamingExporter, is_sizable
 from anyquant_plugins.models.checkpoint.output.manifest import manifest_size
 from anyquant_plugins.models.checkpoint.plan.format_choice import OWN_FORMAT, default_format
 from anyquant_plugins.models.checkpoint.plan.job import Job
@@ -24,18 +23,12 @@ from anyquant_plugins.models.checkpoint.size_budget.candidates import Candidates
 from anyquant_plugins.models.checkpoint.size_budget.losses import costs_of, measure_sensitivities
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant_plugins.models.policy.budget import Schemes, within_size
-from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS, Role
+from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS
 from anyquant_plugins.models.policy.problems import Problems
 
-_FULL = 0.97
+_FULL = 0.97  # An output that takes less than this share of its size gets a notice.
 _USUAL_BYTES_PER_VALUE = 0.75  # A loss goal chooses its format before its size is known.
 _CACHE_SCALE_BYTES = 256  # This covers a module's two scales, with their entries in the header.
-
-
-def is_sizable(exporter: Exporter) -> bool:
-    return isinstance(exporter, StreamingExporter) and bool(
-        exporter.size_choices(Role.LINEAR, 4096)
-    )
 
 
 def check_sizable(job: Job) -> None:
@@ -177,7 +170,7 @@ class Sizing:
         return replace(self.job, settings=replace(self.job.settings, scheme=Recipe(main, rules)))
 
     def plan_for(self, schemes: Schemes) -> Plan:
-        return make_plan(self.checkpoint, self.exporter, self.job_for(schemes), Problems())
+        return make_plan(self.checkpoint, self.job_for(schemes), Problems())
 
     def size_of(self, schemes: Schemes) -> int:
         """Return the bytes in all the output's files."""

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from anyquant_plugins.models.checkpoint.sources.source import (
-    Checkpoint,
-)
+from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.policy.conventions import Conventions
 
 

@@ -83,8 +83,11 @@ def with_tensors_of(
     )
 
 
+def decoded(value: Array | QuantizedTensor) -> Array:
+    return value.dequantize("float32") if isinstance(value, QuantizedTensor) else value
+
+
 def floats_of(value: Array | QuantizedTensor) -> Array:
     """Return a stored tensor's values as float32 on the host."""
     with use_backend("numpy"):
-        is_quantized = isinstance(value, QuantizedTensor)
-        return value.dequantize("float32") if is_quantized else widen(host().adopt(value))
+        return widen(host().adopt(decoded(value)))

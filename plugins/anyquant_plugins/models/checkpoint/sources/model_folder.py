@@ -111,6 +111,12 @@ def read_index(path: Path) -> dict[str, str]:
     return {tensor: _shard_name(file, path) for tensor, file in places.items()}
 
 
+def indexed_files(names: Sequence[str], fetch: Callable[[str], Path]) -> list[str]:
+    """Return a folder's shard index and the shards that it lists, or nothing without an index."""
+    index = index_among(names)
+    return [index, *dict.fromkeys(read_index(fetch(index)).values())] if index else []
+
+
 def _shard_name(file: object, index: Path) -> str:
     if (relative := within_folder(file)) is None or not relative.parts:
         raise FileFormatError(f"{index} names {file!r}, which is not a file within its folder")

@@ -13,7 +13,7 @@ from anyquant_plugins.models.checkpoint.sources.local_paths import (
     without_local_paths,
     without_path_entries,
 )
-from anyquant_plugins.models.json_files import read_json_bytes
+from anyquant_plugins.models.json_files import json_bytes, read_json_bytes
 from anyquant_plugins.models.policy.conventions import all_conventions, ask_conventions
 
 # This returns the names in a subfolder, or in the top folder for "". A folder's name ends in "/".
@@ -147,7 +147,7 @@ def side_content(path: Path) -> Path | bytes:
     if _CONFIG.fullmatch(name) or (name.endswith(".json") and size <= _LARGEST_SETTINGS):
         settings = _parsed(read_json_bytes(path))
         if (public := scrub(settings)) != settings:
-            return json.dumps(public, indent=2).encode() + b"\n"
+            return json_bytes(public)
     if encoding == "utf-8" or not (name.endswith(".json") and model_folder.is_model_file(name)):
         return path
     try:

@@ -280,8 +280,8 @@ def checkpoint_files(names: list[str], fetch: Callable[[str], Path], source: str
 
 
 def _weight_files(names: Sequence[str], fetch: Callable[[str], Path], source: str) -> list[str]:
-    if index := model_folder.index_among(names):
-        return [index, *dict.fromkeys(model_folder.read_index(fetch(index)).values())]
+    if indexed := model_folder.indexed_files(names, fetch):
+        return indexed
     is_any = model_folder.ending_in(model_folder.WEIGHTS, names)
     return model_folder.weights_among(names, source) if is_any else []
 

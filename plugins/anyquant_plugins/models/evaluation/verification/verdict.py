@@ -20,7 +20,6 @@ from anyquant.ops.metrics import ErrorTotals
 from anyquant_plugins.models.checkpoint.compute.pipeline import Progress
 from anyquant_plugins.models.checkpoint.record import RECORD_KEY, parse_record
 from anyquant_plugins.models.checkpoint.sources.opening import as_model_if_known, open_checkpoint
-from anyquant_plugins.models.checkpoint.sources.pieces import read_pieces
 from anyquant_plugins.models.checkpoint.sources.rebuilt import rebuilt_buffers
 from anyquant_plugins.models.checkpoint.sources.runtime import (
     ModelRun,
@@ -30,12 +29,15 @@ from anyquant_plugins.models.checkpoint.sources.runtime import (
 )
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, roles_of
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
-from anyquant_plugins.models.checkpoint.sources.untying import untied_by_rewrite
+from anyquant_plugins.models.checkpoint.sources.untying import (
+    are_equal,
+    tied_tensors,
+    untied_by_rewrite,
+)
 from anyquant_plugins.models.evaluation.loss import MASKED, Outputs, has_values, losses_of
-from anyquant_plugins.models.evaluation.tensor_pairs import comparable, decoded
+from anyquant_plugins.models.evaluation.tensor_pairs import comparable
 from anyquant_plugins.models.evaluation.verification.side_files import side_file_problems
 from anyquant_plugins.models.evaluation.verification.tensors import check_tensors
-from anyquant_plugins.models.policy.conventions import ask_conventions
 
 Answer = TypeVar("Answer")
 
@@ -150,19 +152,13 @@ def verify_output(
 
 def _as_written(source: Checkpoint, output: Checkpoint) -> Checkpoint:
     """Return the source with its roles, and without the tensors that no output stores."""
-    roles, config, dropped = roles_of(source), source.config, runtime_scales(source)
-    tied = config and ask_conventions(lambda c: c.tied_head(source.tensors, roles, config))
-    if tied and tied[1] in source.tensors.keys() - output.tensors and _are_equal(source, *tied):
+    roles, dropped = roles_of(source), runtime_scales(source)
+    tied = tied_tensors(source, roles)
+    if tied and tied[1] in source.tensors.keys() - output.tensors and are_equal(source, *tied):
         dropped.add(tied[1])
     dropped |= rebuilt_buffers(source) - output.tensors.keys()  # Earlier outputs hold them.
     tensors = {name: info for name, info in source.tensors.items() if name not in dropped}
     return replace(source, tensors=tensors, roles=roles)
-
-
-def _are_equal(source: Checkpoint, *names: str) -> bool:
-    first, second = (replace(source.tensors[name], name="") for name in names)
-    pairs = zip(*(map(decoded, read_pieces(source, name)) for name in names), strict=True)
-    return first == second and all(bool(namespace(a).all(a == b)) for a, b in pairs)
 
 
 def _run_models(
