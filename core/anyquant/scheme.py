@@ -325,6 +325,11 @@ class Scheme:
         return f"<Scheme {self.name}{spelt_out}>"
 
 
+def are_alike(first: Scheme, second: Scheme) -> bool:
+    """Return whether two schemes store values in the same way, whatever presets they come from."""
+    return first == second or first.as_preset("") == second.as_preset("")
+
+
 def _as_scheme(storage: Format | Scheme) -> Scheme | None:
     if isinstance(storage, Scheme):
         return storage

@@ -7,10 +7,11 @@ from anyquant.common.arrays import Array, count_dtype, device_of, flatten, is_la
 from anyquant.common.options import is_integer
 from anyquant.dispatch.lookup import working_on
 from anyquant.errors import DTypeError, OptionError, SchemeError, ShapeError, naming
+from anyquant.ops.operands import are_together
 from anyquant.ops.packing import pack_codes
-from anyquant.ops.products import are_together
 from anyquant.ops.reshape import Part, block_size, empty_like, regrouped, reshaped
 from anyquant.ops.take import Pick, select_part
+from anyquant.scheme import are_alike
 from anyquant.tensor import QuantizedTensor
 
 _REMEDY = "dequantize the tensors and join the arrays instead"
@@ -64,7 +65,7 @@ def _check(tensors: Sequence[QuantizedTensor], axis: int) -> None:
         q._check_before_use()
         if not is_integer(axis) or not -q.ndim <= axis < q.ndim:
             raise ShapeError(f"shape {q.shape} has no axis {axis!r}")
-        if q.scheme != first.scheme and q.scheme.as_preset("") != first.scheme.as_preset(""):
+        if not are_alike(q.scheme, first.scheme):
             raise SchemeError(f"cannot join {first.scheme} and {q.scheme}; {_REMEDY}")
         if q.dtype != first.dtype:
             raise DTypeError(f"cannot join tensors that decode to {first.dtype} and {q.dtype}")

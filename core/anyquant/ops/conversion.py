@@ -12,7 +12,7 @@ from anyquant.formats.floating import BF16, Float
 from anyquant.formats.integer import Int
 from anyquant.formats.rounding import NEAREST
 from anyquant.ops.packing import flip_signs, pack_codes
-from anyquant.scheme import Params, Scheme
+from anyquant.scheme import Params, Scheme, are_alike
 from anyquant.tensor import QuantizedTensor, assemble, unit_params
 
 _MATRIX = (1, 1)
@@ -20,7 +20,7 @@ _MATRIX = (1, 1)
 
 def holds(source: Scheme, target: Scheme) -> bool:
     """Return whether ``target`` can keep a matrix's codes and scales, up to rounded scales."""
-    if _alike(source, target):
+    if are_alike(source, target):
         return True
     return (
         source.scaled
@@ -35,7 +35,7 @@ def holds(source: Scheme, target: Scheme) -> bool:
 def convert(q: QuantizedTensor, target: Scheme) -> tuple[QuantizedTensor, bool]:
     """Return ``q`` in a scheme that ``holds`` it, and whether a scale or offset was rounded."""
     source, shift = q.scheme, _code_shift(q.scheme, target)
-    if _alike(source, target):
+    if are_alike(source, target):
         return dataclasses.replace(q, scheme=target), False
     if shift is None or not holds(source, target):
         raise SchemeError(f"{target} cannot hold the codes and scales of {source}")
@@ -53,10 +53,6 @@ def convert(q: QuantizedTensor, target: Scheme) -> tuple[QuantizedTensor, bool]:
     exact = _exact_params(q, target, shift)
     stored, rounded = _stored_params(exact, q, target)
     return assemble(data, q.shape, target, stored, q.dtype), rounded
-
-
-def _alike(source: Scheme, target: Scheme) -> bool:
-    return source == target or source.as_preset("") == target.as_preset("")
 
 
 def _code_shift(source: Scheme, target: Scheme) -> int | None:
@@ -109,9 +105,8 @@ def _exact_params(q: QuantizedTensor, target: Scheme, shift: int) -> Params:
     zero_point = (xp.zeros_like(scale) if given.zero_point is None else given.zero_point) + shift
     offset = None
     if target.has_offset:
-        offset = (
-            xp.zeros_like(scale) if given.offset is None else given.offset
-        ) - zero_point * scale
+        offset = xp.zeros_like(scale) if given.offset is None else given.offset
+        offset = offset - zero_point * scale
     return Params(scale, zero_point if target.asymmetric else None, offset)
 
 

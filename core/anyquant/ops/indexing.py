@@ -119,7 +119,7 @@ def _parse(q: QuantizedTensor, key: Any) -> tuple[list[IndexEntry], bool]:
 
 
 def _plain(entry: Any) -> Any:
-    """Convert an entry to an int or a host array, unless it is lazy or is no number at all."""
+    """Return an entry as an int or a host array, unless it is lazy, a slice, None or ``...``."""
     if _adds_no_index(entry) or isinstance(entry, slice):
         return entry
     if is_integer(entry):

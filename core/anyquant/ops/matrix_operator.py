@@ -1,25 +1,22 @@
 """The ``@`` operator, with a quantized tensor on either side or on both."""
 
-from collections.abc import Callable
-
-from array_api_compat import is_jax_array
-
-from anyquant.common.arrays import (
-    Array,
-    float_dtype_name,
-    namespace,
-    size_of,
-    widen,
-)
+from anyquant.common.arrays import Array, float_dtype_name, namespace, size_of, widen
 from anyquant.dispatch.lookup import resolve_dtype, working_on
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.ops import products
-from anyquant.ops.reshape import Part
+from anyquant.ops.operands import (
+    Operand,
+    are_together,
+    data_of,
+    map_arrays,
+    numpy_beside_jax,
+    placed_with_gradient,
+)
 from anyquant.ops.take import values_at
 from anyquant.tensor import QuantizedTensor
 
 
-def product(left: Part, right: Part) -> Array:
+def product(left: Operand, right: Operand) -> Array:
     """Return ``left @ right`` in the dtype of the plain array, or else in that of ``left``."""
     summed = max(right.ndim - 2, 0)
     if not (left.ndim and right.ndim) or left.shape[-1] != right.shape[summed]:
@@ -33,9 +30,7 @@ def product(left: Part, right: Part) -> Array:
             return products.matmul(left, right._transpose_of)
     elif left.ndim == 2 and not isinstance(right, QuantizedTensor):
         return _swapped(product(_swapped(right), left.T))
-    left, right = (_mapped(products._placed, x) for x in (left, right))
-    if is_jax_array(_array(left)) != is_jax_array(_array(right)):
-        left, right = (_mapped(products._in_jax, x) for x in (left, right))
+    left, right = numpy_beside_jax(*(map_arrays(placed_with_gradient, x) for x in (left, right)))
     return _by_panels(left, right, summed)
 
 
@@ -43,19 +38,11 @@ def _swapped(x: Array) -> Array:
     return x if x.ndim == 1 else namespace(x).matrix_transpose(x)
 
 
-def _mapped(convert: Callable[[Array], Array], x: Part) -> Part:
-    return x._map(convert) if isinstance(x, QuantizedTensor) else convert(x)
-
-
-def _array(x: Part) -> Array:
-    return x.data if isinstance(x, QuantizedTensor) else x
-
-
-def _by_panels(left: Part, right: Part, summed: int) -> Array:
+def _by_panels(left: Operand, right: Operand, summed: int) -> Array:
     """Add up the products of panels along the summed axis, so that little is decoded at once."""
-    a, b = _array(left), _array(right)
+    a, b = data_of(left), data_of(right)
     xp, length = namespace(a), left.shape[-1]
-    if not products.are_together(a, b):
+    if not are_together(a, b):
         raise DTypeError("the operands are in different libraries or devices; use q.to()")
     name = left.dtype if isinstance(right, QuantizedTensor) else right.dtype
     dtype = resolve_dtype(name if isinstance(name, str) else float_dtype_name(name), a)
@@ -71,7 +58,7 @@ def _by_panels(left: Part, right: Part, summed: int) -> Array:
         return xp.astype(total, dtype, copy=False)
 
 
-def _panel(x: Part, axis: int, run: range) -> Array:
+def _panel(x: Operand, axis: int, run: range) -> Array:
     if not isinstance(x, QuantizedTensor):
         return widen(x[(*[slice(None)] * axis, slice(run.start, run.stop), ...)])
     picks = [run if at == axis else range(length) for at, length in enumerate(x.shape)]

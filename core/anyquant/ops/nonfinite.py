@@ -22,6 +22,8 @@ from anyquant.formats.power import PowerOfTwo
 from anyquant.scheme import Scheme
 from anyquant.tensor import QuantizedTensor
 
+_UNBOUNDED = 2.0**100  # A scheme that reaches this far is not worth a pass over the values.
+
 
 def treatment_of(x: Array, nonfinite: str) -> str:
     """Return how to treat NaN and infinity in ``x``. A call that cannot raise propagates them."""
@@ -47,7 +49,7 @@ def overflowed(x: Array, scheme: Scheme) -> Array:
     the infinity takes the place of the transformed value that is out of reach.
     """
     low, high = _reach(scheme)
-    if not scheme.scaled or min(-low, high) >= 2.0**100 or size_of(x) == 0:
+    if not scheme.scaled or min(-low, high) >= _UNBOUNDED or size_of(x) == 0:
         return x
     wide = widen(x) if scheme.transform is None else transform_values(x, scheme)[0]
     return replace(replace(x, wide > min(high, FLOAT32_MAX), math.inf), wide < low, -math.inf)

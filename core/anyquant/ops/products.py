@@ -4,31 +4,22 @@ import math
 from collections.abc import Iterator
 from operator import itemgetter
 
-from array_api_compat import is_jax_array, is_numpy_array
-
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import (
     Array,
     DType,
-    device_of,
     float_dtype_name,
     is_traced,
     namespace,
     size_of,
     widen,
 )
-from anyquant.dispatch.lookup import (
-    kernel_product,
-    kernels_for,
-    move,
-    place,
-    use_backend,
-    working_on,
-)
+from anyquant.dispatch.lookup import kernel_product, kernels_for, place, use_backend, working_on
 from anyquant.dispatch.transforms import transformed
 from anyquant.errors import DTypeError, ShapeError
 from anyquant.formats.packing import packed_size
 from anyquant.ops.indexing import row_indices
+from anyquant.ops.operands import are_together, numpy_beside_jax, placed_with_gradient
 from anyquant.ops.take import values_at
 from anyquant.tensor import QuantizedTensor, value_dtype_name
 
@@ -63,11 +54,10 @@ def matmul(x: SupportsArrayAPI, q: QuantizedTensor, *, backend: str | None = Non
     """
     if not isinstance(q, QuantizedTensor):
         raise DTypeError(f"expected a QuantizedTensor as the weights, got {type(q).__name__}")
-    with use_backend(backend), working_on(_placed(x)) as x:
-        q = q._map(lambda part: _placed(part) if is_traced(part) else place(part))
+    with use_backend(backend), working_on(placed_with_gradient(x)) as x:
+        q = q._map(lambda part: placed_with_gradient(part) if is_traced(part) else place(part))
         float_dtype_name(x.dtype)
-        if is_jax_array(x) != is_jax_array(q.data):
-            x, q = _in_jax(x), q._map(_in_jax)
+        x, q = numpy_beside_jax(x, q)
         xp = namespace(x)
         if not are_together(x, q.data):
             raise DTypeError("x and q are in different libraries or devices; move q with q.to()")
@@ -97,24 +87,6 @@ def take_rows(q: QuantizedTensor, rows: SupportsArrayAPI, dtype: DType) -> Array
     if size_of(rows) == 0 or q.size == 0:
         return namespace(q.data).take(q.dequantize(dtype), rows, axis=0)
     return values_at(q, [row_indices(q, rows), range(q.shape[1])], value_dtype_name(dtype))
-
-
-def _placed(x: SupportsArrayAPI) -> Array:
-    """Place ``x``, and keep its gradient unless it has to move to another library."""
-    placed = place(x)
-    learning = getattr(x, "requires_grad", False) or is_traced(x)
-    return x if learning and namespace(placed) is namespace(x) else placed
-
-
-def _in_jax(x: Array) -> Array:
-    """Convert a NumPy array, as JAX's own functions do with their arguments."""
-    return move(x, "jax") if is_numpy_array(x) else x
-
-
-def are_together(a: Array, b: Array) -> bool:
-    """Return whether two arrays are in one library, and not bound to different devices."""
-    first, second = device_of(a), device_of(b)
-    return namespace(a) is namespace(b) and (first is None or second is None or first == second)
 
 
 def panels_of(q: QuantizedTensor, dtype: DType, size: int) -> Iterator[tuple[slice, Array]]:

@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Any
 
-from anyquant.common.arrays import Array, flatten, namespace
+from anyquant.common.arrays import flatten, namespace
 from anyquant.dispatch.lookup import working_on
+from anyquant.ops.operands import Operand, data_of
 from anyquant.ops.packing import pack_codes
 from anyquant.ops.reshape import with_part_schemes
 from anyquant.scheme import Scheme
@@ -27,11 +28,11 @@ def transposed_with_parts(scheme: Scheme) -> Scheme:
     return with_part_schemes(transposed(scheme), nested)
 
 
-def transpose(value: Array | QuantizedTensor) -> Array | QuantizedTensor:
-    """Transpose a matrix, or each of a stack. A vector stays, and a quantized value is kept."""
+def transpose(value: Operand) -> Operand:
+    """Swap the last two axes, if there are two. A quantized tensor keeps its codes and scales."""
     if value.ndim < 2:
         return value
-    xp = namespace(value.data if isinstance(value, QuantizedTensor) else value)
+    xp = namespace(data_of(value))
     if not isinstance(value, QuantizedTensor):
         return xp.matrix_transpose(value)
     with working_on(value.data):
@@ -43,7 +44,7 @@ def transpose(value: Array | QuantizedTensor) -> Array | QuantizedTensor:
     return QuantizedTensor(scheme, shape, value.dtype, data, parts)
 
 
-def _transposed_part(part: Array | QuantizedTensor) -> Array | QuantizedTensor:
+def _transposed_part(part: Operand) -> Operand:
     if isinstance(part, QuantizedTensor) or part.ndim < 2:
         return transpose(part)
     turned = namespace(part).matrix_transpose(part)

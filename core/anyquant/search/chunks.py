@@ -7,7 +7,8 @@ from operator import itemgetter
 from typing import Any
 
 from anyquant.common.arrays import Array, count_dtype, is_chunked, namespace, replace
-from anyquant.search.scan import Found, Matrix, best
+from anyquant.ops.operands import Operand, map_arrays
+from anyquant.search.scan import Found, best
 from anyquant.search.vectors import Vectors
 from anyquant.storage.trees import map_leaves
 from anyquant.tensor import QuantizedTensor
@@ -18,6 +19,8 @@ Search = Callable[[Array, Vectors, Array | None, Vectors | None, int], Found]
 def by_chunks(
     search: Search, x: Array, among: Vectors, allowed: Array | None, wider: Vectors | None, k: int
 ) -> Found:
+    like = among.array
+
     def part(start: int, stop: int) -> Found:
         def cut(own: Vectors | None) -> Vectors | None:
             return own and Vectors(own.matrix[start:stop], own.centre)
@@ -26,12 +29,11 @@ def by_chunks(
         found = _lazily(search, (x, cut(among), mask, cut(wider), count), x.shape[0], count, like)
         return Found(found.scores, replace(found.rows + start, found.rows < 0, -1))
 
-    like = among.array
     parts = [part(*span) for span in pairwise(_edges(among.matrix))]
     return _lazily(best, (parts, k), x.shape[0], k, like)
 
 
-def _edges(matrix: Matrix) -> list[int]:
+def _edges(matrix: Operand) -> list[int]:
     """Return the first row of each chunk, and the end. No block of scales is split."""
     if not isinstance(matrix, QuantizedTensor):
         return sorted({0, *accumulate(matrix.chunks[0])})
@@ -48,10 +50,10 @@ def _lazily(call: Callable[..., Found], arguments: Any, count: int, k: int, like
         if not is_chunked(leaf):
             return leaf
         arrays.append(leaf.rechunk(-1))
-        return ...
+        return ...  # The task puts the computed array in place of this mark.
 
     xp, meta = namespace(like), like._meta.reshape(0, 0)
-    task = partial(_on_blocks, call, _map_arrays(taken, arguments))
+    task = partial(_on_blocks, call, _map_tree(taken, arguments))
     # The axes have no common lengths, so each array gets labels of its own.
     labelled = [
         item
@@ -66,11 +68,8 @@ def _lazily(call: Callable[..., Found], arguments: Any, count: int, k: int, like
 
 def _on_blocks(call: Callable[..., Found], arguments: Any, *blocks: Array) -> Found:
     waiting = iter(blocks)
-    return call(*_map_arrays(lambda leaf: next(waiting) if leaf is ... else leaf, arguments))
+    return call(*_map_tree(lambda leaf: next(waiting) if leaf is ... else leaf, arguments))
 
 
-def _map_arrays(convert: Callable[[Any], Any], tree: Any) -> Any:
-    def converted(_: str, leaf: Any) -> Any:
-        return leaf._map(convert) if isinstance(leaf, QuantizedTensor) else convert(leaf)
-
-    return map_leaves(converted, tree)
+def _map_tree(convert: Callable[[Any], Any], tree: Any) -> Any:
+    return map_leaves(lambda _, leaf: map_arrays(convert, leaf), tree)

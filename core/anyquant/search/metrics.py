@@ -28,6 +28,7 @@ def nearest(
     metric: str,
     candidates: int,
 ) -> Found:
+    """Return the ``k`` best rows. If ``wider`` is given, it rescores the best ``candidates``."""
     xp = namespace(x)
     if metric == "cosine":
         x = x / clamp(xp.max(xp.abs(x), axis=1, keepdims=True), low=FLOAT32_SMALLEST_NORMAL)

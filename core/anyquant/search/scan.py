@@ -17,14 +17,13 @@ from anyquant.common.arrays import (
     widen,
 )
 from anyquant.dispatch.lookup import accelerated
+from anyquant.ops.operands import Operand
 from anyquant.ops.products import panels_of
 from anyquant.storage.layout import arrays_of
 from anyquant.tensor import QuantizedTensor
 
 PANEL = 2**21  # No array of values or scores is much larger than this.
 _LEAST_COMPILED = 2**16  # Fewer values than this do not repay the wait for a kernel.
-
-Matrix = QuantizedTensor | Array
 
 
 class Found(NamedTuple):
@@ -37,13 +36,13 @@ class Found(NamedTuple):
 class Terms(NamedTuple):
     """A score is ``(product + shift) * factor + offset``. A factor is not negative."""
 
-    shifts: Array  # One for each query. The others have one for each row.
+    shifts: Array  # There is a shift for each query. The other terms have a value for each row.
     factors: Array | None
     offsets: Array | None
     allowed: Array | None
 
 
-def largest_products(x: Array, matrix: Matrix, k: int, terms: Terms) -> Found:
+def largest_products(x: Array, matrix: Operand, k: int, terms: Terms) -> Found:
     """Return the ``k`` best scores of each row of ``x``, for a matrix without a transform."""
     if (result := _by_kernel("largest_products", x, matrix, k, terms)) is not None:
         return Found(*result)
@@ -59,7 +58,7 @@ def largest_products(x: Array, matrix: Matrix, k: int, terms: Terms) -> Found:
     return found[0]
 
 
-def squared_distances(point: Array, matrix: Matrix) -> Array:
+def squared_distances(point: Array, matrix: Operand) -> Array:
     """Return the squared distance of each row from a vector."""
     if (result := _by_kernel("squared_distances", point, matrix)) is not None:
         return result
@@ -78,7 +77,10 @@ def best(parts: list[Found], k: int) -> Found:
 
 
 def _places_of_largest(keys: Array, k: int) -> Array:
-    """The standard can only sort. The best keys lie in the groups with the best peaks."""
+    """Return the places of the ``k`` largest keys in each row, largest first.
+
+    The Array API has no partial sort, so only the ``k`` groups with the largest peaks are sorted.
+    """
     xp, (count, length) = namespace(keys), keys.shape
     if (size := math.isqrt(length // k)) < 4:
         return xp.argsort(-keys, axis=1, stable=True)[:, : min(k, length)]
@@ -90,14 +92,14 @@ def _places_of_largest(keys: Array, k: int) -> Array:
     return pick(places, _places_of_largest(pick(keys, places), k))
 
 
-def _by_kernel(operation: str, x: Array, matrix: Matrix, *more: Any) -> Any:
+def _by_kernel(operation: str, x: Array, matrix: Operand, *more: Any) -> Any:
     if not isinstance(matrix, QuantizedTensor) or matrix.size < _LEAST_COMPILED:
         return None
     stored = tuple(array for _, array in arrays_of("", matrix))
     return accelerated(operation, x, stored, matrix.shape, matrix.scheme, *more)
 
 
-def _panels(matrix: Matrix, height: int) -> Iterator[tuple[slice, Array]]:
+def _panels(matrix: Operand, height: int) -> Iterator[tuple[slice, Array]]:
     rows, columns = matrix.shape
     if isinstance(matrix, QuantizedTensor):
         return panels_of(matrix, namespace(matrix.data).float32, height * columns)

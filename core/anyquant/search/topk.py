@@ -17,10 +17,10 @@ from anyquant.common.arrays import (
     namespace,
     widen,
 )
-from anyquant.common.options import check_choice, is_integer
+from anyquant.common.options import check_choice, check_count, is_integer
 from anyquant.dispatch.lookup import beside, place, use_backend, working_on
 from anyquant.errors import DTypeError, NonFiniteError, OptionError, ShapeError
-from anyquant.ops.products import are_together
+from anyquant.ops.operands import are_together
 from anyquant.search.chunks import Search, by_chunks
 from anyquant.search.metrics import METRICS, nearest
 from anyquant.search.vectors import Vectors
@@ -76,8 +76,7 @@ def topk(
         ([22.0, 7.0], [1, 2])
     """
     check_choice("metric", metric, METRICS)
-    if not is_integer(k) or k < 1:
-        raise OptionError(f"k must be a positive integer, not {k!r}")
+    check_count("k", k)
     if candidates is not None and (rescore is None or not is_integer(candidates) or candidates < k):
         raise OptionError(f"candidates needs rescore, and must be at least k, not {candidates!r}")
     with use_backend(backend), working_on((among := Vectors.of(q, "q")).array) as like:
@@ -110,7 +109,7 @@ def _queries(given: SupportsArrayAPI | QuantizedTensor, among: Vectors) -> Array
 
 
 def _beside(x: Array, like: Array) -> Array:
-    """Move an array to the vectors. One that is known stays so, to be checked at once."""
+    """Move an array to the vectors. It does not become a Dask array, so it is checked at once."""
     return beside(x, like._meta if is_chunked(like) and not is_chunked(x) else like)
 
 

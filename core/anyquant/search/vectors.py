@@ -1,6 +1,5 @@
 """Quantizes vectors for search, around their centre and with their lengths kept."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace as changed
 from typing import Any, NamedTuple
@@ -25,21 +24,22 @@ from anyquant.formats.floating import Float
 from anyquant.methods.blocks import Blocks
 from anyquant.methods.moments import folded_sums, mean_magnitude
 from anyquant.ops.concatenation import concat
+from anyquant.ops.operands import Operand, data_of
 from anyquant.ops.quantization import quantize
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
-from anyquant.search.scan import Matrix
 from anyquant.tensor import QuantizedTensor, assemble
 
-_PIECE, _SAMPLE = 2**21, 2**14
-# The mean counts this many zero vectors too, since that of very few vectors is a poor centre.
+_PIECE = 2**21  # About this many values are quantized at a time.
+_SAMPLE = 2**14  # The centre is the mean of at most this many vectors.
+# The mean also counts this many zero vectors, since very few vectors give a poor centre.
 _PRIOR = 4
 
 
 class Vectors(NamedTuple):
     """The rows of a matrix plus a centre. Any columns beyond the centre's are padding."""
 
-    matrix: Matrix
+    matrix: Operand
     centre: Array | None
 
     @classmethod
@@ -57,7 +57,7 @@ class Vectors(NamedTuple):
         if matrix.ndim != 2:
             raise ShapeError(f"{what} must have a vector in each row, not shape {matrix.shape}")
         if centre is not None:
-            centre = widen(beside(centre, cls(matrix, None).array))
+            centre = widen(beside(centre, data_of(matrix)))
             if centre.ndim != 1 or centre.shape[0] > matrix.shape[1]:
                 raise ShapeError(f"a centre of shape {centre.shape} does not fit {matrix.shape}")
         return cls(matrix, centre)
@@ -69,7 +69,7 @@ class Vectors(NamedTuple):
     @property
     def array(self) -> Array:
         """An array in the library and on the device of the vectors."""
-        return self.matrix.data if isinstance(self.matrix, QuantizedTensor) else self.matrix
+        return data_of(self.matrix)
 
 
 def padded(x: Array, width: int) -> Array:
@@ -120,7 +120,7 @@ def quantize_vectors(
         count, width = x.shape
         if like is None:
             scheme = get_scheme("tcq4" if scheme is None else scheme)
-            centre, stored = _centre(x), width + -width % _multiple(scheme)
+            centre, stored = _centre(x), width + -width % scheme.run_length(1)
         else:
             matrix, centre = Vectors.of(like, "like")
             if scheme is not None or centre is None or not isinstance(matrix, QuantizedTensor):
@@ -129,10 +129,8 @@ def quantize_vectors(
                 raise ShapeError(f"like has vectors of {centre.shape[0]} values, not {width}")
             scheme, centre, stored = matrix.scheme, beside(centre, x), matrix.shape[1]
         if not count * width or not _scales_rows(scheme, (count, stored)):
-            return {
-                "vectors": quantize(padded(widen(x) - centre, stored), scheme),
-                "centre": centre,
-            }
+            vectors = quantize(padded(widen(x) - centre, stored), scheme)
+            return {"vectors": vectors, "centre": centre}
         step = count if is_lazy(x) else (_PIECE // (8 * stored) + 1) * 8
         pieces = [
             _with_lengths(padded(widen(x[rows, :]) - centre, stored), scheme)
@@ -151,11 +149,6 @@ def _centre(x: Array) -> Array:
     return folded_sums(divide(sample, sample.shape[0] + _PRIOR).T)
 
 
-def _multiple(scheme: Scheme) -> int:
-    """Return the number that the width of a scheme's rows must be a multiple of."""
-    return math.lcm(*(run.size or 1 for run in (scheme.codec, scheme.transform) if run))
-
-
 def _scales_rows(scheme: Scheme, shape: tuple[int, int]) -> bool:
     """Return whether each row has one scale, which is fine enough to set its length."""
     if not scheme.scaled or scheme.has_offset or scheme.tensor_scale or scheme.run_axis != -1:
@@ -166,6 +159,7 @@ def _scales_rows(scheme: Scheme, shape: tuple[int, int]) -> bool:
 
 
 def _with_lengths(x: Array, scheme: Scheme) -> QuantizedTensor:
+    """Quantize ``x``, and adjust the scale of each row so that the row keeps its length."""
     q, rows = quantize(x, scheme), get_scheme("int8-row")
     wanted, held = (
         mean_magnitude(Blocks(own, rows, "saturate", None), squared=True)
