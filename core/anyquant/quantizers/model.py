@@ -26,12 +26,7 @@ from anyquant.observers.moments import Moments
 from anyquant.observers.observer import Observer
 from anyquant.ops.quantization import quantize
 from anyquant.quantizers.config import QuantizationConfig, is_mixed
-from anyquant.quantizers.engine import (
-    Precision,
-    check_config,
-    compression_of,
-    quantize_by,
-)
+from anyquant.quantizers.engine import Precision, check_config, compression_of, quantize_by
 from anyquant.registry.entries import registry
 from anyquant.storage.saving import save
 from anyquant.storage.state import pack_state, read_state, unpack_state
@@ -238,10 +233,7 @@ class ModelQuantizer:
             by_layer[prefix][statistic] = array
         for number, record in enumerate(records if isinstance(records, list) else [None]):
             name, batches, moments = _read_layer(record)
-            own = {
-                key: self._placed(array, floating=False)
-                for key, array in by_layer[str(number)].items()
-            }
+            own = {key: place(array, self._device) for key, array in by_layer[str(number)].items()}
             with self._layer(name) as config:
                 if (observer := _observer_for(config)) is not None:
                     if not own:
@@ -273,10 +265,9 @@ class ModelQuantizer:
             f"the nearest calibrated name is {self._names.nearest(name)!r}"
         )
 
-    def _placed(self, array: Array, floating: bool = True) -> Array:
+    def _placed(self, array: Array) -> Array:
         array = place(array, self._device)
-        if floating:
-            float_dtype_name(array.dtype)
+        float_dtype_name(array.dtype)
         return array
 
 

@@ -66,7 +66,7 @@ def version_for(record: Any) -> int:
 
 
 def _describe_runs(scheme: Scheme) -> dict[str, Any]:
-    """Its kind is one of its own, so that no reader can decode it and overlook the transform."""
+    """Use a separate kind, so that an older reader fails instead of ignoring the transform."""
     transform = scheme.transform and _describe_transform(scheme.transform)
     runs = {"kind": "runs", "transform": transform, "run_axis": scheme.run_axis}
     return {**_describe(scheme, 0), **runs}
@@ -96,12 +96,8 @@ def _describe(subject: Scheme | Format, level: int) -> dict[str, Any]:
         raise SchemeError(f"{what} {subject.name!r} can only be saved once a plugin registers it")
     named = {"name": entry.name, "plugin": entry.plugin}
     if isinstance(subject, Coded):
-        return {
-            "kind": "codec",
-            **named,
-            "size": subject.codec.size,
-            "nbytes": subject.codec.nbytes,
-        }
+        codec = subject.codec
+        return {"kind": "codec", **named, "size": codec.size, "nbytes": codec.nbytes}
     return {"kind": "registered", **named}
 
 

@@ -12,7 +12,7 @@ from anyquant.tensor import QuantizedTensor
 
 
 def runnable(node: Any) -> Any:
-    """Return a container of a tree in the class that can run its weight, quantized or not."""
+    """Give an Equinox layer the class that can run its weight. Other nodes stay as they are."""
     layers = sys.modules.get("equinox.nn")
     if layers is None or not isinstance(
         node, layers.Conv | layers.ConvTranspose | layers.Embedding

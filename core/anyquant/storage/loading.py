@@ -60,6 +60,7 @@ def load(
 
 
 def _mapped_tensors(path: str | os.PathLike[str]) -> Any:
+    """Ask only the readers that take ``mmap``. The last, ``read_tensors``, answers or raises."""
     readers = (entry.value for entry in reversed(registry().entries("tensor_files")))
     answers = (read(path, mmap=True) for read in readers if "mmap" in (keywords(read) or ()))
     return next(answer for answer in answers if answer is not None)

@@ -50,7 +50,7 @@ def save(path: str | os.PathLike[str], tensors: Any) -> None:
 
 
 def file_layout(infos: list[TensorInfo], more: Mapping[str, str] | None = None) -> FileLayout:
-    file_specs(infos)
+    file_specs(infos)  # This raises if two tensors would be stored under one name.
     metadata = {**file_metadata(infos), **(more or {})}
     return safetensors_layout({i.name: array_specs(i) for i in infos}, metadata)
 
@@ -61,10 +61,9 @@ def stored_arrays(info: TensorInfo, value: QuantizedTensor | SupportsArrayAPI) -
 
 
 def tensor_info(name: str, value: QuantizedTensor | SupportsArrayAPI) -> TensorInfo:
-    if isinstance(value, QuantizedTensor):
-        with naming(f"tensor {name!r}"):
-            value._check_before_use()
-        return TensorInfo(name, value.shape, value.dtype, value.scheme)
     with naming(f"tensor {name!r}"):
-        namespace(value)
+        if isinstance(value, QuantizedTensor):
+            value._check_before_use()
+            return TensorInfo(name, value.shape, value.dtype, value.scheme)
+        namespace(value)  # This raises unless the value is an array.
     return TensorInfo(name, tuple(value.shape), dtype_name(value.dtype))

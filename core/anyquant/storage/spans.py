@@ -71,7 +71,7 @@ class SpanWriter:
                 continue
             data = memoryview(host().to_buffer(host().adopt(array)))
             filled = self._filled[number]
-            if filled == span.size == data.nbytes:
+            if filled == span.size == data.nbytes:  # A tensor's one scale comes with every piece.
                 continue
             if filled + data.nbytes > span.size:
                 raise PluginError(f"{self._name!r} arrived with more bytes than were announced")

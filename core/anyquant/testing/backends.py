@@ -59,14 +59,8 @@ def _check_results(backend: str, listed: list[Scheme], subject: str) -> None:
         x = samples.noise((6, samples.width_for(scheme)))
         _check_non_finite(backend, x, scheme, under)
         if not scheme.preset and isinstance(scheme.element, Int | Float):
-            _compare(
-                backend,
-                x,
-                scheme,
-                f"{under} with stochastic rounding",
-                rounding="stochastic",
-                seed=7,
-            )
+            where = f"{under} with stochastic rounding"
+            _compare(backend, x, scheme, where, rounding="stochastic", seed=7)
         if scheme.scaled:
             _check_ties(backend, x, scheme, under)
             _check_calibration(backend, x, scheme, under)
@@ -170,7 +164,8 @@ def _check_calibration(backend: str, x: Array, scheme: Scheme, subject: str) -> 
 
 def _check_inputs(backend: str, scheme: Scheme, subject: str) -> None:
     width = samples.width_for(scheme)
-    x, xp = samples.noise((6, width)), namespace(samples.noise((1,)))
+    x = samples.noise((6, width))
+    xp = namespace(x)
     for dtype in ("float16", "bfloat16", "float64"):
         cast = xp.astype(x, host().dtype(dtype, x))
         if _supports_dtype(backend, x, dtype):
@@ -199,9 +194,8 @@ def _check_delayed_scaling(backend: str, subject: str) -> None:
     def stream(name: str) -> tuple[list[QuantizedTensor], Any]:
         quantizer = FP8Quantizer(FP8Config(scaling="per_channel"))
         batches = (samples.noise((4, 75), spread=spread) for spread in (1, 4, 2.0**-14))
-        return [
-            quantizer.quantize(samples.copy_on(name, x)) for x in batches
-        ], quantizer.get_stats()
+        results = [quantizer.quantize(samples.copy_on(name, x)) for x in batches]
+        return results, quantizer.get_stats()
 
     with rule(_SAME_BITS, f"{subject} under delayed scaling"):
         (actual, counts), (expected, wanted) = _both(backend, stream)

@@ -1,6 +1,5 @@
 """The conformance check for a number format."""
 
-import copy
 import math
 from collections.abc import Callable
 
@@ -94,7 +93,7 @@ def _check_protocol(element: Format) -> None:
     require(ordered, f"min and max are {element.min!r} and {element.max!r}")
     level = working_max(element)
     require(level is None or 0 < level <= element.max, f"its working_max is {level!r}")
-    require(copy.deepcopy(element) in {element}, "a copy is unequal; use a frozen dataclass")
+    rules.require_equal_copies(element)
 
 
 def _offers(element: Format, values: Array, rounding: Rounding) -> bool:

@@ -31,7 +31,7 @@ class PlainLibrary(Backend):
             self._xp = namespace(module.asarray([0.0]))
         except (ImportError, AttributeError, TypeError) as error:
             raise BackendError(f"{name} is not an Array API library: {error}") from error
-        # NumPy can read this library's arrays on its default device, which would hide np.nanmax.
+        # NumPy can read arrays on this library's default device, so NumPy calls would go unnoticed.
         self._device = module.Device("device1") if name == "array_api_strict" else None
 
     def owns(self, x: Array) -> bool:

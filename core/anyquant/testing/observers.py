@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -50,16 +49,11 @@ def check_observer(
     subject = f"observer {getattr(observer, '__name__', observer)!r}"
     kind = registry().get("observers", observer) if isinstance(observer, str) else observer
     with rule("protocol", subject):
-        require(
-            isinstance(kind, type) and issubclass(kind, Calibrator),
-            "it is not a subclass of Calibrator",
-        )
+        is_calibrator = isinstance(kind, type) and issubclass(kind, Calibrator)
+        require(is_calibrator, "it is not a subclass of Calibrator")
     check_keywords(subject, kind, options)
-    with ExitStack() as stack:
-        name = observer if isinstance(observer, str) else "observer-under-test"
-        if not isinstance(observer, str):
-            stack.enter_context(samples.registered("observers", name, kind))
-        stack.enter_context(use_backend(backend))
+    name = observer if isinstance(observer, str) else "observer-under-test"
+    with samples.registered_if_unknown("observers", name, kind), use_backend(backend):
         for scheme in samples.schemes_from(schemes):
             _check_under(name, kind(**options), options, scheme, backend, subject)
 

@@ -1,5 +1,6 @@
 """Assertions for the conformance checks, which report the rule and the value that breaks it."""
 
+import copy
 import math
 import warnings
 from collections.abc import Iterator, Mapping
@@ -92,6 +93,10 @@ def require_same_tensor(actual: QuantizedTensor, expected: QuantizedTensor, what
 def require_finite(actual: Array, given: Array) -> None:
     actual, given = precise(actual), precise(given)
     require_all(namespace(actual).isfinite(actual), "{x} came back as {y}", x=given, y=actual)
+
+
+def require_equal_copies(value: object) -> None:
+    require(copy.deepcopy(value) in {value}, "a copy is unequal; use a frozen dataclass")
 
 
 def require_same_error(x: Array, actual: Array, expected: Array) -> None:

@@ -1,6 +1,5 @@
 """The conformance checks for transforms and codecs, which work on runs of values."""
 
-import copy
 import math
 from collections.abc import Callable, Sequence
 
@@ -49,7 +48,7 @@ def check_transform(
             require(isinstance(made, Transform), f"a transform has {wanted}")
             require(made.name.isalpha() and made.name.islower(), "its name is not small letters")
             require(made.size == size, f"its size is {made.size!r}")
-            _require_equal_copies(made)
+            rules.require_equal_copies(made)
         runs = samples.noise((_ROWS, size or 96))
         for function in (made.forward, made.inverse):
             _check_call(function, runs, "float32", runs.shape[1], backend, subject)
@@ -77,7 +76,7 @@ def check_codec(codec: str | Codec, *, backend: str = "numpy") -> None:
         wanted = "name, size, nbytes, encode and decode, and can be hashed"
         require(is_codec(made) and not isinstance(made, type), f"a codec has {wanted}")
         scheme = Scheme(Coded(made), (None,))
-        _require_equal_copies(made)
+        rules.require_equal_copies(made)
     blocks = samples.noise((max(_ROWS, 512 // made.size), made.size))
     xp = namespace(blocks)
     codes = _check_call(made.encode, blocks, "uint8", made.nbytes, backend, subject)
@@ -93,10 +92,6 @@ def check_codec(codec: str | Codec, *, backend: str = "numpy") -> None:
         require_all(xp.abs(levels) <= LARGEST_LEVEL, "it decodes {level}", level=levels)
     with samples.registered_if_unknown("codecs", made.name, made):
         check_scheme(scheme, made.size * math.ceil(16 / made.size), backend, subject)
-
-
-def _require_equal_copies(value: object) -> None:
-    require(copy.deepcopy(value) in {value}, "a copy is unequal; use a frozen dataclass")
 
 
 def _check_call(

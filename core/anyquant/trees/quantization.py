@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from anyquant.common.arrays import LARGEST_VALUE, DType, dtype_name, is_traced, size_of
@@ -56,21 +57,16 @@ def quantize_tree(
         >>> first["weight"].scheme, second["weight"].scheme, second["bias"].dtype
         (<Scheme int8-row>, <Scheme int4-g32>, dtype('float32'))
     """
-    schemes = _schemes(leaves_of(tree), as_recipe(scheme))
     before = after = 0
 
-    def converted(path: str, leaf: Any) -> Any:
+    def converted(path: str, leaf: Any, own: Scheme) -> Any:
         nonlocal before, after
-        if leaf is None or path not in schemes:
-            return leaf
-        with naming(f"leaf {path!r}"):
-            check_cast(leaf, schemes[path])
-            quantized = quantize(_refusing_gradients(path, leaf), schemes[path], **options)
+        quantized = quantize(_refusing_gradients(path, leaf), own, **options)
         before += TensorInfo(path, quantized.shape, dtype_name(leaf.dtype)).nbytes
         after += quantized.nbytes
         return quantized
 
-    result = map_leaves(converted, tree)
+    result = _map_chosen(converted, tree, as_recipe(scheme))
     if after > before:
         grown = f"The weights grew from {before:,} to {after:,} bytes"
         warn_of([f"{grown}; choose fewer bits, or a scheme with fewer scales."])
@@ -107,16 +103,8 @@ def fake_quantize_tree(
         >>> aq.fake_quantize_tree(layer, "int4")
         {'weight': array([[7., 1.]], dtype=float32), 'bias': array([0.5], dtype=float32)}
     """
-    schemes = _schemes(leaves_of(tree), as_recipe(scheme))
-
-    def rounded(path: str, leaf: Any) -> Any:
-        if leaf is None or path not in schemes:
-            return leaf
-        with naming(f"leaf {path!r}"):
-            check_cast(leaf, schemes[path])
-            return fake_quantize(leaf, schemes[path], **options)
-
-    return map_leaves(rounded, tree)
+    recipe = as_recipe(scheme)
+    return _map_chosen(lambda _, leaf, own: fake_quantize(leaf, own, **options), tree, recipe)
 
 
 def dequantize_tree(tree: Any, dtype: str | DType | None = None) -> Any:
@@ -142,6 +130,20 @@ def dequantize_tree(tree: Any, dtype: str | DType | None = None) -> Any:
     return map_leaves(
         lambda _, leaf: leaf.dequantize(dtype) if isinstance(leaf, QuantizedTensor) else leaf, tree
     )
+
+
+def _map_chosen(convert: Callable[[str, Any, Scheme], Any], tree: Any, recipe: Recipe) -> Any:
+    """Return the tree with ``convert(path, leaf, scheme)`` for each leaf that gets a scheme."""
+    schemes = _schemes(leaves_of(tree), recipe)
+
+    def converted(path: str, leaf: Any) -> Any:
+        if leaf is None or path not in schemes:
+            return leaf
+        with naming(f"leaf {path!r}"):
+            check_cast(leaf, schemes[path])
+            return convert(path, leaf, schemes[path])
+
+    return map_leaves(converted, tree)
 
 
 def _schemes(leaves: dict[str, Any], recipe: Recipe) -> dict[str, Scheme]:
@@ -194,7 +196,7 @@ def _key(path: str) -> str:
 
 
 def _for_leaf(scheme: Scheme, path: str, leaf: Any) -> Scheme:
-    """A convolution's last axis is too short to pay for a scale, so its row is a whole output."""
+    """Give a convolution a scale per output, since its last axis is too short to pay for one."""
     is_convolution = leaf.ndim > 2 and leaf.shape[-1] < SHORTEST_ROW
     if not is_convolution or scheme.block != (None,) or scheme.has_runs:
         return scheme
