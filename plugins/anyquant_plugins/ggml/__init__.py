@@ -21,7 +21,7 @@ def _methods(module: str, minmax: str, mse: str) -> dict[str, str]:
 
 
 _FITTED, _SPANNED = partial(_methods, "methods", "fitted"), partial(_methods, "methods", "spanned")
-# These types have no search that favours outliers. With eight bits, none would be clipped by much.
+# Plain mse stands in for the types that have no search which favours outliers.
 _UNWEIGHTED = dict.fromkeys(_FOR_MIXTURES, "anyquant.methods.mse:mse")
 _METHODS = {
     # The core's mse already starts from GGUF's reference scale.

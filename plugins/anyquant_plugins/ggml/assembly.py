@@ -3,11 +3,12 @@
 from anyquant import QuantizedTensor, ScaleError, Scheme
 from anyquant.common.arrays import is_lazy
 from anyquant.dispatch.lookup import kernels_for
-from anyquant.extend import Array, Rounding, Shape, namespace
+from anyquant.extend import Array, Shape, namespace
 from anyquant.formats.floating import FP16
+from anyquant.formats.rounding import NEAREST
 from anyquant.tensor import unchecked
 
-_HALVES, _NEAREST = Scheme(FP16, scale_dtype=None), Rounding()
+_HALVES = Scheme(FP16, scale_dtype=None)
 
 
 def check_half(values: Array, part: str) -> None:
@@ -21,11 +22,11 @@ def check_half(values: Array, part: str) -> None:
 
 def to_half(values: Array) -> Array:
     """Round to the nearest fp16 values, and return them as float32."""
-    return kernels_for(values, _HALVES).round_trip(values, _HALVES, None, _NEAREST)[0]
+    return kernels_for(values, _HALVES).round_trip(values, _HALVES, None, NEAREST)[0]
 
 
 def pack_halves(values: Array) -> Array:
-    return kernels_for(values, _HALVES).encode(values, _HALVES, None, _NEAREST)[0]
+    return kernels_for(values, _HALVES).encode(values, _HALVES, None, NEAREST)[0]
 
 
 def assembled(

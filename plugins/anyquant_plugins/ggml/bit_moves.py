@@ -22,7 +22,7 @@ class Move(NamedTuple):
 
 
 Moves = tuple[Move, ...]
-# Each piece takes the next so many bits of the source that it names.
+# Each piece is the name of a source, and the number of bits that it takes next from that source.
 Stream = tuple[tuple[str, int], ...]
 
 
@@ -54,7 +54,7 @@ def reversed_moves(moves: Moves) -> Moves:
 
 
 def moved_bits(*sources: tuple[Array, Moves]) -> Array:
-    """Return the rows of bytes that each matrix's moves make together. They must reach them all."""
+    """Apply each matrix's moves, and return the rows that they build. Every byte must get bits."""
     largest = max((matrix for matrix, _ in sources), key=lambda matrix: matrix.shape[1])
     if (moved := accelerated("ggml.move_bits", largest, sources)) is not None:
         return moved

@@ -63,8 +63,8 @@ def run(step: Callable[..., Any], x: Array, *arguments: Any) -> Any:
     return step(x, *arguments) if result is None else result
 
 
-def as_rows(x: Array, grid: Grid) -> Array:
-    return clamp(reshaped(widen(x), (-1, grid.size)), -LARGEST_VALUE, LARGEST_VALUE)
+def as_rows(x: Array, width: int) -> Array:
+    return clamp(reshaped(widen(x), (-1, width)), -LARGEST_VALUE, LARGEST_VALUE)
 
 
 def reciprocal(scale: Array) -> Array:
@@ -76,7 +76,7 @@ def reciprocal(scale: Array) -> Array:
 
 def outlier_weights(x: Array, weights: Array | None, width: int) -> Array:
     """Return ``weights`` times ``1 + (x / (2 * rms)) ** 2``, for rows of ``width`` values."""
-    xp, rows = namespace(x), clamp(reshaped(widen(x), (-1, width)), -LARGEST_VALUE, LARGEST_VALUE)
+    xp, rows = namespace(x), as_rows(x, width)
     squares = rows * rows
     # The kernels keep one running sum in each of 16 lanes.
     lanes = xp.cumulative_sum(reshaped(squares, (-1, width // 16, 16)), axis=1)[:, -1, :]
@@ -86,7 +86,7 @@ def outlier_weights(x: Array, weights: Array | None, width: int) -> Array:
 
 def fit(x: Array, weights: Array | None, grid: Grid, trials: Trials) -> tuple[Array, Array]:
     """Return each block's best scale and offset among the trials, not yet rounded for storage."""
-    xp, rows = namespace(x), as_rows(x, grid)
+    xp, rows = namespace(x), as_rows(x, grid.size)
     weights = _weight_rows(weights, rows)
     spanning, low = _spanning(rows, grid, trials.signed)
     best = spanning, low, xp.full_like(low, math.inf)
@@ -148,11 +148,7 @@ def _regress(rows: Array, weights: Array, grid: Grid, step: Array, origin: Array
         slope = products * reciprocal(squares)
         return step + step * slope, origin, (error - slope * products) * (step * step)
 
-    mass, level_sum, residual_sum = (
-        _total(weights),
-        _total(weighted_levels),
-        _total(weighted_residuals),
-    )
+    mass, level_sum, residual_sum = map(_total, (weights, weighted_levels, weighted_residuals))
     spread = mass * squares - level_sum * level_sum
     spread = replace(spread, spread <= mass * squares * LEAST_SPREAD, 0)
     slope = (mass * products - level_sum * residual_sum) * reciprocal(spread)
@@ -171,7 +167,7 @@ def choose(
     x: Array, weights: Array | None, grid: Grid, scale: Multiples, offset: Multiples, moves: Pairs
 ) -> Scored:
     """Try each of ``moves`` on the scale and offset counts. Return the best, and their error."""
-    xp, rows = namespace(x), as_rows(x, grid)
+    xp, rows = namespace(x), as_rows(x, grid.size)
     weights = _weight_rows(weights, rows)
     column = scale.counts[:, None]
     best = column, column, xp.full_like(column, math.inf)
@@ -186,7 +182,7 @@ def choose(
 
 def encode(x: Array, grid: Grid, scale: Array, offset: Array) -> Array:
     """Return the nearest codes, packed."""
-    return pack_codes(nearest_codes(as_rows(x, grid), grid, scale, offset), grid.element)
+    return pack_codes(nearest_codes(as_rows(x, grid.size), grid, scale, offset), grid.element)
 
 
 def nearest_codes(rows: Array, grid: Grid, scale: Array, offset: Array | None) -> Array:

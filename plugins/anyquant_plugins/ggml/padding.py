@@ -78,7 +78,7 @@ class Padded:
         """Turn the quantized ``values`` into the original tensor: saturate, and drop padding."""
         if (rows := self._unbounded) is not None:
             xp = namespace(rows)
-            bounded = as_rows(replace(rows, xp.isnan(rows), 0), self.grid)
+            bounded = as_rows(replace(rows, xp.isnan(rows), 0), self.grid.size)
             saturated = nearest_codes(bounded, self.grid, q.scale, q.offset)
             codes = xp.astype(reshaped(q.codes, rows.shape), xp.int32)
             codes = xp.where(xp.isfinite(rows), codes, saturated)

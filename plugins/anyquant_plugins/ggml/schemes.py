@@ -26,7 +26,7 @@ SCHEMES = {
     "q5_k": Scheme(Int(5, signed=False), (32,), scale_dtype=_SIX_BITS, offset_dtype=_SIX_BITS),
     "q6_k": Scheme(Int(6), (16,), scale_dtype=Scheme(Int(8), (16,), scale_dtype=FP16)),
 }
-# The core's methods serve these.
+# These presets need no ``Grid``, because general methods choose their scales.
 SIMPLE = {
     "tq2_0": Scheme(Codebook((-1, 0, 1), "tq2_0"), (256,), scale_dtype=FP16),
     "q1_0": Scheme(Codebook((-1, 1), "binary"), (128,), scale_dtype=FP16),

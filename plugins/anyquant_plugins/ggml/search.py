@@ -73,8 +73,8 @@ def store(
         else:
             unit, counts = to_half(ideal), xp.ones_like(ideal)
         units.append(unit)
-        flat = (reshaped(part, (-1,)) for part in (counts, xp.broadcast_to(unit, counts.shape)))
-        multiples.append(Multiples(next(flat), next(flat), *bounds))
+        repeated = xp.broadcast_to(unit, counts.shape)
+        multiples.append(Multiples(reshaped(counts, (-1,)), reshaped(repeated, (-1,)), *bounds))
     chosen = run(fit.choose, padded.values, padded.weights, padded.grid, *multiples, moves)
     scale_counts, offset_counts, errors = (reshaped(part, shape) for part in chosen)
     return Choice(scale_counts, units[0], offset_counts, units[1], errors)

@@ -15,17 +15,23 @@ ALMOST_HALF = 0.5 - 2.0**-25
 
 def span(x: Array, grid: Grid) -> tuple[Array, ...]:
     """Encode whole, finite blocks. Return the packed codes, scales and any offsets."""
-    xp, rows = namespace(x), as_rows(x, grid)
-    codes, parts = _unrounded(rows, grid)
+    xp, rows = namespace(x), as_rows(x, grid.size)
+    parts = block_scales(rows, grid)
     for part, values in zip(("scale", "minimum"), parts, strict=False):
         check_half(values, part)
+    levels = (rows - parts[1] if grid.has_offset else rows) * reciprocal(parts[0])
+    if grid.bits == 8:
+        nudge = replace(xp.full_like(levels, ALMOST_HALF), levels < 0, -ALMOST_HALF)
+        codes = xp.trunc(levels + nudge)
+    else:
+        codes = xp.trunc(levels + (0.5 - grid.lowest)) + grid.lowest
     codes = xp.astype(clamp(codes, high=grid.highest), xp.int32)
     return pack_codes(codes, grid.element), *map(pack_halves, parts)
 
 
 def block_scales(x: Array, grid: Grid) -> tuple[Array, ...]:
     """Return each block's scale and any offset as columns, not yet rounded to fp16."""
-    xp, rows = namespace(x), as_rows(x, grid)
+    xp, rows = namespace(x), as_rows(x, grid.size)
     if grid.has_offset:
         low, high = xp.min(rows, axis=1, keepdims=True), xp.max(rows, axis=1, keepdims=True)
         # Libraries disagree on min(0.0, -0.0), and the sign ends up in the stored bytes.
@@ -35,12 +41,3 @@ def block_scales(x: Array, grid: Grid) -> tuple[Array, ...]:
     if grid.bits == 8:
         return (divide(xp.max(xp.abs(rows), axis=1, keepdims=True), grid.highest),)
     return (divide(pick(rows, xp.argmax(xp.abs(rows), axis=1, keepdims=True)), grid.lowest),)
-
-
-def _unrounded(rows: Array, grid: Grid) -> tuple[Array, tuple[Array, ...]]:
-    xp, parts = namespace(rows), block_scales(rows, grid)
-    levels = (rows - parts[1] if grid.has_offset else rows) * reciprocal(parts[0])
-    if grid.bits == 8:
-        nudge = replace(xp.full_like(levels, ALMOST_HALF), levels < 0, -ALMOST_HALF)
-        return xp.trunc(levels + nudge), parts
-    return xp.trunc(levels + (0.5 - grid.lowest)) + grid.lowest, parts

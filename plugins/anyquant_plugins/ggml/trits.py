@@ -10,7 +10,7 @@ from anyquant.methods.mse import mse
 from anyquant_plugins.ggml.schemes import SIMPLE
 from anyquant_plugins.ggml.shapes import reshaped
 
-# Each stretch of a record has so many bytes, with so many digits, the most significant first.
+# The stretches of a record, as (bytes, digits in each). The most significant digit comes first.
 _STRETCHES = ((32, 5), (16, 5), (4, 4))
 _DIGITS = 5
 
