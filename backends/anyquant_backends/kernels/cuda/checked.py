@@ -16,6 +16,7 @@ from anyquant_backends.kernels.cuda.probes import Path, Probe, path_of
 from anyquant_backends.kernels.cuda.variants import Variant
 
 _SHARED = "one of its kernels failed another probe"
+_STREAM = (999,)  # Packing has no blocks, so one probe of this shape stands for every call.
 
 
 @lru_cache(maxsize=256)
@@ -28,12 +29,28 @@ def _rule(rounding: Rounding) -> Rounding:
     return replace(rounding, seed=0) if rounding.mode == "stochastic" else rounding
 
 
+class _OffsetKernels(Piecewise):
+    """The kernels only read schemes with an offset, so the reference does the rest."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+
+    def decode(
+        self, data: Array, shape: Shape, scheme: Scheme, params: Params | None, dtype: DType
+    ) -> Array:
+        return self._kernels.decode(data, shape, scheme, params, dtype)
+
+    def multiply(
+        self, x: Array, data: Array, shape: Shape, scheme: Scheme, params: Params | None
+    ) -> Array | None:
+        return self._kernels.multiply(x, data, shape, scheme, params)
+
+
 class CheckedKernels(Kernels):
     def __init__(self, launcher: Launcher) -> None:
         self.unchecked, self._launcher = CudaKernels(launcher), launcher
         self._launched: dict[tuple[Path, Hashable], set[Variant]] = {}
-        self._for_offsets = Piecewise()
-        vars(self._for_offsets).update(decode=self.decode, multiply=self.multiply)
+        self._for_offsets = _OffsetKernels(self)
 
     def _for(self, operation: str, x: Array, scheme: Scheme, *options: Any) -> Kernels:
         return self._choice(x, operation, scheme, dtype_name(x.dtype), tuple(x.shape), *options)
@@ -75,11 +92,11 @@ class CheckedKernels(Kernels):
         return self._for_offsets if scheme.has_offset else self
 
     def pack(self, values: Array, element: Format) -> Array:
-        kernels = self._choice(values, "pack", _bare(element), "float32", (999,))
+        kernels = self._choice(values, "pack", _bare(element), "float32", _STREAM)
         return kernels.pack(values, element)
 
     def unpack(self, data: Array, element: Format, count: int) -> Array:
-        kernels = self._choice(data, "unpack", _bare(element), "float32", (999,))
+        kernels = self._choice(data, "unpack", _bare(element), "float32", _STREAM)
         return kernels.unpack(data, element, count)
 
     def block_range(self, x: Array, scheme: Scheme) -> Any:
@@ -117,7 +134,7 @@ class CheckedKernels(Kernels):
         if (plan := product_of(scheme, shape, dtype := dtype_name(x.dtype), x.shape[0])) is None:
             return None
         stored = params and dtype_name(params.scale.dtype)
-        kernels = self._choice(x, "multiply", scheme, dtype, shape, plan[0], stored)
+        kernels = self._choice(x, "multiply", scheme, dtype, shape, plan.variant, stored)
         return kernels.multiply(x, data, shape, scheme, params)
 
     def encode_tallied(self, x: Array, scheme: Scheme, params: Params, rounding: Rounding) -> Any:

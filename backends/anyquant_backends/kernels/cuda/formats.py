@@ -12,16 +12,9 @@ from anyquant.definition.powers import power_rule
 from anyquant.definition.scales import divisors, smallest_scale
 from anyquant.extend import Rounding
 from anyquant.formats.floating import FP32
+from anyquant.formats.rounding import MODES
 from anyquant_backends.kernels.cuda import records
-from anyquant_backends.kernels.cuda.records import (
-    CELLS,
-    HARDWARE,
-    MODES,
-    Element,
-    Fit,
-    Portion,
-    Rule,
-)
+from anyquant_backends.kernels.cuda.records import CELLS, HARDWARE, Element, Fit, Portion, Rule
 
 _FAMILIES: dict[type, str] = {
     Int: "integer",

@@ -106,7 +106,7 @@ def group_shift(layout: Layout) -> int:
 
 
 def route_of(tiling: Tiling) -> str:
-    """Describe all that a tiling decides about the variants and the branches that a call takes."""
+    """Name the variants and branches that a call takes for this tiling. Each route is probed."""
     walk = walk_of(tiling)
     if group_shift(walk.layout):
         kind = "groups"

@@ -74,7 +74,7 @@ def on_device(device: int) -> Iterator[None]:
     """Make a device current, and then go back to the previous one if that is in use.
 
     Selecting a device makes a context there, which takes hundreds of megabytes. A new thread starts
-    on GPU 0, so CuPy's ``Device`` block would make one on leaving. Torch avoids it in this way too.
+    on GPU 0, so leaving CuPy's own ``Device`` block would make a context on GPU 0.
     """
     from cupy import cuda
 

@@ -2,7 +2,7 @@
 
 import math
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 from anyquant import Codebook, Format, Int, Params, Scheme
 from anyquant.common.arrays import LARGEST_VALUE, floats
@@ -10,6 +10,7 @@ from anyquant.common.waits import is_unreadable
 from anyquant.definition.tiling import tiling_of
 from anyquant.extend import Array, DType, Rounding, Shape, Tally, Tiling, dtype_name
 from anyquant.formats.packing import code_dtype_name, packed_size
+from anyquant.formats.rounding import NEAREST
 from anyquant_backends.kernels.cuda.call import Call
 from anyquant_backends.kernels.cuda.formats import (
     element_of,
@@ -31,12 +32,21 @@ from anyquant_backends.kernels.cuda.geometry import (
     team_threads,
     walk_of,
 )
-from anyquant_backends.kernels.cuda.records import DTYPES, PACK, BlockParams, Cast, Fit
+from anyquant_backends.kernels.cuda.launcher import Argument
+from anyquant_backends.kernels.cuda.records import (
+    DTYPES,
+    PACK,
+    BlockParams,
+    Cast,
+    Element,
+    Fit,
+    Layout,
+)
 from anyquant_backends.kernels.cuda.statistics import StatisticsKernels, find_range
 from anyquant_backends.kernels.cuda.variants import Variant
 
 MOST_INPUTS = 8  # With more rows than this, decoding and a float product are faster.
-_NEAREST = Rounding()
+_THREADS_PER_ROW = 8  # A warp of 32 threads multiplies four rows of the weights.
 _PER_TENSOR = Scheme(Int(8))  # Only its tiling is used.
 
 
@@ -62,18 +72,31 @@ def _cast_of(scheme: Scheme, dtype: str, rounding: Rounding) -> Cast:
     )
 
 
+class Product(NamedTuple):
+    """A variant of ``multiply``, and its arguments that depend only on the scheme and the shape."""
+
+    variant: Variant
+    layout: Layout
+    element: Element
+    table: Argument
+
+
 @lru_cache(maxsize=4096)
-def product_of(scheme: Scheme, shape: Shape, dtype: str, count: int) -> tuple[Any, ...] | None:
-    """Return the variant of ``multiply`` and its records, unless decoding is better."""
+def product_of(scheme: Scheme, shape: Shape, dtype: str, count: int) -> Product | None:
+    """Return how to multiply ``count`` rows by packed weights, or None if decoding is better."""
     element, layout = scheme.element, layout_of(tiling_of(scheme, shape))
     if count > MOST_INPUTS or shape[1] % PACK or not layout.whole_packs or dtype not in DTYPES:
         return None
-    variant = Variant("multiply", dtype, family_of(element), _compiled_bits(element))._replace(
+    variant = Variant(
+        "multiply",
+        dtype,
+        family_of(element),
+        _compiled_bits(element),
         packs=1 << (count - 1).bit_length(),
         run=math.gcd(4, shape[1] // PACK, layout.run_packs.value),
         shifted=scheme.two_sided or scheme.zero_point is not None,
     )
-    return variant, layout, element_of(element, scheme.scaled), table_of(element)
+    return Product(variant, layout, element_of(element, scheme.scaled), table_of(element))
 
 
 class Encoding:
@@ -153,7 +176,7 @@ class CudaKernels(StatisticsKernels):
 
     def store(self, values: Array, scheme: Scheme, params: Params | None) -> Array:
         call = Call(self.launcher, values)
-        encoding = Encoding(call, values, scheme, _NEAREST, decoded=False)
+        encoding = Encoding(call, values, scheme, NEAREST, decoded=False)
         encoding.run(call.params(params), None)
         return encoding.result()
 
@@ -176,7 +199,7 @@ class CudaKernels(StatisticsKernels):
         call, element, wanted = Call(self.launcher, data), scheme.element, dtype_name(dtype)
         written = "float32" if wanted == "float64" else wanted
         out, layout = call.new(shape, written), layout_of(tiling_of(scheme, shape))
-        cast = Cast.from_buffer_copy(_cast_of(scheme, written, _NEAREST))
+        cast = Cast.from_buffer_copy(_cast_of(scheme, written, NEAREST))
         cast.out = call.output(out)
         offsets = call.address(params and params.offset, "float32")
         arguments = (call.aligned(data), layout, call.params(params), offsets, cast)
@@ -188,17 +211,23 @@ class CudaKernels(StatisticsKernels):
     def multiply(
         self, x: Array, data: Array, shape: Shape, scheme: Scheme, params: Params | None
     ) -> Array | None:
-        """Multiply a few rows. They, and both scales and offsets, may also be of 16 bits."""
+        """Multiply a few rows. The rows, scales and offsets are read in their own dtypes."""
         count, dtype, (rows, columns) = x.shape[0], dtype_name(x.dtype), shape
         if (plan := product_of(scheme, shape, dtype, count)) is None:
             return None
-        call, (variant, layout, *records) = Call(self.launcher, x), plan
-        out, parts = call.new((count, rows), dtype), [0, 0, 0, 0]
+        call = Call(self.launcher, x)
+        out, parts, stored = call.new((count, rows), dtype), [0, 0, 0], 0
         if params is not None:
-            parts[:3] = map(call.address, (params.scale, params.zero_point, params.offset))
-            parts[3] = DTYPES.index(dtype_name(params.scale.dtype))
-        arguments = (call.aligned(x), count, call.aligned(data), rows, columns // PACK, layout)
-        call.launch(variant, 8 * rows, *arguments, *parts, *records, call.output(out))
+            parts = [
+                call.address(part) for part in (params.scale, params.zero_point, params.offset)
+            ]
+            stored = DTYPES.index(dtype_name(params.scale.dtype))
+        call.launch(
+            plan.variant,
+            _THREADS_PER_ROW * rows,
+            *(call.aligned(x), count, call.aligned(data), rows, columns // PACK, plan.layout),
+            *(*parts, stored, plan.element, plan.table, call.output(out)),
+        )
         return out
 
     def minmax(

@@ -3,7 +3,7 @@
 from ctypes import Array, Structure, c_float, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-from anyquant.formats.rounding import HASH_MULTIPLIERS
+from anyquant.formats.rounding import HASH_MULTIPLIERS, MODES
 
 THREADS = 256  # The number of threads in a thread block.
 PACK = 8  # A thread takes this many values at once, the fewest whose codes fill whole bytes.
@@ -14,7 +14,6 @@ CELLS = 32  # The grid over a codebook has one cell for each bank of shared memo
 DTYPES = ("float32", "float16", "bfloat16")
 SCALED_FAMILIES = ("integer", "floating", "codebook")
 FAMILIES = (*SCALED_FAMILIES, "power")
-MODES = ("nearest_even", "nearest_away", "toward_zero", "up", "down", "stochastic")
 HARDWARE = ("no_hardware", "fp8_e4m3", "fp8_e5m2")  # The formats that a GPU may encode natively.
 
 

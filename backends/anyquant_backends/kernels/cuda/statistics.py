@@ -6,12 +6,7 @@ from anyquant import Params, Scheme
 from anyquant.definition.tiling import tiling_of
 from anyquant.extend import Array, Binning, Kernels, Range, Tiling, namespace
 from anyquant_backends.kernels.cuda.call import Call
-from anyquant_backends.kernels.cuda.formats import (
-    element_of,
-    family_of,
-    is_served,
-    table_of,
-)
+from anyquant_backends.kernels.cuda.formats import element_of, family_of, is_served, table_of
 from anyquant_backends.kernels.cuda.geometry import divisor, shares_of, team_threads, walk_of
 from anyquant_backends.kernels.cuda.launcher import Launcher
 from anyquant_backends.kernels.cuda.records import Bins
