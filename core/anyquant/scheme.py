@@ -159,8 +159,10 @@ class Scheme:
     def _check_runs(self) -> None:
         if self.transform is not None and not isinstance(self.transform, Transform):
             raise SchemeError(f"expected a Transform, got {self.transform!r}")
-        if self.run_axis not in ((-1, -2) if self.has_runs else (-1,)):
+        axes = (-1, -2) if self.has_runs else (-1,)
+        if not is_integer(self.run_axis) or self.run_axis not in axes:
             raise SchemeError("run_axis is -1, or with a transform or a codec also -2")
+        self._set("run_axis", int(self.run_axis))
         for storage in (self.scale_dtype, self.offset_dtype):
             if isinstance(storage, Coded) or (isinstance(storage, Scheme) and storage.has_runs):
                 raise SchemeError(f"scales and offsets cannot be stored in {storage.name}")

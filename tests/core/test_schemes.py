@@ -87,3 +87,10 @@ def test_every_error_is_also_a_built_in_one():
     for error in errors:
         assert issubclass(error, aq.AnyquantError)
         assert issubclass(error, ValueError | TypeError | OSError | RuntimeError | AssertionError)
+
+
+def test_flags_and_axes_of_the_wrong_type_are_refused():
+    with pytest.raises(aq.SchemeError, match="signed must be True or False, not 2"):
+        aq.Int(4, signed=2)
+    with pytest.raises(aq.SchemeError, match="run_axis is -1"):
+        aq.Scheme(aq.Int(4), run_axis=-1.0)

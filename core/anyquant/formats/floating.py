@@ -38,6 +38,8 @@ class Float:
             raise SchemeError(f"specials cannot be {self.specials!r}; use {', '.join(SPECIALS)}")
         if not all(map(is_integer, layout)) or min(layout[:2]) < 1:
             raise SchemeError(f"a float format needs whole, positive bit counts, not {layout}")
+        for name in ("exponent_bits", "mantissa_bits", "bias"):
+            object.__setattr__(self, name, int(getattr(self, name)))
         if self.bits > 16 and (*layout, self.specials) != (8, 23, 127, "ieee"):
             raise SchemeError(f"a float format has at most 16 bits, not {self.bits}")
         if not -126 <= self.min_exponent <= self.max_exponent <= 127:

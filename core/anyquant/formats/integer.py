@@ -25,6 +25,10 @@ class Int:
     def __post_init__(self) -> None:
         if not is_integer(self.bits) or not 2 <= self.bits <= 16:
             raise SchemeError(f"an integer format has 2 to 16 bits, not {self.bits!r}")
+        for name in ("signed", "narrow"):
+            if (flag := getattr(self, name)) not in (False, True):
+                raise SchemeError(f"{name} must be True or False, not {flag!r}")
+            object.__setattr__(self, name, bool(flag))
         if self.narrow and not self.signed:
             raise SchemeError("only a signed integer format can be narrow")
         object.__setattr__(self, "bits", int(self.bits))

@@ -22,8 +22,11 @@ class PowerOfTwo:
     bias: int = 127
 
     def __post_init__(self) -> None:
-        whole = is_integer(self.bits) and is_integer(self.bias) and 2 <= self.bits <= 8
-        if not (whole and self.bias <= 149 and -126 <= self.max_exponent <= 127):
+        if whole := is_integer(self.bits) and is_integer(self.bias):
+            object.__setattr__(self, "bits", int(self.bits))
+            object.__setattr__(self, "bias", int(self.bias))
+        fits = whole and 2 <= self.bits <= 8 and self.bias <= 149
+        if not (fits and -126 <= self.max_exponent <= 127):
             raise SchemeError(
                 f"PowerOfTwo(bits={self.bits!r}, bias={self.bias!r}) needs 2 to 8 bits, "
                 "and values that float32 holds"

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from anyquant.common.options import check_flag, keywords
@@ -115,7 +114,7 @@ def load_tree(
         >>> aq.load_tree("tree.safetensors")["layers"][0].scheme
         <Scheme int4-g32>
     """
-    file = SafetensorsFile(Path(path))
+    file = SafetensorsFile(user_path(path))
     infos = {info.name: info for info in tensors_in(file)}
     with naming(os.fspath(path)):
         tree = _stored_tree(file, list(infos)) if like is None else like

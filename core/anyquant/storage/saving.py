@@ -3,11 +3,11 @@
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import Array, dtype_name, namespace
+from anyquant.common.text_files import user_path
 from anyquant.errors import DTypeError, naming
 from anyquant.storage.atomic_files import staged
 from anyquant.storage.layout import TensorInfo, array_specs, arrays_of, file_metadata, file_specs
@@ -45,7 +45,7 @@ def save(path: str | os.PathLike[str], tensors: Any) -> None:
     infos = [tensor_info(name, value) for name, value in leaves.items()]
     flat = outline == {"keys": list(leaves), "dict": [True] * len(leaves)}
     layout = file_layout(infos, {} if flat else {TREE_KEY: json.dumps(outline)})
-    with staged(Path(path)) as new:
+    with staged(user_path(path)) as new:
         write_file(new, layout, ((i.name, stored_arrays(i, leaves[i.name])) for i in infos))
 
 

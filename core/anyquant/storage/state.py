@@ -3,10 +3,10 @@
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from anyquant.common.arrays import Array, Shape, dtype_name, namespace, size_of
+from anyquant.common.text_files import user_path
 from anyquant.dispatch.lookup import beside, host, working_on
 from anyquant.errors import FileFormatError, OptionError
 from anyquant.storage.descriptions import version_for
@@ -42,7 +42,7 @@ def unpack_state(kind: str, state: Mapping[str, Array]) -> tuple[dict[str, Any],
 
 
 def read_state(path: str | os.PathLike[str]) -> State:
-    file = SafetensorsFile(Path(path))
+    file = SafetensorsFile(user_path(path))
     return {name: file.read(name) for name in file.specs}
 
 

@@ -161,3 +161,31 @@ def test_missing_paths(tmp_path):
         aq.load("some/model")
     with pytest.raises(aq.FileAccessError, match="cannot write"):
         aq.save(tmp_path / "no" / "folder.safetensors", {})
+
+
+def test_every_reader_and_writer_expands_the_home_folder(tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    q = aq.quantize(weights((2, 32)), "int8")
+    aq.save("~/tree.safetensors", {"w": q})
+    for load in (aq.load, aq.load_tree):
+        assert_same_tensor(load("~/tree.safetensors")["w"], q)
+    aq.Observer("minmax", "int8").update(weights(8)).save("~/observer.safetensors")
+    assert aq.load_observer("~/observer.safetensors").params().scale > 0
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: aq.Scheme(aq.Float(n(4), n(3), n(7))),
+        lambda n: aq.Scheme(aq.Int(8), scale_dtype=aq.PowerOfTwo(n(8), n(127))),
+        lambda n: aq.Scheme(aq.Int(n(4), signed=n(1) > 0, narrow=n(1) > 0)),
+        lambda n: aq.Scheme(
+            aq.Int(4), transform=aq.get_scheme("int4-h4").transform, run_axis=n(-2)
+        ),
+    ],
+)
+def test_a_scheme_made_of_numpy_scalars_is_saved(path, make):
+    aq.save(path, {"w": aq.quantize(weights((4, 32)), make(np.int8))})
+    assert_same_tensor(aq.load(path)["w"], aq.quantize(weights((4, 32)), make(int)))
