@@ -5,7 +5,7 @@ of the tensor, its scales or its offsets.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, reduce
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from anyquant import (
     get_scheme,
 )
 from anyquant.common.arrays import flatten
+from anyquant.common.options import is_integer
 from anyquant.dispatch.lookup import place
 from anyquant.extend import Array, Shape, device_of, dtype_name, namespace, pack_codes, unpack_codes
 from anyquant.formats.codec import Coded
@@ -147,6 +148,8 @@ def from_bytes(
     ``name`` is the block type, such as ``"q4_k"``. ``shape`` is in C order, the reverse of GGUF's.
     ``"nvfp4"`` also needs its ``tensor_scale``.
     """
+    if not isinstance(shape, Iterable) or not all(map(is_integer, shape := tuple(shape))):
+        raise ShapeError(f"a shape is a sequence of integers, not {shape!r}")
     scheme, shape, data = get_scheme(name), tuple(map(int, shape)), place(data)
     count = _record_count(scheme, shape)
     if (tensor_scale is None) != (scheme.tensor_scale is None):

@@ -195,6 +195,9 @@ def test_bytes_need_whole_blocks_of_a_gguf_type(xp):
         from_bytes(xp(np.zeros(33, np.uint8)), "q8_0", (32,))
     with pytest.raises(aq.DTypeError, match="uint8"):
         from_bytes(xp(np.zeros(34, np.int8)), "q8_0", (32,))
+    for shape in (32, (32.9,)):
+        with pytest.raises(aq.ShapeError, match="sequence of integers"):
+            from_bytes(xp(np.zeros(34, np.uint8)), "q8_0", shape)
 
 
 @pytest.mark.parametrize("name", ["q5_0", "iq4_xs", "q2_k", "q4_k"])
