@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from anyquant.errors import OptionError, ScaleError, naming, some_of
 from anyquant.ops.metrics import ErrorTotals
-from anyquant.registry.entries import registry
 from anyquant.scheme import Scheme
 from anyquant.scheme_names import get_scheme
 from anyquant.trees.recipe import Recipe
@@ -36,10 +35,14 @@ def compare_schemes(
     schemes = list(dict.fromkeys(map(get_scheme, names)))
     if not schemes:
         raise OptionError("--schemes takes names between commas, such as int4-g64,nf4")
-    if registry().find("layer_methods", method):
-        raise OptionError(f"{method} needs calibration; quantize with it, then compare the output")
     every = Recipe(schemes[0], {str(number): scheme for number, scheme in enumerate(schemes)})
-    method = Settings.parse(every, method).with_method(runs_model=False).data_free_method
+    settings = Settings.parse(every, method)
+    if settings.fits_weights or settings.chain.steps:
+        raise OptionError(
+            f"{method} needs calibration or a run of the model; quantize with it, and then use "
+            "`anyquant evaluate`"
+        )
+    method = settings.with_method(runs_model=False).data_free_method
     checkpoint = decoded_checkpoint(open_checkpoint(source, revision=revision, adapter=adapter))
     plans = [_plan(checkpoint, scheme, method) for scheme in schemes]
     tried, notices = [], []

@@ -283,6 +283,7 @@ def test_a_page_that_fails_leaves_the_old_one(command, tmp_path, monkeypatch):
         ("model --schemes ,", "names between commas"),
         ("model --schemes nf4,int4-g6x", "unknown scheme"),
         ("model --schemes nf4 --method gptq", "needs calibration"),
+        ("model --schemes nf4 --method rotate,mse", "a run of the model"),
         ("model --schemes nf4 --html missing/page.html", "cannot write missing"),
         ("model --schemes nf4 --html model", "is not a file"),
         ("model --schemes nf4 --html model/model.safetensors", "replaces only .html"),
