@@ -15,8 +15,8 @@ from anyquant_plugins.models.policy.budget import in_each_width
 from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS, Role
 from anyquant_plugins.models.policy.selection import IGNORED, KEPT_BY_RULE, REACHED_BY_RULES
 
-NOTABLE_FLOATS = 0.25
-_MOSTLY = 0.8
+NOTABLE_FLOATS = 0.25  # The user is told if floats take more than this share of an output.
+_MOSTLY = 0.8  # Above this share of convolution weights, a model counts as convolutional.
 _LARGE_MODEL = 3 * 10**9  # From this many weights on, a model usually tolerates one bit less.
 
 
@@ -56,7 +56,7 @@ def include_flags(plan: Plan) -> list[str]:
 def warning_for(plan: Plan, job: Job) -> str | None:
     """Return why the plan is likely to ruin the model, judging by the width of its codes."""
     layers = [(info.scheme, info.size) for info in plan.quantized if info.scheme]
-    # A format that holds only narrow codes has a default that may need the warning.
+    # The usual default has 8 bits, but a format's own default may have few enough to warn of.
     is_safe = job.settings.budget.chooses_schemes or job.exporter.default_scheme is None
     if (job.settings.is_default and is_safe) or not layers:
         return None
@@ -64,6 +64,7 @@ def warning_for(plan: Plan, job: Job) -> str | None:
     is_fitted = job.request is not None
     is_large = sum(info.size for info in plan.tensors) >= _LARGE_MODEL
     is_coarse = plan.scheme.per_tensor or not plan.scheme.scaled
+    # Large models and calibration need fewer bits, and a tensor without blocks needs more.
     if bits >= 4.5 - is_large + is_coarse - 2 * is_fitted and bits >= 2.5:
         return None
     remedy = "more bits, or --calibration FILE" if _can_fit(plan, job) else "more bits"

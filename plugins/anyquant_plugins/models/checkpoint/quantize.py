@@ -215,7 +215,7 @@ def quantize_checkpoint(
         config = checkpoint.config or {}
         if job.settings.budget != budget and ask_conventions(lambda c: c.is_fragile(config)):
             jobs = [job_for(*own, is_fragile=True) for own in outputs]
-        # A dry run may have only the headers, and this chain changes no size.
+        # A dry run may have only the headers, so it skips the default rewrite. No size changes.
         if job.request and not dry_run and not method:
             chain = replace(job.settings, method=None).with_default_chain(config).chain
             jobs = [replace(own, settings=replace(own.settings, chain=chain)) for own in jobs]

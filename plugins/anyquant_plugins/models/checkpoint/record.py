@@ -76,7 +76,7 @@ def parse_record(text: str | None) -> dict[str, RecordEntry] | None:
         name, _, fields = item.partition("=")
         try:
             treatment, mse_db, max_error = fields.split(",")
-            _DECIMALS[treatment]
+            _DECIMALS[treatment]  # This raises for an unknown treatment.
             entries[unquote(name)] = RecordEntry(treatment, float(mse_db), float(max_error))
         except (KeyError, ValueError):
             raise FileFormatError(f"The output's record is damaged at {item!r:.80}") from None

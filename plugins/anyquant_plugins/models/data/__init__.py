@@ -1,1 +1,1 @@
-"""Reads calibration and evaluation data: text, JSON Lines, CSV and Parquet files, and images."""
+"""Reads calibration and evaluation data: text, JSON Lines, CSV, Parquet, images and audio."""

@@ -16,7 +16,8 @@ _SUFFIXES = {
     "audio": (".aif", ".aiff", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".wav"),
 }
 _NOUNS = {"images": "images", "audio": "audio files"}
-_SECONDS = 30  # Whisper hears no more, and the memory of other models grows with its square.
+# Recordings are cut to Whisper's limit. Other models' memory grows with the square of the length.
+_SECONDS = 30
 
 
 @dataclass(frozen=True)

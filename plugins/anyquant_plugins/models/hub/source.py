@@ -92,7 +92,10 @@ def _download(address: Address, snapshot: Snapshot, check: Check) -> Source:
 
 
 def _moved(address: Address, snapshot: Snapshot, cache: Path) -> Snapshot:
-    """An ONNX file and its data must lie in one cache, so only a folder's files are reused."""
+    """Return the snapshot in another cache, which reuses the files of a folder.
+
+    A single file is downloaded again, because an ONNX graph and its data must lie in one cache.
+    """
     return snapshot.in_cache(cache, () if address.path in snapshot.sizes else snapshot.sizes)
 
 

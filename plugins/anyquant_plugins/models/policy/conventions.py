@@ -92,7 +92,7 @@ class Conventions:
         return False
 
     def is_fragile(self, config: Mapping[str, Any]) -> bool:
-        """Return whether the default loss would harm this model, which then keeps 8 bits."""
+        """Return whether the default loss goal would harm this model, which then keeps 8 bits."""
         return False
 
     def rotates_freely(self, config: Mapping[str, Any]) -> bool:

@@ -15,10 +15,10 @@ from anyquant_plugins.models.policy.budget import Choices, Cost, Costs, Schemes,
 Result = TypeVar("Result")
 
 FITTED_SHARE = 0.4  # A calibrated method leaves about this share of the loss that rounding has.
-_AIM = 0.88
+_AIM = 0.88  # An attempt aims at this share of the goal.
 _EXCESS = 0.05  # A result may be this much too large, and more so after each further attempt.
 _MOST_MISSES = 3  # After these, the largest choice shows whether the goal can be met at all.
-_LARGEST_STEP = 1000
+_LARGEST_STEP = 1000  # One attempt changes the estimate by at most this factor.
 
 
 class _Attempt(NamedTuple):

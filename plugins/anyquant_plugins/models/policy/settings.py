@@ -185,9 +185,9 @@ class Settings:
     def with_default_chain(
         self, config: Mapping[str, Any], is_convolutional: bool = False
     ) -> "Settings":
-        """Return the settings of a calibrated run, with a rewrite where one wins at no size.
+        """Return the settings of a calibrated run, with a rewrite that helps and adds no bytes.
 
-        Each halves the loss of integer activations, and gains nothing on weights alone.
+        These rewrites halve the loss of integer activations, but gain nothing on weights alone.
         """
         inputs, name = self.activations, None
         if self.method or self.chain.steps or not (inputs and isinstance(inputs.element, Int)):

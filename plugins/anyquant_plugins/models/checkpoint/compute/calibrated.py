@@ -78,12 +78,13 @@ def calibrated(
     The jobs differ only in their schemes. Each one's results are stored in its folder, and those
     that an interrupted run left there are reused.
     """
-    draft, job, folder = drafts[-1]  # The last folder is the last to be emptied.
+    # The jobs share some files, which go in the last one's folder because it is emptied last.
+    draft, job, shared = drafts[-1]
     assert job.request is not None
     if (ranks := RANKS.get()).count > 1 and (tuners := job.settings.chain.after):
         name = method_name(tuners[0].method)
         raise OptionError(f"{name} needs every sample in one process; run it without torchrun")
-    checkpoint = computed_once(draft.checkpoint, folder)
+    checkpoint = computed_once(draft.checkpoint, shared)
     _check_source(replace(draft, checkpoint=checkpoint))
     model = load_model(checkpoint, job.device)
     for own, *_ in drafts:
@@ -98,7 +99,7 @@ def calibrated(
         plan = replace(own, checkpoint=checkpoint, tensors=[*own.tensors, *scales], kv_cache=cache)
         runs.append(_StoredCalibration(plan, model, own_job, folder))
     turns = [run.start(runner) for run in runs]
-    Task(checkpoint.source, job, drafts[-1][2], windows, turns).announce(ranks)
+    Task(checkpoint.source, job, shared, windows, turns).announce(ranks)
     for number, result in calibrate_in_turns(runner, turns, progress, ranks):
         runs[number].add(result)
     for run in runs:
@@ -135,7 +136,7 @@ def _stored_transposed(plan: Plan, model: LanguageModel) -> set[str]:
 
 
 def _check_source(plan: Plan) -> None:
-    """Name a broken tensor before it spreads to the inputs of later layers."""
+    """Raise for a broken tensor now, before its NaNs spread to the inputs of later layers."""
     for info in plan.tensors:
         if info.scheme is None and info.name in plan.checkpoint.tensors:
             for piece in read_pieces(plan.checkpoint, info.name):

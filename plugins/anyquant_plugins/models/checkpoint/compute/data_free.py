@@ -112,7 +112,7 @@ class DataFree(SharedScales):
         return cut(self._plan.checkpoint, info.name, math.lcm(own, multiple), self._times(info))
 
     def _times(self, info: TensorInfo) -> int:
-        """Codes that stay packed take little memory and time, so their pieces are larger."""
+        """Return the factor on the size of a piece. Codes that stay packed need less memory."""
         return _PACKED_PIECES if info.scheme and info.name not in self._layers else 1
 
     def _is_rearranged(self, info: TensorInfo) -> bool:
@@ -135,7 +135,7 @@ class DataFree(SharedScales):
         return info.name in self._schemes and spans_rows(self._schemes[info.name], info.shape)
 
     def _read(self, info: TensorInfo, rows: Rows) -> Array | QuantizedTensor:
-        if rows is not None and info.name in self._plan.transposed:  # This is one of a stack.
+        if rows is not None and info.name in self._plan.transposed:  # The rows are one expert's.
             rows = range(*(end // len(rows) * info.shape[-1] for end in (rows.start, rows.stop)))
         value = read_piece(self._plan.checkpoint, info.name, rows)
         if info.name in self._plan.transposed:
@@ -178,7 +178,7 @@ class DataFree(SharedScales):
         return place(weight, self._device_for(dtype_name(weight.dtype)))
 
     def _device_for(self, *dtypes: str) -> Any:
-        """Leave float64 where it is, since not every device has it. The bytes are the same."""
+        """Return None for float64, which not every device has. No result depends on the device."""
         return None if "float64" in dtypes else self._device
 
     def _extremes(self, name: str) -> Iterable[Range]:

@@ -1,4 +1,4 @@
-"""The record's entry for a tensor that was moved on purpose, by calibration or by a rewrite."""
+"""The record's entry for a tensor that calibration or a rewrite has changed on purpose."""
 
 from anyquant.common.arrays import Array, namespace
 from anyquant.ops.metrics import pieces

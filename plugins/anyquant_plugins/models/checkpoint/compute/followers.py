@@ -1,4 +1,4 @@
-"""Shares a calibration among several processes. The first one does all else, and writes."""
+"""Shares a calibration among several processes. Only the first one plans and writes."""
 
 from collections import deque
 from collections.abc import Sequence

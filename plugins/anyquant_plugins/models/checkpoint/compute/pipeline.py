@@ -25,7 +25,7 @@ class Outcome:
 
     errors: ErrorTotals = field(default_factory=ErrorTotals)
     rounded: bool = False  # This is true if converting to another scheme rounded a scale.
-    # This is given for a whole tensor that was moved on purpose.
+    # This is the record's entry for a whole tensor that calibration or a rewrite has changed.
     entry: RecordEntry | None = None
 
     def merge(self, other: "Outcome") -> None:

@@ -89,7 +89,8 @@ def select_tensors(
 
     selection = select_layers(weights, settings, obstacle, problems)
     kept = {name: dropped.get(name, why) for name, why in selection.kept.items() if name in tensors}
-    if converting and keeps_schemes:  # An exporter quantizes tables that nothing has decided.
+    # An exporter may quantize a table that is kept only for its role, so these get another reason.
+    if converting and keeps_schemes:
         kept |= {n: _FLOAT_IN_SOURCE for n in kept if kept[n] in (Role.EMBEDDING, Role.HEAD)}
     if not selection.schemes:
         reasons = "; ".join(f"{why} ({n})" for why, n in Counter(kept.values()).most_common())

@@ -20,7 +20,8 @@ from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.policy.budget import Schemes
 from anyquant_plugins.models.policy.loss_goal import FITTED_SHARE, LossGoal
 
-# The sensitivities are those of each token's state, and some of its error cancels in their mean.
+# Sensitivities are measured for each token. An embedding is a mean over tokens, in which some of
+# their errors cancel, so it has about this share of the estimated loss.
 _POOLED_SHARE = 0.7
 
 

@@ -30,8 +30,8 @@ from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role
 from anyquant_plugins.models.policy.scale_rules import with_scale_dtype
 
 GRADIENT_SAMPLES = 8
-# No norm follows a head, so its error counts in proportion to its logits. Its role allows for this
-# much, which covers SmolLM2 and GPT-2. Pythia's have over ten times as much.
+# No norm follows a head, so its loss grows with the variance of its logits. The weight of its role
+# suits this variance, as in SmolLM2 and GPT-2. Pythia's logits have over ten times as much.
 _USUAL_LOGIT_VARIANCE = 70
 
 

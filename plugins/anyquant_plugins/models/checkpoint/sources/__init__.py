@@ -1,1 +1,1 @@
-"""The inputs of a run: finding and reading checkpoints, language models and calibration text."""
+"""Finding and reading checkpoints, and the interfaces of the plugins that run them."""

@@ -189,7 +189,7 @@ def _merged(base: Checkpoint, adapter: _Adapter) -> Checkpoint:
         name for name in floats.decoded if merge.checkpoint.tensors[name] is floats.tensors[name]
     }
     merged = replace(source, merged_from=(source.origins[0], adapter.source))
-    # The files of a model that a single file was turned into last only as long as that source.
+    # A base with ``merged_from`` has a temporary folder that goes with it, so its files are copied.
     is_changed = (merge.config, merge.files) != (base.config, source.carried_files)
     if source.path.is_dir() and (is_changed or source.merged_from):
         merged = with_side_files(source, merged.origins, merge.files, merge.config)

@@ -88,5 +88,5 @@ def read_pieces(
 
 
 def label(name: str, rows: Rows) -> str:
-    """Return the piece's name for error messages, whose indices count from its first row."""
+    """Return a piece's name for error messages, in which indices count from its first row."""
     return f"{name}, counting from row {rows.start}" if rows and rows.start else name

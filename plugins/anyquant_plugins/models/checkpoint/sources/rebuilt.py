@@ -1,4 +1,4 @@
-"""The buffers of a checkpoint that its library makes again while loading, so no output needs."""
+"""The buffers that a model's library makes again while loading, and that outputs leave out."""
 
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.policy.conventions import ask_conventions

@@ -79,7 +79,7 @@ class Verifier(ABC):
         return output
 
     def is_rounded(self, name: str) -> bool:
-        """Return whether storing one of them as floats may change it, so no error is certain."""
+        """Return whether the exporter may round an ``expected`` tensor without recording it."""
         return False
 
     def members(self, name: str) -> Sequence[str]:

@@ -156,7 +156,8 @@ def _as_written(source: Checkpoint, output: Checkpoint) -> Checkpoint:
     tied = tied_tensors(source, roles)
     if tied and tied[1] in source.tensors.keys() - output.tensors and are_equal(source, *tied):
         dropped.add(tied[1])
-    dropped |= rebuilt_buffers(source) - output.tensors.keys()  # Earlier outputs hold them.
+    # The outputs of earlier versions still hold these buffers.
+    dropped |= rebuilt_buffers(source) - output.tensors.keys()
     tensors = {name: info for name, info in source.tensors.items() if name not in dropped}
     return replace(source, tensors=tensors, roles=roles)
 
