@@ -1,7 +1,7 @@
 """Treats arrays and quantized tensors alike as operands, and brings two of them together."""
 
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from array_api_compat import is_jax_array, is_numpy_array
 
@@ -30,7 +30,7 @@ def placed_with_gradient(x: SupportsArrayAPI) -> Array:
     return x if learning and namespace(placed) is namespace(x) else placed
 
 
-def numpy_beside_jax(left: Operand, right: Operand) -> tuple[Operand, Operand]:
+def numpy_beside_jax(left: Operand, right: Operand) -> tuple[Any, Any]:
     """Move a NumPy operand to JAX if the other one is there, as JAX's own functions do."""
     if is_jax_array(data_of(left)) == is_jax_array(data_of(right)):
         return left, right
