@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 import anyquant as aq
 from anyquant.common.arrays import Shape
+from anyquant.errors import some_of
 from anyquant.ops.transposition import transpose, transposed_with_parts
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.spans import Span
@@ -51,7 +52,7 @@ class Place(NamedTuple):
         is_flipped: whether the last two axes are swapped.
         picks: the rows that go there, if not all of them in order.
         change: what is done to the values, which then cannot be quantized.
-        columns: the order in which equal runs of each row go there, if it is another.
+        columns: the order in which equal runs of each row go there, if they are reordered.
         spare_rows: how many rows of zeros follow it in the stored matrix.
     """
 
@@ -98,31 +99,17 @@ class Arrangement:
             shape = (shape[0] + first.spare_rows, *shape[1:]) if first.spare_rows else shape
             self.stored[name] = TensorInfo(name, shape, info.dtype, _oriented(info.scheme, first))
 
-    def row_multiple(self, name: str) -> int:
-        """Return the fewest of a tensor's rows that can be moved without the others."""
-        info, units = self._infos[name], [1]
-        for place in self.places[name]:
-            width = info.shape[-2:-1] if place.is_flipped else info.shape[1:][-1:]
-            if place.change or place.shape[1:][-1:] != width:
-                return max(info.rows, 1)
-            units.append(info.shape[-2] if place.is_flipped else (place.picks or _ALL).period)
-        return math.lcm(*units)
-
-    def split(self, name: str, value: Value) -> list[Value]:
-        """Return what goes to each place of a tensor, given all of it or its next rows."""
-        info, parts = self._infos[name], []
-        for place in self.places[name]:
-            part = _flipped(value, info.shape[-2]) if place.is_flipped else value
-            if place.picks:
-                lines = in_shape(part, (-1,) if place.picks.of_values else (-1, part.shape[-1]))
-                part = lines[place.picks.among(len(lines))]
-            if place.columns:
-                part = _in_order(part, place.columns)
-            parts.append(place.change.apply(np.asarray(part)) if place.change else part)
-        return parts
+    def check_stacks(self, format: str) -> None:
+        """Raise unless the tensors that make up each stored one have the same scheme."""
+        for members in self.members.values():
+            if len({info.scheme for info in members}) > 1:
+                raise aq.OptionError(
+                    f"{format} stores {some_of([info.name for info in members], 2)} as one tensor, "
+                    "so they need one scheme"
+                )
 
     def spans(self, stored: Mapping[str, Sequence[Span]]) -> dict[str, list[Span]]:
-        """Return the spans of the tensors that these stored ones hold. Experts share theirs."""
+        """Return each tensor's spans, given those of the stored ones. Experts split a stack's."""
         spans: dict[str, list[Span]] = {}
         for name, places in self.places.items():
             for place in places if places[0].name in stored else ():
@@ -156,6 +143,7 @@ class Arrangement:
                 return self._restored(stored, tensors[name], rows)
 
         tensors = {name: described(name) for name in self.places}
+        units = {name: fewest_rows(info, self.places[name]) for name, info in tensors.items()}
         return replace(
             stored,
             tensors=tensors,
@@ -163,11 +151,12 @@ class Arrangement:
             read_rows=stored.read_rows and read,
             roles={},
             as_model=None,
-            row_multiples={name: self.row_multiple(name) for name in tensors},
+            row_multiples=units,
         )
 
     def _restored(self, stored: Checkpoint, info: TensorInfo, rows: Rows) -> Value:
-        unit, places, parts = self.row_multiple(info.name), self.places[info.name], []
+        places, parts = self.places[info.name], []
+        unit = fewest_rows(info, places)
         places = places if places[0].picks else places[:1]
         wanted = range(info.rows) if rows is None else rows
         start, stop = wanted.start // unit * unit, -(-wanted.stop // unit) * unit
@@ -192,24 +181,50 @@ class Arrangement:
         value, width = parts[0], info.shape[-2 if places[0].is_flipped else -1 :][:1]
         if picks := [place.picks for place in places if place.picks]:
             lines = (-1,) if picks[0].of_values else (-1, *width)
-            value = _joined([in_shape(part, lines) for part in parts])
+            value = _joined([_in_shape(part, lines) for part in parts])
             value = value[np.argsort(np.concatenate([own.among(len(value)) for own in picks]))]
         if places[0].is_flipped:
             value = _flipped(value, info.shape[-1])
         if rows is None:
-            return in_shape(value, info.shape)
-        value = in_shape(value, (stop - start, *info.shape[1:][-1:]))
-        return (
-            value
-            if (start, stop) == (rows.start, rows.stop)
-            else value[rows.start - start : rows.stop - start]
-        )
+            return _in_shape(value, info.shape)
+        value = _in_shape(value, (stop - start, *info.shape[1:][-1:]))
+        is_exact = (start, stop) == (rows.start, rows.stop)
+        return value if is_exact else value[rows.start - start : rows.stop - start]
 
 
-_ALL = Picks(1, (0,))
+def fewest_rows(info: TensorInfo, places: Sequence[Place]) -> int:
+    """Return the fewest of a tensor's rows that can be moved to its places without the others."""
+    units = [1]
+    for place in places:
+        width = info.shape[-2:-1] if place.is_flipped else info.shape[1:][-1:]
+        if place.change or place.shape[1:][-1:] != width:
+            return max(info.rows, 1)
+        if place.is_flipped:
+            units.append(info.shape[-2])
+        elif place.picks:
+            units.append(place.picks.period)
+    return math.lcm(*units)
 
 
-def in_shape(value: Value, shape: Shape) -> Value:
+def split_among(info: TensorInfo, places: Sequence[Place], value: Value) -> list[Value]:
+    """Return what goes to each place of a tensor, given all of it or its next rows."""
+    parts = []
+    for place in places:
+        part = _flipped(value, info.shape[-2]) if place.is_flipped else value
+        if place.picks:
+            lines = _in_shape(part, (-1,) if place.picks.of_values else (-1, part.shape[-1]))
+            part = lines[place.picks.among(len(lines))]
+        if place.columns:
+            part = _in_order(part, place.columns)
+        parts.append(place.change.apply(np.asarray(part)) if place.change else part)
+    return parts
+
+
+def flipped_shape(shape: Shape) -> Shape:
+    return (*shape[:-2], shape[-1], shape[-2])
+
+
+def _in_shape(value: Value, shape: Shape) -> Value:
     """Reshape an array, or regroup a quantized tensor's rows without cutting its blocks."""
     if not isinstance(value, aq.QuantizedTensor):
         return value.reshape(shape)
@@ -217,7 +232,7 @@ def in_shape(value: Value, shape: Shape) -> Value:
     if shape == value.shape:
         return value
     grid = value.scheme.scale_shape(shape)
-    parts = {name: in_shape(part, grid) for name, part in value.parts.items()}
+    parts = {name: _in_shape(part, grid) for name, part in value.parts.items()}
     return replace(value, shape=shape, parts=parts)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import anyquant as aq
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
+from anyquant_plugins.models.formats.packed.fields import float_scale_dtype
 
 PACKED, INTEGER, FLOAT = "pack-quantized", "int-quantized", "float-quantized"
 
@@ -60,10 +61,8 @@ def weight_arguments(scheme: aq.Scheme) -> dict[str, Any]:
     element = scheme.element
     integer = isinstance(element, aq.Int) and element.bits <= 8
     fp8 = element == aq.get_format("fp8_e4m3") and not scheme.asymmetric
-    scale = scheme.scale_dtype
-    plain_scale = isinstance(scale, aq.Float) and scale.name in ("fp32", "fp16", "bf16")
     is_shifted = scheme.has_offset or scheme.zero_point is not None
-    if not (integer or fp8) or not plain_scale or is_shifted:
+    if not (integer or fp8) or not float_scale_dtype(scheme) or is_shifted:
         raise aq.SchemeError(
             f"compressed-tensors holds integers of up to 8 bits, symmetric fp8_e4m3, "
             f"{', '.join(BLOCK_FLOATS)}, not {scheme}; {_ELSEWHERE}"

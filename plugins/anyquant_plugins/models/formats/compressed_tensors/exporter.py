@@ -27,6 +27,7 @@ from anyquant_plugins.models.formats.compressed_tensors.config import (
 )
 from anyquant_plugins.models.formats.compressed_tensors.layout import layout_of
 from anyquant_plugins.models.formats.packed.fields import Layout, arrays_of, specs_of
+from anyquant_plugins.models.formats.packed.folders import check_has_config, check_is_folder
 from anyquant_plugins.models.policy.conventions import fused_siblings
 from anyquant_plugins.models.policy.layers import Role, module_name
 
@@ -43,11 +44,7 @@ class CompressedTensorsExporter(StreamingExporter):
         arguments.weight_arguments(scheme.plain)
         if activations is not None:
             arguments.activation_arguments(activations.plain, scheme.plain)
-        if output.suffix.lower() == ".safetensors":
-            raise aq.OptionError(
-                f"compressed-tensors is a folder, not {output.name}; "
-                "name a folder, or use --format anyquant"
-            )
+        check_is_folder("compressed-tensors", output)
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
         if role not in (Role.LINEAR, Role.HEAD, Role.TOWER, Role.EMBEDDING):
@@ -71,11 +68,7 @@ class CompressedTensorsExporter(StreamingExporter):
         return list(fused_siblings(tensors))
 
     def review(self, plan: Plan) -> list[str]:
-        if plan.checkpoint.config is None:
-            raise aq.CheckpointError(
-                f"compressed-tensors needs a config.json, and {plan.checkpoint.source.name} has "
-                "none; give the model's folder, or use --format anyquant"
-            )
+        check_has_config("compressed-tensors", plan.checkpoint)
         _check_runtime_scales(plan)
         _check_rotated(plan)
         is_mixed = len(layer_groups(plan)) > 1

@@ -11,6 +11,7 @@ from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.runtime import Runtime
 from anyquant_plugins.models.formats.compressed_tensors.arguments import (
     BLOCK_FLOATS,
+    is_by_rows,
     plain_name,
     scheme_of,
     strategy_of,
@@ -82,7 +83,7 @@ def loads(weights: aq.Scheme, inputs: aq.Scheme | None, has_experts: bool) -> bo
         if has_experts and (inputs is None or is_static != (strategy == "tensor")):
             return False
         return strategy != "group"
-    by_rows = strategy in ("channel", "group")
+    by_rows = is_by_rows(weights)
     if inputs is None:
         return by_rows
     if weights.element.bits < 8:

@@ -17,9 +17,8 @@ from anyquant_plugins.models.formats.compressed_tensors.layout import layout_of
 from anyquant_plugins.models.formats.packed.layers import (
     FLOATS,
     Layer,
-    activation_order,
+    ordered_layer,
     read_array,
-    stored_layer,
 )
 
 _STORAGES = (arguments.PACKED, arguments.INTEGER, arguments.FLOAT, "naive-quantized")
@@ -35,12 +34,7 @@ def layer_in(source: Source, name: str, storage: Any, weights: Any) -> Layer:
     else:
         info = _float_scaled_info(source, name, storage, weights)
     scheme, zeros, groups = scheme_of(info), f"{name}_zero_point", f"{name}_g_idx"
-    layout = layout_of(scheme, storage)
-    layer = stored_layer(source, name, info, layout)
-    if order := activation_order(source, groups, info):
-        layer = stored_layer(
-            source, name, replace(info, scheme=scheme.with_transform(order)), layout
-        )
+    layer = ordered_layer(source, name, info, layout_of(scheme, storage), groups)
     if zeros in source.arrays and not scheme.asymmetric and read_array(source, zeros).any():
         raise aq.FileFormatError("it has zero points, but the config says that it is symmetric")
     return layer._replace(arrays=[*layer.arrays, zeros, groups])

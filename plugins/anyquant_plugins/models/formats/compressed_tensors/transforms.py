@@ -110,7 +110,10 @@ def read_transforms(
 def _targeted(
     source: Source, config: Mapping[str, Any], step: Mapping[str, Any], widths: Mapping[str, int]
 ) -> list[str]:
-    """Return the modules of one step. A checkpoint records no classes, but lists linear floats."""
+    """Return the modules that one step targets.
+
+    A checkpoint records no classes, so the quantized and the ignored modules count as Linear.
+    """
     floats = [module_name(name) for name in source.arrays if name.endswith(".weight")]
     ignored = set(config.get("ignore") or ()) & {*floats, "lm_head"}  # A tied head is not stored.
     linear = {*widths, *(name for name in ignored if "embed" not in name)}
@@ -120,8 +123,8 @@ def _targeted(
         if _matches(name, step["targets"]) or ("Linear" in step["targets"] and name in linear)
         if not _matches(name, step.get("ignore") or ())
     ]
-    for module in (name for name in modules if name not in widths):
-        raise aq.FileFormatError(f"it transforms the input of {module}, which is not quantized")
+    if others := [name for name in modules if name not in widths]:
+        raise aq.FileFormatError(f"it transforms the input of {others[0]}, which is not quantized")
     return modules
 
 

@@ -1,6 +1,5 @@
 """Reads values from a JSON config, and checks the type of each."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +36,7 @@ class JsonValues:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.ldexp(1, 127):
+        if type(value) not in (int, float) or not 0 < value < 2**127:
             self._reject(key, "a positive number")
         return float(value)
 

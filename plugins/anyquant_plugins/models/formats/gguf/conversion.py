@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 import anyquant as aq
-from anyquant.common.arrays import Shape
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.sources.decoding import floats_of
 from anyquant_plugins.models.checkpoint.sources.pieces import Rows, read_piece
@@ -21,7 +20,12 @@ from anyquant_plugins.models.formats.gguf.hyperparameters import settings_of
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
 from anyquant_plugins.models.formats.gguf.rope import computed_tensors
 from anyquant_plugins.models.formats.gguf.tensor_names import HEAD, Names
-from anyquant_plugins.models.formats.rearranging import Arrangement, Place
+from anyquant_plugins.models.formats.rearranging import (
+    Arrangement,
+    Place,
+    flipped_shape,
+    split_among,
+)
 from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role
 
 Result = TypeVar("Result")
@@ -47,12 +51,8 @@ def names_of(source: Checkpoint) -> Names:
     return Names(model, list(source.tensors), source.source.name)
 
 
-def turned(shape: Shape) -> Shape:
-    return (*shape[:-2], shape[-1], shape[-2])
-
-
-def is_turned(source: Checkpoint, name: str, role: Role) -> bool:
-    """Return whether a tensor is (inputs, outputs). Only their shape tells for fused experts."""
+def is_inputs_first(source: Checkpoint, name: str, role: Role) -> bool:
+    """Return whether a tensor is (inputs, outputs). Fused experts may be stored either way."""
     entry = names_of(source).entries.get(name)
     if entry is None or not entry.is_fused:
         return role in INPUTS_FIRST
@@ -71,7 +71,7 @@ def places_of(source: Checkpoint, info: TensorInfo, is_flipped: bool = False) ->
             f"{source.source.name} has the tensor {info.name}, for which llama.cpp's "
             f"{model_of(source).architecture} with this config has no place"
         )
-    shape = turned(info.shape) if is_flipped else info.shape
+    shape = flipped_shape(info.shape) if is_flipped else info.shape
     if entry.shape not in (shape, None):
         raise aq.CheckpointError(
             f"{source.source.name}: {info.name} has shape {shape}, but its config calls for "
@@ -95,7 +95,9 @@ class Conversion:
 
     def __init__(self, source: Checkpoint, stored: Iterable[str]) -> None:
         self._source = source
-        flipped = {name for name, role in source.roles.items() if is_turned(source, name, role)}
+        flipped = {
+            name for name, role in source.roles.items() if is_inputs_first(source, name, role)
+        }
         left_out = names_of(source).left_out
         infos = [info for name, info in source.tensors.items() if name not in left_out]
         self.naming = Naming(source, infos, flipped)
@@ -120,8 +122,10 @@ class Conversion:
         def read(name: str) -> NDArray[Any]:
             if name in computed:
                 return computed[name]
-            members = (info.name for info in naming.members[name])
-            parts = [naming.split(own, floats_of(source.read(own)))[0] for own in members]
+            parts = [
+                split_among(info, naming.places[info.name], floats_of(source.read(info.name)))[0]
+                for info in naming.members[name]
+            ]
             return np.stack(parts).reshape(naming.shapes[name])
 
         def read_rows(name: str, rows: range) -> Any:

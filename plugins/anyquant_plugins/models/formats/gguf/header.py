@@ -15,7 +15,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 
 from anyquant import FileFormatError
 from anyquant.common.arrays import Shape
-from anyquant.errors import file_access
+from anyquant.storage.regular_files import open_regular
 from anyquant.storage.spans import Span
 from anyquant_plugins.models.formats.detection import GGUF_MAGIC
 
@@ -62,15 +62,19 @@ class Header:
     file_size: int
     numbers: dict[str, Any]  # The values of the numeric entries. Those of the others are None.
 
+    def has_file_type_in(self, key: str) -> bool:
+        """Return whether the key repeats the file's type. llama-quantize changes only the type."""
+        return bool(self.numbers.get(key, -1) == self.numbers.get(Keys.General.FILE_TYPE))
+
 
 def parse_header(path: Path) -> Header:
-    with file_access("read", path), path.open("rb") as file:
+    with open_regular(path) as file:
         return _Parser(path, file).header()
 
 
 def read_values(path: Path, header: Header, keys: Iterable[str] | None = None) -> dict[str, Any]:
     """Return these metadata values or else all, with texts decoded and arrays as lists."""
-    with file_access("read", path), path.open("rb") as file:
+    with open_regular(path) as file:
         parser = _Parser(path, file)
         keys = header.entries if keys is None else keys
         return {key: parser.value_at(header.entries[key], key) for key in keys}
@@ -78,7 +82,7 @@ def read_values(path: Path, header: Header, keys: Iterable[str] | None = None) -
 
 def read_span(path: Path, span: Span) -> bytearray:
     buffer = bytearray(span.size)
-    with file_access("read", path), path.open("rb") as file:
+    with open_regular(path) as file:
         file.seek(span.offset)
         if file.readinto(buffer) != span.size:
             raise FileFormatError(f"{path} was truncated while it was being read")

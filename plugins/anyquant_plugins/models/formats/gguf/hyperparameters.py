@@ -19,7 +19,8 @@ def add_hyperparameters(writer: GGUFWriter, model: ModelSpec) -> list[str]:
     """Add the model's sizes and settings to the writer, and return notices for the user."""
     for key, value in settings_of(model).items():
         writer.add_key_value(key, value, _TYPES.get(type(value), GGUFValueType.get_type(value)))
-    notices = [_APPROXIMATE_GELU] * ("gelu" in map(model.config.get, model.family.fixed))
+    has_exact_gelu = any(model.config.get(key) == "gelu" for key in model.family.fixed)
+    notices = [_APPROXIMATE_GELU] * has_exact_gelu
     notices += [_ROUNDED_YARN] * (not rope_of(model).get("truncate", True))
     if (window := _sliding_window(model)) < model.context:
         notices.append(

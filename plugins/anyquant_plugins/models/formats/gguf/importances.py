@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from anyquant import CheckpointError, FileFormatError
 from anyquant.common.arrays import Shape
-from anyquant.errors import file_access
 from anyquant.storage.regular_files import open_regular
 from anyquant.storage.spans import Span
 from anyquant_plugins.models.formats.detection import GGUF_MAGIC
@@ -25,7 +24,7 @@ def read_importances(path: Path, shapes: Mapping[str, Shape]) -> dict[str, Float
 
     ``shapes`` has the model's tensors by GGUF name. Raise if the file was made for other ones.
     """
-    with file_access("read", path), open_regular(path) as file:
+    with open_regular(path) as file:
         start = file.read(len(GGUF_MAGIC))
         entries = (
             _from_gguf(path) if start == GGUF_MAGIC else _from_records(path, start + file.read())

@@ -1,4 +1,4 @@
-"""Lays out a GGUF file: the header, which the gguf package writes, and each tensor's offset."""
+"""The metadata and the tensor types of a planned GGUF file, and its division into parts."""
 
 import math
 import re
@@ -106,7 +106,7 @@ class Contents:
 
     def _copy_metadata(self, path: Path) -> None:
         """Copy the metadata as bytes, as the writer cannot type an empty or nested array."""
-        path, header = next(iter(parts.headers_of(path).items()))
+        path, header = parts.first_part(path)
         own = (Keys.General.FILE_TYPE, Keys.General.QUANTIZATION_VERSION, *parts.KEYS)
         entries = ((key, read_span(path, span)) for key, span in header.entries.items())
         self._copied = [

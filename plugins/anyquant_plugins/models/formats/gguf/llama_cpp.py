@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -55,7 +56,7 @@ def predict(model: Path, text: str, length: int, windows: int) -> Predictions:
             "--threads": aq.get_num_threads(),
             "--kl-divergence-base": saved,
         }
-        _, last_words = _run(PERPLEXITY, *(word for pair in options.items() for word in pair))
+        _, last_words = _run(PERPLEXITY, *chain(*options.items()))
         predictions = _parsed(saved.read_bytes()) if saved.exists() else None
     if predictions is None:
         raise aq.CheckpointError(f"{PERPLEXITY} gave no predictions for {model.name}: {last_words}")
@@ -73,12 +74,11 @@ def embed(model: Path, sentences: Sequence[str]) -> NDArray[np.float32]:
         "--embd-output-format": "array",
         "--threads": aq.get_num_threads(),
     }
-    words = [word for pair in options.items() for word in pair]
-    # On a busy machine, the program's logging thread can repeat a piece, which is then no JSON.
-    # It can also be cut short by the exit, which spare sentences put off.
+    # The program prints from a logging thread, which under load can repeat text or lose the end of
+    # it at exit. So invalid output is tried again, with spare sentences after the ones that count.
     for spare in _SPARE_SENTENCES:
         prompt = "\n".join([*sentences, *["a"] * spare])
-        printed, last_words = _run(EMBEDDING, *words, "--prompt", prompt)
+        printed, last_words = _run(EMBEDDING, *chain(*options.items()), "--prompt", prompt)
         rows = re.findall(rb"\[[^][]*\]", printed)
         with suppress(IndexError, ValueError):
             return np.array([json.loads(rows[row]) for row in range(len(sentences))], np.float32)

@@ -116,8 +116,7 @@ def _first(share: int, better: str, otherwise: Rule = "") -> Rule:
     return lambda place: better if place.among_first(share) else _applied(otherwise, place)
 
 
-def _blind(rule: Rule) -> Rule:
-    """Return a rule that applies only without an importance matrix."""
+def _without_imatrix(rule: Rule) -> Rule:
     return lambda place: not place.has_importances and _applied(rule, place)
 
 
@@ -136,7 +135,7 @@ MIXTURES = {
         "iq3_xxs",
         head=_small_head,
         values=lambda p: "q4_k" if p.is_shared else not p.has_importances and "iq3_s",
-        down=_blind(_first(8, "q4_k", "q3_k")),
+        down=_without_imatrix(_first(8, "q4_k", "q3_k")),
         embedding="iq3_s",
         output="iq3_s",
         queries="iq2_s",
@@ -163,7 +162,7 @@ MIXTURES = {
     "q3_k_l": _mixture(
         "q3_k", False, {"down": "q4_k", "output": "q4_k"}, values="q5_k", down="q5_k", output="q5_k"
     ),
-    "iq4_xs": _mixture("iq4_xs", values=_shared("q5_k"), down=_blind(_first(8, "q5_k"))),
+    "iq4_xs": _mixture("iq4_xs", values=_shared("q5_k"), down=_without_imatrix(_first(8, "q5_k"))),
     "q4_k_s": _mixture(
         "q4_k",
         values=lambda p: p.position < 4 and "q5_k",

@@ -16,7 +16,7 @@ from anyquant_plugins.models.formats.gguf.family import GgufFamily, ModelSpec
 from anyquant_plugins.models.formats.gguf.hyperparameters import settings_of
 from anyquant_plugins.models.formats.gguf.rope import llama3_factors
 
-# Each key that follows the architecture's name has this one in a config.
+# Each GGUF key, without the architecture's name before it, maps to its key in a config.
 _KEYS = {
     "context_length": "max_position_embeddings",
     "block_count": "num_hidden_layers",
@@ -51,17 +51,17 @@ def config_of(stored: Checkpoint, metadata: Mapping[str, Any]) -> dict[str, Any]
     kind, family = family_for(metadata.get("general.architecture"), bool(own.get("expert_count")))
     if "token_embd.weight" not in tensors or len(tensors["token_embd.weight"].shape) != 2:
         raise CheckpointError("it has no token_embd.weight")
-    config = _usual_config(stored, metadata, kind, family)
-    renamed = {
-        usual: own for usual, own in family.aliases.items() if usual != "num_key_value_heads"
-    }
+    config = _usual_config(stored, metadata, own, kind, family)
+    # Where the key heads have an alias, it is the key of the query heads.
+    renamed = {usual: x for usual, x in family.aliases.items() if usual != "num_key_value_heads"}
     return {renamed.get(key, key): value for key, value in config.items()}
 
 
 def _usual_config(
-    stored: Checkpoint, metadata: Mapping[str, Any], kind: str, family: GgufFamily
+    stored: Checkpoint, metadata: Mapping[str, Any], own: JsonValues, kind: str, family: GgufFamily
 ) -> dict[str, Any]:
-    own, tensors = _own_settings(stored, metadata), stored.tensors
+    """Return the config under the keys that most model types use."""
+    tensors = stored.tensors
     keys = {
         key.removeprefix("{arch}."): x for key, x in {**family.counts, **family.numbers}.items()
     }
@@ -99,9 +99,9 @@ def _usual_config(
         config["partial_rotary_factor"] = own.count("rope.dimension_count", size) / size
         original = own.count("rope.scaling.original_context_length", own.get("context_length"))
         config["original_max_position_embeddings"] = original
-    return (
-        config | {"rope_scaling": scaling} if (scaling := _scaling(stored, own, config)) else config
-    )
+    if scaling := _scaling(stored, own, config):
+        config["rope_scaling"] = scaling
+    return config
 
 
 def check_reproduced(stored: Checkpoint, metadata: Mapping[str, Any], model: ModelSpec) -> None:
@@ -119,7 +119,7 @@ def check_reproduced(stored: Checkpoint, metadata: Mapping[str, Any], model: Mod
 
 
 def _own_settings(stored: Checkpoint, metadata: Mapping[str, Any]) -> JsonValues:
-    """A float32 is given by its shortest decimal, so that 1e-05 stays 1e-05."""
+    """Return the architecture's keys. Floats get their shortest decimal, so 1e-05 stays 1e-05."""
     prefix, own = f"{metadata.get('general.architecture')}.", {}
     for key, value in metadata.items():
         if key.startswith(prefix):

@@ -34,6 +34,11 @@ def mark_as_part(writer: GGUFWriter, number: int, count: int, tensors: int) -> N
     writer.add_int32(_TENSORS, tensors)
 
 
+def first_part(path: Path) -> tuple[Path, Header]:
+    """Return the path and the header of the part that holds the model's metadata."""
+    return next(iter(headers_of(path).items()))
+
+
 def headers_of(path: Path) -> dict[Path, Header]:
     """Return the header of a file or, in order, of every part of the model that it is a part of."""
     header = parse_header(path)

@@ -16,16 +16,15 @@ from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.formats.gguf.conversion import (
     Naming,
-    is_turned,
+    is_inputs_first,
     names_of,
     once_per_checkpoint,
     places_of,
-    turned,
 )
 from anyquant_plugins.models.formats.gguf.layout import FLOAT32_MATRICES
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
 from anyquant_plugins.models.formats.gguf.tensor_names import Names
-from anyquant_plugins.models.formats.rearranging import Arrangement
+from anyquant_plugins.models.formats.rearranging import Place, flipped_shape
 from anyquant_plugins.models.policy.layers import Role
 
 _STACKS = (Role.FUSED_EXPERTS, Role.TRANSPOSED_EXPERTS)
@@ -62,7 +61,7 @@ def with_outputs_first(plan: Plan) -> Plan:
     stacks = [name for name, role in roles.items() if role in _STACKS] if _names(source) else []
     if not stacks:
         return plan
-    moved = {name for name in stacks if is_turned(source, name, roles[name])}
+    moved = {name for name in stacks if is_inputs_first(source, name, roles[name])}
     presets = {
         turn(scheme): scheme
         for scheme in map(aq.get_scheme, (*BLOCK_TYPES, "fp16", "bf16"))
@@ -72,7 +71,7 @@ def with_outputs_first(plan: Plan) -> Plan:
     def planned(info: TensorInfo) -> TensorInfo:
         if info.scheme and roles.get(info.name) is Role.TRANSPOSED_EXPERTS:
             info = replace(info, scheme=presets.get(info.scheme, info.scheme))
-        return replace(info, shape=turned(info.shape)) if info.name in moved else info
+        return replace(info, shape=flipped_shape(info.shape)) if info.name in moved else info
 
     return replace(plan, tensors=[*map(planned, plan.tensors)], transposed=plan.transposed | moved)
 
@@ -87,11 +86,8 @@ def with_scheme(naming: Naming, info: TensorInfo, scheme: aq.Scheme | None) -> T
     return replace(info, scheme=scheme)
 
 
-def alone(plan: Plan, info: TensorInfo) -> Arrangement:
-    """Return what remains to be done to a planned tensor's bytes, apart from any stack."""
+def remaining_places(plan: Plan, info: TensorInfo) -> list[Place]:
+    """Return a planned tensor's places, without a column order that its scheme has applied."""
+    places = places_of(plan.checkpoint, info)
     is_reordered = info.scheme is not None and info.scheme.transform is not None
-    places = [
-        place._replace(expert=None, columns=None if is_reordered else place.columns)
-        for place in places_of(plan.checkpoint, info)
-    ]
-    return Arrangement({info: places})
+    return [place._replace(columns=None) for place in places] if is_reordered else places

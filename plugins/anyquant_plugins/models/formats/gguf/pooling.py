@@ -26,8 +26,8 @@ def pooling_of(folder: Path) -> str | None:
     if not (path := folder / "modules.json").is_file():
         return None
     steps = {str(kind).rpartition(".")[2]: place for kind, place in read_modules(path)}
-    for step in (kind for kind in steps if kind not in _IMPLEMENTED):
-        raise CheckpointError(f"{path} has a {step} module, which the GGUF file would lack")
+    if others := [kind for kind in steps if kind not in _IMPLEMENTED]:
+        raise CheckpointError(f"{path} has a {others[0]} module, which the GGUF file would lack")
     if "Pooling" not in steps:
         return None
     settings = read_object(path := folder / steps["Pooling"] / "config.json")

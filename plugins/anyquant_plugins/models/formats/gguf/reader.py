@@ -19,7 +19,7 @@ from anyquant_plugins.ggml import from_bytes
 from anyquant_plugins.ggml.layout import BLOCK_TYPES
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
 from anyquant_plugins.models.formats.gguf.header import GgufTensor, Header, read_span, read_values
-from anyquant_plugins.models.formats.gguf.parts import headers_of
+from anyquant_plugins.models.formats.gguf.parts import first_part, headers_of
 from anyquant_plugins.models.formats.gguf.tensor_scales import NVFP4, scaled, without_scales
 from anyquant_plugins.models.formats.gguf.tensor_types import DTYPES
 from anyquant_plugins.models.policy.layers import Role
@@ -118,8 +118,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
 
 
 def is_embedding_model(path: Path) -> bool:
-    first = next(iter(headers_of(path).values()))
-    return any(key.endswith(".pooling_type") for key in first.entries)
+    return any(key.endswith(".pooling_type") for key in first_part(path)[1].entries)
 
 
 def _info(name: str, stored: GgufTensor) -> TensorInfo:

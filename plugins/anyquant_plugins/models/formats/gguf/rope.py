@@ -21,7 +21,7 @@ def rope_of(model: ModelSpec) -> JsonValues:
     rope = rope.section("full_attention") if rope.get("full_attention") else rope
     kind = str(rope.get("rope_type", rope.get("type", "default")))
     kind = _OLDER_TYPES.get(kind, kind)
-    # LongRoPE may only divide each frequency, at every length alike.
+    # A "fixed" LongRoPE has the same factors at every length, and no gain.
     is_fixed = rope.get("long_factor") == rope.get("short_factor")
     may_be_fixed = f"fixed {kind}" in (model.family.scalings or ())
     if may_be_fixed and is_fixed and rope.get("attention_factor") == 1:
@@ -30,7 +30,8 @@ def rope_of(model: ModelSpec) -> JsonValues:
 
 
 def rope_settings(model: ModelSpec) -> dict[str, Any]:
-    rope, kind = rope_of(model), rope_of(model).get("rope_type")
+    rope = rope_of(model)
+    kind = rope.get("rope_type")
     # Dynamic scaling has no effect within the context length.
     if kind not in ("default", "dynamic", *(model.family.scalings or ())):
         rope.refuse(f"RoPE scaling of type {kind!r} in a {model.architecture} model")
@@ -112,7 +113,7 @@ def _base(model: ModelSpec) -> float:
 def _yarn(model: ModelSpec, rope: JsonValues) -> dict[str, Any]:
     rope.require("beta_fast", 32)
     rope.require("beta_slow", 1)
-    if model.architecture != "gpt-oss":  # That one gets a notice.
+    if model.architecture != "gpt-oss":  # gpt-oss gets a notice instead.
         rope.require("truncate", True)
     original = rope.count("original_max_position_embeddings", model.context)
     factor = rope.number("factor", model.context / original)

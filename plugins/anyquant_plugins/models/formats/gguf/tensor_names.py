@@ -35,7 +35,7 @@ _SPELLINGS = {
     r"^embed_out\.": "lm_head.",
 }
 _MEMBER = re.compile(r"\.(\d+|\*)(?=\.)")
-# The experts that a source has fused have these tensors instead. The gates are with the ups.
+# A source with fused experts has these tensors instead. One holds the gate and up projections.
 _FUSED = {
     "ffn_gate_exps.weight": ("gate_up_proj", "ffn_gate_up_exps.weight"),
     "ffn_down_exps.weight": ("down_proj", "ffn_down_exps.weight"),
@@ -48,7 +48,7 @@ class Entry(NamedTuple):
     name: str
     gguf_name: str
     layer: ModelSpec
-    member: int | None = None  # This is its position, if GGUF has a stack of its like.
+    member: int | None = None  # This is its position, if GGUF stacks it with others.
     is_fused: bool = False
 
     @property

@@ -5,13 +5,13 @@ from anyquant_plugins.models.formats.gguf.families import model_of
 from anyquant_plugins.models.formats.gguf.header import read_values
 from anyquant_plugins.models.formats.gguf.hyperparameters import settings_of
 from anyquant_plugins.models.formats.gguf.mixtures import Traits
-from anyquant_plugins.models.formats.gguf.parts import headers_of
+from anyquant_plugins.models.formats.gguf.parts import first_part
 from anyquant_plugins.models.formats.gguf.reader import FORMAT
 
 
 def traits_of(checkpoint: Checkpoint) -> Traits:
     if checkpoint.format == FORMAT:
-        path, header = next(iter(headers_of(checkpoint.source.path).items()))
+        path, header = first_part(checkpoint.source.path)
         keys = [key for key in header.entries if not key.startswith("tokenizer.")]
         values = read_values(path, header, keys)
         architecture = str(values.get("general.architecture"))

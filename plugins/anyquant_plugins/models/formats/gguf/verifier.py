@@ -1,6 +1,5 @@
 """Verifies a GGUF file in llama.cpp, against a Hugging Face model or another GGUF file."""
 
-import struct
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -21,18 +20,18 @@ from anyquant_plugins.models.data.sample_inputs import SENTENCES
 from anyquant_plugins.models.formats.gguf import llama_cpp
 from anyquant_plugins.models.formats.gguf.conversion import Conversion
 from anyquant_plugins.models.formats.gguf.families import model_of
-from anyquant_plugins.models.formats.gguf.header import read_span
+from anyquant_plugins.models.formats.gguf.header import read_span, read_values
 from anyquant_plugins.models.formats.gguf.hyperparameters import add_hyperparameters
 from anyquant_plugins.models.formats.gguf.layout import RECORDED_FILE_TYPE
-from anyquant_plugins.models.formats.gguf.parts import headers_of
+from anyquant_plugins.models.formats.gguf.parts import first_part
 from anyquant_plugins.models.formats.gguf.reader import is_embedding_model
+from anyquant_plugins.models.formats.gguf.tensor_names import HEAD
 from anyquant_plugins.models.formats.gguf.tokenizer.metadata import add_tokenizer
 from anyquant_plugins.models.libraries import require, transformers
 
 _TEXT = " ".join(SENTENCES * 4)
 _LENGTH, _WINDOWS = 32, 2
 _INPUTS = f"{_WINDOWS} windows of {_LENGTH} tokens"
-_STRING_FRAME = struct.calcsize("<QIQ")  # An entry has its key's length, a type and a length.
 _DESCRIPTIVE = ("general.", "quantize.", "split.", "anyquant.")
 # Only these tokenizer entries are the same whichever converter wrote the file.
 _UNDISPUTED = (Keys.Tokenizer.LIST, Keys.Tokenizer.MERGES, Keys.Tokenizer.EOS_ID)
@@ -48,11 +47,9 @@ class GgufVerifier(Verifier):
         llama_cpp.find_program(llama_cpp.PERPLEXITY)
 
     def metadata(self, output: Checkpoint, key: str) -> str | None:
-        path, header = next(iter(headers_of(output.source.path).items()))
-        recorded, actual = map(header.numbers.get, (RECORDED_FILE_TYPE, Keys.General.FILE_TYPE))
-        if key not in header.entries or recorded != actual:
-            return None
-        return read_span(path, header.entries[key])[len(key) + _STRING_FRAME :].decode("latin-1")
+        path, header = first_part(output.source.path)
+        is_valid = key in header.entries and header.has_file_type_in(RECORDED_FILE_TYPE)
+        return str(read_values(path, header, [key])[key]) if is_valid else None
 
     def differences(self, output: Checkpoint) -> list[str]:
         stored = _settings(output.source.path)
@@ -99,7 +96,7 @@ class ConvertedVerifier(GgufVerifier):
 
     @cached_property
     def _conversion(self) -> Conversion:
-        return Conversion(self.source, ["output.weight"])
+        return Conversion(self.source, [HEAD])
 
     def expected(self) -> Checkpoint:
         return self._conversion.as_gguf()
@@ -165,7 +162,7 @@ class ConvertedVerifier(GgufVerifier):
 
 def _settings(path: Path) -> dict[str, bytearray]:
     """Return the bytes of each metadata entry."""
-    path, header = next(iter(headers_of(path).items()))
+    path, header = first_part(path)
     return {key: read_span(path, span) for key, span in header.entries.items()}
 
 

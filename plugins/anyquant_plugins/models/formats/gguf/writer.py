@@ -8,7 +8,6 @@ from pathlib import Path
 from types import MappingProxyType
 
 import numpy as np
-from gguf import GGUFWriter, Keys
 
 from anyquant import AnyquantError, OptionError, QuantizedTensor, Scheme, get_scheme, use_backend
 from anyquant.common.arrays import Array
@@ -26,15 +25,15 @@ from anyquant_plugins.models.formats.detection import GGUF_SUFFIX
 from anyquant_plugins.models.formats.gguf import parts
 from anyquant_plugins.models.formats.gguf.conversion import Conversion, Naming
 from anyquant_plugins.models.formats.gguf.families import model_of
-from anyquant_plugins.models.formats.gguf.hyperparameters import add_hyperparameters
+from anyquant_plugins.models.formats.gguf.hyperparameters import settings_of
 from anyquant_plugins.models.formats.gguf.importances import read_importances
 from anyquant_plugins.models.formats.gguf.layout import RECORDED_FILE_TYPE, Contents, stored_type
 from anyquant_plugins.models.formats.gguf.mixtures import MIXTURES, mixed_types
 from anyquant_plugins.models.formats.gguf.norm_importances import norm_importances
 from anyquant_plugins.models.formats.gguf.planned_tensors import (
     LAYERS,
-    alone,
     left_out,
+    remaining_places,
     why_floats,
     with_outputs_first,
     with_scheme,
@@ -43,7 +42,7 @@ from anyquant_plugins.models.formats.gguf.reader import FORMAT
 from anyquant_plugins.models.formats.gguf.tensor_scales import followed_by_scales
 from anyquant_plugins.models.formats.gguf.tensor_types import fitting, type_of
 from anyquant_plugins.models.formats.gguf.traits import traits_of
-from anyquant_plugins.models.formats.rearranging import stacks_of
+from anyquant_plugins.models.formats.rearranging import fewest_rows, split_among, stacks_of
 from anyquant_plugins.models.policy.layers import Role
 
 _TABLES = (Role.EMBEDDING, Role.HEAD)
@@ -64,15 +63,14 @@ class GgufExporter(StreamingExporter):
             raise OptionError("llama.cpp quantizes activations by itself; drop the activations")
 
     def stored_scheme(self, scheme: Scheme) -> Scheme:
-        """Give gpt-oss's experts the name of their type, which a transposed scheme has lost."""
+        """Restore the preset mxfp4, whose name gpt-oss's experts lose as they are transposed."""
         mxfp4 = get_scheme("mxfp4")
         return mxfp4 if scheme == mxfp4.as_preset("") else scheme
 
     def check_source(self, source: Source) -> None:
         # An adapter's config has no model type.
         if source.config is not None and "model_type" in source.config:
-            model = model_of(Checkpoint(source, "", {}, dict[str, Array]().__getitem__, 0))
-            add_hyperparameters(GGUFWriter(None, model.architecture), model)
+            settings_of(model_of(Checkpoint(source, "", {}, dict[str, Array]().__getitem__, 0)))
 
     def obstacle(self, info: TensorInfo, role: Role, plan: Plan) -> str | None:
         return why_floats(plan.checkpoint, info.name, role)
@@ -133,8 +131,7 @@ class GgufExporter(StreamingExporter):
         for first in parts.models_at(path):
             with suppress(AnyquantError):  # A damaged model is not known to be ours.
                 headers = parts.headers_of(first)
-                numbers = next(iter(headers.values())).numbers
-                if numbers.get(RECORDED_FILE_TYPE, -1) == numbers.get(Keys.General.FILE_TYPE):
+                if next(iter(headers.values())).has_file_type_in(RECORDED_FILE_TYPE):
                     ours += headers
         return ours
 
@@ -142,7 +139,7 @@ class GgufExporter(StreamingExporter):
         return Contents(plan).lay_out()
 
     def row_multiple(self, plan: Plan, info: TensorInfo) -> int:
-        return alone(plan, info).row_multiple(info.name)
+        return fewest_rows(info, remaining_places(plan, info))
 
     def arrays(
         self, plan: Plan, info: TensorInfo, value: Array | QuantizedTensor
@@ -156,9 +153,8 @@ class GgufExporter(StreamingExporter):
                 data = place(value)
                 if stored_type(plan, info) == "f32":
                     data = data.astype(np.float32, copy=False)
-        arrangement = alone(plan, info)
-        arrays = arrangement.split(info.name, data)
-        return followed_by_scales(arrays, arrangement.places[info.name], value)
+        places = remaining_places(plan, info)
+        return followed_by_scales(split_among(info, places, data), places, value)
 
     def as_source(self, output: Checkpoint, source: Checkpoint) -> Checkpoint | None:
         if source.format == FORMAT or source.config is None:
@@ -168,15 +164,11 @@ class GgufExporter(StreamingExporter):
 
 def _wanted_schemes(plan: Plan, naming: Naming) -> dict[str, Scheme | None]:
     """Return the scheme of each GGUF tensor, before any fallback for its width."""
+    naming.check_stacks("GGUF")
     for_tables, wanted = get_scheme("q8_0") if plan.scheme.scaled else plan.scheme, {}
     for name, members in naming.members.items():
-        if len({info.scheme for info in members}) > 1:
-            raise OptionError(
-                f"GGUF stores {some_of([info.name for info in members], 2)} as one tensor, so they "
-                "need one scheme"
-            )
         scheme, role = members[0].scheme, plan.roles.get(members[0].name)
-        # No option has decided the scheme of such a table.
+        # A table that no option names is kept with its role as the reason, and gets the default.
         if role in _TABLES and plan.kept.get(members[0].name) == role:
             is_added = name == _POSITIONS or why_floats(plan.checkpoint, members[0].name, role)
             scheme = None if is_added else for_tables

@@ -23,11 +23,12 @@ from anyquant_plugins.models.formats.gptq.layout import (
     gptq_layout,
 )
 from anyquant_plugins.models.formats.packed.fields import (
-    FLOAT_DTYPES,
     Layout,
     arrays_of,
+    float_scale_dtype,
     specs_of,
 )
+from anyquant_plugins.models.formats.packed.folders import check_has_config, check_is_folder
 from anyquant_plugins.models.policy.layers import Role, module_name
 
 _IN_BLOCK = re.compile(r"(?:.*?\.)??\d+\.(.+)\.weight")
@@ -50,7 +51,7 @@ class _IntegerExporter(StreamingExporter):
 
     def check(self, scheme: aq.Scheme, activations: aq.Scheme | None, output: Path) -> None:
         element, (height, size) = scheme.element, scheme.block_shape((1, 1))
-        is_plain = getattr(scheme.scale_dtype, "name", "") in FLOAT_DTYPES and not scheme.preset
+        is_plain = float_scale_dtype(scheme) is not None and not scheme.preset
         is_plain = is_plain and not scheme.has_offset and scheme.zero_point is None
         is_held = isinstance(element, aq.Int) and element.bits in self.widths
         if not (is_plain and is_held and height == 1 and (size or 16) % 16 == 0):
@@ -60,8 +61,7 @@ class _IntegerExporter(StreamingExporter):
             )
         if activations is not None:
             raise aq.OptionError(f"{self.name} stores only weights; drop the activations")
-        if output.suffix.lower() == ".safetensors":
-            raise aq.OptionError(f"{self.name} is a folder, not {output.name}; name a folder")
+        check_is_folder(self.name, output)
 
     def stored_scheme(self, scheme: aq.Scheme) -> aq.Scheme:
         return aq.get_scheme(scheme, scale_dtype="fp16")  # Some kernels take no other scales.
@@ -75,10 +75,7 @@ class _IntegerExporter(StreamingExporter):
         return None
 
     def review(self, plan: Plan) -> list[str]:
-        if plan.checkpoint.config is None:
-            raise aq.CheckpointError(
-                f"{self.name} needs a config.json, and {plan.checkpoint.source.name} has none"
-            )
+        check_has_config(self.name, plan.checkpoint)
         if len(schemes := {info.scheme.plain for info in plan.quantized if info.scheme}) > 1:
             raise aq.CheckpointError(
                 f"transformers loads {self.name} in one scheme, and these layers have "
@@ -124,11 +121,10 @@ class _GptqExporter(_IntegerExporter):
 
     def config(self, plan: Plan, scheme: aq.Scheme) -> dict[str, Any]:
         floats = [name for name in plan.kept if plan.roles.get(name) is not Role.NORM]
-        ends = {name: match[1] for name in floats if (match := _IN_BLOCK.fullmatch(name))}
-        own = {i.name: _IN_BLOCK.sub(r"\1", i.name) for i in plan.quantized}
-        # Loaders match the ends of names, so a layer that is float in some blocks needs its own.
-        is_shared = set(ends.values()).__contains__
-        modules = (module_name(name) if is_shared(end) else end for name, end in own.items())
+        float_ends = {match[1] for name in floats if (match := _IN_BLOCK.fullmatch(name))}
+        ends = {info.name: _IN_BLOCK.sub(r"\1", info.name) for info in plan.quantized}
+        # Loaders match the ends of names, so a layer that is float in some blocks is named in full.
+        modules = (module_name(name) if end in float_ends else end for name, end in ends.items())
         return {
             "sym": not scheme.asymmetric,
             "desc_act": any(info.scheme and info.scheme.transform for info in plan.quantized),

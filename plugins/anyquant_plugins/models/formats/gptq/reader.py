@@ -1,7 +1,6 @@
 """Reads a model folder whose ``quant_method`` is "gptq" or "awq"."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import anyquant as aq
@@ -18,11 +17,10 @@ from anyquant_plugins.models.formats.gptq.layout import (
 from anyquant_plugins.models.formats.packed.layers import (
     FLOATS,
     Layer,
-    activation_order,
     checkpoint_of,
     matrix_info,
+    ordered_layer,
     read_array,
-    stored_layer,
     with_inputs_first,
 )
 from anyquant_plugins.models.policy.layers import module_name
@@ -97,9 +95,4 @@ def _layer(source: Source, module: str, config: dict[str, Any], version: str) ->
     )
     info = TensorInfo(f"{module}.weight", (outputs, inputs), dtype, scheme)
     layout = AWQ if is_awq else gptq_layout(bits, version)
-    layer = stored_layer(source, module, info, layout)
-    if order := activation_order(source, f"{module}.g_idx", info):
-        return stored_layer(
-            source, module, replace(info, scheme=scheme.with_transform(order)), layout
-        )
-    return layer
+    return ordered_layer(source, module, info, layout, f"{module}.g_idx")

@@ -21,7 +21,7 @@ from anyquant_plugins.models.formats.packed.layers import (
 )
 from anyquant_plugins.models.policy.layers import module_name
 
-# Each algorithm has the scheme of the inputs that have no stored scale, if those are rounded.
+# Each algorithm maps to the scheme of its dynamic inputs, or to None if it has none.
 _ALGORITHMS = {
     "FP8": None,
     "FP8_PER_CHANNEL_PER_TOKEN": "fp8_e4m3-row",
@@ -58,7 +58,7 @@ def read_checkpoint(source: Source) -> Checkpoint | None:
                 layers[match[1] + match[2]] = _number(source, name, match[1] + match[2])
                 cached.append(match[1])
             elif name.endswith(("_scale", "_scale_2")) and not name.endswith("input_scale"):
-                source.stored(name.rpartition("_scale")[0])
+                source.stored(name.rpartition("_scale")[0])  # This raises if it has no weight.
             elif f"{name}_scale" in source.arrays or _holds_codes(source.stored(name)):
                 layers[name] = _layer(source, name)
     for name, layer in list(layers.items()):

@@ -26,8 +26,15 @@ from anyquant_plugins.models.formats.mlx.families import Family, family_of, mlx_
 from anyquant_plugins.models.formats.mlx.importances import importances_of
 from anyquant_plugins.models.formats.mlx.reader import read_stored
 from anyquant_plugins.models.formats.mlx.tensor_names import places_of, why_left_out
-from anyquant_plugins.models.formats.packed.fields import FLOAT_DTYPES, arrays_of, specs_of
-from anyquant_plugins.models.formats.rearranging import Arrangement, stacks_of
+from anyquant_plugins.models.formats.packed.fields import arrays_of, float_scale_dtype, specs_of
+from anyquant_plugins.models.formats.packed.folders import check_has_config, check_is_folder
+from anyquant_plugins.models.formats.rearranging import (
+    Arrangement,
+    Place,
+    fewest_rows,
+    split_among,
+    stacks_of,
+)
 from anyquant_plugins.models.policy.conventions import ask_conventions
 from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role, module_name
 
@@ -44,8 +51,7 @@ class MlxExporter(StreamingExporter):
         layout.settings_of(scheme)
         if activations is not None:
             raise aq.OptionError("the mlx format stores only weights; drop the activations")
-        if output.suffix.lower() == ".safetensors":
-            raise aq.OptionError(f"mlx is a folder, not {output.name}; name a folder")
+        check_is_folder(FORMAT, output)
 
     def stored_scheme(self, scheme: aq.Scheme) -> aq.Scheme:
         return layout.stored_scheme(scheme)
@@ -91,23 +97,14 @@ class MlxExporter(StreamingExporter):
         return replace(plan, importances=importances_of(plan, _family(plan.checkpoint)))
 
     def review(self, plan: Plan) -> list[str]:
-        config, name = plan.checkpoint.config, plan.checkpoint.source.name
-        if config is None:
-            raise aq.CheckpointError(f"mlx-lm needs a config.json, and {name} has none")
-        for members in _arrangement(plan).members.values():
-            if len({info.scheme for info in members}) > 1:
-                raise aq.OptionError(
-                    f"MLX stores {some_of([info.name for info in members], 2)} as one tensor, so "
-                    "they need one scheme"
-                )
+        check_has_config(FORMAT, plan.checkpoint)
+        _arrangement(plan).check_stacks("MLX")
         return _unknown_type(plan) + _mixed_floats(plan)
 
     def lay_out(self, plan: Plan, as_file: bool) -> dict[str, FileLayout]:
         arrangement = _arrangement(plan)
-        stored, config = (
-            arrangement.stored,
-            config_for(plan.checkpoint, [i.name for i in plan.tensors]),
-        )
+        stored = arrangement.stored
+        config = config_for(plan.checkpoint, [info.name for info in plan.tensors])
 
         def specs_for(info: TensorInfo) -> dict[str, ArraySpec]:
             """Return the arrays of the stored tensors that start with this one."""
@@ -126,12 +123,12 @@ class MlxExporter(StreamingExporter):
         return files
 
     def row_multiple(self, plan: Plan, info: TensorInfo) -> int:
-        return _arrangement(plan, info).row_multiple(info.name)
+        return fewest_rows(info, _places(plan, info))
 
     def arrays(self, plan: Plan, info: TensorInfo, value: Array) -> Sequence[Array]:
         with aq.use_backend("numpy"):
             value = host().adopt(value) if info.scheme is None else value.to("numpy")
-            parts = _arrangement(plan, info).split(info.name, value)
+            parts = split_among(info, _places(plan, info), value)
         if info.scheme is None:
             return parts
         return [array for q in parts for array in arrays_of(q, info, layout.layout_of(q.scheme))]
@@ -161,13 +158,13 @@ def _family(checkpoint: Checkpoint) -> Family:
     return family_of(checkpoint.config) or Family()
 
 
-def _arrangement(plan: Plan, only: TensorInfo | None = None) -> Arrangement:
-    """Return the places of the plan's tensors, or of one of them apart from any stack."""
-    family, places = _family(plan.checkpoint), {}
-    for info in plan.tensors if only is None else [only]:
-        own = places_of(info, family, plan.roles[info.name] is Role.TRANSPOSED_EXPERTS)
-        places[info] = own if only is None else [place._replace(expert=None) for place in own]
-    return Arrangement(places)
+def _places(plan: Plan, info: TensorInfo) -> list[Place]:
+    is_flipped = plan.roles[info.name] is Role.TRANSPOSED_EXPERTS
+    return places_of(info, _family(plan.checkpoint), is_flipped)
+
+
+def _arrangement(plan: Plan) -> Arrangement:
+    return Arrangement({info: _places(plan, info) for info in plan.tensors})
 
 
 def _fitting(info: TensorInfo) -> aq.Scheme:
@@ -196,7 +193,7 @@ def _settings(stored: dict[str, TensorInfo]) -> dict[str, Any]:
 
 
 def _unknown_type(plan: Plan) -> list[str]:
-    """mlx-lm rearranges experts and convolutions in a way of each type's own."""
+    """Raise if an unknown type has experts or convolutions, whose layout varies by type."""
     if family_of(plan.checkpoint.config) is not None:
         return []
     kind = (plan.checkpoint.config or {}).get("model_type")
@@ -209,9 +206,10 @@ def _unknown_type(plan: Plan) -> list[str]:
 
 
 def _mixed_floats(plan: Plan) -> list[str]:
+    """Return a notice if a layer's scales have another dtype than most of the model."""
     dtype = Counter(info.dtype for info in plan.quantized).most_common(1)
     for info in plan.quantized:
-        own = FLOAT_DTYPES.get(getattr(info.scheme and info.scheme.scale_dtype, "name", ""))
+        own = info.scheme and float_scale_dtype(info.scheme)
         if own not in (None, dtype[0][0]):
             mend = " A --scheme rounds the scales to that." if own != info.dtype else ""
             return [

@@ -28,10 +28,9 @@ def importances_of(plan: Plan, family: Family) -> EstimatedImportances:
         if role is Role.TRANSPOSED_EXPERTS or (role is Role.EMBEDDING and has_head):
             continue
         for layer, norms in _NORMS.items():
+            match = layer.fullmatch(info.name)
             # A block without an input norm applies its norms after its layers.
-            if (
-                match := layer.fullmatch(info.name)
-            ) and f"{match[1]}input_layernorm.weight" in source.tensors:
+            if match and f"{match[1]}input_layernorm.weight" in source.tensors:
                 names = [f"{match[1]}{norm}.weight" for norm in norms]
         names = last if role in (Role.EMBEDDING, Role.HEAD) else names
         fitting = (

@@ -7,11 +7,11 @@ import anyquant as aq
 from anyquant.formats.lookup import get_storage_format
 from anyquant_plugins.models.formats.packed.fields import (
     CODES,
-    FLOAT_DTYPES,
     OFFSET,
     SCALE,
     Field,
     Layout,
+    float_scale_dtype,
 )
 
 WIDTHS, GROUPS = (2, 3, 4, 5, 6, 8), (128, 64, 32)
@@ -51,7 +51,7 @@ def settings_of(scheme: aq.Scheme) -> dict[str, Any]:
     for mode in _FLOAT_MODES:
         if scheme.as_preset("") == _float_scheme(mode).as_preset("") or scheme.preset == mode:
             return sizes | {"mode": mode}
-    is_plain = getattr(scheme.scale_dtype, "name", "") in FLOAT_DTYPES and not scheme.preset
+    is_plain = float_scale_dtype(scheme) is not None and not scheme.preset
     is_grouped = len(scheme.block or ()) == 1 and sizes["group_size"] in GROUPS
     if is_plain and is_grouped and isinstance(scheme.element, aq.Int) and sizes["bits"] in WIDTHS:
         return sizes | {"mode": "affine"}
@@ -63,8 +63,7 @@ def settings_of(scheme: aq.Scheme) -> dict[str, Any]:
 
 def stored_scheme(scheme: aq.Scheme) -> aq.Scheme:
     """Integers always get an offset, since MLX stores one anyway."""
-    settings = settings_of(scheme)
-    return scheme_from(settings, getattr(scheme.scale_dtype, "name", ""))
+    return scheme_from(settings_of(scheme), float_scale_dtype(scheme) or "")
 
 
 def _float_scheme(mode: str) -> aq.Scheme:

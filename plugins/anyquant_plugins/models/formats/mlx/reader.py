@@ -18,7 +18,7 @@ from anyquant_plugins.models.formats.packed.layers import (
     matrix_info,
     stored_layer,
 )
-from anyquant_plugins.models.formats.rearranging import Arrangement, Place
+from anyquant_plugins.models.formats.rearranging import Arrangement, Place, flipped_shape
 from anyquant_plugins.models.policy.conventions import assign_roles
 from anyquant_plugins.models.policy.layers import INPUTS_FIRST
 
@@ -74,7 +74,7 @@ def _arrangement(stored: Checkpoint, family: Family) -> Arrangement:
     roles, places = assign_roles(infos, stored.config), {}
     for info in infos.values():
         if is_flipped := roles[info.name] in INPUTS_FIRST:
-            info = replace(info, shape=(*info.shape[:-2], info.shape[-1], info.shape[-2]))
+            info = replace(info, shape=flipped_shape(info.shape))
         own = places_of(info, family, is_flipped)
         # mlx-lm also loads tensors that are still as transformers has them.
         is_original = info.name in kept and kept[info.name].shape == info.shape

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.formats.mlx.families import Family
-from anyquant_plugins.models.formats.rearranging import PLUS_ONE, Picks, Place
+from anyquant_plugins.models.formats.rearranging import PLUS_ONE, Picks, Place, flipped_shape
 
 _PROJECTIONS = GATE, UP, DOWN = "gate_proj", "up_proj", "down_proj"
 _EXPERT = re.compile(r"(.*)\.experts\.(\d+)\.(\w+)\.(weight|bias)")
@@ -25,9 +25,8 @@ def why_left_out(name: str) -> str | None:
 
 def places_of(info: TensorInfo, family: Family, is_flipped: bool) -> list[Place]:
     """``is_flipped`` says that the tensor is (inputs, outputs), and mlx-lm has its transpose."""
-    name, shape = _swapped(info.name, family.prefixes), info.shape
-    if is_flipped:
-        shape = (*shape[:-2], shape[-1], shape[-2])
+    name = _swapped(info.name, family.prefixes)
+    shape = flipped_shape(info.shape) if is_flipped else info.shape
     if (match := _EXPERT.fullmatch(name)) and match[3] in family.projections:
         theirs = _PROJECTIONS[family.projections.index(match[3])]
         return [Place(f"{match[1]}.{family.stack}.{theirs}.{match[4]}", shape, int(match[2]))]

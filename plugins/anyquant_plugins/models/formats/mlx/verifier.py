@@ -19,7 +19,7 @@ _LENGTH = 32
 
 
 class MlxVerifier(Verifier):
-    """Every model runs in float32, in which the three agree closely."""
+    """Runs the source, the output and its decoded weights in float32, so they agree closely."""
 
     name = "mlx-lm"
     _tokens: list[int] | None = None

@@ -40,10 +40,9 @@ _SMALLEST_SCALE = np.finfo(np.float32).smallest_normal
 
 def candidate(plan: Plan, checkpoint: OnnxCheckpoint) -> Plan | None:
     """Return the plan with dynamic activations, or None unless the model is worth a trial."""
-    graph = checkpoint.model.skeleton.graph
-    outermost = {name for node in graph.node for name in node.output}
+    outermost = {name for node in checkpoint.model.skeleton.graph.node for name in node.output}
     layers = [info for info in plan.quantized if _is_product(info, checkpoint, outermost)]
-    names = {value.name for value in graph.input} - checkpoint.model.stored.keys()
+    names = set(checkpoint.model.inputs)
     is_encoder = "input_ids" in names and names.issubset(TEXT_INPUTS)
     if not (plan.is_default and layers and is_encoder) or Role.CONVOLUTION in plan.roles.values():
         return None

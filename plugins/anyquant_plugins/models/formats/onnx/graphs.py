@@ -138,7 +138,7 @@ def share_constants(graph: GraphProto, names: Names) -> None:
 
 
 def drop_repeated_names(graph: GraphProto) -> None:
-    """Unname each node whose output has its name. A layer keeps it, for profiles and errors."""
+    """Clear each node's name that its output repeats. A MatMul keeps it, for profiles."""
     for node in graph.node:
         if node.op_type != "MatMul" and f"{node.name}_output_0" in node.output:
             node.ClearField("name")

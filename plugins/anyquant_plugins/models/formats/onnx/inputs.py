@@ -11,7 +11,6 @@ import numpy as np
 from onnx import ValueInfoProto
 
 import anyquant as aq
-from anyquant.errors import is_out_of_memory
 from anyquant_plugins.models.checkpoint.sources.language_model import data_advice
 from anyquant_plugins.models.checkpoint.sources.source import copy_files
 from anyquant_plugins.models.data.media import open_image, read_audio
@@ -20,6 +19,7 @@ from anyquant_plugins.models.formats.onnx.reader import OnnxCheckpoint
 from anyquant_plugins.models.formats.onnx.sessions import Feed
 from anyquant_plugins.models.formats.onnx.side_files import PROCESSOR, TOKENIZER, model_files
 from anyquant_plugins.models.formats.onnx.stored import numpy_dtype
+from anyquant_plugins.models.libraries import failing_as
 
 TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _KINDS = {
@@ -35,10 +35,7 @@ class Inputs:
     """Prepares data for one graph, whose inputs have the names that transformers gives them."""
 
     def __init__(self, checkpoint: OnnxCheckpoint) -> None:
-        model, self._name = checkpoint.model, checkpoint.source.name
-        self.declared = {
-            v.name: v for v in model.skeleton.graph.input if v.name not in model.stored
-        }
+        self._name, self.declared = checkpoint.source.name, checkpoint.model.inputs
         self.takes = [kind for name, kind in _KINDS.items() if name in self.declared]
         self.files = model_files(checkpoint.source.path)
 
@@ -60,7 +57,7 @@ class Inputs:
         """Yield a folder with the model's files, in the encoding that libraries expect."""
         with TemporaryDirectory() as folder:
             copy_files(self.files, Path(folder))
-            with _failing_as(f"cannot load {self.files[file]}"):
+            with failing_as(f"cannot load {self.files[file]}"):
                 yield Path(folder)
 
     @cached_property
@@ -112,7 +109,7 @@ class Inputs:
             return getattr(transformers, loader).from_pretrained(folder, trust_remote_code=False)
 
     def _processed(self, processor: Any, file: Path, data: Any, **options: Any) -> Feed:
-        with _failing_as(f"the processor of {self._name} refuses {file}"):
+        with failing_as(f"the processor of {self._name} refuses {file}"):
             return self._feed(processor(data, return_tensors="np", **options))
 
     def _feed(self, values: Mapping[str, Any]) -> Feed:
@@ -135,14 +132,3 @@ class Inputs:
 def _sizes(value: ValueInfoProto) -> list[int]:
     """Return an input's shape, with 0 for each axis that may vary."""
     return [max(axis.dim_value, 0) for axis in value.type.tensor_type.shape.dim]
-
-
-@contextmanager
-def _failing_as(problem: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Tokenizers and processors raise errors of any type.
-        if isinstance(error, aq.AnyquantError) or is_out_of_memory(error):
-            raise
-        reason = str(error).strip().partition("\n")[0][:300]
-        raise aq.CheckpointError(f"{problem}: {reason}") from error

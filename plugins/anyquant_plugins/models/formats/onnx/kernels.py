@@ -97,7 +97,7 @@ EXPERTS = Kernel(
     ),
     _fits_experts,
 )
-# The default chooses this one for the weights whose scales it has fixed.
+# This one is for the weights in ``plan.params``, which have dynamic activations.
 PRODUCT = Kernel("MatMulIntegerToFloat", {}, {1: (1, 3, 5)}, (), lambda *_: False)
 KERNELS = {f"{DOMAIN}.Attention": ATTENTION, "LSTM": LSTM, f"{DOMAIN}.MoE": EXPERTS}
 

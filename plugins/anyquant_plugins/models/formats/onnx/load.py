@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx.inliner
 from google.protobuf.message import DecodeError
 from numpy.typing import ArrayLike
-from onnx import GraphProto, ModelProto, TensorProto
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto
 
 import anyquant as aq
 from anyquant.errors import is_out_of_memory, naming
@@ -38,6 +38,11 @@ class Model:
     @property
     def data_files(self) -> set[Path]:
         return {data.place for data in self.stored.values() if isinstance(data.place, Path)}
+
+    @property
+    def inputs(self) -> dict[str, ValueInfoProto]:
+        """The graph's inputs that have no initializer, and so must be given."""
+        return {v.name: v for v in self.skeleton.graph.input if v.name not in self.stored}
 
     def copy(self) -> "Model":
         return Model(_copied(self.skeleton), dict(self.stored))

@@ -10,7 +10,7 @@ from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.formats.onnx import graphs, operators, views
 from anyquant_plugins.models.formats.onnx.forms import FLOAT_TYPES
 from anyquant_plugins.models.formats.onnx.uses import Use
-from anyquant_plugins.models.libraries.transformers.conventions import TransformersConventions
+from anyquant_plugins.models.policy.conventions import is_head
 from anyquant_plugins.models.policy.layers import Role
 
 LARGE = 2**16  # A vector or an attribute with this many values is worth naming.
@@ -43,7 +43,7 @@ def is_in_head(info: TensorInfo, uses: list[Use]) -> bool:
     """
     paths = (use.node.name.strip("/").rpartition("/")[0] for use in uses if use.node)
     modules = [info.name.rpartition(".")[0], *(path.replace("/", ".") for path in paths)]
-    return any(TransformersConventions().module_role(name, {}) is Role.HEAD for name in modules)
+    return any(map(is_head, modules))
 
 
 def explained(reason: str, info: TensorInfo, uses: list[Use]) -> str:

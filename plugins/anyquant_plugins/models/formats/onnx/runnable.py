@@ -6,8 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-import numpy as np
-
 import anyquant as aq
 from anyquant.common.arrays import Array
 from anyquant_plugins.models.checkpoint.sources.config_sizes import read_config
@@ -16,7 +14,7 @@ from anyquant_plugins.models.checkpoint.sources.model_folder import CONFIG
 from anyquant_plugins.models.formats.detection import require
 from anyquant_plugins.models.formats.onnx.inputs import Inputs
 from anyquant_plugins.models.formats.onnx.reader import OnnxCheckpoint
-from anyquant_plugins.models.formats.onnx.sessions import Feed, open_session, running
+from anyquant_plugins.models.formats.onnx.sessions import Feed, float_outputs, open_session, running
 
 
 class OnnxModel(LanguageModel):
@@ -40,10 +38,9 @@ class OnnxModel(LanguageModel):
         return self.inputs.of_tokens(sample, len(sample)) if isinstance(sample, list) else sample
 
     def named_outputs(self, sample: Tokens | Feed) -> Mapping[str, Array]:
-        feed, names = self.feed(sample), [value.name for value in self._session.get_outputs()]
+        feed, session = self.feed(sample), self._session
         with running(f"run {self._path}", aq.CheckpointError):
-            results = zip(names, self._session.run(names, feed), strict=True)
-        return {n: v for n, v in results if isinstance(v, np.ndarray) and v.dtype.kind == "f"}
+            return float_outputs(session, feed)
 
     def tokenize(self, document: str | list[dict[str, Any]], closed: bool) -> Tokens:
         if not isinstance(document, str):

@@ -76,10 +76,10 @@ class Feeds:
             wanted = samples.count or "some"
             raise aq.CalibrationError(f"{self._path} holds {held} samples, but {wanted} are needed")
 
-    def __iter__(self) -> Iterator[dict[str, NDArray[Any]]]:
+    def __iter__(self) -> Iterator[Feed]:
         return islice(self._all(), self.count)
 
-    def _all(self) -> Iterator[dict[str, NDArray[Any]]]:
+    def _all(self) -> Iterator[Feed]:
         with closing(NpzFile(self._path)) as file:
             for group in filter(_runs, self._groups):
                 arrays = (file.batches(stream.array, stream.runs) for stream in group.values())

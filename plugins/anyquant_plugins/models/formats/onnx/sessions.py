@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from onnx import helper
 
@@ -32,6 +33,12 @@ def open_session(path: Path, fuses: bool = True, exact: bool = True) -> Any:
     if not fuses:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def float_outputs(session: Any, feed: Feed) -> dict[str, NDArray[Any]]:
+    names = [value.name for value in session.get_outputs()]
+    results = zip(names, session.run(names, feed), strict=True)
+    return {n: v for n, v in results if isinstance(v, np.ndarray) and v.dtype.kind == "f"}
 
 
 def observe(

@@ -43,7 +43,7 @@ def _in_folder(source: Source) -> dict[str, Path]:
 
 
 def carried(model: Path, output: Path) -> tuple[dict[str, Path], list[str]]:
-    """Return the files to put beside the output, by name, and notices. None replaces a file."""
+    """Return the files to put beside the output, by name, and notices. No file is replaced."""
     shared, voice = model_files(model), model.with_name(f"{model.name}.json")
     present = model_files(output)
     groups = [{name: path for name, path in shared.items() if not _same(path, present.get(name))}]
@@ -56,7 +56,7 @@ def carried(model: Path, output: Path) -> tuple[dict[str, Path], list[str]]:
         if others := [name for name in there if not _same(group[name], output.with_name(name))]:
             notices.append(
                 f"Kept {some_of(others)} beside the output, although the source's differs, and did "
-                f"not copy {some_of(list(group))}; write to an empty folder to get the source's."
+                f"not copy {some_of(group)}; write to an empty folder to get the source's."
             )
         else:
             files |= {name: path for name, path in group.items() if name not in there}

@@ -18,7 +18,7 @@ from anyquant_plugins.models.data import sample_inputs
 from anyquant_plugins.models.formats.detection import require
 from anyquant_plugins.models.formats.onnx import graphs, save
 from anyquant_plugins.models.formats.onnx.reader import OnnxCheckpoint
-from anyquant_plugins.models.formats.onnx.sessions import Feed, open_session
+from anyquant_plugins.models.formats.onnx.sessions import Feed, float_outputs, open_session
 from anyquant_plugins.models.formats.onnx.stored import TensorData, numpy_dtype
 from anyquant_plugins.models.policy.layers import Role
 
@@ -86,14 +86,10 @@ class OnnxVerifier(Verifier):
             return self._run(open_session(Path(folder, "float.onnx")))
 
     def _run(self, session: Any) -> ModelRun:
-        names = [value.name for value in session.get_outputs()]
-        results = zip(names, session.run(names, self._feed), strict=True)
-        outputs = {n: v for n, v in results if isinstance(v, np.ndarray) and v.dtype.kind == "f"}
-        return ModelRun(outputs, "seeded inputs")
+        return ModelRun(float_outputs(session, self._feed), "seeded inputs")
 
     def _candidates(self) -> Iterator[Feed]:
-        graph, tensors = self._model.skeleton.graph, self.source.tensors
-        inputs = [value for value in graph.input if value.name not in self._model.stored]
+        inputs, tensors = self._model.inputs.values(), self.source.tensors
         tables = [name for name, role in self.source.roles.items() if role is Role.EMBEDDING]
         vocabulary = max((tensors[name].shape[0] for name in tables), default=2)
         for length in _LENGTHS:

@@ -148,7 +148,7 @@ class OnnxExporter(Exporter):
 
 
 def _with_dynamic_activations(plan: Plan) -> Plan:
-    """Return the plan with dynamic activations if it passes their trial, and say which it is."""
+    """Return the plan with dynamic activations if they pass a trial, and a notice either way."""
     checkpoint = _checkpoint(plan)
     if (fast := dynamic.candidate(plan, checkpoint)) is None:
         return plan
@@ -212,7 +212,7 @@ def _prepared(plan: Plan) -> tuple[Model, dict[str, GraphWeight], graphs.Names]:
         needs.append(forms.opset_for(plan.activations, forms.Form((), {}), "float32"))
     with naming(checkpoint.source.name):
         model = upgraded(checkpoint.model, max(needs, default=forms.FIRST_OPSET))
-    if plan.params:  # A smaller graph makes up for the scales of the tables' rows.
+    if plan.params:  # Shrinking the graph makes up for the bytes that the tables' scales add.
         graphs.drop_repeated_names(model.skeleton.graph)
         graphs.share_constants(model.skeleton.graph, names)
     return model, weights, names
@@ -229,7 +229,7 @@ def _decoded_on_each_run(checkpoint: OnnxCheckpoint, weights: dict[str, GraphWei
     if not slow:
         return []
     return [
-        f"{some_of(list(slow))}: decoded on every run, because no quantized "
+        f"{some_of(slow)}: decoded on every run, because no quantized "
         f"{reasons.readers_of(slow.values())} kernel of ONNX Runtime fits the scheme and the node."
     ]
 
@@ -258,9 +258,7 @@ def _review_static(plan: Plan, model: Model, weights: dict[str, GraphWeight]) ->
     if sites.nested:
         notices.append(f"{some_of(sites.nested)}: inside a subgraph, so the inputs stay in float.")
     if sites.unfused:
-        notices.append(
-            f"{some_of(list(dict(sites.unfused)))}: {unfused}, so the inputs stay in float."
-        )
+        notices.append(f"{some_of(dict(sites.unfused))}: {unfused}, so the inputs stay in float.")
     if loadable(plan.activations, model, sites) != plan.activations:
         notices.append(
             "The activations are stored as uint8, with the same levels, because ONNX Runtime "

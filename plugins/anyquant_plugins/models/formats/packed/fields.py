@@ -23,11 +23,11 @@ from anyquant_plugins.models.formats.packed.words import Matrix
 
 CODES, SCALE, ZERO_POINT, OFFSET = (), ("scale",), ("zero_point",), ("offset",)
 TENSOR_SCALE = ("scale", "scale")
-FLOAT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_FLOAT_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 class Recoding(NamedTuple):
-    """Undoes and makes a format's own change to each packed row. Some are only ever read."""
+    """A format's own change to each packed row. ``apply`` is None if it is never written."""
 
     undo: Callable[[Matrix], Matrix]
     apply: Callable[[Matrix], Matrix] | None = None
@@ -68,13 +68,14 @@ class Field:
         """Describe the part. A float32 one has no scheme."""
         for name in self.part:
             assert info.scheme is not None
-            grid, cast = info.scheme.scale_shape(info.shape), _cast(info.scheme.element)
+            grid = info.scheme.scale_shape(info.shape)
+            cast = aq.Scheme(info.scheme.element, scale_dtype=None)
             info = parts_of(info).get(name) or TensorInfo(name, grid, "float32", cast)
         return info
 
     def spec(self, info: TensorInfo) -> ArraySpec:
         part = self.part_of(info)
-        dtype = self.dtype or FLOAT_DTYPES[part.scheme.element.name if part.scheme else "fp32"]
+        dtype = self.dtype or _FLOAT_DTYPES[part.scheme.element.name if part.scheme else "fp32"]
         if not part.shape:
             return ArraySpec(dtype, (1,))
         *stack, lines, count = part.shape[::-1] if self.by_outputs else part.shape
@@ -156,9 +157,8 @@ class Field:
     def _in_lanes(matrix: Matrix, lanes: tuple[int, ...]) -> Matrix:
         if not lanes:
             return matrix
-        return np.take(matrix.reshape(-1, len(lanes), matrix.shape[1]), lanes, 1).reshape(
-            matrix.shape
-        )
+        by_word = matrix.reshape(-1, len(lanes), matrix.shape[1])
+        return np.take(by_word, lanes, 1).reshape(matrix.shape)
 
 
 class Fixed(NamedTuple):
@@ -172,6 +172,11 @@ class Fixed(NamedTuple):
 
 
 Layout = Sequence[Field | Fixed]
+
+
+def float_scale_dtype(scheme: aq.Scheme) -> str | None:
+    """Return the dtype of the scheme's scales, or None unless they are plain floats."""
+    return _FLOAT_DTYPES.get(getattr(scheme.scale_dtype, "name", ""))
 
 
 def specs_of(stem: str, info: TensorInfo, layout: Layout) -> dict[str, ArraySpec]:
@@ -195,10 +200,6 @@ def _stream(q: aq.QuantizedTensor, path: tuple[str, ...], part: TensorInfo) -> M
         value = value.parts[name]
     data: Matrix = value.data if part.scheme else np.ascontiguousarray(value, "<f4")
     return data.reshape(-1).view(np.uint8)
-
-
-def _cast(element: aq.Format) -> aq.Scheme:
-    return aq.Scheme(element, scale_dtype=None)
 
 
 def _matrix_shape(part: TensorInfo) -> tuple[int, int]:

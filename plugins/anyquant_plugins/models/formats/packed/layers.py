@@ -18,8 +18,8 @@ from anyquant_plugins.models.checkpoint.sources.pieces import Rows, row_multiple
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source, roles_of
 from anyquant_plugins.models.formats.packed.fields import ZERO_POINT, Field, Layout
 from anyquant_plugins.models.formats.packed.words import Matrix
-from anyquant_plugins.models.formats.rearranging import Arrangement, Place
-from anyquant_plugins.models.policy.layers import Role
+from anyquant_plugins.models.formats.rearranging import Arrangement, Place, flipped_shape
+from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role
 
 FLOATS = ("float16", "bfloat16", "float32")
 
@@ -37,7 +37,7 @@ def stored_layer(
 ) -> Layer:
     """Return the layer whose arrays start with ``stem``. Raise unless they fit ``info``.
 
-    A reader whose arrays may have their values in several shapes checks them itself.
+    ``is_checked`` says that the reader, which accepts several shapes, has checked them already.
     """
     fields = {stem + own.suffix: own for own in layout if isinstance(own, Field)}
     if not info.size or len(info.shape) < 2:
@@ -46,6 +46,18 @@ def stored_layer(
         check_array(source, name, field.spec(info))
     names = [name for own in layout if (name := stem + own.suffix) in source.arrays]
     return Layer(info, names, partial(_read, source, info, fields))
+
+
+def ordered_layer(
+    source: Source, stem: str, info: TensorInfo, layout: Layout, groups: str
+) -> Layer:
+    """Return a layer whose array ``groups``, if it exists, holds the group of each input."""
+    layer = stored_layer(source, stem, info, layout)
+    if (order := _activation_order(source, groups, info)) is None:
+        return layer
+    assert info.scheme is not None
+    info = replace(info, scheme=info.scheme.with_transform(order))
+    return stored_layer(source, stem, info, layout)
 
 
 def check_array(source: Source, name: str, spec: ArraySpec) -> None:
@@ -58,7 +70,7 @@ def check_array(source: Source, name: str, spec: ArraySpec) -> None:
 
 
 def matrix_info(source: Source, name: str, dtypes: Sequence[str], axes: int = 2) -> TensorInfo:
-    """Describe a stored array. Raise unless it has one of these dtypes, and values on its axes."""
+    """Describe a stored array. Raise unless it has one of these dtypes, and 2 or ``axes`` axes."""
     stored = source.stored(name)
     if stored.dtype not in dtypes or len(stored.shape) not in (2, axes) or not stored.size:
         raise aq.FileFormatError(
@@ -68,12 +80,12 @@ def matrix_info(source: Source, name: str, dtypes: Sequence[str], axes: int = 2)
 
 
 def read_array(source: Source, name: str) -> Matrix:
-    source.stored(name)
+    source.stored(name)  # This raises if the array is missing.
     array: Matrix = source.arrays[name].read(name)
     return array
 
 
-def activation_order(source: Source, name: str, info: TensorInfo) -> Permutation | None:
+def _activation_order(source: Source, name: str, info: TensorInfo) -> Permutation | None:
     """Return the order that brings each group's inputs together, given the group of each input."""
     if name not in source.arrays:
         return None
@@ -94,9 +106,7 @@ def activation_order(source: Source, name: str, info: TensorInfo) -> Permutation
 def _read(
     source: Source, info: TensorInfo, fields: Mapping[str, Field], rows: Rows
 ) -> aq.QuantizedTensor:
-    piece, streams = info, {}
-    if rows is not None:
-        piece = info.first_rows(len(rows))
+    piece, streams = info if rows is None else info.first_rows(len(rows)), {}
     for name, field in fields.items():
         whole, part = field.part_of(info), field.part_of(piece)
         if rows is None or part.size == whole.size:
@@ -181,8 +191,8 @@ def with_inputs_first(
     """Transpose the quantized layers that the model holds as (inputs, outputs), as in Conv1D."""
     roles, places = roles or roles_of(checkpoint), {}
     for name, info in checkpoint.tensors.items():
-        is_flipped = bool(info.scheme) and roles.get(name) in (Role.CONV1D, Role.TRANSPOSED_EXPERTS)
-        shape = (*info.shape[:-2], *info.shape[:-3:-1]) if is_flipped else info.shape
+        is_flipped = bool(info.scheme) and roles.get(name) in INPUTS_FIRST
+        shape = flipped_shape(info.shape) if is_flipped else info.shape
         places[replace(info, shape=shape)] = [Place(name, info.shape, is_flipped=is_flipped)]
     if not any(place.is_flipped for (place,) in places.values()):
         return checkpoint

@@ -17,7 +17,7 @@ def pack_rows(codes: Matrix, bits: int, word: int = 4) -> Matrix:
     rows, count = codes.shape
     if spare := -count % (8 * word):
         codes = np.pad(codes, ((0, 0), (0, spare)))
-    packed: Matrix = pack_codes(codes, _unsigned(bits)).reshape(rows, -1)
+    packed: Matrix = pack_codes(codes, aq.Int(bits, signed=False)).reshape(rows, -1)
     return np.ascontiguousarray(packed[:, : words_for(count, bits, word) * word])
 
 
@@ -27,7 +27,9 @@ def unpack_rows(data: Matrix, bits: int, count: int) -> Matrix:
         return np.unpackbits(data, axis=1, count=count, bitorder="little")
     if spare := -data.shape[1] % bits:
         data = np.pad(data, ((0, 0), (0, spare)))
-    codes: Matrix = unpack_codes(data.reshape(-1), _unsigned(bits), data.size * 8 // bits)
+    codes: Matrix = unpack_codes(
+        data.reshape(-1), aq.Int(bits, signed=False), data.size * 8 // bits
+    )
     return codes.reshape(len(data), -1)[:, :count]
 
 
@@ -60,7 +62,3 @@ def transposed_codes(data: Matrix, bits: int) -> Matrix:
             spare <<= shift
             first ^= spare
     return transposed(lanes.reshape(words.shape)).reshape(-1, len(spare)).view(np.uint8)
-
-
-def _unsigned(bits: int) -> aq.Int:
-    return aq.Int(bits, signed=False)

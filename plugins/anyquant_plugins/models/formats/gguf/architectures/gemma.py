@@ -21,7 +21,7 @@ from anyquant_plugins.models.formats.gguf.family import GgufFamily, ModelSpec
 # Each pair has the period of the layers with global attention, and the depth of the one model that
 # scales attention scores by width / heads instead of the head size.
 GEMMAS = {"gemma2": (2, 46), "gemma3": (6, 62)}
-# llama.cpp takes so many of Gemma 3n's first layers to be sparse, and to have their own keys.
+# llama.cpp fixes how many of Gemma 3n's first layers are sparse, and how many have their own keys.
 _SPARSE_LAYERS, _KEYED_LAYERS = 10, 20
 
 

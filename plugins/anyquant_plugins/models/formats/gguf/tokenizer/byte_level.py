@@ -9,10 +9,10 @@ from anyquant_plugins.models.formats.gguf.tokenizer.vocabulary import Vocabulary
 from anyquant_plugins.models.json_files import read_object
 
 _ENDINGS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_WORDS = _ENDINGS + r"|[^\r\n\p{L}\p{N}]?\p{L}+"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_WORDS = rf"{_ENDINGS}|{_LEAD}\p{{L}}+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"

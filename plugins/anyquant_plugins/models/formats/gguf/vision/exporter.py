@@ -14,7 +14,7 @@ from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.formats.gguf.vision import mmproj
 from anyquant_plugins.models.formats.gguf.vision.places import names_in_tower, places_of
 from anyquant_plugins.models.formats.gguf.writer import GgufExporter
-from anyquant_plugins.models.formats.rearranging import Arrangement
+from anyquant_plugins.models.formats.rearranging import fewest_rows
 from anyquant_plugins.models.policy.layers import Role
 
 _KEPT = "the vision tower, which the mmproj file holds as floats"
@@ -67,7 +67,7 @@ class VisionGgufExporter(GgufExporter):
     def row_multiple(self, plan: Plan, info: TensorInfo) -> int:
         if not _is_in_tower(plan, info):
             return super().row_multiple(plan, info)
-        return Arrangement({info: places_of(plan.checkpoint, info)}).row_multiple(info.name)
+        return fewest_rows(info, places_of(plan.checkpoint, info))
 
     def arrays(
         self, plan: Plan, info: TensorInfo, value: Array | QuantizedTensor

@@ -16,6 +16,7 @@ from anyquant.ops.representable import check_cast
 from anyquant.storage.layout import TensorInfo
 from anyquant.storage.spans import FileLayout
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint, Source
+from anyquant_plugins.models.formats.gguf.architectures.parts import GELUS
 from anyquant_plugins.models.formats.gguf.config_values import JsonValues
 from anyquant_plugins.models.formats.gguf.families import model_of
 from anyquant_plugins.models.formats.gguf.file_layout import layout_of
@@ -29,13 +30,12 @@ from anyquant_plugins.models.formats.gguf.vision.places import (
     vision_config,
 )
 from anyquant_plugins.models.formats.gguf.vision.towers import DEEPSTACK, Settings
-from anyquant_plugins.models.formats.rearranging import Arrangement
+from anyquant_plugins.models.formats.rearranging import Arrangement, split_among
 from anyquant_plugins.models.json_files import read_object
 
 NAME = "mmproj-{}.gguf"
 # This repeats the file's type. llama-quantize would copy it, and change only the original.
 _OURS = "anyquant.tower_type"
-_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 _NOMINAL_PATCHES = 40  # llama.cpp wants an image size even from a tower that takes any.
 
 
@@ -61,14 +61,13 @@ def arrays_of(source: Checkpoint, info: TensorInfo, value: NDArray[Any]) -> list
     dtype = DTYPES[type_at(places[0])]
     if LARGEST_VALUE[dtype] < LARGEST_VALUE[info.dtype]:
         check_cast(value, get_scheme(dtype))
-    return Arrangement({info: places}).split(info.name, value.astype(dtype, copy=False))
+    return split_among(info, places, value.astype(dtype, copy=False))
 
 
 def written_beside(model: Path) -> list[Path]:
     """Return the file beside the model, if anyquant wrote it there and nothing has changed it."""
     path = model.with_name(NAME.format(model.stem))
-    numbers = parse_header(path).numbers if path.is_file() else {}
-    return [path] if numbers.get(_OURS, -1) == numbers.get(Keys.General.FILE_TYPE) else []
+    return [path] if path.is_file() and parse_header(path).has_file_type_in(_OURS) else []
 
 
 def _add_metadata(writer: GGUFWriter, checkpoint: Checkpoint, shapes: Mapping[str, Shape]) -> None:
@@ -104,8 +103,8 @@ def _add_metadata(writer: GGUFWriter, checkpoint: Checkpoint, shapes: Mapping[st
     writer.add_vision_block_count(settings.layers)
     writer.add_vision_head_count(vision.count(heads))
     writer.add_vision_attention_layernorm_eps(vision.number(epsilon, 1e-6))
-    vision.require(activation, "quick_gelu", "silu", *_GELUS)
-    writer.add_vision_use_gelu(vision.get(activation) in _GELUS)
+    vision.require(activation, "quick_gelu", "silu", *GELUS)
+    writer.add_vision_use_gelu(vision.get(activation) in GELUS)
     writer.add_vision_use_silu(vision.get(activation) == "silu")
     processor.require("do_rescale", True)
     if not math.isclose(processor.number("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-3):
