@@ -38,6 +38,16 @@ class Phase(StrEnum):
     QUANTIZED = "already quantized"
 
 
+def common_phase(phases: set[Phase]) -> Phase | None:
+    """Return the one phase of a model's quantized layers, or None if it has none."""
+    if len(phases) > 1:
+        raise CalibrationError(
+            f"some parts of the model are {' and others are '.join(sorted(phases))}; "
+            "pass each part separately"
+        )
+    return next(iter(phases), None)
+
+
 @dataclass(frozen=True)
 class LayerInfo:
     """A module with a weight, which is treated as a matrix of shape (outputs, inputs).
@@ -148,7 +158,7 @@ class ModelAdapter(ABC):
         """Whether the model has a config, and so names its layers by its library's conventions."""
 
     def check_loaded(self) -> None:  # noqa: B027
-        """Raise if a weight has no values. Only such a model's ``load`` methods may be called."""
+        """Raise if a weight has no values, in which case only the ``load`` methods may be used."""
 
     def config(self) -> Mapping[str, Any]:
         """Return the model's config, if it has one, as its ``config.json`` would hold it."""

@@ -1,6 +1,6 @@
 """Choosing which weights and layer inputs of a model in memory are quantized."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,7 +51,8 @@ def select(adapter: ModelAdapter, settings: Settings) -> ModelSelection:
         for name in chosen.blocked
     ]
     if others := adapter.other_weights():
-        notices.append(f"Only layers are quantized, so these stay as they are: {listing(others)}.")
+        names = some_of(others, 3)
+        notices.append(f"Only layers are quantized, so these stay as they are: {names}.")
     if not chosen.schemes:
         raise SelectionError(" ".join(["the model has no layer to quantize.", *notices]))
 
@@ -100,10 +101,6 @@ def fitted_layer(tied: Tied, layers: Mapping[str, LayerInfo]) -> str | None:
     return (products or tied)[0]
 
 
-def listing(names: Iterable[str]) -> str:
-    return some_of(names, 3)
-
-
 def _role(name: str, layers: Mapping[str, LayerInfo], config: Mapping[str, Any] | None) -> Role:
     kind, tied = layers[name].kind, [layers[other] for other in layers[name].tied]
     if layers[name].adapter:
@@ -133,7 +130,7 @@ def _input_sites(
         raise OptionError("embeddings have no activations to quantize")
     if bypassed := [name for name, own in fed.items() if own.bypassed or own.kind == "recurrent"]:
         notices.append(
-            f"The inputs of {listing(bypassed)} stay in floating point: "
+            f"The inputs of {some_of(bypassed, 3)} stay in floating point: "
             "their parent modules use the weights directly."
         )
     return {

@@ -15,6 +15,7 @@ from anyquant.errors import (
     DTypeError,
     MissingDataError,
     OptionError,
+    some_of,
     warn_of,
 )
 from anyquant.observers.observer import Observer
@@ -33,12 +34,7 @@ from anyquant_plugins.models.frameworks.adapter import (
     Tied,
     adapter_for,
 )
-from anyquant_plugins.models.frameworks.layer_choice import (
-    ModelSelection,
-    fitted_layer,
-    listing,
-    select,
-)
+from anyquant_plugins.models.frameworks.layer_choice import ModelSelection, fitted_layer, select
 from anyquant_plugins.models.policy.budget import Budget, within_bits
 from anyquant_plugins.models.policy.layers import Site
 from anyquant_plugins.models.policy.problems import merged
@@ -143,7 +139,7 @@ def quantize_model(
         settings = settings.with_default_chain(config, 2 * kinds["conv"] > kinds.total())
     settings = settings.with_method(runs_model=calibration is not None)
     selection = select(adapter, settings)
-    # A refusal must come before a rewrite changes the model.
+    # Everything that can be refused is checked before a rewrite changes the model.
     sites = _sites(adapter, selection, settings)
     if batches:
         _check_calibration(adapter, selection, settings)
@@ -198,7 +194,7 @@ def _quantize(
             if (name := fitted_layer(tied, layers)) is not None
         }
         if schemes := {tied: own for tied, own in schemes.items() if not fitted.keys() & tied}:
-            names = listing(tied[0] for tied in schemes)
+            names = some_of((tied[0] for tied in schemes), 3)
             notices.append(f"These layers were quantized by mse, without the data: {names}.")
 
     weights: dict[Tied, QuantizedTensor] = {}
@@ -269,7 +265,8 @@ def _check_reached(adapter: ModelAdapter, sites: Collection[Site], batches: Sequ
             adapter.watch({site: partial(reached, site) for site in sites}, [batch])
     check_cache_used(idle)
     if idle:
+        names = some_of((name for name, _ in idle), 3)
         raise CalibrationError(
-            f"no calibration batch calls {listing(name for name, _ in idle)}, so a static scale "
-            "has no data; give more varied data, or leave those layers unquantized"
+            f"no calibration batch calls {names}, so a static scale has no data; "
+            "give more varied data, or leave those layers unquantized"
         )

@@ -24,6 +24,7 @@ from anyquant_plugins.models.frameworks.adapter import (
     Quantization,
     Simulation,
     Tied,
+    common_phase,
 )
 from anyquant_plugins.models.frameworks.flax import kinds
 from anyquant_plugins.models.frameworks.flax.layers import (
@@ -47,14 +48,13 @@ class FlaxAdapter(ModelAdapter):
 
     @property
     def phase(self) -> Phase:
-        is_packed = any(isinstance(kinds.weight_of(own), Packed) for own in self._layers.values())
-        is_training = any("weight_quantizer" in vars(own) for own in self._layers.values())
-        if is_packed and is_training:
-            raise aq.CalibrationError(
-                f"some parts of the model are {Phase.QUANTIZED} and others are {Phase.QAT}; "
-                "pass each part separately"
-            )
-        return Phase.QUANTIZED if is_packed else Phase.QAT if is_training else Phase.FLOAT
+        phases = set()
+        for layer in self._layers.values():
+            if isinstance(kinds.weight_of(layer), Packed):
+                phases.add(Phase.QUANTIZED)
+            if "weight_quantizer" in vars(layer):
+                phases.add(Phase.QAT)
+        return common_phase(phases) or Phase.FLOAT
 
     @property
     def has_config(self) -> bool:
@@ -104,8 +104,7 @@ class FlaxAdapter(ModelAdapter):
         raise aq.OptionError("kv_cache is not supported for a Flax model")
 
     def matrix(self, name: str) -> Array:
-        layer = self._layers[name]
-        return kinds.as_matrix(np.asarray(kinds.weight_of(layer)[...]), layer)
+        return kinds.matrix_of(self._layers[name])
 
     def runner(self, batches: Sequence[Any]) -> FlaxRunner:
         return FlaxRunner(self._model, batches)
@@ -178,7 +177,7 @@ class FlaxAdapter(ModelAdapter):
         return state
 
     def load_state(self, state: Mapping[str, Array]) -> None:
-        # A state that does not fit fails on the copy.
+        # A copy is loaded first, so that a state that does not fit leaves the model unchanged.
         for model in (nnx.clone(self._model), self._model):
             FlaxAdapter(model)._load(dict(state))
 

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from anyquant.common.arrays import Array
+from anyquant_plugins.models.frameworks.calls import Call
 from anyquant_plugins.models.frameworks.flax.kinds import as_rows, axes_of
-from anyquant_plugins.models.frameworks.flax.runs import Call, Part, logits_of, prediction
+from anyquant_plugins.models.frameworks.flax.runs import Part, logits_of, prediction
 
 Seen = list[tuple[str, Array, Array]]
 """The name, the input and the output's gradient as rows, for each call of a layer."""

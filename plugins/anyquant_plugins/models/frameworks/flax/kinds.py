@@ -92,6 +92,10 @@ def as_matrix(weight: Array, layer: Any) -> Array:
     return weight.transpose(*rows, *columns).reshape(math.prod(weight.shape[i] for i in rows), -1)
 
 
+def matrix_of(layer: Any) -> Array:
+    return as_matrix(np.asarray(weight_of(layer)[...]), layer)
+
+
 def as_weight(matrix: Array, layer: Any, shape: Sequence[int]) -> Array:
     rows, columns, *_ = axes_of(layer)
     order = [axis % len(shape) for axis in (*rows, *columns)]

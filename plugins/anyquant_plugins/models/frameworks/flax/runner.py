@@ -19,25 +19,24 @@ from anyquant_plugins.models.calibration.gradient_statistics import (
     TokenImportances,
 )
 from anyquant_plugins.models.calibration.runner import Group, Runner, Sensitivity, Stage
+from anyquant_plugins.models.frameworks.calls import Call, EndOfPass
 from anyquant_plugins.models.frameworks.flax import kinds, runs
 from anyquant_plugins.models.frameworks.flax.gradients import backpropagate
-from anyquant_plugins.models.frameworks.flax.runs import Call, Part
+from anyquant_plugins.models.frameworks.flax.runs import Part
 from anyquant_plugins.models.frameworks.flax.stages import FlaxStage, groups_in
 from anyquant_plugins.models.frameworks.flax.wiring import FlaxWiring
 
 
 class FlaxRunner(Runner):
     def __init__(self, model: Any, batches: Sequence[Any]) -> None:
-        self._modules, self._calls = kinds.modules_of(model), list(map(Call.of, batches))
+        self._modules, self._calls = kinds.modules_of(model), list(map(runs.call_of, batches))
         self._model = Part(model, self._modules)
         owned = {n: kinds.parameters_of(module).values() for n, module in self._modules.items()}
         uses = Counter(id(x) for own in owned.values() for x in own)
         self._tied = {name for name, own in owned.items() if any(uses[id(x)] > 1 for x in own)}
 
     def weight(self, name: str) -> Array:
-        layer = self._modules[name]
-        matrix = kinds.as_matrix(np.asarray(kinds.weight_of(layer)[...]), layer)
-        return np.array(matrix, np.float32, order="C")
+        return np.array(kinds.matrix_of(self._modules[name]), np.float32, order="C")
 
     def dtype(self, name: str) -> str:
         return str(kinds.weight_of(self._modules[name]).dtype)
@@ -122,7 +121,7 @@ class FlaxRunner(Runner):
         def note(name: str, forward: Callable[..., Any], given: Call) -> Any:
             calls[name] = given.with_first(None) if name in linked else given
             if len(calls) == len(blocks):
-                raise runs.EndOfPass
+                raise EndOfPass
             return given.on(forward)
 
         if blocks:

@@ -6,7 +6,7 @@ The copy is in evaluation mode and has variables of its own, so the model's stat
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,47 +15,26 @@ from flax import nnx
 
 from anyquant.common.arrays import Array, is_traced
 from anyquant.errors import CalibrationError
+from anyquant_plugins.models.frameworks.calls import Call, EndOfPass
 from anyquant_plugins.models.frameworks.flax.kinds import kind_of, modules_of
 
 Values = Mapping[tuple[str, str], Array]
 """Other values for some parameters, by the module's name and the parameter's."""
-
-
-class EndOfPass(BaseException):
-    """Ends a run early. It is not an ``Exception``, so the model will not catch it."""
-
-
-class Call(NamedTuple):
-    """The arguments of one call of a module. The first one is taken to be its input."""
-
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
-
-    @classmethod
-    def of(cls, batch: Any) -> "Call":
-        def in_jax(x: Any) -> Any:
-            return jnp.asarray(x) if isinstance(x, np.ndarray) else x
-
-        if isinstance(batch, Mapping):
-            return cls((), {key: jax.tree.map(in_jax, x) for key, x in batch.items()})
-        arguments = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-        return cls(jax.tree.map(in_jax, arguments), {})
-
-    @property
-    def first(self) -> Any:
-        return next(iter((*self.arguments, *self.keywords.values())), None)
-
-    def with_first(self, x: Any) -> "Call":
-        if self.arguments:
-            return Call((x, *self.arguments[1:]), self.keywords)
-        return Call((), {**self.keywords, next(iter(self.keywords)): x})
-
-    def on(self, function: Callable[..., Any]) -> Any:
-        return function(*self.arguments, **self.keywords)
-
-
 Tap = Callable[[str, Callable[..., Any], Call], Any]
 """Takes a module's name, its own function and a call, and returns the output."""
+Trace = list[tuple[str, Call, Any]]
+"""The name, the call and the output of each module that ran, in the order in which they started."""
+
+
+def call_of(batch: Any) -> Call:
+    """Return a batch as a call, with JAX arrays in place of NumPy's."""
+
+    def in_jax(tree: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, tree)
+
+    arguments, keywords = Call.of(batch)
+    # JAX would sort the keywords, and the first one is the input.
+    return Call(in_jax(arguments), {key: in_jax(x) for key, x in keywords.items()})
 
 
 def floats_in(tree: Any) -> list[Array]:
@@ -163,9 +142,8 @@ class Part:
 
         return run
 
-    def trace(self, call: Call) -> list[tuple[str, Call, Any]]:
-        """Return each call of a module with its output, in the order in which they start."""
-        calls: list[tuple[str, Call, Any]] = []
+    def trace(self, call: Call) -> Trace:
+        calls: Trace = []
 
         def note(name: str, forward: Callable[..., Any], given: Call) -> Any:
             place = len(calls)

@@ -14,11 +14,11 @@ from anyquant_plugins.models.calibration.bases import Route, scaling
 from anyquant_plugins.models.calibration.block_method import Backward, BlockGradients
 from anyquant_plugins.models.calibration.routes import RouteFinder
 from anyquant_plugins.models.calibration.runner import Capture, Group, Stage
+from anyquant_plugins.models.frameworks.calls import Call, EndOfPass
 from anyquant_plugins.models.frameworks.flax import kinds, runs
-from anyquant_plugins.models.frameworks.flax.runs import Call, Part
+from anyquant_plugins.models.frameworks.flax.runs import Part, Trace
 from anyquant_plugins.models.frameworks.flax.wiring import FlaxWiring
 
-Trace = list[tuple[str, Call, Any]]
 _pull_back = jax.jit(lambda backward, gradient: backward(gradient))
 
 
@@ -101,7 +101,7 @@ class FlaxStage(Stage):
             if not runs.is_lookup(self._part.modules[name], given.first):
                 runs.send(inputs[name].append, given.first)
                 if name == last and name not in self._repeated and not is_traced(given.first):
-                    raise runs.EndOfPass
+                    raise EndOfPass
             output = given.on(forward)
             if name in owners:
                 outputs[name] = output
@@ -140,7 +140,8 @@ class FlaxStage(Stage):
         positions = len(factors) // reader.inputs
         if positions > 1:
             factors = np.exp(np.log(factors).reshape(-1, positions).mean(1))
-        for name in [name for name in wiring.nodes if name in reader.sources][:-5:-1]:
+        producers = [name for name in wiring.nodes if name in reader.sources]
+        for name in reversed(producers[-4:]):
             node, route = wiring.nodes[name], Route((name,), group, reader.inputs, 1)
             if node.outputs != reader.inputs or not (node.kind == "norm" or name in self._layers):
                 continue

@@ -11,8 +11,9 @@ from jax import ad_checkpoint
 from anyquant.common.arrays import Array
 from anyquant.errors import CalibrationError
 from anyquant_plugins.models.calibration.wiring import Edits, Node, Weights, Wiring
+from anyquant_plugins.models.frameworks.calls import Call
 from anyquant_plugins.models.frameworks.flax import kinds
-from anyquant_plugins.models.frameworks.flax.runs import Call, Part, floats_in, is_lookup
+from anyquant_plugins.models.frameworks.flax.runs import Part, floats_in, is_lookup
 
 _PROBED_VALUES = 4096
 _READS, _WRITES = "anyquant reads ", "anyquant writes "
@@ -112,7 +113,7 @@ class FlaxWiring(Wiring):
     def probe(self, edits: Edits) -> dict[str | int, Array]:
         seen: dict[str | int, Array] = {}
         values = self._new_values(edits)
-        for (name, key), x in values.items():  # An overflow would come out when it is stored.
+        for (name, key), x in values.items():  # A value that float16 cannot store must show.
             if vars(self._part.modules[name])[key].dtype == np.float16:
                 values[name, key] = np.where(abs(x) <= np.finfo(np.float16).max, x, np.nan)
 

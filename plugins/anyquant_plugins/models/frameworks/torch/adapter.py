@@ -25,6 +25,7 @@ from anyquant_plugins.models.frameworks.adapter import (
     Simulation,
     Tied,
     Trace,
+    common_phase,
 )
 from anyquant_plugins.models.frameworks.fp8_recipes import Operand
 from anyquant_plugins.models.frameworks.torch import layers, projections, survey
@@ -66,13 +67,8 @@ class TorchAdapter(ModelAdapter):
     @property
     def phase(self) -> Phase:
         phases = {_PHASES[type(own)] for _, slot, own in self._quantizers() if slot == "weight"}
-        if len(phases) > 1:
-            raise aq.CalibrationError(
-                f"some parts of the model are {' and others are '.join(sorted(phases))}; "
-                "pass each part separately"
-            )
         is_packed = any(isinstance(module, PackedWeight) for module in self._model.modules())
-        return phases.pop() if phases else Phase.QUANTIZED if is_packed else Phase.FLOAT
+        return common_phase(phases) or (Phase.QUANTIZED if is_packed else Phase.FLOAT)
 
     def check_loaded(self) -> None:
         survey.check_loaded(self._model)
@@ -196,8 +192,7 @@ class TorchAdapter(ModelAdapter):
         return {first: state[first] for first, *_ in aliases_of(state)}
 
     def load_state(self, state: Mapping[str, Array]) -> None:
-        with aq.use_backend("torch"):
-            state = {name: place(array) for name, array in state.items()}
+        state = _in_torch(state)
         survey.check_built(self._model)
         with untied_like(self._model, state):
             self._load_state(state)
@@ -223,11 +218,9 @@ class TorchAdapter(ModelAdapter):
         survey.check_built(self._model)
         own = self._model.state_dict(keep_vars=True)
         packed = {n: q for n, q in tensors.items() if isinstance(q, aq.QuantizedTensor)}
-        floats: dict[str, Array] = {n: x for n, x in tensors.items() if n not in packed}
-        with aq.use_backend("torch"):
-            state = {name: place(array) for name, array in floats.items()}
+        state = _in_torch({name: x for name, x in tensors.items() if name not in packed})
         for name, q in packed.items():
-            # The model's own tensor stands in for one that fits, perhaps as a matrix.
+            # Only shapes are checked here, and a convolution may be stored as a matrix.
             fits = name in own and q.shape in (
                 own[name].shape,
                 own[name].reshape(*own[name].shape[:1], -1).shape,
@@ -247,9 +240,8 @@ class TorchAdapter(ModelAdapter):
         state = {name: x for name, x in state.items() if name.rpartition(".")[0] not in ours}
         for name, module in self._model.named_modules():
             if isinstance(module, projections.Projection):  # No runtime has such a layer.
-                state[f"{name.rpartition('.')[0]}.{module.parameter}".lstrip(".")] = (
-                    module.weight + 0
-                )
+                key = f"{name.rpartition('.')[0]}.{module.parameter}".lstrip(".")
+                state[key] = module.weight + 0  # The sum is a plain tensor of the decoded values.
         # transformers ties these weights again when it loads the model, so they are not stored.
         retied = getattr(self._model, "all_tied_weights_keys", None) or {}
         for names in aliases_of(state):
@@ -359,6 +351,11 @@ class _Watcher(nn.Module):
         with naming(self._subject):
             self._watcher(x)
         return x
+
+
+def _in_torch(arrays: Mapping[str, Array]) -> dict[str, Tensor]:
+    with aq.use_backend("torch"):
+        return {name: place(array) for name, array in arrays.items()}
 
 
 def _refuse_to_save(*args: Any, **kwargs: Any) -> None:

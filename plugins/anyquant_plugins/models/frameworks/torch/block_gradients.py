@@ -42,7 +42,7 @@ def differentiate(
         for name, bias in biases.items():
             shift = (bias - present_biases[name]).reshape(-1, *[1] * ~channel_axis(layers[name]))
             hook = layers[name].register_forward_hook(lambda _, __, y, x=shift: y + x.to(y.dtype))
-            stack.callback(hook.remove)
+            stack.enter_context(hook)
         parameters = {
             paths[layers[name]]: shaped_like(x, layers[name]).to(weight_of(layers[name]).dtype)
             for name, x in weights.items()

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from anyquant import CalibrationError
 from anyquant.errors import is_out_of_memory
 from anyquant_backends.torch.internals import pytree
+from anyquant_plugins.models.frameworks.calls import EndOfPass
 from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
-    EndOfPass,
     by_parent,
     copied,
     replacing,
@@ -92,7 +92,7 @@ def _overlaps(row: Segment, other: Segment, order: Mapping[str, int]) -> bool:
 def _segments(
     row: Segment, calls: Mapping[str, list[Call]], outputs: Mapping[str, list[Tensor]]
 ) -> list[Segment]:
-    """Start a segment at each block that takes more from the others, as T5's take a bias."""
+    """Start a segment at each block that also takes another block's extra output, as in T5."""
     made, segments = {id(tensor) for name in row for tensor in outputs[name]}, [row[:1]]
     for name in row[1:]:
         if any(id(tensor) in made for tensor in tensors_in(tuple(calls[name][0]))[1:]):
@@ -124,7 +124,7 @@ class Replay:
         self._outputs: dict[str, Mapping[int, Any]] = {}  # The keys are a block and a batch.
 
     def keep(self, chain: Chain, block: str, outputs: Mapping[int, Any]) -> None:
-        """Store a block's outputs. Unless they are tapped, they stand for the earlier ones too."""
+        """Store a block's outputs. In an untapped chain, the earlier blocks return them too."""
         earlier = [] if chain.is_tapped else [*chain.layouts][: [*chain.layouts].index(block)]
         self._outputs |= dict.fromkeys([*earlier, block], outputs)
 

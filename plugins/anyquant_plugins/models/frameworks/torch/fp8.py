@@ -49,9 +49,9 @@ class FP8Cast(Stateful):
 
     is_weight = False  # Every rank holds the same weight, so its amax needs no communication.
     across: aq.FP8Quantizer | None = None  # This casts the transpose, if that has its own blocks.
-    is_called = False  # The layer sets this, since a mere read of its weight advances nothing.
+    is_called = False  # The layer sets this, so that only reading its weight advances no state.
     _has_range = False  # Whether a tensor has been cast whose amax is finite and above zero.
-    _shape: Shape = (1, 1)  # This is a weight's shape. Other tensors have a history per tensor.
+    _shape: Shape = (1, 1)  # Only a weight's history can be per block, and so needs its shape.
     # torch.distributed.checkpoint looks up each key of the state dict as an attribute.
     header, calls, scale, history, overflows, underflows = map(
         _state_entry, ("header", "calls", "scale", "history", "overflows", "underflows")
@@ -110,10 +110,10 @@ class FP8Cast(Stateful):
     def values_of(self, x: Tensor, is_call: bool = True) -> Tensor:
         self.find_replicas()
         # A later operation may modify the result in place.
-        return x.clone() if self.backward else _decoded(self.cast(x, is_call)[0])
+        return x.clone() if self.backward else operators.decode(self.cast(x, is_call)[0])
 
     def gradient_of(self, upstream: Tensor) -> Tensor:
-        return _decoded(self.cast(upstream)[0]) if self.backward else upstream
+        return operators.decode(self.cast(upstream)[0]) if self.backward else upstream
 
     def find_replicas(self) -> None:
         if self.training and not in_backward() and self.replicas.find():
@@ -137,7 +137,7 @@ class FP8Cast(Stateful):
         return q, transposed
 
     def _cast_once(self, x: Tensor, is_call: bool) -> tuple[aq.QuantizedTensor, Any]:
-        """Cast ``x``, but advance the state only if this is no repetition. Return its count too."""
+        """Return the codes and the call's number. A recomputation does not advance the state."""
         quantizer, advances = self.quantizer, not self.replicas.bypassed
         if not self.training:  # Evaluation must not change the amax history.
             quantizer = aq.FP8Quantizer(replace(quantizer.config, delayed_scaling=None))
@@ -158,7 +158,7 @@ class FP8Cast(Stateful):
         return (casts or [self._cast(x, start.scale, start.calls, False)])[0], start.calls
 
     def _cast_weight(self, x: Tensor, advances: bool) -> tuple[aq.QuantizedTensor, Any]:
-        """Advance once for each new value, since nothing tells the calls with one value apart."""
+        """Advance the state only when the weight has changed, however often it is cast."""
         quantizer, last, mark = self.quantizer, self._last, fingerprint_of(x)
         scale, calls, is_new = None, quantizer._calls + 0, True
         if last is not None and last.fingerprint.device == x.device:
@@ -250,10 +250,6 @@ def _cast_by(
 ) -> tuple[aq.QuantizedTensor, DelayedState | None]:
     with without_waits(x):
         return quantizer._cast(place(x), state, calls)
-
-
-def _decoded(q: aq.QuantizedTensor) -> Tensor:
-    return operators.decode(q, None)
 
 
 class _CastFunction(torch.autograd.Function):

@@ -225,12 +225,8 @@ def _multiply(layer: nn.Module, x: Tensor, in_floats: Callable[[Tensor], Tensor]
 
 
 def _runs_our_forward(layer: nn.Module) -> bool:
-    is_ours = type(layer).forward in (
-        _PackedLinear.forward,
-        _PackedConv1D.forward,
-        _PackedConv2d.forward,
-    )
-    return is_ours and "forward" not in layer.__dict__
+    ours = _PackedLinear.forward, _PackedConv1D.forward, _PackedConv2d.forward
+    return type(layer).forward in ours and "forward" not in layer.__dict__
 
 
 def _own_casts(layer: nn.Module) -> list[Any]:
@@ -295,21 +291,18 @@ def _round_input(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any
     return ((x, *args[1:]), kwargs) if first is None else (args, {**kwargs, first: x})
 
 
-def _rounded(module: nn.Module, x: Tensor) -> Tensor:
+def _rounded(module: nn.Module, x: Tensor, slot: str = "input") -> Tensor:
     # Scales per row or group run along the channels, because a convolution sums over those.
     axis = channel_axis(module)
-    return _quantize(module, "input", x.movedim(axis, -1)).movedim(-1, axis).contiguous()
+    return _quantize(module, slot, x.movedim(axis, -1)).movedim(-1, axis).contiguous()
 
 
 def _round_gradient(module: nn.Module, args: Any, output: Tensor) -> Tensor:
     if _own_casts(module):
         return output
-    if (axis := channel_axis(module)) == -1 or not children_of(module)[
-        "gradient_quantizer"
-    ].has_blocks:
-        return _quantize(module, "gradient", output)
-    # Blocks run along the channels, as those of the input do.
-    return _quantize(module, "gradient", output.movedim(axis, -1)).movedim(-1, axis).contiguous()
+    if channel_axis(module) != -1 and children_of(module)["gradient_quantizer"].has_blocks:
+        return _rounded(module, output, "gradient")
+    return _quantize(module, "gradient", output)
 
 
 class _RoundingCache:

@@ -40,7 +40,9 @@ def tensor_of(arrays: Sequence[Tensor], header: str, dtype: torch.dtype) -> aq.Q
     return q
 
 
-def decode(q: aq.QuantizedTensor, rows: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+def decode(
+    q: aq.QuantizedTensor, rows: Tensor | None = None, dtype: torch.dtype | None = None
+) -> Tensor:
     """Return the values of ``q``, or those of the given rows."""
     if rows is not None and not rows.is_meta:
         are_inside = ((rows >= 0) & (rows < len(q))).all()

@@ -121,7 +121,7 @@ class PackedWeight(Quantizer):
         values: Tensor
         if not torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
             with untraced():  # The older ONNX exporter stores the decoded weight as a constant.
-                values = operators.decode(self.tensor, None)
+                values = operators.decode(self.tensor)
             return values if rows is None else values[rows]
         refuse_onnx()
         values = operators.dequantize(*self.operands(), rows)

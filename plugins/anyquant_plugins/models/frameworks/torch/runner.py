@@ -25,6 +25,7 @@ from anyquant_plugins.models.frameworks.torch.sensitivity import Gradients, summ
 from anyquant_plugins.models.frameworks.torch.stages import FoldSite, TorchStage
 from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
+    Forward,
     by_parent,
     copied,
     tensors_in,
@@ -39,8 +40,8 @@ Resident = Callable[[nn.Module], AbstractContextManager[Any]]
 class _Batch(Call):
     """Each run gets a copy, because a model may scale or shift its input in place."""
 
-    def on(self, module: nn.Module) -> Any:
-        return Call(*copied(tuple(self))).on(module)
+    def on(self, function: Forward) -> Any:
+        return Call(*copied(tuple(self))).on(function)
 
 
 class TorchRunner(Runner):
@@ -56,7 +57,7 @@ class TorchRunner(Runner):
             context manager that keeps the module's weights in memory.
         dtypes: The stored dtype, by parameter name, where the model computes in another one.
         fixed: The parameters that equalization must not change, by name.
-        projections: The layers that stand for bare matrices, which the model calls only meanwhile.
+        projections: The layers for bare matrices, which join the model only while it runs.
     """
 
     def __init__(
@@ -178,7 +179,7 @@ class TorchRunner(Runner):
         replays: list[Replay],
         given: list[dict[str, dict[int, Call]]],
     ) -> Iterator[Stage]:
-        """``replays`` and ``given`` each have the original model's, and then each turn's."""
+        """Yield each block's stages. Both lists start with the float model, then each turn."""
         modules, refused = by_parent(self._named), [set[FoldSite]() for _ in range(self._turns)]
         segments = [(chain, segment) for chain in chains for segment in chain.segments]
         for position, (chain, segment) in enumerate(segments):

@@ -184,9 +184,7 @@ def _direction(result: Any, seed: int) -> tuple[Tensor, Tensor, float]:
         direction = torch.empty_like(output, device="cpu").normal_(generator=noise)
         return output, direction.to(output.device), energy
     probabilities = output.detach().float().softmax(-1)
-    draws = torch.rand((*probabilities.shape[:-1], 1), generator=noise, device="cpu").to(
-        output.device
-    )
+    draws = torch.rand((*output.shape[:-1], 1), generator=noise, device="cpu").to(output.device)
     labels = torch.searchsorted(probabilities.cumsum(-1), draws).clamp(max=output.shape[-1] - 1)
     gradient = probabilities.scatter_add_(-1, labels, -torch.ones_like(draws)).to(output.dtype)
     return output, gradient, 2.0 * draws.numel()

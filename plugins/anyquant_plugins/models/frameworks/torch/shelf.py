@@ -14,7 +14,7 @@ _LEAST_TRIMMED = 2**23  # A block with fewer weights would spend too long gettin
 
 
 def shelved(x: Tensor, batches: int) -> Tensor:
-    """Return one of ``batches`` like tensors as a mapped file, which is read when it is used.
+    """Move a large tensor into a mapped file. ``batches`` says how many of its size are kept.
 
     The file has no name once it is mapped, so nothing is left behind. Windows does not allow that.
     """

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from anyquant_backends.torch.internals import pytree
 from anyquant_plugins.models.calibration.block_method import Backward
 from anyquant_plugins.models.calibration.runner import Capture, Group, Stage
+from anyquant_plugins.models.frameworks.calls import EndOfPass
 from anyquant_plugins.models.frameworks.torch import folding
 from anyquant_plugins.models.frameworks.torch.block_gradients import differentiate, prediction
 from anyquant_plugins.models.frameworks.torch.kinds import channel_axis, kind_of, rows_of, weight_of
 from anyquant_plugins.models.frameworks.torch.shelf import release_freed, shelved
 from anyquant_plugins.models.frameworks.torch.structure import (
     Call,
-    EndOfPass,
     Forward,
     Residuals,
     copied,

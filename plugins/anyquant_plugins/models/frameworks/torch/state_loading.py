@@ -152,7 +152,7 @@ def rebuild_unsaved_buffers(model: nn.Module) -> None:
 
 
 def _blank_like(buffer: Tensor) -> Tensor:
-    """Return values that no real buffer holds, so that one which was not filled can be told."""
+    """Return values that no real buffer holds, to reveal a buffer that was never filled."""
     value = torch.inf if buffer.is_floating_point() else 101
     return torch.full(buffer.shape, value, dtype=buffer.dtype, device="cpu")
 

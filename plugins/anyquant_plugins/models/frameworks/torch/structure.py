@@ -1,12 +1,13 @@
 """Finds a model's blocks, shared inputs and residual additions by running it."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from anyquant.common.arrays import is_on_device
 from anyquant.dispatch.lookup import beside
 from anyquant_backends.torch.internals import parameters_of, pytree
 from anyquant_plugins.models.calibration.runner import Group
+from anyquant_plugins.models.frameworks import calls
 
 Modules = Mapping[str, nn.Module]
 Forward = Callable[..., Any]
@@ -42,21 +44,8 @@ def without_autocast(model: nn.Module) -> Iterator[None]:
         yield
 
 
-class EndOfPass(BaseException):
-    """Ends a forward pass early. It is not an ``Exception``, so the model will not catch it."""
-
-
-class Call(NamedTuple):
-    """The arguments of one call of a module. The first one is taken to be its input."""
-
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
-
-    @classmethod
-    def of(cls, batch: Any) -> "Call":
-        if isinstance(batch, Mapping):
-            return cls((), dict(batch))
-        return cls(tuple(batch) if isinstance(batch, tuple | list) else (batch,), {})
+class Call(calls.Call):
+    """A call of a Torch module, which keeps any autocast that the model needs."""
 
     def beside(self, model: nn.Module) -> "Call":
         """Move a batch that is all on the CPU to the device of the model's first weight.
@@ -68,24 +57,15 @@ class Call(NamedTuple):
             return self
         return Call(*_moved(tuple(self), like))
 
-    def on(self, module: nn.Module) -> Any:
+    def on(self, function: Forward) -> Any:
         autocast = _autocast.get()
         with nullcontext() if autocast is None else torch.autocast(*autocast):
-            return module(*self.arguments, **self.keywords)
-
-    @property
-    def first(self) -> Any:
-        return next(iter((*self.arguments, *self.keywords.values())), None)
+            return super().on(function)
 
     def has_rows_of(self, x: Tensor) -> bool:
         """Return whether ``x`` has as many rows (tokens) as this call's input."""
         first = self.first
         return isinstance(first, Tensor) and first.shape[:-1].numel() == x.shape[:-1].numel()
-
-    def with_first(self, x: Tensor) -> "Call":
-        if self.arguments:
-            return Call((x, *self.arguments[1:]), self.keywords)
-        return Call((), {**self.keywords, next(iter(self.keywords)): x})
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -121,10 +101,10 @@ def watching(
         for name, module in modules.items():
             if before is not None:
                 hook = lambda _, *call, name=name: before(name, Call(*call))  # noqa: E731
-                stack.callback(module.register_forward_pre_hook(hook, with_kwargs=True).remove)
+                stack.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             if after is not None:
                 done = module.register_forward_hook(lambda _, __, out, name=name: after(name, out))
-                stack.callback(done.remove)
+                stack.enter_context(done)
         yield
 
 
@@ -197,7 +177,7 @@ class Structure:
 
 
 def trace(module: nn.Module, call: Call, named: Modules, layers: Collection[str]) -> Structure:
-    structure, inputs, runs = Structure(), dict[str, Tensor](), dict[str, int]()
+    structure, inputs, runs = Structure(), dict[str, Tensor](), Counter[str]()
     residuals = Residuals(
         lambda name, output, _: structure.residual.update({name: output.shape[-1]})
     )
@@ -209,7 +189,7 @@ def trace(module: nn.Module, call: Call, named: Modules, layers: Collection[str]
             structure.batch_norms |= {n: name for n, x in latest.items() if x is given.first}
         if name in layers:
             inputs.setdefault(name, given.first)
-            runs[name] = runs.get(name, 0) + 1
+            runs[name] += 1
 
     def after(name: str, output: Any) -> None:
         structure.order.append(name)

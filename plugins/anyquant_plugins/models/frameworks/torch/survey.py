@@ -32,7 +32,7 @@ def check_loaded(model: nn.Module) -> None:
 
 
 def address_of(tensor: Tensor) -> int:
-    """Return what tensors over one memory share. On the meta device, that is their identity."""
+    """Return the address of a tensor's data or, on the meta device, its identity."""
     return id(tensor) if tensor.is_meta else tensor.data_ptr()
 
 
@@ -41,7 +41,7 @@ def untie(model: nn.Module, head: str) -> ExitStack:
     layer, undo = model.get_submodule(head), ExitStack()
     undo.callback(setattr, layer, "weight", weight := weight_of(layer))
     layer.weight = nn.Parameter(weight.detach().clone(), weight.requires_grad)
-    for module in model.modules():  # transformers would tie them again by these.
+    for module in model.modules():  # transformers would tie them again from these two records.
         config: Any = getattr(module, "config", None)
         if getattr(config, "tie_word_embeddings", False):
             undo.callback(setattr, config, "tie_word_embeddings", True)

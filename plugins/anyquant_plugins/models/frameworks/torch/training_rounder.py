@@ -25,7 +25,7 @@ class TrainingRounder(Rounder, Stateful):
     """Fake-quantizes a weight or an input in training. The scale is 0 until data is observed."""
 
     log_gain: nn.Parameter | None
-    _seen: tuple[int, int] | None = None  # This identifies a scale that was found to be nonzero.
+    _seen: tuple[int, int] | None = None  # The address and version of a scale known to be nonzero.
 
     def __init__(self, plan: Simulation, device: torch.device, name: str) -> None:
         grid = None if plan.observer is None else ()

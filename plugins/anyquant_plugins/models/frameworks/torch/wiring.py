@@ -50,7 +50,7 @@ def _swapped(values: Mapping[Tensor, Tensor]) -> Iterator[None]:
     with ExitStack() as stack:
         for parameter, new in values.items():
             stack.callback(setattr, parameter, "data", parameter.data)
-            if parameter.dtype == torch.float16:  # An overflow would come out when it is stored.
+            if parameter.dtype == torch.float16:  # A value that float16 cannot store must show.
                 new = new.where(new.abs() <= torch.finfo(torch.float16).max, torch.nan)
             parameter.data = new
         yield
@@ -194,9 +194,8 @@ class TorchWiring(Wiring):
 
 def _is_node(module: nn.Module) -> bool:
     own: Mapping[str, Tensor] = dict(module.named_parameters(recurse=False))
-    if own.keys() - {"bias"} != {"weight"} or any(
-        type(x) is not nn.Parameter for x in own.values()
-    ):
+    are_plain = all(type(x) is nn.Parameter for x in own.values())
+    if own.keys() - {"bias"} != {"weight"} or not are_plain:
         return False
     weight, bias = own["weight"], getattr(module, "bias", None)
     if not weight.is_floating_point() or (bias is not None and "bias" not in own):
