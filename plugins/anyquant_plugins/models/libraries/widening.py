@@ -11,9 +11,9 @@ _Reads = Mapping[str, Callable[[], Tensor]]
 
 
 class _WidenedOnUse(dict[str, nn.Parameter | None]):
-    """A module's parameters. Those of ``reads`` are kept in ``latest`` until another module's turn.
+    """A module's parameters, of which those in ``reads`` are read and widened when they are used.
 
-    A stack of experts is accessed once for each expert, and must not be read as often.
+    They stay in ``latest`` until another module runs, as each expert accesses the whole stack.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ def widen_on_use(model: nn.Module, reads: _Reads) -> None:
     by_parameter = {id(value): reads[name] for name, value in named if name in reads}
     latest: dict[tuple[int, str], nn.Parameter] = {}
     for module in model.modules():
-        # A copy is changed, because the table of compressed-tensors would overwrite the values.
+        # This works on a copy, as compressed-tensors' own dict would overwrite the stored values.
         parameters, own = dict(parameters_of(module)), {}
         for name, value in parameters.items():
             if value is None or not (value.is_meta or _is_narrow_matrix(value)):

@@ -156,9 +156,3 @@ class MergedTensor:
                         sums[rows.start : rows.stop] = squares.sum(1)
                 self._dora_factors = np.divide(wanted, np.sqrt(sums).astype(np.float32))
             return self._dora_factors
-
-
-def are_equal(first: SavedTensor, second: SavedTensor) -> bool:
-    return first.info.shape == second.info.shape and all(
-        np.array_equal(first.matrix(rows), second.matrix(rows)) for rows in first.steps()
-    )

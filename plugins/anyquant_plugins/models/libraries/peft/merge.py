@@ -10,17 +10,19 @@ from anyquant.common.arrays import Array
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.sources.adapters import Merge
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
-from anyquant_plugins.models.libraries.peft.arithmetic import MergedTensor, SavedTensor, are_equal
+from anyquant_plugins.models.checkpoint.sources.untying import are_equal
+from anyquant_plugins.models.libraries.peft.arithmetic import MergedTensor, SavedTensor
 from anyquant_plugins.models.libraries.peft.changes import Change, changes_of, update_of
 from anyquant_plugins.models.libraries.peft.config import LoraConfig
 from anyquant_plugins.models.libraries.peft.names import BaseNames
 from anyquant_plugins.models.libraries.peft.task_head import with_task_head
 from anyquant_plugins.models.libraries.peft.tokenizer_files import merged_files
 from anyquant_plugins.models.libraries.transformers.conventions import TransformersConventions
+from anyquant_plugins.models.libraries.transformers.description import text_sections
 from anyquant_plugins.models.policy.layers import Role, module_name
 
 _TASK_HEAD = re.compile(r"(^|\.)(classifier|pre_classifier|score|qa_outputs)\.")
-# This maps a base's tensor to the adapter's name for it, and the change.
+# Each of the base's tensors maps to the adapter's name for it, and to the change.
 Changes = dict[str, tuple[str, Change]]
 
 
@@ -103,23 +105,15 @@ class _Merger:
         if not embeddings:
             return []
         first = self._tie[0] if self._tie else max(embeddings, key=lambda name: tensors[name].size)
-        others = [name for name in embeddings if name != first] if self._has_two_stacks else []
+        others = [name for name in embeddings if name != first] if self._is_encoder_decoder else []
         others += self._tie[1:] if self._tie else []
         if not placed.keys() & {first, *others}:
             return []
         # transformers ties two stored tensors only if their values are equal.
-        stored = SavedTensor(self._base, first)
-        return [
-            first,
-            *(
-                n
-                for n in others
-                if n not in tensors or are_equal(stored, SavedTensor(self._base, n))
-            ),
-        ]
+        return [first, *(n for n in others if n not in tensors or are_equal(self._base, first, n))]
 
     @property
-    def _has_two_stacks(self) -> bool:
+    def _is_encoder_decoder(self) -> bool:
         return bool((self._base.config or {}).get("is_encoder_decoder"))
 
     def _merge_shared(self, names: list[str], placed: Changes) -> None:
@@ -141,14 +135,14 @@ class _Merger:
                 self._add(name, copies.get(name, start), placed, names[0])
 
     def _untie(self, names: list[str], placed: Changes) -> None:
-        if self._has_two_stacks or self.config is None:
+        if self._is_encoder_decoder or self.config is None:
             raise CheckpointError(f"it unties {' and '.join(names)} in an encoder-decoder model")
         # A head that no file names would be written under a name that the model does not load.
         tied = [name for part in self._names.architecture.parts for name in part.tied]
         is_named = names[1] in self._base.tensors or names[1] in placed
         if tied and not is_named and not any(name.endswith("lm_head") for name in tied):
             raise CheckpointError(f"it unties {names[0]} from {tied[0]}, which no file holds")
-        for section in _sections(self.config):
+        for section in text_sections(self.config):
             section["tie_word_embeddings"] = False
         self.notices.append(
             f"The adapter trained {' and '.join(names)} apart, so they are no longer tied."
@@ -172,7 +166,7 @@ class _Merger:
 
     def _resize_vocabulary(self) -> None:
         """Give the config the size of resized embeddings. Raise for any other change of shape."""
-        sections = [part for part in _sections(self.config or {}) if "vocab_size" in part]
+        sections = [part for part in text_sections(self.config or {}) if "vocab_size" in part]
         old = sections[-1]["vocab_size"] if sections else None
         sizes = {}
         for name, info in self._base.tensors.items():
@@ -192,8 +186,3 @@ class _Merger:
         for section in sections:
             section["vocab_size"] = new
         self.notices.append(f"The adapter resizes the vocabulary from {old:,} to {new:,} tokens.")
-
-
-def _sections(config: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return the config, and the part of a multimodal config that describes the language model."""
-    return [part for part in (config, config.get("text_config")) if isinstance(part, dict)]

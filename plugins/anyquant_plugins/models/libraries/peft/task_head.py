@@ -8,6 +8,7 @@ from anyquant import CheckpointError
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.libraries.peft.changes import Change
+from anyquant_plugins.models.libraries.transformers.description import class_name
 
 _CLASS_ENDINGS = {"SEQ_CLS": "ForSequenceClassification", "TOKEN_CLS": "ForTokenClassification"}
 _LANGUAGE_MODEL = re.compile(r"(\w+?)(ForCausalLM|LMHeadModel|ForMaskedLM)")
@@ -29,10 +30,7 @@ def with_task_head(
         if _TASK_HEAD.match(name) and (saved := change.own_copy or change.saved)
     }
     last = next((head[name].info for name in _LAST_LAYERS if name in head), None)
-    classes = (config or {}).get("architectures")
-    model = (
-        _LANGUAGE_MODEL.fullmatch(str(classes[0])) if classes and type(classes) is list else None
-    )
+    model = _LANGUAGE_MODEL.fullmatch(class_name(config or {}) or "")
     if not (config and model and last and last.shape and task in _CLASS_ENDINGS):
         return base, config
     if model[2] == "ForMaskedLM" and config.get("model_type") not in _MASKED_TYPES:

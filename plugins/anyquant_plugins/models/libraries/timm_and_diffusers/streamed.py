@@ -21,16 +21,13 @@ from anyquant_plugins.models.checkpoint.sources.language_model import (
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.data.media import open_image
 from anyquant_plugins.models.frameworks.torch.kinds import kind_of
-from anyquant_plugins.models.frameworks.torch.layers import attach
-from anyquant_plugins.models.frameworks.torch.quantizers import Rounder
 from anyquant_plugins.models.frameworks.torch.runner import TorchRunner
 from anyquant_plugins.models.frameworks.torch.structure import tensors_in
 from anyquant_plugins.models.libraries import failing_as, streamed_weights
+from anyquant_plugins.models.libraries.activations import round_activations
 from anyquant_plugins.models.libraries.timm_and_diffusers.components import MODEL_INDEX
 from anyquant_plugins.models.libraries.timm_and_diffusers.denoiser_inputs import pipeline_calls
 from anyquant_plugins.models.libraries.timm_and_diffusers.verifier import executed
-from anyquant_plugins.models.libraries.transformers.activations import activations_of
-from anyquant_plugins.models.policy.layers import module_name
 
 Arguments = dict[str, Any]
 
@@ -67,9 +64,7 @@ class _LibraryModel(LanguageModel):
             if kind_of(module) and f"{name}.weight" in self.tensors
         }
         streamed_weights.attach(model, checkpoint, self.tensors, {}, self._device)
-        modules = {module_name(name): [layer.module] for name, layer in self.layers.items()}
-        for (path, slot), activation in activations_of(checkpoint, modules).items():
-            attach(model.get_submodule(path), slot, Rounder.of(activation, self._device))
+        round_activations(model, checkpoint, self.layers, self._device)
 
     def _refuse(self, kind: str) -> NoReturn:
         raise aq.CheckpointError(f"{self._name} {kind}; {self._advice()}")
@@ -105,7 +100,7 @@ class _LibraryModel(LanguageModel):
 
 
 def _without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-    """Building on the meta device would also lose the buffers that no file stores."""
+    """Put a parameter on the meta device. Buffers keep their values, as no file may store them."""
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
 

@@ -13,8 +13,9 @@ from torch import Tensor
 import anyquant as aq
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.frameworks.torch.adapter import TorchAdapter
+from anyquant_plugins.models.libraries import failing_as
+from anyquant_plugins.models.libraries.activations import modules_of, parents_of
 from anyquant_plugins.models.libraries.transformers import empty_model, logits
-from anyquant_plugins.models.libraries.transformers.activations import parents_of
 from anyquant_plugins.models.libraries.transformers.architecture import is_sentence_transformer
 from anyquant_plugins.models.libraries.transformers.description import class_name
 from anyquant_plugins.models.libraries.transformers.stored_names import REMEDY
@@ -60,7 +61,7 @@ class CausalModel(StreamedModel):
         transformers has causal LM classes for encoders too, so the class alone proves nothing.
         """
         name = self._checkpoint.source.name
-        with empty_model.failing_as(f"transformers cannot run {name}"), torch.no_grad():
+        with failing_as(f"transformers cannot run {name}"), torch.no_grad():
             scores = self._model(self._batch([[3, 4, 5], [3, 4, 6]])).logits[:, :2]
         if not scores.isfinite().all():
             raise aq.NonFiniteError(f"{name} predicts NaN or infinity; check its weights")
@@ -127,7 +128,7 @@ class CausalModel(StreamedModel):
         paths = {base.get_submodule(path): path for path in TorchAdapter(base).attention()}
         return {
             name: paths[module]
-            for name, path in parents_of(self._modules).items()
+            for name, path in parents_of(modules_of(self.layers)).items()
             if (module := self._model.get_submodule(path)) in paths
         }
 

@@ -7,7 +7,7 @@ from typing import Any
 from anyquant.storage.layout import TensorInfo
 from anyquant_plugins.models.libraries.transformers import fused
 from anyquant_plugins.models.libraries.transformers.architecture import architecture_of
-from anyquant_plugins.models.libraries.transformers.description import class_name
+from anyquant_plugins.models.libraries.transformers.description import class_name, text_sections
 from anyquant_plugins.models.policy.conventions import Conventions
 from anyquant_plugins.models.policy.layers import Role, convolution_role, module_name
 
@@ -62,9 +62,7 @@ class TransformersConventions(Conventions):
         self, tensors: Mapping[str, TensorInfo], config: Mapping[str, Any] | None
     ) -> dict[str, Role]:
         has_conv1d = any(map(_is_conv1d, tensors.values()))
-        parts = (config, (config or {}).get("text_config"))
-        vocabulary_sizes = [part.get("vocab_size") for part in parts if isinstance(part, Mapping)]
-
+        vocabulary_sizes = [part.get("vocab_size") for part in text_sections(config or {})]
         known = architecture_of(tensors, config).tensors
 
         def role(info: TensorInfo) -> Role | None:

@@ -30,6 +30,11 @@ def class_name(config: Mapping[str, Any]) -> str | None:
     return None
 
 
+def text_sections(config: Mapping[str, Any]) -> list[Any]:
+    """Return the config, and the part of a multimodal config that describes the language model."""
+    return [part for part in (config, config.get("text_config")) if isinstance(part, Mapping)]
+
+
 @dataclass
 class Description:
     """One model type, as the table stores it. Names are patterns without the base model's prefix.

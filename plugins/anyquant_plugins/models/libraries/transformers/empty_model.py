@@ -13,7 +13,7 @@ import transformers as hf
 
 import anyquant as aq
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
-from anyquant_plugins.models.libraries import failing_as as failing_as
+from anyquant_plugins.models.libraries import failing_as
 from anyquant_plugins.models.libraries.transformers.description import class_name
 
 

@@ -17,8 +17,8 @@ _ALWAYS = (
     ("w1", "w3"),
     ("fc11", "fc12"),
 )
-# Only some architectures join these to the layer that is the key. Sharing a tensor scale without
-# need costs little, whereas a fused layer without a shared scale is decoded wrongly.
+# Only some architectures join each row to the layer that its key names. Sharing a tensor scale
+# without need costs little, whereas a fused layer without a shared scale is decoded wrongly.
 _SOMETIMES = {
     "q_proj": (
         *("g_proj", "b_proj", "f_a_proj", "g_a_proj", "output_gate_proj"),

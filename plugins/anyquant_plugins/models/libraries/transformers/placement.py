@@ -58,14 +58,19 @@ class Placement:
         )
         return list(zip(*filter(None, columns), strict=True))
 
-    def convert(self, model: PreTrainedModel, values: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Return the parameters by name, given one value for each source."""
-        assert self.converter is not None
+    def convert(self, empty: PreTrainedModel, values: Sequence[Tensor], target: str) -> Tensor:
+        """Return one of the ``targets``, given a value for each source.
+
+        Some converters look up the target's shape, so ``empty`` must hold plain parameters.
+        """
+        if self.converter is None:
+            return values[0]
         converter = copy.deepcopy(self.converter)  # A converter keeps the tensors added to it.
         for (name, pattern), value in zip(self.sources.items(), values, strict=True):
             converter.add_tensor(self.target, name, pattern, value)  # type: ignore[arg-type]
-        made = converter.convert(self.target, model=model, config=model.config)
-        return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
+        made = converter.convert(self.target, model=empty, config=empty.config)[target]
+        parameter: Tensor = made[0] if isinstance(made, list) else made
+        return parameter
 
 
 class Placer:

@@ -16,7 +16,8 @@ import anyquant as aq
 from anyquant_plugins.models.checkpoint.sources.language_model import data_advice
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.data.media import open_image, read_audio
-from anyquant_plugins.models.libraries.transformers.empty_model import failing_as, tidy_folder
+from anyquant_plugins.models.libraries import failing_as
+from anyquant_plugins.models.libraries.transformers.empty_model import tidy_folder
 
 Arguments = dict[str, Tensor]
 
@@ -72,15 +73,15 @@ class Preprocessor:
 
     @cached_property
     def _processor(self) -> Any:
-        auto: Any = hf.AutoProcessor if "input_ids" in self.accepted else hf.AutoImageProcessor
-        problem = f"transformers cannot load the image processor of {self._name}"
-        with failing_as(problem), tidy_folder(self._checkpoint) as folder:
-            return auto.from_pretrained(folder, trust_remote_code=False)
+        auto = hf.AutoProcessor if "input_ids" in self.accepted else hf.AutoImageProcessor
+        return self._load(auto, "image processor")
 
     @cached_property
     def _feature_extractor(self) -> Any:
-        auto: Any = hf.AutoFeatureExtractor
-        problem = f"transformers cannot load the feature extractor of {self._name}"
+        return self._load(hf.AutoFeatureExtractor, "feature extractor")
+
+    def _load(self, auto: Any, what: str) -> Any:
+        problem = f"transformers cannot load the {what} of {self._name}"
         with failing_as(problem), tidy_folder(self._checkpoint) as folder:
             return auto.from_pretrained(folder, trust_remote_code=False)
 

@@ -21,10 +21,11 @@ from anyquant.errors import some_of
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.checkpoint.sources.static_scales import runtime_scales
 from anyquant_plugins.models.frameworks.torch.adapter import install_packed
-from anyquant_plugins.models.frameworks.torch.parameters import Assembled
+from anyquant_plugins.models.frameworks.torch.parameters import Assembled, Stored
+from anyquant_plugins.models.libraries import failing_as
+from anyquant_plugins.models.libraries.activations import activations_of
 from anyquant_plugins.models.libraries.streamed_weights import read_decoded, torch_device
 from anyquant_plugins.models.libraries.transformers import empty_model
-from anyquant_plugins.models.libraries.transformers.activations import activations_of
 from anyquant_plugins.models.libraries.transformers.experts import unstack
 from anyquant_plugins.models.libraries.transformers.placement import Placement, Placer
 from anyquant_plugins.models.libraries.widening import widen_on_use
@@ -54,17 +55,17 @@ class _Unread:
         return read_decoded(self.checkpoint, self.name, "cpu").to(device, dtype)
 
 
-def load_decoded(
+def _load_decoded(
     cls: type[hf.PreTrainedModel],
     config: hf.PreTrainedConfig,
     checkpoint: Checkpoint,
     dtype: str | None,
-    stand_ins: Collection[str] = (),
+    stand_ins: Collection[str],
     **options: Any,
 ) -> Loaded:
     """Load a model in ``dtype``, or in its saved one. The ``stand_ins`` stay on the meta device."""
-    names = checkpoint.tensors.keys() - runtime_scales(checkpoint)
-    with empty_model.failing_as(f"transformers cannot load {checkpoint.source.name}"):
+    names = _weight_names(checkpoint)
+    with failing_as(f"transformers cannot load {checkpoint.source.name}"):
         return cls.from_pretrained(  # type: ignore[return-value]
             None,
             config=config,
@@ -87,19 +88,17 @@ def load_on_use(
     parameters = dict(empty.named_parameters(remove_duplicate=False))
     placements = [
         placement
-        for placement in Placer(empty).placements(
-            checkpoint.tensors.keys() - runtime_scales(checkpoint)
-        )
+        for placement in Placer(empty).placements(_weight_names(checkpoint))
         if all(name in parameters and parameters[name].ndim > 1 for name in placement.targets)
         if all(checkpoint.tensors[name].dtype in LARGEST_VALUE for name in placement.sources)
         if not getattr(config, "rescale_every", 0)  # RWKV changes its weights in place.
     ]
     stand_ins = {name for placement in placements for name in placement.sources}
-    model, report = load_decoded(cls, config, checkpoint, dtype, stand_ins)
+    model, report = _load_decoded(cls, config, checkpoint, dtype, stand_ins)
 
     def read(placement: Placement, name: str, dtype: torch.dtype) -> Tensor:
         values = [read_decoded(checkpoint, source, "cpu").to(dtype) for source in placement.sources]
-        return values[0] if placement.converter is None else placement.convert(empty, values)[name]
+        return placement.convert(empty, values, name)
 
     reads = {
         name: partial(read, placement, name, model.get_parameter(name).dtype)
@@ -119,7 +118,7 @@ def load_packed(
         raise aq.OptionError(f"model_class is a class such as BertModel, not {cls.__name__}")
     device, parsed = torch_device(device), empty_model.parse_config(config)
     if getattr(parsed, "rescale_every", 0):
-        # RWKV would halve weights in place. That only keeps float16 in range: its norms undo it.
+        # RWKV halves its weights in place to keep float16 in range. The outputs do not need it.
         parsed.rescale_every = 0
         if dtype == "float16":
             raise aq.OptionError("a packed RWKV can overflow in float16; use bfloat16 or float32")
@@ -131,20 +130,21 @@ def load_packed(
         except TypeError:
             raise aq.DTypeError(f"{device} has no float64; pass dtype='float32'") from None
     empty = empty_model.build_empty(cls, parsed)
-    placements = Placer(empty).placements(checkpoint.tensors.keys() - runtime_scales(checkpoint))
+    placements = Placer(empty).placements(_weight_names(checkpoint))
     packed = _with_quantized_parts(placements, checkpoint, empty.all_tied_weights_keys)
     stand_ins = {name for placement in packed for name in placement.sources}
     generation = _generation_config(checkpoint)
-    model, report = load_decoded(
+    model, report = _load_decoded(
         cls, parsed, checkpoint, dtype, stand_ins, generation_config=generation
     )
-    for name, stored, expected in sorted(report["mismatched_keys"]):
+    if report["mismatched_keys"]:
+        name, stored, expected = min(report["mismatched_keys"])
         raise aq.CheckpointError(
             f"{source.name}: {name} has shape {tuple(stored)}, but the config implies "
             f"{tuple(expected)}"
         )
     _check_whole(sorted(report["missing_keys"]), checkpoint, is_saved_class=model_class is None)
-    weights: dict[str, Tensor | aq.QuantizedTensor | Assembled] = {}
+    weights: dict[str, Stored] = {}
     modules = {
         module_name(name): [module_name(t) for t in placement.targets if t.endswith(".weight")]
         for placement in placements
@@ -169,7 +169,11 @@ def load_packed(
     return model.to(device)  # type: ignore[no-any-return]
 
 
-def _is_stack(value: Tensor | aq.QuantizedTensor | Assembled) -> bool:
+def _weight_names(checkpoint: Checkpoint) -> set[str]:
+    return checkpoint.tensors.keys() - runtime_scales(checkpoint)
+
+
+def _is_stack(value: Stored) -> bool:
     if isinstance(value, Assembled):
         return bool(value.experts)
     return isinstance(value, aq.QuantizedTensor) and value.ndim > 2
@@ -192,9 +196,9 @@ def _with_quantized_parts(
 
 def _saved_dtype(checkpoint: Checkpoint) -> str:
     config = checkpoint.config or {}
-    stated = config.get("dtype") or config.get("torch_dtype")
+    stated = str(config.get("dtype") or config.get("torch_dtype"))  # It may be a dict, by module.
     floats = (info.dtype for info in checkpoint.tensors.values() if info.dtype in LARGEST_VALUE)
-    return str(stated) if stated in LARGEST_VALUE else Counter(floats).most_common(1)[0][0]
+    return stated if stated in LARGEST_VALUE else Counter(floats).most_common(1)[0][0]
 
 
 def _generation_config(checkpoint: Checkpoint) -> hf.GenerationConfig | None:
@@ -223,7 +227,7 @@ def _read(checkpoint: Checkpoint, name: str) -> Tensor | aq.QuantizedTensor:
 
 def _packed_weights(
     empty: hf.PreTrainedModel, checkpoint: Checkpoint, placement: Placement
-) -> dict[str, Tensor | aq.QuantizedTensor | Assembled]:
+) -> dict[str, Stored]:
     parts = [_read(checkpoint, name) for name in placement.sources]
     if placement.converter is None:
         return {placement.target: parts[0]}
@@ -243,4 +247,4 @@ def _assemble(
     values: Sequence[Tensor],
 ) -> Tensor:
     shaped = [value.reshape(shape) for value, shape in zip(values, shapes, strict=True)]
-    return placement.convert(empty, shaped)[target]
+    return placement.convert(empty, shaped, target)

@@ -1,5 +1,6 @@
 """Matches an empty model's parameters to a checkpoint's tensors."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +25,7 @@ def locate(model: hf.PreTrainedModel, checkpoint: Checkpoint) -> tuple[dict[str,
     Raise if a parameter has no tensor, or if a tensor has the wrong shape.
     """
     tensors, derived = dict[str, str](), dict[str, Callable[[], Tensor]]()
+    empty = None
     for placement in Placer(model).placements(checkpoint.tensors):
         is_matrices = all(len(checkpoint.tensors[name].shape) == 2 for name in placement.sources)
         if placement.converter is None:
@@ -31,8 +33,10 @@ def locate(model: hf.PreTrainedModel, checkpoint: Checkpoint) -> tuple[dict[str,
         elif is_matrices and placement.experts():
             tensors |= unstack(model, placement, checkpoint)
         else:
+            # A converter that asked the model itself for a shape would start the same read again.
+            empty = empty or copy.deepcopy(model)
             derived |= {
-                name: partial(_converted, model, checkpoint, placement, name)
+                name: partial(_converted, empty, checkpoint, placement, name)
                 for name in placement.targets
             }
     state, tied = model.state_dict(keep_vars=True), defaultdict(list)
@@ -58,7 +62,7 @@ def locate(model: hf.PreTrainedModel, checkpoint: Checkpoint) -> tuple[dict[str,
 
 
 def _converted(
-    model: hf.PreTrainedModel, checkpoint: Checkpoint, placement: Placement, name: str
+    empty: hf.PreTrainedModel, checkpoint: Checkpoint, placement: Placement, name: str
 ) -> Tensor:
     values = [read_tensor(checkpoint, tensor, "cpu") for tensor in placement.sources]
-    return placement.convert(model, values)[name]
+    return placement.convert(empty, values, name)

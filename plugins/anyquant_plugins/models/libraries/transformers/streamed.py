@@ -19,15 +19,11 @@ from anyquant_plugins.models.checkpoint.sources.language_model import (
     data_advice,
 )
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
-from anyquant_plugins.models.frameworks.torch.layers import attach
-from anyquant_plugins.models.frameworks.torch.quantizers import Rounder
 from anyquant_plugins.models.frameworks.torch.runner import TorchRunner
-from anyquant_plugins.models.libraries import streamed_weights
-from anyquant_plugins.models.libraries.transformers.activations import activations_of
-from anyquant_plugins.models.libraries.transformers.empty_model import failing_as
+from anyquant_plugins.models.libraries import failing_as, streamed_weights
+from anyquant_plugins.models.libraries.activations import round_activations
 from anyquant_plugins.models.libraries.transformers.preprocessor import Arguments, Preprocessor
 from anyquant_plugins.models.libraries.transformers.stored_names import locate
-from anyquant_plugins.models.policy.layers import module_name
 
 _PRODUCTS = (nn.Linear, hf.Conv1D, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 # Generation reads every weight for every token, so the host keeps a model up to this size.
@@ -56,12 +52,10 @@ class StreamedModel(LanguageModel):
         self.layers = self._layers()
         streamed_weights.attach(model, checkpoint, self.tensors, self._derived, self._device)
         _report_device(model, self._device)
-        self._modules = {module_name(name): [layer.module] for name, layer in self.layers.items()}
-        for (path, slot), activation in activations_of(checkpoint, self._modules).items():
-            attach(model.get_submodule(path), slot, Rounder.of(activation, self._device))
+        round_activations(model, checkpoint, self.layers, self._device)
 
     def _layers(self) -> dict[str, Layer]:
-        """Return each matrix's layer. A tied embedding counts as the head, which has inputs."""
+        """Return each matrix's layer. A tied weight belongs to the head, not the embedding."""
         layers: dict[str, Layer] = {}
         for kinds in (_PRODUCTS, nn.Embedding):
             for name, module in self._model.named_modules():

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 import transformers as hf
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
+from anyquant_plugins.models.frameworks.adapter import role_of_kind
+from anyquant_plugins.models.frameworks.torch.kinds import kind_of
+from anyquant_plugins.models.libraries import failing_as
 from anyquant_plugins.models.libraries.transformers import internals
 from anyquant_plugins.models.libraries.transformers.description import Description, pattern_of
 from anyquant_plugins.models.libraries.transformers.empty_model import (
     build_empty,
-    failing_as,
     model_class,
     parse_config,
 )
@@ -119,21 +120,13 @@ def _role(model: hf.PreTrainedModel, placement: Placement, heads: list[nn.Module
     if any(_ROUTER_CLASS.search(type(owner).__name__) for owner in (module, parent)):
         return Role.ROUTER if own == "weight" and module.weight.ndim == 2 else Role.OTHER
     if getattr(module, own).ndim == 3 and "Experts" in type(module).__name__:
-        # Without that attribute, Llama 4's experts multiply by the weight as it is stored.
-        turned = getattr(module, "is_transposed", "Llama4" in type(module).__name__)
-        turns = placement.converter is not None and "Transpose" in repr(
-            placement.converter.operations
-        )
-        return Role.TRANSPOSED_EXPERTS if turned != turns else Role.FUSED_EXPERTS
-    if own != "weight":
+        # Llama 4's experts hold (inputs, outputs), but have no attribute that says so.
+        holds_transposed = getattr(module, "is_transposed", "Llama4" in type(module).__name__)
+        transposes = "Transpose" in repr(placement.converter and placement.converter.operations)
+        return Role.TRANSPOSED_EXPERTS if holds_transposed != transposes else Role.FUSED_EXPERTS
+    if own != "weight" or (kind := kind_of(module)) is None:
         return Role.OTHER
-    if isinstance(module, nn.Linear):
-        return Role.HEAD if module in heads else Role.LINEAR
-    if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-        return Role.CONVOLUTION
-    if isinstance(module, nn.Embedding):
-        return Role.EMBEDDING
-    return Role.CONV1D if isinstance(module, Conv1D) else Role.OTHER
+    return Role.HEAD if kind == "linear" and module in heads else role_of_kind(kind)
 
 
 def _bypasses_forward(model: hf.PreTrainedModel) -> bool:

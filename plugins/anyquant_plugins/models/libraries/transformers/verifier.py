@@ -18,7 +18,7 @@ import anyquant as aq
 from anyquant_plugins.models.checkpoint.sources.runtime import ModelRun
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.data.sample_inputs import SENTENCES
-from anyquant_plugins.models.libraries import require
+from anyquant_plugins.models.libraries import failing_as, require
 from anyquant_plugins.models.libraries.torch_verifier import (
     Batches,
     TorchVerifier,
@@ -163,7 +163,7 @@ class TransformersVerifier(TorchVerifier):
 
 def _tokenizer_behaviour(folder: Path) -> dict[str, Any]:
     tokenizer = load_tokenizer(folder, "the output")
-    with empty_model.failing_as("it fails on text"):
+    with failing_as("it fails on text"):
         return {
             "vocabulary": tokenizer.get_vocab(),
             "special tokens": tokenizer.special_tokens_map,

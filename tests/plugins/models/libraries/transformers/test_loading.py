@@ -229,6 +229,14 @@ def test_generation_follows_the_folder_s_settings(tmp_path):
     assert torch.equal(tokens, decoded(out).generate(TOKENS))
 
 
+def test_a_config_may_give_a_dtype_for_each_module(tmp_path):
+    source, out = write_language_model(tmp_path / "source"), tmp_path / "out"
+    aq.quantize_checkpoint(source, out)
+    expected = logits(aq.load_pretrained(out))
+    edit_config(out, dtype={"": str(expected.dtype).removeprefix("torch.")})
+    assert torch.equal(logits(aq.load_pretrained(out)), expected)
+
+
 def test_a_missing_tensor_is_an_error_unless_the_user_chose_the_class(tmp_path):
     source, out = write_language_model(tmp_path / "source"), tmp_path / "out"
     aq.quantize_checkpoint(source, out)

@@ -1,15 +1,34 @@
-"""Reads how a checkpoint rounds its layers' inputs and its KV cache."""
+"""Reads how a checkpoint rounds its layers' inputs and its KV cache, for a Torch model."""
 
 import math
 from collections.abc import Mapping, Sequence
 
+import torch
+
 import anyquant as aq
+from anyquant_plugins.models.checkpoint.sources.language_model import Layer
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.frameworks.adapter import Activation
+from anyquant_plugins.models.frameworks.torch.layers import attach
+from anyquant_plugins.models.frameworks.torch.quantizers import Rounder
 from anyquant_plugins.models.libraries.streamed_weights import read_tensor
-from anyquant_plugins.models.policy.layers import Site
+from anyquant_plugins.models.policy.layers import Site, module_name
 
 Modules = Mapping[str, Sequence[str]]  # The model's layers that each stored layer is loaded into.
+
+
+def modules_of(layers: Mapping[str, Layer]) -> Modules:
+    return {module_name(name): [layer.module] for name, layer in layers.items()}
+
+
+def round_activations(
+    model: torch.nn.Module,
+    checkpoint: Checkpoint,
+    layers: Mapping[str, Layer],
+    device: torch.device,
+) -> None:
+    for (path, slot), activation in activations_of(checkpoint, modules_of(layers)).items():
+        attach(model.get_submodule(path), slot, Rounder.of(activation, device))
 
 
 def parents_of(modules: Modules) -> dict[str, str]:
