@@ -117,10 +117,14 @@ class GgufExporter(StreamingExporter):
         assert plan.importance_file is not None
         naming, importances = Naming(plan.checkpoint, plan.tensors), dict[str, Array]()
         matrices = read_importances(plan.importance_file, naming.shapes)
-        for name, ((theirs, _, expert, *_), *_) in naming.places.items():
-            if theirs in matrices:
-                own = matrices[theirs].mean(0) if expert is None else matrices[theirs][expert]
-                importances |= {name: own} if own.any() else {}
+        for name, (first, *_) in naming.places.items():
+            if (matrix := matrices.get(first.name)) is None:
+                continue
+            own = matrix.mean(0) if first.expert is None else matrix[first.expert]
+            if first.columns:  # The file has GGUF's order of the inputs, not the source's.
+                own = own.reshape(len(first.columns), -1)[np.argsort(first.columns)].ravel()
+            if own.any():
+                importances[name] = own
         return importances
 
     def review(self, plan: Plan) -> list[str]:

@@ -224,6 +224,18 @@ def test_calibration_improves_reordered_columns(tmp_path, out, text):
     assert found[1] < 0.75 * found[0]
 
 
+@pytest.mark.parametrize("scheme", ["q4_0", "q4_k"])  # Only the smaller blocks fit in a head.
+def test_an_importance_matrix_follows_reordered_columns(scheme, tmp_path, out, text):
+    source = write_variant(tmp_path / "model", "qwen3.5", **WIDE_HEADS)
+    aq.quantize_checkpoint(source, floats := tmp_path / "floats.gguf", "bf16")
+    matrix, name = tmp_path / "imatrix.gguf", "blk.0.ssm_out.weight"
+    llama_cpp.over_text("imatrix", floats, text, 64, 4, "--no-ppl", "-o", matrix)
+    aq.quantize_checkpoint(floats, theirs := tmp_path / "theirs.gguf", scheme, imatrix=matrix)
+    aq.quantize_checkpoint(source, out, scheme, imatrix=matrix)
+    assert llama_cpp.tensor_types(out)[name] == scheme
+    assert contents(out)[0][name] == contents(theirs)[0][name]
+
+
 def test_calibration_runs_beside_transposed_experts_in_a_codec(tmp_path, out, text):
     sizes = {"hidden_size": 256, "intermediate_size": 256}
     source = write_variant(tmp_path / "model", "gpt-oss", **sizes)
