@@ -1,13 +1,16 @@
 """The manual's examples that need no Torch, each page's in order and in an empty folder."""
 
 import re
+import shlex
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import typer
 
 import anyquant as aq
+from anyquant_plugins.models.cli.commands import app
 from manual import DOCS, ROOT, blocks, migrations, run_command, run_examples
 
 pytestmark = pytest.mark.needs("onnx", "onnxruntime")
@@ -58,6 +61,14 @@ def test_links_lead_somewhere(page):
         target = page.parent / name if name else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_have_valid_flags(page):
+    script = "".join(blocks(page.read_text(encoding="utf-8"), "sh")).replace("\\\n", "")
+    commands = typer.main.get_command(app).commands
+    for name, rest in re.findall(r"(?:^|bin/|-m )anyquant (\w+)(.*)", script, re.M):
+        commands[name].make_context(name, shlex.split(rest, comments=True))
 
 
 def test_ci_runs_the_readme_s_test_command():
