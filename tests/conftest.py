@@ -41,6 +41,11 @@ def pytest_addoption(parser):
         help="give Torch a simulated device, and run the tests that need it",
     )
     parser.addoption(
+        "--no-host-views",
+        action="store_true",
+        help="keep JAX's work in JAX, as it is on an accelerator",
+    )
+    parser.addoption(
         "--defer-compiling",
         action="store_true",
         help="leave small jobs to the reference, as users' programs do",
@@ -154,6 +159,12 @@ def forget_run_time_entries():
     yield
     if any(entry.plugin == RUN_TIME for k in registry().kinds for entry in registry().entries(k)):
         registry().remove(RUN_TIME)
+
+
+@pytest.fixture(autouse=True)
+def host_views(request, monkeypatch):
+    if request.config.getoption("no_host_views"):
+        monkeypatch.setattr("anyquant_backends.jax.host.has_host_views", lambda *_: False)
 
 
 @pytest.fixture

@@ -1,5 +1,8 @@
 from anyquant_backends.kernels.cpu.compiler import helper as helper, kernel as kernel
-from anyquant_backends.kernels.cpu.elements import half_bits as half_bits
+from anyquant_backends.kernels.cpu.elements import (
+    half_bits as half_bits,
+    nearest_level as nearest_level,
+)
 from anyquant_backends.kernels.cpu.memory import (
     load as load,
     load_ints as load_ints,
@@ -9,6 +12,7 @@ from anyquant_backends.kernels.cpu.memory import (
     store_ints as store_ints,
 )
 from anyquant_backends.kernels.cpu.packing import pack as pack
+from anyquant_backends.kernels.cpu.records import record_of as record_of
 from anyquant_backends.kernels.cpu.short_blocks import block_reach as block_reach
 from anyquant_backends.kernels.cpu.threaded import ThreadedKernels as ThreadedKernels
 from anyquant_backends.kernels.cpu.vectors import (

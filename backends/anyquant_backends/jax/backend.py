@@ -12,15 +12,19 @@ from anyquant import BackendError, DTypeError, OptionError
 from anyquant.common.arrays import is_lazy
 from anyquant.errors import is_out_of_memory
 from anyquant.extend import Array, Backend, DType
-from anyquant_backends.jax import gradients
+from anyquant_backends.jax import gradients, host
 from anyquant_backends.numpy.backend import BACKEND as NUMPY
 
 
 class JaxBackend(Backend):
     fake_quantize = staticmethod(gradients.fake_quantize)
+    on_host_views = staticmethod(host.on_host_views)
 
     def owns(self, x: Array) -> bool:
         return isinstance(x, jax.Array | jax.core.Tracer)
+
+    def has_host_views(self, x: Array, *arguments: Any) -> bool:
+        return host.has_host_views(x, *arguments)
 
     def devices(self) -> list[str]:
         return list(_devices())

@@ -16,6 +16,7 @@ from anyquant.common.arrays import LARGEST_VALUE, widen
 from anyquant.definition.powers import power_rule
 from anyquant.definition.scales import divisors
 from anyquant.definition.tiling import tiling_of
+from anyquant.dispatch.lookup import accelerated, kernel_product, kernels_for, run_on_host
 from anyquant.extend import (
     Array,
     DType,
@@ -23,6 +24,7 @@ from anyquant.extend import (
     Range,
     Rounding,
     Shape,
+    Sums,
     Tally,
     Tiling,
     dtype_name,
@@ -30,8 +32,7 @@ from anyquant.extend import (
 )
 from anyquant.formats.floating import FP32
 from anyquant.formats.packing import code_dtype_name
-from anyquant_backends.jax import elements
-from anyquant_backends.jax.codecs import encode_on_host
+from anyquant_backends.jax import elements, host
 from anyquant_backends.jax.elements import INFINITY, MAGNITUDE, bits_of, from_bits
 
 _REFERENCE = Kernels()
@@ -45,7 +46,22 @@ class XlaKernels(Kernels):
         )
 
     def custom(self, operation: str, x: Array, *arguments: Any) -> Any:
-        return encode_on_host(x, *arguments) if operation == "encode_blocks" else None
+        if host.has_host_views(x, *arguments):
+            return run_on_host(partial(accelerated, operation), x, *arguments)
+        return host.encode_on_host(x, *arguments) if operation == "encode_blocks" else None
+
+    def compare(self, x: Array, y: Array) -> Sums | None:
+        if not host.has_host_views(x, y):
+            return None
+        x, y = np.asarray(x), np.asarray(y)
+        return kernels_for(x, Scheme(Int(8))).compare(x, y)
+
+    def multiply_any(
+        self, x: Array, data: Array, shape: Shape, scheme: Scheme, params: Params | None
+    ) -> Array | None:
+        if not host.has_host_views(x, data, params):
+            return None
+        return run_on_host(kernel_product, x, data, shape, scheme, params)
 
     def pack(self, values: Array, element: Format) -> Array:
         return _pack(values, element)
@@ -279,6 +295,9 @@ def _pack(codes: Array, element: Format) -> Array:
 def _unpack(data: Array, element: Format, count: int) -> Array:
     """Return the codes as int32."""
     bits = element.bits
+    if bits == 16:
+        kind = jnp.int16 if isinstance(element, Int) and element.signed else jnp.uint16
+        return lax.bitcast_convert_type(data.reshape(-1, 2), kind)[:count].astype(jnp.int32)
     if 8 % bits:
         return _REFERENCE.unpack(data, element, count).astype(jnp.int32)
     # Each field is moved to the top of a word, so that shifting it back extends its sign.

@@ -12,6 +12,7 @@ from anyquant.errors import is_out_of_memory
 from anyquant.extend import Array, Backend, backend_of, namespace
 from anyquant_backends.numpy.backend import BACKEND as NUMPY
 from anyquant_backends.torch import autograd, cpu
+from anyquant_backends.torch.internals import is_transformed
 from anyquant_backends.torch.views import from_numpy, to_numpy
 
 
@@ -28,10 +29,13 @@ def _from_gpu(x: Array) -> Tensor:
 
 class TorchBackend(Backend):
     fake_quantize = staticmethod(autograd.fake_quantize)
-    run_small = staticmethod(cpu.run_small)
+    on_host_views = staticmethod(cpu.on_host_views)
 
     def owns(self, x: Array) -> bool:
         return isinstance(x, Tensor)
+
+    def has_host_views(self, x: Tensor, *arguments: Any) -> bool:
+        return cpu.has_memory(x) and not is_transformed()
 
     def devices(self) -> list[str]:
         kind = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None

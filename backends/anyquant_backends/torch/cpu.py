@@ -12,43 +12,42 @@ import torch
 from torch import Tensor, distributed
 from torch.utils import dlpack
 
-from anyquant import Params, QuantizedTensor, Scheme
+from anyquant import Params, Scheme
 from anyquant.common.arrays import Shape
-from anyquant.dispatch.lookup import chosen_backend, kernels_for, use_backend
+from anyquant.dispatch.lookup import kernels_for
+from anyquant.dispatch.nested import each_leaf
 from anyquant.dispatch.threads import use_threads
 from anyquant.extend import Kernels, accelerated
-from anyquant.observers.delayed import DelayedState
 from anyquant_backends.kernels.cpu.products.teams import OpenMPTeam, Team
 from anyquant_backends.kernels.loading import load_numba
-from anyquant_backends.torch.internals import EXTENSION_FILE, is_transformed
+from anyquant_backends.torch.internals import EXTENSION_FILE
 from anyquant_backends.torch.views import from_numpy, numpy_dtype, to_numpy
 
 _ANY_ARRAY = np.empty(0, np.float32)
 _FORKED_WITHOUT_EXEC = 0x40  # One of the flags of a process on Linux.
 _IMPORTER = os.getpid()
 _IS_DISTRIBUTABLE = distributed.is_available()
-_LEAVES = Tensor, np.ndarray, np.generic, torch.dtype
 
 
 class TorchCpuKernels(Kernels):
     def accepts(self, x: Tensor, scheme: Scheme) -> bool:
-        return _has_memory(x) and type(kernels_for(_ANY_ARRAY, scheme)) is not Kernels
+        return has_memory(x) and type(kernels_for(_ANY_ARRAY, scheme)) is not Kernels
 
     def serving(self, x: Tensor, scheme: Scheme) -> Any:
         return _through_numpy(kernels_for(_ANY_ARRAY, scheme))
 
     def custom(self, operation: str, x: Tensor, *arguments: Any) -> Any:
-        return _call(accelerated, operation, x, *arguments) if _has_memory(x) else None
+        return on_host_views(accelerated, operation, x, *arguments) if has_memory(x) else None
 
     def multiply_any(
         self, x: Tensor, data: Tensor, shape: Shape, scheme: Scheme, params: Params | None
     ) -> Any:
         product = super().multiply_any(x, data, shape, scheme, params)
-        if product is not None or not _has_memory(x) or not load_numba():
+        if product is not None or not has_memory(x) or not load_numba():
             return product
         from anyquant_backends.kernels.cpu.products.product import multiply
 
-        return _call(multiply, x, data, shape, scheme, params, team())
+        return on_host_views(multiply, x, data, shape, scheme, params, team())
 
 
 @cache
@@ -75,22 +74,14 @@ def _is_forked() -> bool:
     return os.getpid() != _IMPORTER or bool(flags & _FORKED_WITHOUT_EXEC)
 
 
-def _has_memory(x: Tensor) -> bool:
+def has_memory(x: Tensor) -> bool:
     """Return whether NumPy can view ``x``. A subclass, like a fake tensor, may have no memory."""
     return type(x) in (Tensor, torch.nn.Parameter) and x.is_cpu
 
 
-def _call(function: Callable[..., Any], *arguments: Any) -> Any:
+def on_host_views(function: Callable[..., Any], *arguments: Any) -> Any:
     with use_threads(torch.get_num_threads()):
-        return _convert(function(*_convert(arguments, _as_numpy)), _as_torch)
-
-
-def run_small(function: Callable[..., Any], x: Tensor, *arguments: Any) -> Any:
-    """Run a function on NumPy's views, whose small operations take a third of the time."""
-    if not _has_memory(x) or is_transformed():
-        return function(x, *arguments)
-    with use_backend(None if chosen_backend() is None else "numpy"):
-        return _call(function, x, *arguments)
+        return each_leaf(function(*each_leaf(arguments, _as_numpy)), _as_torch)
 
 
 class _ThroughNumpy:
@@ -100,22 +91,10 @@ class _ThroughNumpy:
         self._kernels = kernels
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return partial(_call, getattr(self._kernels, name))
+        return partial(on_host_views, getattr(self._kernels, name))
 
 
 _through_numpy = cache(_ThroughNumpy)
-
-
-def _convert(value: Any, leaf: Callable[[Any], Any]) -> Any:
-    if isinstance(value, _LEAVES):
-        return leaf(value)
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)([_convert(item, leaf) for item in value])
-    if isinstance(value, dict):
-        return {name: _convert(item, leaf) for name, item in value.items()}
-    if isinstance(value, Params):
-        return Params(**_convert(vars(value), leaf))
-    return value._map(leaf) if isinstance(value, (QuantizedTensor, DelayedState)) else value
 
 
 def _as_numpy(value: Any) -> Any:

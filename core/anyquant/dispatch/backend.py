@@ -48,9 +48,13 @@ class Backend:
         """Return a context that yields ``x`` and, if necessary, makes its device current."""
         return nullcontext(x)
 
-    def run_small(self, function: Callable[..., Any], x: Array, *arguments: Any) -> Any:
-        """Call a function of many small steps, in another library if that is quicker for them."""
-        return function(x, *arguments)
+    def has_host_views(self, x: Array, *arguments: Any) -> bool:
+        """Return whether NumPy can view ``x`` and the arrays in ``arguments``, without a copy."""
+        return False
+
+    def on_host_views(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function on those views, and return its results as this library's arrays."""
+        return function(*arguments)
 
     def dtype(self, name: str, like: Array) -> DType:
         """Return the dtype called ``name`` in the library of ``like``, or raise ``DTypeError``."""

@@ -28,6 +28,7 @@ from anyquant.common.options import is_integer
 from anyquant.common.waits import is_unreadable
 from anyquant.dispatch.backend import REFERENCE, Backend, HostBackend
 from anyquant.dispatch.kernels import DEFINITION, Kernels
+from anyquant.dispatch.nested import each_leaf
 from anyquant.dispatch.piecewise import PIECE, PIECEWISE
 from anyquant.errors import AnyquantWarning, BackendError, PluginError, SchemeError
 from anyquant.registry.entries import Entry, registry
@@ -254,11 +255,17 @@ def working_on(x: SupportsArrayAPI) -> AbstractContextManager[Array]:
     return backend_of(x).working_on(x)
 
 
-def run_small(function: Callable[..., Any], x: SupportsArrayAPI, *arguments: Any) -> Any:
-    """Return ``function(x, *arguments)``, for one that gives the same bits in every library."""
-    if chosen_backend() is REFERENCE:
+def run_on_host(function: Callable[..., Any], x: SupportsArrayAPI, *arguments: Any) -> Any:
+    """Return ``function(x, *arguments)``, from NumPy's views of the arrays if there are any.
+
+    It is for work of many steps, each of which is quicker there. Code from outside the package
+    must not be run this way, since it may need the user's own arrays.
+    """
+    backend = backend_of(x)
+    if not backend.has_host_views(x, *arguments) or (chosen := chosen_backend()) is REFERENCE:
         return function(x, *arguments)
-    return backend_of(x).run_small(function, x, *arguments)
+    with use_backend(None if chosen is None else "numpy"):
+        return backend.on_host_views(function, x, *arguments)
 
 
 def check_device(device: Any) -> None:
@@ -312,14 +319,8 @@ def searched(operation: str, x: SupportsArrayAPI, *arguments: Any) -> Any:
         return result
     if chosen_backend() is REFERENCE:
         return None
-    result = accelerated(operation, *_each_array((x, *arguments), host().adopt))
-    return _each_array(result, lambda array: beside(array, x))
-
-
-def _each_array(value: Any, convert: Callable[[Array], Array]) -> Any:
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)([_each_array(item, convert) for item in value])
-    return convert(value) if hasattr(value, "shape") and hasattr(value, "dtype") else value
+    copies = each_leaf((x, *arguments), lambda v: host().adopt(v) if hasattr(v, "ndim") else v)
+    return each_leaf(accelerated(operation, *copies), lambda array: beside(array, x))
 
 
 def kernel_product(

@@ -73,6 +73,12 @@ def has_own_method(method: str, scheme: Scheme) -> bool:
     return any(registry().find("methods", f"{owner}:{method}") for owner in _owners(scheme))
 
 
+def are_bundled(chooser: object, scheme: Scheme) -> bool:
+    """Return whether a method or a calibrator, and the scheme's own code, came with anyquant."""
+    parts = chooser, scheme.element, scheme.transform or chooser
+    return all(map(registry().is_bundled, parts))
+
+
 def _owners(scheme: Scheme | None) -> tuple[str, ...]:
     """Return the prefixes of the methods that replace the general ones for this scheme."""
     if scheme is None:

@@ -17,9 +17,10 @@ from anyquant.common.arrays import (
     size_of,
 )
 from anyquant.common.options import check_choice, check_flag, check_keywords, keywords
-from anyquant.dispatch.lookup import host, place, run_small, working_on
+from anyquant.dispatch.lookup import host, place, run_on_host, working_on
 from anyquant.errors import CalibrationError, FileFormatError, SchemeError, naming
 from anyquant.methods.blocks import Blocks
+from anyquant.methods.lookup import are_bundled
 from anyquant.observers import block_batches
 from anyquant.observers.calibrator import Calibrator, Statistics
 from anyquant.observers.histogram import HistogramCalibrator
@@ -160,9 +161,7 @@ class Observer:
         return params
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """A plugin's calibrator gets the user's own arrays, since it may need their library."""
-        is_small = self._plugin == "core" and self.scheme.per_tensor
-        return run_small(function, *arguments) if is_small else function(*arguments)
+        return run_on_host(function, *arguments) if self._is_bundled else function(*arguments)
 
     def __call__(self, blocks: Blocks) -> Params:
         """Act as a ``method=``: use the statistics or, if there are none, the tensor itself."""
@@ -223,6 +222,10 @@ class Observer:
     @cached_property
     def _rule(self) -> Observing:
         return Observing(self._calibrator, self.scheme, self._nonfinite)
+
+    @cached_property
+    def _is_bundled(self) -> bool:
+        return are_bundled(self._calibrator, self.scheme)
 
     def _check_room(self, shape: Shape, samples: int, like: Array) -> None:
         if self.samples:

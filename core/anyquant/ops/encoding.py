@@ -9,14 +9,14 @@ from anyquant.common.arrays import Array, float_dtype_name, is_chunked, is_lazy,
 from anyquant.common.options import check_choice, is_integer
 from anyquant.common.waits import is_unreadable, without_waits
 from anyquant.definition.given_params import finite_params, settle_params
-from anyquant.dispatch.lookup import backend_of, kernels_for, run_small
+from anyquant.dispatch.lookup import backend_of, kernels_for, run_on_host
 from anyquant.dispatch.transforms import restore_values, transform_values, transformed_importance
 from anyquant.errors import OptionError, ScaleError
 from anyquant.formats.lookup import holds_nan
 from anyquant.formats.protocol import Format
 from anyquant.formats.rounding import NEAREST, NoiseKeys, Rounding, keys_of
 from anyquant.methods.blocks import NONFINITE, Blocks, check_finite
-from anyquant.methods.lookup import Method, default_method, get_method, method_name
+from anyquant.methods.lookup import Method, are_bundled, default_method, get_method, method_name
 from anyquant.methods.minmax import convention_of, minmax
 from anyquant.methods.mse import column_weights, mse
 from anyquant.methods.results import check_elementwise, checked_tensor
@@ -157,14 +157,29 @@ class Encoding:
         choose = get_method(method, options, scheme)
         if size_of(x) == 0:
             return self._with_params(unit_params(scheme, tuple(x.shape), x))
-        fusable = choose.func is minmax and outer is None
-        if fusable and (fused := self._by_fused_minmax(options)):
+        if choose.func is minmax and outer is None and (fused := self._by_fused_minmax(options)):
             return fused
-        plain = self._transformed()
-        if fusable and plain is not self and (fused := plain._by_fused_minmax(options)):
+        # A method that is given as an object may hold arrays, and noise comes from the library.
+        is_portable = isinstance(method, str) and self.rounding.mode != "stochastic"
+        if not (is_portable and are_bundled(choose.func, scheme)):
+            return self._by_steps(method, options, outer)
+
+        def steps(x: Array, *arguments: Any) -> tuple[Encoded, Array]:
+            encoding = replace(self, x=x)
+            return encoding._by_steps(method, *arguments), encoding.faithful
+
+        result: Encoded
+        result, self.faithful = run_on_host(steps, x, options, outer)
+        return result
+
+    def _by_steps(
+        self, method: str | Method, options: dict[str, Any], outer: Params | None
+    ) -> Encoded:
+        choose, plain = get_method(method, options, self.scheme), self._transformed()
+        if choose.func is minmax and outer is None and (fused := plain._by_fused_minmax(options)):
             return self._restored(fused)
         blocks = Blocks(plain.x, plain.scheme, self.nonfinite, outer)
-        blocks.transform = scheme.transform
+        blocks.transform = self.scheme.transform
         chosen = choose(blocks)
         if isinstance(chosen, QuantizedTensor):
             return self._restored(plain._with_own_codes(chosen, blocks, method))
@@ -236,7 +251,7 @@ class Encoding:
         def settle(x: Array, params: Params) -> Params:
             return settle_params(params, self.scheme, tuple(x.shape), x)
 
-        settled: Params = run_small(settle, self.x, params)
+        settled: Params = run_on_host(settle, self.x, params)
         return settled
 
     def _scale_of_scales(self, params: Params | None) -> Params | None:

@@ -21,7 +21,7 @@ from anyquant.common.arrays import (
 from anyquant.common.options import check_choice, is_integer
 from anyquant.definition.counting import Tally
 from anyquant.definition.scales import divisors
-from anyquant.dispatch.lookup import beside, host, kernels_for, place, run_small, working_on
+from anyquant.dispatch.lookup import beside, host, kernels_for, place, run_on_host, working_on
 from anyquant.errors import CalibrationError, FileFormatError, OptionError, ShapeError
 from anyquant.formats.rounding import keys_of
 from anyquant.methods.blocks import Blocks, raise_nonfinite
@@ -263,7 +263,7 @@ class FP8Quantizer:
         # Functions from outside get the user's own arrays.
         is_ours = join is None and seed is None and not callable(rule.amax)
         result: tuple[QuantizedTensor, DelayedState] = (
-            run_small(cast, x, state, calls, first) if is_ours else cast(x, state, calls, first)
+            run_on_host(cast, x, state, calls, first) if is_ours else cast(x, state, calls, first)
         )
         return result
 

@@ -48,6 +48,7 @@ class Registry:
     def __init__(self) -> None:
         self.broken: dict[str, str] = {}
         self.disabled: list[str] = []
+        self._own_packages: set[str] = set()
         # These become warnings only after loading, because a warning can be set to raise.
         self.notices: list[str] = []
         self.busy = False
@@ -175,6 +176,11 @@ class Registry:
         """Return the name of the plugin that registered a known name or alias."""
         return self._names[kind][self.canonical(kind, name)].plugin
 
+    def is_bundled(self, thing: object) -> bool:
+        """Return whether a function, a class or an object's class came with anyquant."""
+        module = getattr(getattr(thing, "__self__", thing), "__module__", None) or ""
+        return module.partition(".")[0] in self._own_packages
+
     def ask(self, kind: str, *arguments: Any) -> Any:
         """Call this kind's functions, latest first, and return the first non-None result."""
         answers = (entry.value(*arguments) for entry in reversed(self.entries(kind)))
@@ -224,6 +230,8 @@ def _enabled_entry_points(target: Registry) -> list[Any]:
         return getattr(point.dist, "name", "") != "anyquant", point.name != "core", point.name
 
     points = sorted(entry_points(group="anyquant"), key=bundled_first)
+    bundled = [point for point in points if not bundled_first(point)[0]]
+    target._own_packages = {point.module.partition(".")[0] for point in bundled}
     known = {point.name.lower() for point in points} - {"core"}
     asked = {name.strip().lower() for name in os.environ.get(_DISABLE, "").split(",")} - {""}
     for name in sorted(asked - known):

@@ -138,11 +138,14 @@ def test_files_hold_them(name, tmp_path):
 
 
 @pytest.mark.parametrize("p", [0.3, 0.7, 1])
-@pytest.mark.parametrize("scheme", ["int4-asym-g64", "int3-row", "uint4-g20", "q4_1"])
+@pytest.mark.parametrize(
+    "scheme",
+    ["int4-asym-g64", "int3-row", "uint4-g20", "nf4", "mxfp4", "q4_1", "q4_k", "q6_k", "nvfp4"],
+)
 def test_hqq_s_kernel_finds_the_loss_of_its_reference(scheme, p):
-    x = weights((16, 288)) * np.logspace(-12, 12, 16, dtype=np.float32)[:, None] ** (
-        scheme != "q4_1"
-    )
+    has_wide_scales = not scheme.startswith(("q", "nv"))
+    sizes = np.logspace(-12, 12, 17, dtype=np.float32)[:, None] ** has_wide_scales
+    x = weights((17, 288)) * sizes
     x[3, 5] = np.nan
     ours, reference = (
         aq.fake_quantize(x, scheme, method="hqq", p=p, nonfinite="saturate", backend=backend)

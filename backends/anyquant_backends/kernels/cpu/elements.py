@@ -235,6 +235,12 @@ nearest_steps = by_record(
 )
 
 
+@helper
+def nearest_level(element: Element, x: Vector, zero: Vector) -> Vector:
+    """Return the level nearest to ``x + zero``, minus ``zero``, in a format from ``record_of``."""
+    return nearest_steps(element, x, zero)
+
+
 def _nearest_int_code(element: IntElement, quotient: Vector, zero: Vector) -> Vector:
     quotient = clamp(quotient, element.lowest - zero, element.highest - zero)
     return bits_of(quotient + _ROUNDER) + to_int(zero)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyquant import Codebook, Float, Int, Scheme
+from anyquant import Codebook, Float, Format, Int, Scheme
 from anyquant.extend import Rounding
 from anyquant_backends.kernels.cpu.compiler import record
+from anyquant_backends.kernels.cpu.coverage import is_describable
 from anyquant_backends.kernels.cpu.tables import SmallTable, Table, describe_table
 
 
@@ -72,6 +73,11 @@ def describe(
         has_nan=element.nan_code is not None,
         unsigned_zero=element.specials == "fnuz",
     )
+
+
+def record_of(element: Format) -> Element | None:
+    """Return a format as a kernel's argument for ``nearest_level``, or None if it has no record."""
+    return describe(element) if is_describable(element) else None
 
 
 def element_of(scheme: Scheme, rounding: Rounding | None = None) -> Element:

@@ -12,6 +12,7 @@ from anyquant.definition.scales import params_from_range
 from anyquant.definition.tiling import tiling_of
 from anyquant.dispatch.kernels import DEFINITION
 from anyquant.dispatch.lookup import beside, host, resolve_dtype
+from anyquant.dispatch.nested import each_leaf
 from anyquant.extend import Array, Binning, Kernels, Rounding, Shape
 from anyquant_backends.kernels.cuda.geometry import route_of
 
@@ -75,7 +76,8 @@ class Probe:
             self.expected = getattr(DEFINITION, operation)(*self.arguments)
 
     def agrees(self, kernels: Kernels, like: Array) -> bool:
-        found = getattr(kernels, self.path.operation)(*(_moved(a, like) for a in self.arguments))
+        arguments = each_leaf(self.arguments, lambda value: _moved(value, like))
+        found = getattr(kernels, self.path.operation)(*arguments)
         # Only sums depend on the order of the work. A product may also be rounded to bfloat16.
         relative = {"squared_errors": 1e-3, "multiply": 2**-7}.get(self.path.operation, 0)
         absolute = 1e-3 * (self.path.operation == "multiply")
@@ -111,10 +113,6 @@ def _arguments(path: Path, x: Array, params: Params | None) -> tuple[Any, ...]:
 
 
 def _moved(value: Any, like: Array) -> Any:
-    if isinstance(value, Params):
-        return value.map(lambda part: _moved(part, like))
-    if isinstance(value, Binning):
-        return value._replace(slots=_moved(value.slots, like))
     if isinstance(value, np.dtype):
         return resolve_dtype(value, like)
     return beside(np.array(value), like) if isinstance(value, np.ndarray | np.generic) else value

@@ -7,11 +7,14 @@ which also suits symmetric schemes. Scales as coarse as MX's and NVFP4's round b
 """
 
 import dataclasses
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import anyquant as aq
 from anyquant.common.arrays import widen
+from anyquant.common.options import check_count, check_number
+from anyquant.common.waits import is_unreadable
 from anyquant.definition.given_params import settle_params
 from anyquant.extend import (
     Array,
@@ -27,29 +30,33 @@ from anyquant.extend import (
 from anyquant_backends.lazy_kernels import LazyKernels
 
 _FIRST_PENALTY, _GROWTH = 10.0, 1.01
+_MOST_ITERATIONS = 5000  # The penalty must stay within float32.
 
 
 def hqq(blocks: Blocks, *, p: float = 0.7, iterations: int = 20) -> aq.Params:
     """Return each block's best params over the iterations. Their loss never exceeds minmax's."""
-    if not (isinstance(p, int | float) and 0 < p <= 1):
-        raise aq.OptionError(f"p must be in (0, 1], not {p!r}")
-    if not (isinstance(iterations, int) and iterations > 0):
-        raise aq.OptionError(f"iterations must be a positive integer, not {iterations!r}")
-    xp, scheme = namespace(blocks.values), blocks.scheme
+    p = check_number("p", p, lambda power: 0 < power <= 1, "in (0, 1]")
+    check_count("iterations", iterations, most=_MOST_ITERATIONS)
+    scheme, penalties = blocks.scheme, tuple(_FIRST_PENALTY * _GROWTH**n for n in range(iterations))
     fixed: dict[str, Any] = {"scale_params": blocks.scale_params} if blocks.scale_params else {}
     first = aq.quantize(blocks.values, scheme, nonfinite="saturate", **fixed).params
     assert first is not None
+    # A last turn only measures the loss of the params that the one before it found.
+    turns = p, (*penalties, penalties[-1])
+    best: aq.Params | None = accelerated("hqq.refined", blocks.rows, scheme, first, *turns)
+    return best or _refined(blocks, first, *turns)
+
+
+def _refined(blocks: Blocks, first: aq.Params, p: float, penalties: Sequence[float]) -> aq.Params:
+    xp, scheme = namespace(blocks.values), blocks.scheme
     # Values are divided by the first scale, so that the penalty means the same for any tensor.
     unit, tiling = xp.abs(first.scale), Tiling.of(scheme, blocks.values.shape)
     values, best, best_loss, tried = widen(blocks.values), first, None, first
-    for turn in range(iterations + 1):
+    for penalty in penalties:
         decoded = blocks.kernels.round_trip(values, scheme, tried, Rounding())[0]
         offset = xp.zeros_like(unit) if tried.offset is None else tried.offset
-        arguments = tiling.rows(decoded), unit, offset, p, _FIRST_PENALTY * _GROWTH**turn
-        means = accelerated("hqq.means", blocks.rows, *arguments)
-        loss, kept, levels, overlap, energy = (
-            xp.reshape(own, blocks.scale_shape) for own in means or _means(blocks.rows, *arguments)
-        )
+        means = _means(blocks.rows, tiling.rows(decoded), unit, offset, p, penalty)
+        loss, kept, levels, overlap, energy = (xp.reshape(own, blocks.scale_shape) for own in means)
         if best_loss is not None:
             best = _choose(loss < best_loss, tried, best)
         best_loss = loss if best_loss is None else xp.minimum(loss, best_loss)
@@ -57,8 +64,10 @@ def hqq(blocks: Blocks, *, p: float = 0.7, iterations: int = 20) -> aq.Params:
             overlap, energy = overlap - kept * levels, energy - levels * levels
         stretch = clamp(overlap / clamp(energy, low=2.0**-40), -0.5, 0.5)
         offset = None if tried.offset is None else offset + (kept - stretch * levels) * unit
-        tried = dataclasses.replace(tried, scale=tried.scale + tried.scale * stretch, offset=offset)
-        tried = settle_params(tried, scheme, tiling.shape, values)
+        moved = dataclasses.replace(tried, scale=tried.scale + tried.scale * stretch, offset=offset)
+        earlier, tried = tried.scale, settle_params(moved, scheme, tiling.shape, values)
+        if offset is None and not is_unreadable(values) and xp.all(tried.scale == earlier):
+            break
     return best
 
 

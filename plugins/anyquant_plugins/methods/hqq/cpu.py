@@ -1,8 +1,13 @@
-"""The means of an iteration of HQQ, in one pass. Their last bits differ from the reference's."""
+"""All of HQQ's turns on a few blocks at a time. The last bits differ from the reference's."""
+
+import dataclasses
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from anyquant import Int, Params, Scheme
+from anyquant.definition.scales import Storage
 from anyquant_backends.toolkit import (
     LANES,
     ThreadedKernels,
@@ -19,8 +24,11 @@ from anyquant_backends.toolkit import (
     maximum,
     minimum,
     multiply_add,
+    nearest_level,
     readable,
+    record_of,
     select,
+    store,
     to_float,
 )
 
@@ -33,19 +41,51 @@ _LOG, _POWER = (
     for values, degree in ((np.log2(1.5 + _POINTS), 6), (np.exp2(_POINTS), 4))
 )
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in the low bits.
+# The rows of a thread's scratch memory, which has a column for each of the blocks at hand.
+_SCALE, _OFFSET, _COUNT, _LOSS, _KEPT, _LEVEL, _OVERLAP, _ENERGY, _END = range(0, 9 * LANES, LANES)
 
 
-def means(
-    rows: Floats, decoded: Floats, unit: Floats, offset: Floats, p: float, penalty: float
-) -> tuple[Floats, ...]:
-    arrays = readable(rows), readable(decoded), readable(unit), readable(offset)
-    out, length = np.empty((5, len(rows)), np.float32), rows.shape[1]
+class Part(NamedTuple):
+    """The scales or the offsets, and how they are stored: as levels of a format, times units."""
+
+    values: Floats
+    is_rounded: bool
+    element: Any
+    units: Floats
+
+
+def refined(
+    rows: Floats, scheme: Scheme, first: Params, p: float, penalties: tuple[float, ...]
+) -> Params | None:
+    def flat(values: Any) -> Floats:
+        return np.full(len(rows), np.ravel(values), np.float32)
+
+    def storage_of(name: str) -> Storage:
+        return Storage.fit(scheme.parts.get(name), rows, first.scale.shape, first.inner(name))
+
+    def part(name: str) -> Part:
+        stored, outer = (storage := storage_of(name)).scheme, storage.flat_params
+        is_plain = stored is None or not (stored.two_sided or stored.zero_point)
+        element = record_of(stored.element if stored else Int(8)) if is_plain else None
+        values = flat(first._arrays().get(name, 0))
+        return Part(values, stored is not None, element, flat(outer.scale if outer else 1))
+
+    element, scales, offsets = record_of(scheme.element), part("scale"), part("offset")
+    if None in (element, scales.element, offsets.element):
+        return None
+    least, zeros = (
+        storage_of("scale").round_scale(flat(0)),
+        flat(first._arrays().get("zero_point", 0)),
+    )
+    setup = element, scales, offsets, zeros, np.abs(least), scheme.has_offset, np.float32(p - 1)
+    x, length, allowances = readable(rows), rows.shape[1], 1 / np.array(penalties, np.float32)
 
     def task(start: int, stop: int) -> None:
-        _add(*arrays, start, stop, length, np.float32(p - 1), np.float32(1 / penalty), out)
+        _refine(x, start, stop, length, *setup, allowances, np.zeros(_END, np.float32))
 
-    ThreadedKernels().spread(task, len(rows), 1, 4 * length)
-    return tuple(out)
+    ThreadedKernels().spread(task, len(rows), LANES, 4 * length * len(penalties))
+    scale, offset = (own.values.reshape(first.scale.shape) for own in (scales, offsets))
+    return dataclasses.replace(first, scale=scale, offset=offset if scheme.has_offset else None)
 
 
 @helper
@@ -68,40 +108,90 @@ def _power(x: Vector, exponent: np.float32) -> Vector:
     )
 
 
+@helper
+def _stored(part: Part, values: Vector, first: int, count: int) -> Vector:
+    if not part.is_rounded:
+        return values
+    unit = load(part.units, first, count)
+    return nearest_level(part.element, values / unit, floats(0)) * unit
+
+
+@helper
+def _add_block(
+    x: Floats, start: int, length: int, rule: Any, unit: np.float32, sums: Floats, slot: int
+) -> None:
+    """Write the sums of which the reference takes the means."""
+    element, zero, exponent, allowance = rule
+    scale, offset = floats(sums[_SCALE + slot]), floats(sums[_OFFSET + slot])
+    counts = losses = kepts = levels = overlaps = energies = floats(0)
+    ratio = scale / floats(unit)
+    for at in range(0, length, LANES):
+        quotient = (load(x, start + at, length - at) - offset) / scale
+        is_used = (quotient == quotient) & (counting_from(0) < min(length - at, LANES))
+        steps = nearest_level(element, quotient, floats(zero))
+        error, level = (
+            select(is_used, (quotient - steps) * ratio, 0),
+            select(is_used, steps * ratio, 0),
+        )
+        size = maximum(absolute(error), floats(2.0**-40))
+        slope = _power(size, exponent)
+        bound = slope * floats(allowance)
+        kept = minimum(maximum(error, floats(0) - bound), bound)
+        counts, losses = counts + select(is_used, floats(1), 0), multiply_add(slope, size, losses)
+        kepts, overlaps = kepts + kept, multiply_add(kept, level, overlaps)
+        levels, energies = levels + level, multiply_add(level, level, energies)
+    for index, total in enumerate((counts, losses, kepts, levels, overlaps, energies)):
+        sums[_COUNT + index * LANES + slot] = float_sum(total)
+
+
 @kernel
-def _add(
-    rows: Floats,
-    decoded: Floats,
-    units: Floats,
-    offsets: Floats,
+def _refine(
+    x: Floats,
     start: int,
     stop: int,
     length: int,
+    element: Any,
+    scales: Part,
+    offsets: Part,
+    zeros: Floats,
+    least: Floats,
+    has_offset: bool,
     exponent: np.float32,
-    allowance: np.float32,
-    out: Floats,
+    allowances: Floats,
+    sums: Floats,
 ) -> None:
-    for row in range(start, stop):
-        counts = losses = kepts = levels = overlaps = energies = floats(0)
-        inverse, offset = floats(1) / floats(units[row]), floats(offsets[row])
-        for at in range(0, length, LANES):
-            x, value = (
-                load(rows, row * length + at, length - at),
-                load(decoded, row * length + at, length - at),
+    """Replace the params of the blocks from ``start`` to ``stop`` by their best."""
+    for first in range(start, stop, LANES):
+        count = min(stop - first, LANES)
+        best_scale = scale = load(scales.values, first, count)
+        best_offset = offset = load(offsets.values, first, count)
+        unit, best_loss = absolute(scale), floats(np.inf)
+        for turn in range(len(allowances)):
+            store(sums, _SCALE, LANES, scale)
+            store(sums, _OFFSET, LANES, offset)
+            for block in range(first, first + count):
+                rule = element, zeros[block], exponent, allowances[turn]
+                own = abs(scales.values[block])
+                _add_block(x, block * length, length, rule, own, sums, block - first)
+            share = floats(1) / maximum(load(sums, _COUNT, LANES), floats(1))
+            loss, kept = load(sums, _LOSS, LANES) * share, load(sums, _KEPT, LANES) * share
+            level = load(sums, _LEVEL, LANES) * share
+            overlap, energy = (
+                load(sums, _OVERLAP, LANES) * share,
+                load(sums, _ENERGY, LANES) * share,
             )
-            is_used = (x == x) & (counting_from(0) < min(length - at, LANES))
-            error = select(is_used, (x - value) * inverse, 0)
-            level = select(is_used, (value - offset) * inverse, 0)
-            size = minimum(maximum(absolute(error), floats(2.0**-40)), floats(2.0**100))
-            slope = _power(size, exponent)
-            bound = slope * floats(allowance)
-            kept = minimum(maximum(error, floats(0) - bound), bound)
-            counts, losses = (
-                counts + select(is_used, floats(1), 0),
-                losses + select(is_used, slope * size, 0),
+            is_better = (loss < best_loss) & (absolute(scale) + absolute(offset) < np.inf)
+            best_scale = select(is_better, scale, best_scale)
+            best_offset = select(is_better, offset, best_offset)
+            best_loss = select(is_better, loss, best_loss)
+            if has_offset:
+                overlap, energy = overlap - kept * level, energy - level * level
+            stretch = minimum(
+                maximum(overlap / maximum(energy, floats(2.0**-40)), floats(-0.5)), floats(0.5)
             )
-            kepts, overlaps = kepts + kept, multiply_add(kept, level, overlaps)
-            levels, energies = levels + level, multiply_add(level, level, energies)
-        share = 1 / max(float_sum(counts), 1)
-        for index, total in enumerate((losses, kepts, levels, overlaps, energies)):
-            out[index, row] = float_sum(total) * share
+            if has_offset:
+                offset = _stored(offsets, offset + (kept - stretch * level) * unit, first, count)
+            moved = _stored(scales, scale + scale * stretch, first, count)
+            scale = select(absolute(moved) >= load(least, first, count), moved, scale)
+        store(scales.values, first, count, best_scale)
+        store(offsets.values, first, count, best_offset)

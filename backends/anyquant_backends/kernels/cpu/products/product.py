@@ -10,7 +10,7 @@ import numpy as np
 from anyquant import Params, Scheme
 from anyquant.extend import Shape
 from anyquant_backends.kernels.cpu.numba_internals import has_feature
-from anyquant_backends.kernels.cpu.products import float_kernels, integer_kernels
+from anyquant_backends.kernels.cpu.products import bfloat16_kernel, float_kernels, integer_kernels
 from anyquant_backends.kernels.cpu.products.float_inputs import Rotation
 from anyquant_backends.kernels.cpu.products.inputs import ByteInputs, InputRule
 from anyquant_backends.kernels.cpu.products.registers import LANES, RUN
@@ -19,7 +19,7 @@ from anyquant_backends.kernels.cpu.products.teams import CACHE_LINE, Kernel, Tea
 
 _MOST_DOTS = 7
 _VECTORS = 4
-_INPUT_BYTES = 2**19  # The inputs of one integer product must stay in a core's own cache.
+_INPUT_BYTES = 2**19  # The inputs of one product by tiles must stay in a core's own cache.
 _CHUNK_BYTES, _CHUNK_ROWS = 2**18, 8  # A chunk is whole tiles of every kernel.
 
 
@@ -33,6 +33,8 @@ class Product:
     # twice the rows, and decodes most formats in one instruction.
     most_inputs = 128 if LANES == 16 else 32
     has_bfloat16 = has_feature("avx512bf16")  # Whether that product is faster in bfloat16.
+    # Torch's product is the faster one for more inputs than these, and wherever it has AMX.
+    _bfloat16_batches = range(13, 257) if has_bfloat16 and not has_feature("amx-bf16") else ()
     most_bfloat16_inputs = 24
 
     def __init__(self, layout: MatrixLayout, shape: Shape) -> None:
@@ -71,6 +73,19 @@ class Product:
         kernel, stride = float_kernels.decoding(self.layout, size), size * self.decoded_width
         self._run(kernel, rows, 1, team, out - rows.start * stride, stride, *arrays)
 
+    def takes_bfloat16(self, batch: int) -> bool:
+        """Return whether ``multiply_bfloat16`` is the fastest way for so many such inputs."""
+        return batch in self._bfloat16_batches and self._columns % 2 == 0
+
+    def multiply_bfloat16(
+        self, arrays: Sequence[int], x: int, batch: int, out: int, team: Team
+    ) -> None:
+        """Do the work of ``multiply`` for bfloat16 inputs, with weights rounded to that dtype."""
+        for start, count in _parts(batch, 2 * self._columns):
+            source, target = x + 2 * start * self._columns, out + 4 * start * self._rows
+            kernel = bfloat16_kernel.tiles(self.layout, 1 if count <= LANES else 2)
+            self._run(kernel, self._all, count, team, target, source, count, *arrays)
+
     def takes_bytes(self, batch: int) -> bool:
         """Return whether ``multiply_bytes`` can be used. Otherwise memory is the limit anyway."""
         return self._has_integers if batch > _MOST_DOTS else self._has_dots
@@ -83,10 +98,9 @@ class Product:
             if (kernel := self._dots.get(inputs.rule)) is None:
                 kernel = self._dots[inputs.rule] = integer_kernels.dots(self.layout, inputs.rule)
             return self._run(kernel, self._all, batch, team, out, x, batch, *inputs[1:], *arrays)
-        step = max(_INPUT_BYTES // (self._columns * 2 * LANES), 1) * 2 * LANES
-        for start in range(0, batch, step):
+        for start, count in _parts(batch, self._columns):
             source, target = x + 4 * start * self._columns, out + 4 * start * self._rows
-            if not self._by_tiles(arrays, source, min(step, batch - start), inputs, target, team):
+            if not self._by_tiles(arrays, source, count, inputs, target, team):
                 return False
         return True
 
@@ -111,6 +125,12 @@ class Product:
         chunk = min(len(rows) // (4 * threads), self._longest_chunk // batch)
         chunk = max(chunk // _CHUNK_ROWS, 1) * _CHUNK_ROWS
         return team.run(kernel, rows, chunk, threads, (self._rows, self._columns, *arguments))
+
+
+def _parts(batch: int, size: int) -> list[tuple[int, int]]:
+    """Return the start and length of each part of a batch, whose inputs have ``size`` bytes."""
+    step = max(_INPUT_BYTES // (size * 2 * LANES), 1) * 2 * LANES
+    return [(start, min(step, batch - start)) for start in range(0, batch, step)]
 
 
 @lru_cache(maxsize=1024)

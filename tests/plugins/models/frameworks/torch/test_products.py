@@ -69,6 +69,19 @@ def test_a_layer_computes_in_the_model_s_dtype(dtype, shape):
     torch.testing.assert_close(found, expected, rtol=0, atol=step)
 
 
+@pytest.mark.parametrize("batch", [13, 16, 33, 130])
+@pytest.mark.parametrize(
+    ("scheme", "inputs"),
+    [("int4-g32", 4128), ("int3-row", 22), ("fp8-row", 255), ("q4_k", 256), ("tcq2", 256)],
+)
+def test_many_bfloat16_inputs_are_summed_in_float32(scheme, inputs, batch):
+    layer = packed(scheme, inputs, 37).bfloat16()
+    x = torch.randn(inputs, batch).bfloat16().T
+    x[1, -1] = torch.nan
+    expected = in_doubles(x, decoded(layer), layer.bias)
+    torch.testing.assert_close(layer(x), expected, rtol=2**-7, atol=2**-7, equal_nan=True)
+
+
 @pytest.mark.parametrize("batch", [2, 140])
 @pytest.mark.parametrize("activations", [None, "int8-row"])
 def test_inputs_need_not_be_contiguous(batch, activations):
