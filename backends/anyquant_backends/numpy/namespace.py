@@ -13,7 +13,7 @@ import numpy as np
 # Those in the last line are NumPy's own, which array-api-compat would only pass on.
 _STANDARD = """
     all any arange argmax argmin asarray astype broadcast_to concat cumulative_sum empty empty_like
-    expand_dims flip full full_like max mean min ones ones_like permute_dims repeat reshape roll
+    expand_dims flip full full_like max mean min ones ones_like permute_dims repeat roll
     round searchsorted stack sum take tile where zeros zeros_like __array_namespace_info__
     einsum errstate median moveaxis nan_to_num
 """
@@ -21,6 +21,11 @@ _STANDARD = """
 
 class _Namespace:
     __name__ = "numpy"
+
+    @staticmethod
+    def reshape(x: Any, /, shape: Any, **options: Any) -> Any:
+        """NumPy's function takes four times as long as the method that it calls."""
+        return np.asanyarray(x).reshape(shape, **options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") and not name.startswith("__array_"):

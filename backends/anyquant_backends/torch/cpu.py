@@ -16,8 +16,9 @@ from anyquant import Params, Scheme
 from anyquant.common.arrays import Shape
 from anyquant.dispatch.lookup import kernels_for
 from anyquant.dispatch.nested import each_leaf
-from anyquant.dispatch.threads import use_threads
+from anyquant.dispatch.threads import thread_count
 from anyquant.extend import Kernels, accelerated
+from anyquant_backends.kernels.cpu.parallel import borrowed
 from anyquant_backends.kernels.cpu.products.teams import OpenMPTeam, Team
 from anyquant_backends.kernels.loading import load_numba
 from anyquant_backends.torch.internals import EXTENSION_FILE
@@ -80,8 +81,12 @@ def has_memory(x: Tensor) -> bool:
 
 
 def on_host_views(function: Callable[..., Any], *arguments: Any) -> Any:
-    with use_threads(torch.get_num_threads()):
+    tokens = thread_count.set(torch.get_num_threads()), borrowed.set(getattr(team(), "call", None))
+    try:
         return each_leaf(function(*each_leaf(arguments, _as_numpy)), _as_torch)
+    finally:
+        thread_count.reset(tokens[0])
+        borrowed.reset(tokens[1])
 
 
 class _ThroughNumpy:

@@ -29,9 +29,11 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
 def from_numpy(array: np.ndarray | np.generic) -> torch.Tensor:
     """Return a view, or a copy if Torch cannot view the array, as when it is read-only."""
     array, name = np.asarray(array), dtype_name(array.dtype)
-    strides_fit = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    if not (array.flags.writeable and array.flags.aligned and array.dtype.isnative and strides_fit):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    if name not in _CARRIERS:
-        return torch.from_numpy(array)
-    return torch.from_numpy(array.view(_CARRIERS[name])).view(getattr(torch, name))
+    if name in _CARRIERS:
+        return from_numpy(array.view(_CARRIERS[name])).view(getattr(torch, name))
+    if array.flags.behaved:
+        try:
+            return torch.from_numpy(array)
+        except ValueError:  # Torch lacks these strides or this byte order.
+            pass
+    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))

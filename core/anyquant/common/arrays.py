@@ -137,6 +137,8 @@ def is_chunked(x: SupportsArrayAPI) -> bool:
 
 def flatten(x: Array) -> Array:
     """Reshape ``x`` to one axis, in C order."""
+    if x.ndim == 1:
+        return x
     if x.ndim > 1 and is_chunked(x):  # Otherwise Dask would make one chunk per row.
         x = x.rechunk(dict.fromkeys(range(1, x.ndim), -1))
     return namespace(x).reshape(x, (size_of(x),))

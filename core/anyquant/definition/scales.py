@@ -116,11 +116,11 @@ class Storage:
         """Round like ``round``, but never to zero."""
         xp = namespace(scale)
         if self.scheme is None:
-            floor = xp.full_like(scale, FLOAT32_SMALLEST_NORMAL)
-        else:
-            floor = xp.ones_like(scale) * _smallest_positive(self.scheme, scale)
-            if self.flat_params is not None:
-                floor = floor * xp.abs(self.flat_params.scale)
+            magnitude = clamp(xp.abs(scale), low=FLOAT32_SMALLEST_NORMAL)
+            return xp.where(scale < 0, -magnitude, magnitude)
+        floor = xp.ones_like(scale) * _smallest_positive(self.scheme, scale)
+        if self.flat_params is not None:
+            floor = floor * xp.abs(self.flat_params.scale)
         rounded = self.round(scale)
         least = self.round(xp.where(scale < 0, -floor, floor))
         least = xp.where(least == 0, self.round(floor), least)
@@ -206,6 +206,8 @@ class Fitter:
     def around(
         cls, extent: Range, scheme: Scheme, convention: str = "amax", outer: Params | None = None
     ) -> "Fitter":
+        if scheme.parts["scale"] is None and not scheme.has_offset:
+            return cls(scheme, convention, Storage(None), Storage(None))
         shape, low, high = tuple(extent.low.shape), flatten(extent.low), flatten(extent.high)
         low = _clamp_offset_sign(low, scheme)
         scale = _ideal_scale(low, high, scheme, convention)
@@ -232,11 +234,8 @@ class Fitter:
 
     def finish(self, flat: Params, shape: Shape) -> Params:
         xp = namespace(flat.scale)
-        return dataclasses.replace(
-            flat.map(lambda part: xp.reshape(part, shape)),
-            scale_params=self.scales.params,
-            offset_params=self.offsets.params,
-        )
+        shaped = {name: xp.reshape(part, shape) for name, part in flat._arrays().items()}
+        return Params(**shaped, scale_params=self.scales.params, offset_params=self.offsets.params)
 
 
 def nearest_zero_point(level: SupportsArrayAPI, scheme: Scheme) -> Array:
@@ -260,8 +259,8 @@ def _ideal_scale(
     if isinstance(storage, PowerOfTwo):
         amax = xp.maximum(high, -low) if below > 0 else high
         return power_scale(amax, *power_rule(scheme.element, above, convention), storage)
-    scale = _per_level(high, top * above)
-    if below > 0:
+    scale = _per_level(xp.maximum(high, -low) if below == above else high, top * above)
+    if 0 < below != above:
         scale = xp.maximum(scale, _per_level(-low, top * below))
     return scale * extreme_sign(low, high) if convention == "signed_extreme" else scale
 
@@ -289,9 +288,9 @@ def params_from_range(
     ``scale_params`` fixes the per-tensor scale of a scheme that has one.
     """
     low, high = widen(low), widen(high)
+    xp, shape, low, high = namespace(low), tuple(low.shape), flatten(low), flatten(high)
     if not scheme.has_offset:
-        xp, shape = namespace(low), tuple(low.shape)
-        low = xp.reshape(clamp(flatten(low), high=0), shape)
-        high = xp.reshape(clamp(flatten(high), low=0), shape)
-    fitter = Fitter.around(Range(low, high), scheme, convention, scale_params)
-    return fitter.finish(fitter.fit(flatten(low), flatten(high)), tuple(low.shape))
+        low, high = clamp(low, high=0), clamp(high, low=0)
+    extent = Range(xp.reshape(low, shape), xp.reshape(high, shape))
+    fitter = Fitter.around(extent, scheme, convention, scale_params)
+    return fitter.finish(fitter.fit(low, high), shape)

@@ -147,16 +147,15 @@ NAMESPACE_SOURCES.append(_supplying_namespaces)
 
 
 def _owner(x: SupportsArrayAPI) -> tuple[Backend, str | None]:
-    memo, key = registry().memo, ("owner", type(x))
-    if key not in memo:
+    owner: tuple[Backend, str | None] | None = registry().memo.get(type(x))
+    if owner is None:
         namespace(x)
-        owner: tuple[Backend, str | None] = (REFERENCE, None)
+        owner = (REFERENCE, None)
         for entry in backends_for(type(x)):
             if entry.value.owns(x):
                 owner = (entry.value, entry.library)
-        memo[key] = owner
-    found: tuple[Backend, str | None] = memo[key]
-    return found
+        registry().memo[type(x)] = owner
+    return owner
 
 
 def backend_of(x: SupportsArrayAPI) -> Backend:
@@ -193,7 +192,10 @@ def move(x: SupportsArrayAPI, backend: str | None, device: Any = None) -> Array:
 
 def beside(x: Array, like: SupportsArrayAPI) -> Array:
     """Move ``x`` to the library and device of ``like``, as float32 if that has no float64."""
-    xp, device, x = namespace(like), device_of(like), backend_of(x).prepare(x)
+    x = backend_of(x).prepare(x)
+    if type(x) is type(like) and type(x).__module__ == "numpy":
+        return x
+    xp, device = namespace(like), device_of(like)
     if namespace(x) is xp and device_of(x) == device:
         return x
     backend = backend_of(like)

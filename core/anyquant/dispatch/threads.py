@@ -10,7 +10,7 @@ from anyquant.common.options import check_count
 from anyquant.errors import OptionError
 
 _count: int | None = None
-_override: ContextVar[int | None] = ContextVar("anyquant_threads", default=None)
+thread_count: ContextVar[int | None] = ContextVar("anyquant_threads", default=None)
 
 
 def set_num_threads(count: int | None) -> None:
@@ -29,7 +29,7 @@ def get_num_threads() -> int:
 
     Unless it was set, it is ``ANYQUANT_NUM_THREADS`` or else the number of usable cores.
     """
-    if (count := _override.get() or _count) is not None:
+    if (count := thread_count.get() or _count) is not None:
         return count
     text = os.environ.get("ANYQUANT_NUM_THREADS", "").strip()
     if not text:
@@ -45,11 +45,11 @@ def use_threads(count: int) -> Iterator[None]:
 
     A backend uses this to follow its own library's thread setting.
     """
-    token = _override.set(count)
+    token = thread_count.set(count)
     try:
         yield
     finally:
-        _override.reset(token)
+        thread_count.reset(token)
 
 
 @cache

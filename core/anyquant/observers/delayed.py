@@ -132,7 +132,9 @@ class DelayedState:
         infinite = xp.isinf(amax)
         latest = replace(amax, infinite, 0)[None, ...]
         # The first amax fills a history of full length, so that no row is without meaning.
-        earlier = either(calls == 1, xp.broadcast_to(latest, self.history.shape), self.history)
+        earlier = self.history
+        if (is_first := calls == 1) is not False:
+            earlier = either(is_first, xp.broadcast_to(latest, earlier.shape), earlier)
         history = xp.concat([earlier, latest])
         history = history[max(history.shape[0] - rule.history_window, 0) :, ...]
         if (due := calls % rule.interval == 0) is not False:

@@ -48,7 +48,8 @@ def test_a_growing_history_compiles_nothing(compilations):
         q = quantizer.quantize(x)
         params = observer.update(x).params()
     assert compilations() == before
-    assert isinstance(q.data, jax.Array) and isinstance(params.scale, jax.Array)
+    assert isinstance(q.data, jax.Array)
+    assert isinstance(params.scale, jax.Array)
     jax.jit(lambda x: x + 1)(x)
     assert compilations() != before
 

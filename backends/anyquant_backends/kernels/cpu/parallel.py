@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import TypeVar
 
 Result = TypeVar("Result")
@@ -16,6 +17,11 @@ Span = tuple[int, int]
 GRAIN = 2**17
 _LONG = 2**23
 _MOST_THREADS = 512
+
+# Another library's way to call a function on all of its threads, which ours would compete with.
+borrowed: ContextVar[Callable[[Callable[[], None], int], None] | None] = ContextVar(
+    "anyquant_borrowed_threads", default=None
+)
 
 _lock = threading.Lock()
 _pool: ThreadPoolExecutor | None = None
@@ -47,16 +53,21 @@ def run(task: Callable[[int, int], Result], work: Sequence[Span], threads: int) 
                 return
             results[index] = task(*span)
 
+    together = borrowed.get() if len(work) >= threads else None
+    (together or _on_our_threads)(drain, min(threads, len(work)))
+    return [results[index] for index in range(len(work))]
+
+
+def _on_our_threads(function: Callable[[], None], threads: int) -> None:
     helpers: list[Future[None]] = []
     with contextlib.suppress(RuntimeError):  # No thread can start while the interpreter exits.
-        helpers.extend(_executor().submit(drain) for _ in range(min(threads, len(work)) - 1))
+        helpers.extend(_executor().submit(function) for _ in range(threads - 1))
     try:
-        drain()
+        function()
     finally:
         for future in helpers:
             if not future.cancel():
                 future.result()
-    return [results[index] for index in range(len(work))]
 
 
 def _executor() -> ThreadPoolExecutor:

@@ -11,6 +11,7 @@ from anyquant import get_num_threads
 from anyquant_backends.kernels.cpu import parallel
 
 CACHE_LINE = 64
+_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class Header(NamedTuple):
@@ -76,6 +77,20 @@ class OpenMPTeam(Team):
 
     def _run_together(self, kernel: Kernel, block: Any, threads: int) -> None:
         self._parallel(kernel.address, block, threads, 0)
+
+    def call(self, function: Callable[[], None], threads: int) -> None:
+        """Call a Python function on each thread, and raise the first error of any."""
+        errors: list[BaseException] = []
+
+        def guarded(_: object) -> None:
+            try:
+                function()
+            except BaseException as error:
+                errors.append(error)
+
+        self._parallel(_CALLBACK(guarded), None, threads, 0)
+        if errors:
+            raise errors[0]
 
 
 def aligned_address(memory: np.ndarray) -> int:
