@@ -39,7 +39,7 @@ from anyquant.dispatch.transforms import restore_values
 from anyquant.errors import DTypeError, OptionError, ScaleError, ShapeError
 from anyquant.formats.integer import Int
 from anyquant.formats.packing import code_dtype_name, packed_size
-from anyquant.scheme import Params, Scheme
+from anyquant.scheme import Params, Scheme, are_alike
 from anyquant.scheme_names import get_scheme
 
 _STACKED = ". A tensor that jax.vmap or lax.scan stacked can only be used under one of them"
@@ -110,7 +110,7 @@ class QuantizedTensor:
             part = parts[name]
             if storage is None:
                 self._check_array(name, part, "float32", grid)
-            elif not isinstance(part, QuantizedTensor) or not _is_alike(part.scheme, storage):
+            elif not isinstance(part, QuantizedTensor) or not are_alike(part.scheme, storage):
                 raise DTypeError(f"the {name} of {scheme} must be quantized to {storage}")
             elif part.shape != grid:
                 raise ShapeError(f"the {name} has shape {part.shape}, but the blocks form {grid}")
@@ -412,10 +412,6 @@ def _layout(scheme: Scheme, shape: Shape) -> tuple[Shape, int, Shape]:
         raise ShapeError(f"a shape has integers of at least 0, not {shape}")
     scheme.check_shape(shape)
     return shape, packed_size(math.prod(shape), scheme.element.bits), scheme.scale_shape(shape)
-
-
-def _is_alike(first: Scheme, second: Scheme) -> bool:
-    return first is second or first == second or first.as_preset("") == second.as_preset("")
 
 
 def _shape_of(codes: SupportsArrayAPI, scheme: Scheme) -> Shape:

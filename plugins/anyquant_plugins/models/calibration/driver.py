@@ -1,10 +1,10 @@
-"""Quantizing a model's layers in the order they run, each on its inputs in the quantized model."""
+"""Quantizes the layers of one stage, each on its inputs in the quantized model."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import chain, repeat, starmap
+from itertools import chain, starmap
 from typing import NamedTuple
 
 from anyquant.common.arrays import Array, clamp, namespace, size_of
@@ -29,7 +29,7 @@ from anyquant_plugins.models.calibration.layer_method import (
 )
 from anyquant_plugins.models.calibration.memory import Memory, SharedMemory
 from anyquant_plugins.models.calibration.methods.grid import slices
-from anyquant_plugins.models.calibration.ranks import ALONE, Ranks
+from anyquant_plugins.models.calibration.ranks import Ranks
 from anyquant_plugins.models.calibration.runner import Capture, Group, Runner, Stage
 from anyquant_plugins.models.calibration.sites import SiteObserver
 from anyquant_plugins.models.calibration.statistics import Mean, Regression, summarize
@@ -67,54 +67,10 @@ class Turn(NamedTuple):
     memory: Memory
 
 
-def calibrate(
-    runner: Runner, schemes: Mapping[str, Scheme], settings: Settings, notices: list[str]
-) -> Iterator[Calibrated | Rescaled]:
-    """Quantize and yield each layer of ``schemes``, leaving dequantized weights in the model."""
-    turns = [Turn(schemes, settings, notices, Memory())]
-    return (result for _, result in calibrate_in_turns(runner, turns, None))
-
-
-def calibrate_in_turns(
-    runner: Runner,
-    turns: Sequence[Turn],
-    progress: Callable[[str, int, int], None] | None,
-    ranks: Ranks = ALONE,
-) -> Iterator[tuple[int, Calibrated | Rescaled]]:
-    """Yield each result with its turn's number. The turns have the same layers and methods."""
-    names, drivers = turns[0].schemes.keys(), list[_Driver]()
-    assert all(turn.schemes.keys() == names for turn in turns)
-    if len(turns) > 1:
-        runner.take_turns(len(turns))
-    if ranks.count > 1:
-        runner.keep_share(ranks.rank, ranks.count)
-    for turn in turns:
-        drivers.append(_Driver(runner, turn, drivers[-1] if drivers else None, ranks))
-    waiting, total = [dict.fromkeys(names) for _ in turns], len(turns) * len(names)
-    method = drivers[0].method or LayerMethod()
-    only_folds = method.equalizes and not method.compensates and not drivers[0].tuners
-    for stage in (runner.foldable_stages if only_folds else runner.stages)(names):
-        for result in drivers[stage.turn].through(stage):
-            if isinstance(result, Calibrated):
-                if progress:
-                    progress(result.name, total - sum(map(len, waiting)), total)
-                del waiting[stage.turn][result.name]
-            yield stage.turn, result
-    for number, driver in enumerate(drivers):
-        yield from zip(repeat(number), driver.without_data(list(waiting[number])))
-        if driver.unfolded and method.needs_factors:
-            driver.notices.append(
-                f"The factors for {some_of(driver.unfolded)} were not applied, as nothing before "
-                "those layers can absorb them exactly."
-            )
-
-
-class _Driver:
-    def __init__(
-        self, runner: Runner, turn: Turn, previous: "_Driver | None", ranks: Ranks
-    ) -> None:
+class Driver:
+    def __init__(self, runner: Runner, turn: Turn, previous: "Driver | None", ranks: Ranks) -> None:
         schemes, settings, notices, memory = turn
-        self._following: _Driver | None = None
+        self._following: Driver | None = None
         self._recorded: dict[Group, list[Capture]] = {}
         self.memory, self.ranks = SharedMemory(memory, ranks), ranks
         self.runner, self.schemes, self.notices = runner, schemes, notices

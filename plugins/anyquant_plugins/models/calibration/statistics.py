@@ -76,12 +76,8 @@ class Mean:
             self.value = before + (mean - before) * (size / self._size)
 
     def join(self, ranks: Ranks) -> None:
-        parts, like, self.value, self._size = (
-            ranks.gather((self.value, self._size)),
-            self.value,
-            None,
-            0,
-        )
+        parts, like = ranks.gather((self.value, self._size)), self.value
+        self.value, self._size = None, 0
         for mean, size in parts:
             self.add(mean if mean is None or like is None else beside(mean, like), size)
 

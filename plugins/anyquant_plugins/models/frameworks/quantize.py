@@ -23,9 +23,10 @@ from anyquant.scheme import Params, Scheme
 from anyquant.tensor import QuantizedTensor
 from anyquant.trees.recipe import Recipe
 from anyquant_plugins.models.calibration.chain import Methods
-from anyquant_plugins.models.calibration.driver import Calibrated, calibrate
+from anyquant_plugins.models.calibration.driver import Calibrated
 from anyquant_plugins.models.calibration.rewrite import checked_rewriting
 from anyquant_plugins.models.calibration.sites import observe_sites
+from anyquant_plugins.models.calibration.turns import calibrate
 from anyquant_plugins.models.frameworks.adapter import (
     Activation,
     ModelAdapter,

@@ -8,7 +8,8 @@ import transformers as hf
 from torch import nn
 
 import anyquant as aq
-from anyquant_plugins.models.calibration.driver import Calibrated, Rescaled, calibrate
+from anyquant_plugins.models.calibration.driver import Calibrated, Rescaled
+from anyquant_plugins.models.calibration.turns import calibrate
 from anyquant_plugins.models.frameworks.torch.kinds import kind_of, matrix_of, rows_of
 from anyquant_plugins.models.frameworks.torch.runner import TorchRunner
 from anyquant_plugins.models.policy.budget import within_bits

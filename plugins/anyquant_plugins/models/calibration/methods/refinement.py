@@ -79,9 +79,8 @@ def refitted(
     for part, pull in errors.pulls(errors.width):
         group, steps, inner = part.start // errors.width, steps_of(part), errors.inner(part)
         scale, own = params.scale[:, group], steps
-        if (
-            shifts
-        ):  # A shift takes the place of the steps' mean, so the scale is fitted to the rest.
+        # A shift takes the place of the steps' mean, so the scale is fitted to the rest.
+        if shifts:
             sums = xp.sum(inner, axis=0)
             own = steps - (mean := (sums @ steps) / xp.sum(sums))
         curvature = clamp(xp.sum(own * (inner @ own), axis=0), low=2.0**-100)

@@ -21,16 +21,12 @@ from anyquant.ops.transposition import transpose, transposed
 from anyquant.scheme import Scheme
 from anyquant.storage.layout import TensorInfo
 from anyquant.tensor import QuantizedTensor
-from anyquant_plugins.models.calibration.driver import (
-    Calibrated,
-    Rescaled,
-    Turn,
-    calibrate_in_turns,
-)
+from anyquant_plugins.models.calibration.driver import Calibrated, Rescaled, Turn
 from anyquant_plugins.models.calibration.memory import Memory
 from anyquant_plugins.models.calibration.ranks import RANKS
 from anyquant_plugins.models.calibration.runner import Group, Runner
 from anyquant_plugins.models.calibration.sites import observe_sites
+from anyquant_plugins.models.calibration.turns import calibrate_in_turns
 from anyquant_plugins.models.checkpoint.compute.data_free import DataFree
 from anyquant_plugins.models.checkpoint.compute.distances import distance_entry
 from anyquant_plugins.models.checkpoint.compute.followers import Task

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from anyquant.dispatch.lookup import use_backend
-from anyquant_plugins.models.calibration.driver import Turn, calibrate_in_turns
+from anyquant_plugins.models.calibration.driver import Turn
 from anyquant_plugins.models.calibration.memory import Memory
 from anyquant_plugins.models.calibration.ranks import Ranks
+from anyquant_plugins.models.calibration.turns import calibrate_in_turns
 from anyquant_plugins.models.checkpoint.compute.rewritten import computed_once, rewritten
 from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.quantized_source import prepared
