@@ -30,6 +30,7 @@ from anyquant.extend import (
 from anyquant_backends.lazy_kernels import LazyKernels
 
 _FIRST_PENALTY, _GROWTH = 10.0, 1.01
+SETTLED = 2.0**-12  # A block is done once its params move by less than this share of its scale.
 _MOST_ITERATIONS = 5000  # The penalty must stay within float32.
 
 
@@ -52,6 +53,7 @@ def _refined(blocks: Blocks, first: aq.Params, p: float, penalties: Sequence[flo
     # Values are divided by the first scale, so that the penalty means the same for any tensor.
     unit, tiling = xp.abs(first.scale), Tiling.of(scheme, blocks.values.shape)
     values, best, best_loss, tried = widen(blocks.values), first, None, first
+    is_moving = unit > 0
     for penalty in penalties:
         decoded = blocks.kernels.round_trip(values, scheme, tried, Rounding())[0]
         offset = xp.zeros_like(unit) if tried.offset is None else tried.offset
@@ -65,9 +67,12 @@ def _refined(blocks: Blocks, first: aq.Params, p: float, penalties: Sequence[flo
         stretch = clamp(overlap / clamp(energy, low=2.0**-40), -0.5, 0.5)
         offset = None if tried.offset is None else offset + (kept - stretch * levels) * unit
         moved = dataclasses.replace(tried, scale=tried.scale + tried.scale * stretch, offset=offset)
-        earlier, tried = tried.scale, settle_params(moved, scheme, tiling.shape, values)
-        if offset is None and not is_unreadable(values) and xp.all(tried.scale == earlier):
+        moved = settle_params(moved, scheme, tiling.shape, values)
+        move = sum(xp.abs(new - getattr(tried, name)) for name, new in moved._arrays().items())
+        is_moving = is_moving & (move > unit * SETTLED)
+        if not is_unreadable(is_moving) and not xp.any(is_moving):
             break
+        tried = _choose(is_moving, moved, tried)
     return best
 
 

@@ -31,6 +31,7 @@ from anyquant_backends.toolkit import (
     store,
     to_float,
 )
+from anyquant_plugins.methods.hqq import SETTLED
 
 Floats = NDArray[np.float32]
 
@@ -38,7 +39,7 @@ Floats = NDArray[np.float32]
 _POINTS = np.cos(np.linspace(0, np.pi, 64)) / 2
 _LOG, _POWER = (
     tuple(np.polyfit(_POINTS, values, degree).astype(np.float32))
-    for values, degree in ((np.log2(1.5 + _POINTS), 6), (np.exp2(_POINTS), 4))
+    for values, degree in ((np.log2(1.5 + _POINTS), 4), (np.exp2(_POINTS), 3))
 )
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in the low bits.
 # The rows of a thread's scratch memory, which has a column for each of the blocks at hand.
@@ -98,7 +99,7 @@ def _polynomial(x: Vector, coefficients: tuple[np.float32, ...]) -> Vector:
 
 @helper
 def _power(x: Vector, exponent: np.float32) -> Vector:
-    """Raise normal numbers to a power between -1 and 0, to about five digits."""
+    """Raise normal numbers to a power between -1 and 0, to about four digits."""
     bits = bits_of(x)
     mantissa = from_bits(bits & 0x7FFFFF | 0x3F800000) - 1.5
     log = (to_float((bits >> 23) - 127) + _polynomial(mantissa, _LOG)) * floats(exponent)
@@ -121,7 +122,7 @@ def _add_block(
     x: Floats, start: int, length: int, rule: Any, unit: np.float32, sums: Floats, slot: int
 ) -> None:
     """Write the sums of which the reference takes the means."""
-    element, zero, exponent, allowance = rule
+    element, zero, exponent, allowance, has_offset = rule
     scale, offset = floats(sums[_SCALE + slot]), floats(sums[_OFFSET + slot])
     counts = losses = kepts = levels = overlaps = energies = floats(0)
     ratio = scale / floats(unit)
@@ -140,8 +141,24 @@ def _add_block(
         counts, losses = counts + select(is_used, floats(1), 0), multiply_add(slope, size, losses)
         kepts, overlaps = kepts + kept, multiply_add(kept, level, overlaps)
         levels, energies = levels + level, multiply_add(level, level, energies)
-    for index, total in enumerate((counts, losses, kepts, levels, overlaps, energies)):
-        sums[_COUNT + index * LANES + slot] = float_sum(total)
+    sums[_LOSS + slot], sums[_OVERLAP + slot] = float_sum(losses), float_sum(overlaps)
+    sums[_ENERGY + slot] = float_sum(energies)
+    if has_offset:  # Otherwise the sums are only compared, or divided by one another.
+        sums[_KEPT + slot], sums[_LEVEL + slot] = float_sum(kepts), float_sum(levels)
+        sums[_COUNT + slot] = float_sum(counts)
+
+
+@helper
+def _fit(sums: Floats, has_offset: bool) -> tuple[Vector, Vector, Vector]:
+    """Return each block's mean loss, the stretch of its scale, and its shift in units."""
+    share = floats(1) / maximum(load(sums, _COUNT, LANES), floats(1))
+    overlap, energy = load(sums, _OVERLAP, LANES) * share, load(sums, _ENERGY, LANES) * share
+    kept, level = load(sums, _KEPT, LANES) * share, load(sums, _LEVEL, LANES) * share
+    if has_offset:
+        overlap, energy = overlap - kept * level, energy - level * level
+    stretch = overlap / maximum(energy, floats(2.0**-40))
+    stretch = minimum(maximum(stretch, floats(-0.5)), floats(0.5))
+    return load(sums, _LOSS, LANES) * share, stretch, kept - stretch * level
 
 
 @kernel
@@ -166,32 +183,27 @@ def _refine(
         best_scale = scale = load(scales.values, first, count)
         best_offset = offset = load(offsets.values, first, count)
         unit, best_loss = absolute(scale), floats(np.inf)
-        for turn in range(len(allowances)):
-            store(sums, _SCALE, LANES, scale)
+        is_moving = unit > 0
+        for allowance in allowances:
+            store(sums, _SCALE, LANES, select(is_moving, scale, 0))
             store(sums, _OFFSET, LANES, offset)
             for block in range(first, first + count):
-                rule = element, zeros[block], exponent, allowances[turn]
-                own = abs(scales.values[block])
-                _add_block(x, block * length, length, rule, own, sums, block - first)
-            share = floats(1) / maximum(load(sums, _COUNT, LANES), floats(1))
-            loss, kept = load(sums, _LOSS, LANES) * share, load(sums, _KEPT, LANES) * share
-            level = load(sums, _LEVEL, LANES) * share
-            overlap, energy = (
-                load(sums, _OVERLAP, LANES) * share,
-                load(sums, _ENERGY, LANES) * share,
-            )
-            is_better = (loss < best_loss) & (absolute(scale) + absolute(offset) < np.inf)
+                if sums[_SCALE + block - first] != 0:
+                    rule = element, zeros[block], exponent, allowance, has_offset
+                    own = abs(scales.values[block])
+                    _add_block(x, block * length, length, rule, own, sums, block - first)
+            loss, stretch, shift = _fit(sums, has_offset)
+            is_better = is_moving & (loss < best_loss)
             best_scale = select(is_better, scale, best_scale)
             best_offset = select(is_better, offset, best_offset)
             best_loss = select(is_better, loss, best_loss)
-            if has_offset:
-                overlap, energy = overlap - kept * level, energy - level * level
-            stretch = minimum(
-                maximum(overlap / maximum(energy, floats(2.0**-40)), floats(-0.5)), floats(0.5)
+            shifted = (
+                _stored(offsets, offset + shift * unit, first, count) if has_offset else offset
             )
-            if has_offset:
-                offset = _stored(offsets, offset + (kept - stretch * level) * unit, first, count)
-            moved = _stored(scales, scale + scale * stretch, first, count)
-            scale = select(absolute(moved) >= load(least, first, count), moved, scale)
+            stretched = _stored(scales, scale + scale * stretch, first, count)
+            stretched = select(absolute(stretched) >= load(least, first, count), stretched, scale)
+            move = absolute(stretched - scale) + absolute(shifted - offset)
+            is_moving = is_moving & (move > unit * SETTLED) & (move < np.inf)
+            scale, offset = stretched, shifted
         store(scales.values, first, count, best_scale)
         store(offsets.values, first, count, best_offset)

@@ -3,40 +3,49 @@
 from functools import cache
 from itertools import islice
 
+from llvmlite import ir
+
+from anyquant_backends.kernels.cpu.products.float_inputs import FloatInputs
 from anyquant_backends.kernels.cpu.products.program import Program
 from anyquant_backends.kernels.cpu.products.registers import FLOATS, LANES, RUN, WORDS
-from anyquant_backends.kernels.cpu.products.rows import MatrixLayout, Rows
+from anyquant_backends.kernels.cpu.products.rows import MatrixLayout, Rows, step_order
 from anyquant_backends.kernels.cpu.products.teams import Kernel
-from anyquant_backends.kernels.cpu.values import FLOAT, WORD, Variable
+from anyquant_backends.kernels.cpu.values import FLOAT, SHORT, WORD, Value, Variable
 
-_TILE_ROWS = 8
+_TILE_ROWS, _PAIRS = 8, LANES // 2
 _ADD_PRODUCTS = "x86.avx512bf16.dpbf16ps.512"
 
 
 @cache
-def tiles(layout: MatrixLayout, vectors: int) -> Kernel:
+def multiplying(layout: MatrixLayout, per_lane: int, vectors: int, rotates: bool) -> Kernel:
     """Multiply with one input in each lane, by tiles that are decoded into the cache.
 
-    The arguments are the shape, which has an even number of columns, the float32 output, the
-    inputs, their number and the arrays.
+    The arguments are those of the kernel for float32, and both operands are rounded here.
     """
-    program, lanes = Program(), LANES * vectors
-    rows, columns, out, x, batch = islice(program.arguments, 5)
-    matrix, size = Rows(program, layout, rows, columns, _TILE_ROWS), columns * 2
+    program, run, lanes = Program(), layout.run(per_lane), LANES * vectors
+    rows, columns, out = islice(program.arguments, 3)
+    x = FloatInputs(program, columns, per_lane, 1, rotates)
+    matrix = Rows(program, layout, rows, columns, _TILE_ROWS)
+    batch, size = x.batch, columns.blocks_of(run) * run * 2
     blocks = batch.blocks_of(lanes)
-    inputs = program.scratch(size * lanes, blocks)
-    weights = program.scratch(size + RUN, _TILE_ROWS)
+    inputs, weights = program.scratch(size * lanes, blocks), program.scratch(size, _TILE_ROWS)
     results = program.scratch(4 * lanes, _TILE_ROWS)
     program.start()
-    for start in program.range(0, size, RUN):
+    x.arrange()
+    for start in program.range(0, size, RUN // 2):
         for line in program.range(0, blocks * lanes):
-            source = x + line.minimum(batch - 1) * size
-            target = inputs.at(line // lanes) + line % lanes * 4
-            for pair in program.range(start, (start + RUN).minimum(size), 4):
-                (target + pair * lanes).store((source + pair).load(WORD))
+            pairs = _rounded(x.load(line.minimum(batch - 1), start // 2, 0, 0))
+            target = inputs.at(line // lanes) + start * lanes + line % lanes * 4
+            for index in range(_PAIRS):
+                (target + 4 * lanes * index).store(pairs.lane(index))
     for first, last in matrix.tiles():
         for slot in program.range(0, _TILE_ROWS):
-            matrix.row(slot).decode(weights.at(slot), 2)
+            row = matrix.row(slot)
+            for column in program.range(0, columns, run):
+                (row.address(column) + 4096).prefetch()
+                steps = zip(step_order(layout, per_lane), row.values(column, per_lane), strict=True)
+                for step, values in steps:
+                    (weights.at(slot) + (column + LANES * step) * 2).store(_rounded(values))
         for block in program.range(0, blocks):
             zero = program.constant(FLOATS, 0.0)
             sums = [[Variable(zero) for _ in range(vectors)] for _ in range(_TILE_ROWS)]
@@ -55,3 +64,9 @@ def tiles(layout: MatrixLayout, vectors: int) -> Kernel:
                     value = (results.at(slot) + line % lanes * 4).load(FLOAT)
                     (out + (line * rows + (first + slot).minimum(last)) * 4).store(value)
     return program.compile()
+
+
+def _rounded(values: Value) -> Value:
+    """Round float32 lanes to bfloat16, and return them in pairs."""
+    halves = values.intrinsic("x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(SHORT, LANES))
+    return halves.view(ir.VectorType(WORD, _PAIRS))

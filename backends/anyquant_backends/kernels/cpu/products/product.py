@@ -19,8 +19,11 @@ from anyquant_backends.kernels.cpu.products.teams import CACHE_LINE, Kernel, Tea
 
 _MOST_DOTS = 7
 _VECTORS = 4
-_INPUT_BYTES = 2**19  # The inputs of one product by tiles must stay in a core's own cache.
+_MOST_VALUES = 2**19  # The inputs of one product by tiles must stay in a core's own cache.
 _CHUNK_BYTES, _CHUNK_ROWS = 2**18, 8  # A chunk is whole tiles of every kernel.
+# With AMX, Torch's product in bfloat16 is much faster than one by pairs.
+_HAS_PAIRS = has_feature("avx512bf16") and not has_feature("amx-bf16")
+_LEAST_BY_PAIRS = 13
 
 
 class Product:
@@ -33,9 +36,7 @@ class Product:
     # twice the rows, and decodes most formats in one instruction.
     most_inputs = 128 if LANES == 16 else 32
     has_bfloat16 = has_feature("avx512bf16")  # Whether that product is faster in bfloat16.
-    # Torch's product is the faster one for more inputs than these, and wherever it has AMX.
-    _bfloat16_batches = range(13, 257) if has_bfloat16 and not has_feature("amx-bf16") else ()
-    most_bfloat16_inputs = 24
+    most_bfloat16_inputs = 128 if _HAS_PAIRS else 24
 
     def __init__(self, layout: MatrixLayout, shape: Shape) -> None:
         self.layout, (self._rows, self._columns) = layout, shape
@@ -59,32 +60,30 @@ class Product:
         out: int,
         team: Team,
         rotation: Rotation | None = None,
+        in_bfloat16: bool = False,
     ) -> None:
-        """Write ``x @ matrix.T`` to ``out``. Both are the addresses of contiguous float32 rows."""
+        """Write ``x @ matrix.T`` to ``out``. Both are the addresses of contiguous float32 rows.
+
+        With ``in_bfloat16``, the operands may be rounded to that dtype.
+        """
+        rest = *(rotation.arguments if rotation else ()), *arrays
+        if in_bfloat16 and _HAS_PAIRS and batch >= _LEAST_BY_PAIRS:
+            for start, count in _parts(batch, self._columns):
+                source, target = x + 4 * start * self._columns, out + 4 * start * self._rows
+                variant = 1 if count <= LANES else 2, rotation is not None
+                by_pairs = bfloat16_kernel.multiplying(self.layout, self._per_lane, *variant)
+                self._run(by_pairs, self._all, count, team, target, source, count, *rest)
+            return
         variant = 1 if batch <= self._most_alone else _VECTORS, rotation is not None
         if (kernel := self._floats.get(variant)) is None:
             kernel = float_kernels.multiplying(self.layout, self._per_lane, *variant)
             self._floats[variant] = kernel
-        rotating = rotation.arguments if rotation else ()
-        self._run(kernel, self._all, batch, team, out, x, batch, *rotating, *arrays)
+        self._run(kernel, self._all, batch, team, out, x, batch, *rest)
 
     def decode(self, arrays: Sequence[int], rows: range, out: int, size: int, team: Team) -> None:
         """Write the rows to ``out``, as ``decoded_width`` floats each, of ``size`` bytes."""
         kernel, stride = float_kernels.decoding(self.layout, size), size * self.decoded_width
         self._run(kernel, rows, 1, team, out - rows.start * stride, stride, *arrays)
-
-    def takes_bfloat16(self, batch: int) -> bool:
-        """Return whether ``multiply_bfloat16`` is the fastest way for so many such inputs."""
-        return batch in self._bfloat16_batches and self._columns % 2 == 0
-
-    def multiply_bfloat16(
-        self, arrays: Sequence[int], x: int, batch: int, out: int, team: Team
-    ) -> None:
-        """Do the work of ``multiply`` for bfloat16 inputs, with weights rounded to that dtype."""
-        for start, count in _parts(batch, 2 * self._columns):
-            source, target = x + 2 * start * self._columns, out + 4 * start * self._rows
-            kernel = bfloat16_kernel.tiles(self.layout, 1 if count <= LANES else 2)
-            self._run(kernel, self._all, count, team, target, source, count, *arrays)
 
     def takes_bytes(self, batch: int) -> bool:
         """Return whether ``multiply_bytes`` can be used. Otherwise memory is the limit anyway."""
@@ -127,9 +126,9 @@ class Product:
         return team.run(kernel, rows, chunk, threads, (self._rows, self._columns, *arguments))
 
 
-def _parts(batch: int, size: int) -> list[tuple[int, int]]:
-    """Return the start and length of each part of a batch, whose inputs have ``size`` bytes."""
-    step = max(_INPUT_BYTES // (size * 2 * LANES), 1) * 2 * LANES
+def _parts(batch: int, columns: int) -> list[tuple[int, int]]:
+    """Return the start and length of each part of a batch that stays in the cache."""
+    step = max(_MOST_VALUES // (columns * 2 * LANES), 1) * 2 * LANES
     return [(start, min(step, batch - start)) for start in range(0, batch, step)]
 
 

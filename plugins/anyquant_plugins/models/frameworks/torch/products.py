@@ -151,8 +151,7 @@ def multiply(
     assert kernels is not None
     in_bfloat16 = dtype is torch.bfloat16 and kernels.has_bfloat16
     is_small = batch <= (kernels.most_bfloat16_inputs if in_bfloat16 else kernels.most_inputs)
-    by_pairs = in_bfloat16 and kernels.takes_bfloat16(batch)
-    rotation = plan.rotation if is_small and not by_pairs else None
+    rotation = plan.rotation if is_small else None
     if plan.scheme.has_runs:
         x, rounding = x if rounding is None else rounding.values(x), None
         x = x if rotation else transformed(x.detach(), plan.scheme, dual=True)
@@ -164,14 +163,10 @@ def multiply(
             ):
                 return _finished(out, bias, dtype)
         x = rounding.values(x)  # The integer kernels leave NaN and infinity to this path.
-    if by_pairs:
-        rows = x.to(dtype).resolve_neg().contiguous()
-        out = rows.new_empty(shape, dtype=torch.float32)
-        kernels.multiply_bfloat16(addresses, rows.data_ptr(), batch, out.data_ptr(), team())
-        return _finished(out, bias, dtype)
     if is_small:
         out = (rows := _float_rows(x)).new_empty(shape)
-        kernels.multiply(addresses, rows.data_ptr(), batch, out.data_ptr(), team(), rotation)
+        operands = addresses, rows.data_ptr(), batch, out.data_ptr()
+        kernels.multiply(*operands, team(), rotation, in_bfloat16)
         return _finished(out, bias, dtype)
     x = x.to(dtype if in_bfloat16 else torch.float32).reshape(batch, -1)
     out = x.new_empty(shape)
