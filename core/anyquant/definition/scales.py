@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from functools import lru_cache
 
 from anyquant.common.array_type import SupportsArrayAPI
 from anyquant.common.arrays import (
@@ -33,6 +34,7 @@ from anyquant.scheme import Params, Scheme
 CONVENTIONS = ("amax", "half_range", "signed_extreme")
 
 
+@lru_cache(maxsize=256)
 def divisors(scheme: Scheme, convention: str = "amax") -> tuple[float, float]:
     """Return the divisors that turn a symmetric block's ``-low`` and ``high`` into a scale.
 

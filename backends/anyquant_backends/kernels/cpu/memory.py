@@ -110,6 +110,12 @@ def pack_nibbles(codes: Array, index: Scalar, data: Array, position: Scalar) -> 
 
 
 @operation(types.uint64, *_PLACE)
+def lowest_bits(codes: Array, index: Scalar) -> Scalar:
+    """Gather the lowest bit of each of 64 bytes."""
+    return (codes.at(index).load(ir.VectorType(BYTE, 64)) & 1 != 0).view(INDEX)
+
+
+@operation(types.uint64, *_PLACE)
 def load_word(array: Array, index: Scalar) -> Scalar:
     """Load eight bytes as a uint64 from any position of a uint8 array."""
     return array.at(index).load(INDEX)

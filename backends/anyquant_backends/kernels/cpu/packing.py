@@ -7,6 +7,7 @@ from anyquant_backends.kernels.cpu.memory import (
     load_ints,
     load_pairs,
     load_word,
+    lowest_bits,
     pack_nibbles,
     store_ints,
     store_pairs,
@@ -63,6 +64,10 @@ def pack(codes: np.ndarray, count: int, bits: int, data: np.ndarray, position: i
         for index in range(whole, size, LANES):
             pairs = load_pairs(codes, 2 * index, size - index)
             store_ints(data, start + index, size - index, (pairs & 15) | (pairs >> 4 & 240))
+        return
+    if bits == 1 and size % 8 == 0:
+        for index in range(0, size, 8):
+            store_word(data, start + index, lowest_bits(codes, 8 * index))
         return
     for group in range(groups):
         store_word(codes, group * 8, _squeeze(load_word(codes, group * 8), bits))

@@ -36,7 +36,10 @@ class Table(NamedTuple):
 
 
 class SmallTable(Table):
-    """A codebook of at most 16 values, which fits in registers."""
+    """A codebook of at most 16 values, which fits in registers.
+
+    Each level of its tree has eight midpoints, of which a node fills those of its codes.
+    """
 
 
 @lru_cache(maxsize=256)
@@ -44,9 +47,12 @@ def describe_table(element: Codebook) -> Table:
     depth, given = max(element.bits, 4), np.array(element.values)
     values, ordered = np.full((2, 2**depth), [[np.nan], [np.inf]], np.float32)
     values[: len(given)], ordered[1 : len(given)] = given, (given[:-1] + given[1:]) / 2
-    levels = (ordered[2**below :: 2 ** (below + 1)] for below in reversed(range(depth)))
-    ends, tree = (values[0], values[len(given) - 1]), np.concatenate([ordered[:1], *levels])
-    return (SmallTable if depth == 4 else Table)(*ends, tree, values, depth)
+    levels = [ordered[2**below :: 2 ** (below + 1)] for below in reversed(range(depth))]
+    ends = values[0], values[len(given) - 1]
+    if depth > 4:
+        return Table(*ends, np.concatenate([ordered[:1], *levels]), values, depth)
+    tree = np.concatenate([level.repeat(8 // len(level)) for level in levels])
+    return SmallTable(*ends, tree, values, element.bits)
 
 
 @operation(FLOATS, GIVEN, INTS)
@@ -68,10 +74,12 @@ def among_eight(array: Array, start: Scalar, indices: Vector) -> Vector:
 
 def _search_small(element: SmallTable, level: Vector) -> Vector:
     tree = element.midpoints
-    node = select(level > tree[1], ints(3), 2)
-    node = node + node - select(level > select(node == 3, floats(tree[3]), tree[2]), ints(-1), 0)
-    node = node + node - select(level > among_eight(tree, 0, node), ints(-1), 0)
-    return (node + node - select(level > among_eight(tree, 8, node), ints(-1), 0)) & 15
+    if element.depth == 1:
+        return select(level > tree[24], ints(1), 0)
+    half = select(level > tree[0], ints(4), 0)
+    half = select(level > among_eight(tree, 8, half), half + 2, half)
+    half = select(level > among_eight(tree, 16, half), half + 1, half)
+    return select(level > among_eight(tree, 24, half), half + half + 1, half + half)
 
 
 def _search_large(element: Table, level: Vector) -> Vector:

@@ -1,14 +1,19 @@
 """Convolves 8-bit integers by oneDNN, on processors where its sums are exact."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 import anyquant as aq
+from anyquant.dispatch.lookup import kernels_for
+from anyquant.formats.rounding import NEAREST
+from anyquant.methods.blocks import check_finite
+from anyquant_backends.torch.cpu import on_host_views
 from anyquant_backends.torch.internals import (
     arrange_filters,
     convolve_int8,
@@ -38,7 +43,8 @@ def convolved(layer: nn.Conv2d, x: Tensor, weight: PackedWeight, rounder: Rounde
     if not (is_plain and _fits(layer, x, weight, rounder.scheme) and _is_exact()):
         return None
     try:
-        inputs = aq.quantize(x, **InputRounding(*rounder.operands()).arguments())
+        params = InputRounding(*rounder.operands()).settled()
+        inputs = on_host_views(partial(_unsigned_codes, rounder.scheme, params), x.detach().resolve_neg())
     except (aq.NonFiniteError, aq.ScaleError):  # The floats pass these on.
         return None
     versions = [(array.data_ptr(), version_of(array)) for array in arrays]
@@ -47,15 +53,21 @@ def convolved(layer: nn.Conv2d, x: Tensor, weight: PackedWeight, rounder: Rounde
         q = weight.tensor
         codes = q.codes.reshape(len(q), -1, *layer.kernel_size)
         _arranged[arrays[0]] = (versions, geometry), _filters(codes, q.scale, geometry)
-    codes, zero = (
-        inputs.data.view(x.shape),
-        0 if inputs.zero_point is None else int(inputs.zero_point),
-    )
-    if inputs.scheme.element.min < 0:
+    return _convolve(*inputs, _arranged[arrays[0]][1], bias, geometry).contiguous()
+
+
+def _unsigned_codes(scheme: aq.Scheme, params: Any, x: np.ndarray) -> tuple[Any, float, int]:
+    """Round by static params or else by the range. Return the bytes, scale and zero point."""
+    if params is None:
+        q = aq.quantize(x, scheme, backend="numpy")
+        codes, params = q.data, q.params
+    else:
+        codes, finite = kernels_for(x, scheme).encode(x, scheme, params, NEAREST)
+        check_finite(x, finite, "raise")
+    zero = 0 if params.zero_point is None else int(params.zero_point)
+    if scheme.element.min < 0:
         codes, zero = codes ^ 128, zero + 128
-    filters = _arranged[arrays[0]][1]
-    out = _convolve(codes, float(inputs.scale), zero, filters, bias, geometry)  # type: ignore[arg-type]
-    return out.contiguous()
+    return codes.reshape(x.shape), float(params.scale), zero
 
 
 def _fits(layer: nn.Conv2d, x: Tensor, weight: PackedWeight, inputs: aq.Scheme) -> bool:

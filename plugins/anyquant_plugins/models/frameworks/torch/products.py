@@ -60,22 +60,31 @@ class InputRounding(NamedTuple):
 
     def planned(self) -> "ByteInputs | None":
         """Return this rounding as the CPU kernels take it, or None if they cannot do it."""
+        return _plan_inputs(self.call, *self._numbers())
+
+    def settled(self) -> aq.Params | None:
+        """Return the static params in NumPy, as the scheme stores them."""
+        return _settled(self.call, *self._numbers())
+
+    def _numbers(self) -> tuple[float | None, float | None]:
         scale = None if self.scale is None else self.scale.item()
-        zero_point = None if self.zero_point is None else self.zero_point.item()
-        return _plan_inputs(self.call, scale, zero_point)
+        return scale, None if self.zero_point is None else self.zero_point.item()
+
+
+@lru_cache(maxsize=4096)
+def _settled(call: str, scale: float | None, zero_point: float | None) -> aq.Params | None:
+    if scale is None:
+        return None
+    scheme, given = read_call(call)["scheme"], aq.Params(scale, zero_point)
+    return aq.quantize(np.zeros(1, np.float32), scheme, params=given, backend="numpy").params
 
 
 @lru_cache(maxsize=4096)
 def _plan_inputs(call: str, scale: float | None, zero_point: float | None) -> "ByteInputs | None":
     from anyquant_backends.kernels.cpu.products.inputs import plan_inputs
 
-    scheme, params = read_call(call)["scheme"], None
-    if not gives_bytes(scheme):
-        return None
-    if scale is not None:  # Quantizing gives the params as the scheme stores them.
-        given = aq.Params(scale, zero_point)
-        params = aq.quantize(np.zeros(1, np.float32), scheme, params=given, backend="numpy").params
-    return plan_inputs(scheme, params)
+    scheme = read_call(call)["scheme"]
+    return plan_inputs(scheme, _settled(call, scale, zero_point)) if gives_bytes(scheme) else None
 
 
 class _ProductPlan(NamedTuple):
