@@ -19,7 +19,6 @@ from anyquant_backends.kernels.cpu.vectors import (
     LANES,
     Scalar,
     Vector,
-    floats,
     ints,
     operation,
     select,

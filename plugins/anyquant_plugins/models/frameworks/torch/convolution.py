@@ -44,7 +44,9 @@ def convolved(layer: nn.Conv2d, x: Tensor, weight: PackedWeight, rounder: Rounde
         return None
     try:
         params = InputRounding(*rounder.operands()).settled()
-        inputs = on_host_views(partial(_unsigned_codes, rounder.scheme, params), x.detach().resolve_neg())
+        inputs = on_host_views(
+            partial(_unsigned_codes, rounder.scheme, params), x.detach().resolve_neg()
+        )
     except (aq.NonFiniteError, aq.ScaleError):  # The floats pass these on.
         return None
     versions = [(array.data_ptr(), version_of(array)) for array in arrays]

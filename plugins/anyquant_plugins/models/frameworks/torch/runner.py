@@ -13,6 +13,7 @@ from anyquant.common.arrays import dtype_name
 from anyquant_plugins.models.calibration.gradient_statistics import EmbeddingStage
 from anyquant_plugins.models.calibration.runner import Group, Runner, Sensitivity, Stage
 from anyquant_plugins.models.frameworks.torch.chains import Chain, Replay, find_chains
+from anyquant_plugins.models.frameworks.torch.float_products import fastest_float_products
 from anyquant_plugins.models.frameworks.torch.kinds import (
     kind_of,
     matrix_of,
@@ -278,6 +279,7 @@ class TorchRunner(Runner):
         """Turn off autocast, dropout and the KV cache, which would grow as a block is rerun."""
         with ExitStack() as stack:
             stack.enter_context(without_autocast(self._model))
+            stack.enter_context(fastest_float_products())
             stack.enter_context(calling(self._model, self._projections))
             for module in self._named.values():
                 stack.callback(setattr, module, "training", module.training)

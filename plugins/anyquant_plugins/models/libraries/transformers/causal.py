@@ -13,6 +13,7 @@ from torch import Tensor
 import anyquant as aq
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
 from anyquant_plugins.models.frameworks.torch.adapter import TorchAdapter
+from anyquant_plugins.models.frameworks.torch.float_products import fastest_float_products
 from anyquant_plugins.models.libraries import failing_as
 from anyquant_plugins.models.libraries.activations import modules_of, parents_of
 from anyquant_plugins.models.libraries.transformers import empty_model, logits
@@ -108,7 +109,7 @@ class CausalModel(StreamedModel):
             yield next(runs).float().log_softmax(-1)
 
     def _logits(self, window: list[int]) -> Tensor:
-        with torch.no_grad():
+        with torch.no_grad(), fastest_float_products():
             scores: Tensor = self._model(self._batch([window])).logits
         return scores[0]
 

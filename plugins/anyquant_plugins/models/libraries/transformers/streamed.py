@@ -19,6 +19,7 @@ from anyquant_plugins.models.checkpoint.sources.language_model import (
     data_advice,
 )
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.frameworks.torch.float_products import fastest_float_products
 from anyquant_plugins.models.frameworks.torch.runner import TorchRunner
 from anyquant_plugins.models.libraries import failing_as, streamed_weights
 from anyquant_plugins.models.libraries.activations import round_activations
@@ -119,7 +120,7 @@ class StreamedModel(LanguageModel):
         return next(iter(self.named_outputs(sample).values()))
 
     def named_outputs(self, sample: Any) -> Mapping[str, Tensor]:
-        with self._running(), torch.no_grad():
+        with self._running(), torch.no_grad(), fastest_float_products():
             parts = [self._judged(self._model(**batch)) for batch in self._inputs([sample])]
         return {name: torch.cat([part[name] for part in parts]).float() for name in parts[0]}
 
