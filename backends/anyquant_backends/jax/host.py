@@ -13,9 +13,14 @@ from anyquant.extend import Array
 
 
 def has_host_views(*arguments: Any) -> bool:
-    leaves: list[Any] = []
-    each_leaf(arguments, lambda value: leaves.append(value) or value)  # type: ignore[func-returns-value]
-    return all(map(_is_viewable, leaves))
+    answers = []
+
+    def ask(value: Any) -> Any:
+        answers.append(_is_viewable(value))
+        return value
+
+    each_leaf(arguments, ask)
+    return all(answers)
 
 
 def _is_viewable(value: Any) -> bool:
@@ -25,7 +30,7 @@ def _is_viewable(value: Any) -> bool:
 
 
 def on_host_views(function: Callable[..., Any], *arguments: Any) -> Any:
-    devices = []
+    devices: list[Any] = []
 
     def as_numpy(value: Any) -> Any:
         if not isinstance(value, jax.Array):

@@ -98,6 +98,8 @@ class XlaKernels(Kernels):
     ) -> tuple[Array, Params, Array] | None:
         if not _has_power_scales(scheme) and (scheme.scale_dtype != FP32 or scheme.has_offset):
             return None  # The caller checks that the scales fit their format.
+        if _is_columnar(tiling_of(scheme, x.shape)) and host.has_host_views(x):
+            return None  # The host's kernels are many times faster than XLA's on a CPU.
         params, finite = _fitted(x, scheme, convention)
         return _encode(x, params, *_split(rounding, x), scheme, decoded), params, finite
 

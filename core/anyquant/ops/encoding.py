@@ -168,8 +168,8 @@ class Encoding:
             encoding = replace(self, x=x)
             return encoding._by_steps(method, *arguments), encoding.faithful
 
-        result: Encoded
-        result, self.faithful = run_on_host(steps, x, options, outer)
+        results: tuple[Encoded, Array] = run_on_host(steps, x, options, outer)
+        result, self.faithful = results
         return result
 
     def _by_steps(

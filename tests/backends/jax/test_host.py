@@ -16,6 +16,7 @@ CALLS = [
     ("q4_k", None),
     ("iq2_xxs", None),
     ("nvfp4", None),
+    ("int8-ch1", None),
     ("tcq2", None),
     ("int4-g64-h64", None),
     ("int4-asym-g64", "hqq"),

@@ -79,7 +79,11 @@ def refined(
         flat(first._arrays().get("zero_point", 0)),
     )
     setup = element, scales, offsets, zeros, np.abs(least), scheme.has_offset, np.float32(p - 1)
-    x, length, allowances = readable(rows), rows.shape[1], 1 / np.array(penalties, np.float32)
+    x, length, allowances = (
+        readable(rows),
+        rows.shape[1],
+        np.reciprocal(penalties, dtype=np.float32),
+    )
 
     def task(start: int, stop: int) -> None:
         _refine(x, start, stop, length, *setup, allowances, np.zeros(_END, np.float32))

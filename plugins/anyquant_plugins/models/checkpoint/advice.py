@@ -13,7 +13,12 @@ from anyquant_plugins.models.checkpoint.plan.job import Job
 from anyquant_plugins.models.checkpoint.plan.plan import Plan
 from anyquant_plugins.models.policy.budget import in_each_width
 from anyquant_plugins.models.policy.layers import ORDINARY_LAYERS, Role
-from anyquant_plugins.models.policy.selection import IGNORED, KEPT_BY_RULE, REACHED_BY_RULES
+from anyquant_plugins.models.policy.selection import (
+    IGNORED,
+    KEPT_BY_BUDGET,
+    KEPT_BY_RULE,
+    REACHED_BY_RULES,
+)
 
 NOTABLE_FLOATS = 0.25  # The user is told if floats take more than this share of an output.
 _MOSTLY = 0.8  # Above this share of convolution weights, a model counts as convolutional.
@@ -33,10 +38,8 @@ def advice_for(plan: Plan, job: Job, nbytes: int) -> str | None:
 def _smaller_flags(plan: Plan, job: Job, nbytes: int) -> str | None:
     exporter = job.exporter
     if exporter.smaller_flags is None and is_sizable(exporter):
-        # --size counts every file. Dropping a quarter of the 8-bit layers leaves them about 6 bits.
-        others = () if job.as_file else plan.checkpoint.source.side_files
-        total = nbytes + sum(path.stat().st_size for path in others)
-        return _size_flag(total - sum(info.nbytes for info in plan.quantized) / 4)
+        # Dropping a quarter of the 8-bit layers leaves them about 6 bits.
+        return _size_flag(nbytes - sum(info.nbytes for info in plan.quantized) / 4, plan, job)
     if exporter.smaller_flags is None or plan.activations is not None:
         return None
     filters = [info for info in plan.quantized if plan.roles[info.name] is Role.CONVOLUTION]
@@ -80,7 +83,10 @@ def _can_fit(plan: Plan, job: Job) -> bool:
     return not any(excluding) and "model_type" in (plan.checkpoint.config or {})
 
 
-def _size_flag(nbytes: float) -> str:
+def _size_flag(nbytes: float, plan: Plan, job: Job) -> str:
+    """Return the flag for so many bytes of weights. It counts the other files too."""
+    others = () if job.as_file else plan.checkpoint.source.side_files
+    nbytes += sum(path.stat().st_size for path in others)
     unit, factor = ("GB", 1e9) if nbytes >= 999e6 else ("MB", 1e6)
     return f"--size {float(f'{nbytes / factor:.3g}'):g}{unit}"
 
@@ -94,7 +100,7 @@ def _about_floats(plan: Plan, job: Job, nbytes: int) -> str | None:
     largest = max(floats, key=lambda info: info.nbytes)
     why = plan.kept[largest.name]
     remark = f"Floats take {total / nbytes:.0%} of the output, above all {largest.name} ({why})."
-    if why in (IGNORED, KEPT_BY_RULE) or len(largest.shape) < 2:
+    if why in (IGNORED, KEPT_BY_RULE, KEPT_BY_BUDGET) or len(largest.shape) < 2:
         return remark
     flags = _flags_to_quantize(largest, plan, job, nbytes - total / 2)
     return f"{remark} {flags} quantizes it too." if flags else remark
@@ -115,7 +121,7 @@ def _flags_to_quantize(info: TensorInfo, plan: Plan, job: Job, nbytes: float) ->
         return None
     # A size excludes --bits, and varies only the width of plain integers.
     takes_size = budget.size is not None or (budget.bits is None and _has_widths(job))
-    return (_size_flag(nbytes) if takes_size else include) + format
+    return (_size_flag(nbytes, plan, job) if takes_size else include) + format
 
 
 def _has_widths(job: Job) -> bool:

@@ -148,7 +148,7 @@ def _item(entry: Entry) -> dict[str, Any]:
 
 
 def show_inventory(summary: dict[str, Any]) -> None:
-    for kind in registry().kinds:
+    for kind in filter(summary.get, registry().kinds):
         say(f"{kind.replace('_', ' ').capitalize()}:")
         table([(item["name"], item["plugin"], _remark(item)) for item in summary[kind]])
     say("A scheme is a preset above, or FORMAT[-asym][-row|-chN|-gN|-NxM].")

@@ -168,12 +168,15 @@ def _parts(model: LanguageModel, sample: Any, is_window: bool) -> Iterator[_Part
 
 def _measure_for(name: str, values: Array) -> Measure:
     """Return the measure that suits a model's output, whose last axis holds classes or features."""
-    if values.ndim and values.shape[-1] > 1:
-        if "logits" in name:
-            return KL
-        if any(word in name for word in ("embed", "hidden_state", "pooler")):
-            return COSINE
-    return SQUARED
+    return measure_named(name) if values.ndim and values.shape[-1] > 1 else SQUARED
+
+
+def measure_named(name: str) -> Measure:
+    """Return the measure for an output's name, or for a ``LanguageModel.measure``."""
+    if "logits" in name or name == "next token":
+        return KL
+    is_embedding = any(word in name for word in ("embed", "hidden_state", "pooler"))
+    return COSINE if is_embedding else SQUARED
 
 
 class _Tally:

@@ -20,7 +20,7 @@ from anyquant_plugins.models.frameworks.layer_choice import ModelSelection, fitt
 from anyquant_plugins.models.policy import budget
 from anyquant_plugins.models.policy.budget import Cost, Schemes
 from anyquant_plugins.models.policy.loss_goal import FITTED_SHARE, LossGoal
-from anyquant_plugins.models.policy.scale_rules import with_scale_dtype
+from anyquant_plugins.models.policy.scale_rules import group_size, with_scale_dtype
 from anyquant_plugins.models.policy.settings import Settings
 
 # Packed layers run these on fast kernels, and exporters can store them.
@@ -38,7 +38,6 @@ def meet_loss(
     quantize: Quantize,
 ) -> list[str]:
     """Quantize the model as far as its loss on the last batches allows, and return notices."""
-    assert settings.budget.max_loss is not None
     if len(batches) < 2:
         raise CalibrationError(
             "max_loss needs at least two batches: one is kept to measure the loss"
@@ -70,7 +69,9 @@ def meet_loss(
         return loss_of(starmap(Outputs, pairs)).mean, (trial.state(), notices)
 
     factor = 1 if get_layer_method(settings.method, settings.options) is None else FITTED_SHARE
-    state, notices = LossGoal(groups, costs, settings.budget.max_loss, factor).meet(attempt)
+    outputs = next(adapter.runner(aside).outputs())
+    max_loss = settings.budget.loss_goal(loss_of([Outputs(outputs, outputs)]).measure.good)
+    state, notices = LossGoal(groups, costs, max_loss, factor).meet(attempt)
     adapter.load_state(state)
     return notices
 
@@ -86,7 +87,7 @@ def _costs(runner: Runner, dtypes: Mapping[str, str], settings: Settings) -> bud
         step = budget.row_step(rows, width)
         sample, sensitivity = weight[::step, :], budget.of_sampled_rows(sensitivity, step)
         for scheme in (with_scale_dtype(scheme, dtypes[name]) for scheme in schemes):
-            if settings.scheme is None and width % ((scheme.block or (1,))[-1] or 1):
+            if settings.scheme is None and width % group_size(scheme):
                 continue
             with suppress(ShapeError), naming(name):
                 size, loss = budget.cost_of(sample, scheme, sensitivity)

@@ -21,7 +21,7 @@ from anyquant_plugins.models.calibration.layer_method import weighted_mse
 from anyquant_plugins.models.calibration.runner import Group, Runner, Sensitivity
 from anyquant_plugins.models.policy.layers import Role
 
-DEFAULT_LOSS = 0.03
+GOOD_LOSS = math.inf  # This stands for the default goal, which depends on the model's outputs.
 _WIDTHS = (2, 3, 4, 5, 6, 8)
 _SAMPLED_VALUES, _FEWEST_ROWS = 2**15, 8
 # Without data, the error of a head or an embedding is weighted by this fraction of the ordinary
@@ -40,6 +40,11 @@ class Budget:
     bits: float | None = None
     size: int | None = None
     max_loss: float | None = None
+
+    def loss_goal(self, good: float) -> float:
+        """Return the goal for a model whose measure calls a loss of up to ``good`` small."""
+        assert self.max_loss is not None
+        return good if self.max_loss == GOOD_LOSS else self.max_loss
 
     @property
     def chooses_schemes(self) -> bool:

@@ -16,6 +16,7 @@ from anyquant_plugins.models.policy.settings import Settings
 _UNQUANTIZABLE = (Role.NOT_FLOAT, Role.EMPTY)
 REACHED_BY_RULES = (Role.EMBEDDING, Role.HEAD, Role.TOWER)
 IGNORED, KEPT_BY_RULE = "ignored on request", "kept by the recipe"
+KEPT_BY_BUDGET = "kept by the budget or a rule"
 DEFAULT_GROUPS = (128, 64, 32)
 _SMALL = "small convolution, whose error would cost much and save little"
 _LARGE_TABLE, _SMALL_CONVOLUTIONS = 0.02, 0.015  # These are shares of the model's values.
@@ -66,7 +67,7 @@ def select_layers(
         elif weight.role in _UNQUANTIZABLE or not (name in usual or name in wanted):
             kept[name] = str(weight.role)
         elif name not in wanted:
-            kept[name] = KEPT_BY_RULE
+            kept[name] = KEPT_BY_BUDGET if settings.budget.chooses_schemes else KEPT_BY_RULE
         elif name in small:
             kept[name] = _SMALL
         elif reason := obstacle(weight):

@@ -20,7 +20,7 @@ from anyquant_plugins.models.calibration.layer_method import (
     search_options,
 )
 from anyquant_plugins.models.calibration.sites import SiteObserver
-from anyquant_plugins.models.policy.budget import DEFAULT_LOSS, Budget
+from anyquant_plugins.models.policy.budget import GOOD_LOSS, Budget
 from anyquant_plugins.models.policy.conventions import ask_conventions
 from anyquant_plugins.models.policy.scale_rules import (
     DEFAULT_METHOD,
@@ -180,7 +180,7 @@ class Settings:
         has_chosen = any(choice is not None for choice in choices) or bool(self.chain.steps)
         if has_chosen or self.options or self.budget != Budget():
             return self.budget
-        return Budget(max_loss=DEFAULT_LOSS)
+        return Budget(max_loss=GOOD_LOSS)
 
     def with_default_chain(
         self, config: Mapping[str, Any], is_convolutional: bool = False

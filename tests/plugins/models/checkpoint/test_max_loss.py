@@ -107,6 +107,19 @@ def test_calibration_alone_aims_at_the_default_loss(source, text, tmp_path):
     assert report.recipe
 
 
+def test_the_default_goal_of_embeddings_is_their_own_good_loss(text, tmp_path):
+    encoder = write_language_model(tmp_path / "encoder", "bert", hf.AutoModel)
+    options = {"calibration": text, "format": "anyquant", **DATA}
+    for name, goal in {"default": {}, "given": {"max_loss": 0.01}}.items():
+        assert aq.quantize_checkpoint(encoder, tmp_path / name, **goal, **options).loss <= 0.01
+    assert contents(tmp_path / "default") == contents(tmp_path / "given")
+
+
+def test_bits_for_gguf_are_refused_before_the_model_runs(source, text, tmp_path):
+    with pytest.raises(aq.OptionError, match="give --size"):
+        aq.quantize_checkpoint(source, tmp_path / "o.gguf", bits=4, calibration=text, dry_run=True)
+
+
 def test_a_language_model_writes_its_own_text_and_no_other_does(source, tmp_path):
     assert aq.quantize_checkpoint(source, tmp_path / "o", max_loss=0.1, **DATA, **WIDTHS).loss < 0.1
     encoder = write_language_model(tmp_path / "encoder", "bert", hf.AutoModel)

@@ -1,6 +1,7 @@
 """A size budget without data, which needs no Torch."""
 
 import json
+import re
 
 import ml_dtypes
 import numpy as np
@@ -203,3 +204,13 @@ def test_the_summary_points_out_large_floats_with_an_option_that_works(command, 
     flags = line.partition(").")[2].removesuffix(" quantizes it too.")
     assert "Floats take" not in command(f"quantize large b {flags}").out
     assert size_of(tmp_path / "b") < 0.75 * size_of(tmp_path / "a")
+
+
+def test_the_suggested_size_leaves_room_for_a_large_tokenizer(command, tmp_path):
+    write_model(tmp_path / "large", tensors(**{EMBEDDING: (1000, 128)}), tie_word_embeddings=True)
+    (tmp_path / "large" / "tokenizer.json").write_text(json.dumps({"padding": "x" * 10**6}))
+    flags = re.search(
+        r"(--size .*) quantizes it", command("quantize large a --scheme int4-g32").out
+    )
+    assert "Floats take" not in command(f"quantize large b {flags[1]}").out
+    assert size_of(tmp_path / "b") < size_of(tmp_path / "a")

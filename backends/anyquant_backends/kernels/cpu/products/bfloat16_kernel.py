@@ -39,13 +39,13 @@ def multiplying(layout: MatrixLayout, per_lane: int, vectors: int, rotates: bool
             for index in range(_PAIRS):
                 (target + 4 * lanes * index).store(pairs.lane(index))
     for first, last in matrix.tiles():
-        for slot in program.range(0, _TILE_ROWS):
-            row = matrix.row(slot)
+        for place in program.range(0, _TILE_ROWS):
+            row, kept = matrix.row(place), weights.at(place)
             for column in program.range(0, columns, run):
                 (row.address(column) + 4096).prefetch()
                 steps = zip(step_order(layout, per_lane), row.values(column, per_lane), strict=True)
                 for step, values in steps:
-                    (weights.at(slot) + (column + LANES * step) * 2).store(_rounded(values))
+                    (kept + (column + LANES * step) * 2).store(_rounded(values))
         for block in program.range(0, blocks):
             zero = program.constant(FLOATS, 0.0)
             sums = [[Variable(zero) for _ in range(vectors)] for _ in range(_TILE_ROWS)]

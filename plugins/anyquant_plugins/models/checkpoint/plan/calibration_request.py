@@ -7,7 +7,10 @@ from functools import cached_property
 from anyquant.common.options import check_count
 from anyquant.common.text_files import user_path
 from anyquant.errors import OptionError
-from anyquant_plugins.models.checkpoint.exporters.abilities import CalibratesActivations
+from anyquant_plugins.models.checkpoint.exporters.abilities import (
+    CalibratesActivations,
+    HasMixtures,
+)
 from anyquant_plugins.models.checkpoint.exporters.exporter import Exporter
 from anyquant_plugins.models.checkpoint.plan.plan import Samples
 from anyquant_plugins.models.data.corpus import Corpus, check_sizes, read_corpus
@@ -52,6 +55,8 @@ class DataOptions:
             raise OptionError(
                 "calibration finds its own importances; give it or an importance matrix"
             )
+        if settings.budget.bits is not None and isinstance(exporter, HasMixtures):
+            raise OptionError("--bits does not apply to this format's block types; give --size")
         if not isinstance(exporter, CalibratesActivations):
             samples = 32 if samples is None else samples
             seq_len = 512 if seq_len is None else seq_len

@@ -13,7 +13,7 @@ from anyquant_plugins.models.policy.layers import INPUTS_FIRST, Role
 
 _LIBRARIES = 700 * 10**6
 # At its peak, a layer's method holds about this many Hessians, and copies of its weight.
-_HESSIANS, _WEIGHTS = 3, 7
+_HESSIANS, _WEIGHTS = 2, 10
 # Six sets of activations last through a block. Each goes to the disk above this many values.
 _KEPT, _MOST_KEPT = 6, 50 * 10**6
 _DOUBT = 1.25  # A run is refused only if the estimate is this far above the memory.

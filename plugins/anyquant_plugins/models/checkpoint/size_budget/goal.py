@@ -17,6 +17,7 @@ from anyquant_plugins.models.checkpoint.size_budget.losses import (
 )
 from anyquant_plugins.models.checkpoint.sources.language_model import load_model
 from anyquant_plugins.models.checkpoint.sources.source import Checkpoint
+from anyquant_plugins.models.evaluation.loss import measure_named
 from anyquant_plugins.models.policy.budget import Schemes
 from anyquant_plugins.models.policy.loss_goal import FITTED_SHARE, LossGoal
 
@@ -43,9 +44,8 @@ class Goal:
         progress: Progress | None,
     ) -> tuple["Goal", list[str]]:
         """Return the goal, and notices."""
-        settings, max_loss = job.settings, job.settings.budget.max_loss
+        settings = job.settings
         assert job.request is not None
-        assert max_loss is not None
         sizing, notices = sizing_for(checkpoint, job, output, chooses_format)
         model = load_model(checkpoint, job.device)
         samples = split_samples(job.request, model, has_goal=True)
@@ -55,6 +55,7 @@ class Goal:
         costs = costs_of(checkpoint, sizing.candidates, sensitivities, progress)
         factor = _POOLED_SHARE if model.measure == "embeddings" else 1
         factor *= 1 if get_layer_method(settings.method, settings.options) is None else FITTED_SHARE
+        max_loss = settings.budget.loss_goal(measure_named(model.measure).good)
         return cls(sizing, LossGoal(sizing.groups, costs, max_loss, factor), samples), notices
 
     @property

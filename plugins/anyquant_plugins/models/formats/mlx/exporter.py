@@ -112,7 +112,9 @@ class MlxExporter(StreamingExporter):
             return {array: spec for name in names for array, spec in _specs(stored[name]).items()}
 
         config["quantization"] = config["quantization_config"] = _settings(stored)
-        files = folder_layout(plan, "model", specs_for, lambda _: {"format": FORMAT}, **config)
+        source = plan.checkpoint.config or {}
+        changes = {key: own for key, own in config.items() if (key, own) not in source.items()}
+        files = folder_layout(plan, "model", specs_for, lambda _: {"format": FORMAT}, **changes)
         for file, content in files.items():
             own: dict[str, Sequence[Span]] = {}
             for name, spans in content.spans.items():

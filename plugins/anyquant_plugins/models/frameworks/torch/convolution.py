@@ -44,9 +44,8 @@ def convolved(layer: nn.Conv2d, x: Tensor, weight: PackedWeight, rounder: Rounde
         return None
     try:
         params = InputRounding(*rounder.operands()).settled()
-        inputs = on_host_views(
-            partial(_unsigned_codes, rounder.scheme, params), x.detach().resolve_neg()
-        )
+        rounding = partial(_unsigned_codes, rounder.scheme, params)
+        codes, scale, zero = on_host_views(rounding, x.detach().resolve_neg())
     except (aq.NonFiniteError, aq.ScaleError):  # The floats pass these on.
         return None
     versions = [(array.data_ptr(), version_of(array)) for array in arrays]
@@ -55,7 +54,7 @@ def convolved(layer: nn.Conv2d, x: Tensor, weight: PackedWeight, rounder: Rounde
         q = weight.tensor
         codes = q.codes.reshape(len(q), -1, *layer.kernel_size)
         _arranged[arrays[0]] = (versions, geometry), _filters(codes, q.scale, geometry)
-    return _convolve(*inputs, _arranged[arrays[0]][1], bias, geometry).contiguous()
+    return _convolve(codes, scale, zero, _arranged[arrays[0]][1], bias, geometry).contiguous()
 
 
 def _unsigned_codes(scheme: aq.Scheme, params: Any, x: np.ndarray) -> tuple[Any, float, int]:

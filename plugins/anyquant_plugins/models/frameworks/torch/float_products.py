@@ -4,14 +4,14 @@ Torch calls oneDNN only if products may be rounded to bfloat16. Without AMX, one
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 import torch
 
-_SETTINGS: tuple[Any, ...] = torch.backends.mkldnn.matmul, torch.backends.cuda.matmul
+_SETTINGS = torch.backends.mkldnn.matmul, torch.backends.cuda.matmul  # type: ignore[attr-defined]
 
 
 class _Users:
@@ -51,13 +51,10 @@ def _through_onednn() -> Iterator[None]:
 
 @cache
 def _onednn_is_better() -> bool:
-    has = getattr(torch.cpu, "get_capabilities", dict)().get
+    has: Mapping[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    is_suitable = has.get("sse4a") and has.get("avx512_f") and not has.get("amx_tile")
     # Only AMD has SSE4a. An accelerator would follow the setting too, and would round.
-    if (
-        not (has("sse4a") and has("avx512_f"))
-        or has("amx_tile")
-        or torch.accelerator.is_available()
-    ):
+    if not is_suitable or torch.accelerator.is_available():
         return False
     values = torch.full((512, 512), 1 + 2**-23, dtype=torch.float32, device="cpu")
     with _through_onednn(), torch.autocast("cpu", enabled=False):
