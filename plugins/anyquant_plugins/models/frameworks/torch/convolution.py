@@ -52,8 +52,8 @@ def convolved(layer: nn.Conv2d, x: Tensor, weight: PackedWeight, rounder: Rounde
     geometry = layer.stride, layer.padding, layer.dilation, layer.groups
     if _arranged.get(arrays[0], (None,))[0] != (versions, geometry):
         q = weight.tensor
-        codes = q.codes.reshape(len(q), -1, *layer.kernel_size)
-        _arranged[arrays[0]] = (versions, geometry), _filters(codes, q.scale, geometry)
+        weights = q.codes.reshape(len(q), -1, *layer.kernel_size)
+        _arranged[arrays[0]] = (versions, geometry), _filters(weights, q.scale, geometry)
     return _convolve(codes, scale, zero, _arranged[arrays[0]][1], bias, geometry).contiguous()
 
 
