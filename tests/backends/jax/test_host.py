@@ -14,7 +14,7 @@ X = np.random.default_rng(0).standard_normal((8, 256), np.float32)
 CALLS = [
     ("int3-g64", None),
     ("q4_k", None),
-    ("iq2_xxs", None),
+    pytest.param("iq2_xxs", None, marks=pytest.mark.needs("gguf")),
     ("nvfp4", None),
     ("int8-ch1", None),
     ("tcq2", None),

@@ -15,7 +15,7 @@ from gguf_variants import VARIANTS
 from sweep.tiny_architectures import differences, outputs_of, tiny
 
 pytestmark = [
-    pytest.mark.needs("torch", "transformers"),
+    pytest.mark.needs("torch", "transformers", "sentencepiece"),
     pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning"),
 ]
 
