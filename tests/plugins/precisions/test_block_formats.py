@@ -155,6 +155,16 @@ def test_hqq_s_kernel_finds_the_loss_of_its_reference(scheme, p):
     np.testing.assert_allclose(*losses, rtol=0.002)
 
 
+def test_hqq_is_no_worse_than_minmax_in_blocks_far_from_zero():
+    x = np.random.default_rng(0).standard_normal((256, 32), np.float32) / 1000 + 1000
+    scheme = aq.Scheme(aq.Int(4, signed=False), (32,), offset_dtype="fp32")
+    hqq, minmax = (
+        np.sum(np.abs(aq.fake_quantize(x, scheme, method=method) - x) ** 0.7, axis=1)
+        for method in ("hqq", "minmax")
+    )
+    assert (hqq <= 1.001 * minmax).all()
+
+
 @pytest.mark.parametrize("shape", [(300, 257), (70, 1000), (2**16, 1), (9000, 14), (1, 2**17 + 3)])
 @pytest.mark.parametrize("scheme", ["binary-row", "binary-g7", "binary-ch1"])
 def test_a_large_tensor_s_mean_magnitudes_have_the_reference_s_bits(scheme, shape):

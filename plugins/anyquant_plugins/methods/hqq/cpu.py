@@ -74,16 +74,11 @@ def refined(
     element, scales, offsets = record_of(scheme.element), part("scale"), part("offset")
     if None in (element, scales.element, offsets.element):
         return None
-    least, zeros = (
-        storage_of("scale").round_scale(flat(0)),
-        flat(first._arrays().get("zero_point", 0)),
-    )
-    setup = element, scales, offsets, zeros, np.abs(least), scheme.has_offset, np.float32(p - 1)
-    x, length, allowances = (
-        readable(rows),
-        rows.shape[1],
-        np.reciprocal(penalties, dtype=np.float32),
-    )
+    least = np.abs(storage_of("scale").round_scale(flat(0)))
+    zeros = flat(first._arrays().get("zero_point", 0))
+    setup = element, scales, offsets, zeros, least, scheme.has_offset, np.float32(p - 1)
+    x, length = readable(rows), rows.shape[1]
+    allowances = np.reciprocal(penalties, dtype=np.float32)
 
     def task(start: int, stop: int) -> None:
         _refine(x, start, stop, length, *setup, allowances, np.zeros(_END, np.float32))
@@ -129,15 +124,13 @@ def _add_block(
     element, zero, exponent, allowance, has_offset = rule
     scale, offset = floats(sums[_SCALE + slot]), floats(sums[_OFFSET + slot])
     counts = losses = kepts = levels = overlaps = energies = floats(0)
-    ratio = scale / floats(unit)
+    inverse = floats(1) / floats(unit)
     for at in range(0, length, LANES):
-        quotient = (load(x, start + at, length - at) - offset) / scale
-        is_used = (quotient == quotient) & (counting_from(0) < min(length - at, LANES))
-        steps = nearest_level(element, quotient, floats(zero))
-        error, level = (
-            select(is_used, (quotient - steps) * ratio, 0),
-            select(is_used, steps * ratio, 0),
-        )
+        value = load(x, start + at, length - at)
+        is_used = (value == value) & (counting_from(0) < min(length - at, LANES))
+        scaled = nearest_level(element, (value - offset) / scale, floats(zero)) * scale
+        error = select(is_used, (value - (scaled + offset)) * inverse, 0)
+        level = select(is_used, scaled * inverse, 0)
         size = maximum(absolute(error), floats(2.0**-40))
         slope = _power(size, exponent)
         bound = slope * floats(allowance)

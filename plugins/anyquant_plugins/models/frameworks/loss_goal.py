@@ -14,7 +14,7 @@ from anyquant.scheme_names import get_scheme
 from anyquant.trees.recipe import DottedNames
 from anyquant_plugins.models.calibration.layer_method import get_layer_method
 from anyquant_plugins.models.calibration.runner import Group, Runner
-from anyquant_plugins.models.evaluation.loss import Outputs, loss_of
+from anyquant_plugins.models.evaluation.loss import Outputs, loss_of, losses_of
 from anyquant_plugins.models.frameworks.adapter import ModelAdapter, Phase, adapter_for
 from anyquant_plugins.models.frameworks.layer_choice import ModelSelection, fitted_layer
 from anyquant_plugins.models.policy import budget
@@ -70,7 +70,8 @@ def meet_loss(
 
     factor = 1 if get_layer_method(settings.method, settings.options) is None else FITTED_SHARE
     outputs = next(adapter.runner(aside).outputs())
-    max_loss = settings.budget.loss_goal(loss_of([Outputs(outputs, outputs)]).measure.good)
+    good = min(loss.measure.good for loss in losses_of([Outputs(outputs, outputs)]))
+    max_loss = settings.budget.loss_goal(good)
     state, notices = LossGoal(groups, costs, max_loss, factor).meet(attempt)
     adapter.load_state(state)
     return notices

@@ -115,6 +115,18 @@ def test_the_default_goal_of_embeddings_is_their_own_good_loss(text, tmp_path):
     assert contents(tmp_path / "default") == contents(tmp_path / "given")
 
 
+@pytest.mark.parametrize("names", [("logits", "embeds"), ("embeds", "logits")])
+def test_a_model_s_default_goal_is_the_strictest_of_its_outputs(names, monkeypatch):
+    class Both(nn.Sequential):
+        def forward(self, x):
+            return dict.fromkeys(names, super().forward(x))
+
+    goals, meet = [], LossGoal.meet
+    monkeypatch.setattr(LossGoal, "meet", lambda g, f: goals.append(g.max_loss) or meet(g, f))
+    aq.quantize_model(Both(nn.Linear(64, 64)), calibration=list(torch.randn(3, 99, 64)))
+    assert goals == [0.01]
+
+
 def test_bits_for_gguf_are_refused_before_the_model_runs(source, text, tmp_path):
     with pytest.raises(aq.OptionError, match="give --size"):
         aq.quantize_checkpoint(source, tmp_path / "o.gguf", bits=4, calibration=text, dry_run=True)

@@ -46,7 +46,9 @@ def _through_onednn() -> Iterator[None]:
     finally:
         torch.set_float32_matmul_precision("highest")
         for own, precision in zip(_SETTINGS, before, strict=True):
-            own.fp32_precision = precision
+            own.fp32_precision = "none"  # This makes it follow the general setting again.
+            if own.fp32_precision != precision:
+                own.fp32_precision = precision
 
 
 @cache

@@ -44,3 +44,11 @@ def test_overlapping_uses_restore_the_settings_after_the_last():
     assert settings() == during
     second.__exit__(None, None, None)
     assert settings() == before
+
+
+def test_an_inherited_precision_is_still_inherited(monkeypatch):
+    monkeypatch.setattr(torch.backends, "fp32_precision", "ieee")
+    with fastest_float_products():
+        pass
+    torch.backends.fp32_precision = "tf32"
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
