@@ -83,5 +83,6 @@ def _cholesky(x: mx.array) -> mx.array:
 linalg = SimpleNamespace(
     cholesky=_cholesky,
     inv=partial(mx.linalg.inv, stream=mx.cpu),
+    solve=partial(mx.linalg.solve, stream=mx.cpu),
     diagonal=partial(mx.diagonal, axis1=-2, axis2=-1),
 )

@@ -84,6 +84,7 @@ def _by_panels(hessian: Array, order: Array, unit: Array, damping: float) -> tup
         root = xp.flip(xp.linalg.cholesky(xp.flip(square, axis=(0, 1))), axis=(0, 1))
         diagonal = xp.linalg.diagonal(root)
         upper[part, part], residual[part] = root / diagonal, diagonal**2
-        if part.start:
-            upper[earlier, part] = xp.linalg.solve(root * diagonal, panel[:, earlier]).T
+        if not (part.start and xp.all(xp.isfinite(diagonal))):
+            break
+        upper[earlier, part] = xp.linalg.solve(root * diagonal, panel[:, earlier]).T
     return upper, residual
