@@ -23,20 +23,24 @@ class TorchRanks(Ranks):
         if torch.cuda.is_available():  # The device "cuda" is then this rank's own.
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         distributed.init_process_group("gloo", timeout=_PATIENCE)
+        # Modules that are imported later keep the default group alive. A thread of gloo that frees
+        # a tensor while Python exits aborts the process, so we use a group that can be ended.
+        self._group = distributed.new_group(timeout=_PATIENCE)
         self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
 
     def gather(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.count
         with _together():
-            distributed.all_gather_object(values, pytree.tree_map(_on_host, value))
+            distributed.all_gather_object(values, pytree.tree_map(_on_host, value), self._group)
         return values
 
     def add_up(self, array: Tensor) -> None:
         with _together():
-            distributed.all_reduce(array)
+            distributed.all_reduce(array, group=self._group)
 
     def close(self) -> None:
         distributed.destroy_process_group()
+        del self._group
 
 
 def _on_host(leaf: Any) -> Any:
