@@ -26,7 +26,7 @@ from anyquant_backends.torch.views import from_numpy, numpy_dtype, to_numpy
 
 _ANY_ARRAY = np.empty(0, np.float32)
 _FORKED_WITHOUT_EXEC = 0x40  # One of the flags of a process on Linux.
-_SOFT_PAUSE = 1
+_SOFT_PAUSE = 1  # With this, OpenMP ends its idle threads and keeps its settings.
 _IMPORTER = os.getpid()
 _IS_DISTRIBUTABLE = distributed.is_available()
 
@@ -59,7 +59,7 @@ def team() -> Team:
     has_openmp = torch.backends.openmp.is_available() and hasattr(library, "GOMP_parallel")  # type: ignore[no-untyped-call]
     # After a fork, GNU OpenMP would wait forever for threads that only the parent has.
     if has_openmp and not _is_forked():
-        # Ending idle threads first lets a child of ours start its own, for Torch's operations.
+        # Torch's own operations would wait in a child too, so idle threads end before a fork.
         if hasattr(library, "omp_pause_resource_all"):
             os.register_at_fork(before=partial(library.omp_pause_resource_all, _SOFT_PAUSE))
         return OpenMPTeam(torch.get_num_threads, library)

@@ -192,10 +192,7 @@ def move(x: SupportsArrayAPI, backend: str | None, device: Any = None) -> Array:
 
 def beside(x: Array, like: SupportsArrayAPI) -> Array:
     """Move ``x`` to the library and device of ``like``, as float32 if that has no float64."""
-    x = backend_of(x).prepare(x)
-    if type(x) is type(like) and type(x).__module__ == "numpy":
-        return x
-    xp, device = namespace(like), device_of(like)
+    xp, device, x = namespace(like), device_of(like), backend_of(x).prepare(x)
     if namespace(x) is xp and device_of(x) == device:
         return x
     backend = backend_of(like)

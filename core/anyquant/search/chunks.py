@@ -7,10 +7,10 @@ from operator import itemgetter
 from typing import Any
 
 from anyquant.common.arrays import Array, count_dtype, is_chunked, namespace, replace
-from anyquant.ops.operands import Operand, map_arrays
+from anyquant.dispatch.nested import each_leaf
+from anyquant.ops.operands import Operand
 from anyquant.search.scan import Found, best
 from anyquant.search.vectors import Vectors
-from anyquant.storage.trees import map_leaves
 from anyquant.tensor import QuantizedTensor
 
 Search = Callable[[Array, Vectors, Array | None, Vectors | None, int], Found]
@@ -29,7 +29,7 @@ def by_chunks(
         found = _lazily(search, (x, cut(among), mask, cut(wider), count), x.shape[0], count, like)
         return Found(found.scores, replace(found.rows + start, found.rows < 0, -1))
 
-    parts = [part(*span) for span in pairwise(_edges(among.matrix))]
+    parts = tuple(part(*span) for span in pairwise(_edges(among.matrix)))
     return _lazily(best, (parts, k), x.shape[0], k, like)
 
 
@@ -53,7 +53,7 @@ def _lazily(call: Callable[..., Found], arguments: Any, count: int, k: int, like
         return ...  # The task puts the computed array in place of this mark.
 
     xp, meta = namespace(like), like._meta.reshape(0, 0)
-    task = partial(_on_blocks, call, _map_tree(taken, arguments))
+    task = partial(_on_blocks, call, each_leaf(arguments, taken))
     # The axes have no common lengths, so each array gets labels of its own.
     labelled = [
         item
@@ -68,8 +68,4 @@ def _lazily(call: Callable[..., Found], arguments: Any, count: int, k: int, like
 
 def _on_blocks(call: Callable[..., Found], arguments: Any, *blocks: Array) -> Found:
     waiting = iter(blocks)
-    return call(*_map_tree(lambda leaf: next(waiting) if leaf is ... else leaf, arguments))
-
-
-def _map_tree(convert: Callable[[Any], Any], tree: Any) -> Any:
-    return map_leaves(lambda _, leaf: map_arrays(convert, leaf), tree)
+    return call(*each_leaf(arguments, lambda leaf: next(waiting) if leaf is ... else leaf))

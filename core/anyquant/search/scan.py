@@ -1,7 +1,7 @@
 """Finds the best rows of a matrix on the Array API, a panel at a time, or by a kernel."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from anyquant.common.arrays import (
@@ -66,7 +66,7 @@ def squared_distances(point: Array, matrix: Operand) -> Array:
     return xp.concat([xp.sum((panel - point) ** 2, axis=1) for _, panel in panels])
 
 
-def best(parts: list[Found], k: int) -> Found:
+def best(parts: Sequence[Found], k: int) -> Found:
     """Return the ``k`` best of the parts, in order. NaN comes first, and ties keep their order."""
     xp = namespace(parts[0].scores)
     scores, rows = (xp.concat(arrays, axis=1) for arrays in zip(*parts, strict=True))

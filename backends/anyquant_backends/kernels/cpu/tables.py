@@ -37,7 +37,7 @@ class Table(NamedTuple):
 class SmallTable(Table):
     """A codebook of at most 16 values, which fits in registers.
 
-    Each level of its tree has eight midpoints, of which a node fills those of its codes.
+    Each level of its tree has eight places, so its midpoints are repeated to fill them.
     """
 
 
